@@ -1,0 +1,73 @@
+"""A session's private folders: its working folder, its home and its temporary files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+
+_MAX_SEED = 8 << 20
+
+
+def make_private(root: str, links: dict[str, str]) -> None:
+    """Create the folders, and `links` (relative path: target) to what the policy grants."""
+    for name in ("work", "home", "tmp"):
+        os.makedirs(f"{root}/{name}", mode=0o700, exist_ok=True)
+    for name, target in sorted(links.items()):
+        link = f"{root}/{name}"
+        # A link below another link would be made in the user's own folder.
+        if not any(name.startswith(f"{other}/") for other in links):
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.symlink(target, link)
+
+
+def read_seed(home: str) -> dict[str, bytes | None]:
+    """What imports left in the template's home, such as the font cache. None is a folder."""
+    seed: dict[str, bytes | None] = {}
+    room = _MAX_SEED
+    for folder, _, names in os.walk(home):
+        seed[os.path.relpath(folder, home)] = None
+        for path in (os.path.join(folder, name) for name in names):
+            info = os.lstat(path)
+            if stat.S_ISREG(info.st_mode) and info.st_size <= room:
+                room -= info.st_size
+                with open(path, "rb") as file:
+                    seed[os.path.relpath(path, home)] = file.read()
+    return seed
+
+
+def write_seed(home: str, seed: dict[str, bytes | None]) -> None:
+    os.makedirs(home, mode=0o700, exist_ok=True)
+    for name, content in seed.items():
+        with contextlib.suppress(OSError):  # it is only a cache
+            if content is None:
+                os.mkdir(f"{home}/{name}")
+            else:
+                with open(f"{home}/{name}", "xb", buffering=0) as file:
+                    file.write(content)
+
+
+def remove(path: str) -> None:
+    """Remove a tree of any depth and any modes, following no link. Its writers must be dead."""
+    stack = [path]
+    moved = 0
+    while stack:
+        folder = stack[-1]
+        try:
+            os.chmod(folder, 0o700)
+            with os.scandir(folder) as listing:
+                entries = list(listing)
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    os.unlink(entry.path)
+                elif len(entry.path) < len(path) + 2048:
+                    stack.append(entry.path)
+                else:  # lift it to the top, before its path grows too long to name
+                    moved += 1
+                    os.chmod(entry.path, 0o700)
+                    os.rename(entry.path, f"{path}/.deep-{os.getpid()}-{moved}")
+            if not entries:
+                os.rmdir(stack.pop())
+        except OSError:
+            return

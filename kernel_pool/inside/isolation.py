@@ -1,0 +1,119 @@
+"""What parts one session from its template and from other sessions.
+
+The host puts the template in a sandbox that holds all the grants. Each fork of it then narrows
+that to a sandbox of its own, in the way that the host's plan names.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from . import landlock, linux
+
+_NEW_MOUNT, _NEW_UTS, _NEW_IPC = 0x20000, 0x4000000, 0x8000000
+_NEW_USER, _NEW_PID, _NEW_NET = 0x10000000, 0x20000000, 0x40000000
+_RDONLY, _NOSUID, _NODEV, _NOEXEC, _BIND, _RECURSIVE = 1, 2, 4, 8, 0x1000, 0x4000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+
+class Isolation:
+    """Private folders and nothing more, for the `none` sandbox."""
+
+    folders_on_host = True
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        self.plan = plan
+
+    def root(self, name: str) -> str:
+        """Where the private folders of a session, or of the template, are."""
+        return f"{self.plan['folder']}/{name}"
+
+    def enter(self, root: str, disk: int) -> None:
+        """Called in a fresh fork. It returns in the process that is to be the supervisor."""
+        os.mkdir(root, 0o700)
+        linux.become_subreaper()
+
+    def confine_kernel(self, ports: Sequence[int] = ()) -> None:
+        """Called in the process that will run cells, which may listen on `ports`."""
+
+
+class Landlock(Isolation):
+    def enter(self, root: str, disk: int) -> None:
+        super().enter(root, disk)
+        landlock.restrict_files(self.plan["abi"], [*self.plan["rules"], (root, landlock.WRITE)])
+
+    def confine_kernel(self, ports: Sequence[int] = ()) -> None:
+        landlock.restrict_kernel(self.plan["abi"], None if self.plan["network"] else ports)
+        if self.plan["seccomp"]:
+            linux.load_seccomp(bytes.fromhex(self.plan["seccomp"]))
+
+
+class Namespaces(Isolation):
+    """New namespaces below bubblewrap's. The mounts that it made stay locked as they are."""
+
+    folders_on_host = False
+
+    def root(self, name: str) -> str:
+        return self.plan["folder"]
+
+    def enter(self, root: str, disk: int) -> None:
+        uid, gid = os.getuid(), os.getgid()
+        flags = _NEW_USER | _NEW_MOUNT | _NEW_PID | _NEW_IPC | _NEW_UTS
+        linux.call("unshare", flags if self.plan["network"] else flags | _NEW_NET)
+        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "wb", buffering=0) as file:
+                file.write(text.encode())
+        if os.fork():  # only a child is in the new pid namespace
+            os._exit(0)
+        self._mount(root, disk)
+        if not self.plan["network"]:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+                fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        linux.drop_privileges()
+        linux.load_seccomp(bytes.fromhex(self.plan["seccomp"]))
+
+    def _mount(self, root: str, disk: int) -> None:
+        # Grants below /tmp are about to be covered, so take hold of them first.
+        covered = [(path, os.open(path, os.O_PATH)) for path in self.plan["covered_mounts"]]
+        _mount("proc", "/proc", "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC)
+        _mount("devpts", "/dev/pts", "devpts", _NOSUID | _NOEXEC, "newinstance,ptmxmode=0666")
+        _mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, f"size={disk},mode=0700")
+        for name, path in self.plan["scratch"].items():
+            os.mkdir(f"{root}/{name}", 0o700)
+            _mount(f"{root}/{name}", path, None, _BIND)
+        for path, target in self.plan["covered_links"]:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.symlink(target, path)
+        for path, fd in covered:
+            source = f"/proc/self/fd/{fd}"
+            if os.path.isdir(source):
+                os.makedirs(path, exist_ok=True)
+            else:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.close(os.open(path, os.O_CREAT))
+            _mount(source, path, None, _BIND | _RECURSIVE)
+            os.close(fd)
+
+
+def _mount(source: str, target: str, kind: str | None, flags: int, options: str = "") -> None:
+    try:
+        linux.call(
+            "mount",
+            os.fsencode(source),
+            os.fsencode(target),
+            kind and kind.encode(),
+            flags,
+            options.encode(),
+        )
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, target) from None
+
+
+def from_plan(plan: dict[str, Any]) -> Isolation:
+    return {"folders": Isolation, "landlock": Landlock, "namespaces": Namespaces}[plan["by"]](plan)

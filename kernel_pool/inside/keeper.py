@@ -1,0 +1,76 @@
+"""The parent of a sandbox. It runs outside it, on kpool's own interpreter.
+
+It starts one command, and when that ends, the host closes our standard input, or the host dies,
+it kills everything below it and removes the sandbox's folder. bubblewrap's `--die-with-parent`
+cannot do this alone: it follows a thread, and Landlock has nothing like it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import resource
+import select
+import signal
+import sys
+from typing import Any
+
+from . import folders, landlock, linux, processes
+
+CONTROL_FD = 3  # where the command finds the host's socket
+FIRST_FILE_FD = 100  # and the plan's files, one after another
+
+
+def main() -> None:
+    line = sys.stdin.buffer.readline()
+    if not line.endswith(b"\n"):
+        return
+    plan = json.loads(line)
+    waits = select.poll()
+    waits.register(0, select.POLLIN)
+    with contextlib.suppress(OSError, AttributeError):
+        # A fork of the host holds our input open, so watch the host itself too.
+        waits.register(os.pidfd_open(plan["host"]), select.POLLIN)
+    if os.getppid() != plan["host"]:
+        return
+    linux.become_subreaper()
+    waits.register(processes.ChildWatch().fd, select.POLLIN)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda *_: None)  # ends the wait below, through the same descriptor
+    if plan["folder"]:
+        os.mkdir(plan["folder"], 0o700)
+    try:
+        if os.fork() == 0:
+            _execute(plan)
+        os.close(plan["control"])
+        waits.poll()
+    finally:
+        processes.kill_descendants()
+        if plan["folder"]:
+            folders.remove(plan["folder"])
+
+
+def _execute(plan: dict[str, Any]) -> None:
+    try:
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        signal.set_wakeup_fd(-1)
+        if plan["control"] != CONTROL_FD:
+            os.dup2(plan["control"], CONTROL_FD)
+            os.close(plan["control"])
+        for number, text in enumerate(plan["files"], FIRST_FILE_FD):
+            fd = os.memfd_create("plan")
+            os.write(fd, bytes.fromhex(text))
+            os.lseek(fd, 0, os.SEEK_SET)
+            os.dup2(fd, number)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if confinement := plan["confinement"]:
+            linux.drop_privileges()
+            landlock.restrict_files(confinement["abi"], confinement["rules"])
+            linux.load_seccomp(bytes.fromhex(confinement["seccomp"]))
+        os.execve(plan["argv"][0], plan["argv"], plan["env"])
+    except OSError as error:
+        print(f"cannot start {plan['argv'][0]}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(127)

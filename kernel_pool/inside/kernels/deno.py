@@ -1,0 +1,85 @@
+"""Deno's own kernel behind the relay, with exact output and errors that say what happened."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from ..isolation import Isolation
+from . import deno_errors, values
+from .connection import Connection, Message
+from .relay import Relay
+
+_PRELUDE = Path(__file__).with_name("prelude.js").read_text()
+
+
+class DenoRelay(Relay):
+    _value: Any = None
+    _interrupted = False
+
+    def serve(self, connection: Connection, isolation: Isolation) -> None:
+        self._socket, self._theirs = socket.socketpair()
+        self._received = bytearray()
+        self._latest: Message = {}
+        self.pass_fds = [self._theirs.fileno()]
+        super().serve(connection, isolation)
+
+    def prepare(self) -> None:
+        self.waits.register(self._socket.fileno(), zmq.POLLIN)
+        self.run_quietly(f"({_PRELUDE})({self._theirs.fileno()});")
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        super().interrupt()
+
+    def on_readable(self, fd: int) -> None:
+        data = self._socket.recv(1 << 20)
+        self._received += data
+        if not data.endswith(b"\n"):
+            return
+        # An interrupt can leave half a line in front of a whole one.
+        line, self._received = self._received[self._received.rfind(b"\x1e") + 1 :], bytearray()
+        told = json.loads(line)
+        self._latest = self.cell or self._latest
+        if told["type"] == "value":
+            self._value = values.plain(told["content"])
+        else:
+            message = self.session.msg(told["type"], told["content"], self._latest)
+            buffers = [base64.b64decode(buffer) for buffer in told["buffers"]]
+            self.relay_output({**message, "metadata": told["metadata"], "buffers": buffers})
+        self._socket.send(b".")
+
+    def explain(self, request: Message, reply: Message) -> None:
+        content = reply["content"]
+        facts = reply["metadata"]["kpool"] = {"value": self._value}
+        interrupted, self._interrupted, self._value = self._interrupted, False, None
+        if content["status"] != "error":
+            return
+        code = request["content"]["code"]
+        tool = deno_errors.Tool(self.plan["argv"][0], self.plan["env"], self.isolation)
+        if content["traceback"] or content["evalue"] != "Execution failed":
+            facts["line"] = tool.failing_line(code, content["traceback"])
+            return
+        # Deno says no more than that for these three, and shows nothing.
+        if interrupted:
+            name, message = "KeyboardInterrupt", "the cell was interrupted"
+        elif problem := tool.syntax_error(code):
+            name, (message, facts["line"]) = "SyntaxError", problem
+        elif remote := re.search(r"""["']((?:npm:|jsr:|https?://)[^"']+)["']""", code):
+            name, message = "ImportError", f"could not fetch {remote[1]}"
+            facts["line"] = code.count("\n", 0, remote.start()) + 1
+        else:
+            name, message = content["ename"], content["evalue"]
+        error = {"ename": name, "evalue": message, "traceback": [f"{name}: {message}"]}
+        content.update(error)
+        self.send("iopub", self.session.msg("error", error, request))
+
+
+def build(plan: dict[str, Any]) -> DenoRelay:
+    return DenoRelay(plan)

@@ -1,0 +1,200 @@
+"""Runs one of ipykernel's kernel classes on one thread and a descriptor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import uuid
+from collections import deque
+from typing import Any
+
+from tornado.ioloop import IOLoop
+
+from ..isolation import Isolation
+from . import ipykernel_private as private
+from .connection import Connection, Message
+from .streams import LinkSession
+
+_COMM_TYPES = {"comm_open", "comm_msg", "comm_close"}
+
+
+class Driver:
+    """Built in the template, and served in each fork."""
+
+    starts_children = False
+
+    def __init__(self, kernel_class: Any, **options: Any) -> None:
+        self._session = LinkSession(key=b"", username="kernel")
+        self._streams = [private.Stream(self._session, name) for name in ("stdout", "stderr")]
+        sys.stdout, sys.stderr = self._streams
+        log = logging.Logger("kernel", logging.CRITICAL)
+        self.kernel = kernel_class.instance(
+            session=self._session, iopub_socket="iopub", stdin_socket="stdin", log=log, **options
+        )
+        private.adapt(self.kernel, self._ask, self._abort_queued)
+        self._queue: deque[Message] = deque()
+        self._answers: deque[Message] = deque()
+        self._comm_tasks: set[asyncio.Task[None]] = set()
+        self._busy = False
+
+    def after_fork(self) -> None:
+        """Make what must not be shared with the template."""
+
+    def before_exit(self) -> None:
+        """Finish as the interpreter would; the process then ends without clean-up."""
+
+    def serve(self, connection: Connection, isolation: Isolation) -> None:
+        isolation.confine_kernel()
+        self._connection = self._session.connection = connection
+        self._session.session = self.kernel.ident = str(uuid.uuid4())
+        self._pid = os.getpid()
+        for stream in self._streams:
+            stream.writer = connection.writer
+        signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to children
+
+        self._loop = loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        self.kernel.io_loop = IOLoop.current()
+        self._arrived = asyncio.Event()
+        # Without this, a signal's handler could schedule work that the sleeping loop never sees.
+        wakeup, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+        loop.add_reader(wakeup, wakeup.recv, 4096)
+        loop.add_reader(connection.requests, self._receive)
+
+        self.after_fork()
+        # One task for all cells, so that context variables last from each to the next.
+        dispatcher = loop.create_task(self._dispatch_forever())
+        connection.ready(self.kernel.language_info)
+        while True:
+            with contextlib.suppress(KeyboardInterrupt):
+                loop.run_forever()
+                break
+        del dispatcher
+        self.before_exit()
+
+    def _receive(self) -> None:
+        for message in self._connection.receive():
+            if message["channel"] == "stdin":
+                self._answers.append(message)
+            elif self._busy and private.CONCURRENT_COMMS and message["msg_type"] in _COMM_TYPES:
+                task = self._loop.create_task(self._handle_beside_cell(message))
+                self._comm_tasks.add(task)
+                task.add_done_callback(self._comm_tasks.discard)
+            else:
+                self._queue.append(message)
+                self._arrived.set()
+        if self._connection.closed:
+            self._loop.stop()
+
+    async def _dispatch_forever(self) -> None:
+        while True:
+            # A cell may cancel every task that it can find.
+            with contextlib.suppress(asyncio.CancelledError):
+                if not self._queue:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+                await self._dispatch(self._queue.popleft())
+                if self._queue:
+                    await asyncio.sleep(0)  # background tasks get a turn between cells
+
+    async def _dispatch(self, message: Message) -> None:
+        self.kernel.set_parent([], message, "shell")
+        for stream in self._streams:
+            stream.set_parent(message)
+        self._busy = True
+        # The supervisor interrupts from the busy status to the idle one.
+        interrupts = _Interrupts()
+        idle_handler = signal.signal(signal.SIGINT, interrupts.note)
+        self._publish_status("busy", message)
+        try:
+            try:
+                interrupts.allow()
+                await self._handle(message)
+            finally:
+                signal.signal(signal.SIGINT, idle_handler)
+        except (Exception, KeyboardInterrupt, asyncio.CancelledError) as error:
+            signal.signal(signal.SIGINT, idle_handler)
+            if self._session.answered is not message:
+                name, text = type(error).__name__, str(error)
+                self._reply(message, status="error", ename=name, evalue=text, traceback=[])
+        if os.getpid() != self._pid:  # a cell forked, and the child ran off its end
+            os._exit(0)
+        self._busy = False
+        self._publish_status("idle", message)
+
+    async def _handle(self, message: Message) -> None:
+        handler = self.kernel.shell_handlers.get(message["msg_type"])
+        if message.get("aborted"):
+            self._reply(message, status="aborted")
+        elif handler and inspect.isawaitable(outcome := handler("shell", [], message)):
+            await outcome
+
+    async def _handle_beside_cell(self, message: Message) -> None:
+        cell = self.kernel.get_parent("shell")
+        self.kernel.set_parent([], message, "shell")
+        try:
+            with contextlib.suppress(Exception):
+                await self._handle(message)
+        finally:
+            contextvars.copy_context().run(self.kernel.set_parent, [], cell, "shell")
+
+    def _publish_status(self, state: str, parent: Message) -> None:
+        self._session.send("iopub", "status", {"execution_state": state}, parent)
+
+    def _reply(self, request: Message, **content: Any) -> None:
+        if request["msg_type"].endswith("_request"):
+            reply_type = request["msg_type"].replace("_request", "_reply")
+            self._session.send("shell", reply_type, content, request)
+
+    def _abort_queued(self) -> None:
+        for message in self._queue:
+            message["aborted"] = message["msg_type"] == "execute_request"
+
+    def _ask(self, prompt: str, parent: Message, password: bool) -> str:
+        if "kpool_stdin" in parent["metadata"]:
+            line = sys.__stdin__.readline() if sys.__stdin__ else ""
+            if not line:
+                raise EOFError("EOF when reading a line")
+            return line.rstrip("\r\n")
+        for stream in self._streams:
+            stream.flush()
+        self._answers.clear()
+        request = {"prompt": prompt, "password": password}
+        self._session.send("stdin", "input_request", request, parent)
+        waits = select.poll()
+        waits.register(self._connection.requests, select.POLLIN)
+        try:
+            while not self._answers and not self._connection.closed:
+                waits.poll(50)  # on another thread, the loop may take the answer first
+                self._receive()
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("Interrupted by user") from None
+        value = self._answers.popleft()["content"]["value"] if self._answers else "\x04"
+        if value == "\x04":
+            raise EOFError
+        return value
+
+
+class _Interrupts:
+    """Holds back an interrupt that comes before the handler can take it."""
+
+    def __init__(self) -> None:
+        self._seen = False
+
+    def note(self, *_: Any) -> None:
+        self._seen = True
+
+    def allow(self) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._seen:
+            raise KeyboardInterrupt

@@ -1,0 +1,21 @@
+"""Gives a forked Python kernel the state of its own that a new process would have."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+
+
+def renew() -> None:
+    # The standard library reseeds `random` and its temporary names by itself.
+    tempfile.tempdir = None
+    sys.path_importer_cache.pop(os.getcwd(), None)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if sympy_random := sys.modules.get("sympy.core.random"):
+        sympy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
+    if process := sys.modules.get("multiprocessing.process"):
+        process.current_process().authkey = os.urandom(32)

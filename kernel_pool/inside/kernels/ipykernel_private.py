@@ -1,0 +1,99 @@
+"""Every use of a private member of ipykernel or IPython is in this module.
+
+ipykernel's classes expect ZeroMQ sockets and several threads. What follows lets them run with
+neither. To support another version, widen `_TESTED` and run the differential test on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from ipykernel._version import __version__, version_info
+from ipykernel.iostream import OutStream
+
+from . import UntestedVersion
+from .streams import LinkSession, LinkStream, Parent, parent_of
+
+_TESTED = ((6, 29), (7, 4))
+_VERSION: Any = version_info[:2]
+
+# Version 7 answers widget messages while a cell is awaiting; version 6 makes them wait.
+CONCURRENT_COMMS = _VERSION >= (7, 4)
+
+
+def require_tested_version() -> None:
+    if not _TESTED[0] <= _VERSION <= _TESTED[1]:
+        raise UntestedVersion(__version__)
+
+
+def import_without_debugger() -> None:
+    """The debugger needs threads and sockets, and debugpy is slow to import."""
+    modules: Any = sys.modules
+    modules["debugpy"] = None
+    try:
+        import ipykernel.debugger  # noqa: F401
+    finally:
+        del modules["debugpy"]
+
+
+class Stream(LinkStream, OutStream):  # pyright: ignore[reportIncompatibleVariableOverride, reportIncompatibleMethodOverride]
+    """Libraries recognise a notebook by this base class, though none of its code runs."""
+
+    def __init__(self, session: LinkSession, name: str) -> None:
+        LinkStream.__init__(self, session, name)
+        # Version 6 fills these in to keep a thread's output under the cell that started it.
+        self._thread_to_parent: dict[Any, Any] = {}
+        self._thread_to_parent_header: dict[Any, Any] = {}
+
+    def thread_parent(self) -> Parent:
+        thread = threading.get_ident()
+        for _ in range(len(self._thread_to_parent)):
+            thread = self._thread_to_parent.get(thread, thread)
+        header = self._thread_to_parent_header.get(thread)
+        return parent_of(header) if header else super().thread_parent()
+
+
+def adapt(
+    kernel: Any, ask: Callable[[str, Any, bool], str], abort_queued: Callable[[], None]
+) -> None:
+    """Route a kernel's prompts and aborts to its driver."""
+    kernel._execute_sleep = 0  # it lets ZeroMQ's output overtake the reply
+    kernel._abort_queues = lambda *_: abort_queued()
+    kernel._input_request = lambda prompt, ident, parent, password=False: ask(
+        prompt, parent, password
+    )
+    if _VERSION >= (7, 0):
+        # An awaiting cell can be interrupted only on the thread that this names.
+        kernel.shell_channel_thread = SimpleNamespace(parent_thread=threading.main_thread())
+
+
+def forget_printed_text(shell: Any) -> None:
+    """IPython 9 keeps a copy of all that is printed, without bound, for `%notebook`."""
+
+    @contextlib.contextmanager
+    def no_copy(channel: str) -> Iterator[None]:
+        yield
+
+    if hasattr(shell, "_tee"):
+        shell._tee = no_copy
+
+
+def move_shell(shell: Any, old_home: str) -> None:
+    """Point a forked shell at its own working folder and home."""
+    shell.starting_dir = os.getcwd()
+    history = shell.history_manager.dir_hist
+    history[:] = [type(history[0])(os.getcwd())]
+    home = os.environ["HOME"]
+    if home != old_home:
+        shell.home_dir = home
+        shell.ipython_dir = shell.ipython_dir.replace(old_home, home, 1)
+        location = shell.profile_dir.location.replace(old_home, home, 1)
+        shell.profile_dir = type(shell.profile_dir)(location=location)
+        if getattr(shell, "_db", True) is not None:
+            shell.db = type(shell.db)(os.path.join(location, "db"))

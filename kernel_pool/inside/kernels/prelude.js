@@ -1,0 +1,97 @@
+// Run in Deno before the first cell, as `(prelude)(socket)`.
+//
+// Deno's kernel sends console output late, sometimes under the next cell, and loses it on exit.
+// Here text goes straight to descriptors 1 and 2, and messages go to the relay over `socket` and
+// wait for its answer, so everything arrives at once and in order.
+(socket) => {
+  const internal = Deno[Deno.internal];
+  const libc = Deno.dlopen("libc.so.6", {
+    dup2: { parameters: ["i32", "i32"], result: "i32" },
+    fcntl: { parameters: ["i32", "i32", "i32"], result: "i32" },
+    read: { parameters: ["i32", "buffer", "usize"], result: "isize" },
+    write: { parameters: ["i32", "buffer", "usize"], result: "isize" },
+  }).symbols;
+  const [F_GETFL, O_WRONLY] = [3, 1];
+  const encoder = new TextEncoder();
+  const { stringify } = JSON;
+
+  function write(fd, text) {
+    let bytes = encoder.encode(text);
+    for (let failures = 0; bytes.length && failures < 1e6;) {
+      const written = Number(libc.write(fd, bytes, BigInt(bytes.length)));
+      if (written < 0) failures++;
+      else bytes = bytes.subarray(written);
+    }
+  }
+
+  // `Deno.stdout`, `process.stdout` and what children inherit lead to pipes whose contents the
+  // kernel throws away. Make every writing end of those pipes the real stream.
+  const { fstatSync, readdirSync, readlinkSync } = process.getBuiltinModule("node:fs");
+  for (const real of [1, 2]) {
+    const pipe = `pipe:[${fstatSync(real).ino}]`;
+    for (const fd of readdirSync("/proc/self/fd").map(Number)) {
+      const isWriter = (libc.fcntl(fd, F_GETFL, 0) & 3) === O_WRONLY;
+      if (isWriter && readlinkSync(`/proc/self/fd/${fd}`) === pipe) libc.dup2(real, fd);
+    }
+  }
+
+  const direct = new internal.Console((text, level) => write(level > 1 ? 2 : 1, text));
+  for (const name of Object.keys(direct)) {
+    if (typeof direct[name] === "function") console[name] = direct[name];
+  }
+
+  function tell(type, content, { metadata = {}, buffers = [] } = {}) {
+    const encoded = buffers.map((buffer) => new Uint8Array(buffer).toBase64());
+    write(socket, `\x1e${stringify({ type, content, metadata, buffers: encoded })}\n`);
+    libc.read(socket, new Uint8Array(1), 1n);
+    return Promise.resolve();
+  }
+
+  // Reads descriptors, not properties, so that no getter of the user's runs.
+  function isPlain(value, budget, depth = 0) {
+    budget.left -= typeof value === "string" ? value.length : 2;
+    if (budget.left < 0 || depth > 32) return false;
+    if (value === null || ["string", "boolean"].includes(typeof value)) return true;
+    if (typeof value !== "object") return Number.isFinite(value);
+    const prototypes = [Array.prototype, Object.prototype, null];
+    if (!prototypes.includes(Object.getPrototypeOf(value))) return false;
+    if (Array.isArray(value) && value.length > budget.left) return false;
+    return Object.keys(value).every((key) =>
+      isPlain(Object.getOwnPropertyDescriptor(value, key).value, budget, depth + 1)
+    );
+  }
+
+  const { formatInner, broadcastResult } = internal.jupyter;
+  Deno.jupyter.broadcast = tell;
+  Deno.jupyter.display = async (object, { raw = false, update = false, display_id } = {}) =>
+    tell(update ? "update_display_data" : "display_data", {
+      data: await formatInner(object, raw),
+      metadata: {},
+      transient: display_id ? { display_id } : {},
+    });
+  internal.jupyter.broadcastResult = async (execution_count, result) => {
+    if (result === undefined) return;
+    let data;
+    try {
+      data = await Deno.jupyter.format(result);
+    } catch {
+      return broadcastResult(execution_count, result);
+    }
+    if (isPlain(result, { left: 250_000 })) tell("value", result);
+    tell("execute_result", { execution_count, data, metadata: {} });
+  };
+
+  const ask = prompt;
+  globalThis.prompt = (...parts) => {
+    const answer = ask(...parts);
+    return answer === "\x04" ? null : answer;
+  };
+
+  // Without a listener, a timer that throws stalls the cell that is awaiting.
+  for (const name of ["error", "unhandledrejection"]) {
+    addEventListener(name, (event) => {
+      event.preventDefault();
+      console.error("Uncaught", event.error ?? event.reason);
+    });
+  }
+}

@@ -1,0 +1,120 @@
+"""The Python kernel: ipykernel's `IPythonKernel`, set up as its application would set it up."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import sys
+import traceback
+from typing import Any
+
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.kernelapp import IPKernelApp
+from IPython.core.application import BaseIPythonApplication
+
+from ..linux import libc
+from . import freshness, shell_escape, values
+from . import ipykernel_private as private
+from .connection import Message
+from .driver import Driver
+
+_C_STDOUT = ctypes.c_void_p.in_dll(libc, "stdout")
+
+
+class PythonKernel(IPythonKernel):
+    """Adds the value, the failing line and the exit code to a reply's metadata."""
+
+    shell: Any
+    outcome: Any = None
+
+    async def do_execute(self, *arguments: Any, **options: Any) -> Any:
+        self.outcome = None
+        with contextlib.suppress(OSError, ValueError):
+            if stdin := sys.__stdin__:  # drop what the last cell read ahead
+                stdin.seek(0, os.SEEK_END)
+                stdin.seek(0)
+        try:
+            return await super().do_execute(*arguments, **options)
+        finally:
+            # What is left in these buffers would otherwise turn up under a later cell.
+            libc.fflush(_C_STDOUT)
+            for stream in (sys.__stdout__, sys.__stderr__):
+                with contextlib.suppress(AttributeError, OSError, ValueError):
+                    stream.flush()  # pyright: ignore[reportOptionalMemberAccess]
+
+    def note_outcome(self, outcome: Any) -> None:
+        self.outcome = outcome
+
+    def finish_metadata(self, parent: Message, metadata: Message, reply_content: Message) -> Any:
+        outcome, self.outcome = self.outcome, None
+        if outcome is not None:
+            error = outcome.error_before_exec or outcome.error_in_exec
+            facts = metadata["kpool"] = {"value": values.plain(outcome.result)}
+            if error is not None:
+                facts["line"] = self._line(error, outcome)
+            if isinstance(error, SystemExit):
+                facts["exit_code"] = values.exit_code(error.code)
+        return super().finish_metadata(parent, metadata, reply_content)
+
+    def _line(self, error: BaseException, outcome: Any) -> int | None:
+        """The deepest line of this cell on the way to the error."""
+        code = outcome.info.raw_cell
+        if error is outcome.error_before_exec:
+            line = getattr(error, "lineno", None)
+        else:
+            cell = self.shell.compile.get_code_name(code, code, 0)
+            walk = traceback.walk_tb(error.__traceback__)
+            lines = [line for frame, line in walk if frame.f_code.co_filename == cell]
+            line = lines[-1] if lines else None
+        # IPython drops leading blank lines before it compiles.
+        blank = code[: len(code) - len(code.lstrip())].count("\n")
+        return line + blank if isinstance(line, int) else None
+
+
+class PythonDriver(Driver):
+    def __init__(self) -> None:
+        sys.argv = ["ipykernel_launcher"]
+        # The application is never started. Libraries look for it, and it reads the settings.
+        app: Any = IPKernelApp.instance()
+        BaseIPythonApplication.initialize(app, ["--HistoryManager.hist_file=:memory:"])
+        app.init_pdb()
+        super().__init__(PythonKernel, parent=app, profile_dir=app.profile_dir)
+        app.kernel = self.kernel
+        app.session = self.kernel.session
+        app.patch_io()
+        app.init_path()
+        app.init_shell()
+        app.init_gui_pylab()
+        app.init_extensions()
+        app.init_code()
+        shell = self.kernel.shell
+        shell.events.register("post_run_cell", self.kernel.note_outcome)
+        private.forget_printed_text(shell)
+        shell_escape.install_if_needed()
+        self._home = os.environ["HOME"]
+        # What the first cell would import or compile, each fork gets for nothing.
+        shell.run_cell("pass", silent=True)
+        shell.display_formatter.format([1, "a"])
+
+    def after_fork(self) -> None:
+        freshness.renew()
+        private.move_shell(self.kernel.shell, self._home)
+
+    def before_exit(self) -> None:
+        atexit._run_exitfuncs()  # pyright: ignore[reportAttributeAccessIssue]
+        for file in gc.get_objects():  # only what this fork made: the rest is frozen
+            if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError):
+                    file.flush()
+        gc.collect()
+        libc.fflush(None)
+
+
+def build(plan: dict[str, Any]) -> PythonDriver:
+    private.require_tested_version()
+    private.import_without_debugger()
+    return PythonDriver()

@@ -1,0 +1,152 @@
+"""The SQL kernel: an in-memory DuckDB database."""
+
+from __future__ import annotations
+
+import os
+import re
+import sqlite3
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import duckdb
+
+from . import sql_sqlite, sql_tables
+from .connection import Message
+from .driver import Driver
+from .language import CellError, LanguageKernel, completions
+
+_NAMES = """
+    SELECT table_name FROM duckdb_columns() WHERE NOT internal
+    UNION SELECT column_name FROM duckdb_columns() WHERE NOT internal
+    UNION SELECT database_name FROM duckdb_databases()
+    UNION SELECT function_name FROM duckdb_functions()
+    UNION SELECT upper(keyword_name) FROM duckdb_keywords()
+"""
+
+
+class SqlKernel(LanguageKernel):
+    banner = f"DuckDB {duckdb.__version__}"
+    language_info: ClassVar[Message] = {  # pyright: ignore[reportIncompatibleVariableOverride]
+        "name": "sql",
+        "version": duckdb.__version__,
+        "mimetype": "text/x-sql",
+        "file_extension": ".sql",
+        "codemirror_mode": "sql",
+    }
+    database: Any
+
+    def run(self, code: str) -> None:
+        try:
+            statements = self.database.extract_statements(code)
+        except duckdb.Error as error:
+            raise _cell_error(error, 1) from None
+        position = 0
+        for statement in statements:
+            text = statement.query.strip()
+            position = max(position, code.find(text, position))
+            first_line = code.count("\n", 0, position) + 1
+            position += len(text)
+            try:
+                shown = self._interruptibly(lambda: self._execute(text, statement))  # noqa: B023
+            except (duckdb.Error, sqlite3.Error, OSError) as error:
+                if not self.interrupted:
+                    raise _cell_error(error, first_line, text) from None
+                shown = None
+            if self.interrupted:
+                raise CellError("KeyboardInterrupt", "the query was interrupted")
+            if shown is None:
+                continue
+            content = {"data": shown[0], "metadata": {}}
+            if statement is statements[-1]:
+                self.facts["value"] = shown[1]
+                self.publish("execute_result", {**content, "execution_count": self.execution_count})
+            else:
+                self.publish("display_data", content)
+
+    def _execute(self, text: str, statement: Any) -> tuple[dict[str, str], Any] | None:
+        kind = statement.type.name
+        if kind in ("ATTACH", "LOAD") and sql_sqlite.handle(self.database, text):
+            return None
+        if kind == "EXPLAIN":
+            plans = [row[-1] for row in self.database.execute(text).fetchall()]
+            return {"text/plain": "\n".join(plans)}, None
+        relation = self.database.sql(text)
+        if relation is None or (kind != "SELECT" and relation.columns in (["Count"], ["Success"])):
+            return None
+        return sql_tables.describe(relation)
+
+    def _interruptibly(self, work: Callable[[], Any]) -> Any:
+        """Do the work on a thread, which leaves this one free to take the signal."""
+        outcome: list[Any] = [None, None]
+
+        def target() -> None:
+            try:
+                outcome[0] = work()
+            except BaseException as error:
+                outcome[1] = error
+
+        thread = threading.Thread(target=target)
+        thread.start()
+        while thread.is_alive():
+            thread.join(0.02)
+            if self.interrupted:  # again and again: DuckDB forgets one that comes between queries
+                self.database.interrupt()
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+    async def do_is_complete(self, code: str) -> Message:
+        try:
+            self.database.extract_statements(code)
+        except duckdb.Error as error:
+            if re.search(r"end of input|unterminated", str(error), re.IGNORECASE):
+                return {"status": "incomplete", "indent": ""}
+            return {"status": "invalid"}
+        return {"status": "complete"}
+
+    async def do_complete(self, code: str, cursor_pos: int) -> Message:
+        word = re.split(r"\W", code[:cursor_pos])[-1]
+        try:
+            names = [name for (name,) in self.database.execute(_NAMES).fetchall()]
+        except duckdb.Error:  # inside a failed transaction
+            names = []
+        matches = (name for name in names if name.lower().startswith(word.lower()))
+        return completions(matches, cursor_pos - len(word), cursor_pos)
+
+
+def _cell_error(error: Exception, first_line: int, statement: str = "") -> CellError:
+    """The error, with DuckDB's line in a statement turned into a line of the cell."""
+    message = str(error)
+    if found := re.search(r"^LINE (\d+):", message, re.MULTILINE):
+        line = first_line + int(found[1]) - 1
+    else:
+        comments = re.match(r"(\s*--[^\n]*\n)*\s*", statement)
+        line = first_line + (comments[0].count("\n") if comments else 0)
+    return CellError(type(error).__name__, re.sub(r"^[\w ]+ Error: ", "", message), line)
+
+
+class SqlDriver(Driver):
+    def __init__(self, network: bool) -> None:
+        super().__init__(SqlKernel)
+        self._network = network
+
+    def after_fork(self) -> None:
+        # Only now: a database has threads. Offline, each try at a download would waste seconds.
+        settings: dict[str, Any] = {
+            "autoinstall_known_extensions": self._network,
+            "temp_directory": os.path.join(tempfile.gettempdir(), "duckdb"),
+        }
+        if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
+            settings["threads"] = threads
+        self.kernel.database = duckdb.connect(config=settings)
+        self.kernel.database.execute("SET enable_progress_bar = false")
+        self.kernel.database.execute("SET python_enable_replacements = false")
+
+    def before_exit(self) -> None:
+        self.kernel.database.close()
+
+
+def build(plan: dict[str, Any]) -> SqlDriver:
+    return SqlDriver(plan["network"])

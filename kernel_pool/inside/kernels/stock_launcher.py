@@ -1,0 +1,29 @@
+"""Starts the unmodified ipykernel on the user's interpreter.
+
+The supervisor collects descriptors 1 and 2 itself, which ipykernel's watcher thread does late and
+with an echo. The rest is what follows from that, and from having no terminals or loopback.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import shell_escape
+
+
+def _write_to_descriptors() -> None:
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        stream = open(number, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+
+
+def main() -> None:
+    from ipykernel.iostream import OutStream
+    from ipykernel.kernelapp import IPKernelApp
+
+    OutStream.fileno = lambda self: 1 if self.name == "stdout" else 2
+    os.register_at_fork(after_in_child=_write_to_descriptors)
+    shell_escape.install_if_needed()
+    options = ["--IPKernelApp.capture_fd_output=False", "--HistoryManager.hist_file=:memory:"]
+    IPKernelApp.launch_instance([*sys.argv[1:], *options, "--log-level=CRITICAL"])

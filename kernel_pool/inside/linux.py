@@ -1,0 +1,52 @@
+"""The Linux calls that the standard library lacks."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from typing import Any
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_PR_SET_DUMPABLE = 4
+_PR_SET_SECCOMP = 22
+_PR_CAPBSET_DROP = 24
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
+
+
+def call(name: str, *arguments: Any) -> int:
+    """Call a libc function that returns -1 and sets errno. Integers are passed as longs."""
+    result = getattr(libc, name)(*(ctypes.c_long(a) if type(a) is int else a for a in arguments))
+    if result < 0:
+        errno = ctypes.get_errno()
+        raise OSError(errno, f"{name}: {os.strerror(errno)}")
+    return result
+
+
+def become_subreaper() -> None:
+    """Orphans below this process become its children, however they detach."""
+    call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def set_dumpable(dumpable: bool) -> None:
+    """While it is off, other processes of this user cannot open our memory or descriptors."""
+    call("prctl", _PR_SET_DUMPABLE, int(dumpable), 0, 0, 0)
+
+
+def drop_privileges() -> None:
+    """Give up every capability, for good."""
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    for capability in range(64):
+        # It fails past the last capability, and for a process that has none to drop.
+        if libc.prctl(_PR_CAPBSET_DROP, ctypes.c_long(capability), None, None, None):
+            break
+    header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+    call("capset", header, bytes(24))
+
+
+def load_seccomp(program: bytes) -> None:
+    code = ctypes.create_string_buffer(program)
+    descriptor = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    call("prctl", _PR_SET_SECCOMP, 2, descriptor, 0, 0)

@@ -1,0 +1,106 @@
+"""Finding, waiting for and ending the processes below a subreaper."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Collection, Iterator
+
+
+def stat_fields(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat that follow the name, or None if the process is gone."""
+    data = read_proc(f"/proc/{pid}/stat")
+    return data.rpartition(b") ")[2].split() if data else None
+
+
+def read_proc(path: str) -> bytes:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(fd, 4096)
+    except OSError:
+        return b""
+    finally:
+        os.close(fd)
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def children() -> list[int]:
+    me = b"%d" % os.getpid()
+    return [pid for pid in all_pids() if (fields := stat_fields(pid)) and fields[1] == me]
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """Yield (pid, return code) of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            yield found[0], os.waitstatus_to_exitcode(found[1])
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def kill_descendants(spare: Collection[int] = ()) -> None:
+    """Kill and reap all that is below this process, but for the children in `spare`.
+
+    Only direct children and their groups are signalled: their ids cannot be reused before we reap
+    them, and their own children become ours as they die.
+    """
+    while has_children():
+        doomed = [pid for pid in children() if pid not in spare]
+        if not doomed:
+            if spare:
+                return
+            time.sleep(0.001)  # a fork raced the scan
+        for pid in doomed:
+            kill_group(pid)
+        for pid in doomed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def kill_group(child: int) -> None:
+    """Kill a child, and the process group that it leads if it leads one."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(child, signal.SIGKILL)
+
+
+def die_like(returncode: int) -> None:
+    """End this process the way that a child ended."""
+    if returncode < 0:
+        with contextlib.suppress(OSError):
+            signal.signal(-returncode, signal.SIG_DFL)
+        os.kill(os.getpid(), -returncode)
+    os._exit(returncode & 0xFF)
+
+
+class ChildWatch:
+    """A descriptor that becomes readable when a child ends."""
+
+    def __init__(self) -> None:
+        self.fd, self._write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.fd, 4096)
+
+    def close(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        os.close(self.fd)
+        os.close(self._write_end)
