@@ -1,0 +1,35 @@
+"""Failures of the platform, by what the caller does next. A failing cell is a `Result`."""
+
+from collections.abc import Iterable
+
+
+class KernelPoolError(Exception):
+    """The base of every error that kernel-pool raises."""
+
+
+class InvalidRequest(KernelPoolError, ValueError):
+    """An argument, a setting or an input file is wrong. Correct it."""
+
+
+class SandboxUnavailable(KernelPoolError):
+    """No permitted sandbox works on this host, so no cell ran. Mend the host."""
+
+
+class KernelStartError(KernelPoolError):
+    """The sandbox works, but the kernel did not start in it. Mend its environment."""
+
+
+class PoolBusy(KernelPoolError, TimeoutError):
+    """No session came free in time, or too many callers are waiting. Try again later."""
+
+
+class Closed(KernelPoolError):
+    """The pool or the session has been closed. Make another."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A suggestion to put after an unknown name, or nothing."""
+    import difflib
+
+    near = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" (did you mean {near[0]!r}?)" if near else ""

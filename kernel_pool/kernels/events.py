@@ -1,0 +1,196 @@
+"""Checks what arrives from a sandbox. All of it is untrusted."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from ..inside import frames
+
+Message = dict[str, Any]
+"""A Jupyter message, with `channel`, `msg_type`, `buffers` and its `size` in bytes at the top."""
+
+_DISPLAYS = ("display_data", "update_display_data", "execute_result")
+_OUTPUT_FIELDS = {
+    "stream": ("name", "text"),
+    "display_data": ("data", "metadata"),
+    "update_display_data": ("data", "metadata"),
+    "execute_result": ("data", "metadata", "execution_count"),
+    "error": ("ename", "evalue", "traceback"),
+}
+_MAX_FILES = 10_000
+
+
+class ProtocolError(Exception):
+    """The sandbox sent something that no honest supervisor or kernel would."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    language_info: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The supervisor's account of a cell."""
+
+    truncated: bool = False
+    files: list[str] = field(default_factory=list)
+    cpu_ms: float = 0
+    peak_memory_mb: float = 0
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The kernel is gone."""
+
+    cause: str | None
+    """One of killed (at our request), memory, processes and lost (with its sandbox), or None."""
+    returncode: int | None = None
+    log: str = ""
+    summary: Finished = Finished()
+
+
+@dataclass(frozen=True)
+class FileReply:
+    id: int
+    data: bytes
+    problem: str | None
+
+
+Event = Message | Ready | Finished | Exited | FileReply
+
+
+def parse(frame: frames.Frame) -> Event:
+    """Raises ProtocolError. An output that is merely malformed becomes a note in its place."""
+    try:
+        text, buffers = frames.split(frame.payload)
+        document = _typed(from_json(text, allow_inf_nan=False), dict)  # 200 levels at most
+        if frame.kind == frames.CONTROL:
+            return _control(document, buffers)
+        return {**_message(document, buffers), "size": len(frame.payload)}
+    except ValueError as error:
+        if frame.kind != frames.OUTPUT:
+            raise ProtocolError(str(error)) from None
+        envelope = {"header": {}, "parent_header": None, "metadata": {}, "channel": "iopub"}
+        return _note(envelope, str(error))
+
+
+def _typed(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise ValueError(f"found {type(value).__name__} in place of {kinds[0].__name__}")
+    return value
+
+
+def _optional(value: Any, kind: type) -> Any:
+    return value if value is None else _typed(value, kind)
+
+
+def _strings(value: Any) -> list[str]:
+    return [_typed(item, str) for item in _typed(value, list)]
+
+
+def _amount(value: Any) -> float:
+    if not 0 <= _typed(value, float, int) < 1e15:
+        raise ValueError("an amount is out of range")
+    return value
+
+
+def _control(event: dict[str, Any], buffers: list[bytes]) -> Event:
+    match event.get("event"):
+        case "ready":
+            return Ready(_typed(event.get("language_info"), dict))
+        case "failed":
+            return Exited("lost", log=_typed(event.get("message"), str))
+        case "file":
+            problem = _optional(event.get("message"), str)
+            return FileReply(_typed(event.get("id"), int), b"".join(buffers), problem)
+        case "finished" | "exited" as name:
+            summary = Finished(
+                _typed(event.get("truncated"), bool),
+                _strings(event.get("files"))[:_MAX_FILES],
+                _amount(event.get("cpu_ms")),
+                _amount(event.get("peak_memory_mb")),
+            )
+            if name == "finished":
+                return summary
+            cause = _optional(event.get("cause"), str)
+            returncode = _optional(event.get("returncode"), int)
+            return Exited(cause, returncode, _typed(event.get("log"), str), summary)
+    raise ValueError("an unknown event")
+
+
+def _message(message: Message, buffers: list[bytes]) -> Message:
+    for key in ("header", "parent_header", "metadata", "content"):
+        _typed(message.get(key), dict)
+    _typed(message.get("channel"), str)
+    _optional(message["parent_header"].get("msg_id"), str)
+    message["msg_type"] = _typed(message["header"].get("msg_type"), str)
+    message["buffers"] = buffers
+    try:
+        _check_content(message["msg_type"], message["content"])
+    except ValueError as error:
+        if message["channel"] != "iopub":
+            raise
+        return _note(message, f"{message['msg_type'][:40]}: {error}")
+    return message
+
+
+def _check_content(msg_type: str, content: dict[str, Any]) -> None:
+    if msg_type == "stream":
+        _typed(content.get("text"), str)
+        if content.get("name") not in ("stdout", "stderr"):
+            raise ValueError("an unknown stream")
+    elif msg_type in _DISPLAYS:
+        content["metadata"] = _typed(content.get("metadata") or {}, dict)
+        content["transient"] = _typed(content.get("transient") or {}, dict)
+        _typed(content["transient"].get("display_id"), str, int, type(None))
+        _count(content)
+        data = _typed(content.get("data"), dict)
+        for mime, value in data.items():
+            is_json = mime.startswith("application/") and mime.endswith(("/json", "+json"))
+            if not is_json and type(value) is not str:
+                data[mime] = "".join(_strings(value))
+    elif msg_type == "error" or (msg_type == "execute_reply" and content.get("status") == "error"):
+        for key in ("ename", "evalue"):
+            _typed(content.setdefault(key, ""), str)
+        content["traceback"] = _strings(content.get("traceback") or [])
+    if msg_type == "execute_reply":
+        _count(content)
+
+
+def _count(content: dict[str, Any]) -> None:
+    if (_optional(content.setdefault("execution_count", None), int) or 0) < 0:
+        raise ValueError("a negative count")
+
+
+def _note(envelope: Message, problem: str) -> Message:
+    content = {"name": "stderr", "text": f"[kpool: an output was left out: {problem}]\n"}
+    header = {**envelope["header"], "msg_type": "stream"}
+    return {**envelope, "header": header, "msg_type": "stream", "content": content, "buffers": []}
+
+
+def output_of(message: Message) -> dict[str, Any] | None:
+    """The nbformat output that a checked message shows, if it shows one."""
+    fields = _OUTPUT_FIELDS.get(message["msg_type"])
+    if fields is None or message["channel"] != "iopub":
+        return None
+    kind = message["msg_type"].removeprefix("update_")
+    return {"output_type": kind, **{name: message["content"][name] for name in fields}}
+
+
+def message_of(output: dict[str, Any]) -> Message:
+    """The message that would show an nbformat output."""
+    content = {name: value for name, value in output.items() if name != "output_type"}
+    kind = output.get("output_type")
+    envelope = {"channel": "iopub", "parent_header": {}, "metadata": {}, "buffers": []}
+    return {**envelope, "header": {"msg_type": kind}, "msg_type": kind, "content": content}
+
+
+def checked_output(output: dict[str, Any]) -> dict[str, Any]:
+    """An output from a hook, with its defaults filled in. Raises ValueError if it is not one."""
+    message = message_of(output)
+    _check_content(message["msg_type"], message["content"])
+    if (checked := output_of(message)) is None:
+        raise ValueError(f"{message['msg_type']!r} is not an output_type")
+    return checked

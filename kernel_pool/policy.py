@@ -1,0 +1,92 @@
+"""What a session may use and reach."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+
+def _not_empty(value: Any) -> Any:
+    if isinstance(value, str) and (not value or "\0" in value):
+        raise ValueError("a path cannot be empty or hold a NUL")
+    return value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Path = Annotated[
+    Path,
+    BeforeValidator(_not_empty),
+    AfterValidator(lambda path: Path(os.path.abspath(os.path.expanduser(path)))),
+]
+_Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+_Count = Annotated[int, Field(gt=0, le=1 << 40), BeforeValidator(_not_boolean)]
+
+
+class Policy(BaseModel):
+    """Limits and grants. By default a session has no host files, network or variables.
+
+    Relative paths are taken from the current folder when the policy is made.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    sandbox: Literal["auto", "bubblewrap", "process", "none"] = "auto"
+    timeout: _Amount | None = 30
+    """Seconds for each cell, or None for no limit."""
+    memory_mb: _Count = 2048
+    cpus: _Amount | None = None
+    """Sizes the thread pools of BLAS, OpenMP and DuckDB."""
+    processes: _Count = 512
+    disk_mb: _Count = 1024
+    """The size of the private folders."""
+    output_mb: Annotated[_Amount, Field(ge=0.01, le=256)] = 16
+    """Output kept for each cell. Past it, the head and the tail are kept."""
+    network: bool = False
+    read: tuple[_Path, ...] = ()
+    write: tuple[_Path, ...] = ()
+    workdir: _Path | None = None
+    """A host folder to start in, instead of a private one. Writable unless `read` covers it."""
+    env: dict[str, str | None] = Field(default_factory=dict, repr=False)
+    """Variables to set. None, or a bare name in a list, takes the host's value."""
+    python: str | None = None
+    """An interpreter or an environment's folder. The default is the running interpreter."""
+
+    @field_validator("read", "write", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _from_assignments(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = [value]
+        if isinstance(value, Mapping) or not isinstance(value, list | tuple | set):
+            return value
+        parts = (str(item).partition("=") for item in value)
+        return {name: text if equals else None for name, equals, text in parts}
+
+    @field_validator("env")
+    @classmethod
+    def _check_names(cls, env: dict[str, str | None]) -> dict[str, str | None]:
+        for name, value in env.items():
+            if not name or "=" in name or "\0" in name + (value or ""):
+                raise ValueError(f"{name!r} cannot be set; write NAME or NAME=VALUE")
+            if name in ("HOME", "TMPDIR"):
+                raise ValueError(f"{name} is private to each session; grant folders with write")
+        return env
+
+    @field_validator("python", mode="before")
+    @classmethod
+    def _locate(cls, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike):
+            return value
+        name = os.path.expanduser(_not_empty(os.fspath(value)))
+        return os.path.abspath(name) if os.sep in name or os.path.isdir(name) else name

@@ -1,0 +1,185 @@
+"""Turns a policy into the exact paths and variables that a sandbox gets."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InvalidRequest
+from ..policy import Policy
+from .interpreter import Interpreter
+from .variables import CERTIFICATES, variables
+
+INSIDE = Path(__file__).resolve().parent.parent / "inside"
+
+_SYSTEM = (
+    "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /sys/devices/system/cpu /var/cache/fontconfig "
+    "/etc/ld.so.cache /etc/alternatives /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf "
+    "/etc/pki/tls/certs /etc/pki/ca-trust/extracted /etc/ca-certificates/extracted /etc/fonts "
+    "/etc/localtime /etc/timezone /etc/os-release /etc/mime.types /etc/nsswitch.conf /etc/services "
+    "/etc/protocols /etc/terminfo /etc/matplotlibrc /etc/python3* /etc/java-*"
+)
+_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/gai.conf")
+_FONTS = (".fonts", ".local/share/fonts")
+_PREFIX_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
+_MAX_HOPS = 40
+
+
+@dataclass(frozen=True)
+class Grants:
+    """Sessions with equal grants can be forks of one template."""
+
+    mounts: tuple[tuple[str, bool], ...]
+    """(real path, writable), parents first. The deepest that holds a path decides."""
+    links: tuple[tuple[str, str], ...]
+    """(path, target) of the symbolic links on the way to the mounts."""
+    env: tuple[tuple[str, str], ...]
+    network: bool
+    loopback: bool
+    """The kernel speaks ZeroMQ to its relay."""
+
+    def access(self, path: str) -> bool | None:
+        """Whether a real path is writable. None if it is not there at all."""
+        return _access(self.mounts, path)
+
+    def covers(self, path: str) -> bool:
+        return self.access(path) is not None
+
+
+def grants_for(
+    policy: Policy, interpreters: Sequence[Interpreter], extra: Iterable[Path], loopback: bool
+) -> Grants:
+    """The first interpreter is the user's, whose `PATH` and variables the session gets."""
+    check_paths(policy)
+    write = [*policy.write]
+    read = [*policy.read]
+    if policy.workdir and not _within(policy.workdir.resolve(), _real(read + write)):
+        write.append(policy.workdir)
+    read += _needed(policy, interpreters, write)
+    read += extra
+    # Hooks and settings in .git run on the host. A link there could lead anywhere.
+    read += (path / ".git" for path in write if not (path / ".git").is_symlink())
+
+    links: dict[str, str] = {}
+    wanted: dict[str, bool] = {}
+    for paths, writable in ((read, False), (write, True)):
+        for path in paths:
+            if os.path.exists(path):
+                wanted[_follow(path, links)] = writable
+    mounts = _fewest(wanted)
+
+    def visible(path: str) -> bool:
+        spelled = _access(mounts, path) is not None or _within(Path(path), map(Path, links))
+        return spelled and _access(mounts, os.path.realpath(path)) is not None
+
+    return Grants(
+        mounts,
+        tuple(sorted(link for link in links.items() if _access(mounts, link[0]) is None)),
+        tuple(sorted(variables(policy, interpreters[0], visible).items())),
+        policy.network,
+        loopback,
+    )
+
+
+def check_paths(policy: Policy) -> None:
+    for flag, paths in (("read", policy.read), ("write", policy.write)):
+        for path in paths:
+            if not os.path.exists(path):
+                raise InvalidRequest(f"{path} does not exist; create it or correct --{flag}")
+    if policy.workdir and not os.path.isdir(policy.workdir):
+        raise InvalidRequest(f"{policy.workdir} is not a folder; create it or correct --workdir")
+
+
+def private_links(policy: Policy) -> dict[str, str]:
+    """Links in the private folders, so that `data/x.csv` and `~/data` mean what they do outside."""
+    home = Path.home()
+    granted = [*policy.read, *policy.write]
+    places = [("home", home, granted + [home / name for name in _FONTS])]
+    if policy.workdir is None:
+        places.append(("work", Path.cwd(), granted))
+    return {
+        f"{name}/{path.relative_to(base)}": str(path)
+        for name, base, paths in places
+        for path in paths
+        if base in path.parents and path.exists()
+    }
+
+
+def font_caches() -> list[Path]:
+    """matplotlib's list of fonts, which would otherwise be built again in every sandbox."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "matplotlib"
+    return sorted(Path(os.environ.get("MPLCONFIGDIR") or cache).glob("fontlist-*.json"))
+
+
+def _needed(
+    policy: Policy, interpreters: Sequence[Interpreter], write: list[Path]
+) -> Iterator[Path]:
+    """What any kernel must read: the system, the interpreters and the code that runs inside."""
+    home = Path.home().resolve()
+    writable = _real(write)
+    yield from (Path(path) for pattern in _SYSTEM.split() for path in glob.glob(pattern))
+    yield from (Path(path) for path in _NETWORK if policy.network)
+    yield from (
+        Path(os.environ[name]) for name in CERTIFICATES if os.environ.get(name, "")[:1] == "/"
+    )
+    yield from (home / name for name in _FONTS)
+    yield INSIDE.parent
+    for interpreter in interpreters:
+        yield interpreter.executable
+        for prefix in interpreter.installed:
+            # A prefix that is also a home or a project holds more than an environment.
+            if any(p.is_relative_to(prefix.resolve()) for p in (home, home / ".local", *writable)):
+                yield from (prefix / part for part in _PREFIX_PARTS)
+            else:
+                yield prefix
+        for path in interpreter.editable:
+            # Inside a writable folder it is there already, and a cell could make it a link to
+            # anything. A whole home is never opened unasked.
+            if not _within(path, write + writable) and not home.is_relative_to(path.resolve()):
+                yield path
+
+
+def _real(paths: Iterable[Path]) -> list[Path]:
+    return [path.resolve() for path in paths]
+
+
+def _within(path: Path, folders: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _access(mounts: Sequence[tuple[str, bool]], path: str) -> bool | None:
+    for mount, writable in reversed(mounts):
+        if path == mount or path.startswith(mount.rstrip("/") + "/"):
+            return writable
+    return None
+
+
+def _follow(path: Path, links: dict[str, str]) -> str:
+    """The real path. Each symbolic link on the way is added to `links`."""
+    real = "/"
+    parts = list(reversed(path.parts))
+    hops = 0
+    while parts and hops < _MAX_HOPS:
+        step = os.path.normpath(os.path.join(real, parts.pop()))
+        if os.path.islink(step):
+            links[step] = os.readlink(step)
+            parts += reversed(Path(links[step]).parts)
+            hops += 1
+        else:
+            real = step
+    return real
+
+
+def _fewest(wanted: dict[str, bool]) -> tuple[tuple[str, bool], ...]:
+    mounts: list[tuple[str, bool]] = []
+    for path in sorted(wanted, key=lambda path: (len(Path(path).parts), path)):
+        above = _access(mounts, path)
+        if above and not wanted[path]:
+            # Renaming a parent would undo a read-only mount, but a mount cannot be renamed.
+            for parent in map(str, reversed(Path(path).parents)):
+                if _access(mounts, parent) and (parent, True) not in mounts:
+                    mounts.append((parent, True))
+        if above is not wanted[path]:
+            mounts.append((path, wanted[path]))
+    return tuple(mounts)

@@ -1,0 +1,101 @@
+"""The system calls that sandboxes refuse, and their compilation to BPF."""
+
+import errno
+import functools
+import os
+from typing import NamedTuple
+
+from .base import CannotStart
+
+_INT = 0xFFFFFFFF  # the kernel reads only this much of an `int` argument, so only this is compared
+_AF_UNIX, _AF_INET, _AF_VSOCK = 1, 2, 40
+_SOCK_STREAM, _SOCK_DGRAM, _SOCK_RAW = 1, 2, 3
+
+
+class Rule(NamedTuple):
+    call: str | int
+    """A name, or a number: from 424 on they are the same on every architecture."""
+    when: tuple[tuple[int | str, ...], ...] = ()
+    """Conditions, all of which must hold: (argument, comparison, operands...)."""
+    error: int = errno.EPERM
+
+
+def _calls(names: str) -> tuple[Rule, ...]:
+    return tuple(Rule(name) for name in names.split())
+
+
+def _equals(argument: int, value: int, mask: int = _INT) -> tuple[int | str, ...]:
+    return (argument, "MASKED_EQ", mask, value)
+
+
+ALWAYS = (
+    *_calls(
+        "add_key keyctl request_key ptrace process_vm_readv process_vm_writev kcmp pidfd_getfd "
+        "perf_event_open bpf userfaultfd io_uring_setup io_uring_enter io_uring_register syslog "
+        "acct quotactl open_by_handle_at kexec_load kexec_file_load init_module finit_module "
+        "delete_module swapon swapoff reboot"
+    ),
+    Rule("socket", (_equals(0, _AF_VSOCK),)),
+    Rule("ioctl", (_equals(1, 0x5412),)),  # TIOCSTI
+    Rule("ioctl", (_equals(1, 0x541C),)),  # TIOCLINUX
+)
+
+NAMESPACES = (
+    *_calls("unshare setns mount umount2 pivot_root chroot"),
+    *(Rule(number) for number in (428, 429, 430, 431, 432, 433, 442, 467)),  # the new mount API
+    *(Rule("clone", (_equals(0, 1 << bit, 1 << bit),)) for bit in (17, 25, 26, 27, 28, 29, 30)),
+    Rule("clone3", error=errno.ENOSYS),  # its flags cannot be inspected; libc falls back to clone
+)
+
+# What a namespace would have kept apart.
+HOST_OBJECTS = (
+    *_calls("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl"),
+    *_calls("mq_open mq_unlink"),
+    Rule("prlimit64", ((0, "NE", 0), (2, "NE", 0))),
+)
+
+NETWORK = (Rule("socket", ((0, "NE", _AF_UNIX),), errno.EACCES),)
+
+# For a kernel that speaks ZeroMQ. Landlock then holds TCP to its ports, but sees neither other
+# protocols nor a connection made by sending (MSG_FASTOPEN).
+ALL_BUT_TCP = (
+    Rule("socket", ((0, "GT", _AF_INET),), errno.EOPNOTSUPP),  # libzmq aborts on other errors
+    *(
+        Rule("socket", (_equals(0, _AF_INET), _equals(1, kind, 0xF)), errno.EACCES)
+        for kind in range(_SOCK_STREAM + 1, 11)
+    ),
+    Rule("socket", (_equals(0, _AF_INET), (2, "GT", 6)), errno.EACCES),
+    *(
+        Rule(call, (_equals(flags, 1 << 29, 1 << 29),))
+        for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
+    ),
+)
+
+# Where Landlock cannot tell the host's Unix sockets from the session's. Stream pairs still work.
+UNIX_SOCKETS = (
+    Rule("socket", (_equals(0, _AF_UNIX),), errno.EACCES),
+    Rule("socketpair", (_equals(1, _SOCK_DGRAM, 0xF),), errno.EACCES),
+    Rule("socketpair", (_equals(1, _SOCK_RAW, 0xF),), errno.EACCES),
+)
+CONNECT = (Rule("connect", error=errno.EACCES),)
+TRUNCATE = (Rule("truncate", error=errno.EACCES),)
+
+
+@functools.cache
+def program(rules: tuple[Rule, ...]) -> bytes:
+    """A filter that allows all but `rules`, and kills a call made for another architecture."""
+    try:
+        import pyseccomp
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CannotStart(f"{error}; install libseccomp (libseccomp2 on Debian)") from None
+    built = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+    for call, when, error in rules:
+        conditions = [
+            pyseccomp.Arg(int(index), getattr(pyseccomp, str(test)), *map(int, operands))
+            for index, test, *operands in when
+        ]
+        built.add_rule(pyseccomp.ERRNO(error), call, *conditions)
+    with open(os.memfd_create("seccomp"), "w+b") as file:
+        built.export_bpf(file)
+        file.seek(0)
+        return file.read()
