@@ -1,0 +1,62 @@
+"""Run code on a pool of forked, sandboxed Jupyter kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .blocking import Pool, execute
+    from .errors import (
+        Closed,
+        InvalidRequest,
+        KernelPoolError,
+        KernelStartError,
+        PoolBusy,
+        SandboxUnavailable,
+    )
+    from .facade import Session
+    from .policy import Policy
+    from .pool import AsyncPool
+    from .result import Finding, Result
+    from .session import AsyncSession
+
+__all__ = [
+    "AsyncPool",
+    "AsyncSession",
+    "Closed",
+    "Finding",
+    "InvalidRequest",
+    "KernelPoolError",
+    "KernelStartError",
+    "Policy",
+    "Pool",
+    "PoolBusy",
+    "Result",
+    "SandboxUnavailable",
+    "Session",
+    "execute",
+]
+
+# Loaded on first use, so that `kpool --help` does not pay for asyncio and pydantic.
+_MODULES = {
+    "AsyncPool": "pool",
+    "AsyncSession": "session",
+    "Finding": "result",
+    "Policy": "policy",
+    "Pool": "blocking",
+    "Result": "result",
+    "Session": "facade",
+    "execute": "blocking",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f".{_MODULES.get(name, 'errors')}", __name__)
+        globals()[name] = getattr(module, name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

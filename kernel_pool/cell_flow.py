@@ -1,0 +1,83 @@
+"""Takes each message of one cell past the hooks, to the transcript and to the caller."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .hook_chain import HookChain
+from .kernels import events
+from .outcome import Outcome
+from .result import Output, Result, SandboxInfo
+from .transcript import Transcript
+
+OnOutput = Callable[[Output], Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    timeout: float | None
+    stdin: str | None
+    on_output: OnOutput | None
+
+
+class CellFlow:
+    def __init__(
+        self, chain: HookChain, transcript: Transcript, request: Request, stop: Callable[[], None]
+    ) -> None:
+        self.chain = chain
+        self.transcript = transcript
+        self.request = request
+        self.outcome = Outcome()
+        self._stop = stop
+        self._raw_error: str | None = None
+
+    async def emit(self, message: events.Message) -> None:
+        if message["metadata"].get("kpool_truncated"):
+            self.outcome.fields["truncated"] = True
+        raw = events.output_of(message)
+        if raw is None:
+            self.transcript.add(message)
+            return
+        output = await self.chain.on_output(raw)
+        if output is not raw and output != raw:
+            if raw["output_type"] == "execute_result":
+                self.outcome.fields["value"] = None  # it would show what the hook hid
+            if output is None:
+                self._stop()
+                return
+            changed = events.message_of(output)
+            if output["output_type"] == raw["output_type"]:
+                message["content"].update(changed["content"])
+            else:
+                message = {**changed, "parent_header": message["parent_header"]}
+        assert output is not None
+        if raw["output_type"] == "error":
+            self._raw_error = raw["ename"]
+        self.outcome.add(output)
+        self.transcript.add(message)
+        if self.request.on_output and inspect.isawaitable(done := self.request.on_output(output)):
+            await done
+
+    async def error(self, reply: dict[str, Any]) -> Output | None:
+        """The failure in a reply, as the hooks let it be seen."""
+        if reply.get("status") != "error":
+            return None
+        if self.outcome.shown_error and self._raw_error == reply["ename"]:
+            return self.outcome.shown_error
+        unshown = {name: reply[name] for name in ("ename", "evalue", "traceback")}
+        output = await self.chain.on_output({"output_type": "error", **unshown})
+        return output if output and output["output_type"] == "error" else None
+
+    def result(self, sandbox: SandboxInfo) -> Result:
+        outcome = self.outcome
+        if self.chain.rejection is not None:
+            outcome.fail("rejected", self.chain.rejection)
+        return Result(
+            **outcome.fields,
+            stdout=outcome.stream("stdout"),
+            stderr=outcome.stream("stderr"),
+            outputs=self.transcript.outputs(),
+            findings=self.chain.findings,
+            sandbox=sandbox,
+        )

@@ -1,0 +1,151 @@
+"""The one path that every cell takes: hooks, the kernel, bounded output, hooks, a `Result`."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from . import denials
+from .cell_flow import CellFlow, Request
+from .errors import Closed
+from .execution import Execution
+from .hook_chain import HookChain
+from .kernels import events
+from .kernels.kernel import Kernel, describe
+from .kernels.languages import Language
+from .policy import Policy
+from .result import Result
+from .transcript import Transcript
+
+
+class Engine:
+    """Keeps a working kernel under a session. Its callers take turns."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        language: Language,
+        policy: Policy,
+        new_kernel: Callable[[], Awaitable[Kernel]],
+        as_notebook: bool,
+    ) -> None:
+        """`as_notebook` follows nbclient: `input()` is an error, and so is `sys.exit(0)`."""
+        self.id = os.urandom(8).hex()
+        self.kernel = kernel
+        self.language = language
+        self.policy = policy
+        self.as_notebook = as_notebook
+        self.closed = False
+        self.execution: Execution | None = None
+        self._new_kernel = new_kernel
+        self._stopping: asyncio.Task[None] | None = None
+        self._loss: str | None = None  # a loss of state that no result has told of yet
+        self._reported: events.Exited | None = None
+
+    async def ready(self) -> Kernel:
+        """The kernel, once it is idle, and replaced if it has died."""
+        await self._settle()
+        if exited := self.kernel.exited:
+            if exited is not self._reported:
+                self._loss = f"The kernel had died before this cell: {describe(exited)}"
+            self.kernel.restart()
+        await self._started()
+        return self.kernel
+
+    async def restart(self) -> None:
+        await self._settle()
+        self._loss = None
+        self.kernel.restart()
+        await self._started()
+
+    def interrupt(self, *, insist: bool = False) -> None:
+        if self.execution:
+            self.execution.interrupt(insist=insist or self.language.interrupt_may_stall)
+
+    async def close(self) -> None:
+        self.closed = True
+        await self.kernel.close()
+        if self._stopping:
+            await self._stopping
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Closed("the session is closed; ask the pool for another")
+
+    async def run(self, chain: HookChain, transcript: Transcript, request: Request) -> Result:
+        transcript.begin(chain.cell.code)
+        cell = CellFlow(chain, transcript, request, lambda: self.interrupt(insist=True))
+        answer = await chain.before_cell()
+        if answer:
+            shown = {"output_type": "execute_result", "data": {"text/plain": answer.text}}
+            for output in [*answer.outputs, *([] if answer.text is None else [shown])]:
+                await cell.emit(events.message_of(events.checked_output(output)))
+        elif chain.rejection is None:
+            await self._execute(cell)
+        result = cell.result(self.kernel.sandbox)
+        if not chain.has_after_cell:
+            return result
+        for output in await chain.after_cell(result):
+            await cell.emit(events.message_of(output))
+        return cell.result(self.kernel.sandbox)
+
+    async def _execute(self, cell: CellFlow) -> None:
+        kernel, request, outcome = await self.ready(), cell.request, cell.outcome
+        stdin = "" if request.stdin is None and not self.as_notebook else request.stdin
+        execution = self.execution = Execution(kernel, cell.chain.cell.code, stdin, request.timeout)
+        try:
+            await execution.pump(cell.emit)
+        except BaseException:
+            self._stopping = asyncio.create_task(execution.abandon())
+            raise
+        finally:
+            self.execution = None
+        if execution.exited:
+            self.check_open()
+        reply = execution.reply["content"] if execution.reply else {}
+        cell.transcript.cells[-1]["execution_count"] = reply.get("execution_count")
+        if execution.exited or _asked_to_exit(reply):
+            outcome.fields["state_lost"] = True
+            kernel.restart()
+            self._reported = execution.exited
+        else:
+            for content, parent in cell.transcript.take_widget_updates():
+                kernel.send("comm_msg", content, parent=parent)
+
+        outcome.record_reply(execution, await cell.error(reply), not self.as_notebook)
+        outcome.record_ending(execution, request.timeout, self.policy)
+        if outcome.fields["status"] == "error" and (error := outcome.fields.get("error")):
+            stderr, sandbox = outcome.stream("stderr"), kernel.sandbox.name
+            outcome.note(denials.remedy(error, stderr, self.policy, kernel.grants, sandbox))
+        if self._loss:
+            outcome.fields["state_lost"] = True
+            outcome.note(self._loss)
+            self._loss = None
+
+    async def _settle(self) -> None:
+        """Wait for the end of a cell whose caller was cancelled."""
+        self.check_open()
+        if self._stopping:
+            await asyncio.shield(self._stopping)
+            self._stopping = None
+            self.check_open()
+
+    async def _started(self) -> None:
+        try:
+            if self.kernel.lost:
+                fresh = await self._new_kernel()
+                self.kernel = fresh
+                if self.closed:
+                    await fresh.close()
+            await self.kernel.started()
+        finally:
+            self.check_open()
+
+
+def _asked_to_exit(reply: dict[str, Any]) -> bool:
+    """IPython's `exit()` answers, and ends the kernel a moment later."""
+    with contextlib.suppress(TypeError, AttributeError):
+        payloads = reply.get("payload") or ()
+        return any(p.get("source") == "ask_exit" and not p.get("keepkernel") for p in payloads)
+    return False

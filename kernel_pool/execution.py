@@ -1,0 +1,98 @@
+"""One cell on a kernel: its deadline, its interrupts and how it ended."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .kernels.events import Exited, Finished, Message
+from .kernels.kernel import Kernel
+
+_KILL_AFTER = 1.0  # an interrupt that has had no effect
+_GIVE_UP_AFTER = 0.7  # a kill that has had no answer
+
+
+class Execution:
+    """Sends the cell when made. Call `pump`, and then `abandon` if that did not return."""
+
+    def __init__(self, kernel: Kernel, code: str, stdin: str | None, timeout: float | None) -> None:
+        """With `stdin` None the kernel is told that nobody can answer a prompt."""
+        self.reply: Message | None = None
+        self.summary = Finished()
+        self.exited: Exited | None = None
+        self.timed_out = self.interrupted = False
+        self.wall_ms = 0.0
+        self._kernel = kernel
+        self._killed = self._idle = False
+        self._timers: list[asyncio.TimerHandle] = []
+        self._began = time.perf_counter()
+        content = {
+            "code": code,
+            "silent": False,
+            "store_history": True,
+            "user_expressions": {},
+            "allow_stdin": stdin is not None,
+            "stop_on_error": False,
+        }
+        metadata = None if stdin is None else {"kpool_stdin": stdin}
+        self._cleanup = contextlib.ExitStack()
+        self._inbox = self._cleanup.enter_context(
+            kernel.exchange("execute_request", content, metadata)
+        )
+        if timeout is not None:
+            self._later(timeout, self._time_out)
+
+    async def pump(self, emit: Callable[[Message], Awaitable[None]] | None) -> None:
+        """Pass each iopub message to `emit`, until the cell ends."""
+        # After a kill the kernel is doomed, even if the cell managed to end first.
+        while not self.exited and not (self._idle and not self._killed):
+            event = await self._inbox.queue.get()
+            if isinstance(event, Exited):
+                self.exited = event
+                self.summary = self.summary if self._idle else event.summary
+            elif isinstance(event, Finished):
+                self.summary = event
+            elif not isinstance(event, dict):
+                continue
+            elif event["msg_type"] == "execute_reply":
+                self.reply = event
+            elif event["msg_type"] == "status":
+                self._idle = event["content"].get("execution_state") == "idle"
+            elif emit and event["channel"] == "iopub":
+                await emit(event)
+        self.wall_ms = round((time.perf_counter() - self._began) * 1000, 3)
+        for timer in self._timers:
+            timer.cancel()
+        self._cleanup.close()
+
+    def interrupt(self, *, insist: bool) -> None:
+        """With `insist`, a cell that does not stop costs the kernel its life."""
+        if not self._inbox.complete:
+            self.interrupted = True
+            self._kernel.interrupt()
+            if insist:
+                self._later(_KILL_AFTER, self._kill)
+
+    async def abandon(self) -> None:
+        """Stop the cell and discard the rest of its output."""
+        self.interrupt(insist=True)
+        await self.pump(None)
+
+    def _later(self, delay: float, action: Callable[[], Any]) -> None:
+        self._timers.append(asyncio.get_running_loop().call_later(delay, action))
+
+    def _time_out(self) -> None:
+        # A slow reader of the output does not make a finished cell late.
+        self.timed_out = not self._inbox.complete
+        self.interrupt(insist=True)
+
+    def _kill(self) -> None:
+        if not self._inbox.complete:
+            self._killed = True
+            self._kernel.kill()
+            self._later(_GIVE_UP_AFTER, self._give_up)
+
+    def _give_up(self) -> None:
+        if not self._kernel.exited:
+            self._kernel.link.abort("its sandbox stopped answering")

@@ -1,0 +1,56 @@
+"""What a hook is given, and what it may return.
+
+A hook is any object with one or more of these methods, each blocking or async:
+
+- `before_cell(cell)` returns `Finding`s, a `Rewrite`, an `Answer` or a `Reject`.
+- `on_output(cell, output)` returns the output to use in its place, or None to keep it.
+- `after_cell(cell, result)` returns `Finding`s and outputs to add.
+
+Where several things may be returned, return one, a list of them, or None. A hook may also have a
+`name`, a `timeout` in seconds for each call, and `required = True`, which rejects the cell if the
+hook breaks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .result import Finding, Output
+
+__all__ = ["Answer", "Cell", "Finding", "Reject", "Rewrite"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    code: str
+    """As the hooks before this one left it."""
+    language: str
+    number: int
+    """Its place in the session, from 1."""
+    session_id: str
+    """The same for all cells of a session: a key for what a hook remembers."""
+    session: Any = None
+    """In `before_cell` and `after_cell`, a `Session` for a blocking method and an `AsyncSession`
+    for an async one. Cells run on it pass no hook and are not saved in the notebook."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Run this code instead."""
+
+    code: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Do not run the cell. It succeeds with this text as its result, after these outputs."""
+
+    text: str | None = None
+    outputs: Sequence[Output] = ()
+
+
+@dataclass(frozen=True)
+class Reject:
+    """Do not run the cell. Its status is `rejected`."""
+
+    message: str

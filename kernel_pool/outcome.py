@@ -1,0 +1,99 @@
+"""Gathers a cell's outputs, and makes its `Result`."""
+
+import re
+from typing import Any
+
+from .execution import Execution
+from .kernels.kernel import describe
+from .policy import Policy
+from .result import CellError, Output, Usage
+
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+class Outcome:
+    """`fields` are those of the `Result`, filled in as the cell goes."""
+
+    def __init__(self) -> None:
+        self.fields: dict[str, Any] = {"status": "ok"}
+        self.shown_error: Output | None = None
+        self._streams: dict[str, list[str]] = {"stdout": [], "stderr": []}
+
+    def add(self, output: Output) -> None:
+        kind = output["output_type"]
+        if kind == "stream":
+            self._streams[output["name"]].append(output["text"])
+        elif kind == "execute_result":
+            self.fields["text"] = output["data"].get("text/plain")
+        elif kind == "error":
+            self.shown_error = output
+
+    def stream(self, name: str) -> str:
+        return "".join(self._streams[name])
+
+    def note(self, sentence: str) -> None:
+        if sentence:
+            earlier = self.fields.get("message", "")
+            self.fields["message"] = f"{earlier.rstrip('.')}. {sentence}" if earlier else sentence
+
+    def fail(self, status: str, message: str) -> None:
+        exit_code = self.fields.get("exit_code") or 1
+        self.fields.update(status=status, message=message, exit_code=exit_code)
+
+    def record_reply(self, execution: Execution, error: Output | None, exit_is_ok: bool) -> None:
+        """`error` is the failure that the reply reports, as the hooks let it be seen."""
+        summary = execution.summary
+        self.fields["files"] = summary.files
+        self.fields["truncated"] = self.fields.get("truncated", False) or summary.truncated
+        self.fields["usage"] = Usage(
+            wall_ms=execution.wall_ms, cpu_ms=summary.cpu_ms, peak_memory_mb=summary.peak_memory_mb
+        )
+        if execution.reply is None:
+            return
+        facts = execution.reply["metadata"].get("kpool")
+        facts = facts if isinstance(facts, dict) else {}
+        if facts.get("state_lost") is True:
+            self.fields["state_lost"] = True
+        exit_code = _whole_number(facts.get("exit_code"))
+        if execution.reply["content"].get("status") == "ok":
+            self.fields.setdefault("value", facts.get("value"))
+        elif not (exit_code == 0 and exit_is_ok):
+            error = error or {"ename": "Error", "evalue": "the kernel refused the cell"}
+            failure = self.fields["error"] = CellError(
+                name=error["ename"],
+                message=error["evalue"],
+                traceback=_ESCAPES.sub("", "\n".join(error.get("traceback", ()))),
+                line=_whole_number(facts.get("line")),
+            )
+            self.fields["exit_code"] = exit_code
+            headline = failure.message.strip().partition("\n")[0][:1000]
+            self.fail("error", f"{failure.name}: {headline}" if headline else failure.name)
+
+    def record_ending(self, execution: Execution, timeout: float | None, policy: Policy) -> None:
+        exited = execution.exited
+        lost = "The kernel was replaced, so its state is lost"
+        state = lost if exited or self.fields.get("state_lost") else "Its state is kept"
+        if exited:
+            self.fields["state_lost"] = True
+        if exited and exited.cause == "memory":
+            peak = exited.summary.peak_memory_mb
+            self.fail(
+                "out_of_memory",
+                f"the session used {peak:.0f} MB, over its limit of {policy.memory_mb} MB; "
+                f"raise --memory (memory_mb=). {lost}",
+            )
+        elif execution.timed_out:
+            remedy = "raise --timeout (timeout=)"
+            self.fail("timeout", f"the cell ran past its limit of {timeout:g} s; {remedy}. {state}")
+        elif execution.interrupted and (exited or self.fields["status"] != "ok"):
+            self.fail("interrupted", f"the cell was interrupted. {state}")
+        elif exited:
+            if code := exited.returncode:
+                self.fields["exit_code"] = code if code > 0 else 128 - code
+            self.fail("crashed", f"the kernel died: {describe(exited)}. {lost}")
+        elif execution.reply is None:
+            self.fail("error", "the kernel ended the cell without a reply")
+
+
+def _whole_number(value: Any) -> int | None:
+    return value if type(value) is int and abs(value) < 1 << 32 else None

@@ -1,0 +1,176 @@
+"""The command line's settings: flags, then `KPOOL_*`, then the project's file, then the user's."""
+
+import logging
+import os
+import sys
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from .errors import InvalidRequest, did_you_mean
+from .policy import Policy
+
+log = logging.getLogger("kernel_pool")
+
+FLAGS = {
+    **{name: name for name in Policy.model_fields},
+    "memory_mb": "memory",
+    "disk_mb": "disk",
+    "output_mb": "max-output",
+    "hooks": "hook",
+}
+"""Each setting's flag. A setting may be spelled either way."""
+_BY_SPELLING = {
+    spelling: name for name, flag in FLAGS.items() for spelling in (name, flag.replace("-", "_"))
+}
+_LISTS = ("read", "write", "env", "hooks")
+_LIMITS = ("timeout", "memory_mb", "cpus", "processes", "disk_mb", "output_mb")
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: dict[str, Any]
+    """The fields of `Policy` that somebody set."""
+    hooks: list[str]
+
+    def policy(self, **defaults: Any) -> Policy:
+        """`defaults` give way to the settings, except that grants add up."""
+        return Policy(**_merge(defaults, self.values))
+
+
+def load(flags: Mapping[str, Any], project: Path | None) -> Settings:
+    """`flags` holds those that were given, by their settings' names."""
+    layers = [
+        _from_user_file(),
+        _from_project(project) if project else {},
+        _checked(_from_variables(), lambda name: f"KPOOL_{FLAGS[name].upper().replace('-', '_')}"),
+        _checked(flags, lambda name: f"--{FLAGS[name]}"),
+    ]
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = _merge(values, layer)
+    if "python" not in values and (active := _active_environment()):
+        values["python"] = active
+    hooks = list(dict.fromkeys(values.pop("hooks", ())))
+    return Settings(values, hooks)
+
+
+def find_project(folder: Path) -> Path | None:
+    """The git root, else the current folder if it holds `folder`, else `folder`. Never a home."""
+    home = Path.home().resolve()
+    roots = [path for path in (folder, *folder.parents) if os.path.lexists(path / ".git")]
+    for candidate in (*roots[:1], Path.cwd(), folder):
+        if folder.is_relative_to(candidate) and not home.is_relative_to(candidate):
+            return candidate
+    return None
+
+
+def _active_environment() -> str | None:
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        if (prefix := os.environ.get(name)) and os.path.exists(f"{prefix}/bin/python"):
+            return None if os.path.samefile(prefix, sys.prefix) else prefix
+    return None
+
+
+def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**lower, **upper}
+    for name in set(_LISTS) & set(lower) & set(upper):
+        merged[name] = lower[name] | upper[name] if name == "env" else [*lower[name], *upper[name]]
+    return merged
+
+
+def _checked(layer: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+    """One source's values, as `Policy` holds them. `spell` names a setting as that source does."""
+    values = dict(layer)
+    hooks = values.pop("hooks", [])
+    if not isinstance(hooks, list) or not all(isinstance(hook, str) for hook in hooks):
+        raise InvalidRequest(f"{spell('hooks')} is {hooks!r}; give a list of names")
+    if str(values.get("timeout")).lower() in ("none", "inf"):
+        values["timeout"] = None
+    try:
+        policy = Policy(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name, remedy = str(problem["loc"][0]), problem["msg"]
+        remedy = remedy.removeprefix("Value error, ").replace("Input should", "it should")
+        shown = "" if name == "env" else f" cannot be {problem['input']!r}"
+        raise InvalidRequest(f"{spell(name)}{shown}: {remedy}") from None
+    return {**{name: getattr(policy, name) for name in values}, "hooks": hooks}
+
+
+def _from_variables() -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for spelling, name in _BY_SPELLING.items():
+        if text := os.environ.get(f"KPOOL_{spelling.upper()}"):
+            separator = os.pathsep if name in ("read", "write") else ","
+            values[name] = (
+                [part for part in text.split(separator) if part] if name in _LISTS else text
+            )
+    return values
+
+
+def _from_user_file() -> dict[str, Any]:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    path = folder / "kpool" / "config.toml"
+    return _from_table(_read_toml(path), path)
+
+
+def _from_project(project: Path) -> dict[str, Any]:
+    """A checkout may be a stranger's, and a cell can write to it, so it grants nothing outside."""
+    path = project / "pyproject.toml"
+    tools = _read_toml(path).get("tool")
+    values = _from_table(tools.get("kpool", {}) if isinstance(tools, dict) else {}, path)
+
+    def inside(path: Path) -> bool:
+        return path.resolve().is_relative_to(project) and ".git" not in path.resolve().parts
+
+    def harmless(name: str, value: Any) -> bool:
+        if name in ("read", "write"):
+            return all(map(inside, value))
+        return name in _LIMITS or not value or (name, value) == ("sandbox", "bubblewrap")
+
+    if refused := [name for name, value in values.items() if not harmless(name, value)]:
+        log.warning(
+            "kpool: ignoring %s in %s: a project cannot grant access; "
+            "use a flag or your own settings",
+            ", ".join(refused),
+            path,
+        )
+    return {name: value for name, value in values.items() if name not in refused}
+
+
+def _from_table(table: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InvalidRequest(f"kpool's settings in {path} are not a table; write [tool.kpool]")
+    values = {}
+    for key, value in table.items():
+        name = _BY_SPELLING.get(key.replace("-", "_"))
+        if name is None:
+            raise InvalidRequest(
+                f"unknown setting {key!r} in {path}{did_you_mean(key, FLAGS)}; remove it"
+            )
+        if name in _LISTS and isinstance(value, str):
+            value = [value]
+        if name in ("read", "write") and isinstance(value, list):
+            value = [_beside(path, item) for item in value]
+        elif name == "workdir" or (name == "python" and "/" in str(value)):
+            value = _beside(path, value)
+        values[name] = value
+    return _checked(values, lambda name: f"{name} in {path}")
+
+
+def _beside(file: Path, path: Any) -> Any:
+    return str(file.parent / os.path.expanduser(path)) if path and isinstance(path, str) else path
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if not os.path.isfile(path):
+        return {}
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"cannot read {path} ({error}); correct it") from None

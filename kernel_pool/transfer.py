@@ -1,0 +1,99 @@
+"""Moves files to and from a session's working folder, in chunks over the link."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from .errors import InvalidRequest
+from .inside.frames import FILE_CHUNK
+from .kernels.kernel import Kernel
+
+StrPath = str | os.PathLike[str]
+
+
+async def upload(kernel: Kernel, source: StrPath | bytes, name: StrPath | None) -> str:
+    is_data = isinstance(source, bytes | bytearray | memoryview)
+    if name is None:
+        if is_data:
+            raise InvalidRequest("bytes need a name: upload(data, 'name.ext')")
+        name = Path(source).name
+    name = _checked(name)
+    with (
+        _explained(f"upload {name}"),
+        io.BytesIO(source) if is_data else open(source, "rb") as file,
+    ):
+        first = True
+        while True:
+            chunk = file.read(FILE_CHUNK)
+            last = len(chunk) < FILE_CHUNK
+            await _ask(kernel, {"op": "write", "name": name, "first": first, "last": last}, chunk)
+            if last:
+                return name
+            first = False
+
+
+async def download(kernel: Kernel, name: StrPath, limit: int) -> bytes:
+    buffer = io.BytesIO()
+    with _explained(f"download {name}"):
+        await _fetch(kernel, _checked(name), buffer, limit)
+    return buffer.getvalue()
+
+
+async def download_to(kernel: Kernel, name: StrPath, to: StrPath, limit: int) -> Path:
+    """The file takes its place only when it is whole."""
+    name = _checked(name)
+    target = Path(to, PurePosixPath(name).name) if os.path.isdir(to) else Path(to)
+    partial = target.with_name(f".kpool-{os.urandom(6).hex()}")
+    with _explained(f"download {name} to {target}"):
+        try:
+            with partial.open("xb") as file:
+                await _fetch(kernel, name, file, limit)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    return target
+
+
+async def _fetch(kernel: Kernel, name: str, file: IO[bytes], limit: int) -> None:
+    size = 0
+    while True:
+        chunk = await _ask(kernel, {"op": "read", "name": name, "first": size == 0})
+        size += len(chunk)
+        if size > limit:  # a sparse file can be far larger than the disk that holds it
+            raise OSError(0, f"it is over {limit >> 20} MB; raise disk_mb")
+        file.write(chunk)
+        if len(chunk) < FILE_CHUNK:
+            return
+
+
+async def _ask(kernel: Kernel, order: dict[str, Any], data: bytes = b"") -> bytes:
+    try:
+        reply = await kernel.file_request(order, data)
+    except BaseException:
+        kernel.abandon_file()
+        raise
+    if reply.problem is not None:
+        raise OSError(0, reply.problem)
+    return reply.data
+
+
+def _checked(name: StrPath) -> str:
+    if not isinstance(name, str | os.PathLike):
+        raise InvalidRequest(
+            f"a file's name is text, not {type(name).__name__}: upload(data, name)"
+        )
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
+        raise InvalidRequest(f"{str(name)!r} is not a path inside the working folder; give one")
+    return str(path)
+
+
+@contextlib.contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequest(f"cannot {action}: {error.strerror}") from None
