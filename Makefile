@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv --quiet
+INSTALL := $(UV) pip install --compile-bytecode
+
+.PHONY: setup demo test lint bench pins clean
+
+setup: .venv/.installed
+
+# Compiled now, because a sandbox cannot write bytecode into the environment.
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev
+	touch $@
+
+demo: setup
+	$(BIN)/kpool run notebooks/ --python .venv
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
+	$(BIN)/lint-imports --no-logo
+
+test: lint
+	tests/prepare.sh
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --quiet
+
+bench: setup
+	$(BIN)/python benchmarks/sessions.py
+	$(BIN)/python benchmarks/tutorial.py
+
+pins: setup
+	$(UV) pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--no-annotate --no-header --output-file constraints.txt > /dev/null
+
+clean:
+	rm -rf .venv .tools

@@ -1,0 +1,105 @@
+"""`kpool exec`."""
+
+import argparse
+import asyncio
+import codecs
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from .. import settings
+from ..errors import InvalidRequest
+from ..pool import AsyncPool
+from ..result import Output, Result
+from ..session import MAX_INPUT
+from .main import FAILED, OK
+from .terminal import inert, one_line, without_colour
+
+_BY_ENDING = {
+    ".js": "deno",
+    ".mjs": "deno",
+    ".ts": "deno",
+    ".sh": "bash",
+    ".bash": "bash",
+    ".sql": "sql",
+}
+
+
+def main(arguments: argparse.Namespace) -> int:
+    flags = {name: value for name, value in vars(arguments).items() if name in settings.FLAGS}
+    chosen = settings.load(flags, settings.find_project(Path.cwd()))
+    code = _code(arguments)
+    language = arguments.language or _BY_ENDING.get(Path(arguments.file or "").suffix.lower())
+
+    async def execute() -> Result:
+        async with (
+            AsyncPool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool,
+            pool.session(language) as session,
+        ):
+            show = None if arguments.json else _show
+            return await session.run(code, stdin=arguments.stdin, on_output=show)
+
+    result = asyncio.run(execute())
+    if arguments.json:
+        sys.stdout.buffer.write(_escaped(result.model_dump_json()).encode() + b"\n")
+        sys.stdout.flush()
+    else:
+        _summarise(result)
+    return OK if result.ok else FAILED
+
+
+def _code(arguments: argparse.Namespace) -> str:
+    if arguments.file is None and arguments.code != "-":
+        return arguments.code
+    name = "-" if arguments.file is None else arguments.file
+    if name.lower().endswith(".ipynb"):
+        raise InvalidRequest(f"{name} is a notebook; use `kpool run {name}`")
+    try:
+        with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
+            data = file.read(4 * MAX_INPUT + 1)
+        if len(data) > 4 * MAX_INPUT:
+            raise InvalidRequest(f"{name} is over {MAX_INPUT:,} characters; put its data in a file")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot read {name}: {error.strerror}; give -f a file of code"
+        ) from None
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(
+            f"{name} is not UTF-8 (at byte {error.start}); save it as UTF-8"
+        ) from None
+
+
+def _show(output: Output) -> None:
+    kind = output["output_type"]
+    if kind == "stream":
+        _write(getattr(sys, output["name"]), output["text"])
+    elif kind == "error":
+        if (output["ename"], output["evalue"]) in (("SystemExit", "0"), ("SystemExit", "")):
+            return
+        text = "\n".join(output["traceback"]).strip() or f"{output['ename']}: {output['evalue']}"
+        _write(sys.stderr, f"{text if sys.stderr.isatty() else without_colour(text)}\n")
+    else:
+        text = output["data"].get("text/plain") or f"<{', '.join(output['data'])}>"
+        _write(sys.stdout, f"{text}\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    stream.buffer.write(inert(text).encode(stream.encoding, "replace"))
+    stream.flush()
+
+
+def _summarise(result: Result) -> None:
+    for finding in result.findings:
+        where = f"line {finding.line}: " if finding.line else ""
+        line = f"{finding.severity}: {where}{finding.message} [{finding.rule}]"
+        print(f"kpool: {one_line(line)}", file=sys.stderr)
+    if not result.ok:
+        where = f" at line {result.error.line}" if result.error and result.error.line else ""
+        print(f"kpool: {result.status}{where}: {one_line(result.message)}", file=sys.stderr)
+
+
+def _escaped(document: str) -> str:
+    """JSON leaves these controls bare, and a terminal may obey them."""
+    return document.translate({code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)})

@@ -1,0 +1,1 @@
+"""Runs notebook files on a pool."""

@@ -1,0 +1,83 @@
+"""Finds the notebooks that a command line names, and where each is to be saved."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class Target:
+    shown: str
+    """Its path as the user would write it."""
+    path: Path
+    """Absolute, in its real folder."""
+    save_as: Path | None
+
+
+def discover(paths: Sequence[str], output: str | None, inplace: bool) -> list[Target]:
+    """In the order named, and sorted within each folder. Each notebook appears once."""
+    out = Path(output).resolve() if output else None
+    if out and out.exists() and not out.is_dir():
+        raise InvalidRequest(f"{output} is not a folder; give -o a folder")
+    targets: dict[Path, Target] = {}
+    for named in paths:
+        if not os.path.exists(named):
+            raise InvalidRequest(f"{named} does not exist; name a notebook or a folder of them")
+        for found in _walk(Path(named), out) if os.path.isdir(named) else [Path(named)]:
+            path = found.parent.resolve() / found.name
+            save_as = out / _relative(found, named) if out else path.resolve() if inplace else None
+            targets.setdefault(path, Target(str(found), path, save_as))
+    if not targets:
+        raise InvalidRequest(
+            f"no notebook found in {', '.join(paths)}; name .ipynb files or their folder"
+        )
+    if out:
+        _check_distinct(targets)
+    return list(targets.values())
+
+
+def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InvalidRequest(f"cannot list {folder}: {error.strerror}; leave it out") from None
+    for entry in entries:
+        path = folder / entry.name
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            if not _is_environment(path) and path.resolve() != out:
+                yield from _walk(path, out)
+        elif entry.name.lower().endswith(".ipynb"):
+            yield path
+
+
+def _is_environment(folder: Path) -> bool:
+    marks = ("pyvenv.cfg", "conda-meta")
+    return folder.name == "node_modules" or any(os.path.exists(folder / mark) for mark in marks)
+
+
+def _relative(found: Path, named: str) -> Path:
+    """From the current folder; or, for a notebook outside it, from the path that was named."""
+    path = Path(os.path.abspath(found))
+    if path.is_relative_to(Path.cwd()):
+        return path.relative_to(Path.cwd())
+    return path.relative_to(Path(os.path.abspath(named)).parent)
+
+
+def _check_distinct(targets: dict[Path, Target]) -> None:
+    owners: dict[Path | None, Target] = {}
+    for target in targets.values():
+        if target.save_as in targets:
+            raise InvalidRequest(
+                f"-o would overwrite {target.save_as}; use --inplace or another folder"
+            )
+        other = owners.setdefault(target.save_as, target)
+        if other is not target:
+            raise InvalidRequest(
+                f"{other.shown} and {target.shown} would both be saved as {target.save_as}; "
+                "run from a folder that holds both"
+            )

@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# Installs what the tests need besides .venv: bubblewrap, and other interpreters in .tools/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools=$PWD/.tools
+uv=$PWD/.venv/bin/uv
+
+if ! command -v bwrap > /dev/null && command -v apt-get > /dev/null; then
+    as_root=()
+    [[ $EUID == 0 ]] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq --yes bubblewrap > /dev/null
+fi
+
+# environment NAME COMMAND...: run COMMAND unless NAME is newer than this script and the pins.
+environment() {
+    local name=$1 stamp=$tools/$1/.installed
+    shift
+    if [[ ! $stamp -nt $0 || ! $stamp -nt constraints.txt ]]; then
+        rm -rf "${tools:?}/$name"
+        "$@" "$tools/$name"
+        touch "$stamp"
+    fi
+}
+
+install() {
+    local prefix=$1
+    shift
+    "$uv" --quiet pip install --compile-bytecode --python "$prefix/bin/python" "$@"
+}
+
+# The oldest ipykernel that the forked kernel supports, in an environment made by venv.
+old_ipykernel() {
+    .venv/bin/python -m venv --without-pip "$1"
+    install "$1" --constraint <(grep -v '^ipykernel=' constraints.txt) \
+        'ipykernel==6.29.5' ipywidgets matplotlib
+}
+
+# One that it does not support, in an environment made by uv.
+untested_ipykernel() {
+    "$uv" --quiet venv --python .venv/bin/python "$1"
+    install "$1" --constraint <(grep -v '^ipykernel=' constraints.txt) 'ipykernel==6.28.0'
+}
+
+# The oldest Python that the code inside a sandbox supports, from conda-forge.
+conda_python() {
+    "$conda" create --quiet --yes --prefix "$1" --override-channels --channel conda-forge \
+        python=3.9 > /dev/null
+    install "$1" 'ipykernel==6.31.0'
+}
+
+environment venv old_ipykernel
+environment uv untested_ipykernel
+if conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    environment conda conda_python
+else
+    echo "micromamba, mamba and conda are all missing, so the conda tests cannot run." >&2
+fi
