@@ -42,7 +42,9 @@ def seconds_inside_cells(folder):
         notebook = nbformat.read(path, 4)
         NotebookClient(notebook).execute(cwd=folder, env=ENV, stderr=subprocess.DEVNULL)
         for times in (cell.metadata.execution for cell in notebook.cells[1:]):
-            busy, idle = (datetime.fromisoformat(times[f"iopub.status.{s}"]) for s in ("busy", "idle"))
+            busy, idle = (
+                datetime.fromisoformat(times[f"iopub.status.{s}"]) for s in ("busy", "idle")
+            )
             total += (idle - busy).total_seconds()
     return total
 

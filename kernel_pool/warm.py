@@ -72,6 +72,12 @@ class Stock:
         await asyncio.sleep(delay)
         while len(self._ready) < self._size:
             kernel = await self._start()
+            try:
+                await kernel.rehearse()
+                await kernel.started()  # raises if that killed it
+            except BaseException:
+                self._discard(kernel)
+                raise
             kernel.on_exit = lambda kernel=kernel: self._replace(kernel)
             self._ready.append(kernel)
 

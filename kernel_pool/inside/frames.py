@@ -19,6 +19,7 @@ OUTPUT = 2  # a Jupyter message that counts towards the output limit
 MIB = 1 << 20
 MAX_REQUEST = 64 * MIB
 FILE_CHUNK = MIB
+CONTROL_FD = 3  # where a template finds its socket to the host
 MAX_DATAGRAM = 128 * 1024  # between the host and a template
 
 _HEADER = struct.Struct(">IHB")

@@ -13,7 +13,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from . import landlock, linux
+from . import landlock, linux, processes
+from .frames import CONTROL_FD
 
 _NEW_MOUNT, _NEW_UTS, _NEW_IPC = 0x20000, 0x4000000, 0x8000000
 _NEW_USER, _NEW_PID, _NEW_NET = 0x10000000, 0x20000000, 0x40000000
@@ -33,8 +34,14 @@ class Isolation:
         """Where the private folders of a session, or of the template, are."""
         return f"{self.plan['folder']}/{name}"
 
+    def prepare(self) -> None:
+        """Called once, first. It returns in the process that is to be the template."""
+
+    def fork(self) -> int:
+        """Fork the process that is to be a session's supervisor, and to call `enter`."""
+        return os.fork()
+
     def enter(self, root: str, disk: int) -> None:
-        """Called in a fresh fork. It returns in the process that is to be the supervisor."""
         os.mkdir(root, 0o700)
         linux.become_subreaper()
 
@@ -61,22 +68,47 @@ class Namespaces(Isolation):
     def root(self, name: str) -> str:
         return self.plan["folder"]
 
+    def prepare(self) -> None:
+        # Only a child enters a new pid namespace, and forking a loaded template is the dearest step
+        # of a start. With namespaces of its own, the template can make a session's in one fork.
+        self._proc = os.open("/proc", os.O_PATH)  # writable, unlike those mounted from here on
+        self._unshare_with_user(_NEW_MOUNT | _NEW_PID)
+        if child := os.fork():
+            os.close(CONTROL_FD)
+            processes.die_like(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        _mount("proc", "/proc", "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC)
+        self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
+
+    def fork(self) -> int:
+        linux.call("unshare", _NEW_PID)
+        pid = -1
+        try:
+            pid = os.fork()
+        finally:
+            if pid:
+                linux.call("setns", self._own_pids, _NEW_PID)
+        return pid
+
     def enter(self, root: str, disk: int) -> None:
-        uid, gid = os.getuid(), os.getgid()
-        flags = _NEW_USER | _NEW_MOUNT | _NEW_PID | _NEW_IPC | _NEW_UTS
-        linux.call("unshare", flags if self.plan["network"] else flags | _NEW_NET)
-        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
-        for name, text in maps.items():
-            with open(f"/proc/self/{name}", "wb", buffering=0) as file:
-                file.write(text.encode())
-        if os.fork():  # only a child is in the new pid namespace
-            os._exit(0)
+        linux.call("unshare", _NEW_MOUNT)
         self._mount(root, disk)
+        self._unshare_with_user(_NEW_IPC | _NEW_UTS | (0 if self.plan["network"] else _NEW_NET))
+        os.close(self._proc)
+        os.close(self._own_pids)
         if not self.plan["network"]:
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
                 fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         linux.drop_privileges()
         linux.load_seccomp(bytes.fromhex(self.plan["seccomp"]))
+
+    def _unshare_with_user(self, flags: int) -> None:
+        uid, gid = os.getuid(), os.getgid()
+        linux.call("unshare", _NEW_USER | flags)
+        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+        for name, text in maps.items():
+            fd = os.open(f"self/{name}", os.O_WRONLY, dir_fd=self._proc)
+            os.write(fd, text.encode())
+            os.close(fd)
 
     def _mount(self, root: str, disk: int) -> None:
         # Grants below /tmp are about to be covered, so take hold of them first.

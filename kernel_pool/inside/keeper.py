@@ -17,9 +17,9 @@ import sys
 from typing import Any
 
 from . import folders, landlock, linux, processes
+from .frames import CONTROL_FD
 
-CONTROL_FD = 3  # where the command finds the host's socket
-FIRST_FILE_FD = 100  # and the plan's files, one after another
+FIRST_FILE_FD = 100  # where the command finds the plan's files, one after another
 
 
 def main() -> None:

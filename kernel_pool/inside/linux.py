@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import struct
 from typing import Any
@@ -14,6 +15,8 @@ _PR_SET_SECCOMP = 22
 _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
 
 
 def call(name: str, *arguments: Any) -> int:
@@ -44,6 +47,26 @@ def drop_privileges() -> None:
             break
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     call("capset", header, bytes(24))
+
+
+def use_huge_pages() -> None:
+    """Gather this process's heap into huge pages, where the kernel can (Linux 6.1).
+
+    A fork then copies one table entry for each 2 MiB, not 512. A write still copies only 4 KiB.
+    """
+    with open("/proc/self/maps") as maps:
+        regions = [line.split() for line in maps]
+    for span, access, _, _, _, *name in regions:
+        if access == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in span.split("-"))
+            for page in range(
+                -(-start // _HUGE_PAGE) * _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE
+            ):
+                resident = ctypes.create_string_buffer(_HUGE_PAGE // mmap.PAGESIZE)
+                address, size = ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE)
+                libc.mincore(address, size, resident)
+                if resident.raw.count(0) < len(resident) // 8:  # or it would cost memory
+                    libc.madvise(address, size, _MADV_COLLAPSE)
 
 
 def load_seccomp(program: bytes) -> None:

@@ -25,6 +25,7 @@ from .output import Output
 from .watchdog import Watchdog
 
 _BUSY_SAMPLE, _IDLE_SAMPLE = 0.05, 1.0
+_LINGER = 0.004  # a quick cell's messages reach the host together, so that it wakes once
 _EXIT_GRACE = 2.0  # for atexit handlers and open files
 _MAX_UNSENT = frames.MIB  # past this the kernel's writes block until the host catches up
 _PARENTS_KEPT = 256
@@ -62,7 +63,7 @@ class Supervisor:
         self._cell = 0  # the tag of the latest execute request
         self._requested = self._running = self._interrupt_wanted = False
         self._small_reads = 0
-        self._next_sample = 0.0
+        self._next_sample = self._linger_until = 0.0
         self._serial = 0
 
     def run(self) -> None:
@@ -81,14 +82,21 @@ class Supervisor:
         child, link = self._child, self._link
         waits = select.poll()
         waits.register(self._watch.fd, select.POLLIN)
-        waits.register(link.fd, select.POLLIN | (select.POLLOUT if link.pending else 0))
+        now = time.monotonic()
+        wake = min(self._next_sample, self._output.deadline() or self._next_sample)
+        lingering = self._running and now < self._linger_until
+        if lingering:
+            wake = min(wake, self._linger_until)
+        else:
+            link.flush()
+        blocked = link.pending and not lingering
+        waits.register(link.fd, select.POLLIN | (select.POLLOUT if blocked else 0))
         if child and child.requests.pending:
             waits.register(child.requests.fd, select.POLLOUT)
         if len(link.pending) < _MAX_UNSENT:
             for fd in self._open_pipes:
                 waits.register(fd, select.POLLIN)
-        wake = min(self._next_sample, self._output.deadline() or self._next_sample)
-        ready = dict(waits.poll(max(0.0, wake - time.monotonic()) * 1000))
+        ready = dict(waits.poll(max(0.0, wake - now) * 1000))
 
         if child and child.stdout in ready:
             self._read_stdout(child)
@@ -109,7 +117,6 @@ class Supervisor:
                 self._end(exceeded)
         if self._child:
             self._child.requests.flush()
-        link.flush()
         return True
 
     # The kernel's life
@@ -284,6 +291,7 @@ class Supervisor:
         if kind == packets.STARTED:
             self._running = self._requested
             self._small_reads = 0
+            self._linger_until = time.monotonic() + _LINGER
             self._interrupt()
         elif kind == packets.DONE and self._child:
             if exceeded := self._watchdog.sample(rescan=False):

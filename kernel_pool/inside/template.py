@@ -21,19 +21,22 @@ import warnings
 from typing import Any, NoReturn
 
 from . import folders, frames, isolation, linux, processes
-from .keeper import CONTROL_FD
 from .kernels import Kernel, UntestedVersion, build
 from .supervisor import Supervisor, report_failure
 
 
 def main() -> None:
-    control = socket.socket(fileno=CONTROL_FD)
+    control = socket.socket(fileno=frames.CONTROL_FD)
     control.set_inheritable(False)
     plan = json.loads(control.recv(frames.MAX_DATAGRAM))
     gc.disable()  # nothing to collect while importing, and the supervisor makes no cycles
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     confinement = isolation.from_plan(plan["isolation"])
-    _try_isolation(confinement)
+    try:
+        confinement.prepare()
+        _try_isolation(confinement)
+    except OSError as error:
+        sys.exit(f"cannot isolate a session: {error}")
     control.send(frames.dump({"event": "isolated"}))
 
     root = confinement.root("template")
@@ -54,7 +57,7 @@ def _try_isolation(confinement: isolation.Isolation) -> None:
     """Enter a session's sandbox once, while forking is cheap, so that `auto` learns the truth."""
     read_end, write_end = os.pipe()
     root = confinement.root("trial")
-    pid = os.fork()
+    pid = confinement.fork()
     if pid == 0:
         try:
             confinement.enter(root, frames.MIB)
@@ -69,7 +72,7 @@ def _try_isolation(confinement: isolation.Isolation) -> None:
     os.close(read_end)
     os.waitpid(pid, 0)
     if answer != "ok":
-        sys.exit(f"cannot isolate a session: {answer}")
+        raise OSError(answer)
 
 
 def _refuse(control: socket.socket, error: BaseException, module: str | None = None) -> NoReturn:
@@ -117,6 +120,8 @@ class Template:
         self._seed = folders.read_seed(os.environ["HOME"])
         # The collector would write to every object's page, and each fork would then copy it.
         gc.freeze()
+        if modules:  # it costs about five forks, which a template with preloads is made to repay
+            linux.use_huge_pages()
         linux.become_subreaper()
         self._children = {}
         watch = processes.ChildWatch()
@@ -164,7 +169,7 @@ class Template:
         try:
             with warnings.catch_warnings():  # about BLAS threads, which handle a fork themselves
                 warnings.simplefilter("ignore", DeprecationWarning)
-                pid = os.fork()
+                pid = self._confinement.fork() if root else os.fork()
         except OSError as error:
             if root:
                 report_failure(fd, error)

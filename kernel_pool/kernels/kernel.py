@@ -43,6 +43,7 @@ class Kernel:
     ) -> None:
         self.sandbox = sandbox
         self.grants = grants
+        self.forked_python = False
         self.language_info: dict[str, Any] = {}
         self.exited: Exited | None = None
         self.on_exit: Callable[[], None] | None = None
@@ -135,6 +136,17 @@ class Kernel:
             async with asyncio.timeout(_PING_TIMEOUT):
                 return await self.request("kernel_info_request", {}) is not None
         return False
+
+    async def rehearse(self) -> None:
+        """Run a silent, empty cell in a forked Python kernel. It leaves no trace, but the pages
+        that any cell writes to get copied now, while nobody is waiting.
+        """
+        if not self.forked_python:
+            return
+        content = {"code": "pass", "silent": True, "user_expressions": {"": "0"}}
+        with self.exchange("execute_request", content) as inbox:
+            while not inbox.complete:
+                await inbox.queue.get()
 
     def interrupt(self) -> None:
         self.link.send(frames.CONTROL, self._id, {"op": "interrupt"})

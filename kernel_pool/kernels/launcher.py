@@ -110,6 +110,7 @@ class Launcher:
             sandbox = self._announce(family, template.sandbox, policy)
             link = await template.fork(request, socket.SOCK_STREAM)
             kernel = Kernel(link, output, sandbox, template.grants, family.kernels.discard)
+            kernel.forked_python = language is PYTHON
             family.kernels.add(kernel)
         try:
             await kernel.started()

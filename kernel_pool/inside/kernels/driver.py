@@ -16,6 +16,7 @@ import uuid
 from collections import deque
 from typing import Any
 
+import tornado.platform.asyncio  # noqa: F401  (or each fork would import it)
 from tornado.ioloop import IOLoop
 
 from ..isolation import Isolation

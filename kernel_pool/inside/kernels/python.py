@@ -97,8 +97,10 @@ class PythonDriver(Driver):
         shell_escape.install_if_needed()
         self._home = os.environ["HOME"]
         # What the first cell would import or compile, each fork gets for nothing.
-        shell.run_cell("pass", silent=True)
-        shell.display_formatter.format([1, "a"])
+        for _ in range(10):
+            shell.run_cell("pass", silent=True)
+            shell.display_formatter.format([1, "a"])
+            self.kernel.session.msg("status", {})
 
     def after_fork(self) -> None:
         freshness.renew()
