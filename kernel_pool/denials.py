@@ -17,9 +17,10 @@ _NETWORK = re.compile(
     r"Network is unreachable|name resolution|Name or service not known|Could not resolve host|"
     r"failed to lookup address|dns error|fetch failed|could not fetch|Connection refused|"
     r"urlopen error|Failed to establish a new connection|requires the extension|"
-    r"socket\.__init__|socket: Permission denied|connect: Permission denied|/dev/tcp/",
+    r"socket: Permission denied|connect: Permission denied|/dev/tcp/",
     re.IGNORECASE,
 )
+_SOCKETS = re.compile(r"socket\.|\.connect\(|\.bind\(")
 _FILES = re.compile(
     r"No such file or directory|Permission denied|Read-only file system|No files found|"
     r"non-existent directory|not found\.$",
@@ -47,7 +48,8 @@ def remedy(error: CellError, stderr: str, policy: Policy, grants: Grants, sandbo
         return ""
     if "No space left on device" in text and sandbox == "bubblewrap":
         return f"The private folders hold {policy.disk_mb} MB: raise --disk (disk_mb=)."
-    if not policy.network and _NETWORK.search(f"{text}\n{error.traceback[-1000:]}"):
+    refused = error.message == "[Errno 13] Permission denied" and _SOCKETS.search(error.traceback)
+    if not policy.network and (refused or _NETWORK.search(text)):
         return "The network is closed: open it with --network (network=True)."
     return _file_remedy(text, policy, grants) if _FILES.search(text) else ""
 

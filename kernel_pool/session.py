@@ -37,7 +37,7 @@ class AsyncSession:
         hooks: Sequence[Any],
         on_close: Callable[[], "asyncio.Future[None]"] | None,
     ) -> None:
-        self.name = name
+        self._name = name
         self._engine = engine
         self._hooks = hooks
         self._on_close = on_close
@@ -46,6 +46,10 @@ class AsyncSession:
         self._lock = asyncio.Lock()
         self._holder: asyncio.Task[Any] | None = None
         self._returned = False
+
+    @property
+    def name(self) -> str | None:
+        return self._name
 
     @property
     def language(self) -> str:

@@ -89,7 +89,7 @@ def _checked(layer: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str,
     hooks = values.pop("hooks", [])
     if not isinstance(hooks, list) or not all(isinstance(hook, str) for hook in hooks):
         raise InvalidRequest(f"{spell('hooks')} is {hooks!r}; give a list of names")
-    if str(values.get("timeout")).lower() in ("none", "inf"):
+    if str(values.get("timeout", "")).lower() in ("none", "inf"):
         values["timeout"] = None
     try:
         policy = Policy(**values)

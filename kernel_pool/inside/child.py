@@ -22,8 +22,8 @@ class Child:
         self.stdout, stdout = os.pipe()
         self.stderr, stderr = os.pipe()
         # A file, not a pipe: every reader in the sandbox finds the cell's input and then its end.
-        self._stdin = os.memfd_create("stdin")
-        self._fed = False
+        self._stdin = linux.memory_file("stdin")
+        self._fed = self.closed = False
         self.pid = os.fork()
         if self.pid == 0:
             try:
@@ -64,6 +64,7 @@ class Child:
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
+        self.closed = True
         self._socket.close()
         for fd in (self.stdout, self.stderr, self._stdin):
             os.close(fd)

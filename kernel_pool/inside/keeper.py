@@ -29,9 +29,9 @@ def main() -> None:
     plan = json.loads(line)
     waits = select.poll()
     waits.register(0, select.POLLIN)
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError):
         # A fork of the host holds our input open, so watch the host itself too.
-        waits.register(os.pidfd_open(plan["host"]), select.POLLIN)
+        waits.register(linux.process_handle(plan["host"]), select.POLLIN)
     if os.getppid() != plan["host"]:
         return
     linux.become_subreaper()
@@ -60,7 +60,7 @@ def _execute(plan: dict[str, Any]) -> None:
             os.dup2(plan["control"], CONTROL_FD)
             os.close(plan["control"])
         for number, text in enumerate(plan["files"], FIRST_FILE_FD):
-            fd = os.memfd_create("plan")
+            fd = linux.memory_file("plan")
             os.write(fd, bytes.fromhex(text))
             os.lseek(fd, 0, os.SEEK_SET)
             os.dup2(fd, number)

@@ -15,6 +15,8 @@ _PR_SET_SECCOMP = 22
 _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
+_MFD_CLOEXEC = 1
+_PIDFD_OPEN = 434
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
 
@@ -26,6 +28,16 @@ def call(name: str, *arguments: Any) -> int:
         errno = ctypes.get_errno()
         raise OSError(errno, f"{name}: {os.strerror(errno)}")
     return result
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which conda's builds of Python lack."""
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC)
+
+
+def process_handle(pid: int) -> int:
+    """`os.pidfd_open`, likewise. The descriptor becomes readable when the process ends."""
+    return call("syscall", _PIDFD_OPEN, pid, 0)
 
 
 def become_subreaper() -> None:

@@ -45,6 +45,9 @@ class Writer:
         self._serial = itertools.count()
 
     def text(self, kind: int, tag: int, text: str) -> None:
+        if 0 < len(text) <= _BODY // 4:  # nearly every write
+            self.send(kind, tag, _encode(text))
+            return
         step = _BODY if text.isascii() else _BODY // 4
         for start in range(0, len(text), step):
             self.send(kind, tag, _encode(text[start : start + step]))

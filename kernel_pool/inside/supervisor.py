@@ -32,9 +32,9 @@ _PARENTS_KEPT = 256
 _STREAM_NAMES = ("stdout", "stderr")
 
 
-def report_failure(link: int, error: BaseException) -> None:
-    """Tell the host why there will be no supervisor."""
-    payload = frames.join(frames.dump({"event": "failed", "message": str(error)}))
+def report_failure(link: int, problem: object) -> None:
+    """Tell the host why it has no supervisor."""
+    payload = frames.join(frames.dump({"event": "failed", "message": str(problem)}))
     with contextlib.suppress(OSError):
         os.write(link, frames.encode(frames.CONTROL, 0, payload))
 
@@ -98,9 +98,9 @@ class Supervisor:
                 waits.register(fd, select.POLLIN)
         ready = dict(waits.poll(max(0.0, wake - now) * 1000))
 
-        if child and child.stdout in ready:
+        if child and (child.stdout in ready or child.stderr in ready):
             self._read_stdout(child)
-        if child and child.stderr in ready:
+        if child and self._child and child.stderr in ready:
             self._read_stderr(child)
         if self._watch.fd in ready:
             self._watch.clear()
@@ -262,6 +262,8 @@ class Supervisor:
                 self._output.release(kind - packets.FLUSH_STDOUT)
             else:
                 self._take_payload(child, kind, body)
+                if child.closed:  # it went over a limit
+                    return
         if self._small_reads > 50:
             time.sleep(0.0005)  # waking us for each line would cost the writer more than writing
 
@@ -277,7 +279,8 @@ class Supervisor:
             del self._startup_log[:-4096]
 
     def _take_payload(self, child: Child, kind: int, payload: bytes) -> None:
-        self._read_stderr(child)
+        if kind in (packets.READY, packets.OUTPUT, packets.DONE):
+            self._read_stderr(child)  # what was written there first must not fall behind
         if kind == packets.READY:
             self._startup_log = None
             self._send(frames.CONTROL, payload)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import json
 import os
 import select
@@ -87,6 +86,13 @@ def _refuse(control: socket.socket, error: BaseException, module: str | None = N
     os._exit(1)
 
 
+def _uncompiled() -> str | None:
+    module: Any = sys.modules.get("ipykernel")
+    if module and not os.path.exists(module.__spec__.cached or ""):
+        return os.path.dirname(module.__path__[0])
+    return None
+
+
 class _ImportLog:
     """A finder that finds nothing. It notes each name that a local module could have taken."""
 
@@ -129,7 +135,7 @@ class Template:
         waits.register(watch.fd, select.POLLIN)
         waits.register(self._control, select.POLLIN)
         ready = {"event": "ready", "names": sorted(self._imports.names), "noisy": self._noisy}
-        self._control.send(frames.dump(ready))
+        self._control.send(frames.dump({**ready, "uncompiled": _uncompiled()}))
         while True:
             for fd, _ in waits.poll():
                 if fd == watch.fd:
@@ -154,7 +160,7 @@ class Template:
             for module in modules:
                 try:
                     os.chdir(folder or ".")
-                    importlib.import_module(module)
+                    self._kernel.preload(module)
                 except BaseException as error:
                     _refuse(self._control, error, module)
             self._noisy |= os.fstat(1).st_size > 0
@@ -204,6 +210,8 @@ class Template:
             return
         try:
             Supervisor(link, self._kernel, self._confinement, root, request).run()
+        except Exception as error:
+            report_failure(link, f"its supervisor failed: {error!r}")
         finally:
             if self._confinement.folders_on_host:
                 folders.remove(root)

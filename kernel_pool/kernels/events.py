@@ -143,9 +143,7 @@ def _check_content(msg_type: str, content: dict[str, Any]) -> None:
             raise ValueError("an unknown stream")
     elif msg_type in _DISPLAYS:
         content["metadata"] = _typed(content.get("metadata") or {}, dict)
-        content["transient"] = _typed(content.get("transient") or {}, dict)
-        _typed(content["transient"].get("display_id"), str, int, type(None))
-        _count(content)
+        _typed(_typed(content.get("transient") or {}, dict).get("display_id"), str, int, type(None))
         data = _typed(content.get("data"), dict)
         for mime, value in data.items():
             is_json = mime.startswith("application/") and mime.endswith(("/json", "+json"))
@@ -155,7 +153,7 @@ def _check_content(msg_type: str, content: dict[str, Any]) -> None:
         for key in ("ename", "evalue"):
             _typed(content.setdefault(key, ""), str)
         content["traceback"] = _strings(content.get("traceback") or [])
-    if msg_type == "execute_reply":
+    if msg_type in ("execute_reply", "execute_result"):
         _count(content)
 
 

@@ -76,6 +76,10 @@ class Launcher:
             )
             return await self.start(IPYKERNEL, policy, preload)
 
+    def check(self, policy: Policy) -> None:
+        """Raise now what would keep every kernel under this policy from starting."""
+        self._resolve(PYTHON, policy, Preload())
+
     def discard(self, kernel: Kernel) -> None:
         """Close a kernel in the background."""
         kernel.on_exit = None

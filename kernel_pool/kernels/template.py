@@ -30,6 +30,8 @@ class Report(BaseModel):
     """The top-level modules that its preloads looked for."""
     noisy: bool = False
     """Its preloads printed something."""
+    uncompiled: str | None = None
+    """The folder of its packages, if they have no bytecode. A sandbox cannot save any."""
     error: str = ""
     message: str = ""
     missing: str | None = None

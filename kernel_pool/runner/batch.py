@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,6 +58,7 @@ class Batch:
         """`language` replaces the one that each notebook names."""
         self._width = min(jobs or machine.cores(), len(targets))
         self._language = language
+        self._checked_bytecode = False
         projects = [settings.find_project(target.path.parent) for target in targets]
         chosen = {project: settings.load(flags, project) for project in dict.fromkeys(projects)}
         defaults = self._defaults()
@@ -66,6 +68,7 @@ class Batch:
         ]
         hooks = chosen[projects[0]].hooks  # a project cannot name any
         self._pool = AsyncPool(warm=0, max_sessions=self._width, hooks=hooks)
+        self._pool._launcher.check(self.jobs[0].policy)
         self._tasks = Tasks()
 
     async def run(self, watcher: Watcher) -> None:
@@ -150,6 +153,14 @@ class Batch:
         session = await self._pool._open(job.language, job.policy, None, notebook_preload=preload)
         async with session:
             await run_cells(session, notebook, job.progress, lambda: watcher.running(job))
+        if job.language is PYTHON and not self._checked_bytecode:
+            self._checked_bytecode = True
+            template = await self._pool._launcher.template(PYTHON, job.policy, Preload())
+            if template and (folder := template.report.uncompiled):
+                command = f"python -m compileall -qj0 {shlex.quote(folder)}"
+                job.notices.append(
+                    f"starts slowly, as its packages have no bytecode; run {command}"
+                )
         if save_as := job.target.save_as:
             notebook_file.write(notebook, save_as)
 

@@ -2,9 +2,9 @@
 
 import errno
 import functools
-import os
 from typing import NamedTuple
 
+from ..inside import linux
 from .base import CannotStart
 
 _INT = 0xFFFFFFFF  # the kernel reads only this much of an `int` argument, so only this is compared
@@ -95,7 +95,7 @@ def program(rules: tuple[Rule, ...]) -> bytes:
             for index, test, *operands in when
         ]
         built.add_rule(pyseccomp.ERRNO(error), call, *conditions)
-    with open(os.memfd_create("seccomp"), "w+b") as file:
+    with open(linux.memory_file("seccomp"), "w+b") as file:
         built.export_bpf(file)
         file.seek(0)
         return file.read()

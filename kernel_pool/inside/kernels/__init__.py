@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import importlib
-from typing import Any, Protocol
+from typing import Any
 
 from ..isolation import Isolation
 from .connection import Connection
@@ -11,10 +12,15 @@ from .connection import Connection
 __all__ = ["Connection", "Kernel", "UntestedVersion", "build"]
 
 
-class Kernel(Protocol):
-    starts_children: bool
+class Kernel(abc.ABC):
+    starts_children = False
     """Other processes are part of it by the time that it is ready."""
 
+    def preload(self, module: str) -> None:
+        """Called in the template: import a module as a cell would."""
+        importlib.import_module(module)
+
+    @abc.abstractmethod
     def serve(self, connection: Connection, isolation: Isolation) -> None:
         """Called in a fork: confine it, say that it is ready, and answer requests to the end."""
 

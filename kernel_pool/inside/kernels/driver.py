@@ -20,6 +20,7 @@ import tornado.platform.asyncio  # noqa: F401  (or each fork would import it)
 from tornado.ioloop import IOLoop
 
 from ..isolation import Isolation
+from . import Kernel
 from . import ipykernel_private as private
 from .connection import Connection, Message
 from .streams import LinkSession
@@ -27,10 +28,8 @@ from .streams import LinkSession
 _COMM_TYPES = {"comm_open", "comm_msg", "comm_close"}
 
 
-class Driver:
+class Driver(Kernel):
     """Built in the template, and served in each fork."""
-
-    starts_children = False
 
     def __init__(self, kernel_class: Any, **options: Any) -> None:
         self._session = LinkSession(key=b"", username="kernel")

@@ -15,6 +15,8 @@ def renew() -> None:
         numpy_random.seed()
     if sympy_random := sys.modules.get("sympy.core.random"):
         sympy_random.seed()
+    if symbols := sys.modules.get("sympy.core.symbol"):  # or two sessions' dummies would be equal
+        symbols.Dummy._base_dummy_index = 10**6 + int.from_bytes(os.urandom(4), "big") % (8 * 10**6)
     if torch := sys.modules.get("torch"):
         torch.seed()
     if process := sys.modules.get("multiprocessing.process"):

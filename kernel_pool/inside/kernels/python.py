@@ -81,8 +81,9 @@ class PythonDriver(Driver):
         # The application is never started. Libraries look for it, and it reads the settings.
         app: Any = IPKernelApp.instance()
         BaseIPythonApplication.initialize(app, ["--HistoryManager.hist_file=:memory:"])
+        app.config.IPKernelApp.connection_file = ""  # tqdm and others look for this section
         app.init_pdb()
-        super().__init__(PythonKernel, parent=app, profile_dir=app.profile_dir)
+        super().__init__(PythonKernel, parent=app, profile_dir=app.profile_dir, user_ns=None)
         app.kernel = self.kernel
         app.session = self.kernel.session
         app.patch_io()
@@ -101,6 +102,10 @@ class PythonDriver(Driver):
             shell.run_cell("pass", silent=True)
             shell.display_formatter.format([1, "a"])
             self.kernel.session.msg("status", {})
+
+    def preload(self, module: str) -> None:
+        with self.kernel.shell.builtin_trap:  # pandas picks its defaults by `get_ipython()`
+            super().preload(module)
 
     def after_fork(self) -> None:
         freshness.renew()

@@ -19,6 +19,7 @@ from jupyter_client.connect import write_connection_file
 
 from .. import packets, processes
 from ..isolation import Isolation
+from . import Kernel
 from .connection import Connection, Message
 from .streams import pack, parent_of
 
@@ -26,7 +27,7 @@ END_OF_INPUT = "\x04"
 _START_ATTEMPTS = 3  # another process can take a port between our choosing and its binding
 
 
-class Relay:
+class Relay(Kernel):
     starts_children = True
 
     def __init__(self, plan: dict[str, Any]) -> None:

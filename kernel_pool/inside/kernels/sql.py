@@ -101,10 +101,18 @@ class SqlKernel(LanguageKernel):
         try:
             self.database.extract_statements(code)
         except duckdb.Error as error:
-            if re.search(r"end of input|unterminated", str(error), re.IGNORECASE):
+            if "unterminated" in str(error).lower() or self._wants_more(code):
                 return {"status": "incomplete", "indent": ""}
             return {"status": "invalid"}
         return {"status": "complete"}
+
+    def _wants_more(self, code: str) -> bool:
+        """The parser blames the last word for an early end, so see whether it reads past that."""
+        try:
+            self.database.extract_statements(f"{code}\n]")
+        except duckdb.Error as error:
+            return 'near "]"' in str(error)
+        return False
 
     async def do_complete(self, code: str, cursor_pos: int) -> Message:
         word = re.split(r"\W", code[:cursor_pos])[-1]
@@ -121,6 +129,8 @@ def _cell_error(error: Exception, first_line: int, statement: str = "") -> CellE
     message = str(error)
     if found := re.search(r"^LINE (\d+):", message, re.MULTILINE):
         line = first_line + int(found[1]) - 1
+    elif (name := re.search(r'"([^"]+)"', message)) and name[1] in statement:
+        line = first_line + statement.count("\n", 0, statement.index(name[1]))
     else:
         comments = re.match(r"(\s*--[^\n]*\n)*\s*", statement)
         line = first_line + (comments[0].count("\n") if comments else 0)
