@@ -12,6 +12,7 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev
+	$(BIN)/python -m compileall -q kernel_pool
 	touch $@
 
 demo: setup
