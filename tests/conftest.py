@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import kernel_pool as kp
+from support import PATIENCE, SANDBOXES
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_settings_of_the_developer(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("KPOOL_") or name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH"):
+                patch.delenv(name)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """With no warm kernels, it starts no process behind a test's back."""
+    with kp.Pool(kp.Policy(sandbox="bubblewrap", timeout=PATIENCE), warm=0) as shared:
+        yield shared
+
+
+@pytest.fixture(params=SANDBOXES)
+def sandbox(request):
+    return request.param
+
+
+@pytest.fixture
+def open_session(pool, sandbox):
+    """Opens sessions in each sandbox in turn, and closes them after the test."""
+    opened = []
+
+    def open_one(language="python", **policy):
+        chosen = kp.Policy(**{"sandbox": sandbox, "timeout": PATIENCE, **policy})
+        opened.append(pool.session(language, policy=chosen))
+        return opened[-1]
+
+    yield open_one
+    for session in opened:
+        session.close()
+
+
+@pytest.fixture
+def python(pool):
+    with pool.session() as session:
+        yield session

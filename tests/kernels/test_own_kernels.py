@@ -1,0 +1,247 @@
+"""What is particular to bash, SQL and Deno."""
+
+import asyncio
+import contextlib
+import json
+import sqlite3
+
+import duckdb
+import pytest
+
+import kernel_pool as kp
+from support import succeeds
+
+
+@pytest.fixture
+def bash(pool):
+    with pool.session("bash") as session:
+        yield session
+
+
+@pytest.fixture
+def sql(pool):
+    with pool.session("sql") as session:
+        yield session
+
+
+@pytest.fixture
+def deno(pool):
+    with pool.session("deno") as session:
+        yield session
+
+
+def replies(language, setup, msg_type, contents):
+    async def ask():
+        async with kp.AsyncPool(warm=0) as pool, pool.session(language) as session:
+            assert (await session.run(setup)).ok
+            kernel = session._engine.kernel
+            return [(await kernel.request(msg_type, each))["content"] for each in contents]
+
+    return asyncio.run(ask())
+
+
+@pytest.mark.parametrize(
+    ("language", "setup", "cases"),
+    [
+        (
+            "bash",
+            "colour=red; greet() { :; }; touch notes.txt",
+            {
+                "echo $col": "colour",
+                "true; gree": "greet",
+                "cat no": "notes.txt",
+                "cat $(>x)": None,
+            },
+        ),
+        (
+            "sql",
+            "CREATE TABLE planets(radius INT)",
+            {"FROM plan": "planets", "SELECT t.radi": "radius", "sele": "SELECT"},
+        ),
+    ],
+)
+def test_completion(language, setup, cases):
+    requests = [{"code": code, "cursor_pos": len(code)} for code in cases]
+    found = replies(language, setup, "complete_request", requests)
+    for (code, word), reply in zip(cases.items(), found, strict=True):
+        assert reply["status"] == "ok"
+        if word:
+            assert word in reply["matches"]
+            assert word.lower().startswith(code[reply["cursor_start"] :].lower())
+
+
+@pytest.mark.parametrize(
+    ("language", "complete", "incomplete", "invalid"),
+    [
+        ("bash", ["echo a", ""], ["if true; then", "echo 'a", "cat <<E\na", "a \\", "a |"], ["fi"]),
+        (
+            "sql",
+            ["SELECT 1", "FROM t;"],
+            ["SELECT 1 FROM", "SELECT 'a", "SELECT (1"],
+            ["SELEC 1 2"],
+        ),
+    ],
+)
+def test_is_complete(language, complete, incomplete, invalid):
+    groups = {"complete": complete, "incomplete": incomplete, "invalid": invalid}
+    expected = {code: status for status, codes in groups.items() for code in codes}
+    found = replies(language, "", "is_complete_request", [{"code": code} for code in expected])
+    assert dict(zip(expected, (reply["status"] for reply in found), strict=True)) == expected
+
+
+def test_bash_leaves_the_text_of_a_cell_alone(bash):
+    assert succeeds(bash, "cat <<E\n\ta\tb\nE").stdout == "\ta\tb\n"
+    assert succeeds(bash, 'echo "hello!world" !!').stdout == "hello!world !!\n"
+    assert succeeds(bash, "x=1\r\necho $x\r\n").stdout == "1\n"
+    assert succeeds(bash, "printf 'no newline'").stdout == "no newline"
+
+
+def test_bash_answers_an_unclosed_quote(bash):
+    result = bash.run("echo a\necho 'never closed")
+    assert (result.status, result.error.name, result.error.line) == ("error", "SyntaxError", 2)
+    assert succeeds(bash, "echo next").stdout == "next\n"
+
+
+def test_bash_reports_the_status_and_an_exit(bash):
+    succeeds(bash, "x=1")
+    failed = bash.run("(exit 4)")
+    assert (failed.status, failed.exit_code, failed.state_lost) == ("error", 4, False)
+    left = bash.run("echo bye; exit 7")
+    assert (left.status, left.exit_code, left.stdout, left.state_lost) == (
+        "error",
+        7,
+        "bye\n",
+        True,
+    )
+    assert succeeds(bash, "echo ${x-unset}").stdout == "unset\n"
+    assert bash.run("exit").ok
+
+
+def test_bash_keeps_functions_folders_options_and_jobs(bash):
+    succeeds(bash, "f() { echo in f; }; alias g=f; mkdir d; cd d; declare -A m=([k]=v)")
+    succeeds(bash, "set -euo pipefail; sleep 600 &")
+    assert bash.run("h() { while :; do sleep 1; done; }; h; echo no", timeout=1).stdout == ""
+    result = succeeds(bash, 'g; echo "${PWD##*/} ${m[k]}"; kill -0 $! && [[ $- == *e*u* ]]')
+    assert result.stdout == "in f\nd v\n"
+    assert bash.run("false\necho not reached").stdout == ""
+
+
+def test_bash_tracing_shows_only_the_cell(bash):
+    succeeds(bash, "set -x")
+    assert succeeds(bash, "echo a").stderr == "++ echo a\n"
+
+
+def test_sql_shows_a_table_as_text_html_and_value(sql):
+    result = succeeds(sql, "FROM (VALUES (1, '<b>'), (200, NULL)) t(n, \"the text\")")
+    assert result.text == "  n | the text\n----+---------\n  1 | <b>\n200 | NULL\n(2 rows)"
+    assert "<td>&lt;b&gt;</td>" in result.outputs[0]["data"]["text/html"]
+    assert result.value == [{"n": 1, "the text": "<b>"}, {"n": 200, "the text": None}]
+
+
+def test_sql_runs_each_statement_once_and_shows_each_query(sql):
+    result = succeeds(
+        sql,
+        "CREATE TABLE t(x TEXT); INSERT INTO t VALUES (';'); -- a; comment\n"
+        "INSERT INTO t VALUES ('b') RETURNING x; SELECT count(*) AS n FROM t;",
+    )
+    assert [o["output_type"] for o in result.outputs] == ["display_data", "execute_result"]
+    assert result.value == [{"n": 2}]
+    assert succeeds(sql, "-- nothing").outputs == []
+    assert "Scan" in succeeds(sql, "EXPLAIN FROM t").text.title()
+    assert succeeds(sql, "DESCRIBE t").value[0]["column_name"] == "x"
+    assert succeeds(sql, "PIVOT t ON x").value == [{";": 1, "b": 1}]
+    assert succeeds(sql, "BEGIN; DELETE FROM t; ROLLBACK; FROM t LIMIT 1").value == [{"x": ";"}]
+
+
+def test_sql_values_of_every_kind(sql):
+    query = "SELECT DATE '2020-01-02' d, 1.50 n, {k: [true]} s, now() > '2020-01-01' b, now() t"
+    (row,) = succeeds(sql, query).value
+    assert row | {"t": ""} == {"d": "2020-01-02", "n": 1.5, "s": {"k": [True]}, "b": True, "t": ""}
+    assert succeeds(sql, "SELECT 1 a, 2 a").text.splitlines()[2].split() == ["1", "|", "2"]
+
+
+def test_sql_does_not_read_a_huge_result_to_its_end(sql):
+    result = succeeds(sql, "FROM range(1_000_000_000_000)")
+    assert result.text.endswith("(more than 10,000 rows, first 100 shown)") and result.value is None
+
+
+def test_sql_reads_csv_parquet_json_and_sqlite(open_session, tmp_path):
+    rows = [{"id": 1, "name": "é"}, {"id": 2, "name": None}]
+    (tmp_path / "a.csv").write_text("id,name\n1,é\n2,\n")
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    duckdb.connect().execute(f"COPY (FROM '{tmp_path}/a.csv') TO '{tmp_path}/a.parquet'")
+    with contextlib.closing(sqlite3.connect(tmp_path / "it's.db")) as source:
+        source.executescript(
+            "CREATE TABLE a(id INTEGER, name TEXT); INSERT INTO a VALUES (1, 'é'), (2, NULL);"
+            'CREATE TABLE "odd ""one"""(x, b BLOB, day DATE); CREATE TABLE empty(n INT);'
+            'INSERT INTO "odd ""one""" VALUES (1, x\'00ff\', \'2020-01-02\'), (2.5, NULL, NULL);'
+        )
+    session = open_session("sql", workdir=tmp_path)
+    succeeds(session, "INSTALL sqlite; LOAD sqlite; ATTACH 'it''s.db' AS s (TYPE sqlite)")
+    for source in ("'a.csv'", "'a.json'", "'a.parquet'", "s.a"):
+        assert succeeds(session, f"FROM {source}").value == rows
+    odd = 'SELECT sum(x) x, hex(min(b)) b, year(min(day)) y FROM s."odd ""one"""'
+    assert succeeds(session, odd).value == [{"x": 3.5, "b": "00FF", "y": 2020}]
+    assert succeeds(session, "FROM s.empty").value == []
+    assert "read-only" in session.run("DELETE FROM s.a").message  # refused, not silently lost
+    assert "missing.db" in session.run("ATTACH 'missing.db' (TYPE sqlite)").message
+
+
+def test_sql_does_not_try_to_download_extensions_offline(sql):
+    assert succeeds(sql, "SELECT current_setting('autoinstall_known_extensions') a").value == [
+        {"a": False}
+    ]
+
+
+def test_deno_keeps_displays_in_order_with_text(deno):
+    code = (
+        "console.log('a'); await Deno.jupyter.display(Deno.jupyter.md`*b*`, {display_id: 'x'});"
+        "console.log('c'); await Deno.jupyter.display(Deno.jupyter.md`*d*`,"
+        " {display_id: 'x', update: true})"
+    )
+    shown = [o.get("text") or o["data"]["text/markdown"] for o in succeeds(deno, code).outputs]
+    assert shown == ["a\n", "*d*", "c\n"]
+
+
+def test_deno_finds_the_line_behind_types_imports_and_functions(deno):
+    succeeds(deno, "function earlier() { throw new RangeError('no') }")
+    code = (
+        "import {\n  join,\n} from 'node:path';\ntype T = number;\n\n"
+        "function here(): T {\n\n  return earlier();\n}\nhere();"
+    )
+    error = deno.run(code).error
+    assert (error.name, error.message, error.line) == ("RangeError", "no", 8)
+
+
+def test_deno_says_why_an_import_failed(deno):
+    result = deno.run("1;\nimport pad from 'npm:left-pad'")
+    assert (result.error.name, result.error.line) == ("ImportError", 2)
+    assert "npm:left-pad" in result.message and "--network" in result.message
+
+
+def test_deno_carries_on_after_a_timer_throws(deno):
+    code = "setTimeout(() => { throw new Error('tick') }); await new Promise((r) => setTimeout(r, 99, 5))"
+    result = succeeds(deno, code)
+    assert result.value == 5 and "tick" in result.stderr and "\x1b" not in result.stderr
+
+
+def test_deno_interrupt_ends_a_pending_await(deno):
+    code = "console.log('started'); await new Promise((r) => setTimeout(r, 600_000))"
+    result = deno.run(code, on_output=lambda _: deno.interrupt())
+    assert (result.status, result.state_lost) == ("interrupted", True)
+    assert succeeds(deno, "prompt() === null").value is True
+
+
+def test_an_installed_kernelspec_runs_by_its_name(tmp_path, monkeypatch, open_session):
+    folder = tmp_path / "kernels" / "mine"
+    folder.mkdir(parents=True)
+    spec = {
+        "argv": ["python", "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": "Mine",
+        "language": "python",
+        "env": {"FROM_SPEC": "yes"},
+    }
+    (folder / "kernel.json").write_text(json.dumps(spec))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    result = succeeds(open_session("mine"), "import os; os.system('echo $FROM_SPEC');")
+    assert result.stdout == "yes\n"
