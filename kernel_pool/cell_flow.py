@@ -29,6 +29,7 @@ class CellFlow:
         self.transcript = transcript
         self.request = request
         self.outcome = Outcome()
+        self.interrupted = False
         self._stop = stop
         self._raw_error: str | None = None
 

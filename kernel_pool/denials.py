@@ -1,7 +1,7 @@
 """Recognises a failure that the policy caused, and names what would grant it.
 
-It goes by the error's text and never looks at the host's files, so a cell cannot use it to learn
-what is there.
+It goes by the error's text and never asks whether a host file exists, so a cell cannot use it to
+learn what is there.
 """
 
 import os
@@ -17,16 +17,16 @@ _NETWORK = re.compile(
     r"Network is unreachable|name resolution|Name or service not known|Could not resolve host|"
     r"failed to lookup address|dns error|fetch failed|could not fetch|Connection refused|"
     r"urlopen error|Failed to establish a new connection|requires the extension|"
+    r"exists in the \w+ extension|"
     r"socket: Permission denied|connect: Permission denied|/dev/tcp/",
     re.IGNORECASE,
 )
 _SOCKETS = re.compile(r"socket\.|\.connect\(|\.bind\(")
 _FILES = re.compile(
     r"No such file or directory|Permission denied|Read-only file system|No files found|"
-    r"non-existent directory|not found\.$",
-    re.MULTILINE,
+    r"non-existent directory",
 )
-_PATH = re.compile(r"""["'](/[^"'\n]+)["']|: (/[^:\n]+):""")
+_PATH = re.compile(r"""["']([^"'\n]*/[^"'\n]+)["']|: ([^:'\s]*/[^:\n]+):""")
 _PRIVATE = re.compile(r"/run/kpool/|/kpool-\w{10}/|^/(proc|dev)/")
 
 
@@ -44,6 +44,8 @@ def remedy(error: CellError, stderr: str, policy: Policy, grants: Grants, sandbo
     variable = re.fullmatch(r"'([A-Z][A-Z0-9_]*)'", error.message)
     if variable and error.name == "KeyError" and "environ" in error.traceback:
         return f"Host variables are closed: pass this one with --env {variable[1]} (env=)."
+    if "sqlite_scanner extension" in text:
+        return "Read a SQLite file with ATTACH 'file' AS name."
     if sandbox == "none":
         return ""
     if "No space left on device" in text and sandbox == "bubblewrap":
@@ -56,8 +58,11 @@ def remedy(error: CellError, stderr: str, policy: Policy, grants: Grants, sandbo
 
 def _file_remedy(text: str, policy: Policy, grants: Grants) -> str:
     for quoted, bare in _PATH.findall(text):
-        path = os.path.normpath(quoted or bare)
-        access = grants.access(path)
+        path = os.path.normpath(os.path.join(policy.workdir or "", quoted or bare))
+        if not os.path.isabs(path) or "\0" in path:
+            continue
+        # A link that the cell can see may lead to a place that it cannot.
+        access = grants.access(os.path.realpath(path)) if grants.covers(path) else None
         if _PRIVATE.search(path) or access:
             continue
         if access is None:

@@ -39,6 +39,7 @@ class Engine:
         self.closed = False
         self.execution: Execution | None = None
         self._new_kernel = new_kernel
+        self._cells: set[CellFlow] = set()  # the one that is running, and any that its hooks run
         self._stopping: asyncio.Task[None] | None = None
         self._loss: str | None = None  # a loss of state that no result has told of yet
         self._reported: events.Exited | None = None
@@ -60,6 +61,8 @@ class Engine:
         await self._started()
 
     def interrupt(self, *, insist: bool = False) -> None:
+        for cell in self._cells:  # it may still be with its hooks, or waiting for a new kernel
+            cell.interrupted = True
         if self.execution:
             self.execution.interrupt(insist=insist or self.language.interrupt_may_stall)
 
@@ -76,6 +79,13 @@ class Engine:
     async def run(self, chain: HookChain, transcript: Transcript, request: Request) -> Result:
         transcript.begin(chain.cell.code)
         cell = CellFlow(chain, transcript, request, lambda: self.interrupt(insist=True))
+        self._cells.add(cell)
+        try:
+            return await self._run(cell, chain)
+        finally:
+            self._cells.discard(cell)
+
+    async def _run(self, cell: CellFlow, chain: HookChain) -> Result:
         answer = await chain.before_cell()
         if answer:
             shown = {"output_type": "execute_result", "data": {"text/plain": answer.text}}
@@ -92,6 +102,9 @@ class Engine:
 
     async def _execute(self, cell: CellFlow) -> None:
         kernel, request, outcome = await self.ready(), cell.request, cell.outcome
+        if cell.interrupted:
+            outcome.fail("interrupted", "the cell was interrupted before it began")
+            return
         stdin = "" if request.stdin is None and not self.as_notebook else request.stdin
         execution = self.execution = Execution(kernel, cell.chain.cell.code, stdin, request.timeout)
         try:
@@ -114,7 +127,8 @@ class Engine:
                 kernel.send("comm_msg", content, parent=parent)
 
         outcome.record_reply(execution, await cell.error(reply), not self.as_notebook)
-        outcome.record_ending(execution, request.timeout, self.policy)
+        left = self.language.exit_ends_kernel and not self.as_notebook
+        outcome.record_ending(execution, request.timeout, self.policy, exit_is_ok=left)
         if outcome.fields["status"] == "error" and (error := outcome.fields.get("error")):
             stderr, sandbox = outcome.stream("stderr"), kernel.sandbox.name
             outcome.note(denials.remedy(error, stderr, self.policy, kernel.grants, sandbox))

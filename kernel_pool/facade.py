@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
 import queue
 import threading
@@ -115,6 +116,10 @@ class Session:
         on_output: Callable[[Output], object] | None = None,
     ) -> Result:
         """Run a cell, as `AsyncSession.run` does. `on_output` is called on this thread."""
+        if on_output and (not callable(on_output) or inspect.iscoroutinefunction(on_output)):
+            raise InvalidRequest(
+                "on_output must be a plain function; for an async one use AsyncPool"
+            )
         return self._portal.call(
             lambda put: self._session.run(
                 code, timeout=timeout, stdin=stdin, on_output=put if on_output else None

@@ -35,7 +35,10 @@ def read(path: Path) -> dict[str, Any]:
         for cell in notebook["cells"]:
             cell["source"] = "".join(cell["source"])
             cell["metadata"] = {**cell.get("metadata", {})}
-            if not isinstance(cell["metadata"].get("tags", []), list) or not cell["cell_type"]:
+            if cell["cell_type"] == "code":
+                cell["outputs"] = cell.get("outputs") or []
+                cell.setdefault("execution_count", None)
+            if not isinstance(cell["metadata"].get("tags", []), list):
                 raise TypeError("a cell's tags are not a list")
     except InvalidRequest:
         raise
@@ -79,7 +82,11 @@ def write(notebook: dict[str, Any], path: Path) -> None:
         node = nbformat.from_dict(notebook)
         with contextlib.suppress(Exception):  # what was wrong in the input is not ours to refuse
             nbformat.validate(node)
-        data = (nbformat.v4.writes(node) + "\n").encode(errors="backslashreplace")
+        try:
+            data = (nbformat.v4.writes(node) + "\n").encode(errors="backslashreplace")
+        except Exception as error:
+            problem = f"a cell is malformed ({error!r}); open and save it in Jupyter"
+            raise InvalidRequest(f"cannot save {path}: {problem}") from None
     try:
         folder = _open_folder(path.parent)
         try:

@@ -69,7 +69,9 @@ class Outcome:
             headline = failure.message.strip().partition("\n")[0][:1000]
             self.fail("error", f"{failure.name}: {headline}" if headline else failure.name)
 
-    def record_ending(self, execution: Execution, timeout: float | None, policy: Policy) -> None:
+    def record_ending(
+        self, execution: Execution, timeout: float | None, policy: Policy, *, exit_is_ok: bool
+    ) -> None:
         exited = execution.exited
         lost = "The kernel was replaced, so its state is lost"
         state = lost if exited or self.fields.get("state_lost") else "Its state is kept"
@@ -87,12 +89,16 @@ class Outcome:
             self.fail("timeout", f"the cell ran past its limit of {timeout:g} s; {remedy}. {state}")
         elif execution.interrupted and (exited or self.fields["status"] != "ok"):
             self.fail("interrupted", f"the cell was interrupted. {state}")
+        elif exited and exited.returncode == 0 and exit_is_ok:
+            self.note(lost)
         elif exited:
             if code := exited.returncode:
                 self.fields["exit_code"] = code if code > 0 else 128 - code
             self.fail("crashed", f"the kernel died: {describe(exited)}. {lost}")
         elif execution.reply is None:
             self.fail("error", "the kernel ended the cell without a reply")
+        elif self.fields.get("state_lost"):
+            self.note(lost)
 
 
 def _whole_number(value: Any) -> int | None:

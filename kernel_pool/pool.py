@@ -116,6 +116,8 @@ class AsyncPool:
             raise InvalidRequest(f"timeout is {timeout!r}; give seconds to wait, or None")
         if name is None:
             return await self._open(wanted, chosen, timeout)
+        if not isinstance(name, str):
+            raise InvalidRequest(f"a session's name must be text, not {type(name).__name__}")
         while name in self._named:  # open, or being opened by another caller
             found = await asyncio.shield(self._named[name])
             if found and not found.closed:

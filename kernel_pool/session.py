@@ -80,6 +80,8 @@ class AsyncSession:
         _check_text("code", code)
         if stdin is not None:
             _check_text("stdin", stdin)
+        if on_output is not None and not callable(on_output):
+            raise InvalidRequest(f"on_output must be a function, not {type(on_output).__name__}")
         request = Request(_limit(timeout, self.policy), stdin, on_output)
         async with self._turn():
             cell = Cell(code, self.language, len(self._transcript.cells) + 1, self._engine.id)

@@ -16,6 +16,8 @@ StrPath = str | os.PathLike[str]
 
 async def upload(kernel: Kernel, source: StrPath | bytes, name: StrPath | None) -> str:
     is_data = isinstance(source, bytes | bytearray | memoryview)
+    if not is_data and not isinstance(source, str | os.PathLike):
+        raise InvalidRequest(f"upload takes a path or bytes, not {type(source).__name__}")
     if name is None:
         if is_data:
             raise InvalidRequest("bytes need a name: upload(data, 'name.ext')")

@@ -180,3 +180,11 @@ def test_a_missing_hook_or_extra_is_one_line(plugin):
 def test_a_missing_package_of_our_own_extra_names_the_extra():
     result = kp.execute("raise ModuleNotFoundError(\"No module named 'pandas'\")")
     assert "pip install 'kernel-pool[science] @ file://" in result.message
+
+
+def test_an_interrupt_during_before_cell_keeps_the_cell_from_running(with_hooks):
+    session = with_hooks(
+        hook(before_cell=lambda cell: session.interrupt() if cell.number == 1 else None)
+    )
+    assert session.run("x = 1").status == "interrupted"
+    assert succeeds(session, "'x' in globals()").value is False

@@ -222,3 +222,24 @@ def test_the_blocking_and_async_forms_have_the_same_methods():
     assert methods(kp.Pool) == methods(kp.AsyncPool)
     assert methods(kp.Session) == methods(kp.AsyncSession)
     assert all(getattr(kp, name).__name__ == name for name in kp.__all__)
+
+
+def test_a_cell_may_remove_its_own_folders(open_session):
+    session = open_session()
+    succeeds(
+        session, "import os, shutil; shutil.rmtree(os.getcwd()); shutil.rmtree(os.environ['HOME'])"
+    )
+    session.restart()
+    assert succeeds(session, "open('again', 'w').close()").files == ["again"]
+
+
+def test_a_hint_is_given_only_where_the_policy_is_the_cause(open_session, tmp_path):
+    for name in ("project", "outside"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "outside/x").touch()
+    (tmp_path / "project/data").symlink_to(tmp_path / "outside")
+    session = open_session(workdir=tmp_path / "project")
+    assert f"--read {tmp_path}/project/data/x" in session.run("open('data/x')").message
+    assert f"--read {tmp_path}/outside/x" in session.run("open('../outside/x')").message
+    for code in ("open('typo/x')", "%nonsense"):
+        assert "--" not in session.run(code).message

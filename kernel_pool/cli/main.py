@@ -19,6 +19,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  (None if it was closed)
     try:
         arguments = _parser().parse_args(argv)
         if arguments.version:
@@ -39,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `kpool exec ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # such as a full disk, or no descriptors left
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"kpool: {one_line(str(error))}", file=sys.stderr)
+        return PLATFORM_FAILED
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
     codes = Counter(map(_exit_code, batch.jobs))
     counts = [f"{codes[OK]} passed", f"{codes[FAILED]} failed"]
     if not_run := codes[BAD_CALL] + codes[PLATFORM_FAILED]:
-        counts.append(f"{not_run} not run")
+        counts.append(f"{not_run} not run or not saved")
     print(f"{', '.join(counts)} in {time.perf_counter() - began:.1f} s")
     return max(codes)
 
@@ -66,7 +66,7 @@ class Display:
         self._done += 1
         self.clear()
         count = f"[{self._done:{len(str(self._total))}}/{self._total}]"
-        label = "UNSAVED" if job.error and job.progress.done else _LABELS[_exit_code(job)]
+        label = "UNSAVED" if job.error and job.ran else _LABELS[_exit_code(job)]
         detail = f": {job.error}" if job.error else f" ({job.seconds:.1f} s)"
         lines = [f"{count} {label:7} {one_line(job.target.shown + detail)}"]
         lines += [f"    {one_line(line)}" for line in _details(job)]

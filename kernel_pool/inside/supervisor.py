@@ -16,7 +16,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from . import frames, linux, packets, processes
+from . import folders, frames, linux, packets, processes
 from .child import Child
 from .files import Files
 from .isolation import Isolation
@@ -49,7 +49,8 @@ class Supervisor:
         self._isolation = isolation
         self._limit: int = request["output"]
         self._output = Output(self._limit, self._send_text, self._send_output)
-        self._files = Files(os.getcwd(), watched=not request["folder"])
+        self._root, self._folder, self._memory = root, os.getcwd(), request["memory"]
+        self._files = Files(self._folder, watched=not request["folder"])
         tmpfs = None if isolation.folders_on_host else root
         self._watchdog = Watchdog(request["memory"], request["processes"], tmpfs)
         self._watch = processes.ChildWatch()
@@ -133,6 +134,10 @@ class Supervisor:
     def _become_kernel(self, connection: Connection) -> None:
         self._watch.close()
         os.close(self._link.fd)
+        if self._id:  # the last kernel may have removed them
+            folders.make_private(self._root, {})
+            os.chdir(self._folder)
+        connection.memory_limit = self._memory
         self._kernel.serve(connection, self._isolation)
 
     def _end(self, cause: str | None, returncode: int | None = None) -> None:

@@ -23,6 +23,8 @@ class Language:
     """The name, display name and language to save in a notebook."""
     interrupt_may_stall: bool = False
     """An interrupt cannot stop every cell, so one that goes unanswered ends the kernel."""
+    exit_ends_kernel: bool = False
+    """Its ordinary way to stop a program ends the process, so code 0 is no crash."""
 
 
 PYTHON = Language("python", "IPython, forked from a template", ("py", "python3"))
@@ -32,6 +34,7 @@ DENO = Language(
     ("javascript", "js", "typescript", "ts"),
     ("deno", "Deno", "typescript"),
     interrupt_may_stall=True,
+    exit_ends_kernel=True,
 )
 BASH = Language("bash", "bash", ("sh",), ("bash", "Bash", "bash"))
 SQL = Language("sql", "SQL on DuckDB", ("duckdb",), ("sql", "SQL", "sql"))

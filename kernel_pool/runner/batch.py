@@ -36,6 +36,7 @@ class Job:
     progress: Progress = field(default_factory=Progress)
     error: KernelPoolError | None = None
     """Why it could not be read, run or saved."""
+    ran: bool = False
     seconds: float = 0
     template: asyncio.Task[Any] | None = None
 
@@ -153,6 +154,7 @@ class Batch:
         session = await self._pool._open(job.language, job.policy, None, notebook_preload=preload)
         async with session:
             await run_cells(session, notebook, job.progress, lambda: watcher.running(job))
+        job.ran = True
         if job.language is PYTHON and not self._checked_bytecode:
             self._checked_bytecode = True
             template = await self._pool._launcher.template(PYTHON, job.policy, Preload())
@@ -175,8 +177,8 @@ def _job(
         if job.policy.workdir is None:
             job.notices.append("is in the home folder itself, so it runs in a private folder")
     else:
-        job = Job(
-            target, project, chosen.policy(**defaults, write=[project], workdir=target.path.parent)
-        )
+        read_only = project in map(Path.resolve, chosen.values.get("read", ()))
+        grants = {"read" if read_only else "write": [project], "workdir": target.path.parent}
+        job = Job(target, project, chosen.policy(**defaults, **grants))
     check_paths(job.policy)
     return job

@@ -20,8 +20,10 @@ class Target:
 def discover(paths: Sequence[str], output: str | None, inplace: bool) -> list[Target]:
     """In the order named, and sorted within each folder. Each notebook appears once."""
     out = Path(output).resolve() if output else None
-    if out and out.exists() and not out.is_dir():
-        raise InvalidRequest(f"{output} is not a folder; give -o a folder")
+    if out:
+        nearest = next(path for path in (out, *out.parents) if os.path.exists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InvalidRequest(f"{nearest} is not a writable folder; give -o another")
     targets: dict[Path, Target] = {}
     for named in paths:
         if not os.path.exists(named):

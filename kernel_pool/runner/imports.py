@@ -35,31 +35,46 @@ SAFE_TO_FORK: dict[str, tuple[int, tuple[str, ...]]] = {
     "ipywidgets": (1, ()),
 }
 
-_HARMLESS_PACKAGES = {*sys.stdlib_module_names, *SAFE_TO_FORK, "IPython", "mpl_toolkits", "PIL"}
+# Importing any of the standard library is harmless. Using it is harmless only for these.
+_INERT = {
+    *("__future__", "abc", "array", "bisect", "calendar", "cmath", "collections", "copy", "csv"),
+    *("dataclasses", "datetime", "decimal", "enum", "fractions", "functools", "hashlib", "heapq"),
+    *("itertools", "json", "math", "numbers", "pprint", "random", "re", "statistics", "string"),
+    *("textwrap", "time", "typing", "unicodedata", "IPython", "PIL", "mpl_toolkits"),
+}
+_RISKY_BUILTINS = {
+    *("open", "exec", "eval", "getattr", "setattr", "globals", "vars", "get_ipython"),
+    *("__import__", "__builtins__"),
+}
 _HARMLESS_MAGIC = re.compile(
-    r"%(?:%?(?:time|timeit|capture)|config|precision|xmode|autoreload|matplotlib"
-    r"|load_ext autoreload)\b"
+    r"%(%(time|timeit|capture)( -?\w+)*|matplotlib inline|config InlineBackend\.[^()]*"
+    r"|load_ext autoreload|autoreload \d)\s*$"
 )
-_HAZARD = re.compile(
-    r"environ|putenv|unsetenv|chdir|(?<!\bos)\.path\b|from sys import|\.modules\b|meta_path"
-    r"|path_hooks|addsitedir|matplotlibrc|\.py\b|builtins|__import__|importlib|runpy|get_ipython"
-    r"|\b(exec|eval|getattr|setattr|system|subprocess|shutil|zipfile|tarfile|ctypes)\b"
-    r"|filterwarnings|simplefilter|resetwarnings|basicConfig|setLevel|setlocale|tzset|setaffinity"
-)
+_TIMED_LINE = re.compile(r"^(\s*)%time(it)? ")
+_HAZARD = re.compile(r"environ|matplotlibrc|\.mplstyle|\.py\b|get_ipython|seterr|tzset")
 
 
 def preloadable(cells: Iterable[str]) -> frozenset[str]:
     found: set[str] = set()
+    packages = dict.fromkeys(_RISKY_BUILTINS, "builtins")  # where each imported name is from
+    used: set[str] = set()
     for statement, text in _statements(cells):
-        if _HAZARD.search(text):
+        nodes = list(ast.walk(statement))
+        imported = [pair for node in nodes for pair in _imported(node)]
+        packages.update((bound, _package(module)) for bound, module in imported)
+        names = {node.id for node in nodes if isinstance(node, ast.Name)} | {"*"}
+        used.update(packages[name] for name in names if name in packages)
+        # A module that is not known may set variables as it loads.
+        unknown = {_package(module) for _, module in imported} - set(sys.stdlib_module_names)
+        if _HAZARD.search(text) or (used | unknown) - _INERT - set(SAFE_TO_FORK):
             break
-        names = [name for node in ast.walk(statement) for name in _imported(node)]
-        if any(name.partition(".")[0] not in _HARMLESS_PACKAGES for name in names):
-            break  # any other module may set variables as it loads
-        for name in _imported(statement):
-            while name and name not in SAFE_TO_FORK:
-                name = name.rpartition(".")[0]
-            found.update(with_dependencies(name) if name else ())
+        for _, module in _imported(statement):
+            while module and module not in SAFE_TO_FORK:
+                module = module.rpartition(".")[0]
+            new = set(with_dependencies(module) if module else ()) - found
+            # What was done with a package may depend on its other parts not being there yet.
+            if not used & set(map(_package, new)):
+                found |= new
     return frozenset(found)
 
 
@@ -68,11 +83,17 @@ def with_dependencies(module: str) -> list[str]:
     return list(dict.fromkeys([*first, module]))
 
 
-def _imported(node: ast.AST) -> list[str]:
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _imported(node: ast.AST) -> list[tuple[str, str]]:
+    """(the name that is bound, the dotted name that is imported)"""
     if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
+        return [(alias.asname or _package(alias.name), alias.name) for alias in node.names]
     if isinstance(node, ast.ImportFrom):
-        return [f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names]
+        origin = f"{'.' * node.level}{node.module}"
+        return [(alias.asname or alias.name, f"{origin}.{alias.name}") for alias in node.names]
     return []
 
 
@@ -91,6 +112,6 @@ def _statements(cells: Iterable[str]) -> Iterator[tuple[ast.stmt, str]]:
 
 def _without_magic(line: str) -> str:
     """Python that stands for a harmless magic. Any other is left to be a syntax error."""
-    if not _HARMLESS_MAGIC.match(line) or _HAZARD.search(line) or "import" in line:
-        return line
-    return "import matplotlib.pyplot" if line.split() == ["%matplotlib", "inline"] else "pass"
+    if _HARMLESS_MAGIC.match(line):
+        return "import matplotlib.pyplot" if line.startswith("%matplotlib") else "pass"
+    return _TIMED_LINE.sub(r"\1if 1: ", line)  # an import there is being timed, so is not counted

@@ -78,6 +78,11 @@ async def run_cells(
         if not result.ok and not (result.status == "error" and _tagged(cell, "raises-exception")):
             progress.failure = Failure(number, cell["source"], result)
             break
+        if result.state_lost and progress.done < len(cells):
+            message = "the kernel ended here, so the cells below would run without its state"
+            ended = result.model_copy(update={"status": "crashed", "message": message})
+            progress.failure = Failure(number, cell["source"], ended)
+            break
 
     # Only now: a later cell can update what an earlier one displayed.
     transcript = session._transcript

@@ -71,7 +71,9 @@ def inspect(name: str) -> Interpreter:
 
 def _locate(name: str) -> Path:
     found = shutil.which(os.path.join(name, "bin", "python") if os.path.isdir(name) else name)
-    if found is None:
+    if found is None or not re.search(
+        "python|pypy", f"{Path(found).name} {Path(found).resolve().name}"
+    ):
         raise InvalidRequest(
             f"no Python interpreter at {name}; "
             "give --python an interpreter or an environment's folder"

@@ -88,6 +88,8 @@ def test_help_imports_nothing_heavy():
         ("exec 1 --read missing", "missing does not exist; create it or correct --read"),
         ("exec 1 --workdir a.ipynb", "is not a folder"),
         ("exec 1 --env =x", "write NAME or NAME=VALUE"),
+        ("exec 1 --python /bin/ls", "no Python interpreter at /bin/ls"),
+        ("run a.ipynb -o a.ipynb/out", "not a writable folder"),
         ("run missing.ipynb", "missing.ipynb does not exist"),
         ("run empty", "no notebook found"),
         ("run a.ipynb -j 0", "-j cannot be 0"),

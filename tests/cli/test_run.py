@@ -216,3 +216,27 @@ def test_an_environment_without_bytecode_gets_the_remedy(tmp_path):
     done = kpool("run", path, "--read", site, "--env", f"PYTHONPATH={site}")
     assert f"python -m compileall -qj0 {site}" in done.stdout
     assert "compileall" not in kpool("run", path).stdout
+
+
+def test_reading_the_project_by_name_makes_it_read_only(tmp_path):
+    notebook(tmp_path / "docs/a.ipynb", "open('made', 'w')")
+    assert kpool("run", "docs", "--read", ".", cwd=tmp_path).returncode == 1
+    assert not (tmp_path / "docs/made").exists()
+
+
+def test_cells_never_run_on_without_their_state(tmp_path):
+    notebook(tmp_path / "early.ipynb", "x=1; exit 0", "echo $x", kernel="bash")
+    notebook(tmp_path / "last.ipynb", "x=1", "exit 0", kernel="bash")
+    done = kpool("run", ".", cwd=tmp_path)
+    assert "FAILED  early" in done.stdout and "ok      last" in done.stdout
+
+
+def test_a_malformed_cell_is_mended_or_named(tmp_path):
+    document = json.loads(notebook(tmp_path / "a.ipynb", "", new_markdown_cell("")).read_text())
+    del document["cells"][0]["outputs"]
+    (tmp_path / "a.ipynb").write_text(json.dumps(document))
+    document["cells"][1]["attachments"] = 5
+    (tmp_path / "b.ipynb").write_text(json.dumps(document))
+    done = kpool("run", ".", "-o", "out", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (2, "") and "UNSAVED b.ipynb" in done.stdout
+    assert saved(tmp_path / "out/a.ipynb").cells[0].outputs == []

@@ -1,5 +1,7 @@
 """What every kernel must do, in every sandbox."""
 
+import asyncio
+
 import pytest
 
 import kernel_pool as kp
@@ -223,3 +225,18 @@ def test_the_last_expression_comes_as_text_and_as_data(session, cells, language)
 def test_closing_ends_a_running_cell(session, cells):
     with pytest.raises(kp.Closed):
         session.run(cells["spin"], on_output=once_started(session.close))
+
+
+@pytest.mark.parametrize("language", ["python", "deno", "bash", "sql"])
+def test_an_interrupt_at_the_very_start_is_not_lost(session, cells):
+    async def interrupt_after(delay):
+        running = asyncio.create_task(session._session.run(cells["spin"]))
+        await asyncio.sleep(delay)
+        await session._session.interrupt()
+        return await running
+
+    for step in range(6):
+        assert (
+            session._portal.call(lambda _, s=step: interrupt_after(s / 1000)).status
+            == "interrupted"
+        )

@@ -131,6 +131,28 @@ def test_bash_tracing_shows_only_the_cell(bash):
     assert succeeds(bash, "echo a").stderr == "++ echo a\n"
 
 
+def test_bash_scripts_may_use_the_usual_idioms(bash):
+    for fd in (3, 9, 200, 201, 202, 255):
+        succeeds(bash, f"exec {fd}>lock; flock {fd}; exec {fd}>&-")
+    assert succeeds(bash, "read a; echo $a >&2", stdin="in\n").stderr == "in\n"
+    assert succeeds(bash, '[[ "${BASH_SOURCE[0]}" == "$0" ]] && echo main').stdout == "main\n"
+    assert succeeds(bash, 'dirname "$0"').stdout == ".\n"
+    succeeds(bash, "exec 2>&1")
+    assert succeeds(bash, "echo joined >&2").stdout == "joined\n"
+
+
+def test_bash_errexit_spares_what_it_spares_in_a_script(bash):
+    succeeds(bash, "set -e; x=1; echo : > library; source ./library")
+    assert not bash.run("[ $x = 2 ] && echo two").state_lost
+    result = bash.run("source ./library; false; echo not reached")
+    assert (result.stdout, result.state_lost) == ("", True) and "state is lost" in result.message
+
+
+def test_sql_knows_the_memory_limit(open_session):
+    query = "SELECT current_setting('memory_limit') AS most"
+    assert succeeds(open_session("sql", memory_mb=500), query).value == [{"most": "250.0 MiB"}]
+
+
 def test_sql_shows_a_table_as_text_html_and_value(sql):
     result = succeeds(sql, "FROM (VALUES (1, '<b>'), (200, NULL)) t(n, \"the text\")")
     assert result.text == "  n | the text\n----+---------\n  1 | <b>\n200 | NULL\n(2 rows)"
@@ -219,10 +241,22 @@ def test_deno_says_why_an_import_failed(deno):
     assert "npm:left-pad" in result.message and "--network" in result.message
 
 
-def test_deno_carries_on_after_a_timer_throws(deno):
-    code = "setTimeout(() => { throw new Error('tick') }); await new Promise((r) => setTimeout(r, 99, 5))"
-    result = succeeds(deno, code)
-    assert result.value == 5 and "tick" in result.stderr and "\x1b" not in result.stderr
+@pytest.mark.parametrize(
+    "code",
+    [
+        "setTimeout(() => { throw new Error('boom') }); await new Promise((r) => setTimeout(r, 99))",
+        "async function main() { throw new Error('boom') }; main()",
+    ],
+)
+def test_deno_fails_a_cell_with_an_uncaught_error(deno, code):
+    result = deno.run(code)
+    assert (result.status, result.error.message, result.state_lost) == ("error", "boom", False)
+    assert succeeds(deno, "1").value == 1
+
+
+def test_deno_exit_0_is_no_crash(deno):
+    result = succeeds(deno, "console.log(1); process.exit(0)")
+    assert (result.stdout, result.exit_code, result.state_lost) == ("1\n", 0, True)
 
 
 def test_deno_interrupt_ends_a_pending_await(deno):

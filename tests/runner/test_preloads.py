@@ -11,14 +11,14 @@ from support import kpool, notebook, printed
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
-        (["import numpy as np, os", "x = os.path.join('a')", "import pandas"], "numpy pandas"),
+        (["import numpy as np, os", "x = np.ones(3)", "import pandas"], "numpy pandas"),
         (["from matplotlib import pyplot"], "numpy matplotlib matplotlib.pyplot"),
         (["%matplotlib inline\n%time x = 1"], "numpy matplotlib matplotlib.pyplot"),
         (["from scipy.stats.mstats import gmean"], "numpy scipy scipy.stats"),
         (["import numpy", "import os; os.environ['A'] = '1'", "import pandas"], "numpy"),
         (["from os import environ as e\nimport numpy"], ""),
         (["import sys as s; s.path.insert(0, '..'); import numpy"], ""),
-        (["from sys import path", "import numpy"], ""),
+        (["from sys import path as p; p.pop()", "import numpy"], ""),
         (["%env A=1", "import numpy"], ""),
         (["%cd ..", "import numpy"], ""),
         (["!cp ../numpy.py .", "import numpy"], ""),
@@ -27,6 +27,13 @@ from support import kpool, notebook, printed
         (["from . import mine", "import numpy"], ""),
         (["import warnings; warnings.simplefilter('ignore')", "import numpy"], ""),
         (["try:\n    import numpy\nexcept ImportError: pass", "def f(): import pandas"], ""),
+        (["%precision 2", "import numpy"], ""),
+        (["import logging as l", "l.root.level = 10", "import numpy"], ""),
+        (["from warnings import *", "import numpy"], ""),
+        (["open('x', 'w')", "import numpy"], ""),
+        (["%time import numpy"], ""),
+        (["%%time\nimport math, time; math.sqrt(time.time())", "import numpy"], "numpy"),
+        (["import matplotlib", "matplotlib.pyplot", "import seaborn"], "numpy matplotlib"),
         (["x = (", "import numpy"], ""),
         (["x = " + "(" * 500, "import numpy"], ""),
     ],
@@ -53,16 +60,10 @@ def test_the_dearest_shared_import_is_shared():
 
 
 def test_a_run_preloads_except_where_the_result_would_change(tmp_path):
-    # The audit event fires only if the cell itself has to load the module.
-    spy = (
-        "import sys\nseen = []\nsys.addaudithook(lambda e, a: e == 'import' and seen.append(a[0]))"
-    )
-    stack = "import numpy, matplotlib"
-    tell = "print('numpy' not in seen, matplotlib.rcParams['lines.linewidth'], end=' ')"
+    stack = "import gc, numpy, matplotlib"  # the collector does not list what a template loaded
+    tell = "print(id(numpy) not in map(id, gc.get_objects()), matplotlib.rcParams['lines.linewidth'], end=' ')"
     for name in ("plain/a", "plain/b", "settings/a", "shadow/a"):
-        notebook(
-            tmp_path / f"{name}.ipynb", spy, stack, tell, "import cycler; print(cycler.__name__)"
-        )
+        notebook(tmp_path / f"{name}.ipynb", stack, tell, "import cycler; print(cycler.__name__)")
     (tmp_path / "settings/matplotlibrc").write_text("lines.linewidth: 7")
     (tmp_path / "shadow/numpy.py").write_text("raise SystemExit('the local module won')")
     first = "import os; os.environ['MPLBACKEND'] = 'pdf'"

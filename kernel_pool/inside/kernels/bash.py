@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import re
+import resource
 import select
 import shlex
 import shutil
@@ -26,21 +27,22 @@ _UNFINISHED = re.compile(r"unexpected (EOF|end of file)|delimited by end-of-file
 
 
 class Shell:
-    """A bash process that reads commands from us. Its own descriptors 0 and 2 are not a cell's,
-    so `read` cannot swallow a command and `set -x` does not trace ours.
+    """A bash process that reads commands from us. Its own standard input is not a cell's, so `read`
+    cannot swallow a command.
     """
 
     def __init__(self) -> None:
         self._answers, answers = os.pipe()
-        # Far above the numbers that scripts use.
-        fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 200) for fd in (0, 2, answers)]
-        self._stdin, self._stderr, self._answer = fds
+        # Far above the numbers that scripts use, such as flock's 200.
+        lowest = min(1013, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 8)
+        fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest) for fd in (0, answers)]
+        self._stdin, self._answer = fds
+        self._options = ""  # errexit and xtrace, which are on only inside a cell
         self.cell = os.path.join(tempfile.gettempdir(), "cell")
         self.process = subprocess.Popen(
             ["bash", "--norc", "--noprofile"],
             executable=_BASH,
             stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
             pass_fds=fds,
         )
         for fd in (*fds, answers):
@@ -50,17 +52,22 @@ class Shell:
     def run(self, code: str) -> tuple[int, int | None] | None:
         """The cell's status and failing line, or None if the shell ended."""
         with open(self.cell, "w", encoding="utf-8", errors="replace") as file:
-            file.write(code.replace("\r\n", "\n") + "\n")
+            restore = f"set -{self._options}; " if self._options else ""
+            file.write(restore + code.replace("\r\n", "\n") + "\n")
+        # A script compares the two to learn that it is not a library. Otherwise, $0 is left
+        # without a folder, for `cd "$(dirname "$0")"`.
+        name = '"$__kpool_cell"' if "BASH_SOURCE" in code else "bash"
         answer = self.ask(
-            'builtin eval "$__kpool_resume"; __kpool_line=\n'
-            f'builtin source "$__kpool_cell" <&{self._stdin} 2>&{self._stderr}\n'
-            '__kpool_status=$?; builtin eval "$__kpool_resume"',
-            'builtin echo "$__kpool_status" "$__kpool_line"',
+            f"__kpool_line= __kpool_options=; BASH_ARGV0={name}\n"
+            f'builtin source "$__kpool_cell" <&{self._stdin}\n'
+            '{ __kpool_status=$?; builtin eval "$__kpool_leave; $__kpool_reset"; } 2>/dev/null',
+            'builtin echo "$__kpool_status,$__kpool_line,$__kpool_options"',
         )
         if answer is None:
             return None
-        status, *line = map(int, answer.split())
-        return status, line[0] if line else None
+        status, line, options = answer.split(",")
+        self._options = "".join(letter for letter in "ex" if letter in options)
+        return int(status), int(line) if line else None
 
     def ask(self, commands: str, question: str) -> str | None:
         """Run `commands`, and return what `question` prints. None if the shell ended."""
@@ -96,7 +103,9 @@ class BashKernel(LanguageKernel):
     process: Shell
 
     def run(self, code: str) -> None:
-        outcome = self.process.run(code)
+        # Bash forgets any interrupt so far. One that was meant for this cell has reached us too.
+        self.process.ask('builtin eval "$__kpool_reset"', ":")
+        outcome = (0, None) if self.interrupted else self.process.run(code)
         status, line = outcome or (self._replace_shell(), None)
         if self.interrupted:
             self.facts["exit_code"] = 128 + signal.SIGINT

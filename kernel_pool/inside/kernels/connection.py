@@ -19,6 +19,7 @@ class Connection:
         self.requests = requests
         self.writer = writer
         self.closed = False
+        self.memory_limit = 0  # the session's, in bytes
         self._limit = limit
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
 

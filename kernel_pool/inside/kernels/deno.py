@@ -21,7 +21,7 @@ _PRELUDE = Path(__file__).with_name("prelude.js").read_text()
 
 class DenoRelay(Relay):
     _value: Any = None
-    _interrupted = False
+    _uncaught: Message | None = None
 
     def serve(self, connection: Connection, isolation: Isolation) -> None:
         self._socket, self._theirs = socket.socketpair()
@@ -33,10 +33,6 @@ class DenoRelay(Relay):
     def prepare(self) -> None:
         self.waits.register(self._socket.fileno(), zmq.POLLIN)
         self.run_quietly(f"({_PRELUDE})({self._theirs.fileno()});")
-
-    def interrupt(self) -> None:
-        self._interrupted = True
-        super().interrupt()
 
     def on_readable(self, fd: int) -> None:
         data = self._socket.recv(1 << 20)
@@ -50,6 +46,8 @@ class DenoRelay(Relay):
         if told["type"] == "value":
             self._value = values.plain(told["content"])
         else:
+            if told["type"] == "error" and self.cell:  # uncaught, so it would have ended a script
+                self._uncaught = told["content"]
             message = self.session.msg(told["type"], told["content"], self._latest)
             buffers = [base64.b64decode(buffer) for buffer in told["buffers"]]
             self.relay_output({**message, "metadata": told["metadata"], "buffers": buffers})
@@ -58,7 +56,9 @@ class DenoRelay(Relay):
     def explain(self, request: Message, reply: Message) -> None:
         content = reply["content"]
         facts = reply["metadata"]["kpool"] = {"value": self._value}
-        interrupted, self._interrupted, self._value = self._interrupted, False, None
+        uncaught, self._uncaught, self._value = self._uncaught, None, None
+        if uncaught and content["status"] == "ok":
+            content.update(uncaught, status="error")
         if content["status"] != "error":
             return
         code = request["content"]["code"]
@@ -67,7 +67,7 @@ class DenoRelay(Relay):
             facts["line"] = tool.failing_line(code, content["traceback"])
             return
         # Deno says no more than that for these three, and shows nothing.
-        if interrupted:
+        if self.interrupted:
             name, message = "KeyboardInterrupt", "the cell was interrupted"
         elif problem := tool.syntax_error(code):
             name, (message, facts["line"]) = "SyntaxError", problem

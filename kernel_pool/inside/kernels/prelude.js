@@ -71,6 +71,8 @@
     });
   internal.jupyter.broadcastResult = async (execution_count, result) => {
     if (result === undefined) return;
+    // As in `main()`: a rejection is reported only after a turn of the event loop.
+    if (result instanceof Promise) await new Promise((resume) => setTimeout(resume));
     let data;
     try {
       data = await Deno.jupyter.format(result);
@@ -91,7 +93,13 @@
   for (const name of ["error", "unhandledrejection"]) {
     addEventListener(name, (event) => {
       event.preventDefault();
-      console.error("Uncaught", event.error ?? event.reason);
+      const error = event.error ?? event.reason;
+      const known = error instanceof Error;
+      tell("error", {
+        ename: known ? String(error.name) : "Error",
+        evalue: known ? String(error.message) : Deno.inspect(error),
+        traceback: `Uncaught ${known ? error.stack : Deno.inspect(error)}`.split("\n"),
+      });
     });
   }
 }

@@ -24,6 +24,7 @@ from .connection import Connection, Message
 from .streams import pack, parent_of
 
 END_OF_INPUT = "\x04"
+_REPLY_WAIT_MS = 300
 _START_ATTEMPTS = 3  # another process can take a port between our choosing and its binding
 
 
@@ -36,7 +37,7 @@ class Relay(Kernel):
         self.pass_fds: list[int] = []
         self._reply: Message | None = None
         self._idle: Message | None = None
-        self._interrupt_wanted = self._started = False
+        self._interrupt_wanted = self._started = self.interrupted = False
 
     def prepare(self) -> None:
         """Called once the kernel answers, before the first cell."""
@@ -138,7 +139,16 @@ class Relay(Kernel):
         return self.session.recv(self._sockets[channel])[1]
 
     def _step(self) -> None:
-        for source, _ in self.waits.poll():
+        # An interrupt that lands outside the cell's code leaves ipykernel idle with no reply.
+        unanswered = self.cell if self.interrupted and self._idle else None
+        ready = self.waits.poll(_REPLY_WAIT_MS if unanswered else None)
+        if unanswered and not ready:
+            error = {"status": "error", "ename": "KeyboardInterrupt", "evalue": "", "traceback": []}
+            reply = self.session.msg(
+                "execute_reply", {**error, "execution_count": None}, unanswered
+            )
+            self._from_kernel("shell", reply)
+        for source, _ in ready:
             if source == self._watch.fd:
                 self._watch.clear()
             elif source == self.connection.requests.fileno():
@@ -150,15 +160,15 @@ class Relay(Kernel):
             if message := self._receive(channel):
                 self._from_kernel(channel, message)
         if self._interrupt_wanted and self._started:
-            self._interrupt_wanted = False
-            self.interrupt()
+            self._interrupt_wanted, self.interrupted = False, True
+            self._interrupt()
         if self.process.poll() is not None:
             deadline = time.monotonic() + 1
             while time.monotonic() < deadline and (message := self._receive("iopub", 10)):
                 self._from_kernel("iopub", message)
             processes.die_like(self.process.returncode)
 
-    def interrupt(self) -> None:
+    def _interrupt(self) -> None:
         if self.plan["interrupt_mode"] == "message":
             self.session.send(self._sockets["control"], "interrupt_request", {})
         else:
@@ -169,7 +179,7 @@ class Relay(Kernel):
         if message["msg_type"] == "execute_request":
             self.cell = message
             self._reply = self._idle = None
-            self._interrupt_wanted = self._started = False
+            self._interrupt_wanted = self._started = self.interrupted = False
         self.session.send(self._sockets[message["channel"]], message)
 
     def _from_kernel(self, channel: str, message: Message) -> None:

@@ -73,7 +73,8 @@ class SqlKernel(LanguageKernel):
             plans = [row[-1] for row in self.database.execute(text).fetchall()]
             return {"text/plain": "\n".join(plans)}, None
         relation = self.database.sql(text)
-        if relation is None or (kind != "SELECT" and relation.columns in (["Count"], ["Success"])):
+        asks = kind == "SELECT" or re.search(r"\breturning\b", text, re.IGNORECASE)
+        if relation is None or (not asks and relation.columns in (["Count"], ["Success"])):
             return None
         return sql_tables.describe(relation)
 
@@ -146,6 +147,8 @@ class SqlDriver(Driver):
         # Only now: a database has threads. Offline, each try at a download would waste seconds.
         settings: dict[str, Any] = {
             "autoinstall_known_extensions": self._network,
+            # Half, because it is not a hard cap, and what it spills may be in memory too.
+            "memory_limit": f"{self._connection.memory_limit // 2}B",
             "temp_directory": os.path.join(tempfile.gettempdir(), "duckdb"),
         }
         if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
