@@ -57,7 +57,7 @@ SCENARIOS = {
     ],
     "errors": [
         Step("def f():\n    return 1 / 0\n\nf()", "ZeroDivisionError"),
-        Step("x = (", "SyntaxError"),
+        Step("x = = 1", "SyntaxError"),
         Step("%nonsense", "UsageError"),
         Step("import sys; sys.exit(3)", "SystemExit"),
         Step("import warnings; warnings.warn('careful')", "UserWarning"),

@@ -23,7 +23,7 @@ from .streams import LinkSession, LinkStream, Parent, parent_of
 _TESTED = ((6, 29), (7, 4))
 _VERSION: Any = version_info[:2]
 
-# Version 7 answers widget messages while a cell is awaiting; version 6 makes them wait.
+# Version 7.4 answers widget messages while a cell is awaiting; earlier ones make them wait.
 CONCURRENT_COMMS = _VERSION >= (7, 4)
 
 
