@@ -31,6 +31,7 @@ test: lint
 bench: setup
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/tutorial.py
+	$(BIN)/python benchmarks/faults.py
 
 pins: setup
 	$(UV) pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
