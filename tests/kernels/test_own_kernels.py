@@ -279,3 +279,8 @@ def test_an_installed_kernelspec_runs_by_its_name(tmp_path, monkeypatch, open_se
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
     result = succeeds(open_session("mine"), "import os; os.system('echo $FROM_SPEC');")
     assert result.stdout == "yes\n"
+
+
+def test_deno_test_prints_its_report_and_no_marks(deno):
+    result = succeeds(deno, "Deno.test('adds', () => {})")
+    assert "1 passed" in result.stdout and "\0" not in result.stdout + result.stderr

@@ -11,7 +11,7 @@
     read: { parameters: ["i32", "buffer", "usize"], result: "isize" },
     write: { parameters: ["i32", "buffer", "usize"], result: "isize" },
   }).symbols;
-  const [F_GETFL, O_WRONLY] = [3, 1];
+  const [F_GETFL, O_RDONLY, O_WRONLY] = [3, 0, 1];
   const encoder = new TextEncoder();
   const { stringify } = JSON;
 
@@ -25,13 +25,15 @@
   }
 
   // `Deno.stdout`, `process.stdout` and what children inherit lead to pipes whose contents the
-  // kernel throws away. Make every writing end of those pipes the real stream.
+  // kernel throws away. Make the copies of their writing ends the real streams. The originals,
+  // next to the reading ends, take only the marks that `Deno.test` writes for itself.
   const { fstatSync, readdirSync, readlinkSync } = process.getBuiltinModule("node:fs");
   for (const real of [1, 2]) {
     const pipe = `pipe:[${fstatSync(real).ino}]`;
+    const isEnd = (fd, mode) =>
+      (libc.fcntl(fd, F_GETFL, 0) & 3) === mode && readlinkSync(`/proc/self/fd/${fd}`) === pipe;
     for (const fd of readdirSync("/proc/self/fd").map(Number)) {
-      const isWriter = (libc.fcntl(fd, F_GETFL, 0) & 3) === O_WRONLY;
-      if (isWriter && readlinkSync(`/proc/self/fd/${fd}`) === pipe) libc.dup2(real, fd);
+      if (isEnd(fd, O_WRONLY) && !isEnd(fd - 1, O_RDONLY)) libc.dup2(real, fd);
     }
   }
 
