@@ -70,10 +70,12 @@ class Launcher:
         except TemplateGone:
             raise self._gone() from None
         except UntestedIpykernel as version:
-            _say_once(
-                f"the forked kernel is not tested on ipykernel {version}, so Python runs on the "
-                "unmodified ipykernel, which is slower"
-            )
+            if _is_news(f"ipykernel {version}"):
+                log.warning(
+                    "kpool: the forked kernel is not tested on ipykernel %s, so Python runs on "
+                    "the unmodified ipykernel, which is slower",
+                    version,
+                )
             return await self.start(IPYKERNEL, policy, preload)
 
     def check(self, policy: Policy) -> None:
@@ -163,14 +165,12 @@ class Launcher:
     def _announce(self, family: Family, sandbox: SandboxInfo, policy: Policy) -> SandboxInfo:
         if policy.cpus:
             sandbox = SandboxInfo(name=sandbox.name, unenforced=[*sandbox.unenforced, "cpus"])
-        if sandbox.unenforced or family.refusals:
-            reasons = "".join(
-                f"{name} does not work here ({why}); " for name, why in family.refusals.items()
-            )
-            _say_once(
-                f"{reasons}the {sandbox.name!r} sandbox does not enforce: "
-                + ", ".join(sandbox.unenforced)
-            )
+        refusals = [f"{name} does not work here ({why})" for name, why in family.refusals.items()]
+        parts = [refusal for refusal in refusals if _is_news(refusal)]
+        if gaps := [gap for gap in sandbox.unenforced if _is_news(f"{sandbox.name} {gap}")]:
+            parts.append(f"the {sandbox.name!r} sandbox does not enforce: {', '.join(gaps)}")
+        if parts:
+            log.warning("kpool: %s", "; ".join(parts))
         return sandbox
 
 
@@ -196,7 +196,8 @@ def _resolve(language: Language, policy: Policy, modules: tuple[str, ...]) -> _R
     )
 
 
-def _say_once(notice: str) -> None:
-    if notice not in _said:
-        _said.add(notice)
-        log.warning("kpool: %s", notice)
+def _is_news(fact: str) -> bool:
+    """True only the first time in this process."""
+    news = fact not in _said
+    _said.add(fact)
+    return news

@@ -7,7 +7,7 @@ import pytest
 
 import kernel_pool as kp
 from kernel_pool.inside import landlock
-from support import kpool
+from support import kpool, notebook
 
 
 @pytest.fixture
@@ -49,3 +49,10 @@ def test_with_no_sandbox_no_cell_runs(broken_bubblewrap, monkeypatch, tmp_path):
 def test_none_says_what_it_is():
     done = kpool("exec", "print(1)", "--sandbox", "none")
     assert done.stdout == "1\n" and "'none' sandbox does not enforce: files, network" in done.stderr
+
+
+def test_several_languages_do_not_repeat_the_notice(broken_bubblewrap, tmp_path):
+    for kernel in ("bash", "deno"):
+        notebook(tmp_path / f"{kernel}.ipynb", "true", kernel=kernel)
+    notices = kpool("run", tmp_path, env=broken_bubblewrap).stderr
+    assert [notices.count(word) for word in ("uid map", "process_list", "listening")] == [1, 1, 1]
