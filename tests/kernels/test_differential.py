@@ -136,8 +136,10 @@ SCENARIOS = {
     ],
     "interrupts": [
         Step("import asyncio, time\nx = 1"),
-        Step("print('go', flush=True); time.sleep(600)", "KeyboardInterrupt", interrupt_on="go"),
-        # In short sleeps: ipykernel 7 does not notice the signal until its loop next wakes.
+        # In short sleeps. Python does not act on a signal that comes just before a sleep begins
+        # until that ends, nor ipykernel 7 until its loop next wakes. And with no flush, so that the
+        # text comes from a timer, when the cell is past the kernel's own code.
+        Step("print('go')\nwhile True: time.sleep(0.05)", "KeyboardInterrupt", interrupt_on="go"),
         Step("print('go')\nwhile True: await asyncio.sleep(0.05)", "Cancelled", interrupt_on="go"),
         Step("input('go')", "KeyboardInterrupt", interrupt_on="go"),
         Step("x", "1"),
@@ -186,7 +188,8 @@ SCENARIOS = {
 
 class Stock:
     async def start(self, python, folder):
-        self.manager = AsyncKernelManager()
+        # Not TCP, where another test could take a port between its choice and its use.
+        self.manager = AsyncKernelManager(transport="ipc", ip=str(folder / "k"))
         argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv)
         env = {
