@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from .facade import Portal, Session
+from .monitor import Stats
 from .policy import Policy
-from .pool import QUEUE_TIMEOUT, AsyncPool, Stats
+from .pool import QUEUE_TIMEOUT, AsyncPool
 from .result import Output, Result
 
 
@@ -26,8 +28,11 @@ class Pool:
         warm: int = 1,
         max_sessions: int = 64,
         hooks: Iterable[Any] = (),
+        audit: str | os.PathLike[str] | None = None,
     ) -> None:
-        pool = AsyncPool(policy, preload=preload, warm=warm, max_sessions=max_sessions, hooks=hooks)
+        pool = AsyncPool(
+            policy, preload=preload, warm=warm, max_sessions=max_sessions, hooks=hooks, audit=audit
+        )
         self.policy, self.preload, self.hooks = pool.policy, pool.preload, pool.hooks
         self.warm, self.max_sessions = pool.warm, pool.max_sessions
         self._pool = pool

@@ -29,7 +29,7 @@ class CellFlow:
         self.transcript = transcript
         self.request = request
         self.outcome = Outcome()
-        self.interrupted = False
+        self.interrupted = self.sent = False
         self._stop = stop
         self._raw_error: str | None = None
 

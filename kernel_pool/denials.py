@@ -4,14 +4,19 @@ It goes by the error's text and never asks whether a host file exists, so a cell
 learn what is there.
 """
 
+import contextlib
 import os
 import re
 import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from . import plugins
+from . import hosts, plugins, requirements
 from .policy import Policy
 from .result import CellError
 from .sandboxes.grants import Grants
+
+Flag = tuple[str, ...]
 
 _NETWORK = re.compile(
     r"Network is unreachable|name resolution|Name or service not known|Could not resolve host|"
@@ -22,41 +27,118 @@ _NETWORK = re.compile(
     re.IGNORECASE,
 )
 _SOCKETS = re.compile(r"socket\.|\.connect\(|\.bind\(")
+_URL = re.compile(r"https?://([\w.-]+(?::\d+)?)(?![\w.{$%-])")
 _FILES = re.compile(
     r"No such file or directory|Permission denied|Read-only file system|No files found|"
     r"non-existent directory",
 )
 _PATH = re.compile(r"""["']([^"'\n]*/[^"'\n]+)["']|: ([^:'\s]*/[^:\n]+):""")
-_PRIVATE = re.compile(r"/run/kpool/|/kpool-\w{10}/|^/(proc|dev)/")
+_WRITING = re.compile(
+    r"""["'][wax][bt+]?["']|\.to_\w+\(|\.save\w*\(|write|mkdir|makedirs|>\s*\S*/"""
+)
+_PRIVATE = re.compile(r"/run/kpool/|/\.kpool/|/kpool-\w{8}-[\w-]+/|^/(proc|dev)/")
+_NO_FORK = re.compile(r"Resource temporarily unavailable|can't start new thread|EAGAIN")
+_PIP = re.compile(r"; add (--with .*) \(packages=\)")
 
 
-def remedy(error: CellError, stderr: str, policy: Policy, grants: Grants, sandbox: str) -> str:
-    """A sentence to add to the result's message, or nothing."""
+@dataclass(frozen=True)
+class Denial:
+    sentence: str = ""
+    """To add to the result's message."""
+    flags: tuple[Flag, ...] = ()
+
+
+def explain(
+    error: CellError, code: str, stderr: str, policy: Policy, grants: Grants, sandbox: str
+) -> Denial:
     text = f"{error.message[:2000]}\n{stderr[-2000:]}"
     if error.name in ("EOFError", "StdinNotImplementedError") and "input(" in error.traceback:
-        return "The cell asked for more input than it was given."
+        return Denial("The cell asked for more input than it was given.")
+    if error.name == "NotInstalled":
+        return Denial(flags=wanted_packages(error.message))
     if found := re.fullmatch(r"No module named '(\w+)'", error.message):
-        command = None if policy.python else plugins.command_for_own_extra(found[1])
-        if command:
-            return f"Install it: {command}"
-        if "PYTHONPATH" in os.environ and "PYTHONPATH" not in policy.env:
-            return "If it is on PYTHONPATH, add --env PYTHONPATH, and --read for those folders."
+        return Denial(_for_module(found[1], policy))
     variable = re.fullmatch(r"'([A-Z][A-Z0-9_]*)'", error.message)
     if variable and error.name == "KeyError" and "environ" in error.traceback:
-        return f"Host variables are closed: pass this one with --env {variable[1]} (env=)."
+        sentence = f"Host variables are closed: pass this one with --env {variable[1]} (env=)."
+        return Denial(sentence, (("--env", variable[1]),))
     if "sqlite_scanner extension" in text:
-        return "Read a SQLite file with ATTACH 'file' AS name."
+        return Denial("Read a SQLite file with ATTACH 'file' AS name.")
+    if _NO_FORK.search(text):
+        return too_many_processes(policy)
+    if re.search("No space left on device|File too large", text):
+        return Denial(f"The private folders hold {policy.disk_mb} MB: raise --disk (disk_mb=).")
     if sandbox == "none":
-        return ""
-    if "No space left on device" in text and sandbox == "bubblewrap":
-        return f"The private folders hold {policy.disk_mb} MB: raise --disk (disk_mb=)."
+        return Denial()
     refused = error.message == "[Errno 13] Permission denied" and _SOCKETS.search(error.traceback)
     if not policy.network and (refused or _NETWORK.search(text)):
-        return "The network is closed: open it with --network (network=True)."
-    return _file_remedy(text, policy, grants) if _FILES.search(text) else ""
+        return _for_network(text, code, policy)
+    lines = code.split("\n")
+    line = lines[error.line - 1] if error.line and 0 < error.line <= len(lines) else code
+    return _for_files(text, line[:2000], policy, grants) if _FILES.search(text) else Denial()
 
 
-def _file_remedy(text: str, policy: Policy, grants: Grants) -> str:
+def too_many_processes(policy: Policy) -> Denial:
+    return Denial(
+        f"The session may have {policy.processes} processes and threads: "
+        "raise --processes (processes=)."
+    )
+
+
+def by_proxy(refused: Mapping[str, str]) -> Denial:
+    """`refused` has the entries that the allow-list lacked, and the reason for each."""
+    flags = tuple(("--allow-host", entry) for entry in refused)
+    reasons = "; ".join(refused.values())
+    return Denial(f"{reasons}: add {spelled(flags)} (allow_hosts=).", flags)
+
+
+def wanted_packages(text: str) -> tuple[Flag, ...]:
+    """What a `pip install` that could not run has asked for."""
+    flags = []
+    if found := _PIP.search(text[-2000:]):
+        with contextlib.suppress(ValueError):
+            for name in filter(requirements.is_by_name, shlex.split(found[1])[1::2]):
+                flags.append(("--with", requirements.checked(name)))
+    return tuple(flags)
+
+
+def spelled(flags: tuple[Flag, ...]) -> str:
+    return shlex.join(word for flag in flags for word in flag)
+
+
+def _for_module(name: str, policy: Policy) -> str:
+    if not policy.python and (command := plugins.command_for_own_extra(name)):
+        return f"Install it: {command}"
+    if "PYTHONPATH" in os.environ and "PYTHONPATH" not in policy.env:
+        return "If it is on PYTHONPATH, add --env PYTHONPATH, and --read for those folders."
+    return "If a package has it, add that with --with (packages=)."
+
+
+def _for_network(text: str, code: str, policy: Policy) -> Denial:
+    found = re.search(r"could not fetch ((?:npm|jsr):\S+)", text)
+    if found and requirements.for_deno(found[1]):
+        flags = (("--with", found[1]),)
+        return Denial(f"The network is closed: fetch it ahead with {spelled(flags)}.", flags)
+    # With an allow-list, the proxy has said what it refused, and this did not go through it.
+    named = [] if policy.allow_hosts else [*_hosts_in(text)] or [*_hosts_in(code[:100_000])]
+    everything = "--network (network=True)"
+    if flags := tuple(("--allow-host", host) for host in dict.fromkeys(named))[:8]:
+        remedy = f"{spelled(flags)} (allow_hosts=), or all of it with {everything}"
+        return Denial(f"The network is closed: open {remedy}.", flags)
+    return Denial(f"The network is closed: open it with {everything}.", (("--network",),))
+
+
+def _hosts_in(text: str) -> Iterator[str]:
+    for place in _URL.findall(text):
+        with contextlib.suppress(ValueError):
+            host, port = hosts.split(place)
+            yield hosts.join(host, port)
+            if host == "localhost":
+                yield hosts.join("127.0.0.1", port)
+
+
+def _for_files(text: str, line: str, policy: Policy, grants: Grants) -> Denial:
+    refused = "Read-only" in text or "Permission denied" in text
     for quoted, bare in _PATH.findall(text):
         path = os.path.normpath(os.path.join(policy.workdir or "", quoted or bare))
         if not os.path.isabs(path) or "\0" in path:
@@ -65,14 +147,17 @@ def _file_remedy(text: str, policy: Policy, grants: Grants) -> str:
         access = grants.access(os.path.realpath(path)) if grants.covers(path) else None
         if _PRIVATE.search(path) or access:
             continue
+        folder = path if "non-existent directory" in text else os.path.dirname(path)
         if access is None:
             flags = f"--read {shlex.quote(path)} (read=), or --write on its folder (write=)"
-            return f"That path is outside the sandbox: grant it with {flags}."
-        if "Read-only" in text or "Permission denied" in text:
-            folder = shlex.quote(os.path.dirname(path))
-            return f"That path is read-only here: grant it with --write {folder} (write=)."
-    if "Read-only" in text or "Permission denied" in text:
-        return "If the sandbox denied it, grant the folder with --write (write=)."
+            flag = ("--write", folder) if _WRITING.search(line) else ("--read", path)
+            return Denial(f"That path is outside the sandbox: grant it with {flags}.", (flag,))
+        if refused:
+            flags = (("--write", folder),)
+            sentence = f"That path is read-only here: grant it with {spelled(flags)} (write=)."
+            return Denial(sentence, flags)
+    if refused:
+        return Denial("If the sandbox denied it, grant the folder with --write (write=).")
     if policy.workdir is None:
-        return "The working folder is private: grant host files with --read or --workdir."
-    return ""
+        return Denial("The working folder is private: grant host files with --read or --workdir.")
+    return Denial()

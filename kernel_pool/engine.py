@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from . import denials
+from .audit import Origin
 from .cell_flow import CellFlow, Request
 from .errors import Closed
 from .execution import Execution
@@ -14,9 +16,13 @@ from .hook_chain import HookChain
 from .kernels import events
 from .kernels.kernel import Kernel, describe
 from .kernels.languages import Language
+from .monitor import Monitor
+from .outcome import removal
 from .policy import Policy
 from .result import Result
 from .transcript import Transcript
+
+_DENIALS_KEPT = 64
 
 
 class Engine:
@@ -29,6 +35,8 @@ class Engine:
         policy: Policy,
         new_kernel: Callable[[], Awaitable[Kernel]],
         as_notebook: bool,
+        name: str | None,
+        monitor: Monitor,
     ) -> None:
         """`as_notebook` follows nbclient: `input()` is an error, and so is `sys.exit(0)`."""
         self.id = os.urandom(8).hex()
@@ -38,6 +46,11 @@ class Engine:
         self.as_notebook = as_notebook
         self.closed = False
         self.execution: Execution | None = None
+        self.origin = Origin(self.id, name, language.name)
+        self.cells_run = 0
+        self.denied: dict[denials.Flag, None] = {}
+        """The flags that would have granted what its cells were refused."""
+        self._monitor = monitor
         self._new_kernel = new_kernel
         self._cells: set[CellFlow] = set()  # the one that is running, and any that its hooks run
         self._stopping: asyncio.Task[None] | None = None
@@ -50,6 +63,7 @@ class Engine:
         if exited := self.kernel.exited:
             if exited is not self._reported:
                 self._loss = f"The kernel had died before this cell: {describe(exited)}"
+                self._loss = ". ".join(filter(None, (self._loss, removal(exited))))
             self.kernel.restart()
         await self._started()
         return self.kernel
@@ -80,10 +94,20 @@ class Engine:
         transcript.begin(chain.cell.code)
         cell = CellFlow(chain, transcript, request, lambda: self.interrupt(insist=True))
         self._cells.add(cell)
+        self.cells_run += 1
+        origin = self.origin if self.as_notebook else replace(self.origin, cell=self.cells_run)
         try:
-            return await self._run(cell, chain)
+            result = await self._run(cell, chain)
+        except BaseException as error:
+            if cell.sent:
+                gave_up = f"its call ended with {type(error).__name__}"
+                result = Result(status="interrupted", message=gave_up, sandbox=self.kernel.sandbox)
+                self._monitor.ran(origin, chain.cell.code, result)
+            raise
         finally:
             self._cells.discard(cell)
+        self._monitor.ran(origin, chain.cell.code, result)
+        return result
 
     async def _run(self, cell: CellFlow, chain: HookChain) -> Result:
         answer = await chain.before_cell()
@@ -106,6 +130,9 @@ class Engine:
             outcome.fail("interrupted", "the cell was interrupted before it began")
             return
         stdin = "" if request.stdin is None and not self.as_notebook else request.stdin
+        if kernel.proxy:
+            kernel.proxy.refused.clear()
+        cell.sent = True
         execution = self.execution = Execution(kernel, cell.chain.cell.code, stdin, request.timeout)
         try:
             await execution.pump(cell.emit)
@@ -129,13 +156,30 @@ class Engine:
         outcome.record_reply(execution, await cell.error(reply), not self.as_notebook)
         left = self.language.exit_ends_kernel and not self.as_notebook
         outcome.record_ending(execution, request.timeout, self.policy, exit_is_ok=left)
-        if outcome.fields["status"] == "error" and (error := outcome.fields.get("error")):
-            stderr, sandbox = outcome.stream("stderr"), kernel.sandbox.name
-            outcome.note(denials.remedy(error, stderr, self.policy, kernel.grants, sandbox))
+        self._explain(cell, execution, kernel)
         if self._loss:
             outcome.fields["state_lost"] = True
             outcome.note(self._loss)
             self._loss = None
+
+    def _explain(self, cell: CellFlow, execution: Execution, kernel: Kernel) -> None:
+        """Say what the policy denied. A cell that goes on regardless may make a later one fail."""
+        outcome, code = cell.outcome, cell.chain.cell.code
+        status, error = outcome.fields["status"], outcome.fields.get("error")
+        stderr = outcome.stream("stderr")
+        if kernel.proxy and kernel.proxy.refused:
+            denial = denials.by_proxy(kernel.proxy.refused)
+        elif execution.summary.fork_refused:
+            denial = denials.too_many_processes(self.policy)
+        elif status == "error" and error:
+            sandbox = kernel.sandbox.name
+            denial = denials.explain(error, code, stderr, self.policy, kernel.grants, sandbox)
+        else:
+            denial = denials.Denial(flags=denials.wanted_packages(stderr))
+        if status != "ok":
+            outcome.note(denial.sentence)
+        if len(self.denied) < _DENIALS_KEPT:
+            self.denied |= dict.fromkeys(denial.flags)
 
     async def _settle(self) -> None:
         """Wait for the end of a cell whose caller was cancelled."""

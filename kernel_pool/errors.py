@@ -1,6 +1,6 @@
 """Failures of the platform, by what the caller does next. A failing cell is a `Result`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class KernelPoolError(Exception):
@@ -13,6 +13,11 @@ class InvalidRequest(KernelPoolError, ValueError):
 
 class SandboxUnavailable(KernelPoolError):
     """No permitted sandbox works on this host, so no cell ran. Mend the host."""
+
+    def __init__(self, message: str, refusals: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.refusals = dict(refusals or {})
+        """Why each sandbox that was tried did not start."""
 
 
 class KernelStartError(KernelPoolError):

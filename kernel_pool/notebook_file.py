@@ -88,6 +88,9 @@ def write(notebook: dict[str, Any], path: Path) -> None:
             problem = f"a cell is malformed ({error!r}); open and save it in Jupyter"
             raise InvalidRequest(f"cannot save {path}: {problem}") from None
     try:
+        if os.open not in os.supports_dir_fd:
+            _replace_by_name(path, data)
+            return
         folder = _open_folder(path.parent)
         try:
             _replace(folder, path.name, data)
@@ -98,13 +101,14 @@ def write(notebook: dict[str, Any], path: Path) -> None:
 
 
 def _open_folder(folder: Path) -> int:
-    fd = os.open("/", os.O_PATH)
+    passing = getattr(os, "O_PATH", os.O_RDONLY)
+    fd = os.open("/", passing)
     for name in folder.parts[1:]:
         parent = fd
         try:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(name, dir_fd=parent)
-            fd = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            fd = os.open(name, passing | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         finally:
             os.close(parent)
     return fd
@@ -126,9 +130,24 @@ def _replace(folder: int, name: str, data: bytes) -> None:
         raise
 
 
-def _read_bytes(path: Path) -> bytes:
+def _replace_by_name(path: Path, data: bytes) -> None:
+    """For Windows, which cannot hold a folder open while it looks below it."""
+    if path.parent.resolve() != path.parent:
+        raise OSError(0, "a link leads to its folder")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".kpool-{os.urandom(6).hex()}")
     try:
-        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+        with partial.open("xb") as file:
+            file.write(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read_bytes(path: Path) -> bytes:
+    unblocked = getattr(os, "O_NONBLOCK", 0)
+    try:
+        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | unblocked)) as file:
             info = os.fstat(file.fileno())
             if not stat.S_ISREG(info.st_mode):
                 raise InvalidRequest("it is not a regular file; name a notebook")

@@ -4,11 +4,17 @@ import re
 from typing import Any
 
 from .execution import Execution
+from .kernels.events import Exited
 from .kernels.kernel import describe
 from .policy import Policy
 from .result import CellError, Output, Usage
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+# A request for memory that was refused, before it could cost the kernel its life.
+_NO_MEMORY = re.compile(
+    r"^((_Array|Arrow)?MemoryError|OutOfMemoryException):|^RangeError: Array buffer allocation"
+)
+_NO_MEMORY_LEFT = re.compile(r"Fatal (JavaScript|process) out of memory|x\w*alloc: cannot allocate")
 
 
 class Outcome:
@@ -77,12 +83,16 @@ class Outcome:
         state = lost if exited or self.fields.get("state_lost") else "Its state is kept"
         if exited:
             self.fields["state_lost"] = True
-        if exited and exited.cause == "memory":
-            peak = exited.summary.peak_memory_mb
+        error = self.fields.get("error")
+        refused = error and _NO_MEMORY.search(f"{error.name}: {error.message[:200]}")
+        if exited and exited.cause is None and exited.returncode:
+            refused = _NO_MEMORY_LEFT.search(self.stream("stderr")[-20_000:])
+        if (exited and exited.cause == "memory") or refused:
+            peak = execution.summary.peak_memory_mb
             self.fail(
                 "out_of_memory",
-                f"the session used {peak:.0f} MB, over its limit of {policy.memory_mb} MB; "
-                f"raise --memory (memory_mb=). {lost}",
+                f"the session ran out of memory at a peak of {peak:.0f} MB, with a limit of "
+                f"{policy.memory_mb} MB; raise --memory (memory_mb=). {state}",
             )
         elif execution.timed_out:
             remedy = "raise --timeout (timeout=)"
@@ -99,6 +109,13 @@ class Outcome:
             self.fail("error", "the kernel ended the cell without a reply")
         elif self.fields.get("state_lost"):
             self.note(lost)
+        if exited and exited.removed:
+            self.note(removal(exited))
+
+
+def removal(exited: Exited) -> str:
+    names = ", ".join(exited.removed[:5]) + (" and more" if exited.removed[5:] else "")
+    return f"To make room, its largest private files were removed: {names}" if names else ""
 
 
 def _whole_number(value: Any) -> int | None:

@@ -11,6 +11,13 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
 HOOKS = "kernel_pool.hooks"
+SANDBOXES = "kernel_pool.sandboxes"
+
+
+def names(group: str) -> set[str]:
+    from importlib.metadata import entry_points
+
+    return entry_points(group=group).names
 
 
 def load(group: str, name: str, noun: str) -> Any:

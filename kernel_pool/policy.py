@@ -1,11 +1,14 @@
 """What a session may use and reach."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from . import hosts, requirements
 
 
 def _not_empty(value: Any) -> Any:
@@ -20,11 +23,20 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _one_word(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.:/@+-]{0,500}", text := text.strip(), re.ASCII):
+        raise ValueError("should be a name, with no space")
+    return text
+
+
 _Path = Annotated[
     Path,
     BeforeValidator(_not_empty),
     AfterValidator(lambda path: Path(os.path.abspath(os.path.expanduser(path)))),
 ]
+_Host = Annotated[str, AfterValidator(lambda text: hosts.join(*hosts.split(text)))]
+_Package = Annotated[str, AfterValidator(requirements.checked)]
+_Name = Annotated[str, AfterValidator(_one_word)]
 _Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 _Count = Annotated[int, Field(gt=0, le=1 << 40), BeforeValidator(_not_boolean)]
 
@@ -37,18 +49,22 @@ class Policy(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    sandbox: Literal["auto", "bubblewrap", "process", "none"] = "auto"
+    sandbox: Annotated[_Name, AfterValidator(str.lower)] = "auto"
+    """auto, bubblewrap, process, docker, none, or one that a package has registered."""
     timeout: _Amount | None = 30
     """Seconds for each cell, or None for no limit."""
     memory_mb: _Count = 2048
     cpus: _Amount | None = None
-    """Sizes the thread pools of BLAS, OpenMP and DuckDB."""
+    """Cores' worth of time. It also sizes the thread pools of BLAS, OpenMP and DuckDB."""
     processes: _Count = 512
+    """Processes and threads at once."""
     disk_mb: _Count = 1024
     """The size of the private folders."""
     output_mb: Annotated[_Amount, Field(ge=0.01, le=256)] = 16
     """Output kept for each cell. Past it, the head and the tail are kept."""
     network: bool = False
+    allow_hosts: Annotated[tuple[_Host, ...], Field(max_length=1000)] = ()
+    """HOST, HOST:PORT or *.DOMAIN, to be reached through a proxy while the network is closed."""
     read: tuple[_Path, ...] = ()
     write: tuple[_Path, ...] = ()
     workdir: _Path | None = None
@@ -57,8 +73,19 @@ class Policy(BaseModel):
     """Variables to set. None, or a bare name in a list, takes the host's value."""
     python: str | None = None
     """An interpreter or an environment's folder. The default is the running interpreter."""
+    packages: Annotated[tuple[_Package, ...], Field(max_length=1000)] = ()
+    """Requirements to add to that environment, and `npm:` or `jsr:` imports for Deno."""
+    image: _Name | None = None
+    """A Docker image to run in, instead of the host's environment."""
+    oci_runtime: _Name | None = None
+    """The runtime of the Docker engine, such as gVisor's `runsc`."""
 
-    @field_validator("read", "write", mode="before")
+    def _with_declared(self, declared: requirements.Declared) -> Self:
+        """With the network open, Deno fetches its own imports."""
+        added = (p for p in declared.packages if not (self.network and requirements.for_deno(p)))
+        return self.model_copy(update={"packages": tuple(dict.fromkeys([*self.packages, *added]))})
+
+    @field_validator("read", "write", "allow_hosts", "packages", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | os.PathLike) else value

@@ -2,11 +2,14 @@
 
 import asyncio
 import functools
+import os
+import sys
+import time
 from collections.abc import Coroutine, Generator, Iterable
-from dataclasses import dataclass
 from typing import Any, Self
 
 from .admission import Admission
+from .audit import AuditFile
 from .engine import Engine
 from .errors import Closed, InvalidRequest
 from .hook_chain import load_hooks
@@ -15,7 +18,9 @@ from .kernels.family import Preload
 from .kernels.kernel import Kernel
 from .kernels.languages import PYTHON, Language
 from .kernels.launcher import Launcher, policy_key
+from .monitor import Monitor, SessionUse, Stats
 from .policy import Policy
+from .sandboxes import choice
 from .sandboxes.grants import check_paths
 from .session import AsyncSession
 from .tasks import Tasks
@@ -24,22 +29,13 @@ from .warm import Stock
 QUEUE_TIMEOUT = 60
 
 
-@dataclass(frozen=True)
-class Stats:
-    sessions: int
-    """Open now."""
-    waiting: int
-    """Callers in the queue."""
-    warm: int
-    """Kernels that are ready to be handed out."""
-
-
 class AsyncPool:
     """Sessions on sandboxed kernels. A kernel serves one session and is then destroyed.
 
     `preload` names modules that Python sessions find already imported. `warm` kernels are kept
     ready for Python, and for each other language from its first use. Past `max_sessions`, callers
-    queue. `hooks` are objects or entry-point names, called in this order.
+    queue. `hooks` are objects or entry-point names, called in this order. `audit` is a file that
+    gets a line of JSON for each cell.
     """
 
     def __init__(
@@ -50,17 +46,19 @@ class AsyncPool:
         warm: int = 1,
         max_sessions: int = 64,
         hooks: Iterable[Any] = (),
+        audit: str | os.PathLike[str] | None = None,
     ) -> None:
         self.policy = _checked(policy, Policy())
         self.preload = _module_names(preload)
         self.warm = _at_least(0, "warm", warm)
         self.max_sessions = _at_least(1, "max_sessions", max_sessions)
         self.hooks = load_hooks(hooks)
+        self._monitor = Monitor(None if audit is None else AuditFile(audit))
         self._key = policy_key(self.policy)
         self._launcher = Launcher()
         self._admission = Admission(max_sessions)
         self._stocks: dict[Language, Stock] = {}
-        self._sessions: set[AsyncSession] = set()
+        self._sessions: dict[AsyncSession, None] = {}
         self._named: dict[str, asyncio.Future[AsyncSession | None]] = {}
         self._tasks = Tasks()
         self._closing: asyncio.Task[None] | None = None
@@ -89,8 +87,20 @@ class AsyncPool:
             await stock.full()
 
     def stats(self) -> Stats:
-        warm = sum(map(len, list(self._stocks.values())))
-        return Stats(len(self._sessions), self._admission.waiting, warm)
+        """A snapshot. It waits for nothing, and any thread may call it."""
+        monitor, engines = self._monitor, [session._engine for session in list(self._sessions)]
+        return Stats(
+            sessions=len(engines),
+            waiting=self._admission.waiting,
+            warm=sum(map(len, list(self._stocks.values()))),
+            warm_hits=monitor.warm_hits,
+            cold_starts=monitor.cold_starts,
+            cells=dict(monitor.cells),
+            queue_wait_ms=monitor.queue_wait.summary(),
+            start_ms=monitor.start.summary(),
+            run_ms=monitor.run.summary(),
+            live=[_use(engine) for engine in engines],
+        )
 
     async def close(self) -> None:
         """Close every session. It returns when all the pool's processes are gone."""
@@ -110,8 +120,9 @@ class AsyncPool:
         self, language: str | None, name: str | None, policy: Policy | None, timeout: float | None
     ) -> AsyncSession:
         self._check_open()
-        wanted = PYTHON if language is None else languages.resolve(language)
         chosen = _checked(policy, self.policy)
+        in_image = bool(chosen.image) or sys.platform != "linux"
+        wanted = PYTHON if language is None else languages.resolve(language, in_image)
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InvalidRequest(f"timeout is {timeout!r}; give seconds to wait, or None")
         if name is None:
@@ -156,7 +167,9 @@ class AsyncPool:
         else:
             preload = notebook_preload or self._preload(policy)
             start = functools.partial(self._launcher.start, language, policy, preload)
+        asked = time.perf_counter()
         await self._admission.enter(timeout)
+        admitted = time.perf_counter()
         try:
             kernel = await start()
             if self._closing:
@@ -165,9 +178,11 @@ class AsyncPool:
         except BaseException:
             self._admission.leave()
             raise
-        engine = Engine(kernel, language, policy, start, as_notebook)
+        engine = Engine(kernel, language, policy, start, as_notebook, name, self._monitor)
+        times = admitted - asked, time.perf_counter() - admitted
+        self._monitor.opened(engine.origin, kernel.sandbox.name, kernel.warm, *times)
         session = AsyncSession(engine, name, self.hooks, lambda: self._release(session))
-        self._sessions.add(session)
+        self._sessions[session] = None
         return session
 
     def _release(self, session: AsyncSession) -> asyncio.Task[None]:
@@ -175,7 +190,7 @@ class AsyncPool:
             try:
                 await session._engine.close()
             finally:
-                self._sessions.discard(session)
+                del self._sessions[session]
                 self._admission.leave()
 
         if session.name is not None:
@@ -204,6 +219,8 @@ class AsyncPool:
             *(session.close() for session in list(self._sessions)),
         )
         await self._launcher.close()
+        if self._monitor.audit:
+            self._monitor.audit.close()
 
     def _check_open(self) -> None:
         if self._closing:
@@ -236,11 +253,18 @@ class _Opening(Coroutine[Any, Any, AsyncSession]):
         await self._session.close()
 
 
+def _use(engine: Engine) -> SessionUse:
+    kernel, origin = engine.kernel, engine.origin
+    about = (engine.id, origin.name, origin.language, kernel.sandbox.name)
+    return SessionUse(*about, engine.execution is not None, engine.cells_run, **vars(kernel.live))
+
+
 def _checked(policy: Policy | None, default: Policy) -> Policy:
     if policy is None:
         return default
     if not isinstance(policy, Policy):
         raise InvalidRequest(f"policy must be a Policy, not {type(policy).__name__}")
+    choice.candidates(policy)
     check_paths(policy)
     return policy
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Callable, Mapping
@@ -11,13 +12,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from . import requirements
 from .errors import InvalidRequest, did_you_mean
 from .policy import Policy
 
 log = logging.getLogger("kernel_pool")
 
 FLAGS = {
-    **{name: name for name in Policy.model_fields},
+    **{name: name.replace("_", "-") for name in Policy.model_fields},
+    "allow_hosts": "allow-host",
+    "packages": "with",
     "memory_mb": "memory",
     "disk_mb": "disk",
     "output_mb": "max-output",
@@ -27,7 +31,7 @@ FLAGS = {
 _BY_SPELLING = {
     spelling: name for name, flag in FLAGS.items() for spelling in (name, flag.replace("-", "_"))
 }
-_LISTS = ("read", "write", "env", "hooks")
+_LISTS = ("read", "write", "env", "allow_hosts", "packages", "hooks")
 _LIMITS = ("timeout", "memory_mb", "cpus", "processes", "disk_mb", "output_mb")
 
 
@@ -106,10 +110,10 @@ def _from_variables() -> dict[str, Any]:
     values: dict[str, Any] = {}
     for spelling, name in _BY_SPELLING.items():
         if text := os.environ.get(f"KPOOL_{spelling.upper()}"):
-            separator = os.pathsep if name in ("read", "write") else ","
-            values[name] = (
-                [part for part in text.split(separator) if part] if name in _LISTS else text
-            )
+            # The commas in `pandas[a,b]>=2,<3` part no packages.
+            separator = r",(?!\s*[<>=!~]|[^[]*\])" if name == "packages" else ","
+            parts = re.split(os.pathsep if name in ("read", "write") else separator, text)
+            values[name] = [part for part in parts if part] if name in _LISTS else text
     return values
 
 
@@ -131,6 +135,8 @@ def _from_project(project: Path) -> dict[str, Any]:
     def harmless(name: str, value: Any) -> bool:
         if name in ("read", "write"):
             return all(map(inside, value))
+        if name == "packages":  # as a script's own block may
+            return all(map(requirements.is_by_name, value))
         return name in _LIMITS or not value or (name, value) == ("sandbox", "bubblewrap")
 
     if refused := [name for name, value in values.items() if not harmless(name, value)]:
@@ -157,6 +163,8 @@ def _from_table(table: Any, path: Path) -> dict[str, Any]:
             value = [value]
         if name in ("read", "write") and isinstance(value, list):
             value = [_beside(path, item) for item in value]
+        elif name == "packages" and isinstance(value, list):
+            value = [_beside(path, item) if _is_file(path, item) else item for item in value]
         elif name == "workdir" or (name == "python" and "/" in str(value)):
             value = _beside(path, value)
         values[name] = value
@@ -165,6 +173,10 @@ def _from_table(table: Any, path: Path) -> dict[str, Any]:
 
 def _beside(file: Path, path: Any) -> Any:
     return str(file.parent / os.path.expanduser(path)) if path and isinstance(path, str) else path
+
+
+def _is_file(file: Path, item: Any) -> bool:
+    return isinstance(item, str) and "." in item and os.path.isfile(_beside(file, item))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

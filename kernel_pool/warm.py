@@ -78,6 +78,7 @@ class Stock:
             except BaseException:
                 self._discard(kernel)
                 raise
+            kernel.warm = True
             kernel.on_exit = lambda kernel=kernel: self._replace(kernel)
             self._ready.append(kernel)
 

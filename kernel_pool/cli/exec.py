@@ -3,12 +3,15 @@
 import argparse
 import asyncio
 import codecs
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from .. import settings
+from .. import requirements, settings
 from ..errors import InvalidRequest
+from ..kernels import languages
 from ..pool import AsyncPool
 from ..result import Output, Result
 from ..session import MAX_INPUT
@@ -30,12 +33,19 @@ def main(arguments: argparse.Namespace) -> int:
     chosen = settings.load(flags, settings.find_project(Path.cwd()))
     code = _code(arguments)
     language = arguments.language or _BY_ENDING.get(Path(arguments.file or "").suffix.lower())
+    known = languages.built_in(language or "python")
+    with _about(arguments.file):
+        declared = requirements.declared([code], known.name if known else "")
+    policy = chosen.policy()
+    policy = policy._with_declared(declared)
 
     async def execute() -> Result:
         async with (
-            AsyncPool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool,
+            AsyncPool(policy, warm=0, hooks=chosen.hooks, audit=arguments.audit) as pool,
             pool.session(language) as session,
         ):
+            with _about(arguments.file):
+                declared.check_python(session._engine.kernel.language_info.get("version"))
             show = None if arguments.json else _show
             return await session.run(code, stdin=arguments.stdin, on_output=show)
 
@@ -46,6 +56,14 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         _summarise(result)
     return OK if result.ok else FAILED
+
+
+@contextlib.contextmanager
+def _about(file: str | None) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(f"cannot run {file or 'the code'}: {error}") from None
 
 
 def _code(arguments: argparse.Namespace) -> str:

@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import os
+import shlex
 import shutil
 import sys
 import time
@@ -24,9 +26,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.jobs is not None and arguments.jobs < 1:
         raise InvalidRequest(f"-j cannot be {arguments.jobs}: it should be 1 or more")
     flags = {name: value for name, value in vars(arguments).items() if name in settings.FLAGS}
-    language = languages.resolve(arguments.kernel) if arguments.kernel else None
+    language = languages.resolve(arguments.kernel, "image" in flags) if arguments.kernel else None
     targets = discover(arguments.paths, arguments.output, arguments.inplace)
-    batch = Batch(targets, flags, arguments.jobs, language)
+    batch = Batch(targets, flags, arguments.jobs, language, arguments.audit)
     sys.stdout.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
     display = Display(len(targets))
     try:
@@ -39,7 +41,25 @@ def main(arguments: argparse.Namespace) -> int:
     if not_run := codes[BAD_CALL] + codes[PLATFORM_FAILED]:
         counts.append(f"{not_run} not run or not saved")
     print(f"{', '.join(counts)} in {time.perf_counter() - began:.1f} s")
+    if flags := _grants(batch.jobs):
+        at = arguments.argv.index("--") if "--" in arguments.argv else len(arguments.argv)
+        words = ["kpool", *arguments.argv[:at], *flags, *arguments.argv[at:]]
+        print("If you trust them, this grants what the notebooks were denied:")
+        print(one_line(shlex.join(words)))
     return max(codes)
+
+
+def _grants(jobs: list[Job]) -> list[str]:
+    """Only what can be granted: a path that exists, and a variable that is set."""
+    exists = {"--read": os.path.exists, "--write": os.path.exists, "--env": os.environ.__contains__}
+    denied = dict.fromkeys(flag for job in jobs if job.progress.failure for flag in job.denied)
+    return [
+        word
+        for flag in denied
+        if flag[0] not in exists or exists[flag[0]](flag[1])
+        if all(word.isprintable() for word in flag) and flag != ("--write", "/")
+        for word in flag
+    ]
 
 
 def _exit_code(job: Job) -> int:

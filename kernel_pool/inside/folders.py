@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+from collections.abc import Iterator
 
 _MAX_SEED = 8 << 20
 
@@ -46,6 +47,36 @@ def write_seed(home: str, seed: dict[str, bytes | None]) -> None:
             else:
                 with open(f"{home}/{name}", "xb", buffering=0) as file:
                     file.write(content)
+
+
+def sizes(root: str) -> Iterator[tuple[int, str]]:
+    """(bytes on disk, path) of each entry below `root`, on its file system, following no link."""
+    device = os.lstat(root).st_dev
+    pending = [root]
+    while pending:
+        with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    info = entry.stat(follow_symlinks=False)
+                    if info.st_dev != device:  # a grant that is mounted here
+                        continue
+                    if stat.S_ISDIR(info.st_mode):
+                        pending.append(entry.path)
+                    yield info.st_blocks * 512, entry.path
+
+
+def shrink(roots: list[str], room: int) -> list[str]:
+    """Remove the largest files until the rest fit in `room`. Their writers must be dead."""
+    files = sorted(entry for root in roots for entry in sizes(root))
+    total = sum(size for size, _ in files)
+    removed = []
+    while files and total > room:
+        size, path = files.pop()
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+            total -= size
+            removed.append(os.path.basename(path))
+    return removed
 
 
 def remove(path: str) -> None:

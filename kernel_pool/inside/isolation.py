@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import resource
 import socket
 import struct
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ class Isolation:
     """Private folders and nothing more, for the `none` sandbox."""
 
     folders_on_host = True
+    proxy_port: int | None = None
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
@@ -33,6 +35,10 @@ class Isolation:
     def root(self, name: str) -> str:
         """Where the private folders of a session, or of the template, are."""
         return f"{self.plan['folder']}/{name}"
+
+    def in_memory(self, root: str) -> list[str]:
+        """A folder on each tmpfs that the session has to itself."""
+        return []
 
     def prepare(self) -> None:
         """Called once, first. It returns in the process that is to be the template."""
@@ -55,8 +61,26 @@ class Landlock(Isolation):
         landlock.restrict_files(self.plan["abi"], [*self.plan["rules"], (root, landlock.WRITE)])
 
     def confine_kernel(self, ports: Sequence[int] = ()) -> None:
-        landlock.restrict_kernel(self.plan["abi"], None if self.plan["network"] else ports)
+        abi = self.plan["abi"]
+        landlock.restrict_kernel(abi, None if self.plan["network"] else ports, self.proxy_port)
         if self.plan["seccomp"]:
+            linux.load_seccomp(bytes.fromhex(self.plan["seccomp"]))
+
+
+class Standalone(Isolation):
+    """The sandbox was made for this session alone."""
+
+    folders_on_host = False
+
+    def in_memory(self, root: str) -> list[str]:
+        return self.plan.get("tmpfs", [])
+
+    def prepare(self) -> None:
+        linux.set_dumpable(False)
+        linux.become_subreaper()
+        linux.drop_privileges()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if self.plan.get("seccomp"):
             linux.load_seccomp(bytes.fromhex(self.plan["seccomp"]))
 
 
@@ -67,6 +91,9 @@ class Namespaces(Isolation):
 
     def root(self, name: str) -> str:
         return self.plan["folder"]
+
+    def in_memory(self, root: str) -> list[str]:
+        return [root]
 
     def prepare(self) -> None:
         # Only a child enters a new pid namespace, and forking a loaded template is the dearest step
@@ -115,7 +142,8 @@ class Namespaces(Isolation):
         covered = [(path, os.open(path, os.O_PATH)) for path in self.plan["covered_mounts"]]
         _mount("proc", "/proc", "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC)
         _mount("devpts", "/dev/pts", "devpts", _NOSUID | _NOEXEC, "newinstance,ptmxmode=0666")
-        _mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, f"size={disk},mode=0700")
+        size = f"size={disk},nr_inodes={disk // 4096 + 4096}"  # empty files take memory too
+        _mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, f"{size},mode=0700")
         for name, path in self.plan["scratch"].items():
             os.mkdir(f"{root}/{name}", 0o700)
             _mount(f"{root}/{name}", path, None, _BIND)

@@ -1,8 +1,9 @@
 """The parent of a sandbox. It runs outside it, on kpool's own interpreter.
 
 It starts one command, and when that ends, the host closes our standard input, or the host dies,
-it kills everything below it and removes the sandbox's folder. bubblewrap's `--die-with-parent`
-cannot do this alone: it follows a thread, and Landlock has nothing like it.
+it kills everything below it and removes the sandbox's folder and cgroups. bubblewrap's
+`--die-with-parent` cannot do this alone: it follows a thread, and Landlock has nothing like it.
+It also removes what earlier hosts left, when they were killed together with their keepers.
 """
 
 from __future__ import annotations
@@ -16,10 +17,8 @@ import signal
 import sys
 from typing import Any
 
-from . import folders, landlock, linux, processes
-from .frames import CONTROL_FD
-
-FIRST_FILE_FD = 100  # where the command finds the plan's files, one after another
+from . import folders, landlock, linux, owner, processes
+from .frames import CONTROL_FD, FIRST_FILE_FD
 
 
 def main() -> None:
@@ -27,6 +26,17 @@ def main() -> None:
     if not line.endswith(b"\n"):
         return
     plan = json.loads(line)
+    try:
+        _keep(plan)
+    finally:
+        processes.kill_descendants()
+        if plan["folder"]:
+            folders.remove(plan["folder"])
+        for parent in plan["cgroups"]:
+            owner.remove_cgroups(parent, plan["name"])
+
+
+def _keep(plan: dict[str, Any]) -> None:
     waits = select.poll()
     waits.register(0, select.POLLIN)
     with contextlib.suppress(OSError):
@@ -40,15 +50,13 @@ def main() -> None:
         signal.signal(number, lambda *_: None)  # ends the wait below, through the same descriptor
     if plan["folder"]:
         os.mkdir(plan["folder"], 0o700)
-    try:
-        if os.fork() == 0:
-            _execute(plan)
-        os.close(plan["control"])
-        waits.poll()
-    finally:
-        processes.kill_descendants()
-        if plan["folder"]:
-            folders.remove(plan["folder"])
+    if os.fork() == 0:
+        _execute(plan)
+    os.close(plan["control"])
+    owner.remove_left_over_folders(plan["temporary"])
+    for parent in plan["cgroups"]:
+        owner.remove_cgroups(parent, None)
+    waits.poll()
 
 
 def _execute(plan: dict[str, Any]) -> None:
@@ -56,8 +64,13 @@ def _execute(plan: dict[str, Any]) -> None:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         signal.set_wakeup_fd(-1)
-        if plan["control"] != CONTROL_FD:
-            os.dup2(plan["control"], CONTROL_FD)
+        for door in plan["doors"]:
+            with open(door, "w") as file:
+                file.write("0")
+        places = (0, 1) if plan["on_standard_streams"] else (CONTROL_FD,)
+        for fd in places:
+            os.dup2(plan["control"], fd)
+        if plan["control"] not in places:
             os.close(plan["control"])
         for number, text in enumerate(plan["files"], FIRST_FILE_FD):
             fd = linux.memory_file("plan")
@@ -69,7 +82,7 @@ def _execute(plan: dict[str, Any]) -> None:
             linux.drop_privileges()
             landlock.restrict_files(confinement["abi"], confinement["rules"])
             linux.load_seccomp(bytes.fromhex(confinement["seccomp"]))
-        os.execve(plan["argv"][0], plan["argv"], plan["env"])
+        os.execvpe(plan["argv"][0], plan["argv"], plan["env"])
     except OSError as error:
         print(f"cannot start {plan['argv'][0]}: {error}", file=sys.stderr, flush=True)
     finally:

@@ -46,11 +46,14 @@ def restrict_files(abi: int, rules: Iterable[Sequence]) -> None:
     _restrict(abi, handled, rules, None)
 
 
-def restrict_kernel(abi: int, ports: Sequence[int] | None) -> None:
-    """Add a layer that shields the parent. With `ports`, TCP may only bind those."""
+def restrict_kernel(abi: int, ports: Sequence[int] | None, proxy: int | None) -> None:
+    """Add a layer that shields the parent. With `ports`, TCP binds those and calls `proxy`."""
     # Every layer denies moves between folders unless it grants them.
     handled = _REFER if abi >= 2 else _EXECUTE
-    _restrict(abi, handled, [("/", handled)], ports if abi >= PORTS else None)
+    tcp = None
+    if ports is not None and abi >= PORTS:
+        tcp = [(_BIND_TCP, port) for port in ports] + ([(_CONNECT_TCP, proxy)] if proxy else [])
+    _restrict(abi, handled, [("/", handled)], tcp)
 
 
 def _restrict(abi: int, handled: int, rules: Iterable[Sequence], ports: Sequence | None) -> None:
@@ -72,8 +75,8 @@ def _restrict(abi: int, handled: int, rules: Iterable[Sequence], ports: Sequence
             rule = struct.pack("=Qi", rights & handled, fd)
             call("syscall", _ADD_RULE, ruleset, _PATH_RULE, rule, 0)
             os.close(fd)
-        for port in ports or ():
-            call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", _BIND_TCP, port), 0)
+        for right, port in ports or ():
+            call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", right, port), 0)
         call("syscall", _RESTRICT, ruleset, 0)
     finally:
         os.close(ruleset)

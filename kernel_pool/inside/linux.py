@@ -15,6 +15,7 @@ _PR_SET_SECCOMP = 22
 _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
+_NEW_USER = 0x10000000
 _MFD_CLOEXEC = 1
 _PIDFD_OPEN = 434
 _MADV_COLLAPSE = 25
@@ -59,6 +60,13 @@ def drop_privileges() -> None:
             break
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     call("capset", header, bytes(24))
+
+
+def can_unshare() -> bool:
+    """Whether a process here could make a user namespace, and through it any other."""
+    if (pid := os.fork()) == 0:
+        os._exit(libc.unshare(_NEW_USER) != 0)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def use_huge_pages() -> None:

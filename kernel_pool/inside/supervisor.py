@@ -21,10 +21,12 @@ from .child import Child
 from .files import Files
 from .isolation import Isolation
 from .kernels import Connection, Kernel
+from .limits import Limits
 from .output import Output
+from .tunnels import Tunnels
 from .watchdog import Watchdog
 
-_BUSY_SAMPLE, _IDLE_SAMPLE = 0.05, 1.0
+_REPORT_EVERY = 0.25
 _LINGER = 0.004  # a quick cell's messages reach the host together, so that it wakes once
 _EXIT_GRACE = 2.0  # for atexit handlers and open files
 _MAX_UNSENT = frames.MIB  # past this the kernel's writes block until the host catches up
@@ -41,18 +43,31 @@ def report_failure(link: int, problem: object) -> None:
 
 class Supervisor:
     def __init__(
-        self, link: int, kernel: Kernel, isolation: Isolation, root: str, request: dict[str, Any]
+        self,
+        link: tuple[int, int],
+        kernel: Kernel,
+        isolation: Isolation,
+        root: str,
+        request: dict[str, Any],
+        limits: Limits,
     ) -> None:
-        self._link = frames.Outbox(link)
+        """`link` has the descriptors from the host and to it, which may be one."""
+        self._from_host = link[0]
+        os.set_blocking(link[0], False)
+        self._link = frames.Outbox(link[1])
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
         self._kernel = kernel
         self._isolation = isolation
         self._limit: int = request["output"]
         self._output = Output(self._limit, self._send_text, self._send_output)
-        self._root, self._folder, self._memory = root, os.getcwd(), request["memory"]
+        self._root, self._folder, self._limits = root, os.getcwd(), limits
         self._files = Files(self._folder, watched=not request["folder"])
-        tmpfs = None if isolation.folders_on_host else root
-        self._watchdog = Watchdog(request["memory"], request["processes"], tmpfs)
+        self._watchdog = Watchdog(limits, root, isolation.in_memory(root))
+        self._tunnels: Tunnels | None = None
+        if proxy := request["proxy"]:
+            self._tunnels = Tunnels(lambda payload: self._send(frames.TUNNEL, payload))
+            isolation.proxy_port = port = self._tunnels.port
+            os.environ.update({name: f"{address}:{port}" for name, address in proxy.items()})
         self._watch = processes.ChildWatch()
         # As large as a pipe can be, and private: shared, a kernel could write to it.
         self._scratch = mmap.mmap(-1, frames.MIB, flags=mmap.MAP_PRIVATE)
@@ -64,7 +79,8 @@ class Supervisor:
         self._cell = 0  # the tag of the latest execute request
         self._requested = self._running = self._interrupt_wanted = False
         self._small_reads = 0
-        self._next_sample = self._linger_until = 0.0
+        self._next_sample = self._next_report = self._linger_until = 0.0
+        self._reported: dict[str, float] = {}
         self._serial = 0
 
     def run(self) -> None:
@@ -91,12 +107,16 @@ class Supervisor:
         else:
             link.flush()
         blocked = link.pending and not lingering
-        waits.register(link.fd, select.POLLIN | (select.POLLOUT if blocked else 0))
+        waits.register(self._from_host, select.POLLIN)
+        if blocked:
+            waits.register(link.fd, select.POLLOUT | (link.fd == self._from_host) * select.POLLIN)
         if child and child.requests.pending:
             waits.register(child.requests.fd, select.POLLOUT)
         if len(link.pending) < _MAX_UNSENT:
             for fd in self._open_pipes:
                 waits.register(fd, select.POLLIN)
+            if self._tunnels:
+                self._tunnels.register(waits)
         ready = dict(waits.poll(max(0.0, wake - now) * 1000))
 
         if child and (child.stdout in ready or child.stderr in ready):
@@ -107,37 +127,51 @@ class Supervisor:
             self._watch.clear()
             for pid, returncode in list(processes.reap()):
                 if child and pid == child.pid:
-                    self._end(None, returncode)
-        if ready.get(link.fd, 0) & ~select.POLLOUT and not self._read_link():
+                    self._end("memory" if self._watchdog.out_of_memory() else None, returncode)
+        if self._tunnels:
+            self._tunnels.step(ready)
+        if ready.get(self._from_host, 0) & ~select.POLLOUT and not self._read_link():
             return False
         now = time.monotonic()
         self._output.tick(now)
         if now >= self._next_sample:
-            self._next_sample = now + (_BUSY_SAMPLE if self._running else _IDLE_SAMPLE)
-            if self._child and (exceeded := self._watchdog.sample(rescan=True)):
-                self._end(exceeded)
+            self._sample(now)
         if self._child:
             self._child.requests.flush()
         return True
+
+    def _sample(self, now: float) -> None:
+        self._next_sample = now + self._watchdog.interval(self._requested)
+        if self._child and (exceeded := self._watchdog.sample(rescan=True)):
+            self._end(exceeded)
+        live = self._watchdog.live_usage()
+        if now >= self._next_report and live != self._reported and not self._link.pending:
+            self._next_report, self._reported = now + _REPORT_EVERY, live
+            self._control(event="usage", live=live)
 
     # The kernel's life
 
     def _start(self, kernel_id: int) -> None:
         self._id = kernel_id
         self._startup_log = bytearray()
+        self._watchdog.begin_kernel()
         child = Child(self._limit, self._limit + frames.MAX_REQUEST, self._become_kernel)
         self._child = child
         self._open_pipes = {child.stdout, child.stderr}
         self._watchdog.watch(child.pid)
-        self._next_sample = time.monotonic() + _IDLE_SAMPLE
+        self._next_sample = time.monotonic() + self._watchdog.interval(busy=False)
 
     def _become_kernel(self, connection: Connection) -> None:
         self._watch.close()
-        os.close(self._link.fd)
+        for fd in {self._from_host, self._link.fd}:
+            os.close(fd)
+        if self._tunnels:
+            self._tunnels.close()
+        self._limits.impose()
         if self._id:  # the last kernel may have removed them
             folders.make_private(self._root, {})
             os.chdir(self._folder)
-        connection.memory_limit = self._memory
+        connection.memory_limit = self._limits.memory
         self._kernel.serve(connection, self._isolation)
 
     def _end(self, cause: str | None, returncode: int | None = None) -> None:
@@ -154,7 +188,8 @@ class Supervisor:
         child.close()
         self._open_pipes = set()
         log = bytes(self._startup_log or b"").decode(errors="replace")
-        summary = self._finish_cell()
+        removed = self._watchdog.make_room(cause)[:100]
+        summary = {**self._finish_cell(), "removed": removed}
         self._control(event="exited", returncode=returncode, cause=cause, log=log, **summary)
 
     def _kill_all(self) -> None:
@@ -167,6 +202,7 @@ class Supervisor:
         child = self._child
         if child is None or self._requested or not self._cell:
             return
+        self._watchdog.let_run()
         child.ask_to_exit()
         waits = select.poll()
         for fd in (self._watch.fd, child.stdout, child.stderr):
@@ -182,8 +218,11 @@ class Supervisor:
     # From the host
 
     def _read_link(self) -> bool:
-        data = self._read(self._link.fd)
+        data = self._read(self._from_host)
         for frame in self._decoder.feed(data or b""):
+            if frame.kind == frames.TUNNEL and self._tunnels:
+                self._tunnels.from_host(frame.payload)
+                continue
             document, buffers = frames.load(frame.payload)
             if frame.kind == frames.CONTROL:
                 self._obey(frame.kernel, document, buffers)
@@ -204,13 +243,16 @@ class Supervisor:
             self._cell = tag
             self._requested = True
             self._watchdog.begin_cell()
-            self._next_sample = min(self._next_sample, time.monotonic() + _BUSY_SAMPLE)
+            soon = time.monotonic() + self._watchdog.interval(busy=True)
+            self._next_sample = min(self._next_sample, soon)
         child.requests.pending += frames.encode(frames.MESSAGE, 0, payload)
 
     def _obey(self, kernel_id: int, order: dict[str, Any], buffers: list[bytes]) -> None:
         op = order["op"]
         if op == "interrupt":
             self._interrupt_wanted = self._requested
+            if self._requested:
+                self._watchdog.let_run()
             self._interrupt()
         elif op == "kill":
             self._end("killed")
@@ -311,7 +353,8 @@ class Supervisor:
     def _finish_cell(self) -> dict[str, Any]:
         self._requested = self._running = self._interrupt_wanted = False
         truncated = self._output.finish(self._cell)
-        return {"truncated": truncated, "files": self._files.changed(), **self._watchdog.usage()}
+        usage = {**self._watchdog.cell_usage(), "live": self._watchdog.live_usage()}
+        return {"truncated": truncated, "files": self._files.changed(), **usage}
 
     # To the host
 

@@ -1,27 +1,28 @@
 """The process that builds a kernel once and forks it for each session.
 
 It runs no cell. The host sends it JSON datagrams, each with a socket: a `session` request forks
-a supervisor on that socket, and an `extend` request forks a template with more imports.
+a supervisor on that socket, and an `extend` request forks a template with more imports. After the
+socket come the files of the session's cgroup.
 """
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import json
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 import warnings
 from typing import Any, NoReturn
 
-from . import folders, frames, isolation, linux, processes
-from .kernels import Kernel, UntestedVersion, build
+from . import folders, frames, isolation, linux, loading, processes
+from .kernels import Kernel
+from .limits import Limits
 from .supervisor import Supervisor, report_failure
+
+_MAX_HANDLES = 16
 
 
 def main() -> None:
@@ -39,16 +40,12 @@ def main() -> None:
     control.send(frames.dump({"event": "isolated"}))
 
     root = confinement.root("template")
-    folders.make_private(root, plan["links"])
-    for name, source in plan["copies"].items():
-        with contextlib.suppress(OSError):
-            os.makedirs(os.path.dirname(f"{root}/{name}"), exist_ok=True)
-            shutil.copyfile(source, f"{root}/{name}")
+    loading.make_folders(root, plan["links"], plan["copies"])
     os.chdir(f"{root}/work")
     try:
-        kernel = build(plan["kernel"])
-    except Exception as error:
-        _refuse(control, error)
+        kernel = loading.build(plan["kernel"])
+    except loading.Refusal as refusal:
+        _refuse(control, refusal)
     Template(control, confinement, kernel, plan["links"]).serve([], None)
 
 
@@ -74,15 +71,8 @@ def _try_isolation(confinement: isolation.Isolation) -> None:
         raise OSError(answer)
 
 
-def _refuse(control: socket.socket, error: BaseException, module: str | None = None) -> NoReturn:
-    reply = {
-        "event": "untested" if isinstance(error, UntestedVersion) else "failed",
-        "error": type(error).__name__,
-        "message": str(error)[:2000],
-        "missing": getattr(error, "name", None) if isinstance(error, ImportError) else None,
-        "module": module,
-    }
-    control.send(frames.dump(reply))
+def _refuse(control: socket.socket, refusal: loading.Refusal) -> NoReturn:
+    control.send(frames.dump(refusal.report))
     os._exit(1)
 
 
@@ -91,17 +81,6 @@ def _uncompiled() -> str | None:
     if module and not os.path.exists(module.__spec__.cached or ""):
         return os.path.dirname(module.__path__[0])
     return None
-
-
-class _ImportLog:
-    """A finder that finds nothing. It notes each name that a local module could have taken."""
-
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if path is None:
-            self.names.add(name)
 
 
 class Template:
@@ -116,13 +95,16 @@ class Template:
         self._confinement = confinement
         self._kernel = kernel
         self._links = links
-        self._imports = _ImportLog()
-        self._noisy = False
+        self._preloader = loading.Preloader(kernel)
         self._seed: dict[str, bytes | None] = {}
         self._children: dict[int, str | None] = {}  # pid: the folder to remove when it ends
 
     def serve(self, modules: list[str], folder: str | None) -> NoReturn:
-        self._preload(modules, folder)
+        preloader = self._preloader
+        try:
+            preloader.load(modules, folder)
+        except loading.Refusal as refusal:
+            _refuse(self._control, refusal)
         self._seed = folders.read_seed(os.environ["HOME"])
         # The collector would write to every object's page, and each fork would then copy it.
         gc.freeze()
@@ -134,7 +116,7 @@ class Template:
         waits = select.poll()
         waits.register(watch.fd, select.POLLIN)
         waits.register(self._control, select.POLLIN)
-        ready = {"event": "ready", "names": sorted(self._imports.names), "noisy": self._noisy}
+        ready = {"event": "ready", "names": sorted(preloader.names), "noisy": preloader.noisy}
         self._control.send(frames.dump({**ready, "uncompiled": _uncompiled()}))
         while True:
             for fd, _ in waits.poll():
@@ -142,35 +124,15 @@ class Template:
                     watch.clear()
                     self._reap()
                     continue
-                data, fds, _, _ = socket.recv_fds(self._control, frames.MAX_DATAGRAM, 1)
+                data, fds, _, _ = socket.recv_fds(self._control, frames.MAX_DATAGRAM, _MAX_HANDLES)
                 if not data:
                     os._exit(0)
                 if fds:
-                    self._fork(json.loads(data), fds[0], watch)
+                    self._fork(json.loads(data), fds, watch)
 
-    def _preload(self, modules: list[str], folder: str | None) -> None:
-        if not modules:
-            return
-        finder: Any = self._imports
-        sys.meta_path.insert(0, finder)
-        saved = {fd: os.dup(fd) for fd in (1, 2)}
-        with tempfile.TemporaryFile() as printed:
-            for fd in saved:
-                os.dup2(printed.fileno(), fd)
-            for module in modules:
-                try:
-                    os.chdir(folder or ".")
-                    self._kernel.preload(module)
-                except BaseException as error:
-                    _refuse(self._control, error, module)
-            self._noisy |= os.fstat(1).st_size > 0
-        for fd, copy in saved.items():
-            os.dup2(copy, fd)
-            os.close(copy)
-        sys.meta_path.remove(finder)
-
-    def _fork(self, request: dict[str, Any], fd: int, watch: processes.ChildWatch) -> None:
-        os.set_inheritable(fd, False)
+    def _fork(self, request: dict[str, Any], fds: list[int], watch: processes.ChildWatch) -> None:
+        for fd in fds:
+            os.set_inheritable(fd, False)
         root = self._confinement.root(request["name"]) if request["op"] == "session" else None
         try:
             with warnings.catch_warnings():  # about BLAS threads, which handle a fork themselves
@@ -178,38 +140,38 @@ class Template:
                 pid = self._confinement.fork() if root else os.fork()
         except OSError as error:
             if root:
-                report_failure(fd, error)
-            os.close(fd)
-            return
-        if pid:
-            os.close(fd)
-            self._children[pid] = root if self._confinement.folders_on_host else None
+                report_failure(fds[0], error)
+            pid = None
+        if pid != 0:
+            for fd in fds:
+                os.close(fd)
+            if pid:
+                self._children[pid] = root if self._confinement.folders_on_host else None
             return
         try:
             watch.close()
             self._control.close()
             if root is None:
-                self._control = socket.socket(fileno=fd)
+                self._control = socket.socket(fileno=fds[0])
                 self.serve(request["modules"], request["folder"])
-            self._become_supervisor(request, root, fd)
+            self._become_supervisor(request, root, *fds)
             os._exit(0)
         finally:
             os._exit(1)
 
-    def _become_supervisor(self, request: dict[str, Any], root: str, link: int) -> None:
+    def _become_supervisor(self, request: dict[str, Any], root: str, link: int, *fds: int) -> None:
         try:
             self._confinement.enter(root, request["disk"])
             os.setsid()
             folders.write_seed(f"{root}/home", self._seed)
             folders.make_private(root, {**self._links, **request["links"]})
-            os.environ.update(HOME=f"{root}/home", TMPDIR=f"{root}/tmp")
-            os.chdir(request["folder"] or f"{root}/work")
-            os.environ["PWD"] = os.getcwd()
+            loading.move_in(root, request["folder"], request["env"])
         except OSError as error:
             report_failure(link, error)
             return
         try:
-            Supervisor(link, self._kernel, self._confinement, root, request).run()
+            limits = Limits(request, list(zip(request["handles"], fds)))
+            Supervisor((link, link), self._kernel, self._confinement, root, request, limits).run()
         except Exception as error:
             report_failure(link, f"its supervisor failed: {error!r}")
         finally:

@@ -1,61 +1,165 @@
-"""Samples what a session's processes use, and says when that is over its limits."""
+"""Measures what a session uses, and holds it to the limits that no cgroup or tmpfs holds."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
+import signal
+import time
+from typing import Any
 
-from . import processes
+from . import folders, processes
+from .frames import MIB
+from .limits import Limits
 
-_PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
+_STATUS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem):\s*(\d+)", re.MULTILINE)
+_BUSY_SAMPLE, _IDLE_SAMPLE = 0.05, 1.0
+_BURST_MS = 50  # of its share of the CPU, that a session may be ahead by
+_ROOM_TO_RESTART = 96 * MIB
 
 
 class Watchdog:
-    def __init__(self, memory: int, max_processes: int, tmpfs: str | None) -> None:
-        self._memory = memory
-        self._max_processes = max_processes
+    def __init__(self, limits: Limits, root: str, tmpfs: list[str]) -> None:
+        """`tmpfs` has a path on each file system in memory that the session can write to."""
+        self._limits = limits
+        self._root = root
         self._tmpfs = tmpfs
+        self._throttled = bool(limits.cpus) and "cpu" not in limits.hard
         self._ours: set[int] = set()
         self._foreign: set[int] = set()
-        self._cpu_ms = self._cpu_ms_before = 0.0
-        self._peak = 0
+        self._high_water: dict[int, int] = {}
+        self._cpu_ms = self._cpu_ms_before = self._debt_ms = 0.0
+        self._memory = self._peak = self._tasks = self._kills = self._refusals = 0
+        self._sampled = self._walked = time.monotonic()
+        self._paused = self._interrupted = False
+        self._walk_time = 0.0
+
+    def begin_kernel(self) -> None:
+        self._kills, self._refusals = self._limits.kills(), self._limits.refusals()
+        self.begin_cell()
 
     def watch(self, pid: int) -> None:
         self._ours = {pid}
-        self._cpu_ms = self._cpu_ms_before = 0.0
 
     def begin_cell(self) -> None:
         self._cpu_ms_before = self._cpu_ms
         self._peak = 0
+        self._interrupted = False
 
-    def usage(self) -> dict[str, float]:
-        cpu_ms = max(0.0, self._cpu_ms - self._cpu_ms_before)
-        return {"cpu_ms": cpu_ms, "peak_memory_mb": round(self._peak / (1 << 20), 1)}
+    def interval(self, busy: bool) -> float:
+        return _BUSY_SAMPLE if busy or self._throttled else _IDLE_SAMPLE
+
+    def cell_usage(self) -> dict[str, Any]:
+        refusals, self._refusals = self._refusals, self._limits.refusals()
+        return {
+            "cpu_ms": round(max(0.0, self._cpu_ms - self._cpu_ms_before), 3),
+            "peak_memory_mb": round(self._peak / MIB, 1),
+            "fork_refused": self._refusals > refusals,
+        }
+
+    def live_usage(self) -> dict[str, float]:
+        memory = round(self._memory / MIB, 1)
+        return {"cpu_ms": round(self._cpu_ms), "memory_mb": memory, "processes": self._tasks}
 
     def sample(self, *, rescan: bool) -> str | None:
-        """Measure, and return "memory" or "processes" if that limit is passed."""
+        """Measure, and return "memory", "processes" or "disk" if that limit is passed."""
+        limits = self._limits
         if rescan:
             self._find_new()
-        ticks = memory = 0
+        cpu_before = self._cpu_ms
+        self._measure()
+        if self.out_of_memory() or self._memory > limits.memory:
+            return "memory"
+        if "pids" not in limits.hard and self._tasks > limits.tasks:
+            return "processes"
+        if "disk" not in limits.hard and self._over_disk():
+            return "disk"
+        now = time.monotonic()
+        if self._throttled:
+            self._throttle(self._cpu_ms - cpu_before, (now - self._sampled) * 1000, may_stop=rescan)
+        self._sampled = now
+        return None
+
+    def out_of_memory(self) -> bool:
+        """Whether the cgroup has killed a process, which it does at the limit."""
+        if self._limits.kills() > self._kills:
+            self._peak = max(self._peak, self._limits.memory)
+            return True
+        return False
+
+    def let_run(self) -> None:
+        """An interrupt must be heard now. What the session owes, it pays after this cell."""
+        self._interrupted = True
+        self._pause(False)
+
+    def make_room(self, cause: str | None) -> list[str]:
+        """Remove the largest private files, if a new kernel would be over the limit with them."""
+        limits = self._limits
+        if cause == "disk":
+            return folders.shrink([self._root], limits.disk // 2)
+        room = max(limits.memory // 4, limits.memory - _ROOM_TO_RESTART)
+        if cause == "memory" and self._in_tmpfs() > room:
+            return folders.shrink(self._tmpfs, room)
+        return []
+
+    def _measure(self) -> None:
+        ticks = memory = shared = spike = tasks = 0
+        high_water = {}
         for pid in list(self._ours):
             fields = processes.stat_fields(pid)
-            pages = processes.read_proc(f"/proc/{pid}/statm").split()
-            if not fields or not pages:
+            if not fields:
                 self._ours.discard(pid)
                 continue
+            found = _STATUS.findall(processes.read_proc(f"/proc/{pid}/status"))
+            sizes = {name: int(size) << 10 for name, size in found}
             ticks += sum(map(int, fields[11:15]))
-            memory += (int(pages[1]) - int(pages[2])) * _PAGE
-        if memory > self._memory and len(self._ours) > 1:
+            tasks += int(fields[17])
+            memory += sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0))  # gVisor has only the latter
+            shared = max(shared, sizes.get(b"RssShmem", 0))
+            high_water[pid] = high = sizes.get(b"VmHWM", 0)
+            if high > self._high_water.get(pid, 0):  # it rose and fell between two samples
+                spike = max(spike, high - sizes.get(b"VmRSS", high))
+        if memory > self._limits.memory and len(self._ours) > 1:
             # Forks share pages, which the cheap sum counts once for each of them.
-            memory = sum(map(_proportional, self._ours))
-        if self._tmpfs:
-            space = os.statvfs(self._tmpfs)
-            memory += (space.f_blocks - space.f_bfree) * space.f_frsize
-        self._cpu_ms = ticks * _TICK_MS
-        self._peak = max(self._peak, memory)
-        if memory > self._memory:
-            return "memory"
-        return "processes" if len(self._ours) > self._max_processes else None
+            memory = sum(map(_proportional, self._ours)) or memory
+        self._memory = memory + max(shared, self._in_tmpfs())  # a mapped file would be in both
+        self._peak = max(self._peak, self._memory + spike)
+        self._high_water, self._tasks = high_water, tasks
+        counted = self._limits.cpu_ms()
+        if counted is None:
+            reaped = os.times()
+            counted = ticks * _TICK_MS + (reaped.children_user + reaped.children_system) * 1000
+        self._cpu_ms = max(self._cpu_ms, counted)
+
+    def _in_tmpfs(self) -> int:
+        spaces = map(os.statvfs, self._tmpfs)
+        return sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in spaces)
+
+    def _over_disk(self) -> bool:
+        began = time.monotonic()
+        if began < self._walked + 20 * self._walk_time:  # walking gets a twentieth of the time
+            return False
+        size = sum(size for size, _ in folders.sizes(self._root))
+        self._walked = time.monotonic()
+        self._walk_time = min(self._walked - began, 0.25)
+        return size > self._limits.disk + MIB
+
+    def _throttle(self, used_ms: float, passed_ms: float, may_stop: bool) -> None:
+        share = self._limits.cpus or 0
+        self._debt_ms = max(0.0, self._debt_ms + used_ms - share * passed_ms)
+        if may_stop:
+            self._pause(self._debt_ms > share * _BURST_MS and not self._interrupted)
+        else:
+            self._interrupted = False
+
+    def _pause(self, paused: bool) -> None:
+        if paused or self._paused:
+            for pid in self._ours:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
+        self._paused = paused
 
     def _find_new(self) -> None:
         me = os.getpid()

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from ..inside import frames
+from .reports import Report
 
 Message = dict[str, Any]
 """A Jupyter message, with `channel`, `msg_type`, `buffers` and its `size` in bytes at the top."""
@@ -31,6 +32,22 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Isolated:
+    """A sandbox with no template has started."""
+
+    namespaces_open: bool
+
+
+@dataclass(frozen=True)
+class Live:
+    """What a session uses now."""
+
+    cpu_ms: float = 0
+    memory_mb: float = 0
+    processes: int = 0
+
+
+@dataclass(frozen=True)
 class Finished:
     """The supervisor's account of a cell."""
 
@@ -38,6 +55,8 @@ class Finished:
     files: list[str] = field(default_factory=list)
     cpu_ms: float = 0
     peak_memory_mb: float = 0
+    fork_refused: bool = False
+    live: Live = Live()
 
 
 @dataclass(frozen=True)
@@ -45,10 +64,12 @@ class Exited:
     """The kernel is gone."""
 
     cause: str | None
-    """One of killed (at our request), memory, processes and lost (with its sandbox), or None."""
+    """None, or killed (at our request), memory, processes, disk or lost (with its sandbox)."""
     returncode: int | None = None
     log: str = ""
     summary: Finished = Finished()
+    removed: tuple[str, ...] = ()
+    """Private files that had to go, to leave a new kernel room."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +79,7 @@ class FileReply:
     problem: str | None
 
 
-Event = Message | Ready | Finished | Exited | FileReply
+Event = Message | Ready | Isolated | Report | Live | Finished | Exited | FileReply
 
 
 def parse(frame: frames.Frame) -> Event:
@@ -96,10 +117,21 @@ def _amount(value: Any) -> float:
     return value
 
 
+def _live(use: Any) -> Live:
+    amounts = [_amount(_typed(use, dict).get(key)) for key in ("cpu_ms", "memory_mb", "processes")]
+    return Live(amounts[0], amounts[1], int(amounts[2]))
+
+
 def _control(event: dict[str, Any], buffers: list[bytes]) -> Event:
     match event.get("event"):
         case "ready":
             return Ready(_typed(event.get("language_info"), dict))
+        case "isolated":
+            return Isolated(_typed(event.get("namespaces_open"), bool))
+        case "refused":
+            return Report.model_validate(event.get("report"))
+        case "usage":
+            return _live(event.get("live"))
         case "failed":
             return Exited("lost", log=_typed(event.get("message"), str))
         case "file":
@@ -111,12 +143,15 @@ def _control(event: dict[str, Any], buffers: list[bytes]) -> Event:
                 _strings(event.get("files"))[:_MAX_FILES],
                 _amount(event.get("cpu_ms")),
                 _amount(event.get("peak_memory_mb")),
+                _typed(event.get("fork_refused"), bool),
+                _live(event.get("live")),
             )
             if name == "finished":
                 return summary
             cause = _optional(event.get("cause"), str)
             returncode = _optional(event.get("returncode"), int)
-            return Exited(cause, returncode, _typed(event.get("log"), str), summary)
+            removed = tuple(name[:100] for name in _strings(event.get("removed"))[:100])
+            return Exited(cause, returncode, _typed(event.get("log"), str), summary, removed)
     raise ValueError("an unknown event")
 
 

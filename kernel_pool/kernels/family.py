@@ -1,24 +1,29 @@
 """One outer sandbox, and the tree of templates in it."""
 
 import asyncio
+import itertools
 import socket
 from dataclasses import dataclass
-from pathlib import Path
 
-from ..errors import InvalidRequest, KernelStartError, SandboxUnavailable
+from ..errors import KernelStartError
+from ..inside import owner
 from ..result import SandboxInfo
-from ..sandboxes import SANDBOXES
+from ..sandboxes import choice
 from ..sandboxes.base import CannotStart
-from ..sandboxes.grants import Grants
+from ..sandboxes.cgroups import Cgroup
+from ..sandboxes.limits import Limits
 from ..tasks import Tasks
 from .keeper import Keeper
 from .kernel import START_TIMEOUT, Kernel
-from .languages import BOOT
-from .template import Report, Template, TemplateGone
+from .link import SocketLink
+from .orders import Order
+from .reports import UntestedIpykernel, refusal
+from .template import Template, TemplateGone
 
 
-class UntestedIpykernel(Exception):
-    """The text is its version."""
+class NoSandbox(Exception):
+    def __init__(self, refusals: dict[str, str]) -> None:
+        self.refusals = refusals
 
 
 @dataclass(frozen=True)
@@ -32,31 +37,29 @@ class Preload:
     """Where to look for local modules."""
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """All that makes one family differ from another."""
-
-    sandbox: str
-    python: Path
-    grants: Grants
-    kernel: str
-    """The recipe's plan, as JSON."""
-
-
 class Family:
-    def __init__(
-        self, blueprint: Blueprint, sandboxes: list[str], start: dict[str, object]
-    ) -> None:
-        """Try `sandboxes` in order. `start` is the first template's plan, less the isolation."""
-        self.blueprint = blueprint
-        self.kernels: set[Kernel] = set()
+    def __init__(self, order: Order, sandboxes: tuple[str, ...], bounds: Limits | None) -> None:
+        """Try `sandboxes` in order. With `bounds`, the templates have a cgroup too."""
         self.callers = 0
-        self.refusals: dict[str, str] = {}
-        self._tasks = Tasks()
+        self._order = order
+        self._bounds = bounds
+        self._name = owner.new_name()
+        self._serial = itertools.count()
+        self._kernels: set[Kernel] = set()
+        self._most_kernels = 0
+        self._refusals: dict[str, str] = {}
+        self._sandbox = SandboxInfo(name="")
+        self._hard: frozenset[str] = frozenset()
+        self._tasks, self._cleaning = Tasks(), Tasks()
         self._keeper: Keeper | None = None
+        self._cgroup: Cgroup | None = None
         self._templates: list[Template] = []
-        self._root = self._tasks.start(self._launch(sandboxes, start))
+        self._root = self._tasks.start(self._launch(sandboxes))
         self._extended: dict[Preload, asyncio.Task[Template]] = {}
+
+    @property
+    def idle(self) -> bool:
+        return not self._kernels and not self.callers
 
     @property
     def usable(self) -> bool:
@@ -78,24 +81,57 @@ class Family:
             raise TemplateGone
         return task.result()
 
+    async def fork(self, template: Template, order: Order) -> Kernel:
+        """A kernel that is starting, in a cgroup of its own. `order` has this family's grants."""
+        if self._cgroup and self._bounds and len(self._kernels) + self.callers > self._most_kernels:
+            self._most_kernels = len(self._kernels) + self.callers
+            self._cgroup.limit(self._bounds.for_templates(self._most_kernels))
+        cgroup = Cgroup(f"{self._name}-{next(self._serial)}", order.limits)
+        hard = self._hard | cgroup.hard
+        proxy = order.new_proxy(shared_loopback=self._sandbox.name != "bubblewrap")
+        try:
+            with cgroup.opened() as handles:
+                roles = [role for role, _ in handles]
+                request = {"op": "session", **order.session(hard, proxy), "handles": roles}
+                sock = await template.fork(request, socket.SOCK_STREAM, *(fd for _, fd in handles))
+        except BaseException:
+            self._cleaning.start(cgroup.remove())
+            raise
+        gaps = self._sandbox.unenforced + order.limits.unenforced(hard)
+        sandbox = SandboxInfo(name=self._sandbox.name, unenforced=gaps)
+        kernel = Kernel(lambda listener: SocketLink(sock, listener), order, sandbox, proxy)
+        kernel.passed_over = self._refusals
+        self._kernels.add(kernel)
+
+        async def clean_up() -> None:
+            await kernel.ended()
+            self._kernels.discard(kernel)
+            await cgroup.remove()
+
+        self._cleaning.start(clean_up())
+        return kernel
+
     async def close(self) -> None:
         self._tasks.cancel()
         await self._tasks.wait()
-        await asyncio.gather(*(kernel.close() for kernel in list(self.kernels)))
+        await asyncio.gather(*(kernel.close() for kernel in list(self._kernels)))
         await self._end_sandbox()
+        await self._cleaning.wait()
 
     async def _end_sandbox(self) -> None:
         while self._templates:
             self._templates.pop().close()
         if self._keeper:
             await self._keeper.close()
+        if self._cgroup:
+            await self._cgroup.remove()
 
-    async def _launch(self, sandboxes: list[str], start: dict[str, object]) -> Template:
+    async def _launch(self, sandboxes: tuple[str, ...]) -> Template:
         for name in sandboxes:
             try:
-                template = await self._start_sandbox(name, start)
+                template = await self._start_sandbox(name)
             except CannotStart as error:
-                self.refusals[name] = str(error)
+                self._refusals[name] = str(error)
                 continue
             try:
                 await self._until_ready(template)
@@ -103,21 +139,22 @@ class Family:
                 await self._end_sandbox()
                 raise
             return template
-        reasons = (
-            f"{name}: {why} ({SANDBOXES[name].remedy})" for name, why in self.refusals.items()
-        )
-        raise SandboxUnavailable(f"no sandbox works here, so nothing ran. {'; '.join(reasons)}")
+        raise NoSandbox(self._refusals)
 
-    async def _start_sandbox(self, name: str, start: dict[str, object]) -> Template:
-        sandbox, grants = SANDBOXES[name], self.blueprint.grants
-        plan = sandbox.plan(grants, [str(self.blueprint.python), BOOT, "template"])
-        self._keeper = Keeper(plan)
-        info = SandboxInfo(name=name, unenforced=sandbox.unenforced(grants))
-        template = Template(self._keeper.control, info, grants)
+    async def _start_sandbox(self, name: str) -> Template:
+        sandbox, order = choice.forking(name), self._order
+        plan = sandbox.plan(order.grants, [order.python, order.boot, "template"])
+        if self._bounds:
+            self._cgroup = Cgroup(f"{self._name}-templates", self._bounds.for_templates(0))
+        doors = self._cgroup.doors if self._cgroup else []
+        self._keeper = Keeper(plan, self._name, doors, socket.SOCK_SEQPACKET)
+        self._sandbox = SandboxInfo(name=name, unenforced=sandbox.unenforced(order.grants))
+        self._hard = plan.hard
+        template = Template(self._keeper.control)
         self._templates.append(template)
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                await template.tell({**start, "isolation": plan.isolation})
+                await template.tell({**order.start, "isolation": plan.isolation})
                 await template.hear()
         except (TemplateGone, TimeoutError):
             await self._end_sandbox()
@@ -128,7 +165,7 @@ class Family:
         parent = await self.template(Preload(preload.stages[:-1], preload.folder))
         request = {"op": "extend", "modules": preload.stages[-1], "folder": preload.folder}
         control = await parent.fork(request, socket.SOCK_SEQPACKET)
-        template = Template(control, parent.sandbox, parent.grants)
+        template = Template(control)
         self._templates.append(template)
         try:
             await self._until_ready(template)
@@ -146,27 +183,10 @@ class Family:
             raise KernelStartError(f"the kernel did not start in {START_TIMEOUT} s") from None
         except TemplateGone:
             raise KernelStartError(
-                "the kernel died while it started; check that its preloads can be imported"
+                "the kernel died while it started; check that its packages and preloads load"
             ) from None
         if report.event != "ready":
-            raise self._refusal(report)
-
-    def _refusal(self, report: Report) -> Exception:
-        python = self.blueprint.python
-        if report.event == "untested":
-            return UntestedIpykernel(report.message)
-        problem = f"{report.error}: {report.message}"
-        if report.module:
-            return InvalidRequest(
-                f"cannot preload {report.module} ({problem}); install it for {python}, "
-                "or take it out of preload"
-            )
-        if report.missing == "ipykernel":
-            return KernelStartError(
-                f"{python} has no ipykernel; install it ({python} -m pip install ipykernel), "
-                "or name another interpreter with --python"
-            )
-        return KernelStartError(f"the kernel did not start on {python}: {problem}")
+            raise refusal(report, self._order.python)
 
 
 def _is_alive(task: asyncio.Task[Template]) -> bool:

@@ -9,7 +9,8 @@ import subprocess
 import sys
 
 from ..inside import folders
-from ..sandboxes.base import CannotStart, Plan
+from ..sandboxes import cgroups
+from ..sandboxes.base import CannotStart, Plan, temporary_folder
 from .languages import BOOT
 
 _LOG_KEPT = 4096
@@ -17,12 +18,16 @@ _KILL_AFTER = 10
 
 
 class Keeper:
-    def __init__(self, plan: Plan) -> None:
-        """`control` leads to the template that the plan starts."""
+    def __init__(self, plan: Plan, name: str, doors: list[str], kind: int) -> None:
+        """`control` leads to what the plan starts: a stream to its standard input and output.
+
+        It joins the cgroup that `doors` lead to. Those whose names begin with `name` are removed
+        when it ends.
+        """
         self._folder = plan.folder
         self._log = b""
         self._loop = asyncio.get_running_loop()
-        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.control, theirs = socket.socketpair(type=kind)
         order = {
             "host": os.getpid(),
             "control": theirs.fileno(),
@@ -31,6 +36,11 @@ class Keeper:
             "folder": plan.folder,
             "files": [content.hex() for content in plan.files],
             "confinement": plan.confinement,
+            "on_standard_streams": kind == socket.SOCK_STREAM,
+            "name": name,
+            "doors": doors,
+            "cgroups": [str(parent.path) for parent in cgroups.parents()],
+            "temporary": temporary_folder(),
         }
         try:
             with theirs:
@@ -60,6 +70,8 @@ class Keeper:
     @property
     def last_words(self) -> str:
         """The last line that the sandbox's own programs printed."""
+        if not self._output.closed:
+            self._read_log()
         lines = self._log.decode(errors="replace").strip().splitlines()
         return lines[-1][:500] if lines else "it ended without a word"
 

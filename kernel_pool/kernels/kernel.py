@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import signal
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -13,10 +12,12 @@ from typing import Any
 from ..errors import KernelStartError
 from ..inside import frames
 from ..result import SandboxInfo
-from ..sandboxes.grants import Grants
 from . import events
 from .events import Event, Exited, FileReply, Message
-from .link import Link
+from .link import Link, Listener
+from .orders import Order
+from .proxy import Proxy
+from .reports import Report
 
 START_TIMEOUT = 120
 _CLOSE_TIMEOUT = 5
@@ -35,22 +36,30 @@ class Inbox:
 class Kernel:
     def __init__(
         self,
-        sock: socket.socket,
-        output_limit: int,
+        connect: Callable[[Listener], Link],
+        order: Order,
         sandbox: SandboxInfo,
-        grants: Grants,
-        on_gone: Callable[["Kernel"], None],
+        proxy: Proxy | None,
     ) -> None:
         self.sandbox = sandbox
-        self.grants = grants
-        self.forked_python = False
+        self.passed_over: dict[str, str] = {}
+        """The sandboxes that were tried first, and why each failed."""
+        self.grants = order.grants
+        self.proxy = proxy
+        self.forked_python = self.isolated = self.warm = False
+        self.report: Report | None = None
+        """Why a sandbox with no template could not build it."""
         self.language_info: dict[str, Any] = {}
+        self.live = events.Live()
         self.exited: Exited | None = None
         self.on_exit: Callable[[], None] | None = None
-        self._on_gone = on_gone
+        self.was_out_of_memory: Callable[[], bool] = lambda: False
+        self._memory_mb = order.policy.memory_mb
         # The output, and a reply and an echo of the code, each of which may be as large.
-        self._room = 4 * max(output_limit, frames.MIB) + 16 * frames.MIB
-        self.link = Link(sock, self._room // 2, self._on_frame, self._on_lost)
+        self._room = 4 * max(order.limits.output, frames.MIB) + 16 * frames.MIB
+        self.link = connect(Listener(self._room // 2, self._on_frame, self._on_lost))
+        if proxy:
+            proxy.send = lambda payload: self.link.send_payload(frames.TUNNEL, 0, payload)
         self._id = 0
         self._session = os.urandom(8).hex()
         self._serial = itertools.count(1)
@@ -187,13 +196,34 @@ class Kernel:
         finally:
             self.link.abort("it was closed")
 
+    async def ended(self) -> None:
+        """Wait until its link has closed, and nothing on the host works for it any more."""
+        await self.link.closed.wait()
+        if self.proxy:
+            await self.proxy.stopped()
+
     def _on_frame(self, frame: frames.Frame) -> None:
+        if frame.kind == frames.TUNNEL:
+            if not self.proxy:
+                raise frames.FrameError("it has no allow-list, and opened a tunnel")
+            self.proxy.on_frame(frame.payload)
+            return
         try:
             event = events.parse(frame)
         except events.ProtocolError as error:
-            self.link.abort(f"its sandbox broke the protocol: {error}")
-            return
-        if isinstance(event, FileReply):
+            raise frames.FrameError(str(error)) from None
+        if isinstance(event, events.Finished | Exited):
+            self.live = (event.summary if isinstance(event, Exited) else event).live
+        if isinstance(event, events.Live):
+            self.live = event
+        elif isinstance(event, Report):
+            self.report = event
+        elif isinstance(event, events.Isolated):
+            if event.namespaces_open and not self.isolated:
+                gaps = [*self.sandbox.unenforced, "namespaces"]
+                self.sandbox = SandboxInfo(name=self.sandbox.name, unenforced=gaps)
+            self.isolated = True
+        elif isinstance(event, FileReply):
             if (future := self._files.get(event.id)) and not future.done():
                 future.set_result(event)
         elif frame.kernel != self._id or self.exited:
@@ -227,13 +257,17 @@ class Kernel:
         if self.on_exit:
             self.on_exit()
 
-    def _on_lost(self, reason: str) -> None:
-        if not self.exited:
+    def _on_lost(self, reason: str, out_of_memory: bool) -> None:
+        if self.proxy:
+            self.proxy.stop()
+        if not self.exited and (out_of_memory or self.was_out_of_memory()):
+            summary = events.Finished(peak_memory_mb=self._memory_mb)
+            self._on_exited(Exited("memory", summary=summary))
+        elif not self.exited:
             self._on_exited(Exited("lost", log=reason))
         for number, future in self._files.items():
             if not future.done():
                 future.set_result(FileReply(number, b"", "the sandbox has ended"))
-        self._on_gone(self)
 
 
 def describe(exited: Exited) -> str:
@@ -244,6 +278,8 @@ def describe(exited: Exited) -> str:
         return "it went over its memory limit; raise --memory (memory_mb=)"
     if exited.cause == "processes":
         return "it went over its limit of processes; raise --processes (processes=)"
+    if exited.cause == "disk":
+        return "its private folders went over their limit; raise --disk (disk_mb=)"
     if exited.returncode is None:
         return "it was killed"
     if exited.returncode >= 0:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..sandboxes import interpreter
 from ..sandboxes.grants import INSIDE
 
 BOOT = str(INSIDE / "boot.py")
+_RELAY = {"module": "relay", "env": {}, "interrupt_mode": "signal", "exit_grace": 1.5}
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,29 @@ class Recipe:
     relayed: bool = False
     paths: list[Path] = field(default_factory=list)
 
+    @property
+    def own_tasks(self) -> int:
+        """The processes and threads that the kernel needs besides its first."""
+        cores = os.cpu_count() or 1
+        return (
+            32 + 2 * cores
+            if self.relayed
+            else {"bash": 1, "sql": 4 + cores}.get(self.plan["module"], 0)
+        )
+
 
 def built_in(name: str) -> Language | None:
     return _BY_NAME.get(name.strip().lower())
 
 
-def resolve(name: str) -> Language:
+def resolve(name: str, in_image: bool = False) -> Language:
+    """An image has kernelspecs of its own, so there any name may be one."""
     if not isinstance(name, str):
         raise InvalidRequest(f"the language must be a name, not {type(name).__name__}")
     if language := built_in(name):
         return language
+    if in_image:
+        return Language(name.lower(), name, kernelspec=(name.lower(), name, name))
     specs = kernelspecs()
     if spec := specs.get(name.lower()):
         saved = (name.lower(), spec["spec"]["display_name"], spec["spec"]["language"])
@@ -82,28 +96,46 @@ def kernelspecs() -> dict[str, Any]:
 
 
 def recipe(language: Language, python: Path, network: bool, preload: tuple[str, ...]) -> Recipe:
+    if language not in BUILT_IN:
+        return _kernelspec_recipe(language, python)
+    deno = deno_program() if language is DENO else ""
+    found = _own_recipe(language, [str(python), BOOT], deno, network, preload)
+    return replace(found, paths=[Path(deno)]) if deno else found
+
+
+def recipe_in_image(
+    language: Language, boot: str, network: bool, preload: tuple[str, ...]
+) -> Recipe:
+    if language not in BUILT_IN:
+        return Recipe(_RELAY | {"kernelspec": language.name}, relayed=True)
+    return _own_recipe(language, ["python3", boot], "deno", network, preload)
+
+
+def _own_recipe(
+    language: Language, boot: list[str], deno: str, network: bool, preload: tuple[str, ...]
+) -> Recipe:
     if language is PYTHON:
         return Recipe({"module": "python"}, on_user_interpreter=True)
-    if language in (BASH, SQL):
-        return Recipe({"module": language.name, "network": network})
-    relay = {"module": "relay", "env": {}, "interrupt_mode": "signal", "exit_grace": 1.5}
     if language is IPYKERNEL:
-        argv = [str(python), BOOT, "kernels.stock_launcher", "-f", "{connection_file}"]
-        return Recipe(relay | {"module": "stock", "argv": argv, "preload": preload}, relayed=True)
+        argv = [*boot, "kernels.stock_launcher", "-f", "{connection_file}"]
+        return Recipe(_RELAY | {"module": "stock", "argv": argv, "preload": preload}, relayed=True)
     if language is DENO:
-        deno = _deno()
         plan = {
             "module": "deno",
             "argv": [deno, "jupyter", "--kernel", "--conn", "{connection_file}"],
-            "env": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"},
+            "env": {
+                "NO_COLOR": "1",
+                "DENO_NO_UPDATE_CHECK": "1",
+                "DENO_TLS_CA_STORE": "mozilla,system",
+            },
             "interrupt_mode": "message",
             "exit_grace": 0,
         }
-        return Recipe(relay | plan, relayed=True, paths=[Path(deno)])
-    return _kernelspec_recipe(language, python, relay)
+        return Recipe(_RELAY | plan, relayed=True)
+    return Recipe({"module": language.name, "network": network})
 
 
-def _deno() -> str:
+def deno_program() -> str:
     try:
         from deno import find_deno_bin
 
@@ -114,8 +146,8 @@ def _deno() -> str:
         ) from None
 
 
-def _kernelspec_recipe(language: Language, python: Path, relay: dict[str, Any]) -> Recipe:
-    found = kernelspecs()[language.name]
+def _kernelspec_recipe(language: Language, python: Path) -> Recipe:
+    found = kernelspecs()[resolve(language.name).name]
     spec, folder = found["spec"], found["resource_dir"]
     argv = [part.replace("{resource_dir}", folder) for part in spec["argv"]] or [""]
     program = str(python) if argv[0] in ("python", "python3") else shutil.which(argv[0])
@@ -127,11 +159,9 @@ def _kernelspec_recipe(language: Language, python: Path, relay: dict[str, Any]) 
     paths = [Path(folder), Path(os.path.abspath(program))]
     if Path(program).name.startswith("python"):
         paths += interpreter.inspect(program).installed
-    if "ipykernel_launcher" in argv:
-        argv.append("--IPKernelApp.capture_fd_output=False")  # the supervisor does that
     plan = {
         "argv": [program, *argv[1:]],
         "env": spec["env"],
         "interrupt_mode": spec["interrupt_mode"],
     }
-    return Recipe(relay | plan, relayed=True, paths=paths)
+    return Recipe(_RELAY | plan, relayed=True, paths=paths)

@@ -1,39 +1,33 @@
-"""Starts kernels: it keeps a family of templates for each interpreter and set of grants."""
+"""Starts kernels, in the first sandbox that works of those that a policy allows."""
 
-import contextlib
-import json
 import logging
-import os
-import socket
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from ..errors import Closed, KernelStartError, SandboxUnavailable
-from ..inside.frames import MIB
+from ..errors import Closed, KernelStartError
 from ..policy import Policy
-from ..result import SandboxInfo
-from ..sandboxes import AUTOMATIC, interpreter
-from ..sandboxes.grants import check_paths, font_caches, grants_for, private_links
+from ..sandboxes import choice
+from ..sandboxes.base import CannotStart
+from ..sandboxes.grants import check_paths
 from ..tasks import Tasks
-from . import languages
-from .family import Blueprint, Family, Preload, UntestedIpykernel
+from . import orders, scripts
+from .families import Families
+from .family import NoSandbox, Preload
 from .kernel import Kernel
-from .languages import IPYKERNEL, PYTHON, Language
+from .languages import BASH, IPYKERNEL, PYTHON, Language
+from .orders import Order
+from .packages import Added, Packages
+from .reports import UntestedIpykernel, refusal
+from .standalone import Standalone
 from .template import Template, TemplateGone
 
 log = logging.getLogger("kernel_pool")
 
-_IDLE_FAMILIES = 8
-_RESOLVED_KEPT = 256
+T = TypeVar("T")
+
+_ORDERS_KEPT = 256
 _said: set[str] = set()
-
-
-@dataclass(frozen=True)
-class _Resolved:
-    blueprint: Blueprint
-    start: dict[str, object]
-    links: dict[str, str]
 
 
 def policy_key(policy: Policy) -> str:
@@ -43,30 +37,47 @@ def policy_key(policy: Policy) -> str:
 
 class Launcher:
     def __init__(self) -> None:
-        self._resolved: dict[tuple[object, ...], _Resolved] = {}
-        self._families: dict[Blueprint, Family] = {}  # least recently used first
+        self._orders: dict[tuple[object, ...], Order] = {}
+        self._families = Families()
+        self._standalone = Standalone()
+        self._packages = Packages(self._run_script)
+        self._given_up: dict[str, dict[str, str]] = {}  # by policy: why it fell back to Docker
         self._closing = Tasks()
         self._closed = False
 
     async def template(
         self, language: Language, policy: Policy, preload: Preload
     ) -> Template | None:
-        """Start a template ahead of need. None if this Python cannot take the fork path."""
-        with self._family(self._resolve(language, policy, preload)) as family:
-            try:
-                return await family.template(preload if language is PYTHON else Preload())
-            except UntestedIpykernel:
-                return None
-            except TemplateGone:
-                raise self._gone() from None
+        """Start a template ahead of need. None if there will be none to fork from."""
+
+        async def forking(names: tuple[str, ...]) -> Template | None:
+            order = await self._on_host(language, policy, preload)
+            return await self._families.template(order, names, _for(language, preload))
+
+        async def alone(name: str) -> None:
+            if name == "docker":
+                await self._standalone.prepare_docker(await self._docker(language, policy, preload))
+
+        try:
+            return (await self._in_first(policy, forking, alone))[0]
+        except UntestedIpykernel:
+            return None
+        except TemplateGone:
+            raise self._gone() from None
 
     async def start(self, language: Language, policy: Policy, preload: Preload) -> Kernel:
         """A new kernel that is ready. If cancelled, it leaves nothing behind."""
-        try:
+
+        async def forking(names: tuple[str, ...]) -> Kernel:
             try:
-                return await self._start(language, policy, preload)
+                return await self._fork(language, policy, preload, names)
             except TemplateGone:  # it was killed since its last use, so this builds another
-                return await self._start(language, policy, preload)
+                return await self._fork(language, policy, preload, names)
+
+        try:
+            kernel, refusals = await self._in_first(
+                policy, forking, lambda name: self._start_alone(language, policy, preload, name)
+            )
         except TemplateGone:
             raise self._gone() from None
         except UntestedIpykernel as version:
@@ -77,10 +88,15 @@ class Launcher:
                     version,
                 )
             return await self.start(IPYKERNEL, policy, preload)
+        kernel.forked_python = language is PYTHON
+        _announce(kernel, refusals | kernel.passed_over)
+        return kernel
 
     def check(self, policy: Policy) -> None:
         """Raise now what would keep every kernel under this policy from starting."""
-        self._resolve(PYTHON, policy, Preload())
+        choice.candidates(policy)
+        if sys.platform == "linux" and not policy.image:
+            self._order(PYTHON, policy, Preload(), Added())
 
     def discard(self, kernel: Kernel) -> None:
         """Close a kernel in the background."""
@@ -90,110 +106,141 @@ class Launcher:
 
     async def close(self) -> None:
         self._closed = True
-        while self._families:
-            self._closing.start(self._families.popitem()[1].close())
+        await self._packages.close()
+        self._closing.start(self._families.close())
+        self._closing.start(self._standalone.close())
         await self._closing.wait()
+
+    async def _in_first(
+        self,
+        policy: Policy,
+        forking: Callable[[tuple[str, ...]], Awaitable[T]],
+        alone: Callable[[str], Awaitable[T]],
+    ) -> tuple[T, dict[str, str]]:
+        """What the first sandbox that works gives, and why those before it did not."""
+        names = choice.candidates(policy)
+        refusals = self._given_up.get(policy_key(policy), {}) if self._given_up else {}
+        if not refusals and (first := tuple(name for name in names if name in choice.FORKING)):
+            try:
+                return await forking(first), {}
+            except NoSandbox as error:
+                refusals = error.refusals
+        if names[-1] not in choice.FORKING:
+            try:
+                found = await alone(names[-1])
+            except CannotStart as error:
+                self._check_open()
+                refusals = {**refusals, names[-1]: str(error)}
+            else:
+                if refusals and len(self._given_up) < _ORDERS_KEPT:
+                    self._given_up[policy_key(policy)] = refusals
+                return found, refusals
+        raise choice.unavailable(refusals)
+
+    async def _fork(
+        self, language: Language, policy: Policy, preload: Preload, names: tuple[str, ...]
+    ) -> Kernel:
+        order = await self._on_host(language, policy, preload)
+        kernel, template = await self._families.fork(order, names, _for(language, preload))
+        try:
+            await self._started(kernel)
+        except KernelStartError:
+            if self._closed or not template.alive:
+                raise TemplateGone from None
+            check_paths(policy)
+            raise
+        return kernel
+
+    async def _start_alone(
+        self, language: Language, policy: Policy, preload: Preload, name: str
+    ) -> Kernel:
+        modules = sum(_for(language, preload).stages, ())
+        if name == "docker":
+            order = await self._docker(language, policy, preload)
+            await self._standalone.prepare_docker(order)
+            self._check_open()
+            kernel, last_words = await self._standalone.start_docker(order, modules)
+        else:
+            order = await self._on_host(language, policy, preload)
+            kernel, last_words = self._standalone.start_registered(name, order, modules)
+        try:
+            await self._started(kernel)
+        except KernelStartError:
+            self._check_open()
+            check_paths(policy)
+            if kernel.report:
+                raise refusal(kernel.report, order.python) from None
+            if not kernel.isolated and not (kernel.exited and kernel.exited.cause == "memory"):
+                raise CannotStart(last_words()) from None
+            raise
+        return kernel
+
+    async def _started(self, kernel: Kernel) -> None:
+        try:
+            await kernel.started()
+        except BaseException:
+            self.discard(kernel)
+            raise
+
+    async def _docker(self, language: Language, policy: Policy, preload: Preload) -> Order:
+        self._check_open()
+        if not policy.image and (await self._standalone.daemon()).abilities.is_this_machine:
+            return await self._on_host(language, policy, preload)
+        return self._order(language, policy, preload, None)
+
+    async def _on_host(self, language: Language, policy: Policy, preload: Preload) -> Order:
+        self._check_open()
+        try:
+            added = await self._packages.provide(policy)
+        finally:
+            self._check_open()
+        return self._order(language, policy, preload, added)
+
+    def _order(
+        self, language: Language, policy: Policy, preload: Preload, added: Added | None
+    ) -> Order:
+        """For an image if `added` is None."""
+        modules = sum(preload.stages, ()) if language is IPYKERNEL else ()
+        key = (language, policy_key(policy), modules, added)
+        if key not in self._orders:
+            if len(self._orders) >= _ORDERS_KEPT:
+                self._orders.clear()
+            self._orders[key] = (
+                orders.on_host(language, policy, modules, added)
+                if added
+                else orders.in_image(language, policy, modules)
+            )
+        return self._orders[key]
+
+    async def _run_script(self, policy: Policy, script: str) -> str | None:
+        kernel = await self.start(BASH, policy, Preload())
+        try:
+            return await scripts.run(kernel, script)
+        finally:
+            await kernel.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Closed("the pool is closed")
 
     def _gone(self) -> Exception:
         if self._closed:
             return Closed("the pool is closed")
         return KernelStartError("the kernel's template keeps dying; is the host out of memory?")
 
-    async def _start(self, language: Language, policy: Policy, preload: Preload) -> Kernel:
-        resolved = self._resolve(language, policy, preload)
-        output = int(policy.output_mb * MIB)
-        request = {
-            "op": "session",
-            "folder": policy.workdir and str(policy.workdir.resolve()),
-            "links": resolved.links,
-            "output": output,
-            "memory": policy.memory_mb * MIB,
-            "disk": policy.disk_mb * MIB,
-            "processes": policy.processes,
-        }
-        with self._family(resolved) as family:
-            template = await family.template(preload if language is PYTHON else Preload())
-            sandbox = self._announce(family, template.sandbox, policy)
-            link = await template.fork(request, socket.SOCK_STREAM)
-            kernel = Kernel(link, output, sandbox, template.grants, family.kernels.discard)
-            kernel.forked_python = language is PYTHON
-            family.kernels.add(kernel)
-        try:
-            await kernel.started()
-        except BaseException as error:
-            self.discard(kernel)
-            if isinstance(error, KernelStartError):
-                if self._closed or not template.alive:
-                    raise TemplateGone from None
-                check_paths(policy)
-            raise
-        return kernel
 
-    def _resolve(self, language: Language, policy: Policy, preload: Preload) -> _Resolved:
-        modules = sum(preload.stages, ()) if language is IPYKERNEL else ()
-        key = (language, policy_key(policy), modules)
-        if key not in self._resolved:
-            if len(self._resolved) >= _RESOLVED_KEPT:
-                self._resolved.clear()
-            self._resolved[key] = _resolve(language, policy, modules)
-        return self._resolved[key]
-
-    @contextlib.contextmanager
-    def _family(self, resolved: _Resolved) -> Iterator[Family]:
-        if self._closed:
-            raise Closed("the pool is closed")
-        blueprint = resolved.blueprint
-        family = self._families.pop(blueprint, None)
-        if family and not family.usable:
-            self._closing.start(family.close())
-            family = None
-        if family is None:
-            names = AUTOMATIC if blueprint.sandbox == "auto" else (blueprint.sandbox,)
-            family = Family(blueprint, list(names), resolved.start)
-            idle = [
-                each for each in self._families.values() if not each.kernels and not each.callers
-            ]
-            for old in idle[: max(0, len(idle) - _IDLE_FAMILIES)]:
-                self._closing.start(self._families.pop(old.blueprint).close())
-        self._families[blueprint] = family
-        family.callers += 1
-        try:
-            yield family
-        finally:
-            family.callers -= 1
-
-    def _announce(self, family: Family, sandbox: SandboxInfo, policy: Policy) -> SandboxInfo:
-        if policy.cpus:
-            sandbox = SandboxInfo(name=sandbox.name, unenforced=[*sandbox.unenforced, "cpus"])
-        refusals = [f"{name} does not work here ({why})" for name, why in family.refusals.items()]
-        parts = [refusal for refusal in refusals if _is_news(refusal)]
-        if gaps := [gap for gap in sandbox.unenforced if _is_news(f"{sandbox.name} {gap}")]:
-            parts.append(f"the {sandbox.name!r} sandbox does not enforce: {', '.join(gaps)}")
-        if parts:
-            log.warning("kpool: %s", "; ".join(parts))
-        return sandbox
+def _for(language: Language, preload: Preload) -> Preload:
+    return preload if language is PYTHON else Preload()
 
 
-def _resolve(language: Language, policy: Policy, modules: tuple[str, ...]) -> _Resolved:
-    if sys.platform != "linux":
-        raise SandboxUnavailable("kernel-pool's sandboxes need Linux; use WSL 2 or a Linux machine")
-    user = interpreter.inspect(policy.python or sys.executable)
-    recipe = languages.recipe(language, user.executable, policy.network, modules)
-    interpreters = [user]
-    if not recipe.on_user_interpreter and str(user.executable) != sys.executable:
-        interpreters.append(interpreter.inspect(sys.executable))
-    fonts = font_caches()
-    grants = grants_for(policy, interpreters, [*recipe.paths, *fonts], recipe.relayed)
-    links = private_links(policy)
-    start = {
-        "kernel": recipe.plan,
-        "links": {name: path for name, path in links.items() if name.endswith("fonts")},
-        "copies": {f"home/.cache/matplotlib/{path.name}": os.fspath(path) for path in fonts},
-    }
-    python = interpreters[-1].executable
-    return _Resolved(
-        Blueprint(policy.sandbox, python, grants, json.dumps(recipe.plan)), start, links
-    )
+def _announce(kernel: Kernel, refusals: dict[str, str]) -> None:
+    sandbox = kernel.sandbox
+    reasons = [f"{name} does not work here ({why})" for name, why in refusals.items()]
+    parts = [reason for reason in reasons if _is_news(reason)]
+    if gaps := [gap for gap in sandbox.unenforced if _is_news(f"{sandbox.name} {gap}")]:
+        parts.append(f"the {sandbox.name!r} sandbox does not enforce: {', '.join(gaps)}")
+    if parts:
+        log.warning("kpool: %s; see `kpool doctor`", "; ".join(parts))
 
 
 def _is_news(fact: str) -> bool:

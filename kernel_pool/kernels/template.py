@@ -8,41 +8,20 @@ import select
 import socket
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from ..errors import InvalidRequest
 from ..inside.frames import MAX_DATAGRAM
-from ..result import SandboxInfo
-from ..sandboxes.grants import Grants
+from .reports import Report
 
 
 class TemplateGone(Exception):
     """The template has ended."""
 
 
-class Report(BaseModel):
-    """What a template says as it starts."""
-
-    model_config = ConfigDict(defer_build=True)
-
-    event: str
-    names: frozenset[str] = frozenset()
-    """The top-level modules that its preloads looked for."""
-    noisy: bool = False
-    """Its preloads printed something."""
-    uncompiled: str | None = None
-    """The folder of its packages, if they have no bytecode. A sandbox cannot save any."""
-    error: str = ""
-    message: str = ""
-    missing: str | None = None
-    module: str | None = None
-
-
 class Template:
-    def __init__(self, control: socket.socket, sandbox: SandboxInfo, grants: Grants) -> None:
+    def __init__(self, control: socket.socket) -> None:
         control.setblocking(False)
-        self.sandbox = sandbox
-        self.grants = grants
         self.report = Report(event="starting")
         self._control = control
 
@@ -63,25 +42,25 @@ class Template:
             raise TemplateGone from None
         return self.report
 
-    async def tell(self, request: dict[str, Any], *sockets: socket.socket) -> None:
+    async def tell(self, request: dict[str, Any], *fds: int) -> None:
         data = json.dumps(request).encode()
         if len(data) > MAX_DATAGRAM:
             raise InvalidRequest("the policy names too many paths; grant their folders instead")
         while True:
             try:
-                socket.send_fds(self._control, [data], [sock.fileno() for sock in sockets])
+                socket.send_fds(self._control, [data], fds)
                 return
             except BlockingIOError:  # it is busy forking
                 await asyncio.sleep(0.005)
             except OSError:
                 raise TemplateGone from None
 
-    async def fork(self, request: dict[str, Any], kind: int) -> socket.socket:
+    async def fork(self, request: dict[str, Any], kind: int, *fds: int) -> socket.socket:
         """Ask for a fork, and return our end of its socket. The fork ends when that closes."""
         ours, theirs = socket.socketpair(type=kind)
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.callback(ours.close)
-            await self.tell({**request, "name": os.urandom(4).hex()}, theirs)
+            await self.tell({**request, "name": os.urandom(4).hex()}, theirs.fileno(), *fds)
             on_failure.pop_all()
         return ours
 

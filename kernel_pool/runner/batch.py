@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from .. import notebook_file, settings
+from .. import notebook_file, requirements, settings
+from ..denials import Flag
 from ..errors import InvalidRequest, KernelPoolError, KernelStartError
 from ..kernels.family import Preload
 from ..kernels.languages import PYTHON, Language
@@ -32,6 +33,8 @@ class Job:
     policy: Policy
     language: Language = PYTHON
     stages: preloads.Stages = ()
+    declared: requirements.Declared = field(default_factory=requirements.Declared)
+    denied: list[Flag] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
     error: KernelPoolError | None = None
@@ -55,6 +58,7 @@ class Batch:
         flags: Mapping[str, Any],
         jobs: int | None,
         language: Language | None,
+        audit: str | None,
     ) -> None:
         """`language` replaces the one that each notebook names."""
         self._width = min(jobs or machine.cores(), len(targets))
@@ -68,13 +72,13 @@ class Batch:
             for target, project in zip(targets, projects, strict=True)
         ]
         hooks = chosen[projects[0]].hooks  # a project cannot name any
-        self._pool = AsyncPool(warm=0, max_sessions=self._width, hooks=hooks)
-        self._pool._launcher.check(self.jobs[0].policy)
+        self._pool = AsyncPool(warm=0, max_sessions=self._width, hooks=hooks, audit=audit)
         self._tasks = Tasks()
 
     async def run(self, watcher: Watcher) -> None:
         """Each job records its own failure. Only what would fail them all is raised."""
         try:
+            self._pool._launcher.check(self.jobs[0].policy)
             pending = await self._plan(watcher)
             workers = [self._tasks.start(self._work(pending, watcher)) for _ in range(self._width)]
             await asyncio.gather(*workers)
@@ -92,7 +96,7 @@ class Batch:
 
     async def _plan(self, watcher: Watcher) -> list[Job]:
         """Read each notebook, keeping only what it needs, and start the templates."""
-        wanted: dict[Path | None, dict[Job, frozenset[str]]] = {}
+        wanted: dict[object, dict[Job, frozenset[str]]] = {}
         started = False
         for job in self.jobs:
             try:
@@ -100,11 +104,16 @@ class Batch:
                 job.language, notice = (
                     (self._language, None) if self._language else language_of(notebook)
                 )
+                sources = [
+                    cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code"
+                ]
+                job.declared = requirements.declared(sources, job.language.name)
             except InvalidRequest as error:
                 job.error = error
                 watcher.finished(job)
                 continue
             job.notices += [notice] if notice else []
+            job.policy = job.policy._with_declared(job.declared)
             cells = runnable(notebook)
             job.progress.total = len(cells)
             if not started:
@@ -113,7 +122,7 @@ class Batch:
                 await asyncio.sleep(0.001)  # it boots while the others are read
             if job.language is PYTHON:
                 found = imports.preloadable(cell["source"] for _, cell in cells)
-                wanted.setdefault(job.project, {})[job] = found
+                wanted.setdefault((job.project, job.policy.packages), {})[job] = found
         for group in wanted.values():
             for job, stages in zip(group, preloads.plan(list(group.values())), strict=True):
                 job.stages = stages
@@ -121,7 +130,11 @@ class Batch:
         if self._width > 1:  # the heavy ones first, so that none is left to run alone at the end
             pending.sort(key=lambda job: (-len(job.stages), -job.progress.total))
         for job in pending:
-            if job.project == pending[0].project:  # the others' would stand idle for long
+            # The others' would stand idle for long.
+            if (job.project, job.policy.packages) == (
+                pending[0].project,
+                pending[0].policy.packages,
+            ):
                 job.template = self._start_template(job)
         return pending
 
@@ -153,7 +166,11 @@ class Batch:
         preload = await preloads.usable(self._pool._launcher, job.policy, job.stages)
         session = await self._pool._open(job.language, job.policy, None, notebook_preload=preload)
         async with session:
+            engine = session._engine
+            engine.origin.notebook = job.target.shown
+            job.declared.check_python(engine.kernel.language_info.get("version"))
             await run_cells(session, notebook, job.progress, lambda: watcher.running(job))
+            job.denied = list(engine.denied)
         job.ran = True
         if job.language is PYTHON and not self._checked_bytecode:
             self._checked_bytecode = True

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -22,6 +23,10 @@ def cores() -> int:
 
 
 def memory_mb() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.virtual_memory().total >> 20
     size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):

@@ -71,6 +71,7 @@ async def run_cells(
         cell["metadata"].pop("execution", None)  # the times of an earlier run
     for number, cell in cells:
         on_cell()
+        session._engine.origin.cell = number
         result = await session.run(cell["source"])
         progress.done += 1
         progress.findings += [(number, finding) for finding in result.findings]

@@ -1,9 +1,6 @@
-"""The sandboxes, behind one interface. Each turns grants and a command into a plan."""
+"""The sandboxes. What is listed here is for a package that registers one of its own."""
 
-from .base import Sandbox
-from .bubblewrap import Bubblewrap
-from .process import Process
-from .unconfined import Unconfined
+from .base import CannotStart, Sandbox
+from .grants import Grants
 
-SANDBOXES: dict[str, Sandbox] = {box.name: box for box in (Bubblewrap(), Process(), Unconfined())}
-AUTOMATIC = ("bubblewrap", "process")
+__all__ = ["CannotStart", "Grants", "Sandbox"]

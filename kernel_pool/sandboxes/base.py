@@ -1,15 +1,36 @@
-"""The interface of a sandbox."""
+"""The interfaces of a sandbox."""
 
 import os
 import tempfile
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
+from ..inside import owner
 from .grants import Grants
 
 
 class CannotStart(Exception):
     """This sandbox does not work here. The text says why."""
+
+
+@runtime_checkable
+class Sandbox(Protocol):
+    """What a package registers in the entry-point group `kernel_pool.sandboxes`."""
+
+    remedy: str
+    """What to do on a host where it does not start."""
+
+    def command(self, grants: Grants, command: list[str]) -> list[str]:
+        """A command line that runs `command` in a new sandbox, for one session.
+
+        The sandbox has what is granted, /proc, /dev, a writable /tmp, a loopback if
+        `grants.loopback`, and the same standard streams. It may raise CannotStart.
+        """
+        ...
+
+    def unenforced(self, grants: Grants) -> list[str]:
+        """The names of the guarantees that it cannot give here."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -23,28 +44,33 @@ class Plan:
     folder: str | None = None
     """A host folder that the keeper makes, and removes at the end."""
     files: list[bytes] = field(default_factory=list)
-    """Given to the command as descriptors, from `keeper.FIRST_FILE_FD` on."""
+    """Given to the command as descriptors, from `frames.FIRST_FILE_FD` on."""
     confinement: dict[str, Any] | None = None
     """Landlock rules and a seccomp filter for the keeper to apply first."""
+    hard: frozenset[str] = frozenset()
+    """The limits that it holds with no cgroup: "disk", and "nproc" for that of processes."""
 
 
-class Sandbox(Protocol):
+class ForkingSandbox(Protocol):
+    """One that holds a template, of which each session is a fork."""
+
     name: str
     remedy: str
-    """What to do on a host where it does not start."""
 
     def plan(self, grants: Grants, command: list[str]) -> Plan:
         """Starts nothing. Raises CannotStart if a part is plainly missing."""
         ...
 
-    def unenforced(self, grants: Grants) -> list[str]:
-        """The names of the guarantees that it cannot give here."""
-        ...
+    def unenforced(self, grants: Grants) -> list[str]: ...
+
+
+def temporary_folder() -> str:
+    return os.path.realpath(tempfile.gettempdir())
 
 
 def new_host_folder() -> str:
     """An unguessable name for the folder that holds the private folders of all sessions."""
-    return os.path.join(os.path.realpath(tempfile.gettempdir()), f"kpool-{os.urandom(5).hex()}")
+    return os.path.join(temporary_folder(), owner.new_name())
 
 
 def with_private_folders(grants: Grants, root: str) -> dict[str, str]:

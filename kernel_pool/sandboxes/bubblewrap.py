@@ -1,10 +1,11 @@
 """The `bubblewrap` sandbox: a rootless container for the template, and one in it per session."""
 
 import os
+import re
 import shutil
 from pathlib import PurePath
 
-from ..inside.keeper import FIRST_FILE_FD
+from ..inside.frames import FIRST_FILE_FD
 from . import seccomp
 from .base import CannotStart, Plan, with_private_folders
 from .grants import Grants
@@ -54,7 +55,10 @@ class Bubblewrap:
             *generated.values(),
         ]
         argv = [program, "--args", str(FIRST_FILE_FD), "--", *command]
-        return Plan(argv, {}, _session_isolation(grants), files=files)
+        # From Linux 5.14 on, RLIMIT_NPROC counts within a user namespace. It never binds root.
+        version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        hard = {"disk", "nproc"} if os.getuid() and version >= (5, 14) else {"disk"}
+        return Plan(argv, {}, _session_isolation(grants), files=files, hard=frozenset(hard))
 
     def unenforced(self, grants: Grants) -> list[str]:
         return []

@@ -2,14 +2,15 @@
 
 import glob
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ..errors import InvalidRequest
 from ..policy import Policy
 from .interpreter import Interpreter
-from .variables import CERTIFICATES, variables
+from .variables import CERTIFICATES, image_variables, variables
 
 INSIDE = Path(__file__).resolve().parent.parent / "inside"
 
@@ -25,19 +26,23 @@ _FONTS = (".fonts", ".local/share/fonts")
 _PREFIX_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 _MAX_HOPS = 40
 
+Mounts = tuple[tuple[str, bool], ...]
+
 
 @dataclass(frozen=True)
 class Grants:
-    """Sessions with equal grants can be forks of one template."""
+    """All that a sandbox gets. Sessions with equal grants can be forks of one template."""
 
-    mounts: tuple[tuple[str, bool], ...]
+    mounts: Mounts
     """(real path, writable), parents first. The deepest that holds a path decides."""
     links: tuple[tuple[str, str], ...]
     """(path, target) of the symbolic links on the way to the mounts."""
     env: tuple[tuple[str, str], ...]
     network: bool
     loopback: bool
-    """The kernel speaks ZeroMQ to its relay."""
+    """The kernel speaks ZeroMQ to its relay, or HTTP to the proxy's port."""
+    proxy: bool
+    """There is an allow-list, which the host enforces over the link."""
 
     def access(self, path: str) -> bool | None:
         """Whether a real path is writable. None if it is not there at all."""
@@ -51,35 +56,33 @@ def grants_for(
     policy: Policy, interpreters: Sequence[Interpreter], extra: Iterable[Path], loopback: bool
 ) -> Grants:
     """The first interpreter is the user's, whose `PATH` and variables the session gets."""
-    check_paths(policy)
-    write = [*policy.write]
-    read = [*policy.read]
-    if policy.workdir and not _within(policy.workdir.resolve(), _real(read + write)):
-        write.append(policy.workdir)
-    read += _needed(policy, interpreters, write)
-    read += extra
-    # Hooks and settings in .git run on the host. A link there could lead anywhere.
-    read += (path / ".git" for path in write if not (path / ".git").is_symlink())
-
-    links: dict[str, str] = {}
-    wanted: dict[str, bool] = {}
-    for paths, writable in ((read, False), (write, True)):
-        for path in paths:
-            if os.path.exists(path):
-                wanted[_follow(path, links)] = writable
-    mounts = _fewest(wanted)
+    read, write = _named(policy)
+    mounts, links = _layout([*read, *_needed(policy, interpreters, write), *extra], write)
 
     def visible(path: str) -> bool:
         spelled = _access(mounts, path) is not None or _within(Path(path), map(Path, links))
         return spelled and _access(mounts, os.path.realpath(path)) is not None
 
-    return Grants(
-        mounts,
-        tuple(sorted(link for link in links.items() if _access(mounts, link[0]) is None)),
-        tuple(sorted(variables(policy, interpreters[0], visible).items())),
-        policy.network,
-        loopback,
-    )
+    return _grants(policy, mounts, links, variables(policy, interpreters[0], visible), loopback)
+
+
+def grants_in_image(policy: Policy, loopback: bool) -> Grants:
+    """Only what the policy names, since the image has the system and the interpreter."""
+    return _grants(policy, *_layout(*_named(policy)), image_variables(policy), loopback)
+
+
+def sandbox_path(path: Path) -> str:
+    """A host path as a sandbox spells it: `C:\\data` is `/c/data`."""
+    if sys.platform != "win32":
+        return str(path)
+    drive, *parts = PureWindowsPath(path).parts
+    if drive[1:2] != ":":
+        raise InvalidRequest(f"Docker cannot mount {path}; copy it to a local drive")
+    return "/".join(["", drive[0].lower(), *parts])
+
+
+def host_path(path: str) -> str:
+    return str(PureWindowsPath(f"{path[1]}:/{path[3:]}")) if sys.platform == "win32" else path
 
 
 def check_paths(policy: Policy) -> None:
@@ -99,7 +102,7 @@ def private_links(policy: Policy) -> dict[str, str]:
     if policy.workdir is None:
         places.append(("work", Path.cwd(), granted))
     return {
-        f"{name}/{path.relative_to(base)}": str(path)
+        f"{name}/{path.relative_to(base).as_posix()}": sandbox_path(path)
         for name, base, paths in places
         for path in paths
         if base in path.parents and path.exists()
@@ -110,6 +113,35 @@ def font_caches() -> list[Path]:
     """matplotlib's list of fonts, which would otherwise be built again in every sandbox."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "matplotlib"
     return sorted(Path(os.environ.get("MPLCONFIGDIR") or cache).glob("fontlist-*.json"))
+
+
+def _named(policy: Policy) -> tuple[list[Path], list[Path]]:
+    """What the policy grants for reading, and for writing."""
+    check_paths(policy)
+    read, write = [*policy.read], [*policy.write]
+    if policy.workdir and not _within(policy.workdir.resolve(), _real(read + write)):
+        write.append(policy.workdir)
+    # Hooks and settings in .git run on the host. A link there could lead anywhere.
+    return read + [path / ".git" for path in write if not (path / ".git").is_symlink()], write
+
+
+def _layout(read: list[Path], write: list[Path]) -> tuple[Mounts, dict[str, str]]:
+    links: dict[str, str] = {}
+    wanted: dict[str, bool] = {}
+    for paths, writable in ((read, False), (write, True)):
+        for path in filter(os.path.exists, paths):
+            real = sandbox_path(path.resolve()) if sys.platform == "win32" else _follow(path, links)
+            wanted[real] = writable
+    return _fewest(wanted), links
+
+
+def _grants(
+    policy: Policy, mounts: Mounts, links: dict[str, str], env: dict[str, str], loopback: bool
+) -> Grants:
+    proxy = bool(policy.allow_hosts) and not policy.network
+    outside = sorted(link for link in links.items() if _access(mounts, link[0]) is None)
+    settings = tuple(sorted(env.items()))
+    return Grants(mounts, tuple(outside), settings, policy.network, loopback or proxy, proxy)
 
 
 def _needed(
@@ -171,13 +203,13 @@ def _follow(path: Path, links: dict[str, str]) -> str:
     return real
 
 
-def _fewest(wanted: dict[str, bool]) -> tuple[tuple[str, bool], ...]:
+def _fewest(wanted: dict[str, bool]) -> Mounts:
     mounts: list[tuple[str, bool]] = []
-    for path in sorted(wanted, key=lambda path: (len(Path(path).parts), path)):
+    for path in sorted(wanted, key=lambda path: (len(PurePosixPath(path).parts), path)):
         above = _access(mounts, path)
         if above and not wanted[path]:
             # Renaming a parent would undo a read-only mount, but a mount cannot be renamed.
-            for parent in map(str, reversed(Path(path).parents)):
+            for parent in map(str, reversed(PurePosixPath(path).parents)):
                 if _access(mounts, parent) and (parent, True) not in mounts:
                     mounts.append((parent, True))
         if above is not wanted[path]:

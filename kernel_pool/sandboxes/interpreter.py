@@ -69,6 +69,12 @@ def inspect(name: str) -> Interpreter:
     )
 
 
+def distributions(interpreter: Interpreter) -> list[str]:
+    """The names and versions of what is installed, as their folders spell them."""
+    sites = [site for top in interpreter.installed for site in (top, *_site_folders(top))]
+    return sorted({path.name for site in sites for path in site.glob("*.*-info")})
+
+
 def _locate(name: str) -> Path:
     found = shutil.which(os.path.join(name, "bin", "python") if os.path.isdir(name) else name)
     if found is None or not re.search(

@@ -24,6 +24,8 @@ class Process:
         abi = landlock.abi_version()
         if not abi:
             raise CannotStart("this kernel has no Landlock")
+        if grants.proxy and abi < landlock.PORTS:
+            raise CannotStart("--allow-host needs Landlock's rules for ports, from Linux 6.7")
         rules = [
             (path, landlock.WRITE if write else landlock.READ) for path, write in grants.mounts
         ]
@@ -67,11 +69,11 @@ class Process:
             "file_metadata": True,
             "process_list": True,
             "shared_memory": True,
-            "disk_mb": True,
             "read_only_inside_writable": any(
                 path.startswith(writable) for path, write in grants.mounts if not write
             ),
             "listening_ports": grants.loopback and not grants.network,
+            "proxy_port": grants.proxy,
             "signals": abi < landlock.SCOPES,
             "truncation": abi < landlock.TRUNCATION,
         }

@@ -2,14 +2,20 @@
 
 import errno
 import functools
+import json
 from typing import NamedTuple
 
-from ..inside import linux
 from .base import CannotStart
 
 _INT = 0xFFFFFFFF  # the kernel reads only this much of an `int` argument, so only this is compared
 _AF_UNIX, _AF_INET, _AF_VSOCK = 1, 2, 40
 _SOCK_STREAM, _SOCK_DGRAM, _SOCK_RAW = 1, 2, 3
+_SETUID, _O_CREAT, _O_TMPFILE = 0o4000, 0o100, 0o20000000
+_LINUX_ENOSYS = 38  # not that of the host, which may be another system
+
+_MOUNT_API = {428: "open_tree", 429: "move_mount", 430: "fsopen", 431: "fsconfig", 432: "fsmount"}
+_MOUNT_API |= {433: "fspick", 442: "mount_setattr", 467: "open_tree_attr"}
+_NUMBERED: dict[str | int, str] = {**_MOUNT_API, 437: "openat2", 452: "fchmodat2"}
 
 
 class Rule(NamedTuple):
@@ -38,14 +44,29 @@ ALWAYS = (
     Rule("socket", (_equals(0, _AF_VSOCK),)),
     Rule("ioctl", (_equals(1, 0x5412),)),  # TIOCSTI
     Rule("ioctl", (_equals(1, 0x541C),)),  # TIOCLINUX
+    # A set-user-id file in a writable folder would give our rights to whoever runs it on the host.
+    *(
+        Rule(call, (_equals(mode, _SETUID, _SETUID),))
+        for mode, calls in ((1, "chmod fchmod creat mknod"), (2, "fchmodat mknodat"))
+        for call in calls.split()
+    ),
+    Rule(452, (_equals(2, _SETUID, _SETUID),)),  # fchmodat2
+    *(
+        Rule(call, (_equals(flags, making, making), _equals(flags + 1, _SETUID, _SETUID)))
+        for call, flags in (("open", 1), ("openat", 2))
+        for making in (_O_CREAT, _O_TMPFILE)
+    ),
+    Rule(437, error=_LINUX_ENOSYS),  # openat2, whose mode cannot be inspected
 )
 
 NAMESPACES = (
     *_calls("unshare setns mount umount2 pivot_root chroot"),
-    *(Rule(number) for number in (428, 429, 430, 431, 432, 433, 442, 467)),  # the new mount API
+    *(Rule(number) for number in _MOUNT_API),
     *(Rule("clone", (_equals(0, 1 << bit, 1 << bit),)) for bit in (17, 25, 26, 27, 28, 29, 30)),
-    Rule("clone3", error=errno.ENOSYS),  # its flags cannot be inspected; libc falls back to clone
+    Rule("clone3", error=_LINUX_ENOSYS),  # its flags cannot be inspected; libc falls back to clone
 )
+
+CONTAINER = ALWAYS + NAMESPACES
 
 # What a namespace would have kept apart.
 HOST_OBJECTS = (
@@ -84,6 +105,8 @@ TRUNCATE = (Rule("truncate", error=errno.EACCES),)
 @functools.cache
 def program(rules: tuple[Rule, ...]) -> bytes:
     """A filter that allows all but `rules`, and kills a call made for another architecture."""
+    from ..inside import linux
+
     try:
         import pyseccomp
     except (ImportError, RuntimeError, OSError) as error:
@@ -99,3 +122,20 @@ def program(rules: tuple[Rule, ...]) -> bytes:
         built.export_bpf(file)
         file.seek(0)
         return file.read()
+
+
+def profile(rules: tuple[Rule, ...]) -> str:
+    """The same as a Docker engine takes it, for one that has no profile of its own."""
+    calls = [
+        {
+            "names": [_NUMBERED.get(call, call)],
+            "action": "SCMP_ACT_ERRNO",
+            "errnoRet": error,
+            "args": [
+                {"index": index, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
+                for index, _, mask, value in when
+            ],
+        }
+        for call, when, error in rules
+    ]
+    return json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": calls})

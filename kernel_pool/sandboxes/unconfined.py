@@ -15,4 +15,4 @@ class Unconfined:
 
     def unenforced(self, grants: Grants) -> list[str]:
         network = [] if grants.network else ["network"]
-        return ["files", *network, "host_processes", "privileges", "disk_mb"]
+        return ["files", *network, "host_processes", "privileges"]

@@ -49,9 +49,25 @@ def variables(
     env["PATH"] = os.pathsep.join(usable)
     if (shell := host.get("SHELL")) and visible(shell):
         env["SHELL"] = shell
-    if policy.cpus:
-        env |= dict.fromkeys(THREAD_COUNTS, str(math.ceil(policy.cpus)))
+    return env | _from_policy(policy)
 
+
+def image_variables(policy: Policy) -> dict[str, str]:
+    """The image has its own `PATH`, and may lack the host's locale."""
+    env = {"LANG": "C.UTF-8", "USER": _user(), "LOGNAME": _user()}
+    return (
+        env
+        | {name: os.environ[name] for name in ["TZ"] if name in os.environ}
+        | _from_policy(policy)
+    )
+
+
+def _from_policy(policy: Policy) -> dict[str, str]:
+    host, env = os.environ, {}
+    # Each library starts a thread for each core, and threads count as processes.
+    threads = min(math.ceil(policy.cpus or policy.processes), policy.processes // 4)
+    if policy.cpus or threads < (os.cpu_count() or 1):
+        env.update(dict.fromkeys(THREAD_COUNTS, str(max(1, threads))))
     for name, value in policy.env.items():
         if value is None and name not in host:
             raise InvalidRequest(f"{name} is not set here; set it, or write --env {name}=VALUE")
@@ -62,5 +78,5 @@ def variables(
 def _user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):
+    except (KeyError, OSError, ImportError):
         return "user"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import re
+import shutil
 import socket
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,12 @@ class DenoRelay(Relay):
         self._received = bytearray()
         self._latest: Message = {}
         self.pass_fds = [self._theirs.fileno()]
+        # V8 would otherwise take its limit from the machine, and collect too late for ours.
+        heap = f"--max-old-space-size={max(connection.memory_limit >> 20, 64)}"
+        flags = ",".join(filter(None, (heap, os.environ.get("DENO_V8_FLAGS"))))
+        self.plan["env"]["DENO_V8_FLAGS"] = flags
+        if fetched := self.plan.get("fetched"):
+            _adopt(fetched, self.plan["may_fetch"])
         super().serve(connection, isolation)
 
     def prepare(self) -> None:
@@ -81,5 +89,17 @@ class DenoRelay(Relay):
         self.send("iopub", self.session.msg("error", error, request))
 
 
+def _adopt(fetched: str, may_fetch: bool) -> None:
+    """Put the imports that were fetched ahead in Deno's cache. Only a copy can take more."""
+    cache = os.environ.get("DENO_DIR") or os.path.expanduser("~/.cache/deno")
+    os.makedirs(cache, exist_ok=True)
+    for name in ("npm", "remote"):
+        source, target = f"{fetched}/{name}", f"{cache}/{name}"
+        if os.path.isdir(source) and not os.path.lexists(target):
+            (shutil.copytree if may_fetch else os.symlink)(source, target)
+
+
 def build(plan: dict[str, Any]) -> DenoRelay:
+    if not shutil.which(plan["argv"][0]):
+        raise ModuleNotFoundError("Deno is not on PATH", name="deno")
     return DenoRelay(plan)

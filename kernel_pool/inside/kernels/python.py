@@ -17,7 +17,7 @@ from ipykernel.kernelapp import IPKernelApp
 from IPython.core.application import BaseIPythonApplication
 
 from ..linux import libc
-from . import freshness, shell_escape, values
+from . import freshness, pip_magic, shell_escape, values
 from . import ipykernel_private as private
 from .connection import Message
 from .driver import Driver
@@ -96,6 +96,7 @@ class PythonDriver(Driver):
         shell.events.register("post_run_cell", self.kernel.note_outcome)
         private.forget_printed_text(shell)
         shell_escape.install_if_needed()
+        pip_magic.register(shell)
         self._home = os.environ["HOME"]
         # What the first cell would import or compile, each fork gets for nothing.
         for _ in range(10):
@@ -109,6 +110,7 @@ class PythonDriver(Driver):
 
     def after_fork(self) -> None:
         freshness.renew()
+        pip_magic.activate()
         private.move_shell(self.kernel.shell, self._home)
 
     def before_exit(self) -> None:

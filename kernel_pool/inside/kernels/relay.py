@@ -223,4 +223,12 @@ def _read_line() -> str:
 
 
 def build(plan: dict[str, Any]) -> Relay:
+    if name := plan.get("kernelspec"):  # of an image, where the host cannot look
+        from jupyter_client.kernelspec import get_kernel_spec
+
+        spec = get_kernel_spec(name)
+        argv = [part.replace("{resource_dir}", spec.resource_dir) for part in spec.argv]
+        plan = {**plan, "argv": argv, "env": spec.env, "interrupt_mode": spec.interrupt_mode}
+    if "ipykernel_launcher" in plan["argv"]:  # the supervisor does that
+        plan["argv"].append("--IPKernelApp.capture_fd_output=False")
     return Relay(plan)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import shell_escape
+from . import pip_magic, shell_escape
 
 
 def _write_to_descriptors() -> None:
@@ -26,4 +26,8 @@ def main() -> None:
     os.register_at_fork(after_in_child=_write_to_descriptors)
     shell_escape.install_if_needed()
     options = ["--IPKernelApp.capture_fd_output=False", "--HistoryManager.hist_file=:memory:"]
-    IPKernelApp.launch_instance([*sys.argv[1:], *options, "--log-level=CRITICAL"])
+    app = IPKernelApp.instance()
+    app.initialize([*sys.argv[1:], *options, "--log-level=CRITICAL"])
+    pip_magic.register(app.shell)
+    pip_magic.activate()
+    app.start()

@@ -1,0 +1,46 @@
+"""Installs what this interpreter lacks into a folder: `installer UV FOLDER ARGUMENT...`."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+
+def normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def installed() -> dict[str, str]:
+    """Name: version, of what an import would find first."""
+    found = reversed(list(importlib.metadata.distributions()))
+    return {normal(name): each.version for each in found if (name := each.metadata["Name"])}
+
+
+def install(uv: str, target: str, arguments: list[str]) -> int:
+    """Returns uv's status. `--target` alone would ignore the environment and fetch it all again."""
+    command = [uv, "pip", "install", "--python", sys.executable, "--link-mode", "copy"]
+    trial = ["--quiet", "--dry-run", "--output-format", "json", "--break-system-packages"]
+    planned = subprocess.run([*command, *trial, *arguments], stdout=subprocess.PIPE)
+    if planned.returncode:
+        return planned.returncode
+    changes = json.loads(planned.stdout)["changes"]
+    wanted = {normal(c["name"]): c["version"] for c in changes if c["action"] != "uninstalled"}
+    kept = {name for name, version in installed().items() if wanted.get(name, version) == version}
+    if not wanted.keys() - kept:
+        return 0
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/pins.txt", "w") as file:
+            file.writelines(f"{name}=={wanted[name]}\n" for name in wanted.keys() - kept)
+        with open(f"{folder}/kept.txt", "w") as file:
+            file.writelines(f"{name}\n" for name in kept)
+        lists = ["--requirements", f"{folder}/pins.txt", "--excludes", f"{folder}/kept.txt"]
+        return subprocess.call([*command, "--target", target, *lists, *arguments])
+
+
+def main() -> None:
+    uv, target, *arguments = sys.argv[1:]
+    sys.exit(install(uv, target, ["--quiet", *arguments]))

@@ -1,0 +1,155 @@
+"""`%pip install` and `!pip install`, in an environment that is read-only."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import shlex
+import shutil
+import site
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_COMMAND = re.compile(r"\s*(?:\S*python[\d.]* +-m +)?pip3? +(install\b.*)")
+_OF_A_SHELL = re.compile(r"[|;&`$\n]|\s\d?>|\s<")
+_WITH_A_VALUE = {
+    *("-r", "--requirement", "-c", "--constraint", "-i", "--index-url", "--extra-index-url"),
+    *("-f", "--find-links", "--trusted-host", "--only-binary", "--no-binary", "--progress-bar"),
+    *("--root-user-action", "--timeout", "--retries", "--upgrade-strategy"),
+}
+_OF_NO_USE = {"--user", "--no-warn-script-location", "--no-warn-conflicts", "--prefer-binary"}
+_OF_NO_USE |= {"--progress-bar", "--root-user-action", "--timeout", "--retries", "--no-input"}
+_OF_NO_USE |= {"--upgrade-strategy", "--break-system-packages"}
+
+
+class NotInstalled(Exception):
+    def _render_traceback_(self) -> list[str]:
+        return [f"NotInstalled: {self}"]
+
+
+def register(shell: Any) -> None:
+    stock = shell.find_line_magic("pip")
+
+    def pip(line: str) -> None:
+        """Run pip. `install` adds packages for this session alone."""
+        words = shlex.split(line, comments=True)
+        if "install" in words[:2]:
+            words.remove("install")
+            install(words)
+        else:
+            stock(line)
+
+    shell.register_magic_function(pip, "line", "pip")
+
+    import ipykernel.zmqshell
+
+    module: Any = ipykernel.zmqshell
+    run_in_shell = module.system
+
+    def system(command: str) -> int:
+        """It gets the command with its variables filled in. As in a shell, it does not raise."""
+        found = _COMMAND.fullmatch(command)
+        if not found or _OF_A_SHELL.search(re.sub(r"'.*?'|\".*?\"", "", found[1])):
+            return run_in_shell(command)
+        try:
+            install(shlex.split(found[1], comments=True)[1:])
+        except (NotInstalled, OSError, ValueError) as error:
+            print(f"pip: {error}", file=sys.stderr)
+            return 1
+        return 0
+
+    module.system = system
+
+
+def activate() -> None:
+    """Put what this session has installed first, for the kernel and for its children."""
+    folder = _folder()
+    if os.path.isdir(folder) and folder not in sys.path:
+        first = (n for n, path in enumerate(sys.path) if "packages" in path)
+        sys.path.insert(next(first, len(sys.path)), folder)
+        for name, path in (("PYTHONPATH", folder), ("PATH", f"{folder}/bin")):
+            os.environ[name] = ":".join(filter(None, (path, os.environ.get(name))))
+    if folder in sys.path:
+        site.addsitedir(folder)
+        importlib.invalidate_caches()
+
+
+def install(words: list[str]) -> None:
+    arguments = [word for pair in _options(words) if pair[0] not in _OF_NO_USE for word in pair]
+    missing = [each for each in _requirements(arguments) if not _is_satisfied(each, set())]
+    uv = os.environ.get("KPOOL_UV")  # set only if the policy reaches any host
+    if not missing and not (uv and {"-U", "--upgrade"} & set(arguments)):
+        if not any(re.fullmatch(r"-q+|--quiet", word) for word in words):
+            print("Requirement already satisfied")
+        return
+    remedy = f"add {' '.join(f'--with {shlex.quote(each)}' for each in missing)} (packages=)"
+    if not uv:
+        raise NotInstalled(f"the network is closed, so pip can reach no index; {remedy}")
+    from .. import installer
+
+    if shutil.which(uv):
+        status = installer.install(uv, _folder(), arguments)
+    else:
+        pip = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", _folder()]
+        status = subprocess.call([*pip, *arguments])
+    if status and missing:
+        raise NotInstalled(f"it could not be installed from this session; {remedy}")
+    activate()
+
+
+def _folder() -> str:
+    return os.path.expanduser("~/.kpool/packages")
+
+
+def _options(words: list[str]) -> Iterator[tuple[str, ...]]:
+    """Each word alone, or with the value that it takes."""
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        if name in _WITH_A_VALUE:
+            yield name, value if equals else next(rest, "")
+        elif re.fullmatch(r"-[qUv]+r?", word) and len(word) > 2:
+            yield from _options([*(f"-{c}" for c in word[1:]), *([next(rest, "")] * ("r" in word))])
+        else:
+            yield (word,)
+
+
+def _requirements(words: list[str], folder: str = "", depth: int = 0) -> Iterator[str]:
+    for name, *value in _options(words):
+        if name in ("-r", "--requirement"):
+            if depth > 16:
+                raise NotInstalled("its requirements files include one another in a circle")
+            path = os.path.join(folder, value[0])
+            with open(path, "rb") as file:
+                data = file.read()
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            for line in re.sub(r"\\\r?\n", " ", text).splitlines():
+                line = re.sub(r"(^|\s)#.*|\s--hash\S*", "", line).strip()
+                nested = shlex.split(line) if line.startswith("-") else [line] * bool(line)
+                yield from _requirements(nested, os.path.dirname(path), depth + 1)
+        elif not name.startswith("-"):
+            yield name
+
+
+def _is_satisfied(text: str, seen: set[str], extra: str = "") -> bool:
+    from importlib.metadata import PackageNotFoundError, distribution
+
+    from packaging.requirements import Requirement  # ipykernel needs it too
+
+    try:
+        wanted = Requirement(text)
+        if text in seen or (wanted.marker and not wanted.marker.evaluate({"extra": extra})):
+            return True
+        found = distribution(wanted.name)
+    except (ValueError, PackageNotFoundError):
+        return False
+    seen.add(text)
+    needs = (need for need in found.requires or () if "extra" in need)
+    return (
+        not wanted.url
+        and wanted.specifier.contains(found.version, prereleases=True)
+        and all(_is_satisfied(need, seen, name) for need in needs for name in wanted.extras)
+    )

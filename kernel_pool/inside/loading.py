@@ -1,0 +1,86 @@
+"""Builds a kernel and imports its preloads, in a template or in a session that has none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import site
+import sys
+import tempfile
+from typing import Any
+
+from . import folders, kernels
+
+
+class Refusal(Exception):
+    """There will be no kernel. `report` tells the host why."""
+
+    def __init__(self, error: BaseException, module: str | None = None) -> None:
+        self.report = {
+            "event": "untested" if isinstance(error, kernels.UntestedVersion) else "failed",
+            "error": type(error).__name__,
+            "message": str(error)[:500],
+            "missing": getattr(error, "name", None) if isinstance(error, ImportError) else None,
+            "module": module,
+        }
+
+
+def make_folders(root: str, links: dict[str, str], copies: dict[str, str]) -> None:
+    folders.make_private(root, links)
+    for name, source in copies.items():
+        with contextlib.suppress(OSError):  # they are only caches
+            os.makedirs(os.path.dirname(f"{root}/{name}"), exist_ok=True)
+            shutil.copyfile(source, f"{root}/{name}")
+
+
+def move_in(root: str, folder: str | None, env: dict[str, str]) -> None:
+    """Take the private folders below `root`, and start in `folder` or else in the private one."""
+    os.environ.update(env, HOME=f"{root}/home", TMPDIR=f"{root}/tmp")
+    tempfile.tempdir = None
+    os.chdir(folder or f"{root}/work")
+    os.environ["PWD"] = os.getcwd()
+
+
+def build(plan: dict[str, Any]) -> kernels.Kernel:
+    try:
+        if packages := plan.get("packages"):  # first, so that IPython too gets their versions
+            sys.path.insert(0, packages)
+            site.addsitedir(packages)
+        return kernels.build(plan)
+    except Exception as error:
+        raise Refusal(error) from None
+
+
+class Preloader:
+    def __init__(self, kernel: kernels.Kernel) -> None:
+        self._kernel = kernel
+        self.names: set[str] = set()
+        """Each name that a local module could have taken."""
+        self.noisy = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        """As a finder, it finds nothing."""
+        if path is None:
+            self.names.add(name)
+
+    def load(self, modules: list[str], folder: str | None) -> None:
+        if not modules:
+            return
+        finder: Any = self
+        sys.meta_path.insert(0, finder)
+        saved = {fd: os.dup(fd) for fd in (1, 2)}
+        with tempfile.TemporaryFile() as printed:
+            for fd in saved:
+                os.dup2(printed.fileno(), fd)
+            for module in modules:
+                try:
+                    os.chdir(folder or ".")
+                    self._kernel.preload(module)
+                except BaseException as error:
+                    raise Refusal(error, module) from None
+            self.noisy |= os.fstat(1).st_size > 0
+        for fd, copy in saved.items():
+            os.dup2(copy, fd)
+            os.close(copy)
+        sys.meta_path.remove(finder)

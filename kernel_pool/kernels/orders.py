@@ -1,0 +1,122 @@
+"""Works out, from a language and a policy, all that a sandbox is told."""
+
+import os
+import re
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..policy import Policy
+from ..sandboxes import interpreter
+from ..sandboxes.docker.images import FETCHED, INSIDE_IMAGE
+from ..sandboxes.grants import (
+    Grants,
+    font_caches,
+    grants_for,
+    grants_in_image,
+    private_links,
+    sandbox_path,
+)
+from ..sandboxes.limits import Limits
+from . import languages, packages
+from .languages import BOOT, DENO, Language
+from .packages import Added
+from .proxy import Proxy
+
+# What an interpreter reads as it starts, before it can be told anything.
+_AT_START = re.compile(r"(LANG|LANGUAGE|PATH|TZ|(LC_|LD_|PYTHON|MALLOC_|GLIBC_)\w+)")
+
+
+@dataclass(frozen=True)
+class Order:
+    policy: Policy
+    python: str
+    boot: str
+    grants: Grants
+    limits: Limits
+    start: dict[str, Any]
+    """How to build the kernel, and what its home holds."""
+    links: dict[str, str]
+    env: dict[str, str]
+    """For the session only, so they do not change how the kernel itself loads."""
+
+    @property
+    def folder(self) -> str | None:
+        return self.policy.workdir and sandbox_path(self.policy.workdir.resolve())
+
+    def new_proxy(self, shared_loopback: bool) -> Proxy | None:
+        return Proxy(self.policy.allow_hosts, shared_loopback) if self.grants.proxy else None
+
+    def session(self, hard: Collection[str], proxy: Proxy | None) -> dict[str, Any]:
+        """What a supervisor needs. `hard` names the means that already hold its limits."""
+        return {
+            **vars(self.limits),
+            "hard": sorted(hard),
+            "only_private": not any(writable for _, writable in self.grants.mounts),
+            "folder": self.folder,
+            "links": self.links,
+            "env": self.env | (proxy.exceptions() if proxy else {}),
+            "proxy": proxy and proxy.variables(),
+        }
+
+    def split_variables(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Those that must be set at the start, and those that can go over the link instead, where
+        neither `ps` nor `docker inspect` shows them.
+        """
+        early = {name: value for name, value in self.grants.env if _AT_START.fullmatch(name)}
+        return early, {name: value for name, value in self.grants.env if name not in early}
+
+
+def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added: Added) -> Order:
+    """For a sandbox that has the host's own system and interpreter."""
+    user = interpreter.inspect(policy.python or sys.executable)
+    recipe = languages.recipe(language, user.executable, policy.network, modules)
+    interpreters = [user]
+    if not recipe.on_user_interpreter and str(user.executable) != sys.executable:
+        interpreters.append(interpreter.inspect(sys.executable))
+    plan, fonts, env = dict(recipe.plan), font_caches(), {}
+    paths = [*recipe.paths, *fonts, *filter(None, (added.python, added.deno))]
+    if _reaches_out(policy):
+        paths.append(Path(uv := packages.uv()))
+        env["KPOOL_UV"] = uv
+    grants = grants_for(policy, interpreters, paths, recipe.relayed)
+    if added.python:
+        given = dict(grants.env)
+        env["PATH"] = f"{added.python}/bin:{given['PATH']}"
+        env["PYTHONPATH"] = ":".join(filter(None, (given.get("PYTHONPATH"), str(added.python))))
+        if recipe.on_user_interpreter:
+            plan["packages"] = str(added.python)
+    if added.deno and language is DENO:
+        plan |= {"fetched": str(added.deno), "may_fetch": _reaches_out(policy)}
+        env |= packages.deno_registry()
+    links = private_links(policy)
+    start = {
+        "kernel": plan,
+        "links": {name: path for name, path in links.items() if name.endswith("fonts")},
+        "copies": {f"home/.cache/matplotlib/{path.name}": os.fspath(path) for path in fonts},
+    }
+    limits = Limits.of(policy, recipe.own_tasks)
+    return Order(policy, str(interpreters[-1].executable), BOOT, grants, limits, start, links, env)
+
+
+def in_image(language: Language, policy: Policy, modules: tuple[str, ...]) -> Order:
+    boot = f"{INSIDE_IMAGE}/boot.py"
+    recipe = languages.recipe_in_image(language, boot, policy.network, modules)
+    links = {name: path for name, path in private_links(policy).items() if "fonts" not in name}
+    fetched = {"fetched": FETCHED, "may_fetch": _reaches_out(policy)} if language is DENO else {}
+    return Order(
+        policy,
+        "python3",
+        boot,
+        grants_in_image(policy, recipe.relayed),
+        Limits.of(policy, recipe.own_tasks),
+        {"kernel": {**recipe.plan, **fetched}, "links": {}, "copies": {}},
+        links,
+        {"KPOOL_UV": "uv"} if _reaches_out(policy) else {},
+    )
+
+
+def _reaches_out(policy: Policy) -> bool:
+    return policy.network or bool(policy.allow_hosts)

@@ -1,0 +1,251 @@
+"""Fetches a policy's packages ahead, in a sandbox, into folders that sessions mount read-only.
+
+Wheels and Deno's imports need none of a package's code, so they are fetched with the network and
+the user's index settings. A source distribution is built in a second sandbox, which has no
+password, no shared cache, and only the public hosts and the index.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import shlex
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from .. import hosts, requirements
+from ..errors import InvalidRequest, KernelStartError
+from ..inside import folders, owner
+from ..policy import Policy
+from ..sandboxes import interpreter
+from ..tasks import Tasks
+from .languages import BOOT, deno_program
+
+log = logging.getLogger("kernel_pool")
+
+TIMEOUT = 1800
+_KEPT = 256
+_INDEXES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+_FROM_PIP = {"PIP_INDEX_URL": "UV_INDEX_URL", "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL"}
+_FOR_UV = re.compile(
+    r"UV_(DEFAULT_INDEX|INDEX\w*|EXTRA_INDEX_URL|FIND_LINKS|NO_INDEX|EXCLUDE_NEWER|PRERELEASE|"
+    r"NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|HTTP_TIMEOUT|TORCH_BACKEND)"
+)
+_PROXIES = re.compile(r"(?i)(https?|all|no)_proxy")
+_NEEDS_A_BUILD = re.compile(r"no usable wheels|[Bb]uilding (from )?source|is disabled")
+
+Run = Callable[[Policy, str], Awaitable[str | None]]
+"""Runs a bash script under a policy. If that fails, it returns the end of what was printed."""
+
+
+@dataclass(frozen=True)
+class Added:
+    python: Path | None = None
+    """What the environment lacks, for the front of `sys.path`."""
+    deno: Path | None = None
+    """A DENO_DIR."""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "kpool"
+
+
+def uv() -> str:
+    try:
+        from uv import find_uv_bin
+
+        return find_uv_bin()
+    except (ImportError, FileNotFoundError):
+        raise KernelStartError(
+            f"uv is missing; install it: {sys.executable} -m pip install uv"
+        ) from None
+
+
+def deno_registry() -> dict[str, str]:
+    """Deno files what it fetched under the registry's name, so a session must know that too."""
+    address = os.environ.get("NPM_CONFIG_REGISTRY") or os.environ.get("npm_config_registry")  # noqa: SIM112
+    return {"NPM_CONFIG_REGISTRY": _without_passwords(address)} if address else {}
+
+
+class Packages:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._tasks = Tasks()
+        self._provided: dict[tuple[object, ...], asyncio.Task[Added]] = {}
+
+    async def provide(self, policy: Policy) -> Added:
+        """Cancelling one caller does not disturb the others who wait for the same packages."""
+        if not policy.packages:
+            return Added()
+        key = (policy.python, policy.packages, policy.sandbox)
+        task = self._provided.get(key)
+        if task is None or (task.done() and (task.cancelled() or task.exception())):
+            if len(self._provided) >= _KEPT:
+                self._provided.clear()
+            task = self._provided[key] = self._tasks.start(self._provide(policy))
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise KernelStartError("the pool closed while its packages were being fetched")
+        return task.result()
+
+    async def close(self) -> None:
+        self._tasks.cancel()
+        await self._tasks.wait()
+
+    async def _provide(self, policy: Policy) -> Added:
+        deno = sorted(filter(requirements.for_deno, set(policy.packages)))
+        python = sorted(set(policy.packages) - set(deno))
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                return Added(
+                    await self._for_python(policy, python) if python else None,
+                    await self._for_deno(policy, deno) if deno else None,
+                )
+        except TimeoutError:
+            raise KernelStartError(f"fetching the packages took over {TIMEOUT} s") from None
+
+    async def _for_python(self, policy: Policy, wanted: list[str]) -> Path:
+        user = interpreter.inspect(policy.python or sys.executable)
+        installed = interpreter.distributions(user)
+        settings = _index_settings()
+        files = [Path(name) for name in wanted if os.path.isabs(name)]
+        stamps = [(info.st_size, info.st_mtime_ns) for info in map(Path.stat, files)]
+        public = {name: _without_passwords(settings[name]) for name in _INDEXES if name in settings}
+        folder = _folder("python", str(user.executable), installed, wanted, stamps, public)
+        if folder.exists():
+            return folder
+        log.warning("kpool: fetching %s", _without_passwords(", ".join(wanted)))
+        if not any(name.startswith("ipykernel-") for name in installed):
+            wanted = [*wanted, "ipykernel"]
+        places = [place for text in public.values() for place in re.split(r"[\s,]+", text) if place]
+        read = [Path(uv()), *files, *_local(places)]
+
+        async def attempt(cache: Path, *flags: str, **grants: Any) -> str | None:
+            with _staged(folder) as (target, keep):
+                cache.mkdir(parents=True, exist_ok=True)
+                command = [str(user.executable), BOOT, "installer", uv(), str(target)]
+                command += ["--cache-dir", str(cache), "--compile-bytecode", *flags, "--", *wanted]
+                sandbox = _fetching(policy, write=[target, cache], **grants)
+                if (problem := await self._run(sandbox, shlex.join(command))) is None:
+                    keep()
+                return problem
+
+        config = _uv_config()
+        env = settings | ({"UV_CONFIG_FILE": str(config[0])} if config else {})
+        grants = {"network": True, "env": env, "read": [*read, *config]}
+        problem = await attempt(cache_folder() / "uv", "--no-build", **grants)
+        if problem and _NEEDS_A_BUILD.search(problem):
+            with _staged(folder) as (scratch, _):
+                problem = await attempt(
+                    scratch,
+                    allow_hosts=["*", *_named_hosts(places)],
+                    oci_runtime=policy.oci_runtime,
+                    env=public,
+                    read=read,
+                )
+        if problem:
+            raise _failure(wanted, problem)
+        return folder
+
+    async def _for_deno(self, policy: Policy, wanted: list[str]) -> Path:
+        deno = deno_program()
+        folder = _folder("deno", deno, os.stat(deno).st_size, wanted, deno_registry())
+        if folder.exists():
+            return folder
+        log.warning("kpool: fetching %s", ", ".join(wanted))
+        passed = {name: value for name, value in os.environ.items() if _PROXIES.fullmatch(name)}
+        passed |= {"NO_COLOR": "1", "DENO_TLS_CA_STORE": "mozilla,system", **deno_registry()}
+        with _staged(folder) as (target, keep):
+            env = passed | {"DENO_DIR": str(target)}
+            sandbox = _fetching(policy, network=True, read=[deno], write=[target], env=env)
+            # Without --allow-scripts, Deno runs nothing of a package's.
+            if problem := await self._run(sandbox, shlex.join([deno, "cache", "-q", *wanted])):
+                raise _failure(wanted, problem)
+            keep()
+        return folder
+
+
+def _fetching(policy: Policy, **grants: Any) -> Policy:
+    roomy = {"memory_mb": 16384, "disk_mb": 16384, "processes": 4096, "output_mb": 0.1}
+    return Policy(sandbox=policy.sandbox, python=policy.python, **roomy, **grants)
+
+
+def _folder(kind: str, *contents: object) -> Path:
+    digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:24]
+    return cache_folder() / "packages" / f"{kind}-{digest}"
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """A folder to fill, and a call that gives it the name `folder`.
+
+    The sandbox is granted that folder and not its parent, so it cannot put a link in its place.
+    """
+    staging = folder.with_name(owner.new_name())
+    try:
+        staging.mkdir(parents=True)
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot keep packages in {folder.parent}: {error.strerror}; set XDG_CACHE_HOME"
+        ) from None
+    owner.remove_left_over_folders(str(folder.parent))
+
+    def keep() -> None:
+        try:
+            staging.rename(folder)
+        except OSError:
+            if not folder.exists():  # or another process has just made the same
+                raise
+
+    try:
+        yield staging, keep
+    finally:
+        folders.remove(str(staging))
+
+
+def _index_settings() -> dict[str, str]:
+    host = os.environ
+    settings = {ours: host[pips] for pips, ours in _FROM_PIP.items() if pips in host}
+    wanted = (name for name in host if _FOR_UV.fullmatch(name) or _PROXIES.fullmatch(name))
+    return settings | {name: host[name] for name in wanted}
+
+
+def _uv_config() -> list[Path]:
+    user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "uv" / "uv.toml"
+    places = (os.environ.get("UV_CONFIG_FILE"), user, "/etc/uv/uv.toml")
+    return [Path(place).absolute() for place in places if place and os.path.isfile(place)][:1]
+
+
+def _local(places: list[str]) -> list[Path]:
+    paths = (place.removeprefix("file://") for place in places)
+    return [Path(path) for path in paths if os.path.isabs(path) and os.path.exists(path)]
+
+
+def _named_hosts(places: list[str]) -> Iterator[str]:
+    """The user's own indexes, which may well be at private addresses."""
+    import socket
+
+    for place in places:
+        with contextlib.suppress(ValueError, OSError):
+            url = urlsplit(re.sub(r"^[\w-]+=", "", place))
+            port = url.port or (443 if url.scheme == "https" else 80)
+            for *_, address in socket.getaddrinfo(url.hostname, port) if url.hostname else ():
+                yield hosts.join(str(address[0]), port)
+
+
+def _without_passwords(text: str) -> str:
+    return re.sub(r"(?<=://)[^/@\s]*@", "", text)
+
+
+def _failure(wanted: list[str], printed: str) -> InvalidRequest:
+    reason = re.sub(r"[\s×╰─▶├│]+", " ", printed).strip()  # noqa: RUF001
+    return InvalidRequest(
+        _without_passwords(f"cannot fetch {', '.join(wanted)}: {reason[-600:].rstrip('.')}")
+        + "; check the names and versions, and that this machine can reach its index"
+    )

@@ -1,0 +1,185 @@
+"""Starts sessions that share no template: in containers, and in other packages' sandboxes."""
+
+import asyncio
+import os
+import socket
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..errors import InvalidRequest
+from ..inside import frames, owner
+from ..result import SandboxInfo
+from ..sandboxes import choice
+from ..sandboxes.base import CannotStart, Plan
+from ..sandboxes.cgroups import Cgroup
+from ..sandboxes.docker import config, images
+from ..sandboxes.docker.container import Container
+from ..sandboxes.docker.daemon import Daemon
+from ..tasks import Tasks, in_thread
+from .keeper import Keeper
+from .kernel import Kernel
+from .link import Link, Listener, SocketLink
+from .orders import Order
+from .proxy import Proxy
+
+_IMAGES_KEPT = 256
+
+
+class ContainerLink(Link):
+    def __init__(self, api: Any, description: dict[str, Any], listener: Listener) -> None:
+        super().__init__(listener, greeted=False)
+        self._room = threading.Semaphore(4)  # reads that the loop has yet to take
+        self.container = Container(api, description, self._on_output, self._on_end)
+
+    def hang_up(self) -> None:
+        self.container.end_input()
+
+    def _write(self, data: bytes) -> int:
+        return self.container.write(data)
+
+    def _release(self) -> None:
+        self.container.kill()
+
+    def _on_output(self, data: bytes) -> None:
+        while not self.closed.is_set() and not self._loop.is_closed():
+            if self._room.acquire(timeout=0.1):
+                self._from_thread(self._take, data)
+                return
+
+    def _take(self, data: bytes) -> None:
+        self._room.release()
+        self._received(data)
+
+    def _on_end(self, out_of_memory: bool) -> None:
+        self._from_thread(self.abort, "its sandbox ended", out_of_memory)
+
+    def _from_thread(self, function: Callable[..., None], *arguments: Any) -> None:
+        try:
+            self._loop.call_soon_threadsafe(function, *arguments)
+        except RuntimeError:  # the loop has closed
+            self.container.kill()
+
+
+class Standalone:
+    """Each `start_*` returns a kernel that is starting, and a call for its sandbox's last words."""
+
+    def __init__(self) -> None:
+        self._kernels: set[Kernel] = set()
+        self._connecting: asyncio.Task[Daemon] | None = None
+        self._images: dict[tuple[object, ...], images.Image] = {}
+        self._tasks = Tasks()
+
+    async def daemon(self) -> Daemon:
+        """Raises CannotStart. After that, the next call tries again."""
+        task = self._connecting
+        if task is None or (task.done() and task.exception()):
+            task = self._connecting = self._tasks.start(in_thread(Daemon))
+        return await asyncio.shield(task)
+
+    async def prepare_docker(self, order: Order) -> tuple[config.Design, images.Image]:
+        daemon, policy = await self.daemon(), order.policy
+        own_root = os.path.isabs(order.python)
+        design = config.design(
+            order.grants, order.limits, policy.oci_runtime, daemon.abilities, own_root
+        )
+        if own_root:
+            key = (images.bare_root, design.links, design.user, dict(order.grants.env)["USER"])
+        elif files := [name for name in policy.packages if os.path.isabs(name)]:
+            raise InvalidRequest(f"{files[0]} cannot be added to an image; put it on an index")
+        else:
+            key = (images.with_our_code, policy.image, policy.packages, daemon.name)
+        if key not in self._images:
+            if len(self._images) >= _IMAGES_KEPT:
+                self._images.clear()
+            self._images[key] = await in_thread(key[0], daemon.api, *key[1:])
+        return design, self._images[key]
+
+    async def start_docker(
+        self, order: Order, modules: tuple[str, ...]
+    ) -> tuple[Kernel, Callable[[], str]]:
+        design, image = await self.prepare_docker(order)
+        daemon = await self.daemon()
+        command = [order.python, order.boot, "standalone"]
+        description = design.container(image, daemon.name, command, order.split_variables()[0])
+        gaps = design.unenforced + order.limits.unenforced(design.hard)
+        proxy = order.new_proxy(shared_loopback=False)
+        kernel = Kernel(
+            lambda listener: ContainerLink(daemon.api, description, listener),
+            order,
+            SandboxInfo(name="docker", unenforced=gaps),
+            proxy,
+        )
+        assert isinstance(kernel.link, ContainerLink)
+        container = kernel.link.container
+
+        async def clean_up() -> None:
+            await kernel.ended()
+            while not container.gone:
+                await asyncio.sleep(0.01)
+            if not kernel.isolated:  # its image may have been removed
+                self._images.clear()
+
+        self._own(kernel, self._tasks.start(clean_up()))
+        _tell(kernel, order, modules, proxy, design.hard, {**design.isolation, "meters": True})
+        return kernel, lambda: container.last_words
+
+    def start_registered(
+        self, name: str, order: Order, modules: tuple[str, ...]
+    ) -> tuple[Kernel, Callable[[], str]]:
+        sandbox = choice.registered(name)
+        early = [f"{name}={value}" for name, value in order.split_variables()[0].items()]
+        command = ["/usr/bin/env", "-i", *early, order.python, order.boot, "standalone"]
+        argv, gaps = sandbox.command(order.grants, command), sandbox.unenforced(order.grants)
+        cgroup = Cgroup(owner.new_name(), order.limits.with_room_for_a_supervisor())
+        try:
+            plan = Plan(argv, {"PATH": os.environ.get("PATH", os.defpath)}, {})
+            keeper = Keeper(plan, cgroup.name, cgroup.doors, socket.SOCK_STREAM)
+        except CannotStart:
+            self._tasks.start(cgroup.remove())
+            raise
+        # The cgroup is a backstop here. The watchdog holds the exact limits.
+        hard = cgroup.hard - {"pids"}
+        info = SandboxInfo(name=name, unenforced=[*gaps, *order.limits.unenforced(hard)])
+        proxy = order.new_proxy(shared_loopback=True)
+        kernel = Kernel(
+            lambda listener: SocketLink(keeper.control, listener, greeted=False), order, info, proxy
+        )
+        kernel.was_out_of_memory = cgroup.has_killed
+
+        async def clean_up() -> None:
+            await kernel.ended()
+            await keeper.close()
+            await cgroup.remove()
+
+        self._own(kernel, self._tasks.start(clean_up()))
+        _tell(kernel, order, modules, proxy, hard, {})
+        return kernel, lambda: keeper.last_words
+
+    async def close(self) -> None:
+        await asyncio.gather(*(kernel.close() for kernel in list(self._kernels)))
+        await self._tasks.wait()
+        if self._connecting and not self._connecting.exception():
+            self._connecting.result().close()
+
+    def _own(self, kernel: Kernel, cleaning: asyncio.Task[None]) -> None:
+        self._kernels.add(kernel)
+        cleaning.add_done_callback(lambda _: self._kernels.discard(kernel))
+
+
+def _tell(
+    kernel: Kernel,
+    order: Order,
+    modules: tuple[str, ...],
+    proxy: Proxy | None,
+    hard: Collection[str],
+    isolation: dict[str, Any],
+) -> None:
+    plan = {
+        **order.start,
+        "isolation": isolation,
+        "env": order.split_variables()[1],
+        "modules": modules,
+        "session": order.session(hard, proxy),
+    }
+    kernel.link.send(frames.CONTROL, 0, plan)
