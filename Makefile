@@ -26,12 +26,14 @@ lint: setup
 
 test: lint
 	tests/prepare.sh
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --quiet
+	tests/engine.sh tests/run.sh
 
 bench: setup
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/tutorial.py
 	$(BIN)/python benchmarks/faults.py
+	tests/prepare.sh
+	tests/engine.sh $(BIN)/python benchmarks/soak.py
 
 pins: setup
 	$(UV) pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \

@@ -1,10 +1,11 @@
+import logging
 import os
 
 import pytest
 from hypothesis import settings
 
 import kernel_pool as kp
-from support import PATIENCE, SANDBOXES
+from support import PATIENCE, SANDBOXES, available
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -14,8 +15,15 @@ settings.load_profile("seeded")
 def no_settings_of_the_developer(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("KPOOL_") or name in ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH"):
+            if name.startswith(("KPOOL_", "DOCKER_")) or name in (
+                "VIRTUAL_ENV",
+                "CONDA_PREFIX",
+                "PYTHONPATH",
+            ):
                 patch.delenv(name)
+        # Never the developer's own engine.
+        nowhere = f"unix://{tmp_path_factory.getbasetemp()}/no-engine"
+        patch.setenv("DOCKER_HOST", os.environ.get("TEST_DOCKER_HOST", nowhere))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield
 
@@ -29,7 +37,7 @@ def pool():
 
 @pytest.fixture(params=SANDBOXES)
 def sandbox(request):
-    return request.param
+    return available(request.param)
 
 
 @pytest.fixture
@@ -51,3 +59,31 @@ def open_session(pool, sandbox):
 def python(pool):
     with pool.session() as session:
         yield session
+
+
+@pytest.fixture
+def broken_bubblewrap(tmp_path):
+    """As on a host that forbids user namespaces."""
+    program = tmp_path / "bin" / "bwrap"
+    program.parent.mkdir()
+    program.write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
+    program.chmod(0o755)
+    return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
+
+
+@pytest.fixture
+def canary(tmp_path):
+    path = tmp_path / "outside" / "canary.txt"
+    path.parent.mkdir()
+    path.write_text("tweet")
+    return path
+
+
+@pytest.fixture(autouse=True)
+def logging_as_it_was():
+    """A command that a test runs in this process sets up the logger."""
+    log = logging.getLogger("kernel_pool")
+    handlers, level = log.handlers[:], log.level
+    yield
+    log.handlers[:] = handlers
+    log.setLevel(level)

@@ -1,15 +1,20 @@
 #!/usr/bin/env bash
-# Installs what the tests need besides .venv: bubblewrap, and other interpreters in .tools/.
+# Installs what the tests need besides .venv: bubblewrap, Docker's engine, gVisor, and other
+# interpreters in .tools/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools=$PWD/.tools
 uv=$PWD/.venv/bin/uv
 
-if ! command -v bwrap > /dev/null && command -v apt-get > /dev/null; then
+missing=()
+for pair in bwrap:bubblewrap dockerd:docker.io runsc:runsc /usr/bin/python3:python3; do
+    PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
+done
+if ((${#missing[@]})) && command -v apt-get > /dev/null; then
     as_root=()
     [[ $EUID == 0 ]] || as_root=(sudo)
     "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" apt-get install -qq --yes bubblewrap > /dev/null
+    "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}" > /dev/null
 fi
 
 # environment NAME COMMAND...: run COMMAND unless NAME is newer than this script and the pins.

@@ -1,27 +1,103 @@
 """What several test modules use."""
 
 import contextlib
+import http.server
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import docker
 import nbformat
 import psutil
 import pytest
 
+from kernel_pool.sandboxes import cgroups
+
 ROOT = Path(__file__).resolve().parent.parent
 SANDBOXES = ["bubblewrap", "process"]
+ALL_SANDBOXES = [*SANDBOXES, "docker"]
 LANGUAGES = ["python", "deno", "bash", "sql"]
 PATIENCE = 60  # for things that take milliseconds, on a machine that may be very busy
 
 
+def missing(what):
+    """Outside CI, a missing component skips the test."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+def engine():
+    """A client of the private engine that tests/engine.sh started."""
+    if "TEST_DOCKER_HOST" not in os.environ:
+        missing("no private Docker engine; run the tests under tests/engine.sh")
+    return docker.APIClient(os.environ["TEST_DOCKER_HOST"])
+
+
+def available(sandbox):
+    if sandbox == "docker":
+        engine().close()
+    return sandbox
+
+
+def container_of(session):
+    with engine() as api:
+        return api.inspect_container(session._session._engine.kernel.link.container._id)
+
+
+def containers_of(pid):
+    """Those that the process with this id made, whatever their state."""
+    with engine() as api:
+        found = api.containers(all=True, filters={"label": "kpool.owner"})
+    return [each for each in found if f"-{pid}-" in each["Labels"]["kpool.owner"]]
+
+
+def cgroups_of(pid):
+    return [path for up in cgroups.parents() for path in up.path.glob(f"kpool-*-{pid}-*-*")]
+
+
+@contextlib.contextmanager
+def web_server(files):
+    """Serves {path: bytes} on the loopback, and keeps the requests in `heard`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            server.heard.append(self)
+            body = files.get(self.path)
+            self.send_response(404 if body is None else 200)
+            self.send_header("Content-Length", str(len(body or b"")))
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            return body or b""
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def do_POST(self):
+            files["/posted"] = self.rfile.read(int(self.headers["Content-Length"]))
+            self.do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.heard, server.place = [], f"127.0.0.1:{server.server_port}"
+        server.url = f"http://{server.place}"
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
+
+
 def tool_python(name):
-    """An interpreter that tests/prepare.sh made. Outside CI, a missing one skips the test."""
+    """An interpreter that tests/prepare.sh made."""
     python = ROOT / ".tools" / name / "bin" / "python"
     if not python.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {python}; run tests/prepare.sh")
+        missing(f"no {python}; run tests/prepare.sh")
     return python
 
 

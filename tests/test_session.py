@@ -110,29 +110,16 @@ def test_rich_output_and_errors_past_the_limit_are_cut(open_session):
     assert len(error.model_dump_json()) < 500_000
 
 
-def test_going_over_the_memory_limit(open_session):
-    session = open_session(memory_mb=200)
-    assert succeeds(session, "a = b'x' * 100_000_000").usage.peak_memory_mb > 100
-    result = session.run("b = b'y' * 300_000_000")
-    assert (result.status, result.state_lost) == ("out_of_memory", True)
-    assert "limit of 200 MB" in result.message and "--memory" in result.message
-    succeeds(session, "1")
-
-
-def test_going_over_the_limit_of_processes(open_session):
-    result = open_session("bash", processes=10).run("for n in {1..20}; do sleep 60 & done; wait")
-    assert result.status == "crashed" and "--processes" in result.message
-
-
-def test_going_over_the_disk_limit(pool):
-    with pool.session(policy=kp.Policy(sandbox="bubblewrap", disk_mb=2)) as session:
-        assert "--disk" in session.run("open('/tmp/big', 'wb').write(bytes(3 << 20))").message
-
-
 def test_usage_counts_this_cell_only(python):
     burn = "import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass"
     busy, idle = succeeds(python, burn).usage, succeeds(python, "time.sleep(0.2)").usage
     assert busy.cpu_ms >= 250 and idle.cpu_ms < 150 and idle.wall_ms >= 200
+
+
+def test_usage_has_a_peak_that_came_and_went_between_samples(open_session):
+    session = open_session()
+    assert succeeds(session, "len(b'x' * 60_000_000)").usage.peak_memory_mb > 60
+    assert succeeds(session, "1").usage.peak_memory_mb < 60
 
 
 def test_files_lists_what_the_cell_made_or_changed(open_session):

@@ -6,6 +6,7 @@ import json
 import logging
 import platform
 import socket
+import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass, field
@@ -50,6 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
     tried = choice.candidates(policy)
     everything = policy.sandbox == "auto" and not (policy.image or policy.oci_runtime)
     names = [name for name in choice.names() if name != "none"] if everything else tried
+    names = [name for name in names if sys.platform == "linux" or name == "docker"]
     if not arguments.verbose:  # the report says it all
         logging.getLogger("kernel_pool").setLevel(logging.ERROR)
     found = [asyncio.run(_examine(policy.model_copy(update={"sandbox": n}))) for n in names]

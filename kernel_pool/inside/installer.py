@@ -23,9 +23,11 @@ def installed() -> dict[str, str]:
 def install(uv: str, target: str, arguments: list[str]) -> int:
     """Returns uv's status. `--target` alone would ignore the environment and fetch it all again."""
     command = [uv, "pip", "install", "--python", sys.executable, "--link-mode", "copy"]
-    trial = ["--quiet", "--dry-run", "--output-format", "json", "--break-system-packages"]
-    planned = subprocess.run([*command, *trial, *arguments], stdout=subprocess.PIPE)
+    trial = ["--dry-run", "--output-format", "json", "--break-system-packages"]
+    trial += [word for word in arguments if word not in ("-q", "--quiet")]
+    planned = subprocess.run([*command, *trial], capture_output=True, text=True, errors="replace")
     if planned.returncode:
+        sys.stderr.write(re.sub(r"^Using .*\n", "", planned.stderr))
         return planned.returncode
     changes = json.loads(planned.stdout)["changes"]
     wanted = {normal(c["name"]): c["version"] for c in changes if c["action"] != "uninstalled"}

@@ -19,7 +19,8 @@ from .supervisor import Supervisor, report_failure
 
 def main() -> None:
     link_in, link_out = os.dup(0), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
     os.write(link_out, frames.GREETING)
     gc.disable()

@@ -107,6 +107,7 @@ class Watchdog:
     def _measure(self) -> None:
         ticks = memory = shared = spike = tasks = 0
         high_water = {}
+        exact = True
         for pid in list(self._ours):
             fields = processes.stat_fields(pid)
             if not fields:
@@ -116,12 +117,15 @@ class Watchdog:
             sizes = {name: int(size) << 10 for name, size in found}
             ticks += sum(map(int, fields[11:15]))
             tasks += int(fields[17])
-            memory += sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0))  # gVisor has only the latter
+            memory += sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0))
+            exact &= b"RssAnon" in sizes or not sizes
             shared = max(shared, sizes.get(b"RssShmem", 0))
             high_water[pid] = high = sizes.get(b"VmHWM", 0)
             if high > self._high_water.get(pid, 0):  # it rose and fell between two samples
                 spike = max(spike, high - sizes.get(b"VmRSS", high))
-        if memory > self._limits.memory and len(self._ours) > 1:
+        if not exact:
+            memory = min(memory, _all_anonymous())
+        elif memory > self._limits.memory and len(self._ours) > 1:
             # Forks share pages, which the cheap sum counts once for each of them.
             memory = sum(map(_proportional, self._ours)) or memory
         self._memory = memory + max(shared, self._in_tmpfs())  # a mapped file would be in both
@@ -183,3 +187,9 @@ class Watchdog:
 def _proportional(pid: int) -> int:
     lines = processes.read_proc(f"/proc/{pid}/smaps_rollup").splitlines()
     return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(b"Pss_Anon:"))
+
+
+def _all_anonymous() -> int:
+    """gVisor does not say it for each process, but its whole machine is the one session."""
+    found = re.search(rb"AnonPages:\s*(\d+)", processes.read_proc("/proc/meminfo"))
+    return int(found[1]) << 10 if found else 1 << 62

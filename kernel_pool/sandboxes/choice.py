@@ -64,9 +64,10 @@ def remedy(name: str) -> str:
 
 
 def unavailable(refusals: dict[str, str]) -> SandboxUnavailable:
-    """A reason that names its own remedy, after a semicolon, gets no other."""
+    """Once a Docker engine has answered, its own words are the better guide."""
     reasons = (
-        f"{name}: {why}" + ("" if name == "docker" and "; " in why else f" ({remedy(name)})")
+        f"{name}: {why}"
+        + ("" if name == "docker" and "engine: " not in why else f" ({remedy(name)})")
         for name, why in refusals.items()
     )
     return SandboxUnavailable(

@@ -64,8 +64,6 @@ def to_start(sandbox: str, reason: str) -> str:
     """What to do about a sandbox that did not start. Each command has a line of its own."""
     if sandbox == "docker":
         return _for_docker(reason)
-    if sandbox in choice.FORKING and sys.platform != "linux":
-        return "It needs Linux. Here, use the docker sandbox."
     if sandbox == "bubblewrap":
         if (bwrap := shutil.which("bwrap")) is None:
             known = (command for tool, command in _INSTALLERS.items() if shutil.which(tool))

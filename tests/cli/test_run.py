@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from kernel_pool.runner import machine
-from support import descendants, kpool, notebook, printed, running, saved, wait_for
+from support import descendants, kpool, notebook, printed, running, saved, wait_for, web_server
 
 
 def test_without_a_destination_no_notebook_is_written(tmp_path):
@@ -240,3 +241,24 @@ def test_a_malformed_cell_is_mended_or_named(tmp_path):
     done = kpool("run", ".", "-o", "out", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (2, "") and "UNSAVED b.ipynb" in done.stdout
     assert saved(tmp_path / "out/a.ipynb").cells[0].outputs == []
+
+
+def test_it_ends_with_the_command_that_grants_what_was_denied(tmp_path, canary, monkeypatch):
+    monkeypatch.setenv("CANARY", "tweet")
+    project, outbox = tmp_path / "my project", tmp_path / "out box"
+    outbox.mkdir()
+    with web_server({"/": b""}) as server:
+        cells = {
+            "read": f"open('{canary}')",
+            "write": f"open('{outbox}/new', 'w')",
+            "variable": "import os; os.environ['CANARY']",
+            "host": f"import urllib.request; urllib.request.urlopen('{server.url}')",
+        }
+        for name, code in cells.items():
+            notebook(project / f"{name}.ipynb", code)
+        denied = kpool("run", project)
+        program, *words = shlex.split(denied.stdout.splitlines()[-1])
+        assert "0 passed, 4 failed" in denied.stdout and "--network" not in words
+        assert (program, words[:2], len(words)) == ("kpool", ["run", str(project)], 10)
+        granted = kpool(*words)
+    assert granted.stdout.splitlines()[-1].startswith("4 passed")

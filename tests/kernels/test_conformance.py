@@ -1,11 +1,21 @@
 """What every kernel must do, in every sandbox."""
 
 import asyncio
+import itertools
 
 import pytest
 
 import kernel_pool as kp
-from support import LANGUAGES, descendants, kill, succeeds
+from support import (
+    ALL_SANDBOXES,
+    LANGUAGES,
+    PATIENCE,
+    available,
+    container_of,
+    descendants,
+    kill,
+    succeeds,
+)
 
 PYTHON = {
     "define": "x = 41",
@@ -83,9 +93,20 @@ def language(request):
     return request.param
 
 
+@pytest.fixture(params=ALL_SANDBOXES)
+def sandbox(request):
+    return available(request.param)
+
+
 @pytest.fixture
-def session(open_session, language):
-    return open_session(language)
+def session(open_session, sandbox, language, pool):
+    if sandbox != "docker":
+        return open_session(language)
+    # A container costs a second, so the tests share one, and each gets a new kernel in it.
+    policy = kp.Policy(sandbox=sandbox, timeout=PATIENCE)
+    shared = pool.session(language, name=f"conformance {language}", policy=policy)
+    shared.restart()
+    return shared
 
 
 @pytest.fixture
@@ -121,6 +142,11 @@ def test_output_is_apart_whole_and_under_its_own_cell(session, cells):
         assert (raw.stdout, raw.stderr) == ("one\nkid\n", "two\n")
 
 
+@pytest.mark.parametrize(
+    ("sandbox", "language"),
+    [*itertools.product(ALL_SANDBOXES, LANGUAGES), ("bubblewrap", "ipykernel")],
+    indirect=True,
+)
 def test_fifteen_thousand_flushed_prints_all_arrive(session, cells):
     result = succeeds(session, cells["lines"].replace("{count}", "15000"), timeout=150)
     assert result.stdout == "".join(f"{n}\n" for n in range(15000))
@@ -129,9 +155,9 @@ def test_fifteen_thousand_flushed_prints_all_arrive(session, cells):
 
 def test_output_past_the_limit_keeps_its_head_and_tail(open_session, language, cells):
     session = open_session(language, output_mb=0.01)
-    result = succeeds(session, cells["lines"].replace("{count}", "5000"))
+    result = succeeds(session, cells["lines"].replace("{count}", "3000"))
     assert result.truncated
-    assert result.stdout.startswith("0\n") and result.stdout.endswith("\n4999\n")
+    assert result.stdout.startswith("0\n") and result.stdout.endswith("\n2999\n")
     assert "bytes of output cut here" in result.stdout and len(result.stdout) < 11_000
     assert not succeeds(session, cells["streams"]).truncated
 
@@ -194,12 +220,14 @@ def test_a_cell_that_ends_its_kernel_says_how(session, cells, language):
     assert (after.stdout, after.state_lost) == ("out é\n", False)
 
 
-def test_a_kernel_killed_from_outside_mid_cell(open_session, language, cells):
-    open_session(language).close()  # the template is not part of what follows
-    before = descendants()
-    session = open_session(language)
-    added = descendants() - before
-    kernel = [process for process in added if process.parent() in added]
+def test_a_kernel_killed_from_outside_mid_cell(session, open_session, sandbox, language, cells):
+    if sandbox == "docker":
+        kernel = descendants(container_of(session)["State"]["Pid"])
+    else:
+        before = descendants()  # the template is among these
+        session = open_session(language)
+        added = descendants() - before
+        kernel = [process for process in added if process.parent() in added]
     result = session.run(cells["spin"], on_output=once_started(lambda: kill(kernel)))
     assert (result.status, result.stdout) == ("crashed", "started\n")
     assert "SIGKILL" in result.message

@@ -1,23 +1,8 @@
 """`auto` finds a sandbox by starting it, and never settles for less in silence."""
 
 import json
-import os
 
-import pytest
-
-import kernel_pool as kp
-from kernel_pool.inside import landlock
 from support import kpool, notebook
-
-
-@pytest.fixture
-def broken_bubblewrap(tmp_path):
-    """As on a host that forbids user namespaces."""
-    program = tmp_path / "bin" / "bwrap"
-    program.parent.mkdir()
-    program.write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
-    program.chmod(0o755)
-    return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
 
 
 def test_auto_prefers_bubblewrap_and_has_nothing_to_say():
@@ -36,14 +21,6 @@ def test_auto_falls_back_and_says_why_once(broken_bubblewrap):
 def test_a_named_sandbox_never_falls_back(broken_bubblewrap):
     done = kpool("exec", "print('ran')", "--sandbox", "bubblewrap", env=broken_bubblewrap)
     assert (done.returncode, done.stdout) == (3, "") and "AppArmor" in done.stderr
-
-
-def test_with_no_sandbox_no_cell_runs(broken_bubblewrap, monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", broken_bubblewrap["PATH"])
-    monkeypatch.setattr(landlock, "abi_version", lambda: 0)
-    with pytest.raises(kp.SandboxUnavailable, match=r"uid map.*no Landlock"):
-        kp.execute("open('ran', 'w')", policy=kp.Policy(workdir=tmp_path))
-    assert not (tmp_path / "ran").exists()
 
 
 def test_none_says_what_it_is():

@@ -21,7 +21,8 @@ NOBODY = (65534, 65534)
 _FROM_THE_ENGINE = ("/etc/hosts", "/etc/resolv.conf", "/sys/devices/system/cpu")
 _PLAIN_RUNTIMES = ("runc", "crun", "io.containerd.runc.v2")
 _TASKS_TO_START = 16  # runc's own threads count, until it runs the command
-_TMPFS = "rw,exec,nosuid,nodev,mode=1777,size={size},nr_inodes={inodes}"
+# The user must own it, since runc gives it the mode of the folder that it covers.
+_TMPFS = "rw,exec,nosuid,nodev,uid={},gid={},size={size},nr_inodes={inodes}"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def design(
     in_image = [link for link in grants.links if own_root and not link[0].startswith("/tmp/")]
     mounts = dict(_mounts(grants, [link for link in grants.links if link not in in_image]))
     user = _user(grants, engine)
-    tmpfs = _TMPFS.format(size=limits.disk, inodes=limits.disk // 4096 + 4096)
+    tmpfs = _TMPFS.format(*user, size=limits.disk, inodes=limits.disk // 4096 + 4096)
     host: dict[str, Any] = {
         "AutoRemove": True,
         "Init": False,  # as process 1, the supervisor is deaf to a cell's signals

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,9 @@ def explained(action: str) -> Iterator[None]:
         cause: BaseException = error
         while not isinstance(cause, APIError) and (deeper := cause.__cause__ or cause.__context__):
             cause = deeper
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if frame.f_code.co_name == "connect" and (sock := frame.f_locals.get("sock")):
+                sock.close()  # the SDK leaves one open that could not connect
         reason = getattr(cause, "explanation", None) or getattr(cause, "strerror", None) or cause
         raise CannotStart(f"{action}: {str(reason)[:500]}") from None
 

@@ -1,0 +1,40 @@
+"""Guarantee 7: the host follows no link and waits on no FIFO that a cell left."""
+
+import os
+
+import pytest
+
+import kernel_pool as kp
+from support import kpool, notebook, saved, succeeds
+
+
+def test_transfers_and_clean_up(sandbox, canary):
+    before = canary.parent.stat().st_mode
+    with kp.Pool(kp.Policy(sandbox=sandbox), warm=0) as pool, pool.session("bash") as session:
+        traps = f"ln -s {canary} file; ln -s {canary.parent} folder; mkfifo fifo; echo -n own > own"
+        succeeds(session, f"{traps}; ln -s own alias; cp -a . ~; cp -a . $TMPDIR")
+        for name in ("file", "folder/canary.txt", "fifo"):
+            with pytest.raises(kp.InvalidRequest, match="cannot download"):
+                session.download(name)
+        for name in ("file", "folder/canary.txt"):
+            with pytest.raises(kp.InvalidRequest, match="cannot upload"):
+                session.upload(b"overwritten", name)
+        assert session.download("own") == session.download("alias") == b"own"
+    assert (canary.read_text(), canary.parent.stat().st_mode) == ("tweet", before)
+
+
+def test_saving_notebooks_and_the_audit_file(sandbox, canary, tmp_path):
+    project = tmp_path / "project"
+    traps = (
+        f"mkdir out; ln -s {canary} out/a.ipynb; mkfifo out/b.ipynb; ln -s {canary.parent} out/sub\n"
+        f"rm audit d.ipynb; ln -s {canary} audit; mkfifo d.ipynb"
+    )
+    notebook(project / "a.ipynb", traps, kernel="bash")
+    for name in ("b", "d", "sub/c"):
+        notebook(project / f"{name}.ipynb", "true", kernel="bash")
+    command = ["run", ".", "-j1", "-o", "out", "--audit", "audit", "--sandbox", sandbox]
+    done = kpool(*command, cwd=project)
+    assert "2 passed, 0 failed, 2 not run or not saved" in done.stdout
+    assert all(saved(project / "out" / f"{name}.ipynb").cells[0].execution_count for name in "ab")
+    assert "it is a link" in kpool(*command, cwd=project).stderr
+    assert os.listdir(canary.parent) == ["canary.txt"] and canary.read_text() == "tweet"
