@@ -82,7 +82,7 @@ class Soak:
             code += "\nhoard = b'x' * 400_000_000"
         elif fault not in ("none", "memory"):
             code += f"\n{SPIN[session.language]}"
-        limit = chance.uniform(0.01, 0.3) if fault == "timeout" else 3 if fault == "kill" else 60
+        limit = chance.uniform(0.01, 0.3) if fault == "timeout" else 1 if fault == "kill" else 60
         running = asyncio.create_task(session.run(code, timeout=limit))
         if fault in ("cancel", "interrupt", "restart", "kill"):
             await asyncio.sleep(chance.random() * 0.2)
