@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(BIN)/uv --quiet
 INSTALL := $(UV) pip install --compile-bytecode
 
-.PHONY: setup demo test lint bench pins clean
+.PHONY: setup demo prepare test lint bench pins clean
 
 setup: .venv/.installed
 
@@ -24,15 +24,17 @@ lint: setup
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
 
-test: lint
+prepare: setup
 	tests/prepare.sh
+
+test: setup
+	$(MAKE) --no-print-directory --jobs 2 lint prepare
 	tests/engine.sh tests/run.sh
 
-bench: setup
+bench: prepare
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/tutorial.py
 	$(BIN)/python benchmarks/faults.py
-	tests/prepare.sh
 	tests/engine.sh $(BIN)/python benchmarks/soak.py
 
 pins: setup

@@ -84,7 +84,7 @@ def test_help_imports_nothing_heavy():
         ("exec 1 --timeout -1", "--timeout cannot be '-1': it should be greater than 0"),
         ("exec 1 --memory lots", "--memory cannot be 'lots'"),
         ("exec 1 --max-output 1e9", "less than or equal to 256"),
-        ("exec 1 --sandbox jail", "'bubblewrap', 'process' or 'none'"),
+        ("exec 1 --sandbox jail", "use auto, bubblewrap, process, docker, none"),
         ("exec 1 --read missing", "missing does not exist; create it or correct --read"),
         ("exec 1 --workdir a.ipynb", "is not a folder"),
         ("exec 1 --env =x", "write NAME or NAME=VALUE"),

@@ -238,7 +238,7 @@ def test_deno_finds_the_line_behind_types_imports_and_functions(deno):
 def test_deno_says_why_an_import_failed(deno):
     result = deno.run("1;\nimport pad from 'npm:left-pad'")
     assert (result.error.name, result.error.line) == ("ImportError", 2)
-    assert "npm:left-pad" in result.message and "--network" in result.message
+    assert "could not fetch" in result.message and "--with npm:left-pad" in result.message
 
 
 @pytest.mark.parametrize(

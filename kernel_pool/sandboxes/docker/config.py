@@ -62,9 +62,10 @@ def design(
     """With `own_root`, the image is made for these grants, and holds nothing else."""
     _check(grants, runtime, engine)
     # gVisor and Kata run a kernel of their own, whose memory and threads the cgroup counts too.
+    # gVisor takes about eleven of the host's tasks for each process.
     layered = (runtime or engine.default_runtime) not in _PLAIN_RUNTIMES
     memory = limits.memory * 5 // 4 + 256 * MIB if layered else limits.memory
-    tasks = 4 * limits.tasks + 256 if layered else limits.tasks + 1
+    tasks = 16 * limits.tasks + 512 if layered else limits.tasks + 1
     hard = {*engine.controllers, "disk"} - (
         {"pids"} if layered or tasks < _TASKS_TO_START else set()
     )

@@ -36,9 +36,15 @@ class Abilities:
 def connect(timeout: int = 60) -> Any:
     """The SDK's low-level client, for DOCKER_HOST or else the current context."""
     import docker
+    from requests.utils import get_environ_proxies
 
     with explained("cannot reach the Docker engine"):
-        return docker.from_env(timeout=timeout, use_ssh_client=True).api
+        api = docker.from_env(timeout=timeout, use_ssh_client=True).api
+    # Or each call would walk the variables, and fail if another thread changed them meanwhile.
+    api.trust_env = False
+    if not api.base_url.startswith("http+docker:"):
+        api.proxies = get_environ_proxies(api.base_url)
+    return api
 
 
 @contextlib.contextmanager
