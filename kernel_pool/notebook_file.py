@@ -21,6 +21,8 @@ MAX_SIZE = 256 << 20
 def read(path: Path) -> dict[str, Any]:
     """A notebook in format 4 as plain data, with each cell's source as one string.
 
+    `path` is a real one. No link is followed, since a cell could have left it.
+
     Raises InvalidRequest, whose text names the cause but not the file.
     """
     notebook = _parse(_read_bytes(path))
@@ -91,7 +93,7 @@ def write(notebook: dict[str, Any], path: Path) -> None:
         if os.open not in os.supports_dir_fd:
             _replace_by_name(path, data)
             return
-        folder = _open_folder(path.parent)
+        folder = _open_folder(path.parent, create=True)
         try:
             _replace(folder, path.name, data)
         finally:
@@ -100,14 +102,15 @@ def write(notebook: dict[str, Any], path: Path) -> None:
         raise InvalidRequest(f"cannot save {path}: {error.strerror}") from None
 
 
-def _open_folder(folder: Path) -> int:
+def _open_folder(folder: Path, create: bool) -> int:
     passing = getattr(os, "O_PATH", os.O_RDONLY)
     fd = os.open("/", passing)
     for name in folder.parts[1:]:
         parent = fd
         try:
             with contextlib.suppress(FileExistsError):
-                os.mkdir(name, dir_fd=parent)
+                if create:
+                    os.mkdir(name, dir_fd=parent)
             fd = os.open(name, passing | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         finally:
             os.close(parent)
@@ -144,10 +147,21 @@ def _replace_by_name(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _read_bytes(path: Path) -> bytes:
-    unblocked = getattr(os, "O_NONBLOCK", 0)
+def _open_real(path: Path, flags: int) -> int:
+    if os.path.realpath(path) != str(path):
+        raise OSError(0, "a link has taken its place, or its folder's")
+    if os.open not in os.supports_dir_fd:
+        return os.open(path, flags)
+    folder = _open_folder(path.parent, create=False)
     try:
-        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | unblocked)) as file:
+        return os.open(path.name, flags | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+    finally:
+        os.close(folder)
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with open(path, "rb", opener=lambda _, flags: _open_real(path, flags)) as file:
             info = os.fstat(file.fileno())
             if not stat.S_ISREG(info.st_mode):
                 raise InvalidRequest("it is not a regular file; name a notebook")

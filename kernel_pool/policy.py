@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -79,6 +80,10 @@ class Policy(BaseModel):
     """A Docker image to run in, instead of the host's environment."""
     oci_runtime: _Name | None = None
     """The runtime of the Docker engine, such as gVisor's `runsc`."""
+
+    @property
+    def _in_image(self) -> bool:
+        return bool(self.image) or sys.platform != "linux"
 
     def _with_declared(self, declared: requirements.Declared) -> Self:
         """With the network open, Deno fetches its own imports."""

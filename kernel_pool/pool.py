@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import sys
 import time
 from collections.abc import Coroutine, Generator, Iterable
 from typing import Any, Self
@@ -121,8 +120,7 @@ class AsyncPool:
     ) -> AsyncSession:
         self._check_open()
         chosen = _checked(policy, self.policy)
-        in_image = bool(chosen.image) or sys.platform != "linux"
-        wanted = PYTHON if language is None else languages.resolve(language, in_image)
+        wanted = PYTHON if language is None else languages.resolve(language, chosen._in_image)
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InvalidRequest(f"timeout is {timeout!r}; give seconds to wait, or None")
         if name is None:

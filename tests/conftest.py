@@ -31,8 +31,11 @@ def no_settings_of_the_developer(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool():
     """With no warm kernels, it starts no process behind a test's back."""
-    with kp.Pool(kp.Policy(sandbox="bubblewrap", timeout=PATIENCE), warm=0) as shared:
-        yield shared
+    with pytest.MonkeyPatch.context() as patch:
+        # The tests go round more kinds of template than a pool keeps.
+        patch.setattr("kernel_pool.kernels.families._IDLE_FAMILIES", 32)
+        with kp.Pool(kp.Policy(sandbox="bubblewrap", timeout=PATIENCE), warm=0) as shared:
+            yield shared
 
 
 @pytest.fixture(params=SANDBOXES)

@@ -81,7 +81,7 @@ class Kernel:
             self.link.abort(f"it did not answer in {START_TIMEOUT} s")
         if self.exited:
             lines = self.exited.log.strip().splitlines() if self.exited.cause != "lost" else []
-            detail = f": {lines[-1][:500]}" if lines else ""
+            detail = f": {' '.join(lines[-3:])[-500:]}" if lines else ""
             raise KernelStartError(f"the kernel did not start: {describe(self.exited)}{detail}")
 
     def send(

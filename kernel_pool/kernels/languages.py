@@ -156,7 +156,11 @@ def _kernelspec_recipe(language: Language, python: Path) -> Recipe:
             f"the kernelspec {language.name!r} runs {argv[0]!r}, which is missing; "
             f"install it or correct {folder}/kernel.json"
         )
-    paths = [Path(folder), Path(os.path.abspath(program))]
+    real = Path(program).resolve()
+    # Debian keeps part of R, Julia and the like in /etc.
+    paths = [Path(folder), Path(os.path.abspath(program)), Path("/etc", Path(program).name)]
+    paths += (Path(part) for part in argv[1:] if os.path.isabs(part) and os.path.isfile(part))
+    paths += [prefix for prefix in real.parents[:-1] if (prefix / "conda-meta").is_dir()][:1]
     if Path(program).name.startswith("python"):
         paths += interpreter.inspect(program).installed
     plan = {

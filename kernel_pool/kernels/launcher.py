@@ -1,7 +1,6 @@
 """Starts kernels, in the first sandbox that works of those that a policy allows."""
 
 import logging
-import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -15,7 +14,7 @@ from . import orders, scripts
 from .families import Families
 from .family import NoSandbox, Preload
 from .kernel import Kernel
-from .languages import BASH, IPYKERNEL, PYTHON, Language
+from .languages import BASH, BUILT_IN, IPYKERNEL, PYTHON, Language
 from .orders import Order
 from .packages import Added, Packages
 from .reports import UntestedIpykernel, refusal
@@ -80,6 +79,10 @@ class Launcher:
             )
         except TemplateGone:
             raise self._gone() from None
+        except KernelStartError as error:
+            if language in BUILT_IN or not str(error).startswith("the kernel did not start: it"):
+                raise
+            raise KernelStartError(f"{error}; if it lacks a file, grant that with --read") from None
         except UntestedIpykernel as version:
             if _is_news(f"ipykernel {version}"):
                 log.warning(
@@ -95,7 +98,7 @@ class Launcher:
     def check(self, policy: Policy) -> None:
         """Raise now what would keep every kernel under this policy from starting."""
         choice.candidates(policy)
-        if sys.platform == "linux" and not policy.image:
+        if not policy._in_image:
             self._order(PYTHON, policy, Preload(), Added())
 
     def discard(self, kernel: Kernel) -> None:

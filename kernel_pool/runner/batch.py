@@ -79,9 +79,10 @@ class Batch:
         """Each job records its own failure. Only what would fail them all is raised."""
         try:
             self._pool._launcher.check(self.jobs[0].policy)
-            pending = await self._plan(watcher)
-            workers = [self._tasks.start(self._work(pending, watcher)) for _ in range(self._width)]
-            await asyncio.gather(*workers)
+            for wave in _waves(self.jobs):
+                pending = await self._plan(wave, watcher)
+                workers = (self._work(pending, watcher) for _ in range(self._width))
+                await asyncio.gather(*map(self._tasks.start, workers))
         finally:
             self._tasks.cancel()
             await self._tasks.wait()
@@ -94,15 +95,17 @@ class Batch:
         env = dict.fromkeys(THREAD_COUNTS, threads) if ours else {}
         return {"timeout": CELL_TIMEOUT, "memory_mb": memory, "disk_mb": memory, "env": env}
 
-    async def _plan(self, watcher: Watcher) -> list[Job]:
+    async def _plan(self, jobs: list[Job], watcher: Watcher) -> list[Job]:
         """Read each notebook, keeping only what it needs, and start the templates."""
         wanted: dict[object, dict[Job, frozenset[str]]] = {}
         started = False
-        for job in self.jobs:
+        for job in jobs:
             try:
-                notebook = notebook_file.read(job.target.path)
+                notebook = notebook_file.read(job.target.source)
                 job.language, notice = (
-                    (self._language, None) if self._language else language_of(notebook)
+                    (self._language, None)
+                    if self._language
+                    else language_of(notebook, job.policy._in_image)
                 )
                 sources = [
                     cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code"
@@ -126,7 +129,7 @@ class Batch:
         for group in wanted.values():
             for job, stages in zip(group, preloads.plan(list(group.values())), strict=True):
                 job.stages = stages
-        pending = [job for job in self.jobs if not job.error]
+        pending = [job for job in jobs if not job.error]
         if self._width > 1:  # the heavy ones first, so that none is left to run alone at the end
             pending.sort(key=lambda job: (-len(job.stages), -job.progress.total))
         for job in pending:
@@ -162,7 +165,7 @@ class Batch:
             watcher.finished(job)
 
     async def _run_one(self, job: Job, watcher: Watcher) -> None:
-        notebook = notebook_file.read(job.target.path)
+        notebook = notebook_file.read(job.target.source)
         preload = await preloads.usable(self._pool._launcher, job.policy, job.stages)
         session = await self._pool._open(job.language, job.policy, None, notebook_preload=preload)
         async with session:
@@ -184,6 +187,16 @@ class Batch:
             notebook_file.write(notebook, save_as)
 
 
+def _waves(jobs: list[Job]) -> list[list[Job]]:
+    """A project inside another goes first, or the outer one's cells could make it a link."""
+    projects = {job.project for job in jobs}
+    depths = [len(projects & {*job.project.parents}) if job.project else 0 for job in jobs]
+    return [
+        [job for job, depth in zip(jobs, depths, strict=True) if depth == wave]
+        for wave in sorted(set(depths), reverse=True)
+    ]
+
+
 def _job(
     target: Target, project: Path | None, chosen: settings.Settings, defaults: dict[str, Any]
 ) -> Job:
@@ -198,4 +211,25 @@ def _job(
         grants = {"read" if read_only else "write": [project], "workdir": target.path.parent}
         job = Job(target, project, chosen.policy(**defaults, **grants))
     check_paths(job.policy)
+    if project:
+        job.policy = _pinned(job.policy, project)
     return job
+
+
+def _pinned(policy: Policy, project: Path) -> Policy:
+    """Follow the links in the project now, before a cell can point them elsewhere."""
+
+    def pin(paths: tuple[Path, ...]) -> list[Path]:
+        passing = ([up.resolve() for up in path.parents] for path in paths)
+        return [p.resolve() if project in ups else p for p, ups in zip(paths, passing, strict=True)]
+
+    read, write = pin(policy.read), pin(policy.write)
+    closed = [*read, project / ".git"]
+
+    def adds_nothing(path: Path) -> bool:
+        """Then it gets no mount of its own, which is what keeps a cell from replacing it."""
+        reopens = any(path.is_relative_to(other) for other in closed)
+        return project in write and project in path.parents and not reopens
+
+    write = [path for path in write if not adds_nothing(path)]
+    return policy.model_copy(update={"read": tuple(read), "write": tuple(write)})

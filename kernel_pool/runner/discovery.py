@@ -14,6 +14,8 @@ class Target:
     """Its path as the user would write it."""
     path: Path
     """Absolute, in its real folder."""
+    source: Path
+    """Where that led before any cell ran."""
     save_as: Path | None
 
 
@@ -30,8 +32,9 @@ def discover(paths: Sequence[str], output: str | None, inplace: bool) -> list[Ta
             raise InvalidRequest(f"{named} does not exist; name a notebook or a folder of them")
         for found in _walk(Path(named), out) if os.path.isdir(named) else [Path(named)]:
             path = found.parent.resolve() / found.name
-            save_as = out / _relative(found, named) if out else path.resolve() if inplace else None
-            targets.setdefault(path, Target(str(found), path, save_as))
+            source = Path(os.path.realpath(path))
+            save_as = out / _relative(found, named) if out else source if inplace else None
+            targets.setdefault(path, Target(str(found), path, source, save_as))
     if not targets:
         raise InvalidRequest(
             f"no notebook found in {', '.join(paths)}; name .ipynb files or their folder"

@@ -30,7 +30,7 @@ class Progress:
     truncated: list[int] = field(default_factory=list)
 
 
-def language_of(notebook: Notebook) -> tuple[Language, str | None]:
+def language_of(notebook: Notebook, in_image: bool) -> tuple[Language, str | None]:
     """The language to run it in, and a notice if that is not the kernel that it names."""
     spec, info = (_table(notebook["metadata"], key) for key in ("kernelspec", "language_info"))
     name = str(spec.get("name") or "")
@@ -38,8 +38,8 @@ def language_of(notebook: Notebook) -> tuple[Language, str | None]:
         return language, None
     declared = str(spec.get("language") or info.get("name") or "")
     language = languages.built_in(declared)
-    if language is None and name.lower() in languages.kernelspecs():
-        return languages.resolve(name), None
+    if language is None and name and (in_image or name.lower() in languages.kernelspecs()):
+        return languages.resolve(name, in_image), None
     if language is None and declared:
         raise InvalidRequest(
             f"its kernel {name or declared!r} is not installed; install it, or use -k"

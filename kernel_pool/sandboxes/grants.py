@@ -119,8 +119,11 @@ def _named(policy: Policy) -> tuple[list[Path], list[Path]]:
     """What the policy grants for reading, and for writing."""
     check_paths(policy)
     read, write = [*policy.read], [*policy.write]
-    if policy.workdir and not _within(policy.workdir.resolve(), _real(read + write)):
-        write.append(policy.workdir)
+    # By its spelling too: inside a writable grant, a cell may have made it a link to anywhere.
+    if (folder := policy.workdir) and not (
+        _within(folder, write) or _within(folder.resolve(), _real(read + write))
+    ):
+        write.append(folder)
     # Hooks and settings in .git run on the host. A link there could lead anywhere.
     return read + [path / ".git" for path in write if not (path / ".git").is_symlink()], write
 

@@ -38,3 +38,23 @@ def test_saving_notebooks_and_the_audit_file(sandbox, canary, tmp_path):
     assert all(saved(project / "out" / f"{name}.ipynb").cells[0].execution_count for name in "ab")
     assert "it is a link" in kpool(*command, cwd=project).stderr
     assert os.listdir(canary.parent) == ["canary.txt"] and canary.read_text() == "tweet"
+
+
+def test_a_run_is_not_led_astray_by_links_that_an_earlier_notebook_left(canary, tmp_path):
+    """Each later notebook declares a package, so that its sandbox is worked out late."""
+    project, outside = tmp_path / "project", canary.parent
+    probe = f'# /// script\n# dependencies = ["idna"]\n# ///\nopen("{canary}", "a").write("!")'
+    for name in ("linked.ipynb", "stays.ipynb", "sub/moved.ipynb", "z/nested.ipynb"):
+        notebook(project / name, probe)
+        notebook(outside / os.path.basename(name), probe)
+    for name in (".git", "z/.git", "out"):
+        (project / name).mkdir()
+    swaps = f"rm -r sub z out; for name in sub z out; do ln -s {outside} $name; done"
+    notebook(project / "a.ipynb", f"{swaps}; ln -sf {outside}/linked.ipynb .", kernel="bash")
+    command = ["run", ".", "-j1", "--write", "out"]
+    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "UV_NO_INDEX": "1"}
+    report = kpool(*command, cwd=project, env=cache).stdout
+    assert "1 passed, 2 failed, 2 not run" in report and report.count("a link has taken") == 2
+    assert canary.read_text() == "tweet"
+    # Named by the user, the link that is there now does grant it.
+    assert kpool("run", "stays.ipynb", "--write", "out", cwd=project, env=cache).returncode == 0

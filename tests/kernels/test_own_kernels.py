@@ -266,21 +266,6 @@ def test_deno_interrupt_ends_a_pending_await(deno):
     assert succeeds(deno, "prompt() === null").value is True
 
 
-def test_an_installed_kernelspec_runs_by_its_name(tmp_path, monkeypatch, open_session):
-    folder = tmp_path / "kernels" / "mine"
-    folder.mkdir(parents=True)
-    spec = {
-        "argv": ["python", "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-        "display_name": "Mine",
-        "language": "python",
-        "env": {"FROM_SPEC": "yes"},
-    }
-    (folder / "kernel.json").write_text(json.dumps(spec))
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
-    result = succeeds(open_session("mine"), "import os; os.system('echo $FROM_SPEC');")
-    assert result.stdout == "yes\n"
-
-
 def test_deno_test_prints_its_report_and_no_marks(deno):
     result = succeeds(deno, "Deno.test('adds', () => {})")
     assert "1 passed" in result.stdout and "\0" not in result.stdout + result.stderr

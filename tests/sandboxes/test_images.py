@@ -100,6 +100,11 @@ def test_an_image_without_the_kernels_gets_the_remedy(image):
         kp.execute("1", policy=kp.Policy(image="kpool-test-base"))
 
 
+def test_a_kernelspec_is_looked_for_in_the_image(image):
+    with pytest.raises(kp.KernelStartError, match=r"no kernelspec 'ir'; use one of .*'python3'"):
+        kp.execute("1", "ir", policy=kp.Policy(image=image))
+
+
 def test_packages_become_a_layer_of_the_image(image):
     policy = kp.Policy(image=image, packages=["pluggy"])
     assert kp.execute("import pluggy, idna", policy=policy).ok

@@ -224,9 +224,12 @@ def _read_line() -> str:
 
 def build(plan: dict[str, Any]) -> Relay:
     if name := plan.get("kernelspec"):  # of an image, where the host cannot look
-        from jupyter_client.kernelspec import get_kernel_spec
+        from jupyter_client.kernelspec import KernelSpecManager
 
-        spec = get_kernel_spec(name)
+        specs = KernelSpecManager()
+        if name not in (known := specs.find_kernel_specs()):
+            raise LookupError(f"it has no kernelspec {name!r}; use one of {sorted(known)}")
+        spec = specs.get_kernel_spec(name)
         argv = [part.replace("{resource_dir}", spec.resource_dir) for part in spec.argv]
         plan = {**plan, "argv": argv, "env": spec.env, "interrupt_mode": spec.interrupt_mode}
     if "ipykernel_launcher" in plan["argv"]:  # the supervisor does that
