@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import os
+import ssl
 import subprocess
 import sys
 import threading
@@ -91,6 +92,18 @@ def web_server(files):
         finally:
             server.shutdown()
             thread.join()
+
+
+def certified(folder):
+    """A TLS context for a server on the loopback. It leaves key.pem and cert.pem in `folder`."""
+    command = (
+        "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+    )
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
+    return context
 
 
 def tool_python(name):

@@ -122,6 +122,14 @@ def test_usage_has_a_peak_that_came_and_went_between_samples(open_session):
     assert succeeds(session, "1").usage.peak_memory_mb < 60
 
 
+def test_usage_counts_what_forks_share_once(open_session):
+    code = (
+        "import os, time; kept = b'x' * 100_000_000\nfor _ in range(5):\n"
+        "    if not os.fork(): time.sleep(60); os._exit(0)\ntime.sleep(0.3)"
+    )
+    assert 100 < succeeds(open_session(), code).usage.peak_memory_mb < 300
+
+
 def test_files_lists_what_the_cell_made_or_changed(open_session):
     session = open_session("bash")
     session.upload(b"a", "given.txt")

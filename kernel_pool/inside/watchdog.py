@@ -34,7 +34,8 @@ class Watchdog:
         self._memory = self._peak = self._tasks = self._kills = self._refusals = 0
         self._sampled = self._walked = time.monotonic()
         self._paused = self._interrupted = False
-        self._walk_time = 0.0
+        self._walk_time = self._next_share = 0.0
+        self._shared_twice = self._sharers = 0
 
     def begin_kernel(self) -> None:
         self._kills, self._refusals = self._limits.kills(), self._limits.refusals()
@@ -69,7 +70,7 @@ class Watchdog:
         if rescan:
             self._find_new()
         cpu_before = self._cpu_ms
-        self._measure()
+        self._measure(at_leisure=rescan)
         if self.out_of_memory() or self._memory > limits.memory:
             return "memory"
         if "pids" not in limits.hard and self._tasks > limits.tasks:
@@ -104,8 +105,9 @@ class Watchdog:
             return folders.shrink(self._tmpfs, room)
         return []
 
-    def _measure(self) -> None:
-        ticks = memory = shared = spike = tasks = 0
+    def _measure(self, at_leisure: bool) -> None:
+        ticks = shared = spike = tasks = 0
+        own = []
         high_water = {}
         exact = True
         for pid in list(self._ours):
@@ -117,17 +119,13 @@ class Watchdog:
             sizes = {name: int(size) << 10 for name, size in found}
             ticks += sum(map(int, fields[11:15]))
             tasks += int(fields[17])
-            memory += sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0))
+            own.append(sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0)))
             exact &= b"RssAnon" in sizes or not sizes
             shared = max(shared, sizes.get(b"RssShmem", 0))
             high_water[pid] = high = sizes.get(b"VmHWM", 0)
             if high > self._high_water.get(pid, 0):  # it rose and fell between two samples
                 spike = max(spike, high - sizes.get(b"VmRSS", high))
-        if not exact:
-            memory = min(memory, _all_anonymous())
-        elif memory > self._limits.memory and len(self._ours) > 1:
-            # Forks share pages, which the cheap sum counts once for each of them.
-            memory = sum(map(_proportional, self._ours)) or memory
+        memory = self._counted_once(own, at_leisure) if exact else min(sum(own), _all_anonymous())
         self._memory = memory + max(shared, self._in_tmpfs())  # a mapped file would be in both
         self._peak = max(self._peak, self._memory + spike)
         self._high_water, self._tasks = high_water, tasks
@@ -136,6 +134,21 @@ class Watchdog:
             reaped = os.times()
             counted = ticks * _TICK_MS + (reaped.children_user + reaped.children_system) * 1000
         self._cpu_ms = max(self._cpu_ms, counted)
+
+    def _counted_once(self, own: list[int], at_leisure: bool) -> int:
+        """Forks share pages, which the plain sum counts for each. Finding those is slow, so it gets
+        a twentieth of the time, unless the limit hangs on it.
+        """
+        total, began = sum(own), time.monotonic()
+        if len(own) < 2:
+            self._shared_twice = self._sharers = 0
+            return total
+        changed = len(own) != self._sharers
+        if total > self._limits.memory or (at_leisure and (changed or began > self._next_share)):
+            self._shared_twice = total - (sum(map(_proportional, self._ours)) or total)
+            self._next_share = began + 20 * (time.monotonic() - began)
+            self._sharers = len(own)
+        return max(total - self._shared_twice, *own)
 
     def _in_tmpfs(self) -> int:
         spaces = map(os.statvfs, self._tmpfs)

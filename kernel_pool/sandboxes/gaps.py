@@ -47,12 +47,12 @@ _IN_A_CONTAINER = (
     "docker run --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
     "--security-opt systempaths=unconfined ..."
 )
-_INSTALLERS = {
-    "apt-get": "apt-get install bubblewrap",
-    "dnf": "dnf install bubblewrap",
-    "pacman": "pacman -S bubblewrap",
-    "zypper": "zypper install bubblewrap",
-    "apk": "apk add bubblewrap",
+_INSTALLERS = {  # each with its name for libseccomp
+    "apt-get install": "libseccomp2",
+    "dnf install": "libseccomp",
+    "pacman -S": "libseccomp",
+    "zypper install": "libseccomp2",
+    "apk add": "libseccomp",
 }
 _SWITCHES = {
     "kernel.unprivileged_userns_clone": "1",
@@ -64,10 +64,13 @@ def to_start(sandbox: str, reason: str) -> str:
     """What to do about a sandbox that did not start. Each command has a line of its own."""
     if sandbox == "docker":
         return _for_docker(reason)
+    known = (command for command in _INSTALLERS if shutil.which(command.split()[0]))
+    installer = next(known, "apt-get install")
+    if "libseccomp" in reason:
+        return f"Install it:\nsudo {installer} {_INSTALLERS[installer]}"
     if sandbox == "bubblewrap":
         if (bwrap := shutil.which("bwrap")) is None:
-            known = (command for tool, command in _INSTALLERS.items() if shutil.which(tool))
-            return f"Install it:\nsudo {next(known, 'apt-get install bubblewrap')}"
+            return f"Install it:\nsudo {installer} bubblewrap"
         if _in_a_container():
             return _IN_A_CONTAINER
         if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
@@ -87,7 +90,7 @@ def to_close(gap: str, sandbox: str) -> str:
     if not gap.startswith("hard_") or gap == "hard_disk_limit":
         return "Use the bubblewrap or docker sandbox."
     if sandbox == "docker":
-        return "The engine needs that cgroup controller, and gVisor and Kata count their own tasks."
+        return "Give the engine that cgroup controller. Under gVisor and Kata it stays as it is."
     if _in_a_container():
         return "This container has no cgroup to give. Limit it too: docker run --memory --cpus ..."
     if os.path.exists("/sys/fs/cgroup/cgroup.controllers"):

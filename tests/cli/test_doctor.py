@@ -46,3 +46,7 @@ def test_the_remedy_fits_the_host(monkeypatch, switch, in_container, command):
     monkeypatch.setattr(gaps, "_sysctl", switch.get)
     monkeypatch.setattr(gaps, "_in_a_container", lambda: in_container)
     assert command in gaps.to_start("bubblewrap", "no permission")
+
+
+def test_a_missing_library_is_not_blamed_on_the_kernel():
+    assert " libseccomp" in gaps.to_start("process", "Unable to find libseccomp").splitlines()[1]

@@ -2,12 +2,10 @@
 
 import hashlib
 import os
-import ssl
-import subprocess
 
 import pytest
 
-from support import succeeds, web_server
+from support import certified, succeeds, web_server
 
 BIG = os.urandom(5_000_000)
 
@@ -36,23 +34,15 @@ def test_large_bodies_and_many_connections_arrive_whole(open_session, server):
 
 
 def test_https_passes_through_with_its_own_certificate(open_session, server, tmp_path):
-    key, certificate = tmp_path / "key", tmp_path / "certificate"
-    command = (
-        "openssl req -x509 -newkey ed25519 -nodes -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(
-        [*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    context = certified(tmp_path)
     plain = server.get_request
     server.get_request = lambda: (
         context.wrap_socket((found := plain())[0], server_side=True),
         found[1],
     )
     session = open_session(allow_hosts=[server.place])
-    session.upload(certificate)
-    code = f"import requests; requests.get('https://{server.place}', verify='certificate').text"
+    session.upload(tmp_path / "cert.pem")
+    code = f"import requests; requests.get('https://{server.place}', verify='cert.pem').text"
     assert succeeds(session, code).value == "hello"
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import shutil
+import ssl
 import subprocess
 import sys
 import threading
@@ -11,7 +13,7 @@ import pytest
 
 import base_image
 import kernel_pool as kp
-from support import engine, kpool, notebook, printed, succeeds
+from support import certified, engine, kpool, notebook, printed, succeeds
 
 pytestmark = [pytest.mark.xdist_group("images"), pytest.mark.timeout(600)]
 
@@ -51,9 +53,15 @@ def image(tmp_path_factory):
 
 
 @pytest.fixture
-def remote_engine(monkeypatch):
-    """The private engine behind a TCP port, as one on another machine would be."""
+def remote_engine(monkeypatch, tmp_path):
+    """The private engine behind TLS on a TCP port, as one on another machine would be."""
     path = os.environ["DOCKER_HOST"].removeprefix("unix://")
+    context = certified(tmp_path)
+    context.load_verify_locations(shutil.copy(tmp_path / "cert.pem", tmp_path / "ca.pem"))
+    context.verify_mode = ssl.CERT_REQUIRED  # so that nobody else on this machine can use it
+    monkeypatch.setenv("DOCKER_CERT_PATH", str(tmp_path))
+    monkeypatch.setenv("DOCKER_TLS_VERIFY", "1")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", os.devnull)  # which is not for the engine
 
     async def copy(reader, writer):
         try:
@@ -70,7 +78,10 @@ def remote_engine(monkeypatch):
         )
 
     with asyncio.Runner() as runner:
-        server, stop = runner.run(asyncio.start_server(forward, "127.0.0.1", 0)), asyncio.Event()
+        server, stop = (
+            runner.run(asyncio.start_server(forward, "127.0.0.1", 0, ssl=context)),
+            asyncio.Event(),
+        )
         thread = threading.Thread(target=runner.get_loop().run_until_complete, args=[stop.wait()])
         thread.start()
         monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}")

@@ -13,10 +13,10 @@ from typing import Any
 
 from ...inside import owner
 from ..base import CannotStart
+from . import janitor
 
 OWNER_LABEL = "kpool.owner"
 _CONTROLLERS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
-_JANITOR = os.path.join(os.path.dirname(__file__), "janitor.py")
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,10 @@ class Abilities:
 
 def connect(timeout: int = 60) -> Any:
     """The SDK's low-level client, for DOCKER_HOST or else the current context."""
-    import docker
-    from requests.utils import get_environ_proxies
-
     with explained("cannot reach the Docker engine"):
-        api = docker.from_env(timeout=timeout, use_ssh_client=True).api
-    # Or each call would walk the variables, and fail if another thread changed them meanwhile.
-    api.trust_env = False
-    if not api.base_url.startswith("http+docker:"):
-        api.proxies = get_environ_proxies(api.base_url)
-    return api
+        with janitor.client("1.41", timeout) as first:
+            version = first.version(api_version=False)["ApiVersion"]
+        return janitor.client(version, timeout)
 
 
 @contextlib.contextmanager
@@ -94,7 +88,7 @@ class Daemon:
                 for found in self.api.containers(all=True, filters={"label": OWNER_LABEL}):
                     if owner.is_left_over(found["Labels"][OWNER_LABEL]):
                         remove(self.api, found["Id"])
-                self._janitor = _start_janitor(self.name)
+                self._janitor = _start_janitor(self.name, self.api.api_version)
         except BaseException:
             self.api.close()
             raise
@@ -126,11 +120,12 @@ def _abilities(api: Any) -> Abilities:
     )
 
 
-def _start_janitor(name: str) -> subprocess.Popen[bytes]:
+def _start_janitor(name: str, version: str) -> subprocess.Popen[bytes]:
     # Only the SDK's own folder is added to its path: a cell may write to the others on ours.
     packages = os.path.dirname(sys.modules["docker"].__path__[0])
+    arguments = [f"{OWNER_LABEL}={name}", str(os.getpid()), packages, version]
     return subprocess.Popen(
-        [sys.executable, "-I", _JANITOR, f"{OWNER_LABEL}={name}", str(os.getpid()), packages],
+        [sys.executable, "-I", janitor.__file__, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""A script that removes a pool's containers when its host dies: `janitor.py LABEL HOST PACKAGES`.
+"""A script that removes a pool's containers when its host dies.
 
 A container ends by itself when its input closes. That misses one that was made but not started,
 one that is still importing, and one whose input a fork of the host holds open.
@@ -9,11 +9,26 @@ import os
 import sys
 import threading
 import time
+from typing import Any
 
 _SWEEPS = (0, 2)  # the engine may still be making one that the host had asked for
 
 
-def main(label: str, host: str, packages: str) -> None:
+def client(version: str, timeout: int) -> Any:
+    """The SDK's low-level client. It is here because this script imports nothing of ours."""
+    import docker
+    from requests.utils import get_environ_proxies
+
+    api = docker.from_env(version=version, timeout=timeout, use_ssh_client=True).api
+    # Or REQUESTS_CA_BUNDLE would displace the engine's certificate, and each call would walk the
+    # variables, which fails if another thread changes them.
+    api.trust_env = False
+    if not api.base_url.startswith("http+docker:"):
+        api.proxies = get_environ_proxies(api.base_url)
+    return api
+
+
+def main(label: str, host: str, packages: str, version: str) -> None:
     reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
     reader.start()
     # Windows has no fork, and there a virtual environment's launcher is our parent.
@@ -21,10 +36,9 @@ def main(label: str, host: str, packages: str) -> None:
         reader.join(0.2)
 
     sys.path.append(packages)
-    import docker
     from docker.errors import APIError
 
-    api = docker.from_env(use_ssh_client=True).api
+    api = client(version, 60)
     for delay in _SWEEPS:
         time.sleep(delay)
         for container in api.containers(all=True, filters={"label": label}):
