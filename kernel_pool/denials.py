@@ -89,7 +89,9 @@ def by_proxy(refused: Mapping[str, str]) -> Denial:
     """`refused` has the entries that the allow-list lacked, and the reason for each."""
     flags = tuple(("--allow-host", entry) for entry in refused)
     reasons = "; ".join(refused.values())
-    return Denial(f"{reasons}: add {spelled(flags)} (allow_hosts=).", flags)
+    return Denial(
+        f"The proxy refused a request, as {reasons}: add {spelled(flags)} (allow_hosts=).", flags
+    )
 
 
 def wanted_packages(text: str) -> tuple[Flag, ...]:
@@ -147,6 +149,8 @@ def _for_files(text: str, line: str, policy: Policy, grants: Grants) -> Denial:
         access = grants.access(os.path.realpath(path)) if grants.covers(path) else None
         if _PRIVATE.search(path) or access:
             continue
+        if access is False and refused and re.search(r"/(site|dist)-packages\b", path):
+            return Denial("The environment is read-only: add packages with --with (packages=).")
         folder = path if "non-existent directory" in text else os.path.dirname(path)
         if access is None:
             flags = f"--read {shlex.quote(path)} (read=), or --write on its folder (write=)"

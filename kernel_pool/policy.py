@@ -55,7 +55,7 @@ class Policy(BaseModel):
     timeout: _Amount | None = 30
     """Seconds for each cell, or None for no limit."""
     memory_mb: _Count = 2048
-    cpus: _Amount | None = None
+    cpus: Annotated[_Amount, Field(le=65536)] | None = None
     """Cores' worth of time. It also sizes the thread pools of BLAS, OpenMP and DuckDB."""
     processes: _Count = 512
     """Processes and threads at once."""

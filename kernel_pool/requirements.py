@@ -75,7 +75,7 @@ def declared(sources: Iterable[str], language: str) -> Declared:
         packages = tuple(dict.fromkeys(package for some in found for package in some))
         return Declared(packages[:_MOST])
     blocks = [block for source in sources for block in _blocks(source)]
-    if not blocks or language not in ("python", "ipykernel"):
+    if not blocks or language != "python":
         return Declared()
     if len(blocks) > 1:
         raise InvalidRequest("it has two `# /// script` blocks; merge them")

@@ -130,6 +130,18 @@ def test_usage_counts_what_forks_share_once(open_session):
     assert 100 < succeeds(open_session(), code).usage.peak_memory_mb < 300
 
 
+def test_usage_adds_up_the_shared_mappings_of_several_processes(open_session):
+    code = (
+        "import mmap, os, time; done, say = os.pipe()\nfor _ in range(3):\n    if not os.fork():\n"
+        "        area = mmap.mmap(-1, 50 << 20); area.write(bytes(50 << 20))\n"
+        "        os.write(say, b'.'); time.sleep(60); os._exit(0)\n"
+        "[os.read(done, 1) for _ in range(3)]; time.sleep(0.3)"
+    )
+    session = open_session()
+    succeeds(session, code)
+    assert succeeds(session, "time.sleep(0.1)").usage.peak_memory_mb > 150
+
+
 def test_files_lists_what_the_cell_made_or_changed(open_session):
     session = open_session("bash")
     session.upload(b"a", "given.txt")

@@ -33,10 +33,10 @@ def main(arguments: argparse.Namespace) -> int:
     chosen = settings.load(flags, settings.find_project(Path.cwd()))
     code = _code(arguments)
     language = arguments.language or _BY_ENDING.get(Path(arguments.file or "").suffix.lower())
-    known = languages.built_in(language or "python")
-    with _about(arguments.file):
-        declared = requirements.declared([code], known.name if known else "")
     policy = chosen.policy()
+    dialect = languages.resolve(language or "python", policy._in_image).dialect
+    with _about(arguments.file):
+        declared = requirements.declared([code], dialect)
     policy = policy._with_declared(declared)
 
     async def execute() -> Result:

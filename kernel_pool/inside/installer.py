@@ -24,7 +24,9 @@ def install(uv: str, target: str, arguments: list[str]) -> int:
     """Returns uv's status. `--target` alone would ignore the environment and fetch it all again."""
     command = [uv, "pip", "install", "--python", sys.executable, "--link-mode", "copy"]
     trial = ["--dry-run", "--output-format", "json", "--break-system-packages"]
-    trial += [word for word in arguments if word not in ("-q", "--quiet")]
+    plain = [word for word in arguments if word not in ("-q", "--quiet")]
+    quiet = ["--quiet"] if plain != arguments else []  # only once, or it hides its errors too
+    trial += plain
     planned = subprocess.run([*command, *trial], capture_output=True, text=True, errors="replace")
     if planned.returncode:
         sys.stderr.write(re.sub(r"^Using .*\n", "", planned.stderr))
@@ -40,7 +42,7 @@ def install(uv: str, target: str, arguments: list[str]) -> int:
         with open(f"{folder}/kept.txt", "w") as file:
             file.writelines(f"{name}\n" for name in kept)
         lists = ["--requirements", f"{folder}/pins.txt", "--excludes", f"{folder}/kept.txt"]
-        return subprocess.call([*command, "--target", target, *lists, *arguments])
+        return subprocess.call([*command, "--target", target, *lists, *quiet, *plain])
 
 
 def main() -> None:

@@ -53,7 +53,8 @@ def _keep(plan: dict[str, Any]) -> None:
     if os.fork() == 0:
         _execute(plan)
     os.close(plan["control"])
-    owner.remove_left_over_folders(plan["temporary"])
+    for parent in plan["temporary"]:
+        owner.remove_left_over_folders(parent)
     for parent in plan["cgroups"]:
         owner.remove_cgroups(parent, None)
     waits.poll()

@@ -186,6 +186,8 @@ class Supervisor:
         self._read_stdout(child)
         self._read_stderr(child)
         child.close()
+        if self._tunnels:
+            self._tunnels.drop_all()
         self._open_pipes = set()
         log = bytes(self._startup_log or b"").decode(errors="replace")
         removed = self._watchdog.make_room(cause)[:100]

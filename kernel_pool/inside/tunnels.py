@@ -65,6 +65,14 @@ class Tunnels:
             stream.closing, stream.reading = True, False
         self._flush(number, stream)
 
+    def drop_all(self) -> None:
+        """Their clients are dead, which one that is waiting for room would never show."""
+        for number, stream in self._streams.copy().items():
+            stream.reading = False
+            stream.outbox.pending.clear()
+            stream.outbox.broken = True
+            self._flush(number, stream)
+
     def close(self) -> None:
         self._listener.close()
         for stream in self._streams.values():

@@ -15,6 +15,7 @@ from .limits import Limits
 
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
 _STATUS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem):\s*(\d+)", re.MULTILINE)
+_SHARES = re.compile(rb"Pss_(Anon|Shmem):\s*(\d+)")
 _BUSY_SAMPLE, _IDLE_SAMPLE = 0.05, 1.0
 _BURST_MS = 50  # of its share of the CPU, that a session may be ahead by
 _ROOM_TO_RESTART = 96 * MIB
@@ -35,7 +36,8 @@ class Watchdog:
         self._sampled = self._walked = time.monotonic()
         self._paused = self._interrupted = False
         self._walk_time = self._next_share = 0.0
-        self._shared_twice = self._sharers = 0
+        self._repeats = (0, 0)
+        self._sharers = 0
 
     def begin_kernel(self) -> None:
         self._kills, self._refusals = self._limits.kills(), self._limits.refusals()
@@ -106,8 +108,8 @@ class Watchdog:
         return []
 
     def _measure(self, at_leisure: bool) -> None:
-        ticks = shared = spike = tasks = 0
-        own = []
+        ticks = spike = tasks = 0
+        own, mapped = [], []
         high_water = {}
         exact = True
         for pid in list(self._ours):
@@ -121,11 +123,12 @@ class Watchdog:
             tasks += int(fields[17])
             own.append(sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0)))
             exact &= b"RssAnon" in sizes or not sizes
-            shared = max(shared, sizes.get(b"RssShmem", 0))
+            mapped.append(sizes.get(b"RssShmem", 0))
             high_water[pid] = high = sizes.get(b"VmHWM", 0)
             if high > self._high_water.get(pid, 0):  # it rose and fell between two samples
                 spike = max(spike, high - sizes.get(b"VmRSS", high))
-        memory = self._counted_once(own, at_leisure) if exact else min(sum(own), _all_anonymous())
+        memory, shared = self._counted_once(own, mapped, at_leisure and exact)
+        memory = memory if exact else min(memory, _all_anonymous())
         self._memory = memory + max(shared, self._in_tmpfs())  # a mapped file would be in both
         self._peak = max(self._peak, self._memory + spike)
         self._high_water, self._tasks = high_water, tasks
@@ -135,20 +138,23 @@ class Watchdog:
             counted = ticks * _TICK_MS + (reaped.children_user + reaped.children_system) * 1000
         self._cpu_ms = max(self._cpu_ms, counted)
 
-    def _counted_once(self, own: list[int], at_leisure: bool) -> int:
-        """Forks share pages, which the plain sum counts for each. Finding those is slow, so it gets
-        a twentieth of the time, unless the limit hangs on it.
+    def _counted_once(self, own: list[int], mapped: list[int], at_leisure: bool) -> tuple[int, int]:
+        """Private and shared memory, of which a plain sum counts a page for each fork.
+
+        Finding those pages is slow, so it gets a twentieth of the time, unless near the limit.
         """
-        total, began = sum(own), time.monotonic()
+        totals, began = (sum(own), sum(mapped)), time.monotonic()
+        due = len(own) != self._sharers or began > self._next_share
         if len(own) < 2:
-            self._shared_twice = self._sharers = 0
-            return total
-        changed = len(own) != self._sharers
-        if total > self._limits.memory or (at_leisure and (changed or began > self._next_share)):
-            self._shared_twice = total - (sum(map(_proportional, self._ours)) or total)
+            self._repeats, self._sharers = (0, 0), 0
+        elif sum(totals) + self._in_tmpfs() > self._limits.memory or (at_leisure and due):
+            private, shared = map(sum, zip(*map(_proportional, self._ours)))
+            self._repeats = (totals[0] - private, totals[1] - shared) if private else (0, 0)
             self._next_share = began + 20 * (time.monotonic() - began)
             self._sharers = len(own)
-        return max(total - self._shared_twice, *own)
+        return max(totals[0] - self._repeats[0], 0, *own), max(
+            totals[1] - self._repeats[1], 0, *mapped
+        )
 
     def _in_tmpfs(self) -> int:
         spaces = map(os.statvfs, self._tmpfs)
@@ -197,9 +203,9 @@ class Watchdog:
         self._foreign.update(pid for pid, up in parents.items() if up in known)
 
 
-def _proportional(pid: int) -> int:
-    lines = processes.read_proc(f"/proc/{pid}/smaps_rollup").splitlines()
-    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(b"Pss_Anon:"))
+def _proportional(pid: int) -> tuple[int, int]:
+    sizes = dict(_SHARES.findall(processes.read_proc(f"/proc/{pid}/smaps_rollup")))
+    return int(sizes.get(b"Anon", 0)) << 10, int(sizes.get(b"Shmem", 0)) << 10
 
 
 def _all_anonymous() -> int:

@@ -12,6 +12,7 @@ from ..inside import folders
 from ..sandboxes import cgroups
 from ..sandboxes.base import CannotStart, Plan, temporary_folder
 from .languages import BOOT
+from .packages import cache_folder
 
 _LOG_KEPT = 4096
 _KILL_AFTER = 10
@@ -40,7 +41,7 @@ class Keeper:
             "name": name,
             "doors": doors,
             "cgroups": [str(parent.path) for parent in cgroups.parents()],
-            "temporary": temporary_folder(),
+            "temporary": [temporary_folder(), str(cache_folder() / "packages")],
         }
         try:
             with theirs:

@@ -27,6 +27,11 @@ class Language:
     exit_ends_kernel: bool = False
     """Its ordinary way to stop a program ends the process, so code 0 is no crash."""
 
+    @property
+    def dialect(self) -> str:
+        """What its cells are written in, whichever kernel runs them."""
+        return self.name if self.name == "deno" else self.kernelspec[2].lower()
+
 
 PYTHON = Language("python", "IPython, forked from a template", ("py", "python3"))
 DENO = Language(

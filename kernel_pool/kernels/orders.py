@@ -20,7 +20,7 @@ from ..sandboxes.grants import (
     sandbox_path,
 )
 from ..sandboxes.limits import Limits
-from . import languages, packages
+from . import indexes, languages, packages
 from .languages import BOOT, DENO, Language
 from .packages import Added
 from .proxy import Proxy
@@ -82,6 +82,8 @@ def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added:
         paths.append(Path(uv := packages.uv()))
         env["KPOOL_UV"] = uv
     grants = grants_for(policy, interpreters, paths, recipe.relayed)
+    if added.stamp:  # so that no template is used whose mount is of a folder that has gone
+        plan["stamp"] = added.stamp
     if added.python:
         given = dict(grants.env)
         env["PATH"] = f"{added.python}/bin:{given['PATH']}"
@@ -89,8 +91,8 @@ def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added:
         if recipe.on_user_interpreter:
             plan["packages"] = str(added.python)
     if added.deno and language is DENO:
-        plan |= {"fetched": str(added.deno), "may_fetch": _reaches_out(policy)}
-        env |= packages.deno_registry()
+        plan |= _fetched(str(added.deno), policy)
+        env |= indexes.for_deno()
     links = private_links(policy)
     start = {
         "kernel": plan,
@@ -105,7 +107,7 @@ def in_image(language: Language, policy: Policy, modules: tuple[str, ...]) -> Or
     boot = f"{INSIDE_IMAGE}/boot.py"
     recipe = languages.recipe_in_image(language, boot, policy.network, modules)
     links = {name: path for name, path in private_links(policy).items() if "fonts" not in name}
-    fetched = {"fetched": FETCHED, "may_fetch": _reaches_out(policy)} if language is DENO else {}
+    fetched = _fetched(FETCHED, policy) if language is DENO else {}
     return Order(
         policy,
         "python3",
@@ -116,6 +118,10 @@ def in_image(language: Language, policy: Policy, modules: tuple[str, ...]) -> Or
         links,
         {"KPOOL_UV": "uv"} if _reaches_out(policy) else {},
     )
+
+
+def _fetched(folder: str, policy: Policy) -> dict[str, Any]:
+    return {"fetched": folder, "imports": policy.packages, "may_fetch": _reaches_out(policy)}
 
 
 def _reaches_out(policy: Policy) -> bool:

@@ -14,30 +14,23 @@ import re
 import shlex
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from .. import hosts, requirements
+from .. import requirements
 from ..errors import InvalidRequest, KernelStartError
 from ..inside import folders, owner
 from ..policy import Policy
 from ..sandboxes import interpreter
-from ..tasks import Tasks
+from ..tasks import Tasks, in_thread
+from . import indexes
 from .languages import BOOT, deno_program
 
 log = logging.getLogger("kernel_pool")
 
 TIMEOUT = 1800
 _KEPT = 256
-_INDEXES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
-_FROM_PIP = {"PIP_INDEX_URL": "UV_INDEX_URL", "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL"}
-_FOR_UV = re.compile(
-    r"UV_(DEFAULT_INDEX|INDEX\w*|EXTRA_INDEX_URL|FIND_LINKS|NO_INDEX|EXCLUDE_NEWER|PRERELEASE|"
-    r"NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|HTTP_TIMEOUT|TORCH_BACKEND)"
-)
-_PROXIES = re.compile(r"(?i)(https?|all|no)_proxy")
 _NEEDS_A_BUILD = re.compile(r"no usable wheels|[Bb]uilding (from )?source|is disabled")
 
 Run = Callable[[Policy, str], Awaitable[str | None]]
@@ -50,6 +43,12 @@ class Added:
     """What the environment lacks, for the front of `sys.path`."""
     deno: Path | None = None
     """A DENO_DIR."""
+    stamp: tuple[int, ...] = ()
+    """It changes if one of them is removed, or made again."""
+
+    def restamped(self) -> "Added":
+        folders = (path for path in (self.python, self.deno) if path and path.exists())
+        return replace(self, stamp=tuple(path.stat().st_ctime_ns for path in folders))
 
 
 def cache_folder() -> Path:
@@ -67,12 +66,6 @@ def uv() -> str:
         ) from None
 
 
-def deno_registry() -> dict[str, str]:
-    """Deno files what it fetched under the registry's name, so a session must know that too."""
-    address = os.environ.get("NPM_CONFIG_REGISTRY") or os.environ.get("npm_config_registry")  # noqa: SIM112
-    return {"NPM_CONFIG_REGISTRY": _without_passwords(address)} if address else {}
-
-
 class Packages:
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -85,7 +78,7 @@ class Packages:
             return Added()
         key = (policy.python, policy.packages, policy.sandbox)
         task = self._provided.get(key)
-        if task is None or (task.done() and (task.cancelled() or task.exception())):
+        if task is None or (task.done() and not _still_there(task)):
             if len(self._provided) >= _KEPT:
                 self._provided.clear()
             task = self._provided[key] = self._tasks.start(self._provide(policy))
@@ -99,6 +92,7 @@ class Packages:
         await self._tasks.wait()
 
     async def _provide(self, policy: Policy) -> Added:
+        owner.remove_left_over_folders(str(cache_folder() / "packages"))
         deno = sorted(filter(requirements.for_deno, set(policy.packages)))
         python = sorted(set(policy.packages) - set(deno))
         try:
@@ -106,25 +100,24 @@ class Packages:
                 return Added(
                     await self._for_python(policy, python) if python else None,
                     await self._for_deno(policy, deno) if deno else None,
-                )
+                ).restamped()
         except TimeoutError:
             raise KernelStartError(f"fetching the packages took over {TIMEOUT} s") from None
 
     async def _for_python(self, policy: Policy, wanted: list[str]) -> Path:
         user = interpreter.inspect(policy.python or sys.executable)
         installed = interpreter.distributions(user)
-        settings = _index_settings()
+        index = indexes.for_uv()
         files = [Path(name) for name in wanted if os.path.isabs(name)]
         stamps = [(info.st_size, info.st_mtime_ns) for info in map(Path.stat, files)]
-        public = {name: _without_passwords(settings[name]) for name in _INDEXES if name in settings}
-        folder = _folder("python", str(user.executable), installed, wanted, stamps, public)
+        choices = (index.public_variables, index.public_config)
+        folder = _folder("python", str(user.executable), installed, wanted, stamps, choices)
         if folder.exists():
             return folder
-        log.warning("kpool: fetching %s", _without_passwords(", ".join(wanted)))
+        log.warning("kpool: fetching %s", indexes.without_passwords(", ".join(wanted)))
         if not any(name.startswith("ipykernel-") for name in installed):
             wanted = [*wanted, "ipykernel"]
-        places = [place for text in public.values() for place in re.split(r"[\s,]+", text) if place]
-        read = [Path(uv()), *files, *_local(places)]
+        read = [Path(uv()), *files, *index.folders()]
 
         async def attempt(cache: Path, *flags: str, **grants: Any) -> str | None:
             with _staged(folder) as (target, keep):
@@ -136,17 +129,17 @@ class Packages:
                     keep()
                 return problem
 
-        config = _uv_config()
-        env = settings | ({"UV_CONFIG_FILE": str(config[0])} if config else {})
-        grants = {"network": True, "env": env, "read": [*read, *config]}
-        problem = await attempt(cache_folder() / "uv", "--no-build", **grants)
+        trusting = {"env": index.variables, "read": [*read, *filter(None, [index.config])]}
+        problem = await attempt(cache_folder() / "uv", "--no-build", network=True, **trusting)
         if problem and _NEEDS_A_BUILD.search(problem):
+            # The same indexes, or a public package could take the place of a private one.
             with _staged(folder) as (scratch, _):
+                (scratch / "uv.toml").write_text(index.public_config, encoding="utf-8")
                 problem = await attempt(
                     scratch,
-                    allow_hosts=["*", *_named_hosts(places)],
+                    allow_hosts=["*", *await in_thread(index.addresses)],
                     oci_runtime=policy.oci_runtime,
-                    env=public,
+                    env={**index.public_variables, "UV_CONFIG_FILE": str(scratch / "uv.toml")},
                     read=read,
                 )
         if problem:
@@ -155,12 +148,12 @@ class Packages:
 
     async def _for_deno(self, policy: Policy, wanted: list[str]) -> Path:
         deno = deno_program()
-        folder = _folder("deno", deno, os.stat(deno).st_size, wanted, deno_registry())
+        folder = _folder("deno", deno, os.stat(deno).st_size, wanted, indexes.for_deno())
         if folder.exists():
             return folder
         log.warning("kpool: fetching %s", ", ".join(wanted))
-        passed = {name: value for name, value in os.environ.items() if _PROXIES.fullmatch(name)}
-        passed |= {"NO_COLOR": "1", "DENO_TLS_CA_STORE": "mozilla,system", **deno_registry()}
+        passed = indexes.proxies() | indexes.for_deno()
+        passed |= {"NO_COLOR": "1", "DENO_TLS_CA_STORE": "mozilla,system"}
         with _staged(folder) as (target, keep):
             env = passed | {"DENO_DIR": str(target)}
             sandbox = _fetching(policy, network=True, read=[deno], write=[target], env=env)
@@ -169,6 +162,10 @@ class Packages:
                 raise _failure(wanted, problem)
             keep()
         return folder
+
+
+def _still_there(task: asyncio.Task[Added]) -> bool:
+    return not (task.cancelled() or task.exception()) and task.result() == task.result().restamped()
 
 
 def _fetching(policy: Policy, **grants: Any) -> Policy:
@@ -194,7 +191,6 @@ def _staged(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
         raise InvalidRequest(
             f"cannot keep packages in {folder.parent}: {error.strerror}; set XDG_CACHE_HOME"
         ) from None
-    owner.remove_left_over_folders(str(folder.parent))
 
     def keep() -> None:
         try:
@@ -209,43 +205,9 @@ def _staged(folder: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
         folders.remove(str(staging))
 
 
-def _index_settings() -> dict[str, str]:
-    host = os.environ
-    settings = {ours: host[pips] for pips, ours in _FROM_PIP.items() if pips in host}
-    wanted = (name for name in host if _FOR_UV.fullmatch(name) or _PROXIES.fullmatch(name))
-    return settings | {name: host[name] for name in wanted}
-
-
-def _uv_config() -> list[Path]:
-    user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "uv" / "uv.toml"
-    places = (os.environ.get("UV_CONFIG_FILE"), user, "/etc/uv/uv.toml")
-    return [Path(place).absolute() for place in places if place and os.path.isfile(place)][:1]
-
-
-def _local(places: list[str]) -> list[Path]:
-    paths = (place.removeprefix("file://") for place in places)
-    return [Path(path) for path in paths if os.path.isabs(path) and os.path.exists(path)]
-
-
-def _named_hosts(places: list[str]) -> Iterator[str]:
-    """The user's own indexes, which may well be at private addresses."""
-    import socket
-
-    for place in places:
-        with contextlib.suppress(ValueError, OSError):
-            url = urlsplit(re.sub(r"^[\w-]+=", "", place))
-            port = url.port or (443 if url.scheme == "https" else 80)
-            for *_, address in socket.getaddrinfo(url.hostname, port) if url.hostname else ():
-                yield hosts.join(str(address[0]), port)
-
-
-def _without_passwords(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]*@", "", text)
-
-
 def _failure(wanted: list[str], printed: str) -> InvalidRequest:
     reason = re.sub(r"[\s×╰─▶├│]+", " ", printed).strip()  # noqa: RUF001
     return InvalidRequest(
-        _without_passwords(f"cannot fetch {', '.join(wanted)}: {reason[-600:].rstrip('.')}")
+        indexes.without_passwords(f"cannot fetch {', '.join(wanted)}: {reason[-600:].rstrip('.')}")
         + "; check the names and versions, and that this machine can reach its index"
     )

@@ -11,6 +11,7 @@ import hmac
 import http
 import logging
 import os
+import re
 import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -28,6 +29,8 @@ log = logging.getLogger("kernel_pool")
 
 _SETUP_TIMEOUT = 30
 _CONNECT_TIMEOUT = 10
+_AFTER_END = 3  # seconds of silence from a server whose client has stopped sending
+_MAX_HEAD = 65536
 _LOOKUPS = 4
 _REFUSALS_KEPT = 16
 _NOT_PASSED_ON = (
@@ -53,6 +56,7 @@ class _Tunnel:
         self.task: asyncio.Task[None] | None = None
         self._received = bytearray()
         self._ended = False
+        self._patience: asyncio.Timeout | None = None
         self._credit = frames.TUNNEL_WINDOW
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
 
@@ -64,6 +68,8 @@ class _Tunnel:
             self._received += data
             self._ended |= op == END
             self._readable.set()
+            if op == END and self._patience and not self._patience.expired():
+                self._patience.reschedule(asyncio.get_running_loop().time() + _AFTER_END)
         if max(self._credit, len(self._received)) > frames.TUNNEL_WINDOW:
             raise frames.FrameError("a tunnel went past its window")
 
@@ -74,6 +80,14 @@ class _Tunnel:
         data, self._received = bytes(self._received), bytearray()
         self.send(ACK, len(data).to_bytes(4, "big"))
         return data
+
+    async def receive(self, upstream: socket.socket) -> bytes:
+        """A client that has gone looks like one that has stopped sending, so give up on both."""
+        try:
+            async with asyncio.timeout(_AFTER_END if self._ended else None) as self._patience:
+                return await asyncio.get_running_loop().sock_recv(upstream, 65536)
+        finally:
+            self._patience = None
 
     async def write(self, data: bytes) -> None:
         while data:
@@ -145,7 +159,9 @@ class Proxy:
                 await tunnel.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
             sending = self._tasks.start(_send_on(tunnel, upstream, head + early))
             try:
-                while data := await asyncio.get_running_loop().sock_recv(upstream, 65536):
+                if head:
+                    await _pass_head(tunnel, upstream)
+                while data := await tunnel.receive(upstream):
                     await tunnel.write(data)
             finally:
                 sending.cancel()
@@ -202,7 +218,7 @@ async def _read_request(tunnel: _Tunnel) -> tuple["h11.Request", bytes]:
     """Its head, which may have 64 KiB, and what has come after that."""
     import h11
 
-    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=65536)
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=_MAX_HEAD)
     try:
         while (event := parser.next_event()) is h11.NEED_DATA:
             parser.receive_data(await tunnel.read())
@@ -229,10 +245,31 @@ def _destination(request: "h11.Request") -> tuple[str, int, bytes]:
     headers = [
         pair for pair in request.headers.raw_items() if pair[0].lower() not in _NOT_PASSED_ON
     ]
-    headers += [(b"Host", url.netloc.rpartition("@")[2].encode()), (b"Connection", b"close")]
+    after = b"Upgrade" if b"upgrade" in dict(request.headers) else b"close"
+    headers += [(b"Host", url.netloc.rpartition("@")[2].encode()), (b"Connection", after)]
     lines = [b"%s %s HTTP/%s" % (request.method, path.encode(), request.http_version)]
     lines += [b": ".join(pair) for pair in headers]
     return host, port or 80, b"\r\n".join([*lines, b"", b""])
+
+
+async def _pass_head(tunnel: _Tunnel, upstream: socket.socket) -> None:
+    """Tell the client not to use the connection again. A server need not say so itself."""
+    pending = b""
+    while len(pending) <= _MAX_HEAD:
+        head, blank, rest = pending.partition(b"\r\n\r\n")
+        if blank and re.match(rb"\S+ 1(?!01)", head):  # such as 100 Continue: the answer follows
+            await tunnel.write(head + blank)
+            pending = rest
+        elif blank:
+            if not re.match(rb"\S+ 101", head):
+                head = re.sub(rb"(?i)\r\n(connection|keep-alive):[^\r]*", b"", head)
+                pending = head + b"\r\nConnection: close" + blank + rest
+            break
+        elif data := await tunnel.receive(upstream):
+            pending += data
+        else:
+            break
+    await tunnel.write(pending)
 
 
 async def _send_on(tunnel: _Tunnel, upstream: socket.socket, data: bytes) -> None:

@@ -69,13 +69,28 @@ class Standalone:
         self._connecting: asyncio.Task[Daemon] | None = None
         self._images: dict[tuple[object, ...], images.Image] = {}
         self._tasks = Tasks()
+        self._guard = threading.Lock()
+        self._daemon: Daemon | None = None
+        self._closed = False
 
     async def daemon(self) -> Daemon:
         """Raises CannotStart. After that, the next call tries again."""
         task = self._connecting
-        if task is None or (task.done() and task.exception()):
-            task = self._connecting = self._tasks.start(in_thread(Daemon))
-        return await asyncio.shield(task)
+        if task is None or (task.done() and not task.cancelled() and task.exception()):
+            task = self._connecting = self._tasks.start(in_thread(self._connect))
+        if not task.done():
+            await asyncio.wait([task])
+        if task.cancelled():
+            raise CannotStart("the pool is closed")
+        return task.result()
+
+    def _connect(self) -> Daemon:
+        daemon = Daemon()
+        with self._guard:
+            if self._closed:  # and nobody waited, since a silent engine takes a minute
+                daemon.close()
+            self._daemon = daemon
+        return daemon
 
     async def prepare_docker(self, order: Order) -> tuple[config.Design, images.Image]:
         daemon, policy = await self.daemon(), order.policy
@@ -157,10 +172,14 @@ class Standalone:
         return kernel, lambda: keeper.last_words
 
     async def close(self) -> None:
+        if self._connecting:
+            self._connecting.cancel()
         await asyncio.gather(*(kernel.close() for kernel in list(self._kernels)))
         await self._tasks.wait()
-        if self._connecting and not self._connecting.exception():
-            self._connecting.result().close()
+        with self._guard:
+            self._closed = True
+            if self._daemon:
+                self._daemon.close()
 
     def _own(self, kernel: Kernel, cleaning: asyncio.Task[None]) -> None:
         self._kernels.add(kernel)

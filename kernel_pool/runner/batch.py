@@ -110,7 +110,7 @@ class Batch:
                 sources = [
                     cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code"
                 ]
-                job.declared = requirements.declared(sources, job.language.name)
+                job.declared = requirements.declared(sources, job.language.dialect)
             except InvalidRequest as error:
                 job.error = error
                 watcher.finished(job)

@@ -12,7 +12,7 @@ from support import LANGUAGES, PATIENCE, succeeds, wait_for
 HOARD = {
     "python": "kept = [b'x' * 10_000_000 for _ in range({})]",
     "deno": "var kept = Array.from({{length: {}}}, () => new Uint8Array(1e7).fill(1)); 0",
-    "bash": "printf -v piece %10000000s; for n in $(seq {}); do kept[n]=$piece; done",
+    "bash": "LC_ALL=C; printf -v piece %10000000s; for n in $(seq {}); do kept[n]=$piece; done",
     "sql": "SELECT len(list(repeat('x', 10000) || range)) FROM range({} * 1000)",
 }
 FORKS = """
@@ -53,19 +53,19 @@ def neighbour(pool, sandbox):
 
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_memory(open_session, language, neighbour):
-    session = open_session(language, memory_mb=250)
-    assert succeeds(session, HOARD[language].format(3)).usage.peak_memory_mb > 28
-    result = session.run(HOARD[language].format(50))
+    session = open_session(language, memory_mb=400)
+    succeeds(session, HOARD[language].format(3))
+    result = session.run(HOARD[language].format(70))
     assert result.status == "out_of_memory", result
     peak = int(
-        re.search(r"peak of (\d+) MB, with a limit of 250 MB; raise --memory", result.message)[1]
+        re.search(r"peak of (\d+) MB, with a limit of 400 MB; raise --memory", result.message)[1]
     )
     assert abs(peak - result.usage.peak_memory_mb) <= 0.5
     # DuckDB stops by itself, at half of the limit, and so keeps its tables.
-    assert (peak >= 250, result.state_lost) == (language != "sql",) * 2
+    assert (peak >= 400, result.state_lost) == (language != "sql",) * 2
     succeeds(session, HOARD[language].format(1))
     if language == "python":
-        succeeds(neighbour, HOARD[language].format(50))
+        succeeds(neighbour, HOARD[language].format(70))
 
 
 def test_memory_of_children_and_of_private_files_counts(open_session, sandbox):

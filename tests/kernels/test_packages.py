@@ -2,6 +2,10 @@
 
 import os
 import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +80,31 @@ def test_a_build_reaches_no_file_port_or_password(sandbox, canary, monkeypatch):
     assert "Authorization" in index.heard[0].headers  # the fetch that runs no code has it
 
 
+def test_a_build_does_not_change_where_the_other_packages_come_from(canary, tmp_path, monkeypatch):
+    public = [WHEELS[2], source_distribution(canary, "unknown:")]
+    with python_index(WHEELS[1]) as private, python_index(*public) as default:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"{default.url}/simple")
+        policy = kp.Policy(packages=["under", "built"])
+        assert kp.execute("import under; under.version", policy=policy).value == 2
+        (tmp_path / "uv.toml").write_text(
+            f'[[index]]\nurl = "http://me:tweet@{private.place}/simple"'
+        )
+        monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+        assert kp.execute("import under; under.version", policy=policy).value == 1
+        assert "Authorization" not in private.heard[-1].headers
+
+
+def test_a_pool_outlives_the_removal_of_the_cache_and_a_killed_fetch_is_removed(index):
+    naming = "from kernel_pool.inside import owner; print(owner.new_name())"
+    dead = subprocess.check_output([sys.executable, "-c", naming], text=True).strip()
+    with kp.Pool(kp.Policy(packages=["top"]), warm=0) as pool:
+        folder = Path(succeeds(pool.session(), "import top; top.__file__").value).parent
+        shutil.rmtree(folder)
+        succeeds(pool.session(), "import top")
+    (folder.parent / dead).mkdir()
+    assert kp.execute("true", "bash").ok and not (folder.parent / dead).exists()
+
+
 def test_start_up_code_of_a_package_is_sandboxed_and_limited(canary, monkeypatch):
     start_up = f"""
 try: open({str(canary)!r}, 'a').write('!')
@@ -116,6 +145,10 @@ def test_pip_with_no_network(pool, language, tmp_path):
         ):
             succeeds(session, code)
         assert succeeds(session, "name = 'idna'\n!pip install {name}\n_exit_code").value == 0
+        for noise in ("> /dev/null", "&>/dev/null", "2>&1 | tail -1", "-I --log x -q"):
+            assert succeeds(session, f"%pip install idna>=1 {noise}").stdout == ""
+        chain = "!pip install -q idna && pip install top || echo instead"
+        assert succeeds(session, chain).stdout.strip() == "instead"
         refused = session.run("%pip install idna top 'pytest<1' docker[ssh]")
         assert "--with top --with 'pytest<1' --with 'docker[ssh]' (packages=)" in refused.message
         shell = succeeds(session, "!pip install top\n_exit_code")
@@ -151,3 +184,8 @@ def test_deno_imports_are_fetched_ahead(tmp_path, monkeypatch):
     for more in ({}, {"allow_hosts": ["kpool.invalid"]}):  # the registry is gone
         policy = kp.Policy(packages=["npm:seven@1"], **more)
         assert kp.execute(script.read_text(), "deno", policy=policy).stdout == "7\n"
+    both = 'import "npm:seven@1"; import "npm:eight"'
+    assert (
+        "--with npm:eight"
+        in kp.execute(both, "deno", policy=kp.Policy(packages=policy.packages)).message
+    )

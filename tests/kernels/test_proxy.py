@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import socket
 
 import pytest
 
+import kernel_pool as kp
 from support import certified, succeeds, web_server
 
 BIG = os.urandom(5_000_000)
@@ -80,3 +82,25 @@ def test_bad_requests_get_an_answer_and_the_session_goes_on(open_session, sandbo
     # In the process sandbox its port is on the host's loopback, where anybody could call it.
     stranger = succeeds(session, f"ask('GET {server.url}/', 'wrong')").value
     assert stranger == (407 if sandbox == "process" else 200)
+
+
+def test_a_client_is_told_not_to_reuse_a_connection(open_session, server):
+    server.RequestHandlerClass.protocol_version = "HTTP/1.1"  # which keeps them, unless it says not
+    code = (
+        "import requests; client = requests.Session()\n"
+        f"list({{client.post('{server.url}/posted', b'x').headers['Connection'] for _ in range(30)}})"
+    )
+    assert succeeds(open_session(allow_hosts=[server.place]), code).value == ["close"]
+
+
+def test_requests_that_were_given_up_do_not_keep_their_places(pool, server):
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as silent:
+        place = f"127.0.0.1:{silent.getsockname()[1]}"
+        code = f"""
+            import contextlib, requests
+            for _ in range(66):
+                with contextlib.suppress(OSError): requests.get('http://{place}', timeout=0.01)
+            requests.get('{server.url}').text
+        """
+        with pool.session(policy=kp.Policy(allow_hosts=[place, server.place])) as session:
+            assert succeeds(session, code).value == "hello"

@@ -1,8 +1,10 @@
 """The docker sandbox on this machine's own files, under runc and under gVisor."""
 
+import asyncio
 import dataclasses
 import errno
 import os
+import socket
 import subprocess
 import sys
 
@@ -136,3 +138,17 @@ def test_gvisor_contains_and_limits(open_session, canary):
     forks = "import subprocess; [p.wait() for p in [subprocess.Popen(['sleep', '60']) for _ in range(30)]]"
     assert "--processes" in session.run(forks, timeout=PATIENCE).message
     succeeds(session, "1")
+
+
+def test_closing_does_not_wait_for_an_engine_that_never_answers(monkeypatch):
+    async def give_up(silent):
+        async with kp.AsyncPool(kp.Policy(sandbox="docker"), warm=1):
+            return (await asyncio.to_thread(silent.accept))[0]
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{silent.getsockname()[1]}")
+        with asyncio.run(give_up(silent)) as connection:
+            connection.recv(65536)
+            connection.setblocking(False)
+            with pytest.raises(BlockingIOError):  # the pool has closed, and its request still waits
+                connection.recv(1)

@@ -1,13 +1,10 @@
 """Images, which are all that macOS, Windows and remote engines can run."""
 
-import asyncio
 import json
 import os
 import shutil
-import ssl
 import subprocess
 import sys
-import threading
 
 import pytest
 
@@ -35,6 +32,27 @@ sys.modules.update(dict.fromkeys(modules))
 from kernel_pool.cli.main import main
 sys.exit(main())
 """
+FORWARD = """
+import asyncio, ssl, sys
+async def copy(reader, writer):
+    try:
+        while data := await reader.read(65536):
+            writer.write(data)
+            await writer.drain()
+    finally:
+        writer.close()
+async def forward(reader, writer):
+    from_engine, to_engine = await asyncio.open_unix_connection(sys.argv[1])
+    await asyncio.gather(copy(reader, to_engine), copy(from_engine, writer), return_exceptions=True)
+async def main():
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile="ca.pem")
+    context.load_cert_chain("cert.pem", "key.pem")
+    context.verify_mode = ssl.CERT_REQUIRED  # so that nobody else on this machine can use it
+    server = await asyncio.start_server(forward, "127.0.0.1", 0, ssl=context)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await asyncio.sleep(600)
+asyncio.run(main())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -55,40 +73,18 @@ def image(tmp_path_factory):
 @pytest.fixture
 def remote_engine(monkeypatch, tmp_path):
     """The private engine behind TLS on a TCP port, as one on another machine would be."""
-    path = os.environ["DOCKER_HOST"].removeprefix("unix://")
-    context = certified(tmp_path)
-    context.load_verify_locations(shutil.copy(tmp_path / "cert.pem", tmp_path / "ca.pem"))
-    context.verify_mode = ssl.CERT_REQUIRED  # so that nobody else on this machine can use it
-    monkeypatch.setenv("DOCKER_CERT_PATH", str(tmp_path))
-    monkeypatch.setenv("DOCKER_TLS_VERIFY", "1")
-    monkeypatch.setenv("REQUESTS_CA_BUNDLE", os.devnull)  # which is not for the engine
-
-    async def copy(reader, writer):
+    certified(tmp_path)
+    shutil.copy(tmp_path / "cert.pem", tmp_path / "ca.pem")
+    command = [sys.executable, "-c", FORWARD, os.environ["DOCKER_HOST"].removeprefix("unix://")]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as forwarder:
         try:
-            while data := await reader.read(65536):
-                writer.write(data)
-                await writer.drain()
+            monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{int(forwarder.stdout.readline())}")
+            monkeypatch.setenv("DOCKER_CERT_PATH", str(tmp_path))
+            monkeypatch.setenv("DOCKER_TLS_VERIFY", "1")
+            monkeypatch.setenv("REQUESTS_CA_BUNDLE", os.devnull)  # which is not for the engine
+            yield
         finally:
-            writer.close()
-
-    async def forward(reader, writer):
-        from_engine, to_engine = await asyncio.open_unix_connection(path)
-        await asyncio.gather(
-            copy(reader, to_engine), copy(from_engine, writer), return_exceptions=True
-        )
-
-    with asyncio.Runner() as runner:
-        server, stop = (
-            runner.run(asyncio.start_server(forward, "127.0.0.1", 0, ssl=context)),
-            asyncio.Event(),
-        )
-        thread = threading.Thread(target=runner.get_loop().run_until_complete, args=[stop.wait()])
-        thread.start()
-        monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-        yield
-        runner.get_loop().call_soon_threadsafe(stop.set)
-        thread.join()
-        server.close()
+            forwarder.kill()
 
 
 def test_it_has_the_kernels_and_the_packages_and_nothing_of_the_host(image, pool):

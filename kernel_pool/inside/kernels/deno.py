@@ -79,7 +79,7 @@ class DenoRelay(Relay):
             name, message = "KeyboardInterrupt", "the cell was interrupted"
         elif problem := tool.syntax_error(code):
             name, (message, facts["line"]) = "SyntaxError", problem
-        elif remote := re.search(r"""["']((?:npm:|jsr:|https?://)[^"']+)["']""", code):
+        elif remote := self._first_remote(code):
             name, message = "ImportError", f"could not fetch {remote[1]}"
             facts["line"] = code.count("\n", 0, remote.start()) + 1
         else:
@@ -87,6 +87,10 @@ class DenoRelay(Relay):
         error = {"ename": name, "evalue": message, "traceback": [f"{name}: {message}"]}
         content.update(error)
         self.send("iopub", self.session.msg("error", error, request))
+
+    def _first_remote(self, code: str) -> re.Match[str] | None:
+        found = re.finditer(r"""["']((?:npm:|jsr:|https?://)[^"']+)["']""", code)
+        return next((each for each in found if each[1] not in self.plan.get("imports", ())), None)
 
 
 def _adopt(fetched: str, may_fetch: bool) -> None:

@@ -13,16 +13,20 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-_COMMAND = re.compile(r"\s*(?:\S*python[\d.]* +-m +)?pip3? +(install\b.*)")
-_OF_A_SHELL = re.compile(r"[|;&`$\n]|\s\d?>|\s<")
+_PIP = re.compile(r"\s*(?:\S*python[\d.]* +-m +)?pip3? +(.*)")
+# pip's own words, where its output goes, and what runs next. An unquoted `a>=2` stays a word.
+_PARTS = re.compile(
+    r"""((?:'[^']*'|"[^"]*"|[^'"$`])*?)((?:\s+\d?>(?!=)|\s*&>|\s*\|(?!\|)).*?)??(?:(&&|\|\||;)(.*))?"""
+)
+_FOR_THE_REAL_PIP = {"-h", "--help", "-t", "--target", "--prefix", "--root", "--dry-run"}
 _WITH_A_VALUE = {
     *("-r", "--requirement", "-c", "--constraint", "-i", "--index-url", "--extra-index-url"),
     *("-f", "--find-links", "--trusted-host", "--only-binary", "--no-binary", "--progress-bar"),
-    *("--root-user-action", "--timeout", "--retries", "--upgrade-strategy"),
+    *("--root-user-action", "--timeout", "--retries", "--upgrade-strategy", "--log"),
 }
 _OF_NO_USE = {"--user", "--no-warn-script-location", "--no-warn-conflicts", "--prefer-binary"}
 _OF_NO_USE |= {"--progress-bar", "--root-user-action", "--timeout", "--retries", "--no-input"}
-_OF_NO_USE |= {"--upgrade-strategy", "--break-system-packages"}
+_OF_NO_USE |= {"--upgrade-strategy", "--break-system-packages", "--log", "-I", "--ignore-installed"}
 
 
 class NotInstalled(Exception):
@@ -31,37 +35,50 @@ class NotInstalled(Exception):
 
 
 def register(shell: Any) -> None:
-    stock = shell.find_line_magic("pip")
-
-    def pip(line: str) -> None:
-        """Run pip. `install` adds packages for this session alone."""
-        words = shlex.split(line, comments=True)
-        if "install" in words[:2]:
-            words.remove("install")
-            install(words)
-        else:
-            stock(line)
-
-    shell.register_magic_function(pip, "line", "pip")
-
     import ipykernel.zmqshell
 
     module: Any = ipykernel.zmqshell
-    run_in_shell = module.system
+    stock, run_in_shell = shell.find_line_magic("pip"), module.system
+
+    def pip(line: str) -> None:
+        """Run pip. `install` adds packages for this session alone."""
+        if not (parsed := _parse(line)):
+            stock(line)
+            return
+        words, joint, rest = parsed
+        install(words)
+        if joint in ("&&", ";"):
+            system(rest)
 
     def system(command: str) -> int:
         """It gets the command with its variables filled in. As in a shell, it does not raise."""
-        found = _COMMAND.fullmatch(command)
-        if not found or _OF_A_SHELL.search(re.sub(r"'.*?'|\".*?\"", "", found[1])):
+        if not ((found := _PIP.fullmatch(command)) and (parsed := _parse(found[1]))):
             return run_in_shell(command)
+        words, joint, rest = parsed
+        status = 0
         try:
-            install(shlex.split(found[1], comments=True)[1:])
+            install(words)
         except (NotInstalled, OSError, ValueError) as error:
             print(f"pip: {error}", file=sys.stderr)
-            return 1
-        return 0
+            status = 1
+        return system(rest) if joint in (";", "||" if status else "&&") else status
 
+    shell.register_magic_function(pip, "line", "pip")
     module.system = system
+
+
+def _parse(line: str) -> tuple[list[str], str | None, str] | None:
+    """The words after `install`, and the shell's operator and command that follow them.
+
+    None if it is no install of ours. Output that would go to a file or a pipe is left out.
+    """
+    if not (parts := _PARTS.fullmatch(line)):
+        return None
+    words = shlex.split(parts[1], comments=True)
+    if "install" not in words[:2] or _FOR_THE_REAL_PIP & {w.partition("=")[0] for w in words}:
+        return None
+    words.remove("install")
+    return [*words, *(["--quiet"] if parts[2] else [])], parts[3], parts[4] or ""
 
 
 def activate() -> None:
@@ -86,6 +103,8 @@ def install(words: list[str]) -> None:
             print("Requirement already satisfied")
         return
     remedy = f"add {' '.join(f'--with {shlex.quote(each)}' for each in missing)} (packages=)"
+    if any(each.startswith((".", "/")) and os.path.isdir(each) for each in missing):
+        remedy = "install a project's folder in the environment itself, outside kpool"
     if not uv:
         raise NotInstalled(f"the network is closed, so pip can reach no index; {remedy}")
     from .. import installer

@@ -30,7 +30,7 @@ Image = dict[str, Any]
 
 _REPOSITORY = "kpool-cache"
 _PIP = ("python3", "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check")
-_making = threading.Lock()
+_making: dict[str, threading.Lock] = {}
 
 
 def bare_root(
@@ -146,7 +146,7 @@ def _cached(api: Any, contents: bytes, make: Callable[[str], object]) -> Image:
     tag = hashlib.sha256(contents).hexdigest()[:24]
     if image := _find(api, f"{_REPOSITORY}:{tag}"):
         return image
-    with _making, daemon.explained("cannot make an image"):
+    with _making.setdefault(tag, threading.Lock()), daemon.explained("cannot make an image"):
         if not _find(api, f"{_REPOSITORY}:{tag}"):
             make(tag)
         return api.inspect_image(f"{_REPOSITORY}:{tag}")
