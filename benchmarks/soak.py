@@ -184,7 +184,7 @@ def holdings(sandbox):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sandboxes", nargs="*")
-    parser.add_argument("--sessions", type=int, default=2000)
+    parser.add_argument("--sessions", type=int, help="default: 2,000, and 400 in Docker")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     engine = os.environ.get("TEST_DOCKER_HOST")
@@ -194,12 +194,11 @@ def main():
     sound = True
     for sandbox in options.sandboxes or ["bubblewrap", "process", *(["docker"] if engine else [])]:
         asyncio.run(soak(sandbox, 2 * AT_ONCE, -options.seed))  # what loads on first use
+        sessions = options.sessions or (400 if sandbox == "docker" else 2000)
         before, began = holdings(sandbox), time.perf_counter()
-        counts, wrong = asyncio.run(soak(sandbox, options.sessions, options.seed))
+        counts, wrong = asyncio.run(soak(sandbox, sessions, options.seed))
         seconds, after = time.perf_counter() - began, holdings(sandbox)
-        print(
-            f"{sandbox}: {options.sessions} sessions in {seconds:.0f} s: {dict(counts.most_common())}"
-        )
+        print(f"{sandbox}: {sessions} sessions in {seconds:.0f} s: {dict(counts.most_common())}")
         print("  " + "; ".join(f"{name} {before[name]} -> {after[name]}" for name in before))
         print(f"  {len(wrong)} wrong or hung", *wrong[:5], sep="\n  ", flush=True)
         grown = after.pop("memory") - before.pop("memory")

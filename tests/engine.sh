@@ -16,11 +16,13 @@ cat > "$folder/daemon.json" <<JSON
 }
 JSON
 
+touch "$folder/log"
+
 stop() {
     "${as_root[@]}" kill "$(cat "$folder/pid")" 2> /dev/null || :
     wait
     "${as_root[@]}" find /sys/fs/cgroup -depth -type d -path "*/$cgroup*" -delete 2> /dev/null || :
-    "${as_root[@]}" umount --quiet "$folder/exec/netns/default" || :
+    "${as_root[@]}" umount --quiet "$folder/exec/netns/default" 2> /dev/null || :
     "${as_root[@]}" rm -rf --one-file-system "$folder"
 }
 trap stop EXIT

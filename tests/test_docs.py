@@ -22,7 +22,9 @@ EXAMPLES = [
 
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_example(language, code, tmp_path):
-    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    # One notebook stands for them all here. tests/runner/test_examples.py runs the rest.
+    slow = shutil.ignore_patterns("python-*", "deno-*", "sql-*")
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks", ignore=slow)
     commands = "\n".join(line for line in code.splitlines() if line.startswith("kpool "))
     command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", commands]
     env = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}

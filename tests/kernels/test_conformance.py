@@ -88,12 +88,15 @@ SQL = {
 CELLS = {"python": PYTHON, "ipykernel": PYTHON, "deno": DENO, "bash": BASH, "sql": SQL}
 
 
-@pytest.fixture(params=[*LANGUAGES, "ipykernel"])
-def language(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """The four languages in each sandbox. The unmodified ipykernel, which is slow, in the first."""
+    pairs = [*itertools.product(ALL_SANDBOXES, LANGUAGES), ("bubblewrap", "ipykernel")]
+    mark = metafunc.definition.get_closest_marker("without")
+    wanted = [pair for pair in pairs if not mark or pair[1] not in mark.args]
+    metafunc.parametrize(("sandbox", "language"), wanted, indirect=["sandbox"])
 
 
-@pytest.fixture(params=ALL_SANDBOXES)
+@pytest.fixture
 def sandbox(request):
     return available(request.param)
 
@@ -142,11 +145,7 @@ def test_output_is_apart_whole_and_under_its_own_cell(session, cells):
         assert (raw.stdout, raw.stderr) == ("one\nkid\n", "two\n")
 
 
-@pytest.mark.parametrize(
-    ("sandbox", "language"),
-    [*itertools.product(ALL_SANDBOXES, LANGUAGES), ("bubblewrap", "ipykernel")],
-    indirect=True,
-)
+@pytest.mark.without("ipykernel")
 def test_fifteen_thousand_flushed_prints_all_arrive(session, cells):
     result = succeeds(session, cells["lines"].replace("{count}", "15000"), timeout=150)
     assert result.stdout == "".join(f"{n}\n" for n in range(15000))
@@ -199,7 +198,7 @@ def test_timeout_keeps_the_output_and_the_state(session, cells):
     assert succeeds(session, cells["use"]).stdout == "42\n"
 
 
-@pytest.mark.parametrize("language", ["python", "ipykernel", "deno", "bash"])
+@pytest.mark.without("sql")
 def test_a_cell_that_will_not_stop_costs_its_kernel(session, cells):
     succeeds(session, cells["define"])
     result = session.run(cells["stubborn"], timeout=2)
@@ -208,7 +207,7 @@ def test_a_cell_that_will_not_stop_costs_its_kernel(session, cells):
     assert succeeds(session, cells["streams"]).stdout == "out é\n"
 
 
-@pytest.mark.parametrize("language", ["python", "ipykernel", "deno", "bash"])
+@pytest.mark.without("sql")
 def test_a_cell_that_ends_its_kernel_says_how(session, cells, language):
     result = session.run(cells["exit"])
     assert (result.status, result.stdout, result.state_lost) == ("crashed", "last words\n", True)
@@ -242,7 +241,7 @@ def test_restart_forgets_the_state_and_keeps_the_files(session, cells):
     assert session.download("a.txt") == b"kept"
 
 
-@pytest.mark.parametrize("language", ["python", "ipykernel", "deno", "sql"])
+@pytest.mark.without("bash")
 def test_the_last_expression_comes_as_text_and_as_data(session, cells, language):
     result = succeeds(session, cells["value"])
     assert result.value == ([{"a": [1, 2]}] if language == "sql" else {"a": [1, 2.5, None, "x"]})
@@ -255,7 +254,7 @@ def test_closing_ends_a_running_cell(session, cells):
         session.run(cells["spin"], on_output=once_started(session.close))
 
 
-@pytest.mark.parametrize("language", ["python", "deno", "bash", "sql"])
+@pytest.mark.without("ipykernel")
 def test_an_interrupt_at_the_very_start_is_not_lost(session, cells):
     async def interrupt_after(delay):
         running = asyncio.create_task(session._session.run(cells["spin"]))

@@ -16,8 +16,14 @@ UV = ROOT / ".venv" / "bin" / "uv"
 
 
 @pytest.mark.parametrize(
-    ("name", "variable"),
-    [("venv", "VIRTUAL_ENV"), ("uv", "VIRTUAL_ENV"), ("conda", "CONDA_PREFIX")],
+    ("name", "variable", "sandbox"),
+    [
+        ("venv", "VIRTUAL_ENV", "process"),
+        ("uv", "VIRTUAL_ENV", "bubblewrap"),
+        ("conda", "CONDA_PREFIX", "bubblewrap"),
+        ("conda", "CONDA_PREFIX", "docker"),
+    ],
+    indirect=["sandbox"],
 )
 def test_another_environment_is_the_one_that_runs(open_session, name, variable):
     prefix = str(tool_python(name).parent.parent)
