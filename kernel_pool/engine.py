@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any
 
 from . import denials
@@ -95,18 +94,18 @@ class Engine:
         cell = CellFlow(chain, transcript, request, lambda: self.interrupt(insist=True))
         self._cells.add(cell)
         self.cells_run += 1
-        origin = self.origin if self.as_notebook else replace(self.origin, cell=self.cells_run)
+        number = self.origin.cell if self.as_notebook else self.cells_run
         try:
             result = await self._run(cell, chain)
         except BaseException as error:
             if cell.sent:
                 gave_up = f"its call ended with {type(error).__name__}"
                 result = Result(status="interrupted", message=gave_up, sandbox=self.kernel.sandbox)
-                self._monitor.ran(origin, chain.cell.code, result)
+                self._monitor.ran(self.origin, number, chain.cell.code, result)
             raise
         finally:
             self._cells.discard(cell)
-        self._monitor.ran(origin, chain.cell.code, result)
+        self._monitor.ran(self.origin, number, chain.cell.code, result)
         return result
 
     async def _run(self, cell: CellFlow, chain: HookChain) -> Result:
@@ -174,8 +173,10 @@ class Engine:
         elif status == "error" and error:
             sandbox = kernel.sandbox.name
             denial = denials.explain(error, code, stderr, self.policy, kernel.grants, sandbox)
-        else:
+        elif stderr:
             denial = denials.Denial(flags=denials.wanted_packages(stderr))
+        else:
+            return
         if status != "ok":
             outcome.note(denial.sentence)
         if len(self.denied) < _DENIALS_KEPT:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from .audit import AuditFile, Origin
@@ -93,15 +93,15 @@ class Monitor:
             *(start * 1000, wait * 1000),
         )
 
-    def ran(self, origin: Origin, code: str, result: Result) -> None:
+    def ran(self, origin: Origin, cell: int, code: str, result: Result) -> None:
         usage = result.usage
         self.cells[result.status] += 1
         if usage.wall_ms:  # or it never reached the kernel
             self.run.add(usage.wall_ms)
         log.info(
             "kpool: session %s: cell %d: %s in %.0f ms, with %.0f ms of CPU and %.0f MB",
-            *(origin.session, origin.cell, result.status),
+            *(origin.session, cell, result.status),
             *(usage.wall_ms, usage.cpu_ms, usage.peak_memory_mb),
         )
         if self.audit and not self.audit.closed:
-            self.audit.write(origin, code, result)
+            self.audit.write(replace(origin, cell=cell), code, result)

@@ -9,7 +9,7 @@ from .kernels.kernel import Kernel
 from .tasks import Tasks
 
 _AFTER_DEATH = 0.5  # so that kernels which die at once do not keep a core busy
-_AFTER_TAKE = 0.01  # the first cell of the kernel that was taken has the cores to itself
+_AFTER_TAKE = 0.025  # the first cell of the kernel that was taken has the cores to itself
 
 
 class Stock:

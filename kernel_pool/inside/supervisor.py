@@ -346,7 +346,8 @@ class Supervisor:
             self._linger_until = time.monotonic() + _LINGER
             self._interrupt()
         elif kind == packets.DONE and self._child:
-            if exceeded := self._watchdog.sample(rescan=False):
+            self._link.flush()  # the host reads that while we measure
+            if exceeded := self._watchdog.end_cell():
                 self._end(exceeded)
                 return
             self._control(event="finished", **self._finish_cell())

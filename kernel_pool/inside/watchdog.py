@@ -17,6 +17,8 @@ _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
 _STATUS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem):\s*(\d+)", re.MULTILINE)
 _SHARES = re.compile(rb"Pss_(Anon|Shmem):\s*(\d+)")
 _BUSY_SAMPLE, _IDLE_SAMPLE = 0.05, 1.0
+_QUICK = 0.015
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 _BURST_MS = 50  # of its share of the CPU, that a session may be ahead by
 _ROOM_TO_RESTART = 96 * MIB
 
@@ -33,7 +35,7 @@ class Watchdog:
         self._high_water: dict[int, int] = {}
         self._cpu_ms = self._cpu_ms_before = self._debt_ms = 0.0
         self._memory = self._peak = self._tasks = self._kills = self._refusals = 0
-        self._sampled = self._walked = time.monotonic()
+        self._began = self._sampled = self._walked = time.monotonic()
         self._paused = self._interrupted = False
         self._walk_time = self._next_share = 0.0
         self._repeats = (0, 0)
@@ -50,6 +52,7 @@ class Watchdog:
         self._cpu_ms_before = self._cpu_ms
         self._peak = 0
         self._interrupted = False
+        self._began = time.monotonic()
 
     def interval(self, busy: bool) -> float:
         return _BUSY_SAMPLE if busy or self._throttled else _IDLE_SAMPLE
@@ -84,6 +87,17 @@ class Watchdog:
             self._throttle(self._cpu_ms - cpu_before, (now - self._sampled) * 1000, may_stop=rescan)
         self._sampled = now
         return None
+
+    def end_cell(self) -> str | None:
+        """A last sample. The caller is waiting, so after a quick cell it reads very little."""
+        counted = self._limits.cpu_ms() if time.monotonic() < self._began + _QUICK else None
+        if counted is None or len(self._ours) != 1:
+            return self.sample(rescan=False)
+        pages = processes.read_proc(f"/proc/{min(self._ours)}/statm").split() or [0] * 3
+        self._memory = (int(pages[1]) - int(pages[2])) * _PAGE + self._in_tmpfs()
+        self._peak = max(self._peak, self._memory)
+        self._cpu_ms = counted
+        return "memory" if self.out_of_memory() or self._memory > self._limits.memory else None
 
     def out_of_memory(self) -> bool:
         """Whether the cgroup has killed a process, which it does at the limit."""
