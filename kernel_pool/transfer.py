@@ -73,7 +73,7 @@ async def _fetch(kernel: Kernel, name: str, file: IO[bytes], limit: int) -> None
 
 async def _ask(kernel: Kernel, order: dict[str, Any], data: bytes = b"") -> bytes:
     try:
-        reply = await kernel.file_request(order, data)
+        reply = await kernel.ask(order, data)
     except BaseException:
         kernel.abandon_file()
         raise

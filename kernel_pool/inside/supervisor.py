@@ -258,6 +258,10 @@ class Supervisor:
             self._interrupt()
         elif op == "kill":
             self._end("killed")
+        elif op == "look":  # a fatal or stopping signal ends a sleep as it is sent
+            fields = self._child and processes.stat_fields(self._child.pid)
+            asleep = fields and fields[0] == b"S"
+            self._control([b"asleep" if asleep else b""], event="answer", id=order["id"])
         elif op == "restart":
             self._let_exit()
             self._end("killed")
@@ -271,10 +275,10 @@ class Supervisor:
                     data = self._files.read(order["name"], order["first"])
                 else:
                     self._files.abandon()
-                self._control([data], event="file", id=order["id"])
+                self._control([data], event="answer", id=order["id"])
             except OSError as error:
                 self._files.abandon()
-                self._control(event="file", id=order["id"], message=error.strerror)
+                self._control(event="answer", id=order["id"], message=error.strerror)
 
     def _interrupt(self) -> None:
         # An idle kernel ignores the signal, so it waits until the cell has begun.

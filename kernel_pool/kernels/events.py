@@ -73,13 +73,13 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class FileReply:
+class Answer:
     id: int
     data: bytes
     problem: str | None
 
 
-Event = Message | Ready | Isolated | Report | Live | Finished | Exited | FileReply
+Event = Message | Ready | Isolated | Report | Live | Finished | Exited | Answer
 
 
 def parse(frame: frames.Frame) -> Event:
@@ -134,9 +134,9 @@ def _control(event: dict[str, Any], buffers: list[bytes]) -> Event:
             return _live(event.get("live"))
         case "failed":
             return Exited("lost", log=_typed(event.get("message"), str))
-        case "file":
+        case "answer":
             problem = _optional(event.get("message"), str)
-            return FileReply(_typed(event.get("id"), int), b"".join(buffers), problem)
+            return Answer(_typed(event.get("id"), int), b"".join(buffers), problem)
         case "finished" | "exited" as name:
             summary = Finished(
                 _typed(event.get("truncated"), bool),

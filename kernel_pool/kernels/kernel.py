@@ -13,7 +13,7 @@ from ..errors import KernelStartError
 from ..inside import frames
 from ..result import SandboxInfo
 from . import events
-from .events import Event, Exited, FileReply, Message
+from .events import Answer, Event, Exited, Message
 from .link import Link, Listener
 from .orders import Order
 from .proxy import Proxy
@@ -66,7 +66,7 @@ class Kernel:
         self._settled = asyncio.Event()  # ready, or dead
         self._inboxes: dict[str, Inbox] = {}
         self._cell: Inbox | None = None
-        self._files: dict[int, asyncio.Future[FileReply]] = {}
+        self._asked: dict[int, asyncio.Future[Answer]] = {}
 
     @property
     def lost(self) -> bool:
@@ -140,9 +140,12 @@ class Kernel:
         return None
 
     async def answers(self) -> bool:
-        """Whether the kernel itself replies, now."""
+        """Whether the kernel is alive and waiting, now."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PING_TIMEOUT):
+                # Its supervisor can see that in a third of the time that waking it would take.
+                if self.forked_python and (await self.ask({"op": "look"})).data == b"asleep":
+                    return True
                 return await self.request("kernel_info_request", {}) is not None
         return False
 
@@ -171,16 +174,17 @@ class Kernel:
             self._settled.clear()
             self.link.send(frames.CONTROL, self._id, {"op": "restart"})
 
-    async def file_request(self, order: dict[str, Any], data: bytes = b"") -> FileReply:
+    async def ask(self, order: dict[str, Any], data: bytes = b"") -> Answer:
+        """Give the supervisor an order that it answers."""
         number = next(self._serial)
         if self.lost:
-            return FileReply(number, b"", "the sandbox has ended")
-        future = self._files[number] = asyncio.get_running_loop().create_future()
+            return Answer(number, b"", "the sandbox has ended")
+        future = self._asked[number] = asyncio.get_running_loop().create_future()
         try:
             self.link.send(frames.CONTROL, self._id, {**order, "id": number}, [data])
             return await future
         finally:
-            del self._files[number]
+            del self._asked[number]
 
     def abandon_file(self) -> None:
         """Drop a transfer that is under way."""
@@ -223,8 +227,8 @@ class Kernel:
                 gaps = [*self.sandbox.unenforced, "namespaces"]
                 self.sandbox = SandboxInfo(name=self.sandbox.name, unenforced=gaps)
             self.isolated = True
-        elif isinstance(event, FileReply):
-            if (future := self._files.get(event.id)) and not future.done():
+        elif isinstance(event, Answer):
+            if (future := self._asked.get(event.id)) and not future.done():
                 future.set_result(event)
         elif frame.kernel != self._id or self.exited:
             return  # the last words of a kernel that has been replaced
@@ -265,9 +269,9 @@ class Kernel:
             self._on_exited(Exited("memory", summary=summary))
         elif not self.exited:
             self._on_exited(Exited("lost", log=reason))
-        for number, future in self._files.items():
+        for number, future in self._asked.items():
             if not future.done():
-                future.set_result(FileReply(number, b"", "the sandbox has ended"))
+                future.set_result(Answer(number, b"", "the sandbox has ended"))
 
 
 def describe(exited: Exited) -> str:

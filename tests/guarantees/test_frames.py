@@ -47,7 +47,7 @@ HONEST = [
     {"event": "isolated", "namespaces_open": True},
     {"event": "refused", "report": {"event": "failed"}},
     {"event": "usage", "live": LIVE},
-    {"event": "file", "id": 1, "message": None},
+    {"event": "answer", "id": 1, "message": None},
     {"event": "finished", **SUMMARY, "live": LIVE},
     {"event": "exited", **SUMMARY, "live": LIVE, "cause": None, "log": "", "removed": []},
     {

@@ -31,6 +31,9 @@ _COMM_TYPES = {"comm_open", "comm_msg", "comm_close"}
 class Driver(Kernel):
     """Built in the template, and served in each fork."""
 
+    sure_to_start = False
+    """Its `after_fork` starts no process, prints nothing and cannot fail."""
+
     def __init__(self, kernel_class: Any, **options: Any) -> None:
         self._session = LinkSession(key=b"", username="kernel")
         self._streams = [private.Stream(self._session, name) for name in ("stdout", "stderr")]
@@ -59,6 +62,8 @@ class Driver(Kernel):
         for stream in self._streams:
             stream.writer = connection.writer
         signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to children
+        if self.sure_to_start:  # then the first cell is on its way while the rest is done
+            connection.ready(self.kernel.language_info)
 
         self._loop = loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
@@ -74,7 +79,8 @@ class Driver(Kernel):
         self.after_fork()
         # One task for all cells, so that context variables last from each to the next.
         dispatcher = loop.create_task(self._dispatch_forever())
-        connection.ready(self.kernel.language_info)
+        if not self.sure_to_start:
+            connection.ready(self.kernel.language_info)
         while True:
             with contextlib.suppress(KeyboardInterrupt):
                 loop.run_forever()

@@ -7,6 +7,8 @@ neither. To support another version, widen `_TESTED` and run the differential te
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import os
 import sys
 import threading
@@ -82,6 +84,18 @@ def forget_printed_text(shell: Any) -> None:
 
     if hasattr(shell, "_tee"):
         shell._tee = no_copy
+
+
+def remember_signatures() -> None:
+    """ipykernel inspects `run_cell` again for each cell, which is a fifteenth of a small one."""
+    import ipykernel.ipkernel
+
+    module: Any = ipykernel.ipkernel
+    if accepts := getattr(module, "_accepts_parameters", None):
+        known = functools.lru_cache(maxsize=8)(accepts)
+        module._accepts_parameters = lambda method, names: (
+            known(method, tuple(names)) if inspect.ismethod(method) else accepts(method, names)
+        )
 
 
 def move_shell(shell: Any, old_home: str) -> None:

@@ -76,6 +76,8 @@ class PythonKernel(IPythonKernel):
 
 
 class PythonDriver(Driver):
+    sure_to_start = True
+
     def __init__(self) -> None:
         sys.argv = ["ipykernel_launcher"]
         # The application is never started. Libraries look for it, and it reads the settings.
@@ -95,6 +97,7 @@ class PythonDriver(Driver):
         shell = self.kernel.shell
         shell.events.register("post_run_cell", self.kernel.note_outcome)
         private.forget_printed_text(shell)
+        private.remember_signatures()
         shell_escape.install_if_needed()
         pip_magic.register(shell)
         self._home = os.environ["HOME"]
