@@ -10,10 +10,12 @@ if TYPE_CHECKING:
         InvalidRequest,
         KernelPoolError,
         KernelStartError,
+        PapermillExecutionError,
         PoolBusy,
         SandboxUnavailable,
     )
     from .facade import Session
+    from .papermill import execute_notebook
     from .policy import Policy
     from .pool import AsyncPool
     from .result import Finding, Result
@@ -27,6 +29,7 @@ __all__ = [
     "InvalidRequest",
     "KernelPoolError",
     "KernelStartError",
+    "PapermillExecutionError",
     "Policy",
     "Pool",
     "PoolBusy",
@@ -34,6 +37,7 @@ __all__ = [
     "SandboxUnavailable",
     "Session",
     "execute",
+    "execute_notebook",
 ]
 
 # Loaded on first use, so that `kpool --help` does not pay for asyncio and pydantic.
@@ -46,6 +50,7 @@ _MODULES = {
     "Result": "result",
     "Session": "facade",
     "execute": "blocking",
+    "execute_notebook": "papermill",
 }
 
 if not TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 from .hook_chain import HookChain
 from .kernels import events
 from .outcome import Outcome
-from .result import Output, Result, SandboxInfo
+from .result import Finding, Output, Result, SandboxInfo
 from .transcript import Transcript
 
 OnOutput = Callable[[Output], Any]
@@ -19,6 +19,10 @@ class Request:
     timeout: float | None
     stdin: str | None
     on_output: OnOutput | None
+    silent: bool = False
+    """It leaves no mark on the kernel's count of cells."""
+    ours: bool = False
+    """It is no code of the user's, so no record is kept of it."""
 
 
 class CellFlow:
@@ -69,6 +73,20 @@ class CellFlow:
         unshown = {name: reply[name] for name in ("ename", "evalue", "traceback")}
         output = await self.chain.on_output({"output_type": "error", **unshown})
         return output if output and output["output_type"] == "error" else None
+
+    async def take_incidents(self, reply: events.Message) -> None:
+        """Fail a cell that its kernel calls ok, for an error that it showed or that a thread met.
+
+        Lesser incidents become findings.
+        """
+        errors, warnings = events.incidents(reply)
+        self.chain.findings += [Finding(**warning) for warning in warnings]
+        if reply["content"].get("status") != "ok":
+            return
+        if errors and not self.outcome.shown_error:
+            await self.emit(events.message_of(errors[0]))
+        if self.outcome.shown_error and self.chain.cell.code.split()[:1] != ["%tb"]:
+            self.outcome.record_error(self.outcome.shown_error, None)
 
     def result(self, sandbox: SandboxInfo) -> Result:
         outcome = self.outcome

@@ -37,7 +37,9 @@ class Engine:
         name: str | None,
         monitor: Monitor,
     ) -> None:
-        """`as_notebook` follows nbclient: `input()` is an error, and so is `sys.exit(0)`."""
+        """`as_notebook` follows nbclient: `input()` is an error, and so is `sys.exit(0)`. So, too,
+        is a failure that the kernel only shows, and no cell runs on once the state is lost.
+        """
         self.id = os.urandom(8).hex()
         self.kernel = kernel
         self.language = language
@@ -45,6 +47,8 @@ class Engine:
         self.as_notebook = as_notebook
         self.closed = False
         self.execution: Execution | None = None
+        self.times: dict[str, Any] = {}
+        """Those of the last cell."""
         self.origin = Origin(self.id, name, language.name)
         self.cells_run = 0
         self.denied: dict[denials.Flag, None] = {}
@@ -67,10 +71,10 @@ class Engine:
         await self._started()
         return self.kernel
 
-    async def restart(self) -> None:
+    async def restart(self, trace: dict[str, Any] | None = None) -> None:
         await self._settle()
         self._loss = None
-        self.kernel.restart()
+        self.kernel.restart(trace)
         await self._started()
 
     def interrupt(self, *, insist: bool = False) -> None:
@@ -98,14 +102,15 @@ class Engine:
         try:
             result = await self._run(cell, chain)
         except BaseException as error:
-            if cell.sent:
+            if cell.sent and not request.ours:
                 gave_up = f"its call ended with {type(error).__name__}"
                 result = Result(status="interrupted", message=gave_up, sandbox=self.kernel.sandbox)
                 self._monitor.ran(self.origin, number, chain.cell.code, result)
             raise
         finally:
             self._cells.discard(cell)
-        self._monitor.ran(self.origin, number, chain.cell.code, result)
+        if not request.ours:
+            self._monitor.ran(self.origin, number, chain.cell.code, result)
         return result
 
     async def _run(self, cell: CellFlow, chain: HookChain) -> Result:
@@ -128,11 +133,17 @@ class Engine:
         if cell.interrupted:
             outcome.fail("interrupted", "the cell was interrupted before it began")
             return
+        if self._loss and self.as_notebook:
+            outcome.fields["state_lost"] = True
+            outcome.fail("crashed", self._loss)
+            return
         stdin = "" if request.stdin is None and not self.as_notebook else request.stdin
         if kernel.proxy:
             kernel.proxy.refused.clear()
         cell.sent = True
-        execution = self.execution = Execution(kernel, cell.chain.cell.code, stdin, request.timeout)
+        code = cell.chain.cell.code
+        execution = self.execution = Execution(kernel, code, stdin, request.timeout, request.silent)
+        self.times = execution.times
         try:
             await execution.pump(cell.emit)
         except BaseException:
@@ -153,6 +164,8 @@ class Engine:
                 kernel.send("comm_msg", content, parent=parent)
 
         outcome.record_reply(execution, await cell.error(reply), not self.as_notebook)
+        if self.as_notebook and execution.reply:
+            await cell.take_incidents(execution.reply)
         left = self.language.exit_ends_kernel and not self.as_notebook
         outcome.record_ending(execution, request.timeout, self.policy, exit_is_ok=left)
         self._explain(cell, execution, kernel)

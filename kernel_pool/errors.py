@@ -32,6 +32,28 @@ class Closed(KernelPoolError):
     """The pool or the session has been closed. Make another."""
 
 
+class PapermillExecutionError(KernelPoolError):
+    """A cell failed under `execute_notebook`, which raises as papermill does."""
+
+    def __init__(
+        self,
+        message: str,
+        status: str,
+        cell_index: int,
+        exec_count: int | None,
+        source: str,
+        ename: str,
+        evalue: str,
+        traceback: list[str],
+    ) -> None:
+        super().__init__(message, status, cell_index, exec_count, source, ename, evalue, traceback)
+        self.status, self.cell_index, self.exec_count = status, cell_index, exec_count
+        self.source, self.ename, self.evalue, self.traceback = source, ename, evalue, traceback
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A suggestion to put after an unknown name, or nothing."""
     import difflib

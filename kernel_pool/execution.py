@@ -16,21 +16,25 @@ _GIVE_UP_AFTER = 0.7  # a kill that has had no answer
 class Execution:
     """Sends the cell when made. Call `pump`, and then `abandon` if that did not return."""
 
-    def __init__(self, kernel: Kernel, code: str, stdin: str | None, timeout: float | None) -> None:
+    def __init__(
+        self, kernel: Kernel, code: str, stdin: str | None, timeout: float | None, silent: bool
+    ) -> None:
         """With `stdin` None the kernel is told that nobody can answer a prompt."""
         self.reply: Message | None = None
         self.summary = Finished()
         self.exited: Exited | None = None
         self.timed_out = self.interrupted = False
         self.wall_ms = 0.0
+        self.times: dict[str, Any] = {}
+        """When the kernel sent each sign of progress, under nbclient's names."""
         self._kernel = kernel
         self._killed = self._idle = False
         self._timers: list[asyncio.TimerHandle] = []
         self._began = time.perf_counter()
         content = {
             "code": code,
-            "silent": False,
-            "store_history": True,
+            "silent": silent,
+            "store_history": not silent,
             "user_expressions": {},
             "allow_stdin": stdin is not None,
             "stop_on_error": False,
@@ -57,8 +61,13 @@ class Execution:
                 continue
             elif event["msg_type"] == "execute_reply":
                 self.reply = event
+                self.times["shell.execute_reply"] = event["header"].get("date")
+            elif event["msg_type"] == "execute_input":
+                self.times["iopub.execute_input"] = event["header"].get("date")
             elif event["msg_type"] == "status":
                 self._idle = event["content"].get("execution_state") == "idle"
+                state = "idle" if self._idle else "busy"
+                self.times[f"iopub.status.{state}"] = event["header"].get("date")
             elif emit and event["channel"] == "iopub":
                 await emit(event)
         self.wall_ms = round((time.perf_counter() - self._began) * 1000, 3)

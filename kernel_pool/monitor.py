@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import get_args
 
@@ -77,6 +78,7 @@ class Timings:
 class Monitor:
     def __init__(self, audit: AuditFile | None) -> None:
         self.audit = audit
+        self.mask: Callable[[str], str] = lambda code: code
         self.cells = Counter(dict.fromkeys(get_args(Status), 0))
         self.warm_hits = self.cold_starts = 0
         self.queue_wait, self.start, self.run = Timings(), Timings(), Timings()
@@ -104,4 +106,4 @@ class Monitor:
             *(usage.wall_ms, usage.cpu_ms, usage.peak_memory_mb),
         )
         if self.audit and not self.audit.closed:
-            self.audit.write(replace(origin, cell=cell), code, result)
+            self.audit.write(replace(origin, cell=cell), self.mask(code), result)

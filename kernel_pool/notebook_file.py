@@ -3,11 +3,12 @@
 import contextlib
 import json
 import os
-import stat
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from . import safe_files
 from .errors import InvalidRequest
 from .kernels.languages import Language
 from .transcript import Transcript
@@ -15,39 +16,53 @@ from .transcript import Transcript
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
+Notebook = dict[str, Any]
+
 MAX_SIZE = 256 << 20
+MAX_TEXT_SIZE = 2 << 20
+MAX_DEPTH = 210  # an output may have 200 levels
+MAX_CELLS = 20_000
+TEXT_ENDINGS = (".py", ".md", ".markdown", ".myst", ".rmd", ".ts", ".js", ".sh", ".sql")
+
+_CELL_TYPES = ("code", "markdown", "raw", "heading")
+_TOO_DEEP = f"it is nested too deeply, past {MAX_DEPTH} levels; clear its outputs"
+_CONFLICT = re.compile(r"^<{7}(?: .*)?\r?$", re.MULTILINE)
+_BY_OTHER_PROGRAMS = ("pandoc", "quarto", "marimo")  # which would run outside a sandbox
 
 
-def read(path: Path) -> dict[str, Any]:
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() in TEXT_ENDINGS
+
+
+def read(path: Path) -> Notebook:
     """A notebook in format 4 as plain data, with each cell's source as one string.
 
-    `path` is a real one. No link is followed, since a cell could have left it.
-
-    Raises InvalidRequest, whose text names the cause but not the file.
+    `path` is a real one. Raises InvalidRequest, whose text names the cause but not the file.
     """
-    notebook = _parse(_read_bytes(path))
+    limit = MAX_TEXT_SIZE if is_text(path) else MAX_SIZE
     try:
-        if notebook["nbformat"] < 4:
-            import nbformat
+        with safe_files.open_regular(path) as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise InvalidRequest(f"it is over {limit >> 20} MB; clear its outputs, or split it")
+            data = file.read()
+    except OSError as error:
+        raise InvalidRequest(f"it cannot be read: {error.strerror}") from None
+    return parse(data, path.suffix if is_text(path) else None)
 
-            notebook = nbformat.reads(json.dumps(notebook), as_version=4)
-        elif notebook["nbformat"] > 4:
-            raise InvalidRequest(f"it has format {notebook['nbformat']}; save it in format 4")
-        notebook["metadata"] = {**notebook.get("metadata", {})}
-        for cell in notebook["cells"]:
-            cell["source"] = "".join(cell["source"])
-            cell["metadata"] = {**cell.get("metadata", {})}
-            if cell["cell_type"] == "code":
-                cell["outputs"] = cell.get("outputs") or []
-                cell.setdefault("execution_count", None)
-            if not isinstance(cell["metadata"].get("tags", []), list):
-                raise TypeError("a cell's tags are not a list")
+
+def parse(data: bytes, ending: str | None = None) -> Notebook:
+    """`ending` is that of a text notebook."""
+    if not data.removeprefix(b"\xef\xbb\xbf").strip():
+        raise InvalidRequest("it is empty; restore it or leave it out")
+    try:
+        return _checked(_from_text(data, ending) if ending else _from_json(data))
     except InvalidRequest:
         raise
-    except Exception as error:  # nbformat's converters raise many kinds
+    except RecursionError:
+        raise InvalidRequest(_TOO_DEEP) from None
+    except Exception as error:  # the converters of nbformat and jupytext raise many kinds
         problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:200]
         raise InvalidRequest(f"it is not a notebook ({problem}); save it from Jupyter") from None
-    return notebook
 
 
 def from_transcript(
@@ -75,115 +90,102 @@ def from_transcript(
     return nbformat.from_dict(notebook)  # pyright: ignore[reportReturnType]
 
 
-def write(notebook: dict[str, Any], path: Path) -> None:
-    """Save atomically at a real path. No link is followed, since a cell could have left it."""
+def serialize(notebook: Notebook) -> bytes:
     import nbformat
 
-    with warnings.catch_warnings():  # about cell ids, which it mends
-        warnings.simplefilter("ignore")
-        node = nbformat.from_dict(notebook)
-        with contextlib.suppress(Exception):  # what was wrong in the input is not ours to refuse
-            nbformat.validate(node)
-        try:
-            data = (nbformat.v4.writes(node) + "\n").encode(errors="backslashreplace")
-        except Exception as error:
-            problem = f"a cell is malformed ({error!r}); open and save it in Jupyter"
-            raise InvalidRequest(f"cannot save {path}: {problem}") from None
     try:
-        if os.open not in os.supports_dir_fd:
-            _replace_by_name(path, data)
-            return
-        folder = _open_folder(path.parent, create=True)
-        try:
-            _replace(folder, path.name, data)
-        finally:
-            os.close(folder)
+        with warnings.catch_warnings():  # about cell ids, which it mends
+            warnings.simplefilter("ignore")
+            node = nbformat.from_dict(notebook)
+            with contextlib.suppress(Exception):  # a fault of the input is not ours to refuse
+                nbformat.validate(node)
+            return (nbformat.v4.writes(node) + "\n").encode(errors="backslashreplace")
+    except Exception as error:
+        raise InvalidRequest(
+            f"it cannot be saved, as a cell is malformed ({error!r}); open and save it in Jupyter"
+        ) from None
+
+
+def write(notebook: Notebook, path: Path) -> None:
+    """Save atomically at a real path."""
+    try:
+        safe_files.replace(path, serialize(notebook))
     except OSError as error:
         raise InvalidRequest(f"cannot save {path}: {error.strerror}") from None
 
 
-def _open_folder(folder: Path, create: bool) -> int:
-    passing = getattr(os, "O_PATH", os.O_RDONLY)
-    fd = os.open("/", passing)
-    for name in folder.parts[1:]:
-        parent = fd
-        try:
-            with contextlib.suppress(FileExistsError):
-                if create:
-                    os.mkdir(name, dir_fd=parent)
-            fd = os.open(name, passing | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-        finally:
-            os.close(parent)
-    return fd
-
-
-def _replace(folder: int, name: str, data: bytes) -> None:
-    partial = f".kpool-{os.urandom(6).hex()}"
-    fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+def _from_json(data: bytes) -> Any:
     try:
-        with open(fd, "wb") as file:
-            file.write(data)
-            with contextlib.suppress(FileNotFoundError):
-                old = os.lstat(name, dir_fd=folder)
-                if stat.S_ISREG(old.st_mode):
-                    os.fchmod(fd, old.st_mode & 0o777)
-        os.replace(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
-    except BaseException:
-        os.unlink(partial, dir_fd=folder)
-        raise
-
-
-def _replace_by_name(path: Path, data: bytes) -> None:
-    """For Windows, which cannot hold a folder open while it looks below it."""
-    if path.parent.resolve() != path.parent:
-        raise OSError(0, "a link leads to its folder")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".kpool-{os.urandom(6).hex()}")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _open_real(path: Path, flags: int) -> int:
-    if os.path.realpath(path) != str(path):
-        raise OSError(0, "a link has taken its place, or its folder's")
-    if os.open not in os.supports_dir_fd:
-        return os.open(path, flags)
-    folder = _open_folder(path.parent, create=False)
-    try:
-        return os.open(path.name, flags | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
-    finally:
-        os.close(folder)
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with open(path, "rb", opener=lambda _, flags: _open_real(path, flags)) as file:
-            info = os.fstat(file.fileno())
-            if not stat.S_ISREG(info.st_mode):
-                raise InvalidRequest("it is not a regular file; name a notebook")
-            if info.st_size > MAX_SIZE:
-                raise InvalidRequest(f"it is over {MAX_SIZE >> 20} MB; clear its outputs")
-            return file.read()
-    except OSError as error:
-        raise InvalidRequest(f"it cannot be read: {error.strerror}") from None
-
-
-def _parse(data: bytes) -> Any:
-    try:
-        return json.loads(data)  # which also knows byte-order marks and UTF-16
-    except RecursionError:
-        problem = "it is nested too deeply; clear its outputs"
+        document = json.loads(data)  # which also knows byte-order marks and UTF-16
     except ValueError as error:
-        if not data.strip():
-            problem = "it is empty; restore it or leave it out"
-        elif data.startswith(b"version https://git-lfs"):
-            problem = "it is a Git LFS pointer; run `git lfs pull`"
-        elif b"\n<<<<<<< " in b"\n" + data:
-            problem = "it has merge conflict markers; resolve them"
-        else:
-            problem = f"it is not valid JSON ({error}); restore it or leave it out"
-    raise InvalidRequest(problem)
+        _refuse_what_git_left(data.decode(json.detect_encoding(data), "replace"))
+        raise InvalidRequest(
+            f"it is not valid JSON ({error}); restore it or leave it out"
+        ) from None
+    level = [document]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if type(each) is dict else each for each in level)
+        level = [item for items in inner for item in items if type(item) in (dict, list)]
+        if not level:
+            return document
+    raise InvalidRequest(_TOO_DEEP)
+
+
+def _from_text(data: bytes, ending: str) -> Any:
+    try:
+        from jupytext import formats, reads
+    except ImportError:
+        raise InvalidRequest(
+            "a text notebook needs jupytext; install it: pip install 'kernel-pool[jupytext]'"
+        ) from None
+    try:
+        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+    except UnicodeError:
+        raise InvalidRequest("it is not in UTF-8; save it so") from None
+    _refuse_what_git_left(text)
+    ending = ".Rmd" if ending.lower() == ".rmd" else ending.lower()
+    form = formats.read_format_from_metadata(text, ending) or formats.guess_format(text, ending)[0]
+    if form in _BY_OTHER_PROGRAMS:
+        raise InvalidRequest(f"it is in {form}'s format; convert it: jupytext --to ipynb")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        notebook = _from_json(json.dumps(reads(text, {"extension": ending}), default=str).encode())
+    metadata = notebook["metadata"]
+    if language := metadata.get("jupytext", {}).get("main_language"):
+        metadata.setdefault("language_info", {"name": language})
+    return notebook
+
+
+def _refuse_what_git_left(text: str) -> None:
+    if text.startswith("version https://git-lfs"):
+        raise InvalidRequest("it is a Git LFS pointer; run `git lfs pull`")
+    if _CONFLICT.search(text):
+        raise InvalidRequest("it has merge conflict markers; resolve them")
+
+
+def _checked(notebook: Any) -> Notebook:
+    if notebook["nbformat"] < 4:
+        import nbformat
+
+        converted = nbformat.reads(json.dumps(notebook), as_version=4)
+        notebook = json.loads(json.dumps(converted))
+    elif notebook["nbformat"] > 4:
+        raise InvalidRequest(f"it has format {notebook['nbformat']}; save it in format 4")
+    if not isinstance(notebook["cells"], list):
+        raise TypeError("its cells are not a list")
+    if len(notebook["cells"]) > MAX_CELLS:
+        raise InvalidRequest(f"it has over {MAX_CELLS:,} cells; split it")
+    notebook["metadata"] = {**notebook.get("metadata", {})}
+    for number, cell in enumerate(notebook["cells"], 1):
+        cell["source"] = "".join(cell["source"])
+        cell["metadata"] = {**cell.get("metadata", {})}
+        if cell["cell_type"] == "code":
+            cell["outputs"] = cell.get("outputs") or []
+            cell.setdefault("execution_count", None)
+            if not all(isinstance(output, dict) for output in cell["outputs"]):
+                raise TypeError(f"cell {number}'s outputs are malformed")
+        elif cell["cell_type"] not in _CELL_TYPES:  # its code, if that it is, would never run
+            raise TypeError(f"cell {number} has the type {cell['cell_type']!r}")
+        if not isinstance(cell["metadata"].get("tags", []), list):
+            raise TypeError(f"cell {number}'s tags are not a list")
+    return notebook

@@ -65,15 +65,18 @@ class Outcome:
             self.fields.setdefault("value", facts.get("value"))
         elif not (exit_code == 0 and exit_is_ok):
             error = error or {"ename": "Error", "evalue": "the kernel refused the cell"}
-            failure = self.fields["error"] = CellError(
-                name=error["ename"],
-                message=error["evalue"],
-                traceback=_ESCAPES.sub("", "\n".join(error.get("traceback", ()))),
-                line=_whole_number(facts.get("line")),
-            )
             self.fields["exit_code"] = exit_code
-            headline = failure.message.strip().partition("\n")[0][:1000]
-            self.fail("error", f"{failure.name}: {headline}" if headline else failure.name)
+            self.record_error(error, _whole_number(facts.get("line")))
+
+    def record_error(self, error: Output, line: int | None) -> None:
+        failure = self.fields["error"] = CellError(
+            name=error["ename"],
+            message=error["evalue"],
+            traceback=_ESCAPES.sub("", "\n".join(error.get("traceback", ()))),
+            line=line,
+        )
+        headline = failure.message.strip().partition("\n")[0][:1000]
+        self.fail("error", f"{failure.name}: {headline}" if headline else failure.name)
 
     def record_ending(
         self, execution: Execution, timeout: float | None, policy: Policy, *, exit_is_ok: bool

@@ -134,6 +134,15 @@ class AsyncSession:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _run_aside(self, code: str, timeout: float | None, *, ours: bool) -> Result:
+        """Run code that is no cell of the notebook. Unless it is ours, it passes the hooks."""
+        request = Request(timeout, None, None, silent=True, ours=ours)
+        async with self._turn():
+            cell = Cell(code, self.language, len(self._transcript.cells), self._engine.id)
+            hooks = [hook for hook in self._hooks if not ours or getattr(hook, "_masks", False)]
+            chain = HookChain(hooks, cell, self._lend)
+            return await self._engine.run(chain, Transcript(None), request)
+
     def _notebook(self, path: StrPath | None) -> "NotebookNode":
         engine = self._engine
         notebook = notebook_file.from_transcript(

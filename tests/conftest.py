@@ -19,12 +19,17 @@ def no_settings_of_the_developer(tmp_path_factory):
                 "VIRTUAL_ENV",
                 "CONDA_PREFIX",
                 "PYTHONPATH",
+                "GITHUB_ACTIONS",
+                "GITHUB_WORKSPACE",
             ):
                 patch.delenv(name)
         # Never the developer's own engine.
         nowhere = f"unix://{tmp_path_factory.getbasetemp()}/no-engine"
         patch.setenv("DOCKER_HOST", os.environ.get("TEST_DOCKER_HOST", nowhere))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        fonts = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        patch.setenv("MPLCONFIGDIR", os.environ.get("MPLCONFIGDIR") or f"{fonts}/matplotlib")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

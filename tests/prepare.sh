@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the tests need besides .venv: bubblewrap, Docker's engine, gVisor, and other
+# Installs what the tests need besides .venv: bubblewrap, Docker's engine, gVisor, Chromium, and other
 # interpreters in .tools/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -7,7 +7,8 @@ tools=$PWD/.tools
 uv=$PWD/.venv/bin/uv
 
 missing=()
-for pair in bwrap:bubblewrap dockerd:docker.io runsc:runsc /usr/bin/python3:python3; do
+for pair in bwrap:bubblewrap dockerd:docker.io runsc:runsc chromium:chromium \
+    /usr/bin/python3:python3; do
     PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
 done
 if ((${#missing[@]})) && command -v apt-get > /dev/null; then

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import json
 import os
 import ssl
 import subprocess
@@ -154,12 +155,39 @@ def kpool(*arguments, cwd=None, env=None, input=""):
     )
 
 
-def notebook(path, *cells, kernel="python3", language="python"):
+def run_json(*arguments, cwd, **options):
+    """The exit code of `kpool run`, and its report on each notebook, by name."""
+    done = kpool("run", *arguments, "--json", cwd=cwd, **options)
+    assert done.stdout, done.stderr
+    found = json.loads(done.stdout)["notebooks"]
+    return done.returncode, {each["name"].replace(".ipynb", ""): each for each in found}
+
+
+def statuses(reports):
+    return {name: report["status"] for name, report in reports.items()}
+
+
+def cell(source, *tags, outputs=None, **metadata):
+    """With `outputs`, it is one that has been run. Text stands for standard output."""
+    made = nbformat.v4.new_code_cell(source, metadata={"tags": list(tags), **metadata})
+    if outputs is not None:
+        shown = (
+            [nbformat.v4.new_output("stream", text=outputs)]
+            if isinstance(outputs, str)
+            else outputs
+        )
+        made.update(outputs=shown, execution_count=1)
+    return made
+
+
+def notebook(path, *cells, kernel="python3", language="python", **metadata):
     """Save a notebook. A cell is source text, or a ready-made cell."""
     made = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
     spec = {"name": kernel, "display_name": kernel, "language": language}
     path.parent.mkdir(parents=True, exist_ok=True)
-    nbformat.write(nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": spec}), path)
+    nbformat.write(
+        nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": spec, **metadata}), path
+    )
     return path
 
 

@@ -17,8 +17,8 @@ from ..errors import KernelPoolError, SandboxUnavailable
 from ..policy import Policy
 from ..pool import AsyncPool
 from ..sandboxes import cgroups, choice, gaps
+from ..terminal import one_line
 from .main import OK, PLATFORM_FAILED
-from .terminal import one_line
 
 _CELLS = {"python": "print(42)", "deno": "console.log(42)", "bash": "echo 42", "sql": "SELECT 42"}
 _PROBE = """

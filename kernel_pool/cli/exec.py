@@ -15,8 +15,8 @@ from ..kernels import languages
 from ..pool import AsyncPool
 from ..result import Output, Result
 from ..session import MAX_INPUT
+from ..terminal import inert, one_line, without_colour
 from .main import FAILED, OK
-from .terminal import inert, one_line, without_colour
 
 _BY_ENDING = {
     ".js": "deno",

@@ -17,8 +17,8 @@ from ..pool import AsyncPool
 from ..sandboxes import docker
 from ..sandboxes.base import CannotStart
 from ..sandboxes.docker import daemon, images
+from ..terminal import one_line
 from .main import OK
-from .terminal import one_line
 
 _KERNELS = ("deno>=2.9,<3", "duckdb>=2.0,<3", "ipykernel>=6.29,<7.5", "uv>=0.13,<1")
 _MAX_SIZE = 4 << 20

@@ -4,8 +4,8 @@ import argparse
 import json
 
 from ..kernels import languages
+from ..terminal import one_line
 from .main import OK
-from .terminal import one_line
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -1,58 +1,86 @@
 """`kpool run`."""
 
 import argparse
-import asyncio
 import os
 import shlex
 import shutil
+import signal
 import sys
 import time
-from collections import Counter
+from collections.abc import Sequence
+from typing import TextIO
 
-from .. import settings
-from ..errors import InvalidRequest
-from ..kernels import languages
-from ..runner.batch import Batch, Job
-from ..runner.discovery import discover
-from ..runner.notebook import Failure
-from .main import BAD_CALL, FAILED, OK, PLATFORM_FAILED
-from .terminal import one_line
-
-_LABELS = {OK: "ok", FAILED: "FAILED", BAD_CALL: "NOT RUN", PLATFORM_FAILED: "NOT RUN"}
+from ..errors import InvalidRequest, KernelPoolError
+from ..runner.batch import Batch
+from ..runner.destination import Destination
+from ..runner.discovery import Target, discover
+from ..runner.job import Job
+from ..runner.reports import github, text
+from ..runner.reports.summary import Summary
+from ..terminal import one_line
+from .main import BAD_CALL, PLATFORM_FAILED
+from .run_options import options_from
+from .signals import run_until_signal
 
 
 def main(arguments: argparse.Namespace) -> int:
     began = time.perf_counter()
-    if arguments.jobs is not None and arguments.jobs < 1:
-        raise InvalidRequest(f"-j cannot be {arguments.jobs}: it should be 1 or more")
-    flags = {name: value for name, value in vars(arguments).items() if name in settings.FLAGS}
-    language = languages.resolve(arguments.kernel, "image" in flags) if arguments.kernel else None
-    targets = discover(arguments.paths, arguments.output, arguments.inplace)
-    batch = Batch(targets, flags, arguments.jobs, language, arguments.audit)
-    sys.stdout.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
-    display = Display(len(targets))
+    options = options_from(arguments)
+    targets = discover(arguments.paths, arguments.output, arguments.inplace, arguments.exclude)
+    junit, page = (_destination(name, targets) for name in (arguments.junit, arguments.report))
+    taken = arguments.json or any(each and each.to_stdout for each in (junit, page))
+    out = sys.stderr if taken else sys.stdout
+    out.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
+    display = Display(out)
+    batch = Batch(targets, options, display)
     try:
-        asyncio.run(batch.run(display))
+        number = run_until_signal(batch.run())
+        stop = "interrupted" if number == signal.SIGINT else "terminated"
+        ending = number and (128 + number, stop)
+    except KernelPoolError as error:
+        if not display.began and isinstance(error, InvalidRequest):
+            raise InvalidRequest(options.secrets.mask(str(error))) from None
+        code = BAD_CALL if isinstance(error, InvalidRequest) else PLATFORM_FAILED
+        ending = code, options.secrets.mask(str(error))
     finally:
         display.clear()
 
-    codes = Counter(map(_exit_code, batch.jobs))
-    counts = [f"{codes[OK]} passed", f"{codes[FAILED]} failed"]
-    if not_run := codes[BAD_CALL] + codes[PLATFORM_FAILED]:
-        counts.append(f"{not_run} not run or not saved")
-    print(f"{', '.join(counts)} in {time.perf_counter() - began:.1f} s")
+    summary = Summary(batch.jobs, time.perf_counter() - began, ending or None)
+    if junit:
+        from ..runner.reports.junit import render
+
+        junit.write(render(summary))
+    if page:
+        from ..runner.reports.page import render
+
+        page.write(render(summary))
+    if arguments.json:
+        print(summary.as_json())
+    if ending:
+        print(f"kpool: {one_line(ending[1])}", file=sys.stderr)
+    if not ending or any(job.ran for job in batch.jobs):
+        print(text.totals(summary), file=out)
     if flags := _grants(batch.jobs):
         at = arguments.argv.index("--") if "--" in arguments.argv else len(arguments.argv)
         words = ["kpool", *arguments.argv[:at], *flags, *arguments.argv[at:]]
-        print("If you trust them, this grants what the notebooks were denied:")
-        print(one_line(shlex.join(words)))
-    return max(codes)
+        print("If you trust them, this grants what the notebooks were denied:", file=out)
+        print(one_line(shlex.join(options.secrets.mask(words))), file=out)
+    return summary.exit_code
+
+
+def _destination(name: str | None, targets: Sequence[Target]) -> Destination | None:
+    if name is None:
+        return None
+    found = Destination(name)
+    if found.path and any(found.path in (each.path, each.source, each.save_as) for each in targets):
+        raise InvalidRequest(f"a report would overwrite the notebook {name}; give it another name")
+    return found
 
 
 def _grants(jobs: list[Job]) -> list[str]:
     """Only what can be granted: a path that exists, and a variable that is set."""
     exists = {"--read": os.path.exists, "--write": os.path.exists, "--env": os.environ.__contains__}
-    denied = dict.fromkeys(flag for job in jobs if job.progress.failure for flag in job.denied)
+    denied = dict.fromkeys(flag for job in jobs if job.status == "failed" for flag in job.denied)
     return [
         word
         for flag in denied
@@ -62,20 +90,18 @@ def _grants(jobs: list[Job]) -> list[str]:
     ]
 
 
-def _exit_code(job: Job) -> int:
-    if job.error:
-        return BAD_CALL if isinstance(job.error, InvalidRequest) else PLATFORM_FAILED
-    return FAILED if job.progress.failure else OK
-
-
 class Display:
     """A line for each notebook as it ends. A terminal also shows those that are running."""
 
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._done = 0
+    def __init__(self, out: TextIO) -> None:
+        self.began = False
+        self._out = out
+        self._total = self._done = 0
         self._running: dict[Job, None] = {}
-        self._live = sys.stdout.isatty()
+        self._live = out.isatty()
+
+    def planned(self, jobs: Sequence[Job]) -> None:
+        self.began, self._total = True, len(jobs)
 
     def running(self, job: Job) -> None:
         self._running[job] = None
@@ -85,49 +111,21 @@ class Display:
         self._running.pop(job, None)
         self._done += 1
         self.clear()
-        count = f"[{self._done:{len(str(self._total))}}/{self._total}]"
-        label = "UNSAVED" if job.error and job.ran else _LABELS[_exit_code(job)]
-        detail = f": {job.error}" if job.error else f" ({job.seconds:.1f} s)"
-        lines = [f"{count} {label:7} {one_line(job.target.shown + detail)}"]
-        lines += [f"    {one_line(line)}" for line in _details(job)]
-        print("\n".join(lines), flush=True)
+        lines = [f"[{self._done:{len(str(self._total))}}/{self._total}] {text.headline(job)}"]
+        lines += [f"    {line}" for line in text.details(job)]
+        lines += github.annotations(job) if github.is_listening() else ()
+        print("\n".join(lines), file=self._out, flush=True)
         self._draw()
 
     def clear(self) -> None:
         if self._live:
-            print("\r\x1b[K", end="", flush=True)
+            print("\r\x1b[K", end="", file=self._out, flush=True)
 
     def _draw(self) -> None:
         if self._live:
             cells = (
-                f"{job.target.path.name} {job.progress.done + 1}/{job.progress.total}"
+                f"{job.target.path.name} {len(job.progress.cells) + 1}/{job.progress.total}"
                 for job in self._running
             )
             line = one_line(", ".join(cells))[: shutil.get_terminal_size().columns - 1]
-            print(f"\r\x1b[K{line}", end="", flush=True)
-
-
-def _details(job: Job) -> list[str]:
-    lines = [f"note: it {notice}" for notice in job.notices]
-    lines += [
-        f"note: cell {n}'s output was cut; raise --max-output" for n in job.progress.truncated
-    ]
-    for number, finding in job.progress.findings:
-        where = f"cell {number}" + (f", line {finding.line}" if finding.line else "")
-        lines.append(f"{finding.severity}: {where}: {finding.message} [{finding.rule}]")
-    return lines + (_failure(job.progress.failure) if job.progress.failure else [])
-
-
-def _failure(failure: Failure) -> list[str]:
-    result, source = failure.result, failure.source.split("\n")
-    line = result.error.line if result.error else None
-    if line and 1 <= line <= len(source):
-        lines = [f"cell {failure.cell}, line {line}: {source[line - 1].strip()[:200]}"]
-    else:
-        lines = [f"cell {failure.cell}: {failure.source.strip().splitlines()[0][:200]}"]
-    if result.error and result.error.name == "ExitStatus":  # the command has said why
-        lines += [text[:200] for text in result.stderr.strip().splitlines()[-2:]]
-    return [
-        *lines,
-        result.message if result.status == "error" else f"{result.status}: {result.message}",
-    ]
+            print(f"\r\x1b[K{line}", end="", file=self._out, flush=True)

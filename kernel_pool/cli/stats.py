@@ -12,8 +12,8 @@ from typing import Any
 
 from ..audit import FORMAT
 from ..errors import InvalidRequest
+from ..terminal import one_line
 from .main import OK
-from .terminal import one_line
 
 _MAX_LINE = 1 << 20
 _MAX_GROUPS = 10_000

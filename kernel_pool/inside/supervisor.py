@@ -23,6 +23,7 @@ from .isolation import Isolation
 from .kernels import Connection, Kernel
 from .limits import Limits
 from .output import Output
+from .tracer import Tracer
 from .tunnels import Tunnels
 from .watchdog import Watchdog
 
@@ -72,6 +73,7 @@ class Supervisor:
         # As large as a pipe can be, and private: shared, a kernel could write to it.
         self._scratch = mmap.mmap(-1, frames.MIB, flags=mmap.MAP_PRIVATE)
         self._child: Child | None = None
+        self._tracer: Tracer | None = None
         self._id = 0
         self._startup_log: bytearray | None = None
         self._open_pipes: set[int] = set()
@@ -112,6 +114,7 @@ class Supervisor:
             waits.register(link.fd, select.POLLOUT | (link.fd == self._from_host) * select.POLLIN)
         if child and child.requests.pending:
             waits.register(child.requests.fd, select.POLLOUT)
+        tracer = self._listen_for_calls(waits)
         if len(link.pending) < _MAX_UNSENT:
             for fd in self._open_pipes:
                 waits.register(fd, select.POLLIN)
@@ -119,6 +122,8 @@ class Supervisor:
                 self._tunnels.register(waits)
         ready = dict(waits.poll(max(0.0, wake - now) * 1000))
 
+        if tracer and tracer.fd in ready:
+            tracer.serve()
         if child and (child.stdout in ready or child.stderr in ready):
             self._read_stdout(child)
         if child and self._child and child.stderr in ready:
@@ -140,6 +145,12 @@ class Supervisor:
             self._child.requests.flush()
         return True
 
+    def _listen_for_calls(self, waits: select.poll) -> Tracer | None:
+        if self._tracer is None or self._tracer.fd is None:
+            return None
+        waits.register(self._tracer.fd, select.POLLIN)
+        return self._tracer
+
     def _sample(self, now: float) -> None:
         self._next_sample = now + self._watchdog.interval(self._requested)
         if self._child and (exceeded := self._watchdog.sample(rescan=True)):
@@ -157,6 +168,8 @@ class Supervisor:
         self._watchdog.begin_kernel()
         child = Child(self._limit, self._limit + frames.MAX_REQUEST, self._become_kernel)
         self._child = child
+        if self._tracer:
+            self._tracer.attached()
         self._open_pipes = {child.stdout, child.stderr}
         self._watchdog.watch(child.pid)
         self._next_sample = time.monotonic() + self._watchdog.interval(busy=False)
@@ -167,6 +180,8 @@ class Supervisor:
             os.close(fd)
         if self._tunnels:
             self._tunnels.close()
+        if self._tracer:
+            self._tracer.attach()
         self._limits.impose()
         if self._id:  # the last kernel may have removed them
             folders.make_private(self._root, {})
@@ -186,6 +201,9 @@ class Supervisor:
         self._read_stdout(child)
         self._read_stderr(child)
         child.close()
+        if self._tracer:
+            self._tracer.close()
+            self._tracer = None
         if self._tunnels:
             self._tunnels.drop_all()
         self._open_pipes = set()
@@ -209,12 +227,17 @@ class Supervisor:
         waits = select.poll()
         for fd in (self._watch.fd, child.stdout, child.stderr):
             waits.register(fd, select.POLLIN)
+        tracer = self._listen_for_calls(waits)
         deadline = time.monotonic() + _EXIT_GRACE
         while child.pid not in dict(processes.reap()):
             if (left := deadline - time.monotonic()) <= 0:
                 return
             for fd, _ in waits.poll(left * 1000):
-                if not self._read(fd):
+                if tracer and fd == tracer.fd:
+                    tracer.serve()
+                    if tracer.fd is None:
+                        waits.unregister(fd)
+                elif not self._read(fd):
                     waits.unregister(fd)
 
     # From the host
@@ -265,7 +288,17 @@ class Supervisor:
         elif op == "restart":
             self._let_exit()
             self._end("killed")
+            self._tracer = Tracer(order["trace"]) if order["trace"] else None
             self._start(kernel_id)
+        elif op == "accesses":  # the kernel ends first, since that may write files too
+            self._let_exit()
+            report = (
+                self._tracer.report()
+                if self._tracer
+                else {"doubt": "its kernel ended", "paths": {}}
+            )
+            self._end("killed")
+            self._control([frames.dump(report)], event="answer", id=order["id"])
         else:
             try:
                 data = b""

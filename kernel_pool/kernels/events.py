@@ -1,5 +1,6 @@
 """Checks what arrives from a sandbox. All of it is untrusted."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ _OUTPUT_FIELDS = {
     "error": ("ename", "evalue", "traceback"),
 }
 _MAX_FILES = 10_000
+_MAX_INCIDENTS = 50
 
 
 class ProtocolError(Exception):
@@ -210,6 +212,20 @@ def output_of(message: Message) -> dict[str, Any] | None:
         return None
     kind = message["msg_type"].removeprefix("update_")
     return {"output_type": kind, **{name: message["content"][name] for name in fields}}
+
+
+def incidents(reply: Message) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The error outputs and the warnings that a reply carries. Malformed ones are left out."""
+    errors, warnings = [], []
+    found = reply["metadata"].get("kpool_incidents")
+    for each in found[:_MAX_INCIDENTS] if isinstance(found, list) else ():
+        with contextlib.suppress(ValueError):
+            if "ename" in _typed(each, dict):
+                errors.append(checked_output({**each, "output_type": "error"}))
+            else:
+                words = {key: _typed(each.get(key), str)[:200] for key in ("rule", "message")}
+                warnings.append({**words, "line": _optional(each.get("line"), int)})
+    return errors, warnings
 
 
 def message_of(output: dict[str, Any]) -> Message:

@@ -166,13 +166,16 @@ class Kernel:
     def kill(self) -> None:
         self.link.send(frames.CONTROL, self._id, {"op": "kill"})
 
-    def restart(self) -> None:
-        """Replace the kernel and keep the sandbox's files. Await `started` before the next cell."""
+    def restart(self, trace: dict[str, Any] | None = None) -> None:
+        """Replace the kernel and keep the sandbox's files. Await `started` before the next cell.
+
+        With a tracer's plan, the supervisor notes which files the new one uses.
+        """
         if not self.lost:
             self._id = (self._id + 1) % 65536
             self.exited = None
             self._settled.clear()
-            self.link.send(frames.CONTROL, self._id, {"op": "restart"})
+            self.link.send(frames.CONTROL, self._id, {"op": "restart", "trace": trace})
 
     async def ask(self, order: dict[str, Any], data: bytes = b"") -> Answer:
         """Give the supervisor an order that it answers."""

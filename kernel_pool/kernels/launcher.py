@@ -101,6 +101,11 @@ class Launcher:
         if not policy._in_image:
             self._order(PYTHON, policy, Preload(), Added())
 
+    async def describe(self, language: Language, policy: Policy) -> tuple[Order, Added]:
+        """What a sandbox on this host would be told. It fetches the policy's packages."""
+        added = await self._packages.provide(policy)
+        return self._order(language, policy, Preload(), added), added
+
     def discard(self, kernel: Kernel) -> None:
         """Close a kernel in the background."""
         kernel.on_exit = None

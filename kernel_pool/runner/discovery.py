@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InvalidRequest
+from ..notebook_file import is_text
+from .ignoring import Excluded, Ignored
+
+MAX_DEPTH = 200
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,9 @@ class Target:
     save_as: Path | None
 
 
-def discover(paths: Sequence[str], output: str | None, inplace: bool) -> list[Target]:
+def discover(
+    paths: Sequence[str], output: str | None, inplace: bool, exclude: Sequence[str] = ()
+) -> list[Target]:
     """In the order named, and sorted within each folder. Each notebook appears once."""
     out = Path(output).resolve() if output else None
     if out:
@@ -27,24 +33,39 @@ def discover(paths: Sequence[str], output: str | None, inplace: bool) -> list[Ta
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InvalidRequest(f"{nearest} is not a writable folder; give -o another")
     targets: dict[Path, Target] = {}
+    excluded = Excluded(exclude)
     for named in paths:
         if not os.path.exists(named):
             raise InvalidRequest(f"{named} does not exist; name a notebook or a folder of them")
-        for found in _walk(Path(named), out) if os.path.isdir(named) else [Path(named)]:
-            path = found.parent.resolve() / found.name
-            source = Path(os.path.realpath(path))
-            save_as = out / _relative(found, named) if out else source if inplace else None
-            targets.setdefault(path, Target(str(found), path, source, save_as))
+        top = Path(named)
+        for found in _walk(top, out, Ignored.above(top)) if top.is_dir() else [top]:
+            if not excluded.covers(relative := _relative(found, named)):
+                target = target_for(found, out and out / relative, inplace)
+                targets.setdefault(target.path, target)
     if not targets:
         raise InvalidRequest(
             f"no notebook found in {', '.join(paths)}; name .ipynb files or their folder"
+            + (", or exclude fewer" if exclude else "")
         )
     if out:
         _check_distinct(targets)
     return list(targets.values())
 
 
-def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
+def target_for(found: Path, save_as: Path | None = None, inplace: bool = False) -> Target:
+    path = found.parent.resolve() / found.name
+    source = Path(os.path.realpath(path))
+    if is_text(source):
+        if inplace:
+            raise InvalidRequest(f"{found} cannot hold outputs; use -o in place of --inplace")
+        save_as = save_as and save_as.with_suffix(".ipynb")
+    return Target(str(found), path, source, source if inplace else save_as)
+
+
+def _walk(folder: Path, out: Path | None, ignored: Ignored) -> Iterator[Path]:
+    if len(folder.parts) > MAX_DEPTH:
+        raise InvalidRequest(f"{str(folder)[:200]} is over {MAX_DEPTH} folders deep; ignore it")
+    ignored = ignored.within(real := folder.resolve())
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
@@ -54,8 +75,9 @@ def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
         if entry.name.startswith("."):
             continue
         if entry.is_dir(follow_symlinks=False):
-            if not _is_environment(path) and path.resolve() != out:
-                yield from _walk(path, out)
+            below = real / entry.name
+            if not (_is_environment(path) or below == out or ignored.covers(below)):
+                yield from _walk(path, out, ignored)
         elif entry.name.lower().endswith(".ipynb"):
             yield path
 

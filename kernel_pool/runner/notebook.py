@@ -1,107 +1,272 @@
-"""Runs one notebook's cells in a session, and puts the outputs in the notebook."""
+"""Runs one notebook's cells in a session, judges each, and puts the outputs in the notebook."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import asyncio
+import functools
+import math
+import re
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..errors import InvalidRequest
-from ..kernels import languages
-from ..kernels.languages import PYTHON, Language
-from ..result import Finding, Result
+from ..notebook_file import Notebook
+from ..result import Output, Result
+from ..sandboxes.grants import INSIDE
 from ..session import AsyncSession
+from . import comparison, failures
+from .conventions import Execution, Step
+from .options import Rules
+from .parameters import defaults, literals
+from .progress import CellRecord, Problem, Progress
+from .secrets import Secrets
 
-Notebook = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Failure:
-    cell: int
-    """Its place among all the notebook's cells, from 1."""
-    source: str
-    result: Result
+OWN_TIMEOUT = 60
+_SETTLE = "__import__('IPython').get_ipython().kpool_settle()"
+_FAILED_TESTS = re.compile(r"^FAILED \| \d+ passed[^|\n]*\| [1-9]\d* failed.*", re.MULTILINE)
 
 
 @dataclass
-class Progress:
-    total: int = 0
-    done: int = 0
-    failure: Failure | None = None
-    findings: list[tuple[int, Finding]] = field(default_factory=list)
-    truncated: list[int] = field(default_factory=list)
+class Plan:
+    """A notebook that is ready to run."""
+
+    notebook: Notebook
+    steps: list[Step]
+    execution: Execution = field(default_factory=Execution)
 
 
-def language_of(notebook: Notebook, in_image: bool) -> tuple[Language, str | None]:
-    """The language to run it in, and a notice if that is not the kernel that it names."""
-    spec, info = (_table(notebook["metadata"], key) for key in ("kernelspec", "language_info"))
-    name = str(spec.get("name") or "")
-    if language := languages.built_in(name):
-        return language, None
-    declared = str(spec.get("language") or info.get("name") or "")
-    language = languages.built_in(declared)
-    if language is None and name and (in_image or name.lower() in languages.kernelspecs()):
-        return languages.resolve(name, in_image), None
-    if language is None and declared:
-        raise InvalidRequest(
-            f"its kernel {name or declared!r} is not installed; install it, or use -k"
+class Observer:
+    def before_cell(self, step: Step) -> None: ...
+
+    def on_output(self, output: Output) -> None: ...
+
+    def after_cell(self, step: Step, failed: bool, times: dict[str, Any]) -> None: ...
+
+
+class NotebookRun:
+    """It stops at the first cell that fails. Those after it are left with no output."""
+
+    def __init__(
+        self,
+        session: AsyncSession,
+        plan: Plan,
+        rules: Rules,
+        secrets: Secrets,
+        progress: Progress,
+        observer: Observer,
+    ) -> None:
+        self._session, self._engine = session, session._engine
+        self._plan, self._rules, self._secrets = plan, rules, secrets
+        self._progress, self._observer = progress, observer
+        self.began = time.perf_counter()
+        self._watched = False
+        self._added: dict[int, Output] = {}  # by step: an error that its kernel did not show
+
+    async def run(self) -> None:
+        """If cancelled, it interrupts the cell and records how far it got, and then raises."""
+        steps, progress = self._plan.steps, self._progress
+        progress.total = len(steps)
+        for step in steps:
+            step.clear()
+        try:
+            await self._watch()
+            self.began = time.perf_counter()
+            for index, step in enumerate(steps):
+                if progress.interrupted or not await self._run_step(index, step):
+                    break
+            await self._settle()
+        finally:
+            self.fold()
+        self._compare()
+        self._mark()
+        if progress.interrupted:
+            raise asyncio.CancelledError
+
+    def fold(self) -> None:
+        """Bring the notebook up to date. A later cell can change what an earlier one displayed."""
+        transcript, metadata = self._session._transcript, self._plan.notebook["metadata"]
+        for index, step in enumerate(self._plan.steps[: len(transcript.cells)]):
+            outputs = [*transcript.outputs(index), *filter(None, [self._added.get(index)])]
+            step.cell.update(outputs=outputs, execution_count=index + 1)
+        metadata.pop("widgets", None)
+        metadata.update(transcript.widget_metadata())
+        if info := self._engine.kernel.language_info:
+            metadata["language_info"] = info
+        self._secrets.mask_notebook(self._plan.notebook)
+
+    async def _run_step(self, index: int, step: Step) -> bool:
+        """Whether to go on."""
+        self._observer.before_cell(step)
+        self._engine.origin.cell = step.number
+        start = time.perf_counter() - self.began
+        result = await self._call(
+            self._session.run(
+                step.source, timeout=self._limit(), on_output=self._observer.on_output
+            )
         )
-    language = language or PYTHON
-    named = f"names the kernel {name!r}" if name else "names no kernel"
-    return language, f"{named}, so it runs on {language.name}"
+        times, usage = self._engine.times, result.usage
+        leaves = self._rules.may_exit and failures.is_clean_exit(result)
+        problem = None if leaves else self._judge(index, result)
+        if problem is None and result.ok:
+            problem = await self._afterwards(index, step)
+        self._watched &= not result.state_lost
+        heading = failures.source_line(self._secrets.mask(step.source), None)
+        seconds = time.perf_counter() - self.began - start
+        status = problem.kind if problem else "ok"
+        self._progress.cells.append(
+            CellRecord(
+                step.number,
+                status,
+                heading,
+                round(start, 4),
+                round(seconds, 4),
+                usage.cpu_ms,
+                usage.peak_memory_mb,
+            )
+        )
+        if problem:
+            self._fail(index, problem, shown=result.status == "error" == problem.kind)
+        self._observer.after_cell(step, bool(problem or leaves), times)
+        return not (problem or leaves)
 
-
-def runnable(notebook: Notebook) -> list[tuple[int, dict[str, Any]]]:
-    """(number, cell) of the cells that nbclient would run."""
-    return [
-        (number, cell)
-        for number, cell in enumerate(notebook["cells"], 1)
-        if cell["cell_type"] == "code"
-        and cell["source"].strip()
-        and not _tagged(cell, "skip-execution")
-    ]
-
-
-async def run_cells(
-    session: AsyncSession, notebook: Notebook, progress: Progress, on_cell: Callable[[], None]
-) -> None:
-    """Stops at the first failure. The cells after it are left with no output."""
-    cells = runnable(notebook)
-    progress.total = len(cells)
-    for _, cell in cells:
-        cell.update(outputs=[], execution_count=None)
-        cell["metadata"].pop("execution", None)  # the times of an earlier run
-    for number, cell in cells:
-        on_cell()
-        session._engine.origin.cell = number
-        result = await session.run(cell["source"])
-        progress.done += 1
-        progress.findings += [(number, finding) for finding in result.findings]
-        progress.truncated += [number] if result.truncated else []
-        if not result.ok and not (result.status == "error" and _tagged(cell, "raises-exception")):
-            progress.failure = Failure(number, cell["source"], result)
-            break
-        if result.state_lost and progress.done < len(cells):
+    def _judge(self, index: int, result: Result) -> Problem | None:
+        steps, step = self._plan.steps, self._plan.steps[index]
+        warnings = failures.warnings(result, step, self._secrets)
+        self._progress.warnings += warnings
+        if result.state_lost and result.status in ("ok", "error") and index + 1 < len(steps):
             message = "the kernel ended here, so the cells below would run without its state"
-            ended = result.model_copy(update={"status": "crashed", "message": message})
-            progress.failure = Failure(number, cell["source"], ended)
-            break
+            if result.ok or self._allowed(step, result):
+                result = result.model_copy(update={"status": "crashed", "message": message})
+        if not result.ok:
+            problem = failures.of_result(result, steps[: index + 1], self._secrets)
+            blamed = next(each for each in steps[index::-1] if each.number == problem.cell)
+            if result.status == "error" and any(self._allowed(s, result) for s in (step, blamed)):
+                return None
+            return self._with_true_limit(problem)
+        if self._allowed(step, result):
+            return None
+        if self._session.language == "deno" and (found := _FAILED_TESTS.search(result.stdout)):
+            return failures.at(step, None, "tests_failed", found[0][:200], self._secrets)
+        serious = [each for each in warnings if each.severity != "info"]
+        if self._rules.strict and serious:
+            self._progress.warnings.remove(serious[0])
+            return replace(serious[0], severity="error", message=f"{serious[0].message} (--strict)")
+        return None
 
-    # Only now: a later cell can update what an earlier one displayed.
-    transcript = session._transcript
-    for index, (_, cell) in enumerate(cells[: progress.done]):
-        cell.update(outputs=transcript.outputs(index), execution_count=index + 1)
-    if (failure := progress.failure) and failure.result.status != "error":
-        status, message = failure.result.status, failure.result.message
-        error = {"ename": status, "evalue": message, "traceback": [f"{status}: {message}"]}
-        notebook["cells"][failure.cell - 1]["outputs"].append({"output_type": "error", **error})
-    notebook["metadata"].pop("widgets", None)
-    notebook["metadata"].update(transcript.widget_metadata())
-    if info := session._engine.kernel.language_info:
-        notebook["metadata"]["language_info"] = info
+    def _allowed(self, step: Step, result: Result) -> bool:
+        rules = self._rules
+        expected = (
+            rules.expect_saved_errors and result.error and step.raised_before(result.error.name)
+        )
+        return bool(
+            step.may_raise or rules.allow_errors or self._plan.execution.allow_errors or expected
+        )
+
+    async def _afterwards(self, index: int, step: Step) -> Problem | None:
+        """Set the secrets and nbmake's mocks, and run its `post_cell_execute`."""
+        dialect = self._engine.language.dialect
+        known = defaults.in_cell(step.source, dialect) if step.mocks else {}
+        mocks = literals.assignments(step.mocks, known, dialect) if step.mocks else ""
+        for name, code in (
+            ("secret", step.hidden),
+            ("mock", mocks),
+            ("post_cell_execute", step.afterwards),
+        ):
+            if code and not self._progress.interrupted:
+                aside = self._session._run_aside(code, self._limit(), ours=name == "secret")
+                if not (result := await self._call(aside)).ok:
+                    message = f"its {name} failed: {result.message}"
+                    return failures.at(step, None, name, message, self._secrets)
+        return None
+
+    async def _watch(self) -> None:
+        if self._engine.language.dialect == "python" and self._plan.steps:
+            aside = self._session._run_aside(
+                as_cell("incidents", "Incidents(get_ipython())"), OWN_TIMEOUT, ours=True
+            )
+            self._watched = (await self._call(aside)).ok
+            if not self._watched and not self._progress.interrupted:
+                message = "this kernel cannot tell of failures in threads and shell commands"
+                self._progress.warnings.append(Problem("unwatched", message, severity="warning"))
+
+    async def _settle(self) -> None:
+        """Hear of what fails after the last cell has ended."""
+        progress = self._progress
+        if self._watched and not progress.failures and not progress.interrupted:
+            result = await self._call(self._session._run_aside(_SETTLE, OWN_TIMEOUT, ours=True))
+            last = len(progress.cells) - 1
+            if not progress.interrupted and (problem := self._judge(last, result)):
+                numbers = [step.number for step in self._plan.steps]
+                self._fail(numbers.index(problem.cell or 0), problem, shown=False)
+
+    async def _call(self, work: Coroutine[Any, Any, Result]) -> Result:
+        task = asyncio.create_task(work)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self._progress.interrupted = True
+            self._engine.interrupt(insist=True)
+            return await task
+
+    def _limit(self) -> float:
+        own = self._plan.execution.timeout or self._session.policy.timeout or math.inf
+        return min(own, max(0.001, self._time_left()))
+
+    def _time_left(self) -> float:
+        return (self._rules.notebook_timeout or math.inf) - (time.perf_counter() - self.began)
+
+    def _with_true_limit(self, problem: Problem) -> Problem:
+        if problem.kind == "timeout" and self._time_left() <= 0:
+            limit, remedy = self._rules.notebook_timeout, "raise --notebook-timeout"
+            return replace(
+                problem, message=f"the notebook ran past its limit of {limit:g} s; {remedy}"
+            )
+        if problem.kind == "timeout" and (limit := self._plan.execution.timeout):
+            remedy = "raise metadata.execution.timeout"
+            return replace(problem, message=f"the cell ran past its limit of {limit:g} s; {remedy}")
+        return problem
+
+    def _fail(self, index: int, problem: Problem, *, shown: bool) -> None:
+        self._progress.failures.append(problem)
+        cells = self._progress.cells
+        cells[index] = replace(cells[index], status=problem.kind)
+        outputs = self._session._transcript.outputs(index)
+        if not (shown and any(output["output_type"] == "error" for output in outputs)):
+            self._added[index] = failures.as_output(problem)
+
+    def _compare(self) -> None:
+        rules, cells, progress = self._rules, self._progress.cells, self._progress
+        differences = []
+        for index, (step, record) in enumerate(zip(self._plan.steps, cells, strict=False)):
+            wanted = rules.check_outputs if step.check_output is None else step.check_output
+            if wanted and step.saved is not None and record.status == "ok":
+                saved = self._secrets.mask_outputs(step.saved)
+                if lines := comparison.difference(saved, step.cell["outputs"], rules.sanitizers):
+                    message = "its output differs from the saved one (- saved, + now)"
+                    problem = failures.at(step, None, "output_differs", message, self._secrets)
+                    differences.append(replace(problem, details=tuple(lines)))
+                    cells[index] = replace(record, status=problem.kind)
+        progress.failures[:0] = differences
+        steps = self._plan.steps
+        if rules.check_outputs and steps and all(step.saved is None for step in steps):
+            message = "it has no saved outputs to compare with"
+            problem = Problem(
+                "no-saved-outputs", message, severity="error" if rules.strict else "warning"
+            )
+            (progress.failures if rules.strict else progress.warnings).append(problem)
+
+    def _mark(self) -> None:
+        cells = self._progress.cells
+        if self._progress.failures or self._progress.interrupted:
+            for index, step in enumerate(self._plan.steps):
+                if index >= len(cells):
+                    step.cell["metadata"]["kpool"] = {"status": "not_run"}
+                elif cells[index].status != "ok":
+                    step.cell["metadata"]["kpool"] = {"status": "failed"}
 
 
-def _tagged(cell: dict[str, Any], tag: str) -> bool:
-    return tag in cell["metadata"].get("tags", ())
-
-
-def _table(metadata: dict[str, Any], key: str) -> dict[str, Any]:
-    return value if isinstance(value := metadata.get(key), dict) else {}
+@functools.cache
+def as_cell(module: str, call: str) -> str:
+    """Code for any IPython kernel, which runs one of our modules and defines no name."""
+    source = (INSIDE / "kernels" / f"{module}.py").read_text() + call
+    names = "{'__name__': 'kpool', 'get_ipython': get_ipython}"
+    return f"exec(compile({source!r}, '<kpool>', 'exec'), {names})"

@@ -78,13 +78,15 @@ async def usable(launcher: Launcher, policy: Policy, stages: Stages) -> Preload:
         if template is None:
             break
         report = template.report
-        if not report.noisy and not _overridden(policy.workdir, report.names):
+        if not report.noisy and not overridden(policy.workdir, report.names):
             return preload
     return Preload()
 
 
-def _overridden(folder: Path | None, looked_for: frozenset[str]) -> bool:
+def overridden(folder: Path | None, looked_for: frozenset[str]) -> bool:
     """Whether a module or a settings file in the notebook's folder would have been used."""
+    if not looked_for:
+        return False
     try:
         local = (
             {name.partition(".")[0] for name in os.listdir(folder) if not name.endswith(".ipynb")}

@@ -31,6 +31,8 @@ class Interpreter:
     """Source that `.pth` files and editable installs point to."""
     variables: tuple[tuple[str, str], ...]
     """What activating it would set."""
+    sites: tuple[Path, ...]
+    """The folders of its packages."""
 
 
 def inspect(name: str) -> Interpreter:
@@ -66,6 +68,7 @@ def inspect(name: str) -> Interpreter:
         tuple(dict.fromkeys(installed)),
         tuple(dict.fromkeys(editable)),
         tuple(variables.items()),
+        tuple(dict.fromkeys(sites)),
     )
 
 

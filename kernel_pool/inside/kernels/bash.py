@@ -37,6 +37,8 @@ class Shell:
         lowest = min(1013, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 8)
         fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest) for fd in (0, answers)]
         self._stdin, self._answer = fds
+        self.failed: list[tuple[int, ...]] = []
+        """(line, status) of the commands that failed in the last cell."""
         self._options = ""  # errexit and xtrace, which are on only inside a cell
         self.cell = os.path.join(tempfile.gettempdir(), "cell")
         self.process = subprocess.Popen(
@@ -58,14 +60,15 @@ class Shell:
         # without a folder, for `cd "$(dirname "$0")"`.
         name = '"$__kpool_cell"' if "BASH_SOURCE" in code else "bash"
         answer = self.ask(
-            f"__kpool_line= __kpool_options=; BASH_ARGV0={name}\n"
+            f"__kpool_line= __kpool_options= __kpool_failed=; BASH_ARGV0={name}\n"
             f'builtin source "$__kpool_cell" <&{self._stdin}\n'
             '{ __kpool_status=$?; builtin eval "$__kpool_leave; $__kpool_reset"; } 2>/dev/null',
-            'builtin echo "$__kpool_status,$__kpool_line,$__kpool_options"',
+            'builtin echo "$__kpool_status,$__kpool_line,$__kpool_options,$__kpool_failed"',
         )
         if answer is None:
             return None
-        status, line, options = answer.split(",")
+        status, line, options, failed = answer.split(",")
+        self.failed = [tuple(map(int, pair.split(":"))) for pair in dict.fromkeys(failed.split())]
         self._options = "".join(letter for letter in "ex" if letter in options)
         return int(status), int(line) if line else None
 
@@ -103,6 +106,7 @@ class BashKernel(LanguageKernel):
     process: Shell
 
     def run(self, code: str) -> None:
+        self.process.failed = []
         # Bash forgets any interrupt so far. One that was meant for this cell has reached us too.
         self.process.ask('builtin eval "$__kpool_reset"', ":")
         outcome = (0, None) if self.interrupted else self.process.run(code)
@@ -116,6 +120,15 @@ class BashKernel(LanguageKernel):
             raise CellError("SyntaxError", found[2], min(int(found[1]), last))
         if status:
             raise CellError("ExitStatus", f"the cell ended with status {status}", line)
+
+    def finish_metadata(self, parent: Message, metadata: Message, reply_content: Message) -> Any:
+        message = "a command ended with status {}"
+        incidents = [
+            {"rule": "command-failed", "message": message.format(status), "line": line}
+            for line, status in (self.process.failed if reply_content["status"] == "ok" else ())
+        ]
+        metadata = super().finish_metadata(parent, metadata, reply_content)
+        return {**metadata, "kpool_incidents": incidents}
 
     def _replace_shell(self) -> int:
         status = self.process.process.returncode

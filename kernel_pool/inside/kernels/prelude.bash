@@ -1,7 +1,12 @@
 # Read by the bash kernel's shell before its first cell. A cell is a sourced file.
 
 shopt -s expand_aliases
-trap '{ [[ ${BASH_SOURCE[0]-} == "$__kpool_cell" ]] && __kpool_line=$LINENO; } 2>/dev/null' ERR
+# Each command of the cell that fails, as LINE:STATUS. Only the first few and the last are kept.
+trap '{ __kpool_now=$LINENO:$?; [[ ${BASH_SOURCE[0]-} == "$__kpool_cell" ]] && __kpool_note; } 2>/dev/null' ERR
+__kpool_note() {
+    __kpool_line=${__kpool_now%:*}
+    ((${#__kpool_failed} > 400)) || __kpool_failed+=" $__kpool_now"
+}
 
 # As a cell ends, note its options and turn two off: `set -e` would take the status of `source` for
 # a failure, and `set -x` would trace our commands.

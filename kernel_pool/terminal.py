@@ -17,4 +17,15 @@ def without_colour(text: str) -> str:
 
 def one_line(text: str) -> str:
     """For our own reports, where the text must not move the cursor or colour what follows."""
-    return re.sub(r"\s*[\r\n]\s*|\x08", " ", inert(without_colour(text))).strip()
+    return re.sub(r"\s*[\r\n]\s*|\x08", " ", _defused(inert(without_colour(text)))).strip()
+
+
+def log_line(text: str) -> str:
+    """One line of a log, with its indent, that no CI runner takes for a command."""
+    text = re.sub(r"[\r\n\x08\x85\u2028\u2029]", " ", inert(without_colour(text))).rstrip()
+    return re.sub(r"^(\s*)::", r"\1\\::", _defused(text))
+
+
+def _defused(text: str) -> str:
+    """GitHub's and Azure's runners obey these anywhere in a line."""
+    return re.sub(r"##(?=(vso)?\[)", r"#\\#", text)

@@ -1,0 +1,220 @@
+"""The commands and their flags. It imports little, so that `--help` is quick."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ..errors import InvalidRequest
+
+_TAKE_A_PAIR = ("-p", "--parameter", "--parameters", "-r", "--parameters_raw")
+_MARK = "\0"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidRequest(f"{message}; see `{self.prog} --help`")
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    arguments, rest = _parser().parse_known_args(_with_values_marked(words))
+    # argparse takes only the first run of paths, where click takes them between flags too.
+    for word in map(_unmarked, rest):
+        if not word.startswith("-") and arguments.command == "run":
+            arguments.paths.append(word)
+            continue
+        free = [
+            name for name in ("input_path", "output_path") if getattr(arguments, name, "") is None
+        ]
+        if (word.startswith("-") and word != "-") or not free:
+            command = f"kpool {arguments.command or ''}".strip()
+            raise InvalidRequest(f"`{command}` has no argument {word}; see `{command} --help`")
+        setattr(arguments, free[0], word)
+    return arguments
+
+
+def parse_for_pytest(words: Sequence[str]) -> argparse.Namespace:
+    """The flags of `kpool run` that pytest has no equal of."""
+    parser = _Parser(prog="kpool run", add_help=False, allow_abbrev=False)
+    _add_notebook_flags(parser)
+    return parser.parse_args(_with_values_marked(words))
+
+
+def _with_values_marked(words: Sequence[str]) -> list[str]:
+    """argparse would take a parameter's value for a flag if it began with a dash."""
+    marked = list(words)
+    for index, word in enumerate(marked[:-2]):
+        if word == "--":
+            break
+        if word in _TAKE_A_PAIR:
+            marked[index + 2] = _MARK + marked[index + 2]
+    return marked
+
+
+def _unmarked(word: str) -> str:
+    return word.removeprefix(_MARK)
+
+
+_PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("NAME", "VALUE"), "type": _unmarked}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="kpool",
+        description="Run code and notebooks on forked, sandboxed Jupyter kernels.",
+        epilog="Exit codes: 0 fine, 1 the code failed, 2 bad call or input, 3 the platform failed.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    execute = command("exec", "run one piece of code in a new sandbox")
+    source = execute.add_mutually_exclusive_group(required=True)
+    source.add_argument("code", nargs="?", metavar="CODE", help="the code, or - to read it")
+    source.add_argument("-f", "--file", help="a file that holds the code")
+    execute.add_argument(
+        "-l", "--language", metavar="LANG", help="default: by the file's ending, else python"
+    )
+    execute.add_argument("--stdin", metavar="TEXT", help="what the code reads as its input")
+    execute.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_monitoring_flags(execute)
+    _add_policy_flags(execute)
+
+    run = command("run", "run notebooks, and folders of them")
+    run.add_argument("paths", nargs="+", metavar="PATH")
+    _add_batch_flags(run)
+    _add_notebook_flags(run)
+
+    papermill = command("papermill", "run one notebook, with papermill's arguments")
+    _add_papermill_flags(papermill)
+    _add_monitoring_flags(papermill)
+    _add_policy_flags(papermill, project=True)
+
+    listing = command("languages", "list the languages and their other names")
+    listing.add_argument("--json", action="store_true", help="print the list as JSON")
+
+    doctor = command("doctor", "start each sandbox and kernel, and say what is enforced here")
+    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    _add_monitoring_flags(doctor, audit=False)
+    _add_policy_flags(doctor)
+
+    stats = command("stats", "sum up an audit file, and group its failures")
+    stats.add_argument("file", metavar="FILE", help="what --audit wrote")
+    stats.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+    summary = "build a Docker image with the four kernels and your packages"
+    actions = command("image", summary).add_subparsers(metavar="ACTION", required=True)
+    build = actions.add_parser("build", help=summary, description=summary, allow_abbrev=False)
+    build.add_argument(
+        "files", nargs="*", metavar="FILE", help="a requirements file or a pyproject.toml"
+    )
+    build.add_argument("-t", "--tag", metavar="NAME", help="default: kpool:latest")
+    build.add_argument("--base", metavar="IMAGE", help="default: python's slim image")
+    return parser
+
+
+def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("which notebooks, and how many at once").add_argument
+    add("-j", "--jobs", type=int, metavar="N", help="default: the cores; 1 keeps the order")
+    add("--exclude", action="append", default=[], metavar="PATTERN", help="as in .gitignore")
+    add("--shard", metavar="I/N", help="run the Ith of N parts")
+    add("-x", "--fail-fast", action="store_true", help="stop at the first that fails")
+    group = parser.add_argument_group("results")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("-o", "--output", metavar="DIR", help="save the notebooks under this folder")
+    add("--inplace", action="store_true", help="save each notebook over itself")
+    group.add_argument("--junit", metavar="FILE", help="write JUnit XML")
+    group.add_argument("--report", metavar="FILE", help="write an HTML page")
+    group.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def _add_notebook_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("parameters").add_argument
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("-p", "--parameter", **_PAIR, **many, help="typed like its default")
+    add("-f", "--parameters-file", metavar="FILE", **many, help="YAML or JSON")
+    add("--matrix", metavar="NAME=A,B", **many, help="run every combination")
+    add("--secret", metavar="NAME", **many, help="pass this variable, and hide its value")
+    add = parser.add_argument_group("what passes").add_argument
+    add("-k", "--kernel", help="use this kernel, whatever the notebooks name")
+    add("--strict", action="store_true", help="fail on warnings, such as a failed shell command")
+    add("--allow-errors", action="store_true", help="let any cell raise")
+    add(
+        "--expect-saved-errors", action="store_true", help="let a cell raise what it was saved with"
+    )
+    add("--check-outputs", action="store_true", help="compare with the saved outputs")
+    add("--sanitize-with", metavar="FILE", **many, help="nbval's rules for that comparison")
+    add("--notebook-timeout", type=float, metavar="SECONDS", help="for all of a notebook's cells")
+    add("--cache", action="store_true", help="skip those whose last pass still holds")
+    add("--cache-dir", metavar="DIR", help="the same, with the cache in this folder")
+    _add_monitoring_flags(parser)
+    _add_policy_flags(parser, project=True)
+
+
+def _add_papermill_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    many: dict[str, Any] = {"action": "append", "default": []}
+    switch = argparse.BooleanOptionalAction
+    add("input_path", nargs="?", metavar="IN", help="a notebook, or - to read it")
+    add("output_path", nargs="?", metavar="OUT", help="where to save it, or - to print it")
+    add("-p", "--parameters", **_PAIR, **many, help="a number, True, False, None or else text")
+    add("-r", "--parameters_raw", **_PAIR, **many, help="always text")
+    add("-f", "--parameters_file", metavar="FILE", **many, help="YAML or JSON")
+    add("-y", "--parameters_yaml", metavar="YAML", **many)
+    add("-b", "--parameters_base64", metavar="BASE64", **many, help="of YAML")
+    for name in ("input-path", "output-path", "paths"):
+        add(f"--inject-{name}", action="store_true", help="as PAPERMILL_*_PATH")
+    add("--help-notebook", action="store_true", help="list its parameters")
+    add("--prepare-only", action="store_true", help="inject the parameters, and run nothing")
+    add("--prepare-execute", dest="prepare_only", action="store_false", help=argparse.SUPPRESS)
+    add("-k", "--kernel", help="use this kernel, whatever the notebook names")
+    add("-l", "--language", help="write the parameters in this language")
+    add("--engine", help="only nbclient")
+    add("--cwd", metavar="DIR", help="start here (default: the current folder)")
+    add("--execution-timeout", type=float, metavar="SECONDS", help="for each cell")
+    add("--start-timeout", "--start_timeout", type=float, metavar="SECONDS")
+    add("--request-save-on-cell-execute", action=switch, default=True, help="save as it goes")
+    add("--autosave-cell-every", type=float, default=30, metavar="SECONDS", help="0 for never")
+    add("--report-mode", action=switch, default=False, help="hide the code")
+    add("--progress-bar", action=switch, help="on a terminal")
+    add("--log-output", action=switch, default=False, help="show the cells' text")
+    add("--stdout-file", metavar="FILE")
+    add("--stderr-file", metavar="FILE")
+    add("--log-level", choices=("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
+    add("--version", action="store_true", default=argparse.SUPPRESS, help="print the version")
+
+
+def _add_monitoring_flags(parser: argparse.ArgumentParser, audit: bool = True) -> None:
+    parser.add_argument(
+        "-v", "--verbose", action="count", default=0, help="log each session and cell; -vv for more"
+    )
+    if audit:
+        parser.add_argument("--audit", metavar="FILE", help="add a line of JSON for each cell")
+
+
+def _add_policy_flags(parser: argparse.ArgumentParser, project: bool = False) -> None:
+    """Their values are checked by `settings`, as those from any other source are."""
+    group = parser.add_argument_group("policy", argument_default=argparse.SUPPRESS)
+    add = group.add_argument
+    add("--sandbox", metavar="NAME", help="auto, bubblewrap, process, docker or none")
+    add("--timeout", metavar="SECONDS", help="for each cell, or none")
+    add("--memory", dest="memory_mb", metavar="MB", help="for each session")
+    add("--cpus", metavar="N", help="cores' worth of time for each session")
+    add("--processes", metavar="N", help="and threads, for each session")
+    add("--disk", dest="disk_mb", metavar="MB", help="the size of the private folders")
+    add("--max-output", dest="output_mb", metavar="MB", help="kept for each cell")
+    add("--network", action="store_true", help="open the network")
+    add("--allow-host", dest="allow_hosts", action="append", metavar="HOST", help="open one host")
+    add("--read", action="append", metavar="PATH", help="let the code read this path")
+    add("--write", action="append", metavar="PATH", help="let the code change this path")
+    if project:
+        add("--read-only", action="store_true", default=False, help="the project is not writable")
+    add("--workdir", metavar="DIR", help="start in this folder")
+    add("--env", action="append", metavar="NAME[=VALUE]", help="pass or set a variable")
+    add("--python", metavar="PATH", help="an interpreter or environment (default: the active one)")
+    add("--with", dest="packages", action="append", metavar="PACKAGE", help="add a package to it")
+    add("--image", metavar="NAME", help="run in this Docker image")
+    add("--oci-runtime", metavar="NAME", help="Docker's runtime, such as runsc")
+    add("--hook", dest="hooks", action="append", metavar="NAME", help="attach a hook")

@@ -1,0 +1,163 @@
+"""Notices the failures that leave a Python cell's status at ok.
+
+The notebook runner sends this file's text to an IPython kernel, ours or not, so it imports nothing
+of ours. What it notices goes out in the metadata of the next reply.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import os
+import re
+import shlex
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from typing import Any
+
+_KEPT = 50
+_THREAD_WAIT, _DAEMON_WAIT = 5.0, 0.05
+_POOLS = ("concurrent.", "joblib.", "loky.")  # their idle workers end only with the process
+_BASH_CELL = re.compile(r"\s*%%(script +(\S*/)?)?bash\b(?!.*--(no-raise-error|bg))")
+_TRAP = """unset BASH_ENV
+trap '{{ echo "$LINENO $?" >> {log}; }} 2> /dev/null' ERR
+"""
+
+
+class Incidents:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._found: list[dict[str, Any]] = []
+        self._threads = set(threading.enumerate())
+        self._code = ""
+        self._bash_log: str | None = None
+        self._used_asyncio = False
+        self._watch_exceptions()
+        self._watch_commands()
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        finish = shell.kernel.finish_metadata
+
+        def finish_metadata(*arguments: Any) -> Any:
+            found, self._found = self._found[:_KEPT], []
+            return {**finish(*arguments), "kpool_incidents": found}
+
+        shell.kernel.finish_metadata = finish_metadata
+        shell.kpool_settle = self.settle
+
+    def settle(self) -> None:
+        """After the last cell: wait a little for its threads, as the interpreter would."""
+        began = time.monotonic()
+        for thread in set(threading.enumerate()) - self._threads:
+            owner = getattr(getattr(thread, "_target", None) or thread, "__module__", None) or ""
+            if not owner.startswith(_POOLS) and type(thread).__name__ != "_DummyThread":
+                patience = _DAEMON_WAIT if thread.daemon else _THREAD_WAIT
+                thread.join(max(0.0, began + patience - time.monotonic()))
+                if thread.is_alive() and not thread.daemon:
+                    self._warn("unfinished-thread", "a thread was still running at the end")
+        if self._used_asyncio:  # a task tells of its exception only when it is freed
+            for task in gc.get_objects():
+                if type(task) is asyncio.Task and getattr(task, "_log_traceback", False):
+                    self._fail("task", task.exception())
+
+    def _watch_exceptions(self) -> None:
+        in_thread, unraisable = threading.excepthook, sys.unraisablehook
+        in_loop = asyncio.BaseEventLoop.default_exception_handler
+
+        def excepthook(about: Any) -> None:
+            if not isinstance(about.exc_value, SystemExit):
+                self._fail("thread", about.exc_value)
+            in_thread(about)
+
+        def unraisablehook(about: Any) -> None:
+            if "in thread started" in (about.err_msg or ""):
+                self._fail("thread", about.exc_value)
+            else:
+                self._warn("ignored-exception", f"a {about.exc_type.__name__} was ignored")
+            unraisable(about)
+
+        def default_exception_handler(self_: Any, context: dict[str, Any]) -> None:
+            if "future" in context or "handle" in context:  # the rest are a server's clients
+                self._fail("task", context.get("exception"))
+            in_loop(self_, context)
+
+        threading.excepthook, sys.unraisablehook = excepthook, unraisablehook
+        asyncio.BaseEventLoop.default_exception_handler = default_exception_handler  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _watch_commands(self) -> None:
+        zmqshell: Any = sys.modules["ipykernel.zmqshell"]
+        common: Any = sys.modules["IPython.utils._process_common"]
+        run, capture = zmqshell.system, common.process_handler
+
+        def system(command: str) -> int:
+            self._command_ended(status := run(command))
+            return status
+
+        def process_handler(command: Any, read: Any, *rest: Any) -> Any:  # for `files = !ls`
+            def read_and_note(process: Any) -> Any:
+                output = read(process)
+                self._command_ended(process.returncode)
+                return output
+
+            return capture(command, read_and_note, *rest)
+
+        zmqshell.system, common.process_handler = system, process_handler
+
+    def _before_cell(self, info: Any) -> None:
+        self._code = info.raw_cell
+        self._used_asyncio |= bool(re.search(r"\b(asyncio|await|async)\b", self._code))
+        if _BASH_CELL.match(self._code) and "BASH_ENV" not in os.environ:
+            fd, script = tempfile.mkstemp()
+            self._bash_log = f"{script}.log"
+            with open(fd, "w") as file:
+                file.write(_TRAP.format(log=shlex.quote(self._bash_log)))
+            os.environ["BASH_ENV"] = script
+
+    def _after_cell(self, result: Any) -> None:
+        log, self._bash_log = self._bash_log, None
+        if log:
+            os.environ.pop("BASH_ENV", None)
+            with contextlib.suppress(OSError, ValueError), open(log) as file:
+                for line, status in map(str.split, file if result.success else ()):
+                    self._command_ended(int(status), int(line) + 1 + self._blank_lines())
+
+    def _command_ended(self, status: int | None, line: int | None = None) -> None:
+        if status:
+            if line is None:
+                frames = traceback.extract_stack()
+                mine = [f.lineno or 0 for f in frames if self._cell_of(f.filename) is not None]
+                line = mine[0] + self._blank_lines() if mine else None
+            self._warn("command-failed", f"a command ended with status {status}", line)
+
+    def _warn(self, rule: str, message: str, line: int | None = None) -> None:
+        if len(self._found) < _KEPT:
+            self._found.append({"rule": rule, "message": message, "line": line})
+
+    def _fail(self, place: str, error: BaseException | None) -> None:
+        if error is None or isinstance(error, asyncio.CancelledError):
+            return
+        name, text = type(error).__name__, str(error)[:2000]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [
+            f"Cell {cell}, line {frame.lineno}"
+            for frame in frames
+            if (cell := self._cell_of(frame.filename))
+        ]
+        trace = [f"In a {place}:", *lines[-20:], f"{name}: {text}"]
+        self._found.insert(
+            sum("ename" in each for each in self._found),
+            {"ename": name, "evalue": text, "traceback": trace},
+        )
+
+    def _cell_of(self, filename: str) -> str | None:
+        """Such as `In[3]`."""
+        label = self._shell.compile.format_code_name(filename)
+        return label[1] if label else None
+
+    def _blank_lines(self) -> int:
+        """IPython drops them from the top of a cell."""
+        return self._code[: len(self._code) - len(self._code.lstrip())].count("\n")

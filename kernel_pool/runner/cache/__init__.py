@@ -1,0 +1,1 @@
+"""Skips the notebooks whose last pass still holds."""

@@ -1,0 +1,89 @@
+"""Turns a tracer's report into the states that a pass rests on, and checks them later."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from ...inside import tracer
+from .. import preloads
+from .keys import Key
+from .states import ABSENT, UNKNOWABLE, States
+
+_WORTH_READING = 64 << 20  # of a file that was only looked at
+
+
+class Doubt(Exception):
+    """This pass cannot be trusted later. The text says why."""
+
+
+class Dependencies(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    files: dict[str, str] = {}
+    listings: list[tuple[str, str, str]] = []
+    """(folder, kind, digest)"""
+    preloaded: str = ""
+    """The modules that its template looked for, which a local file would have replaced."""
+
+    def hold(self, key: Key, states: States, folder: Path | None) -> bool:
+        """Parents come before their children, so a link in a folder's place ends it in time."""
+        path_of = key.places.path_of
+        try:
+            return (
+                all(
+                    states.of(path_of(name), by_status=state.startswith("status ")) == state
+                    for name, state in self.files.items()
+                )
+                and all(
+                    states.listing(path_of(n), kind) == state for n, kind, state in self.listings
+                )
+                and not preloads.overridden(folder, frozenset(self.preloaded.split()))
+            )
+        except KeyError:
+            return False
+
+
+class _Report(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    doubt: str | None
+    paths: dict[str, tuple[list[int] | None, int, bool, dict[str, str]]]
+
+
+def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]) -> Dependencies:
+    """The sandbox must have ended. Raises Doubt."""
+    try:
+        report = _Report.model_validate_json(data)
+    except ValueError:
+        raise Doubt("the files that it used could not be listed") from None
+    if report.doubt:
+        raise Doubt(report.doubt[:200])
+    found = Dependencies(preloaded=" ".join(sorted(preloaded)))
+    granted = tuple(f"{mount.rstrip('/')}/" for mount in key.mounts)
+    for path, (before, seen, written, listings) in sorted(report.paths.items()):
+        if not f"{path}/".startswith(granted) or os.path.normpath(path) != path or "\0" in path:
+            raise Doubt("the files that it used could not be listed")
+        name = key.places.name_of(path)
+        shown = name.removeprefix("<project>/").replace("<project>", "its project")
+        large = bool(before and before[1:] and before[1] > _WORTH_READING)
+        state = states.of(path, by_status=large and seen < tracer.CONTENT and not written)
+        if state == UNKNOWABLE:
+            raise Doubt(f"it used {shown}, which is no file that can be read")
+        # After the digest, so that no change can come between the two unseen.
+        if not _as_it_was(before, tracer.mark(path), seen, written):
+            raise Doubt(f"{shown} changed after the notebook had looked at it")
+        found.files[name] = state
+        for kind, digest in listings.items() if state != ABSENT else ():
+            if states.listing(path, kind) != digest:
+                raise Doubt(f"the names in {shown} changed after the notebook had listed them")
+            found.listings.append((name, kind, digest))
+    return found
+
+
+def _as_it_was(before: list[int] | None, now: list[int] | None, seen: int, written: bool) -> bool:
+    """Whether a second run would learn the same of this path as the first did."""
+    if not written and seen:
+        return before == now
+    compared = {tracer.UNSEEN: 0, tracer.EXISTENCE: 2, tracer.CONTENT: 3}.get(seen, 4)
+    return not compared or (before or [])[:compared] == (now or [])[:compared]

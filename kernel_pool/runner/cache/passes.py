@@ -1,0 +1,191 @@
+"""The cache's folder: a record of each pass, and beside it the outputs."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from ... import safe_files
+from ...errors import InvalidRequest
+from ...inside import tracer
+from ...kernels.family import Preload
+from ...kernels.languages import PYTHON
+from ...kernels.launcher import Launcher
+from ...sandboxes import tracing
+from ...sandboxes.base import CannotStart
+from ...session import AsyncSession
+from ...tasks import in_thread
+from ..job import Job
+from ..notebook import OWN_TIMEOUT, Plan, as_cell
+from ..options import Options
+from ..progress import Progress
+from . import dependencies
+from .dependencies import Dependencies, Doubt
+from .keys import FORMAT, Key, Keys, why_never
+from .states import States
+
+KEPT_DAYS = 30
+
+_OURS = re.compile(r"[0-9a-f]{40}(\.outputs)?\.json")
+_METADATA = ("widgets", "language_info")
+
+
+class Pass(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    format: int = FORMAT
+    key: str
+    dependencies: Dependencies
+    outputs: str
+    """The digest of the file beside it."""
+    progress: Progress
+    numbers: list[int]
+    """Its code cells' places, which an edit of the text between them can move."""
+
+
+@dataclass
+class Watch:
+    key: Key
+    preloaded: frozenset[str]
+    report: bytes = b""
+
+
+class Passes:
+    def __init__(self, folder: Path, options: Options, launcher: Launcher) -> None:
+        self._folder = folder / f"passes-{FORMAT}"
+        self._secrets, self._launcher = options.secrets, launcher
+        self._states = States(folder / "digests.json")
+        self._keys = Keys(options, launcher, self._states)
+        self._found: dict[Job, Pass | None] = {}  # since any cell last ran
+        self._stored = False
+
+    async def find(self, job: Job, load: Callable[[], Plan]) -> Pass | None:
+        """Call it only while no notebook is running."""
+        if why_never(job):
+            return None
+        if job not in self._found:
+            plan = load()
+            key = await self._keys.of(job, plan)
+            self._found[job] = self._find(job, key, plan)
+        return self._found[job]
+
+    def restore(self, found: Pass, plan: Plan) -> bool:
+        try:
+            data = self._read(f"{found.key}.outputs.json")
+            if hashlib.sha256(data).hexdigest() != found.outputs:
+                return False
+            kept = json.loads(data)
+            for step, cell in zip(plan.steps, kept["cells"], strict=True):
+                step.clear()
+                step.cell.update(outputs=cell["outputs"], execution_count=cell["execution_count"])
+            plan.notebook["metadata"].pop("widgets", None)
+            plan.notebook["metadata"].update(kept["metadata"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+        return True
+
+    async def watch(
+        self, job: Job, plan: Plan, session: AsyncSession, preload: Preload
+    ) -> Watch | None:
+        """Call it before the first cell. None if this run cannot be kept."""
+        self._found.clear()
+        kernel = session._engine.kernel
+        if "read_only_inside_writable" in kernel.sandbox.unenforced and self._is_granted(job):
+            raise InvalidRequest(
+                f"the {kernel.sandbox.name} sandbox cannot keep cells from writing to a cache in "
+                "the project; give --cache-dir a folder outside it, or use --read-only"
+            )
+        try:
+            if reason := why_never(job):
+                raise Doubt(reason)
+            key = await self._keys.of(job, plan)
+            with contextlib.suppress(OSError):  # whatever happens now, that pass is outdated
+                os.unlink(self._folder / f"{key.digest}.json")
+            where = {"within": key.mounts, "without": ["/sys", *key.sites]}
+            await session._engine.restart(trace=tracing.plan() | where)
+        except (Doubt, CannotStart) as reason:
+            job.notices.append(f"is never cached, as {reason}")
+            return None
+        if job.language.dialect == "python":
+            code = as_cell("precision", f"install({tracer.HINT!r})")
+            await session._run_aside(code, OWN_TIMEOUT, ours=True)
+        template = None
+        if preload.stages:
+            template = await self._launcher.template(PYTHON, job.policy, preload)
+        return Watch(key, template.report.names if template else frozenset())
+
+    async def store(self, job: Job, plan: Plan, watch: Watch) -> None:
+        """Call it when the session has ended."""
+        try:
+            await in_thread(self._store, job, plan, watch)
+        except Doubt as reason:
+            job.notices.append(self._secrets.mask(f"will run again, as {reason}"))
+        except OSError as error:
+            job.notices.append(f"cannot be cached in {self._folder.parent}: {error.strerror}")
+
+    def close(self) -> None:
+        self._states.save()
+        oldest = time.time() - KEPT_DAYS * 86400
+        with contextlib.suppress(OSError):
+            for name in filter(_OURS.fullmatch, os.listdir(self._folder) if self._stored else ()):
+                if os.lstat(self._folder / name).st_mtime < oldest:
+                    os.unlink(self._folder / name)
+
+    def _find(self, job: Job, key: Key, plan: Plan) -> Pass | None:
+        try:
+            found = Pass.model_validate_json(self._read(f"{key.digest}.json"))
+            moved = dict(zip(found.numbers, (step.number for step in plan.steps), strict=True))
+        except (OSError, ValueError):
+            return None
+        if found.key != key.digest or found.progress.failures:
+            return None
+        if not found.dependencies.hold(key, self._states, job.policy.workdir):
+            return None
+        for name in (f"{key.digest}.json", f"{key.digest}.outputs.json"):
+            with contextlib.suppress(OSError):
+                os.utime(self._folder / name, follow_symlinks=False)
+        progress = found.progress
+        progress.cells = [replace(each, cell=moved.get(each.cell, 0)) for each in progress.cells]
+        progress.warnings = [replace(w, cell=moved.get(w.cell or 0)) for w in progress.warnings]
+        return found
+
+    def _store(self, job: Job, plan: Plan, watch: Watch) -> None:
+        rests_on = dependencies.from_report(watch.report, watch.key, self._states, watch.preloaded)
+        if any(
+            self._secrets.mask(text) != text for pair in rests_on.files.items() for text in pair
+        ):
+            raise Doubt("a secret is in the name of one of its files")
+        metadata = plan.notebook["metadata"]
+        kept = {
+            "cells": [
+                {name: step.cell[name] for name in ("outputs", "execution_count")}
+                for step in plan.steps
+            ],
+            "metadata": {name: metadata[name] for name in _METADATA if name in metadata},
+        }
+        outputs, key = json.dumps(kept).encode(), watch.key.digest
+        record = Pass(
+            key=key,
+            dependencies=rests_on,
+            outputs=hashlib.sha256(outputs).hexdigest(),
+            progress=job.progress,
+            numbers=[step.number for step in plan.steps],
+        )
+        safe_files.replace(self._folder / f"{key}.outputs.json", outputs)
+        safe_files.replace(self._folder / f"{key}.json", json.dumps(record.model_dump()).encode())
+        self._stored = True
+
+    def _read(self, name: str) -> bytes:
+        with safe_files.open_regular(self._folder / name) as file:
+            return file.read()
+
+    def _is_granted(self, job: Job) -> bool:
+        writable = [*job.policy.write] + ([] if job.project else [job.policy.workdir])
+        return any(path and self._folder.is_relative_to(path.resolve()) for path in writable)

@@ -1,0 +1,145 @@
+"""Takes a job from its file to its saved result, through the cache or a session."""
+
+import base64
+import shlex
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from .. import notebook_file
+from ..errors import InvalidRequest, KernelStartError
+from ..kernels.family import Preload
+from ..kernels.languages import PYTHON
+from ..kernels.packages import cache_folder
+from ..pool import AsyncPool
+from ..session import AsyncSession
+from . import planning, preloads
+from .cache.passes import Passes
+from .durations import History
+from .job import Job, Plot
+from .notebook import NotebookRun, Observer, Plan
+from .options import Options
+
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
+_PLOTS_EACH, _PLOTS_SIZE = 24, 48 << 20
+
+
+class Executor:
+    def __init__(self, options: Options, width: int, hooks: Sequence[Any]) -> None:
+        self._options = options
+        hooks = [options.secrets, *hooks] if options.secrets else hooks
+        self._pool = AsyncPool(warm=0, max_sessions=width, hooks=hooks, audit=options.audit)
+        self._pool._monitor.mask = options.secrets.mask
+        self.launcher = self._pool._launcher
+        self.history = History(options.cache or cache_folder())
+        self._passes = options.cache and Passes(options.cache, options, self.launcher)
+        self._began = time.perf_counter()
+        self._checked_bytecode = False
+        self._room_for_plots = _PLOTS_SIZE
+
+    async def is_cached(self, job: Job) -> bool:
+        """Whether its last pass holds, with the files as they are now."""
+        try:
+            return bool(self._passes and await self._passes.find(job, self._loader(job)))
+        except (InvalidRequest, KernelStartError):  # its run will meet the same
+            return False
+
+    async def run(self, job: Job, observer: Observer, *, alone: bool) -> None:
+        """The job records its own failure. Only what would fail every job is raised.
+
+        A cached pass is used only if it runs `alone`, with no other notebook to change its files.
+        """
+        began = time.perf_counter()
+        job.start = began - self._began
+        try:
+            if not (alone and await self._from_cache(job)):
+                await self._run(job, observer)
+        except (InvalidRequest, KernelStartError) as error:
+            job.error = type(error)(self._options.secrets.mask(str(error)))
+        finally:
+            job.seconds = time.perf_counter() - began
+        self.history.note(job)
+
+    async def close(self) -> None:
+        self.history.save()
+        if self._passes:
+            self._passes.close()
+        await self._pool.close()
+
+    def _loader(self, job: Job) -> Any:
+        return lambda: planning.load(job, self._options)
+
+    async def _from_cache(self, job: Job) -> bool:
+        found = self._passes and await self._passes.find(job, self._loader(job))
+        if not self._passes or not found:
+            return False
+        if job.target.save_as or self._options.keep_plots:
+            plan = planning.load(job, self._options)
+            if not self._passes.restore(found, plan):
+                return False
+            self._options.secrets.mask_notebook(plan.notebook)
+            self._keep(job, plan)
+        job.progress, job.cached = found.progress, True
+        return True
+
+    async def _run(self, job: Job, observer: Observer) -> None:
+        plan, passes = planning.load(job, self._options), self._passes
+        preload = await preloads.usable(self.launcher, job.policy, job.stages)
+        session = await self._pool._open(job.language, job.policy, None, notebook_preload=preload)
+        try:
+            async with session:
+                watch = passes and await passes.watch(job, plan, session, preload)
+                await self._run_cells(job, plan, session, observer)
+                if watch:
+                    watch.report = (await session._engine.kernel.ask({"op": "accesses"})).data
+            if passes and watch and job.status == "passed":
+                await passes.store(job, plan, watch)
+        finally:
+            if job.ran:
+                self._keep(job, plan)
+        await self._check_bytecode(job)
+
+    async def _run_cells(
+        self, job: Job, plan: Plan, session: AsyncSession, observer: Observer
+    ) -> None:
+        engine, options = session._engine, self._options
+        engine.origin.notebook = job.name
+        job.sandbox = engine.kernel.sandbox.name
+        job.declared.check_python(engine.kernel.language_info.get("version"))
+        run = NotebookRun(session, plan, options.rules, options.secrets, job.progress, observer)
+        try:
+            await run.run()
+        finally:
+            job.ran = bool(job.progress.cells) or not job.progress.interrupted
+            job.setup = run.began - self._began - job.start
+            job.denied = list(engine.denied)
+
+    def _keep(self, job: Job, plan: Plan) -> None:
+        if self._options.keep_plots:
+            self._keep_plots(job, plan)
+        if save_as := job.target.save_as:
+            try:
+                notebook_file.write(plan.notebook, save_as)
+            except InvalidRequest as error:
+                job.error = error
+
+    def _keep_plots(self, job: Job, plan: Plan) -> None:
+        for step in plan.steps:
+            for data in (output.get("data", {}) for output in step.cell["outputs"]):
+                if mime := next((mime for mime in _PICTURES if mime in data), None):
+                    text = data[mime]
+                    if "svg" in mime:
+                        text = base64.b64encode(text.encode(errors="replace")).decode()
+                    if len(job.plots) < _PLOTS_EACH and len(text) <= self._room_for_plots:
+                        self._room_for_plots -= len(text)
+                        job.plots.append(Plot(step.number, mime, text))
+
+    async def _check_bytecode(self, job: Job) -> None:
+        if job.language is PYTHON and not self._checked_bytecode:
+            self._checked_bytecode = True
+            template = await self.launcher.template(PYTHON, job.policy, Preload())
+            if template and (folder := template.report.uncompiled):
+                command = f"python -m compileall -qj0 {shlex.quote(folder)}"
+                job.notices.append(
+                    f"starts slowly, as its packages have no bytecode; run {command}"
+                )

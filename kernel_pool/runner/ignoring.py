@@ -1,0 +1,102 @@
+"""The folders that git ignores, and the paths that `--exclude` names.
+
+git itself is not asked: a checkout's settings can make it run a program.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from .. import safe_files
+from ..errors import InvalidRequest
+
+log = logging.getLogger("kernel_pool")
+
+_MAX_SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Ignored:
+    rules: tuple[tuple[Path, Any], ...] = ()
+    """Each file's folder and patterns. The last that says anything of a path decides."""
+
+    @classmethod
+    def above(cls, folder: Path) -> Self:
+        folder = folder.resolve()
+        line = [folder, *folder.parents]
+        root = next((up for up in line if os.path.lexists(up / ".git")), None)
+        found = cls()._with(root, root / ".git/info/exclude") if root else cls()
+        for up in reversed(line[1 : line.index(root) + 1]) if root else ():
+            found = found.within(up)
+        # A folder that is named is wanted whole, even if git ignores it.
+        if root and any(found.covers(up, quietly=True) for up in line[: line.index(root)]):
+            return cls()
+        return found
+
+    def within(self, folder: Path) -> Self:
+        return self._with(folder, folder / ".gitignore")
+
+    def covers(self, folder: Path, *, quietly: bool = False) -> bool:
+        for base, patterns in reversed(self.rules):
+            if base in folder.parents:
+                name = _normal(folder.relative_to(base).as_posix())
+                if (ignored := patterns.check_file(f"{name}/").include) is not None:
+                    if ignored and not quietly:
+                        log.info("kpool: leaving out %s, which git ignores", folder)
+                    return ignored
+        return False
+
+    def _with(self, base: Path, path: Path) -> Self:
+        with contextlib.suppress(OSError), safe_files.open_regular(path) as file:
+            data = file.read(_MAX_SIZE)
+            lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+            # `out/*` and `out/**` leave the folder itself alone, and what it holds may come back.
+            lines = [
+                f"{line.rstrip().rstrip('*')}*/" if line.rstrip().endswith(("/*", "/**")) else line
+                for line in lines
+            ]
+            return type(self)((*self.rules, (base, _patterns(lines, strict=False))))
+        return self
+
+
+class Excluded:
+    """Patterns as in a .gitignore file."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns and _patterns(map(_from_here, patterns), strict=True)
+
+    def covers(self, relative: Path) -> bool:
+        patterns: Any = self._patterns
+        return bool(patterns) and patterns.match_file(_normal(relative.as_posix()))
+
+
+def _from_here(pattern: str) -> str:
+    """A path, as a shell would complete it."""
+    if pattern.startswith(here := f"{Path.cwd()}/"):
+        return f"/{pattern.removeprefix(here)}"
+    return pattern[1:] if pattern.startswith("./") else pattern
+
+
+def _patterns(lines: Iterable[str], *, strict: bool) -> Any:
+    from pathspec import GitIgnoreSpec
+
+    valid = []
+    for line in map(_normal, lines):
+        try:
+            valid += GitIgnoreSpec.from_lines([line]).patterns
+        except Exception:  # it raises the errors of `re` too
+            if strict:
+                raise InvalidRequest(
+                    f"--exclude {line} is no pattern; write one as in .gitignore"
+                ) from None
+    return GitIgnoreSpec(valid)
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFC", text)

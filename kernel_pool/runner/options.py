@@ -1,0 +1,43 @@
+"""What a run of notebooks is asked to do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..kernels.languages import Language
+from .comparison import Sanitizer
+from .secrets import Secrets
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What makes a notebook pass."""
+
+    allow_errors: bool = False
+    expect_saved_errors: bool = False
+    strict: bool = False
+    check_outputs: bool = False
+    sanitizers: Sequence[Sanitizer] = ()
+    notebook_timeout: float | None = None
+    may_exit: bool = False
+    """`sys.exit(0)` ends it early, as under papermill."""
+
+
+@dataclass(frozen=True)
+class Options:
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """The policy's, by their settings' names."""
+    rules: Rules = Rules()
+    language: Language | None = None
+    """It replaces the one that each notebook names."""
+    read_only: bool = False
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    matrix: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    secrets: Secrets = field(default_factory=Secrets)
+    jobs: int | None = None
+    shard: tuple[int, int] = (1, 1)
+    fail_fast: bool = False
+    cache: Path | None = None
+    audit: str | None = None
+    keep_plots: bool = False

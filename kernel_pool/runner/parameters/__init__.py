@@ -1,0 +1,1 @@
+"""Values from outside, given to a notebook as data."""

@@ -1,0 +1,176 @@
+"""Reads the notebooks, and makes a job of each run that is asked for."""
+
+import dataclasses
+import unicodedata
+from pathlib import Path
+from urllib.parse import quote
+
+from .. import notebook_file, requirements, settings
+from ..errors import InvalidRequest
+from ..kernels.languages import PYTHON
+from ..notebook_file import Notebook
+from ..policy import Policy
+from . import conventions, durations, imports, preloads
+from .discovery import Target
+from .job import Job, defaults_for, digest, policy_for
+from .notebook import Plan
+from .options import Options
+from .parameters import binding, literals
+
+_LONGEST_LABEL = 100
+
+
+class Planner:
+    def __init__(self, options: Options, width: int) -> None:
+        self._options = options
+        self._defaults = defaults_for(width)
+        self._settings: dict[Path | None, settings.Settings] = {}
+        self._places: dict[Path, tuple[Path | None, Policy]] = {}
+        self._names = [*options.parameters, *options.matrix]
+        self._taken: set[str] = set()
+        self._declared: set[str] = set()
+        self._any_read = False
+
+    def jobs_for(self, target: Target) -> list[Job]:
+        """Those of this shard. A bad notebook gives a job with an error; a bad call raises."""
+        job = self._job(target)
+        if not self._names and not self._in_shard(job):
+            return []
+        try:
+            notebook = notebook_file.read(target.source)
+            self._describe(job, notebook)
+        except InvalidRequest as error:
+            job.error = error
+            return [job] if self._in_shard(job) else []
+        self._any_read = True
+        try:
+            return [each for each in self._variants(job, notebook) if self._in_shard(each)]
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{target.shown}: {error}") from None
+
+    def check_names(self) -> None:
+        """Call it when every notebook has been read."""
+        if self._any_read:
+            binding.check_names(self._names, self._taken, self._declared)
+
+    def _job(self, target: Target) -> Job:
+        folder, options = target.path.parent, self._options
+        if folder not in self._places:
+            project = settings.find_project(folder)
+            if project not in self._settings:
+                self._settings[project] = settings.load(options.flags, project)
+            chosen = self._settings[project]
+            policy = policy_for(folder, project, chosen, self._defaults, options.read_only)
+            self._places[folder] = project, _with_secrets_and_cache(policy, options)
+        project, policy = self._places[folder]
+        job = Job(target, project, policy, self._settings[project])
+        if policy.workdir is None:
+            job.notices.append("is in the home folder itself, so it runs in a private folder")
+        return job
+
+    def _describe(self, job: Job, notebook: Notebook) -> None:
+        job.language, notice = (
+            (self._options.language, None)
+            if self._options.language
+            else conventions.language_of(notebook, job.policy._in_image)
+        )
+        sources = [cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code"]
+        job.declared = requirements.declared(sources, job.language.dialect)
+        job.policy = job.policy._with_declared(job.declared)
+        conventions.execution(notebook)
+        steps = conventions.steps(notebook)
+        job.notices += [notice] if notice else []
+        job.notices += [] if steps else ["has no code to run"]
+        job.progress.total = len(steps)
+        job.code_digest = digest("\0".join(sources))
+        job.expected_seconds, job.timed = durations.estimate(steps)
+
+    def _variants(self, job: Job, notebook: Notebook) -> list[Job]:
+        options, dialect = self._options, job.language.dialect
+        if not self._names and not options.secrets:
+            return [job]
+        known = binding.taken(notebook, dialect, self._names)
+        self._taken.update(known)
+        self._declared.update(binding.declared(notebook, dialect))
+        matrix = {name: values for name, values in options.matrix.items() if name in known}
+        jobs = []
+        for variant in binding.combinations(matrix):
+            parameters = binding.with_types({**options.parameters, **variant}, known)
+            each = job.fresh(variant=variant, parameters=parameters)
+            _cell_sources(each, notebook, options)  # so that a bad value is refused now
+            if variant and job.target.save_as:
+                each.target = dataclasses.replace(job.target, save_as=_labelled(each))
+            jobs.append(each)
+        return jobs
+
+    def _in_shard(self, job: Job) -> bool:
+        """By its name alone, so that no other notebook's coming or going moves it."""
+        index, count = self._options.shard
+        name = unicodedata.normalize("NFC", f"{job.relative}\0{job.label}")
+        return int(digest(name), 16) % count == index - 1
+
+
+def load(job: Job, options: Options) -> Plan:
+    """The notebook as it is now, with its parameters in it."""
+    notebook = notebook_file.read(job.target.source)
+    numbers = {id(cell): number for number, cell in enumerate(notebook["cells"], 1)}
+    shown, hidden = _cell_sources(job, notebook, options)
+    injected = shown and binding.inject(notebook, shown)
+    steps = conventions.steps(notebook)
+    for step in steps:
+        step.number = 0 if step.cell is injected else numbers[id(step.cell)]
+        step.hidden = hidden if step.cell is injected else ""
+    return Plan(notebook, steps, conventions.execution(notebook))
+
+
+def choose_preloads(jobs: list[Job]) -> None:
+    wanted: dict[object, dict[Job, frozenset[str]]] = {}
+    found: dict[Path, frozenset[str]] = {}
+    for job in jobs:
+        if job.language is PYTHON:
+            if (source := job.target.source) not in found:
+                found[source] = _preloadable(source)
+            wanted.setdefault((job.project, job.policy.packages), {})[job] = found[source]
+    for group in wanted.values():
+        for job, stages in zip(group, preloads.plan(list(group.values())), strict=True):
+            job.stages = stages
+
+
+def _preloadable(path: Path) -> frozenset[str]:
+    try:
+        steps = conventions.steps(notebook_file.read(path))
+    except InvalidRequest:
+        return frozenset()
+    return imports.preloadable(code for step in steps for code in (step.source, step.afterwards))
+
+
+def _cell_sources(job: Job, notebook: Notebook, options: Options) -> tuple[str, str]:
+    """The cell to inject, and the code that sets the secrets behind it."""
+    dialect, secrets = job.language.dialect, options.secrets.values
+    if not job.parameters and not secrets:
+        return "", ""
+    known = binding.taken(notebook, dialect, [*job.parameters, *secrets])
+    if not known:
+        return "", ""
+    hidden = binding.with_types(secrets, known)
+    shown = binding.cell_source(job.parameters, known, dialect, hidden)
+    return shown, literals.assignments(hidden, known, dialect)
+
+
+def _with_secrets_and_cache(policy: Policy, options: Options) -> Policy:
+    read = policy.read
+    writable = [path.resolve() for path in (*policy.write, *filter(None, [policy.workdir]))]
+    if (cache := options.cache) and any(cache.is_relative_to(path) for path in writable):
+        read += (cache,)
+    if cache and any(path.is_relative_to(cache) for path in writable):
+        raise InvalidRequest(f"a notebook could write to {cache}; give --cache-dir another folder")
+    env = {**policy.env, **dict.fromkeys(options.secrets.values)}
+    return policy.model_copy(update={"read": read, "env": env})
+
+
+def _labelled(job: Job) -> Path:
+    assert job.target.save_as
+    label = quote(job.label.encode(errors="surrogateescape"), safe="=,+ ")
+    if len(label) > _LONGEST_LABEL:
+        label = f"{label[: _LONGEST_LABEL - 17]}~{digest(label)}"
+    return job.target.save_as.with_suffix(f".{label}.ipynb")

@@ -1,0 +1,162 @@
+"""A run as one HTML page that needs no other file and has no script.
+
+Nothing that a notebook made is put in it as markup. Its text is escaped, and its pictures are
+images, in which a browser runs no script.
+"""
+
+import html
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ...terminal import inert, without_colour
+from ..job import Job
+from . import text
+from .summary import Summary
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'"
+_ROWS, _SEGMENTS = 10, 200
+
+
+def render(summary: Summary) -> bytes:
+    jobs = summary.jobs
+    verdict = "Stopped" if summary.ending else "Failed" if summary.exit_code else "Passed"
+    ending = f" ({_text(summary.ending[1])})" if summary.ending else ""
+    sections = {
+        "Failures": _failures(job for job in jobs if job.error or job.progress.failures),
+        "Timeline": _timeline(summary),
+        "Slowest cells": _slowest(jobs),
+        "Peak memory": _memory(jobs),
+        "Warnings and notes": _notes(jobs),
+        "Plots": _plots(jobs),
+    }
+    body = "".join(
+        f"<section><h2>{title}</h2>\n{content}</section>\n"
+        for title, parts in sections.items()
+        if (content := "\n".join(parts))
+    )
+    page = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{verdict}: kpool run</title>
+<style>{Path(__file__).with_name("page.css").read_text()}</style>
+<header class="{verdict.lower()}"><h1>{verdict}</h1><p>{text.totals(summary)}{ending}</p></header>
+{body}</html>
+"""
+    return page.encode()
+
+
+def _failures(jobs: Iterable[Job]) -> Iterator[str]:
+    for job in jobs:
+        lines = [*filter(None, [job.error]), *text.failures(job)]
+        yield f"<article><h3>{_text(job.name)}</h3><pre>{_lines(map(str, lines))}</pre>"
+        for trace in filter(None, (each.traceback for each in job.progress.failures)):
+            yield f"<details><summary>Traceback</summary><pre>{_text(trace)}</pre></details>"
+        yield "</article>"
+
+
+def _lines(lines: Iterable[str]) -> str:
+    kinds = {"+ ": "added", "- ": "removed"}
+    return "\n".join(
+        f'<span class="{kinds.get(line[:2], "")}">{_text(line)}</span>' for line in lines
+    )
+
+
+def _timeline(summary: Summary) -> Iterator[str]:
+    jobs = sorted(summary.jobs, key=lambda job: (not job.ran, job.start))
+    end = max((job.start + job.seconds for job in jobs), default=0) or 1
+    rows = []
+    for job in jobs:
+        bar = _bar(job.start / end, job.seconds / end, job.status, _cells(job)) if job.ran else ""
+        status = f'<span class="{job.status}">{job.status.replace("_", " ")}</span>'
+        rows.append((_text(job.name), status, _seconds(job.seconds) if job.ran else "", bar))
+    axis = f'<div class="axis"><span>0 s</span><span>{_seconds(end)}</span></div>'
+    yield from _table(("Notebook", "Status", "Time", axis), rows)
+
+
+def _cells(job: Job) -> str:
+    """What they leave uncovered is the start of the kernel, and its end."""
+    longest = sorted(job.progress.cells, key=lambda cell: -cell.seconds)[:_SEGMENTS]
+    total = job.seconds or 1
+    return "".join(
+        f'<i style="left:{(job.setup + cell.start) / total:.2%};width:{cell.seconds / total:.2%}" '
+        f'title="cell {cell.cell}: {_seconds(cell.seconds)}"></i>'
+        for cell in longest
+    )
+
+
+def _slowest(jobs: Iterable[Job]) -> Iterator[str]:
+    cells = [(cell, job) for job in jobs for cell in job.progress.cells]
+    cells = sorted(cells, key=lambda pair: -pair[0].seconds)[:_ROWS]
+    rows = [
+        (
+            _place(job, cell.cell),
+            f"<code>{_text(cell.source)}</code>",
+            _seconds(cell.seconds),
+            _bar(0, cell.seconds / (cells[0][0].seconds or 1), "plain"),
+        )
+        for cell, job in cells
+    ]
+    yield from _table(("Cell", "Starts with", "Time", ""), rows)
+
+
+def _memory(jobs: Iterable[Job]) -> Iterator[str]:
+    peaks = [
+        (max(job.progress.cells, key=lambda cell: cell.peak_memory_mb), job)
+        for job in jobs
+        if job.progress.cells
+    ]
+    peaks = sorted(peaks, key=lambda pair: -pair[0].peak_memory_mb)[:_ROWS]
+    rows = [
+        (
+            _place(job, cell.cell),
+            f"<code>{_text(cell.source)}</code>",
+            f"{cell.peak_memory_mb:,.0f} MB",
+            _bar(0, cell.peak_memory_mb / (peaks[0][0].peak_memory_mb or 1), "plain"),
+        )
+        for cell, job in peaks
+    ]
+    yield from _table(("Cell", "Starts with", "Peak", ""), rows)
+
+
+def _notes(jobs: Iterable[Job]) -> Iterator[str]:
+    for job in jobs:
+        if lines := text.notes(job):
+            yield f"<h3>{_text(job.name)}</h3><pre>{_lines(lines)}</pre>"
+
+
+def _plots(jobs: Iterable[Job]) -> Iterator[str]:
+    for job in jobs:
+        for plot in job.plots:
+            data, caption = re.sub("[^A-Za-z0-9+/=]", "", plot.base64), _place(job, plot.cell)
+            yield (
+                f'<figure><img src="data:{plot.mime};base64,{data}" alt="A plot">'
+                f"<figcaption>{caption}</figcaption></figure>"
+            )
+
+
+def _table(headings: Iterable[str], rows: list[tuple[str, str, str, str]]) -> Iterator[str]:
+    if rows:
+        yield f"<table><tr>{''.join(f'<th>{each}</th>' for each in headings)}</tr>"
+        yield from (f"<tr>{''.join(f'<td>{each}</td>' for each in row)}</tr>" for row in rows)
+        yield "</table>"
+
+
+def _bar(left: float, width: float, kind: str, inside: str = "") -> str:
+    return f'<div class="bar {kind}" style="left:{left:.2%};width:{width:.2%}">{inside}</div>'
+
+
+def _place(job: Job, cell: int) -> str:
+    return (
+        f"{_text(job.name)}, {f'cell {cell}' if cell else 'parameters'}" + " (cached)" * job.cached
+    )
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+def _text(words: str) -> str:
+    return html.escape(inert(without_colour(words)))

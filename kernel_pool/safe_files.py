@@ -1,0 +1,96 @@
+"""Reads and replaces host files in folders that a cell may have changed.
+
+Each path must be a real one. No link on the way is followed, and no FIFO is waited for.
+"""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Raises OSError."""
+    file = open(path, "rb", opener=lambda _, flags: _open_real(path, flags))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(0, "it is not a regular file")
+    return file
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Atomically, making its folders and keeping its mode. Raises OSError."""
+    if os.open not in os.supports_dir_fd:
+        _replace_by_name(path, data)
+        return
+    folder = _open_folder(path.parent, create=True)
+    try:
+        _replace_in(folder, path.name, data)
+    finally:
+        os.close(folder)
+
+
+def _open_folder(folder: Path, create: bool) -> int:
+    passing = getattr(os, "O_PATH", os.O_RDONLY)
+    fd = os.open("/", passing)
+    for name in folder.parts[1:]:
+        parent = fd
+        try:
+            with contextlib.suppress(FileExistsError):
+                if create:
+                    os.mkdir(name, dir_fd=parent)
+            fd = os.open(name, passing | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+        finally:
+            os.close(parent)
+    return fd
+
+
+def _replace_in(folder: int, name: str, data: bytes) -> None:
+    partial = f".kpool-{os.urandom(6).hex()}"
+    fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+            with contextlib.suppress(FileNotFoundError):
+                old = os.lstat(name, dir_fd=folder)
+                if stat.S_ISREG(old.st_mode):
+                    os.fchmod(fd, old.st_mode & 0o777)
+        os.replace(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except BaseException:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial, dir_fd=folder)
+        raise
+
+
+def _replace_by_name(path: Path, data: bytes) -> None:
+    """For Windows, which cannot hold a folder open while it looks below it."""
+    if path.parent.resolve() != path.parent:
+        raise OSError(0, "a link leads to its folder")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".kpool-{os.urandom(6).hex()}")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _open_real(path: Path, flags: int) -> int:
+    def check() -> None:
+        if os.path.realpath(path) != str(path):
+            raise OSError(0, "a link has taken its place, or its folder's")
+
+    if os.open not in os.supports_dir_fd:
+        check()
+        return os.open(path, flags)
+    try:
+        folder = _open_folder(path.parent, create=False)
+        try:
+            return os.open(path.name, flags | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+        finally:
+            os.close(folder)
+    except OSError:
+        check()
+        raise

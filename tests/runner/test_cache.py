@@ -1,0 +1,235 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from support import ALL_SANDBOXES, available, cell, kpool, notebook, printed, run_json, saved
+
+
+class Project:
+    def __init__(self, folder, *flags):
+        self.folder, self.flags = folder / "project", ["--cache-dir", folder / "cache", *flags]
+
+    def add(self, name, *cells, **metadata):
+        return notebook(self.folder / f"{name}.ipynb", *cells, **metadata)
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text)
+
+    def ran(self, *flags, **options):
+        """The notebooks that the cache did not spare."""
+        _, self.reports = run_json(".", *self.flags, *flags, cwd=self.folder, **options)
+        return {name for name, report in self.reports.items() if report["status"] != "cached"}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_notebook_runs_again_when_what_it_used_changes(tmp_path, sandbox):
+    project = Project(tmp_path, "--sandbox", available(sandbox))
+    files = {
+        "helper.py": "x = 1",
+        "cat.csv": "a",
+        "duck.csv": "a\n1",
+        "folder/a": "",
+        "deno.txt": "a",
+    }
+    project.write(files)
+    project.add("helper", "import helper")
+    project.add("cat", "cat cat.csv", kernel="bash")
+    project.add("duck", "FROM 'duck.csv'", kernel="sql")
+    project.add("deno", "Deno.readTextFileSync('deno.txt')", kernel="deno")
+    project.add("lists", "import os; os.listdir('folder')")
+    project.add("alone", "import csv, importlib.metadata as m; m.entry_points()")
+    users = {"helper", "cat", "duck", "deno", "lists"}
+    assert project.ran() == {*users, "alone"}
+    assert project.ran() == set(), project.reports
+    project.write(
+        {
+            **{name: f"{text[:-1]}2" for name, text in files.items() if text},
+            "folder/b": "",
+            "new": "",
+        }
+    )
+    assert project.ran() == users
+
+
+def test_less_plain_ways_to_depend_on_a_file(project):
+    project.write(
+        {
+            "size": "a",
+            "one": "",
+            "two": "",
+            "tool": "#!/bin/sh\n",
+            "deep/x": "a",
+            "real/x": "",
+            "other/x": "",
+        }
+    )
+    project.write({"script": "#!./tool\n"})
+    for name in ("tool", "script"):
+        (project.folder / name).chmod(0o755)
+    os.symlink("one", project.folder / "link")
+    os.symlink("real", project.folder / "way")
+    users = {
+        "absent": "import os; os.path.exists('later/on')",
+        "optional": "try: import extra\nexcept ImportError: pass",
+        "size": "import os; os.path.getsize('size')",
+        "link": "open('link')",
+        "way": "open('way/x')",
+        "shebang": "import subprocess; subprocess.run('./script')",
+        "by descriptor": "import os; os.open('x', 0, dir_fd=os.open('deep', 0))",
+        "by proc": "open('/proc/self/cwd/deep/x')",
+        "at exit": "import atexit; atexit.register(open, 'size')",
+        "runs": "%run part.ipynb",
+        "globs": "import glob; glob.glob('*.csv')",
+        "shadowed": "import numpy",
+        "shadowed too": "import numpy, math",
+    }
+    for name, code in {**users, "part": "1", "alone": "import csv"}.items():
+        project.add(name, code)
+    project.ran()
+    assert project.ran() == set(), project.reports
+    project.write(
+        {
+            "later/on": "",
+            "extra.py": "",
+            "size": "ab",
+            "tool": "#!/bin/sh\n:",
+            "deep/x": "b",
+            "numpy.py": "",
+        }
+    )
+    for link, target in (("link", "two"), ("way", "other")):
+        (project.folder / link).unlink()
+        os.symlink(target, project.folder / link)
+    project.add("part", "2")
+    assert project.ran() == {*users, "part"}
+
+
+def test_the_files_that_it_wrote_must_still_be_there(project):
+    writers = {
+        "plain": "open('plain.txt', 'w').write('a')",
+        "folder": "import os; os.makedirs('out', exist_ok=True); open('out/a', 'w'); open('out/a')",
+        "picture": "import PIL.Image; PIL.Image.new('L', (1, 1)).save('a.png')",
+        "renamed": "import os, tempfile; fd, name = tempfile.mkstemp(dir='.'); os.replace(name, 'whole')",
+        "log": "open('log', 'a').write('a')",
+    }
+    not_the_same_twice = {
+        "counter": "n = int(open('n').read()); open('n', 'w').write(str(n + 1))",
+        "once": "import os; os.mkdir('once')",
+        "consumes": "import os; os.remove('input')",
+    }
+    project.write({"n": "0", "input": ""})
+    for name, code in (writers | not_the_same_twice).items():
+        project.add(name, code)
+    project.ran()
+    assert "n changed after the notebook had looked" in project.reports["counter"]["notes"][0]
+    assert project.ran() == set(not_the_same_twice), project.reports
+    for name in ("out/a", "a.png", "whole", "log"):
+        (project.folder / name).unlink()
+    project.write({"plain.txt": "b"})
+    assert project.ran() == {*writers, *not_the_same_twice}
+
+
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_a_notebook_runs_again_when_another_rewrites_its_input(project, jobs):
+    project.write({"data": "1"})
+    project.add("b", "assert open('data').read() == '1'")
+    project.ran()
+    project.add("a", "open('data', 'w').write('2')")
+    assert project.ran("-j", jobs) == {"a", "b"} and project.reports["b"]["status"] == "failed"
+
+
+def test_the_call_is_part_of_the_key(project):
+    path = project.add("a", cell("n = 1", "parameters"), "!true")
+    changes = ["-p n 2", "--strict", "--memory 999", "--env A=1", "--read-only", "--secret WORD"]
+    for flags in ("", *changes):
+        assert project.ran(*flags.split(), env={"WORD": "first"}) == {"a"}, flags
+    assert project.ran("--secret", "WORD", env={"WORD": "second"}) == {"a"}
+    edited = saved(path)
+    edited.cells.insert(0, nbformat.v4.new_markdown_cell("Only words"))
+    nbformat.write(edited, path)
+    assert project.ran("-p", "n", "2", "-j", "7") == set()
+    assert [each["cell"] for each in project.reports["a"]["cells"]] == [2, 0, 3]
+
+
+def test_the_environment_is_part_of_the_key(project, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "base.pth").write_text(os.path.dirname(os.path.dirname(nbformat.__file__)))
+    (site / "lib-1.dist-info").mkdir()
+    (site / "lib.py").write_text("x = 1")
+    (site / "lib-1.dist-info/RECORD").write_text("lib.py,sha256=first,5\n")
+    project.add("a", "import lib")
+    project.flags += ["--python", tmp_path / "env"]
+    assert [project.ran(), project.ran()] == [{"a"}, set()]
+    for name, text in (
+        ("lib.py", "x = 2"),
+        ("lib-1.dist-info/RECORD", "lib.py,sha256=next,5\n"),
+        ("loose.py", ""),
+    ):
+        (site / name).write_text(text)
+        assert project.ran() == {"a"}, name
+
+
+def test_it_survives_a_fresh_checkout_and_gives_back_the_outputs(project, tmp_path):
+    project.write({"helper.py": "word = 'hello'"})
+    project.add(
+        "docs/a", "import sys; sys.path.append('..'); import helper; print(helper.word)", "!exit 1"
+    )
+    project.add("rooted", f"open('{project.folder}/helper.py')")
+    project.ran()
+    other = Project(tmp_path / "runner")
+    shutil.copytree(project.folder, other.folder, copy_function=shutil.copyfile)
+    shutil.copytree(tmp_path / "cache", tmp_path / "runner/cache", copy_function=shutil.copyfile)
+    shutil.rmtree(project.folder)
+    assert other.ran("-o", "out") == {"rooted"}
+    assert printed(other.folder / "out/docs/a.ipynb") == "hello\n"
+    assert other.reports["docs/a"]["warnings"][0]["kind"] == "command-failed"
+    for damaged in (tmp_path / "runner/cache").glob("*/*.outputs.json"):
+        damaged.write_text("{}")
+    assert other.ran("-o", "out") == {"rooted", "docs/a"}
+
+
+def test_when_unsure_it_runs(project, tmp_path):
+    project.add("fails", "1 / 0")
+    project.add("socket", "import socket; socket.socket(socket.AF_UNIX).connect('s')")
+    project.add("unwatchable", "import ctypes, os; ctypes.CDLL(None).prctl(4, 0); os.stat('.')")
+    project.add("plain", "1")
+    with socket.socket(socket.AF_UNIX) as listener, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(project.folder)
+        listener.bind("s")
+        listener.listen()
+        project.ran()
+        assert project.ran() == {"fails", "socket", "unwatchable"}
+    for name in ("fails", "socket", "unwatchable"):
+        (project.folder / f"{name}.ipynb").unlink()
+    for flags in (["--network"], ["--allow-host", "127.0.0.1:9"]):
+        assert project.ran(*flags) == project.ran(*flags) == {"plain"}
+        assert project.reports["plain"]["notes"] == [
+            "it is never cached, as it can reach the network"
+        ]
+    for record in (tmp_path / "cache").rglob("*.json"):
+        record.write_text("[[[")
+    assert project.ran() == {"plain"}
+
+
+def test_no_cell_can_write_to_it(tmp_path):
+    attempts = "touch a/cache/forged || mv a/cache a/moved || mv a moved || echo refused"
+    path = notebook(tmp_path / "n.ipynb", attempts, kernel="bash")
+    flags = ["run", ".", "--cache-dir", "a/cache", "--inplace"]
+    assert kpool(*flags, "--sandbox", "bubblewrap", cwd=tmp_path).returncode == 0
+    assert printed(path) == "refused\n"
+    done = kpool(*flags, "--sandbox", "process", cwd=tmp_path)
+    assert done.returncode == 2 and "give --cache-dir a folder outside it" in done.stdout
+    assert "could write to" in kpool(*flags, "--cache-dir", ".", cwd=tmp_path).stderr
