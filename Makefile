@@ -34,6 +34,7 @@ test: setup
 bench: prepare
 	$(BIN)/python benchmarks/sessions.py
 	$(BIN)/python benchmarks/tutorial.py
+	$(BIN)/python benchmarks/cache.py
 	$(BIN)/python benchmarks/faults.py
 	tests/engine.sh $(BIN)/python benchmarks/soak.py
 

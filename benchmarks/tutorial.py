@@ -5,6 +5,7 @@ it needs. Contestants take turns, and each figure is a median.
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def seconds_inside_cells(folder):
 
 
 def timed(command, folder):
+    shutil.rmtree(Path(ENV["XDG_CACHE_HOME"], "kpool"), ignore_errors=True)  # the last run's times
     began = time.perf_counter()
     done = subprocess.run(command.split(), cwd=folder, env=ENV, capture_output=True, text=True)
     seconds = time.perf_counter() - began
@@ -60,7 +62,9 @@ def timed(command, folder):
 if __name__ == "__main__":
     describe_machine("ipykernel", "nbmake", "pytest-xdist")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder = Path(name, "notebooks")
+        folder.mkdir()
+        ENV["XDG_CACHE_HOME"] = f"{name}/cache"
         write_all(folder)
         print(f"Inside cells under nbclient: {seconds_inside_cells(folder):.1f} s\n")
         samples = {name: [] for name in COMMANDS}

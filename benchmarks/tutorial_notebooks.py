@@ -74,9 +74,9 @@ MIXES = [
 ]
 
 
-def write_all(folder):
+def write_all(folder, count=NOTEBOOKS):
     choose = random.Random(1)
-    for index in range(NOTEBOOKS):
+    for index in range(count):
         size = CELLS // NOTEBOOKS + (index < CELLS % NOTEBOOKS)
         sources, lessons = [], LESSONS
         if index % 3 == 0:

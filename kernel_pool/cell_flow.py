@@ -86,7 +86,8 @@ class CellFlow:
         if errors and not self.outcome.shown_error:
             await self.emit(events.message_of(errors[0]))
         if self.outcome.shown_error and self.chain.cell.code.split()[:1] != ["%tb"]:
-            self.outcome.record_error(self.outcome.shown_error, None)
+            line = reply["metadata"].get("kpool_shown_at")
+            self.outcome.record_error(self.outcome.shown_error, line)
 
     def result(self, sandbox: SandboxInfo) -> Result:
         outcome = self.outcome

@@ -147,9 +147,14 @@ def _from_text(data: bytes, ending: str) -> Any:
     form = formats.read_format_from_metadata(text, ending) or formats.guess_format(text, ending)[0]
     if form in _BY_OTHER_PROGRAMS:
         raise InvalidRequest(f"it is in {form}'s format; convert it: jupytext --to ipynb")
+    chosen = {"extension": ending}
+    if ending != ".py" and re.search(r"(?m)^`{3,}\{code-cell\}", text):  # whatever its header says
+        chosen = {"extension": ".md", "format_name": "myst"}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        notebook = _from_json(json.dumps(reads(text, {"extension": ending}), default=str).encode())
+        notebook = _from_json(json.dumps(reads(text, chosen), default=str).encode())
+    if not any(cell["cell_type"] == "code" for cell in notebook["cells"]):
+        raise InvalidRequest("jupytext finds no code cell in it; name a notebook")
     metadata = notebook["metadata"]
     if language := metadata.get("jupytext", {}).get("main_language"):
         metadata.setdefault("language_info", {"name": language})

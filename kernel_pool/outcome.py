@@ -66,14 +66,14 @@ class Outcome:
         elif not (exit_code == 0 and exit_is_ok):
             error = error or {"ename": "Error", "evalue": "the kernel refused the cell"}
             self.fields["exit_code"] = exit_code
-            self.record_error(error, _whole_number(facts.get("line")))
+            self.record_error(error, facts.get("line"))
 
-    def record_error(self, error: Output, line: int | None) -> None:
+    def record_error(self, error: Output, line: object) -> None:
         failure = self.fields["error"] = CellError(
             name=error["ename"],
             message=error["evalue"],
             traceback=_ESCAPES.sub("", "\n".join(error.get("traceback", ()))),
-            line=line,
+            line=_whole_number(line),
         )
         headline = failure.message.strip().partition("\n")[0][:1000]
         self.fail("error", f"{failure.name}: {headline}" if headline else failure.name)

@@ -15,6 +15,8 @@ import docker
 import nbformat
 import psutil
 import pytest
+from nbclient import NotebookClient
+from nbclient.exceptions import CellTimeoutError
 
 from kernel_pool.sandboxes import cgroups
 
@@ -153,6 +155,35 @@ def kpool(*arguments, cwd=None, env=None, input=""):
         capture_output=True,
         text=True,
     )
+
+
+def by_a_peer(*words, cwd, env=None):
+    """Run another tool's module. On a busy machine its stock kernel can hang, so try again."""
+    for _ in range(3):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            command = [sys.executable, "-m", *map(str, words)]
+            return subprocess.run(
+                command, cwd=cwd, env=env, capture_output=True, text=True, timeout=50
+            )
+    pytest.fail(f"{words[0]} hangs")
+
+
+def by_nbclient(path, **options):
+    for _ in range(3):
+        with contextlib.suppress(CellTimeoutError):
+            client = NotebookClient(nbformat.read(path, 4), timeout=40, record_timing=False)
+            return client.execute(cwd=path.parent, stderr=subprocess.DEVNULL, **options)
+    pytest.fail("nbclient hangs")
+
+
+def with_streams_joined(outputs):
+    joined = []
+    for output in outputs:
+        if joined and "name" in output and joined[-1].get("name") == output["name"]:
+            joined[-1]["text"] += output["text"]
+        else:
+            joined.append(dict(output))
+    return joined
 
 
 def run_json(*arguments, cwd, **options):

@@ -12,11 +12,20 @@ import sys
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 from nbformat.v4 import new_markdown_cell, new_raw_cell
 
 import kernel_pool as kp
-from support import cell, kpool, notebook, printed, saved, wait_for
+from support import (
+    by_a_peer,
+    by_nbclient,
+    cell,
+    kpool,
+    notebook,
+    printed,
+    saved,
+    wait_for,
+    with_streams_joined,
+)
 
 RICH = [
     new_markdown_cell("# Title"),
@@ -46,11 +55,12 @@ CASES = {
 
 def comparable(path):
     """Without what differs between two runs of papermill, and the wording of its notices."""
-    found = json.loads(nbformat.writes(saved(path)))
+    found = json.loads(json.dumps(saved(path)))
     found["metadata"].get("papermill", {}).pop("version", None)
     widgets = found["metadata"].pop("widgets", {})
     for each in found["cells"]:
         del each["id"]
+        each["outputs"] = with_streams_joined(each.get("outputs", ()))
         if "papermill-error-cell-tag" in each["metadata"].get("tags", ()):
             each["source"] = ""
     states = [state for kind in widgets.values() for state in kind["state"].values()]
@@ -61,11 +71,6 @@ def comparable(path):
     return re.sub(r"[0-9a-f]{32}", "ID", text)
 
 
-def papermill(*arguments, cwd, **options):
-    command = [sys.executable, "-m", "papermill", *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_it_saves_what_papermill_saves(tmp_path, name):
     cells, flags, code = CASES[name]
@@ -73,21 +78,18 @@ def test_it_saves_what_papermill_saves(tmp_path, name):
     (tmp_path / "p.yaml").write_text("a: 010\nc: no\n")
     out = "out-{a}.ipynb" if flags else "out.ipynb"
     results = []
-    for run in (papermill, lambda *words, cwd: kpool("papermill", *words, cwd=cwd)):
-        done = run("docs/in.ipynb", *flags, out, cwd=tmp_path)
+    for run in (by_a_peer, kpool):
+        done = run("papermill", "docs/in.ipynb", *flags, out, cwd=tmp_path)
         assert done.returncode == code, done.stderr
         (path,) = tmp_path.glob("out*")
-        results.append((path.name, comparable(path)))
+        results.append([path.name, *comparable(path).splitlines()])
         path.unlink()
     assert results[1] == results[0]
 
 
 def test_run_saves_what_nbclient_saves(tmp_path):
     path = notebook(tmp_path / "in.ipynb", *RICH, cell("1 / 0", "raises-exception"))
-    theirs = NotebookClient(saved(path), record_timing=False, coalesce_streams=True).execute(
-        cwd=tmp_path
-    )
-    nbformat.write(theirs, tmp_path / "theirs.ipynb")
+    nbformat.write(by_nbclient(path), tmp_path / "theirs.ipynb")
     assert kpool("run", path, "--inplace").returncode == 0
     assert comparable(path) == comparable(tmp_path / "theirs.ipynb")
 

@@ -88,7 +88,8 @@ def parse(frame: frames.Frame) -> Event:
     """Raises ProtocolError. An output that is merely malformed becomes a note in its place."""
     try:
         text, buffers = frames.split(frame.payload)
-        document = _typed(from_json(text, allow_inf_nan=False), dict)  # 200 levels at most
+        # It reads 200 levels at most. Its cache of values would keep a closed session's text.
+        document = _typed(from_json(text, allow_inf_nan=False, cache_strings="keys"), dict)
         if frame.kind == frames.CONTROL:
             return _control(document, buffers)
         return {**_message(document, buffers), "size": len(frame.payload)}

@@ -110,6 +110,7 @@ class Executor:
         try:
             await run.run()
         finally:
+            run.mark()
             job.ran = bool(job.progress.cells) or not job.progress.interrupted
             job.setup = run.began - self._began - job.start
             job.denied = list(engine.denied)

@@ -77,7 +77,6 @@ class NotebookRun:
         finally:
             self.fold()
         self._compare()
-        self._mark()
         if progress.interrupted:
             raise asyncio.CancelledError
 
@@ -254,7 +253,8 @@ class NotebookRun:
             )
             (progress.failures if rules.strict else progress.warnings).append(problem)
 
-    def _mark(self) -> None:
+    def mark(self) -> None:
+        """Say in the notebook which cells failed, and which were not reached."""
         cells = self._progress.cells
         if self._progress.failures or self._progress.interrupted:
             for index, step in enumerate(self._plan.steps):

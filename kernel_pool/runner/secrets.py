@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote_plus
 
 from ..errors import InvalidRequest
 from ..hooks import Cell
@@ -17,6 +17,7 @@ from ..result import Output
 MASK = "***"
 SHORTEST = 4
 _TELLING = 8  # characters of a secret that are worth hiding by themselves
+_BACKSLASHES = r"\\{0,7}"
 _COLOUR = r"(?:\x1b\[[0-9;]*m)*"
 
 
@@ -31,7 +32,9 @@ class Secrets:
         self.values = {name: _value(name) for name in names}
         spellings = {each for value in self.values.values() for each in _spellings(value)}
         # A traceback colours parts of a word, and a table cuts a long one short.
-        whole = (_COLOUR.join(map(re.escape, each)) for each in sorted(spellings, key=len)[::-1])
+        whole = (
+            _COLOUR.join(map(_however_escaped, each)) for each in sorted(spellings, key=len)[::-1]
+        )
         starts = (value[:_TELLING] for value in self.values.values() if len(value) > _TELLING)
         cut = (rf"{re.escape(start)}\S{{0,200}}?(?=\.\.\.|…)" for start in starts)
         self._pattern = re.compile("|".join([*whole, *cut])) if spellings else None
@@ -101,15 +104,26 @@ def _spellings(value: str) -> Iterator[str]:
     lines = [line for line in map(str.strip, value.splitlines()) if len(line) >= _TELLING]
     for text in filter(None, (value.strip(), *lines)):
         data = os.fsencode(text)
-        yield from (text, repr(text)[1:-1], repr(f'{text}"')[1:-2], repr(data)[2:-1])
-        yield from (json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1])
-        yield from (html.escape(text), html.escape(text, quote=False))
-        yield from (quote(data), quote(data, safe=""), quote_plus(data))
+        yield from (text, repr(data)[2:-1])
         for shift in range(3):  # inside longer text, base64 may begin at any of three places
             encoded = base64.b64encode(bytes(shift) + data).decode()
             sure = encoded[(shift * 4 + 2) // 3 : (shift + len(data)) * 4 // 3]
             if len(sure) >= _TELLING:
                 yield from (sure, sure.replace("+", "-").replace("/", "_"))
+
+
+def _however_escaped(character: str) -> str:
+    """A pattern for it as Python, JSON, a shell, SQL, HTML or a URL would write it."""
+    if character.isascii() and character.isalnum():
+        return character
+    if character == "\\":  # as a run, or each would have many ways to match
+        return r"(?:\\{1,8}+|%5C|(?<=\\))"
+    data = os.fsencode(character)
+    forms = {character, ascii(character)[1:-1], json.dumps(character)[1:-1], html.escape(character)}
+    forms |= {quote_plus(data), "".join(f"%{byte:02X}" for byte in data), f"&#{ord(character)};"}
+    forms |= {"'\\''", "'\"'\"'", "''"} if character == "'" else set()
+    escaped = sorted(forms - {character}, key=len, reverse=True)
+    return f"(?:{'|'.join([*map(re.escape, escaped), _BACKSLASHES + re.escape(character)])})"
 
 
 def _is_picture(mime: str) -> bool:

@@ -1,22 +1,19 @@
 """What other tools' tags, comments and metadata mean, checked against those tools."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 from nbformat.v4 import new_output
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.runner import comparison
-from support import cell, kpool, notebook, printed, run_json, saved, statuses
+from support import by_a_peer, cell, kpool, notebook, printed, run_json, saved, statuses
 
 RAISED = [new_output("error", ename="ZeroDivisionError", evalue="division by zero", traceback=[])]
 
 
 def failed_under_pytest(folder, *flags):
-    command = [sys.executable, "-m", "pytest", "-q", "-rf", "-p", "no:cacheprovider", *flags, "."]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    done = by_a_peer("pytest", "-q", "-rf", "-p", "no:cacheprovider", *flags, ".", cwd=folder)
     assert done.returncode == 1, done.stdout
     return set(re.findall(r"^FAILED (\w+)\.ipynb", done.stdout, re.MULTILINE))
 
@@ -34,18 +31,18 @@ def test_it_agrees_with_nbmake(tmp_path):
         cell("n, word = 1, ''", nbmake={"mock": {"n": [2], "word": "b"}}),
         cell("assert (n, word) == ([2], 'b')", nbmake={"post_cell_execute": ["m = 1", "m += 1"]}),
         "assert m == 2",
+        execution={"timeout": 60},
     )
     notebook(
         tmp_path / "allowed.ipynb",
         "1 / 0",
-        "import time; time.sleep(1.5)",
+        "import time; time.sleep(0.2)",
         execution={"allow_errors": True, "timeout": 60},
     )
-    notebook(tmp_path / "after.ipynb", cell("1", nbmake={"post_cell_execute": ["assert False"]}))
-    theirs = failed_under_pytest(
-        tmp_path, "--nbmake", "--nbmake-timeout=1", "-k", "allowed or after or tags"
-    ) - {"tags"}
-    _, reports = run_json(".", "--timeout", "1", cwd=tmp_path)
+    after = cell("1", nbmake={"post_cell_execute": ["assert False"]})
+    notebook(tmp_path / "after.ipynb", after, execution={"timeout": 60})
+    theirs = failed_under_pytest(tmp_path, "--nbmake")
+    _, reports = run_json(".", "--timeout", "0.1", cwd=tmp_path)
     assert failed(reports) == theirs == {"after"}
 
 

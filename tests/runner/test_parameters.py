@@ -12,7 +12,7 @@ from kernel_pool.runner.parameters.values import Plain, typed
 from support import LANGUAGES, cell, kpool, notebook, printed, run_json, saved, succeeds
 
 DEFAULTS = {
-    "python": "zip = '0'  # a code\nversion: str = None\nquick, n = True, 1\n%env A=b\nrate = 0.5\nids = [\n 'a']",
+    "python": "zip = '0'  # a code\nversion: str = None\nquick, n = True, 1\nfiles = !true\nrate = 0.5\nids = [\n 'a']",
     "deno": "const zip = '0', version: string = `3`; // let x = 1\nlet quick = true\nvar n = 1;\nconst rate =\n 0.5\nconst ids: Array<string> = [\n 'a']",
     "bash": "zip='0' # x=1\nexport version=3.9\nquick=true; n=1\nrate=0.5\nids=(a\n b)",
     "sql": "-- ; a 'note\nSET VARIABLE zip = '0;'; set variable VERSION to '3';\nSET VARIABLE quick = TRUE; SET VARIABLE n = 1;\nSET VARIABLE rate = 0.5; SET VARIABLE ids = ['a']",

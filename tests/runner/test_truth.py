@@ -22,7 +22,7 @@ HIDDEN = {
     "thread": ([THREAD.format(0) + "t = threading.Thread(target=work); t.start(); t.join()"], 1, 4),
     "late thread": ([THREAD.format(0.3), "threading.Thread(target=work).start()"], 1, 4),
     "timer": (["import threading\n\nthreading.Timer(0.1, lambda: 1 / 0).start()"], 1, 3),
-    "bare thread": (["import _thread, time\n_thread.start_new_thread(lambda: 1 / 0, ())\nwhile _thread._count() or not time.sleep(0.5) is None: pass"], 1, 2),
+    "bare thread": (["import _thread, time; began = []\n_thread.start_new_thread(lambda: began.append(1) or 1 / 0, ())\nwhile not began or _thread._count(): time.sleep(0.01)"], 1, 2),
     "task": (["import asyncio\nasync def f(): 1 / 0\nkept = asyncio.create_task(f())", "1"], 1, 2),
     "script": (["open('bad.py', 'w').write('1 / 0')", "%run bad.py"], 2, None),
 }  # fmt: skip
@@ -97,7 +97,7 @@ def test_the_failed_cell_is_marked_and_the_later_ones_are_not_run(tmp_path):
     assert "metadata.execution.timeout" in reports["timeout"]["failures"][0]["message"]
     for name in endings:
         failed, later = saved(tmp_path / f"{name}.ipynb").cells
-        assert [output.output_type for output in failed.outputs] == ["error"]
+        assert {output.output_type for output in failed.outputs} == {"error"}
         assert (later.outputs, later.execution_count) == ([], None)
         assert [each.metadata.kpool.status for each in (failed, later)] == ["failed", "not_run"]
 

@@ -36,6 +36,8 @@ class Incidents:
         self._code = ""
         self._bash_log: str | None = None
         self._used_asyncio = False
+        self._last_shown = 0
+        self._shown_at: int | None = None
         self._watch_exceptions()
         self._watch_commands()
         shell.events.register("pre_run_cell", self._before_cell)
@@ -44,7 +46,8 @@ class Incidents:
 
         def finish_metadata(*arguments: Any) -> Any:
             found, self._found = self._found[:_KEPT], []
-            return {**finish(*arguments), "kpool_incidents": found}
+            line, self._shown_at = self._shown_at, None
+            return {**finish(*arguments), "kpool_incidents": found, "kpool_shown_at": line}
 
         shell.kernel.finish_metadata = finish_metadata
         shell.kpool_settle = self.settle
@@ -109,6 +112,7 @@ class Incidents:
 
     def _before_cell(self, info: Any) -> None:
         self._code = info.raw_cell
+        self._last_shown = id(getattr(sys, "last_traceback", None))
         self._used_asyncio |= bool(re.search(r"\b(asyncio|await|async)\b", self._code))
         if _BASH_CELL.match(self._code) and "BASH_ENV" not in os.environ:
             fd, script = tempfile.mkstemp()
@@ -118,6 +122,12 @@ class Incidents:
             os.environ["BASH_ENV"] = script
 
     def _after_cell(self, result: Any) -> None:
+        # Inside a `with`, the traceback that IPython shows points at the `with` itself.
+        if id(shown := getattr(sys, "last_traceback", None)) != self._last_shown:
+            cell = f"In[{result.execution_count}]"
+            frames = traceback.walk_tb(shown)
+            lines = [n for frame, n in frames if self._cell_of(frame.f_code.co_filename) == cell]
+            self._shown_at = lines[-1] + self._blank_lines() if lines else None
         log, self._bash_log = self._bash_log, None
         if log:
             os.environ.pop("BASH_ENV", None)
