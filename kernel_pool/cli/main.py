@@ -1,9 +1,11 @@
 """Runs a command, and turns errors into one line and an exit code."""
 
+import gc
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from ..errors import InvalidRequest, KernelPoolError
 from ..terminal import one_line
@@ -25,8 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InvalidRequest("name a command: exec, run, doctor or another of `kpool --help`")
         arguments.argv = list(sys.argv[1:] if argv is None else argv)
         _set_up_logging(getattr(arguments, "verbose", 0))
-        # Each command's imports are paid only when it runs.
-        return importlib.import_module(f".{arguments.command}", __package__).main(arguments)
+        return _load(arguments.command).main(arguments)
     except KernelPoolError as error:
         print(f"kpool: {one_line(str(error))}", file=sys.stderr)
         return BAD_CALL if isinstance(error, InvalidRequest) else PLATFORM_FAILED
@@ -40,6 +41,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         print(f"kpool: {one_line(str(error))}", file=sys.stderr)
         return PLATFORM_FAILED
+
+
+def _load(command: str) -> Any:
+    """Its imports are paid only when it runs. They leave no garbage, so none is looked for."""
+    gc.disable()
+    try:
+        return importlib.import_module(f".{command}", __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _set_up_logging(verbosity: int) -> None:

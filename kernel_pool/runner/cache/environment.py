@@ -25,7 +25,7 @@ def of_interpreter(interpreter: Interpreter, states: States) -> Iterator[str]:
 
 def of_site(site: Path, states: States, portable: Callable[[str], str]) -> Iterator[str]:
     """Installers record a digest of each file, so only those that were edited since are read."""
-    owned = {"__pycache__"}
+    owned = {"__pycache__", "bin"}  # scripts name their interpreter's path
     names = sorted(os.listdir(site))
     for name in names:
         if name.endswith(".dist-info"):
@@ -48,25 +48,25 @@ def files_below(top: Path) -> Iterator[Path]:
 def _of_distribution(
     site: Path, name: str, owned: set[str], states: States, portable: Callable[[str], str]
 ) -> Iterator[str]:
-    with safe_files.open_regular((site / name / "RECORD").resolve()) as file:
+    with safe_files.open_regular(Path(os.path.realpath(site / name / "RECORD"))) as file:
         installed = os.fstat(file.fileno()).st_mtime_ns
-        rows = sorted(csv.reader(file.read().decode(errors="replace").splitlines()))
-    owned.add(name)
-    yield name
-    prefix, own = f"{site}/", (f"{name}/", "../", "bin/")  # these name the place of the install
-    for path, digest, size in (row for row in rows if len(row) == 3 and row[1]):
-        owned.add(path.partition("/")[0])
-        if "/" not in path and _names_places(path):
-            yield f"{path} {_content(site / path, states, portable)}"
-        elif not path.startswith(own):
-            yield f"{path} {digest}"
-            if not path.endswith(_NEVER_RUN) and "/tests/" not in path:
-                try:
-                    info = os.stat(prefix + path)
-                    if str(info.st_size) != size or info.st_mtime_ns > installed:
-                        yield from _unless_intact(site / path, digest, states)
-                except OSError:
-                    yield "missing"
+        rows = csv.reader(file.read().decode(errors="replace").splitlines())
+    own = (f"{name}/", "../", "bin/")  # these name the place of the install
+    rows = [row for row in rows if len(row) == 3 and row[1] and not row[0].startswith(own)]
+    owned.update((name, *(row[0].partition("/")[0] for row in rows)))
+    for row in rows:
+        if "/" not in row[0] and _names_places(row[0]):
+            row[1:] = _content(site / row[0], states, portable), ""
+    yield "\n".join([name, *sorted(map(",".join, rows))])
+    prefix = f"{site}/"
+    for path, digest, size in rows:
+        if size and not path.endswith(_NEVER_RUN) and "/tests/" not in path:
+            try:
+                info = os.stat(prefix + path)
+                if info.st_mtime_ns > installed or str(info.st_size) != size:
+                    yield from _unless_intact(site / path, digest, states)
+            except OSError:
+                yield f"{path} is missing"
 
 
 def _unless_intact(path: Path, recorded: str, states: States) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The key of a pass: a digest of all that is known of a run before it starts."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -30,7 +31,7 @@ class Places:
 
     def __init__(self, folders: dict[str, Path | None], code: str = "") -> None:
         """A folder that `code` spells out gets none: that code would not work elsewhere."""
-        real = {name: os.path.realpath(path) for name, path in folders.items() if path}
+        real = {name: _real(path) for name, path in folders.items() if path}
         self._paths = {
             name: path for name, path in real.items() if path not in code and path != "/"
         }
@@ -149,6 +150,11 @@ class Keys:
         )
         parts += (self._states.of(str(path)) for path in environment.files_below(INSIDE.parent))
         return folders, tuple(map(os.path.realpath, sites)), _digest(parts)
+
+
+@functools.lru_cache(maxsize=64)
+def _real(path: Path) -> str:
+    return os.path.realpath(path)
 
 
 def _digest(lines: Iterable[str]) -> str:
