@@ -28,7 +28,8 @@ from report import describe_machine
 
 AT_ONCE = 32
 HUNG = 180  # seconds
-MEMORY_SLACK = 8  # MB of the host's, for what its allocator keeps
+# What may be added to each. The allocators keep more than is in use, above all after many threads.
+SLACK = {"MB in use": 1, "Python objects": 2000, "MB resident": 16}
 LANGUAGES = {"python": 14, "bash": 3, "sql": 2, "deno": 1}
 SAY = {
     "python": "print('{}', flush=True)",
@@ -163,13 +164,21 @@ async def soak(sandbox, sessions, seed):
         return run.counts, run.wrong
 
 
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
+
+
 def holdings(sandbox):
     containers = 0
     if sandbox == "docker":
         with contextlib.closing(docker.from_env()) as client:
             containers = len(our_containers(client.api))
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = MallocInfo
+    heap = libc.mallinfo2()
     me, ours = psutil.Process(), f"kpool-*-{os.getpid()}-*"
     places = [Path(tempfile.gettempdir()), *(parent.path for parent in cgroups.parents())]
     return {
@@ -177,7 +186,9 @@ def holdings(sandbox):
         "threads": threading.active_count(),
         "descriptors": me.num_fds(),
         "folders, cgroups and containers": containers + sum(len([*p.glob(ours)]) for p in places),
-        "memory": round(me.memory_info().rss / 2**20, 1),
+        "MB in use": round((heap.uordblks + heap.hblkhd) / 2**20, 1),
+        "Python objects": sys.getallocatedblocks(),
+        "MB resident": round(me.memory_info().rss / 2**20, 1),
     }
 
 
@@ -201,8 +212,7 @@ def main():
         print(f"{sandbox}: {sessions} sessions in {seconds:.0f} s: {dict(counts.most_common())}")
         print("  " + "; ".join(f"{name} {before[name]} -> {after[name]}" for name in before))
         print(f"  {len(wrong)} wrong or hung", *wrong[:5], sep="\n  ", flush=True)
-        grown = after.pop("memory") - before.pop("memory")
-        sound &= not wrong and before == after and grown <= MEMORY_SLACK
+        sound &= not wrong and all(after[n] <= before[n] + SLACK.get(n, 0) for n in before)
         sound &= counts["start failed"] <= counts["kills"]
     return 0 if sound else 1
 

@@ -13,7 +13,9 @@ _BOOLEANS = {
     **dict.fromkeys(("false", "no", "off", "n", "f", "0"), False),
 }
 _NULLS = ("None", "null", "Null", "NULL", "~")
-_NUMBER = re.compile(r"[+-]?((\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?|\.?inf|\.?nan)", re.ASCII)
+_NUMBER = re.compile(
+    r"[+-]?((\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?|\.?inf(inity)?|\.?nan)", re.ASCII
+)
 _WANTED = {
     "text": "text",
     "integer": "a whole number",
