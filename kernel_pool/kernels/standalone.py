@@ -89,7 +89,8 @@ class Standalone:
         with self._guard:
             if self._closed:  # and nobody waited, since a silent engine takes a minute
                 daemon.close()
-            self._daemon = daemon
+            else:
+                self._daemon = daemon
         return daemon
 
     async def prepare_docker(self, order: Order) -> tuple[config.Design, images.Image]:
@@ -178,8 +179,8 @@ class Standalone:
         await self._tasks.wait()
         with self._guard:
             self._closed = True
-            if self._daemon:
-                self._daemon.close()
+        if self._daemon:
+            await in_thread(self._daemon.close)
 
     def _own(self, kernel: Kernel, cleaning: asyncio.Task[None]) -> None:
         self._kernels.add(kernel)

@@ -94,7 +94,10 @@ class Daemon:
             raise
 
     def close(self) -> None:
-        """Its containers must be gone."""
+        with contextlib.suppress(CannotStart), explained("cannot list the containers"):
+            ours = {"label": f"{OWNER_LABEL}={self.name}"}  # one whose making was never answered
+            for found in self.api.containers(all=True, filters=ours):
+                remove(self.api, found["Id"])
         self._janitor.kill()
         self._janitor.communicate()
         self.api.close()

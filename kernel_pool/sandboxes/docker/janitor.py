@@ -25,6 +25,10 @@ def client(version: str, timeout: int) -> Any:
     api.trust_env = False
     if not api.base_url.startswith("http+docker:"):
         api.proxies = get_environ_proxies(api.base_url)
+    else:  # it keeps a pool for each address, and closes the oldest while another thread uses it
+        adapter: Any = api.get_adapter(address := api.base_url)
+        pool_for = adapter.get_connection
+        adapter.get_connection = lambda url, proxies=None: pool_for(address, proxies)
     return api
 
 
