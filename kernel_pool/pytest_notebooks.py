@@ -81,7 +81,7 @@ class Notebooks:
         except InvalidRequest as error:
             for job in jobs:
                 job.error = error
-        planning.choose_preloads([job for job in jobs if not job.error])
+        planning.choose_preloads([job for job in jobs if not job.error], self._options)
 
     def pytest_sessionfinish(self) -> None:
         with self._runner:

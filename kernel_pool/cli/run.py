@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from ..errors import InvalidRequest, KernelPoolError
+from ..notebook_file import is_text
 from ..runner.batch import Batch
 from ..runner.destination import Destination
-from ..runner.discovery import Target, discover
+from ..runner.discovery import discover
 from ..runner.job import Job
 from ..runner.reports import github, text
 from ..runner.reports.summary import Summary
@@ -27,7 +28,7 @@ def main(arguments: argparse.Namespace) -> int:
     began = time.perf_counter()
     options = options_from(arguments)
     targets = discover(arguments.paths, arguments.output, arguments.inplace, arguments.exclude)
-    junit, page = (_destination(name, targets) for name in (arguments.junit, arguments.report))
+    junit, page = (_destination(name) for name in (arguments.junit, arguments.report))
     taken = arguments.json or any(each and each.to_stdout for each in (junit, page))
     out = sys.stderr if taken else sys.stdout
     out.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
@@ -68,12 +69,14 @@ def main(arguments: argparse.Namespace) -> int:
     return summary.exit_code
 
 
-def _destination(name: str | None, targets: Sequence[Target]) -> Destination | None:
+def _destination(name: str | None) -> Destination | None:
     if name is None:
         return None
     found = Destination(name)
-    if found.path and any(found.path in (each.path, each.source, each.save_as) for each in targets):
-        raise InvalidRequest(f"a report would overwrite the notebook {name}; give it another name")
+    if found.path and (found.path.suffix.lower() == ".ipynb" or is_text(found.path)):
+        raise InvalidRequest(
+            f"{name} is a notebook's name; give the report one that ends in .xml or .html"
+        )
     return found
 
 

@@ -99,7 +99,7 @@ class Batch:
                     worker.result()
 
     def _prepare(self, jobs: list[Job]) -> None:
-        planning.choose_preloads(jobs)
+        planning.choose_preloads(jobs, self._options)
         jobs = sorted(jobs, key=lambda job: -job.expected_seconds) if self._width > 1 else jobs
         for job in jobs:  # the templates of other projects would stand idle for long
             if (job.project, job.policy.packages) == (jobs[0].project, jobs[0].policy.packages):

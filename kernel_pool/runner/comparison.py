@@ -15,6 +15,10 @@ Sanitizer = tuple[re.Pattern[str], str]
 _SHOWN, _WIDTH, _DIFFED = 24, 160, 400
 _NUMBER = r"(?<![\w.])\d+(?:[.,]\d+)?(?:e[+-]?\d+)?"
 _DURATION = rf"{_NUMBER} ?(?:[nµμum]?s|secs?|(?:milli|micro)?seconds?|min(?:ute)?s?)\b"
+_TIMED = (
+    r"(?:^time|\b(?:took|elapsed|(?:run|wall|cpu|execution|elapsed|total|training|fit) ?time|"
+    r"time taken|(?:done|ran \d+ tests?|passed|finished|completed?|computed|loaded|trained) in))"
+)
 _CHANGEABLE = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
@@ -23,12 +27,8 @@ _CHANGEABLE = [
         (r"^.* per loop \(mean ± std\. dev\. of .*", "… per loop"),
         (r"^The slowest run took .*\n", ""),
         (r"\[[\d:]+(<[\d:?]+)?, *[\d.?]+\w*/\w+", "[…"),  # tqdm
-        (rf"{_NUMBER} ?(?:[nµμu]s|ms)\b", "… s"),
-        (
-            r"(?i)(\b(?:took|in|after|elapsed|(?:run|wall|execution |total )time|time taken|"
-            rf"duration)\b[ a-z]{{0,12}}[:=]? *|^time[:=]? *){_DURATION}",
-            r"\1… s",
-        ),
+        (rf"(?:{_DURATION} )?{_DURATION}/(step|epoch|it|sample)\b", r"… s/\1"),
+        (rf"(?i)({_TIMED}[:=]? *){_DURATION}", r"\1… s"),
         (rf"(?i)(\belapsed(?: time)?[:=]? *)(?:\d+:)*{_NUMBER}", r"\1…"),
         (r"(/[\w.-]+)*/ipykernel_\d+/\d+\.py|<ipython-input-\d+-\w+>", "<cell>"),
         (r"\bT_[0-9a-f]{5}", "T_…"),  # pandas' styled tables

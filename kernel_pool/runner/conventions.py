@@ -56,6 +56,17 @@ class Execution:
     allow_errors: bool = False
 
 
+@dataclass
+class Plan:
+    """A notebook that is ready to run."""
+
+    notebook: Notebook
+    steps: list[Step]
+    execution: Execution = field(default_factory=Execution)
+    stamp: object = None
+    """Of its file, when that was read."""
+
+
 def steps(notebook: Notebook, *, only_nbclient: bool = False) -> list[Step]:
     found = []
     for number, cell in enumerate(notebook["cells"], 1):

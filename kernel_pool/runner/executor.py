@@ -4,6 +4,7 @@ import base64
 import shlex
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from .. import notebook_file
@@ -15,9 +16,10 @@ from ..pool import AsyncPool
 from ..session import AsyncSession
 from . import planning, preloads
 from .cache.passes import Passes
+from .conventions import Plan
 from .durations import History
 from .job import Job, Plot
-from .notebook import NotebookRun, Observer, Plan
+from .notebook import NotebookRun, Observer
 from .options import Options
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
@@ -77,7 +79,7 @@ class Executor:
             plan = planning.load(job, self._options)
             if not self._passes.restore(found, plan):
                 return False
-            self._options.secrets.mask_notebook(plan.notebook)
+            self._options.secrets.mask_results(plan.notebook)
             self._keep(job, plan)
         job.progress, job.cached = found.progress, True
         return True
@@ -120,9 +122,17 @@ class Executor:
             self._keep_plots(job, plan)
         if save_as := job.target.save_as:
             try:
-                notebook_file.write(plan.notebook, save_as)
+                self._save(job, plan, save_as)
             except InvalidRequest as error:
                 job.error = error
+
+    def _save(self, job: Job, plan: Plan, path: Path) -> None:
+        if path != job.target.source:  # the user's own code is never changed
+            for cell in plan.notebook["cells"]:
+                cell["source"] = self._options.secrets.mask(cell["source"], pieces=False)
+        elif planning.stamp(path) != plan.stamp:
+            raise InvalidRequest("it was edited while it ran, and is left as it is; run it again")
+        notebook_file.write(plan.notebook, path)
 
     def _keep_plots(self, job: Job, plan: Plan) -> None:
         for step in plan.steps:

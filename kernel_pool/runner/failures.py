@@ -10,6 +10,7 @@ from .progress import Problem
 from .secrets import Secrets
 
 _FRAME = re.compile(r"^\s*Cell In\s?\[(\d{1,9})\], line (\d{1,9})", re.MULTILINE)
+_ELSEWHERE = re.compile(r"In a (thread|task)(?: of In\[(\d{1,9})\])?:")
 _CHILD_FAILED = re.compile(r"^Process \S+:\nTraceback", re.MULTILINE)
 _WARNINGS_KEPT, _TRACEBACK_KEPT = 20, 8000
 
@@ -34,15 +35,25 @@ def at(step: Step, line: int | None, kind: str, message: str, secrets: Secrets) 
     return Problem(kind, secrets.mask(message), step.number, line, source)
 
 
+def starter(result: Result, steps: Sequence[Step]) -> Step:
+    """The step that started the thread which failed, or else the last."""
+    found = result.error and _ELSEWHERE.match(result.error.traceback)
+    count = int(found[2] or 0) if found else 0
+    return steps[count - 1] if 1 <= count <= len(steps) else steps[-1]
+
+
 def of_result(result: Result, steps: Sequence[Step], secrets: Secrets) -> Problem:
     """`steps` are those that have run. A thread's failure may be of one before the last."""
-    step, error = steps[-1], result.error
+    step, error = starter(result, steps), result.error
     line, message = error and error.line, result.message
     if error and not line and (frames := _FRAME.findall(error.traceback)):
         count, line = map(int, frames[-1])
         step = steps[count - 1] if 1 <= count <= len(steps) else step
         line += step.source[: len(step.source) - len(step.source.lstrip())].count("\n")
-    if error and (place := re.match(r"In a (thread|task):", error.traceback)):
+        line += step.source.lstrip().startswith("%%")  # the magic runs the rest as a cell
+    if error and error.name == "NoneType" and error.traceback.strip():  # as for a broken repr
+        message = error.traceback.strip().rpartition("\n")[2]
+    if error and (place := _ELSEWHERE.match(error.traceback)):
         message += f" (in a {place[1]})"
     problem = at(step, line, result.status, message, secrets)
     if error is None:

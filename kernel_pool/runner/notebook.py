@@ -3,18 +3,17 @@
 import asyncio
 import functools
 import math
-import re
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from ..notebook_file import Notebook
 from ..result import Output, Result
 from ..sandboxes.grants import INSIDE
 from ..session import AsyncSession
-from . import comparison, failures
-from .conventions import Execution, Step
+from . import failures
+from .conventions import Plan, Step
+from .judge import Judge
 from .options import Rules
 from .parameters import defaults, literals
 from .progress import CellRecord, Problem, Progress
@@ -22,16 +21,11 @@ from .secrets import Secrets
 
 OWN_TIMEOUT = 60
 _SETTLE = "__import__('IPython').get_ipython().kpool_settle()"
-_FAILED_TESTS = re.compile(r"^FAILED \| \d+ passed[^|\n]*\| [1-9]\d* failed.*", re.MULTILINE)
-
-
-@dataclass
-class Plan:
-    """A notebook that is ready to run."""
-
-    notebook: Notebook
-    steps: list[Step]
-    execution: Execution = field(default_factory=Execution)
+_SET_UP = {
+    "bash": "set -E",  # so that a failure in a function or a subshell is noticed too
+    "deno": "globalThis.prompt = globalThis.confirm = () => "
+    "{ throw new Error('nobody is there to answer a prompt; use a parameter') };",
+}
 
 
 class Observer:
@@ -57,6 +51,7 @@ class NotebookRun:
         self._session, self._engine = session, session._engine
         self._plan, self._rules, self._secrets = plan, rules, secrets
         self._progress, self._observer = progress, observer
+        self._judge = Judge(plan, rules, secrets, progress, session.language)
         self.began = time.perf_counter()
         self._watched = False
         self._added: dict[int, Output] = {}  # by step: an error that its kernel did not show
@@ -76,7 +71,7 @@ class NotebookRun:
             await self._settle()
         finally:
             self.fold()
-        self._compare()
+        self._judge.outputs()
         if progress.interrupted:
             raise asyncio.CancelledError
 
@@ -90,7 +85,7 @@ class NotebookRun:
         metadata.update(transcript.widget_metadata())
         if info := self._engine.kernel.language_info:
             metadata["language_info"] = info
-        self._secrets.mask_notebook(self._plan.notebook)
+        self._secrets.mask_results(self._plan.notebook)
 
     async def _run_step(self, index: int, step: Step) -> bool:
         """Whether to go on."""
@@ -104,7 +99,7 @@ class NotebookRun:
         )
         times, usage = self._engine.times, result.usage
         leaves = self._rules.may_exit and failures.is_clean_exit(result)
-        problem = None if leaves else self._judge(index, result)
+        problem = None if leaves else self._with_true_limit(self._judge.cell(index, result))
         if problem is None and result.ok:
             problem = await self._afterwards(index, step)
         self._watched &= not result.state_lost
@@ -127,39 +122,6 @@ class NotebookRun:
         self._observer.after_cell(step, bool(problem or leaves), times)
         return not (problem or leaves)
 
-    def _judge(self, index: int, result: Result) -> Problem | None:
-        steps, step = self._plan.steps, self._plan.steps[index]
-        warnings = failures.warnings(result, step, self._secrets)
-        self._progress.warnings += warnings
-        if result.state_lost and result.status in ("ok", "error") and index + 1 < len(steps):
-            message = "the kernel ended here, so the cells below would run without its state"
-            if result.ok or self._allowed(step, result):
-                result = result.model_copy(update={"status": "crashed", "message": message})
-        if not result.ok:
-            problem = failures.of_result(result, steps[: index + 1], self._secrets)
-            blamed = next(each for each in steps[index::-1] if each.number == problem.cell)
-            if result.status == "error" and any(self._allowed(s, result) for s in (step, blamed)):
-                return None
-            return self._with_true_limit(problem)
-        if self._allowed(step, result):
-            return None
-        if self._session.language == "deno" and (found := _FAILED_TESTS.search(result.stdout)):
-            return failures.at(step, None, "tests_failed", found[0][:200], self._secrets)
-        serious = [each for each in warnings if each.severity != "info"]
-        if self._rules.strict and serious:
-            self._progress.warnings.remove(serious[0])
-            return replace(serious[0], severity="error", message=f"{serious[0].message} (--strict)")
-        return None
-
-    def _allowed(self, step: Step, result: Result) -> bool:
-        rules = self._rules
-        expected = (
-            rules.expect_saved_errors and result.error and step.raised_before(result.error.name)
-        )
-        return bool(
-            step.may_raise or rules.allow_errors or self._plan.execution.allow_errors or expected
-        )
-
     async def _afterwards(self, index: int, step: Step) -> Problem | None:
         """Set the secrets and nbmake's mocks, and run its `post_cell_execute`."""
         dialect = self._engine.language.dialect
@@ -178,6 +140,8 @@ class NotebookRun:
         return None
 
     async def _watch(self) -> None:
+        if code := _SET_UP.get(self._session.language):
+            await self._call(self._session._run_aside(code, OWN_TIMEOUT, ours=True))
         if self._engine.language.dialect == "python" and self._plan.steps:
             aside = self._session._run_aside(
                 as_cell("incidents", "Incidents(get_ipython())"), OWN_TIMEOUT, ours=True
@@ -193,7 +157,7 @@ class NotebookRun:
         if self._watched and not progress.failures and not progress.interrupted:
             result = await self._call(self._session._run_aside(_SETTLE, OWN_TIMEOUT, ours=True))
             last = len(progress.cells) - 1
-            if not progress.interrupted and (problem := self._judge(last, result)):
+            if not progress.interrupted and (problem := self._judge.cell(last, result)):
                 numbers = [step.number for step in self._plan.steps]
                 self._fail(numbers.index(problem.cell or 0), problem, shown=False)
 
@@ -213,13 +177,15 @@ class NotebookRun:
     def _time_left(self) -> float:
         return (self._rules.notebook_timeout or math.inf) - (time.perf_counter() - self.began)
 
-    def _with_true_limit(self, problem: Problem) -> Problem:
-        if problem.kind == "timeout" and self._time_left() <= 0:
+    def _with_true_limit(self, problem: Problem | None) -> Problem | None:
+        if problem is None or problem.kind != "timeout":
+            return problem
+        if self._time_left() <= 0:
             limit, remedy = self._rules.notebook_timeout, "raise --notebook-timeout"
             return replace(
                 problem, message=f"the notebook ran past its limit of {limit:g} s; {remedy}"
             )
-        if problem.kind == "timeout" and (limit := self._plan.execution.timeout):
+        if limit := self._plan.execution.timeout:
             remedy = "raise metadata.execution.timeout"
             return replace(problem, message=f"the cell ran past its limit of {limit:g} s; {remedy}")
         return problem
@@ -231,27 +197,6 @@ class NotebookRun:
         outputs = self._session._transcript.outputs(index)
         if not (shown and any(output["output_type"] == "error" for output in outputs)):
             self._added[index] = failures.as_output(problem)
-
-    def _compare(self) -> None:
-        rules, cells, progress = self._rules, self._progress.cells, self._progress
-        differences = []
-        for index, (step, record) in enumerate(zip(self._plan.steps, cells, strict=False)):
-            wanted = rules.check_outputs if step.check_output is None else step.check_output
-            if wanted and step.saved is not None and record.status == "ok":
-                saved = self._secrets.mask_outputs(step.saved)
-                if lines := comparison.difference(saved, step.cell["outputs"], rules.sanitizers):
-                    message = "its output differs from the saved one (- saved, + now)"
-                    problem = failures.at(step, None, "output_differs", message, self._secrets)
-                    differences.append(replace(problem, details=tuple(lines)))
-                    cells[index] = replace(record, status=problem.kind)
-        progress.failures[:0] = differences
-        steps = self._plan.steps
-        if rules.check_outputs and steps and all(step.saved is None for step in steps):
-            message = "it has no saved outputs to compare with"
-            problem = Problem(
-                "no-saved-outputs", message, severity="error" if rules.strict else "warning"
-            )
-            (progress.failures if rules.strict else progress.warnings).append(problem)
 
     def mark(self) -> None:
         """Say in the notebook which cells failed, and which were not reached."""

@@ -23,10 +23,10 @@ from ..pool import AsyncPool
 from ..result import Output
 from ..terminal import log_line
 from . import conventions, papermill_record
-from .conventions import Step
+from .conventions import Plan, Step
 from .destination import Destination
 from .job import defaults_for, policy_for
-from .notebook import NotebookRun, Observer, Plan
+from .notebook import NotebookRun, Observer
 from .options import Rules
 from .parameters import binding
 from .progress import Progress

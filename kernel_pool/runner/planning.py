@@ -1,5 +1,6 @@
 """Reads the notebooks, and makes a job of each run that is asked for."""
 
+import contextlib
 import dataclasses
 import unicodedata
 from pathlib import Path
@@ -11,9 +12,10 @@ from ..kernels.languages import PYTHON
 from ..notebook_file import Notebook
 from ..policy import Policy
 from . import conventions, durations, imports, preloads
+from .cache.keys import may_preload
+from .conventions import Plan
 from .discovery import Target
 from .job import Job, defaults_for, digest, policy_for
-from .notebook import Plan
 from .options import Options
 from .parameters import binding, literals
 
@@ -112,6 +114,7 @@ class Planner:
 
 def load(job: Job, options: Options) -> Plan:
     """The notebook as it is now, with its parameters in it."""
+    before = stamp(job.target.source)
     notebook = notebook_file.read(job.target.source)
     numbers = {id(cell): number for number, cell in enumerate(notebook["cells"], 1)}
     shown, hidden = _cell_sources(job, notebook, options)
@@ -120,14 +123,21 @@ def load(job: Job, options: Options) -> Plan:
     for step in steps:
         step.number = 0 if step.cell is injected else numbers[id(step.cell)]
         step.hidden = hidden if step.cell is injected else ""
-    return Plan(notebook, steps, conventions.execution(notebook))
+    return Plan(notebook, steps, conventions.execution(notebook), before)
 
 
-def choose_preloads(jobs: list[Job]) -> None:
+def stamp(path: Path) -> tuple[int, ...] | None:
+    with contextlib.suppress(OSError):
+        info = path.lstat()
+        return info.st_ino, info.st_size, info.st_mtime_ns
+    return None
+
+
+def choose_preloads(jobs: list[Job], options: Options) -> None:
     wanted: dict[object, dict[Job, frozenset[str]]] = {}
     found: dict[Path, frozenset[str]] = {}
     for job in jobs:
-        if job.language is PYTHON:
+        if job.language is PYTHON and (not options.cache or may_preload(job)):
             if (source := job.target.source) not in found:
                 found[source] = _preloadable(source)
             wanted.setdefault((job.project, job.policy.packages), {})[job] = found[source]

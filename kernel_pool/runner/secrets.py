@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import quote_plus
+from urllib.parse import quote_plus, unquote
 
 from ..errors import InvalidRequest
 from ..hooks import Cell
@@ -17,6 +17,8 @@ from ..result import Output
 MASK = "***"
 SHORTEST = 4
 _TELLING = 8  # characters of a secret that are worth hiding by themselves
+_PIECE = 12
+_PASSWORD = re.compile(r"://[^/@:]*:([^/@]{4,})@|\b(?:password|pwd)=([^\s;&]{4,})", re.IGNORECASE)
 _BACKSLASHES = r"\\{0,7}"
 _COLOUR = r"(?:\x1b\[[0-9;]*m)*"
 
@@ -31,19 +33,21 @@ class Secrets:
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.values = {name: _value(name) for name in names}
         spellings = {each for value in self.values.values() for each in _spellings(value)}
-        # A traceback colours parts of a word, and a table cuts a long one short.
-        whole = (
-            _COLOUR.join(map(_however_escaped, each)) for each in sorted(spellings, key=len)[::-1]
-        )
-        starts = (value[:_TELLING] for value in self.values.values() if len(value) > _TELLING)
-        cut = (rf"{re.escape(start)}\S{{0,200}}?(?=\.\.\.|…)" for start in starts)
-        self._pattern = re.compile("|".join([*whole, *cut])) if spellings else None
+        # A traceback colours parts of a word.
+        longest_first = sorted(spellings, key=len, reverse=True)
+        whole = (_COLOUR.join(map(_however_escaped, each)) for each in longest_first)
+        self._pattern = re.compile("|".join(whole)) if spellings else None
+        self._pieces = {
+            value[at : at + _TELLING]
+            for value in self.values.values()
+            for at in range(len(value) - _TELLING + 1)
+        }
 
     def __bool__(self) -> bool:
         return bool(self.values)
 
-    def mask(self, value: Any) -> Any:
-        """Text, or a copy of plain data."""
+    def mask(self, value: Any, *, pieces: bool = True) -> Any:
+        """Text, or a copy of plain data. `pieces` are what cutting or wrapping leaves of one."""
         if self._pattern is None:
             return value
         if isinstance(value, dict):
@@ -52,30 +56,53 @@ class Secrets:
             return [self.mask(item) for item in value]
         if type(value) in (int, float) and self._pattern.search(str(value)):
             return MASK
-        return self._pattern.sub(MASK, value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        text = self._pattern.sub(MASK, value)
+        return self._without_pieces(text) if pieces else text
 
     async def on_output(self, cell: Cell, output: Output) -> Output:
+        if output["output_type"] == "stream":  # the rest of a piece may be in the next chunk
+            return {**output, "text": self.mask(output["text"], pieces=False)}
         return self._output(output)
 
     def mask_outputs(self, outputs: list[Output]) -> list[Output]:
         if self._pattern is None:
             return outputs
-        masked = [self._output(output) for output in outputs]
         for name in ("stdout", "stderr"):  # the other stream may have come in the middle of one
-            parts = [output for output in masked if output.get("name") == name]
-            if self._pattern.search(whole := "".join(str(part["text"]) for part in parts)):
-                parts[0]["text"] = self.mask(whole)
-                masked = [each for each in masked if each is parts[0] or each.get("name") != name]
-        return masked
+            parts = [output for output in outputs if output.get("name") == name]
+            texts = [str(_joined(part.get("text", ""))) for part in parts]
+            if parts[1:] and self.mask("".join(texts)) != "".join(map(self.mask, texts)):
+                kept = (each for each in outputs if each is parts[0] or each.get("name") != name)
+                outputs = [{**o, "text": "".join(texts)} if o is parts[0] else o for o in kept]
+        return [self._output(output) for output in outputs]
 
-    def mask_notebook(self, notebook: Notebook) -> None:
+    def mask_results(self, notebook: Notebook) -> None:
         if self._pattern:
             for cell in notebook["cells"]:
-                cell["source"] = self.mask(cell["source"])
                 if cell["cell_type"] == "code":
                     cell["outputs"] = self.mask_outputs(cell["outputs"])
             for key in {"widgets", "papermill"} & set(notebook["metadata"]):
                 notebook["metadata"][key] = self.mask(notebook["metadata"][key])
+
+    def _without_pieces(self, text: str) -> str:
+        """A piece is long enough to hold one of the places that this looks at."""
+
+        def known(at: int) -> bool:
+            return text[at : at + _TELLING] in self._pieces
+
+        kept, done = [], 0
+        for at in range(0, len(text), _PIECE - _TELLING + 1):
+            if at >= done and text[at : at + _TELLING] in self._pieces:
+                first = last = at
+                while first > done and known(first - 1):
+                    first -= 1
+                while known(last + 1):
+                    last += 1
+                if last + _TELLING - first >= _PIECE:
+                    kept += text[done:first], MASK
+                    done = last + _TELLING
+        return "".join([*kept, text[done:]])
 
     def _output(self, output: Output) -> Output:
         masked = dict(output)
@@ -102,7 +129,8 @@ def _value(name: str) -> str:
 
 def _spellings(value: str) -> Iterator[str]:
     lines = [line for line in map(str.strip, value.splitlines()) if len(line) >= _TELLING]
-    for text in filter(None, (value.strip(), *lines)):
+    passwords = ["".join(found) for found in _PASSWORD.findall(value)]  # in a database's address
+    for text in filter(None, (value.strip(), *lines, *passwords, *map(unquote, passwords))):
         data = os.fsencode(text)
         yield from (text, repr(data)[2:-1])
         for shift in range(3):  # inside longer text, base64 may begin at any of three places

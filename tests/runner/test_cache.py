@@ -135,7 +135,8 @@ def test_the_files_that_it_wrote_must_still_be_there(project):
     project.ran()
     assert "n changed after the notebook had looked" in project.reports["counter"]["notes"][0]
     assert project.ran() == set(not_the_same_twice), project.reports
-    for name in ("out/a", "a.png", "whole", "log"):
+    (project.folder / "log").chmod(0o444)
+    for name in ("out/a", "a.png", "whole"):
         (project.folder / name).unlink()
     project.write({"plain.txt": "b"})
     assert project.ran() == {*writers, *not_the_same_twice}
@@ -152,7 +153,14 @@ def test_a_notebook_runs_again_when_another_rewrites_its_input(project, jobs):
 
 def test_the_call_is_part_of_the_key(project):
     path = project.add("a", cell("n = 1", "parameters"), "!true")
-    changes = ["-p n 2", "--strict", "--memory 999", "--env A=1", "--read-only", "--secret WORD"]
+    changes = [
+        "-p n 2",
+        "--strict",
+        "--memory 999",
+        "--env OMP_NUM_THREADS=3",
+        "--read-only",
+        "--secret WORD",
+    ]
     for flags in ("", *changes):
         assert project.ran(*flags.split(), env={"WORD": "first"}) == {"a"}, flags
     assert project.ran("--secret", "WORD", env={"WORD": "second"}) == {"a"}
@@ -182,23 +190,40 @@ def test_the_environment_is_part_of_the_key(project, tmp_path):
         assert project.ran() == {"a"}, name
 
 
+def test_what_a_template_would_have_read_counts_too(project):
+    project.write({"src/mine.py": "", "rc": "lines.linewidth: 1"})
+    for name in "ab":
+        project.add(name, "import matplotlib")
+    project.flags += ["--env", f"PYTHONPATH={project.folder}/src"]
+    project.ran()
+    project.write({"src/cycler.py": "1 / 0"})
+    assert project.ran() == {"a", "b"}
+    (project.folder / "src/cycler.py").unlink()
+    project.flags += ["--env", f"MATPLOTLIBRC={project.folder}/rc"]
+    project.ran()
+    project.write({"rc": "lines.linewidth: 2"})
+    assert project.ran() == {"a", "b"}
+
+
 def test_it_survives_a_fresh_checkout_and_gives_back_the_outputs(project, tmp_path):
     project.write({"helper.py": "word = 'hello'"})
     project.add(
         "docs/a", "import sys; sys.path.append('..'); import helper; print(helper.word)", "!exit 1"
     )
     project.add("rooted", f"open('{project.folder}/helper.py')")
+    project.write({"paths.py": f"open('{project.folder}/helper.py')"})
+    project.add("by helper", "import paths")
     project.ran()
     other = Project(tmp_path / "runner")
     shutil.copytree(project.folder, other.folder, copy_function=shutil.copyfile)
     shutil.copytree(tmp_path / "cache", tmp_path / "runner/cache", copy_function=shutil.copyfile)
     shutil.rmtree(project.folder)
-    assert other.ran("-o", "out") == {"rooted"}
+    assert other.ran("-o", "out") == {"rooted", "by helper"}
     assert printed(other.folder / "out/docs/a.ipynb") == "hello\n"
     assert other.reports["docs/a"]["warnings"][0]["kind"] == "command-failed"
     for damaged in (tmp_path / "runner/cache").glob("*/*.outputs.json"):
         damaged.write_text("{}")
-    assert other.ran("-o", "out") == {"rooted", "docs/a"}
+    assert other.ran("-o", "out") == {"rooted", "by helper", "docs/a"}
 
 
 def test_when_unsure_it_runs(project, tmp_path):

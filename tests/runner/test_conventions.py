@@ -123,6 +123,8 @@ def stream(text):
         ("\x1b[31mred\x1b[0m\r\n", "red\n", True),
         ("0xdeadbeef", "0xdeadbeee", False),
         ("it falls for 4.5 s", "it falls for 4.6 s", False),
+        ("mean reaction time 250 ms", "mean reaction time 900 ms", False),
+        ("trip duration: 12 minutes, converges in 5 s", "trip duration: 12 minutes, converges in 9 s", False),
         ("1.50", "1.5", False),
         ("a", "a ", False),
         ("a\n\n", "a\n", False),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.runner.parameters import defaults, literals, sources
 from kernel_pool.runner.parameters.values import Plain, typed
+from kernel_pool.runner.secrets import Secrets
 from support import LANGUAGES, cell, kpool, notebook, printed, run_json, saved, succeeds
 
 DEFAULTS = {
@@ -71,7 +72,7 @@ def test_no_text_becomes_code(pool, language):
     [
         ("python", "v = None", "3.10", 'v = "3.10"'),
         ("python", "v = None", "3.1", "v = 3.1"),
-        ("python", "v = 60 * 60", "7", "v = 7"),
+        ("python", "v = 60 * 60", "1e3", "v = 1000"),
         ("python", "v: int | None = None", "007", "v = 7"),
         ("python", "v: float = 1", "inf", "v = float('inf')"),
         ("python", "v = 1", "None", "v = None"),
@@ -79,6 +80,14 @@ def test_no_text_becomes_code(pool, language):
         ("python", "v = Path('a')", "12", 'v = Path("12")'),
         ("python", "v = (1, 2)", "[3]", "v = tuple([3])"),
         ("python", "v = {}", "{a: 01, b: [1, null]}", 'v = {"a": "01", "b": [1, None]}'),
+        ("python", "v = {'a': '3.9', 'b': True}", "{a: 3.11, b: no}", 'v = {"a": "3.11", "b": False}'),
+        ("python", "v = {1: 'a'}", "{2: 3}", 'v = {2: "3"}'),
+        ("python", "v: list[float] = []", "[0.50, 1]", "v = [0.5, 1.0]"),
+        ("python", "v = os.environ.get('Z', '1')", "2", 'v = "2"'),
+        ("python", "v = Path('a') / 'b'", "c", 'v = Path("c")'),
+        ("python", "v = dt.date(2020, 1, 1)", "2024-05-06", 'v = dt.date.fromisoformat("2024-05-06")'),
+        ("python", "v = {1}", "[3]", "v = set([3])"),
+        ("deno", "const v = {a: '1', b: true}", "{a: 2, b: no}", 'const v = {"a": "2", "b": false};'),
         ("deno", "let v = {}", '{"__proto__": 1}', 'let v = {["__proto__"]: 1};'),
         ("sql", "SET VARIABLE v = DATE '2020-01-01'", "2021-02-03", "SET VARIABLE \"v\" = CAST('2021-02-03' AS DATE);"),
         ("python", "v = 1", "1.5", None),
@@ -133,8 +142,12 @@ def test_a_bad_file_is_refused(tmp_path, words):
 
 def test_an_unknown_name_is_an_error_before_anything_runs(tmp_path):
     notebook(tmp_path / "a.ipynb", "open('ran', 'w')", cell("startDate = ''", "parameters"))
-    notebook(tmp_path / "b.ipynb", "own = 1", "print(own, given)")
-    for name, words in (("startdat", "did you mean 'startDate'?"), ("own", "use one of startDate")):
+    notebook(tmp_path / "b.ipynb", "own = 1  # region", "print(own, given)")
+    for name, words in (
+        ("startdat", "did you mean 'startDate'?"),
+        ("own", "use one of startDate"),
+        ("region", "unknown"),
+    ):
         done = kpool("run", ".", "-p", name, "1", cwd=tmp_path)
         assert done.returncode == 2 and words in done.stderr and not (tmp_path / "ran").exists()
     assert kpool("run", ".", "-p", "given", "--x", "--inplace", cwd=tmp_path).returncode == 0
@@ -153,6 +166,15 @@ def test_a_matrix_runs_every_combination(tmp_path):
     assert [(f["cell"], f["line"]) for f in reports["a[n=0,s=a,b]"]["failures"]] == [(2, 2)]
 
 
+def test_the_parts_of_a_secret_are_masked(monkeypatch):
+    monkeypatch.setenv("DB", "scheme://app:hunter%402@host/abcdefghijklmnopqrstuvwxyz")
+    mask = Secrets(["DB"]).mask
+    assert mask("password='hunter@2' app") == "password='***' app"
+    for indent in range(6):
+        assert mask(" " * indent + "abcdefghijklm\nnopqrstuvwxyz").strip() == "***\n***"
+    assert mask("abcdefghijk") == "abcdefghijk"
+
+
 def test_a_secret_reaches_the_cells_and_nothing_that_is_written(tmp_path):
     secret = "s3cr3t-'va<l&ue\\0123456789"
     project, out = tmp_path / "project", tmp_path / "out"
@@ -164,7 +186,7 @@ def test_a_secret_reaches_the_cells_and_nothing_that_is_written(tmp_path):
         "print(TOKEN[:4], end='', flush=True); print('x', file=sys.stderr, flush=True); time.sleep(0.05); print(TOKEN[4:])",
         "display({TOKEN: TOKEN.encode()}); display({'application/json': [TOKEN]}, raw=True)",
         "ipywidgets.Text(TOKEN)",
-        "print(urllib.parse.quote(TOKEN), base64.b64encode(b'u:' + TOKEN.encode()), TOKEN[:15] + '...')",
+        "print(urllib.parse.quote(TOKEN), base64.b64encode(b'u:' + TOKEN.encode()), TOKEN[:15], TOKEN[-12:])",
         cell("raise KeyError(TOKEN)", "raises-exception"),
     ]
     notebook(project / "passes.ipynb", cell("TOKEN = ''", "parameters"), *leaks)
@@ -196,7 +218,8 @@ def test_a_secret_reaches_the_cells_and_nothing_that_is_written(tmp_path):
     written = [path.read_text() for path in out.rglob("*") if path.is_file()]
     for text in (done.stdout, done.stderr, *written):
         assert not any(
-            part in text for part in ("s3cr", "3t-", "ue\\01", "MDEyMzQ1", "AxMjM0NT", "wMTIzNDU")
+            part in text
+            for part in ("s3cr", "3456789\\n", "3t-", "ue\\01", "MDEyMzQ1", "AxMjM0NT", "wMTIzNDU")
         )
     assert all("***" in (out / f"{name}.ipynb").read_text() for name in ("deno", "sql", "bash"))
     assert "is not set" in kpool("run", ".", "--secret", "TOKEN", cwd=project).stderr

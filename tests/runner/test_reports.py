@@ -113,7 +113,7 @@ def test_the_page_stands_alone_and_runs_no_script(run, tmp_path):
 def test_a_report_never_replaces_a_notebook_or_a_device(tmp_path):
     before = notebook(path := tmp_path / "a.ipynb", "1").read_bytes()
     os.mkfifo(tmp_path / "pipe")
-    for name in ("a.ipynb", "pipe", "."):
+    for name in ("a.ipynb", "other.ipynb", "pipe"):
         assert kpool("run", ".", "--junit", name, cwd=tmp_path).returncode == 2
     assert path.read_bytes() == before and (tmp_path / "pipe").is_fifo()
 

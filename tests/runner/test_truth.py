@@ -24,6 +24,9 @@ HIDDEN = {
     "timer": (["import threading\n\nthreading.Timer(0.1, lambda: 1 / 0).start()"], 1, 3),
     "bare thread": (["import _thread, time; began = []\n_thread.start_new_thread(lambda: began.append(1) or 1 / 0, ())\nwhile not began or _thread._count(): time.sleep(0.01)"], 1, 2),
     "task": (["import asyncio\nasync def f(): 1 / 0\nkept = asyncio.create_task(f())", "1"], 1, 2),
+    "captured": (["%%capture\nx = 1\n1 / 0"], 1, 3),
+    "repr": (["class A:\n    def _repr_html_(self): 1 / 0\nA()"], 1, 2),
+    "not excused": ([THREAD.format(0.2) + "t = threading.Thread(target=work); t.start()", cell("t.join(); nothing", "raises-exception")], 1, 4),
     "script": (["open('bad.py', 'w').write('1 / 0')", "%run bad.py"], 2, None),
 }  # fmt: skip
 
@@ -41,7 +44,7 @@ def test_an_exception_that_leaves_the_kernel_content_fails(tmp_path, kernel):
         assert failure["message"].startswith("ZeroDivisionError")
         failed = saved(tmp_path / f"{name}.ipynb").cells[number - 1]
         assert failed.metadata.kpool.status == "failed"
-        assert [each.ename for each in failed.outputs if "ename" in each] == ["ZeroDivisionError"]
+        assert "ZeroDivisionError" in str([each.get("traceback") for each in failed.outputs])
 
 
 def test_what_only_looks_like_a_failure_passes(tmp_path):
@@ -50,6 +53,7 @@ def test_what_only_looks_like_a_failure_passes(tmp_path):
         "awaited": ["import asyncio\nasync def f(): 1 / 0\ntry: await asyncio.create_task(f())\nexcept Exception: pass"],
         "printed": ["import sys; print('Exception in thread 1:\\nTraceback', file=sys.stderr)"],
         "leaves": ["import sys, threading; threading.Thread(target=sys.exit).start()"],
+        "expected": [THREAD.format(0), cell("threading.Thread(target=work).start()", "raises-exception"), "time.sleep(0.1)"],
         "shown again": [cell("1 / 0", "raises-exception"), "%tb"],
         "handled": ["!false || true", "%%bash\nif false; then :; fi\nfalse || true"],
         "locals": ["def f(word):\n    !echo {word}\nf('mine')", "assert not any('kpool' in n for n in dir())", "assert len(In) == 4"],
@@ -67,8 +71,13 @@ def test_what_only_looks_like_a_failure_passes(tmp_path):
 def test_a_failing_command_is_a_warning_and_under_strict_a_failure(tmp_path, sandbox):
     notebook(tmp_path / "bang.ipynb", "x = 1\n!exit 3", STALE)
     notebook(tmp_path / "capture.ipynb", "x = 1\nfound = !exit 3", STALE)
-    notebook(tmp_path / "magic.ipynb", "%%bash\n(exit 3)\necho on", STALE)
-    notebook(tmp_path / "shell.ipynb", ":\n(exit 3)\necho on", cell("echo later"), kernel="bash")
+    notebook(tmp_path / "magic.ipynb", "%%bash\n( (exit 3); : )\necho on", STALE)
+    notebook(
+        tmp_path / "shell.ipynb",
+        "f() { (exit 3); :; }\necho | while read; do f; done\necho on",
+        cell("echo later"),
+        kernel="bash",
+    )
     done = kpool("run", ".", "--sandbox", sandbox, cwd=tmp_path)
     assert done.returncode == 0 and "4 passed, 0 failed, 4 warnings" in done.stdout
     assert done.stdout.count("warning: cell 1, line 2: a command ended with status 3") == 4
@@ -86,18 +95,20 @@ def test_the_failed_cell_is_marked_and_the_later_ones_are_not_run(tmp_path):
         "timeout": "while True: pass",
         "crashed": "import os; os.kill(os.getpid(), 9)",
         "asks": "input()",
+        "exits": "if True: exit(1)",
     }
     for name, code in endings.items():
         limit = {"timeout": 1} if name == "timeout" else {}
         notebook(tmp_path / f"{name}.ipynb", cell(code, outputs="stale"), STALE, execution=limit)
     notebook(tmp_path / "afterwards.ipynb", killer)
+    notebook(tmp_path / "prompt.ipynb", "prompt('who?')", kernel="deno")
     notebook(tmp_path / "deno.ipynb", "Deno.test('t', () => { throw 1 })", kernel="deno")
     code, reports = run_json(".", "--inplace", cwd=tmp_path)
     assert code == 1 and set(statuses(reports).values()) == {"failed"}
     assert "metadata.execution.timeout" in reports["timeout"]["failures"][0]["message"]
     for name in endings:
         failed, later = saved(tmp_path / f"{name}.ipynb").cells
-        assert {output.output_type for output in failed.outputs} == {"error"}
+        assert any("ename" in each for each in failed.outputs) and "stale" not in str(failed)
         assert (later.outputs, later.execution_count) == ([], None)
         assert [each.metadata.kpool.status for each in (failed, later)] == ["failed", "not_run"]
 
@@ -142,6 +153,13 @@ def test_a_save_that_fails_midway_leaves_the_input_whole(tmp_path):
     )
     assert done.returncode == 2 and b"File too large" in done.stdout
     assert path.read_bytes() == before and os.listdir(tmp_path) == ["a.ipynb"]
+
+
+def test_inplace_keeps_an_edit_that_was_saved_meanwhile(tmp_path):
+    path = notebook(tmp_path / "a.ipynb", "open('a.ipynb', 'w').write('edited')")
+    done = kpool("run", path, "--inplace")
+    assert done.returncode == 2 and "edited while it ran" in done.stdout
+    assert path.read_text() == "edited"
 
 
 def test_every_format_gives_the_same_outputs(tmp_path):

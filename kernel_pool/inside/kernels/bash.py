@@ -37,8 +37,6 @@ class Shell:
         lowest = min(1013, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 8)
         fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest) for fd in (0, answers)]
         self._stdin, self._answer = fds
-        self.failed: list[tuple[int, ...]] = []
-        """(line, status) of the commands that failed in the last cell."""
         self._options = ""  # errexit and xtrace, which are on only inside a cell
         self.cell = os.path.join(tempfile.gettempdir(), "cell")
         self.process = subprocess.Popen(
@@ -60,17 +58,25 @@ class Shell:
         # without a folder, for `cd "$(dirname "$0")"`.
         name = '"$__kpool_cell"' if "BASH_SOURCE" in code else "bash"
         answer = self.ask(
-            f"__kpool_line= __kpool_options= __kpool_failed=; BASH_ARGV0={name}\n"
+            f"__kpool_line= __kpool_options= __kpool_failures=0; BASH_ARGV0={name}\n"
             f'builtin source "$__kpool_cell" <&{self._stdin}\n'
             '{ __kpool_status=$?; builtin eval "$__kpool_leave; $__kpool_reset"; } 2>/dev/null',
-            'builtin echo "$__kpool_status,$__kpool_line,$__kpool_options,$__kpool_failed"',
+            'builtin echo "$__kpool_status,$__kpool_line,$__kpool_options"',
         )
         if answer is None:
             return None
-        status, line, options, failed = answer.split(",")
-        self.failed = [tuple(map(int, pair.split(":"))) for pair in dict.fromkeys(failed.split())]
+        status, line, options = answer.split(",")
         self._options = "".join(letter for letter in "ex" if letter in options)
         return int(status), int(line) if line else None
+
+    def take_failures(self) -> dict[int, int]:
+        """The first status other than 0 on each line, since the last call."""
+        found: dict[int, int] = {}
+        with contextlib.suppress(OSError), open(f"{self.cell}.failed", "rb") as file:
+            os.unlink(file.name)
+            for line, status in re.findall(rb"(\d{1,9}):(\d{1,3})\n", file.read(4096)):
+                found.setdefault(int(line), int(status))
+        return found
 
     def ask(self, commands: str, question: str) -> str | None:
         """Run `commands`, and return what `question` prints. None if the shell ended."""
@@ -106,7 +112,6 @@ class BashKernel(LanguageKernel):
     process: Shell
 
     def run(self, code: str) -> None:
-        self.process.failed = []
         # Bash forgets any interrupt so far. One that was meant for this cell has reached us too.
         self.process.ask('builtin eval "$__kpool_reset"', ":")
         outcome = (0, None) if self.interrupted else self.process.run(code)
@@ -122,10 +127,10 @@ class BashKernel(LanguageKernel):
             raise CellError("ExitStatus", f"the cell ended with status {status}", line)
 
     def finish_metadata(self, parent: Message, metadata: Message, reply_content: Message) -> Any:
-        message = "a command ended with status {}"
+        message, failed = "a command ended with status {}", self.process.take_failures()
         incidents = [
             {"rule": "command-failed", "message": message.format(status), "line": line}
-            for line, status in (self.process.failed if reply_content["status"] == "ok" else ())
+            for line, status in (failed.items() if reply_content["status"] == "ok" else ())
         ]
         metadata = super().finish_metadata(parent, metadata, reply_content)
         return {**metadata, "kpool_incidents": incidents}

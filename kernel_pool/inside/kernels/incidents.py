@@ -23,7 +23,7 @@ _KEPT = 50
 _THREAD_WAIT, _DAEMON_WAIT = 5.0, 0.05
 _POOLS = ("concurrent.", "joblib.", "loky.")  # their idle workers end only with the process
 _BASH_CELL = re.compile(r"\s*%%(script +(\S*/)?)?bash\b(?!.*--(no-raise-error|bg))")
-_TRAP = """unset BASH_ENV
+_TRAP = """unset BASH_ENV; set -E
 trap '{{ echo "$LINENO $?" >> {log}; }} 2> /dev/null' ERR
 """
 
@@ -34,18 +34,22 @@ class Incidents:
         self._found: list[dict[str, Any]] = []
         self._threads = set(threading.enumerate())
         self._code = ""
+        self._count = 0
         self._bash_log: str | None = None
         self._used_asyncio = False
         self._last_shown = 0
         self._shown_at: int | None = None
         self._watch_exceptions()
         self._watch_commands()
+        self._watch_exits()
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
         finish = shell.kernel.finish_metadata
 
         def finish_metadata(*arguments: Any) -> Any:
             found, self._found = self._found[:_KEPT], []
+            if arguments[-1].get("status") != "ok":  # its own error may be one that is allowed
+                self._found = [each for each in found if "ename" in each]
             line, self._shown_at = self._shown_at, None
             return {**finish(*arguments), "kpool_incidents": found, "kpool_shown_at": line}
 
@@ -73,7 +77,8 @@ class Incidents:
 
         def excepthook(about: Any) -> None:
             if not isinstance(about.exc_value, SystemExit):
-                self._fail("thread", about.exc_value)
+                count = getattr(about.thread, "_kpool_cell", None)
+                self._fail(f"thread of In[{count}]" if count else "thread", about.exc_value)
             in_thread(about)
 
         def unraisablehook(about: Any) -> None:
@@ -88,6 +93,14 @@ class Incidents:
                 self._fail("task", context.get("exception"))
             in_loop(self_, context)
 
+        def start(self: Any) -> None:
+            self._kpool_cell = getattr(threading.current_thread(), "_kpool_cell", cell())
+            start_thread(self)
+
+        def cell() -> int:
+            return self._count
+
+        start_thread, threading.Thread.start = threading.Thread.start, start
         threading.excepthook, sys.unraisablehook = excepthook, unraisablehook
         asyncio.BaseEventLoop.default_exception_handler = default_exception_handler  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -110,7 +123,22 @@ class Incidents:
 
         zmqshell.system, common.process_handler = system, process_handler
 
+    def _watch_exits(self) -> None:
+        """IPython takes the argument of `exit(1)` to mean that the kernel is to stay."""
+        kind = type(self._shell.exiter)
+        leave = kind.__call__
+
+        def call(exiter: Any, *status: Any, **options: Any) -> None:
+            if status and status[0] and status[0] is not True:
+                raise SystemExit(status[0])
+            leave(exiter, *status, **options)
+
+        kind.__call__ = call
+
     def _before_cell(self, info: Any) -> None:
+        if not info.store_history:  # a magic runs the rest of its cell as one
+            return
+        self._count += 1
         self._code = info.raw_cell
         self._last_shown = id(getattr(sys, "last_traceback", None))
         self._used_asyncio |= bool(re.search(r"\b(asyncio|await|async)\b", self._code))
@@ -122,25 +150,28 @@ class Incidents:
             os.environ["BASH_ENV"] = script
 
     def _after_cell(self, result: Any) -> None:
+        if result is None or not result.info.store_history:
+            return
         # Inside a `with`, the traceback that IPython shows points at the `with` itself.
         if id(shown := getattr(sys, "last_traceback", None)) != self._last_shown:
-            cell = f"In[{result.execution_count}]"
+            cell = f"In[{self._count}]"
             frames = traceback.walk_tb(shown)
             lines = [n for frame, n in frames if self._cell_of(frame.f_code.co_filename) == cell]
-            self._shown_at = lines[-1] + self._blank_lines() if lines else None
+            self._shown_at = lines[-1] + self._lines_above() if lines else None
         log, self._bash_log = self._bash_log, None
         if log:
             os.environ.pop("BASH_ENV", None)
             with contextlib.suppress(OSError, ValueError), open(log) as file:
                 for line, status in map(str.split, file if result.success else ()):
-                    self._command_ended(int(status), int(line) + 1 + self._blank_lines())
+                    self._command_ended(int(status), int(line) + self._lines_above())
 
     def _command_ended(self, status: int | None, line: int | None = None) -> None:
         if status:
             if line is None:
                 frames = traceback.extract_stack()
                 mine = [f.lineno or 0 for f in frames if self._cell_of(f.filename) is not None]
-                line = mine[0] + self._blank_lines() if mine else None
+                mine = mine[1:] if self._code.lstrip().startswith("%%") else mine
+                line = mine[0] + self._lines_above() if mine else None
             self._warn("command-failed", f"a command ended with status {status}", line)
 
     def _warn(self, rule: str, message: str, line: int | None = None) -> None:
@@ -168,6 +199,7 @@ class Incidents:
         label = self._shell.compile.format_code_name(filename)
         return label[1] if label else None
 
-    def _blank_lines(self) -> int:
-        """IPython drops them from the top of a cell."""
-        return self._code[: len(self._code) - len(self._code.lstrip())].count("\n")
+    def _lines_above(self) -> int:
+        """IPython drops a cell's first lines if they are blank, and a magic drops its own."""
+        code = self._code.lstrip()
+        return self._code[: len(self._code) - len(code)].count("\n") + code.startswith("%%")

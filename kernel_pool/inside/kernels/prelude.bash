@@ -1,11 +1,13 @@
 # Read by the bash kernel's shell before its first cell. A cell is a sourced file.
 
 shopt -s expand_aliases
-# Each command of the cell that fails, as LINE:STATUS. Only the first few and the last are kept.
-trap '{ __kpool_now=$LINENO:$?; [[ ${BASH_SOURCE[0]-} == "$__kpool_cell" ]] && __kpool_note; } 2>/dev/null' ERR
+# Each command of the cell that fails goes in a file, which a subshell can reach too, as LINE:STATUS.
+trap '{ __kpool_note $? $LINENO; } 2>/dev/null' ERR
 __kpool_note() {
-    __kpool_line=${__kpool_now%:*}
-    ((${#__kpool_failed} > 400)) || __kpool_failed+=" $__kpool_now"
+    [[ ${BASH_SOURCE[-1]} == "$__kpool_cell" ]] || return 0
+    __kpool_line=$2
+    ((${#BASH_SOURCE[@]} < 3)) || __kpool_line=${BASH_LINENO[-2]} # where the cell calls it
+    ((++__kpool_failures > 50)) || builtin echo "$__kpool_line:$1" >> "$__kpool_cell.failed" || :
 }
 
 # As a cell ends, note its options and turn two off: `set -e` would take the status of `source` for

@@ -5,16 +5,13 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from ... import safe_files
 from ...inside import tracer
 from .. import preloads
 from .keys import Key
-from .states import ABSENT, UNKNOWABLE, States
+from .states import ABSENT, UNKNOWABLE, Doubt, States
 
 _WORTH_READING = 64 << 20  # of a file that was only looked at
-
-
-class Doubt(Exception):
-    """This pass cannot be trusted later. The text says why."""
 
 
 class Dependencies(BaseModel):
@@ -26,12 +23,16 @@ class Dependencies(BaseModel):
     preloaded: str = ""
     """The modules that its template looked for, which a local file would have replaced."""
 
+    rooted: str | None = None
+    """The project's path, if one of those files spells it out. It would not pass elsewhere."""
+
     def hold(self, key: Key, states: States, folder: Path | None) -> bool:
         """Parents come before their children, so a link in a folder's place ends it in time."""
         path_of = key.places.path_of
         try:
             return (
-                all(
+                self.rooted in (None, key.project)
+                and all(
                     states.of(path_of(name), by_status=state.startswith("status ")) == state
                     for name, state in self.files.items()
                 )
@@ -74,11 +75,20 @@ def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]
         if not _as_it_was(before, tracer.mark(path), seen, written):
             raise Doubt(f"{shown} changed after the notebook had looked at it")
         found.files[name] = state
+        if key.project and not found.rooted and seen and _names(key.project, path, state):
+            found.rooted = key.project
         for kind, digest in listings.items() if state != ABSENT else ():
             if states.listing(path, kind) != digest:
                 raise Doubt(f"the names in {shown} changed after the notebook had listed them")
             found.listings.append((name, kind, digest))
     return found
+
+
+def _names(project: str, path: str, state: str) -> bool:
+    if state.startswith("file") and path.startswith(f"{project}/"):
+        with safe_files.open_regular(Path(path)) as file:
+            return os.fsencode(project) in file.read(_WORTH_READING)
+    return state.startswith("link") and project in state
 
 
 def _as_it_was(before: list[int] | None, now: list[int] | None, seen: int, written: bool) -> bool:

@@ -37,6 +37,18 @@ def of_site(site: Path, states: States, portable: Callable[[str], str]) -> Itera
                 yield f"{path.relative_to(site)} {_content(path, states, portable)}"
 
 
+def importable(folder: Path) -> list[str]:
+    """The names in a folder on `sys.path` that could replace a module, or add one."""
+    with contextlib.suppress(OSError):
+        return [
+            name
+            for name in sorted(os.listdir(folder))
+            if name.endswith((".py", ".so", "-info"))
+            or os.path.exists(f"{folder}/{name}/__init__.py")
+        ]
+    return []
+
+
 def files_below(top: Path) -> Iterator[Path]:
     if not top.is_dir():
         yield top

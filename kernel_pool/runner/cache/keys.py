@@ -16,13 +16,14 @@ from ...sandboxes import interpreter
 from ...sandboxes.grants import INSIDE
 from ...sandboxes.variables import THREAD_COUNTS
 from ...tasks import in_thread
+from ..conventions import Plan
 from ..job import Job
-from ..notebook import Plan
 from ..options import Options
 from . import environment
-from .states import States
+from .states import Doubt, States
 
 FORMAT = 1
+_READ_AT_START = {"IPYTHONDIR", "PYTHONSTARTUP", "PYTHONHOME", "LD_PRELOAD", "LD_LIBRARY_PATH"}
 _WATCHABLE = ("auto", "bubblewrap", "process", "docker")
 
 
@@ -57,6 +58,7 @@ class Places:
 @dataclass(frozen=True)
 class Key:
     digest: str
+    project: str | None
     places: Places
     mounts: tuple[str, ...]
     sites: tuple[str, ...]
@@ -69,13 +71,22 @@ def why_never(job: Job) -> str | None:
         return "it can reach the network"
     if policy._in_image or policy.sandbox not in _WATCHABLE:
         return "this sandbox cannot watch which files it uses"
+    if unseen := sorted(_READ_AT_START.intersection(policy.env)):
+        return f"{unseen[0]} takes effect before its files can be watched"
     return None
+
+
+def may_preload(job: Job) -> bool:
+    """A variable can lead a library to a file as it loads, which no tracer sees in a template."""
+    env = {name: os.environ.get(name, "") if v is None else v for name, v in job.policy.env.items()}
+    return not any(name != "PYTHONPATH" and os.path.exists(value) for name, value in env.items())
 
 
 class Keys:
     def __init__(self, options: Options, launcher: Launcher, states: States) -> None:
         self._options, self._launcher, self._states = options, launcher, states
         self._environments: dict[object, tuple[dict[str, Path | None], tuple[str, ...], str]] = {}
+        self._editable: dict[str, tuple[Path, ...]] = {}
         self._sites: dict[Path, str] = {}
         # Slow, so that a weak secret cannot be found by trying keys.
         self._secrets = {
@@ -84,6 +95,10 @@ class Keys:
         }
 
     async def of(self, job: Job, plan: Plan) -> Key:
+        """Raises Doubt."""
+        for folder in self._import_folders(job):
+            if any(os.path.exists(folder / f"{name}customize.py") for name in ("site", "user")):
+                raise Doubt(f"the start-up code in {folder} runs before its files can be watched")
         order, added = await self._launcher.describe(job.language, job.policy)
         which = (job.policy.python, added.python, job.project)
         if which not in self._environments:
@@ -106,6 +121,8 @@ class Keys:
             name: self._secrets.get(name, value)
             for name, value in order.grants.env
             if name not in THREAD_COUNTS
+            or name in os.environ
+            or name in job.chosen.values.get("env", ())
         }
         kernel = {name: value for name, value in order.start["kernel"].items() if name != "stamp"}
         chosen = {name: value for name, value in job.chosen.values.items() if name != "env"}
@@ -119,9 +136,20 @@ class Keys:
             [self._options.read_only, job.label, job.policy.packages, job.declared.python],
             places.portable(json.dumps(around, default=str, ensure_ascii=False, sort_keys=True)),
             installed,
+            [environment.importable(path) for path in self._import_folders(job)],
         ]
+        project = job.project and str(job.project)
         mounts = tuple(path for path, _ in order.grants.mounts)
-        return Key(_digest([json.dumps(parts, sort_keys=True)]), places, mounts, sites)
+        return Key(_digest([json.dumps(parts, sort_keys=True)]), project, places, mounts, sites)
+
+    def _import_folders(self, job: Job) -> list[Path]:
+        """Those outside the environment, where the kernel looked before it could be watched."""
+        name = job.policy.python or sys.executable
+        if name not in self._editable:
+            self._editable[name] = interpreter.inspect(name).editable
+        listed = job.policy.env.get("PYTHONPATH", "")
+        listed = os.environ.get("PYTHONPATH", "") if listed is None else listed
+        return [*map(Path, filter(os.path.isabs, listed.split(os.pathsep))), *self._editable[name]]
 
     def _environment(
         self, python: str | None, added: Path | None, project: Path | None

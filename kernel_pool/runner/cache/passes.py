@@ -22,14 +22,15 @@ from ...sandboxes import tracing
 from ...sandboxes.base import CannotStart
 from ...session import AsyncSession
 from ...tasks import in_thread
+from ..conventions import Plan
 from ..job import Job
-from ..notebook import OWN_TIMEOUT, Plan, as_cell
+from ..notebook import OWN_TIMEOUT, as_cell
 from ..options import Options
 from ..progress import Progress
 from . import dependencies
-from .dependencies import Dependencies, Doubt
+from .dependencies import Dependencies
 from .keys import FORMAT, Key, Keys, why_never
-from .states import States
+from .states import Doubt, States
 
 KEPT_DAYS = 30
 
@@ -72,8 +73,10 @@ class Passes:
             return None
         if job not in self._found:
             plan = load()
-            key = await self._keys.of(job, plan)
-            self._found[job] = self._find(job, key, plan)
+            try:
+                self._found[job] = self._find(job, await self._keys.of(job, plan), plan)
+            except Doubt:
+                return None
         return self._found[job]
 
     def restore(self, found: Pass, plan: Plan) -> bool:
@@ -159,7 +162,9 @@ class Passes:
     def _store(self, job: Job, plan: Plan, watch: Watch) -> None:
         rests_on = dependencies.from_report(watch.report, watch.key, self._states, watch.preloaded)
         if any(
-            self._secrets.mask(text) != text for pair in rests_on.files.items() for text in pair
+            self._secrets.mask(text, pieces=False) != text
+            for pair in rests_on.files.items()
+            for text in pair
         ):
             raise Doubt("a secret is in the name of one of its files")
         metadata = plan.notebook["metadata"]

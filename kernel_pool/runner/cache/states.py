@@ -11,10 +11,14 @@ from pathlib import Path
 from ... import safe_files
 from ...inside import tracer
 
-ABSENT, FOLDER, UNKNOWABLE = "absent", "folder", "unknowable"
+ABSENT, UNKNOWABLE = "absent", "unknowable"
 
 _SETTLED_NS = 2_000_000_000  # a younger file could change again within one tick of its clock
 _KEPT = 200_000
+
+
+class Doubt(Exception):
+    """This pass cannot be trusted later. The text says why."""
 
 
 class States:
@@ -35,14 +39,14 @@ class States:
         try:
             info = os.lstat(path)
             if stat.S_ISDIR(info.st_mode):
-                return FOLDER
+                return f"folder {_rights(info)}"
             if stat.S_ISLNK(info.st_mode):
                 return f"link {os.readlink(path)}"
             if not stat.S_ISREG(info.st_mode):
                 return UNKNOWABLE
             if by_status:
                 return f"status {_status(info)}"
-            return f"{'program' if info.st_mode & 0o100 else 'file'} {self._digest(path, info)}"
+            return f"file {_rights(info)} {self._digest(path, info)}"
         except (FileNotFoundError, NotADirectoryError):
             return ABSENT
         except (OSError, ValueError):
@@ -50,7 +54,8 @@ class States:
 
     def listing(self, path: str, kind: str) -> str:
         try:
-            return tracer.listing(path, kind == "packages") if self.of(path) == FOLDER else ABSENT
+            is_folder = self.of(path).startswith("folder")
+            return tracer.listing(path, kind == "packages") if is_folder else ABSENT
         except OSError:
             return UNKNOWABLE
 
@@ -73,6 +78,11 @@ class States:
                 self._digests[name] = [_status(info), digest]
                 self._changed = True
         return digest
+
+
+def _rights(info: os.stat_result) -> str:
+    """The owner's alone, since the rest go by each machine's umask."""
+    return stat.filemode(info.st_mode)[1:4]
 
 
 def _status(info: os.stat_result) -> str:

@@ -27,7 +27,9 @@ def taken(notebook: Notebook, dialect: str, names: Iterable[str]) -> dict[str, D
         cells = [c for c in notebook["cells"] if c["cell_type"] == "code"]
         sources = [c["source"] for c in cells if INJECTED not in c["metadata"].get("tags", ())]
         own = {name for source in sources for name in defaults.in_cell(source, dialect)}
-        words = {word for source in sources for word in re.findall(r"\w+", source)} - own
+        comment = re.escape(literals.COMMENTS.get(dialect, "#"))
+        code = re.sub(rf"(?m)(^|\s){comment}.*", "", "\n".join(sources))
+        words = set(re.findall(r"\w+", code)) - own
         known = {name: Default(name, None, "") for name in names if name in words}
     if dialect == "sql":
         known |= {name: each for each in known.values() for name in names if _same(name, each.name)}

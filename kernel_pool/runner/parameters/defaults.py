@@ -5,17 +5,22 @@ import contextlib
 import re
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
-from .values import Default, kind_of
+from . import sources
+from .values import Default, guess, kind_of
 
-_ANNOTATIONS = {
-    **dict.fromkeys(("str", "string"), "text"),
-    **dict.fromkeys(("bool", "boolean"), "boolean"),
-    **dict.fromkeys(("float", "number"), "number"),
-    **dict.fromkeys(("list", "List", "Sequence", "tuple", "Tuple", "Array"), "list"),
-    **dict.fromkeys(("dict", "Dict", "Mapping", "Record"), "mapping"),
-    "int": "integer",
+_SAMPLES: dict[str, Any] = {
+    **dict.fromkeys(("str", "string"), ""),
+    **dict.fromkeys(("bool", "boolean"), False),
+    **dict.fromkeys(("float", "number"), 0.5),
+    **{name: [] for name in ("list", "List", "Sequence", "tuple", "Tuple", "Array")},
+    **{name: {} for name in ("dict", "Dict", "Mapping", "Record")},
+    "int": 0,
 }
+_MADE_OF_TEXT = re.compile(
+    r"((?:\w+\.)?(?:Path|Decimal|Timestamp))(?:\.\w+)?|((?:\w+\.)?(?:date|datetime))(?:\.\w+)?"
+)
 _NUMBER = r"[+-]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _JS_TOKEN = re.compile(
     r"""//.*|/\*(?s:.*?)(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?|`(?:\\.|[^`\\])*`?"""
@@ -74,31 +79,47 @@ def _pairs(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.
 def _python_default(
     name: str, node: ast.expr | None, source: str, annotation: str, help: str
 ) -> Default:
-    value = None
+    sample, form = _sample(node)
+    declared = None if form else _annotated(annotation)
+    if declared is not None and (declared or kind_of(declared) != kind_of(sample)):
+        sample = declared
+    text = (node and ast.get_source_segment(source, node)) or "None"
+    return Default(name, kind_of(sample), text, sample, form, annotation, help)
+
+
+def _sample(node: ast.expr | None) -> tuple[Any, str]:
+    """A value of the expression's type, and the function that makes that type of plain data."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         value = node and ast.literal_eval(node)
-    kind, items = _annotated(annotation)
-    if isinstance(value, list | tuple) and len(kinds := set(map(kind_of, value))) == 1:
-        items = items or kinds.pop()
-    if isinstance(node, ast.JoinedStr):
-        value = ""
-    text = (node and ast.get_source_segment(source, node)) or "None"
-    form = "tuple" if isinstance(value, tuple) else ""
-    if isinstance(node, ast.Call) and (maker := ast.unparse(node.func)) in ("Path", "pathlib.Path"):
-        kind, form = "text", maker
-    return Default(name, kind or kind_of(value), text, items, form, annotation, help)
+        return value, type(value).__name__ if isinstance(value, tuple | set) else ""
+    if isinstance(node, ast.BinOp):
+        (left, form), (right, _) = _sample(node.left), _sample(node.right)
+        if {type(left), type(right)} <= {int, float}:
+            whole = type(left) is type(right) is int and not isinstance(node.op, ast.Div)
+            return 0 if whole and right >= 0 else 0.5, ""
+        return (left, form) if isinstance(left, str | list) else (None, "")
+    if isinstance(node, ast.Call):
+        maker = ast.unparse(node.func)
+        if found := _MADE_OF_TEXT.fullmatch(maker):
+            return "", found[1] or f"{found[2]}.fromisoformat"
+        if maker.endswith(("getenv", "environ.get")):
+            return ("", "") if len(node.args) < 2 else _sample(node.args[1])
+        return _SAMPLES.get(maker), ""
+    return {"JoinedStr": "", "List": [], "Dict": {}}.get(type(node).__name__), ""
 
 
-def _annotated(annotation: str) -> tuple[str | None, str | None]:
-    """The kinds of a value and of its items. A union of several says nothing."""
+def _annotated(annotation: str) -> Any:
+    """A value of that type. A union of several says nothing."""
     ignored = ("Optional", "None", "typing", "Final", "null", "undefined")
     words = [word for word in re.findall(r"\w+", annotation) if word not in ignored]
-    kinds = [_ANNOTATIONS.get(word) for word in words]
+    samples = [_SAMPLES.get(word) for word in words]
     if annotation.strip().endswith("[]"):
-        kinds.insert(0, "list")
-    if kinds[:1] in (["list"], ["mapping"]):
-        return kinds[0], kinds[1] if len(kinds) == 2 else None
-    return kinds[0] if len(kinds) == 1 else None, None
+        samples.insert(0, [])
+    if samples[:1] == [[]]:
+        return samples[1:] if len(samples) == 2 else []
+    if samples[:1] == [{}]:
+        return {samples[1]: samples[2]} if len(samples) == 3 and samples[1] in ("", 0) else {}
+    return samples[0] if len(samples) == 1 else None
 
 
 def _deno(source: str) -> Iterator[Default]:
@@ -107,11 +128,10 @@ def _deno(source: str) -> Iterator[Default]:
         if found := _JS_NAME.fullmatch(statement):
             keyword = found[1] or (keyword if after_comma else "")
             text, annotation = found[4].strip(), (found[3] or "").strip()
-            kind, items = _annotated(annotation)
-            shown = _literal_kind(text, "\"'`")
-            kind = kind or ("number" if shown == "integer" else shown)
-            items = items or _items_kind(text, "\"'`")
-            yield Default(found[2], kind, text, items, keyword, annotation)
+            sample = _annotated(annotation)
+            sample = _literal(text, "\"'`") if sample is None else sample
+            kind = "number" if type(sample) is int else kind_of(sample)
+            yield Default(found[2], kind, text, sample, keyword, annotation)
 
 
 def _js_statements(source: str) -> Iterator[tuple[str, bool]]:
@@ -140,7 +160,7 @@ def _bash(source: str) -> Iterator[Default]:
                 kind = "boolean"
             elif "-i" in form or re.fullmatch(r"0|-?[1-9]\d*", text):
                 kind = "integer"  # or `$((name))` would run the text as code
-            yield Default(name, kind, text, "text")
+            yield Default(name, kind, text, {"": ""} if kind == "mapping" else [""])
 
 
 def _sql(source: str) -> Iterator[Default]:
@@ -155,17 +175,18 @@ def _sql(source: str) -> Iterator[Default]:
             if cast := next(filter(None, casts), None):
                 yield Default(name, "text", text, form=cast[1])
             else:
-                yield Default(name, _literal_kind(text.lower(), "'"), text, _items_kind(text, "'"))
+                yield Default(name, kind_of(sample := _literal(text, "'")), text, sample)
         statement = ""
 
 
-def _literal_kind(text: str, quotes: str) -> str | None:
+def _literal(text: str, quotes: str) -> Any:
+    """A value of its type. The lists and mappings of JavaScript and SQL mostly read as YAML."""
     if re.fullmatch(_NUMBER, text):
-        return "integer" if re.fullmatch(r"[+-]?[\d_]+", text) else "number"
-    if text in ("true", "false"):
-        return "boolean"
-    return {"[": "list", "{": "mapping", **dict.fromkeys(quotes, "text")}.get(text[:1])
-
-
-def _items_kind(text: str, quotes: str) -> str | None:
-    return "text" if re.match(rf"\[\s*[{quotes}]", text) else None
+        return 0 if re.fullmatch(r"[+-]?[\d_]+", text) else 0.5
+    if text.lower() in ("true", "false"):
+        return False
+    if text.startswith(("[", "{")):
+        with contextlib.suppress(ValueError):
+            return guess(sources.parse(text))
+        return [] if text.startswith("[") else {}
+    return "" if text.startswith(tuple(quotes)) else None

@@ -42,8 +42,8 @@ class Default:
     kind: str | None
     """A key of `_WANTED`, or None if the cell does not show the type."""
     text: str
-    items: str | None = None
-    """The kind of a list's items, if they agree."""
+    sample: Any = None
+    """For a list or a mapping, one whose parts have the right types."""
     form: str = ""
     """What its language needs in order to assign it again, such as `const`."""
     annotation: str = ""
@@ -52,13 +52,13 @@ class Default:
 
 def kind_of(value: Any) -> str | None:
     kinds = {str: "text", bool: "boolean", int: "integer", float: "number", dict: "mapping"}
-    return "list" if isinstance(value, list | tuple) else kinds.get(type(value))
+    return "list" if isinstance(value, list | tuple | set) else kinds.get(type(value))
 
 
 def typed(value: Any, default: Default) -> Any:
     """Raises InvalidRequest, which quotes no value, since that may be a secret."""
     try:
-        return _convert(value, default.kind, default.items)
+        return _convert(value, default.kind, default.sample)
     except ValueError:
         raise InvalidRequest(
             f"the parameter {default.name!r} must be {_WANTED[default.kind or 'text']}, like its "
@@ -66,11 +66,11 @@ def typed(value: Any, default: Default) -> Any:
         ) from None
 
 
-def _convert(value: Any, kind: str | None, items: str | None = None) -> Any:
+def _convert(value: Any, kind: str | None, sample: Any) -> Any:
     if isinstance(value, Nothing):
         return None
     if kind is None:
-        return _guess(value)
+        return guess(value)
     if isinstance(value, Plain) and kind != "text" and value.strip() in _NULLS:
         return None
     if isinstance(value, str) and kind in ("list", "mapping"):
@@ -78,18 +78,29 @@ def _convert(value: Any, kind: str | None, items: str | None = None) -> Any:
 
         value = parse(value)
     if kind == "list" and isinstance(value, list):
-        return [_item(item, items) for item in value]
+        return [_item(item, _common(sample)) for item in value]
     if kind == "mapping" and isinstance(value, dict):
-        return _guess(value)
+        known = sample if isinstance(sample, dict) else {}
+        keys = (_item(Plain(key), _common(list(known)) if known else "") for key in value)
+        other = _common(list(known.values()))
+        return {k: _item(v, known.get(k, other)) for k, v in zip(keys, value.values(), strict=True)}
     if not isinstance(value, str) or kind in ("list", "mapping"):
         raise ValueError
     return str(value) if kind == "text" else _scalar(value.strip().lower(), kind)
 
 
-def _item(value: Any, kind: str | None) -> Any:
+def _common(samples: Any) -> Any:
+    """One that stands for them all, if they agree."""
+    kinds = {kind_of(each): each for each in samples} if kind_of(samples) == "list" else {}
+    if set(kinds) == {"integer", "number"}:
+        return 0.5
+    return next(iter(kinds.values())) if len(kinds) == 1 else None
+
+
+def _item(value: Any, sample: Any) -> Any:
     with contextlib.suppress(ValueError):  # a list may be mixed
-        return _convert(value, kind)
-    return _guess(value)
+        return _convert(value, kind_of(sample), sample)
+    return guess(value)
 
 
 def _scalar(word: str, kind: str) -> Any:
@@ -107,12 +118,12 @@ def _scalar(word: str, kind: str) -> Any:
     return int(number) if kind == "integer" else number
 
 
-def _guess(value: Any) -> Any:
+def guess(value: Any) -> Any:
     """With no type to go by, text becomes a number only if the number is written just so."""
     if isinstance(value, list):
-        return [_guess(item) for item in value]
+        return [guess(item) for item in value]
     if isinstance(value, dict):
-        return {str(key): _guess(item) for key, item in value.items()}
+        return {str(key): guess(item) for key, item in value.items()}
     if not isinstance(value, Plain):
         return value
     if isinstance(value, Nothing) or value in _NULLS:
@@ -123,7 +134,7 @@ def _guess(value: Any) -> Any:
         if str(int(value)) == value:
             return int(value)
     with contextlib.suppress(ValueError):
-        exponent = re.fullmatch(r"-?\d(\.\d+)?[eE][+-]\d+", value)
+        exponent = re.fullmatch(r"-?\d(\.\d+)?[eE][+-]?\d\d?", value)
         if math.isfinite(number := float(value)) and (repr(number) == value or exponent):
             return number
     return str(value)
