@@ -80,6 +80,7 @@ class Supervisor:
         self._parents: dict[int, dict[str, Any]] = {}
         self._cell = 0  # the tag of the latest execute request
         self._requested = self._running = self._interrupt_wanted = False
+        self._over_limit = False  # that is what ended the last kernel
         self._small_reads = 0
         self._next_sample = self._next_report = self._linger_until = 0.0
         self._reported: dict[str, float] = {}
@@ -198,6 +199,7 @@ class Supervisor:
             processes.kill_group(child.pid)
         self._kill_all()
         self._child = None
+        self._over_limit = cause not in (None, "killed")
         self._read_stdout(child)
         self._read_stderr(child)
         child.close()
@@ -382,6 +384,8 @@ class Supervisor:
             self._small_reads = 0
             self._linger_until = time.monotonic() + _LINGER
             self._interrupt()
+        elif kind == packets.DONE and not self._child and self._over_limit:
+            return  # the cell that passed the limit must be the one to tell of it
         elif kind == packets.DONE and self._child:
             self._link.flush()  # the host reads that while we measure
             if exceeded := self._watchdog.end_cell():

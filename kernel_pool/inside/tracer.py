@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import hashlib
 import os
 import select
 import socket
@@ -20,11 +19,9 @@ import time
 from typing import Any
 
 from . import linux
+from .marks import CONTENT, EXISTENCE, HINT, UNSEEN, listing, mark
 
-UNSEEN, EXISTENCE, CONTENT = range(3)
-"""How much the kernel learned of what was at a path before it wrote there."""
 MAX_PATHS = 100_000
-HINT = "/.kpool-hint/"
 
 _RECEIVE, _SEND, _IS_VALID, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104
 _NOTICE, _REPLY = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
@@ -33,32 +30,6 @@ _NEW_LISTENER, _WAIT_KILLABLE = 8, 32
 _AT_FDCWD, _EXCHANGE = -100, 2
 _TURN = 0.005
 _MAX_HOPS = 40
-
-
-def mark(path: str) -> list[int] | None:
-    """Enough of a file's status to tell that it has not changed. None if there is no file."""
-    try:
-        info = os.lstat(path)
-    except OSError:
-        return None
-    if stat.S_ISDIR(info.st_mode):
-        return [stat.S_IFDIR]
-    return [info.st_mode, info.st_size, info.st_mtime_ns, info.st_ctime_ns]
-
-
-def listing(folder: str | int, only_packages: bool) -> str:
-    """A digest of its names. Bytecode does not count, since its source does."""
-    with os.scandir(folder) as entries:
-        names = sorted(
-            os.fsencode(entry.name) + b"/" * entry.is_dir(follow_symlinks=False)
-            for entry in entries
-            if (
-                entry.name.lower().endswith("-info")
-                if only_packages
-                else entry.name != "__pycache__"
-            )
-        )
-    return hashlib.sha256(b"\0".join(names)).hexdigest()[:32]
 
 
 class Access:

@@ -77,7 +77,7 @@ def test_memory_of_children_and_of_private_files_counts(open_session, sandbox):
     marks = session.run(
         "python -uc \"k = [print(n) or b'x' * 10**7 for n in range(60)]; import time; time.sleep(60)\""
     )
-    assert marks.status == "out_of_memory"
+    assert marks.status == "out_of_memory", marks.stderr
     assert int(marks.stdout.split()[-1]) <= 15 or "hard_memory_limit" in marks.sandbox.unenforced
     if sandbox != "process":  # whose private folders are on disk
         succeeds(session, "echo kept > small")

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from ... import safe_files
-from ...inside import tracer
+from ...inside import marks
 from .. import preloads
 from .keys import Key
 from .states import ABSENT, UNKNOWABLE, Doubt, States
@@ -68,11 +68,11 @@ def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]
         name = key.places.name_of(path)
         shown = name.removeprefix("<project>/").replace("<project>", "its project")
         large = bool(before and before[1:] and before[1] > _WORTH_READING)
-        state = states.of(path, by_status=large and seen < tracer.CONTENT and not written)
+        state = states.of(path, by_status=large and seen < marks.CONTENT and not written)
         if state == UNKNOWABLE:
             raise Doubt(f"it used {shown}, which is no file that can be read")
         # After the digest, so that no change can come between the two unseen.
-        if not _as_it_was(before, tracer.mark(path), seen, written):
+        if not _as_it_was(before, marks.mark(path), seen, written):
             raise Doubt(f"{shown} changed after the notebook had looked at it")
         found.files[name] = state
         if key.project and not found.rooted and seen and _names(key.project, path, state):
@@ -95,5 +95,5 @@ def _as_it_was(before: list[int] | None, now: list[int] | None, seen: int, writt
     """Whether a second run would learn the same of this path as the first did."""
     if not written and seen:
         return before == now
-    compared = {tracer.UNSEEN: 0, tracer.EXISTENCE: 2, tracer.CONTENT: 3}.get(seen, 4)
+    compared = {marks.UNSEEN: 0, marks.EXISTENCE: 2, marks.CONTENT: 3}.get(seen, 4)
     return not compared or (before or [])[:compared] == (now or [])[:compared]

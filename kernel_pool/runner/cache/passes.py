@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ... import safe_files
 from ...errors import InvalidRequest
-from ...inside import tracer
+from ...inside import marks
 from ...kernels.family import Preload
 from ...kernels.languages import PYTHON
 from ...kernels.launcher import Launcher
@@ -117,7 +117,7 @@ class Passes:
             job.notices.append(f"is never cached, as {reason}")
             return None
         if job.language.dialect == "python":
-            code = as_cell("precision", f"install({tracer.HINT!r})")
+            code = as_cell("precision", f"install({marks.HINT!r})")
             await session._run_aside(code, OWN_TIMEOUT, ours=True)
         template = None
         if preload.stages:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from ... import safe_files
-from ...inside import tracer
+from ...inside import marks
 
 ABSENT, UNKNOWABLE = "absent", "unknowable"
 
@@ -55,7 +55,7 @@ class States:
     def listing(self, path: str, kind: str) -> str:
         try:
             is_folder = self.of(path).startswith("folder")
-            return tracer.listing(path, kind == "packages") if is_folder else ABSENT
+            return marks.listing(path, kind == "packages") if is_folder else ABSENT
         except OSError:
             return UNKNOWABLE
 
