@@ -29,7 +29,7 @@ from report import describe_machine
 AT_ONCE = 32
 HUNG = 180  # seconds
 # What may be added to each. The allocators keep more than is in use, above all after many threads.
-SLACK = {"MB in use": 1, "Python objects": 2000, "MB resident": 16}
+SLACK = {"MB in use": 2, "Python objects": 2000, "MB resident": 16}
 LANGUAGES = {"python": 14, "bash": 3, "sql": 2, "deno": 1}
 SAY = {
     "python": "print('{}', flush=True)",

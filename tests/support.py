@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import io
 import json
 import os
 import ssl
@@ -18,6 +19,7 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellTimeoutError
 
+from kernel_pool.cli.main import main
 from kernel_pool.sandboxes import cgroups
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -186,12 +188,19 @@ def with_streams_joined(outputs):
     return joined
 
 
-def run_json(*arguments, cwd, **options):
-    """The exit code of `kpool run`, and its report on each notebook, by name."""
-    done = kpool("run", *arguments, "--json", cwd=cwd, **options)
-    assert done.stdout, done.stderr
-    found = json.loads(done.stdout)["notebooks"]
-    return done.returncode, {each["name"].replace(".ipynb", ""): each for each in found}
+def run_json(*arguments, cwd, env=None):
+    """The exit code of `kpool run`, and its report on each notebook, by name.
+
+    It runs in this process, which saves half a second of imports.
+    """
+    out = io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out):
+        patch.chdir(cwd)
+        for name, value in (env or {}).items():
+            patch.setenv(name, value)
+        code = main(["run", *map(str, arguments), "--json"])
+    found = json.loads(out.getvalue())["notebooks"]
+    return code, {each["name"].replace(".ipynb", ""): each for each in found}
 
 
 def statuses(reports):
