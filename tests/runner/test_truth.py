@@ -21,6 +21,7 @@ HIDDEN = {
     "interact": (["import ipywidgets\nipywidgets.interact(lambda n: 1 / 0, n=1)"], 1, 2),
     "thread": ([THREAD.format(0) + "t = threading.Thread(target=work); t.start(); t.join()"], 1, 4),
     "late thread": ([THREAD.format(0.3), "threading.Thread(target=work).start()"], 1, 4),
+    "pool": (["from concurrent.futures import *\nwith ThreadPoolExecutor() as pool:\n    pool.submit(lambda: 1 / 0)", "1"], 1, 3),
     "timer": (["import threading\n\nthreading.Timer(0.1, lambda: 1 / 0).start()"], 1, 3),
     "bare thread": (["import _thread, time; began = []\n_thread.start_new_thread(lambda: began.append(1) or 1 / 0, ())\nwhile not began or _thread._count(): time.sleep(0.01)"], 1, 2),
     "task": (["import asyncio\nasync def f(): 1 / 0\nkept = asyncio.create_task(f())", "1"], 1, 2),
@@ -50,6 +51,8 @@ def test_an_exception_that_leaves_the_kernel_content_fails(tmp_path, kernel):
 def test_what_only_looks_like_a_failure_passes(tmp_path):
     cells = {
         "caught": ["from concurrent.futures import ThreadPoolExecutor as P\nkept = P(); kept.submit(lambda: 1 / 0).exception()"],
+        "mapped": ["from concurrent.futures import *\nwith ThreadPoolExecutor() as pool:\n    try: list(pool.map(lambda n: n / 0, range(9)))\n    except ZeroDivisionError: pass"],
+        "handed on": ["import asyncio\ntry: await asyncio.to_thread(lambda: 1 / 0)\nexcept ZeroDivisionError: pass"],
         "awaited": ["import asyncio\nasync def f(): 1 / 0\ntry: await asyncio.create_task(f())\nexcept Exception: pass"],
         "printed": ["import sys; print('Exception in thread 1:\\nTraceback', file=sys.stderr)"],
         "leaves": ["import sys, threading; threading.Thread(target=sys.exit).start()"],

@@ -17,6 +17,7 @@ import tempfile
 import threading
 import time
 import traceback
+from concurrent.futures import Future
 from typing import Any
 
 _KEPT = 50
@@ -37,9 +38,12 @@ class Incidents:
         self._count = 0
         self._bash_log: str | None = None
         self._used_asyncio = False
+        self._in_pools: list[tuple[BaseException, int]] = []
+        self._asked_for: set[type] = set()
         self._last_shown = 0
         self._shown_at: int | None = None
         self._watch_exceptions()
+        self._watch_futures()
         self._watch_commands()
         self._watch_exits()
         shell.events.register("pre_run_cell", self._before_cell)
@@ -66,6 +70,7 @@ class Incidents:
                 thread.join(max(0.0, began + patience - time.monotonic()))
                 if thread.is_alive() and not thread.daemon:
                     self._warn("unfinished-thread", "a thread was still running at the end")
+        self._fail_for_futures()
         if self._used_asyncio:  # a task tells of its exception only when it is freed
             for task in gc.get_objects():
                 if type(task) is asyncio.Task and getattr(task, "_log_traceback", False):
@@ -103,6 +108,40 @@ class Incidents:
         start_thread, threading.Thread.start = threading.Thread.start, start
         threading.excepthook, sys.unraisablehook = excepthook, unraisablehook
         asyncio.BaseEventLoop.default_exception_handler = default_exception_handler  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _watch_futures(self) -> None:
+        """A pool keeps its threads' exceptions until somebody asks. `result` is left unwrapped,
+        since a wrapper would show in tracebacks.
+        """
+        keep, give = Future.set_exception, Future.exception
+
+        def set_exception(future: Any, exception: Any) -> None:
+            if exception is not None and len(self._in_pools) < _KEPT:
+                self._in_pools.append((exception, self._count))
+            keep(future, exception)
+
+        def exception(future: Any, timeout: float | None = None) -> Any:
+            self._asked_for.add(type(found := give(future, timeout)))
+            return found
+
+        for name, method in (("set_exception", set_exception), ("exception", exception)):
+            setattr(Future, name, method)
+
+    def _fail_for_futures(self) -> None:
+        """Code that heard of one exception, as from `map`, is excused the others of its type."""
+        unheard = []
+        for error, count in self._in_pools:
+            files = [
+                frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)
+            ]
+            if any(name.endswith("futures/_base.py") for name in files):
+                self._asked_for.add(type(error))
+            elif files[1:] and files[0].endswith("futures/thread.py"):
+                own = next((name for name in files if "/futures/" not in name), "-packages/")
+                unheard += [] if "-packages/" in own else [(error, count)]
+        for error, count in unheard:
+            if type(error) not in self._asked_for:
+                self._fail(f"thread of In[{count}]", error)
 
     def _watch_commands(self) -> None:
         zmqshell: Any = sys.modules["ipykernel.zmqshell"]
