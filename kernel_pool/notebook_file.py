@@ -22,7 +22,7 @@ MAX_SIZE = 256 << 20
 MAX_TEXT_SIZE = 2 << 20
 MAX_DEPTH = 210  # an output may have 200 levels
 MAX_CELLS = 20_000
-TEXT_ENDINGS = (".py", ".md", ".markdown", ".myst", ".rmd", ".ts", ".js", ".sh", ".sql")
+TEXT_ENDINGS = (".py", ".md", ".markdown", ".myst", ".rmd", ".ts", ".js", ".sh")
 
 _CELL_TYPES = ("code", "markdown", "raw", "heading")
 _TOO_DEEP = f"it is nested too deeply, past {MAX_DEPTH} levels; clear its outputs"

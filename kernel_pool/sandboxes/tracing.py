@@ -1,6 +1,8 @@
 """The system calls that name a path, and the filter that shows them to a supervisor's tracer."""
 
 import functools
+import os
+import re
 from typing import Any
 
 from .base import CannotStart
@@ -49,6 +51,9 @@ def plan() -> dict[str, Any]:
     """Raises CannotStart."""
     from ..inside import linux
 
+    # An older kernel takes the filter, but cannot let a call that it holds go on.
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 5):
+        raise CannotStart("Linux 5.5 is needed to watch which files it uses")
     try:
         import pyseccomp
 

@@ -7,6 +7,7 @@ import sys
 import nbformat
 import pytest
 
+from kernel_pool.sandboxes import tracing
 from support import ALL_SANDBOXES, available, cell, kpool, notebook, printed, run_json, saved
 
 
@@ -247,6 +248,17 @@ def test_when_unsure_it_runs(project, tmp_path):
     for record in (tmp_path / "cache").rglob("*.json"):
         record.write_text("[[[")
     assert project.ran() == {"plain"}
+
+
+def test_an_old_kernel_is_not_traced(project, monkeypatch):
+    project.add("a", "1")
+    system, node, _, version, machine = os.uname()
+    monkeypatch.setattr(
+        os, "uname", lambda: os.uname_result((system, node, "5.4.0", version, machine))
+    )
+    tracing.plan.cache_clear()
+    assert project.ran() == project.ran() == {"a"}
+    assert project.reports["a"]["status"] == "passed" and "5.5" in project.reports["a"]["notes"][0]
 
 
 def test_no_cell_can_write_to_it(tmp_path):
