@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .blocking import Pool, execute
+    from .checkpoints import Checkpoint
     from .errors import (
+        CallFailed,
+        CannotFork,
         Closed,
+        Evicted,
         InvalidRequest,
         KernelPoolError,
         KernelStartError,
@@ -18,21 +22,29 @@ if TYPE_CHECKING:
     from .papermill import execute_notebook
     from .policy import Policy
     from .pool import AsyncPool
+    from .race import Race
     from .result import Finding, Result
     from .session import AsyncSession
+    from .values import Merge
 
 __all__ = [
     "AsyncPool",
     "AsyncSession",
+    "CallFailed",
+    "CannotFork",
+    "Checkpoint",
     "Closed",
+    "Evicted",
     "Finding",
     "InvalidRequest",
     "KernelPoolError",
     "KernelStartError",
+    "Merge",
     "PapermillExecutionError",
     "Policy",
     "Pool",
     "PoolBusy",
+    "Race",
     "Result",
     "SandboxUnavailable",
     "Session",
@@ -44,9 +56,12 @@ __all__ = [
 _MODULES = {
     "AsyncPool": "pool",
     "AsyncSession": "session",
+    "Checkpoint": "checkpoints",
     "Finding": "result",
+    "Merge": "values",
     "Policy": "policy",
     "Pool": "blocking",
+    "Race": "race",
     "Result": "result",
     "Session": "facade",
     "execute": "blocking",

@@ -15,6 +15,10 @@ class Admission:
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     @property
+    def taken(self) -> int:
+        return self._taken
+
+    @property
     def waiting(self) -> int:
         return len(self._waiting)
 

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import os
 import threading
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from .facade import Portal, Session
+from .errors import InvalidRequest
+from .facade import QUEUE_TIMEOUT, Portal, Session
 from .monitor import Stats
 from .policy import Policy
-from .pool import QUEUE_TIMEOUT, AsyncPool
+from .pool import AsyncPool
 from .result import Output, Result
 
 
@@ -29,14 +29,24 @@ class Pool:
         max_sessions: int = 64,
         hooks: Iterable[Any] = (),
         audit: str | os.PathLike[str] | None = None,
+        max_checkpoints: int = 16,
+        evict: bool = False,
+        max_memory_mb: int | None = None,
     ) -> None:
         pool = AsyncPool(
-            policy, preload=preload, warm=warm, max_sessions=max_sessions, hooks=hooks, audit=audit
+            policy,
+            preload=preload,
+            warm=warm,
+            max_sessions=max_sessions,
+            hooks=hooks,
+            audit=audit,
+            max_checkpoints=max_checkpoints,
+            evict=evict,
+            max_memory_mb=max_memory_mb,
         )
         self.policy, self.preload, self.hooks = pool.policy, pool.preload, pool.hooks
         self.warm, self.max_sessions = pool.warm, pool.max_sessions
         self._pool = pool
-        self._sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
         self._loop = asyncio.new_event_loop()
         self._portal = Portal(self._loop)
         self._stop = asyncio.Event()
@@ -52,16 +62,9 @@ class Pool:
         timeout: float | None = QUEUE_TIMEOUT,
     ) -> Session:
         """A new session, or the live one of that name. See `AsyncPool.session`."""
-
-        async def open_session(_: object) -> Session:
-            session = await self._pool.session(language, name=name, policy=policy, timeout=timeout)
-            return self._sessions.setdefault(id(session), Session(session, self._portal))
-
-        def undo(session: Session) -> None:
-            if name is None:  # a named one can be found again
-                self._pool._tasks.start(session._session.close())
-
-        return self._portal.call(open_session, undo=undo)
+        return self._portal.open(
+            lambda: self._pool.session(language, name=name, policy=policy, timeout=timeout)
+        )
 
     def wait_ready(self) -> None:
         """Wait until the warm kernels are up, and raise what keeps them from starting."""
@@ -103,7 +106,15 @@ def execute(
     timeout: float | None = None,
     on_output: Callable[[Output], object] | None = None,
     hooks: Iterable[Any] = (),
+    variables: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Run one cell in a new sandbox, and leave nothing behind. For more, keep a `Pool`."""
+    """Run one cell in a new sandbox, and leave nothing behind. For more, keep a `Pool`.
+
+    `variables` are set first, as by `Session.set`.
+    """
+    if not isinstance(variables, Mapping | None):
+        raise InvalidRequest(f"variables must map names to values, not {type(variables).__name__}")
     with Pool(policy, warm=0, hooks=hooks) as pool, pool.session(language) as session:
+        if variables:
+            pool._portal.call(lambda _: session._session._set_all(variables))
         return session.run(code, timeout=timeout, stdin=stdin, on_output=on_output)

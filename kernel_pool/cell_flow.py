@@ -23,6 +23,8 @@ class Request:
     """It leaves no mark on the kernel's count of cells."""
     ours: bool = False
     """It is no code of the user's, so no record is kept of it."""
+    atomic: bool = False
+    replay: bool = False
 
 
 class CellFlow:
@@ -34,12 +36,16 @@ class CellFlow:
         self.request = request
         self.outcome = Outcome()
         self.interrupted = self.sent = False
+        self.count: int | None = None
+        """The execution count to show, where a companion kernel has another."""
         self._stop = stop
         self._raw_error: str | None = None
 
     async def emit(self, message: events.Message) -> None:
         if message["metadata"].get("kpool_truncated"):
             self.outcome.fields["truncated"] = True
+        if self.count and message["msg_type"] == "execute_result":
+            message["content"]["execution_count"] = self.count
         raw = events.output_of(message)
         if raw is None:
             self.transcript.add(message)
@@ -88,6 +94,12 @@ class CellFlow:
         if self.outcome.shown_error and self.chain.cell.code.split()[:1] != ["%tb"]:
             line = reply["metadata"].get("kpool_shown_at")
             self.outcome.record_error(self.outcome.shown_error, line)
+
+    async def fail(self, name: str, message: str, line: int | None = None) -> None:
+        """With an error that no kernel raised."""
+        error = {"ename": name, "evalue": message, "traceback": [f"{name}: {message}"]}
+        await self.emit(events.message_of({"output_type": "error", **error}))
+        self.outcome.record_error(self.outcome.shown_error or error, line)
 
     def result(self, sandbox: SandboxInfo) -> Result:
         outcome = self.outcome

@@ -32,6 +32,7 @@ _FILES = re.compile(
     r"No such file or directory|Permission denied|Read-only file system|No files found|"
     r"non-existent directory",
 )
+_REFUSED_WRITE = re.compile(r"Read-only file system|Permission denied|Bad file descriptor|readonly")
 _PATH = re.compile(r"""["']([^"'\n]*/[^"'\n]+)["']|: ([^:'\s]*/[^:\n]+):""")
 _WRITING = re.compile(
     r"""["'][wax][bt+]?["']|\.to_\w+\(|\.save\w*\(|write|mkdir|makedirs|>\s*\S*/"""
@@ -46,6 +47,15 @@ class Denial:
     sentence: str = ""
     """To add to the result's message."""
     flags: tuple[Flag, ...] = ()
+
+
+def by_branch(error: CellError, stderr: str, confinement: Mapping[str, object]) -> str:
+    """For a write that only its being a branch has refused."""
+    if not confinement or not _REFUSED_WRITE.search(f"{error.message[:2000]}\n{stderr[-2000:]}"):
+        return ""
+    if "read_only" in confinement:
+        return "This branch is read-only, and can write only in its temporary folder."
+    return "A path of a race can make new files, but change only small ones in its current folder."
 
 
 def explain(

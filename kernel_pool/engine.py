@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from . import denials
@@ -11,7 +11,9 @@ from .audit import Origin
 from .cell_flow import CellFlow, Request
 from .errors import Closed
 from .execution import Execution
+from .history import History, Step
 from .hook_chain import HookChain
+from .hooks import Cell
 from .kernels import events
 from .kernels.kernel import Kernel, describe
 from .kernels.languages import Language
@@ -23,6 +25,8 @@ from .transcript import Transcript
 
 _DENIALS_KEPT = 64
 
+Perform = Callable[[CellFlow], Awaitable[None]]
+
 
 class Engine:
     """Keeps a working kernel under a session. Its callers take turns."""
@@ -32,9 +36,8 @@ class Engine:
         kernel: Kernel,
         language: Language,
         policy: Policy,
-        new_kernel: Callable[[], Awaitable[Kernel]],
+        new_kernel: Callable[[Language], Awaitable[Kernel]],
         as_notebook: bool,
-        name: str | None,
         monitor: Monitor,
     ) -> None:
         """`as_notebook` follows nbclient: `input()` is an error, and so is `sys.exit(0)`. So, too,
@@ -49,32 +52,73 @@ class Engine:
         self.execution: Execution | None = None
         self.times: dict[str, Any] = {}
         """Those of the last cell."""
-        self.origin = Origin(self.id, name, language.name)
+        self.origin = Origin(self.id, None, language.name)
         self.cells_run = 0
         self.denied: dict[denials.Flag, None] = {}
         """The flags that would have granted what its cells were refused."""
+        self.companions: dict[Language, Engine] = {}
+        """For the cells of a Python session that are in other languages."""
+        self.racers: list[Engine] = []
+        self.history = History()
+        self.left_behind: tuple[str, ...] = ()
+        """What its state had before it was forked, and has no more."""
+        self.loss: str | None = None
+        """A loss of state that no result has told of yet."""
+        self.why_closed: tuple[type[Closed], str] = (
+            Closed,
+            "the session is closed; ask the pool for another",
+        )
         self._monitor = monitor
         self._new_kernel = new_kernel
         self._cells: set[CellFlow] = set()  # the one that is running, and any that its hooks run
         self._stopping: asyncio.Task[None] | None = None
-        self._loss: str | None = None  # a loss of state that no result has told of yet
         self._reported: events.Exited | None = None
+
+    @property
+    def family(self) -> list["Engine"]:
+        return [self, *self.companions.values()]
+
+    def like(self, kernel: Kernel, language: Language | None = None) -> "Engine":
+        """Another of the same session's kind. Unless it is a companion, it has the same past."""
+        about = self.policy, self._new_kernel, self.as_notebook, self._monitor
+        made = Engine(kernel, language or self.language, *about)
+        made.origin.notebook, made.denied = self.origin.notebook, self.denied.copy()
+        if language is None:
+            made._take_past(self)
+        return made
+
+    def take_over(self, other: "Engine") -> None:
+        """Go on with the kernel of `other`, which is then of no use. Ours is killed."""
+        old, self.kernel = self.kernel, other.kernel
+        self._take_past(other)
+        old.discard()
+
+    async def companion(self, language: Language) -> "Engine":
+        if language not in self.companions:
+            made = self.like(await self._confined(language), language)
+            if self.closed:
+                await made.close()
+                self.check_open()
+            self.companions[language] = made
+        return self.companions[language]
 
     async def ready(self) -> Kernel:
         """The kernel, once it is idle, and replaced if it has died."""
-        await self._settle()
+        await self.settle()
         if exited := self.kernel.exited:
             if exited is not self._reported:
-                self._loss = f"The kernel had died before this cell: {describe(exited)}"
-                self._loss = ". ".join(filter(None, (self._loss, removal(exited))))
-            self.kernel.restart()
+                self.loss = f"The kernel had died before this cell: {describe(exited)}"
+                self.loss = ". ".join(filter(None, (self.loss, removal(exited))))
+            self._replace()
         await self._started()
         return self.kernel
 
     async def restart(self, trace: dict[str, Any] | None = None) -> None:
-        await self._settle()
-        self._loss = None
-        self.kernel.restart(trace)
+        await self.settle()
+        self.loss = None
+        self._replace(trace)
+        while self.companions:
+            self.companions.popitem()[1].kernel.discard()
         await self._started()
 
     def interrupt(self, *, insist: bool = False) -> None:
@@ -82,25 +126,51 @@ class Engine:
             cell.interrupted = True
         if self.execution:
             self.execution.interrupt(insist=insist or self.language.interrupt_may_stall)
+        for other in (*self.companions.values(), *self.racers):
+            other.interrupt(insist=insist)
+
+    def defer(self, work: Coroutine[Any, Any, None]) -> None:
+        """Do this before the next call, whatever becomes of the current one."""
+        earlier = self._stopping
+
+        async def later() -> None:
+            with contextlib.closing(work):
+                if earlier:
+                    await earlier
+                await work
+
+        self._stopping = asyncio.create_task(later())
+
+    async def settle(self) -> None:
+        """Wait for what is deferred, such as the end of a cell whose caller was cancelled."""
+        self.check_open()
+        if self._stopping:
+            await asyncio.shield(self._stopping)
+            self._stopping = None
+            self.check_open()
 
     async def close(self) -> None:
         self.closed = True
-        await self.kernel.close()
+        others = (*self.companions.values(), *self.racers)
+        await asyncio.gather(*(each.close() for each in others), self.kernel.close())
         if self._stopping:
             await self._stopping
 
     def check_open(self) -> None:
         if self.closed:
-            raise Closed("the session is closed; ask the pool for another")
+            raise self.why_closed[0](self.why_closed[1])
 
-    async def run(self, chain: HookChain, transcript: Transcript, request: Request) -> Result:
+    async def run(
+        self, chain: HookChain, transcript: Transcript, request: Request, perform: Perform
+    ) -> Result:
+        """`perform` has a kernel run the cell, once the hooks have let it pass."""
         transcript.begin(chain.cell.code)
         cell = CellFlow(chain, transcript, request, lambda: self.interrupt(insist=True))
         self._cells.add(cell)
         self.cells_run += 1
         number = self.origin.cell if self.as_notebook else self.cells_run
         try:
-            result = await self._run(cell, chain)
+            result = await self._run(cell, chain, perform)
         except BaseException as error:
             if cell.sent and not request.ours:
                 gave_up = f"its call ended with {type(error).__name__}"
@@ -113,14 +183,21 @@ class Engine:
             self._monitor.ran(self.origin, number, chain.cell.code, result)
         return result
 
-    async def _run(self, cell: CellFlow, chain: HookChain) -> Result:
+    def aside(self, code: str, timeout: float | None, stdin: str | None = None) -> CellFlow:
+        """For `execute`: a cell of ours, which passes no hook and is kept nowhere."""
+        chain = HookChain((), Cell(code, self.language.name, 0, self.id), contextlib.nullcontext)
+        (transcript := Transcript(None)).begin(code)
+        request = Request(timeout, stdin, None, silent=True, ours=True)
+        return CellFlow(chain, transcript, request, lambda: None)
+
+    async def _run(self, cell: CellFlow, chain: HookChain, perform: Perform) -> Result:
         answer = await chain.before_cell()
         if answer:
             shown = {"output_type": "execute_result", "data": {"text/plain": answer.text}}
             for output in [*answer.outputs, *([] if answer.text is None else [shown])]:
                 await cell.emit(events.message_of(events.checked_output(output)))
         elif chain.rejection is None:
-            await self._execute(cell)
+            await perform(cell)
         result = cell.result(self.kernel.sandbox)
         if not chain.has_after_cell:
             return result
@@ -128,36 +205,42 @@ class Engine:
             await cell.emit(events.message_of(output))
         return cell.result(self.kernel.sandbox)
 
-    async def _execute(self, cell: CellFlow) -> None:
+    async def execute(self, cell: CellFlow, code: str | None = None, **metadata: Any) -> None:
+        """Run the cell on this kernel, or `code` in its place."""
         kernel, request, outcome = await self.ready(), cell.request, cell.outcome
         if cell.interrupted:
             outcome.fail("interrupted", "the cell was interrupted before it began")
             return
-        if self._loss and self.as_notebook:
+        if self.loss and self.as_notebook:
             outcome.fields["state_lost"] = True
-            outcome.fail("crashed", self._loss)
+            outcome.fail("crashed", self.loss)
             return
         stdin = "" if request.stdin is None and not self.as_notebook else request.stdin
-        if kernel.proxy:
-            kernel.proxy.refused.clear()
+        if proxy := kernel.supervisor.proxy:
+            proxy.refused.clear()
         cell.sent = True
-        code = cell.chain.cell.code
-        execution = self.execution = Execution(kernel, code, stdin, request.timeout, request.silent)
+        code = cell.chain.cell.code if code is None else code
+        execution = Execution(kernel, code, stdin, request.timeout, request.silent, metadata)
+        self.execution = execution
         self.times = execution.times
         try:
             await execution.pump(cell.emit)
         except BaseException:
-            self._stopping = asyncio.create_task(execution.abandon())
+            self.defer(execution.abandon())
             raise
         finally:
             self.execution = None
+            if not kernel.forks and "kpool_parcel" not in metadata:
+                self.history.add(Step(code, stdin, request.timeout, execution.status))
         if execution.exited:
             self.check_open()
+        missing = self.left_behind
         reply = execution.reply["content"] if execution.reply else {}
-        cell.transcript.cells[-1]["execution_count"] = reply.get("execution_count")
+        cell.transcript.cells[-1]["execution_count"] = cell.count or reply.get("execution_count")
         if execution.exited or _asked_to_exit(reply):
             outcome.fields["state_lost"] = True
-            kernel.restart()
+            if not (execution.exited and (request.atomic or "trial" in kernel.confinement)):
+                self._replace()
             self._reported = execution.exited
         else:
             for content, parent in cell.transcript.take_widget_updates():
@@ -167,25 +250,41 @@ class Engine:
         if self.as_notebook and execution.reply:
             await cell.take_incidents(execution.reply)
         left = self.language.exit_ends_kernel and not self.as_notebook
-        outcome.record_ending(execution, request.timeout, self.policy, exit_is_ok=left)
+        outcome.record_ending(
+            execution, request.timeout, self.policy, exit_is_ok=left, atomic=request.atomic
+        )
+        if missing and outcome.fields["status"] == "timeout":
+            outcome.note(
+                f"It may have waited for what did not survive a fork: {', '.join(missing)}; "
+                "start that again in this session"
+            )
         self._explain(cell, execution, kernel)
-        if self._loss:
+        if self.loss and not request.ours:
             outcome.fields["state_lost"] = True
-            outcome.note(self._loss)
-            self._loss = None
+            outcome.note(self.loss)
+            self.loss = None
 
     def _explain(self, cell: CellFlow, execution: Execution, kernel: Kernel) -> None:
         """Say what the policy denied. A cell that goes on regardless may make a later one fail."""
         outcome, code = cell.outcome, cell.chain.cell.code
         status, error = outcome.fields["status"], outcome.fields.get("error")
         stderr = outcome.stream("stderr")
-        if kernel.proxy and kernel.proxy.refused:
-            denial = denials.by_proxy(kernel.proxy.refused)
+        supervisor = kernel.supervisor
+        if status == "out_of_memory" and supervisor.users > 1 + cell.request.atomic:
+            outcome.note("Its branches and checkpoints count towards the same limit")
+        if supervisor.proxy and supervisor.proxy.refused:
+            denial = denials.by_proxy(supervisor.proxy.refused)
+        elif (
+            status == "error"
+            and error
+            and (why := denials.by_branch(error, stderr, kernel.confinement))
+        ):
+            denial = denials.Denial(why)
         elif execution.summary.fork_refused:
             denial = denials.too_many_processes(self.policy)
         elif status == "error" and error:
             sandbox = kernel.sandbox.name
-            denial = denials.explain(error, code, stderr, self.policy, kernel.grants, sandbox)
+            denial = denials.explain(error, code, stderr, self.policy, supervisor.grants, sandbox)
         elif stderr:
             denial = denials.Denial(flags=denials.wanted_packages(stderr))
         else:
@@ -195,18 +294,26 @@ class Engine:
         if len(self.denied) < _DENIALS_KEPT:
             self.denied |= dict.fromkeys(denial.flags)
 
-    async def _settle(self) -> None:
-        """Wait for the end of a cell whose caller was cancelled."""
-        self.check_open()
-        if self._stopping:
-            await asyncio.shield(self._stopping)
-            self._stopping = None
-            self.check_open()
+    def _take_past(self, other: "Engine") -> None:
+        self.history, self.left_behind = other.history.copy(), other.left_behind
+        self.loss = other.loss
+
+    def _replace(self, trace: dict[str, Any] | None = None) -> None:
+        self.history, self.left_behind = History(), ()
+        self.kernel.restart(trace)
+
+    async def _confined(self, language: Language) -> Kernel:
+        """A kernel in a new sandbox, which is to change no more files than ours may."""
+        kernel = await self._new_kernel(language)
+        if self.kernel.confinement:
+            kernel.confinement = self.kernel.confinement.copy()
+            kernel.restart()
+        return kernel
 
     async def _started(self) -> None:
         try:
             if self.kernel.lost:
-                fresh = await self._new_kernel()
+                fresh = await self._confined(self.language)
                 self.kernel = fresh
                 if self.closed:
                     await fresh.close()

@@ -1,6 +1,10 @@
 """Failures of the platform, by what the caller does next. A failing cell is a `Result`."""
 
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .result import Result
 
 
 class KernelPoolError(Exception):
@@ -30,6 +34,25 @@ class PoolBusy(KernelPoolError, TimeoutError):
 
 class Closed(KernelPoolError):
     """The pool or the session has been closed. Make another."""
+
+
+class Evicted(Closed):
+    """The pool closed this idle session to make room. Make another, and pin it."""
+
+
+class CannotFork(KernelPoolError):
+    """The session's state cannot be copied as asked. It is unchanged; the message has a remedy."""
+
+
+class CallFailed(KernelPoolError):
+    """The code behind `call`, `get` or `set` did not end well. `result` says how."""
+
+    def __init__(self, message: str, result: "Result") -> None:
+        super().__init__(message, result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return self.args[0]
 
 
 class PapermillExecutionError(KernelPoolError):

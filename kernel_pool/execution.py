@@ -17,7 +17,13 @@ class Execution:
     """Sends the cell when made. Call `pump`, and then `abandon` if that did not return."""
 
     def __init__(
-        self, kernel: Kernel, code: str, stdin: str | None, timeout: float | None, silent: bool
+        self,
+        kernel: Kernel,
+        code: str,
+        stdin: str | None,
+        timeout: float | None,
+        silent: bool,
+        metadata: Message,
     ) -> None:
         """With `stdin` None the kernel is told that nobody can answer a prompt."""
         self.reply: Message | None = None
@@ -39,13 +45,20 @@ class Execution:
             "allow_stdin": stdin is not None,
             "stop_on_error": False,
         }
-        metadata = None if stdin is None else {"kpool_stdin": stdin}
+        metadata = metadata if stdin is None else {**metadata, "kpool_stdin": stdin}
         self._cleanup = contextlib.ExitStack()
         self._inbox = self._cleanup.enter_context(
             kernel.exchange("execute_request", content, metadata)
         )
         if timeout is not None:
             self._later(timeout, self._time_out)
+
+    @property
+    def status(self) -> str:
+        """ok, error, or stopped for one that did not run to its own end."""
+        if self.reply is None or self.interrupted:
+            return "stopped"
+        return "ok" if self.reply["content"].get("status") == "ok" else "error"
 
     async def pump(self, emit: Callable[[Message], Awaitable[None]] | None) -> None:
         """Pass each iopub message to `emit`, until the cell ends."""
@@ -82,6 +95,11 @@ class Execution:
             self._kernel.interrupt()
             if insist:
                 self._later(_KILL_AFTER, self._kill)
+
+    def kill(self) -> None:
+        """Interrupt it, for a kernel that is not worth waiting for."""
+        self.interrupted |= not self._inbox.complete
+        self._kill()
 
     async def abandon(self) -> None:
         """Stop the cell and discard the rest of its output."""

@@ -6,7 +6,8 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
@@ -17,10 +18,15 @@ from .result import Output, Result
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
+    from .checkpoints import Checkpoint
+    from .race import Combine, Race, Score, Select
     from .session import AsyncSession
     from .transfer import StrPath
+    from .values import Merge
 
 T = TypeVar("T")
+
+QUEUE_TIMEOUT = 60
 
 
 class Portal:
@@ -31,6 +37,21 @@ class Portal:
         self._pid = os.getpid()
         self._guard = threading.Lock()
         self._open = True
+        self._sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+
+    def wrap(self, session: "AsyncSession") -> "Session":
+        """The same one each time."""
+        return self._sessions.setdefault(id(session), Session(session, self))
+
+    def open(self, start: Callable[[], Awaitable["AsyncSession"]]) -> "Session":
+        async def wrapped(_: object) -> Session:
+            return self.wrap(await start())
+
+        def undo(session: Session) -> None:
+            if session.name is None:  # a named one can be found again
+                session._session._begin_closing()
+
+        return self.call(wrapped, undo=undo)
 
     def shut(self) -> None:
         """Refuse calls from now on. Those already made are on the loop's queue."""
@@ -92,6 +113,10 @@ class Session:
         self._portal = portal
 
     @property
+    def id(self) -> str:
+        return self._session.id
+
+    @property
     def name(self) -> str | None:
         return self._session.name
 
@@ -107,6 +132,28 @@ class Session:
     def closed(self) -> bool:
         return self._session.closed
 
+    @property
+    def pinned(self) -> bool:
+        return self._session.pinned
+
+    @property
+    def read_only(self) -> bool:
+        return self._session.read_only
+
+    @property
+    def left_behind(self) -> tuple[str, ...]:
+        """The threads, child processes and sockets that a fork or a rollback did not carry over."""
+        return self._session.left_behind
+
+    @property
+    def parent(self) -> "Session | None":
+        """The nearest open session that it was forked from."""
+        return (parent := self._session.parent) and self._portal.wrap(parent)
+
+    @property
+    def children(self) -> "list[Session]":
+        return [*map(self._portal.wrap, self._session.children)]
+
     def run(
         self,
         code: str,
@@ -114,6 +161,8 @@ class Session:
         timeout: float | None = None,
         stdin: str | None = None,
         on_output: Callable[[Output], object] | None = None,
+        atomic: bool = False,
+        replay: bool = False,
     ) -> Result:
         """Run a cell, as `AsyncSession.run` does. `on_output` is called on this thread."""
         if on_output and (not callable(on_output) or inspect.iscoroutinefunction(on_output)):
@@ -122,10 +171,84 @@ class Session:
             )
         return self._portal.call(
             lambda put: self._session.run(
-                code, timeout=timeout, stdin=stdin, on_output=put if on_output else None
+                code,
+                timeout=timeout,
+                stdin=stdin,
+                on_output=put if on_output else None,
+                atomic=atomic,
+                replay=replay,
             ),
             on_output,
         )
+
+    def get(self, name: str) -> Any:
+        """A copy of a variable, which must be plain data, an array or a table."""
+        return self._portal.call(lambda _: self._session.get(name))
+
+    def set(self, name: str, value: Any) -> None:
+        """Give a variable a copy of plain data, an array or a table."""
+        self._portal.call(lambda _: self._session.set(name, value))
+
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call a function of the session. If it fails, this raises `CallFailed`."""
+        return self._portal.call(lambda _: self._session.call(name, *arguments, **keywords))
+
+    def fork(
+        self,
+        *,
+        name: str | None = None,
+        read_only: bool = False,
+        reseed: bool = False,
+        replay: bool = False,
+        timeout: float | None = QUEUE_TIMEOUT,
+    ) -> "Session":
+        """A new session with a copy of this one's state. See `AsyncSession.fork`."""
+        return self._portal.open(
+            lambda: self._session.fork(
+                name=name, read_only=read_only, reseed=reseed, replay=replay, timeout=timeout
+            )
+        )
+
+    def checkpoint(self, *, replay: bool = False) -> "Checkpoint":
+        """Keep the present state, but for files, to go back to."""
+        return self._portal.call(lambda _: self._session.checkpoint(replay=replay))
+
+    def rollback(self, checkpoint: "Checkpoint") -> None:
+        """Go back, or forward, to one of this session's checkpoints. They all stay."""
+        self._portal.call(lambda _: self._session.rollback(checkpoint))
+
+    def race(
+        self,
+        paths: Mapping[str, str],
+        *,
+        select: "Select" = "fastest",
+        score: "Score | None" = None,
+        merge: "Combine" = False,
+        adopt: bool = False,
+        timeout: float | None = None,
+        replay: bool = False,
+    ) -> "Race":
+        """Run each cell on a branch of its own. See `AsyncSession.race`."""
+        return self._portal.call(
+            lambda _: self._session.race(
+                paths,
+                select=select,
+                score=score,
+                merge=merge,
+                adopt=adopt,
+                timeout=timeout,
+                replay=replay,
+            )
+        )
+
+    def merge(self, other: "Session", names: Iterable[str], *, overwrite: bool = True) -> "Merge":
+        """Copy variables from `other`. See `AsyncSession.merge`."""
+        source: Any = getattr(other, "_session", None)
+        return self._portal.call(lambda _: self._session.merge(source, names, overwrite=overwrite))
+
+    def pin(self, pinned: bool = True) -> None:
+        """A pinned session is never evicted."""
+        self._portal.call(lambda _: self._session.pin(pinned))
 
     def interrupt(self) -> None:
         """Interrupt the running cell, as Ctrl-C would. It does nothing if none is running."""
@@ -162,6 +285,7 @@ class Session:
             return self._session._notebook(path)
 
     def __enter__(self) -> Self:
+        self._session._attached += 1
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -38,6 +38,9 @@ class SessionUse:
     cpu_ms: float
     memory_mb: float
     processes: int
+    parent: str | None = None
+    """The id of the nearest open session that it was forked from."""
+    pinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Stats:
     """From the end of the queue to a kernel that is ready."""
     run_ms: Latency
     live: list[SessionUse]
+    forks: int = 0
+    evictions: int = 0
 
 
 class Timings:
@@ -80,20 +85,34 @@ class Monitor:
         self.audit = audit
         self.mask: Callable[[str], str] = lambda code: code
         self.cells = Counter(dict.fromkeys(get_args(Status), 0))
-        self.warm_hits = self.cold_starts = 0
+        self.warm_hits = self.cold_starts = self.forks = self.evictions = 0
         self.queue_wait, self.start, self.run = Timings(), Timings(), Timings()
 
-    def opened(self, origin: Origin, sandbox: str, warm: bool, wait: float, start: float) -> None:
+    def opened(
+        self,
+        origin: Origin,
+        sandbox: str,
+        warm: bool,
+        wait: float,
+        start: float,
+        ancestors: tuple[str, ...],
+    ) -> None:
         """The times are in seconds."""
         self.warm_hits += warm
-        self.cold_starts += not warm
+        self.forks += bool(ancestors)
+        self.cold_starts += not (warm or ancestors)
+        source = f"a fork of {ancestors[-1]}" if ancestors else "warm" if warm else "cold"
         self.queue_wait.add(wait * 1000)
         self.start.add(start * 1000)
         log.info(
             "kpool: session %s: %s in %s, %s, ready in %.0f ms after %.0f ms in the queue",
-            *(origin.session, origin.language, sandbox, "warm" if warm else "cold"),
+            *(origin.session, origin.language, sandbox, source),
             *(start * 1000, wait * 1000),
         )
+
+    def evicted(self, origin: Origin, why: str) -> None:
+        self.evictions += 1
+        log.info("kpool: session %s %s", origin.session, why)
 
     def ran(self, origin: Origin, cell: int, code: str, result: Result) -> None:
         usage = result.usage

@@ -79,11 +79,19 @@ class Outcome:
         self.fail("error", f"{failure.name}: {headline}" if headline else failure.name)
 
     def record_ending(
-        self, execution: Execution, timeout: float | None, policy: Policy, *, exit_is_ok: bool
+        self,
+        execution: Execution,
+        timeout: float | None,
+        policy: Policy,
+        *,
+        exit_is_ok: bool,
+        atomic: bool,
     ) -> None:
+        """What becomes of the state after an `atomic` cell fails is for the caller to say."""
         exited = execution.exited
         lost = "The kernel was replaced, so its state is lost"
         state = lost if exited or self.fields.get("state_lost") else "Its state is kept"
+        state = "" if atomic else f". {state}"
         if exited:
             self.fields["state_lost"] = True
         error = self.fields.get("error")
@@ -95,19 +103,19 @@ class Outcome:
             self.fail(
                 "out_of_memory",
                 f"the session ran out of memory at a peak of {peak:.0f} MB, with a limit of "
-                f"{policy.memory_mb} MB; raise --memory (memory_mb=). {state}",
+                f"{policy.memory_mb} MB; raise --memory (memory_mb=){state}",
             )
         elif execution.timed_out:
             remedy = "raise --timeout (timeout=)"
-            self.fail("timeout", f"the cell ran past its limit of {timeout:g} s; {remedy}. {state}")
+            self.fail("timeout", f"the cell ran past its limit of {timeout:g} s; {remedy}{state}")
         elif execution.interrupted and (exited or self.fields["status"] != "ok"):
-            self.fail("interrupted", f"the cell was interrupted. {state}")
+            self.fail("interrupted", f"the cell was interrupted{state}")
         elif exited and exited.returncode == 0 and exit_is_ok:
             self.note(lost)
         elif exited:
             if code := exited.returncode:
                 self.fields["exit_code"] = code if code > 0 else 128 - code
-            self.fail("crashed", f"the kernel died: {describe(exited)}. {lost}")
+            self.fail("crashed", f"the kernel died: {describe(exited)}{state}")
         elif execution.reply is None:
             self.fail("error", "the kernel ended the cell without a reply")
         elif self.fields.get("state_lost"):

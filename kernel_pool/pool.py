@@ -1,13 +1,11 @@
 """The pool: it hands out sessions, and owns every process behind them."""
 
 import asyncio
-import functools
 import os
-import time
 from collections.abc import Coroutine, Generator, Iterable
 from typing import Any, Self
 
-from .admission import Admission
+from . import machine
 from .audit import AuditFile
 from .engine import Engine
 from .errors import Closed, InvalidRequest
@@ -19,13 +17,11 @@ from .kernels.languages import PYTHON, Language
 from .kernels.launcher import Launcher, policy_key
 from .monitor import Monitor, SessionUse, Stats
 from .policy import Policy
+from .registry import Registry
 from .sandboxes import choice
 from .sandboxes.grants import check_paths
-from .session import AsyncSession
-from .tasks import Tasks
+from .session import QUEUE_TIMEOUT, AsyncSession
 from .warm import Stock
-
-QUEUE_TIMEOUT = 60
 
 
 class AsyncPool:
@@ -34,7 +30,8 @@ class AsyncPool:
     `preload` names modules that Python sessions find already imported. `warm` kernels are kept
     ready for Python, and for each other language from its first use. Past `max_sessions`, callers
     queue. `hooks` are objects or entry-point names, called in this order. `audit` is a file that
-    gets a line of JSON for each cell.
+    gets a line of JSON for each cell. Each session keeps `max_checkpoints`. With `evict`, idle
+    sessions are closed to stay within `max_sessions` and `max_memory_mb`.
     """
 
     def __init__(
@@ -46,20 +43,22 @@ class AsyncPool:
         max_sessions: int = 64,
         hooks: Iterable[Any] = (),
         audit: str | os.PathLike[str] | None = None,
+        max_checkpoints: int = 16,
+        evict: bool = False,
+        max_memory_mb: int | None = None,
     ) -> None:
         self.policy = _checked(policy, Policy())
         self.preload = _module_names(preload)
         self.warm = _at_least(0, "warm", warm)
         self.max_sessions = _at_least(1, "max_sessions", max_sessions)
         self.hooks = load_hooks(hooks)
+        _at_least(1, "max_checkpoints", max_checkpoints)
+        memory = _eviction_limit(evict, max_memory_mb)
         self._monitor = Monitor(None if audit is None else AuditFile(audit))
         self._key = policy_key(self.policy)
         self._launcher = Launcher()
-        self._admission = Admission(max_sessions)
+        self._registry = Registry(self.hooks, self._monitor, max_sessions, max_checkpoints, memory)
         self._stocks: dict[Language, Stock] = {}
-        self._sessions: dict[AsyncSession, None] = {}
-        self._named: dict[str, asyncio.Future[AsyncSession | None]] = {}
-        self._tasks = Tasks()
         self._closing: asyncio.Task[None] | None = None
 
     def session(
@@ -87,10 +86,10 @@ class AsyncPool:
 
     def stats(self) -> Stats:
         """A snapshot. It waits for nothing, and any thread may call it."""
-        monitor, engines = self._monitor, [session._engine for session in list(self._sessions)]
+        monitor, sessions = self._monitor, list(self._registry.sessions.values())
         return Stats(
-            sessions=len(engines),
-            waiting=self._admission.waiting,
+            sessions=len(sessions),
+            waiting=self._registry.admission.waiting,
             warm=sum(map(len, list(self._stocks.values()))),
             warm_hits=monitor.warm_hits,
             cold_starts=monitor.cold_starts,
@@ -98,7 +97,9 @@ class AsyncPool:
             queue_wait_ms=monitor.queue_wait.summary(),
             start_ms=monitor.start.summary(),
             run_ms=monitor.run.summary(),
-            live=[_use(engine) for engine in engines],
+            live=[_use(session) for session in sessions],
+            forks=monitor.forks,
+            evictions=monitor.evictions,
         )
 
     async def close(self) -> None:
@@ -121,33 +122,14 @@ class AsyncPool:
         self._check_open()
         chosen = _checked(policy, self.policy)
         wanted = PYTHON if language is None else languages.resolve(language, chosen._in_image)
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise InvalidRequest(f"timeout is {timeout!r}; give seconds to wait, or None")
-        if name is None:
-            return await self._open(wanted, chosen, timeout)
-        if not isinstance(name, str):
-            raise InvalidRequest(f"a session's name must be text, not {type(name).__name__}")
-        while name in self._named:  # open, or being opened by another caller
-            found = await asyncio.shield(self._named[name])
-            if found and not found.closed:
-                if (language and found.language != wanted.name) or policy not in (
-                    None,
-                    found.policy,
-                ):
-                    raise InvalidRequest(
-                        f"the session {name!r} is open with another language or policy; "
-                        "close it, or choose another name"
-                    )
-                return found
-        opening = self._named[name] = asyncio.get_running_loop().create_future()
-        try:
-            session = await self._open(wanted, chosen, timeout, name=name)
-        except BaseException:
-            del self._named[name]
-            opening.set_result(None)
-            raise
-        opening.set_result(session)
-        return session
+        if name is None or not (found := await self._registry.named(name)):
+            return await self._open(wanted, chosen, timeout, name=name)
+        if (language and found.language != wanted.name) or policy not in (None, found.policy):
+            raise InvalidRequest(
+                f"the session {name!r} is open with another language or policy; "
+                "close it, or choose another name"
+            )
+        return found
 
     async def _open(
         self,
@@ -160,40 +142,19 @@ class AsyncPool:
     ) -> AsyncSession:
         """The notebook runner gives `notebook_preload`, and gets nbclient's conventions."""
         as_notebook = notebook_preload is not None
-        if notebook_preload is None and policy_key(policy) == self._key:
-            start = self._stock(language).take
-        else:
-            preload = notebook_preload or self._preload(policy)
-            start = functools.partial(self._launcher.start, language, policy, preload)
-        asked = time.perf_counter()
-        await self._admission.enter(timeout)
-        admitted = time.perf_counter()
-        try:
-            kernel = await start()
-            if self._closing:
-                self._launcher.discard(kernel)
-                self._check_open()
-        except BaseException:
-            self._admission.leave()
-            raise
-        engine = Engine(kernel, language, policy, start, as_notebook, name, self._monitor)
-        times = admitted - asked, time.perf_counter() - admitted
-        self._monitor.opened(engine.origin, kernel.sandbox.name, kernel.warm, *times)
-        session = AsyncSession(engine, name, self.hooks, lambda: self._release(session))
-        self._sessions[session] = None
-        return session
+        is_stocked = not as_notebook and policy_key(policy) == self._key
+        preload = notebook_preload or self._preload(policy)
 
-    def _release(self, session: AsyncSession) -> asyncio.Task[None]:
-        async def release() -> None:
-            try:
-                await session._engine.close()
-            finally:
-                del self._sessions[session]
-                self._admission.leave()
+        async def new_kernel(wanted: Language) -> Kernel:
+            if is_stocked:
+                return await self._stock(wanted).take()
+            return await self._launcher.start(wanted, policy, preload)
 
-        if session.name is not None:
-            del self._named[session.name]
-        return self._tasks.start(release())
+        async def start() -> Engine:
+            kernel = await new_kernel(language)
+            return Engine(kernel, language, policy, new_kernel, as_notebook, self._monitor)
+
+        return await self._registry.open(start, timeout, name)
 
     def _stock(self, language: Language) -> Stock:
         self._check_open()
@@ -211,10 +172,10 @@ class AsyncPool:
         return Preload((self.preload,), policy.workdir and str(policy.workdir.resolve()))
 
     async def _close(self) -> None:
-        self._admission.close()
+        self._registry.admission.close()
         await asyncio.gather(
             *(stock.close() for stock in self._stocks.values()),
-            *(session.close() for session in list(self._sessions)),
+            self._registry.close(),
         )
         await self._launcher.close()
         if self._monitor.audit:
@@ -245,16 +206,28 @@ class _Opening(Coroutine[Any, Any, AsyncSession]):
 
     async def __aenter__(self) -> AsyncSession:
         self._session = await self._opening
-        return self._session
+        return await self._session.__aenter__()
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
 
-def _use(engine: Engine) -> SessionUse:
-    kernel, origin = engine.kernel, engine.origin
-    about = (engine.id, origin.name, origin.language, kernel.sandbox.name)
-    return SessionUse(*about, engine.execution is not None, engine.cells_run, **vars(kernel.live))
+def _use(session: AsyncSession) -> SessionUse:
+    engine, parent = session._engine, session.parent
+    about = (engine.id, session.name, session.language, engine.kernel.sandbox.name)
+    busy = any(each.execution for each in (*engine.family, *engine.racers))
+    lives = [vars(each.kernel.supervisor.live) for each in engine.family]
+    use = {key: sum(live[key] for live in lives) for key in lives[0]}
+    tree = {"parent": parent and parent.id, "pinned": session.pinned}
+    return SessionUse(*about, busy, engine.cells_run, **use, **tree)
+
+
+def _eviction_limit(evict: bool, max_memory_mb: int | None) -> int | None:
+    if max_memory_mb is None:
+        return machine.memory_mb() * 3 // 4 if evict else None
+    if not evict:
+        raise InvalidRequest("max_memory_mb is kept by closing idle sessions; add evict=True")
+    return _at_least(1, "max_memory_mb", max_memory_mb)
 
 
 def _checked(policy: Policy | None, default: Policy) -> Policy:

@@ -64,6 +64,8 @@ class Result(_Model):
     truncated: bool = False
     state_lost: bool = False
     """The kernel was replaced, so what earlier cells defined is gone."""
+    rolled_back: bool = False
+    """An atomic cell failed, so the variables are as they were before it."""
     sandbox: SandboxInfo
 
     @computed_field

@@ -1,5 +1,6 @@
 """A session's cells and their outputs, as a notebook would hold them."""
 
+import copy
 import itertools
 import logging
 from collections import deque
@@ -12,6 +13,7 @@ from .result import Output
 log = logging.getLogger("kernel_pool")
 
 _FOLDED = {"clear_output", "update_display_data", "comm_open", "comm_msg", "comm_close"}
+_CLIENT_STATE = ("_display_id_map", "widget_state", "widget_buffers", "comm_objects")
 _DROPPED = {"output_type": "stream", "name": "stderr", "text": "[kpool: output no longer kept]\n"}
 
 
@@ -28,6 +30,20 @@ class Transcript:
         self._size = 0
         self._client: Any = None
         self._widget_updates: dict[str, tuple[Message, Message]] = {}
+
+    def copy(self) -> "Transcript":
+        """For a branch. The two share the data of their outputs, which is never changed."""
+        other = copy.copy(self)
+        other.cells = [
+            {**cell, "outputs": [*map(copy.copy, cell["outputs"])]} for cell in self.cells
+        ]
+        other._sizes, other._widget_updates = self._sizes.copy(), {}
+        if self._client:
+            other._client = other._new_client()
+            same = {id(self._client): other._client, id(self._client.kc): other._client.kc}
+            for name in _CLIENT_STATE:
+                setattr(other._client, name, copy.deepcopy(getattr(self._client, name), same))
+        return other
 
     def begin(self, source: str) -> None:
         while self._max_size is not None and self._size > self._max_size:

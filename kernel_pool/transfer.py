@@ -27,20 +27,16 @@ async def upload(kernel: Kernel, source: StrPath | bytes, name: StrPath | None) 
         _explained(f"upload {name}"),
         io.BytesIO(source) if is_data else open(source, "rb") as file,
     ):
-        first = True
-        while True:
-            chunk = file.read(FILE_CHUNK)
-            last = len(chunk) < FILE_CHUNK
-            await _ask(kernel, {"op": "write", "name": name, "first": first, "last": last}, chunk)
-            if last:
-                return name
-            first = False
+        if kernel.confinement.get("read_only"):
+            raise OSError(0, "the branch is read-only; upload to its parent")
+        await send(kernel, name, file)
+    return name
 
 
 async def download(kernel: Kernel, name: StrPath, limit: int) -> bytes:
     buffer = io.BytesIO()
     with _explained(f"download {name}"):
-        await _fetch(kernel, _checked(name), buffer, limit)
+        await fetch(kernel, _checked(name), buffer, limit)
     return buffer.getvalue()
 
 
@@ -52,19 +48,34 @@ async def download_to(kernel: Kernel, name: StrPath, to: StrPath, limit: int) ->
     with _explained(f"download {name} to {target}"):
         try:
             with partial.open("xb") as file:
-                await _fetch(kernel, name, file, limit)
+                await fetch(kernel, name, file, limit)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     return target
 
 
-async def _fetch(kernel: Kernel, name: str, file: IO[bytes], limit: int) -> None:
+async def send(kernel: Kernel, name: str, file: IO[bytes]) -> str:
+    """Returns its path in the sandbox. With no name, it is the kernel's parcel. Raises OSError."""
+    first = True
+    while True:
+        chunk = file.read(FILE_CHUNK)
+        last = len(chunk) < FILE_CHUNK
+        path = await _ask(
+            kernel, {"op": "write", "name": name, "first": first, "last": last}, chunk
+        )
+        if last:
+            return path[:4096].decode(errors="replace")
+        first = False
+
+
+async def fetch(kernel: Kernel, name: str, file: IO[bytes], limit: int) -> None:
     size = 0
     while True:
         chunk = await _ask(kernel, {"op": "read", "name": name, "first": size == 0})
         size += len(chunk)
         if size > limit:  # a sparse file can be far larger than the disk that holds it
+            kernel.abandon_file()
             raise OSError(0, f"it is over {limit >> 20} MB; raise disk_mb")
         file.write(chunk)
         if len(chunk) < FILE_CHUNK:

@@ -8,47 +8,53 @@ import os
 import socket
 import traceback
 from collections.abc import Callable
+from typing import Any
 
-from . import linux, packets
-from .frames import Outbox
+from . import frames, linux, packets
 from .kernels import Connection
 
 
 class Child:
-    def __init__(self, limit: int, max_payload: int, serve: Callable[[Connection], None]) -> None:
-        """Fork a process that calls `serve` with its standard streams leading to us."""
-        mark = packets.new_mark()
-        ours, theirs = socket.socketpair()
-        self.stdout, stdout = os.pipe()
-        self.stderr, stderr = os.pipe()
+    """The lines to a process that `start` or `branch_from` then makes."""
+
+    def __init__(self, limit: int, mark: bytes | None = None) -> None:
+        self.mark = mark or packets.new_mark()
+        self.pid = 0
+        self._limit = limit
+        self.socket, self._theirs = socket.socketpair()
+        self.stdout, self._their_stdout = os.pipe()
+        self.stderr, self._their_stderr = os.pipe()
         # A file, not a pipe: every reader in the sandbox finds the cell's input and then its end.
         self._stdin = linux.memory_file("stdin")
         self._fed = self.closed = False
-        self.pid = os.fork()
-        if self.pid == 0:
-            try:
-                os.setsid()
-                linux.set_dumpable(True)
-                ours.close()
-                for number, fd in enumerate((self._stdin, stdout, stderr)):
-                    os.dup2(fd, number)
-                for fd in (self.stdout, self.stderr, self._stdin, stderr):
-                    os.close(fd)
-                gc.enable()
-                serve(Connection(theirs, packets.Writer(stdout, mark), limit))
-                os._exit(0)
-            except BaseException:
-                os.write(2, traceback.format_exc().encode())
-            finally:
-                os._exit(1)
-        theirs.close()
-        os.close(stdout)
-        os.close(stderr)
         os.set_blocking(self.stdout, False)
         os.set_blocking(self.stderr, False)
-        self._socket = ours
-        self.requests = Outbox(ours.fileno())
-        self.packets = packets.Reader(mark, max_payload)
+        self.requests = frames.Outbox(self.socket.fileno())
+        self.packets = packets.Reader(self.mark, limit + frames.MAX_REQUEST)
+
+    def start(self, serve: Callable[[Connection], None]) -> None:
+        """Fork a process that calls `serve` with its standard streams leading to us."""
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                self._serve(serve)
+        finally:
+            self._let_go()
+
+    def branch_from(self, parent: Child, order: dict[str, Any]) -> None:
+        """Ask another kernel to fork. The fork tells its `pid` in a packet."""
+        try:
+            parent.requests.flush()
+            if parent.requests.pending:
+                raise BlockingIOError("its kernel has stopped reading")
+            ends = [self._theirs.fileno(), self._stdin, self._their_stdout, self._their_stderr]
+            socket.send_fds(parent.socket, [_frame(order)], ends)
+        finally:
+            self._let_go()
+
+    def tell(self, order: dict[str, Any]) -> None:
+        self.requests.pending += _frame(order)
+        self.requests.flush()
 
     def feed(self, data: bytes) -> None:
         """Make `data` the whole of the kernel's standard input."""
@@ -61,10 +67,36 @@ class Child:
 
     def ask_to_exit(self) -> None:
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+            self.socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.closed = True
-        self._socket.close()
+        self.socket.close()
         for fd in (self.stdout, self.stderr, self._stdin):
             os.close(fd)
+
+    def _serve(self, serve: Callable[[Connection], None]) -> None:
+        try:
+            os.setsid()
+            linux.set_dumpable(True)
+            for number, fd in enumerate((self._stdin, self._their_stdout, self._their_stderr)):
+                os.dup2(fd, number)
+            self.close()
+            os.close(self._their_stderr)
+            gc.enable()
+            writer = packets.Writer(self._their_stdout, self.mark)
+            serve(Connection(self._theirs, writer, self._limit))
+            os._exit(0)
+        except BaseException:
+            os.write(2, traceback.format_exc().encode())
+        finally:
+            os._exit(1)
+
+    def _let_go(self) -> None:
+        self._theirs.close()
+        os.close(self._their_stdout)
+        os.close(self._their_stderr)
+
+
+def _frame(order: dict[str, Any]) -> bytes:
+    return frames.encode(frames.CONTROL, 0, frames.join(frames.dump(order)))

@@ -8,10 +8,48 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from typing import Any
 
 from .frames import FILE_CHUNK
 
 _MAX_LISTED = 10_000
+
+
+class Transfer:
+    """One file on its way in or out, a chunk at a time."""
+
+    def __init__(self, path: str, writing: bool) -> None:
+        self.path = path
+        self.done = False
+        self._partial: str | None = None
+        if writing:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._partial = f"{os.path.dirname(path)}/.kpool-{os.urandom(6).hex()}"
+            self.fd = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        else:
+            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+    def write(self, data: bytes, last: bool) -> None:
+        """The file takes its name only when it is whole."""
+        assert self._partial is not None
+        while data:
+            data = data[os.write(self.fd, data) :]
+        if last:
+            os.replace(self._partial, self.path)
+            self.done = True
+
+    def read(self) -> bytes:
+        """The next chunk, which is short only at the end."""
+        if not stat.S_ISREG(os.fstat(self.fd).st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        data = os.read(self.fd, FILE_CHUNK)
+        self.done = len(data) < FILE_CHUNK
+        return data
+
+    def close(self) -> None:
+        os.close(self.fd)
+        if self._partial and os.path.lexists(self._partial):
+            os.unlink(self._partial)
 
 
 class Files:
@@ -19,52 +57,36 @@ class Files:
         self._folder = folder
         self._watched = watched
         self._seen = self._scan()
-        self._open: int | None = None
-        self._partial: str | None = None
+        self.transfers: dict[int, Transfer] = {}
+        """By the id of the kernel whose session asked."""
 
     def changed(self) -> list[str]:
         """The files made or changed since the last call, if the folder is watched."""
         before, self._seen = self._seen, self._scan()
         return sorted(name for name, mark in self._seen.items() if before.get(name) != mark)
 
-    def write(self, name: str, data: bytes, first: bool, last: bool) -> None:
-        """Append a chunk. The file takes its name only when it is whole."""
-        path = self._resolve(name)
-        if first:
-            self.abandon()
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            partial = f"{os.path.dirname(path)}/.kpool-{os.urandom(6).hex()}"
-            self._open = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            self._partial = partial
-        assert self._open is not None and self._partial is not None
-        while data:
-            data = data[os.write(self._open, data) :]
-        if last:
-            os.replace(self._partial, path)
-            self._partial = None
-            self._seen[os.path.relpath(path, self._folder)] = _mark(os.fstat(self._open))
-            self.abandon()
-
-    def read(self, name: str, first: bool) -> bytes:
-        """The next chunk, which is short only at the end."""
-        if first:
-            self.abandon()
-            self._open = os.open(self._resolve(name), os.O_RDONLY | os.O_NONBLOCK)
-            if not stat.S_ISREG(os.fstat(self._open).st_mode):
-                raise OSError(errno.EINVAL, "it is not a regular file")
-        assert self._open is not None
-        data = os.read(self._open, FILE_CHUNK)
-        if len(data) < FILE_CHUNK:
-            self.abandon()
+    def move(self, kernel: int, order: dict[str, Any], data: bytes, value_file: str) -> bytes:
+        """Write or read a chunk. An order with no name is about the kernel's `value_file`."""
+        writing, name = order["op"] == "write", order["name"]
+        if order["first"]:
+            self.abandon(kernel)
+            self.transfers[kernel] = Transfer(self._resolve(name) if name else value_file, writing)
+            if not name and not writing:
+                os.unlink(value_file)
+        transfer = self.transfers[kernel]
+        if writing:
+            transfer.write(data, order["last"])
+            if name and transfer.done:
+                mark = _mark(os.fstat(transfer.fd))
+                self._seen[os.path.relpath(transfer.path, self._folder)] = mark
+        data = os.fsencode(transfer.path) if writing else transfer.read()
+        if transfer.done:
+            self.abandon(kernel)
         return data
 
-    def abandon(self) -> None:
-        fd, partial = self._open, self._partial
-        self._open = self._partial = None
-        if fd is not None:
-            os.close(fd)
-        if partial and os.path.lexists(partial):
-            os.unlink(partial)
+    def abandon(self, kernel: int) -> None:
+        if transfer := self.transfers.pop(kernel, None):
+            transfer.close()
 
     def _resolve(self, name: str) -> str:
         path = os.path.realpath(os.path.join(self._folder, name))

@@ -51,9 +51,14 @@ def set_dumpable(dumpable: bool) -> None:
     call("prctl", _PR_SET_DUMPABLE, int(dumpable), 0, 0, 0)
 
 
+def forbid_new_privileges() -> None:
+    """Landlock and seccomp require it."""
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
 def drop_privileges() -> None:
     """Give up every capability, for good."""
-    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    forbid_new_privileges()
     for capability in range(64):
         # It fails past the last capability, and for a process that has none to drop.
         if libc.prctl(_PR_CAPBSET_DROP, ctypes.c_long(capability), None, None, None):

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 
 
 def stat_fields(pid: int) -> list[bytes] | None:
@@ -32,9 +32,10 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def children() -> list[int]:
-    me = b"%d" % os.getpid()
-    return [pid for pid in all_pids() if (fields := stat_fields(pid)) and fields[1] == me]
+def children(parent: int | None = None) -> list[int]:
+    """Of this process, unless another is named."""
+    wanted = b"%d" % (parent or os.getpid())
+    return [pid for pid in all_pids() if (fields := stat_fields(pid)) and fields[1] == wanted]
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -52,14 +53,14 @@ def has_children() -> bool:
     return True
 
 
-def kill_descendants(spare: Collection[int] = ()) -> None:
-    """Kill and reap all that is below this process, but for the children in `spare`.
+def kill_descendants(spare: Callable[[int], bool] | None = None) -> None:
+    """Kill and reap all that is below this process, but for the children that are to be spared.
 
     Only direct children and their groups are signalled: their ids cannot be reused before we reap
     them, and their own children become ours as they die.
     """
     while has_children():
-        doomed = [pid for pid in children() if pid not in spare]
+        doomed = [pid for pid in children() if not (spare and spare(pid))]
         if not doomed:
             if spare:
                 return

@@ -14,7 +14,8 @@ import tempfile
 from typing import Any
 
 from . import frames, isolation, limits, linux, loading
-from .supervisor import Supervisor, report_failure
+from .supervisor import Supervisor
+from .uplink import report_failure
 
 
 def main() -> None:

@@ -20,7 +20,8 @@ from typing import Any, NoReturn
 from . import folders, frames, isolation, linux, loading, processes
 from .kernels import Kernel
 from .limits import Limits
-from .supervisor import Supervisor, report_failure
+from .supervisor import Supervisor
+from .uplink import report_failure
 
 _MAX_HANDLES = 16
 
@@ -183,6 +184,6 @@ class Template:
             root = self._children.pop(pid, None)
             if returncode and self._confinement.folders_on_host:
                 # A supervisor was killed, and what it watched is now ours.
-                processes.kill_descendants(spare={0, *self._children})
+                processes.kill_descendants(spare=self._children.__contains__)
             if root:
                 folders.remove(root)

@@ -7,28 +7,17 @@ That sees C code and child processes too. It only observes: the sandbox is what 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import errno
-import fcntl
 import os
-import select
 import socket
 import stat
-import struct
-import time
 from typing import Any
 
-from . import linux
+from . import notices
 from .marks import CONTENT, EXISTENCE, HINT, UNSEEN, listing, mark
 
 MAX_PATHS = 100_000
 
-_RECEIVE, _SEND, _IS_VALID, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104
-_NOTICE, _REPLY = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
-_CONTINUE = _SAME_CORE = _SET_FILTER = 1
-_NEW_LISTENER, _WAIT_KILLABLE = 8, 32
-_AT_FDCWD, _EXCHANGE = -100, 2
-_TURN = 0.005
+_EXCHANGE = 2
 _MAX_HOPS = 40
 
 
@@ -49,7 +38,6 @@ class Tracer:
         self._within = tuple(f"{path.rstrip('/')}/" for path in plan["within"])
         self._without = tuple(f"{path}/" for path in plan["without"])
         self._ours, self._theirs = socket.socketpair()
-        self.fd: int | None = None
         self._doubt: str | None = None
         self._paths: dict[str, Access] = {}
         self._folders: set[str] = set()  # known to be no links
@@ -58,56 +46,21 @@ class Tracer:
 
     def attach(self) -> None:
         """In the kernel's process."""
-        program = bytes.fromhex(self._plan["program"])
-        code = ctypes.create_string_buffer(program)
-        descriptor = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-        for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER):
-            with contextlib.suppress(OSError):
-                fd = linux.call("syscall", self._plan["seccomp"], _SET_FILTER, flags, descriptor)
-                socket.send_fds(self._theirs, [b"."], [fd])
-                os.close(fd)
-                break
+        with contextlib.suppress(OSError):
+            program = bytes.fromhex(self._plan["program"])
+            notices.install(self._plan["seccomp"], program, self._theirs)
         self._theirs.close()
         self._ours.close()
 
-    def attached(self) -> None:
+    def attached(self) -> notices.Listener | None:
         """In the supervisor, after the fork."""
         self._theirs.close()
         with self._ours:
             fds = socket.recv_fds(self._ours, 1, 1)[1]
         if not fds:
             self._doubt = "this sandbox cannot watch which files it uses"
-            return
-        self.fd = fds[0]
-        with contextlib.suppress(OSError):  # from Linux 6.6
-            fcntl.ioctl(self.fd, _SET_FLAGS, _SAME_CORE)
-
-    def close(self) -> None:
-        if self.fd is not None:
-            os.close(self.fd)
-        self.fd = None
-
-    def serve(self) -> None:
-        """Calls come in bursts, so stay for a moment."""
-        assert self.fd is not None
-        waits = select.poll()
-        waits.register(self.fd, select.POLLIN)
-        until = time.monotonic() + _TURN
-        while time.monotonic() < until and (ready := waits.poll(1)):
-            if not ready[0][1] & select.POLLIN:
-                self.close()
-                return
-            notice = bytearray(_NOTICE.size)
-            with contextlib.suppress(OSError):  # the caller was killed or interrupted
-                fcntl.ioctl(self.fd, _RECEIVE, notice)
-                number, thread, _, call, _, _, *arguments = _NOTICE.unpack(notice)
-                try:
-                    if not self._doubt:
-                        self._take(thread, self._calls[call], arguments)
-                except OSError:
-                    fcntl.ioctl(self.fd, _IS_VALID, struct.pack("=Q", number))
-                    self._doubt = "one of its processes could not be watched"
-                fcntl.ioctl(self.fd, _SEND, _REPLY.pack(number, 0, 0, _CONTINUE))
+            return None
+        return notices.Listener(fds[0], self._see, self._miss)
 
     def report(self) -> dict[str, Any]:
         paths = {
@@ -116,18 +69,27 @@ class Tracer:
         }
         return {"doubt": self._doubt, "paths": {} if self._doubt else paths}
 
+    def _see(self, thread: int, call: int, arguments: list[int]) -> int:
+        if not self._doubt:
+            self._take(thread, self._calls[call], arguments)
+        return 0
+
+    def _miss(self) -> int:
+        self._doubt = "one of its processes could not be watched"
+        return 0
+
     def _take(self, thread: int, uses: list[Any], arguments: list[int]) -> None:
         source = None
         for use, folder, name, flags in uses:
-            text = "" if name is None else _text(thread, arguments[name], use == "connect")
+            text = (
+                "" if name is None else notices.text_at(thread, arguments[name], use == "connect")
+            )
             if text.startswith(HINT):
                 self._hear(thread, text[len(HINT) :])
                 return
-            if not text.startswith("/"):
-                fd = _AT_FDCWD if folder is None else ctypes.c_int(arguments[folder]).value
-                if not (base := _place(thread, fd)) or (not text and fd == _AT_FDCWD):
-                    continue
-                text = f"{base}/{text}"
+            text = notices.absolute(thread, text, None if folder is None else arguments[folder])
+            if not text:
+                continue
             option = 0 if flags is None else arguments[flags]
             use = _use_of_open(option) if use == "open" else use
             follow = use not in ("make", "remove", "move", "replace")
@@ -195,7 +157,7 @@ class Tracer:
                 with open(path, "rb", buffering=0) as file:
                     first = file.read(256).partition(b"\n")[0]
                 if first.startswith(b"#!") and (words := first[2:].partition(b"\0")[0].split()):
-                    program = os.path.join(_place(thread, _AT_FDCWD), os.fsdecode(words[0]))
+                    program = notices.absolute(thread, os.fsdecode(words[0]), None)
                     self._note(self._resolve(thread, program, True) or path, CONTENT)
 
     def _resolve(self, thread: int, path: str, follow: bool) -> str | None:
@@ -260,30 +222,3 @@ def _use_of_open(flags: int) -> str:
 
 def _names(path: str) -> list[str]:
     return [name for name in reversed(path.split("/")) if name not in ("", ".")]
-
-
-def _place(thread: int, fd: int) -> str:
-    """Empty for a descriptor that is closed, or is of no file."""
-    try:
-        path = os.readlink(f"/proc/{thread}/{'cwd' if fd == _AT_FDCWD else f'fd/{fd}'}")
-    except FileNotFoundError:
-        return ""
-    return path if path.startswith("/") else ""
-
-
-def _text(thread: int, address: int, in_socket_address: bool) -> str:
-    if not 0 < address < 1 << 63:
-        return ""
-    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
-    try:
-        data = os.pread(memory, 256, address)
-        data = data if b"\0" in data else os.pread(memory, 4096, address)
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        return ""  # a bad address, at which the call will fail too
-    finally:
-        os.close(memory)
-    if in_socket_address:
-        data = data[2:110] if data[:2] == struct.pack("=H", socket.AF_UNIX) else b""
-    return os.fsdecode(data.partition(b"\0")[0])

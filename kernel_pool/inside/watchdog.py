@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from . import folders, processes
+from .census import Census
 from .frames import MIB
 from .limits import Limits
 
@@ -23,57 +24,75 @@ _BURST_MS = 50  # of its share of the CPU, that a session may be ahead by
 _ROOM_TO_RESTART = 96 * MIB
 
 
+class CellUse:
+    """The readings at the start of a cell, and its peak so far."""
+
+    def __init__(self, cpu_ms: float, refusals: int, own_ms: float | None) -> None:
+        self.cpu_ms, self.refusals, self.own_ms = cpu_ms, refusals, own_ms
+        self.began = time.monotonic()
+        self.peak = 0
+
+
 class Watchdog:
-    def __init__(self, limits: Limits, root: str, tmpfs: list[str]) -> None:
+    """The limits are for a whole sandbox, however many kernels it has."""
+
+    def __init__(self, limits: Limits, root: str, tmpfs: list[str], census: Census) -> None:
         """`tmpfs` has a path on each file system in memory that the session can write to."""
         self._limits = limits
         self._root = root
         self._tmpfs = tmpfs
+        self._census = census
         self._throttled = bool(limits.cpus) and "cpu" not in limits.hard
-        self._ours: set[int] = set()
-        self._foreign: set[int] = set()
+        self._cells: dict[int, CellUse] = {}  # by their kernel's process id
         self._high_water: dict[int, int] = {}
-        self._cpu_ms = self._cpu_ms_before = self._debt_ms = 0.0
-        self._memory = self._peak = self._tasks = self._kills = self._refusals = 0
-        self._began = self._sampled = self._walked = time.monotonic()
+        self._sizes: dict[int, int] = {}
+        self._cpu_ms = self._debt_ms = 0.0
+        self._memory = self._tasks = self._kills = 0
+        self._sampled = self._walked = time.monotonic()
         self._paused = self._interrupted = False
         self._walk_time = self._next_share = 0.0
         self._repeats = (0, 0)
         self._sharers = 0
 
-    def begin_kernel(self) -> None:
-        self._kills, self._refusals = self._limits.kills(), self._limits.refusals()
-        self.begin_cell()
+    def forget_kills(self) -> None:
+        self._kills = self._limits.kills()
 
-    def watch(self, pid: int) -> None:
-        self._ours = {pid}
+    def note_fork(self, pid: int) -> None:
+        """All the memory of a new branch is counted already."""
+        self._repeats = (self._repeats[0] + _anonymous(pid), self._repeats[1])
 
-    def begin_cell(self) -> None:
-        self._cpu_ms_before = self._cpu_ms
-        self._peak = 0
+    def begin_cell(self, kernel: int) -> None:
+        own = _cpu_of(kernel) if self._census.awake > 1 else None
+        self._cells[kernel] = CellUse(self._cpu_ms, self._limits.refusals(), own)
         self._interrupted = False
-        self._began = time.monotonic()
 
     def interval(self, busy: bool) -> float:
         return _BUSY_SAMPLE if busy or self._throttled else _IDLE_SAMPLE
 
-    def cell_usage(self) -> dict[str, Any]:
-        refusals, self._refusals = self._refusals, self._limits.refusals()
+    def cell_usage(self, kernel: int) -> dict[str, Any]:
+        """It ends the cell's account."""
+        refusals = self._limits.refusals()
+        cell = self._cells.pop(kernel, None) or CellUse(self._cpu_ms, refusals, None)
+        used = self._cpu_ms - cell.cpu_ms if cell.own_ms is None else _cpu_of(kernel) - cell.own_ms
         return {
-            "cpu_ms": round(max(0.0, self._cpu_ms - self._cpu_ms_before), 3),
-            "peak_memory_mb": round(self._peak / MIB, 1),
-            "fork_refused": self._refusals > refusals,
+            "cpu_ms": round(max(0.0, used), 3),
+            "peak_memory_mb": round(cell.peak / MIB, 1),
+            "fork_refused": refusals > cell.refusals,
         }
 
     def live_usage(self) -> dict[str, float]:
         memory = round(self._memory / MIB, 1)
         return {"cpu_ms": round(self._cpu_ms), "memory_mb": memory, "processes": self._tasks}
 
+    def size_of(self, kernel: int) -> int:
+        """The memory of a kernel's processes, shared or not, when it was last measured."""
+        return sum(size for pid, size in self._sizes.items() if self._census.owner(pid) == kernel)
+
     def sample(self, *, rescan: bool) -> str | None:
         """Measure, and return "memory", "processes" or "disk" if that limit is passed."""
         limits = self._limits
         if rescan:
-            self._find_new()
+            self._census.scan()
         cpu_before = self._cpu_ms
         self._measure(at_leisure=rescan)
         if self.out_of_memory() or self._memory > limits.memory:
@@ -88,21 +107,23 @@ class Watchdog:
         self._sampled = now
         return None
 
-    def end_cell(self) -> str | None:
+    def end_cell(self, kernel: int) -> str | None:
         """A last sample. The caller is waiting, so after a quick cell it reads very little."""
-        counted = self._limits.cpu_ms() if time.monotonic() < self._began + _QUICK else None
-        if counted is None or len(self._ours) != 1:
-            return self.sample(rescan=False)
-        pages = processes.read_proc(f"/proc/{min(self._ours)}/statm").split() or [0] * 3
-        self._memory = (int(pages[1]) - int(pages[2])) * _PAGE + self._in_tmpfs()
-        self._peak = max(self._peak, self._memory)
-        self._cpu_ms = counted
-        return "memory" if self.out_of_memory() or self._memory > self._limits.memory else None
+        cell = self._cells.get(kernel)
+        quick = cell and time.monotonic() < cell.began + _QUICK
+        counted = self._limits.cpu_ms() if quick else None
+        if counted is not None and self._census.running() == {kernel}:
+            self._memory = _anonymous(kernel) + max(0, -self._repeats[0]) + self._in_tmpfs()
+            if self._memory <= self._limits.memory:
+                self._note_peak(self._memory)
+                self._cpu_ms = counted
+                return "memory" if self.out_of_memory() else None
+        return self.sample(rescan=False)
 
     def out_of_memory(self) -> bool:
         """Whether the cgroup has killed a process, which it does at the limit."""
         if self._limits.kills() > self._kills:
-            self._peak = max(self._peak, self._limits.memory)
+            self._note_peak(self._limits.memory)
             return True
         return False
 
@@ -116,36 +137,43 @@ class Watchdog:
         limits = self._limits
         if cause == "disk":
             return folders.shrink([self._root], limits.disk // 2)
-        room = max(limits.memory // 4, limits.memory - _ROOM_TO_RESTART)
-        if cause == "memory" and self._in_tmpfs() > room:
-            return folders.shrink(self._tmpfs, room)
-        return []
+        if cause != "memory" or not self._tmpfs:
+            return []
+        held = sum(_proportional(pid)[0] for pid in self._census.ours)
+        room = max((limits.memory - held) // 4, limits.memory - held - _ROOM_TO_RESTART)
+        spare = limits.memory // 16 if held else 0  # then small files are not what filled it
+        return folders.shrink(self._tmpfs, room) if self._in_tmpfs() > max(room, spare) else []
+
+    def _note_peak(self, memory: int) -> None:
+        for cell in self._cells.values():
+            cell.peak = max(cell.peak, memory)
 
     def _measure(self, at_leisure: bool) -> None:
-        ticks = spike = tasks = 0
-        own, mapped = [], []
+        ticks = spike = 0
+        tasks = len(self._census.parked)
+        own, mapped = {}, []
         high_water = {}
         exact = True
-        for pid in list(self._ours):
+        for pid in self._census.running():
             fields = processes.stat_fields(pid)
             if not fields:
-                self._ours.discard(pid)
+                self._census.ours.discard(pid)
                 continue
             found = _STATUS.findall(processes.read_proc(f"/proc/{pid}/status"))
             sizes = {name: int(size) << 10 for name, size in found}
             ticks += sum(map(int, fields[11:15]))
             tasks += int(fields[17])
-            own.append(sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0)))
+            own[pid] = sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0))
             exact &= b"RssAnon" in sizes or not sizes
             mapped.append(sizes.get(b"RssShmem", 0))
             high_water[pid] = high = sizes.get(b"VmHWM", 0)
             if high > self._high_water.get(pid, 0):  # it rose and fell between two samples
                 spike = max(spike, high - sizes.get(b"VmRSS", high))
-        memory, shared = self._counted_once(own, mapped, at_leisure and exact)
+        memory, shared = self._counted_once([*own.values()], mapped, at_leisure and exact)
         memory = memory if exact else min(memory, _all_anonymous())
         self._memory = memory + max(shared, self._in_tmpfs())  # a mapped file would be in both
-        self._peak = max(self._peak, self._memory + spike)
-        self._high_water, self._tasks = high_water, tasks
+        self._note_peak(self._memory + spike)
+        self._high_water, self._sizes, self._tasks = high_water, own, tasks
         counted = self._limits.cpu_ms()
         if counted is None:
             reaped = os.times()
@@ -153,16 +181,19 @@ class Watchdog:
         self._cpu_ms = max(self._cpu_ms, counted)
 
     def _counted_once(self, own: list[int], mapped: list[int], at_leisure: bool) -> tuple[int, int]:
-        """Private and shared memory, of which a plain sum counts a page for each fork.
+        """Private and shared memory, of which a plain sum counts a page for each fork, and misses
+        those that only snapshots hold.
 
         Finding those pages is slow, so it gets a twentieth of the time, unless near the limit.
         """
         totals, began = (sum(own), sum(mapped)), time.monotonic()
-        due = len(own) != self._sharers or began > self._next_share
-        if len(own) < 2:
+        branched = len(self._census.kernels) > 1  # then a plain sum is often far past the limit
+        due = began > self._next_share or (len(own) != self._sharers and not branched)
+        rough = sum(totals) - branched * sum(self._repeats) + self._in_tmpfs()
+        if len(own) < 2 and not branched:
             self._repeats, self._sharers = (0, 0), 0
-        elif sum(totals) + self._in_tmpfs() > self._limits.memory or (at_leisure and due):
-            private, shared = map(sum, zip(*map(_proportional, self._ours)))
+        elif rough > self._limits.memory or (at_leisure and due):
+            private, shared = map(sum, zip((0, 0), *map(_proportional, self._census.ours)))
             self._repeats = (totals[0] - private, totals[1] - shared) if private else (0, 0)
             self._next_share = began + 20 * (time.monotonic() - began)
             self._sharers = len(own)
@@ -193,28 +224,19 @@ class Watchdog:
 
     def _pause(self, paused: bool) -> None:
         if paused or self._paused:
-            for pid in self._ours:
+            for pid in self._census.running():
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
         self._paused = paused
 
-    def _find_new(self) -> None:
-        me = os.getpid()
-        alive = set(processes.all_pids()) - {me}
-        self._foreign &= alive
-        self._ours &= alive
-        parents = {
-            pid: int(fields[1])
-            for pid in alive - self._foreign - self._ours
-            if (fields := processes.stat_fields(pid))
-        }
-        while found := [pid for pid, up in parents.items() if up == me or up in self._ours]:
-            for pid in found:
-                self._ours.add(pid)
-                del parents[pid]
-        # One whose parent died during the scan is looked at again next time.
-        known = {0, *self._foreign, *parents}
-        self._foreign.update(pid for pid, up in parents.items() if up in known)
+
+def _anonymous(pid: int) -> int:
+    pages = processes.read_proc(f"/proc/{pid}/statm").split() or [0] * 3
+    return (int(pages[1]) - int(pages[2])) * _PAGE
+
+
+def _cpu_of(pid: int) -> float:
+    return sum(map(int, (processes.stat_fields(pid) or [])[11:15])) * _TICK_MS
 
 
 def _proportional(pid: int) -> tuple[int, int]:

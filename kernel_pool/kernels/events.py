@@ -22,6 +22,7 @@ _OUTPUT_FIELDS = {
 }
 _MAX_FILES = 10_000
 _MAX_INCIDENTS = 50
+_MAX_NAMED = 20
 
 
 class ProtocolError(Exception):
@@ -31,6 +32,16 @@ class ProtocolError(Exception):
 @dataclass(frozen=True)
 class Ready:
     language_info: dict[str, Any]
+    left_behind: tuple[str, ...] = ()
+    """Of a fork: its parent's threads, child processes and sockets."""
+    written: tuple[str, ...] = ()
+    """The files that it has open for writing, as its parent does."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    scores: dict[int, int]
+    """For the out-of-memory killer, by process id in the sandbox."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,7 @@ class Answer:
     problem: str | None
 
 
-Event = Message | Ready | Isolated | Report | Live | Finished | Exited | Answer
+Event = Message | Ready | Isolated | Report | Live | Ranks | Finished | Exited | Answer
 
 
 def parse(frame: frames.Frame) -> Event:
@@ -128,7 +139,12 @@ def _live(use: Any) -> Live:
 def _control(event: dict[str, Any], buffers: list[bytes]) -> Event:
     match event.get("event"):
         case "ready":
-            return Ready(_typed(event.get("language_info"), dict))
+            lists = (_strings(event.get(key) or [])[:_MAX_NAMED] for key in ("left", "written"))
+            left, written = (tuple(name[:200] for name in names) for names in lists)
+            return Ready(_typed(event.get("language_info"), dict), left, written)
+        case "ranks":
+            pairs = (_typed(pair, list) for pair in _typed(event.get("scores"), list))
+            return Ranks({_typed(pid, int): _typed(score, int) for pid, score in pairs})
         case "isolated":
             return Isolated(_typed(event.get("namespaces_open"), bool))
         case "refused":

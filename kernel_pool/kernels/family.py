@@ -18,6 +18,7 @@ from .kernel import START_TIMEOUT, Kernel
 from .link import SocketLink
 from .orders import Order
 from .reports import UntestedIpykernel, refusal
+from .supervisor import Supervisor
 from .template import Template, TemplateGone
 
 
@@ -45,8 +46,8 @@ class Family:
         self._bounds = bounds
         self._name = owner.new_name()
         self._serial = itertools.count()
-        self._kernels: set[Kernel] = set()
-        self._most_kernels = 0
+        self._sessions: set[Supervisor] = set()
+        self._most_sessions = 0
         self._refusals: dict[str, str] = {}
         self._sandbox = SandboxInfo(name="")
         self._hard: frozenset[str] = frozenset()
@@ -59,7 +60,7 @@ class Family:
 
     @property
     def idle(self) -> bool:
-        return not self._kernels and not self.callers
+        return not self._sessions and not self.callers
 
     @property
     def usable(self) -> bool:
@@ -83,9 +84,13 @@ class Family:
 
     async def fork(self, template: Template, order: Order) -> Kernel:
         """A kernel that is starting, in a cgroup of its own. `order` has this family's grants."""
-        if self._cgroup and self._bounds and len(self._kernels) + self.callers > self._most_kernels:
-            self._most_kernels = len(self._kernels) + self.callers
-            self._cgroup.limit(self._bounds.for_templates(self._most_kernels))
+        if (
+            self._cgroup
+            and self._bounds
+            and len(self._sessions) + self.callers > self._most_sessions
+        ):
+            self._most_sessions = len(self._sessions) + self.callers
+            self._cgroup.limit(self._bounds.for_templates(self._most_sessions))
         cgroup = Cgroup(f"{self._name}-{next(self._serial)}", order.limits)
         hard = self._hard | cgroup.hard
         proxy = order.new_proxy(shared_loopback=self._sandbox.name != "bubblewrap")
@@ -99,22 +104,22 @@ class Family:
             raise
         gaps = self._sandbox.unenforced + order.limits.unenforced(hard)
         sandbox = SandboxInfo(name=self._sandbox.name, unenforced=gaps)
-        kernel = Kernel(lambda listener: SocketLink(sock, listener), order, sandbox, proxy)
-        kernel.passed_over = self._refusals
-        self._kernels.add(kernel)
+        supervisor = Supervisor(lambda listener: SocketLink(sock, listener), order, sandbox, proxy)
+        supervisor.passed_over, supervisor.rank = self._refusals, cgroup.rank
+        self._sessions.add(supervisor)
 
         async def clean_up() -> None:
-            await kernel.ended()
-            self._kernels.discard(kernel)
+            await supervisor.ended()
+            self._sessions.discard(supervisor)
             await cgroup.remove()
 
         self._cleaning.start(clean_up())
-        return kernel
+        return Kernel(supervisor)
 
     async def close(self) -> None:
         self._tasks.cancel()
         await self._tasks.wait()
-        await asyncio.gather(*(kernel.close() for kernel in list(self._kernels)))
+        await asyncio.gather(*(each.close() for each in list(self._sessions)))
         await self._end_sandbox()
         await self._cleaning.wait()
 

@@ -1,4 +1,4 @@
-"""A sandbox and the kernel in it, at the level of Jupyter messages."""
+"""One kernel in a sandbox, at the level of Jupyter messages."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,10 @@ from ..inside import frames
 from ..result import SandboxInfo
 from . import events
 from .events import Answer, Event, Exited, Message
-from .link import Link, Listener
-from .orders import Order
-from .proxy import Proxy
-from .reports import Report
+from .link import Link
+from .supervisor import CLOSE_TIMEOUT, Supervisor
 
 START_TIMEOUT = 120
-_CLOSE_TIMEOUT = 5
 _PING_TIMEOUT = 2
 
 
@@ -34,33 +31,18 @@ class Inbox:
 
 
 class Kernel:
-    def __init__(
-        self,
-        connect: Callable[[Listener], Link],
-        order: Order,
-        sandbox: SandboxInfo,
-        proxy: Proxy | None,
-    ) -> None:
-        self.sandbox = sandbox
-        self.passed_over: dict[str, str] = {}
-        """The sandboxes that were tried first, and why each failed."""
-        self.grants = order.grants
-        self.proxy = proxy
-        self.forked_python = self.isolated = self.warm = False
-        self.report: Report | None = None
-        """Why a sandbox with no template could not build it."""
-        self.language_info: dict[str, Any] = {}
-        self.live = events.Live()
+    def __init__(self, supervisor: Supervisor) -> None:
+        """The first of a sandbox starts by itself. For others, see `fork` and `beside`."""
+        self.supervisor = supervisor
+        self.forks = self.forked_python = self.warm = False
+        self.confinement: dict[str, Any] = {}
+        """`read_only` and `trial`, which a restart keeps."""
+        self.ready = events.Ready({})
         self.exited: Exited | None = None
         self.on_exit: Callable[[], None] | None = None
-        self.was_out_of_memory: Callable[[], bool] = lambda: False
-        self._memory_mb = order.policy.memory_mb
-        # The output, and a reply and an echo of the code, each of which may be as large.
-        self._room = 4 * max(order.limits.output, frames.MIB) + 16 * frames.MIB
-        self.link = connect(Listener(self._room // 2, self._on_frame, self._on_lost))
-        if proxy:
-            proxy.send = lambda payload: self.link.send_payload(frames.TUNNEL, 0, payload)
-        self._id = 0
+        self._id = supervisor.enrol(self)
+        supervisor.users += 1
+        self._closed = False
         self._session = os.urandom(8).hex()
         self._serial = itertools.count(1)
         self._settled = asyncio.Event()  # ready, or dead
@@ -69,9 +51,25 @@ class Kernel:
         self._asked: dict[int, asyncio.Future[Answer]] = {}
 
     @property
+    def link(self) -> Link:
+        return self.supervisor.link
+
+    @property
+    def sandbox(self) -> SandboxInfo:
+        return self.supervisor.sandbox
+
+    @property
+    def language_info(self) -> dict[str, Any]:
+        return self.ready.language_info
+
+    @property
     def lost(self) -> bool:
         """The sandbox itself is gone, so there can be no restart."""
         return self.link.closed.is_set()
+
+    async def settled(self) -> None:
+        """Wait until it is ready or dead."""
+        await self._settled.wait()
 
     async def started(self) -> None:
         try:
@@ -117,7 +115,7 @@ class Kernel:
         self, msg_type: str, content: dict[str, Any], metadata: dict[str, Any] | None = None
     ) -> Iterator[Inbox]:
         """Send a request, and collect what answers it. Only one cell may run at a time."""
-        inbox = Inbox(self._room)
+        inbox = Inbox(self.supervisor.room)
         msg_id = self.send(msg_type, content, metadata=metadata)
         self._inboxes[msg_id] = inbox
         if msg_type == "execute_request":
@@ -161,10 +159,10 @@ class Kernel:
                 await inbox.queue.get()
 
     def interrupt(self) -> None:
-        self.link.send(frames.CONTROL, self._id, {"op": "interrupt"})
+        self._order("interrupt")
 
     def kill(self) -> None:
-        self.link.send(frames.CONTROL, self._id, {"op": "kill"})
+        self._order("kill")
 
     def restart(self, trace: dict[str, Any] | None = None) -> None:
         """Replace the kernel and keep the sandbox's files. Await `started` before the next cell.
@@ -172,10 +170,36 @@ class Kernel:
         With a tracer's plan, the supervisor notes which files the new one uses.
         """
         if not self.lost:
-            self._id = (self._id + 1) % 65536
-            self.exited = None
+            number = self.supervisor.enrol(self)
+            self._order("restart", id=number, trace=trace, **self.confinement)
+            del self.supervisor.kernels[self._id]
+            self._id, self.exited = number, None
             self._settled.clear()
-            self.link.send(frames.CONTROL, self._id, {"op": "restart", "trace": trace})
+
+    def fork(self, **how: Any) -> "Kernel":
+        """A copy of this idle kernel, which is starting. `how` is for `inside/branching`."""
+        return self._relative("fork", {**how, "parent": self._id})
+
+    def beside(self, **how: Any) -> "Kernel":
+        """A new kernel in the same sandbox, which is starting."""
+        return self._relative("start", how)
+
+    def placeholder(self) -> "Kernel":
+        """It has no process, and keeps the sandbox open."""
+        made = self._relative(None, {})
+        made.exited = Exited("killed")
+        return made
+
+    def wake(self) -> None:
+        """Have a snapshot run cells. Await `started`."""
+        if not self.exited:
+            self._settled.clear()
+            self._order("wake")
+
+    def release(self) -> None:
+        """It has won its race, and may change files."""
+        self.confinement.pop("trial", None)
+        self._order("release")
 
     async def ask(self, order: dict[str, Any], data: bytes = b"") -> Answer:
         """Give the supervisor an order that it answers."""
@@ -184,67 +208,91 @@ class Kernel:
             return Answer(number, b"", "the sandbox has ended")
         future = self._asked[number] = asyncio.get_running_loop().create_future()
         try:
-            self.link.send(frames.CONTROL, self._id, {**order, "id": number}, [data])
+            self.link.send(frames.CONTROL, self._id, {**order, "ask": number}, [data])
             return await future
         finally:
             del self._asked[number]
 
     def abandon_file(self) -> None:
         """Drop a transfer that is under way."""
-        self.link.send(frames.CONTROL, self._id, {"op": "abandon", "id": 0})
+        self._order("abandon")
 
     async def close(self) -> None:
-        """Returns when the sandbox's processes are gone."""
-        self.link.hang_up()
-        try:
+        """Returns when its processes are gone. The last kernel takes the sandbox with it."""
+        if self._leave():
+            await self.supervisor.close()
+        elif not self.exited:
+            self._order("close")
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CLOSE_TIMEOUT):
-                    await self.link.closed.wait()
-        finally:
-            self.link.abort("it was closed")
+                async with asyncio.timeout(CLOSE_TIMEOUT):
+                    while not self.exited:
+                        self._settled.clear()
+                        await self._settled.wait()
+            if not self.exited:
+                self.link.abort("its sandbox stopped answering")
 
-    async def ended(self) -> None:
-        """Wait until its link has closed, and nothing on the host works for it any more."""
-        await self.link.closed.wait()
-        if self.proxy:
-            await self.proxy.stopped()
+    def discard(self) -> None:
+        """Kill it, and wait for nothing."""
+        self.kill()
+        if self._leave():
+            self.link.hang_up()
 
-    def _on_frame(self, frame: frames.Frame) -> None:
-        if frame.kind == frames.TUNNEL:
-            if not self.proxy:
-                raise frames.FrameError("it has no allow-list, and opened a tunnel")
-            self.proxy.on_frame(frame.payload)
-            return
-        try:
-            event = events.parse(frame)
-        except events.ProtocolError as error:
-            raise frames.FrameError(str(error)) from None
-        if isinstance(event, events.Finished | Exited):
-            self.live = (event.summary if isinstance(event, Exited) else event).live
-        if isinstance(event, events.Live):
-            self.live = event
-        elif isinstance(event, Report):
-            self.report = event
-        elif isinstance(event, events.Isolated):
-            if event.namespaces_open and not self.isolated:
-                gaps = [*self.sandbox.unenforced, "namespaces"]
-                self.sandbox = SandboxInfo(name=self.sandbox.name, unenforced=gaps)
-            self.isolated = True
-        elif isinstance(event, Answer):
+    def hear(self, event: Event, size: int) -> None:
+        if isinstance(event, Answer):
             if (future := self._asked.get(event.id)) and not future.done():
                 future.set_result(event)
-        elif frame.kernel != self._id or self.exited:
-            return  # the last words of a kernel that has been replaced
+        elif self.exited:
+            return
         elif isinstance(event, events.Ready):
-            self.language_info = event.language_info
+            self.ready = event
             self._settled.set()
         elif isinstance(event, Exited):
             self._on_exited(event)
         elif isinstance(event, dict) and event["parent_header"] is not None:
-            inbox = self._inboxes.get(event["parent_header"].get("msg_id", ""))
-            self._deliver(inbox, event, len(frame.payload))
+            self._deliver(self._inboxes.get(event["parent_header"].get("msg_id", "")), event, size)
         else:
-            self._deliver(self._cell, event, len(frame.payload))
+            self._deliver(self._cell, event, size)
+
+    def lose(self, exited: Exited) -> None:
+        if not self.exited:
+            self._on_exited(exited)
+        self._fail_questions()
+
+    def _order(self, op: str, **details: Any) -> None:
+        self.link.send(frames.CONTROL, self._id, {"op": op, **details})
+
+    def _relative(self, op: str | None, how: dict[str, Any]) -> "Kernel":
+        made = Kernel(self.supervisor)
+        made.forks, made.forked_python = self.forks, self.forked_python
+        made.ready = events.Ready(self.language_info)
+        if area := self.confinement.get("read_only") or (how.get("read_only") and made._session):
+            made.confinement["read_only"] = area
+        elif how.get("trial"):  # one that is read-only has no files to lose
+            made.confinement["trial"] = True
+        if self.lost:
+            made._on_exited(Exited("lost", log="its sandbox has ended"))
+        elif op:
+            unconfined = {"read_only": None, "trial": False}
+            made._order(op, id=made._id, **how | unconfined | made.confinement)
+        return made
+
+    def _leave(self) -> bool:
+        """Returns whether no kernel of the sandbox is wanted any more."""
+        if not self._closed:
+            self._closed = True
+            self.supervisor.users -= 1
+            if self.exited:
+                self._forget()
+        return not self.supervisor.users
+
+    def _forget(self) -> None:
+        self.supervisor.kernels.pop(self._id, None)
+        self._fail_questions()
+
+    def _fail_questions(self) -> None:
+        for number, future in self._asked.items():
+            if not future.done():
+                future.set_result(Answer(number, b"", "the sandbox has ended"))
 
     def _deliver(self, inbox: Inbox | None, event: Event, size: int) -> None:
         if inbox is None:
@@ -263,18 +311,8 @@ class Kernel:
             self._deliver(inbox, event, 0)
         if self.on_exit:
             self.on_exit()
-
-    def _on_lost(self, reason: str, out_of_memory: bool) -> None:
-        if self.proxy:
-            self.proxy.stop()
-        if not self.exited and (out_of_memory or self.was_out_of_memory()):
-            summary = events.Finished(peak_memory_mb=self._memory_mb)
-            self._on_exited(Exited("memory", summary=summary))
-        elif not self.exited:
-            self._on_exited(Exited("lost", log=reason))
-        for number, future in self._asked.items():
-            if not future.done():
-                future.set_result(Answer(number, b"", "the sandbox has ended"))
+        if self._closed:
+            self._forget()
 
 
 def describe(exited: Exited) -> str:

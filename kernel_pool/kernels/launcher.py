@@ -14,7 +14,7 @@ from . import orders, scripts
 from .families import Families
 from .family import NoSandbox, Preload
 from .kernel import Kernel
-from .languages import BASH, BUILT_IN, IPYKERNEL, PYTHON, Language
+from .languages import BASH, BUILT_IN, IPYKERNEL, PYTHON, SQL, Language
 from .orders import Order
 from .packages import Added, Packages
 from .reports import UntestedIpykernel, refusal
@@ -92,7 +92,8 @@ class Launcher:
                 )
             return await self.start(IPYKERNEL, policy, preload)
         kernel.forked_python = language is PYTHON
-        _announce(kernel, refusals | kernel.passed_over)
+        kernel.forks = language in (PYTHON, BASH, SQL)
+        _announce(kernel, refusals | kernel.supervisor.passed_over)
         return kernel
 
     def check(self, policy: Policy) -> None:
@@ -176,9 +177,10 @@ class Launcher:
         except KernelStartError:
             self._check_open()
             check_paths(policy)
-            if kernel.report:
-                raise refusal(kernel.report, order.python) from None
-            if not kernel.isolated and not (kernel.exited and kernel.exited.cause == "memory"):
+            if report := kernel.supervisor.report:
+                raise refusal(report, order.python) from None
+            no_memory = kernel.exited and kernel.exited.cause == "memory"
+            if not kernel.supervisor.isolated and not no_memory:
                 raise CannotStart(last_words()) from None
             raise
         return kernel

@@ -22,6 +22,7 @@ from .kernel import Kernel
 from .link import Link, Listener, SocketLink
 from .orders import Order
 from .proxy import Proxy
+from .supervisor import Supervisor
 
 _IMAGES_KEPT = 256
 
@@ -65,7 +66,7 @@ class Standalone:
     """Each `start_*` returns a kernel that is starting, and a call for its sandbox's last words."""
 
     def __init__(self) -> None:
-        self._kernels: set[Kernel] = set()
+        self._supervisors: set[Supervisor] = set()
         self._connecting: asyncio.Task[Daemon] | None = None
         self._images: dict[tuple[object, ...], images.Image] = {}
         self._tasks = Tasks()
@@ -120,25 +121,25 @@ class Standalone:
         description = design.container(image, daemon.name, command, order.split_variables()[0])
         gaps = design.unenforced + order.limits.unenforced(design.hard)
         proxy = order.new_proxy(shared_loopback=False)
-        kernel = Kernel(
+        supervisor = Supervisor(
             lambda listener: ContainerLink(daemon.api, description, listener),
             order,
             SandboxInfo(name="docker", unenforced=gaps),
             proxy,
         )
-        assert isinstance(kernel.link, ContainerLink)
-        container = kernel.link.container
+        assert isinstance(supervisor.link, ContainerLink)
+        container = supervisor.link.container
 
         async def clean_up() -> None:
-            await kernel.ended()
+            await supervisor.ended()
             while not container.gone:
                 await asyncio.sleep(0.01)
-            if not kernel.isolated:  # its image may have been removed
+            if not supervisor.isolated:  # its image may have been removed
                 self._images.clear()
 
-        self._own(kernel, self._tasks.start(clean_up()))
-        _tell(kernel, order, modules, proxy, design.hard, {**design.isolation, "meters": True})
-        return kernel, lambda: container.last_words
+        self._own(supervisor, self._tasks.start(clean_up()))
+        _tell(supervisor, order, modules, proxy, design.hard, {**design.isolation, "meters": True})
+        return Kernel(supervisor), lambda: container.last_words
 
     def start_registered(
         self, name: str, order: Order, modules: tuple[str, ...]
@@ -158,37 +159,37 @@ class Standalone:
         hard = cgroup.hard - {"pids"}
         info = SandboxInfo(name=name, unenforced=[*gaps, *order.limits.unenforced(hard)])
         proxy = order.new_proxy(shared_loopback=True)
-        kernel = Kernel(
+        supervisor = Supervisor(
             lambda listener: SocketLink(keeper.control, listener, greeted=False), order, info, proxy
         )
-        kernel.was_out_of_memory = cgroup.has_killed
+        supervisor.was_out_of_memory = cgroup.has_killed
 
         async def clean_up() -> None:
-            await kernel.ended()
+            await supervisor.ended()
             await keeper.close()
             await cgroup.remove()
 
-        self._own(kernel, self._tasks.start(clean_up()))
-        _tell(kernel, order, modules, proxy, hard, {})
-        return kernel, lambda: keeper.last_words
+        self._own(supervisor, self._tasks.start(clean_up()))
+        _tell(supervisor, order, modules, proxy, hard, {})
+        return Kernel(supervisor), lambda: keeper.last_words
 
     async def close(self) -> None:
         if self._connecting:
             self._connecting.cancel()
-        await asyncio.gather(*(kernel.close() for kernel in list(self._kernels)))
+        await asyncio.gather(*(supervisor.close() for supervisor in list(self._supervisors)))
         await self._tasks.wait()
         with self._guard:
             self._closed = True
         if self._daemon:
             await in_thread(self._daemon.close)
 
-    def _own(self, kernel: Kernel, cleaning: asyncio.Task[None]) -> None:
-        self._kernels.add(kernel)
-        cleaning.add_done_callback(lambda _: self._kernels.discard(kernel))
+    def _own(self, supervisor: Supervisor, cleaning: asyncio.Task[None]) -> None:
+        self._supervisors.add(supervisor)
+        cleaning.add_done_callback(lambda _: self._supervisors.discard(supervisor))
 
 
 def _tell(
-    kernel: Kernel,
+    supervisor: Supervisor,
     order: Order,
     modules: tuple[str, ...],
     proxy: Proxy | None,
@@ -202,4 +203,4 @@ def _tell(
         "modules": modules,
         "session": order.session(hard, proxy),
     }
-    kernel.link.send(frames.CONTROL, 0, plan)
+    supervisor.link.send(frames.CONTROL, 0, plan)

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from .. import settings
+from .. import machine, settings
 from ..kernels.family import Preload
 from ..tasks import Tasks
-from . import machine, planning
+from . import planning
 from .conventions import Step
 from .discovery import Target
 from .executor import Executor

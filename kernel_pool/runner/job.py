@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from .. import requirements, settings
+from .. import machine, requirements, settings
 from ..denials import Flag
 from ..errors import KernelPoolError
 from ..kernels.languages import PYTHON, Language
 from ..policy import Policy
 from ..sandboxes.grants import check_paths
 from ..sandboxes.variables import THREAD_COUNTS
-from . import machine, preloads
+from . import preloads
 from .discovery import Target
 from .progress import Progress
 

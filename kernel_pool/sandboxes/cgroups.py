@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,6 +106,7 @@ class Cgroup:
         self.name = name
         self.hard: set[str] = set()
         """The controllers that hold its limits."""
+        self._inner_ids: dict[str, int] = {}
         self._made: list[tuple[Path, Parent]] = []
         for parent in parents():
             with contextlib.suppress(OSError):
@@ -152,6 +153,24 @@ class Cgroup:
             return any(re.search(rb"oom_kill [1-9]", text) for text in counts)
         return False
 
+    def rank(self, scores: Mapping[int, int]) -> None:
+        """Set its processes' scores for the out-of-memory killer, by their ids in the sandbox.
+
+        None goes below our own.
+        """
+        members = [
+            pid
+            for path, parent in self._made
+            if "memory" in parent.controllers
+            for pid in _read_words(path / "cgroup.procs")
+        ]
+        self._inner_ids = {pid: self._inner_ids.get(pid) or _inner_id(pid) for pid in members}
+        least = int(processes.read_proc("/proc/self/oom_score_adj") or 0)
+        for pid, inner in self._inner_ids.items():
+            if inner in scores:
+                with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", 0) as f:
+                    f.write(b"%d" % min(max(least, 0) + max(scores[inner], 0), 1000))
+
     async def remove(self) -> None:
         """Wait a little for its processes to be gone. The keeper removes one that is not empty."""
         for delay in (0.002, 0.02, 0.2, 2, 5, 0):
@@ -163,6 +182,17 @@ class Cgroup:
             if not self._made:
                 return
             await asyncio.sleep(delay)
+
+
+def _read_words(path: Path) -> list[str]:
+    with contextlib.suppress(OSError), open(path, "rb", 0) as file:
+        return file.read().decode().split()
+    return []
+
+
+def _inner_id(pid: str) -> int:
+    found = re.search(rb"NSpid:.*?(\d+)\n", processes.read_proc(f"/proc/{pid}/status"))
+    return int(found[1] if found else pid)
 
 
 def _set(path: Path, controller: str, version: int, limits: Limits) -> None:

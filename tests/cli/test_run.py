@@ -12,7 +12,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
-from kernel_pool.runner import machine
+from kernel_pool import machine
 from support import descendants, kpool, notebook, printed, running, saved, wait_for, web_server
 
 

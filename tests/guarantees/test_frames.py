@@ -13,19 +13,20 @@ from kernel_pool.kernels import orders
 from kernel_pool.kernels.kernel import Kernel
 from kernel_pool.kernels.languages import BASH
 from kernel_pool.kernels.link import SocketLink
+from kernel_pool.kernels.supervisor import Supervisor
 from kernel_pool.result import SandboxInfo
 from support import PATIENCE, succeeds
 
 # A preload runs before the supervisor does, so it can stand in for a cell that has taken that over.
 TAKE_OVER = """
 import os, sys
-Supervisor = sys.modules['_kpool_inside.supervisor'].Supervisor
-honest = Supervisor._finish_cell
-def finish(self):
+Roster = sys.modules['_kpool_inside.roster'].Roster
+honest = Roster._finish_cell
+def finish(self, channel):
     if os.path.exists(path := os.path.expanduser('~/send')):
         self._link.pending += open(path, 'rb').read()
-    return honest(self)
-Supervisor._finish_cell = finish
+    return honest(self, channel)
+Roster._finish_cell = finish
 """
 BAD = {
     "is over": b"\xff\xff\xff\xff\0\0\1",
@@ -43,7 +44,8 @@ VALUES = st.recursive(
 LIVE = {"cpu_ms": 1, "memory_mb": 1, "processes": 1}
 SUMMARY = {"truncated": False, "files": [], "cpu_ms": 1, "peak_memory_mb": 1, "fork_refused": False}
 HONEST = [
-    {"event": "ready", "language_info": {}},
+    {"event": "ready", "language_info": {}, "left": ["a"], "written": []},
+    {"event": "ranks", "scores": [[2, 10]]},
     {"event": "isolated", "namespaces_open": True},
     {"event": "refused", "report": {"event": "failed"}},
     {"event": "usage", "live": LIVE},
@@ -89,15 +91,15 @@ def test_any_bytes_at_worst_close_the_link(parts, step):
         order = orders.in_image(BASH, kp.Policy(allow_hosts=["kpool.invalid"]), ())
         ours, theirs = socket.socketpair()
         with theirs:
-            kernel = Kernel(
+            supervisor = Supervisor(
                 lambda listener: SocketLink(ours, listener),
                 *(order, SandboxInfo(name="test"), order.new_proxy(shared_loopback=False)),
             )
-            data = b"".join(parts)
+            kernel, data = Kernel(supervisor), b"".join(parts)
             for at in range(0, len(data), step):
                 kernel.link._received(data[at : at + step])
                 await asyncio.sleep(0)
-        await kernel.ended()
+        await supervisor.ended()
         assert escaped == [] and kernel.exited
 
     asyncio.run(feed())

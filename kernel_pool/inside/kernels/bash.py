@@ -13,10 +13,14 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 from .. import processes
+from ..branching import Refused, leftovers
+from ..exchange.in_bash import BashStore
+from . import bash_state
 from .connection import Message
 from .driver import Driver
 from .language import CellError, LanguageKernel, completions
@@ -31,14 +35,15 @@ class Shell:
     cannot swallow a command.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str) -> None:
+        """It keeps the running cell's text in `folder`."""
         self._answers, answers = os.pipe()
         # Far above the numbers that scripts use, such as flock's 200.
         lowest = min(1013, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 8)
         fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest) for fd in (0, answers)]
         self._stdin, self._answer = fds
         self._options = ""  # errexit and xtrace, which are on only inside a cell
-        self.cell = os.path.join(tempfile.gettempdir(), "cell")
+        self.cell = os.path.join(folder, "cell")
         self.process = subprocess.Popen(
             ["bash", "--norc", "--noprofile"],
             executable=_BASH,
@@ -80,20 +85,49 @@ class Shell:
 
     def ask(self, commands: str, question: str) -> str | None:
         """Run `commands`, and return what `question` prints. None if the shell ended."""
+        answer = self._ask(commands, question)
+        return None if answer is None else answer.decode(errors="replace")
+
+    def dump(self) -> tuple[bytes, str] | None:
+        """What `restore` needs, in another shell."""
+        dumped = self._ask("", f"{{ {bash_state.DUMP} }} 2>/dev/null")
+        return None if dumped is None else (dumped, self._options)
+
+    def restore(self, state: tuple[bytes, str], temporary_folder: str | None) -> None:
+        self._options = state[1]
+        with open(self.cell, "wb") as file:
+            file.write(bash_state.script(state[0], temporary_folder))
+        if self.ask('builtin source "$__kpool_cell" 2>/dev/null </dev/null', ":") is None:
+            raise Refused("a new shell could not take over its state")
+        self.take_failures()
+
+    def descriptors(self) -> list[str]:
+        """Those that cells have opened with `exec`."""
+        folder = f"/proc/{self.process.pid}/fd"
+        return [name for name in os.listdir(folder) if 2 < int(name) < min(self._stdin, 255)]
+
+    def disown(self) -> None:
+        """In a fork, where the shell is still the original's."""
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        self.process.returncode = 0
+        os.close(self._answers)
+
+    def _ask(self, commands: str, question: str) -> bytes | None:
         assert self.process.stdin is not None
         text = f"{commands}\n{{ {question} || :; builtin printf '\\0'; }} >&{self._answer}\n"
         with contextlib.suppress(BrokenPipeError):
             os.write(self.process.stdin.fileno(), text.encode())
         waits = select.poll()
         waits.register(self._answers, select.POLLIN)
-        answer = b""
+        answer = bytearray()
         while not answer.endswith(b"\0"):
             # A background job holds the pipe open, so its end says nothing about the shell.
             if waits.poll(20) and (data := os.read(self._answers, 65536)):
                 answer += data
             elif self.process.poll() is not None:
                 return None
-        return answer[:-1].decode(errors="replace")
+        return bytes(answer[:-1])
 
     def close(self) -> None:
         """End of input makes the shell run its EXIT trap."""
@@ -110,6 +144,10 @@ class BashKernel(LanguageKernel):
         "codemirror_mode": "shell",
     }
     process: Shell
+    store: BashStore
+
+    def exchange(self, path: str) -> None:
+        self.store.serve(path)
 
     def run(self, code: str) -> None:
         # Bash forgets any interrupt so far. One that was meant for this cell has reached us too.
@@ -140,7 +178,7 @@ class BashKernel(LanguageKernel):
         if status < 0:
             processes.die_like(status)
         self.process.close()
-        self.process = Shell()
+        self.process = Shell(os.path.dirname(self.process.cell))
         self.facts["state_lost"] = True
         return status
 
@@ -178,10 +216,38 @@ class BashDriver(Driver):
     starts_children = True
 
     def after_fork(self) -> None:
-        self.kernel.process = Shell()
+        kernel, first = self.kernel, not self._connection.order.get("beside")
+        kernel.process = Shell(tempfile.gettempdir() if first else self._connection.scratch())
+        kernel.store = BashStore(lambda *words: kernel.process.ask(*words), kernel.run)
 
     def before_exit(self) -> None:
+        if self._connection.leaves_others:
+            self.kernel.process.ask("builtin trap - EXIT", ":")
         self.kernel.process.close()
+
+    def folder(self) -> str:
+        return os.readlink(f"/proc/{self.kernel.process.process.pid}/cwd")
+
+    def moved(self, folder: str) -> None:
+        self.kernel.process.ask(f"builtin cd -- {shlex.quote(folder)}", ":")
+
+    def pause(self) -> None:
+        if (state := self.kernel.process.dump()) is None:
+            raise Refused("its shell has ended; run a cell to get a new one")
+        self._state = state
+        with contextlib.suppress(OSError):  # the folder has been removed
+            os.chdir(self.folder())
+
+    def left_behind(self, snapshots: Iterable[int]) -> list[str]:
+        shell = self.kernel.process
+        jobs = leftovers.children(shell.process.pid, ())
+        return jobs + [f"the descriptor {fd}" for fd in shell.descriptors()]
+
+    def revive(self, order: dict[str, Any]) -> None:
+        self.kernel.process.disown()
+        self.kernel.process = Shell(self._connection.scratch())
+        temporary = os.environ["TMPDIR"] if order.get("read_only") else None
+        self.kernel.process.restore(self._state, temporary)
 
 
 def build(plan: dict[str, Any]) -> BashDriver:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import array
+import os
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import frames, packets
+from ..branching import descriptors
+from ..branching.confinement import Trial
 
 Message = dict[str, Any]
 
+_ROOM_FOR_FDS = socket.CMSG_SPACE(16)
 _UNCOUNTED = {"status", "execute_input"}
 
 
@@ -20,29 +25,65 @@ class Connection:
         self.writer = writer
         self.closed = False
         self.memory_limit = 0  # the session's, in bytes
+        self.order: dict[str, Any] = {}
+        """How the supervisor wanted this kernel to start."""
+        self.trial: Trial | None = None
+        self.leaves_others = False
+        """It is to exit while others go on, which may need what its exit handlers would remove."""
+        self.ends = [descriptors.identity(fd) for fd in (requests.fileno(), 0, 1, 2)]
         self._limit = limit
+        self._fds: list[int] = []
         self._decoder = frames.Decoder(frames.MAX_REQUEST)
 
     def receive(self) -> list[Message]:
-        """The requests that have arrived. It sets `closed` when the supervisor wants us to exit."""
+        """The requests that have arrived. It sets `closed` when the supervisor wants us to exit.
+
+        The supervisor's own orders are on the channel "kpool".
+        """
         try:
-            data = self.requests.recv(65536)
+            data, extra, _, _ = self.requests.recvmsg(65536, _ROOM_FOR_FDS, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return []
         except ConnectionError:
-            data = b""
+            data, extra = b"", []
         self.closed = not data
+        for _, _, fds in extra:
+            self._fds += array.array("i", fds)
         messages = []
         for frame in self._decoder.feed(data):
             message, buffers = frames.load(frame.payload)
+            if frame.kind == frames.CONTROL:
+                if message["op"] == "leave":
+                    self.leaves_others = True
+                    continue
+                fds = [self._fds.pop(0) for _ in self._fds[: 4 * (message["op"] == "fork")]]
+                messages.append({**message, "channel": "kpool", "msg_type": "", "fds": fds})
+                continue
             header = message["header"]
             message.update(msg_id=header["msg_id"], msg_type=header["msg_type"])
             message["buffers"] = [memoryview(buffer) for buffer in buffers]
             messages.append(message)
         return messages
 
-    def ready(self, language_info: Any) -> None:
-        event = {"event": "ready", "language_info": language_info}
+    def renew(self, order: dict[str, Any], ends: list[tuple[int, int]]) -> None:
+        """In a branch, whose descriptors now lead elsewhere. Unread orders were its parent's."""
+        self.order, self.ends, self.closed = order, ends, False
+        self.requests.setblocking(False)
+        self._decoder = frames.Decoder(frames.MAX_REQUEST)
+        self._fds = []
+
+    def keep_trial(self, folder: str) -> str:
+        """See `Trial.keep`."""
+        trial, self.trial = self.trial, None
+        return trial.keep(folder) if trial else folder
+
+    def scratch(self) -> str:
+        """A folder that is this kernel's alone, and is removed when it ends."""
+        os.makedirs(self.order["scratch"], 0o700, exist_ok=True)
+        return self.order["scratch"]
+
+    def ready(self, language_info: Any, **facts: Any) -> None:
+        event = {"event": "ready", "language_info": language_info, **facts}
         self.writer.payload(packets.READY, frames.join(frames.dump(event)))
 
     def send(

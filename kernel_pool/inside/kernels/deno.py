@@ -13,6 +13,7 @@ from typing import Any
 
 import zmq
 
+from ..exchange import in_deno
 from ..isolation import Isolation
 from . import deno_errors, values
 from .connection import Connection, Message
@@ -41,6 +42,9 @@ class DenoRelay(Relay):
     def prepare(self) -> None:
         self.waits.register(self._socket.fileno(), zmq.POLLIN)
         self.run_quietly(f"({_PRELUDE})({self._theirs.fileno()});")
+
+    def code_for_parcel(self, path: str) -> str:
+        return in_deno.code_for(path)
 
     def on_readable(self, fd: int) -> None:
         data = self._socket.recv(1 << 20)

@@ -9,6 +9,7 @@ import inspect
 import logging
 import os
 import select
+import selectors
 import signal
 import socket
 import sys
@@ -19,6 +20,7 @@ from typing import Any
 import tornado.platform.asyncio  # noqa: F401  (or each fork would import it)
 from tornado.ioloop import IOLoop
 
+from ..branching.forking import Forkable, Forker
 from ..isolation import Isolation
 from . import Kernel
 from . import ipykernel_private as private
@@ -26,9 +28,10 @@ from .connection import Connection, Message
 from .streams import LinkSession
 
 _COMM_TYPES = {"comm_open", "comm_msg", "comm_close"}
+_EPOLL = (0, select.EPOLLIN, select.EPOLLOUT, select.EPOLLIN | select.EPOLLOUT)  # by selectors'
 
 
-class Driver(Kernel):
+class Driver(Kernel, Forkable):
     """Built in the template, and served in each fork."""
 
     sure_to_start = False
@@ -47,6 +50,17 @@ class Driver(Kernel):
         self._answers: deque[Message] = deque()
         self._comm_tasks: set[asyncio.Task[None]] = set()
         self._busy = False
+        self._fork_order: Message | None = None
+
+    def language_info(self) -> Any:
+        return self.kernel.language_info
+
+    def folder(self) -> str:
+        """Where cells run."""
+        return os.getcwd()
+
+    def moved(self, folder: str) -> None:
+        """This process has changed its folder, and cells are to run there."""
 
     def after_fork(self) -> None:
         """Make what must not be shared with the template."""
@@ -57,15 +71,15 @@ class Driver(Kernel):
     def serve(self, connection: Connection, isolation: Isolation) -> None:
         isolation.confine_kernel()
         self._connection = self._session.connection = connection
-        self._session.session = self.kernel.ident = str(uuid.uuid4())
-        self._pid = os.getpid()
+        self._take_identity()
         for stream in self._streams:
             stream.writer = connection.writer
         signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to children
         if self.sure_to_start:  # then the first cell is on its way while the rest is done
             connection.ready(self.kernel.language_info)
 
-        self._loop = loop = asyncio.new_event_loop()
+        selector = selectors.EpollSelector()
+        self._loop = loop = asyncio.SelectorEventLoop(selector)
         asyncio.set_event_loop(loop)
         self.kernel.io_loop = IOLoop.current()
         self._arrived = asyncio.Event()
@@ -81,12 +95,26 @@ class Driver(Kernel):
         dispatcher = loop.create_task(self._dispatch_forever())
         if not self.sure_to_start:
             connection.ready(self.kernel.language_info)
+        forker = Forker(self, connection)
+        pairs = [(wakeup.fileno(), waker.fileno()), private.self_pipe(loop)]
         while True:
             with contextlib.suppress(KeyboardInterrupt):
                 loop.run_forever()
-                break
+                order, self._fork_order = self._fork_order, None
+                if order is None:
+                    break
+                # Between two runs, a fork finds no loop running that it would have to disown.
+                watched = {key.fd: _EPOLL[key.events] for key in selector.get_map().values()}
+                if forker.fork(order, pairs, {selector.fileno(): watched}):
+                    self._take_identity()
+                    self._queue.clear()
+                    asyncio.set_event_loop(loop)
         del dispatcher
         self.before_exit()
+
+    def _take_identity(self) -> None:
+        self._session.session = self.kernel.ident = str(uuid.uuid4())
+        self._pid = os.getpid()
 
     def _receive(self) -> None:
         for message in self._connection.receive():
@@ -109,7 +137,13 @@ class Driver(Kernel):
                 if not self._queue:
                     self._arrived.clear()
                     await self._arrived.wait()
-                await self._dispatch(self._queue.popleft())
+                message = self._queue.popleft()
+                if message["channel"] == "kpool":
+                    self._fork_order = message
+                    self._loop.stop()
+                    await asyncio.sleep(0)
+                    continue
+                await self._dispatch(message)
                 if self._queue:
                     await asyncio.sleep(0)  # background tasks get a turn between cells
 
@@ -142,6 +176,9 @@ class Driver(Kernel):
         handler = self.kernel.shell_handlers.get(message["msg_type"])
         if message.get("aborted"):
             self._reply(message, status="aborted")
+        elif message["msg_type"] == "kpool_keep_request":
+            self.moved(self._connection.keep_trial(self.folder()))
+            self._reply(message, status="ok")
         elif handler and inspect.isawaitable(outcome := handler("shell", [], message)):
             await outcome
 

@@ -75,6 +75,11 @@ def adapt(
         kernel.shell_channel_thread = SimpleNamespace(parent_thread=threading.main_thread())
 
 
+def self_pipe(loop: Any) -> tuple[int, int]:
+    """The sockets by which other threads wake an asyncio loop."""
+    return loop._ssock.fileno(), loop._csock.fileno()
+
+
 def forget_printed_text(shell: Any) -> None:
     """IPython 9 keeps a copy of all that is printed, without bound, for `%notebook`."""
 

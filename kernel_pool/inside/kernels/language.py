@@ -23,10 +23,15 @@ class LanguageKernel(Kernel):
     implementation = "kpool"
     implementation_version = "1"
     facts: Message  # for the reply's metadata: value, exit_code, state_lost
+    asked: Message  # the request's metadata
     interrupted = False
 
     def run(self, code: str) -> None:
         """Run a cell, publish what it shows, and raise CellError if it fails or is interrupted."""
+        raise NotImplementedError
+
+    def exchange(self, path: str) -> None:
+        """Answer the parcel at `path`. It raises as `run` does."""
         raise NotImplementedError
 
     def publish(self, msg_type: str, content: Message) -> None:
@@ -40,7 +45,11 @@ class LanguageKernel(Kernel):
         reply = {"execution_count": self.execution_count}
         handler = signal.signal(signal.SIGINT, self._on_interrupt)
         try:
-            self.run(code)
+            self.asked = request_metadata(self)
+            if path := self.asked.get("kpool_parcel"):
+                self.exchange(path)
+            else:
+                self.run(code)
         except CellError as error:
             self.facts["line"] = error.line
             content = {
@@ -59,6 +68,10 @@ class LanguageKernel(Kernel):
 
     def finish_metadata(self, parent: Message, metadata: Message, reply_content: Message) -> Any:
         return {**metadata, "kpool": self.facts}
+
+
+def request_metadata(kernel: Any) -> Message:
+    return kernel.get_parent("shell")["metadata"]
 
 
 def completions(matches: Iterable[str], start: int, end: int) -> Message:

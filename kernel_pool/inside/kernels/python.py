@@ -6,21 +6,24 @@ import atexit
 import contextlib
 import ctypes
 import gc
-import io
 import os
+import random
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 from IPython.core.application import BaseIPythonApplication
 
+from ..branching import libraries
 from ..linux import libc
 from . import freshness, pip_magic, shell_escape, values
 from . import ipykernel_private as private
 from .connection import Message
 from .driver import Driver
+from .language import request_metadata
 
 _C_STDOUT = ctypes.c_void_p.in_dll(libc, "stdout")
 
@@ -33,6 +36,10 @@ class PythonKernel(IPythonKernel):
 
     async def do_execute(self, *arguments: Any, **options: Any) -> Any:
         self.outcome = None
+        if path := request_metadata(self).get("kpool_parcel"):
+            from ..exchange import in_python
+
+            options["code"] = in_python.code_for(path)
         with contextlib.suppress(OSError, ValueError):
             if stdin := sys.__stdin__:  # drop what the last cell read ahead
                 stdin.seek(0, os.SEEK_END)
@@ -117,13 +124,28 @@ class PythonDriver(Driver):
         private.move_shell(self.kernel.shell, self._home)
 
     def before_exit(self) -> None:
-        atexit._run_exitfuncs()  # pyright: ignore[reportAttributeAccessIssue]
-        for file in gc.get_objects():  # only what this fork made: the rest is frozen
-            if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                with contextlib.suppress(OSError, ValueError):
-                    file.flush()
-        gc.collect()
+        alone = not self._connection.leaves_others
+        if alone:
+            atexit._run_exitfuncs()  # pyright: ignore[reportAttributeAccessIssue]
+        libraries.flush_files()
+        if alone:
+            gc.collect()
         libc.fflush(None)
+
+    def pause(self) -> None:
+        libraries.stop_workers()
+        libc.fflush(None)
+        self._random = random.getstate()  # the standard library reseeds it in a fork
+
+    def left_behind(self, snapshots: Iterable[int]) -> list[str]:
+        return super().left_behind([*snapshots, *(each._pid for each in libraries.trackers())])
+
+    def revive(self, order: dict[str, Any]) -> None:
+        libraries.forget_children()
+        random.setstate(self._random)
+        if order.get("reseed"):
+            freshness.reseed()
+            libraries.reseed_objects()
 
 
 def build(plan: dict[str, Any]) -> PythonDriver:

@@ -45,6 +45,9 @@ class Relay(Kernel):
     def explain(self, request: Message, reply: Message) -> None:
         """Add to a reply what the kernel leaves out, in `reply["metadata"]["kpool"]`."""
 
+    def code_for_parcel(self, path: str) -> str:
+        raise NotImplementedError
+
     def relay_output(self, message: Message) -> None:
         if message["msg_type"] == "stream":
             kind = packets.STDERR if message["content"]["name"] == "stderr" else packets.STDOUT
@@ -74,6 +77,8 @@ class Relay(Kernel):
         connection.ready(info.get("language_info", {}))
         while not connection.closed:
             self._step()
+        if connection.leaves_others:
+            return
         self.session.send(self._sockets["control"], "shutdown_request", {"restart": False})
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(self.plan["exit_grace"])
@@ -175,8 +180,21 @@ class Relay(Kernel):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGINT)
 
+    def _keep(self, request: Message) -> None:
+        content = {"status": "ok"}
+        try:
+            self.connection.keep_trial(os.getcwd())
+        except OSError as error:
+            content = {"status": "error", "evalue": str(error)}
+        self.send("shell", self.session.msg("kpool_keep_reply", content, request))
+
     def _to_kernel(self, message: Message) -> None:
+        if message["msg_type"] == "kpool_keep_request":
+            self._keep(message)
+            return
         if message["msg_type"] == "execute_request":
+            if path := message["metadata"].get("kpool_parcel"):
+                message["content"]["code"] = self.code_for_parcel(path)
             self.cell = message
             self._reply = self._idle = None
             self._interrupt_wanted = self._started = self.interrupted = False

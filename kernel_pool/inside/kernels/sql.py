@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sqlite3
-import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import duckdb
 
+from ..branching import Refused
+from ..exchange.in_sql import SqlStore
 from . import sql_sqlite, sql_tables
 from .connection import Message
 from .driver import Driver
@@ -24,6 +26,8 @@ _NAMES = """
     UNION SELECT function_name FROM duckdb_functions()
     UNION SELECT upper(keyword_name) FROM duckdb_keywords()
 """
+_WRITABLE_FILES = "SELECT path FROM duckdb_databases() WHERE path IS NOT NULL AND NOT readonly"
+_THREADS = "SELECT name, value FROM duckdb_settings() WHERE name IN ('threads', 'async_threads')"
 
 
 class SqlKernel(LanguageKernel):
@@ -36,6 +40,17 @@ class SqlKernel(LanguageKernel):
         "codemirror_mode": "sql",
     }
     database: Any
+    store: SqlStore
+
+    def exchange(self, path: str) -> None:
+        try:
+            self._interruptibly(lambda: self.store.serve(path))
+        except (duckdb.Error, OSError) as error:
+            if self.interrupted:
+                raise CellError("KeyboardInterrupt", "the query was interrupted") from None
+            raise _cell_error(error, 1) from None
+        finally:
+            self.store.last_query = None
 
     def run(self, code: str) -> None:
         try:
@@ -66,7 +81,7 @@ class SqlKernel(LanguageKernel):
                 self.publish("display_data", content)
 
     def _execute(self, text: str, statement: Any) -> tuple[dict[str, str], Any] | None:
-        kind = statement.type.name
+        kind, self.store.last_query = statement.type.name, None
         if kind in ("ATTACH", "LOAD") and sql_sqlite.handle(self.database, text):
             return None
         if kind == "EXPLAIN":
@@ -76,6 +91,8 @@ class SqlKernel(LanguageKernel):
         asks = kind == "SELECT" or re.search(r"\breturning\b", text, re.IGNORECASE)
         if relation is None or (not asks and relation.columns in (["Count"], ["Success"])):
             return None
+        if self.asked.get("kpool_keep"):
+            relation = self.store.last_query = relation.materialize()
         return sql_tables.describe(relation)
 
     def _interruptibly(self, work: Callable[[], Any]) -> Any:
@@ -142,23 +159,59 @@ class SqlDriver(Driver):
     def __init__(self, network: bool) -> None:
         super().__init__(SqlKernel)
         self._network = network
+        self._threads: dict[str, str] = {}
 
     def after_fork(self) -> None:
         # Only now: a database has threads. Offline, each try at a download would waste seconds.
+        # DuckDB cannot change the folder that it spills to, but a branch can change a descriptor.
+        self._spills = os.open(self._connection.scratch(), os.O_RDONLY)
         settings: dict[str, Any] = {
             "autoinstall_known_extensions": self._network,
             # Half, because it is not a hard cap, and what it spills may be in memory too.
             "memory_limit": f"{self._connection.memory_limit // 2}B",
-            "temp_directory": os.path.join(tempfile.gettempdir(), "duckdb"),
+            "temp_directory": f"/proc/self/fd/{self._spills}/duckdb",
         }
         if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
             settings["threads"] = threads
         self.kernel.database = duckdb.connect(config=settings)
         self.kernel.database.execute("SET enable_progress_bar = false")
         self.kernel.database.execute("SET python_enable_replacements = false")
+        self.kernel.store = SqlStore(self.kernel.database)
 
     def before_exit(self) -> None:
         self.kernel.database.close()
+
+    def pause(self) -> None:
+        """With no worker threads, the database is only memory, and a fork can have it."""
+        database, self._threads = self.kernel.database, {}
+        try:
+            if files := database.execute(_WRITABLE_FILES).fetchall():
+                raise Refused(
+                    f"two copies would both write to {files[0][0]}; DETACH it, or attach it "
+                    "with (READ_ONLY)"
+                )
+            if database.execute("FROM duckdb_temporary_files()").fetchall():
+                raise Refused("its tables have spilled to disk; drop some, or raise memory_mb")
+            for name, value in database.execute(_THREADS).fetchall():
+                database.execute(f"SET {name} = {int(name == 'threads')}")
+                self._threads[name] = value
+        except duckdb.Error as error:
+            raise Refused(_cell_error(error, 1).message) from None
+
+    def left_behind(self, snapshots: Iterable[int]) -> list[str]:
+        return []
+
+    def resume(self) -> None:
+        for name, value in self._threads.items():
+            with contextlib.suppress(duckdb.Error):  # at the limit of processes
+                self.kernel.database.execute(f"SET {name} = {int(value)}")
+
+    def revive(self, order: dict[str, Any]) -> None:
+        os.makedirs(f"{self._connection.scratch()}/duckdb", exist_ok=True)
+        fd = os.open(self._connection.scratch(), os.O_RDONLY)
+        os.dup2(fd, self._spills, inheritable=False)
+        os.close(fd)
+        self.resume()
 
 
 def build(plan: dict[str, Any]) -> SqlDriver:

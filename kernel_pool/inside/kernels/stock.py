@@ -7,6 +7,7 @@ import contextlib
 import re
 from typing import Any
 
+from ..exchange import in_python
 from . import values
 from .connection import Message
 from .relay import Relay
@@ -22,6 +23,9 @@ class StockRelay(Relay):
     def prepare(self) -> None:
         for module in self.plan["preload"]:
             self.run_quietly(f"__import__({module!r})")
+
+    def code_for_parcel(self, path: str) -> str:
+        return in_python.code_for(path)
 
     def relay_output(self, message: Message) -> None:
         if message["msg_type"] == "execute_result":

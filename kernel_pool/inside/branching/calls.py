@@ -1,0 +1,128 @@
+"""The system calls that change files, and seccomp filters on them.
+
+They are assembled here, since a host of another system or architecture cannot do it.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from . import Refused
+
+NOTIFY = 0x7FC00000
+_ALLOW, _ERRNO = 0x7FFF0000, 0x50000
+_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_X32 = 0x40000000
+ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+
+
+class Use(NamedTuple):
+    kind: str
+    """open, make, remove, change or replace. `label` changes a mode, an owner, a time or a tag."""
+    folder: int | None
+    path: int | None
+    follows: bool = False
+
+
+def _plain(kind: str, follows: bool = False) -> list[Use]:
+    return [Use(kind, None, 0, follows)]
+
+
+def _at(kind: str, follows: bool = False) -> list[Use]:
+    return [Use(kind, 0, 1, follows)]
+
+
+_OPEN_FILE = [Use("label", 0, None, True)]
+_RENAME_AT = [Use("remove", 0, 1), Use("replace", 2, 3)]
+
+# name: (its number on each of ARCHITECTURES, its uses of paths)
+CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
+    "open": (2, None, _plain("open", True)),
+    "openat": (257, 56, _at("open", True)),
+    "creat": (85, None, _plain("replace", True)),
+    "truncate": (76, 45, _plain("change", True)),
+    "mkdir": (83, None, _plain("make")),
+    "mkdirat": (258, 34, _at("make")),
+    "mknod": (133, None, _plain("make")),
+    "mknodat": (259, 33, _at("make")),
+    "symlink": (88, None, [Use("make", None, 1)]),
+    "symlinkat": (266, 36, [Use("make", 1, 2)]),
+    "link": (86, None, [Use("change", None, 0, True), Use("make", None, 1)]),
+    "linkat": (265, 37, [Use("change", 0, 1, True), Use("make", 2, 3)]),
+    "unlink": (87, None, _plain("remove")),
+    "unlinkat": (263, 35, _at("remove")),
+    "rmdir": (84, None, _plain("remove")),
+    "rename": (82, None, [Use("remove", None, 0), Use("replace", None, 1)]),
+    "renameat": (264, 38, _RENAME_AT),
+    "renameat2": (316, 276, _RENAME_AT),
+    "chmod": (90, None, _plain("label", True)),
+    "fchmod": (91, 52, _OPEN_FILE),
+    "fchmodat": (268, 53, _at("label", True)),
+    "fchmodat2": (452, 452, _at("label", True)),
+    "chown": (92, None, _plain("label", True)),
+    "fchown": (93, 55, _OPEN_FILE),
+    "lchown": (94, None, _plain("label")),
+    "fchownat": (260, 54, _at("label", True)),
+    "utime": (132, None, _plain("label", True)),
+    "utimes": (235, None, _plain("label", True)),
+    "futimesat": (261, None, _at("label", True)),
+    "utimensat": (280, 88, _at("label", True)),
+    "setxattr": (188, 5, _plain("label", True)),
+    "lsetxattr": (189, 6, _plain("label")),
+    "fsetxattr": (190, 7, _OPEN_FILE),
+    "setxattrat": (463, 463, _at("label", True)),
+    "removexattr": (197, 14, _plain("label", True)),
+    "lremovexattr": (198, 15, _plain("label")),
+    "fremovexattr": (199, 16, _OPEN_FILE),
+    "removexattrat": (466, 466, _at("label", True)),
+    "file_setattr": (469, 469, _at("label", True)),
+    "openat2": (437, 437, []),
+    "io_uring_setup": (425, 425, []),
+    "ioctl": (16, 29, []),
+    "seccomp": (317, 277, []),
+}
+OPEN_FLAGS = {"open": 1, "openat": 2}  # the argument that has them
+
+
+class Rule(NamedTuple):
+    call: str
+    action: int
+    argument: int | None = None
+    mask: int = 0xFFFFFFFF
+    equals: int | None = None
+    """What the masked argument must be. None stands for anything but 0."""
+
+
+def failing(error: int) -> int:
+    return _ERRNO | error
+
+
+def number(call: str) -> int | None:
+    machine = os.uname().machine
+    if machine not in ARCHITECTURES or struct.calcsize("P") != 8:
+        raise Refused(f"writes cannot be confined on {machine}; use x86-64 or 64-bit Arm")
+    numbers = CALLS[call][:2]
+    return numbers[[*ARCHITECTURES].index(machine)]
+
+
+def program(rules: Iterable[Rule]) -> bytes:
+    """It also hides the calls whose arguments a filter cannot see."""
+    missing = failing(errno.ENOSYS)
+    rules = [Rule("openat2", missing), Rule("io_uring_setup", missing), *rules]
+    known = [(found, rule) for rule in rules if (found := number(rule.call)) is not None]
+    code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 0, 2, ARCHITECTURES[os.uname().machine])]
+    code += [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _X32), (_RETURN, 0, 0, missing)]
+    for found, rule in known:
+        test = []
+        if rule.argument is not None:
+            skips = (1, 0, 0) if rule.equals is None else (0, 1, rule.equals)
+            test += [(_LOAD, 0, 0, 16 + 8 * rule.argument), (_AND, 0, 0, rule.mask)]
+            test.append((_IF_EQUAL, *skips))
+        code += [(_LOAD, 0, 0, 0), (_IF_EQUAL, 0, len(test) + 1, found), *test]
+        code.append((_RETURN, 0, 0, rule.action))
+    code.append((_RETURN, 0, 0, _ALLOW))
+    return b"".join(struct.pack("HBBI", *line) for line in code)

@@ -1,0 +1,208 @@
+"""Carries out a supervisor's order to fork."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .. import frames, packets
+from . import Refused, confinement, descriptors, leftovers, libraries, mappings
+
+if TYPE_CHECKING:
+    from ..kernels.connection import Connection
+
+_MAX_NAMED = 20
+
+
+class Forkable:
+    """What a kernel does around a fork. Any of these may raise Refused."""
+
+    def language_info(self) -> Any:
+        raise NotImplementedError
+
+    def pause(self) -> None:
+        """In the original, before the fork."""
+
+    def left_behind(self, snapshots: Iterable[int]) -> list[str]:
+        return leftovers.threads() + leftovers.children(os.getpid(), set(snapshots))
+
+    def resume(self) -> None:
+        """In the original, whether or not it has forked."""
+
+    def detach(self) -> None:
+        """In the copy, at once."""
+
+    def revive(self, order: dict[str, Any]) -> None:
+        """In the copy, before its first cell. A snapshot may never get there."""
+
+
+class Forker:
+    def __init__(self, kernel: Forkable, connection: Connection) -> None:
+        self._kernel, self._connection = kernel, connection
+        self._snapshots: set[int] = set()  # brief ones, which are our children
+        self._parked = False
+        self._orders: list[dict[str, Any]] = []
+
+    def fork(
+        self,
+        order: dict[str, Any],
+        pairs: list[tuple[int, int]],
+        watched: Mapping[int, Mapping[int, int]],
+    ) -> bool:
+        """Returns False in the original, and True in a copy that is to run cells.
+
+        `pairs` and `watched` are the event loop's descriptors; see `Survey`.
+        """
+        wakeup = signal.set_wakeup_fd(-1)  # from Python 3.12, a fork would forget it
+        is_copy = self._fork_once(order, pairs, watched)
+        while self._parked:
+            order = self._next_order()
+            if order["op"] == "wake":
+                self._parked = False
+                self._revive(self._connection.order, {})
+            else:
+                self._fork_once(order, pairs, watched)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        return is_copy
+
+    def _next_order(self) -> dict[str, Any]:
+        connection = self._connection
+        waits = select.poll()
+        waits.register(connection.requests, select.POLLIN)
+        while not self._orders:
+            waits.poll()
+            self._orders += [each for each in connection.receive() if each["channel"] == "kpool"]
+            if connection.closed:
+                os._exit(0)
+        return self._orders.pop(0)
+
+    def _fork_once(
+        self,
+        order: dict[str, Any],
+        pairs: list[tuple[int, int]],
+        watched: Mapping[int, Mapping[int, int]],
+    ) -> bool:
+        fds, awake, pid = order["fds"], not self._parked, None
+        try:
+            if len(fds) < 4:
+                raise Refused("it has too many open files; close some")
+            self._reap()
+            if awake:
+                self._kernel.pause()
+            survey = descriptors.Survey(self._connection.ends, fds, pairs)
+            facts: dict[str, Any] = {}
+            if awake:
+                if any(each.writes for each in survey.files):  # or both would write the rest
+                    libraries.flush_files()
+                    survey = descriptors.Survey(self._connection.ends, fds, pairs)
+                left = self._kernel.left_behind(self._snapshots) + survey.cut
+                facts["left"] = list(dict.fromkeys(left))[:_MAX_NAMED]
+            pid = _fork()
+            if pid:
+                self._see_off(pid, order, facts)
+        except Exception as error:
+            with contextlib.suppress(OSError, IndexError):
+                os.write(fds[3], _reason(error))
+        if pid == 0:
+            self._become_copy(order, survey, watched, facts)  # pyright: ignore[reportPossiblyUnboundVariable]
+            return True
+        for fd in fds:
+            os.close(fd)
+        if awake:
+            self._kernel.resume()
+        return False
+
+    def _see_off(self, pid: int, order: dict[str, Any], facts: dict[str, Any]) -> None:
+        """A brief snapshot stays our child, and we announce it, so that the cell need not wait.
+        Any other copy forks again, to become the supervisor's.
+        """
+        if not order.get("brief"):
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+            return
+        self._snapshots.add(pid)
+        os.setpgid(pid, pid)
+        writer = packets.Writer(order["fds"][2], self._connection.writer.mark)
+        writer.payload(packets.BORN, b"%d" % pid)
+        event = {"event": "ready", "language_info": {}, **facts}
+        writer.payload(packets.READY, frames.join(frames.dump(event)))
+
+    def _become_copy(
+        self,
+        order: dict[str, Any],
+        survey: descriptors.Survey,
+        watched: Mapping[int, Mapping[int, int]],
+        facts: dict[str, Any],
+    ) -> None:
+        connection, brief = self._connection, order.get("brief")
+        complaints = os.dup(order["fds"][3])
+        with _or_exit(complaints):
+            if not brief:
+                os.setsid()
+                if _fork():
+                    os._exit(0)
+                os.setsid()
+            ends = [descriptors.identity(fd) for fd in order["fds"]]
+            survey.renew(watched)
+            connection.renew(order, ends)
+            self._snapshots, self._orders, self._parked = set(), [], bool(order.get("park"))
+            self._kernel.detach()
+            if not brief:
+                connection.writer.payload(packets.BORN, b"%d" % os.getpid())
+                shared = mappings.shared()
+                mappings.copy_memory(shared)
+                written = [each.path for each in survey.files if each.writes]
+                written += [each.path for each in shared if each.writes and not each.is_memory]
+                facts["written"] = written[:_MAX_NAMED]
+                connection.trial = confinement.confine(
+                    order, connection.requests, survey.files, shared
+                )
+            if not self._parked:
+                self._revive(order, facts)
+            elif not brief:
+                connection.ready({}, **facts)
+        os.close(complaints)
+
+    def _revive(self, order: dict[str, Any], facts: dict[str, Any]) -> None:
+        with _or_exit(2):
+            self._kernel.revive(order)
+        self._connection.ready(self._kernel.language_info(), **facts)
+
+    def _reap(self) -> None:
+        for pid in list(self._snapshots):
+            try:
+                gone = os.waitpid(pid, os.WNOHANG)[0]
+            except ChildProcessError:
+                gone = pid
+            self._snapshots.discard(gone)
+
+
+def _fork() -> int:
+    if sys.version_info < (3, 12):
+        return os.fork()
+    with warnings.catch_warnings():  # about other threads, which are reported
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+@contextlib.contextmanager
+def _or_exit(complaints: int) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.write(complaints, _reason(error))
+        os._exit(1)
+
+
+def _reason(error: BaseException) -> bytes:
+    text = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}"
+    if isinstance(error, BlockingIOError):
+        text = "it is at its limit of processes; close some branches, or raise processes="
+    return f"\n{' '.join(text.split())[:500]}".encode(errors="replace")

@@ -1,0 +1,151 @@
+"""Keeps a path of a race from changing files that are not its own, until it has won.
+
+Landlock cannot be lifted from a winner that is adopted, so the supervisor decides each call. That
+stops mistakes, and not a cell that means harm: the sandbox is what confines.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import socket
+import stat
+from collections.abc import Callable
+
+from .. import notices
+from . import Refused, calls
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_MAX_MADE = 100_000
+_OWN_DESCRIPTORS = re.compile(r"/dev/(std(in|out|err)$|fd/)|/proc/(thread-)?self/")
+
+_installed = False  # a process can have one listener, which its forks inherit
+
+
+def install(channel: socket.socket) -> None:
+    """In the kernel's process."""
+    global _installed
+    if _installed:
+        return
+    rules = [
+        calls.Rule(name, calls.NOTIFY, calls.OPEN_FLAGS.get(name), _WRITING)
+        for name, (_, _, uses) in calls.CALLS.items()
+        if uses
+    ]
+    try:
+        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 5):
+            raise OSError(errno.ENOSYS, "it needs Linux 5.5")
+        notices.install(calls.number("seccomp") or 0, calls.program(rules), channel)
+    except OSError as error:
+        raise Refused(
+            f"this sandbox cannot keep a loser's files apart ({error.strerror}); "
+            "run the paths on forks instead, or use bubblewrap"
+        ) from None
+    _installed = True
+
+
+class _Path:
+    def __init__(self, own: list[str]) -> None:
+        self.mirror = own[0]
+        self.own = tuple(f"{path}/" for path in own)
+        self.made: set[str] = set()
+        """New files and folders elsewhere."""
+
+
+class Guard:
+    """In the supervisor. Kernels go by their process ids."""
+
+    def __init__(self, owner: Callable[[int], int | None]) -> None:
+        self._owner = owner
+        self._paths: dict[int, _Path] = {}
+        self._names: dict[int | None, str] = {}
+
+    def admit(self, kernel: int, own: list[str]) -> None:
+        """`own` has its mirror, and then the other places that it may change."""
+        self._paths[kernel] = _Path(own)
+
+    def listen(self, fd: int, kernel: int) -> notices.Listener:
+        self._names = self._names or {calls.number(name): name for name in calls.CALLS}
+
+        def decide(thread: int, call: int, arguments: list[int]) -> int:
+            path = self._paths.get(self._owner(thread) or kernel) if self._paths else None
+            return self._decide(path, thread, self._names[call], arguments) if path else 0
+
+        return notices.Listener(fd, decide, lambda: errno.EROFS)
+
+    def release(self, kernel: int) -> None:
+        """It has won."""
+        if winner := self._paths.pop(kernel, None):
+            for other in self._paths.values():
+                other.made -= winner.made
+
+    def dismiss(self, kernel: int) -> None:
+        """Remove what a dead loser made. A folder that another path made too is left to that."""
+        if loser := self._paths.pop(kernel, None):
+            alone = loser.made.difference(*(other.made for other in self._paths.values()))
+            for path in sorted(alone, reverse=True):
+                with contextlib.suppress(OSError):
+                    (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+
+    def dismiss_all(self) -> None:
+        for kernel in list(self._paths):
+            self.dismiss(kernel)
+
+    def _decide(self, racer: _Path, thread: int, name: str, arguments: list[int]) -> int:
+        source = None
+        for use in calls.CALLS[name][2]:
+            text = "" if use.path is None else notices.text_at(thread, arguments[use.path])
+            folder = None if use.folder is None else arguments[use.folder]
+            if not (path := _real(thread, notices.absolute(thread, text, folder), use.follows)):
+                continue
+            kind = use.kind
+            if kind == "open":
+                flags = arguments[calls.OPEN_FLAGS[name]]
+                if os.path.exists(path) and not os.path.isfile(path):
+                    continue  # a device, a pipe, or a file with no name
+                exclusive = "make" if flags & os.O_EXCL else "replace"
+                kind = exclusive if flags & os.O_CREAT else "change"
+            if not self._allows(racer, kind, path):
+                return errno.EROFS
+            if source and kind == "replace" and not f"{path}/".startswith(racer.own):
+                racer.made.update(path + each[len(source) :] for each in _below(source))
+            source = path
+        return 0
+
+    def _allows(self, racer: _Path, kind: str, path: str) -> bool:
+        if f"{path}/".startswith(racer.own):  # but for a link that stands in for a real file
+            link = kind == "remove" and os.path.islink(path)
+            return not (link and racer.mirror + os.readlink(path) == path)
+        if path in racer.made:
+            return True
+        claimed = any(path in other.made for other in self._paths.values())
+        if claimed or os.path.lexists(path):
+            if claimed and kind == "make" and not os.path.isfile(path):
+                racer.made.add(path)
+            return kind == "make"  # which fails by itself
+        if kind in ("make", "replace"):
+            if len(racer.made) >= _MAX_MADE:
+                return False
+            racer.made.add(path)
+        return True
+
+
+def _real(thread: int, path: str, follow: bool) -> str:
+    if found := _OWN_DESCRIPTORS.match(path):
+        rest = path[found.end() :]
+        if found[2]:
+            rest = f"fd/{('in', 'out', 'err').index(found[2])}"
+        elif found[1]:
+            rest = f"fd/{rest}"
+        path = f"/proc/{thread}/{rest}"
+    folder, name = os.path.split(path.rstrip("/"))
+    if follow or name in ("", ".", ".."):
+        return path and os.path.realpath(path)
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _below(folder: str) -> list[str]:
+    walk = () if os.path.islink(folder) else os.walk(folder)
+    return [f"{up}/{name}" for up, folders, files in walk for name in (*folders, *files)]

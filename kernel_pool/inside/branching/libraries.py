@@ -1,0 +1,59 @@
+"""What well-known Python libraries need around a fork of a live kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import random
+import sys
+from typing import Any
+
+_TRACKERS = (
+    "multiprocessing.resource_tracker",
+    "joblib.externals.loky.backend.resource_tracker",
+    "loky.backend.resource_tracker",
+)
+_EXECUTORS = ("joblib.externals.loky.reusable_executor", "loky.reusable_executor")
+
+
+def stop_workers() -> None:
+    """joblib starts new ones when it next needs them."""
+    for name in _EXECUTORS:
+        executor = getattr(sys.modules.get(name), "_executor", None)
+        if executor is not None and not getattr(executor, "_pending_work_items", None):
+            executor.shutdown(wait=True)
+
+
+def trackers() -> list[Any]:
+    """They watch over the original's semaphores. A copy starts its own."""
+    found = (getattr(sys.modules.get(name), "_resource_tracker", None) for name in _TRACKERS)
+    return [each for each in found if each is not None]
+
+
+def forget_children() -> None:
+    for tracker in trackers():
+        tracker._fd = tracker._pid = None
+    getattr(sys.modules.get("multiprocessing.process"), "_children", set()).clear()
+
+
+def flush_files() -> None:
+    for file in gc.get_objects():  # only what this kernel made: the template's are frozen
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+
+
+def reseed_objects() -> None:
+    """The generators that cells have made. `freshness` has the global ones."""
+    numpy: Any = sys.modules.get("numpy.random")
+    kinds = (random.Random, numpy.Generator, numpy.RandomState) if numpy else (random.Random,)
+    each: Any
+    for each in [random._inst, *gc.get_objects()]:  # pyright: ignore[reportAttributeAccessIssue]
+        if not issubclass(type(each), kinds):
+            continue
+        if isinstance(each, random.Random):
+            each.seed()
+        else:
+            bits = getattr(each, "bit_generator", None) or each._bit_generator
+            bits.state = type(bits)().state

@@ -1,0 +1,129 @@
+"""A copy of the current folder for one path of a race, and the way back for a winner's changes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import stat
+from collections import deque
+
+MAX_ENTRIES, MAX_BYTES = 2000, 32 << 20
+_MAX_NEIGHBOURS = 256
+_NEVER_COPIED = {".git", ".venv", "venv", "node_modules", "__pycache__", ".ipynb_checkpoints"}
+
+
+class Mirror:
+    """The folder /a/b is copied to `root`/a/b. What does not fit is a link to the real thing, and
+    so is what lies beside it on the way, for the sake of `../data`.
+    """
+
+    def __init__(self, root: str, folder: str) -> None:
+        self.root, self._folder = root, folder
+        self._before: dict[str, tuple[int, ...]] = {}  # by real path
+        self._stand_ins: set[str] = set()
+        os.makedirs(root + folder)
+        self._copy()
+        up = folder
+        while up != "/":
+            up = os.path.dirname(up)
+            for entry in _entries(up, _MAX_NEIGHBOURS) or ():
+                if not os.path.lexists(root + entry.path):
+                    self._stand_in(entry.path)
+            self._note(up)
+
+    def copy_of(self, path: str) -> str | None:
+        return self.root + path if path in self._before and path not in self._stand_ins else None
+
+    def original_of(self, path: str) -> str | None:
+        return path[len(self.root) :] or "/" if f"{path}/".startswith(f"{self.root}/") else None
+
+    def apply(self) -> None:
+        """Make the same changes to the real files, in place, as the cell would have."""
+        now, pending = {}, [self.root]
+        while pending:
+            for entry in os.scandir(pending.pop()):
+                now[entry.path[len(self.root) :]] = _mark(entry.path)
+                pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+        for path, before in sorted(self._before.items(), reverse=True):
+            kind = stat.S_IFMT(now.get(path, [0])[0])
+            if kind != stat.S_IFMT(before[0]) and path not in self._stand_ins and path != "/":
+                with contextlib.suppress(OSError):
+                    (os.rmdir if stat.S_ISDIR(before[0]) else os.unlink)(path)
+        for path, mark in sorted(now.items()):
+            if mark != self._before.get(path):
+                self._put(path, mark[0])
+
+    def dissolve(self) -> None:
+        """Paths into it that the winner has kept then lead to the real files."""
+        shutil.rmtree(self.root, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.symlink("/", self.root)
+
+    def _put(self, path: str, mode: int) -> None:
+        copy = self.root + path
+        if stat.S_ISDIR(mode):
+            os.makedirs(path, exist_ok=True)
+        elif stat.S_ISLNK(mode):
+            if os.path.islink(path) or os.path.isfile(path):
+                os.unlink(path)
+            os.symlink(os.readlink(copy), path)
+        elif stat.S_ISREG(mode):
+            if os.path.islink(path):
+                os.unlink(path)
+            shutil.copy2(copy, path)
+
+    def _copy(self) -> None:
+        room, size_left = MAX_ENTRIES, MAX_BYTES
+        top = _entries(self._folder, 10 * MAX_ENTRIES)
+        if top is None:
+            raise OSError(0, f"{self._folder} is unreadable, or has over {10 * room:,} entries")
+        self._note(self._folder)
+        pending, room = deque([top]), room - len(top)
+        while pending:
+            files = []
+            for entry in pending.popleft():
+                path, copy = entry.path, self.root + entry.path
+                wanted = entry.name not in _NEVER_COPIED and not self.root.startswith(f"{path}/")
+                if entry.is_symlink():
+                    os.symlink(os.readlink(path), copy)
+                    self._note(path)
+                elif entry.is_file():
+                    files.append((entry.stat().st_size, path))
+                elif entry.is_dir() and wanted and (inside := _entries(path, room)) is not None:
+                    room -= len(inside)
+                    pending.append(inside)
+                    os.mkdir(copy)
+                    self._note(path)
+                else:
+                    self._stand_in(path)
+            for size, path in sorted(files):
+                if size <= size_left and os.access(path, os.R_OK):
+                    size_left -= size
+                    shutil.copy2(path, self.root + path)
+                    self._note(path)
+                else:
+                    self._stand_in(path)
+
+    def _stand_in(self, path: str) -> None:
+        os.symlink(path, self.root + path)
+        self._stand_ins.add(path)
+        self._note(path)
+
+    def _note(self, path: str) -> None:
+        self._before[path] = _mark(self.root + path)
+
+
+def _entries(folder: str, most: int) -> list[os.DirEntry[str]] | None:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        found = list(itertools.islice(entries, max(most, 0) + 1))
+        return found if len(found) <= most else None
+    return None
+
+
+def _mark(path: str) -> tuple[int, ...]:
+    info = os.lstat(path)
+    if stat.S_ISDIR(info.st_mode):
+        return (stat.S_IFDIR,)
+    return info.st_mode, info.st_ino, info.st_size, info.st_mtime_ns

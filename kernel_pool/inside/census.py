@@ -1,0 +1,86 @@
+"""Which processes are below the supervisor, and which of its kernels each belongs to."""
+
+from __future__ import annotations
+
+import os
+
+from . import processes
+
+_MAX_DEPTH = 64
+
+
+class Census:
+    """Kernels go by their process ids. Each leads a process group."""
+
+    def __init__(self) -> None:
+        self.ours: set[int] = set()
+        self.kernels: set[int] = set()
+        self.parked: set[int] = set()
+        """The kernels that are snapshots, and run nothing."""
+        self._foreign: set[int] = set()
+        self._owners: dict[int, int] = {}  # as last seen, since an orphan no longer shows it
+
+    @property
+    def awake(self) -> int:
+        return len(self.kernels) - len(self.parked)
+
+    def running(self) -> set[int]:
+        return self.ours - self.parked
+
+    def add(self, kernel: int) -> None:
+        self.ours.add(kernel)
+        self.kernels.add(kernel)
+        self._foreign.discard(kernel)
+
+    def remove(self, kernel: int) -> None:
+        for group in (self.ours, self.kernels, self.parked):
+            group.discard(kernel)
+
+    def holds(self, pid: int) -> bool:
+        """Whether a process is below this one."""
+        for _ in range(_MAX_DEPTH):
+            if not (fields := processes.stat_fields(pid)):
+                break
+            if (pid := int(fields[1])) == os.getpid():
+                return True
+        return False
+
+    def owner(self, pid: int) -> int | None:
+        """The kernel that a process or a thread came from, if that can be told."""
+        remembered = None
+        for _ in range(_MAX_DEPTH):
+            if pid in self.kernels:
+                return pid
+            if pid == os.getpid() or not (fields := processes.stat_fields(pid)):
+                break
+            parent, group = int(fields[1]), int(fields[2])
+            if group in self.kernels:
+                return group
+            remembered = remembered or self._owners.get(pid) or self._owners.get(group)
+            pid = parent
+        return remembered
+
+    def scan(self) -> None:
+        me = os.getpid()
+        alive = set(processes.all_pids()) - {me}
+        self._foreign &= alive
+        self.ours &= alive
+        parents = {
+            pid: int(fields[1])
+            for pid in alive - self._foreign - self.ours
+            if (fields := processes.stat_fields(pid))
+        }
+        while found := [pid for pid, up in parents.items() if up == me or up in self.ours]:
+            for pid in found:
+                self.ours.add(pid)
+                del parents[pid]
+        # One whose parent died during the scan is looked at again next time.
+        known = {0, *self._foreign, *parents}
+        self._foreign.update(pid for pid, up in parents.items() if up in known)
+        if len(self.kernels) > 1:
+            self.note_owners()
+
+    def note_owners(self) -> None:
+        only = min(self.kernels - self.parked) if self.awake == 1 else None
+        found = ((pid, self.owner(pid) or only) for pid in self.ours - self.kernels)
+        self._owners = {pid: owner for pid, owner in found if owner}

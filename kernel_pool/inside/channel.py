@@ -1,0 +1,167 @@
+"""Passes one kernel's messages both ways, bounds its output and delivers its interrupts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import frames, packets
+from .child import Child
+from .output import Output
+from .tracer import Tracer
+from .uplink import Uplink
+
+_LINGER = 0.004
+_PARENTS_KEPT = 256
+_STREAM_NAMES = ("stdout", "stderr")
+
+
+class Channel:
+    def __init__(
+        self,
+        child: Child,
+        order: dict[str, Any],
+        link: Uplink,
+        limit: int,
+        on_packet: Callable[[Channel, int, bytes], bool],
+    ) -> None:
+        """`on_packet` hears of BORN, READY and DONE. It says whether to pass on the last."""
+        self.id: int = order["id"]
+        self.child = child
+        self.order = order
+        self.parked: bool = order.get("park", False)
+        self.output = Output(limit, self._send_text, self._send_output)
+        self.open_pipes = {child.stdout, child.stderr}
+        self.startup_log: bytearray | None = bytearray()
+        """What it printed, for as long as it is not ready."""
+        self.cell = 0  # the tag of the latest execute request
+        self.requested = False
+        self.exit_by: float | None = None
+        self.afterwards: Callable[[], None] | None = None
+        """What waits for its end."""
+        self.over_limit = False  # that is what ended it
+        self.tracer: Tracer | None = None
+        self._link, self._on_packet = link, on_packet
+        self._parents: dict[int, dict[str, Any]] = {}
+        self._running = self._interrupt_wanted = False
+        self._small_reads = self._serial = 0
+
+    @property
+    def can_exit(self) -> bool:
+        """It is idle, and may have files to flush."""
+        has_run = bool(self.cell) or "parent" in self.order
+        return has_run and not (self.requested or self.parked or self.startup_log is not None)
+
+    @property
+    def is_distant(self) -> bool:
+        """Its socket must be watched: it may send a listener, or die while another's child."""
+        starting = self.startup_log is not None
+        return self.parked or (starting and ("parent" in self.order or "mirror" in self.order))
+
+    def forward(self, message: dict[str, Any], payload: bytes) -> bool:
+        """Returns whether that begins a cell."""
+        header = message["header"]
+        tag = packets.tag_of(header["msg_id"])
+        self._parents[tag] = header
+        if len(self._parents) > _PARENTS_KEPT:
+            del self._parents[next(old for old in self._parents if old != self.cell)]
+        if begins := header["msg_type"] == "execute_request":
+            self._read_stderr()
+            self.output.finish(self.cell)
+            self.child.feed(message["metadata"].get("kpool_stdin", "").encode())
+            self.cell = tag
+            self.requested = True
+        self.child.requests.pending += frames.encode(frames.MESSAGE, 0, payload)
+        return begins
+
+    def interrupt(self) -> None:
+        self._interrupt_wanted = self.requested
+        self._deliver_interrupt()
+
+    def read(self, stderr_too: bool) -> None:
+        self._read_stdout()
+        if stderr_too and not self.child.closed:
+            self._read_stderr()
+
+    def finish_cell(self) -> bool:
+        """Returns whether its output was cut."""
+        self.requested = self._running = self._interrupt_wanted = False
+        return self.output.finish(self.cell)
+
+    def _deliver_interrupt(self) -> None:
+        # An idle kernel ignores the signal, so it waits until the cell has begun.
+        if self._running and self._interrupt_wanted:
+            self._interrupt_wanted = False
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.child.pid, signal.SIGINT)
+
+    def _drain(self, fd: int) -> bytes:
+        if (data := self._link.drain(fd)) == b"":
+            self.open_pipes.discard(fd)
+        return data or b""
+
+    def _read_stdout(self) -> None:
+        data = self._drain(self.child.stdout)
+        self._small_reads = self._small_reads + 1 if len(data) < 8192 else 0
+        for kind, tag, body in self.child.packets.feed(data):
+            if kind == packets.RAW:
+                self._take_text(packets.STDOUT, self.cell, body)
+            elif kind <= packets.STDERR:
+                if kind == packets.STDERR:
+                    self._read_stderr()
+                self._take_text(kind, tag, body)
+            elif kind <= packets.FLUSH_STDERR:
+                self.output.release(kind - packets.FLUSH_STDOUT)
+            else:
+                self._take_payload(kind, body)
+                if self.child.closed:  # it went over a limit
+                    return
+        if self._small_reads > 50:
+            time.sleep(0.0005)  # waking us for each line would cost the writer more than writing
+
+    def _read_stderr(self) -> None:
+        if data := self._drain(self.child.stderr):
+            self._take_text(packets.STDERR, self.cell, data)
+
+    def _take_text(self, stream: int, tag: int, data: bytes) -> None:
+        if self.startup_log is None:
+            self.output.text(stream, tag, data)
+        else:
+            self.startup_log += data
+            del self.startup_log[:-4096]
+
+    def _take_payload(self, kind: int, payload: bytes) -> None:
+        if kind in (packets.READY, packets.OUTPUT, packets.DONE):
+            self._read_stderr()  # what was written there first must not fall behind
+        if kind in (packets.BORN, packets.READY):
+            if self.startup_log is not None:
+                self._on_packet(self, kind, payload)
+        elif kind == packets.OUTPUT:
+            self.output.message(payload)
+        else:
+            self.output.flush()
+            if kind == packets.STARTED:
+                self._running = self.requested
+                self._small_reads = 0
+                self._link.held_until = time.monotonic() + _LINGER
+                self._deliver_interrupt()
+            if kind != packets.DONE or self._on_packet(self, kind, payload):
+                self._link.send(frames.MESSAGE, self.id, payload)
+
+    def _send_output(self, payload: bytes) -> None:
+        self._link.send(frames.OUTPUT, self.id, payload)
+
+    def _send_text(self, stream: int, tag: int, text: str) -> None:
+        self._serial += 1
+        message = {
+            "channel": "iopub",
+            "header": {"msg_id": f"stream-{self._serial}", "msg_type": "stream"},
+            "parent_header": self._parents.get(tag, {}),
+            "metadata": {},
+            "content": {"name": _STREAM_NAMES[stream], "text": text},
+        }
+        self._send_output(frames.join(frames.dump(message)))

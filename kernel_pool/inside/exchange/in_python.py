@@ -1,0 +1,103 @@
+"""Values in an IPython kernel, ours or the unmodified one."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import io
+import marshal
+import pickle
+import sys
+import types
+from typing import Any
+
+from . import Unfit, parcel, tables
+from .parcel import Parcel
+from .store import Missing, Store
+
+
+def code_for(path: str) -> str:
+    """A cell that answers the parcel at `path`, and defines no name."""
+    store = f"__import__('importlib').import_module({__name__!r}).STORE"
+    waits = parcel.header_of(path)["op"] == "await"
+    return f"await {store}.finish({path!r})" if waits else f"{store}.serve({path!r})"
+
+
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython()
+
+
+class PythonStore(Store):
+    _pending: Any = None
+
+    def table(self, table: tables.Parquet | tables.Rows) -> Any:
+        return tables.unpack(table, sys.maxsize)
+
+    def answer(self, request: Parcel) -> Parcel:
+        if request.header["op"] != "look":
+            return super().answer(request)
+        magic = _shell().magics_manager.magics["cell"].get(name := request.header["magic"])
+        own = getattr(magic, "__module__", "").startswith("IPython.core.magics")
+        loaded = (magic is not None and not own) or name in _shell().magics_manager.lazy_magics
+        return Parcel({"rich": tables.readable(), "has_magic": loaded and not own})
+
+    def get(self, name: str) -> Any:
+        if name not in (variables := _shell().user_ns):
+            raise Missing("variable", name, variables)
+        return variables[name]
+
+    def set(self, values: dict[str, Any]) -> None:
+        _shell().push(values)
+
+    def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        first, *rest = name.split(".")
+        known = {**vars(builtins), **_shell().user_ns}
+        if first not in known:
+            raise Missing("function", first, known)
+        result = functools.reduce(getattr, rest, known[first])(*arguments, **keywords)
+        if not inspect.isawaitable(result):
+            return result
+        # In a cell of its own: one that awaits cannot be interrupted while it blocks.
+        self._pending = result
+        return Parcel({"again": {"op": "await"}})
+
+    async def finish(self, path: str) -> None:
+        pending, self._pending = self._pending, None
+        result = await pending
+        self.reply(path, lambda: self.pack({"result": result}))
+
+    def pickler(self, value: Any) -> bytes:  # pyright: ignore[reportIncompatibleVariableOverride]
+        try:
+            _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        except Exception as error:
+            raise Unfit(f"it cannot be pickled ({str(error)[:200]})") from None
+        return buffer.getvalue()
+
+    def unpickler(self, data: bytes) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            raise Unfit(f"it cannot be made here ({str(error)[:200]}); define its class") from None
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """By name, a cell's function would arrive as the receiver's function of that name."""
+        if isinstance(obj, types.ModuleType):
+            return __import__("importlib").import_module, (obj.__name__,)
+        if type(obj) is not types.FunctionType or obj.__globals__ is not _shell().user_global_ns:
+            return NotImplemented
+        cells = [cell.cell_contents for cell in obj.__closure__ or ()]
+        defaults = obj.__defaults__, obj.__kwdefaults__
+        return _function, (marshal.dumps(obj.__code__), obj.__qualname__, defaults, cells)
+
+
+def _function(code: bytes, name: str, defaults: Any, cells: list[Any]) -> Any:
+    closure = tuple(map(types.CellType, cells))
+    made = types.FunctionType(marshal.loads(code), _shell().user_global_ns, None, None, closure)
+    made.__qualname__, (made.__defaults__, made.__kwdefaults__) = name, defaults
+    return made
+
+
+STORE = PythonStore()

@@ -1,0 +1,275 @@
+"""The kernels of one sandbox: how each starts, forks and ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import frames, notices, packets, processes, victims
+from .branching.guard import Guard
+from .census import Census
+from .channel import Channel
+from .child import Child
+from .files import Files
+from .isolation import Isolation
+from .kernels import Connection
+from .limits import Limits
+from .tracer import Tracer
+from .uplink import Uplink
+from .watchdog import Watchdog
+
+_EXIT_GRACE = 2.0  # for atexit handlers and open files
+
+
+class Roster:
+    def __init__(
+        self,
+        link: Uplink,
+        isolation: Isolation,
+        root: str,
+        request: dict[str, Any],
+        limits: Limits,
+        become_kernel: Callable[[Connection], None],
+        starts_children: bool,
+    ) -> None:
+        self._starts_children = starts_children
+        self.channels: dict[int, Channel] = {}
+        self.files = Files(os.getcwd(), watched=not request["folder"])
+        self._census = Census()
+        self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._census)
+        self.guard = Guard(self._census.owner)
+        self.listeners: list[notices.Listener] = []
+        self.on_all_ended: Callable[[], None] = lambda: None
+        self._link, self._root, self._become_kernel = link, root, become_kernel
+        self._limit: int = request["output"]
+        self._owns_all_pids = os.getpid() == 1 and not isolation.folders_on_host
+        self._ranks = victims.Ranks(self._census, link) if "memory" in limits.hard else None
+
+    def start(self, order: dict[str, Any]) -> None:
+        """A new kernel, forked from this process."""
+        tracer = Tracer(order["trace"]) if order.get("trace") else None
+        order["beside"] = bool(self.channels)
+        if not self.channels:
+            self.watchdog.forget_kills()
+
+        def serve(connection: Connection) -> None:
+            for other in self.channels.values():
+                other.child.close()
+            for listener in self.listeners:
+                listener.close()
+            for transfer in self.files.transfers.values():
+                os.close(transfer.fd)
+            if tracer:
+                tracer.attach()
+            connection.order = order
+            self._become_kernel(connection)
+
+        if channel := self._open(order, None, lambda child: child.start(serve)):
+            channel.tracer = tracer
+            if tracer and (listener := tracer.attached()):
+                self.listeners.append(listener)
+            self._enrol(channel)
+            self.watchdog.begin_cell(channel.child.pid)
+
+    def fork(self, order: dict[str, Any]) -> None:
+        """A copy of the kernel `order["parent"]`, forked by that kernel."""
+        if not (parent := self.channels.get(order["parent"])):
+            self._refuse(order["id"], "its kernel has ended")
+            return
+        if not order.get("brief"):  # from now on, an orphan could be either kernel's
+            self._census.scan()
+            self._census.note_owners()
+        self._open(order, parent.child.mark, lambda child: child.branch_from(parent.child, order))
+
+    def wake(self, channel: Channel) -> None:
+        channel.parked, channel.startup_log = False, bytearray()
+        self._census.parked.discard(channel.child.pid)
+        self.watchdog.note_fork(channel.child.pid)
+        channel.child.tell({"op": "wake"})
+
+    def begin_cell(self, channel: Channel) -> None:
+        self.watchdog.begin_cell(channel.child.pid)
+        if len(self.channels) > 1:
+            self._rank()
+
+    def hear_socket(self, channel: Channel) -> None:
+        """For a kernel that is starting or parked, which may not be our own child."""
+        try:
+            data, fds, _, _ = socket.recv_fds(channel.child.socket, 1, 1)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, fds = b"", []
+        self.listeners += [self.guard.listen(fd, channel.child.pid) for fd in fds]
+        if not data:
+            self.end(
+                channel, "memory" if channel.parked and self.watchdog.out_of_memory() else None
+            )
+
+    def reap(self) -> None:
+        for pid, returncode in list(processes.reap()):
+            for channel in [each for each in self.channels.values() if each.child.pid == pid]:
+                cause = "killed" if channel.exit_by else None
+                self.end(channel, "memory" if self.watchdog.out_of_memory() else cause, returncode)
+
+    def enforce(self, exceeded: str | None) -> None:
+        if exceeded and (victim := victims.choose(self.channels.values(), self.watchdog)):
+            self.end(victim, exceeded)
+
+    def close(self, channel: Channel) -> None:
+        """End a kernel, after a moment for its exit handlers if it can run them."""
+        if channel.exit_by:
+            return
+        if not channel.can_exit:
+            self.end(channel, "killed")
+            return
+        channel.exit_by = time.monotonic() + _EXIT_GRACE
+        if any(not (each.parked or each.exit_by) for each in self.channels.values()):
+            channel.child.tell({"op": "leave"})
+        self.watchdog.let_run()
+        channel.child.ask_to_exit()
+
+    def end(self, channel: Channel, cause: str | None, returncode: int | None = None) -> None:
+        """Kill what is left of a kernel, then send its last output and how it ended."""
+        child = channel.child
+        if self.channels.pop(channel.id, None) is None:
+            return
+        if child.pid:
+            self._kill(channel, is_dead=returncode is not None)
+        self._census.remove(child.pid)
+        channel.over_limit = cause not in (None, "killed")
+        channel.read(stderr_too=True)
+        child.close()
+        self._clear_away(channel)
+        if not self._census.awake:
+            self.on_all_ended()
+        log = bytes(channel.startup_log or b"").decode(errors="replace")
+        removed = self.watchdog.make_room(cause)[:100]
+        if cause == "memory":
+            self.watchdog.forget_kills()
+        summary = {**self._finish_cell(channel), "removed": removed, "log": log}
+        self._link.control(
+            channel.id, event="exited", returncode=returncode, cause=cause, **summary
+        )
+        if channel.afterwards:
+            channel.afterwards()
+
+    def kill_all(self) -> None:
+        if self._owns_all_pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(-1, signal.SIGKILL)
+        processes.kill_descendants()
+
+    def _open(
+        self, order: dict[str, Any], mark: bytes | None, make: Callable[[Child], None]
+    ) -> Channel | None:
+        """It fills in the order's folders. A read-only kernel may write only in its `area`."""
+        area = f"read-only-{order['read_only']}" if order.get("read_only") else "scratch"
+        order.update(area=f"{self._root}/{area}", scratch=f"{self._root}/{area}/{order['id']}")
+        if order.get("trial"):
+            order["mirror"] = f"{self._root}/trial-{os.urandom(4).hex()}"
+        child = None
+        try:
+            child = Child(self._limit, mark)
+            make(child)
+        except OSError as error:
+            if child:
+                child.close()
+            self._refuse(order["id"], error.strerror or str(error))
+            return None
+        self.channels[order["id"]] = Channel(child, order, self._link, self._limit, self._on_packet)
+        return self.channels[order["id"]]
+
+    def _refuse(self, kernel: int, reason: str) -> None:
+        usage = {**self.watchdog.cell_usage(0), "live": self.watchdog.live_usage()}
+        summary = {"truncated": False, "files": [], "removed": [], **usage}
+        self._link.control(kernel, event="exited", returncode=1, cause=None, log=reason, **summary)
+
+    def _enrol(self, channel: Channel) -> None:
+        pid, order = channel.child.pid, channel.order
+        self._census.add(pid)
+        if channel.parked:
+            self._census.parked.add(pid)
+        if order.get("trial"):
+            self.guard.admit(pid, [order["mirror"], order["scratch"], f"{order['scratch']}.value"])
+
+    def _rank(self) -> None:
+        if self._ranks:
+            self._ranks.update(self.channels.values())
+
+    def _on_packet(self, channel: Channel, kind: int, payload: bytes) -> bool:
+        if channel.id not in self.channels:
+            return not channel.over_limit  # the cell that passed the limit must tell of it
+        if kind == packets.BORN:
+            self._born(channel, int(payload) if payload[:9].isdigit() and len(payload) < 9 else 0)
+        elif kind == packets.READY and channel.child.pid:
+            self._ready(channel, payload)
+        elif kind == packets.DONE:
+            self._link.held_until = 0
+            self._link.flush()  # the host reads that while we measure
+            self.enforce(self.watchdog.end_cell(channel.child.pid))
+            if not channel.child.closed:
+                self._link.control(channel.id, event="finished", **self._finish_cell(channel))
+        return not channel.child.closed
+
+    def _born(self, channel: Channel, pid: int) -> None:
+        if channel.child.pid or pid in self._census.kernels or not self._census.holds(pid):
+            self.end(channel, None)
+            return
+        channel.child.pid = pid
+        self._enrol(channel)
+        if not channel.parked:
+            self.watchdog.note_fork(pid)
+
+    def _ready(self, channel: Channel, payload: bytes) -> None:
+        if channel.order.get("trial"):
+            self.hear_socket(channel)
+        if channel.child.closed:
+            return
+        channel.startup_log = None
+        if len(self.channels) > 1 or "parent" in channel.order:
+            self._rank()
+        self._link.send(frames.CONTROL, channel.id, payload)
+        self._link.flush()
+        if not channel.parked:
+            self.watchdog.sample(rescan=self._starts_children)  # the first cell's baseline
+
+    def _finish_cell(self, channel: Channel) -> dict[str, Any]:
+        usage = {**self.watchdog.cell_usage(channel.child.pid), "live": self.watchdog.live_usage()}
+        files = [] if channel.parked else self.files.changed()
+        return {"truncated": channel.finish_cell(), "files": files, **usage}
+
+    def _kill(self, channel: Channel, is_dead: bool) -> None:
+        pid, census = channel.child.pid, self._census
+        if self.channels and not channel.parked:
+            census.scan()
+        if not is_dead:
+            processes.kill_group(pid)
+        if not self.channels:
+            self.kill_all()
+        elif not channel.parked:
+            # A branch that has yet to tell its id looks like an orphan.
+            others = any(not (each.parked and each.child.pid) for each in self.channels.values())
+            processes.kill_descendants(
+                spare=lambda child: census.owner(child) != pid if others else child in census.parked
+            )
+
+    def _clear_away(self, channel: Channel) -> None:
+        order = channel.order
+        self.guard.dismiss(channel.child.pid)
+        if channel.parked and not order.get("read_only"):
+            return
+        shared = any(each.order["area"] == order["area"] for each in self.channels.values())
+        # Unlike our own removal, this cannot be led astray by a kernel that is still running.
+        for path in (order["scratch"] if shared else order["area"], order.get("mirror")):
+            if path and os.path.lexists(path):
+                with contextlib.suppress(RecursionError):
+                    shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{order['scratch']}.value")

@@ -1,0 +1,213 @@
+"""Runs several cells at once, each on a branch of its own, and picks a winner."""
+
+import asyncio
+import contextlib
+import inspect
+import math
+import numbers
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import branches
+from .engine import Engine
+from .errors import InvalidRequest, KernelPoolError
+from .kernels.kernel import START_TIMEOUT
+from .result import Result
+from .tasks import in_thread
+
+MAX_PATHS = 32
+
+Select = Literal["fastest", "best", "all"]
+Score = Callable[[Result], Any] | str
+Combine = Callable[[dict[str, Any]], Any] | bool
+
+
+@dataclass(frozen=True)
+class Race:
+    winner: str | None
+    """None if no path succeeded."""
+    results: dict[str, Result]
+    """By name, in the order given."""
+    scores: dict[str, float] = field(default_factory=dict)
+    value: Any = None
+    """The winner's, or with `merge` that of all the paths which succeeded."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    paths: Mapping[str, str]
+    select: Select
+    score: Score | None
+    merge: Combine
+    adopt: bool
+    replay: bool
+
+    def __post_init__(self) -> None:
+        paths, select = self.paths, self.select
+        if not isinstance(paths, Mapping) or not all(isinstance(name, str) for name in paths):
+            raise InvalidRequest("a race takes a mapping of names to code, such as {'a': '1 + 1'}")
+        if not 1 <= len(paths) <= MAX_PATHS:
+            raise InvalidRequest(f"a race has {len(paths)} paths; give it 1 to {MAX_PATHS}")
+        if select not in ("fastest", "best", "all"):
+            raise InvalidRequest(f"select is {select!r}; use 'fastest', 'best' or 'all'")
+        if not (self.score is None or isinstance(self.score, str) or callable(self.score)):
+            raise InvalidRequest("score must be a function of a Result, or an expression as text")
+        if select == "fastest" and self.score is not None:
+            raise InvalidRequest("'fastest' scores nothing; use select='best' with a score")
+        if not (isinstance(self.merge, bool) or callable(self.merge)):
+            raise InvalidRequest("merge must be True, or a function of the values by name")
+        if self.merge and select != "all":
+            raise InvalidRequest("merge needs every path's value; use select='all'")
+
+
+RunCell = Callable[[str, Engine, str, bool], Awaitable[Result]]
+"""(path's name, its engine, code, whether that is only its score)."""
+
+
+class Contest:
+    """The caller has the session's turn."""
+
+    def __init__(self, engine: Engine, rules: Rules, run_cell: RunCell) -> None:
+        self._engine, self._rules, self._run_cell = engine, rules, run_cell
+        self._racers: dict[str, Engine] = {}
+        self._results: dict[str, Result] = {}
+        self._tasks: dict[asyncio.Task[Result], str] = {}
+        self.can_adopt = all(each.kernel.forks for each in engine.family)
+        """If not, the caller has to run the winner's code again."""
+
+    async def run(self) -> Race:
+        engine, rules = self._engine, self._rules
+        try:
+            for name in rules.paths:
+                self._racers[name] = await branches.copy_live(engine, rules.replay, trial=True)
+                engine.racers.append(self._racers[name])
+            for name, racer in self._racers.items():
+                work = self._run_cell(name, racer, rules.paths[name], False)
+                self._tasks[asyncio.ensure_future(work)] = name
+            winner = await self._finish()
+            passed = {name: self._results[name] for name in rules.paths if self._results[name].ok}
+            scores = await self._scores(passed)
+            if rules.select != "fastest":
+                winner = max(scores, key=scores.__getitem__, default=None)
+            if rules.select == "all" and rules.score is None:
+                winner = next(iter(passed), None)
+            value = await self._value(passed, winner)
+            if winner is not None:
+                await self._crown(winner)
+        finally:
+            await self._clear_away()
+        return Race(winner, {name: self._results[name] for name in rules.paths}, scores, value)
+
+    async def _finish(self) -> str | None:
+        """Wait for every path. For `fastest`, stop the rest at the first success, and name it."""
+        ended: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
+        for task in self._tasks:
+            task.add_done_callback(ended.put_nowait)
+        first = None
+        for _ in self._tasks:
+            name = self._tasks[task := await ended.get()]
+            self._engine.check_open()
+            result = self._results[name] = task.result()
+            if first is not None and result.status == "interrupted":
+                told = {"message": f"it was stopped, as {first!r} had won", "state_lost": False}
+                self._results[name] = result.model_copy(update=told)
+            elif first is None and result.ok and self._rules.select == "fastest":
+                first = name
+                for other, racer in self._racers.items():
+                    if other not in self._results:
+                        _stop(racer)
+        return first
+
+    async def _scores(self, passed: dict[str, Result]) -> dict[str, float]:
+        """A path whose score is None or NaN, or cannot be computed in its branch, has none."""
+        score, scores = self._rules.score, {}
+        for name, result in passed.items() if score or self._rules.select == "best" else ():
+            if isinstance(score, str):
+                scored = await self._run_cell(name, self._racers[name], score, True)
+                found = scored.value if scored.ok else None
+                if not scored.ok:
+                    told = {"message": f"its score failed: {scored.message}"}
+                    self._results[name] = result.model_copy(update=told)
+            else:
+                found = await _called(score, result) if score else result.value
+            if found is not None and not isinstance(found, numbers.Real):
+                raise InvalidRequest(
+                    f"the score of {name!r} is a {type(found).__name__}; give score= a function "
+                    "that returns a number, or end each path with one"
+                )
+            if found is not None and (isinstance(found, int) or not math.isnan(found)):
+                scores[name] = found
+        return scores
+
+    async def _value(self, passed: dict[str, Result], winner: str | None) -> Any:
+        values, merge = {name: result.value for name, result in passed.items()}, self._rules.merge
+        if not merge:
+            return None if winner is None else values[winner]
+        if callable(merge):
+            return await _called(merge, values)
+        if values and all(isinstance(each, dict) for each in values.values()):
+            return {key: item for each in values.values() for key, item in each.items()}
+        return [
+            item
+            for each in values.values()
+            for item in (each if isinstance(each, list) else [each])
+        ]
+
+    async def _crown(self, name: str) -> None:
+        """Once this has begun it is not cancelled, so that no file is left half written."""
+        winner = self._racers[name]
+        for other in self._racers.values():
+            if other is not winner:
+                branches.discard(other)
+        if self._rules.adopt and not self.can_adopt:
+            return
+        keeping = asyncio.ensure_future(_keep_files(winner))
+        try:
+            await asyncio.shield(keeping)
+        except asyncio.CancelledError:
+            await asyncio.wait([keeping])
+            raise
+        changed = (await winner.kernel.ask({"op": "changed"})).data.decode(errors="replace")
+        files = changed.split("\0")[:10_000] if changed else []
+        self._results[name] = self._results[name].model_copy(update={"files": files})
+        if self._rules.adopt:
+            self._engine.racers.remove(self._racers.pop(name))
+            branches.become(self._engine, winner)
+
+    async def _clear_away(self) -> None:
+        self._engine.racers.clear()
+        for task in self._tasks:
+            task.cancel()
+        for racer in self._racers.values():
+            racer.closed = True
+            branches.discard(racer)
+        closing = (racer.close() for racer in self._racers.values())
+        await asyncio.shield(asyncio.gather(*self._tasks, *closing, return_exceptions=True))
+
+
+def _stop(racer: Engine) -> None:
+    racer.interrupt()
+    for each in racer.family:
+        if each.execution:
+            each.execution.kill()
+
+
+async def _keep_files(winner: Engine) -> None:
+    for kernel in (each.kernel for each in winner.family):
+        if "trial" not in kernel.confinement:
+            continue
+        kernel.release()
+        reply = None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(START_TIMEOUT):
+                reply = await kernel.request("kpool_keep_request", {})
+        if reply is None or reply["content"].get("status") != "ok":
+            why = str(reply["content"].get("evalue"))[:300] if reply else "its kernel has ended"
+            raise KernelPoolError(f"the files of the race's winner could not be kept: {why}")
+
+
+async def _called(function: Callable[[Any], Any], argument: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(argument)
+    return await in_thread(function, argument)
