@@ -33,6 +33,7 @@ test: setup
 
 bench: prepare
 	$(BIN)/python benchmarks/sessions.py
+	$(BIN)/python benchmarks/branches.py
 	$(BIN)/python benchmarks/tutorial.py
 	$(BIN)/python benchmarks/cache.py
 	$(BIN)/python benchmarks/faults.py

@@ -168,8 +168,8 @@ class AsyncPool:
 
     def _preload(self, policy: Policy) -> Preload:
         if not self.preload:
-            return Preload()
-        return Preload((self.preload,), policy.workdir and str(policy.workdir.resolve()))
+            return Preload(rehearse_after=0 if self.warm else 2)
+        return Preload((self.preload,), policy.workdir and str(policy.workdir.resolve()), 0)
 
     async def _close(self) -> None:
         self._registry.admission.close()

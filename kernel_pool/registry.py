@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from . import branches
 from .admission import Admission
 from .engine import Engine
 from .errors import Closed, Evicted, InvalidRequest
@@ -80,6 +81,18 @@ class Registry:
         opening.set_result(session)
         return session
 
+    async def adopt(self, engine: Engine, transcript: Transcript) -> AsyncSession:
+        """A session for a fork that is running already."""
+
+        async def start() -> Engine:
+            return engine
+
+        try:
+            return await self.open(start, None, None, transcript)
+        except BaseException:
+            branches.discard(engine)
+            raise
+
     def release(self, session: AsyncSession) -> asyncio.Task[None]:
         async def release() -> None:
             try:
@@ -120,8 +133,7 @@ class Registry:
         try:
             engine = await start()
             if self._closed:
-                for each in engine.family:
-                    each.kernel.discard()
+                branches.discard(engine)
                 raise Closed("the pool is closed; make another")
         except BaseException:
             self.admission.leave()

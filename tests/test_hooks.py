@@ -22,7 +22,7 @@ def with_hooks(hookable):
     opened = []
 
     def open_one(*hooks):
-        hookable._pool.hooks = hooks
+        hookable._pool._registry.hooks = hooks
         opened.append(hookable.session())
         return opened[-1]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 from . import processes
 
@@ -38,26 +39,17 @@ class Census:
 
     def holds(self, pid: int) -> bool:
         """Whether a process is below this one."""
-        for _ in range(_MAX_DEPTH):
-            if not (fields := processes.stat_fields(pid)):
-                break
-            if (pid := int(fields[1])) == os.getpid():
-                return True
-        return False
+        return any(parent == os.getpid() for _, parent, _ in _lineage(pid))
 
     def owner(self, pid: int) -> int | None:
         """The kernel that a process or a thread came from, if that can be told."""
         remembered = None
-        for _ in range(_MAX_DEPTH):
-            if pid in self.kernels:
-                return pid
-            if pid == os.getpid() or not (fields := processes.stat_fields(pid)):
-                break
-            parent, group = int(fields[1]), int(fields[2])
-            if group in self.kernels:
-                return group
-            remembered = remembered or self._owners.get(pid) or self._owners.get(group)
-            pid = parent
+        if pid in self.kernels:
+            return pid
+        for each, _, group in _lineage(pid):
+            if each in self.kernels or group in self.kernels:
+                return each if each in self.kernels else group
+            remembered = remembered or self._owners.get(each) or self._owners.get(group)
         return remembered
 
     def scan(self) -> None:
@@ -84,3 +76,18 @@ class Census:
         only = min(self.kernels - self.parked) if self.awake == 1 else None
         found = ((pid, self.owner(pid) or only) for pid in self.ours - self.kernels)
         self._owners = {pid: owner for pid, owner in found if owner}
+
+
+def _lineage(first: int) -> Iterator[tuple[int, int, int]]:
+    """(id, parent, group) of a process and of those above it, up to this one."""
+    pid = first
+    for _ in range(_MAX_DEPTH):
+        if pid in (0, os.getpid()):
+            return
+        if fields := processes.stat_fields(pid):
+            yield pid, int(fields[1]), int(fields[2])
+            pid = int(fields[1])
+        elif pid == first:
+            return
+        else:  # a parent has just ended, and its children have another
+            pid = first

@@ -23,6 +23,16 @@ def make_private(root: str, links: dict[str, str]) -> None:
                 os.symlink(target, link)
 
 
+def list_private(root: str) -> list[str]:
+    """What is at the top of the temporary folder, and of the home but for settings and caches."""
+    found = []
+    for folder in ("tmp", "home"):
+        with contextlib.suppress(OSError):
+            names = os.listdir(f"{root}/{folder}")
+            found += [f"{folder}/{name}" for name in names if folder == "tmp" or name[0] != "."]
+    return found[:1000]
+
+
 def read_seed(home: str) -> dict[str, bytes | None]:
     """What imports left in the template's home, such as the font cache. None is a folder."""
     seed: dict[str, bytes | None] = {}

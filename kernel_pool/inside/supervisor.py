@@ -234,6 +234,8 @@ class Supervisor:
             answer(b"asleep" if fields and fields[0] == b"S" else b"")
         elif op == "changed":
             answer(b"\0".join(map(os.fsencode, roster.files.changed())))
+        elif op == "private":
+            answer(b"\0".join(map(os.fsencode, folders.list_private(self._root))))
         elif op == "accesses" and channel and (tracer := channel.tracer):
             # The kernel ends first, since that may write files too.
             channel.afterwards = lambda: answer(frames.dump(tracer.report()))

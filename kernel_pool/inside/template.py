@@ -77,6 +77,13 @@ def _refuse(control: socket.socket, refusal: loading.Refusal) -> NoReturn:
     os._exit(1)
 
 
+def _settle(has_preloads: bool) -> None:
+    # The collector would write to every object's page, and each fork would then copy it.
+    gc.freeze()
+    if has_preloads:  # it costs about five forks, which such a template is made to repay
+        linux.use_huge_pages()
+
+
 def _uncompiled() -> str | None:
     module: Any = sys.modules.get("ipykernel")
     if module and not os.path.exists(module.__spec__.cached or ""):
@@ -107,10 +114,7 @@ class Template:
         except loading.Refusal as refusal:
             _refuse(self._control, refusal)
         self._seed = folders.read_seed(os.environ["HOME"])
-        # The collector would write to every object's page, and each fork would then copy it.
-        gc.freeze()
-        if modules:  # it costs about five forks, which a template with preloads is made to repay
-            linux.use_huge_pages()
+        _settle(bool(modules))
         linux.become_subreaper()
         self._children = {}
         watch = processes.ChildWatch()
@@ -130,6 +134,9 @@ class Template:
                     os._exit(0)
                 if fds:
                     self._fork(json.loads(data), fds, watch)
+                elif json.loads(data)["op"] == "rehearse":
+                    self._kernel.rehearse_failure()
+                    _settle(bool(modules))
 
     def _fork(self, request: dict[str, Any], fds: list[int], watch: processes.ChildWatch) -> None:
         for fd in fds:

@@ -36,6 +36,8 @@ class Preload:
     stages: tuple[tuple[str, ...], ...] = ()
     folder: str | None = None
     """Where to look for local modules."""
+    rehearse_after: int | None = None
+    """After so many forks, the template formats a traceback, which is slow only the first time."""
 
 
 class Family:
@@ -80,6 +82,7 @@ class Family:
             await asyncio.wait([task])
         if task.cancelled():
             raise TemplateGone
+        await task.result().rehearse(preload.rehearse_after)
         return task.result()
 
     async def fork(self, template: Template, order: Order) -> Kernel:

@@ -24,6 +24,8 @@ class Template:
         control.setblocking(False)
         self.report = Report(event="starting")
         self._control = control
+        self._forks = 0
+        self._rehearsed = False
 
     @property
     def alive(self) -> bool:
@@ -55,8 +57,14 @@ class Template:
             except OSError:
                 raise TemplateGone from None
 
+    async def rehearse(self, after_forks: int | None) -> None:
+        if not self._rehearsed and after_forks is not None and self._forks >= after_forks:
+            self._rehearsed = True
+            await self.tell({"op": "rehearse"})
+
     async def fork(self, request: dict[str, Any], kind: int, *fds: int) -> socket.socket:
         """Ask for a fork, and return our end of its socket. The fork ends when that closes."""
+        self._forks += 1
         ours, theirs = socket.socketpair(type=kind)
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.callback(ours.close)

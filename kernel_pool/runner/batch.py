@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from .. import machine, settings
 from ..kernels.family import Preload
 from ..tasks import Tasks
-from . import planning
+from . import planning, sweeps
 from .conventions import Step
 from .discovery import Target
 from .executor import Executor
@@ -44,6 +44,7 @@ class Batch:
         self._executor = Executor(options, self._width, hooks)
         self._tasks = Tasks()
         self._workers: list[asyncio.Task[None]] = []
+        self._sweeps: dict[Job, sweeps.Sweep] = {}
         self._stopped = False
 
     async def run(self) -> None:
@@ -59,6 +60,8 @@ class Batch:
             finally:
                 self._tasks.cancel()
                 await self._tasks.wait()
+                for sweep in self._sweeps.values():
+                    sweep.give_up()
                 await self._executor.close()
 
     async def _plan(self) -> None:
@@ -75,6 +78,8 @@ class Batch:
                 await asyncio.sleep(0.001)  # it boots while the others are read
         planner.check_names()
         self._watcher.planned(self.jobs)
+        if not (self._options.cache or self._options.separate):
+            self._sweeps = sweeps.find([job for job in self.jobs if not job.error])
         for job in self.jobs:
             self._executor.history.apply(job)
             if job.error:
@@ -111,19 +116,37 @@ class Batch:
 
     async def _work(self, pending: list[Job], width: int) -> None:
         while pending and not self._stopped:
-            job = pending[0]
+            if not (free := await self._free(pending)):
+                continue
+            job = free[0]
             if width > 1 and job.stages and not job.timed:  # take another while its template loads
-                starting = {each.template for each in pending}
+                starting = {each.template for each in free}
                 if None not in starting and not any(task and task.done() for task in starting):
                     await asyncio.wait(filter(None, starting), return_when=asyncio.FIRST_COMPLETED)
                     continue
-                job = next(each for each in pending if not each.template or each.template.done())
+                job = next(each for each in free if not each.template or each.template.done())
             pending.remove(job)
+            if sweep := self._sweeps.get(job):
+                sweep.claim(job)
             try:
-                await self._executor.run(job, _EachCell(self._watcher, job), alone=width == 1)
+                observer = _EachCell(self._watcher, job)
+                await self._executor.run(job, observer, alone=width == 1, sweep=sweep)
             finally:
                 if job.status != "not_run":
                     self._finished(job)
+
+    async def _free(self, pending: list[Job]) -> list[Job]:
+        """Those that wait for no leader, or none after a wait. A sweep with a snapshot is finished
+        first, which frees its memory.
+        """
+        if not self._sweeps:
+            return pending
+        of = self._sweeps.get
+        free = [job for job in pending if not (sweep := of(job)) or sweep.decided.is_set()]
+        if not free:
+            waits = {self._tasks.start(each.decided.wait()) for each in {*map(of, pending)} if each}
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        return [job for job in free if (sweep := of(job)) and sweep.is_ready] or free
 
     def _finished(self, job: Job) -> None:
         self._watcher.finished(job)

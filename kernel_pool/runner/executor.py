@@ -1,6 +1,7 @@
 """Takes a job from its file to its saved result, through the cache or a session."""
 
 import base64
+import functools
 import shlex
 import time
 from collections.abc import Sequence
@@ -19,8 +20,10 @@ from .cache.passes import Passes
 from .conventions import Plan
 from .durations import History
 from .job import Job, Plot
-from .notebook import NotebookRun, Observer
+from .notebook import Head, NotebookRun, Observer, Pause
 from .options import Options
+from .progress import Progress
+from .sweeps import Sweep
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _PLOTS_EACH, _PLOTS_SIZE = 24, 48 << 20
@@ -46,7 +49,9 @@ class Executor:
         except (InvalidRequest, KernelStartError):  # its run will meet the same
             return False
 
-    async def run(self, job: Job, observer: Observer, *, alone: bool) -> None:
+    async def run(
+        self, job: Job, observer: Observer, *, alone: bool, sweep: Sweep | None = None
+    ) -> None:
         """The job records its own failure. Only what would fail every job is raised.
 
         A cached pass is used only if it runs `alone`, with no other notebook to change its files.
@@ -54,11 +59,15 @@ class Executor:
         began = time.perf_counter()
         job.start = began - self._began
         try:
-            if not (alone and await self._from_cache(job)):
+            if sweep:
+                await self._run_in_sweep(job, observer, sweep)
+            elif not (alone and await self._from_cache(job)):
                 await self._run(job, observer)
         except (InvalidRequest, KernelStartError) as error:
             job.error = type(error)(self._options.secrets.mask(str(error)))
         finally:
+            if sweep:
+                sweep.end(job)
             job.seconds = time.perf_counter() - began
         self.history.note(job)
 
@@ -86,14 +95,13 @@ class Executor:
 
     async def _run(self, job: Job, observer: Observer) -> None:
         plan, passes = planning.load(job, self._options), self._passes
-        preload = await preloads.usable(self.launcher, job.policy, job.stages)
-        session = await self._pool._open(job.language, job.policy, None, notebook_preload=preload)
+        session, preload = await self._open(job)
         try:
             async with session:
                 watch = passes and await passes.watch(job, plan, session, preload)
                 await self._run_cells(job, plan, session, observer)
                 if watch:
-                    watch.report = (await session._engine.kernel.ask({"op": "accesses"})).data
+                    await watch.take_report(session)
             if passes and watch and job.status == "passed":
                 await passes.store(job, plan, watch)
         finally:
@@ -101,8 +109,40 @@ class Executor:
                 self._keep(job, plan)
         await self._check_bytecode(job)
 
+    async def _run_in_sweep(self, job: Job, observer: Observer, sweep: Sweep) -> None:
+        plan, head = planning.load(job, self._options), sweep.head
+        try:
+            if forked := await sweep.branch(job, plan):
+                async with await self._pool._registry.adopt(*forked) as session:
+                    await self._run_cells(job, plan, session, observer, head=head)
+            else:
+                async with (await self._open(job))[0] as session:
+                    place = await sweep.begin(job, plan, session)
+                    share = functools.partial(sweep.share, job, plan, session)
+                    pause = None if place is None else (place, share)
+                    await self._run_cells(job, plan, session, observer, pause=pause)
+                    forked = pause and len(job.progress.cells) > pause[0]
+        finally:
+            if job.ran:
+                self._keep(job, plan)
+        if forked and any(each.kind == "out_of_memory" for each in job.progress.failures):
+            sweep.give_up(job, "the forks ran out of memory together")
+            job.progress, job.plots, job.ran = Progress(), [], False
+            await self._run(job, observer)
+
+    async def _open(self, job: Job) -> tuple[AsyncSession, Preload]:
+        preload = await preloads.usable(self.launcher, job.policy, job.stages)
+        opening = self._pool._open(job.language, job.policy, None, notebook_preload=preload)
+        return await opening, preload
+
     async def _run_cells(
-        self, job: Job, plan: Plan, session: AsyncSession, observer: Observer
+        self,
+        job: Job,
+        plan: Plan,
+        session: AsyncSession,
+        observer: Observer,
+        head: Head | None = None,
+        pause: Pause | None = None,
     ) -> None:
         engine, options = session._engine, self._options
         engine.origin.notebook = job.name
@@ -110,7 +150,7 @@ class Executor:
         job.declared.check_python(engine.kernel.language_info.get("version"))
         run = NotebookRun(session, plan, options.rules, options.secrets, job.progress, observer)
         try:
-            await run.run()
+            await run.run(head, pause)
         finally:
             run.mark()
             job.ran = bool(job.progress.cells) or not job.progress.interrupted

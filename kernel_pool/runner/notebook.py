@@ -4,8 +4,8 @@ import asyncio
 import functools
 import math
 import time
-from collections.abc import Coroutine
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..result import Output, Result
@@ -36,6 +36,20 @@ class Observer:
     def after_cell(self, step: Step, failed: bool, times: dict[str, Any]) -> None: ...
 
 
+@dataclass(frozen=True)
+class Head:
+    """How a run's first cells went, for a fork of it to go on from."""
+
+    cells: list[CellRecord]
+    warnings: list[Problem]
+    seconds: float
+    watched: bool
+
+
+Pause = tuple[int, Callable[[Head], Awaitable[None]]]
+"""A step's index, and what to call before it."""
+
+
 class NotebookRun:
     """It stops at the first cell that fails. Those after it are left with no output."""
 
@@ -54,19 +68,25 @@ class NotebookRun:
         self._judge = Judge(plan, rules, secrets, progress, session.language)
         self.began = time.perf_counter()
         self._watched = False
+        self._inherited_seconds = 0.0
         self._added: dict[int, Output] = {}  # by step: an error that its kernel did not show
 
-    async def run(self) -> None:
+    async def run(self, head: Head | None = None, pause: Pause | None = None) -> None:
         """If cancelled, it interrupts the cell and records how far it got, and then raises."""
         steps, progress = self._plan.steps, self._progress
         progress.total = len(steps)
         for step in steps:
             step.clear()
         try:
-            await self._watch()
+            if head:
+                self._inherit(head)
+            else:
+                await self._watch()
             self.began = time.perf_counter()
-            for index, step in enumerate(steps):
-                if progress.interrupted or not await self._run_step(index, step):
+            for index in range(len(progress.cells), len(steps)):
+                if pause and index == pause[0] and not progress.interrupted:
+                    await self._pause(pause[1])
+                if progress.interrupted or not await self._run_step(index, steps[index]):
                     break
             await self._settle()
         finally:
@@ -86,6 +106,18 @@ class NotebookRun:
         if info := self._engine.kernel.language_info:
             metadata["language_info"] = info
         self._secrets.mask_results(self._plan.notebook)
+
+    def _inherit(self, head: Head) -> None:
+        self._progress.cells += [replace(each, start=0, seconds=0, cpu_ms=0) for each in head.cells]
+        self._progress.warnings += head.warnings
+        self._inherited_seconds, self._watched = head.seconds, head.watched
+
+    async def _pause(self, call: Callable[[Head], Awaitable[None]]) -> None:
+        progress, seconds = self._progress, time.perf_counter() - self.began
+        try:
+            await call(Head([*progress.cells], [*progress.warnings], seconds, self._watched))
+        except asyncio.CancelledError:
+            progress.interrupted = True
 
     async def _run_step(self, index: int, step: Step) -> bool:
         """Whether to go on."""
@@ -175,7 +207,8 @@ class NotebookRun:
         return min(own, max(0.001, self._time_left()))
 
     def _time_left(self) -> float:
-        return (self._rules.notebook_timeout or math.inf) - (time.perf_counter() - self.began)
+        spent = self._inherited_seconds + time.perf_counter() - self.began
+        return (self._rules.notebook_timeout or math.inf) - spent
 
     def _with_true_limit(self, problem: Problem | None) -> Problem | None:
         if problem is None or problem.kind != "timeout":

@@ -21,6 +21,8 @@ Identity = tuple[int, int]
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_PATH
 _WATCHED = re.compile(rb"tfd:\s*(\d+)\s+events:\s*(\w+)")
 
+_cut: set[Identity] = set()  # the sockets that stand in for those which an earlier fork lost
+
 
 def identity(fd: int) -> Identity:
     info = os.fstat(fd)
@@ -89,6 +91,7 @@ class Survey:
             for one, other in pairs
             if one in sockets and other in sockets
         ]
+        dead = [sockets.pop(fd) for fd in [*sockets] if sockets[fd].identity in _cut]
         names = {fd: _describe(fd) for fd in sockets}
         # The two ends of a pair are made one after the other.
         unnamed = {each.identity[1]: each for fd, each in sockets.items() if not names[fd]}
@@ -98,6 +101,7 @@ class Survey:
         paired = {each.fd for pair in self._pairs for each in pair}
         self._sockets = [each for fd, each in sockets.items() if fd not in paired]
         self.cut = [f"a socket{names[each.fd]}" for each in self._sockets]
+        self._sockets += dead
 
     def renew(self, watched: Mapping[int, Mapping[int, int]]) -> None:
         """In the fork. `watched` has the events of epoll descriptors that are known."""
@@ -118,6 +122,7 @@ class Survey:
             end, other = socket.socketpair()
             other.close()
             _take(each, end.detach())
+            _cut.add(identity(each.fd))
         self._renew_pipes()
         for each in self._rest:
             if each.path == "anon_inode:[eventfd]":

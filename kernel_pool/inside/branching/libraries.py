@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
-import random
 import sys
 from typing import Any
 
@@ -42,18 +41,3 @@ def flush_files() -> None:
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
-
-
-def reseed_objects() -> None:
-    """The generators that cells have made. `freshness` has the global ones."""
-    numpy: Any = sys.modules.get("numpy.random")
-    kinds = (random.Random, numpy.Generator, numpy.RandomState) if numpy else (random.Random,)
-    each: Any
-    for each in [random._inst, *gc.get_objects()]:  # pyright: ignore[reportAttributeAccessIssue]
-        if not issubclass(type(each), kinds):
-            continue
-        if isinstance(each, random.Random):
-            each.seed()
-        else:
-            bits = getattr(each, "bit_generator", None) or each._bit_generator
-            bits.state = type(bits)().state

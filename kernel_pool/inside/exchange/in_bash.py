@@ -90,7 +90,7 @@ def _assignment(name: str, held: Any) -> str:
     if isinstance(held, dict):
         each = '__kpool_key={1}; {0}["$__kpool_key"]={2}\n'
         items = (each.format(name, _quoted(key), _quoted(item)) for key, item in held.items())
-        return f"{fresh}builtin declare -A {name}=()\n{''.join(items)}"
+        return f"{fresh}builtin declare -A {name}; {name}=()\n{''.join(items)}"
     exported = f"[[ ! $__kpool_key =~ ^declare\\ -[[:alpha:]]*x ]] || builtin export {name}"
     return f"{fresh}{name}={_quoted(held)}\n{exported}\n"
 

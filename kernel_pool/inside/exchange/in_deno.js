@@ -182,6 +182,11 @@ async function answer(header, values, access) {
   const constants = [];
   for (const [name, [get, set]] of access) {
     try {
+      try {
+        get();
+      } catch {
+        globalThis[name] = undefined;
+      }
       set(values[name]);
       if (!Object.is(get(), values[name])) constants.push(name);
     } catch {

@@ -37,10 +37,12 @@ class PythonStore(Store):
     def answer(self, request: Parcel) -> Parcel:
         if request.header["op"] != "look":
             return super().answer(request)
-        magic = _shell().magics_manager.magics["cell"].get(name := request.header["magic"])
-        own = getattr(magic, "__module__", "").startswith("IPython.core.magics")
-        loaded = (magic is not None and not own) or name in _shell().magics_manager.lazy_magics
-        return Parcel({"rich": tables.readable(), "has_magic": loaded and not own})
+        known, name = _shell().magics_manager, request.header["magic"]
+        magic = known.magics["cell"].get(name)
+        origin = getattr(magic, "spec", None) or getattr(magic, "__module__", "")
+        origin = known.lazy_magics.get(name) if magic is None else str(origin)
+        is_theirs = origin is not None and not origin.startswith("IPython.core.magics")
+        return Parcel({"rich": tables.readable(), "has_magic": is_theirs})
 
     def get(self, name: str) -> Any:
         if name not in (variables := _shell().user_ns):

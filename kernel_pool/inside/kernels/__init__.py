@@ -20,6 +20,9 @@ class Kernel(abc.ABC):
         """Called in the template: import a module as a cell would."""
         importlib.import_module(module)
 
+    def rehearse_failure(self) -> None:  # noqa: B027
+        """Called in a template that will last: do once what each fork's first error would."""
+
     @abc.abstractmethod
     def serve(self, connection: Connection, isolation: Isolation) -> None:
         """Called in a fork: confine it, say that it is ready, and answer requests to the end."""

@@ -6,22 +6,15 @@ import os
 import sys
 import tempfile
 
+from . import seeds
+
 
 def renew() -> None:
     # The standard library reseeds `random` and its temporary names by itself.
     tempfile.tempdir = None
     sys.path_importer_cache.pop(os.getcwd(), None)
-    reseed()
+    seeds.renew_libraries()
     if symbols := sys.modules.get("sympy.core.symbol"):  # or two sessions' dummies would be equal
         symbols.Dummy._base_dummy_index = 10**6 + int.from_bytes(os.urandom(4), "big") % (8 * 10**6)
     if process := sys.modules.get("multiprocessing.process"):
         process.current_process().authkey = os.urandom(32)
-
-
-def reseed() -> None:
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if sympy_random := sys.modules.get("sympy.core.random"):
-        sympy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.seed()

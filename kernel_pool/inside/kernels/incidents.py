@@ -203,6 +203,9 @@ class Incidents:
             with contextlib.suppress(OSError, ValueError), open(log) as file:
                 for line, status in map(str.split, file if result.success else ()):
                     self._command_ended(int(status), int(line) + self._lines_above())
+            for path in (log, log[: -len(".log")]):
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
 
     def _command_ended(self, status: int | None, line: int | None = None) -> None:
         if status:

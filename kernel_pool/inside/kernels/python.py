@@ -19,7 +19,7 @@ from IPython.core.application import BaseIPythonApplication
 
 from ..branching import libraries
 from ..linux import libc
-from . import freshness, pip_magic, shell_escape, values
+from . import freshness, pip_magic, seeds, shell_escape, values
 from . import ipykernel_private as private
 from .connection import Message
 from .driver import Driver
@@ -118,8 +118,18 @@ class PythonDriver(Driver):
         with self.kernel.shell.builtin_trap:  # pandas picks its defaults by `get_ipython()`
             super().preload(module)
 
+    def rehearse_failure(self) -> None:
+        shell = self.kernel.shell
+        try:
+            exec(compile(code := "int('x')", shell.compile.cache(code), "exec"), {})
+        except ValueError:
+            with contextlib.suppress(Exception):
+                shell.InteractiveTB.structured_traceback(*sys.exc_info())
+        shell.InteractiveTB.tb = None
+
     def after_fork(self) -> None:
         freshness.renew()
+        self._unused = seeds.marks()
         pip_magic.activate()
         private.move_shell(self.kernel.shell, self._home)
 
@@ -134,6 +144,7 @@ class PythonDriver(Driver):
 
     def pause(self) -> None:
         libraries.stop_workers()
+        private.stop_script_thread(self.kernel.shell, in_copy=False)
         libc.fflush(None)
         self._random = random.getstate()  # the standard library reseeds it in a fork
 
@@ -142,10 +153,13 @@ class PythonDriver(Driver):
 
     def revive(self, order: dict[str, Any]) -> None:
         libraries.forget_children()
+        private.stop_script_thread(self.kernel.shell, in_copy=True)
+        private.forget_executor(self._loop)
         random.setstate(self._random)
-        if order.get("reseed"):
-            freshness.reseed()
-            libraries.reseed_objects()
+        if order.get("reseed") == "unseeded":
+            seeds.renew_unseeded(self.kernel.shell.history_manager.input_hist_raw, self._unused)
+        elif order.get("reseed"):
+            seeds.renew_all()
 
 
 def build(plan: dict[str, Any]) -> PythonDriver:

@@ -57,6 +57,14 @@ class Watch:
     preloaded: frozenset[str]
     report: bytes = b""
 
+    async def take_report(self, session: AsyncSession) -> None:
+        """It ends the kernel."""
+        if session._engine.companions:
+            doubt = "its cells in other languages are not traced"
+            self.report = json.dumps({"doubt": doubt, "paths": {}}).encode()
+        else:
+            self.report = (await session._engine.kernel.ask({"op": "accesses"})).data
+
 
 class Passes:
     def __init__(self, folder: Path, options: Options, launcher: Launcher) -> None:

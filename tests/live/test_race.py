@@ -1,0 +1,149 @@
+"""Races and merges."""
+
+import pytest
+
+import kernel_pool as kp
+from support import succeeds
+
+FOREVER = "import time; time.sleep(600)"
+
+
+def test_the_first_success_wins_and_the_rest_are_stopped(pool, python):
+    python.set("x", 1)
+    sessions = pool.stats().sessions
+    race = python.race(
+        {"fails": "1 / 0", "slow": FOREVER, "good": "import time; time.sleep(0.2); x += 1; x"}
+    )
+    assert (race.winner, race.value, list(race.results)) == ("good", 2, ["fails", "slow", "good"])
+    assert race.results["slow"].status == "interrupted"
+    assert "'good' had won" in race.results["slow"].message
+    assert python.get("x") == 1 and pool.stats().sessions == sessions
+
+
+def test_with_no_success_there_is_no_winner_and_nothing_is_adopted(python):
+    python.set("x", 1)
+    paths = {"a": "x = 2; 1 / 0", "b": "import os; os._exit(1)", "c": FOREVER}
+    race = python.race(paths, adopt=True, timeout=1)
+    assert race.winner is None and python.get("x") == 1
+    assert [each.status for each in race.results.values()] == ["error", "crashed", "timeout"]
+
+
+@pytest.mark.parametrize("score", [None, lambda result: result.value, "x", "x if x < 9 else 0"])
+def test_the_best_score_wins_and_is_adopted(python, score):
+    paths = {"low": "x = 1; x", "high": "x = 3; g = iter('ab'); x", "nan": "x = float('nan'); x"}
+    race = python.race({**paths, "bad": "x = 9; 1 / 0"}, select="best", score=score, adopt=True)
+    assert race.winner == "high" and (race.scores["low"], race.scores["high"]) == (1, 3)
+    assert succeeds(python, "next(g)").value == "a"
+    assert [cell.source for cell in python.to_notebook().cells] == [paths["high"], "next(g)"]
+
+
+@pytest.mark.parametrize(
+    ("codes", "merge", "value"),
+    [
+        (["{'a': 1}", "{'b': 2}"], True, {"a": 1, "b": 2}),
+        (["[1, 2]", "3", "1 / 0"], True, [1, 2, 3]),
+        (["1", "2"], lambda values: sum(values.values()), 3),
+        (["1 / 0", "2", "3"], False, 2),
+    ],
+)
+def test_all_returns_each_result_and_can_merge_the_values(python, codes, merge, value):
+    race = python.race({code: code for code in codes}, select="all", merge=merge)
+    assert race.value == value and list(race.results) == codes
+
+
+@pytest.mark.parametrize(
+    ("paths", "options", "why"),
+    [
+        ({}, {}, "has 0 paths"),
+        (["1"], {}, "mapping of names"),
+        ({"a": 1}, {}, "code must be text"),
+        ({str(n): "1" for n in range(33)}, {}, "1 to 32"),
+        ({"a": "1"}, {"select": "first"}, "use 'fastest'"),
+        ({"a": "1"}, {"score": len}, "select='best'"),
+        ({"a": "1"}, {"merge": True}, "select='all'"),
+        ({"a": "'text'"}, {"select": "best"}, "score of 'a' is a str"),
+    ],
+)
+def test_a_bad_race_is_refused(python, paths, options, why):
+    with pytest.raises(kp.InvalidRequest, match=why):
+        python.race(paths, **options)
+    succeeds(python, "1")
+
+
+def test_an_adopted_winner_can_race_and_roll_back_again(python):
+    succeeds(python, "import os; n = 0; here = os.getcwd(); log = open('log', 'w')")
+    saved = python.checkpoint()
+    for _ in range(20):
+        step = "n += 1; open(f'{n}.txt', 'w').close(); print(n, file=log)"
+        assert python.race({"a": step, "b": FOREVER}, adopt=True).winner == "a"
+    check = "log.close(); [n, len(os.listdir()), os.getcwd() == here, len(open('log').readlines())]"
+    assert succeeds(python, check).value == [20, 21, True, 20]
+    python.rollback(saved)
+    assert python.get("n") == 0
+
+
+@pytest.mark.parametrize(
+    ("language", "good", "bad"),
+    [
+        ("bash", "n=2; echo good > out", "echo bad > out; touch lost; false"),
+        (
+            "sql",
+            "SET VARIABLE n = '2'; COPY (SELECT 1 AS good) TO 'out'",
+            "COPY (SELECT 1) TO 'lost'; FROM x",
+        ),
+        (
+            "deno",
+            "var n = '2'; Deno.writeTextFileSync('out', 'good')",
+            "Deno.createSync('lost'); x",
+        ),
+    ],
+    ids=["bash", "sql", "deno"],
+)
+def test_races_in_other_languages(open_session, language, good, bad):
+    session = open_session(language)
+    race = session.race({"good": good, "bad": bad}, select="all", adopt=True, replay=True)
+    assert race.winner == "good" and race.results["bad"].status == "error"
+    assert session.get("n") == "2" and session.download("out").startswith(b"good")
+    with pytest.raises(kp.InvalidRequest, match="No such file"):
+        session.download("lost")
+
+
+def test_merge_copies_what_is_named_and_reports_conflicts(python):
+    succeeds(python, "import collections\nclass Point: pass\nsame, differs = [1], 1")
+    branch = python.fork()
+    succeeds(
+        branch,
+        "differs, other = 2, 3; point = Point(); point.x = collections.deque([4])\n"
+        "def scaled(n, by=2): return n * by * differs",
+    )
+    merged = python.merge(branch, ["same", "differs", "point", "scaled"], overwrite=False)
+    assert (merged.copied, merged.conflicts) == (["same", "point", "scaled"], ["differs"])
+    check = "[differs, point.x[0], type(point) is Point, scaled(5), 'other' in dir()]"
+    assert succeeds(python, check).value == [1, 4, True, 10, False]
+    assert python.merge(branch, "differs").conflicts == ["differs"] and python.get("differs") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "why"), [("numbers", "cannot be pickled"), ("numbrs", "mean 'numbers'")]
+)
+def test_merge_copies_all_or_nothing(python, name, why):
+    branch = python.fork()
+    succeeds(branch, "x = 1; numbers = (n for n in range(3))")
+    with pytest.raises(kp.InvalidRequest, match=why):
+        python.merge(branch, ["x", name])
+    assert not python.run("x").ok
+
+
+def test_merge_carries_only_data_to_a_session_with_other_rights(open_session, python):
+    hostile = "class Evil:\n    def __reduce__(self): return open, ('ran', 'w')\nevil, data = Evil(), [b'1']"
+    for source in (open_session(), python.fork(read_only=True)):
+        succeeds(source, hostile)
+        assert python.merge(source, ["data"]).copied == ["data"]
+        with pytest.raises(kp.InvalidRequest, match="neither plain data nor a table"):
+            python.merge(source, ["evil"])
+    assert succeeds(python, "import os; os.listdir()").value == []
+    sql = open_session("sql")
+    sql.merge(python, ["data"])
+    assert sql.get("data") == [b"1"]
+    with pytest.raises(kp.InvalidRequest, match="another session"):
+        python.merge(python, ["data"])
