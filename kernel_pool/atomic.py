@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 
 from . import branches
-from .cell_flow import CellFlow
+from .cell_flow import CellFlow, Snapshot
 from .engine import Engine
-from .errors import KernelPoolError
+from .errors import CannotFork, KernelPoolError
 from .kernels.kernel import describe
 
 
@@ -22,8 +22,12 @@ async def run(cell: CellFlow, engines: list[Engine], work: Callable[[], Awaitabl
     problems: list[str] = []
     failed = True
     try:
-        for each in engines:
-            saved[each] = await branches.copy_kernel(each, park=True, brief=True)
+        if len(engines) == 1 and (only := engines[0]).kernel.forks:
+            saved[only] = branches.begin(only, park=True, brief=True)
+            cell.snapshot = Snapshot(saved[only].kernel.id, lambda: _born(cell, saved[only], only))
+        else:
+            for each in engines:
+                saved[each] = await branches.copy_kernel(each, park=True, brief=True)
         await work()
         failed = cell.outcome.fields["status"] != "ok" or cell.chain.rejection is not None
     finally:
@@ -40,6 +44,15 @@ async def run(cell: CellFlow, engines: list[Engine], work: Callable[[], Awaitabl
         _tell(cell, problems, gone, lost_before)
 
 
+async def _born(cell: CellFlow, snapshot: Engine, original: Engine) -> None:
+    try:
+        await branches.finish(snapshot, original)
+    except CannotFork:
+        cell.sent = snapshot.kernel.was_ready  # if so, it has died since, and the cell is running
+        if not cell.sent:
+            raise
+
+
 async def _restore(engine: Engine, snapshot: Engine, problems: list[str]) -> None:
     snapshot.loss, engine.loss = engine.loss, None
     try:
@@ -52,6 +65,8 @@ async def _restore(engine: Engine, snapshot: Engine, problems: list[str]) -> Non
         elif exited := snapshot.kernel.exited:
             problems.append(f"its snapshot is gone, as {describe(exited)}")
         elif not engine.closed:
+            await branches.finish(snapshot, engine)  # the call may have been cancelled before that
+            engine.check_open()
             engine.take_over(snapshot)
             snapshot.kernel.wake()
             await snapshot.kernel.started()

@@ -54,6 +54,18 @@ async def copy(engine: Engine, **how: Any) -> Engine:
 
 
 async def copy_kernel(engine: Engine, **how: Any) -> Engine:
+    made = begin(engine, **how)
+    try:
+        if engine.kernel.forks or not how.get("park"):
+            await finish(made, engine)
+    except BaseException:
+        made.kernel.discard()
+        raise
+    return made
+
+
+def begin(engine: Engine, **how: Any) -> Engine:
+    """A copy that is starting."""
     source = engine.kernel
     if source.supervisor.users >= MAX_KERNELS + bool(how.get("brief") or how.get("replacing")):
         raise CannotFork(
@@ -63,18 +75,16 @@ async def copy_kernel(engine: Engine, **how: Any) -> Engine:
         return engine.like(source.placeholder())
     if source.forks and source.exited:
         raise CannotFork(f"its copy of the state is gone: {describe(source.exited)}")
-    made = engine.like(source.fork(**how) if source.forks else source.beside(**how))
-    try:
-        await _born(made.kernel, engine)
-        if source.forks:
-            left = (*engine.left_behind, *made.kernel.ready.left_behind)
-            made.left_behind = tuple(dict.fromkeys(left))[-_MAX_NAMED:]
-        else:
-            await _replay(made)
-    except BaseException:
-        made.kernel.discard()
-        raise
-    return made
+    return engine.like(source.fork(**how) if source.forks else source.beside(**how))
+
+
+async def finish(made: Engine, original: Engine) -> None:
+    await _born(made.kernel, original)
+    if made.kernel.forks:
+        left = (*made.left_behind, *made.kernel.ready.left_behind)
+        made.left_behind = tuple(dict.fromkeys(left))[-_MAX_NAMED:]
+    else:
+        await _replay(made)
 
 
 def become(engine: Engine, other: Engine) -> None:

@@ -1,7 +1,7 @@
 """Takes each message of one cell past the hooks, to the transcript and to the caller."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,14 @@ class Request:
     replay: bool = False
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """One that is on its way. The kernel runs the cell only if it has made it."""
+
+    id: int
+    born: Callable[[], Awaitable[None]]
+
+
 class CellFlow:
     def __init__(
         self, chain: HookChain, transcript: Transcript, request: Request, stop: Callable[[], None]
@@ -36,6 +44,7 @@ class CellFlow:
         self.request = request
         self.outcome = Outcome()
         self.interrupted = self.sent = False
+        self.snapshot: Snapshot | None = None
         self.count: int | None = None
         """The execution count to show, where a companion kernel has another."""
         self._stop = stop

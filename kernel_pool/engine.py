@@ -220,10 +220,15 @@ class Engine:
             proxy.refused.clear()
         cell.sent = True
         code = cell.chain.cell.code if code is None else code
-        execution = Execution(kernel, code, stdin, request.timeout, request.silent, metadata)
+        if snapshot := cell.snapshot:
+            metadata["kpool_snapshot"] = snapshot.id
+        execution = Execution(kernel, code, stdin, request.silent, metadata)
         self.execution = execution
         self.times = execution.times
         try:
+            if snapshot:
+                await snapshot.born()
+            execution.limit(request.timeout)
             await execution.pump(cell.emit)
         except BaseException:
             self.defer(execution.abandon())

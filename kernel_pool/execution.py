@@ -21,7 +21,6 @@ class Execution:
         kernel: Kernel,
         code: str,
         stdin: str | None,
-        timeout: float | None,
         silent: bool,
         metadata: Message,
     ) -> None:
@@ -50,6 +49,9 @@ class Execution:
         self._inbox = self._cleanup.enter_context(
             kernel.exchange("execute_request", content, metadata)
         )
+
+    def limit(self, timeout: float | None) -> None:
+        """From now."""
         if timeout is not None:
             self._later(timeout, self._time_out)
 

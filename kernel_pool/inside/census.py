@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from . import processes
 
@@ -13,7 +13,9 @@ _MAX_DEPTH = 64
 class Census:
     """Kernels go by their process ids. Each leads a process group."""
 
-    def __init__(self) -> None:
+    def __init__(self, expecting: Callable[[], bool]) -> None:
+        """`expecting()` is true while a branch has yet to tell its id, and looks like an orphan."""
+        self._expecting = expecting
         self.ours: set[int] = set()
         self.kernels: set[int] = set()
         self.parked: set[int] = set()
@@ -73,7 +75,8 @@ class Census:
             self.note_owners()
 
     def note_owners(self) -> None:
-        only = min(self.kernels - self.parked) if self.awake == 1 else None
+        is_alone = self.awake == 1 and not self._expecting()
+        only = min(self.kernels - self.parked) if is_alone else None
         found = ((pid, self.owner(pid) or only) for pid in self.ours - self.kernels)
         self._owners = {pid: owner for pid, owner in found if owner}
 

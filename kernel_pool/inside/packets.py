@@ -8,6 +8,7 @@ the kernel, so nothing is lost when it dies.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import select
@@ -44,6 +45,7 @@ class Writer:
         self.fd = fd
         self.mark = mark
         self._serial = itertools.count()
+        self._held: list[bytes] = []
 
     def text(self, kind: int, tag: int, text: str) -> None:
         if 0 < len(text) <= _BODY // 4:  # nearly every write
@@ -53,8 +55,13 @@ class Writer:
         for start in range(0, len(text), step):
             self.send(kind, tag, _encode(text[start : start + step]))
 
-    def payload(self, kind: int, payload: bytes) -> None:
+    def payload(self, kind: int, payload: bytes, *, more: bool = False) -> None:
+        """With `more`, another follows at once, and the two may wake the reader only once."""
         tag = (os.getpid() << 10 | next(self._serial) & 0x3FF) & 0xFFFFFFFF
+        if more and len(payload) <= _BODY and not self._held:
+            header = _HEADER.pack(self.mark, kind, _FIRST | _LAST, len(payload), tag)
+            self._held.append(header + payload)
+            return
         for start in range(0, len(payload), _BODY):
             end = start + _BODY
             flags = (_FIRST if start == 0 else 0) | (_LAST if end >= len(payload) else 0)
@@ -62,6 +69,15 @@ class Writer:
 
     def send(self, kind: int, tag: int, body: bytes = b"", flags: int = 0) -> None:
         packet = _HEADER.pack(self.mark, kind, flags, len(body), tag) + body
+        if self._held:
+            with contextlib.suppress(IndexError):  # another thread took it
+                if len(held := self._held.pop()) + len(body) <= _BODY:
+                    packet = held + packet
+                else:
+                    self._write(held)
+        self._write(packet)
+
+    def _write(self, packet: bytes) -> None:
         while True:
             try:
                 os.write(self.fd, packet)

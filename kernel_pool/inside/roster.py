@@ -25,6 +25,7 @@ from .uplink import Uplink
 from .watchdog import Watchdog
 
 _EXIT_GRACE = 2.0  # for atexit handlers and open files
+_MOST_BETWEEN_SAMPLES = 512 * frames.MIB
 
 
 class Roster:
@@ -41,7 +42,7 @@ class Roster:
         self._starts_children = starts_children
         self.channels: dict[int, Channel] = {}
         self.files = Files(os.getcwd(), watched=not request["folder"])
-        self._census = Census()
+        self._census = Census(lambda: not all(each.child.pid for each in self.channels.values()))
         self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._census)
         self.guard = Guard(self._census.owner)
         self.listeners: list[notices.Listener] = []
@@ -96,7 +97,14 @@ class Roster:
     def begin_cell(self, channel: Channel) -> None:
         self.watchdog.begin_cell(channel.child.pid)
         if len(self.channels) > 1:
-            self._rank()
+            self.rank(in_haste=True)
+
+    def rank(self, *, in_haste: bool) -> None:
+        """Far from the limit, a brief snapshot can wait for the next sample, if it lasts."""
+        if self._ranks:
+            skip = in_haste and self.watchdog.memory_left() > _MOST_BETWEEN_SAMPLES
+            born = (each for each in self.channels.values() if each.child.pid)
+            self._ranks.update([each for each in born if not (skip and each.is_brief)])
 
     def hear_socket(self, channel: Channel) -> None:
         """For a kernel that is starting or parked, which may not be our own child."""
@@ -199,10 +207,6 @@ class Roster:
         if order.get("trial"):
             self.guard.admit(pid, [order["mirror"], order["scratch"], f"{order['scratch']}.value"])
 
-    def _rank(self) -> None:
-        if self._ranks:
-            self._ranks.update(self.channels.values())
-
     def _on_packet(self, channel: Channel, kind: int, payload: bytes) -> bool:
         if channel.id not in self.channels:
             return not channel.over_limit  # the cell that passed the limit must tell of it
@@ -213,6 +217,8 @@ class Roster:
         elif kind == packets.DONE:
             self._link.held_until = 0
             self._link.flush()  # the host reads that while we measure
+            if self._census.awake > 1:  # while it can still be told whose its children are
+                self._census.scan()
             self.enforce(self.watchdog.end_cell(channel.child.pid))
             if not channel.child.closed:
                 self._link.control(channel.id, event="finished", **self._finish_cell(channel))
@@ -234,7 +240,7 @@ class Roster:
             return
         channel.startup_log = None
         if len(self.channels) > 1 or "parent" in channel.order:
-            self._rank()
+            self.rank(in_haste=True)
         self._link.send(frames.CONTROL, channel.id, payload)
         self._link.flush()
         if not channel.parked:
@@ -254,7 +260,6 @@ class Roster:
         if not self.channels:
             self.kill_all()
         elif not channel.parked:
-            # A branch that has yet to tell its id looks like an orphan.
             others = any(not (each.parked and each.child.pid) for each in self.channels.values())
             processes.kill_descendants(
                 spare=lambda child: census.owner(child) != pid if others else child in census.parked

@@ -84,6 +84,9 @@ class Watchdog:
         memory = round(self._memory / MIB, 1)
         return {"cpu_ms": round(self._cpu_ms), "memory_mb": memory, "processes": self._tasks}
 
+    def memory_left(self) -> int:
+        return self._limits.memory - self._memory
+
     def size_of(self, kernel: int) -> int:
         """The memory of a kernel's processes, shared or not, when it was last measured."""
         return sum(size for pid, size in self._sizes.items() if self._census.owner(pid) == kernel)

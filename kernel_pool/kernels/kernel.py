@@ -34,13 +34,13 @@ class Kernel:
     def __init__(self, supervisor: Supervisor) -> None:
         """The first of a sandbox starts by itself. For others, see `fork` and `beside`."""
         self.supervisor = supervisor
-        self.forks = self.forked_python = self.warm = False
+        self.forks = self.forked_python = self.warm = self.was_ready = False
         self.confinement: dict[str, Any] = {}
         """`read_only` and `trial`, which a restart keeps."""
         self.ready = events.Ready({})
         self.exited: Exited | None = None
         self.on_exit: Callable[[], None] | None = None
-        self._id = supervisor.enrol(self)
+        self.id = supervisor.enrol(self)
         supervisor.users += 1
         self._closed = False
         self._session = os.urandom(8).hex()
@@ -107,7 +107,7 @@ class Kernel:
             "metadata": metadata or {},
             "content": content,
         }
-        self.link.send(frames.MESSAGE, self._id, message, buffers)
+        self.link.send(frames.MESSAGE, self.id, message, buffers)
         return header["msg_id"]
 
     @contextlib.contextmanager
@@ -172,13 +172,13 @@ class Kernel:
         if not self.lost:
             number = self.supervisor.enrol(self)
             self._order("restart", id=number, trace=trace, **self.confinement)
-            del self.supervisor.kernels[self._id]
-            self._id, self.exited = number, None
+            del self.supervisor.kernels[self.id]
+            self.id, self.exited = number, None
             self._settled.clear()
 
     def fork(self, **how: Any) -> "Kernel":
         """A copy of this idle kernel, which is starting. `how` is for `inside/branching`."""
-        return self._relative("fork", {**how, "parent": self._id})
+        return self._relative("fork", {**how, "parent": self.id})
 
     def beside(self, **how: Any) -> "Kernel":
         """A new kernel in the same sandbox, which is starting."""
@@ -208,7 +208,7 @@ class Kernel:
             return Answer(number, b"", "the sandbox has ended")
         future = self._asked[number] = asyncio.get_running_loop().create_future()
         try:
-            self.link.send(frames.CONTROL, self._id, {**order, "ask": number}, [data])
+            self.link.send(frames.CONTROL, self.id, {**order, "ask": number}, [data])
             return await future
         finally:
             del self._asked[number]
@@ -244,7 +244,7 @@ class Kernel:
         elif self.exited:
             return
         elif isinstance(event, events.Ready):
-            self.ready = event
+            self.ready, self.was_ready = event, True
             self._settled.set()
         elif isinstance(event, Exited):
             self._on_exited(event)
@@ -259,7 +259,7 @@ class Kernel:
         self._fail_questions()
 
     def _order(self, op: str, **details: Any) -> None:
-        self.link.send(frames.CONTROL, self._id, {"op": op, **details})
+        self.link.send(frames.CONTROL, self.id, {"op": op, **details})
 
     def _relative(self, op: str | None, how: dict[str, Any]) -> "Kernel":
         made = Kernel(self.supervisor)
@@ -273,7 +273,7 @@ class Kernel:
             made._on_exited(Exited("lost", log="its sandbox has ended"))
         elif op:
             unconfined = {"read_only": None, "trial": False}
-            made._order(op, id=made._id, **how | unconfined | made.confinement)
+            made._order(op, id=made.id, **how | unconfined | made.confinement)
         return made
 
     def _leave(self) -> bool:
@@ -286,7 +286,7 @@ class Kernel:
         return not self.supervisor.users
 
     def _forget(self) -> None:
-        self.supervisor.kernels.pop(self._id, None)
+        self.supervisor.kernels.pop(self.id, None)
         self._fail_questions()
 
     def _fail_questions(self) -> None:

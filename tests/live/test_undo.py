@@ -77,6 +77,14 @@ def test_the_original_runs_an_atomic_cell_and_keeps_its_threads(python):
     assert succeeds(python, "random.random() == random.Random(1).random()").value
 
 
+def test_a_cell_that_can_have_no_snapshot_does_not_run(open_session):
+    session = open_session("sql")
+    succeeds(session, "ATTACH 'kept.duckdb'")
+    with pytest.raises(kp.CannotFork, match="DETACH"):
+        session.run("CREATE TABLE t (a INT)", atomic=True)
+    assert not succeeds(session, "CREATE TABLE t (a INT)").state_lost
+
+
 def test_a_rollback_restores_no_files_and_ends_what_was_started_since(python):
     saved = python.checkpoint()
     code = "import subprocess; open('made', 'w').close(); subprocess.Popen(['sleep', '600']).pid"

@@ -73,6 +73,10 @@ def listing(skip: Collection[int] = ()) -> list[Descriptor]:
     return found
 
 
+def has_only(own: Collection[int]) -> bool:
+    return len({*map(int, os.listdir("/proc/self/fd"))}.difference(own)) <= 1  # the listing's
+
+
 class Survey:
     """Taken before the fork, while the offsets are those of its moment."""
 

@@ -6,13 +6,11 @@ import contextlib
 import os
 import select
 import signal
-import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import frames, packets
-from . import Refused, confinement, descriptors, leftovers, libraries, mappings
+from . import Refused, confinement, descriptors, leftovers, libraries, mappings, splitting
 
 if TYPE_CHECKING:
     from ..kernels.connection import Connection
@@ -48,6 +46,8 @@ class Forker:
         self._snapshots: set[int] = set()  # brief ones, which are our children
         self._parked = False
         self._orders: list[dict[str, Any]] = []
+        self.latest: int | None = None
+        """The id of the last brief snapshot that was made."""
 
     def fork(
         self,
@@ -73,10 +73,8 @@ class Forker:
 
     def _next_order(self) -> dict[str, Any]:
         connection = self._connection
-        waits = select.poll()
-        waits.register(connection.requests, select.POLLIN)
         while not self._orders:
-            waits.poll()
+            _wait_for(connection.requests.fileno())
             self._orders += [each for each in connection.receive() if each["channel"] == "kpool"]
             if connection.closed:
                 os._exit(0)
@@ -88,29 +86,40 @@ class Forker:
         pairs: list[tuple[int, int]],
         watched: Mapping[int, Mapping[int, int]],
     ) -> bool:
-        fds, awake, pid = order["fds"], not self._parked, None
+        fds, awake, is_copy = order["fds"], not self._parked, False
+        connection, survey = self._connection, None
+        facts: dict[str, Any] = {}
         try:
             if len(fds) < 4:
                 raise Refused("it has too many open files; close some")
             self._reap()
             if awake:
                 self._kernel.pause()
-            survey = descriptors.Survey(self._connection.ends, fds, pairs)
-            facts: dict[str, Any] = {}
+            lines = (0, 1, 2, connection.requests.fileno(), connection.writer.fd)
+            own = (*lines, *fds, *watched, *(fd for pair in pairs for fd in pair))
+            if not (order.get("brief") and descriptors.has_only(own)):
+                survey = descriptors.Survey(connection.ends, fds, pairs)
             if awake:
-                if any(each.writes for each in survey.files):  # or both would write the rest
-                    libraries.flush_files()
-                    survey = descriptors.Survey(self._connection.ends, fds, pairs)
-                left = self._kernel.left_behind(self._snapshots) + survey.cut
+                if survey and any(each.writes for each in survey.files):
+                    libraries.flush_files()  # or both would write the rest
+                    survey = descriptors.Survey(connection.ends, fds, pairs)
+                left = self._kernel.left_behind(self._snapshots) + (survey.cut if survey else [])
                 facts["left"] = list(dict.fromkeys(left))[:_MAX_NAMED]
-            pid = _fork()
-            if pid:
+            if not order.get("brief"):
+                is_copy = splitting.fork_orphan()
+            elif pid := splitting.fork():
                 self._see_off(pid, order, facts)
+            else:
+                is_copy = True
         except Exception as error:
             with contextlib.suppress(OSError, IndexError):
                 os.write(fds[3], _reason(error))
-        if pid == 0:
-            self._become_copy(order, survey, watched, facts)  # pyright: ignore[reportPossiblyUnboundVariable]
+        if is_copy:
+            if not survey:  # it holds nothing open, and most likely will never be needed
+                _wait_for(fds[0])
+                with _or_exit(fds[3]):
+                    survey = descriptors.Survey(connection.ends, fds, pairs)
+            self._become_copy(order, survey, watched, facts)
             return True
         for fd in fds:
             os.close(fd)
@@ -119,17 +128,12 @@ class Forker:
         return False
 
     def _see_off(self, pid: int, order: dict[str, Any], facts: dict[str, Any]) -> None:
-        """A brief snapshot stays our child, and we announce it, so that the cell need not wait.
-        Any other copy forks again, to become the supervisor's.
-        """
-        if not order.get("brief"):
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, 0)
-            return
+        """A brief snapshot stays our child, and we announce it, which saves a fork."""
         self._snapshots.add(pid)
+        self.latest = order["id"]
         os.setpgid(pid, pid)
         writer = packets.Writer(order["fds"][2], self._connection.writer.mark)
-        writer.payload(packets.BORN, b"%d" % pid)
+        writer.payload(packets.BORN, b"%d" % pid, more=True)
         event = {"event": "ready", "language_info": {}, **facts}
         writer.payload(packets.READY, frames.join(frames.dump(event)))
 
@@ -143,11 +147,6 @@ class Forker:
         connection, brief = self._connection, order.get("brief")
         complaints = os.dup(order["fds"][3])
         with _or_exit(complaints):
-            if not brief:
-                os.setsid()
-                if _fork():
-                    os._exit(0)
-                os.setsid()
             ends = [descriptors.identity(fd) for fd in order["fds"]]
             survey.renew(watched)
             connection.renew(order, ends)
@@ -183,12 +182,10 @@ class Forker:
             self._snapshots.discard(gone)
 
 
-def _fork() -> int:
-    if sys.version_info < (3, 12):
-        return os.fork()
-    with warnings.catch_warnings():  # about other threads, which are reported
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
+def _wait_for(fd: int) -> None:
+    waits = select.poll()
+    waits.register(fd, select.POLLIN)
+    waits.poll()
 
 
 @contextlib.contextmanager

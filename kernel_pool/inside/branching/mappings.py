@@ -13,6 +13,7 @@ from .. import linux
 from . import Refused
 
 _SHARED = re.compile(rb"^(\w+)-(\w+) (...)s (\w+) (\S+ \d+) *(.*)$", re.MULTILINE)
+_SHARING = re.compile(rb"s [0-9a-f]{8}")
 _FIXED = 0x10
 _CHUNK = 1 << 20
 
@@ -68,8 +69,9 @@ class Mapping:
 
 
 def shared() -> list[Mapping]:
-    lines = (line for line in read_maps().splitlines() if b"s " in line[:40])
-    return [Mapping(found.groups()) for line in lines if (found := _SHARED.match(line))]
+    maps = read_maps()
+    starts = {maps.rfind(b"\n", 0, each.start()) + 1 for each in _SHARING.finditer(maps)}
+    return [Mapping(found.groups()) for at in sorted(starts) if (found := _SHARED.match(maps, at))]
 
 
 def copy_memory(found: list[Mapping]) -> None:

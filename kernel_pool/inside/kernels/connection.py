@@ -30,6 +30,10 @@ class Connection:
         self.trial: Trial | None = None
         self.leaves_others = False
         """It is to exit while others go on, which may need what its exit handlers would remove."""
+        self.is_direct = False
+        """No other process makes its messages, so the idle status follows a reply at once."""
+        self.echoes = False
+        """The echo of the cell's code follows the next busy status at once."""
         self.ends = [descriptors.identity(fd) for fd in (requests.fileno(), 0, 1, 2)]
         self._limit = limit
         self._fds: list[int] = []
@@ -102,7 +106,8 @@ class Connection:
             if message["header"]["msg_type"] != "execute_input":
                 document["metadata"] = {**document["metadata"], "kpool_truncated": True}
             packed, parts = pack(document), []
-        self.writer.payload(kind, frames.join(packed, parts))
+        more = self.is_direct and (channel == "shell" or (kind == packets.STARTED and self.echoes))
+        self.writer.payload(kind, frames.join(packed, parts), more=more)
 
 
 def _kind(channel: str, message: Message) -> int:

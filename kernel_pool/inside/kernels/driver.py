@@ -71,6 +71,7 @@ class Driver(Kernel, Forkable):
     def serve(self, connection: Connection, isolation: Isolation) -> None:
         isolation.confine_kernel()
         self._connection = self._session.connection = connection
+        connection.is_direct = True
         self._take_identity()
         for stream in self._streams:
             stream.writer = connection.writer
@@ -95,7 +96,7 @@ class Driver(Kernel, Forkable):
         dispatcher = loop.create_task(self._dispatch_forever())
         if not self.sure_to_start:
             connection.ready(self.kernel.language_info)
-        forker = Forker(self, connection)
+        forker = self._forker = Forker(self, connection)
         pairs = [(wakeup.fileno(), waker.fileno()), private.self_pipe(loop)]
         while True:
             with contextlib.suppress(KeyboardInterrupt):
@@ -155,6 +156,7 @@ class Driver(Kernel, Forkable):
         # The supervisor interrupts from the busy status to the idle one.
         interrupts = _Interrupts()
         idle_handler = signal.signal(signal.SIGINT, interrupts.note)
+        self._connection.echoes = message["content"].get("silent") is False
         self._publish_status("busy", message)
         try:
             try:
@@ -174,7 +176,8 @@ class Driver(Kernel, Forkable):
 
     async def _handle(self, message: Message) -> None:
         handler = self.kernel.shell_handlers.get(message["msg_type"])
-        if message.get("aborted"):
+        snapshot = message["metadata"].get("kpool_snapshot")  # the host did not wait for it
+        if message.get("aborted") or snapshot not in (None, self._forker.latest):
             self._reply(message, status="aborted")
         elif message["msg_type"] == "kpool_keep_request":
             self.moved(self._connection.keep_trial(self.folder()))

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -126,6 +127,19 @@ def remember_signatures() -> None:
         module._accepts_parameters = lambda method, names: (
             known(method, tuple(names)) if inspect.ismethod(method) else accepts(method, names)
         )
+
+
+def skip_plain_cells(shell: Any) -> None:
+    """IPython tokenizes each cell twice, to find magics that many plainly do not have."""
+    manager = shell.input_transformer_manager
+    transform, standard = manager.do_token_transforms, [*manager.token_transformers]
+    special = re.compile(r"[%!?\0]|^[^\w\n]")  # an indent too, which the tokenizer may refuse
+
+    def do_token_transforms(lines: list[str]) -> list[str]:
+        is_plain = manager.token_transformers == standard and not any(map(special.search, lines))
+        return lines if is_plain else transform(lines)
+
+    manager.do_token_transforms = do_token_transforms
 
 
 def move_shell(shell: Any, old_home: str) -> None:

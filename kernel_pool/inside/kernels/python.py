@@ -105,12 +105,13 @@ class PythonDriver(Driver):
         shell.events.register("post_run_cell", self.kernel.note_outcome)
         private.forget_printed_text(shell)
         private.remember_signatures()
+        private.skip_plain_cells(shell)
         shell_escape.install_if_needed()
         pip_magic.register(shell)
         self._home = os.environ["HOME"]
         # What the first cell would import or compile, each fork gets for nothing.
-        for _ in range(10):
-            shell.run_cell("pass", silent=True)
+        for turn in range(16):
+            shell.run_cell("pass" if turn % 2 else "if 1:\n pass", silent=True)
             shell.display_formatter.format([1, "a"])
             self.kernel.session.msg("status", {})
 
