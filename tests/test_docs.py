@@ -23,7 +23,7 @@ EXAMPLES = [
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_example(language, code, tmp_path):
     # One notebook stands for them all here. tests/runner/test_examples.py runs the rest.
-    slow = shutil.ignore_patterns("python-*", "deno-*", "sql-*")
+    slow = shutil.ignore_patterns("python-*", "deno-*", "sql-*", "live-*")
     shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks", ignore=slow)
     commands = "\n".join(line for line in code.splitlines() if line.startswith("kpool "))
     command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", commands]

@@ -36,7 +36,7 @@ def install(channel: socket.socket) -> None:
     ]
     try:
         if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 5):
-            raise OSError(errno.ENOSYS, "it needs Linux 5.5")
+            raise OSError(errno.ENOSYS, "it needs Linux 5.5, without gVisor")
         notices.install(calls.number("seccomp") or 0, calls.program(rules), channel)
     except OSError as error:
         raise Refused(
