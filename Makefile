@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv --quiet
-INSTALL := $(UV) pip install --compile-bytecode
 
-.PHONY: setup demo prepare test lint bench pins clean
+.PHONY: setup demo system prepare test lint bench pins clean
 
 setup: .venv/.installed
 
@@ -11,8 +10,8 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev
-	$(BIN)/python -m compileall -q kernel_pool
+	$(UV) pip install --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/_vendored/' kernel_pool .venv/lib || :
 	touch $@
 
 demo: setup
@@ -24,11 +23,14 @@ lint: setup
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
 
-prepare: setup
+system:
+	tests/system.sh
+
+prepare: setup system
 	tests/prepare.sh
 
-test: setup
-	$(MAKE) --no-print-directory --jobs 2 lint prepare
+test:
+	$(MAKE) --no-print-directory --jobs 3 lint prepare
 	tests/engine.sh tests/run.sh
 
 bench: prepare

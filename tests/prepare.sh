@@ -1,22 +1,9 @@
 #!/usr/bin/env bash
-# Installs what the tests need besides .venv: bubblewrap, Docker's engine, gVisor, Chromium, and other
-# interpreters in .tools/.
+# Builds the other interpreters that the tests use, in .tools/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools=$PWD/.tools
 uv=$PWD/.venv/bin/uv
-
-missing=()
-for pair in bwrap:bubblewrap dockerd:docker.io runsc:runsc chromium:chromium \
-    /usr/bin/python3:python3; do
-    PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
-done
-if ((${#missing[@]})) && command -v apt-get > /dev/null; then
-    as_root=()
-    [[ $EUID == 0 ]] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}" > /dev/null
-fi
 
 # environment NAME COMMAND...: run COMMAND unless NAME is newer than this script and the pins.
 environment() {
@@ -32,7 +19,8 @@ environment() {
 install() {
     local prefix=$1
     shift
-    "$uv" --quiet pip install --compile-bytecode --python "$prefix/bin/python" "$@"
+    "$uv" --quiet pip install --python "$prefix/bin/python" "$@"
+    "$prefix/bin/python" -m compileall -qq -j0 -x '/tests/|/_vendored/' "$prefix"/lib/*/site-packages || :
 }
 
 # The oldest ipykernel that the forked kernel supports, in an environment made by venv.

@@ -22,8 +22,9 @@ trap 'rm -rf "$home"' EXIT
 mkdir "$home/project"
 cp -r pyproject.toml README.md kernel_pool analysis extensions docs tests "$home/project"
 .venv/bin/uv --quiet venv --python /usr/bin/python3 "$home/env"
-.venv/bin/uv --quiet pip install --python "$home/env" --link-mode copy --compile-bytecode \
+.venv/bin/uv --quiet pip install --python "$home/env" --link-mode copy \
     --constraint constraints.txt "$home/project" hypothesis pytest pytest-timeout pytest-xdist
+"$home/env/bin/python" -m compileall -qq -j0 -x '/tests/|/_vendored/' "$home/env/lib" || :
 chown -R 65534:65534 "$home"
 cd "$home/project"
 setpriv --reuid 65534 --regid 65534 --clear-groups \

@@ -173,7 +173,7 @@ def by_a_peer(*words, cwd, env=None):
 def by_nbclient(path, **options):
     for _ in range(3):
         with contextlib.suppress(CellTimeoutError):
-            client = NotebookClient(nbformat.read(path, 4), timeout=40, record_timing=False)
+            client = NotebookClient(nbformat.read(path, 4), timeout=25, record_timing=False)
             return client.execute(cwd=path.parent, stderr=subprocess.DEVNULL, **options)
     pytest.fail("nbclient hangs")
 

@@ -175,7 +175,7 @@ SCENARIOS = {
         Step("os.system('echo system');", late="system\\n"),
     ],
     "other requests": [
-        Step("alphabet = 'abc'"),
+        Step("%config Completer.use_jedi = False\nalphabet = 'abc'"),
         Step(msg_type="complete_request", content={"code": "alphab", "cursor_pos": 6}, shows="bet"),
         Step(
             msg_type="inspect_request", content={"code": "alphabet", "cursor_pos": 2}, shows="abc"

@@ -150,11 +150,12 @@ import io, ipywidgets, joblib, numpy, pandas, matplotlib.pyplot as plt
 from sklearn.cluster import KMeans
 points, slider = numpy.random.default_rng(0).random((3000, 8)), ipywidgets.IntSlider()
 """
-    succeeds(session, set_up + work)
+    first = succeeds(session, set_up + work)
     branch = session.fork()
     assert branch.left_behind == ()
-    theirs, ours = succeeds(branch, work), succeeds(session, work)
-    assert theirs.text == ours.text and ours.text.endswith("[0, 1, 4, 9], 2, 3000)")
+    theirs = succeeds(branch, work)
+    assert theirs.text == first.text.replace("9], 1,", "9], 2,") != first.text
+    succeeds(session, "KMeans(3, n_init=1).fit(frame); joblib.Parallel(2)([joblib.delayed(int)()])")
     kinds = {kind for output in theirs.outputs for kind in output.get("data", ())}
     assert {"image/png", "application/vnd.jupyter.widget-view+json"} <= kinds
     assert "IntSliderModel" in str(branch.to_notebook().metadata.widgets)

@@ -82,7 +82,7 @@ def test_companions_fork_and_roll_back_with_the_session(python):
 
 def test_the_runner_runs_them_and_caches_no_pass(tmp_path):
     (tmp_path / "n.csv").write_text("n\n1\n")
-    path = notebook(tmp_path / "a.ipynb", "%%sql -o t\nFROM 'n.csv'", "print(t.n[0])")
+    path = notebook(tmp_path / "a.ipynb", "%%sql -o n\nSET VARIABLE n = (FROM 'n.csv')", "print(n)")
     for number in "12":
         (tmp_path / "n.csv").write_text(f"n\n{number}\n")
         _, reports = run_json(path.name, "--cache", "--inplace", cwd=tmp_path)

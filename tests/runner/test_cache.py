@@ -52,6 +52,9 @@ def test_a_notebook_runs_again_when_what_it_used_changes(tmp_path, sandbox):
     project.add("lists", "import os; os.listdir('folder')")
     project.add("alone", "import csv, importlib.metadata as m; m.entry_points()")
     users = {"helper", "cat", "duck", "deno", "lists"}
+    for name in {"duck", "deno", "lists"} if sandbox == "docker" else ():  # a container for each
+        (project.folder / f"{name}.ipynb").unlink()
+        users.remove(name)
     assert project.ran() == {*users, "alone"}
     assert project.ran() == set(), project.reports
     project.write(

@@ -134,7 +134,13 @@ def test_gvisor_contains_and_limits(open_session, canary):
             assert session.run(denied).status == "error"
         assert other.heard == []
     assert session.run("while True: pass", timeout=1).status == "timeout"
-    assert session.run("kept = [b'x' * 10**7 for _ in range(100)]").status == "out_of_memory"
+    result = session.run("os = [b'x' * 10**7 for _ in range(100)]", atomic=True)
+    assert (result.status, result.rolled_back) == ("out_of_memory", True)
+    with session.fork() as branch:
+        succeeds(branch, "os.getpid()")
+    for attempt in (lambda: session.fork(read_only=True), lambda: session.race({"a": "1"})):
+        with pytest.raises(kp.CannotFork, match="without gVisor"):
+            attempt()
     forks = "import subprocess; [p.wait() for p in [subprocess.Popen(['sleep', '60']) for _ in range(30)]]"
     assert "--processes" in session.run(forks, timeout=PATIENCE).message
     succeeds(session, "1")

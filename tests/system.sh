@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Installs the programs that the tests need: bubblewrap, Docker's engine, gVisor and Chromium.
+set -euo pipefail
+
+missing=()
+for pair in bwrap:bubblewrap dockerd:docker.io runsc:runsc chromium:chromium \
+    /usr/bin/python3:python3; do
+    PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
+done
+if ((${#missing[@]})) && command -v apt-get > /dev/null; then
+    as_root=()
+    [[ $EUID == 0 ]] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}" > /dev/null
+fi
