@@ -55,7 +55,10 @@ def by_branch(error: CellError, stderr: str, confinement: Mapping[str, object]) 
         return ""
     if "read_only" in confinement:
         return "This branch is read-only, and can write only in its temporary folder."
-    return "A path of a race can make new files, but change only small ones in its current folder."
+    return (
+        "A path of a race can change only small files below its current folder, by relative paths. "
+        "Elsewhere it can only make files, with names that no other path has taken."
+    )
 
 
 def explain(

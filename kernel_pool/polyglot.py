@@ -63,8 +63,8 @@ async def _run(
     if cell.outcome.fields.get("state_lost"):
         cell.outcome.note(f"That is the {companion.language.name} kernel; Python's state is kept")
     elif passed.outputs and cell.outcome.fields["status"] == "ok":
-        alone = {"inputs": passed.inputs} if len(passed.outputs) == 1 else {}
-        taken = await values.take(companion, passed.outputs, rich, as_tables=True, **alone)
+        alone = len(passed.outputs) == 1
+        taken = await values.take(companion, passed.outputs, rich, as_tables=True, alone=alone)
         await values.give(engine, passed.outputs, taken)
 
 

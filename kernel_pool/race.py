@@ -15,6 +15,7 @@ from .errors import InvalidRequest, KernelPoolError
 from .kernels.kernel import START_TIMEOUT
 from .result import Result
 from .tasks import in_thread
+from .values import get
 
 MAX_PATHS = 32
 
@@ -42,6 +43,8 @@ class Rules:
     merge: Combine
     adopt: bool
     replay: bool
+    hooked: bool
+    """A hook may have hidden a value."""
 
     def __post_init__(self) -> None:
         paths, select = self.paths, self.select
@@ -125,12 +128,12 @@ class Contest:
         for name, result in passed.items() if score or self._rules.select == "best" else ():
             if isinstance(score, str):
                 scored = await self._run_cell(name, self._racers[name], score, True)
-                found = scored.value if scored.ok else None
+                found = _number(scored) if scored.ok else None
                 if not scored.ok:
                     told = {"message": f"its score failed: {scored.message}"}
                     self._results[name] = result.model_copy(update=told)
             else:
-                found = await _called(score, result) if score else result.value
+                found = await _called(score, result) if score else _number(result)
             if found is not None and not isinstance(found, numbers.Real):
                 raise InvalidRequest(
                     f"the score of {name!r} is a {type(found).__name__}; give score= a function "
@@ -138,12 +141,15 @@ class Contest:
                 )
             if found is not None and (isinstance(found, int) or not math.isnan(found)):
                 scores[name] = found
+            elif score is None:
+                told = {"message": "it has no score; end it with a number, or give score="}
+                self._results[name] = result.model_copy(update=told)
         return scores
 
     async def _value(self, passed: dict[str, Result], winner: str | None) -> Any:
-        values, merge = {name: result.value for name, result in passed.items()}, self._rules.merge
-        if not merge:
-            return None if winner is None else values[winner]
+        if not (merge := self._rules.merge):
+            return None if winner is None else passed[winner].value
+        values = {name: await self._whole_value(name, result) for name, result in passed.items()}
         if callable(merge):
             return await _called(merge, values)
         if values and all(isinstance(each, dict) for each in values.values()):
@@ -153,6 +159,14 @@ class Contest:
             for each in values.values()
             for item in (each if isinstance(each, list) else [each])
         ]
+
+    async def _whole_value(self, name: str, result: Result) -> Any:
+        """Python has a last value that JSON cannot hold under the name `_`."""
+        if result.value is not None or result.text in (None, "null"):
+            return result.value
+        if self._engine.language.dialect != "python" or self._rules.hooked:
+            raise InvalidRequest(f"the value of {name!r} is not JSON data, so it cannot be merged")
+        return await get(self._racers[name], "_")
 
     async def _crown(self, name: str) -> None:
         """Once this has begun it is not cancelled, so that no file is left half written."""
@@ -184,6 +198,22 @@ class Contest:
             branches.discard(racer)
         closing = (racer.close() for racer in self._racers.values())
         await asyncio.shield(asyncio.gather(*self._tasks, *closing, return_exceptions=True))
+
+
+def _number(result: Result) -> Any:
+    """A cell's value, the one value of a query, or the last line that a shell printed."""
+    value = result.value
+    if (
+        isinstance(value, list)
+        and len(value) == 1
+        and type(value[0]) is dict
+        and len(value[0]) == 1
+    ):
+        [value] = value[0].values()
+    if value is None:
+        with contextlib.suppress(ValueError):
+            return float(result.text or result.stdout.strip().rpartition("\n")[2])
+    return value
 
 
 def _stop(racer: Engine) -> None:

@@ -204,7 +204,7 @@ class AsyncSession:
         `score` is a function of a `Result`, or an expression to run in the branch; the highest
         wins. `adopt` makes the winner's state this session's. `timeout` is for each path.
         """
-        rules = Rules(paths, select, score, merge, adopt, replay)
+        rules = Rules(paths, select, score, merge, adopt, replay, bool(self._hooks))
         for code in paths.values():
             _check_text("code", code)
         request = Request(_limit(timeout, self.policy), None, None)

@@ -23,7 +23,7 @@ from .job import Job, Plot
 from .notebook import Head, NotebookRun, Observer, Pause
 from .options import Options
 from .progress import Progress
-from .sweeps import Sweep
+from .sweeps import Sweep, why_again
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _PLOTS_EACH, _PLOTS_SIZE = 24, 48 << 20
@@ -125,8 +125,8 @@ class Executor:
         finally:
             if job.ran:
                 self._keep(job, plan)
-        if forked and any(each.kind == "out_of_memory" for each in job.progress.failures):
-            sweep.give_up(job, "the forks ran out of memory together")
+        if forked and (reason := why_again(job)):
+            sweep.give_up(job, reason)
             job.progress, job.plots, job.ran = Progress(), [], False
             await self._run(job, observer)
 

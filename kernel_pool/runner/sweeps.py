@@ -27,8 +27,9 @@ _OF_THE_SANDBOX = re.compile(
     r"/tmp\b|/dev/shm|gettempdir|TMPDIR|expanduser|Path\.home|\bHOME\b|~/|\batexit\b|\btrap .*EXIT"
 )
 _BELOW = re.compile(r"pip +(un)?install|localhost|127\.0\.0\.1")
+_ABOVE = re.compile(r"\b(os\.remove|unlink|rmtree|rmdir|rm)\b")  # what a combination may have made
 _DRAWS = {
-    "python": re.compile(r"(default_rng|Random|RandomState)\(\s*(None)?\s*\)"),
+    "python": re.compile(r"(Random|RandomState)\(\s*(None)?\s*\)"),
     "bash": re.compile(r"RANDOM="),
     "sql": re.compile(r"random\(|uuid\w*\(|\b(using sample|tablesample)\b", re.IGNORECASE),
 }
@@ -151,6 +152,16 @@ def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
     return found
 
 
+def why_again(job: Job) -> str:
+    """For a fork whose failure may be due to the others."""
+    for failure in job.progress.failures:
+        if failure.kind == "out_of_memory":
+            return "the forks ran out of memory together"
+        if failure.message.startswith("FileExistsError"):
+            return "a fork found a file that another may have made"
+    return ""
+
+
 def _why_apart(job: Job, plan: Plan, place: int) -> str:
     sources = [f"{step.source}\n{step.afterwards}" for step in plan.steps]
     text = "\n".join(sources)
@@ -158,6 +169,8 @@ def _why_apart(job: Job, plan: Plan, place: int) -> str:
         text = text.replace(str(path), "")
     if found := _OF_THE_SANDBOX.search(text) or _BELOW.search("\n".join(sources[place:])):
         return f"it mentions {found[0]!r}, which forks would share"
+    if found := _ABOVE.search("\n".join(sources[:place])):
+        return f"they mention {found[0]!r}, and may have to clean up before each combination"
     dialect = job.language.dialect
     if found := _DRAWS[dialect].search("\n".join(sources[: None if dialect == "sql" else place])):
         return f"it mentions {found[0]!r}, and forks would not draw the numbers that runs do"

@@ -206,13 +206,13 @@ def test_open_files_and_shared_memory_are_each_branch_s_own(python):
 import mmap, multiprocessing
 open('lines', 'w').write('abc')
 lines = open('lines', 'rb', 0); lines.read(1)
-log = open('log', 'a'); log.write('once')
+log = open('log', 'w'); log.write('once')
 memory, number = mmap.mmap(-1, 4096), multiprocessing.Value('i', 1)
 """,
     )
-    code = "memory[0] += 1; number.value += 1; log.flush(); lines.read(1), memory[0], number.value"
+    code = "memory[0] += 1; number.value += 1; log.write('.'); log.flush(); lines.read(1), memory[0], number.value"
     assert [succeeds(each, code).text for each in (python.fork(), python)] == ["(b'b', 1, 2)"] * 2
-    assert python.download("log") == b"once"
+    assert python.download("log") == b"once.."
 
 
 def test_exit_handlers_wait_for_the_last_kernel(python):
@@ -242,11 +242,11 @@ def test_bash_forks_its_variables_functions_and_folder(open_session):
         session,
         """
 text=$'it\\'s $(echo no)\\n'; list=(a 'b c'); declare -A map=([k]=v); export SEEN=1; readonly fixed=2
-greet() { echo "hi $1"; }; shopt -s nullglob; set -o pipefail; umask 027; unset HOME
+greet() { echo "hi $1"; }; shopt -s nullglob; set -o pipefail; umask 027; ulimit -n 1500; unset HOME
 mkdir 'a b'; cd 'a b'; sleep 600 &
 """,
     )
-    show = "declare -p text list map SEEN fixed; greet you; shopt -p nullglob; set +o; umask; echo ${HOME-none} $PWD; pwd -P"
+    show = "declare -p text list map SEEN fixed; greet you; shopt -p nullglob; set +o; umask; ulimit -n; echo ${HOME-none} $PWD; pwd -P"
     branch = session.fork()
     assert succeeds(branch, show).stdout == (before := succeeds(session, show).stdout)
     assert branch.left_behind == ("the child process 'sleep'",)

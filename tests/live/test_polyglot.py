@@ -24,9 +24,10 @@ def test_a_table_goes_through_sql_and_typescript_and_comes_back(python):
         8,
         6,
     ]
-    succeeds(python, "%%sql -i sales -o sales\nFROM sales LIMIT 1")
+    succeeds(python, "%%sql -o sales\nFROM sales LIMIT 1")
+    succeeds(python, "%%sql -o made\nCREATE TABLE made AS FROM range(5); SELECT count(*) FROM made")
     succeeds(python, "%%sql -o one -o two\nCREATE TABLE one AS SELECT 1; SET VARIABLE two = 2")
-    assert succeeds(python, "[len(sales), len(one), two]").value == [1, 1, 2]
+    assert succeeds(python, "[len(sales), len(made), len(one), two]").value == [1, 5, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_companions_have_the_session_s_policy(open_session, canary):
 
 def test_companions_fork_and_roll_back_with_the_session(python):
     def count(session):
-        succeeds(session, "%%sql -o t\nSELECT 1")
+        succeeds(session, "%%sql -o t\nFROM t")
         return succeeds(session, "len(t)").value
 
     empty = python.checkpoint()

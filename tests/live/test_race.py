@@ -44,6 +44,7 @@ def test_the_best_score_wins_and_is_adopted(python, score):
         (["[1, 2]", "3", "1 / 0"], True, [1, 2, 3]),
         (["1", "2"], lambda values: sum(values.values()), 3),
         (["1 / 0", "2", "3"], False, 2),
+        (["{'a': b'1'}", "{'b': {2}}"], True, {"a": b"1", "b": {2}}),
     ],
 )
 def test_all_returns_each_result_and_can_merge_the_values(python, codes, merge, value):
@@ -106,6 +107,30 @@ def test_races_in_other_languages(open_session, language, good, bad):
     assert session.get("n") == "2" and session.download("out").startswith(b"good")
     with pytest.raises(kp.InvalidRequest, match="No such file"):
         session.download("lost")
+
+
+@pytest.mark.parametrize(("language", "code"), [("bash", "echo {}"), ("sql", "SELECT {}")])
+def test_other_languages_score_by_what_they_show(open_session, language, code):
+    session, paths = open_session(language), {n: code.format(n) for n in "132"}
+    assert session.race(paths, select="best").winner == "3"
+    race = session.race({"a": "SET threads = 1" if language == "sql" else ":"}, select="best")
+    assert race.winner is None and "has no score" in race.results["a"].message
+
+
+def test_the_winner_s_changes_are_those_that_the_cell_would_have_made(python):
+    before = "import os, sqlite3; os.mkdir('a'); open('a/big', 'wb').truncate(40 << 20)\n"
+    succeeds(python, before + "log = open('log', 'w'); log.write('before ')")
+    python.race({"a": "log.write('during '); log.flush()"})
+    code = "os.rename('a', 'b'); os.mkdir('own', 0o700); os.symlink(os.path.abspath('b'), 'link')\n"
+    code += "log.write('after'); db = sqlite3.connect('db', isolation_level=None); db.execute('CREATE TABLE t (a)')"
+    assert python.race({"a": code}, adopt=True).winner
+    succeeds(python, "db.execute('INSERT INTO t VALUES (1)'); log.close()")
+    check = (
+        "[sorted(os.listdir()), os.lstat('b/big').st_size >> 20, os.stat('own').st_mode & 0o777, "
+    )
+    check += "os.path.relpath(os.readlink('link')), open('log').read()]"
+    found = [["b", "db", "link", "log", "own"], 40, 0o700, "b", "before during after"]
+    assert succeeds(python, check).value == found
 
 
 def test_merge_copies_what_is_named_and_reports_conflicts(python):

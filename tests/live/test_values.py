@@ -164,6 +164,31 @@ def test_python_keeps_its_own_kinds(python):
     pandas.testing.assert_series_equal(found["series"], frame.price)
 
 
+def test_awkward_columns_and_labels_keep_their_meaning(open_session):
+    frame = pandas.DataFrame(
+        {
+            "wait": pandas.to_timedelta([90, None], unit="m"),
+            "id": pandas.array([2**60 + 1, None], "Int64"),
+            "month": pandas.period_range("2024-01", periods=2, freq="M"),
+            "band": pandas.cut([1, 9], [0, 5, 10]),
+            "extra": [{"id": 2**60 + 1}, {"b": 2}],
+        },
+        index=["first", "second"],
+    )
+    first = [dt.timedelta(minutes=90), 2**60 + 1, "2024-01", "(0, 5]", {"id": 2**60 + 1}]
+    python, deno, sql = map(open_session, ("python", "deno", "sql"))
+    python.set("t", frame)
+    assert python.get("t").loc["first"].tolist() == first
+    deno.set("t", frame)
+    assert deno.get("t").iloc[0].tolist() == ["first", *first]
+    for columns in (["wait", "id"], ["id", "month"], ["band"]):
+        sql.set("t", frame[columns])
+        wanted = [first[frame.columns.get_loc(name)] for name in columns]
+        assert sql.get("t").iloc[0].tolist() == ["first", *wanted]
+    with pytest.raises(kp.InvalidRequest, match="set it by itself"):
+        sql.set("t", {"inner": frame})
+
+
 def test_python_calls_take_keywords_dotted_names_and_coroutines(python):
     succeeds(
         python, "import asyncio, time\nasync def twice(*, n): return await asyncio.sleep(0, 2 * n)"

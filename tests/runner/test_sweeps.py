@@ -50,16 +50,17 @@ def test_forks_give_what_separate_runs_give(tmp_path, jobs):
 @pytest.mark.parametrize(
     ("above", "different"),
     [
-        ("random.random(); numpy.random.rand()", [3, 3]),
-        ("numpy.random.seed(0)", [3, 1]),
-        ("random.seed(0)", [1, 3]),
-        ("import helper; helper.prepare()", [1, 3]),
+        ("SEED = random_state = 1; random.random(); numpy.random.rand()", [3, 3, 3]),
+        ("numpy.random.seed(0)", [3, 1, 3]),
+        ("random.seed(0); rng = numpy.random.default_rng(1)", [1, 3, 1]),
+        ("import helper; helper.prepare()", [1, 3, 3]),
     ],
 )
 def test_only_seeded_generators_repeat_their_numbers(tmp_path, above, different):
     (tmp_path / "helper.py").write_text("import random\ndef prepare(): random.seed(0)")
-    cells = [f"import random, numpy.random\n{COUNT}\n{above}"]
-    outputs, runs, _ = sweep(tmp_path, cells, ["print(random.random(), numpy.random.rand())"])
+    cells = [f"import random, numpy.random\n{COUNT}\nrng = numpy.random.default_rng()\n{above}"]
+    below = "print(random.random(), numpy.random.rand(), rng.random())"
+    outputs, runs, _ = sweep(tmp_path, cells, [below])
     columns = zip(*map(str.split, outputs), strict=True)
     assert runs == 1 and [len(set(column)) for column in columns] == different
 
@@ -88,10 +89,11 @@ def test_only_seeded_generators_repeat_their_numbers(tmp_path, above, different)
         (
             "import os, shutil; shutil.rmtree('work', True); os.mkdir('work')",
             "os.mkdir('work/a'); print(n)",
-            "made work, which has changed",
+            "mention 'rmtree'",
         ),
+        ("import os, uuid; run = uuid.uuid4().hex", "os.mkdir(run); print(n)", "found a file"),
     ],
-    ids=["thread", "open file", "temporary", "home", "generator", "file", "folder"],
+    ids=["thread", "open file", "temporary", "home", "generator", "file", "clean-up", "name"],
 )
 def test_where_a_fork_would_differ_each_runs_on_its_own(tmp_path, above, below, why):
     outputs, runs, reports = sweep(tmp_path, [f"{COUNT}\n{above}"], [below], "-j", 1)

@@ -87,10 +87,12 @@ class Trial:
         self._mirror = mirror = Mirror(order["mirror"], folder)
         self._spooled: list[tuple[Descriptor, str]] = []
         self._protected: list[tuple[Descriptor, tuple[int, int]]] = []
+        # These have the parent's offsets, which must not stay behind what a winner has added.
+        self._logs = [os.dup(each.fd) for each in files if each.only_writes]
         for each in files:
             if copy := mirror.copy_of(each.path):
                 each.reopen(copy)
-            elif each.flags & os.O_ACCMODE == os.O_WRONLY:  # such as a log
+            elif each.only_writes:  # such as a log
                 fd, spool = tempfile.mkstemp(dir=order["scratch"])
                 each.replace(fd)
                 os.close(fd)
@@ -115,11 +117,15 @@ class Trial:
                 open(spool, "rb") as source,
                 open(os.open(each.path, each.flags), "wb") as target,
             ):
-                target.seek(each.offset)
+                target.seek(0, os.SEEK_END)
                 shutil.copyfileobj(source, target)
                 target.flush()
                 if each.fd in now and now[each.fd].path == spool:
                     each.replace(target.fileno())
+        for fd in self._logs:
+            with contextlib.suppress(OSError):
+                os.lseek(fd, 0, os.SEEK_END)
+                os.close(fd)
         for each, identity in self._protected:
             if each.fd in now and now[each.fd].identity == identity:
                 now[each.fd].reopen(flags=each.flags)

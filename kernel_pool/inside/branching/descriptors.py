@@ -47,6 +47,10 @@ class Descriptor:
     def writes(self) -> bool:
         return self.is_file and self.flags & os.O_ACCMODE != os.O_RDONLY
 
+    @property
+    def only_writes(self) -> bool:
+        return self.is_file and self.flags & os.O_ACCMODE == os.O_WRONLY
+
     def replace(self, source: int) -> None:
         os.dup2(source, self.fd, os.get_inheritable(self.fd))
 
@@ -114,8 +118,9 @@ class Survey:
         for fd in self._ends.values():
             os.close(fd)
         for each in self.files:
-            with contextlib.suppress(OSError):  # then it stays shared
-                each.reopen()
+            if not each.only_writes:  # or each would write over the other's lines of a log
+                with contextlib.suppress(OSError):  # then it stays shared
+                    each.reopen()
         for pair in self._pairs:
             with _borrowed(pair[0].fd) as old:
                 ends = socket.socketpair(type=old.type)

@@ -46,14 +46,23 @@ class Mirror:
             for entry in os.scandir(pending.pop()):
                 now[entry.path[len(self.root) :]] = _mark(entry.path)
                 pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
-        for path, before in sorted(self._before.items(), reverse=True):
-            kind = stat.S_IFMT(now.get(path, [0])[0])
-            if kind != stat.S_IFMT(before[0]) and path not in self._stand_ins and path != "/":
-                with contextlib.suppress(OSError):
-                    (os.rmdir if stat.S_ISDIR(before[0]) else os.unlink)(path)
-        for path, mark in sorted(now.items()):
-            if mark != self._before.get(path):
-                self._put(path, mark[0])
+        gone = [
+            (path, before[0])
+            for path, before in sorted(self._before.items(), reverse=True)
+            if stat.S_IFMT(now.get(path, [0])[0]) != stat.S_IFMT(before[0])
+            and path not in self._stand_ins
+            and path != "/"
+        ]
+        _remove(gone)
+        changed = sorted(
+            (path, mark[0]) for path, mark in now.items() if mark != self._before.get(path)
+        )
+        for path, mode in changed:
+            self._put(path, mode)
+        _remove([(path, mode) for path, mode in gone if path not in now])  # emptied by a move
+        for path, mode in reversed(changed):
+            if stat.S_ISDIR(mode):
+                os.chmod(path, stat.S_IMODE(mode))
 
     def dissolve(self) -> None:
         """Paths into it that the winner has kept then lead to the real files."""
@@ -68,11 +77,18 @@ class Mirror:
         elif stat.S_ISLNK(mode):
             if os.path.islink(path) or os.path.isfile(path):
                 os.unlink(path)
-            os.symlink(os.readlink(copy), path)
+            target = os.readlink(copy)
+            if target in self._stand_ins and not os.path.lexists(self.root + target):
+                shutil.move(target, path)  # its folder was renamed
+            else:
+                os.symlink(self.original_of(target) or target, path)
         elif stat.S_ISREG(mode):
             if os.path.islink(path):
                 os.unlink(path)
-            shutil.copy2(copy, path)
+            try:
+                os.link(copy, path)  # for a new one, which SQLite then knows for the same
+            except OSError:
+                shutil.copy2(copy, path)
 
     def _copy(self) -> None:
         room, size_left = MAX_ENTRIES, MAX_BYTES
@@ -115,6 +131,12 @@ class Mirror:
         self._before[path] = _mark(self.root + path)
 
 
+def _remove(paths: list[tuple[str, int]]) -> None:
+    for path, mode in paths:
+        with contextlib.suppress(OSError):
+            (os.rmdir if stat.S_ISDIR(mode) else os.unlink)(path)
+
+
 def _entries(folder: str, most: int) -> list[os.DirEntry[str]] | None:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         found = list(itertools.islice(entries, max(most, 0) + 1))
@@ -125,5 +147,5 @@ def _entries(folder: str, most: int) -> list[os.DirEntry[str]] | None:
 def _mark(path: str) -> tuple[int, ...]:
     info = os.lstat(path)
     if stat.S_ISDIR(info.st_mode):
-        return (stat.S_IFDIR,)
+        return (info.st_mode,)
     return info.st_mode, info.st_ino, info.st_size, info.st_mtime_ns

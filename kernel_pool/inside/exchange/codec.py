@@ -68,11 +68,12 @@ class Encoder:
                 return {key: self._encode(item, depth) for key, item in value.items()}
             pairs = [[self._encode(part, depth) for part in pair] for pair in value.items()]
             return {"$": "map", "v": pairs}
-        if table := tables.pack(value, "parquet" in self._rich):
+        if table := tables.pack(value, self._rich):
             if isinstance(table, tables.Parquet):
                 return self._buffer("parquet", table.data, **{"as": table.kind})
             rows = [[self._encode(item, depth) for item in row] for row in table.rows]
-            return {"$": "rows", "columns": table.columns, "v": rows}
+            labels = self._encode([*table.labels], depth)
+            return {"$": "rows", "columns": table.columns, "labels": labels, "v": rows}
         for sequence in (list, tuple, set, frozenset):
             if isinstance(value, sequence):
                 items = [self._encode(item, depth) for item in value]
@@ -83,6 +84,8 @@ class Encoder:
         numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
         if pandas and (value is pandas.NaT or value is pandas.NA):
             return None
+        if pandas and isinstance(value, (pandas.Interval, pandas.Period)):
+            return str(value)
         if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
             dtype = value.dtype.str
             if type(value) is numpy.ndarray and "array" in self._rich and _NUMBERS.fullmatch(dtype):
@@ -146,9 +149,10 @@ class Decoder:
         if tag == "rows":
             columns = [str(name) for name in document["columns"]]
             rows = [[self._decode(item, depth) for item in row] for row in content]
-            if any(len(row) != len(columns) for row in rows):
+            labels = [*map(_key, self._decode(document.get("labels", []), depth))]
+            if any(len(row) != len(columns) for row in rows) or len(labels) > len(columns):
                 raise ValueError
-            return self._table(tables.Rows(columns, rows))
+            return self._table(tables.Rows(columns, rows, labels))
         if tag == "parquet":
             return self._table(tables.Parquet(self._buffers[content], document.get("as")))
         if tag == "array" and _NUMBERS.fullmatch(document["dtype"]):

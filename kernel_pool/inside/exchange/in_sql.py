@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,9 @@ from .store import Missing, Store
 from .tables import Parquet, Rows
 
 _NESTED = (list, tuple, set, frozenset, dict)
+_NOT_PARQUET = re.compile(
+    r"\b(INTERVAL|BIT|BIGNUM|VARINT|UUID|UNION|VARIANT|TIME WITH)\b|HUGEINT\W"
+)
 
 
 class SqlStore(Store):
@@ -24,14 +28,16 @@ class SqlStore(Store):
         self._file = ""
         self.last_query: Any = None
         """The rows that ended the last cell, if it asked to keep them."""
+        self.last_changes = ""
+        """That cell's statements, but for its queries."""
 
     def serve(self, path: str) -> None:
         self._file = path
         super().serve(path)
 
     def get(self, name: str) -> Any:
-        key, last = name.lower(), self.last_query
-        if last is not None and name in self.header.get("inputs", ()):
+        key, last = name.lower(), self.last_query if self.header.get("alone") else None
+        if last is not None and key not in re.findall(r"\w+", self.last_changes.lower()):
             return self._export(last)
         if held := self._variable(name):
             if key in self._given and self._given[key][0] == held:
@@ -41,12 +47,14 @@ class SqlStore(Store):
             table = self._database.sql(f"FROM {_quoted(name)}")
             as_records = key in self._from_records and not self.header.get("as_tables")
             return _rows(table).records() if as_records else self._export(table)
-        if last is not None and "inputs" in self.header:
+        if last is not None:
             return self._export(last)
         known = "SELECT table_name FROM duckdb_tables() UNION SELECT name FROM duckdb_variables()"
         raise Missing("table or variable", name, (row[0] for row in self._all(known)))
 
     def set(self, values: dict[str, Any]) -> None:
+        if any(_holds_table(each) for each in values.values() if type(each) in _NESTED):
+            raise Unfit("in SQL a table cannot be part of another value; set it by itself")
         for name, value in values.items():
             key = name.lower()
             self._given.pop(key, None)
@@ -62,7 +70,7 @@ class SqlStore(Store):
                     self._given[key] = self._variable(name), value
 
     def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        if any(isinstance(each, (Parquet, Rows)) for each in (*arguments, *keywords.values())):
+        if _holds_table([arguments, keywords]):
             raise Unfit("a SQL function takes no table; set it, and pass its name")
         listing = "SELECT function_type FROM duckdb_functions() WHERE lower(function_name) = ?"
         if not (kinds := {row[0] for row in self._all(listing, [name.split(".")[-1].lower()])}):
@@ -108,8 +116,7 @@ class SqlStore(Store):
         if isinstance(table, Parquet):
             with open(self._file, "wb") as file:
                 file.write(table.data)
-            named = "COLUMNS(lambda c: NOT starts_with(c, '__index_level_'))"
-            self._all(f"{create} {named} FROM read_parquet(?)", [self._file])
+            self._all(f"{create} * FROM read_parquet(?)", [self._file])
         elif not table.columns:
             raise Unfit("a table needs a column")
         else:
@@ -118,9 +125,9 @@ class SqlStore(Store):
             self._all(f"{create} {selected}", columns)
 
     def _export(self, table: Any) -> Parquet | Rows:
-        if "parquet" not in self.header["rich"]:
-            return _rows(table)
         kinds = [str(kind) for kind in table.types]
+        if "parquet" not in self.header["rich"] or any(map(_NOT_PARQUET.search, kinds)):
+            return _rows(table)
         # A sum of integers is a HUGEINT, which would be written as a float.
         for whole in ("BIGINT", "DECIMAL(38, 0)", "VARCHAR"):
             casts = (whole if "HUGEINT" in kind and kind.isalpha() else None for kind in kinds)
@@ -137,6 +144,12 @@ class SqlStore(Store):
 
 def _rows(table: Any) -> Rows:
     return Rows(list(table.columns), table.fetchall())
+
+
+def _holds_table(value: Any) -> bool:
+    if type(value) in _NESTED:
+        return any(map(_holds_table, value.values() if type(value) is dict else value))
+    return isinstance(value, (Parquet, Rows))
 
 
 def _as_rows(value: Any) -> Rows | None:

@@ -7,12 +7,14 @@ import functools
 import importlib.util
 import io
 import sys
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from . import Unfit
 
 _FIRST_SAFE_ARROW = 15  # an earlier one unpickles what a file tells it to
 _BATCH = 4096
+_NOT_ARROW = (ImportError, ValueError, TypeError, NotImplementedError, OverflowError)
 _UNNAMED = "(values)"
 
 
@@ -25,6 +27,8 @@ class Parquet(NamedTuple):
 class Rows(NamedTuple):
     columns: list[str]
     rows: list[Any]
+    labels: Sequence[Any] = ()
+    """The names in a DataFrame's index, which is then the first columns."""
 
     def records(self) -> list[dict[str, Any]]:
         return [dict(zip(self.columns, row)) for row in self.rows]
@@ -51,18 +55,19 @@ def _arrow_version() -> int:
     return 0
 
 
-def pack(value: Any, as_parquet: bool) -> Parquet | Rows | None:
+def pack(value: Any, rich: Collection[str]) -> Parquet | Rows | None:
     """None if it is no table."""
+    as_parquet, is_flat = "parquet" in rich, "array" not in rich  # only Python has an index
     if isinstance(value, (Parquet, Rows)):
         return value
     pandas, arrow, polars = map(sys.modules.get, ("pandas", "pyarrow", "polars"))
     if polars and isinstance(value, polars.DataFrame):
-        if not as_parquet:
+        if not as_parquet or (is_flat and "Duration" in str(value.dtypes)):
             return Rows(value.columns, value.rows())
         value.write_parquet(buffer := io.BytesIO())
         return Parquet(buffer.getvalue(), "polars")
     if arrow and isinstance(value, arrow.Table):
-        if as_parquet:
+        if as_parquet and (not is_flat or _keeps(value, is_flat)):
             return Parquet(_write(value), "arrow")
         return Rows(value.column_names, list(zip(*(each.to_pylist() for each in value.columns))))
     if not (pandas and isinstance(value, (pandas.DataFrame, pandas.Series))):
@@ -71,18 +76,34 @@ def pack(value: Any, as_parquet: bool) -> Parquet | Rows | None:
     frame: Any = (
         value.to_frame(_UNNAMED if value.name is None else value.name) if is_series else value
     )
+    index = frame.index
+    is_counter = index.names == [None] and index.dtype.kind in "iu"
+    if is_flat:
+        frame = frame.reset_index(drop=is_counter, allow_duplicates=True)
+        for place, kind in enumerate(map(str, frame.dtypes)):
+            if kind.startswith(("period", "interval")):
+                frame.isetitem(place, frame.iloc[:, place].astype("string"))
     if as_parquet:
-        with contextlib.suppress(
-            ImportError, ValueError, TypeError, NotImplementedError, OverflowError
-        ):
-            import pyarrow  # a column of mixed types fails here, and goes as rows
+        with contextlib.suppress(*_NOT_ARROW):
+            import pyarrow
 
             table = pyarrow.Table.from_pandas(frame, nthreads=1)
-            return Parquet(_write(table), "series" if is_series else None)
-    if any(name is not None for name in frame.index.names):
-        frame = frame.reset_index(allow_duplicates=True)
+            if _keeps(table, is_flat):
+                return Parquet(_write(table), "series" if is_series else None)
+    labels = [] if is_flat or index.equals(pandas.RangeIndex(len(index))) else [*index.names]
+    frame = frame.reset_index(drop=not labels, allow_duplicates=True)
     cells = frame.astype(object).where(frame.notna(), None)
-    return Rows(list(map(str, frame.columns)), cells.to_numpy().tolist())
+    return Rows(list(map(str, frame.columns)), cells.to_numpy().tolist(), labels)
+
+
+def _keeps(table: Any, is_flat: bool) -> bool:
+    """Whether it reads as it was meant. DuckDB takes a duration for a number, and pandas would get
+    the dicts of a column back with each other's keys.
+    """
+    kinds = [str(kind) for kind in table.schema.types]
+    if is_flat:
+        return not any("duration" in kind for kind in kinds)
+    return not any("struct<" in kind and "extension" not in kind for kind in kinds)
 
 
 def _write(table: Any) -> bytes:
@@ -95,11 +116,7 @@ def _write(table: Any) -> bytes:
 def unpack(table: Parquet | Rows, limit: int) -> Any:
     """As it was sent, else as a DataFrame, else as a list of dicts. `limit` is in bytes."""
     if isinstance(table, Rows):
-        if not _installed("pandas"):
-            return table.records()
-        import pandas
-
-        return pandas.DataFrame(table.rows, columns=table.columns)  # pyright: ignore[reportArgumentType]
+        return _from_rows(table) if _installed("pandas") else table.records()
     if "parquet" not in readable():
         raise Unfit(f"it is Parquet, which needs pyarrow {_FIRST_SAFE_ARROW}; install that")
     import pyarrow
@@ -108,6 +125,29 @@ def unpack(table: Parquet | Rows, limit: int) -> Any:
         return _convert(_read(table.data, limit), table.kind)
     except (pyarrow.ArrowException, OSError, SyntaxError) as error:
         raise Unfit(f"its table cannot be read ({str(error)[:200]})") from None
+
+
+def _from_rows(table: Rows) -> Any:
+    import pandas
+
+    columns = []
+    for place in range(len(table.columns)):
+        cells = [row[place] for row in table.rows]
+        whole = [cell for cell in cells if type(cell) is int]
+        kind = None
+        if 0 < len(whole) < len(cells):  # as floats, they could lose digits
+            is_int64 = all(abs(cell) < 2**63 for cell in whole)
+            if is_int64 and len(whole) + sum(cell is None for cell in cells) == len(cells):
+                kind = "Int64"
+            elif any(abs(cell) > 2**53 for cell in whole):
+                kind = object
+        columns.append(pandas.Series(cells, dtype=kind))
+    frame = pandas.DataFrame(dict(enumerate(columns)))
+    if count := len(table.labels):
+        frame = frame.set_index(list(range(count)))
+        frame.index.names = table.labels
+    frame.columns = table.columns[count:]
+    return frame
 
 
 def _read(data: bytes, limit: int) -> Any:

@@ -27,6 +27,7 @@ from .language import CellError, LanguageKernel, completions
 
 _PRELUDE = Path(__file__).with_name("prelude.bash").read_text()
 _BASH = shutil.which("bash") or "bash"
+_RESOURCES = 16  # that `ulimit` can set
 _UNFINISHED = re.compile(r"unexpected (EOF|end of file)|delimited by end-of-file")
 
 
@@ -235,6 +236,8 @@ class BashDriver(Driver):
         if (state := self.kernel.process.dump()) is None:
             raise Refused("its shell has ended; run a cell to get a new one")
         self._state = state
+        pid = self.kernel.process.process.pid
+        self._limits = {each: resource.prlimit(pid, each) for each in range(_RESOURCES)}
         with contextlib.suppress(OSError):  # the folder has been removed
             os.chdir(self.folder())
 
@@ -248,6 +251,9 @@ class BashDriver(Driver):
         self.kernel.process = Shell(self._connection.scratch())
         temporary = os.environ["TMPDIR"] if order.get("read_only") else None
         self.kernel.process.restore(self._state, temporary)
+        for each, limits in self._limits.items():
+            if limits != resource.getrlimit(each):
+                resource.prlimit(self.kernel.process.process.pid, each, limits)
 
 
 def build(plan: dict[str, Any]) -> BashDriver:

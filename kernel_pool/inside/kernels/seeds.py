@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-_SEEDING = re.compile(r"seed|set_?(rng_)?state|random_state", re.IGNORECASE)
+_SEEDING = re.compile(r"(seed\w*|set_?(rng_)?state)\s*\(", re.IGNORECASE)
 
 
 def renew_libraries() -> None:
@@ -47,13 +47,21 @@ def marks() -> dict[str, int | None]:
 
 
 def renew_unseeded(cells: Iterable[str], at_start: dict[str, int | None]) -> None:
-    """The global generators that would differ in another run of `cells`."""
-    if not any(map(_SEEDING.search, (*cells, *_own_modules()))):
+    """The generators that would differ in another run of `cells`, as far as that can be told."""
+    code = "\n".join((*cells, *_own_modules()))
+    if not _SEEDING.search(code):
         random.seed()
         renew_libraries()
     for name, mark in marks().items():
         if mark is None or mark == at_start.get(name):
             sys.modules[name].seed()
+    numpy: Any = sys.modules.get("numpy.random")
+    for each in gc.get_objects() if numpy else ():
+        if issubclass(type(each), numpy.BitGenerator):
+            seed = getattr(each._seed_seq, "entropy", 0)
+            is_drawn = type(seed) is int and 2**100 < seed < 2**128  # as NumPy draws one
+            if is_drawn and f"{seed}" not in code and f"{seed:x}" not in code.lower():
+                each.state = type(each)().state
 
 
 def _own_modules() -> Iterator[str]:

@@ -57,6 +57,8 @@ class SqlKernel(LanguageKernel):
             statements = self.database.extract_statements(code)
         except duckdb.Error as error:
             raise _cell_error(error, 1) from None
+        changes = (each.query for each in statements if each.type.name != "SELECT")
+        self.store.last_changes = "\n".join(changes) if self.asked.get("kpool_keep") else ""
         position = 0
         for statement in statements:
             text = statement.query.strip()
