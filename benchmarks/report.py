@@ -24,7 +24,7 @@ def print_table(rows):
     reached = True
     for measure, unit, target, figures in rows:
         peer = figures["peer"]
-        ours = [f"{figures[n]:.3g} {unit} ({peer / figures[n]:.1f}x)" for n in SANDBOXES]
+        ours = [f"{figures[n]:.3g} {unit} ({peer / figures[n]:.3g}x)" for n in SANDBOXES]
         met = peer / figures[SANDBOXES[0]] >= target
         reached &= met
         verdict = f"{target}x" if met else f"{target}x, missed"

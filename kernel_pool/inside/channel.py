@@ -57,11 +57,6 @@ class Channel:
         return has_run and not (self.requested or self.parked or self.startup_log is not None)
 
     @property
-    def is_brief(self) -> bool:
-        """It is the snapshot of an atomic cell."""
-        return self.parked and bool(self.order.get("brief"))
-
-    @property
     def is_distant(self) -> bool:
         """Its socket must be watched: it may send a listener, or die while another's child."""
         starting = self.startup_log is not None

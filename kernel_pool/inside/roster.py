@@ -41,6 +41,7 @@ class Roster:
     ) -> None:
         self._starts_children = starts_children
         self.channels: dict[int, Channel] = {}
+        self.has_forked = False
         self.files = Files(os.getcwd(), watched=not request["folder"])
         self._census = Census(lambda: not all(each.child.pid for each in self.channels.values()))
         self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._census)
@@ -56,6 +57,7 @@ class Roster:
         """A new kernel, forked from this process."""
         tracer = Tracer(order["trace"]) if order.get("trace") else None
         order["beside"] = bool(self.channels)
+        self.has_forked |= order["beside"]
         if not self.channels:
             self.watchdog.forget_kills()
 
@@ -83,6 +85,7 @@ class Roster:
         if not (parent := self.channels.get(order["parent"])):
             self._refuse(order["id"], "its kernel has ended")
             return
+        self.has_forked = True
         if not order.get("brief"):  # from now on, an orphan could be either kernel's
             self._census.scan()
             self._census.note_owners()
@@ -96,15 +99,13 @@ class Roster:
 
     def begin_cell(self, channel: Channel) -> None:
         self.watchdog.begin_cell(channel.child.pid)
-        if len(self.channels) > 1:
+        if self.has_forked:
             self.rank(in_haste=True)
 
     def rank(self, *, in_haste: bool) -> None:
-        """Far from the limit, a brief snapshot can wait for the next sample, if it lasts."""
-        if self._ranks:
-            skip = in_haste and self.watchdog.memory_left() > _MOST_BETWEEN_SAMPLES
-            born = (each for each in self.channels.values() if each.child.pid)
-            self._ranks.update([each for each in born if not (skip and each.is_brief)])
+        """Far from the limit, it can wait for the next sample."""
+        if self._ranks and not (in_haste and self.watchdog.memory_left() > _MOST_BETWEEN_SAMPLES):
+            self._ranks.update([each for each in self.channels.values() if each.child.pid])
 
     def hear_socket(self, channel: Channel) -> None:
         """For a kernel that is starting or parked, which may not be our own child."""
@@ -239,7 +240,7 @@ class Roster:
         if channel.child.closed:
             return
         channel.startup_log = None
-        if len(self.channels) > 1 or "parent" in channel.order:
+        if self.has_forked:
             self.rank(in_haste=True)
         self._link.send(frames.CONTROL, channel.id, payload)
         self._link.flush()

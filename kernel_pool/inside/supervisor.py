@@ -147,7 +147,7 @@ class Supervisor:
         self._next_sample = now + self._watchdog.interval(busy)
         if self._channels:
             self._roster.enforce(self._watchdog.sample(rescan=True))
-        if len(self._channels) > 1:
+        if self._roster.has_forked:
             self._roster.rank(in_haste=False)
         live = self._watchdog.live_usage()
         if now >= self._next_report and live != self._reported and not self._link.pending:

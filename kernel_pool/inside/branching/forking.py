@@ -154,7 +154,8 @@ class Forker:
             self._kernel.detach()
             if not brief:
                 connection.writer.payload(packets.BORN, b"%d" % os.getpid())
-                shared = mappings.shared()
+                confined = order.get("read_only") or order.get("trial")
+                shared = mappings.shared() if confined or mappings.may_write_shared() else []
                 mappings.copy_memory(shared)
                 written = [each.path for each in survey.files if each.writes]
                 written += [each.path for each in shared if each.writes and not each.is_memory]

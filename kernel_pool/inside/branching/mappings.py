@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
+import fcntl
 import mmap
 import os
 import re
 import stat
+import struct
 
 from .. import linux
 from . import Refused
 
 _SHARED = re.compile(rb"^(\w+)-(\w+) (...)s (\w+) (\S+ \d+) *(.*)$", re.MULTILINE)
 _SHARING = re.compile(rb"s [0-9a-f]{8}")
+_QUERY, _FIRST_SHARED_AND_WRITABLE = 0xC0686611, struct.pack("QQ88x", 104, 0x10 | 0x08 | 0x02)
 _FIXED = 0x10
 _CHUNK = 1 << 20
 
@@ -66,6 +70,18 @@ class Mapping:
     def is_still_there(self, maps: bytes) -> bool:
         line = rb"^0*%x-0*%x \S+ \w+ %s " % (self.start, self.start + self.size, self.identity)
         return bool(re.search(line, maps, re.MULTILINE))
+
+
+def may_write_shared() -> bool:
+    """From Linux 6.11 that can be asked, in a fiftieth of the time that the listing takes."""
+    fd = os.open("/proc/self/maps", os.O_RDONLY)
+    try:
+        fcntl.ioctl(fd, _QUERY, _FIRST_SHARED_AND_WRITABLE)
+    except OSError as error:
+        return error.errno != errno.ENOENT
+    finally:
+        os.close(fd)
+    return True
 
 
 def shared() -> list[Mapping]:
