@@ -21,6 +21,9 @@ _MAX_NAMED = 20
 class Forkable:
     """What a kernel does around a fork. Any of these may raise Refused."""
 
+    sure_to_start = False
+    """It starts no process, prints nothing and cannot fail, as it starts or is revived."""
+
     def language_info(self) -> Any:
         raise NotImplementedError
 
@@ -97,7 +100,7 @@ class Forker:
                 self._kernel.pause()
             lines = (0, 1, 2, connection.requests.fileno(), connection.writer.fd)
             own = (*lines, *fds, *watched, *(fd for pair in pairs for fd in pair))
-            if not (order.get("brief") and descriptors.has_only(own)):
+            if not descriptors.has_only(own):
                 survey = descriptors.Survey(connection.ends, fds, pairs)
             if awake:
                 if survey and any(each.writes for each in survey.files):
@@ -115,11 +118,15 @@ class Forker:
             with contextlib.suppress(OSError, IndexError):
                 os.write(fds[3], _reason(error))
         if is_copy:
-            if not survey:  # it holds nothing open, and most likely will never be needed
-                _wait_for(fds[0])
-                with _or_exit(fds[3]):
-                    survey = descriptors.Survey(connection.ends, fds, pairs)
-            self._become_copy(order, survey, watched, facts)
+            announced = bool(order.get("brief"))
+            with _or_exit(fds[3]):
+                if announced and not survey:  # it holds nothing open, and may never be needed
+                    _wait_for(fds[0])
+                elif not survey and self._is_plain(order):  # its first cell can be on its way
+                    self._announce(os.getpid(), order, self._kernel.language_info(), facts)
+                    announced = True
+                survey = survey or descriptors.Survey(connection.ends, fds, pairs)
+            self._become_copy(order, survey, watched, None if announced else facts)
             return True
         for fd in fds:
             os.close(fd)
@@ -132,9 +139,18 @@ class Forker:
         self._snapshots.add(pid)
         self.latest = order["id"]
         os.setpgid(pid, pid)
+        self._announce(pid, order, {}, facts)
+
+    def _is_plain(self, order: dict[str, Any]) -> bool:
+        is_special = any(map(order.get, ("park", "read_only", "trial")))
+        return self._kernel.sure_to_start and not (is_special or mappings.may_write_shared())
+
+    def _announce(
+        self, pid: int, order: dict[str, Any], language_info: Any, facts: dict[str, Any]
+    ) -> None:
         writer = packets.Writer(order["fds"][2], self._connection.writer.mark)
         writer.payload(packets.BORN, b"%d" % pid, more=True)
-        event = {"event": "ready", "language_info": {}, **facts}
+        event = {"event": "ready", "language_info": language_info, **facts}
         writer.payload(packets.READY, frames.join(frames.dump(event)))
 
     def _become_copy(
@@ -142,9 +158,10 @@ class Forker:
         order: dict[str, Any],
         survey: descriptors.Survey,
         watched: Mapping[int, Mapping[int, int]],
-        facts: dict[str, Any],
+        facts: dict[str, Any] | None,
     ) -> None:
-        connection, brief = self._connection, order.get("brief")
+        """`facts` is None if it has been announced."""
+        connection = self._connection
         complaints = os.dup(order["fds"][3])
         with _or_exit(complaints):
             ends = [descriptors.identity(fd) for fd in order["fds"]]
@@ -152,7 +169,7 @@ class Forker:
             connection.renew(order, ends)
             self._snapshots, self._orders, self._parked = set(), [], bool(order.get("park"))
             self._kernel.detach()
-            if not brief:
+            if facts is not None:
                 connection.writer.payload(packets.BORN, b"%d" % os.getpid())
                 confined = order.get("read_only") or order.get("trial")
                 shared = mappings.shared() if confined or mappings.may_write_shared() else []
@@ -165,14 +182,15 @@ class Forker:
                 )
             if not self._parked:
                 self._revive(order, facts)
-            elif not brief:
+            elif facts is not None:
                 connection.ready({}, **facts)
         os.close(complaints)
 
-    def _revive(self, order: dict[str, Any], facts: dict[str, Any]) -> None:
+    def _revive(self, order: dict[str, Any], facts: dict[str, Any] | None) -> None:
         with _or_exit(2):
             self._kernel.revive(order)
-        self._connection.ready(self._kernel.language_info(), **facts)
+        if facts is not None:
+            self._connection.ready(self._kernel.language_info(), **facts)
 
     def _reap(self) -> None:
         for pid in list(self._snapshots):

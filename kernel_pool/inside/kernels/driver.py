@@ -34,9 +34,6 @@ _EPOLL = (0, select.EPOLLIN, select.EPOLLOUT, select.EPOLLIN | select.EPOLLOUT) 
 class Driver(Kernel, Forkable):
     """Built in the template, and served in each fork."""
 
-    sure_to_start = False
-    """Its `after_fork` starts no process, prints nothing and cannot fail."""
-
     def __init__(self, kernel_class: Any, **options: Any) -> None:
         self._session = LinkSession(key=b"", username="kernel")
         self._streams = [private.Stream(self._session, name) for name in ("stdout", "stderr")]
