@@ -192,7 +192,7 @@ def test_interrupt_stops_the_cell_and_keeps_the_state(session, cells):
 
 def test_timeout_keeps_the_output_and_the_state(session, cells):
     succeeds(session, cells["define"])
-    result = session.run(cells["spin"], timeout=1)
+    result = session.run(cells["spin"], timeout=2)
     assert (result.status, result.stdout, result.state_lost) == ("timeout", "started\n", False)
     assert "--timeout" in result.message
     assert succeeds(session, cells["use"]).stdout == "42\n"

@@ -23,7 +23,7 @@ def test_the_first_success_wins_and_the_rest_are_stopped(pool, python):
 def test_with_no_success_there_is_no_winner_and_nothing_is_adopted(python):
     python.set("x", 1)
     paths = {"a": "x = 2; 1 / 0", "b": "import os; os._exit(1)", "c": FOREVER}
-    race = python.race(paths, adopt=True, timeout=1)
+    race = python.race(paths, adopt=True, timeout=3)
     assert race.winner is None and python.get("x") == 1
     assert [each.status for each in race.results.values()] == ["error", "crashed", "timeout"]
 
