@@ -17,12 +17,14 @@ if TYPE_CHECKING:
         PapermillExecutionError,
         PoolBusy,
         SandboxUnavailable,
+        Unreachable,
     )
     from .facade import Session
     from .papermill import execute_notebook
     from .policy import Policy
     from .pool import AsyncPool
     from .race import Race
+    from .remote import connect
     from .result import Finding, Result
     from .session import AsyncSession
     from .values import Merge
@@ -48,6 +50,8 @@ __all__ = [
     "Result",
     "SandboxUnavailable",
     "Session",
+    "Unreachable",
+    "connect",
     "execute",
     "execute_notebook",
 ]
@@ -64,6 +68,7 @@ _MODULES = {
     "Race": "race",
     "Result": "result",
     "Session": "facade",
+    "connect": "remote",
     "execute": "blocking",
     "execute_notebook": "papermill",
 }

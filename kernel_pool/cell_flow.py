@@ -2,16 +2,35 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from .denials import Flag
 from .hook_chain import HookChain
 from .kernels import events
+from .kernels.kernel import Kernel
 from .outcome import Outcome
 from .result import Finding, Output, Result, SandboxInfo
 from .transcript import Transcript
 
 OnOutput = Callable[[Output], Any]
+
+
+@dataclass
+class Watch:
+    """How Jupyter front ends follow a cell."""
+
+    show: Callable[[events.Message], Awaitable[None]]
+    """Gets each message of the cell. Its outputs have passed the hooks."""
+    overhear: Callable[[Kernel, events.Message | events.Exited], None]
+    """Gets what the kernel says afterwards, which has not."""
+    asked: events.Message | None = None
+    """The execute request, if it was a front end that sent the cell."""
+    room: float = float("inf")
+    """For the record of its outputs, in bytes."""
+    reply: dict[str, Any] = field(default_factory=dict)
+    denied: tuple[Flag, ...] = ()
+    """The flags that would have granted what the cell was refused."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +44,7 @@ class Request:
     """It is no code of the user's, so no record is kept of it."""
     atomic: bool = False
     replay: bool = False
+    watch: Watch | None = None
 
 
 @dataclass(frozen=True)
@@ -55,9 +75,13 @@ class CellFlow:
             self.outcome.fields["truncated"] = True
         if self.count and message["msg_type"] == "execute_result":
             message["content"]["execution_count"] = self.count
-        raw = events.output_of(message)
+        raw, watch = events.output_of(message), self.request.watch
         if raw is None:
-            self.transcript.add(message)
+            if watch:
+                await watch.show(message)
+            # A front end keeps its widgets itself, and answers for them.
+            if not (watch and watch.asked and message["msg_type"].startswith("comm_")):
+                self.transcript.add(message)
             return
         output = await self.chain.on_output(raw)
         if output is not raw and output != raw:
@@ -66,14 +90,16 @@ class CellFlow:
             if output is None:
                 self._stop()
                 return
-            changed = events.message_of(output)
-            if output["output_type"] == raw["output_type"]:
-                message["content"].update(changed["content"])
-            else:
-                message = {**changed, "parent_header": message["parent_header"]}
+            message = events.showing(message, output)
         assert output is not None
         if raw["output_type"] == "error":
             self._raw_error = raw["ename"]
+        if watch:
+            await watch.show(message)
+            watch.room -= message.get("size", 0)
+            if watch.room < 0 and output["output_type"] != "error":
+                self.outcome.fields["truncated"] = True
+                return
         self.outcome.add(output)
         self.transcript.add(message)
         if self.request.on_output and inspect.isawaitable(done := self.request.on_output(output)):

@@ -222,7 +222,9 @@ class Engine:
         code = cell.chain.cell.code if code is None else code
         if snapshot := cell.snapshot:
             metadata["kpool_snapshot"] = snapshot.id
-        execution = Execution(kernel, code, stdin, request.silent, metadata)
+        if watch := request.watch:
+            kernel.overhear = watch.overhear
+        execution = Execution(kernel, code, stdin, request.silent, metadata, watch and watch.asked)
         self.execution = execution
         self.times = execution.times
         try:
@@ -241,7 +243,10 @@ class Engine:
             self.check_open()
         missing = self.left_behind
         reply = execution.reply["content"] if execution.reply else {}
-        cell.transcript.cells[-1]["execution_count"] = cell.count or reply.get("execution_count")
+        count = cell.count or reply.get("execution_count")
+        cell.transcript.cells[-1]["execution_count"] = count
+        if watch:
+            watch.reply = {**reply, "execution_count": count}
         if execution.exited or _asked_to_exit(reply):
             outcome.fields["state_lost"] = True
             if not (execution.exited and (request.atomic or "trial" in kernel.confinement)):
@@ -296,6 +301,8 @@ class Engine:
             return
         if status != "ok":
             outcome.note(denial.sentence)
+        if cell.request.watch:
+            cell.request.watch.denied = denial.flags
         if len(self.denied) < _DENIALS_KEPT:
             self.denied |= dict.fromkeys(denial.flags)
 

@@ -40,6 +40,10 @@ class Evicted(Closed):
     """The pool closed this idle session to make room. Make another, and pin it."""
 
 
+class Unreachable(KernelPoolError, ConnectionError):
+    """The gateway does not answer. Start it, or correct its address."""
+
+
 class CannotFork(KernelPoolError):
     """The session's state cannot be copied as asked. It is unchanged; the message has a remedy."""
 

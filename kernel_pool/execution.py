@@ -23,8 +23,11 @@ class Execution:
         stdin: str | None,
         silent: bool,
         metadata: Message,
+        asked: Message | None = None,
     ) -> None:
-        """With `stdin` None the kernel is told that nobody can answer a prompt."""
+        """With `stdin` None the kernel is told that nobody can answer a prompt, unless a front end
+        has `asked` for the cell. The kernel then gets that request's header and choices.
+        """
         self.reply: Message | None = None
         self.summary = Finished()
         self.exited: Exited | None = None
@@ -44,10 +47,15 @@ class Execution:
             "allow_stdin": stdin is not None,
             "stop_on_error": False,
         }
-        metadata = metadata if stdin is None else {**metadata, "kpool_stdin": stdin}
+        self._is_live = asked is not None
+        if asked:
+            content |= asked["content"]
+            metadata = {**asked["metadata"], **metadata}
+        elif stdin is not None:
+            metadata = {**metadata, "kpool_stdin": stdin}
         self._cleanup = contextlib.ExitStack()
         self._inbox = self._cleanup.enter_context(
-            kernel.exchange("execute_request", content, metadata)
+            kernel.exchange("execute_request", content, metadata, asked and asked["header"])
         )
 
     def limit(self, timeout: float | None) -> None:
@@ -63,7 +71,7 @@ class Execution:
         return "ok" if self.reply["content"].get("status") == "ok" else "error"
 
     async def pump(self, emit: Callable[[Message], Awaitable[None]] | None) -> None:
-        """Pass each iopub message to `emit`, until the cell ends."""
+        """Pass each prompt and each iopub message but the status to `emit`, until the cell ends."""
         # After a kill the kernel is doomed, even if the cell managed to end first.
         while not self.exited and not (self._idle and not self._killed):
             event = await self._inbox.queue.get()
@@ -77,13 +85,15 @@ class Execution:
             elif event["msg_type"] == "execute_reply":
                 self.reply = event
                 self.times["shell.execute_reply"] = event["header"].get("date")
-            elif event["msg_type"] == "execute_input":
-                self.times["iopub.execute_input"] = event["header"].get("date")
             elif event["msg_type"] == "status":
                 self._idle = event["content"].get("execution_state") == "idle"
                 state = "idle" if self._idle else "busy"
                 self.times[f"iopub.status.{state}"] = event["header"].get("date")
-            elif emit and event["channel"] == "iopub":
+            elif emit and (event["channel"] == "iopub" or event["msg_type"] == "input_request"):
+                if event["msg_type"] == "execute_input":
+                    self.times["iopub.execute_input"] = event["header"].get("date")
+                if self._is_live:  # its limit is a rate, so only what is waiting here counts
+                    self._inbox.give_back(event)
                 await emit(event)
         self.wall_ms = round((time.perf_counter() - self._began) * 1000, 3)
         for timer in self._timers:

@@ -67,11 +67,13 @@ class Stats:
 
 class Timings:
     def __init__(self) -> None:
+        self.total = 0.0
         self._count = 0
         self._latest: deque[float] = deque(maxlen=_SAMPLES_KEPT)
 
     def add(self, milliseconds: float) -> None:
         self._count += 1
+        self.total += milliseconds
         self._latest.append(milliseconds)
 
     def summary(self) -> Latency:

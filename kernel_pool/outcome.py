@@ -75,8 +75,7 @@ class Outcome:
             traceback=_ESCAPES.sub("", "\n".join(error.get("traceback", ()))),
             line=_whole_number(line),
         )
-        headline = failure.message.strip().partition("\n")[0][:1000]
-        self.fail("error", f"{failure.name}: {headline}" if headline else failure.name)
+        self.fail("error", failure._headline)
 
     def record_ending(
         self,

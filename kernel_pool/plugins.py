@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 HOOKS = "kernel_pool.hooks"
 SANDBOXES = "kernel_pool.sandboxes"
+MCP_TOOLS = "kernel_pool.mcp_tools"
 
 
 def names(group: str) -> set[str]:
@@ -50,6 +51,15 @@ def install_command(distribution: "Distribution", extras: list[str]) -> str:
         system = f"{origin['vcs_info']['vcs']}+" if "vcs_info" in origin else ""
         requirement += f" @ {system}{origin['url']}"
     return f"pip install {shlex.quote(requirement)}"
+
+
+def require_extra(extra: str, what: str, *modules: str) -> None:
+    from importlib.metadata import distribution
+    from importlib.util import find_spec
+
+    for module in (name for name in modules if find_spec(name) is None):
+        command = install_command(distribution("kernel-pool"), [extra])
+        raise InvalidRequest(f"{what} needs {module}; install it: {command}")
 
 
 def command_for_own_extra(module: str) -> str | None:

@@ -20,9 +20,8 @@ class Passed:
     outputs: list[str] = field(default_factory=list)
 
 
-async def perform(engine: Engine, cell: CellFlow) -> None:
-    """Run any cell of a session, on the kernel that it is for."""
-    code = cell.chain.cell.code
+async def perform(engine: Engine, cell: CellFlow, code: str) -> None:
+    """Run the code of any cell of a session, on the kernel that it is for."""
     magic = _MAGIC.match(code) if engine.language in (PYTHON, IPYKERNEL) else None
     try:
         rich, is_theirs = await values.look(engine, magic[1]) if magic else ([], True)
@@ -30,7 +29,7 @@ async def perform(engine: Engine, cell: CellFlow) -> None:
         await _fail(cell, error, None)
         return
     if magic is None or is_theirs:
-        await atomic.run(cell, [engine], lambda: engine.execute(cell))
+        await atomic.run(cell, [engine], lambda: engine.execute(cell, code))
         return
     companion = await engine.companion(SQL if magic[1] == "sql" else DENO)
     line = code.count("\n", 0, magic.start(1)) + 1

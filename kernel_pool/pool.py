@@ -1,6 +1,7 @@
 """The pool: it hands out sessions, and owns every process behind them."""
 
 import asyncio
+import functools
 import os
 from collections.abc import Coroutine, Generator, Iterable
 from typing import Any, Self
@@ -21,7 +22,10 @@ from .registry import Registry
 from .sandboxes import choice
 from .sandboxes.grants import check_paths
 from .session import QUEUE_TIMEOUT, AsyncSession
+from .tasks import Tasks
 from .warm import Stock
+
+_OTHER_STOCKS = 4
 
 
 class AsyncPool:
@@ -58,7 +62,8 @@ class AsyncPool:
         self._key = policy_key(self.policy)
         self._launcher = Launcher()
         self._registry = Registry(self.hooks, self._monitor, max_sessions, max_checkpoints, memory)
-        self._stocks: dict[Language, Stock] = {}
+        self._stocks: dict[tuple[Language, object], Stock] = {}  # the latest used is last
+        self._retiring = Tasks()
         self._closing: asyncio.Task[None] | None = None
 
     def session(
@@ -124,11 +129,7 @@ class AsyncPool:
         wanted = PYTHON if language is None else languages.resolve(language, chosen._in_image)
         if name is None or not (found := await self._registry.named(name)):
             return await self._open(wanted, chosen, timeout, name=name)
-        if (language and found.language != wanted.name) or policy not in (None, found.policy):
-            raise InvalidRequest(
-                f"the session {name!r} is open with another language or policy; "
-                "close it, or choose another name"
-            )
+        check_same(found, language, policy)
         return found
 
     async def _open(
@@ -139,13 +140,19 @@ class AsyncPool:
         *,
         name: str | None = None,
         notebook_preload: Preload | None = None,
+        stock_key: object = None,
     ) -> AsyncSession:
-        """The notebook runner gives `notebook_preload`, and gets nbclient's conventions."""
+        """The notebook runner gives `notebook_preload`, and gets nbclient's conventions.
+
+        Another policy than the pool's has warm kernels too if it comes with a `stock_key`.
+        """
         as_notebook = notebook_preload is not None
         is_stocked = not as_notebook and policy_key(policy) == self._key
         preload = notebook_preload or self._preload(policy)
 
         async def new_kernel(wanted: Language) -> Kernel:
+            if stock_key is not None:
+                return await self._stock(wanted, policy, stock_key).take()
             if is_stocked:
                 return await self._stock(wanted).take()
             return await self._launcher.start(wanted, policy, preload)
@@ -156,15 +163,16 @@ class AsyncPool:
 
         return await self._registry.open(start, timeout, name)
 
-    def _stock(self, language: Language) -> Stock:
+    def _stock(self, language: Language, other: Policy | None = None, key: object = None) -> Stock:
         self._check_open()
-        if language not in self._stocks:
-
-            async def start() -> Kernel:
-                return await self._launcher.start(language, self.policy, self._preload(self.policy))
-
-            self._stocks[language] = Stock(self.warm, start, self._launcher.discard)
-        return self._stocks[language]
+        if (stock := self._stocks.pop((language, key), None)) is None:
+            policy = other or self.policy
+            start = functools.partial(self._launcher.start, language, policy, self._preload(policy))
+            stock = Stock(self.warm, start, self._launcher.discard)
+        self._stocks[language, key] = stock
+        for old in [each for each in self._stocks if each[1] is not None][:-_OTHER_STOCKS]:
+            self._retiring.start(self._stocks.pop(old).close())
+        return stock
 
     def _preload(self, policy: Policy) -> Preload:
         if not self.preload:
@@ -176,6 +184,7 @@ class AsyncPool:
         await asyncio.gather(
             *(stock.close() for stock in self._stocks.values()),
             self._registry.close(),
+            self._retiring.wait(),
         )
         await self._launcher.close()
         if self._monitor.audit:
@@ -210,6 +219,16 @@ class _Opening(Coroutine[Any, Any, AsyncSession]):
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
+
+
+def check_same(found: AsyncSession, language: str | None, policy: Policy | None) -> None:
+    """That an open session is what a caller asks for. None asks for nothing."""
+    wanted = language and languages.resolve(language, found.policy._in_image).name
+    if wanted not in (None, found.language) or policy not in (None, found.policy):
+        raise InvalidRequest(
+            f"the session {found.name or found.id!r} is open with another language or policy; "
+            "close it, or choose another name"
+        )
 
 
 def _use(session: AsyncSession) -> SessionUse:

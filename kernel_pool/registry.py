@@ -107,6 +107,12 @@ class Registry:
             del self._named[session.name]
         return self.tasks.start(release())
 
+    def memory_mb(self) -> float:
+        """Of all open sessions. Branches share a sandbox, which counts once."""
+        engines = (each._engine for each in self.sessions.values() if not each.closed)
+        sandboxes = {each.kernel.supervisor for engine in engines for each in engine.family}
+        return sum(each.live.memory_mb for each in sandboxes)
+
     def used(self, session: AsyncSession) -> None:
         if self._most_mb is not None:
             self._attention.touch(session)
@@ -167,9 +173,7 @@ class Registry:
         return all(self._evict(why, spare=None) for _ in range(short))
 
     def _free_memory(self) -> None:
-        engines = (each._engine for each in self.sessions.values() if not each.closed)
-        sandboxes = {each.kernel.supervisor for engine in engines for each in engine.family}
-        used = sum(each.live.memory_mb for each in sandboxes)
+        used = self.memory_mb()
         if self._most_mb and used > self._most_mb and time.monotonic() > self._measured_by:
             why = f"the sessions held {used:.0f} MB of {self._most_mb}"
             why += "; pin it, or raise max_memory_mb"

@@ -21,6 +21,11 @@ class CellError(_Model):
     line: int | None = None
     """The deepest line of this cell on the way to the error, counted from 1."""
 
+    @property
+    def _headline(self) -> str:
+        first = self.message.strip().partition("\n")[0][:1000]
+        return f"{self.name}: {first}" if first else self.name
+
 
 class Usage(_Model):
     wall_ms: float = 0
@@ -42,6 +47,11 @@ class Finding(_Model):
     severity: Literal["info", "warning", "error"] = "warning"
     line: int | None = None
     column: int | None = None
+
+    @property
+    def _line(self) -> str:
+        where = f"line {self.line}: " if self.line else ""
+        return f"{self.severity}: {where}{self.message} [{self.rule}]"
 
 
 class Result(_Model):

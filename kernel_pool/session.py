@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import functools
-import math
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from . import branches, notebook_file, polyglot, transfer, values
+from . import branches, notebook_file, transfer, values
+from .arguments import check_cell, time_limit
 from .cell_flow import CellFlow, OnOutput, Request
 from .checkpoints import Checkpoint, Checkpoints, left_behind
 from .engine import Engine, Perform
@@ -18,6 +18,7 @@ from .facade import QUEUE_TIMEOUT, Portal
 from .hook_chain import HookChain
 from .hooks import Cell
 from .inside.frames import MIB
+from .magics import Magics
 from .policy import Policy
 from .race import Combine, Contest, Race, Rules, Score, Select
 from .result import Result
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 
     from .registry import Registry
 
-MAX_INPUT = 4 * MIB  # characters of code, and of standard input
 _TRANSCRIPT_SIZE = 32 * MIB
 _CALLS = {"deno": "{}(...[])", "bash": '{} "$@"', "sql": "SELECT {}()"}  # as hooks see a call
 
@@ -55,6 +55,7 @@ class AsyncSession:
             None if engine.as_notebook else _TRANSCRIPT_SIZE
         )
         self._checkpoints = lender._checkpoints if lender else Checkpoints(registry.max_checkpoints)
+        self._magics = Magics(engine, self._checkpoints)
         self._lock = asyncio.Lock()
         self._holder: asyncio.Task[Any] | None = None
         self._returned = self._pinned = False
@@ -122,12 +123,8 @@ class AsyncSession:
         or `on_output` raises, the cell is stopped as at a timeout. If an `atomic` cell does not
         succeed, the variables are put back. `replay` is as for `fork`.
         """
-        _check_text("code", code)
-        if stdin is not None:
-            _check_text("stdin", stdin)
-        if on_output is not None and not callable(on_output):
-            raise InvalidRequest(f"on_output must be a function, not {type(on_output).__name__}")
-        limit = _limit(timeout, self.policy)
+        check_cell(code, stdin, on_output)
+        limit = time_limit(timeout, self.policy)
         request = Request(limit, stdin, on_output, atomic=bool(atomic), replay=replay)
         async with self._turn():
             return await self._run(code, request)
@@ -206,8 +203,8 @@ class AsyncSession:
         """
         rules = Rules(paths, select, score, merge, adopt, replay, bool(self._hooks))
         for code in paths.values():
-            _check_text("code", code)
-        request = Request(_limit(timeout, self.policy), None, None)
+            check_cell(code)
+        request = Request(time_limit(timeout, self.policy), None, None)
         racers: dict[str, AsyncSession] = {}
 
         async def run_cell(name: str, engine: Engine, code: str, is_score: bool) -> Result:
@@ -316,7 +313,7 @@ class AsyncSession:
             HookChain(hooks, cell, self._lend),
             self._transcript if kept else Transcript(None),
             request,
-            perform or functools.partial(polyglot.perform, self._engine),
+            perform or self._magics.perform,
         )
 
     async def _run_aside(self, code: str, timeout: float | None, *, ours: bool) -> Result:
@@ -368,21 +365,3 @@ class AsyncSession:
             if lent._holder:  # the hook ran out of time, and its thread is still waiting
                 lent._holder.cancel()
                 await asyncio.wait([lent._holder])
-
-
-def _check_text(what: str, text: str) -> None:
-    if not isinstance(text, str):
-        raise InvalidRequest(f"{what} must be text, not {type(text).__name__}")
-    if len(text) > MAX_INPUT:
-        raise InvalidRequest(
-            f"{what} has {len(text):,} characters, over the limit of {MAX_INPUT:,}; "
-            "put large data in a file"
-        )
-
-
-def _limit(timeout: float | None, policy: Policy) -> float | None:
-    if timeout is None:
-        return policy.timeout
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-        raise InvalidRequest(f"timeout is {timeout!r}; give a number of seconds above 0")
-    return None if math.isinf(timeout) else timeout

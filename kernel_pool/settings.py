@@ -49,10 +49,10 @@ class Settings:
 def load(flags: Mapping[str, Any], project: Path | None) -> Settings:
     """`flags` holds those that were given, by their settings' names."""
     layers = [
-        _from_user_file(),
+        from_user_file(),
         _from_project(project) if project else {},
         _checked(_from_variables(), lambda name: f"KPOOL_{FLAGS[name].upper().replace('-', '_')}"),
-        _checked(flags, lambda name: f"--{FLAGS[name]}"),
+        checked_flags(flags),
     ]
     values: dict[str, Any] = {}
     for layer in layers:
@@ -61,6 +61,24 @@ def load(flags: Mapping[str, Any], project: Path | None) -> Settings:
         values["python"] = active
     hooks = list(dict.fromkeys(values.pop("hooks", ())))
     return Settings(values, hooks)
+
+
+def given(arguments: object) -> dict[str, Any]:
+    """The policy flags among a command's parsed arguments."""
+    return {name: value for name, value in vars(arguments).items() if name in FLAGS}
+
+
+def checked_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return _checked(flags, lambda name: f"--{FLAGS[name]}")
+
+
+def user_file() -> Path:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return folder / "kpool" / "config.toml"
+
+
+def from_user_file() -> dict[str, Any]:
+    return _from_table(_read_toml(user_file()), user_file())
 
 
 def find_project(folder: Path) -> Path | None:
@@ -115,12 +133,6 @@ def _from_variables() -> dict[str, Any]:
             parts = re.split(os.pathsep if name in ("read", "write") else separator, text)
             values[name] = [part for part in parts if part] if name in _LISTS else text
     return values
-
-
-def _from_user_file() -> dict[str, Any]:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    path = folder / "kpool" / "config.toml"
-    return _from_table(_read_toml(path), path)
 
 
 def _from_project(project: Path) -> dict[str, Any]:

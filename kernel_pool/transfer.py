@@ -13,8 +13,35 @@ from .kernels.kernel import Kernel
 
 StrPath = str | os.PathLike[str]
 
+_RAISE_THE_LIMIT = "raise disk_mb"
+
 
 async def upload(kernel: Kernel, source: StrPath | bytes, name: StrPath | None) -> str:
+    with opened(source, name) as (file, name):
+        if kernel.confinement.get("read_only"):
+            raise OSError(0, "the branch is read-only; upload to its parent")
+        await send(kernel, name, file)
+    return name
+
+
+async def download(
+    kernel: Kernel, name: StrPath, limit: int, remedy: str = _RAISE_THE_LIMIT
+) -> bytes:
+    buffer = io.BytesIO()
+    with _explained(f"download {name}"):
+        await fetch(kernel, checked(name), buffer, limit, remedy)
+    return buffer.getvalue()
+
+
+async def download_to(kernel: Kernel, name: StrPath, to: StrPath, limit: int) -> Path:
+    with saving(name := checked(name), to) as (file, target):
+        await fetch(kernel, name, file, limit)
+    return target
+
+
+@contextlib.contextmanager
+def opened(source: StrPath | bytes, name: StrPath | None) -> Iterator[tuple[IO[bytes], str]]:
+    """What to upload, and its name in the working folder."""
     is_data = isinstance(source, bytes | bytearray | memoryview)
     if not is_data and not isinstance(source, str | os.PathLike):
         raise InvalidRequest(f"upload takes a path or bytes, not {type(source).__name__}")
@@ -22,37 +49,26 @@ async def upload(kernel: Kernel, source: StrPath | bytes, name: StrPath | None) 
         if is_data:
             raise InvalidRequest("bytes need a name: upload(data, 'name.ext')")
         name = Path(source).name
-    name = _checked(name)
+    name = checked(name)
     with (
         _explained(f"upload {name}"),
         io.BytesIO(source) if is_data else open(source, "rb") as file,
     ):
-        if kernel.confinement.get("read_only"):
-            raise OSError(0, "the branch is read-only; upload to its parent")
-        await send(kernel, name, file)
-    return name
+        yield file, name
 
 
-async def download(kernel: Kernel, name: StrPath, limit: int) -> bytes:
-    buffer = io.BytesIO()
-    with _explained(f"download {name}"):
-        await fetch(kernel, _checked(name), buffer, limit)
-    return buffer.getvalue()
-
-
-async def download_to(kernel: Kernel, name: StrPath, to: StrPath, limit: int) -> Path:
+@contextlib.contextmanager
+def saving(name: str, to: StrPath) -> Iterator[tuple[IO[bytes], Path]]:
     """The file takes its place only when it is whole."""
-    name = _checked(name)
     target = Path(to, PurePosixPath(name).name) if os.path.isdir(to) else Path(to)
     partial = target.with_name(f".kpool-{os.urandom(6).hex()}")
     with _explained(f"download {name} to {target}"):
         try:
             with partial.open("xb") as file:
-                await fetch(kernel, name, file, limit)
+                yield file, target
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-    return target
 
 
 async def send(kernel: Kernel, name: str, file: IO[bytes]) -> str:
@@ -69,14 +85,16 @@ async def send(kernel: Kernel, name: str, file: IO[bytes]) -> str:
         first = False
 
 
-async def fetch(kernel: Kernel, name: str, file: IO[bytes], limit: int) -> None:
+async def fetch(
+    kernel: Kernel, name: str, file: IO[bytes], limit: int, remedy: str = _RAISE_THE_LIMIT
+) -> None:
     size = 0
     while True:
         chunk = await _ask(kernel, {"op": "read", "name": name, "first": size == 0})
         size += len(chunk)
         if size > limit:  # a sparse file can be far larger than the disk that holds it
             kernel.abandon_file()
-            raise OSError(0, f"it is over {limit >> 20} MB; raise disk_mb")
+            raise OSError(0, f"it is over {limit >> 20} MB; {remedy}")
         file.write(chunk)
         if len(chunk) < FILE_CHUNK:
             return
@@ -93,7 +111,7 @@ async def _ask(kernel: Kernel, order: dict[str, Any], data: bytes = b"") -> byte
     return reply.data
 
 
-def _checked(name: StrPath) -> str:
+def checked(name: StrPath) -> str:
     if not isinstance(name, str | os.PathLike):
         raise InvalidRequest(
             f"a file's name is text, not {type(name).__name__}: upload(data, name)"

@@ -46,7 +46,7 @@ class Examined:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    flags = {name: value for name, value in vars(arguments).items() if name in settings.FLAGS}
+    flags = settings.given(arguments)
     policy = settings.load(flags, settings.find_project(Path.cwd())).policy(cpus=1, timeout=120)
     tried = choice.candidates(policy)
     everything = policy.sandbox == "auto" and not (policy.image or policy.oci_runtime)

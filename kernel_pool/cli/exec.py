@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TextIO
 
 from .. import requirements, settings
+from ..arguments import MAX_INPUT
 from ..errors import InvalidRequest
 from ..kernels import languages
 from ..pool import AsyncPool
 from ..result import Output, Result
-from ..session import MAX_INPUT
 from ..terminal import inert, one_line, without_colour
 from .main import FAILED, OK
 
@@ -29,7 +29,7 @@ _BY_ENDING = {
 
 
 def main(arguments: argparse.Namespace) -> int:
-    flags = {name: value for name, value in vars(arguments).items() if name in settings.FLAGS}
+    flags = settings.given(arguments)
     chosen = settings.load(flags, settings.find_project(Path.cwd()))
     code = _code(arguments)
     language = arguments.language or _BY_ENDING.get(Path(arguments.file or "").suffix.lower())
@@ -110,9 +110,7 @@ def _write(stream: TextIO, text: str) -> None:
 
 def _summarise(result: Result) -> None:
     for finding in result.findings:
-        where = f"line {finding.line}: " if finding.line else ""
-        line = f"{finding.severity}: {where}{finding.message} [{finding.rule}]"
-        print(f"kpool: {one_line(line)}", file=sys.stderr)
+        print(f"kpool: {one_line(finding._line)}", file=sys.stderr)
     if not result.ok:
         where = f" at line {result.error.line}" if result.error and result.error.line else ""
         print(f"kpool: {result.status}{where}: {one_line(result.message)}", file=sys.stderr)

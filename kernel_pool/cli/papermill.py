@@ -58,7 +58,7 @@ def _call(
     parameters: dict[str, Any],
     files: dict[str, TextIO | None],
 ) -> Call:
-    flags = {name: value for name, value in vars(arguments).items() if name in settings.FLAGS}
+    flags = settings.given(arguments)
     bar = arguments.progress_bar
     return Call(
         source=source,

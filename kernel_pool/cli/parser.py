@@ -1,6 +1,7 @@
 """The commands and their flags. It imports little, so that `--help` is quick."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -8,6 +9,9 @@ from ..errors import InvalidRequest
 
 _TAKE_A_PAIR = ("-p", "--parameter", "--parameters", "-r", "--parameters_raw")
 _MARK = "\0"
+_FOR_IPYKERNEL = re.compile(
+    r"--[A-Z]\w*\.\w"
+)  # what Jupyter's clients add to a Python kernel's argv
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,6 +25,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     for word in map(_unmarked, rest):
         if not word.startswith("-") and arguments.command == "run":
             arguments.paths.append(word)
+            continue
+        if arguments.command == "kernel" and _FOR_IPYKERNEL.match(word):
             continue
         free = [
             name for name in ("input_path", "output_path") if getattr(arguments, name, "") is None
@@ -91,6 +97,33 @@ def _parser() -> argparse.ArgumentParser:
     _add_papermill_flags(papermill)
     _add_monitoring_flags(papermill)
     _add_policy_flags(papermill, project=True)
+
+    install = command("install", "register sandboxed kernels with Jupyter")
+    install.add_argument(
+        "-l",
+        "--language",
+        action="append",
+        metavar="LANG",
+        help="default: python, deno, bash and sql; ipykernel has the debugger",
+    )
+    _add_place_flags(install)
+    install.add_argument(
+        "--standalone", action="store_true", help="for a Jupyter in another environment"
+    )
+    _add_kernel_flags(install)
+
+    _add_place_flags(command("uninstall", "remove the kernels that `kpool install` registered"))
+
+    kernel = command("kernel", "be one Jupyter kernel; this is what a kernelspec runs")
+    kernel.add_argument("-f", "--f", dest="file", required=True, help="the connection file")
+    kernel.add_argument("-l", "--language", metavar="LANG", default="python")
+    _add_kernel_flags(kernel)
+
+    serve = command("serve", "serve kernels over HTTP, to Jupyter, programs and agents")
+    _add_server_flags(serve, port="default: 8877; 0 takes a free one", idle="3600")
+
+    mcp = command("mcp", "serve agents by the Model Context Protocol, on the standard streams")
+    _add_server_flags(mcp, port="also run the gateway, so that people can attach", idle="none")
 
     listing = command("languages", "list the languages and their other names")
     listing.add_argument("--json", action="store_true", help="print the list as JSON")
@@ -185,6 +218,43 @@ def _add_papermill_flags(parser: argparse.ArgumentParser) -> None:
     add("--stderr-file", metavar="FILE")
     add("--log-level", choices=("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
     add("--version", action="store_true", default=argparse.SUPPRESS, help="print the version")
+
+
+def _add_place_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--name", help="of this set of kernels, as in kpool-NAME-python")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--sys-prefix", action="store_true", help="in this environment, not for this user")
+    add("--prefix", metavar="DIR", help="in the environment at this folder")
+
+
+def _add_kernel_flags(parser: argparse.ArgumentParser) -> None:
+    _add_preload_flag(parser)
+    _add_monitoring_flags(parser)
+    _add_policy_flags(parser, project=True)
+
+
+def _add_server_flags(parser: argparse.ArgumentParser, port: str, idle: str) -> None:
+    add = parser.add_argument_group("gateway").add_argument
+    add("--port", type=int, metavar="N", help=port)
+    add("--token", help="default: KPOOL_TOKEN, else a new one")
+    add("--origin", action="append", default=[], metavar="URL", help="that a proxy serves it at")
+    add("--max-request", type=float, default=32, metavar="MB", help="default: 32")
+    add("--drain", type=float, default=30, metavar="SECONDS", help="for cells at SIGTERM: 30")
+    group = parser.add_argument_group("sessions")
+    add = group.add_argument
+    add("--max-sessions", type=int, default=128, metavar="N", help="default: 128")
+    add("--idle-timeout", default=idle, metavar="SECONDS", help=f"then it is closed: {idle}")
+    add("--warm", type=int, default=1, metavar="N", help="kernels kept ready: 1")
+    _add_preload_flag(group)
+    add("--allow-packages", action="store_true", help="let clients add packages from your index")
+    _add_monitoring_flags(parser)
+    _add_policy_flags(parser)
+
+
+def _add_preload_flag(parser: Any) -> None:
+    parser.add_argument(
+        "--preload", action="append", default=[], metavar="MODULE", help="import it ahead"
+    )
 
 
 def _add_monitoring_flags(parser: argparse.ArgumentParser, audit: bool = True) -> None:

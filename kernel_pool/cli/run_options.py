@@ -21,7 +21,7 @@ from ..runner.secrets import Secrets
 
 def options_from(arguments: argparse.Namespace) -> Options:
     given = vars(arguments)
-    flags = {name: value for name, value in given.items() if name in settings.FLAGS}
+    flags = settings.given(arguments)
     if (jobs := given.get("jobs")) is not None and jobs < 1:
         raise InvalidRequest(f"-j cannot be {jobs}: it should be 1 or more")
     if (limit := arguments.notebook_timeout) is not None and not limit > 0:

@@ -1,9 +1,23 @@
 """Turns Ctrl-C and SIGTERM into a cancellation, so that work can be saved."""
 
 import asyncio
+import contextlib
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def handled(handle: Callable[[int], object]) -> Iterator[None]:
+    names = ("SIGINT", "SIGTERM", "SIGHUP")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    heeded = [n for n in numbers if signal.getsignal(n) is not signal.SIG_IGN]  # as under nohup
+    before = {each: signal.signal(each, lambda number, _: handle(number)) for each in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def run_until_signal(work: Coroutine[Any, Any, Any]) -> int | None:
@@ -13,22 +27,16 @@ def run_until_signal(work: Coroutine[Any, Any, Any]) -> int | None:
     async def main() -> None:
         task, loop = asyncio.create_task(work), asyncio.get_running_loop()
 
-        def handle(number: int, _: object) -> None:
+        def handle(number: int) -> None:
             received.append(number)
             loop.call_soon_threadsafe(task.cancel)
 
-        names = ("SIGINT", "SIGTERM", "SIGHUP")
-        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-        heeded = [n for n in numbers if signal.getsignal(n) is not signal.SIG_IGN]  # as under nohup
-        before = {number: signal.signal(number, handle) for number in heeded}
         try:
-            await task
+            with handled(handle):
+                await task
         except asyncio.CancelledError:
             if not received:
                 raise
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     asyncio.run(main())
     return received[0] if received else None

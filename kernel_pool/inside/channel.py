@@ -17,6 +17,7 @@ from .uplink import Uplink
 
 _LINGER = 0.004
 _PARENTS_KEPT = 256
+_RENEWAL = 5  # seconds, after which a kernel that a front end is using gets a new allowance
 _STREAM_NAMES = ("stdout", "stderr")
 
 
@@ -49,6 +50,7 @@ class Channel:
         self._parents: dict[int, dict[str, Any]] = {}
         self._running = self._interrupt_wanted = False
         self._small_reads = self._serial = 0
+        self._renew_at: float | None = None
 
     @property
     def can_exit(self) -> bool:
@@ -75,12 +77,25 @@ class Channel:
             self.child.feed(message["metadata"].get("kpool_stdin", "").encode())
             self.cell = tag
             self.requested = True
+            self._renew_at = None
+        if "kpool_live" in message["metadata"] and (begins or not self.requested):
+            self._renew_at = self._renew_at or time.monotonic() + _RENEWAL
         self.child.requests.pending += frames.encode(frames.MESSAGE, 0, payload)
         return begins
 
     def interrupt(self) -> None:
         self._interrupt_wanted = self.requested
         self._deliver_interrupt()
+
+    def interrupt_callback(self) -> None:
+        if self.startup_log is None and not self._running:
+            self._signal()
+
+    def tick(self, now: float) -> None:
+        self.output.tick(now)
+        if self._renew_at and now >= self._renew_at:
+            self._renew_at = now + _RENEWAL
+            self.output.renew(self.cell)
 
     def read(self, stderr_too: bool) -> None:
         self._read_stdout()
@@ -96,8 +111,11 @@ class Channel:
         # An idle kernel ignores the signal, so it waits until the cell has begun.
         if self._running and self._interrupt_wanted:
             self._interrupt_wanted = False
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.child.pid, signal.SIGINT)
+            self._signal()
+
+    def _signal(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.child.pid, signal.SIGINT)
 
     def _drain(self, fd: int) -> bytes:
         if (data := self._link.drain(fd)) == b"":

@@ -84,6 +84,14 @@ class Output:
 
     def finish(self, tag: int) -> bool:
         """Send all that is kept and start a new allowance. True if anything was dropped."""
+        was_cut = self.renew(tag)
+        for stream, decoder in self._decoders.items():
+            if rest := decoder.decode(b"", True):
+                self._send_text(stream, tag, rest)
+        return was_cut
+
+    def renew(self, tag: int) -> bool:
+        """The same, for streams that go on."""
         self.flush()
         dropped = self._dropped
         if dropped:
@@ -92,9 +100,6 @@ class Output:
             self._send_text(self._cut_stream, tag, note)
         while self._tail:
             self._send(*self._tail.popleft())
-        for stream, decoder in self._decoders.items():
-            if rest := decoder.decode(b"", True):
-                self._send_text(stream, tag, rest)
         self._spent = self._tail_size = self._dropped = 0
         return dropped > 0
 

@@ -109,7 +109,7 @@ class Supervisor:
         if now >= self._next_sample:
             self._sample(now)
         for channel in [*self._channels.values()]:
-            channel.output.tick(now)
+            channel.tick(now)
             channel.child.requests.flush()
             if channel.exit_by and now >= channel.exit_by:
                 roster.end(channel, "killed")
@@ -202,6 +202,8 @@ class Supervisor:
             if channel.requested:
                 self._watchdog.let_run()
             channel.interrupt()
+        elif op == "signal":
+            channel.interrupt_callback()
         elif op == "kill":
             roster.end(channel, "killed")
         elif op == "close":

@@ -108,7 +108,7 @@ def parse(frame: frames.Frame) -> Event:
         if frame.kind != frames.OUTPUT:
             raise ProtocolError(str(error)) from None
         envelope = {"header": {}, "parent_header": None, "metadata": {}, "channel": "iopub"}
-        return _note(envelope, str(error))
+        return {**_note(envelope, str(error)), "size": 0}
 
 
 def _typed(value: Any, *kinds: type) -> Any:
@@ -251,6 +251,14 @@ def message_of(output: dict[str, Any]) -> Message:
     kind = output.get("output_type")
     envelope = {"channel": "iopub", "parent_header": {}, "metadata": {}, "buffers": []}
     return {**envelope, "header": {"msg_type": kind}, "msg_type": kind, "content": content}
+
+
+def showing(message: Message, output: dict[str, Any]) -> Message:
+    """The message, with the output that a hook gave in place of its own."""
+    changed = message_of(output)
+    if changed["msg_type"] == message["msg_type"].removeprefix("update_"):
+        return {**message, "content": message["content"] | changed["content"]}
+    return {**message, **changed, "parent_header": message["parent_header"]}
 
 
 def checked_output(output: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from .supervisor import CLOSE_TIMEOUT, Supervisor
 
 START_TIMEOUT = 120
 _PING_TIMEOUT = 2
+_OVERHEAD = 128
 
 
 class Inbox:
@@ -28,6 +29,9 @@ class Inbox:
         self.queue: asyncio.Queue[Event] = asyncio.Queue()
         self.room = room
         self.complete = False
+
+    def give_back(self, message: Message) -> None:
+        self.room += message["size"] + _OVERHEAD
 
 
 class Kernel:
@@ -40,6 +44,8 @@ class Kernel:
         self.ready = events.Ready({})
         self.exited: Exited | None = None
         self.on_exit: Callable[[], None] | None = None
+        self.overhear: Callable[[Kernel, Message | Exited], None] | None = None
+        """Gets the messages that no exchange is waiting for, and hears of its end."""
         self.id = supervisor.enrol(self)
         supervisor.users += 1
         self._closed = False
@@ -91,8 +97,9 @@ class Kernel:
         metadata: dict[str, Any] | None = None,
         parent: dict[str, Any] | None = None,
         buffers: Sequence[bytes] = (),
+        header: dict[str, Any] | None = None,
     ) -> str:
-        header = {
+        header = header or {
             "msg_id": f"{self._session}_{next(self._serial)}",
             "msg_type": msg_type,
             "session": self._session,
@@ -112,11 +119,15 @@ class Kernel:
 
     @contextlib.contextmanager
     def exchange(
-        self, msg_type: str, content: dict[str, Any], metadata: dict[str, Any] | None = None
+        self,
+        msg_type: str,
+        content: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        header: dict[str, Any] | None = None,
     ) -> Iterator[Inbox]:
         """Send a request, and collect what answers it. Only one cell may run at a time."""
         inbox = Inbox(self.supervisor.room)
-        msg_id = self.send(msg_type, content, metadata=metadata)
+        msg_id = self.send(msg_type, content, metadata=metadata, header=header)
         self._inboxes[msg_id] = inbox
         if msg_type == "execute_request":
             self._cell = inbox
@@ -128,6 +139,9 @@ class Kernel:
             del self._inboxes[msg_id]
             if self._cell is inbox:
                 self._cell = None
+            while self.overhear and msg_type == "execute_request" and not inbox.queue.empty():
+                if isinstance(late := inbox.queue.get_nowait(), dict):
+                    self.overhear(self, late)
 
     async def request(self, msg_type: str, content: dict[str, Any]) -> Message | None:
         """The reply to a request other than execute, or None if the kernel died."""
@@ -161,6 +175,11 @@ class Kernel:
     def interrupt(self) -> None:
         self._order("interrupt")
 
+    def interrupt_callback(self) -> None:
+        """Interrupt what it does outside a cell, such as a widget's callback."""
+        if self.forked_python:
+            self._order("signal")
+
     def kill(self) -> None:
         self._order("kill")
 
@@ -175,6 +194,8 @@ class Kernel:
             del self.supervisor.kernels[self.id]
             self.id, self.exited = number, None
             self._settled.clear()
+            if self.overhear:
+                self.overhear(self, Exited("killed"))
 
     def fork(self, **how: Any) -> "Kernel":
         """A copy of this idle kernel, which is starting. `how` is for `inside/branching`."""
@@ -296,8 +317,10 @@ class Kernel:
 
     def _deliver(self, inbox: Inbox | None, event: Event, size: int) -> None:
         if inbox is None:
+            if self.overhear and isinstance(event, dict):
+                self.overhear(self, event)
             return
-        inbox.room -= size + 128
+        inbox.room -= size + _OVERHEAD
         if inbox.room < 0 and not isinstance(event, Exited):
             self.link.abort("its sandbox broke the protocol: far more output than the limit")
             return
@@ -309,6 +332,8 @@ class Kernel:
         self._settled.set()
         for inbox in self._inboxes.values():
             self._deliver(inbox, event, 0)
+        if self.overhear:
+            self.overhear(self, event)
         if self.on_exit:
             self.on_exit()
         if self._closed:

@@ -1,6 +1,7 @@
 """The names of languages, and what runs each."""
 
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass, field, replace
@@ -47,6 +48,7 @@ SQL = Language("sql", "SQL on DuckDB", ("duckdb",), ("sql", "SQL", "sql"))
 IPYKERNEL = Language("ipykernel", "the unmodified Python kernel")
 BUILT_IN = (PYTHON, DENO, BASH, SQL, IPYKERNEL)
 _BY_NAME = {name: each for each in BUILT_IN for name in (each.name, *each.aliases)}
+_OUR_SPEC = re.compile(rf"kpool-(?:.+-)?({'|'.join(each.name for each in BUILT_IN)})")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class Recipe:
 
 
 def built_in(name: str) -> Language | None:
-    return _BY_NAME.get(name.strip().lower())
+    """A notebook that was saved on one of our kernelspecs names that."""
+    name = name.strip().lower()
+    return _BY_NAME.get(ours[1] if (ours := _OUR_SPEC.fullmatch(name)) else name)
 
 
 def resolve(name: str, in_image: bool = False) -> Language:
@@ -97,7 +101,7 @@ def kernelspecs() -> dict[str, Any]:
     from jupyter_client.kernelspec import KernelSpecManager
 
     found = KernelSpecManager(ensure_native_kernel=False).get_all_specs()
-    return {name: spec for name, spec in found.items() if name not in _BY_NAME}
+    return {name: spec for name, spec in found.items() if not built_in(name)}
 
 
 def recipe(language: Language, python: Path, network: bool, preload: tuple[str, ...]) -> Recipe:

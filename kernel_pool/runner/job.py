@@ -1,25 +1,20 @@
-"""One run of one notebook, and the policy that it gets."""
+"""One run of one notebook."""
 
 import asyncio
 import hashlib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from .. import machine, requirements, settings
+from .. import requirements, settings
 from ..denials import Flag
 from ..errors import KernelPoolError
 from ..kernels.languages import PYTHON, Language
 from ..policy import Policy
-from ..sandboxes.grants import check_paths
-from ..sandboxes.variables import THREAD_COUNTS
 from . import preloads
 from .discovery import Target
 from .progress import Progress
-
-CELL_TIMEOUT = 600
 
 
 @dataclass(frozen=True)
@@ -93,50 +88,3 @@ class Job:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
-
-
-def defaults_for(width: int) -> dict[str, Any]:
-    """Those of a notebook that shares the machine with `width` - 1 others."""
-    memory = max(1, machine.memory_mb() * 3 // 4 // width)
-    threads = str(max(1, machine.cores() // width))
-    ours = width > 1 and not any(name in os.environ for name in THREAD_COUNTS)
-    env = dict.fromkeys(THREAD_COUNTS, threads) if ours else {}
-    return {"timeout": CELL_TIMEOUT, "memory_mb": memory, "disk_mb": memory, "env": env}
-
-
-def policy_for(
-    folder: Path,
-    project: Path | None,
-    chosen: settings.Settings,
-    defaults: dict[str, Any],
-    read_only: bool,
-) -> Policy:
-    """It starts in `folder`, or in a private one if there is no project."""
-    if "cpus" in chosen.values:
-        defaults = {**defaults, "env": {}}
-    if project is None:
-        check_paths(policy := chosen.policy(**defaults))
-        return policy
-    read_only |= project in map(Path.resolve, chosen.values.get("read", ()))
-    grants = {"read" if read_only else "write": [project], "workdir": folder}
-    check_paths(policy := chosen.policy(**defaults, **grants))
-    return _pinned(policy, project)
-
-
-def _pinned(policy: Policy, project: Path) -> Policy:
-    """Follow the links in the project now, before a cell can point them elsewhere."""
-
-    def pin(paths: tuple[Path, ...]) -> list[Path]:
-        passing = ([up.resolve() for up in path.parents] for path in paths)
-        return [p.resolve() if project in ups else p for p, ups in zip(paths, passing, strict=True)]
-
-    read, write = pin(policy.read), pin(policy.write)
-    closed = [*read, project / ".git"]
-
-    def adds_nothing(path: Path) -> bool:
-        """Then it gets no mount of its own, which is what keeps a cell from replacing it."""
-        reopens = any(path.is_relative_to(other) for other in closed)
-        return project in write and project in path.parents and not reopens
-
-    write = [path for path in write if not adds_nothing(path)]
-    return policy.model_copy(update={"read": tuple(read), "write": tuple(write)})

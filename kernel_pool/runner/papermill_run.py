@@ -20,12 +20,12 @@ from ..kernels.languages import Language
 from ..notebook_file import Notebook
 from ..policy import Policy
 from ..pool import AsyncPool
+from ..projects import defaults_for, policy_for
 from ..result import Output
 from ..terminal import log_line
 from . import conventions, papermill_record
 from .conventions import Plan, Step
 from .destination import Destination
-from .job import defaults_for, policy_for
 from .notebook import NotebookRun, Observer
 from .options import Rules
 from .parameters import binding

@@ -11,11 +11,12 @@ from ..errors import InvalidRequest
 from ..kernels.languages import PYTHON
 from ..notebook_file import Notebook
 from ..policy import Policy
+from ..projects import defaults_for, policy_for
 from . import conventions, durations, imports, preloads
 from .cache.keys import may_preload
 from .conventions import Plan
 from .discovery import Target
-from .job import Job, defaults_for, digest, policy_for
+from .job import Job, digest
 from .options import Options
 from .parameters import binding, literals
 

@@ -27,6 +27,7 @@ _OF_THE_SANDBOX = re.compile(
     r"/tmp\b|/dev/shm|gettempdir|TMPDIR|expanduser|Path\.home|\bHOME\b|~/|\batexit\b|\btrap .*EXIT"
 )
 _BELOW = re.compile(r"pip +(un)?install|localhost|127\.0\.0\.1")
+_MAGICS = re.compile(r"%(checkpoint|atomic)\b")
 _ABOVE = re.compile(r"\b(os\.remove|unlink|rmtree|rmdir|rm)\b")  # what a combination may have made
 _DRAWS = {
     "python": re.compile(r"(Random|RandomState)\(\s*(None)?\s*\)"),
@@ -169,6 +170,8 @@ def _why_apart(job: Job, plan: Plan, place: int) -> str:
         text = text.replace(str(path), "")
     if found := _OF_THE_SANDBOX.search(text) or _BELOW.search("\n".join(sources[place:])):
         return f"it mentions {found[0]!r}, which forks would share"
+    if found := _MAGICS.search("\n".join(sources[:place])):
+        return f"they use {found[0]}, which does not reach a fork"
     if found := _ABOVE.search("\n".join(sources[:place])):
         return f"they mention {found[0]!r}, and may have to clean up before each combination"
     dialect = job.language.dialect

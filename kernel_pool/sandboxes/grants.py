@@ -94,6 +94,14 @@ def check_paths(policy: Policy) -> None:
         raise InvalidRequest(f"{policy.workdir} is not a folder; create it or correct --workdir")
 
 
+def opens_more(policy: Policy, than: Policy) -> str | None:
+    """A path that the first names more freely than the second, as by leaving out a `read`."""
+    first, second = (_layout(*_named(each))[0] for each in (policy, than))
+    ranks = {None: 0, False: 1, True: 2}
+    places = (path for path, _ in (*first, *second))
+    return next((p for p in places if ranks[_access(first, p)] > ranks[_access(second, p)]), None)
+
+
 def private_links(policy: Policy) -> dict[str, str]:
     """Links in the private folders, so that `data/x.csv` and `~/data` mean what they do outside."""
     home = Path.home()

@@ -23,7 +23,7 @@ from ..exchange.in_bash import BashStore
 from . import bash_state
 from .connection import Message
 from .driver import Driver
-from .language import CellError, LanguageKernel, completions
+from .language import CellError, LanguageKernel, completions, inspection, word_at
 
 _PRELUDE = Path(__file__).with_name("prelude.bash").read_text()
 _BASH = shutil.which("bash") or "bash"
@@ -201,6 +201,15 @@ class BashKernel(LanguageKernel):
         found = self.process.ask("", f"builtin compgen {kinds} -- {shlex.quote(word)}") or ""
         names = (name for name in found.splitlines() if not name.startswith("__kpool"))
         return completions(names, cursor_pos - len(word), cursor_pos)
+
+    async def do_inspect(self, code: str, cursor_pos: int, *_: Any, **__: Any) -> Message:
+        word = word_at(code, cursor_pos, r"[\w$.:/+-]")
+        name = shlex.quote(word.lstrip("$"))
+        about = f"builtin type -- {name} && {{ builtin help -- {name} || :; }} || "
+        question = (
+            f"{{ {'' if word[:1] == '$' else about}builtin declare -p -- {name}; }} 2>/dev/null"
+        )
+        return inspection(self.process.ask("", question) or "" if word.lstrip("$") else "")
 
 
 def _syntax_problem(code: str) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import signal
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,6 +74,17 @@ class LanguageKernel(Kernel):
 
 def request_metadata(kernel: Any) -> Message:
     return kernel.get_parent("shell")["metadata"]
+
+
+def word_at(code: str, cursor: int, letters: str) -> str:
+    """The word that the cursor touches, or else the last before it. `letters` is a class."""
+    words = (found[0] for found in re.finditer(f"{letters}+", code) if found.start() <= cursor)
+    return next(iter(deque(words, maxlen=1)), "")
+
+
+def inspection(text: str) -> Message:
+    data = {"text/plain": text} if text else {}
+    return {"status": "ok", "found": bool(text), "data": data, "metadata": {}}
 
 
 def completions(matches: Iterable[str], start: int, end: int) -> Message:

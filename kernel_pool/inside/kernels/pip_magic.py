@@ -119,6 +119,17 @@ def install(words: list[str]) -> None:
     activate()
 
 
+def adopt(archive: str) -> None:
+    """Take packages that the host has fetched."""
+    import tarfile
+
+    with tarfile.open(archive) as tar:
+        tar.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
+        tar.extractall(_folder())
+    os.unlink(archive)
+    activate()
+
+
 def _folder() -> str:
     return os.path.expanduser("~/.kpool/packages")
 

@@ -219,7 +219,7 @@ class Relay(Kernel):
             # ipykernel ignores a signal until it has echoed the code.
             self._started |= cell is not None and message["msg_type"] != "status"
             self.relay_output(message)
-        elif channel != "control":
+        elif channel != "control" or message["msg_type"] == "debug_reply":
             self.send(channel, message)
         if cell and self._reply and self._idle:  # they come by different sockets, in any order
             self.explain(cell, self._reply)

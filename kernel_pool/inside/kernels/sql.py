@@ -17,7 +17,7 @@ from ..exchange.in_sql import SqlStore
 from . import sql_sqlite, sql_tables
 from .connection import Message
 from .driver import Driver
-from .language import CellError, LanguageKernel, completions
+from .language import CellError, LanguageKernel, completions, inspection, word_at
 
 _NAMES = """
     SELECT table_name FROM duckdb_columns() WHERE NOT internal
@@ -25,6 +25,13 @@ _NAMES = """
     UNION SELECT database_name FROM duckdb_databases()
     UNION SELECT function_name FROM duckdb_functions()
     UNION SELECT upper(keyword_name) FROM duckdb_keywords()
+"""
+_ABOUT = """
+    SELECT concat(table_name, '.', column_name, ' ', data_type) FROM duckdb_columns()
+    WHERE NOT internal AND $1 IN (lower(table_name), lower(column_name))
+    UNION ALL
+    SELECT concat(function_name, '(', array_to_string(parameters, ', '), ')', ': ' || description)
+    FROM duckdb_functions() WHERE lower(function_name) = $1
 """
 _WRITABLE_FILES = "SELECT path FROM duckdb_databases() WHERE path IS NOT NULL AND NOT readonly"
 _THREADS = "SELECT name, value FROM duckdb_settings() WHERE name IN ('threads', 'async_threads')"
@@ -142,6 +149,14 @@ class SqlKernel(LanguageKernel):
             names = []
         matches = (name for name in names if name.lower().startswith(word.lower()))
         return completions(matches, cursor_pos - len(word), cursor_pos)
+
+    async def do_inspect(self, code: str, cursor_pos: int, *_: Any, **__: Any) -> Message:
+        word = word_at(code, cursor_pos, r"\w").lower()
+        try:
+            lines = [line for (line,) in self.database.execute(_ABOUT, [word]).fetchall()]
+        except duckdb.Error:  # inside a failed transaction
+            lines = []
+        return inspection("\n".join(dict.fromkeys(lines)))
 
 
 def _cell_error(error: Exception, first_line: int, statement: str = "") -> CellError:

@@ -1,0 +1,1 @@
+"""`kpool mcp`: sessions as tools of the Model Context Protocol."""

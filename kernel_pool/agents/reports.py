@@ -1,0 +1,105 @@
+"""What a model is told of a cell: short, and with a way to the rest."""
+
+import time
+
+from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
+
+from ..result import Result
+from ..service.jobs import Job
+from ..service.rendering import Image, Page
+
+MAX_TEXT = 8000
+MAX_IMAGES = 4
+MAX_IMAGE = 1_400_000  # characters of base64
+_MAX_LISTED = 20
+_MAX_LINE = 1500
+
+
+class Reader:
+    """A client's place in a cell's output."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._page = Page()
+        self._rendered = self._read = 0
+
+    def news(self) -> CallToolResult:
+        """What it has not been told yet. If that is long, its head and its tail."""
+        text, start = self._text(), self._read
+        self._read = end = len(text)
+        spans = [(start, end)]
+        shown = text[start:]
+        if end - start > MAX_TEXT:
+            cut, resumed = start + MAX_TEXT // 2, end - MAX_TEXT // 2
+            spans = [(start, cut), (resumed, end)]
+            gap = f"[{resumed - cut:,} characters left out: {self._call(cut)} reads on from here]"
+            shown = f"{text[start:cut]}\n{gap}\n{text[resumed:]}"
+        return self._report(shown, spans, self._state())
+
+    def part(self, offset: int) -> CallToolResult:
+        text = self._text()
+        end = min(offset + MAX_TEXT, len(text))
+        crowded = [each for each in self._page.images if offset <= each.at < end][MAX_IMAGES:]
+        end = crowded[0].at if crowded else end
+        self._read = max(self._read, end)
+        more = [f"[{len(text) - end:,} more characters: {self._call(end)}]"]
+        notes = more if end < len(text) else self._state() or ["[the end of the output]"]
+        return self._report(text[offset:end], [(offset, end)], notes, may_fail=False)
+
+    def _text(self) -> str:
+        for output in self._job.outputs[self._rendered :]:
+            self._page.add(output)
+        self._rendered = len(self._job.outputs)
+        return self._page.text
+
+    def _call(self, offset: int | None = None) -> str:
+        place = "" if offset is None else f", offset={offset}"
+        return f'code_read_output(handle="{self._job.id}"{place})'
+
+    def _state(self) -> list[str]:
+        job = self._job
+        if result := job.result():
+            return _ending(result, job.once)
+        doing = "running" if job.has_begun else "waiting for the session's earlier cell"
+        return [
+            f"[still {doing} after {time.monotonic() - job.began:.0f} s: {self._call()} waits for "
+            f'more, and code_stop(handle="{job.id}") stops it]'
+        ]
+
+    def _report(
+        self, text: str, spans: list[tuple[int, int]], notes: list[str], may_fail: bool = True
+    ) -> CallToolResult:
+        within = [i for i in self._page.images if any(a <= i.at < b for a, b in spans)]
+        fitting = [each for each in within if len(each.data) <= MAX_IMAGE]
+        if len(fitting) < len(within):
+            notes = ["[an image over 1 MB was left out; draw it smaller]", *notes]
+        if more := fitting[MAX_IMAGES:]:
+            notes = [f"[{len(more)} more images: {self._call(more[0].at)}]", *notes]
+        said = "\n".join(filter(None, (text.removesuffix("\n"), *notes))) or "[ok, with no output]"
+        content: list[ContentBlock] = [TextContent(type="text", text=said)]
+        content += map(_block, fitting[:MAX_IMAGES])
+        result = self._job.outcome
+        failed = may_fail and isinstance(result, Result) and not result.ok
+        return CallToolResult(content=content, is_error=failed)
+
+
+def _block(image: Image) -> ImageContent:
+    return ImageContent(type="image", data=image.data, mime_type=image.mime)
+
+
+def _ending(result: Result, once: bool) -> list[str]:
+    lines = [each._line for each in result.findings[:_MAX_LISTED]]
+    if not result.ok:
+        where = f" at line {result.error.line}" if result.error and result.error.line else ""
+        lines.append(f"{result.status}{where}: {result.message}")
+    elif result.message:
+        lines.append(result.message)
+    if files := result.files:
+        more = f" and {len(files) - _MAX_LISTED:,} more" if files[_MAX_LISTED:] else ""
+        gone = "; they are gone, as only a named session keeps files" if once else ""
+        lines.append(f"files written: {', '.join(files[:_MAX_LISTED])}{more}{gone}")
+    shown, room = [], MAX_TEXT // 2
+    for line in reversed(lines):  # the status matters more than the findings
+        if (room := room - len(line[:_MAX_LINE])) > 0:
+            shown.insert(0, f"[{line[:_MAX_LINE]}]")
+    return shown

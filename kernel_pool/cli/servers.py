@@ -1,0 +1,131 @@
+"""Runs one pool behind the gateway, the MCP server on the standard streams, or both."""
+
+import argparse
+import asyncio
+import contextlib
+import math
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from .. import settings
+from ..errors import InvalidRequest
+from ..pool import AsyncPool
+from ..service.running import Service, running
+from .reach import reach
+from .signals import handled
+
+if TYPE_CHECKING:
+    from ..gateway.server import Door
+
+GATEWAY_MODULES = ("fastapi", "uvicorn", "websockets", "prometheus_client", "mcp")
+_DESCRIPTORS = 16384
+
+
+def run(
+    arguments: argparse.Namespace, port: int | None, *, timeout: float | None, over_stdio: bool
+) -> None:
+    """`timeout` is for a cell, unless the settings give one."""
+    chosen = settings.load(settings.given(arguments), settings.find_project(Path.cwd()))
+    idle = None if arguments.idle_timeout.lower() == "none" else _number(arguments, "idle_timeout")
+    drain = _number(arguments, "drain", least=0)
+    door = None if port is None else _door(arguments, port)
+    for name, least in (("max_sessions", 1), ("warm", 0)):
+        _number(arguments, name, least)
+    pool = AsyncPool(
+        chosen.policy(timeout=timeout),
+        preload=arguments.preload,
+        warm=arguments.warm,
+        max_sessions=arguments.max_sessions,
+        hooks=chosen.hooks,
+        audit=arguments.audit,
+    )
+    _allow_descriptors()
+
+    async def serve() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            signals = stack.enter_context(_signals())
+            service = await stack.enter_async_context(running(pool, idle, arguments.allow_packages))
+            if door:
+                stream = sys.stderr if over_stdio else sys.stdout
+                await stack.enter_async_context(_gateway(service, door, chosen.hooks, stream))
+            waits: list[asyncio.Future[Any]] = [asyncio.ensure_future(signals.get())]
+            if over_stdio:
+                from ..agents import over_stdio as agent
+
+                waits.append(asyncio.ensure_future(agent.serve(service)))
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            if waits[0].done():  # a second signal does not wait for the cells
+                ends = [*map(asyncio.ensure_future, (service.drain(drain), signals.get()))]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                waits += ends
+            for each in waits:
+                each.cancel()
+            await asyncio.wait(waits)
+            for each in (each for each in waits if not each.cancelled()):
+                each.result()
+
+    asyncio.run(serve())
+
+
+def _number(arguments: argparse.Namespace, name: str, least: float | None = None) -> float:
+    given = getattr(arguments, name)
+    with contextlib.suppress(ValueError):
+        value = float(given)
+        if math.isfinite(value) and (value > 0 if least is None else value >= least):
+            return value
+    wanted = "above 0" if least is None else f"of {least} or more"
+    raise InvalidRequest(f"--{name.replace('_', '-')} cannot be {given!r}: give a number {wanted}")
+
+
+def _door(arguments: argparse.Namespace, port: int) -> "Door":
+    from ..gateway.guard import checked_origin
+    from ..gateway.server import Door
+
+    token = os.environ.get("KPOOL_TOKEN") or None if arguments.token is None else arguments.token
+    if token is not None and not (
+        token.isascii() and token.isprintable() and token.split() == [token]
+    ):
+        raise InvalidRequest("a token is one word of ASCII; leave it out to have one made")
+    origins = tuple(map(checked_origin, arguments.origin))
+    size = int(_number(arguments, "max_request") * (1 << 20))
+    return Door(port, token or secrets.token_hex(24), origins, size, shows_token=token is None)
+
+
+@contextlib.asynccontextmanager
+async def _gateway(
+    service: Service, door: "Door", hooks: list[str], stream: TextIO
+) -> AsyncIterator[None]:
+    from ..gateway.server import listen, serving
+
+    pool = service.sessions.pool
+    with listen(door.port) as listener:
+        await pool.wait_ready()
+        async with serving(service, listener, door):
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+            url += f"?token={door.token}" if door.shows_token else ""
+            lines = reach(pool.policy, hooks, "a private folder for each session")
+            print(f"kpool is serving at {url}", *lines, sep="\n", file=stream, flush=True)
+            yield
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[asyncio.Queue[int]]:
+    loop = asyncio.get_running_loop()
+    received: asyncio.Queue[int] = asyncio.Queue()
+    with handled(lambda number: loop.call_soon_threadsafe(received.put_nowait, number)):
+        yield received
+
+
+def _allow_descriptors() -> None:
+    """Each session and each client has some, and the usual soft limit is 1,024 or less."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,1 @@
+"""`kpool serve`: sessions over HTTP and WebSocket."""

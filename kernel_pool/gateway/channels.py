@@ -1,0 +1,191 @@
+"""A kernel of Jupyter's API: a view of a session, with its clients' WebSockets."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from ..errors import PoolBusy
+from ..inside.frames import MIB
+from ..kernels.events import Message
+from ..service.hosted import Hosted
+from ..service.sessions import Sessions
+from ..tasks import Tasks
+from . import frames, receipts
+from .frames import Packed
+from .outbox import Outbox
+
+MAX_CONNECTIONS = 32
+AWAY_FOR = 900
+_MAX_AWAY = 8
+_ROOM = 32 * MIB
+_TO_FLUSH = 2
+
+
+@dataclass
+class _Client:
+    outbox: Outbox
+    is_relay: bool = False
+    """It is a Jupyter server in gateway mode."""
+    hang_up: Callable[[], None] | None = None
+    warned: tuple[object, str] | None = None
+
+
+class Channels:
+    def __init__(
+        self,
+        name: str,
+        hosted: Hosted,
+        sessions: Sessions,
+        owns: bool,
+        table: dict[str, "Channels"],
+    ) -> None:
+        """Unless it `owns` the session, shutting it down leaves that open."""
+        self.id, self.name, self.hosted = str(uuid.uuid4()), name, hosted
+        self._sessions, self._owns, self._table = sessions, owns, table
+        self._clients: dict[str, _Client] = {}
+        self._dismissed = asyncio.Event()
+        self._tasks = Tasks()
+        table[self.id] = self
+        hosted.audiences.append(self)
+
+    @property
+    def connections(self) -> int:
+        return sum(each.hang_up is not None for each in self._clients.values())
+
+    def model(self) -> dict[str, Any]:
+        used = datetime.fromtimestamp(self.hosted.last_used, UTC)
+        return {
+            "id": self.id,
+            "name": self.name,
+            "last_activity": used.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "execution_state": "busy" if self.hosted.busy else "idle",
+            "connections": self.connections,
+        }
+
+    def publish(self, message: Message) -> None:
+        self._forget_the_long_gone()
+        packed = Packed.of(message) if self._clients else None
+        for client in self._clients.values():
+            self._put(client, message, packed)
+
+    def dismiss(self) -> None:
+        self._table.pop(self.id, None)
+        if self in self.hosted.audiences:
+            self.hosted.audiences.remove(self)
+        self._dismissed.set()
+
+    async def shut_down(self) -> None:
+        if self._owns:
+            self._table.pop(self.id, None)
+            await self._sessions.close(self.hosted)
+        else:
+            self.dismiss()
+
+    async def serve(self, socket: WebSocket, session_id: str) -> None:
+        """A client that comes again with its `session_id` gets what it missed."""
+        client = self._admit(session_id)
+        client.is_relay = socket.headers.get("user-agent", "").startswith("Tornado/")
+        protocol = frames.V1 if frames.V1 in socket.scope["subprotocols"] else None
+        client.is_relay &= protocol is None
+        link: receipts.Protocol = socket.scope["extensions"][receipts.EXTENSION]
+        tasks: list[asyncio.Task[Any]] = []
+
+        def hang_up() -> None:
+            if client.hang_up is hang_up:
+                client.hang_up = link.on_receipt = None
+                client.outbox.hang_up()
+                for task in tasks:
+                    task.cancel()
+
+        client.hang_up, client.outbox.left_at = hang_up, None
+        link.on_receipt = client.outbox.received
+        try:
+            await socket.accept(protocol)
+            if client.hang_up is hang_up:
+                work = (
+                    self._read(socket, protocol, client),
+                    _write(socket, protocol, client.outbox),
+                )
+                tasks += map(asyncio.create_task, (*work, self._last_words(client)))
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        with contextlib.suppress(RuntimeError, OSError, WebSocketDisconnect):
+            await asyncio.wait_for(socket.close(), _TO_FLUSH)
+
+    def _admit(self, session_id: str) -> _Client:
+        self._forget_the_long_gone()
+        client = self._clients.get(session_id)
+        if client and client.hang_up and session_id:  # its old connection has died unnoticed
+            client.hang_up()
+        elif client and client.hang_up:
+            client, session_id = None, os.urandom(8).hex()
+        if self.connections >= MAX_CONNECTIONS:
+            raise PoolBusy(f"this kernel has {MAX_CONNECTIONS} connections; close some")
+        room = max(_ROOM, int(2 * self.hosted.live.policy.output_mb * MIB))
+        return self._clients.setdefault(session_id, client or _Client(Outbox(room, self._note)))
+
+    def _forget_the_long_gone(self) -> None:
+        away = sorted(
+            (c.outbox.left_at, key) for key, c in self._clients.items() if c.outbox.left_at
+        )
+        for index, (left_at, key) in enumerate(away):
+            if len(away) - index > _MAX_AWAY or time.monotonic() - left_at > AWAY_FOR:
+                del self._clients[key]
+
+    def _put(self, client: _Client, message: Message, packed: Packed | None = None) -> None:
+        packed = packed or Packed.of(message)
+        if not client.is_relay or not (packed.buffers or packed.size > frames.MAX_RELAYED):
+            client.outbox.put(packed)
+            return
+        passing, problem = frames.for_relay(message, packed.size)
+        if passing:
+            client.outbox.put(Packed.of(passing))
+        if client.warned != (warning := (packed.parent.get("msg_id"), problem)):
+            client.warned = warning
+            client.outbox.put(self._note(f"left out {problem}", packed.parent))
+
+    def _note(self, text: str, parent: Message) -> Packed:
+        return Packed.of(self.hosted.voice.note_of(text, parent))
+
+    async def _read(self, socket: WebSocket, protocol: str | None, client: _Client) -> None:
+        def respond(message: Message) -> None:
+            self._put(client, message)
+
+        while (event := await socket.receive())["type"] == "websocket.receive":
+            try:
+                message = frames.parse(event.get("text") or event.get("bytes") or "", protocol)
+            except ValueError as error:
+                client.outbox.put(self._note(f"a message was refused: {error}", {}))
+            else:
+                self.hosted.receive(message, respond, self._asked_to_shut_down)
+
+    def _asked_to_shut_down(self, restart: bool) -> None:
+        self._tasks.start(self.hosted.restart() if restart else self.shut_down())
+
+    async def _last_words(self, client: _Client) -> None:
+        await self._dismissed.wait()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TO_FLUSH):
+                while not client.outbox.is_empty:
+                    await asyncio.sleep(0.01)
+
+
+async def _write(socket: WebSocket, protocol: str | None, outbox: Outbox) -> None:
+    for count in itertools.count(1):
+        number, message = await outbox.take()
+        frame = message.in_v1() if protocol else message.in_json()
+        kind = "text" if isinstance(frame, str) else "bytes"
+        await socket.send({"type": "websocket.send", kind: frame, "receipt": number})
+        if count % 64 == 0:  # a long backlog must not hold up other clients
+            await asyncio.sleep(0)

@@ -1,0 +1,1 @@
+"""Sessions as Jupyter kernels."""

@@ -1,0 +1,29 @@
+"""Takes what a front end would show outside a cell's outputs past the `on_output` hooks."""
+
+import contextlib
+from typing import Any
+
+from ..hook_chain import HookChain
+from ..hooks import Cell
+from ..kernels import events
+from ..result import Output
+from ..session import AsyncSession
+
+
+async def output(session: AsyncSession, raw: Output) -> Output | None:
+    """None if a required hook has broken."""
+    cell = Cell("", session.language, len(session._transcript.cells), session.id)
+    return await HookChain(session._hooks, cell, contextlib.nullcontext).on_output(raw)
+
+
+async def bundle(session: AsyncSession, data: Any) -> dict[str, Any]:
+    """Data by MIME type, as in a help page."""
+    try:
+        raw = events.checked_output({"output_type": "display_data", "data": data})
+    except ValueError:
+        return {}
+    return (await output(session, raw) or {}).get("data", {})
+
+
+async def text(session: AsyncSession, words: Any) -> str:
+    return (await bundle(session, {"text/plain": words})).get("text/plain", "")

@@ -1,0 +1,130 @@
+"""Lets Jupyter take our kernels from warm pools in its own process, with no launch of `argv`."""
+
+import asyncio
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jupyter_client.connect import KernelConnectionInfo
+from jupyter_client.provisioning.local_provisioner import LocalProvisioner
+
+if TYPE_CHECKING:
+    from .jupyter.local import LocalKernel
+    from .jupyter.sockets import Sockets
+
+T = TypeVar("T")
+
+_FOR_ITS_MESSAGE = 2
+
+
+class _Home:
+    """The thread that all kernels live on. Jupyter's blocking clients stop their loop between
+    calls, so it cannot be theirs. When the process ends, the sandboxes' links close and end them.
+    """
+
+    def __init__(self) -> None:
+        from .jupyter.pools import Pools
+
+        self.pools: Pools = Pools(warm=1)
+        self.loop = asyncio.SelectorEventLoop()
+        threading.Thread(target=self.loop.run_forever, name="kpool", daemon=True).start()
+
+
+@functools.cache
+def _home(pid: int) -> _Home:
+    """A forked process has none of its parent's threads."""
+    return _Home()
+
+
+async def _at_home(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    running = asyncio.run_coroutine_threadsafe(work(), _home(os.getpid()).loop)
+    return await asyncio.shield(asyncio.wrap_future(running))
+
+
+class Provisioner(LocalProvisioner):
+    """The base class chooses the ports and writes the connection file."""
+
+    _kernel: "LocalKernel | None" = None
+    _sockets: "Sockets | None" = None
+    _launched = False
+
+    @property
+    def has_process(self) -> bool:
+        return self._launched
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        from .cli.kernel import wishes_of_spec
+        from .jupyter.local import LocalKernel
+        from .jupyter.sockets import Sockets
+
+        wishes = wishes_of_spec(self.kernel_spec.argv)
+        self.cwd = folder = Path(kwargs.get("cwd") or Path.cwd()).resolve()
+
+        async def launch() -> None:
+            if self._sockets and self._sockets.info != self.connection_info:
+                await self._close_sockets()
+            self._sockets = self._sockets or Sockets(self.connection_info)
+            about = (kwargs.get("env", os.environ), self._sockets, _home(os.getpid()).pools)
+            self._kernel = LocalKernel(wishes, folder, *about, before=self._kernel)
+
+        await _at_home(launch)
+        self._launched = True
+        return self.connection_info
+
+    async def poll(self) -> int | None:
+        return None if self._kernel and not self._kernel.stopped.is_set() else 0
+
+    async def wait(self) -> int | None:
+        if self._kernel:
+            await _at_home(self._kernel.stopped.wait)
+        self._launched = False
+        return 0
+
+    async def send_signal(self, signum: int) -> None:
+        async def deliver() -> None:
+            if self._kernel and signum == signal.SIGINT:
+                self._kernel.interrupt()
+            elif self._kernel and signum:
+                self._kernel.shut_down(restart=False)
+
+        await _at_home(deliver)
+
+    async def kill(self, restart: bool = False) -> None:
+        await self.send_signal(signal.SIGTERM)
+
+    async def terminate(self, restart: bool = False) -> None:
+        await self.send_signal(signal.SIGTERM)
+
+    async def shutdown_requested(self, restart: bool = False) -> None:
+        """The manager would look again only after a tenth of a second."""
+
+        async def stopped() -> None:
+            assert self._kernel is not None
+            try:
+                await asyncio.wait_for(self._kernel.stopped.wait(), _FOR_ITS_MESSAGE)
+            except TimeoutError:  # its request must not reach the next kernel
+                self._kernel.shut_down(restart)
+                await self._close_sockets()
+
+        if await self.poll() is None:
+            await _at_home(stopped)
+
+    async def cleanup(self, restart: bool = False) -> None:
+        async def clean_up() -> None:
+            if self._kernel and not restart:
+                await self._kernel.end()
+            # The manager removes the files of other transports.
+            if not restart or self.connection_info.get("transport") != "tcp":
+                await self._close_sockets()
+
+        await _at_home(clean_up)
+        await super().cleanup(restart)
+
+    async def _close_sockets(self) -> None:
+        sockets, self._sockets = self._sockets, None
+        if sockets:
+            await sockets.close()

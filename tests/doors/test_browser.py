@@ -1,0 +1,213 @@
+"""JupyterLab and the gateway's pages, in Chromium. SCREENSHOTS names a folder to save some in."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from front_doors import PLOT, TOKEN, jupyter
+from support import PATIENCE, missing, notebook, wait_for
+
+pytestmark = pytest.mark.xdist_group("browser")
+
+QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+OFFLINE = [
+    "--LabApp.news_url=None",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.expose_app_in_browser=True",
+    "--ServerApp.jpserver_extensions=jupyter_lsp=False",
+    "--ServerApp.jpserver_extensions=jupyterlab_jupytext=False",
+]
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or missing("no Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+def new_page(browser):
+    page = browser.new_page(viewport={"width": 1200, "height": 900})
+    page.set_default_timeout(PATIENCE * 1000)
+    return page
+
+
+def look_at(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.wait_for_timeout(500)
+        page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+class Lab:
+    def __init__(self, page, url, folder):
+        self.page, self.folder = page, folder
+        page.goto(f"{url}/lab?token={TOKEN}")
+        page.wait_for_function("window.jupyterapp")
+        page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+
+    def command(self, name, **arguments):
+        """It does not wait, since some commands end only when a dialog or a cell does."""
+        self.page.evaluate(
+            "([name, given]) => void jupyterapp.commands.execute(name, given)", [name, arguments]
+        )
+
+    def open(self, name, kernel, *cells):
+        self.page.evaluate(
+            "jupyterapp.shell.currentWidget?.context && jupyterapp.shell.currentWidget.dispose()"
+        )
+        notebook(self.folder / f"{name}.ipynb", *cells, kernel=kernel)
+        self.command("docmanager:open", path=f"{name}.ipynb")
+        self.page.wait_for_function(
+            "name => jupyterapp.shell.currentWidget?.context?.path == name", arg=f"{name}.ipynb"
+        )
+        self.cells = self.page.locator(
+            f"#{self.page.evaluate('jupyterapp.shell.currentWidget.id')} .jp-CodeCell"
+        )
+        self.wait_until_idle()
+
+    def wait_until_idle(self):
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus == 'idle'"
+        )
+
+    def run(self, index):
+        """Its output area."""
+        self.cells.nth(index).locator(".jp-InputPrompt").click()
+        self.page.keyboard.press("Control+Enter")
+        return self.cells.nth(index).locator(".jp-OutputArea").first
+
+
+@pytest.fixture(scope="module")
+def lab(browser, kernelspecs, project, site):
+    with jupyter(project, "jupyterlab", *OFFLINE, env={"PYTHONPATH": str(site)}) as url:
+        page = new_page(browser)
+        yield Lab(page, url, project)
+        page.close()
+
+
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [
+        ("deno", "const a: number = 6; a * 7"),
+        ("bash", "echo $((6 * 7))"),
+        ("sql", "SELECT 6 * 7 AS a"),
+    ],
+)
+def test_a_cell_runs(lab, language, code):
+    lab.open(language, f"kpool-{language}", code)
+    expect(lab.run(0)).to_contain_text("42")
+
+
+def test_plots_widgets_a_crash_and_undo(lab):
+    cells = [
+        "import ipywidgets, matplotlib.pyplot as plt, numpy as np\nprices = np.random.default_rng(1).normal(size=300).cumsum()\n%checkpoint",
+        "@ipywidgets.interact(days=(1, 60))\ndef smooth(days=20):\n"
+        "    plt.figure(figsize=(7, 1.5)).gca().plot(np.convolve(prices, np.ones(days) / days, 'valid'))\n"
+        "    plt.show(); print(f'a mean over {days} days')",
+        "import ctypes; prices = None; ctypes.string_at(0)",
+        "%undo\nprices.shape",
+    ]
+    lab.open("prices", "kpool-python", *cells)
+    expect(lab.run(0)).to_contain_text("Checkpoint 1 is saved")
+    widget = lab.run(1)
+    expect(widget).to_contain_text("a mean over 20 days")
+    before = widget.locator("img").get_attribute("src")
+    widget.locator(".noUi-handle").press("ArrowRight")
+    expect(widget).to_contain_text("a mean over 21 days")
+    expect(widget).not_to_contain_text("over 20 days")
+    assert widget.locator("img").get_attribute("src") != before
+    expect(lab.run(2)).to_contain_text("KernelDied: the kernel died: it was killed by SIGSEGV")
+    expect(lab.run(3)).to_contain_text("(300,)")
+    look_at(lab.page, "jupyterlab")
+
+
+def test_input_completion_findings_interrupt_and_restart(lab):
+    picture = "import ipywidgets, io, PIL.Image; PIL.Image.new('RGB', (7, 5)).save(f := io.BytesIO(), 'png')\nipywidgets.Image(value=f.getvalue())"
+    cells = [
+        "smell = input('Who? ')",
+        "print(smell, flush=True)\nwhile True: pass",
+        picture,
+        "smell.upp",
+    ]
+    lab.open("asks", "kpool-hooked-python", *cells)
+    asking = lab.run(0)
+    asking.locator("input").fill("Ada")
+    asking.locator("input").press("Enter")
+    expect(asking).to_contain_text("warning: line 1: <b>it smells</b> [nose]")
+    expect(endless := lab.run(1)).to_contain_text("Ada")
+    lab.page.locator("[data-command='notebook:interrupt-kernel']:visible").click()
+    expect(endless).to_contain_text("KeyboardInterrupt")
+    expect(lab.run(2).locator("img")).to_have_js_property("naturalWidth", 7)
+    (editor := lab.cells.nth(3).locator(".cm-content")).click()
+    editor.press("End")
+    editor.press("Tab")
+    lab.page.locator(".jp-Completer-item", has_text="upper").click()
+    expect(editor).to_have_text("smell.upper")
+    look_at(lab.page, "findings")
+    kernel = "jupyterapp.shell.currentWidget.sessionContext"
+    lab.page.evaluate(
+        f"{kernel}.statusChanged.connect((_, status) => window.restarted ||= status == 'restarting')"
+    )
+    lab.page.locator("[data-command='notebook:restart-kernel']:visible").click()
+    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
+    lab.page.wait_for_function("window.restarted")
+    lab.wait_until_idle()
+    expect(lab.run(3)).to_contain_text("NameError")
+
+
+def test_the_debugger_stops_at_a_breakpoint(lab):
+    lab.open("debugged", "kpool-ipykernel", "answer = 6 * 7\nprint(answer + 1)")
+    lab.page.locator(".jp-DebuggerBugButton:visible").click()
+    gutter = lab.cells.first.locator(
+        ".cm-lineNumbers .cm-gutterElement", has_text=re.compile("^2$")
+    )
+    gutter.click()
+    expect(lab.page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
+    output = lab.run(0)
+    expect(lab.page.locator(".jp-DebuggerVariables-body")).to_contain_text(
+        re.compile(r"answer.*42")
+    )
+    expect(lab.page.locator(".jp-DebuggerCallstackFrame")).to_have_count(1)
+    expect(output).to_be_empty()
+    look_at(lab.page, "debugger")
+    lab.command("debugger:continue")
+    expect(output).to_contain_text("43")
+
+
+def test_the_status_page_shows_the_tree_and_stops_a_session(browser, server):
+    markup = "<img src=x onerror=document.title=1>"
+    server.execute(PLOT, session="model")
+    server.execute(f"print({markup!r}); 1 / 0", session="model")
+    for parent, name in (("model", "try-a"), ("try-a", markup), ("model", "try-b")):
+        server.call("POST", f"/api/sessions/{parent}/fork", {"name": name})
+    handle = server.call("POST", "/api/cells", {"code": "while True: pass", "session": "try-b"})[
+        "id"
+    ]
+    page, problems = new_page(browser), []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", problems.append)
+    page.goto(f"{server.url}/?token={TOKEN}")
+    names = page.locator("td.name")
+    expect(names).to_have_text(["model", "├─ try-a", f"│  └─ {markup}", "└─ try-b"])
+    expect(page.locator("article").first).to_contain_text(f"{markup}\n")
+    expect(page.locator("article img")).not_to_have_js_property("naturalWidth", 0)
+    look_at(page, "status")
+    busy = page.locator("tr", has_text="try-b")
+    busy.get_by_role("button", name="Interrupt").click()
+    assert server.call("GET", f"/api/cells/{handle}?wait=60")["result"]["status"] == "interrupted"
+    for left in (3, 2, 1, 0):
+        page.get_by_role("button", name="Stop").last.click()
+        expect(names).to_have_count(left)
+    wait_for(lambda: not server.call("GET", "/api/sessions"))
+    page.get_by_role("link", name="API").click()
+    expect(page.locator("h3", has_text="POST /api/execute")).to_be_visible()
+    look_at(page, "reference")
+    assert (page.title(), problems) == ("kpool API", [])
+    page.close()

@@ -1,0 +1,173 @@
+"""`kp.connect`."""
+
+import concurrent.futures
+import datetime
+import inspect
+import math
+
+import numpy
+import pandas
+import pytest
+
+import kernel_pool as kp
+from front_doors import TOKEN, flaky_line
+from kernel_pool.remote.pool import RemotePool
+from kernel_pool.remote.session import RemoteSession
+from support import saved, succeeds, web_server
+
+pytestmark = pytest.mark.xdist_group("gateway")
+
+
+@pytest.fixture
+def remote(server):
+    with kp.connect(server.url, TOKEN) as pool:
+        yield pool
+    assert server.call("GET", "/api/sessions") == []
+
+
+def test_it_has_the_members_of_a_local_pool(remote, pool, python):
+    def members(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    def parameters(method):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
+
+    assert (members(remote), members(remote.session())) == (members(pool), members(python))
+    for ours, local in ((RemotePool, kp.Pool), (RemoteSession, kp.Session)):
+        for name, method in inspect.getmembers(local, inspect.isfunction):
+            if not name.startswith("_"):
+                assert parameters(getattr(ours, name)) == parameters(method), name
+
+
+def test_cells_state_and_branches(remote, tmp_path):
+    remote.wait_ready()
+    session, outputs = remote.session(), []
+    assert (
+        succeeds(session, "x = input(); print(x); 1", stdin="a", on_output=outputs.append).value
+        == 1
+    )
+    assert [each["output_type"] for each in outputs] == ["stream", "execute_result"]
+    assert session.run("x = 0; 1 / 0", atomic=True).rolled_back
+    checkpoint = session.checkpoint()
+    branch = session.fork(read_only=True)
+    assert (branch.parent, session.children, branch.read_only) == (session, [branch], True)
+    succeeds(branch, "x = 'b'")
+    assert session.merge(branch, "x") == kp.Merge(["x"], ["x"])
+    assert session.get("x") == "b"
+    session.rollback(checkpoint)
+    assert session.get("x") == "a"
+    checkpoint.release()
+    with pytest.raises(kp.InvalidRequest, match="it was released"):
+        session.rollback(checkpoint)
+    assert session.run("import time; time.sleep(9)", timeout=0.1).status == "timeout"
+    assert (
+        len(session.to_notebook(tmp_path / "n.ipynb").cells)
+        == len(saved(tmp_path / "n.ipynb").cells)
+        == 3
+    )
+    assert [each.parent for each in remote.stats().live] == [None, session.id]
+    session.restart()
+    assert not session.run("x", timeout=math.inf).ok
+    branch.close()
+    with pytest.raises(kp.Closed):
+        branch.run("1")
+    assert branch.closed
+
+
+def test_values_and_files(remote, tmp_path):
+    session = remote.session()
+    plain = {"when": datetime.date(2026, 1, 2), 3: (b"\xff", math.inf, 2**70)}
+    table = pandas.DataFrame({"a": [1, 2], "b": ["x", None]})
+    session.set("plain", plain)
+    succeeds(session, "def f(table, *, by): return table, by * 2")
+    assert session.get("plain") == plain
+    back, doubled = session.call("f", table, by=numpy.arange(2))
+    assert back.equals(table) and doubled.tolist() == [0, 2]
+    with pytest.raises(kp.CallFailed) as failed:
+        session.call("f")
+    assert failed.value.result.error.name == "TypeError"
+    for name in ("absent", "..", "a/b", ""):
+        with pytest.raises(kp.InvalidRequest):
+            session.get(name)
+    (tmp_path / "a #?%.txt").write_text("hello")
+    assert session.download(session.upload(tmp_path / "a #?%.txt")) == b"hello"
+    assert session.download(session.upload(b"", "d/e"), tmp_path).read_bytes() == b""
+    with pytest.raises(kp.InvalidRequest, match="cannot download absent: No such file"):
+        session.download("absent", tmp_path)
+
+
+def test_a_race_calls_functions_of_the_client(remote):
+    session, paths = remote.session(), {"a": "x = 1; x", "b": "x = 2; x", "c": "1 / 0"}
+    race = session.race(paths, select="all", score=lambda r: -r.value, merge=sorted, adopt=True)
+    assert (race.winner, race.scores, race.value) == ("a", {"a": -1, "b": -2}, ["a", "b"])
+    assert (session.get("x"), race.results["c"].status) == (1, "error")
+    assert session.race(paths, select="best", score="x").value == 2
+    with pytest.raises(KeyError):
+        session.race(paths, select="best", score=lambda result: {}["mine"])
+    assert session.get("x") == 1
+
+
+def test_a_policy_has_only_the_grants_that_it_names(remote):
+    code = "echo ${GIVEN:-closed}"
+    assert remote.session("bash").run(code).stdout == "s3cret\n"
+    same = remote.session("bash", policy=remote.policy.model_copy(update={"timeout": 50}))
+    assert (same.run(code).stdout, same.policy.timeout) == ("s3cret\n", 50)
+    assert remote.session("bash", policy=kp.Policy()).run(code).stdout == "closed\n"
+    with pytest.raises(kp.InvalidRequest, match="loosen"):
+        remote.session(policy=kp.Policy(network=True))
+
+
+def test_a_named_session_outlives_its_client(server, remote):
+    with kp.connect(f"{server.url}/?token={TOKEN}") as other:
+        succeeds(other.session(name="lasting"), "x = 1")
+    with pytest.raises(kp.Closed):
+        other.session()
+    with remote.session(name="lasting") as session:
+        assert (session.get("x"), session) == (1, remote.session(name="lasting"))
+
+
+def test_a_cut_line_loses_and_repeats_nothing(server):
+    seen = []
+
+    def note(output):
+        seen.append(output["data"]["text/plain"])
+        line.cut()
+
+    with flaky_line(server.url) as line, kp.connect(line.url, TOKEN) as pool:
+        succeeds(
+            pool.session(),
+            "import time\nfor n in range(8): display(n); time.sleep(0.03)",
+            on_output=note,
+        )
+    assert seen == [*map(str, range(8))]
+
+
+def test_a_cell_stops_if_on_output_raises_or_another_thread_interrupts(remote):
+    session, endless = remote.session(), "print('go', flush=True); import time; time.sleep(100)"
+    with pytest.raises(ZeroDivisionError):
+        session.run(endless, on_output=lambda _: 1 / 0)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        result = session.run(
+            endless, on_output=lambda o: "text" in o and threads.submit(session.interrupt)
+        )
+    assert result.status == "interrupted"
+
+
+def test_a_wrong_address_or_token_is_named(server):
+    with pytest.raises(kp.InvalidRequest, match="token is missing or wrong"):
+        kp.connect(server.url, "wrong")
+    with pytest.raises(kp.InvalidRequest, match="needs its token"):
+        kp.connect(server.url)
+    with pytest.raises(kp.InvalidRequest, match="address"):
+        kp.connect("ftp://127.0.0.1", TOKEN)
+    with (
+        web_server({"/api": b"<html>"}) as other,
+        pytest.raises(kp.Unreachable, match="as a gateway"),
+    ):
+        kp.connect(other.url, TOKEN)
+    with flaky_line(server.url) as line, kp.connect(line.url, TOKEN) as pool:
+        line.shutdown()
+        line.socket.close()
+        line.cut()
+        with pytest.raises(kp.Unreachable, match="start `kpool serve`"):
+            pool.stats()

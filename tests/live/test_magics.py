@@ -1,0 +1,63 @@
+"""`%checkpoint`, `%undo` and `%atomic`."""
+
+import pytest
+
+from support import cell, notebook, printed, run_json, statuses, succeeds
+
+SET_AND_SHOW = {
+    "python": ("x = {}", "print(x)"),
+    "bash": ("x={}", "echo $x"),
+    "sql": ("CREATE OR REPLACE TABLE t AS SELECT {} AS x", "FROM t"),
+    "deno": ("globalThis.x = {}", "console.log(x)"),
+}
+
+
+@pytest.mark.parametrize("language", SET_AND_SHOW)
+def test_undo_goes_back_to_the_checkpoint(open_session, language):
+    session, (assign, show) = open_session(language), SET_AND_SHOW[language]
+    succeeds(session, assign.format(111))
+    if replay := " --replay" * (language == "deno"):
+        assert "add --replay" in session.run("%checkpoint").message
+    assert succeeds(session, f"%checkpoint{replay}").stdout.startswith("Checkpoint 1 is saved")
+    succeeds(session, assign.format(222))
+    succeeds(session, "%undo")
+    shown = succeeds(session, show)
+    assert "111" in (shown.text or shown.stdout)
+
+
+def test_names_and_places_in_a_cell(python):
+    succeeds(python, "x = 1\n%checkpoint one\n")
+    succeeds(python, "# a comment\r\n%checkpoint two  # before\r\nx = 2")
+    assert not python.run("x = 3; 1 / 0\n%checkpoint never").ok
+    assert succeeds(python, "%undo\nx").value == 1
+    assert python.run("%undo one\n\n1 / 0").error.line == 3
+    assert succeeds(python, "%undo\n%%sql\nSELECT 5 AS a").value == [{"a": 5}]
+    assert succeeds(python, "'''\n%undo\n'''").value == "\n%undo\n"
+    assert "use one of two, one" in python.run("%undo never\nx = 9").message
+    assert "top of a cell" in python.run("y = 1\n%undo\ny = 2").message
+    assert python.get("x") == 1
+    assert len(python.to_notebook().cells) == 9
+
+
+def test_atomic_cells_until_it_is_turned_off(python):
+    assert "no checkpoint" in python.run("%undo").message
+    assert "on or off" in python.run("%atomic yes").message
+    succeeds(python, "%atomic on\nx = 1")
+    assert python.run("x = 2; import os; os._exit(1)").rolled_back
+    assert "%atomic off" in python.run("%%js\n1").message
+    assert python.get("x") == 1
+    assert not python.run("%atomic off\nx = 3; 1 / 0").rolled_back
+    assert python.get("x") == 3
+
+
+def test_a_notebook_saved_on_our_kernel_runs_and_sweeps_with_them(tmp_path):
+    cells = [
+        "x = 1\n%checkpoint",
+        cell("n = 0", "parameters"),
+        "print(n); x = 2",
+        "%undo\nprint(x)",
+    ]
+    notebook(tmp_path / "n.ipynb", *cells, kernel="kpool-data-python")
+    code, reports = run_json("n.ipynb", "--matrix", "n=7,8", "-o", "out", cwd=tmp_path)
+    assert (code, set(statuses(reports).values())) == (0, {"passed"})
+    assert printed(tmp_path / "out" / "n.n=8.ipynb").splitlines()[1::2] == ["8", "1"]
