@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import kernel_pool as kp
-from support import PATIENCE, SANDBOXES, available
+from support import FORK_SERVER, PATIENCE, SANDBOXES, available
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -30,6 +30,13 @@ def no_settings_of_the_developer(tmp_path_factory):
         fonts = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         patch.setenv("MPLCONFIGDIR", os.environ.get("MPLCONFIGDIR") or f"{fonts}/matplotlib")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(no_settings_of_the_developer):
+    """Started before any test, since some count this process's children and descriptors."""
+    with FORK_SERVER:
         yield
 
 

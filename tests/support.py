@@ -19,6 +19,7 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellTimeoutError
 
+from fork_server import ForkServer
 from kernel_pool.cli.main import main
 from kernel_pool.sandboxes import cgroups
 
@@ -27,6 +28,7 @@ SANDBOXES = ["bubblewrap", "process"]
 ALL_SANDBOXES = [*SANDBOXES, "docker"]
 LANGUAGES = ["python", "deno", "bash", "sql"]
 PATIENCE = 60  # for things that take milliseconds, on a machine that may be very busy
+FORK_SERVER = ForkServer()
 
 
 def missing(what):
@@ -149,6 +151,15 @@ def kill(processes):
 
 
 def kpool(*arguments, cwd=None, env=None, input=""):
+    """The command in a process of its own, which is a fork with the imports done if it can be."""
+    whole = {**os.environ, **{name: os.fspath(value) for name, value in (env or {}).items()}}
+    if FORK_SERVER.can_run(whole):
+        return FORK_SERVER.run(list(map(str, arguments)), cwd, whole, input)
+    return fresh_kpool(*arguments, cwd=cwd, env=env, input=input)
+
+
+def fresh_kpool(*arguments, cwd=None, env=None, input=""):
+    """In a new interpreter, which has its own hash seed and only the command's own imports."""
     return subprocess.run(
         [sys.executable, "-P", "-m", "kernel_pool", *map(str, arguments)],
         cwd=cwd,

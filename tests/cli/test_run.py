@@ -13,13 +13,23 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from kernel_pool import machine
-from support import descendants, kpool, notebook, printed, running, saved, wait_for, web_server
+from support import (
+    descendants,
+    fresh_kpool,
+    kpool,
+    notebook,
+    printed,
+    running,
+    saved,
+    wait_for,
+    web_server,
+)
 
 
 def test_without_a_destination_no_notebook_is_written(tmp_path):
     path = notebook(tmp_path / "a.ipynb", "print(1)")
     before = path.read_bytes()
-    done = kpool("run", ".", cwd=tmp_path)
+    done = fresh_kpool("run", ".", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "") and "[1/1] ok      a.ipynb" in done.stdout
     assert path.read_bytes() == before and os.listdir(tmp_path) == ["a.ipynb"]
 

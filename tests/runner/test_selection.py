@@ -9,7 +9,7 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.runner.discovery import discover
 from kernel_pool.runner.options import Options
 from kernel_pool.runner.planning import Planner
-from support import cell, kpool, notebook, run_json, statuses
+from support import cell, fresh_kpool, notebook, run_json, statuses
 
 
 def found(*paths, exclude=()):
@@ -64,7 +64,9 @@ def test_shards_are_complete_disjoint_and_stable(tmp_path):
 
 def test_an_empty_shard_passes(tmp_path):
     notebook(tmp_path / "a.ipynb", "1 / 0")
-    codes = [kpool("run", ".", "--shard", f"{i}/2", cwd=tmp_path).returncode for i in range(4)]
+    # As on separate machines, the shards have no hash seed in common.
+    shards = [fresh_kpool("run", ".", "--shard", f"{i}/2", cwd=tmp_path) for i in range(4)]
+    codes = [done.returncode for done in shards]
     assert codes in ([2, 0, 1, 2], [2, 1, 0, 2])
 
 

@@ -2,11 +2,11 @@
 
 import json
 
-from support import kpool, notebook
+from support import fresh_kpool, kpool, notebook
 
 
 def test_auto_prefers_bubblewrap_and_has_nothing_to_say():
-    done = kpool("exec", "1", "--json")
+    done = fresh_kpool("exec", "1", "--json")
     assert json.loads(done.stdout)["sandbox"] == {"name": "bubblewrap", "unenforced": []}
     assert done.stderr == ""
 

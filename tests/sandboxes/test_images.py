@@ -10,7 +10,7 @@ import pytest
 
 import base_image
 import kernel_pool as kp
-from support import certified, engine, kpool, notebook, printed, succeeds
+from support import certified, engine, fresh_kpool, notebook, printed, succeeds
 
 pytestmark = [pytest.mark.xdist_group("images"), pytest.mark.timeout(600)]
 
@@ -64,7 +64,7 @@ def image(tmp_path_factory):
     (folder / "inner.txt").write_text("iniconfig  # a comment\r\n", encoding="utf-16")
     (folder / "needs.txt").write_text("-e .\n-r inner.txt\n")
     command = ["image", "build", "pyproject.toml", "needs.txt", "--base", "kpool-test-base"]
-    done = kpool(*command, cwd=folder)
+    done = fresh_kpool(*command, cwd=folder)
     assert done.returncode == 0, done.stdout[-500:] + done.stderr
     assert "started its four kernels" in done.stdout and "leaving out '-e .'" in done.stderr
     return "kpool:latest"
