@@ -70,6 +70,22 @@ def open_session(pool, sandbox):
         session.close()
 
 
+@pytest.fixture(scope="module")
+def shared_session(pool):
+    """Gives a module's tests one session for each sandbox and language, and closes it after them."""
+    opened = {}
+
+    def find(sandbox, language="python"):
+        if (key := (sandbox, language)) not in opened or opened[key].closed:
+            policy = kp.Policy(sandbox=sandbox, timeout=PATIENCE)
+            opened[key] = pool.session(language, policy=policy)
+        return opened[key]
+
+    yield find
+    for session in opened.values():
+        session.close()
+
+
 @pytest.fixture
 def python(pool):
     with pool.session() as session:

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-import kernel_pool as kp
 from kernel_pool.sandboxes import cgroups
 from support import LANGUAGES, PATIENCE, succeeds, wait_for
 
@@ -40,10 +39,9 @@ for n in range(12):
 
 
 @pytest.fixture(autouse=True)
-def neighbour(pool, sandbox):
+def neighbour(shared_session, sandbox):
     """One with the default limits, which is also the control."""
-    policy = kp.Policy(sandbox=sandbox, timeout=PATIENCE)
-    session = pool.session(name=f"neighbour in {sandbox}", policy=policy)
+    session = shared_session(sandbox)
     session.restart()
     succeeds(session, "mine = 42")
     yield session
@@ -53,16 +51,16 @@ def neighbour(pool, sandbox):
 
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_memory(open_session, language, neighbour):
-    session = open_session(language, memory_mb=400)
+    limit = 400 if language in ("deno", "sql") else 200  # these two need more for themselves
+    session = open_session(language, memory_mb=limit)
     succeeds(session, HOARD[language].format(3))
     result = session.run(HOARD[language].format(70))
     assert result.status == "out_of_memory", result
-    peak = int(
-        re.search(r"peak of (\d+) MB, with a limit of 400 MB; raise --memory", result.message)[1]
-    )
+    words = rf"peak of (\d+) MB, with a limit of {limit} MB; raise --memory"
+    peak = int(re.search(words, result.message)[1])
     assert abs(peak - result.usage.peak_memory_mb) <= 0.5
     # DuckDB stops by itself, at half of the limit, and so keeps its tables.
-    assert (peak >= 400, result.state_lost) == (language != "sql",) * 2
+    assert (peak >= limit, result.state_lost) == (language != "sql",) * 2
     succeeds(session, HOARD[language].format(1))
     if language == "python":
         succeeds(neighbour, HOARD[language].format(70))

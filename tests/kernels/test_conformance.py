@@ -9,7 +9,6 @@ import kernel_pool as kp
 from support import (
     ALL_SANDBOXES,
     LANGUAGES,
-    PATIENCE,
     available,
     container_of,
     descendants,
@@ -68,7 +67,7 @@ BASH = {
     "signal": "kill -SEGV $$",
 }
 SQL = {
-    "define": "CREATE TABLE t AS SELECT 41 AS x",
+    "define": "CREATE OR REPLACE TABLE t AS SELECT 41 AS x",
     "use": "COPY (SELECT x + 1 FROM t) TO '/dev/stdout' (HEADER false)",
     "streams": "COPY (SELECT 'out é') TO '/dev/stdout' (HEADER false);"
     "COPY (SELECT 'err') TO '/dev/stderr' (HEADER false)",
@@ -92,7 +91,11 @@ def pytest_generate_tests(metafunc):
     """The four languages in each sandbox. The unmodified ipykernel, which is slow, in the first."""
     pairs = [*itertools.product(ALL_SANDBOXES, LANGUAGES), ("bubblewrap", "ipykernel")]
     mark = metafunc.definition.get_closest_marker("without")
-    wanted = [pair for pair in pairs if not mark or pair[1] not in mark.args]
+    wanted = [
+        pytest.param(*pair, marks=pytest.mark.xdist_group("-".join(pair)))  # to share a session
+        for pair in pairs
+        if not mark or pair[1] not in mark.args
+    ]
     metafunc.parametrize(("sandbox", "language"), wanted, indirect=["sandbox"])
 
 
@@ -102,14 +105,19 @@ def sandbox(request):
 
 
 @pytest.fixture
-def session(open_session, sandbox, language, pool):
+def session(open_session, shared_session, sandbox, language):
     if sandbox != "docker":
         return open_session(language)
     # A container costs a second, so the tests share one, and each gets a new kernel in it.
-    policy = kp.Policy(sandbox=sandbox, timeout=PATIENCE)
-    shared = pool.session(language, name=f"conformance {language}", policy=policy)
+    shared = shared_session(sandbox, language)
     shared.restart()
     return shared
+
+
+@pytest.fixture
+def used(shared_session, sandbox, language):
+    """A kernel that may have run other tests' cells, for those that leave it as good as new."""
+    return shared_session(sandbox, language)
 
 
 @pytest.fixture
@@ -135,19 +143,19 @@ def test_state_is_kept_between_cells_and_not_between_sessions(session, cells, op
     assert open_session(session.language).run(cells["use"]).status == "error"
 
 
-def test_output_is_apart_whole_and_under_its_own_cell(session, cells):
+def test_output_is_apart_whole_and_under_its_own_cell(used, cells):
     for _ in range(10):
-        lines = succeeds(session, cells["lines"].replace("{count}", "100"))
+        lines = succeeds(used, cells["lines"].replace("{count}", "100"))
         assert (lines.stdout, lines.stderr) == ("".join(f"{n}\n" for n in range(100)), "")
-        both = succeeds(session, cells["streams"])
+        both = succeeds(used, cells["streams"])
         assert (both.stdout, both.stderr) == ("out é\n", "err\n")
-        raw = succeeds(session, cells["descriptors"])
+        raw = succeeds(used, cells["descriptors"])
         assert (raw.stdout, raw.stderr) == ("one\nkid\n", "two\n")
 
 
 @pytest.mark.without("ipykernel")
-def test_fifteen_thousand_flushed_prints_all_arrive(session, cells):
-    result = succeeds(session, cells["lines"].replace("{count}", "15000"), timeout=150)
+def test_fifteen_thousand_flushed_prints_all_arrive(used, cells):
+    result = succeeds(used, cells["lines"].replace("{count}", "15000"), timeout=150)
     assert result.stdout == "".join(f"{n}\n" for n in range(15000))
     assert not result.truncated
 
@@ -161,18 +169,18 @@ def test_output_past_the_limit_keeps_its_head_and_tail(open_session, language, c
     assert not succeeds(session, cells["streams"]).truncated
 
 
-def test_errors_give_their_line_and_keep_the_state(session, cells):
-    succeeds(session, cells["define"])
-    syntax = session.run(cells["syntax error"])
+def test_errors_give_their_line_and_keep_the_state(used, cells):
+    succeeds(used, cells["define"])
+    syntax = used.run(cells["syntax error"])
     assert (syntax.status, syntax.error.line) == ("error", 3)
     assert syntax.error.name in ("SyntaxError", "ParserException")
-    failure = session.run(cells["error"])
+    failure = used.run(cells["error"])
     assert (failure.status, failure.error.line) == ("error", 3)
     assert "missing_thing" in failure.error.message + failure.stderr
     for result in (syntax, failure):
         assert result.exit_code != 0 and not result.state_lost
         assert result.outputs[-1]["output_type"] == "error"
-    assert succeeds(session, cells["use"]).stdout == "42\n"
+    assert succeeds(used, cells["use"]).stdout == "42\n"
 
 
 def test_stdin_feeds_one_cell_and_then_ends(session, cells):
@@ -182,20 +190,20 @@ def test_stdin_feeds_one_cell_and_then_ends(session, cells):
     assert succeeds(session, cells["read to the end"], stdin="all").stdout == "'all'\n"
 
 
-def test_interrupt_stops_the_cell_and_keeps_the_state(session, cells):
-    succeeds(session, cells["define"])
-    session.interrupt()  # while idle, it does nothing
-    result = session.run(cells["spin"], on_output=once_started(session.interrupt))
+def test_interrupt_stops_the_cell_and_keeps_the_state(used, cells):
+    succeeds(used, cells["define"])
+    used.interrupt()  # while idle, it does nothing
+    result = used.run(cells["spin"], on_output=once_started(used.interrupt))
     assert (result.status, result.stdout, result.state_lost) == ("interrupted", "started\n", False)
-    assert succeeds(session, cells["use"]).stdout == "42\n"
+    assert succeeds(used, cells["use"]).stdout == "42\n"
 
 
-def test_timeout_keeps_the_output_and_the_state(session, cells):
-    succeeds(session, cells["define"])
-    result = session.run(cells["spin"], timeout=2)
+def test_timeout_keeps_the_output_and_the_state(used, cells):
+    succeeds(used, cells["define"])
+    result = used.run(cells["spin"], timeout=2)
     assert (result.status, result.stdout, result.state_lost) == ("timeout", "started\n", False)
     assert "--timeout" in result.message
-    assert succeeds(session, cells["use"]).stdout == "42\n"
+    assert succeeds(used, cells["use"]).stdout == "42\n"
 
 
 @pytest.mark.without("sql")
@@ -242,11 +250,11 @@ def test_restart_forgets_the_state_and_keeps_the_files(session, cells):
 
 
 @pytest.mark.without("bash")
-def test_the_last_expression_comes_as_text_and_as_data(session, cells, language):
-    result = succeeds(session, cells["value"])
+def test_the_last_expression_comes_as_text_and_as_data(used, cells, language):
+    result = succeeds(used, cells["value"])
     assert result.value == ([{"a": [1, 2]}] if language == "sql" else {"a": [1, 2.5, None, "x"]})
     assert "[" in result.text and result.outputs[-1]["output_type"] == "execute_result"
-    assert succeeds(session, cells["define"]).value is None
+    assert succeeds(used, cells["define"]).value is None
 
 
 def test_closing_ends_a_running_cell(session, cells):
