@@ -184,6 +184,14 @@ SCENARIOS = {
         Step("1", "ABC", content={"silent": True, "user_expressions": {"a": "alphabet.upper()"}}),
     ],
 }
+# A stock kernel takes a second to start, so these scenarios share one. The others each get their
+# own: they wait for text from another thread, where an earlier cell's flush timer could cut in.
+SITTINGS = [
+    ["results and history", "errors", "input", "debug", "await"],
+    ["magics and the shell", "other requests"],
+    ["plots", "display updates", "widgets"],
+]
+SITTINGS += [[name] for name in SCENARIOS if not any(name in each for each in SITTINGS)]
 
 
 class Stock:
@@ -315,15 +323,15 @@ def normalise(messages, step):
     return re.sub(r"\b0x[0-9a-f]+\b|[0-9a-f]{32}|[0-9a-f-]+_\d+_\d+|[0-9a-f]{16}_\d+", "ID", text)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenarios", SITTINGS, ids=", ".join)
 @pytest.mark.parametrize("version", ["6.29", "7"])
-def test_same_messages_as_unmodified_ipykernel(version, scenario, tmp_path):
+def test_same_messages_as_unmodified_ipykernel(version, scenarios, tmp_path):
     python = (
         tool_python("venv")
         if version == "6.29"
         else os.environ.get("DIFFERENTIAL_PYTHON", sys.executable)
     )
-    steps = SCENARIOS[scenario]
+    steps = [step for name in scenarios for step in SCENARIOS[name]]
     expected = asyncio.run(play(Stock(), python, tmp_path, steps))
     found = asyncio.run(play(Ours(), python, tmp_path, steps))
     for step, ours, stock in zip(steps, found, expected, strict=True):
