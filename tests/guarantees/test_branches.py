@@ -84,6 +84,7 @@ def test_the_losers_of_a_race_leave_no_files(open_session, project, tmp_path):
     elsewhere.mkdir()
     session, before = open_session(workdir=project, write=[elsewhere]), state(project)
     succeeds(session, f"{OPEN}\nhere, elsewhere = os.getcwd(), {str(elsewhere)!r}")
+    session.run("1 / 0")  # a kernel's first traceback is slow, and each path would have one
     losing = [
         *CHANGES,
         "open(f'{here}/file', 'w')",

@@ -10,6 +10,8 @@ import kernel_pool as kp
 from support import certified, succeeds, web_server
 
 BIG = os.urandom(5_000_000)
+# For what the host's side decides alone.
+in_one_sandbox = pytest.mark.parametrize("sandbox", ["bubblewrap"])
 
 
 @pytest.fixture
@@ -35,6 +37,7 @@ def test_large_bodies_and_many_connections_arrive_whole(open_session, server):
     assert succeeds(session, code).value == [hashlib.md5(BIG).hexdigest(), True, ["hello"]]
 
 
+@in_one_sandbox
 def test_https_passes_through_with_its_own_certificate(open_session, server, tmp_path):
     context = certified(tmp_path)
     plain = server.get_request
@@ -84,6 +87,7 @@ def test_bad_requests_get_an_answer_and_the_session_goes_on(open_session, sandbo
     assert stranger == (407 if sandbox == "process" else 200)
 
 
+@in_one_sandbox
 def test_a_client_is_told_not_to_reuse_a_connection(open_session, server):
     server.RequestHandlerClass.protocol_version = "HTTP/1.1"  # which keeps them, unless it says not
     code = (

@@ -5,12 +5,14 @@ import sys
 import pytest
 
 import kernel_pool as kp
-from support import PATIENCE, succeeds, tool_python
+from support import PATIENCE, SANDBOXES, succeeds, tool_python
 
 STACK = ["numpy.random", "pandas", "matplotlib.pyplot", "multiprocessing"]
+# In one worker each, so that the stack is loaded once.
+IN_EACH = [pytest.param(name, marks=pytest.mark.xdist_group(f"{name}-stack")) for name in SANDBOXES]
 
 
-@pytest.fixture(scope="module", params=["bubblewrap", "process"])
+@pytest.fixture(scope="module", params=IN_EACH)
 def preloaded(request):
     with kp.Pool(kp.Policy(sandbox=request.param, timeout=PATIENCE), preload=STACK) as pool:
         yield pool
@@ -150,15 +152,13 @@ def test_a_cell_that_catches_the_interrupt_is_still_late(python):
     assert python.run(code, timeout=1).status == "timeout"
 
 
-@pytest.mark.parametrize(
-    ("code", "status", "exit_code"),
-    [("0", "ok", 0), ("", "ok", 0), ("3", "error", 3), ("'why'", "error", 1)],
-)
 @pytest.mark.parametrize("language", ["python", "ipykernel"])
-def test_sys_exit_gives_the_exit_code(pool, language, code, status, exit_code):
+def test_sys_exit_gives_the_exit_code(pool, language):
+    wanted = {"0": ("ok", 0), "": ("ok", 0), "3": ("error", 3), "'why'": ("error", 1)}
     with pool.session(language) as session:
-        result = session.run(f"import sys; sys.exit({code})")
-    assert (result.status, result.exit_code, result.state_lost) == (status, exit_code, False)
+        for code, outcome in wanted.items():
+            result = session.run(f"import sys; sys.exit({code})")
+            assert (result.status, result.exit_code, result.state_lost) == (*outcome, False), code
 
 
 def test_exit_replaces_the_kernel(python):
