@@ -11,7 +11,7 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(UV) pip install --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev
-	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/_vendored/' kernel_pool .venv/lib || :
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/pydevd_attach_to_process/' kernel_pool .venv/lib || :
 	touch $@
 
 demo: setup

@@ -20,7 +20,7 @@ install() {
     local prefix=$1
     shift
     "$uv" --quiet pip install --python "$prefix/bin/python" "$@"
-    "$prefix/bin/python" -m compileall -qq -j0 -x '/tests/|/_vendored/' "$prefix"/lib/*/site-packages || :
+    "$prefix/bin/python" -m compileall -qq -j0 -x '/tests/|/pydevd_attach_to_process/' "$prefix"/lib/*/site-packages || :
 }
 
 # The oldest ipykernel that the forked kernel supports, in an environment made by venv.
