@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 tools=$PWD/.tools
 uv=$PWD/.venv/bin/uv
+python=$("${TOOLS_PYTHON:-.venv/bin/python}" -c 'import sys; print(sys.executable)')
 
 # environment NAME COMMAND...: run COMMAND unless NAME is newer than this script and the pins.
 environment() {
@@ -25,14 +26,14 @@ install() {
 
 # The oldest ipykernel that the forked kernel supports, in an environment made by venv.
 old_ipykernel() {
-    .venv/bin/python -m venv --without-pip "$1"
+    "$python" -m venv --without-pip "$1"
     install "$1" --constraint <(grep -v '^ipykernel=' constraints.txt) \
         'ipykernel==6.29.5' ipywidgets matplotlib
 }
 
 # One that it does not support, in an environment made by uv.
 untested_ipykernel() {
-    "$uv" --quiet venv --python .venv/bin/python "$1"
+    "$uv" --quiet venv --python "$python" "$1"
     install "$1" --constraint <(grep -v '^ipykernel=' constraints.txt) 'ipykernel==6.28.0'
 }
 

@@ -31,6 +31,7 @@ def test_another_environment_is_the_one_that_runs(open_session, name, variable):
     code = f"import os, sys, ssl, sqlite3, zoneinfo; [sys.prefix, os.environ['{variable}']]"
     assert succeeds(session, code).value == [prefix, prefix]
     assert session.run("import kernel_pool").error.name == "ModuleNotFoundError"
+    assert session.run("open(os.__file__, 'a')").error.name in ("OSError", "PermissionError")
     where = "python -c 'import sys; print(sys.prefix)'"
     assert succeeds(session, f"!{where}").stdout.strip() == prefix
     assert succeeds(open_session("bash", python=prefix), where).stdout.strip() == prefix
