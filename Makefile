@@ -38,6 +38,8 @@ bench: prepare
 	$(BIN)/python benchmarks/branches.py
 	$(BIN)/python benchmarks/tutorial.py
 	$(BIN)/python benchmarks/cache.py
+	$(BIN)/python benchmarks/jupyter_starts.py
+	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/faults.py
 	tests/engine.sh $(BIN)/python benchmarks/soak.py
 
