@@ -55,6 +55,8 @@ class Magics:
                 await cell.fail("UsageError", f"{_for_cells(error)}; or run %atomic off")
         else:
             await polyglot.perform(self._engine, cell, code)
+        if self._made and cell.outcome.fields.get("state_lost"):
+            cell.outcome.note(f"%undo goes back to checkpoint {next(reversed(self._made))}")
 
     async def _obey(self, cell: CellFlow, number: int, line: str) -> bool:
         magic, *words = line[1:].partition("#")[0].split()

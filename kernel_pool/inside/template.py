@@ -134,9 +134,12 @@ class Template:
                     os._exit(0)
                 if fds:
                     self._fork(json.loads(data), fds, watch)
-                elif json.loads(data)["op"] == "rehearse":
+                    continue
+                if json.loads(data)["op"] == "rehearse":
                     self._kernel.rehearse_failure()
-                    _settle(bool(modules))
+                else:
+                    self._kernel.rehearse_completion()
+                _settle(bool(modules))
 
     def _fork(self, request: dict[str, Any], fds: list[int], watch: processes.ChildWatch) -> None:
         for fd in fds:

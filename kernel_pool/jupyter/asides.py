@@ -47,6 +47,8 @@ class Asides:
         if kernel.exited:
             self._give_up(pending)
             return
+        if asked.kind == "complete_request" and kernel.forked_python:
+            kernel.supervisor.expect_completions()
         kernel.overhear = self.overhear
         kernel.send(
             asked.kind,

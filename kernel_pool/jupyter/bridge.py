@@ -199,7 +199,7 @@ class Bridge(abc.ABC):
                 result = await session._run(code, dataclasses.replace(request, watch=watch), stop)
             finally:
                 self._running = None
-        self._count = watch.reply.get("execution_count") or self._count
+        self._count = watch.reply.get("execution_count") or showing.count or self._count
         advice = "" if request.silent else self.after_cell(code, result, watch.denied)
         showing.explain(result, advice)
         return result, watch.reply

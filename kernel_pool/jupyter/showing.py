@@ -28,6 +28,7 @@ class Showing:
         self.parent = asked.header if asked else voice.session.msg_header("execute_request")
         self.started = datetime.now(UTC)
         self.interrupted = False
+        self.count: int | None = None
         self.error: Message | None = None
         """The last that was shown."""
         self._voice, self._code, self._asked = voice, code, asked
@@ -55,6 +56,7 @@ class Showing:
             if self._echoed:
                 return
             self._echoed, content = True, {**content, "code": self._code}
+            self.count = count if type(count := content.get("execution_count")) is int else None
         elif kind == "error":
             self.error = {key: content[key] for key in ("ename", "evalue", "traceback")}
         self._voice.publish(kind, content, self.parent, message)

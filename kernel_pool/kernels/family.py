@@ -109,6 +109,7 @@ class Family:
         sandbox = SandboxInfo(name=self._sandbox.name, unenforced=gaps)
         supervisor = Supervisor(lambda listener: SocketLink(sock, listener), order, sandbox, proxy)
         supervisor.passed_over, supervisor.rank = self._refusals, cgroup.rank
+        supervisor.expect_completions = lambda: self._tasks.start(template.rehearse_completion())
         self._sessions.add(supervisor)
 
         async def clean_up() -> None:

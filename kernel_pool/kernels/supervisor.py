@@ -45,6 +45,8 @@ class Supervisor:
         self.was_out_of_memory: Callable[[], bool] = lambda: False
         self.rank: Callable[[Mapping[int, int]], None] = lambda _: None
         """Sets the scores of its processes for the out-of-memory killer."""
+        self.expect_completions: Callable[[], object] = lambda: None
+        """Has its template make the first completion quick for later sessions."""
         self.kernels: dict[int, Receiver] = {}
         self.users = 0
         """The kernels that have not been closed."""

@@ -25,7 +25,7 @@ class Template:
         self.report = Report(event="starting")
         self._control = control
         self._forks = 0
-        self._rehearsed = False
+        self._rehearsed = self._completes = False
 
     @property
     def alive(self) -> bool:
@@ -61,6 +61,11 @@ class Template:
         if not self._rehearsed and after_forks is not None and self._forks >= after_forks:
             self._rehearsed = True
             await self.tell({"op": "rehearse"})
+
+    async def rehearse_completion(self) -> None:
+        if not self._completes:
+            self._completes = True
+            await self.tell({"op": "rehearse_completion"})
 
     async def fork(self, request: dict[str, Any], kind: int, *fds: int) -> socket.socket:
         """Ask for a fork, and return our end of its socket. The fork ends when that closes."""

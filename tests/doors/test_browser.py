@@ -34,7 +34,7 @@ def browser():
 
 
 def new_page(browser):
-    page = browser.new_page(viewport={"width": 1200, "height": 900})
+    page = browser.new_page(viewport={"width": 1200, "height": 760})
     page.set_default_timeout(PATIENCE * 1000)
     return page
 
@@ -86,6 +86,12 @@ class Lab:
 
 @pytest.fixture(scope="module")
 def lab(browser, kernelspecs, project, site):
+    quiet = (
+        project.parent
+        / f"{project.name}-jupyter/JUPYTERLAB_SETTINGS_DIR/@jupyterlab/apputils-extension"
+    )
+    quiet.mkdir(parents=True)
+    (quiet / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     with jupyter(project, "jupyterlab", *OFFLINE, env={"PYTHONPATH": str(site)}) as url:
         page = new_page(browser)
         yield Lab(page, url, project)
@@ -147,9 +153,14 @@ def test_input_completion_findings_interrupt_and_restart(lab):
     expect(lab.run(2).locator("img")).to_have_js_property("naturalWidth", 7)
     (editor := lab.cells.nth(3).locator(".cm-content")).click()
     editor.press("End")
-    editor.press("Tab")
-    lab.page.locator(".jp-Completer-item", has_text="upper").click()
-    expect(editor).to_have_text("smell.upper")
+
+    def completed():
+        """JupyterLab gives a kernel one second, which a first completion may not keep to."""
+        editor.press("Tab")
+        lab.page.wait_for_timeout(300)
+        return editor.inner_text() == "smell.upper"
+
+    wait_for(completed)
     look_at(lab.page, "findings")
     kernel = "jupyterapp.shell.currentWidget.sessionContext"
     lab.page.evaluate(
@@ -165,6 +176,9 @@ def test_input_completion_findings_interrupt_and_restart(lab):
 def test_the_debugger_stops_at_a_breakpoint(lab):
     lab.open("debugged", "kpool-ipykernel", "answer = 6 * 7\nprint(answer + 1)")
     lab.page.locator(".jp-DebuggerBugButton:visible").click()
+    expect(lab.page.locator(".jp-DebuggerBugButton:visible")).to_have_attribute(
+        "aria-pressed", "true"
+    )
     gutter = lab.cells.first.locator(
         ".cm-lineNumbers .cm-gutterElement", has_text=re.compile("^2$")
     )

@@ -23,6 +23,9 @@ class Kernel(abc.ABC):
     def rehearse_failure(self) -> None:  # noqa: B027
         """Called in a template that will last: do once what each fork's first error would."""
 
+    def rehearse_completion(self) -> None:  # noqa: B027
+        """The same for its first completion, which has no cache in a private home."""
+
     @abc.abstractmethod
     def serve(self, connection: Connection, isolation: Isolation) -> None:
         """Called in a fork: confine it, say that it is ready, and answer requests to the end."""

@@ -13,6 +13,7 @@ import selectors
 import signal
 import socket
 import sys
+import threading
 import uuid
 from collections import deque
 from typing import Any
@@ -34,6 +35,9 @@ _EPOLL = (0, select.EPOLLIN, select.EPOLLOUT, select.EPOLLIN | select.EPOLLOUT) 
 class Driver(Kernel, Forkable):
     """Built in the template, and served in each fork."""
 
+    calls_before_code = False
+    """Its kernel calls `before_code`, so an interrupt can wait for that."""
+
     def __init__(self, kernel_class: Any, **options: Any) -> None:
         self._session = LinkSession(key=b"", username="kernel")
         self._streams = [private.Stream(self._session, name) for name in ("stdout", "stderr")]
@@ -47,6 +51,7 @@ class Driver(Kernel, Forkable):
         self._answers: deque[Message] = deque()
         self._comm_tasks: set[asyncio.Task[None]] = set()
         self._busy = False
+        self._interrupts = _Interrupts()
         self._fork_order: Message | None = None
 
     def language_info(self) -> Any:
@@ -61,6 +66,11 @@ class Driver(Kernel, Forkable):
 
     def after_fork(self) -> None:
         """Make what must not be shared with the template."""
+
+    def before_code(self) -> None:
+        """A cell's own code is about to run."""
+        if self._busy and threading.current_thread() is threading.main_thread():
+            self._interrupts.allow()
 
     def before_exit(self) -> None:
         """Finish as the interpreter would; the process then ends without clean-up."""
@@ -151,13 +161,16 @@ class Driver(Kernel, Forkable):
             stream.set_parent(message)
         self._busy = True
         # The supervisor interrupts from the busy status to the idle one.
-        interrupts = _Interrupts()
+        interrupts = self._interrupts = _Interrupts()
         idle_handler = signal.signal(signal.SIGINT, interrupts.note)
         self._connection.echoes = message["content"].get("silent") is False
         self._publish_status("busy", message)
         try:
             try:
-                interrupts.allow()
+                if self.calls_before_code and message["msg_type"] == "execute_request":
+                    interrupts.allow_a_second()
+                else:
+                    interrupts.allow()
                 await self._handle(message)
             finally:
                 signal.signal(signal.SIGINT, idle_handler)
@@ -229,15 +242,28 @@ class Driver(Kernel, Forkable):
 
 
 class _Interrupts:
-    """Holds back an interrupt that comes before the handler can take it."""
+    """Holds back an interrupt that comes before a cell's code. IPython's callbacks would swallow
+    it, and elsewhere it could leave a lock held.
+    """
 
     def __init__(self) -> None:
-        self._seen = False
+        self._seen = self._insists = self._allowed = False
 
     def note(self, *_: Any) -> None:
+        if self._seen and self._insists:
+            self._seen = False
+            raise KeyboardInterrupt
         self._seen = True
 
+    def allow_a_second(self) -> None:
+        """In case a callback never ends."""
+        self._insists = True
+
     def allow(self) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._allowed:
+            return
+        self._allowed = True
+        if signal.getsignal(signal.SIGINT) == self.note:  # an awaiting cell has another
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         if self._seen:
             raise KeyboardInterrupt

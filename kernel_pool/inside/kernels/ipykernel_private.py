@@ -129,6 +129,22 @@ def remember_signatures() -> None:
         )
 
 
+def call_before_code(shell: Any, callback: Callable[[], None]) -> None:
+    """After IPython's own callbacks, and with no frame of ours in the cell's tracebacks."""
+    run = shell.run_ast_nodes
+
+    def run_ast_nodes(*arguments: Any, **options: Any) -> Any:
+        callback()
+        return run(*arguments, **options)
+
+    shell.run_ast_nodes = run_ast_nodes
+
+
+def complete(kernel: Any, code: str) -> None:
+    """With no event loop, which the public method needs in some versions."""
+    kernel._experimental_do_complete(code, len(code))
+
+
 def skip_plain_cells(shell: Any) -> None:
     """IPython tokenizes each cell twice, to find magics that many plainly do not have."""
     manager = shell.input_transformer_manager
@@ -150,6 +166,8 @@ def move_shell(shell: Any, old_home: str) -> None:
     home = os.environ["HOME"]
     if home != old_home:
         shell.home_dir = home
+        if jedi := sys.modules.get("jedi"):
+            jedi.settings.cache_directory = jedi.settings.cache_directory.replace(old_home, home, 1)
         shell.ipython_dir = shell.ipython_dir.replace(old_home, home, 1)
         location = shell.profile_dir.location.replace(old_home, home, 1)
         shell.profile_dir = type(shell.profile_dir)(location=location)

@@ -83,7 +83,7 @@ class PythonKernel(IPythonKernel):
 
 
 class PythonDriver(Driver):
-    sure_to_start = True
+    sure_to_start = calls_before_code = True
 
     def __init__(self) -> None:
         sys.argv = ["ipykernel_launcher"]
@@ -106,6 +106,7 @@ class PythonDriver(Driver):
         private.forget_printed_text(shell)
         private.remember_signatures()
         private.skip_plain_cells(shell)
+        private.call_before_code(shell, self.before_code)
         shell_escape.install_if_needed()
         pip_magic.register(shell)
         self._home = os.environ["HOME"]
@@ -127,6 +128,11 @@ class PythonDriver(Driver):
             with contextlib.suppress(Exception):
                 shell.InteractiveTB.structured_traceback(*sys.exc_info())
         shell.InteractiveTB.tb = None
+
+    def rehearse_completion(self) -> None:
+        for code in ("''.upp", "pri"):
+            with contextlib.suppress(Exception):
+                private.complete(self.kernel, code)
 
     def after_fork(self) -> None:
         freshness.renew()

@@ -24,6 +24,7 @@ def main() -> None:
 
     OutStream.fileno = lambda self: 1 if self.name == "stdout" else 2
     os.register_at_fork(after_in_child=_write_to_descriptors)
+    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # about frozen modules
     shell_escape.install_if_needed()
     options = ["--IPKernelApp.capture_fd_output=False", "--HistoryManager.hist_file=:memory:"]
     app = IPKernelApp.instance()
