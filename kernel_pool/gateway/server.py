@@ -46,12 +46,15 @@ def listen(port: int) -> socket.socket:
     if not 0 <= port < 65536:
         raise InvalidRequest(f"--port cannot be {port}: give a number from 0 to 65535")
     try:
-        return socket.create_server(("127.0.0.1", port), backlog=2048)
+        listener = socket.create_server(("127.0.0.1", port), backlog=2048)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
         raise InvalidRequest(
             f"cannot listen on port {port}: {reason}; give another --port"
         ) from None
+    # Connections inherit it. Without it, each answer's body waits 40 ms behind its head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def application(service: Service, mcp: ASGIApp) -> FastAPI:

@@ -222,8 +222,15 @@ class Bridge(abc.ABC):
         return {"status": "ok", "payload": payload, "user_expressions": expressions}
 
     def _control(self, asked: Asked) -> None:
-        if asked.kind == "debug_request" and self.language is IPYKERNEL and self._asides:
+        if asked.kind == "debug_request" and self._asides and not self._why_no_debugger():
             self._asides.send(asked)
+        elif asked.kind == "debug_request":
+            about = {
+                "request_seq": asked.content.get("seq"),
+                "command": asked.content.get("command"),
+            }
+            why = self._why_no_debugger() or "the kernel has not started"
+            self._answer(asked, {"type": "response", "success": False, "message": why, **about})
         elif asked.kind == "kernel_info_request":
             self._answer(asked, self._info())
         else:
@@ -240,6 +247,14 @@ class Bridge(abc.ABC):
         if self._running:
             self.voice.status("busy", self._running.parent)
 
+    def _why_no_debugger(self) -> str:
+        if self.language is not IPYKERNEL:
+            return "this kernel has no debugger; add one that has with `kpool install -l ipykernel`"
+        engine = self._asides and self._asides.session._engine
+        if engine and engine.kernel.sandbox.name == "process" and not engine.policy.network:
+            return "the debugger needs a port, which the process sandbox denies; use bubblewrap"
+        return ""
+
     def _info(self) -> Message:
         info = {"name": self.language.kernelspec[2]}
         banner = f"kpool: {self.language.description}"
@@ -249,7 +264,7 @@ class Bridge(abc.ABC):
             banner += f", in the {kernel.sandbox.name} sandbox"
             if kernel.sandbox.unenforced:
                 banner += f", which does not enforce: {', '.join(kernel.sandbox.unenforced)}"
-        debugs = self.language is IPYKERNEL
+        debugs = not self._why_no_debugger()
         return {
             "status": "ok",
             "protocol_version": "5.3",

@@ -179,13 +179,15 @@ def test_the_debugger_stops_at_a_breakpoint(lab):
     expect(lab.page.locator(".jp-DebuggerBugButton:visible")).to_have_attribute(
         "aria-pressed", "true"
     )
-    gutter = lab.cells.first.locator(
-        ".cm-lineNumbers .cm-gutterElement", has_text=re.compile("^2$")
+    expect(lab.page.locator(".jp-DebuggerVariables-body:visible")).to_contain_text(
+        "special variables"
     )
-    gutter.click()
+    line = lab.cells.first.locator(".cm-line").nth(1).bounding_box()
+    gutter = lab.cells.first.locator("div.cm-breakpoint-gutter").bounding_box()
+    lab.page.mouse.click(gutter["x"] + gutter["width"] / 2, line["y"] + line["height"] / 2)
     expect(lab.page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
     output = lab.run(0)
-    expect(lab.page.locator(".jp-DebuggerVariables-body")).to_contain_text(
+    expect(lab.page.locator(".jp-DebuggerVariables-body:visible")).to_contain_text(
         re.compile(r"answer.*42")
     )
     expect(lab.page.locator(".jp-DebuggerCallstackFrame")).to_have_count(1)

@@ -80,6 +80,7 @@ class TestDeno(Suite, jupyter_kernel_test.KernelTests):
     code_stderr = "console.error('oops')"
     completion_samples = ({"text": "Deno.readTextFileS", "matches": {"readTextFileSync"}},)
     complete_code_samples = ("1 + 1",)
+    code_inspect_sample = "Math.max"
     code_generate_error = "throw new Error('no')"
     code_execute_result = ({"code": "1+2+3", "result": "6"},)
     code_display_data = (

@@ -261,11 +261,36 @@ def test_bad_messages_are_refused_and_the_kernel_goes_on(python):
     assert python.ask("execute", code=5)["evalue"] == "code must be text, not int"
     assert python.ask("complete")["status"] == "error"
     assert python.ask("kpool_keep")["ename"] == "NotImplementedError"
-    assert python.ask("debug", "control", command="initialize")["ename"] == "NotImplementedError"
+    assert python.ask("debug", "control", command="initialize")["success"] is False
     message = python.client.session.msg("execute_request", {"code": "'forged' in dir()"})
     message["metadata"] = {"kpool_parcel": "/nowhere", "kpool_snapshot": 9}
     python.client.shell_channel.send(message)
     assert python.collect(message["msg_id"]).text == "False"
+
+
+def test_the_debugger_is_refused_where_it_would_hang(project):
+    install("-l", "ipykernel", "--name", "bare", "--sandbox", "process")
+    with Front("kpool-bare-ipykernel", project) as front:
+        assert front.ask("kernel_info")["supported_features"] == []
+        assert "use bubblewrap" in front.ask("debug", "control", command="initialize")["message"]
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "word", "shown"),
+    [
+        ("deno", "const pet = { age: 7 }; function feed(what) {}", "feed(pet.age", "7"),
+        ("bash", "pet=7", "echo $pet", 'pet="7"'),
+        ("sql", "CREATE TABLE pet (age INTEGER)", "FROM Pet", "pet.age INTEGER"),
+    ],
+)
+def test_inspection_knows_the_session(project, language, code, word, shown):
+    with Front(f"kpool-{language}", project) as front:
+        front.run(code)
+        assert shown in front.ask("inspect", code=word, cursor_pos=len(word))["data"]["text/plain"]
+        for unknown in ("", "absent", "'; é; '"):
+            assert not front.ask("inspect", code=unknown, cursor_pos=1)["found"]
+        assert front.run(code.replace("pet", "cat")).reply["execution_count"] == 2
+        assert not front.others
 
 
 def test_a_client_that_launches_argv_itself_gets_the_same_kernel(project):

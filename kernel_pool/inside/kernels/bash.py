@@ -23,7 +23,8 @@ from ..exchange.in_bash import BashStore
 from . import bash_state
 from .connection import Message
 from .driver import Driver
-from .language import CellError, LanguageKernel, completions, inspection, word_at
+from .language import CellError, LanguageKernel
+from .words import completions, inspection, word_at
 
 _PRELUDE = Path(__file__).with_name("prelude.bash").read_text()
 _BASH = shutil.which("bash") or "bash"

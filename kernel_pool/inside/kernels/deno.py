@@ -18,8 +18,10 @@ from ..isolation import Isolation
 from . import deno_errors, values
 from .connection import Connection, Message
 from .relay import Relay
+from .words import inspection, word_at
 
 _PRELUDE = Path(__file__).with_name("prelude.js").read_text()
+_INSPECTING = "kpool-inspecting-"
 
 
 class DenoRelay(Relay):
@@ -30,6 +32,7 @@ class DenoRelay(Relay):
         self._socket, self._theirs = socket.socketpair()
         self._received = bytearray()
         self._latest: Message = {}
+        self._inspections: dict[str, Message] = {}
         self.pass_fds = [self._theirs.fileno()]
         # V8 would otherwise take its limit from the machine, and collect too late for ours.
         heap = f"--max-old-space-size={max(connection.memory_limit >> 20, 64)}"
@@ -55,7 +58,9 @@ class DenoRelay(Relay):
         line, self._received = self._received[self._received.rfind(b"\x1e") + 1 :], bytearray()
         told = json.loads(line)
         self._latest = self.cell or self._latest
-        if told["type"] == "value":
+        if told["type"] == "description":
+            self._described(**told["content"])
+        elif told["type"] == "value":
             self._value = values.plain(told["content"])
         else:
             if told["type"] == "error" and self.cell:  # uncaught, so it would have ended a script
@@ -91,6 +96,31 @@ class DenoRelay(Relay):
         error = {"ename": name, "evalue": message, "traceback": [f"{name}: {message}"]}
         content.update(error)
         self.send("iopub", self.session.msg("error", error, request))
+
+    def to_kernel(self, message: Message) -> None:
+        """Deno finds nothing when it is asked to inspect, so a silent cell does that."""
+        content = message["content"]
+        if message["msg_type"] == "inspect_request" and type(content.get("cursor_pos")) is int:
+            name = word_at(str(content.get("code")), content["cursor_pos"], r"[\w$.]").strip(".")
+            key = f"{_INSPECTING}{message['msg_id']}"
+            self._inspections[key] = message
+            code = f"Deno[Deno.internal].jupyter.describe(...{json.dumps([key, name or '?'])})"
+            self.send_quietly(code, key)
+        else:
+            super().to_kernel(message)
+
+    def from_kernel(self, channel: str, message: Message) -> None:
+        if not message["parent_header"].get("msg_id", "").startswith(_INSPECTING):
+            super().from_kernel(channel, message)
+
+    def _described(self, id: str, text: str) -> None:
+        if request := self._inspections.pop(id, None):
+            for channel, kind, content in (
+                ("iopub", "status", {"execution_state": "busy"}),
+                ("shell", "inspect_reply", inspection(text)),
+                ("iopub", "status", {"execution_state": "idle"}),
+            ):
+                self.send(channel, self.session.msg(kind, content, request))
 
     def _first_remote(self, code: str) -> re.Match[str] | None:
         found = re.finditer(r"""["']((?:npm:|jsr:|https?://)[^"']+)["']""", code)

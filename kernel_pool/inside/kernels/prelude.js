@@ -85,6 +85,16 @@
     tell("execute_result", { execution_count, data, metadata: {} });
   };
 
+  // `name` is identifiers and dots. An indirect eval sees what cells have declared.
+  internal.jupyter.describe = (id, name) => {
+    let text = "";
+    try {
+      const value = (0, eval)(name);
+      text = typeof value === "function" ? String(value) : Deno.inspect(value);
+    } catch { /* it is not defined */ }
+    tell("description", { id, text: text.slice(0, 10_000) });
+  };
+
   const ask = prompt;
   globalThis.prompt = (...parts) => {
     const answer = ask(...parts);

@@ -83,11 +83,15 @@ class Relay(Kernel):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(self.plan["exit_grace"])
 
-    def run_quietly(self, code: str) -> None:
-        """Run set-up code, and raise if it fails."""
+    def send_quietly(self, code: str, msg_id: str) -> None:
         content = {"code": code, "silent": True, "store_history": False, "allow_stdin": False}
         content.update(user_expressions={}, stop_on_error=False)
-        self.session.send(self._sockets["shell"], "execute_request", content)
+        header = {**self.session.msg_header("execute_request"), "msg_id": msg_id}
+        self.session.send(self._sockets["shell"], "execute_request", content, header=header)
+
+    def run_quietly(self, code: str) -> None:
+        """Run set-up code, and raise if it fails."""
+        self.send_quietly(code, self.session.msg_id)
         while (reply := self._receive("shell", 50)) is None or reply["msg_type"] != "execute_reply":
             if self.process.poll() is not None:
                 processes.die_like(self.process.returncode)
@@ -152,25 +156,25 @@ class Relay(Kernel):
             reply = self.session.msg(
                 "execute_reply", {**error, "execution_count": None}, unanswered
             )
-            self._from_kernel("shell", reply)
+            self.from_kernel("shell", reply)
         for source, _ in ready:
             if source == self._watch.fd:
                 self._watch.clear()
             elif source == self.connection.requests.fileno():
                 for message in self.connection.receive():
-                    self._to_kernel(message)
+                    self.to_kernel(message)
             elif isinstance(source, int):
                 self.on_readable(source)
         for channel in self._sockets:
             if message := self._receive(channel):
-                self._from_kernel(channel, message)
+                self.from_kernel(channel, message)
         if self._interrupt_wanted and self._started:
             self._interrupt_wanted, self.interrupted = False, True
             self._interrupt()
         if self.process.poll() is not None:
             deadline = time.monotonic() + 1
             while time.monotonic() < deadline and (message := self._receive("iopub", 10)):
-                self._from_kernel("iopub", message)
+                self.from_kernel("iopub", message)
             processes.die_like(self.process.returncode)
 
     def _interrupt(self) -> None:
@@ -188,7 +192,7 @@ class Relay(Kernel):
             content = {"status": "error", "evalue": str(error)}
         self.send("shell", self.session.msg("kpool_keep_reply", content, request))
 
-    def _to_kernel(self, message: Message) -> None:
+    def to_kernel(self, message: Message) -> None:
         if message["msg_type"] == "kpool_keep_request":
             self._keep(message)
             return
@@ -200,7 +204,7 @@ class Relay(Kernel):
             self._interrupt_wanted = self._started = self.interrupted = False
         self.session.send(self._sockets[message["channel"]], message)
 
-    def _from_kernel(self, channel: str, message: Message) -> None:
+    def from_kernel(self, channel: str, message: Message) -> None:
         cell = self.cell
         if cell is None or message["parent_header"].get("msg_id") != cell["msg_id"]:
             cell = None

@@ -17,7 +17,8 @@ from ..exchange.in_sql import SqlStore
 from . import sql_sqlite, sql_tables
 from .connection import Message
 from .driver import Driver
-from .language import CellError, LanguageKernel, completions, inspection, word_at
+from .language import CellError, LanguageKernel
+from .words import completions, inspection, word_at
 
 _NAMES = """
     SELECT table_name FROM duckdb_columns() WHERE NOT internal
