@@ -109,7 +109,8 @@ class CellFlow:
         """The failure in a reply, as the hooks let it be seen."""
         if reply.get("status") != "error":
             return None
-        if self.outcome.shown_error and self._raw_error == reply["ename"]:
+        # ipykernel has no name for an error in showing the last expression.
+        if self.outcome.shown_error and reply["ename"] in (self._raw_error, "NoneType"):
             return self.outcome.shown_error
         unshown = {name: reply[name] for name in ("ename", "evalue", "traceback")}
         output = await self.chain.on_output({"output_type": "error", **unshown})

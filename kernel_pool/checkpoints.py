@@ -17,6 +17,7 @@ class Checkpoint:
         self.number = number
         self.left_behind = left_behind
         """The threads, child processes and sockets that a rollback to it will not bring back."""
+        self._name = str(number)
         self._drop = drop
         self._loop = asyncio.get_running_loop()
         self._owner: object = None
@@ -37,20 +38,40 @@ class Checkpoints:
         self._made = 0
         self._kept: dict[Checkpoint, tuple[Engine, Transcript]] = {}  # the latest used is last
 
-    async def add(self, engine: Engine, transcript: Transcript, replay: bool) -> Checkpoint:
+    async def add(
+        self, engine: Engine, transcript: Transcript, replay: bool, name: str = ""
+    ) -> Checkpoint:
+        """It replaces one of the same name."""
         saved = await branches.copy_live(engine, replay, park=True)
         if engine.closed:
             branches.discard(saved)
             engine.check_open()
         self._made += 1
         made = Checkpoint(self._made, left_behind(saved), lambda: self._drop(made))
-        made._owner = self
+        made._owner, made._name = self, name or made._name
+        for old in [each for each in self._kept if each._name == name]:
+            self._drop(old)
         self._kept[made] = saved, transcript.copy()
         if len(self._kept) > self._most:
             oldest = next(iter(self._kept))
             oldest._why_gone = f"only the last {self._most} used are kept; raise max_checkpoints"
             self._drop(oldest)
         return made
+
+    @property
+    def latest(self) -> Checkpoint | None:
+        """The one last made or used."""
+        return next(reversed(self._kept), None)
+
+    def find(self, key: str | int | None) -> Checkpoint:
+        """By its name or its number, or else the latest."""
+        for each in reversed(self._kept):
+            if key in (None, "") or str(key) in (each._name, str(each.number)):
+                return each
+        if not self._kept:
+            raise InvalidRequest("the session has no checkpoint; make one before a risky cell")
+        known = ", ".join(each._name for each in self._kept)
+        raise InvalidRequest(f"the session has no checkpoint {key!r:.80}; use one of {known:.500}")
 
     async def roll_back(self, engine: Engine, checkpoint: Checkpoint) -> Transcript:
         """The present state is given up only once the other is running."""

@@ -257,6 +257,9 @@ class Engine:
                 kernel.send("comm_msg", content, parent=parent)
 
         outcome.record_reply(execution, await cell.error(reply), not self.as_notebook)
+        if not (self.as_notebook or (watch and watch.asked)):  # there is no pager
+            for page in events.pages(reply):
+                await cell.emit(events.message_of(page))
         if self.as_notebook and execution.reply:
             await cell.take_incidents(execution.reply)
         left = self.language.exit_ends_kernel and not self.as_notebook

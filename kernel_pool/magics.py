@@ -9,13 +9,11 @@ from .checkpoints import Checkpoint, Checkpoints
 from .engine import Engine
 from .errors import CannotFork, InvalidRequest
 from .kernels import events
-from .transcript import Transcript
 
 _ANY = re.compile(r"^[ \t]*%(checkpoint|undo|atomic)(?=\s|$)", re.MULTILINE)
 _LINE = re.compile(r"%(checkpoint|undo|atomic)(\s[^#]*)?(#.*)?")
 _NAME = re.compile(r"[^\W\d][\w.-]{0,63}")
 _COMMENTS = {"python": "#", "bash": "#", "deno": "//", "sql": "--"}
-_NAMES_KEPT = 256
 
 
 class Magics:
@@ -23,7 +21,6 @@ class Magics:
 
     def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
         self._engine, self._checkpoints = engine, checkpoints
-        self._made: dict[str, Checkpoint] = {}  # by name, or else by number; the latest is last
         self._atomic = self._replay = False
 
     async def perform(self, cell: CellFlow) -> None:
@@ -55,8 +52,8 @@ class Magics:
                 await cell.fail("UsageError", f"{_for_cells(error)}; or run %atomic off")
         else:
             await polyglot.perform(self._engine, cell, code)
-        if self._made and cell.outcome.fields.get("state_lost"):
-            cell.outcome.note(f"%undo goes back to checkpoint {next(reversed(self._made))}")
+        if cell.outcome.fields.get("state_lost") and (latest := self._checkpoints.latest):
+            cell.outcome.note(f"%undo goes back to checkpoint {latest._name}")
 
     async def _obey(self, cell: CellFlow, number: int, line: str) -> bool:
         magic, *words = line[1:].partition("#")[0].split()
@@ -64,7 +61,7 @@ class Magics:
         word = " ".join(word for word in words if word != "--replay")
         try:
             if magic == "checkpoint":
-                said = await self._checkpoint(word, replay)
+                said = await self._checkpoint(cell, word, replay)
             elif magic == "undo":
                 said = await self._undo(word)
             else:
@@ -77,30 +74,17 @@ class Magics:
             await cell.emit(events.message_of(output))
         return True
 
-    async def _checkpoint(self, name: str, replay: bool) -> str:
+    async def _checkpoint(self, cell: CellFlow, name: str, replay: bool) -> str:
         if name and not _NAME.fullmatch(name):
             raise InvalidRequest(f"{name[:80]!r} cannot name a checkpoint; use one word, or none")
-        made = await self._checkpoints.add(self._engine, Transcript(None), replay)
-        name = name or str(made.number)
-        if replaced := self._made.pop(name, None):
-            replaced.release()
-        self._made[name] = made
-        if len(self._made) > _NAMES_KEPT:
-            del self._made[next(iter(self._made))]
-        said = f"Checkpoint {name} is saved; %undo goes back to it."
+        made = await self._checkpoints.add(self._engine, cell.transcript, replay, name)
+        said = f"Checkpoint {made._name} is saved; %undo goes back to it."
         return _with_missing(said, "It does not hold", made)
 
     async def _undo(self, name: str) -> str:
-        if not self._made:
-            raise InvalidRequest("there is no checkpoint; run %checkpoint before a risky cell")
-        name = name or next(reversed(self._made))
-        if name not in self._made:
-            known = ", ".join([*self._made][-20:])
-            raise InvalidRequest(f"there is no checkpoint {name[:80]!r}; use one of {known}")
-        await self._checkpoints.roll_back(self._engine, self._made[name])
-        self._made[name] = self._made.pop(name)
-        said = f"The variables are as they were at checkpoint {name}. Files are not."
-        return _with_missing(said, "These did not survive", self._made[name])
+        await self._checkpoints.roll_back(self._engine, found := self._checkpoints.find(name))
+        said = f"The variables are as they were at checkpoint {found._name}. Files are not."
+        return _with_missing(said, "These did not survive", found)
 
     def _set_atomic(self, word: str, replay: bool) -> str:
         if word not in ("on", "off", ""):

@@ -256,6 +256,7 @@ class AsyncSession:
         """Stop any running cell and start a new kernel. The working folder's files stay."""
         self._engine.interrupt(insist=True)
         async with self._turn():
+            self._magics = Magics(self._engine, self._checkpoints)
             await self._engine.restart()
 
     async def close(self) -> None:

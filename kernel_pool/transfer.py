@@ -118,7 +118,9 @@ def checked(name: StrPath) -> str:
         )
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
-        raise InvalidRequest(f"{str(name)!r} is not a path inside the working folder; give one")
+        raise InvalidRequest(
+            f"{str(name)!r} is not a relative path inside the working folder; give one"
+        )
     return str(path)
 
 

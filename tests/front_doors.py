@@ -262,7 +262,9 @@ class Socket:
             message = self.receive()
             if message["parent_header"].get("msg_id") == msg_id:
                 ran.messages.append(message)
-                ran.reply = message["content"] if message["channel"] == "shell" else ran.reply
+                ran.reply = (
+                    message["content"] if message["msg_type"].endswith("_reply") else ran.reply
+                )
         return ran
 
     def run(self, code):

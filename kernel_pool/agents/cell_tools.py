@@ -8,13 +8,14 @@ from mcp.types import CallToolResult
 from pydantic import Field, ValidationError
 
 from ..arguments import check_cell
+from ..cell_flow import Request
 from ..errors import InvalidRequest
 from ..kernels.languages import BUILT_IN, IPYKERNEL
 from ..policy import Policy
 from ..pool import check_same
 from ..service import adding
 from ..service.hosted import Hosted
-from ..service.jobs import Job, request_for
+from ..service.jobs import Job
 from ..service.refusals import Forbidden
 from . import naming
 from .reports import Reader
@@ -24,17 +25,18 @@ WAIT = 30
 
 # The SDK reads text as JSON unless its type is plainly `str`, so "" stands for "not given".
 Handle = Annotated[str, Field(description="From the answer of code_execute.")]
-Wait = Annotated[float, Field(ge=0, le=WAIT, description="Seconds to wait for the cell's end.")]
+Wait = Annotated[float, Field(ge=0, description=f"Seconds to wait for its end, up to {WAIT}.")]
 _SESSION = (
     "A name. Variables and files last between calls that give the same one. It is private to you "
     f"unless it begins with '{naming.SHARED}'. Without it, nothing is kept."
 )
 
 
-def register(tools: Toolbox) -> None:
+def register(tools: Toolbox, usual_timeout: float | None) -> None:
+    """`usual_timeout` is for a cell that has none of its own or of its session."""
     sessions, jobs = tools._service.sessions, tools._service.jobs
     policy = sessions.pool.policy
-    reaches_out = policy.network or bool(policy.allow_hosts) or policy.sandbox == "none"
+    reaches_out = tools.reaches_out
 
     def find(context: Context, handle: str) -> Job:
         return jobs.find(_owner(context), handle)
@@ -82,11 +84,12 @@ def register(tools: Toolbox) -> None:
         check_cell(code, stdin)
         name = naming.full_name(session, naming.client_of(context)) if session else None
         hosted = await session_for(name, language or None, packages)
-        request = request_for(hosted, timeout, stdin, atomic, False)
+        limit = timeout or hosted.live.policy.timeout or usual_timeout
+        request = Request(limit, stdin, None, atomic=atomic)
         job = jobs.start(hosted, code, request, once=name is None, owner=_owner(context))
         job.reader = reader = Reader(job)
         try:
-            await job.wait(wait)
+            await job.wait(min(wait, WAIT))
         except BaseException:  # the call was cancelled, so nobody will get the handle
             job.stop()
             raise
@@ -105,7 +108,7 @@ def register(tools: Toolbox) -> None:
         job = find(context, handle)
         if offset is not None:
             return job.reader.part(offset)
-        await job.wait(wait)
+        await job.wait(min(wait, WAIT))
         return job.reader.news()
 
     @tools.tool(destructive=True, idempotent=True)
@@ -137,4 +140,4 @@ def register(tools: Toolbox) -> None:
 
 
 def _owner(context: Context) -> str:
-    return f"mcp {naming.client_of(context)}"
+    return naming.owner_of(naming.client_of(context))

@@ -48,3 +48,13 @@ def short_name(name: str | None, client: str | None) -> str | None:
         return name
     short, _, owner = (name or "").rpartition("@")
     return short if short and owner == client else None
+
+
+def without_tags(message: str) -> str:
+    """A message of the server, with names as the client spells them."""
+    return re.sub(r"@(stdio|[0-9a-f]{12})'", "'", message)
+
+
+def owner_of(client: str | None) -> str:
+    """Of its cells' handles."""
+    return f"mcp {client}"

@@ -10,14 +10,14 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..service.running import Service
-from . import naming, server
+from . import CELL_TIMEOUT, naming, server
 
 _MAX_CLIENTS = 1000
 
 
 @contextlib.asynccontextmanager
 async def mounted(service: Service, max_request: int) -> AsyncIterator[ASGIApp]:
-    built = server.build(service)
+    built = server.build(service, CELL_TIMEOUT)
     built.streamable_http_app(
         max_request_body_size=max_request,
         session_idle_timeout=service.sessions.idle_timeout
@@ -31,7 +31,7 @@ async def mounted(service: Service, max_request: int) -> AsyncIterator[ASGIApp]:
 
 class _Route:
     def __init__(self, service: Service, handle: ASGIApp) -> None:
-        self._sessions, self._handle = service.sessions, handle
+        self._sessions, self._jobs, self._handle = service.sessions, service.jobs, handle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -48,6 +48,7 @@ class _Route:
             self._close_private(naming.tag(given))
 
     def _close_private(self, client: str) -> None:
+        self._jobs.abandon(naming.owner_of(client))
         for each in self._sessions.all():
             is_kept = each.watched or each.live.pinned
             if (each.live.name or "").endswith(f"@{client}") and not is_kept:

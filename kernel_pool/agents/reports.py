@@ -4,6 +4,7 @@ import time
 
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 
+from ..errors import KernelPoolError
 from ..result import Result
 from ..service.jobs import Job
 from ..service.rendering import Image, Page
@@ -26,7 +27,8 @@ class Reader:
     def news(self) -> CallToolResult:
         """What it has not been told yet. If that is long, its head and its tail."""
         text, start = self._text(), self._read
-        self._read = end = len(text)
+        self._read, end = self._page.settled, len(text)
+        start = min(start, self._read)
         spans = [(start, end)]
         shown = text[start:]
         if end - start > MAX_TEXT:
@@ -58,8 +60,11 @@ class Reader:
 
     def _state(self) -> list[str]:
         job = self._job
-        if result := job.result():
-            return _ending(result, job.once)
+        try:
+            if result := job.result():
+                return _ending(result, job.once)
+        except KernelPoolError as error:
+            return [f"[{error}]"]
         doing = "running" if job.has_begun else "waiting for the session's earlier cell"
         return [
             f"[still {doing} after {time.monotonic() - job.began:.0f} s: {self._call()} waits for "
@@ -78,8 +83,8 @@ class Reader:
         said = "\n".join(filter(None, (text.removesuffix("\n"), *notes))) or "[ok, with no output]"
         content: list[ContentBlock] = [TextContent(type="text", text=said)]
         content += map(_block, fitting[:MAX_IMAGES])
-        result = self._job.outcome
-        failed = may_fail and isinstance(result, Result) and not result.ok
+        outcome = self._job.outcome
+        failed = may_fail and outcome is not None and not getattr(outcome, "ok", False)
         return CallToolResult(content=content, is_error=failed)
 
 

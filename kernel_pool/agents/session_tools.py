@@ -39,9 +39,7 @@ def register(tools: Toolbox) -> None:
 
 def _for_state(tools: Toolbox) -> None:
     sessions = tools._service.sessions
-    policy = sessions.pool.policy
-    # A replay runs the session's cells again.
-    reaches_out = policy.network or bool(policy.allow_hosts) or policy.sandbox == "none"
+    reaches_out = tools.reaches_out  # by a replay, which runs the session's cells again
 
     @tools.tool(read_only=True, idempotent=True)
     async def code_list_sessions(context: Context) -> str:
@@ -52,10 +50,13 @@ def _for_state(tools: Toolbox) -> None:
                 found.append({"session": name, "language": each.live.language, "busy": each.busy})
         return json.dumps(found)
 
-    @tools.tool()
+    @tools.tool(destructive=True)
     async def code_checkpoint(context: Context, session: Name, replay: Replay = False) -> str:
-        """Keep a session's variables as they are now, for code_rollback. Files are not kept."""
-        made = await tools._find(context, session).checkpoint(replay)
+        """Keep a session's variables, but not its files, for code_rollback. Past 16 checkpoints,
+        the one least recently used is dropped.
+        """
+        live = await tools._when_idle(tools._find(context, session))
+        made = await live.checkpoint(replay=replay)
         return f"Checkpoint {made.number} is saved.{_without(made.left_behind)}"
 
     @tools.tool(destructive=True, open_world=reaches_out)
@@ -65,8 +66,8 @@ def _for_state(tools: Toolbox) -> None:
         checkpoint: Annotated[int | None, Field(description="Default: the latest.")] = None,
     ) -> str:
         """Put a session's variables back as they were at a checkpoint, even after a crash."""
-        hosted = tools._find(context, session)
-        await hosted.use().rollback(found := hosted.find_checkpoint(checkpoint))
+        live = await tools._when_idle(tools._find(context, session))
+        await live.rollback(found := live._checkpoints.find(checkpoint))
         return f"It is back at checkpoint {found.number}.{_without(found.left_behind)}"
 
     @tools.tool(destructive=True, open_world=reaches_out)
@@ -84,6 +85,7 @@ def _for_state(tools: Toolbox) -> None:
             tools._find(context, session),
             naming.full_name(name, naming.client_of(context)),
         )
+        await tools._when_idle(parent)
         made = await sessions.fork(parent, new, read_only=read_only, replay=replay)
         return f"The session {name!r} is a copy of {session!r}.{_without(made.live.left_behind)}"
 
@@ -118,8 +120,8 @@ def _for_files(tools: Toolbox) -> None:
                 "content is not base64; correct it, or use encoding=text"
             ) from None
         name = naming.full_name(session, naming.client_of(context))
-        hosted = await sessions.open(language or None, name)
-        return f"Wrote {len(data):,} bytes to {await hosted.use().upload(data, path)}."
+        live = await tools._when_idle(await sessions.open(language or None, name))
+        return f"Wrote {len(data):,} bytes to {await live.upload(data, path)}."
 
     @tools.tool(read_only=True, idempotent=True)
     async def code_read_file(
@@ -129,7 +131,7 @@ def _for_files(tools: Toolbox) -> None:
         offset: Annotated[int, Field(ge=0, description="The character to begin at.")] = 0,
     ) -> CallToolResult:
         """Read a file of a session's working folder: as text, as an image, or else as base64."""
-        live = tools.session(context, session)
+        live = await tools._when_idle(tools._find(context, session))
         async with live._turn():
             kernel = await live._engine.ready()
             data = await transfer.download(kernel, path, MAX_FILE, "read it with code_execute")
@@ -153,6 +155,7 @@ def _for_files(tools: Toolbox) -> None:
         notebook = await live.to_notebook()
         data, count = notebook_file.serialize(notebook), len(notebook["cells"])
         if path:
+            await tools._when_idle(tools._find(context, session))
             said = f"Saved {count} cells as {await live.upload(data, path)}."
             return CallToolResult(content=[TextContent(type="text", text=said)])
         if len(data) > _MAX_NOTEBOOK:

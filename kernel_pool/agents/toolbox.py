@@ -1,5 +1,6 @@
 """What the MCP tools are made with, ours and those that other packages add."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
@@ -10,12 +11,14 @@ from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from ..errors import KernelPoolError
+from ..errors import KernelPoolError, PoolBusy
 from ..pool import AsyncPool
 from ..service.hosted import Hosted
 from ..service.running import Service
 from ..session import AsyncSession
 from . import naming
+
+_FOR_A_TURN = 3
 
 Tool = TypeVar("Tool", bound=Callable[..., Awaitable[Any]])
 
@@ -30,6 +33,12 @@ class Toolbox:
     def pool(self) -> AsyncPool:
         """Its `policy` has the folders that the server was given."""
         return self._service.sessions.pool
+
+    @property
+    def reaches_out(self) -> bool:
+        """Whether code can reach a network."""
+        policy = self.pool.policy
+        return policy.network or bool(policy.allow_hosts) or policy.sandbox == "none"
 
     def tool(
         self,
@@ -53,7 +62,7 @@ class Toolbox:
                 try:
                     return await function(*arguments, **keywords)
                 except KernelPoolError as error:  # the SDK hides the text of other errors
-                    raise ToolError(str(error)) from None
+                    raise ToolError(naming.without_tags(str(error))) from None
 
             about = " ".join((inspect.getdoc(function) or "").split())
             self._server.add_tool(
@@ -68,4 +77,15 @@ class Toolbox:
         return self._find(context, name).use()
 
     def _find(self, context: Context, name: str) -> Hosted:
-        return self._service.sessions.find(naming.full_name(name, naming.client_of(context)), name)
+        return self._service.sessions.find(naming.full_name(name, naming.client_of(context)))
+
+    async def _when_idle(self, hosted: Hosted) -> AsyncSession:
+        """A call that waited for a long cell would outlast its client's patience."""
+        if hosted.jobs:
+            await asyncio.wait([job.task for job in hosted.jobs], timeout=_FOR_A_TURN)
+        if running := [job for job in hosted.jobs if not job.task.done()]:
+            raise PoolBusy(
+                "the session is running a cell; wait with code_read_output, or end it with "
+                f'code_stop(handle="{running[0].id}")'
+            )
+        return hosted.use()

@@ -15,6 +15,7 @@ from ..kernels import languages
 from ..kernels.languages import BUILT_IN, IPYKERNEL, Language
 from ..policy import Policy
 from ..pool import AsyncPool
+from ..sandboxes import interpreter
 from ..terminal import one_line
 from .kernel import wishes_of
 from .main import OK
@@ -44,6 +45,9 @@ def main(arguments: argparse.Namespace) -> int:
     for line in reach(policy, hooks, project):
         print(line)
     print(one_line(f"Settings in {settings.user_file()} add to this at each start or restart."))
+    print("The project is the git root, else the folder that Jupyter was started in.")
+    for warning in _warnings(policy, chosen, arguments):
+        print(f"kpool: {one_line(warning)}", file=sys.stderr)
     if not pooled:
         print(
             "Each kernel starts a pool of its own. For warm starts, install kpool beside Jupyter."
@@ -55,6 +59,18 @@ def prefix_of(arguments: argparse.Namespace) -> str | None:
     if arguments.sys_prefix:
         return sys.prefix
     return arguments.prefix and os.path.abspath(os.path.expanduser(arguments.prefix))
+
+
+def _warnings(
+    policy: Policy, chosen: list[Language], arguments: argparse.Namespace
+) -> Iterator[str]:
+    for name in (each.partition("=")[0] for each in getattr(arguments, "env", ()) if "=" in each):
+        yield f"the value of {name} is now in kernel.json; for a secret, use --env {name} alone"
+    is_needed = any(each.dialect == "python" for each in chosen)
+    if is_needed and policy.python and not (policy.packages or policy._in_image):
+        found = interpreter.distributions(interpreter.inspect(policy.python))
+        if not any(name.startswith("ipykernel-") for name in found):
+            yield f"{policy.python} seems to have no ipykernel; install it there"
 
 
 def _language(name: str) -> Language:

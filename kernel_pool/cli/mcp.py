@@ -3,11 +3,10 @@
 import argparse
 
 from .. import plugins
+from ..agents import CELL_TIMEOUT
 from ..errors import InvalidRequest
 from . import servers
 from .main import OK
-
-CELL_TIMEOUT = 600
 
 
 def main(arguments: argparse.Namespace) -> int:

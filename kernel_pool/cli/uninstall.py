@@ -20,5 +20,5 @@ def main(arguments: argparse.Namespace) -> int:
         places = " or ".join(str(specs.folder(prefix)) for prefix in prefixes)
         print(one_line(f"No such kernels are in {places}"))
     if others := [name for prefix in prefixes for name in specs.installed(prefix)]:
-        print(one_line(f"Still installed, under another --name: {', '.join(others)}"))
+        print(one_line(f"Still installed: {', '.join(others)}"))
     return OK

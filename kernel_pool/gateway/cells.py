@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
+from .. import cell_flow
 from ..arguments import MAX_INPUT
 from ..result import Result
-from ..service.jobs import Job, request_for
+from ..service.jobs import Job
 from ..service.refusals import TooLarge
 from ..service.running import Service
 from . import models
@@ -70,7 +71,9 @@ async def _start(service: Service, body: models.Execute, id: str | None) -> Job:
         if once:
             service.sessions.close(hosted)
         return started
-    request = request_for(hosted, body.timeout, body.stdin, body.atomic, body.replay)
+    request = cell_flow.Request(
+        body.timeout, body.stdin, None, atomic=body.atomic, replay=body.replay
+    )
     return service.jobs.start(hosted, body.code, request, once=once, owner=_OWNER, id=id or "")
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import json
 import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
@@ -25,10 +26,17 @@ _HEADERS = [
 ]
 
 
+class AnyText(JSONResponse):
+    """It can hold half a surrogate pair, as a client's JSON can."""
+
+    def render(self, content: object) -> bytes:
+        return json.dumps(content).encode()
+
+
 def response_for(error: KernelPoolError) -> JSONResponse:
     status = refusals.status_of(error)
     headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(status)
-    return JSONResponse(refusals.body_of(error), status, headers)
+    return AnyText(refusals.body_of(error), status, headers)
 
 
 def checked_origin(url: str) -> str:

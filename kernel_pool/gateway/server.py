@@ -72,7 +72,7 @@ def application(service: Service, mcp: ASGIApp) -> FastAPI:
     for module in (cells, sessions, values, kernels, status):
         app.include_router(module.router)
     app.router.add_route("/mcp", mcp, include_in_schema=False)  # pyright: ignore[reportArgumentType]
-    for kind in (KernelPoolError, RequestValidationError, HTTPException):
+    for kind in (KernelPoolError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     describe = app.openapi
 
@@ -94,8 +94,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
         problem = error.errors()[0]
         place = ".".join(str(part) for part in problem["loc"][1:] if isinstance(part, str))
         said = f"{place or 'the body'}: {problem['msg'].removeprefix('Value error, ')}"
-        error = InvalidRequest(f"{said.encode(errors='replace').decode()[:500]}; see /docs")
-    assert isinstance(error, KernelPoolError)
+        error = InvalidRequest(f"{said[:500]}; see /docs")
+    if not isinstance(error, KernelPoolError):
+        error = KernelPoolError(f"the gateway failed with {type(error).__name__}; see its log")
     return response_for(error)
 
 

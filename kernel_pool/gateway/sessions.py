@@ -98,18 +98,18 @@ async def fork(
 async def checkpoint(
     hosted: TheSession, body: models.Replay | None = None
 ) -> models.CheckpointInfo:
-    made = await hosted.checkpoint(bool(body and body.replay))
+    made = await hosted.use().checkpoint(replay=bool(body and body.replay))
     return models.CheckpointInfo(number=made.number, left_behind=[*made.left_behind])
 
 
 @router.delete("/{session}/checkpoints/{number}", status_code=204)
 async def release_checkpoint(hosted: TheSession, number: int) -> None:
-    hosted.find_checkpoint(number).release()
+    hosted.live._checkpoints.find(number).release()
 
 
 @router.post("/{session}/rollback", status_code=204)
 async def rollback(hosted: TheSession, body: models.Rollback | None = None) -> None:
-    await hosted.use().rollback(hosted.find_checkpoint(body and body.checkpoint))
+    await hosted.use().rollback(hosted.live._checkpoints.find(body and body.checkpoint))
 
 
 @router.post("/{session}/merge")

@@ -24,6 +24,7 @@ router = APIRouter(tags=["Server"])
 _VERSION = version("kernel-pool")
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", openapi_extra={"security": []})
 async def health(service: TheService) -> Response:
     """The one route that needs no token. 503 while the server is stopping."""

@@ -16,6 +16,7 @@ from ..service.refusals import NotFound
 from ..tasks import in_thread
 from . import models
 from .context import TheSession
+from .guard import AnyText
 
 router = APIRouter(prefix="/api/sessions/{session}", tags=["Values"])
 
@@ -25,7 +26,7 @@ Rich = Annotated[str, Query(description="What the client can read of `array,parq
 
 @router.get("/values/{name:path}", response_model=models.Value)
 async def get_value(hosted: TheSession, name: str, rich: Rich = "") -> Any:
-    return await _packed(await hosted.use().get(name), rich, f"get {name!r}")
+    return AnyText(await _packed(await hosted.use().get(name), rich, f"get {name!r}"))
 
 
 @router.put("/values/{name:path}", status_code=204)
@@ -43,29 +44,26 @@ async def call(hosted: TheSession, body: models.Call, rich: Rich = "") -> Any:
     named = isinstance(keywords, dict) and all(isinstance(key, str) for key in keywords)
     if not (isinstance(arguments, list) and named):
         raise InvalidRequest(f"cannot {action}: arguments is a list, and keywords an object")
-    return await _packed(await hosted.use().call(body.name, *arguments, **keywords), rich, action)
+    value = await hosted.use().call(body.name, *arguments, **keywords)
+    return AnyText(await _packed(value, rich, action))
 
 
 @router.post("/race")
-async def race(
-    hosted: TheSession, body: models.Race, request: Request, rich: Rich = ""
-) -> dict[str, Any]:
+async def race(hosted: TheSession, body: models.Race, request: Request, rich: Rich = "") -> Any:
     """Run each path on a branch. The answer has `winner`, `results`, `scores` and `value`.
 
     With `score: true` it first has `question` and a `result`, for each path that succeeded.
     """
     contest = _Contest(hosted, body, rich)
-    return await contest.next(request.app.state.questions)
+    return AnyText(await contest.next(request.app.state.questions))
 
 
 @router.post("/race/{question}")
-async def answer(
-    hosted: TheSession, question: str, body: models.Score, request: Request
-) -> dict[str, Any]:
+async def answer(hosted: TheSession, question: str, body: models.Score, request: Request) -> Any:
     """Give a path's score. The answer is as for the race."""
     contest = _take(request, hosted, question)
     contest.score.set_result(await _unpacked(hosted, body.score, [], "use the score"))
-    return await contest.next(request.app.state.questions)
+    return AnyText(await contest.next(request.app.state.questions))
 
 
 @router.delete("/race/{question}", status_code=204)
@@ -102,12 +100,12 @@ class _Contest:
         if asking.done():
             questions[key := (self._hosted.live.id, os.urandom(8).hex())] = self
             self.task.add_done_callback(lambda _: questions.pop(key, None))
-            return {"question": key[1], "result": asking.result()}
+            return {"question": key[1], "result": asking.result().model_dump(mode="json")}
         asking.cancel()
         race = self.task.result()
         return {
             "winner": race.winner,
-            "results": race.results,
+            "results": {name: each.model_dump(mode="json") for name, each in race.results.items()},
             "scores": (await _packed(race.scores, "", "send the scores"))["value"],
             **await _packed(race.value, self._rich, "send the race's value"),
         }

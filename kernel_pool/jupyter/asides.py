@@ -11,10 +11,13 @@ from ..kernels import events
 from ..kernels.events import Exited, Message
 from ..kernels.kernel import Kernel
 from ..session import AsyncSession
+from ..tasks import Tasks
 from . import masking
 from .messages import Asked, Voice, refusal
 
 _MAX_PENDING = 1000
+_MAX_PENDING_SIZE = 64 * MIB
+_MAX_WIDGETS = 2000
 _MAX_HEARD = 64 * MIB  # that waits for slow hooks
 _OVERHEAD = 512
 
@@ -34,6 +37,7 @@ class Asides:
         self._pending: dict[str, _Pending] = {}
         self._heard: asyncio.Queue[Message | list[_Pending]] = asyncio.Queue()
         self._size = self._dropped = 0
+        self._asking = Tasks()
         self._task = asyncio.create_task(self._pass_on())
 
     def send(self, asked: Asked) -> None:
@@ -44,7 +48,12 @@ class Asides:
         if len(self._pending) >= _MAX_PENDING:
             self._give_up(next(iter(self._pending.values())))
         self._pending[asked.header["msg_id"]] = pending
-        if kernel.exited:
+        is_full = sum(each.asked.size for each in self._pending.values()) > _MAX_PENDING_SIZE
+        if is_full:
+            self._voice.note(
+                "a message was dropped, as the kernel is busy and has too many", asked.header
+            )
+        if kernel.exited or is_full:
             self._give_up(pending)
             return
         if asked.kind == "complete_request" and kernel.forked_python:
@@ -58,6 +67,19 @@ class Asides:
             buffers=asked.buffers,
             header=asked.header,
         )
+
+    def renew_widgets(self) -> None:
+        """Have each widget say its state again, which a front end may have from a later time."""
+
+        async def ask() -> None:
+            reply = await kernel.request("comm_info_request", {"target_name": "jupyter.widget"})
+            comms = reply and reply["content"].get("comms")
+            for comm in [*comms][:_MAX_WIDGETS] if isinstance(comms, dict) else ():
+                kernel.send("comm_msg", {"comm_id": comm, "data": {"method": "request_state"}})
+
+        if (kernel := self.session._engine.kernel).forked_python:
+            kernel.overhear = self.overhear
+            self._asking.start(ask())
 
     def interrupt(self) -> None:
         for kernel in {each.kernel for each in self._pending.values()}:
@@ -77,6 +99,7 @@ class Asides:
 
     async def close(self) -> None:
         self._task.cancel()
+        self._asking.cancel()
         await asyncio.wait([self._task])
         for pending in [*self._pending.values()]:
             self._give_up(pending)

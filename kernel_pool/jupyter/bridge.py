@@ -13,7 +13,7 @@ from typing import Any
 from ..arguments import check_cell
 from ..cell_flow import CellFlow, Request, Watch
 from ..denials import Flag
-from ..errors import InvalidRequest, KernelPoolError
+from ..errors import InvalidRequest, KernelPoolError, PoolBusy
 from ..inside.frames import MIB
 from ..kernels.events import Message
 from ..kernels.languages import IPYKERNEL, Language
@@ -21,7 +21,7 @@ from ..result import Result
 from ..session import AsyncSession
 from . import masking
 from .asides import Asides
-from .messages import Asked, Send, Voice, refusal
+from .messages import Asked, Send, Voice, failure, refusal
 from .showing import Showing
 
 log = logging.getLogger("kernel_pool")
@@ -53,6 +53,12 @@ class Bridge(abc.ABC):
     async def session(self) -> AsyncSession:
         """Raises KernelPoolError if there is none to be had."""
 
+    def why_refuse(self) -> KernelPoolError | None:
+        """Why a request that arrives now cannot join the queue."""
+        if len(self._queue) >= MAX_QUEUED or self._queued_size > _MAX_QUEUED_SIZE:
+            return PoolBusy("too many requests are waiting; let them finish")
+        return None
+
     def after_cell(self, code: str, result: Result, denied: tuple[Flag, ...]) -> str:
         """It may return advice, to be shown under the cell."""
         return ""
@@ -82,9 +88,11 @@ class Bridge(abc.ABC):
             self._control(asked)
         elif asked.kind in _COMMS and self._running and self._asides:
             self._asides.send(asked)  # a cell may be awaiting it
-        elif len(self._queue) >= MAX_QUEUED or self._queued_size > _MAX_QUEUED_SIZE:
-            busy = refusal("PoolBusy", "too many requests are waiting; let them finish")
-            self._answer(asked, {**busy, "execution_count": self._count})
+        elif error := self.why_refuse():
+            told = failure(type(error).__name__, str(error))
+            self.voice.status("busy", asked.header)
+            self.voice.publish("error", told, asked.header)
+            self._answer(asked, {"status": "error", **told, "execution_count": self._count})
         else:
             self._queue.append(asked)
             self._queued_size += asked.size
@@ -193,12 +201,14 @@ class Bridge(abc.ABC):
             watch.room = session.policy.output_mb * MIB
         async with session._turn():
             showing.begin()
-            self._running = showing
+            self._running, kernel = showing, session._engine.kernel
             try:
                 stop = _stop_before_it_begins if showing.interrupted else None
                 result = await session._run(code, dataclasses.replace(request, watch=watch), stop)
             finally:
                 self._running = None
+            if session._engine.kernel is not kernel:  # it was rolled back
+                asides.renew_widgets()
         self._count = watch.reply.get("execution_count") or showing.count or self._count
         advice = "" if request.silent else self.after_cell(code, result, watch.denied)
         showing.explain(result, advice)
@@ -211,8 +221,11 @@ class Bridge(abc.ABC):
         if showing.error and (not result.ok or told.get("status") == "error"):
             return {"status": "error", **showing.error}
         payload = [each for each in _typed(told.get("payload"), list) if isinstance(each, dict)]
-        for page in (each for each in payload if "data" in each):
-            page["data"] = await masking.bundle(session, page["data"])
+        for each in payload:
+            if "data" in each:
+                each["data"] = await masking.bundle(session, each["data"])
+            if "text" in each:
+                each["text"] = await masking.text(session, each["text"])
         expressions = _typed(told.get("user_expressions"), dict)
         if session._hooks:
             refused = refusal("Rejected", "hooks do not see user_expressions; use a cell")
@@ -253,6 +266,9 @@ class Bridge(abc.ABC):
         engine = self._asides and self._asides.session._engine
         if engine and engine.kernel.sandbox.name == "process" and not engine.policy.network:
             return "the debugger needs a port, which the process sandbox denies; use bubblewrap"
+        hooks = self._asides.session._hooks if self._asides else ()
+        if any(getattr(hook, "required", False) for hook in hooks):
+            return "the debugger would run code that a required hook had not seen"
         return ""
 
     def _info(self) -> Message:
@@ -264,6 +280,8 @@ class Bridge(abc.ABC):
             banner += f", in the {kernel.sandbox.name} sandbox"
             if kernel.sandbox.unenforced:
                 banner += f", which does not enforce: {', '.join(kernel.sandbox.unenforced)}"
+            if folders := self._asides.session.policy.write:
+                banner += f". It can change {', '.join(map(str, folders))}"
         debugs = not self._why_no_debugger()
         return {
             "status": "ok",

@@ -245,6 +245,18 @@ def incidents(reply: Message) -> tuple[list[dict[str, Any]], list[dict[str, Any]
     return errors, warnings
 
 
+def pages(reply: dict[str, Any]) -> list[dict[str, Any]]:
+    """The help pages in a reply's content, as outputs. Malformed ones are left out."""
+    found, payload = [], reply.get("payload")
+    for each in payload[:_MAX_INCIDENTS] if isinstance(payload, list) else ():
+        with contextlib.suppress(ValueError):
+            if _typed(each, dict).get("source") == "page":
+                found.append(
+                    checked_output({"output_type": "display_data", "data": each.get("data")})
+                )
+    return found
+
+
 def message_of(output: dict[str, Any]) -> Message:
     """The message that would show an nbformat output."""
     content = {name: value for name, value in output.items() if name != "output_type"}

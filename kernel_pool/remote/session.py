@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -86,7 +87,7 @@ class RemoteSession:
         handle = os.urandom(12).hex()
         body = {"id": handle, "session": self.id, "code": code, "stdin": stdin}
         body |= {
-            "timeout": time_limit(timeout, self.policy),
+            "timeout": self._limit(timeout),
             "atomic": bool(atomic),
             "replay": bool(replay),
         }
@@ -155,7 +156,7 @@ class RemoteSession:
     ) -> Race:
         """Functions for `score` and `merge` run here."""
         Rules(paths, select, score, merge, adopt, replay, hooked=False)
-        body = {"paths": dict(paths), "select": select, "timeout": time_limit(timeout, self.policy)}
+        body = {"paths": dict(paths), "select": select, "timeout": self._limit(timeout)}
         body |= {
             "score": callable(score) or score,
             "merge": "by_name" if callable(merge) else merge,
@@ -255,6 +256,10 @@ class RemoteSession:
             with contextlib.suppress(Closed):
                 found.append(self._pool._wrap(self._wire.call("GET", f"/api/sessions/{each}")))
         return found
+
+    def _limit(self, timeout: float | None) -> float | None:
+        """JSON has no infinity, and the server is to refuse it if the session has a limit."""
+        return time_limit(timeout, self.policy) or (self.policy.timeout and sys.float_info.max)
 
     def _value(self, answer: dict[str, Any], action: str) -> Any:
         return carrying.unpack(answer["value"], answer["buffers"], self.policy.memory_mb, action)

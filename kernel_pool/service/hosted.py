@@ -4,19 +4,18 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Protocol
 
-from ..checkpoints import Checkpoint
 from ..denials import Flag
-from ..errors import InvalidRequest, PoolBusy
+from ..errors import KernelPoolError, PoolBusy
 from ..jupyter.bridge import Bridge
 from ..kernels.events import Message
 from ..result import Result
 from ..session import AsyncSession
 
 if TYPE_CHECKING:
+    from .jobs import Job
     from .sessions import Sessions
 
 MAX_CALLS = 64
-_CHECKPOINTS_KEPT = 256
 
 
 class Audience(Protocol):
@@ -35,31 +34,32 @@ class Hosted(Bridge):
         self.live = live
         self.audiences: list[Audience] = []
         self.last_used = time.time()
-        self.calls = 0
-        """Those that have been accepted, and may not have reached the session's queue."""
+        self.jobs: list[Job] = []
+        """Its cells from HTTP and MCP that have not ended."""
         self.added: set[str] = set()
         """The packages that joined it after its start."""
         self._sessions = sessions
-        self._checkpoints: dict[int, Checkpoint] = {}
         self._attach(live)
 
     @property
     def busy(self) -> bool:
-        return bool(self.live._queued or self.calls or self.has_work)
+        return bool(self.live._queued or self.jobs or self.has_work)
 
     @property
     def watched(self) -> bool:
         return any(each.connections for each in self.audiences)
 
     async def session(self) -> AsyncSession:
-        self._sessions.check_open()
         self.last_used = time.time()
         return self.live
+
+    def why_refuse(self) -> KernelPoolError | None:
+        return self._sessions.why_closed() or super().why_refuse()
 
     def use(self) -> AsyncSession:
         """For a call that has to wait for its turn."""
         self._sessions.check_open()
-        if max(self.live._queued, self.calls) >= MAX_CALLS:
+        if max(self.live._queued, len(self.jobs)) >= MAX_CALLS:
             raise PoolBusy(f"{MAX_CALLS} calls are waiting for this session; let them finish")
         self.last_used = time.time()
         return self.live
@@ -71,24 +71,10 @@ class Hosted(Bridge):
 
     async def restart(self) -> None:
         self.drop_queued()
+        for job in self.jobs:
+            job.stop()
         await self.live.restart()
         self._count = 0
-
-    async def checkpoint(self, replay: bool) -> Checkpoint:
-        made = await self.use().checkpoint(replay=replay)
-        self._checkpoints[made.number] = made
-        if len(self._checkpoints) > _CHECKPOINTS_KEPT:
-            self._checkpoints.pop(next(iter(self._checkpoints))).release()
-        return made
-
-    def find_checkpoint(self, number: int | None) -> Checkpoint:
-        """None is the latest."""
-        number = max(self._checkpoints, default=0) if number is None else number
-        if found := self._checkpoints.get(number):
-            return found
-        known = ", ".join(map(str, [*self._checkpoints][-16:]))
-        remedy = f"use one of {known}" if known else "make one first"
-        raise InvalidRequest(f"this session has no such checkpoint; {remedy}")
 
     async def end(self) -> None:
         """The session is closing. A cell that was running says so before its front ends go."""

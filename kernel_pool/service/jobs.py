@@ -13,7 +13,7 @@ from ..cell_flow import Request
 from ..errors import KernelPoolError
 from ..result import Output, Result
 from .hosted import Hosted
-from .refusals import NotFound
+from .refusals import Forbidden, NotFound
 from .sessions import Sessions
 
 log = logging.getLogger("kernel_pool")
@@ -25,14 +25,10 @@ _MOST_SIZE = 128 << 20
 
 def within_limit(hosted: Hosted, timeout: float | None) -> float | None:
     """A client's timeout cannot be longer than the session's."""
-    limits = (hosted.live.policy.timeout, time_limit(timeout, hosted.live.policy))
-    return min(filter(None, limits), default=None)
-
-
-def request_for(
-    hosted: Hosted, timeout: float | None, stdin: str | None, atomic: bool, replay: bool
-) -> Request:
-    return Request(within_limit(hosted, timeout), stdin, None, atomic=atomic, replay=replay)
+    most = hosted.live.policy.timeout
+    if most and timeout and timeout > most:
+        raise Forbidden(f"this timeout would loosen the session's policy; ask for {most:g} at most")
+    return time_limit(timeout, hosted.live.policy)
 
 
 class Job:
@@ -48,7 +44,7 @@ class Job:
         self.reader: Any = None
         """For a door to note how far its client has read."""
         self._news = asyncio.Event()
-        hosted.calls += 1
+        hosted.jobs.append(self)
         request = dataclasses.replace(request, on_output=self._add)
         self.task = asyncio.create_task(hosted.run(hosted.live, code, request))
         self.task.add_done_callback(self._finish)
@@ -88,7 +84,7 @@ class Job:
         self._news.set()
 
     def _finish(self, task: asyncio.Task[Result]) -> None:
-        self.hosted.calls -= 1
+        self.hosted.jobs.remove(self)
         if task.cancelled():
             sandbox, why = self.hosted.live._engine.kernel.sandbox, "it was stopped before it began"
             self.outcome = Result(status="interrupted", message=why, exit_code=1, sandbox=sandbox)
@@ -113,6 +109,7 @@ class Jobs:
     ) -> Job:
         try:
             hosted.use()
+            request = dataclasses.replace(request, timeout=within_limit(hosted, request.timeout))
         except KernelPoolError:
             if once:
                 self._sessions.close(hosted)
@@ -135,6 +132,12 @@ class Jobs:
 
     def forget(self, owner: str, job: Job) -> None:
         self._jobs.pop((owner, job.id), None)
+
+    def abandon(self, owner: str) -> None:
+        """Its client has gone for good. Cells in sessions are their sessions' concern."""
+        for (whose, _), job in self._jobs.items():
+            if whose == owner and job.once and not job.ended:
+                self._sessions.close(job.hosted)
 
     def awaiting_collection(self, within: float) -> bool:
         """Whether a client may be just about to fetch a result."""

@@ -31,7 +31,7 @@ class Recent:
             "session": session.id,
             "name": session.name,
             "language": session.language,
-            "code": code[:_TEXT],
+            "code": code[:_TEXT].encode(errors="replace").decode(),
             "status": result.status,
             "message": result.message[:_TEXT],
             "wall_ms": result.usage.wall_ms,

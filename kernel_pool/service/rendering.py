@@ -10,8 +10,13 @@ from ..result import Output
 from ..terminal import inert
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_SIGNATURES = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8", "image/gif": b"GIF8"}
-_AS_TEXT = ("text/markdown", "text/plain", "text/latex", "text/html", "image/svg+xml")
+_RETURNS = re.compile(r"(\r+)")
+_SIGNATURES = {
+    "image/png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"IEND\xaeB`\x82"),
+    "image/jpeg": (b"\xff\xd8\xff", b"\xff\xd9"),
+    "image/gif": ((b"GIF87a", b"GIF89a"), b"\0;"),
+}
+_AS_TEXT = ("text/markdown", "text/plain", "text/latex", "text/html")
 _ONLY_A_NAME = re.compile(r"<[\w.]+ (object|at 0x)[^\n]*>")
 
 
@@ -24,18 +29,25 @@ class Image:
 
 
 class Page:
-    """Text is only ever added to it, so a place in it stays good."""
+    """Only its last line can change, so a place before that stays good."""
 
     def __init__(self, each_at_most: int | None = None) -> None:
         self.images: list[Image] = []
-        self.size = 0
-        self._parts: list[str] = []
+        self._lines: list[str] = []  # that have ended
+        self._size = 0
+        self._open: list[str] = []
+        self._overwrites = self._is_redrawn = False
         self._most = each_at_most
 
     @property
     def text(self) -> str:
-        self._parts = ["".join(self._parts)] if self._parts else []
-        return self._parts[0] if self._parts else ""
+        self._lines = ["".join(self._lines)]
+        return self._lines[0] + "".join(self._open)
+
+    @property
+    def settled(self) -> int:
+        """How much of the text will stay: not the line of a progress bar."""
+        return self._size + (0 if self._is_redrawn else sum(map(len, self._open)))
 
     def add(self, output: Output) -> None:
         kind = output["output_type"]
@@ -46,27 +58,39 @@ class Page:
             self._line(told or f"{output['ename']}: {output['evalue']}")
         elif image := _image(output["data"]):
             self._line("")
-            self.images.append(Image(self.size, *image))
+            self.images.append(Image(self._size, *image))
             self._line(f"[image {len(self.images)}]")
         else:
             self._line(_as_text(output["data"]))
 
     def _line(self, text: str) -> None:
-        if self._parts and not self._parts[-1].endswith("\n"):
-            self._write("\n")
-        self._write(text and f"{text}\n")
+        self._write("\n" * bool(self._open) + (text and f"{text}\n"))
 
     def _write(self, text: str) -> None:
-        text = _ESCAPES.sub("", text[-self._most :] if self._most else text).replace("\r\n", "\n")
-        if "\r" in text:  # of a progress bar, only the last state
-            text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-        if text := inert(text):
-            self._parts.append(text)
-            self.size += len(text)
+        text = inert(_ESCAPES.sub("", text[-self._most :] if self._most else text))
+        for part in filter(None, _RETURNS.split(text)):
+            if part[0] == "\r":
+                self._overwrites = self._is_redrawn = True
+                continue
+            if self._overwrites and part[0] != "\n":
+                self._open = []
+            self._overwrites = False
+            ended, newline, rest = part.rpartition("\n")
+            if newline:
+                self._lines.append("".join([*self._open, ended, newline]))
+                self._size += len(self._lines[-1])
+                self._open, self._is_redrawn = [], False
+            self._open += [rest] * bool(rest)
 
 
 def image_kind(data: bytes) -> str | None:
-    return next((mime for mime, start in _SIGNATURES.items() if data.startswith(start)), None)
+    """By how it begins and ends."""
+    fitting = (
+        mime
+        for mime, ends in _SIGNATURES.items()
+        if data.startswith(ends[0]) and data.endswith(ends[1])
+    )
+    return next(fitting, None)
 
 
 def _image(bundle: dict[str, str]) -> tuple[str, str] | None:
@@ -82,6 +106,8 @@ def _image(bundle: dict[str, str]) -> tuple[str, str] | None:
 
 
 def _as_text(bundle: dict[str, str]) -> str:
+    if "image/svg+xml" in bundle:
+        return "[an SVG image, which cannot be shown here; draw it as PNG]"
     texts = [bundle[mime] for mime in _AS_TEXT if mime in bundle]
     texts += [json.dumps(bundle["application/json"])] if "application/json" in bundle else []
     telling = (text for text in texts if not _ONLY_A_NAME.fullmatch(text))

@@ -38,11 +38,12 @@ class Sessions:
         named = (each for each in self._hosted.values() if each.live.name == key)
         return self._hosted.get(key) or next(named, None)
 
-    def find(self, key: str, shown: str | None = None) -> Hosted:
+    def find(self, key: str) -> Hosted:
         if found := self.get(key):
             return found
         why = self._why_culled() if key in self._culled else "is not open"
-        raise NotFound(f"the session {(shown or key)[:128]!r} {why}; open another")
+        hint = ", with a name that is not 16 hex digits" if _ID.fullmatch(key) else ""
+        raise NotFound(f"the session {key[:128]!r} {why}; open another{hint}")
 
     async def open(
         self, language: str | None, name: str | None = None, asked: Policy | None = None
@@ -64,14 +65,18 @@ class Sessions:
 
     def close(self, hosted: Hosted) -> Awaitable[None]:
         """Its name is free at once. Await this to know that its processes are gone."""
+        hosted.live._engine.why_closed = NotFound, "the session has been closed; open another"
         closing = hosted.live._begin_closing()
         if self._hosted.pop(hosted.live.id, None):
             self._ending.start(hosted.end())
         return closing
 
     def check_open(self) -> None:
-        if self.draining:
-            raise Draining("the server is stopping, and takes no more work")
+        if error := self.why_closed():
+            raise error
+
+    def why_closed(self) -> Draining | None:
+        return Draining("the server is stopping, and takes no more work") if self.draining else None
 
     async def cull_forever(self) -> None:
         while self.idle_timeout:

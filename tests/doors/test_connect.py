@@ -57,7 +57,7 @@ def test_cells_state_and_branches(remote, tmp_path):
     session.rollback(checkpoint)
     assert session.get("x") == "a"
     checkpoint.release()
-    with pytest.raises(kp.InvalidRequest, match="it was released"):
+    with pytest.raises(kp.InvalidRequest, match="no checkpoint"):
         session.rollback(checkpoint)
     assert session.run("import time; time.sleep(9)", timeout=0.1).status == "timeout"
     assert (
@@ -67,7 +67,9 @@ def test_cells_state_and_branches(remote, tmp_path):
     )
     assert [each.parent for each in remote.stats().live] == [None, session.id]
     session.restart()
-    assert not session.run("x", timeout=math.inf).ok
+    assert not session.run("x").ok
+    with pytest.raises(kp.InvalidRequest, match="ask for 100 at most"):
+        session.run("1", timeout=math.inf)
     branch.close()
     with pytest.raises(kp.Closed):
         branch.run("1")
@@ -77,6 +79,8 @@ def test_cells_state_and_branches(remote, tmp_path):
 def test_values_and_files(remote, tmp_path):
     session = remote.session()
     plain = {"when": datetime.date(2026, 1, 2), 3: (b"\xff", math.inf, 2**70)}
+    session.set("half", "\ud83d")
+    assert session.get("half") == "\ud83d"
     table = pandas.DataFrame({"a": [1, 2], "b": ["x", None]})
     session.set("plain", plain)
     succeeds(session, "def f(table, *, by): return table, by * 2")

@@ -1,6 +1,7 @@
 """`kpool serve`: its own routes, and what guards them."""
 
 import concurrent.futures
+import json
 import re
 import signal
 import socket
@@ -172,8 +173,10 @@ def test_a_client_can_tighten_it(server):
     tight = {"env": [], "write": [], "read": [shared], "timeout": 0.3}
     result = server.execute(code, language="bash", policy=tight)
     assert (result["stdout"], "Read-only" in result["stderr"]) == ("closed\n", True)
-    result = server.execute("sleep 50", language="bash", policy=tight, timeout=60)
+    result = server.execute("sleep 50", language="bash", policy=tight)
     assert "its limit of 0.3 s" in result["message"]
+    server.call("POST", "/api/execute", {"code": "1", "timeout": 101}, 403)
+    wait_for(lambda: not server.call("GET", "/api/stats")["sessions"])
 
 
 def test_files_and_forks(server):
@@ -215,6 +218,31 @@ def test_a_nameless_cell_ends_when_its_client_goes(server):
     with pytest.raises(httpx2.ReadTimeout):
         server.http.post("/api/execute", json={"code": "while True: pass"}, timeout=0.5)
     wait_for(lambda: not server.call("GET", "/api/stats")["sessions"])
+
+
+def test_half_an_emoji_breaks_no_route(server):
+    def post(path, body):
+        return server.http.post(path, content=json.dumps(body))
+
+    assert post("/api/execute", {"code": "'\ud83d'", "session": "e"}).is_success
+    assert server.call("GET", "/api/recent")[-1]["code"] == "'?'"
+    assert post("/api/sessions/e/race", {"paths": {"\ud83d": "1"}}).json()["winner"] == "\ud83d"
+    for body in (
+        {"code": "", "\ud83d": 1},
+        {"code": "", "language": "\ud83d"},
+        {"code": "", "session": "\ud83d"},
+    ):
+        assert post("/api/execute", body).status_code == 400
+    server.call("DELETE", "/api/sessions/e")
+
+
+def test_a_restart_does_not_wait_for_the_queue(server):
+    start(server, "%atomic on\nimport time; time.sleep(100)", session="r")
+    queued = server.call("POST", "/api/cells", {"code": "while True: pass", "session": "r"})["id"]
+    server.call("POST", "/api/sessions/r/restart")
+    assert server.call("GET", f"/api/cells/{queued}")["result"]["status"] == "interrupted"
+    assert not server.execute("1 / 0", session="r")["rolled_back"]
+    server.call("DELETE", "/api/sessions/r")
 
 
 def test_metrics_count_cells(server):
@@ -262,7 +290,14 @@ def test_bounds_culling_and_draining(tmp_path):
         assert server.execute("1", session="idle")["state_lost"]
 
         family = descendants(server.process.pid)
-        with concurrent.futures.ThreadPoolExecutor() as threads:
+        token = {"authorization": server.http.headers["authorization"]}
+        attached = server.kernel(f"session-{pinned.id}")
+        with (
+            concurrent.futures.ThreadPoolExecutor() as threads,
+            server.socket(attached, additional_headers=token) as notebook,
+        ):
+            cells = [notebook.execute(code) for code in (UNTIL_FILE.format("released"), "'queued'")]
+            notebook.collect(notebook.send("kernel_info_request", {}, "control"))
             results = [
                 threads.submit(server.call, "GET", f"/api/cells/{each}?wait=60")
                 for each in (held, last)
@@ -270,7 +305,9 @@ def test_bounds_culling_and_draining(tmp_path):
             server.process.send_signal(signal.SIGTERM)
             wait_for(lambda: server.http.get("/healthz").status_code == 503)
             server.call("POST", "/api/execute", {"code": "1"}, 503)
+            assert "stopping" in notebook.run("1").reply["evalue"]
             (tmp_path / "released").touch()
+            assert notebook.collect(cells[1]).text == "'queued'"
             assert [each.result()["result"]["value"] for each in results] == ["done", "last"]
         assert server.process.wait(PATIENCE) == 0
         assert not running(family)

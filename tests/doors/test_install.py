@@ -30,7 +30,8 @@ def test_it_keeps_the_policy_and_says_what_the_kernels_reach(tmp_path, capsys, m
     (tmp_path / "my {data}").mkdir()
     flags = ["--read", "my {data}", "--allow-host", "example.org", "--env", "KEY=s3cret"]
     install(*flags, "--memory", 300, "--timeout", "none", "--read-only", "--preload", "json")
-    said = capsys.readouterr().out
+    said, warned = capsys.readouterr()
+    assert "the value of KEY is now in kernel.json" in warned
     assert ours() == FOUR
     for fact in (
         "project, read-only",
@@ -62,7 +63,7 @@ def test_sets_live_side_by_side_and_are_removed_by_name(tmp_path, capsys):
     assert not any(name.startswith("kpool") for name in languages.kernelspecs())
     assert (tmp_path / "env/share/jupyter/kernels/kpool-sql/kernel.json").exists()
     assert main(["uninstall"]) == 0
-    assert "Still installed, under another --name: kpool-old-python" in capsys.readouterr().out
+    assert "Still installed: kpool-old-python" in capsys.readouterr().out
     assert not [*(tmp_path / "env/share/jupyter/kernels").iterdir()]
     assert main(["uninstall", "--name", "old"]) == 0
     assert not ours()

@@ -193,7 +193,10 @@ def test_hooks_see_whatever_a_front_end_would_show(hooked):
     hooked.run(
         code + "threading.Thread(target=lambda: (go.wait(), print('late', s, flush=True))).start()"
     )
-    seen = [hooked.run(each) for each in ("go.set(); s", "s?", "raise KeyError(s)")]
+    seen = [
+        hooked.run(each)
+        for each in ("go.set(); s", "s?", "raise KeyError(s)", "get_ipython().set_next_input(s)")
+    ]
     seen += [hooked.ask("inspect", code="s", cursor_pos=1, detail_level=0)]
     asked = hooked.client.execute("input(s)", allow_stdin=True)
     seen += [hooked.client.get_stdin_msg(PATIENCE)["content"]]
@@ -351,3 +354,23 @@ def test_jupyter_console(project):
     finally:
         console.close(force=True)
     wait_for(lambda: not running(family))
+
+
+def test_undo_tells_the_front_end_the_widgets_earlier_state(python):
+    python.run("import ipywidgets; s = ipywidgets.IntSlider(3)\n%checkpoint")
+    python.run("s.value = 7")
+    python.run("%undo")
+    told = python.hear(
+        lambda message: "value" in message["content"].get("data", {}).get("state", ())
+    )
+    assert told["content"]["data"]["state"]["value"] == 3
+
+
+def test_a_flood_of_widget_messages_costs_a_busy_kernel_nothing(python):
+    endless = python.begin(f"x = 1; {ENDLESS['python']}")
+    for _ in range(3):
+        last = python.send("comm_msg", {"comm_id": "none", "data": {}}, [bytes(30 << 20)])
+    assert "was dropped" in python.collect(last, None).stream("stderr")
+    python.manager.interrupt_kernel()
+    python.collect(endless)
+    assert python.run("x").text == "1"

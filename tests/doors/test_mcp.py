@@ -100,8 +100,17 @@ def test_the_tools_and_their_annotations(agent, server):
 
     found = hints(agent)
     looking = {"list_languages", "list_sessions", "read_output", "read_file", "peek"}
-    losing = {"execute", "stop", "rollback", "fork", "close", "write_file", "export_notebook"}
-    assert {name[5:] for name in found} == looking | losing | {"checkpoint"}
+    losing = {
+        "checkpoint",
+        "execute",
+        "stop",
+        "rollback",
+        "fork",
+        "close",
+        "write_file",
+        "export_notebook",
+    }
+    assert {name[5:] for name in found} == looking | losing
     assert {name[5:] for name, each in found.items() if each.read_only_hint} == looking
     assert {name[5:] for name, each in found.items() if each.destructive_hint} == losing
     assert [name for name, each in found.items() if each.open_world_hint] == ["code_execute"]
@@ -122,6 +131,16 @@ def test_each_language_runs_and_failures_are_explained(agent):
     assert "did you mean 'python'" in agent.run("1", language="pyton", failing=True)
     assert agent.run("input()", stdin='{"a": null}') == """'{"a": null}'"""
     assert "a; they are gone" in agent.run("open('a', 'w').close()")
+
+
+def test_what_models_get_wrong_is_forgiven_or_named(agent):
+    assert agent.run("1", session=None, language=None, wait=600) == "1"
+    assert "no argument 'session_id'" in agent.run("1", session_id="s", failing=True)
+    agent.run("x = 1\n%checkpoint", session="m")
+    assert "the session 'm' is open with another" in agent.run(
+        ":", session="m", language="sh", failing=True
+    )
+    assert agent.says("rollback", session="m") == "It is back at checkpoint 1."
 
 
 def test_state_checkpoints_forks_and_export(agent):
@@ -204,6 +223,7 @@ def test_a_long_cell_gives_a_handle_to_poll_and_to_stop(agent):
     assert agent.says("read_output", handle=handle, wait=0).startswith("[still running after")
     queued = agent.run("x = 2", session="slow", wait=0)
     assert "waiting for the session's earlier cell" in queued
+    assert handle_in(agent.says("checkpoint", session="slow", failing=True)) == handle
     assert "before it began" in agent.says("stop", handle=handle_in(queued))
     assert agent.says("stop", handle=handle).endswith("interrupted. Its state is kept]")
     assert agent.run("x", session="slow") == "1"
@@ -245,6 +265,12 @@ def test_names_and_handles_are_private_to_a_client_unless_shared(server, queries
         for query in queries:
             with over_http(server, query) as again:
                 again.says("close", session="work")
+    wait_for(lambda: not server.call("GET", "/api/sessions"))
+
+
+def test_a_cell_with_no_session_ends_with_its_client(server):
+    with over_http(server) as leaving:
+        leaving.run("while True: pass", wait=0)
     wait_for(lambda: not server.call("GET", "/api/sessions"))
 
 

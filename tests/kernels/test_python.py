@@ -227,3 +227,15 @@ def test_closing_finishes_files_and_exit_handlers(open_session, tmp_path):
 def test_the_kernel_has_one_thread(python):
     assert succeeds(python, "import os; len(os.listdir('/proc/self/task'))").value == 1
     assert succeeds(python, "import sys; sys.executable").value == sys.executable
+
+
+def test_help_is_an_output_and_an_error_in_showing_a_value_has_its_name(python):
+    assert "Return the number of items" in succeeds(python, "len?").outputs[0]["data"]["text/plain"]
+    assert python.run("10**5000").error.name == "ValueError"
+
+
+def test_an_interrupt_waits_for_the_callbacks_that_would_swallow_it(python):
+    swallowing = "lambda: os.kill(os.getpid(), 2) or time.sleep(0.01)"
+    succeeds(python, f"import os, time; get_ipython().events.register('pre_execute', {swallowing})")
+    result = python.run("print('ran')")
+    assert (result.error.name, result.stdout) == ("KeyboardInterrupt", "")

@@ -48,9 +48,11 @@ def test_atomic_cells_until_it_is_turned_off(python):
     assert python.get("x") == 1
     assert not python.run("%atomic off\nx = 3; 1 / 0").rolled_back
     assert python.get("x") == 3
-    assert python.run("%checkpoint safe\nos = __import__('os'); os._exit(1)").message.endswith(
-        "%undo goes back to checkpoint safe"
-    )
+
+
+def test_a_crash_names_the_way_back(python):
+    result = python.run("%checkpoint safe\nimport os; os._exit(1)")
+    assert result.message.endswith("%undo goes back to checkpoint safe")
 
 
 def test_a_notebook_saved_on_our_kernel_runs_and_sweeps_with_them(tmp_path):

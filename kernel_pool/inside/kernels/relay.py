@@ -209,7 +209,7 @@ class Relay(Kernel):
         if cell is None or message["parent_header"].get("msg_id") != cell["msg_id"]:
             cell = None
             if message["parent_header"].get("msg_type") == "execute_request" and (
-                message["msg_type"] == "status"
+                message["msg_type"] in ("status", "execute_input")
             ):
                 return  # of set-up code
         if cell and channel == "stdin" and "kpool_stdin" in cell["metadata"]:
