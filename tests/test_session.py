@@ -178,8 +178,8 @@ def test_transfers_refuse_what_is_not_a_file_in_the_folder(open_session, tmp_pat
         "folder": "not a regular file",
         "missing": "No such file",
         "sparse": "over 1 MB",
-        "../x": "not a path inside",
-        str(canary): "not a path inside",
+        "../x": "not a relative path inside",
+        str(canary): "not a relative path inside",
     }
     for name, words in problems.items():
         with pytest.raises(kp.InvalidRequest, match=words):
