@@ -55,8 +55,9 @@ class History:
                 return
 
     def note(self, job: Job) -> None:
+        """Its set-up is left out: whichever starts first waits for the template."""
         if job.status == "passed":
-            self._new |= dict.fromkeys(_keys(job), round(job.seconds, 3))
+            self._new |= dict.fromkeys(_keys(job), round(max(job.seconds - job.setup, 0.001), 3))
 
     def save(self) -> None:
         if self._new:
