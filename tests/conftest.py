@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import kernel_pool as kp
+from kernel_pool.kernels.packages import cache_folder
 from support import FORK_SERVER, PATIENCE, SANDBOXES, available
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -108,6 +109,12 @@ def canary(tmp_path):
     path.parent.mkdir()
     path.write_text("tweet")
     return path
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_durations():
+    """They are kept by a notebook's code, so another test's could change the order of a run."""
+    (cache_folder() / "durations.json").unlink(missing_ok=True)
 
 
 @pytest.fixture(autouse=True)
