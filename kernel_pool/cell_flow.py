@@ -69,6 +69,7 @@ class CellFlow:
         """The execution count to show, where a companion kernel has another."""
         self._stop = stop
         self._raw_error: str | None = None
+        self._streaming: events.Message | None = None  # the parent of text not yet flushed
 
     async def emit(self, message: events.Message) -> None:
         if message["metadata"].get("kpool_truncated"):
@@ -77,12 +78,17 @@ class CellFlow:
             message["content"]["execution_count"] = self.count
         raw, watch = events.output_of(message), self.request.watch
         if raw is None:
+            await self.flush()
             if watch:
                 await watch.show(message)
             # A front end keeps its widgets itself, and answers for them.
             if not (watch and watch.asked and message["msg_type"].startswith("comm_")):
                 self.transcript.add(message)
             return
+        if raw["output_type"] == "stream":
+            self._streaming = message["parent_header"]
+        else:
+            await self.flush()
         output = await self.chain.on_output(raw)
         if output is not raw and output != raw:
             if raw["output_type"] == "execute_result":
@@ -90,11 +96,23 @@ class CellFlow:
             if output is None:
                 self._stop()
                 return
+            if output["output_type"] == "stream" and not output["text"]:
+                return
             message = events.showing(message, output)
         assert output is not None
         if raw["output_type"] == "error":
             self._raw_error = raw["ename"]
-        if watch:
+        await self._deliver(message, output)
+
+    async def flush(self) -> None:
+        """Let through the text that hooks have held back in case more of it would come."""
+        if (parent := self._streaming) is not None:
+            self._streaming = None
+            for output in await self.chain.flush_output():
+                await self._deliver(events.message_of(output) | {"parent_header": parent}, output)
+
+    async def _deliver(self, message: events.Message, output: Output) -> None:
+        if watch := self.request.watch:
             await watch.show(message)
             watch.room -= message.get("size", 0)
             if watch.room < 0 and output["output_type"] != "error":

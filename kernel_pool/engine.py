@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from . import denials
@@ -60,6 +60,9 @@ class Engine:
         """For the cells of a Python session that are in other languages."""
         self.racers: list[Engine] = []
         self.history = History()
+        self.memory: dict[str, Any] = {}
+        """The hooks'. It is changed in place, since the cell that is running holds it."""
+        self.later: Sequence[str] | None = None
         self.left_behind: tuple[str, ...] = ()
         """What its state had before it was forked, and has no more."""
         self.loss: str | None = None
@@ -198,11 +201,13 @@ class Engine:
                 await cell.emit(events.message_of(events.checked_output(output)))
         elif chain.rejection is None:
             await perform(cell)
+        await cell.flush()
         result = cell.result(self.kernel.sandbox)
         if not chain.has_after_cell:
             return result
         for output in await chain.after_cell(result):
             await cell.emit(events.message_of(output))
+        await cell.flush()
         return cell.result(self.kernel.sandbox)
 
     async def execute(self, cell: CellFlow, code: str | None = None, **metadata: Any) -> None:
@@ -312,9 +317,12 @@ class Engine:
     def _take_past(self, other: "Engine") -> None:
         self.history, self.left_behind = other.history.copy(), other.left_behind
         self.loss = other.loss
+        self.memory.clear()
+        self.memory.update(other.memory)
 
     def _replace(self, trace: dict[str, Any] | None = None) -> None:
         self.history, self.left_behind = History(), ()
+        self.memory.clear()
         self.kernel.restart(trace)
 
     async def _confined(self, language: Language) -> Kernel:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import dataclasses
 import inspect
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -32,6 +33,16 @@ def load_hooks(given: Iterable[Any]) -> tuple[Any, ...]:
             raise InvalidRequest(f"{item!r} is not a hook; give it one of {', '.join(PHASES)}")
         hooks.append(hook)
     return tuple(hooks)
+
+
+async def close_hooks(hooks: Iterable[Any]) -> None:
+    for hook in hooks:
+        if close := getattr(hook, "on_close", None):
+            try:
+                async with asyncio.timeout(DEFAULT_TIMEOUT):
+                    await (close() if inspect.iscoroutinefunction(close) else in_thread(close))
+            except Exception as error:
+                log.warning("kpool: the hook %r did not close: %r", _name(hook), error)
 
 
 class HookChain:
@@ -67,12 +78,17 @@ class HookChain:
 
     async def on_output(self, output: Output) -> Output | None:
         """None once a required hook has broken here: what it would have masked must not pass."""
-        for hook in self._having("on_output"):
-            if self._withhold:
-                break
-            for changed in await self._call(hook, "on_output", (dict,), copy.deepcopy(output)):
-                output = changed
-        return None if self._withhold else output
+        return await self._through(self._having("on_output"), output)
+
+    async def flush_output(self) -> list[Output]:
+        """What the hooks have held back, each part having passed the hooks after its own."""
+        released: list[Output] = []
+        for hook in self._having("flush_output"):
+            later = [*itertools.dropwhile(lambda each, own=hook: each is not own, self._hooks)][1:]
+            for held in await self._call(hook, "flush_output", (dict,)):
+                passed = await self._through([h for h in later if hasattr(h, "on_output")], held)
+                released += filter(None, [passed])
+        return released
 
     async def after_cell(self, result: Result) -> list[Output]:
         added = []
@@ -81,6 +97,14 @@ class HookChain:
             added += [item for item in items if isinstance(item, dict)]
         return added
 
+    async def _through(self, hooks: list[Any], output: Output) -> Output | None:
+        for hook in hooks:
+            if self._withhold:
+                break
+            for changed in await self._call(hook, "on_output", (dict,), copy.deepcopy(output)):
+                output = changed
+        return None if self._withhold else output
+
     def _having(self, phase: str) -> list[Any]:
         return [hook for hook in self._hooks if hasattr(hook, phase)]
 
@@ -88,17 +112,18 @@ class HookChain:
         self, hook: Any, phase: str, allowed: tuple[type, ...], *extra: Any
     ) -> list[Any]:
         timeout = getattr(hook, "timeout", DEFAULT_TIMEOUT)
+        whole = phase in ("before_cell", "after_cell")
         deadline = asyncio.timeout(timeout)
         try:
             async with deadline:
-                returned = await self._invoke(getattr(hook, phase), phase != "on_output", extra)
+                returned = await self._invoke(getattr(hook, phase), whole, extra)
             many = isinstance(returned, list | tuple) and phase != "on_output"
             items = list(returned) if many else [] if returned is None else [returned]
             items = [_checked(item, allowed) for item in items]
         except Exception as error:
             log.debug("a hook broke", exc_info=True)
             # The text of an exception could quote the output that the hook was there to mask.
-            detail = "" if phase == "on_output" else f": {error}"
+            detail = f": {error}" if whole else ""
             problem = f"raised {type(error).__name__}{detail}"
             self._broke(hook, phase, f"took over {timeout} s" if deadline.expired() else problem)
             return []
@@ -117,14 +142,17 @@ class HookChain:
             return await call(dataclasses.replace(self.cell, session=session))
 
     def _broke(self, hook: Any, phase: str, problem: str) -> None:
-        name = getattr(hook, "name", type(hook).__name__)
-        message = f"the hook {name!r} {problem} in {phase}"
+        message = f"the hook {_name(hook)!r} {problem} in {phase}"
         self._hooks = [other for other in self._hooks if other is not hook]
         if getattr(hook, "required", False):
             self.rejection = f"{message}, and it is required"
             self._withhold |= hasattr(hook, "on_output")
         else:
             self.findings.append(Finding(rule="hook-failed", message=message))
+
+
+def _name(hook: Any) -> str:
+    return getattr(hook, "name", type(hook).__name__)
 
 
 def _checked(item: Any, allowed: tuple[type, ...]) -> Any:

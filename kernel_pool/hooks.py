@@ -4,20 +4,21 @@ A hook is any object with one or more of these methods, each blocking or async:
 
 - `before_cell(cell)` returns `Finding`s, a `Rewrite`, an `Answer` or a `Reject`.
 - `on_output(cell, output)` returns the output to use in its place, or None to keep it.
+- `flush_output(cell)` returns the stream outputs that `on_output` has held back.
 - `after_cell(cell, result)` returns `Finding`s and outputs to add.
 
 Where several things may be returned, return one, a list of them, or None. A hook may also have a
 `name`, a `timeout` in seconds for each call, and `required = True`, which rejects the cell if the
-hook breaks.
+hook breaks. Its `on_close()` is called when a pool that has it closes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from .result import Finding, Output
+from .result import Edit, Finding, Fix, Output
 
-__all__ = ["Answer", "Cell", "Finding", "Reject", "Rewrite"]
+__all__ = ["Answer", "Cell", "Edit", "Finding", "Fix", "Reject", "Rewrite"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Cell:
     session: Any = None
     """In `before_cell` and `after_cell`, a `Session` for a blocking method and an `AsyncSession`
     for an async one. Cells run on it pass no hook and are not saved in the notebook."""
+    memory: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For what hooks know of the kernel's state, whose fate it shares: a fork or a checkpoint gets
+    a shallow copy, a rollback puts that back, and a restart empties it."""
+    later: Sequence[str] | None = field(default=None, compare=False, repr=False)
+    """The code of the cells to come, if a notebook is being run."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from .errors import InvalidRequest, did_you_mean
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
+COMMANDS = "kernel_pool.commands"
 HOOKS = "kernel_pool.hooks"
 SANDBOXES = "kernel_pool.sandboxes"
 MCP_TOOLS = "kernel_pool.mcp_tools"

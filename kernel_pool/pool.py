@@ -10,7 +10,7 @@ from . import machine
 from .audit import AuditFile
 from .engine import Engine
 from .errors import Closed, InvalidRequest
-from .hook_chain import load_hooks
+from .hook_chain import close_hooks, load_hooks
 from .kernels import languages
 from .kernels.family import Preload
 from .kernels.kernel import Kernel
@@ -187,6 +187,7 @@ class AsyncPool:
             self._retiring.wait(),
         )
         await self._launcher.close()
+        await close_hooks(self.hooks)
         if self._monitor.audit:
             self._monitor.audit.close()
 

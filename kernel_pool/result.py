@@ -39,14 +39,36 @@ class SandboxInfo(_Model):
     """What this sandbox cannot guarantee on this host, under this policy."""
 
 
+class Edit(_Model):
+    """Put `text` in place of a span, whose end is not part of it."""
+
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    text: str
+
+
+class Fix(_Model):
+    message: str
+    edits: list[Edit] = []
+    """In the finding's file or cell. With none, the message is advice to follow by hand."""
+    safe: bool = False
+    """The edits do not change what the code does."""
+
+
 class Finding(_Model):
-    """Something that a hook noticed."""
+    """Something that a hook or an analysis noticed. Places count from 1, columns in characters."""
 
     rule: str
     message: str
     severity: Literal["info", "warning", "error"] = "warning"
     line: int | None = None
     column: int | None = None
+    file: str | None = None
+    cell: int | None = None
+    category: str | None = None
+    fix: Fix | None = None
 
     @property
     def _line(self) -> str:

@@ -308,9 +308,10 @@ class AsyncSession:
     ) -> Result:
         """The caller has the turn. Our own code passes only the hooks that mask secrets."""
         kept &= not request.silent
-        cell = Cell(code, self.language, len(self._transcript.cells) + kept, self.id)
+        engine, number = self._engine, len(self._transcript.cells) + kept
+        cell = Cell(code, self.language, number, self.id, None, engine.memory, engine.later)
         hooks = [hook for hook in self._hooks if not request.ours or getattr(hook, "_masks", False)]
-        return await self._engine.run(
+        return await engine.run(
             HookChain(hooks, cell, self._lend),
             self._transcript if kept else Transcript(None),
             request,

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from . import requirements
+from . import plugins, requirements
 from .errors import InvalidRequest, did_you_mean
 from .policy import Policy
 
@@ -78,7 +78,7 @@ def user_file() -> Path:
 
 
 def from_user_file() -> dict[str, Any]:
-    return _from_table(_read_toml(user_file()), user_file())
+    return _from_table(read_toml(user_file()), user_file())
 
 
 def find_project(folder: Path) -> Path | None:
@@ -138,7 +138,7 @@ def _from_variables() -> dict[str, Any]:
 def _from_project(project: Path) -> dict[str, Any]:
     """A checkout may be a stranger's, and a cell can write to it, so it grants nothing outside."""
     path = project / "pyproject.toml"
-    tools = _read_toml(path).get("tool")
+    tools = read_toml(path).get("tool")
     values = _from_table(tools.get("kpool", {}) if isinstance(tools, dict) else {}, path)
 
     def inside(path: Path) -> bool:
@@ -167,6 +167,8 @@ def _from_table(table: Any, path: Path) -> dict[str, Any]:
     values = {}
     for key, value in table.items():
         name = _BY_SPELLING.get(key.replace("-", "_"))
+        if name is None and isinstance(value, dict) and key in plugins.names(plugins.COMMANDS):
+            continue  # that command's own
         if name is None:
             raise InvalidRequest(
                 f"unknown setting {key!r} in {path}{did_you_mean(key, FLAGS)}; remove it"
@@ -191,7 +193,7 @@ def _is_file(file: Path, item: Any) -> bool:
     return isinstance(item, str) and "." in item and os.path.isfile(_beside(file, item))
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     if not os.path.isfile(path):
         return {}
     try:

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Installs the programs that the tests need: bubblewrap, Docker's engine, gVisor and Chromium.
+# Installs the programs that the tests need: bubblewrap, Docker, gVisor, Chromium and ShellCheck.
 set -euo pipefail
 
 missing=()
 for pair in bwrap:bubblewrap dockerd:docker.io runsc:runsc chromium:chromium \
-    /usr/bin/python3:python3; do
+    shellcheck:shellcheck /usr/bin/python3:python3; do
     PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
 done
 if ((${#missing[@]})) && command -v apt-get > /dev/null; then

@@ -188,3 +188,51 @@ def test_an_interrupt_during_before_cell_keeps_the_cell_from_running(with_hooks)
     )
     assert session.run("x = 1").status == "interrupted"
     assert succeeds(session, "'x' in globals()").value is False
+
+
+def test_held_text_comes_out_in_order_and_passes_only_the_later_hooks(with_hooks):
+    held, seen = [], []
+
+    def hold(cell, output):
+        if output["output_type"] == "stream":
+            held.append(output)
+            return {**output, "text": ""}
+        return None
+
+    def release(cell):
+        outputs, held[:] = held[:], []
+        return outputs
+
+    first = hook(on_output=lambda cell, output: seen.append(output.get("text", "")))
+    session = with_hooks(first, hook(on_output=hold, flush_output=release), hook(on_output=mask))
+    result = succeeds(session, "print('hunter2'); display(1); print('end', end='')")
+    assert [each.get("text") for each in result.outputs] == ["***\n", None, "end"]
+    assert "".join(seen) == "hunter2\nend"
+
+
+def test_what_hooks_remember_shares_the_fate_of_the_state(with_hooks):
+    def count(cell):
+        cell.memory["cells"] = cell.memory.get("cells", 0) + 1
+        return Finding(rule="count", message=str(cell.memory["cells"]))
+
+    def counted(session):
+        return int(succeeds(session, "1").findings[0].message)
+
+    session = with_hooks(hook(before_cell=count))
+    assert counted(session) == 1
+    checkpoint = session.checkpoint()
+    with session.fork() as branch:
+        assert [counted(branch), counted(branch), counted(session)] == [2, 3, 2]
+    session.rollback(checkpoint)
+    assert counted(session) == 2
+    session.restart()
+    assert counted(session) == 1
+
+
+def test_a_pool_that_closes_tells_its_hooks():
+    closed = []
+    broken = hook(before_cell=print, on_close=lambda: 1 / 0)
+    kp.Pool(
+        warm=0, hooks=[broken, hook(before_cell=print, on_close=lambda: closed.append(1))]
+    ).close()
+    assert closed == [1]

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InvalidRequest("name a command: exec, run, doctor or another of `kpool --help`")
         arguments.argv = list(sys.argv[1:] if argv is None else argv)
         _set_up_logging(getattr(arguments, "verbose", 0))
-        return _load(arguments.command).main(arguments)
+        return (getattr(arguments, "main", None) or _load(arguments.command).main)(arguments)
     except KernelPoolError as error:
         print(f"kpool: {one_line(str(error))}", file=sys.stderr)
         return BAD_CALL if isinstance(error, InvalidRequest) else PLATFORM_FAILED

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 from ..errors import InvalidRequest
@@ -20,10 +20,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    arguments, rest = _parser().parse_known_args(_with_values_marked(words))
+    arguments, rest = _parser(words).parse_known_args(_with_values_marked(words))
     # argparse takes only the first run of paths, where click takes them between flags too.
     for word in map(_unmarked, rest):
-        if not word.startswith("-") and arguments.command == "run":
+        if not word.startswith("-") and hasattr(arguments, "paths"):
             arguments.paths.append(word)
             continue
         if arguments.command == "kernel" and _FOR_IPYKERNEL.match(word):
@@ -63,7 +63,7 @@ def _unmarked(word: str) -> str:
 _PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("NAME", "VALUE"), "type": _unmarked}
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="kpool",
         description="Run code and notebooks on forked, sandboxed Jupyter kernels.",
@@ -85,8 +85,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     execute.add_argument("--stdin", metavar="TEXT", help="what the code reads as its input")
     execute.add_argument("--json", action="store_true", help="print the result as JSON")
-    _add_monitoring_flags(execute)
-    _add_policy_flags(execute)
+    add_monitoring_flags(execute)
+    add_policy_flags(execute)
 
     run = command("run", "run notebooks, and folders of them")
     run.add_argument("paths", nargs="+", metavar="PATH")
@@ -95,8 +95,8 @@ def _parser() -> argparse.ArgumentParser:
 
     papermill = command("papermill", "run one notebook, with papermill's arguments")
     _add_papermill_flags(papermill)
-    _add_monitoring_flags(papermill)
-    _add_policy_flags(papermill, project=True)
+    add_monitoring_flags(papermill)
+    add_policy_flags(papermill, project=True)
 
     install = command("install", "register sandboxed kernels with Jupyter")
     install.add_argument(
@@ -130,8 +130,8 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = command("doctor", "start each sandbox and kernel, and say what is enforced here")
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
-    _add_monitoring_flags(doctor, audit=False)
-    _add_policy_flags(doctor)
+    add_monitoring_flags(doctor, audit=False)
+    add_policy_flags(doctor)
 
     stats = command("stats", "sum up an audit file, and group its failures")
     stats.add_argument("file", metavar="FILE", help="what --audit wrote")
@@ -145,7 +145,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     build.add_argument("-t", "--tag", metavar="NAME", help="default: kpool:latest")
     build.add_argument("--base", metavar="IMAGE", help="default: python's slim image")
+
+    named = next((word for word in words if not word.startswith("-")), None)
+    if named not in commands.choices and "--version" not in words:
+        for name, offered in _offered_commands(commands.choices, named):
+            offered.add_arguments(added := command(name, offered.SUMMARY))
+            added.set_defaults(main=offered.main)
     return parser
+
+
+def _offered_commands(taken: Collection[str], named: str | None) -> Iterator[tuple[str, Any]]:
+    """Those of other packages. One that is broken is in nobody's way until it is named."""
+    from .. import plugins
+
+    names = sorted(plugins.names(plugins.COMMANDS).difference(taken))
+    for name in [named] if named and named in names else names:
+        try:
+            yield name, plugins.load(plugins.COMMANDS, name, "command")
+        except InvalidRequest:
+            if name == named:
+                raise
 
 
 def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
@@ -183,8 +202,8 @@ def _add_notebook_flags(parser: argparse.ArgumentParser) -> None:
     add("--notebook-timeout", type=float, metavar="SECONDS", help="for all of a notebook's cells")
     add("--cache", action="store_true", help="skip those whose last pass still holds")
     add("--cache-dir", metavar="DIR", help="the same, with the cache in this folder")
-    _add_monitoring_flags(parser)
-    _add_policy_flags(parser, project=True)
+    add_monitoring_flags(parser)
+    add_policy_flags(parser, project=True)
 
 
 def _add_papermill_flags(parser: argparse.ArgumentParser) -> None:
@@ -229,8 +248,8 @@ def _add_place_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_kernel_flags(parser: argparse.ArgumentParser) -> None:
     _add_preload_flag(parser)
-    _add_monitoring_flags(parser)
-    _add_policy_flags(parser, project=True)
+    add_monitoring_flags(parser)
+    add_policy_flags(parser, project=True)
 
 
 def _add_server_flags(parser: argparse.ArgumentParser, port: str, idle: str) -> None:
@@ -247,8 +266,8 @@ def _add_server_flags(parser: argparse.ArgumentParser, port: str, idle: str) -> 
     add("--warm", type=int, default=1, metavar="N", help="kernels kept ready: 1")
     _add_preload_flag(group)
     add("--allow-packages", action="store_true", help="let clients add packages from your index")
-    _add_monitoring_flags(parser)
-    _add_policy_flags(parser)
+    add_monitoring_flags(parser)
+    add_policy_flags(parser)
 
 
 def _add_preload_flag(parser: Any) -> None:
@@ -257,7 +276,7 @@ def _add_preload_flag(parser: Any) -> None:
     )
 
 
-def _add_monitoring_flags(parser: argparse.ArgumentParser, audit: bool = True) -> None:
+def add_monitoring_flags(parser: argparse.ArgumentParser, audit: bool = True) -> None:
     parser.add_argument(
         "-v", "--verbose", action="count", default=0, help="log each session and cell; -vv for more"
     )
@@ -265,7 +284,7 @@ def _add_monitoring_flags(parser: argparse.ArgumentParser, audit: bool = True) -
         parser.add_argument("--audit", metavar="FILE", help="add a line of JSON for each cell")
 
 
-def _add_policy_flags(parser: argparse.ArgumentParser, project: bool = False) -> None:
+def add_policy_flags(parser: argparse.ArgumentParser, project: bool = False) -> None:
     """Their values are checked by `settings`, as those from any other source are."""
     group = parser.add_argument_group("policy", argument_default=argparse.SUPPRESS)
     add = group.add_argument

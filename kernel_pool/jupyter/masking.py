@@ -13,7 +13,12 @@ from ..session import AsyncSession
 async def output(session: AsyncSession, raw: Output) -> Output | None:
     """None if a required hook has broken."""
     cell = Cell("", session.language, len(session._transcript.cells), session.id)
-    return await HookChain(session._hooks, cell, contextlib.nullcontext).on_output(raw)
+    chain = HookChain(session._hooks, cell, contextlib.nullcontext)
+    passed = await chain.on_output(raw)
+    if passed and passed["output_type"] == "stream":  # nothing says that more will come
+        held = "".join(each.get("text", "") for each in await chain.flush_output())
+        return {**passed, "text": passed["text"] + held}
+    return passed
 
 
 async def bundle(session: AsyncSession, data: Any) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class NotebookRun:
         self._progress, self._observer = progress, observer
         self._judge = Judge(plan, rules, secrets, progress, session.language)
         self.began = time.perf_counter()
+        self._sources = tuple(step.source for step in plan.steps)
         self._watched = False
         self._inherited_seconds = 0.0
         self._added: dict[int, Output] = {}  # by step: an error that its kernel did not show
@@ -122,7 +123,7 @@ class NotebookRun:
     async def _run_step(self, index: int, step: Step) -> bool:
         """Whether to go on."""
         self._observer.before_cell(step)
-        self._engine.origin.cell = step.number
+        self._engine.origin.cell, self._engine.later = step.number, self._sources[index + 1 :]
         start = time.perf_counter() - self.began
         result = await self._call(
             self._session.run(
