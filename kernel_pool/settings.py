@@ -57,7 +57,7 @@ def load(flags: Mapping[str, Any], project: Path | None) -> Settings:
     values: dict[str, Any] = {}
     for layer in layers:
         values = _merge(values, layer)
-    if "python" not in values and (active := _active_environment()):
+    if "python" not in values and (active := active_environment()):
         values["python"] = active
     hooks = list(dict.fromkeys(values.pop("hooks", ())))
     return Settings(values, hooks)
@@ -91,7 +91,7 @@ def find_project(folder: Path) -> Path | None:
     return None
 
 
-def _active_environment() -> str | None:
+def active_environment() -> str | None:
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if (prefix := os.environ.get(name)) and os.path.exists(f"{prefix}/bin/python"):
             return None if os.path.samefile(prefix, sys.prefix) else prefix
@@ -167,8 +167,8 @@ def _from_table(table: Any, path: Path) -> dict[str, Any]:
     values = {}
     for key, value in table.items():
         name = _BY_SPELLING.get(key.replace("-", "_"))
-        if name is None and isinstance(value, dict) and key in plugins.names(plugins.COMMANDS):
-            continue  # that command's own
+        if name is None and isinstance(value, dict) and _is_a_plugin(key):
+            continue  # the table is its own
         if name is None:
             raise InvalidRequest(
                 f"unknown setting {key!r} in {path}{did_you_mean(key, FLAGS)}; remove it"
@@ -183,6 +183,10 @@ def _from_table(table: Any, path: Path) -> dict[str, Any]:
             value = _beside(path, value)
         values[name] = value
     return _checked(values, lambda name: f"{name} in {path}")
+
+
+def _is_a_plugin(name: str) -> bool:
+    return name in plugins.names(plugins.COMMANDS) or name in plugins.names(plugins.HOOKS)
 
 
 def _beside(file: Path, path: Any) -> Any:

@@ -38,7 +38,7 @@ def discover(
         if not os.path.exists(named):
             raise InvalidRequest(f"{named} does not exist; name a notebook or a folder of them")
         top = Path(named)
-        for found in _walk(top, out, Ignored.above(top)) if top.is_dir() else [top]:
+        for found in walk(top, (".ipynb",), out) if top.is_dir() else [top]:
             if not excluded.covers(relative := _relative(found, named)):
                 target = target_for(found, out and out / relative, inplace)
                 targets.setdefault(target.path, target)
@@ -62,7 +62,14 @@ def target_for(found: Path, save_as: Path | None = None, inplace: bool = False) 
     return Target(str(found), path, source, source if inplace else save_as)
 
 
-def _walk(folder: Path, out: Path | None, ignored: Ignored) -> Iterator[Path]:
+def walk(top: Path, endings: tuple[str, ...], out: Path | None = None) -> Iterator[Path]:
+    """Sorted, and not in `out`, hidden folders, environments or folders that git ignores."""
+    return _walk(top, endings, out, Ignored.above(top))
+
+
+def _walk(
+    folder: Path, endings: tuple[str, ...], out: Path | None, ignored: Ignored
+) -> Iterator[Path]:
     if len(folder.parts) > MAX_DEPTH:
         raise InvalidRequest(f"{str(folder)[:200]} is over {MAX_DEPTH} folders deep; ignore it")
     ignored = ignored.within(real := folder.resolve())
@@ -77,8 +84,8 @@ def _walk(folder: Path, out: Path | None, ignored: Ignored) -> Iterator[Path]:
         if entry.is_dir(follow_symlinks=False):
             below = real / entry.name
             if not (_is_environment(path) or below == out or ignored.covers(below)):
-                yield from _walk(path, out, ignored)
-        elif entry.name.lower().endswith(".ipynb"):
+                yield from _walk(path, endings, out, ignored)
+        elif entry.name.lower().endswith(endings):
             yield path
 
 

@@ -1,0 +1,107 @@
+"""The MCP tools `code_review_file` and `code_review_project`.
+
+An agent may be able to write the files and settings that are reviewed, and pyright and ruff follow
+those wherever they lead and quote what they find. So the review runs in a sandbox.
+"""
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernel_pool import plugins
+from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool.policy import Policy
+from kernel_pool.pool import AsyncPool
+from kernel_pool.tasks import in_thread
+
+from .commands.review import NEEDS
+
+if TYPE_CHECKING:
+    from kernel_pool.agents.toolbox import Toolbox
+
+_SECONDS, _MEMORY_MB, _MAX_TEXT = 600, 4096, 16_000
+
+
+def register(tools: "Toolbox") -> None:
+    offer = tools.tool(read_only=True, idempotent=True)
+
+    @offer
+    async def code_review_file(path: str) -> str:
+        """Check a .py, .ipynb, .js, .ts, .sh or .sql file without running it: syntax, lint, types,
+        security and complexity. It must be in a folder that the server was given.
+        """
+        return await _review(tools.pool.policy, path, is_folder=False)
+
+    @offer
+    async def code_review_project(path: str = ".") -> str:
+        """Review a folder that the server was given, or one inside it, without running its code:
+        the most serious findings, metrics, dead code, duplicates, import cycles and quality gates.
+        """
+        return await _review(tools.pool.policy, path, is_folder=True)
+
+
+def report(path: str, everything: bool, confined: bool) -> str:
+    """With no sandbox around it, it is `confined` by following neither settings nor imports."""
+    from .project.reviewing import review
+    from .reports import text
+
+    try:
+        found = review(path, isolated=True, types=False) if confined else review(path)
+    except InvalidRequest as error:
+        return f"!{error}"
+    said = text.render(found, everything)
+    if not everything or len(said) > _MAX_TEXT:
+        said = text.render(found, more="review one file at a time to see them")
+    return said + "Types and the project's settings are left out on this server.\n" * confined
+
+
+async def _review(policy: Policy, name: str, is_folder: bool) -> str:
+    plugins.require_extra("analysis", "a review", *NEEDS)
+    folders = [each.resolve() for each in (policy.workdir, *policy.write, *policy.read) if each]
+    path, top = _within(name, folders)
+    if path.is_dir() != is_folder:
+        other = "code_review_file" if is_folder else "code_review_project"
+        raise InvalidRequest(f"{name} is {'not ' * is_folder}a folder; use {other}")
+    if policy._in_image:  # which has none of our tools
+        said = await in_thread(functools.partial(report, str(path), not is_folder, True))
+    else:
+        said = await _in_a_sandbox(policy, folders, top, path)
+    if said.startswith("!"):
+        raise InvalidRequest(said[1:])
+    return said
+
+
+def _within(name: str, folders: list[Path]) -> tuple[Path, Path]:
+    """The real path, and the grant that holds it. What is outside is refused, there or not."""
+    if not folders:
+        raise InvalidRequest("the server was given no folder; start it with --read FOLDER")
+    if "\0" in name:
+        raise InvalidRequest("a path cannot hold a null character")
+    candidates = [Path(os.path.realpath(each / name)) for each in (*folders, Path.cwd())]
+    inside = [(path, top) for path in candidates for top in folders if path.is_relative_to(top)]
+    if found := next((each for each in inside if os.path.exists(each[0])), None):
+        return found
+    problem = "does not exist in" if inside else "is outside"
+    raise InvalidRequest(
+        f"{name:.200} {problem} the server's folders: {', '.join(map(str, folders))}"
+    )
+
+
+async def _in_a_sandbox(server: Policy, folders: list[Path], top: Path, path: Path) -> str:
+    limits = {"timeout": _SECONDS, "memory_mb": max(_MEMORY_MB, server.memory_mb)}
+    kind = {"sandbox": server.sandbox, "oci_runtime": server.oci_runtime, "python": sys.executable}
+    policy = Policy.model_validate({"read": folders, **kind, **limits})
+    code = (
+        "import os, sys\n"
+        "sys.path[:] = filter(None, sys.path)\n"  # or modules would be taken from the project
+        f"os.chdir({str(top if top.is_dir() else top.parent)!r})\n"
+        f"from {__name__} import report\n"
+        f"print(report({str(path)!r}, {not path.is_dir()}, False), end='')"
+    )
+    async with AsyncPool(policy, warm=0) as pool, pool.session() as session:
+        result = await session.run(code)
+    if not result.ok:
+        raise KernelPoolError(f"the review failed: {result.message}")
+    return result.stdout

@@ -1,0 +1,96 @@
+"""What reviews and hooks share: our own checks of a source, and the tidying of all findings."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from kernel_pool.result import Finding
+
+from . import secrets
+from .documents import Document
+from .source import Source, finding
+from .tools.programs import ToolFailed
+
+_NOQA = re.compile(r"(?:#|//|--)\s*noqa\b(?::\s*([\w-]+(?:[,\s]+[\w-]+)*))?", re.IGNORECASE)
+_MAX_MESSAGE = 400
+
+
+def attempt(check: Callable[[], Iterable[Finding]], source: Source | None = None) -> list[Finding]:
+    """A check that cannot be made is a finding. With a `source`, the places are in that."""
+    try:
+        return source._located(check()) if source else [*check()]
+    except ToolFailed as error:
+        return [error.as_finding()]
+    except ModuleNotFoundError as error:
+        from .tools.programs import missing
+
+        return [missing(str(error.name)).as_finding()]
+    except RecursionError:
+        message = "it is nested too deeply to check; split its longest expression"
+        found = [finding("syntax", "unreadable", "error", message)]
+        return source._located(found) if source else found
+
+
+def python_syntax(source: Source, by_ruff: Iterable[Finding]) -> list[Finding]:
+    """One finding for code that does not parse. ruff knows newer syntax than this Python may."""
+    error = source._parsed
+    if not isinstance(error, SyntaxError):
+        return []
+    if not error.lineno or any(each.category in ("syntax", "tool") for each in by_ruff):
+        place = {
+            "line": error.lineno,
+            "column": max(1, error.offset or 1) if error.lineno else None,
+        }
+        return [finding("syntax", "syntax-error", "error", error.msg, **place)]
+    message = "its syntax is too new for the Python that runs kpool, so only ruff has checked it"
+    return [finding("syntax", "not-checked", "warning", message, line=error.lineno)]
+
+
+def secrets_in(document: Document) -> list[Finding]:
+    found = []
+    for cell, text in document.texts.items():
+        is_code = cell in document.parts or document.notebook is None
+        where = {"file": document.file, "cell": cell}
+        listed = secrets.in_code(text, document.language if is_code else "text")
+        found += [each.model_copy(update=where) for each in listed]
+    return found
+
+
+def is_excused(found: Finding, line: str) -> bool:
+    """By a comment `noqa` or `noqa: RULE`, in any of the languages."""
+    if found.category == "tool" or not (comment := _NOQA.search(line)):
+        return False
+    return not comment[1] or found.rule in re.split(r"[,\s]+", comment[1])
+
+
+def is_timed(found: Finding, document: Document) -> bool:
+    """An expression is not useless after `%timeit`."""
+    return found.rule in ("B015", "B018") and (
+        document.line(found).lstrip().startswith("%")
+        or document.texts[found.cell].lstrip().startswith("%%timeit")
+    )
+
+
+def is_ignored(found: Finding, ignore: Sequence[str]) -> bool:
+    return found.category != "tool" and (found.rule in ignore or found.category in ignore)
+
+
+def tidied(findings: Iterable[Finding]) -> list[Finding]:
+    """Each once, in the order of the code, and with no secret that a tool has quoted."""
+    unique = {
+        (f.file or "", f.cell or 0, f.line or 0, f.column or 0, f.rule, f.message): f
+        for f in findings
+    }
+    return [_masked(unique[key]) for key in sorted(unique)]
+
+
+def _masked(found: Finding) -> Finding:
+    changes: dict[str, object] = {}
+    message = secrets.mask(found.message)
+    if message != found.message or (len(message) > _MAX_MESSAGE and found.category != "tool"):
+        changes["message"] = (
+            message if len(message) <= _MAX_MESSAGE else f"{message[:_MAX_MESSAGE]}…"
+        )
+    fixed = (found.fix.message, *(each.text for each in found.fix.edits)) if found.fix else ()
+    if any(secrets.mask(text) != text for text in fixed):
+        changes["fix"] = None
+    return found.model_copy(update=changes) if changes else found

@@ -1,0 +1,71 @@
+"""`kpool review`."""
+
+import argparse
+import sys
+from typing import Any
+
+from kernel_pool import plugins
+from kernel_pool.errors import InvalidRequest
+
+SUMMARY = "check files and projects without running them, and apply quality gates"
+
+NEEDS = ("radon", "regex", "sqlglot", "tree_sitter", "vulture")
+_SETTINGS = ("fail_on", "max_complexity", "baseline", "exclude", "ignore", "types", "sql_dialect")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a file or a folder")
+    add("--format", choices=("text", "json", "sarif", "html"), default="text")
+    add("--json", dest="format", action="store_const", const="json", help="as --format json")
+    add("-o", "--output", metavar="FILE", help="write the report there, and print the text")
+    add("--all", action="store_true", help="list every finding, and not just the first to mend")
+    add("--python", metavar="PATH", help="whose packages it imports (default: active, or .venv)")
+    add("--isolated", action="store_true", help="follow none of the project's settings")
+    add("--write-baseline", action="store_true", help="accept today's findings")
+    add = parser.add_argument_group("settings, over those of [tool.kpool.review]").add_argument
+    add("--fail-on", choices=("error", "warning", "info", "never"), help="default: error")
+    add("--max-complexity", type=int, metavar="N", help="of a function, or of top-level code")
+    add("--baseline", metavar="FILE", help="fail only on findings that it does not hold")
+    add("--exclude", action="append", metavar="PATTERN", help="as in .gitignore")
+    add("--ignore", action="append", metavar="RULE", help="or a category")
+    add("--no-types", dest="types", action="store_const", const=False, help="leave out pyright")
+    add("--sql-dialect", metavar="NAME", help="default: duckdb")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    plugins.require_extra("analysis", "kpool review", *NEEDS)
+    from kernel_pool.runner.destination import Destination
+
+    from ..documents import ENDINGS
+    from ..project.reviewing import review
+    from ..reports import text
+
+    destination = Destination(arguments.output or "-")
+    if destination.path and destination.path.suffix.lower() in ENDINGS:
+        raise InvalidRequest(f"{arguments.output} is a name for code; give the report another")
+    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+    how = {name: getattr(arguments, name) for name in ("python", "isolated", "write_baseline")}
+    found = review(arguments.paths, **how, **given)
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(
+            errors="xmlcharrefreplace"
+            if arguments.format == "html" and destination.to_stdout
+            else "backslashreplace"
+        )
+    destination.write(_render(found, arguments).encode(errors="backslashreplace"))
+    if not destination.to_stdout:
+        print(text.render(found, arguments.all), end="")
+    return 0 if found.ok else 1 if found.complete else 3
+
+
+def _render(found: Any, arguments: argparse.Namespace) -> str:
+    import json
+
+    from ..reports import page, sarif, text
+
+    if arguments.format == "json":
+        return json.dumps(found.model_dump(), indent=1) + "\n"
+    if arguments.format == "text":
+        return text.render(found, arguments.all)
+    return (sarif if arguments.format == "sarif" else page).render(found)

@@ -1,0 +1,123 @@
+"""Code that nothing uses or reaches, by vulture."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from vulture import Vulture
+
+from kernel_pool.result import Finding
+
+from .documents import Document
+from .names import FUNCTIONS, in_scope
+from .source import Severity, Source, finding
+
+_WORD = re.compile(r"[^\W\d]\w*")
+_CALLED_BY_NAME = re.compile(r"(test|pytest_|setup|teardown|setUp|tearDown|Test)\w*|main|_\w+_")
+_HARMLESS = ("staticmethod", "classmethod", "property", "dataclass", "cache", "lru_cache")
+
+
+def check(
+    documents: Sequence[Document], mentioned: Iterable[str], public: bool
+) -> Iterator[Finding]:
+    """`mentioned` names are used from elsewhere. A `public` name is expected to be used here."""
+    sources = [s for each in documents for s in each.sources if s.language == "python" and s.tree]
+    used, exported = set(mentioned), set()
+    vulture = Vulture()
+    for source in sources:
+        vulture.code, vulture.noqa_lines = source.lines, _NoComments()
+        try:
+            vulture.visit(source.tree)
+        except (RecursionError, SyntaxError):  # reported where it is measured
+            used.update(_WORD.findall(source.code))
+        vulture.reachability.reset()
+        yield from source._located(_unreachable(source, vulture.unreachable_code))
+        vulture.unreachable_code.clear()
+        exported.update(_imported(source))
+        used.update(_in_strings(source))
+    for document in documents:
+        for text in (s.code for s in document.sources if s.language == "python" and not s.tree):
+            used.update(_WORD.findall(text))
+    used |= vulture.used_names | exported
+    for source in sources:
+        yield from source._located(_unused(source, used, public))
+
+
+class _NoComments(dict[str, Any]):
+    """`noqa` is applied to all findings alike, later."""
+
+    def __missing__(self, _: str) -> tuple[()]:
+        return ()
+
+
+def _unreachable(source: Source, items: Iterable[Any]) -> Iterator[Finding]:
+    for item in items:
+        lines = "\n".join(source.lines[item.first_lineno - 1 : item.last_lineno]).strip()
+        # A `yield` there makes a generator, and a constant test switches code off on purpose.
+        if item.message.startswith("unreachable code after") and not re.match(
+            r"(yield|assert|raise|pass)\b", lines
+        ):
+            yield finding(
+                "dead-code",
+                "unreachable",
+                "warning",
+                item.message,
+                "remove it",
+                line=item.first_lineno,
+            )
+
+
+def _imported(source: Source) -> Iterator[str]:
+    imports = (node for node in source._nodes if type(node) is ast.ImportFrom)
+    return (alias.name for node in imports for alias in node.names)
+
+
+def _in_strings(source: Source) -> Iterator[str]:
+    """As for `getattr`, a lazy import, an annotation or a URL map."""
+    texts = (n.value for n in source._nodes if type(n) is ast.Constant and type(n.value) is str)
+    return (
+        word
+        for text in texts
+        if len(text) < 200 and " " not in text.replace(" | ", "")
+        for word in _WORD.findall(text)
+    )
+
+
+def _unused(source: Source, used: set[str], public: bool) -> Iterator[Finding]:
+    """Not a public method or attribute: a base class or a framework may be what uses it."""
+    name = PurePosixPath(source.file or "").name
+    is_api = name in ("__init__.py", "conftest.py", "conf.py", "setup.py") or not public
+    top = [*in_scope(source.tree)]
+    classes = (node for node in top if isinstance(node, ast.ClassDef) and not node.bases)
+    methods = [m for node in classes for m in node.body if isinstance(m, FUNCTIONS)]
+    for node in (*top, *methods):
+        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)) or node.name in used:
+            continue
+        is_private = node.name.startswith("_")
+        if _is_registered(node) or not (is_private or (node not in methods and not is_api)):
+            continue
+        kind = "class" if isinstance(node, ast.ClassDef) else "function"
+        severity: Severity = "warning" if is_private else "info"
+        message = f"nothing that was checked uses the {kind} `{node.name}`"
+        advice = "remove it" if is_private else "remove it, or list it in `__all__`"
+        yield finding(
+            "dead-code", f"unused-{kind}", severity, message, advice, **source.place(node)
+        )
+
+
+def _is_registered(node: Any) -> bool:
+    """By its name, a decorator, or a base class that keeps track of its subclasses."""
+    marks = (getattr(each, "func", each) for each in node.decorator_list)
+    names = (getattr(each, "attr", getattr(each, "id", "")) for each in marks)
+    is_subclass = any("Test" in ast.unparse(each) for each in getattr(node, "bases", ()))
+    is_hook = node.name == "_" or node.name.startswith(
+        ("_repr_", "_ipython_", "_jupyter_", "_load_jupyter")
+    )
+    return (
+        is_subclass
+        or is_hook
+        or bool(_CALLED_BY_NAME.fullmatch(node.name))
+        or any(name not in _HARMLESS for name in names)
+    )

@@ -1,0 +1,137 @@
+"""A file, a notebook or a piece of code, taken apart into sources."""
+
+import io
+import json
+import os
+import tokenize
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kernel_pool import notebook_file, safe_files
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.kernels import languages
+from kernel_pool.result import Finding
+
+from . import magics
+from .source import MAX_SIZE, Source, finding, normal
+
+ENDINGS = {
+    ".py": "python",
+    ".ipynb": "python",
+    **dict.fromkeys((".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx"), "deno"),
+    **dict.fromkeys((".sh", ".bash"), "bash"),
+    ".sql": "sql",
+}
+
+
+@dataclass(eq=False)
+class Document:
+    language: str
+    file: str | None = None
+    """Its name in findings."""
+    path: Path | None = None
+    texts: dict[int | None, str] = field(default_factory=dict)
+    """As the user wrote them, by cell."""
+    sources: list[Source] = field(default_factory=list)
+    parts: dict[int | None, magics.Parts] = field(default_factory=dict)
+    """By cell, if it is made of cells."""
+    notebook: notebook_file.Notebook | None = None
+    is_utf8: bool = True
+    problems: list[Finding] = field(default_factory=list)
+    """Why all or some of it cannot be checked."""
+
+    @property
+    def own(self) -> list[Source]:
+        """The sources that share its namespace."""
+        return [each.sources[0] for each in self.parts.values()] or self.sources
+
+    def add_cell(self, number: int | None, code: str, known: Any = (), **about: Any) -> None:
+        if len(code) > MAX_SIZE:
+            self.refuse(f"it is over {MAX_SIZE >> 20} MB, so it is not checked; split it", number)
+            return
+        parts = magics.split(code, self.language, known, file=self.file, cell=number, **about)
+        self.texts[number], self.parts[number] = normal(code), parts
+        self.sources += parts.sources
+
+    def refuse(self, why: str, cell: int | None = None) -> None:
+        self.problems.append(
+            finding("syntax", "unreadable", "error", why, file=self.file, cell=cell)
+        )
+
+    def line(self, about: Finding) -> str:
+        """The user's line that a finding is about."""
+        lines = self.texts.get(about.cell, "").split("\n", about.line or 0)
+        return lines[about.line - 1] if about.line and about.line <= len(lines) else ""
+
+
+def language_named(name: str) -> str | None:
+    found = languages.built_in(name)
+    return found and found.dialect
+
+
+def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
+    """What cannot be read is among its `problems`."""
+    document = Document(ENDINGS[path.suffix.lower()], file, path)
+    try:
+        real = Path(os.path.realpath(path))
+        if path.suffix.lower() == ".ipynb":
+            _read_notebook(
+                document, notebook_file.parse(_bytes(real, notebook_file.MAX_SIZE)), dialect
+            )
+        else:
+            data = _bytes(real, MAX_SIZE)
+            text = _decode(data, document.language)
+            document.is_utf8 = text.encode(errors="replace") in (data, data[3:])
+            document.texts[None] = text = normal(text)
+            document.sources.append(Source(text, document.language, file, dialect=dialect))
+    except InvalidRequest as error:
+        document.refuse(str(error))
+    return document
+
+
+def _bytes(path: Path, limit: int) -> bytes:
+    try:
+        with safe_files.open_regular(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > limit:
+                raise InvalidRequest(f"it is over {limit >> 20} MB; split it, or exclude it")
+            return file.read(size)
+    except OSError as error:
+        raise InvalidRequest(f"it cannot be read: {error.strerror}; mend or exclude it") from None
+
+
+def _decode(data: bytes, language: str) -> str:
+    encoding = json.detect_encoding(data)  # by the byte-order mark, or the zeros of UTF-16
+    try:
+        if language == "python" and encoding == "utf-8":
+            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+        text = data.decode(encoding)
+    except (UnicodeError, SyntaxError, LookupError) as error:
+        raise InvalidRequest(f"it cannot be decoded ({error}); save it as UTF-8") from None
+    if "\0" in text:
+        raise InvalidRequest("it is not text; exclude it")
+    return text
+
+
+def _read_notebook(document: Document, notebook: notebook_file.Notebook, dialect: str) -> None:
+    tables = (notebook["metadata"].get(key) for key in ("kernelspec", "language_info"))
+    spec, info = (table if isinstance(table, dict) else {} for table in tables)
+    named = [
+        str(each) for each in (spec.get("name"), spec.get("language"), info.get("name")) if each
+    ]
+    language = next(filter(None, map(language_named, named)), None)
+    document.notebook = notebook
+    if language is None and (declared := spec.get("language") or info.get("name")):
+        message = f"its language is {declared!s:.40}, so it is checked only for secrets"
+        document.problems.append(
+            finding("syntax", "not-checked", "info", message, file=document.file)
+        )
+        document.language = "other"
+    else:
+        document.language = language or "python"
+    for number, cell in enumerate(notebook["cells"], 1):
+        if cell["cell_type"] == "code" and document.language != "other" and cell["source"].strip():
+            document.add_cell(number, cell["source"], dialect=dialect)
+        else:
+            document.texts[number] = normal(cell["source"])

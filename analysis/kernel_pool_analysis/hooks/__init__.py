@@ -1,0 +1,1 @@
+"""The hooks `lint`, `types`, `security`, `guard` and `redact`."""

@@ -1,0 +1,138 @@
+"""The hooks `security`, which advises, and `guard`, which rejects."""
+
+import ast
+import functools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from kernel_pool import settings
+from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.hooks import Cell, Finding
+from kernel_pool.result import Result
+from kernel_pool.tasks import in_thread
+
+from .. import checks, security
+from ..documents import Document
+from ..names import Aliases, Resolver
+from ..security import python
+from ..source import Severity, Source, finding
+from ..tools import ruff
+from .base import Checker, first_part, words
+
+BLOCKED = ("ctypes", "pty", "socket", "subprocess", "os.system", "os.popen")
+_ALIASES = "aliases"
+
+
+class Security(Checker):
+    """Finds what is unsafe in each cell, knowing what the cells before it have imported."""
+
+    name = "security"
+
+    async def check(self, cell: Cell, document: Document) -> list[Finding]:
+        return await in_thread(self._check, document, cell.memory.get(_ALIASES, {}))
+
+    async def after_cell(self, cell: Cell, result: Result) -> None:
+        parts = first_part(cell)
+        if parts and parts.sources[0].language == "python" and result.status != "rejected":
+            earlier = cell.memory.get(_ALIASES, {})
+            resolver = Resolver(parts.sources[0], earlier)
+            for _ in resolver.walk():
+                pass
+            # A cell that failed may not have reached the line that ends an alias.
+            cell.memory[_ALIASES] = resolver.aliases if result.ok else earlier | resolver.aliases
+
+    def on_close(self) -> None:
+        ruff.SERVER.close()
+
+    def _check(self, document: Document, aliases: Aliases) -> list[Finding]:
+        found = checks.secrets_in(document)
+        for source in document.sources:
+            earlier = aliases if source is document.sources[0] else {}
+            check = functools.partial(self._python, source, earlier)
+            if source.language != "python":
+                check = functools.partial(security.check, source)
+            found += checks.attempt(check, source)
+        return found
+
+    def _python(self, source: Source, aliases: Aliases) -> list[Finding]:
+        spelled = python.Spelled(source, aliases)
+        by_ruff = [each for each in ruff.SERVER.check(spelled.code) if each.category == "security"]
+        return [*spelled.taken_back(by_ruff), *python.check(source, aliases)]
+
+
+class Guard(Security):
+    """Rejects a cell that has a finding of `severity` or worse, or uses something `blocked`.
+
+    What is not given comes from `KPOOL_GUARD_*`, then from `[guard]` in the user's settings.
+    """
+
+    name = "guard"
+    heeds_comments = False
+
+    def __init__(
+        self,
+        *,
+        severity: Severity | None = None,
+        blocked: Iterable[str] | None = None,
+        ignore: Iterable[str] | None = None,
+    ) -> None:
+        given = {"severity": severity, "blocked": blocked, "ignore": ignore}
+        chosen = _settings() | {key: value for key, value in given.items() if value is not None}
+        super().__init__(reject=chosen.get("severity") or "error", ignore=chosen.get("ignore", ()))
+        self._blocked = words(chosen.get("blocked", BLOCKED), "blocked")
+
+    def _check(self, document: Document, aliases: Aliases) -> list[Finding]:
+        modules = (pair for parts in document.parts.values() for pair in parts.modules)
+        loaded = [
+            f for line, name in modules for f in _refusal(name, self._blocked, {"line": line})
+        ]
+        return super()._check(document, aliases) + loaded
+
+    def _python(self, source: Source, aliases: Aliases) -> list[Finding]:
+        spelled = python.Spelled(source, aliases)
+        by_ruff = ruff.check_despite_comments(spelled.code)
+        if source.tree is None:  # what cannot be read cannot be let through
+            return checks.python_syntax(source, by_ruff)
+        unsafe = spelled.taken_back(each for each in by_ruff if each.category == "security")
+        return [*unsafe, *python.check(source, aliases), *_blocked(source, aliases, self._blocked)]
+
+
+def _blocked(source: Source, aliases: Aliases, blocked: Sequence[str]) -> Iterator[Finding]:
+    resolver, said = Resolver(source, aliases), set()
+    for node in resolver.walk():
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            meant = [prefix + alias.name for alias in node.names]
+        else:
+            is_read = isinstance(node, ast.expr) and not isinstance(
+                getattr(node, "ctx", None), ast.Store
+            )
+            meant = resolver.meanings(node) if is_read else []
+        for name in meant:
+            for found in _refusal(name, blocked, source.place(node)):
+                if found.message not in said:
+                    said.add(found.message)
+                    yield found
+
+
+def _refusal(name: str, blocked: Sequence[str], place: dict[str, Any]) -> Iterator[Finding]:
+    """A module is also reached through those that import it, as in `os.path.os.system`."""
+    dotted = f".{name.replace('posix.', 'os.')}."
+    for each in blocked:
+        if dotted.startswith(f".{each}.") or ("." in each and f".{each}." in dotted):
+            yield finding("security", "blocked-import", "error", f"`{each}` is blocked", **place)
+
+
+def _settings() -> dict[str, Any]:
+    """Never a project's, which a cell could rewrite."""
+    path, keys = settings.user_file(), ("severity", "blocked", "ignore")
+    table = dict(settings.read_toml(path).get("guard", {}))
+    for key in (key for key in table if key not in keys):
+        raise InvalidRequest(
+            f"unknown setting {key!r} of [guard] in {path}{did_you_mean(key, keys)}; remove it"
+        )
+    for key in keys:
+        if (text := os.environ.get(f"KPOOL_GUARD_{key.upper()}")) is not None:
+            table[key] = text if key == "severity" else text.replace(",", " ").split()
+    return table

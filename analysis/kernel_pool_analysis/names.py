@@ -1,0 +1,179 @@
+"""The names that Python code defines and uses, and the imported things that they stand for."""
+
+import ast
+import builtins
+from collections.abc import Iterator, Mapping
+
+from .source import Source
+
+OF_IPYTHON = frozenset(
+    "display get_ipython In Out exit quit _ __ ___ _i _ii _iii _dh _ih _oh".split()
+)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_SCOPES = (*FUNCTIONS, ast.ClassDef, ast.Lambda)
+_IMPORTERS = ("builtins.__import__", "importlib.import_module", "importlib.__import__")
+
+Aliases = Mapping[str, str]
+"""Names, and the dotted names that they stand for."""
+
+
+def used(source: Source) -> set[str]:
+    """In any scope, so it may have too many."""
+    names = {node.id for node in source._nodes if type(node) is ast.Name and not is_stored(node)}
+    counted = (node.target for node in source._nodes if type(node) is ast.AugAssign)
+    return names | {target.id for target in counted if isinstance(target, ast.Name)}
+
+
+def defined(source: Source) -> dict[str, int]:
+    """The global names that it leaves, with the line that first gives each."""
+    found: dict[str, int] = {}
+    for node in in_scope(source.tree) if source.tree else ():
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del):
+            found.pop(node.id, None)
+        elif name := bound_by(node):
+            found.setdefault(name, getattr(node, "lineno", 1))
+    shared = (node for node in source._nodes if type(node) is ast.Global)
+    return {name: node.lineno for node in shared for name in node.names} | found
+
+
+def deleted(source: Source) -> set[str]:
+    nodes = in_scope(source.tree) if source.tree and "del" in source.code else ()
+    return {node.id for node in nodes if type(node) is ast.Name and type(node.ctx) is ast.Del}
+
+
+def defines_anything(source: Source) -> bool:
+    """Whether it may define names that its text does not show."""
+    calls = (node.func for node in source._nodes if type(node) is ast.Call)
+    return any(type(each) is ast.Name and each.id in ("exec", "globals") for each in calls) or any(
+        type(node) is ast.alias and node.name == "*" for node in source._nodes
+    )
+
+
+def is_deferred(source: Source, line: int) -> bool:
+    """Whether the line is in a function, which looks a name up only when it is called."""
+    bodies = (node for node in source._nodes if isinstance(node, (*FUNCTIONS, ast.Lambda)))
+    return any(
+        (each.body if isinstance(each, ast.Lambda) else each.body[0]).lineno
+        <= line
+        <= (each.end_lineno or 0)
+        for each in bodies
+    )
+
+
+def in_scope(scope: ast.AST) -> Iterator[ast.AST]:
+    """Its own nodes in order, with the functions and classes that it defines but not theirs."""
+    waiting = [*ast.iter_child_nodes(scope)][::-1]
+    while waiting:
+        yield (node := waiting.pop())
+        if isinstance(node, ast.comprehension):
+            waiting += [*node.ifs, node.iter]
+        elif not isinstance(node, _SCOPES):
+            waiting += [*ast.iter_child_nodes(node)][::-1]
+
+
+def is_stored(node: ast.Name) -> bool:
+    return type(node.ctx) is ast.Store
+
+
+def bound_by(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return node.id if is_stored(node) else None
+    if isinstance(node, ast.alias):
+        return None if node.name == "*" else node.asname or node.name.partition(".")[0]
+    if isinstance(node, (*FUNCTIONS, ast.ClassDef, ast.MatchAs, ast.MatchStar)):
+        return node.name
+    return None
+
+
+def text_of(node: ast.AST | None) -> str | None:
+    """The value of a string that is written out, if in pieces."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        right = text_of(node.right)
+        left = None if right is None else text_of(node.left)
+        return None if left is None or right is None else left + right
+    return None
+
+
+class Resolver:
+    """Follows imports and assignments in the order of the code, whatever their scope."""
+
+    def __init__(self, source: Source, earlier: Aliases | None = None) -> None:
+        self._source = source
+        self.aliases = dict(earlier or {})
+        self._stars = [*filter(None, self.aliases.get("*", "").split())]
+        imports = [node for node in source._nodes if type(node) in (ast.Import, ast.ImportFrom)]
+        self.imported = {name: full for node in imports for name, full in _imported(node)}
+        """What its own import statements give, which other tools can see too."""
+        self.aliases = self.imported | self.aliases  # a function may come before its import
+
+    def walk(self) -> Iterator[ast.AST]:
+        """Each node, with `aliases` as they are there."""
+        for node in self._source._nodes:
+            yield node
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self._import(node)
+            elif isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    self._assign(target, node.value)
+            elif isinstance(node, (*FUNCTIONS, ast.ClassDef)) and not node.col_offset:
+                self.aliases.pop(node.name, None)
+
+    def meanings(self, node: ast.AST) -> list[str]:
+        """A bare name may have come with any `import *`."""
+        found = [*filter(None, [self.resolve(node)])]
+        if isinstance(node, ast.Name) and node.id not in self.aliases:
+            found += [f"{module}.{node.id}" for module in self._stars]
+        return found
+
+    def resolve(self, node: ast.AST | None) -> str | None:
+        if isinstance(node, ast.Name):
+            known = "builtins" if node.id == "__builtins__" else self.aliases.get(node.id)
+            return known or (f"builtins.{node.id}" if hasattr(builtins, node.id) else None)
+        if isinstance(node, ast.Attribute):
+            return _member(self.resolve(node.value), node.attr)
+        if isinstance(node, ast.Subscript) and (key := text_of(node.slice)):
+            owner = self.resolve(node.value) or ""
+            if owner.endswith(".__dict__"):
+                return _member(owner.removesuffix(".__dict__"), key)
+            return key if owner == "sys.modules" else None
+        return self._returned(node) if isinstance(node, ast.Call) else None
+
+    def _returned(self, call: ast.Call) -> str | None:
+        function, given = self.resolve(call.func), [*call.args, *(k.value for k in call.keywords)]
+        if function == "builtins.getattr" and given[1:]:
+            return _member(self.resolve(given[0]), text_of(given[1]))
+        if function in _IMPORTERS and given and (name := text_of(given[0])):
+            return name if function.endswith("module") or given[1:] else name.partition(".")[0]
+        return None
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        self.aliases.update(_imported(node))
+        if isinstance(node, ast.ImportFrom) and node.module and node.names[0].name == "*":
+            self._stars = [*dict.fromkeys([*self._stars, node.module])]
+            self.aliases["*"] = " ".join(self._stars)
+
+    def _assign(self, target: ast.AST, value: ast.AST) -> None:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            for pair in zip(target.elts, value.elts, strict=False):
+                self._assign(*pair)
+        elif isinstance(target, ast.Name) and (full := self.resolve(value)):
+            self.aliases[target.id] = full
+        elif isinstance(target, ast.Name) and not target.col_offset:  # not in a branch or function
+            read = {each.id for each in ast.walk(value) if type(each) is ast.Name}
+            if target.id not in read:
+                self.aliases.pop(target.id, None)
+
+
+def _imported(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
+    for alias in node.names:
+        if name := bound_by(alias):
+            if isinstance(node, ast.ImportFrom):
+                yield name, f"{'.' * node.level}{node.module or ''}.{alias.name}"
+            else:
+                yield name, alias.name if alias.asname else name
+
+
+def _member(owner: str | None, name: str | None) -> str | None:
+    return f"{owner}.{name}" if owner and name else None

@@ -1,0 +1,122 @@
+"""The findings that a project already had, so that it fails only on new ones.
+
+A finding is known by its file, its rule and the text of its line, so it survives being moved.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from kernel_pool import safe_files
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.result import Finding
+from kernel_pool.runner.destination import Destination
+
+from .. import secrets
+from ..documents import Document
+
+VERSION = 1
+_MAX_SIZE = 64 << 20
+_REMEDY = "write it again with --write-baseline"
+
+
+class _Entry(BaseModel):
+    file: str
+    rule: str
+    id: str
+    size: float = 0
+    """Of a measure that may not get worse."""
+
+
+class Baseline(BaseModel):
+    version: int
+    findings: list[_Entry]
+    duplicated: float | None = None
+    documented: float | None = None
+
+    def new(self, entries: Iterable[tuple[Finding, _Entry]]) -> list[Finding]:
+        room = defaultdict(list)
+        for each in sorted(self.findings, key=lambda each: each.size):
+            room[each.file, each.rule, each.id].append(each.size)
+        found = []
+        for finding, entry in entries:
+            sizes = room[entry.file, entry.rule, entry.id]
+            fit = next((size for size in sizes if size >= entry.size), None)
+            if fit is None or finding.category == "tool":
+                found.append(finding)
+            else:
+                sizes.remove(fit)
+        return found
+
+
+def entries(
+    findings: Iterable[Finding], documents: Mapping[str | None, Document], path: Path
+) -> list[tuple[Finding, _Entry]]:
+    """Files are named from the baseline's folder."""
+    made = []
+    for each in findings:
+        document = documents.get(each.file)
+        file = os.path.relpath(document.path, path.parent) if document and document.path else ""
+        entry = _Entry(
+            file=file.replace(os.sep, "/"),
+            rule=each.rule,
+            id=fingerprint(each, document),
+            size=_size(each),
+        )
+        made.append((each, entry))
+    return made
+
+
+def fingerprint(finding: Finding, document: Document | None) -> str:
+    """No secret goes into it, since a short one could be found from its hash."""
+    line = secrets.mask(document.line(finding)) if document else ""
+    if finding.rule == "too-complex":
+        line = finding.message.partition(" has ")[0]
+    elif finding.rule in ("F401", "import-cycle") or not line:  # several names may share a line
+        line = re.sub(r"\d+(\.\d+)?|, and so were.*|, in a knot.*|, under.*", "", finding.message)
+    return hashlib.sha256("".join(line.split()).encode(errors="replace")).hexdigest()[:16]
+
+
+def read(path: Path) -> Baseline:
+    try:
+        with safe_files.open_regular(Path(os.path.realpath(path))) as file:
+            data = json.loads(file.read(_MAX_SIZE))
+        if (
+            isinstance(data, dict)
+            and isinstance(data.get("version"), int)
+            and data["version"] > VERSION
+        ):
+            raise InvalidRequest(
+                f"the baseline {path} is from a later kpool; upgrade, or {_REMEDY}"
+            )
+        return Baseline.model_validate(data)
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot read the baseline {path}: {error.strerror}; {_REMEDY}"
+        ) from None
+    except (ValueError, ValidationError, RecursionError):
+        raise InvalidRequest(
+            f"{path} is not a baseline, or has a merge conflict; {_REMEDY}"
+        ) from None
+
+
+def write(path: Path, baseline: Baseline) -> None:
+    """A finding to a line, so that it merges well."""
+    ordered = sorted(baseline.findings, key=lambda each: (each.file, each.rule, each.id, each.size))
+    lines = ",\n".join(
+        f"  {json.dumps(each.model_dump(exclude_defaults=True))}" for each in ordered
+    )
+    head = json.dumps(baseline.model_dump(exclude={"findings"}))[:-1]
+    Destination(str(path)).write(f'{head}, "findings": [\n{lines}\n]}}\n'.encode())
+
+
+def _size(finding: Finding) -> float:
+    measure = re.search(r"(complexity of|index is) (\d+(?:\.\d+)?)", finding.message)
+    sign = {"too-complex": 1, "hard-to-maintain": -1}.get(finding.rule)
+    return sign * float(measure[2]) if measure and sign else 0

@@ -1,0 +1,255 @@
+"""Which of a project's modules import which: its cycles, and the layers that it keeps."""
+
+import ast
+import fnmatch
+import itertools
+import os
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernel_pool.result import Finding
+
+from ..documents import Document
+from ..names import FUNCTIONS
+from ..source import Source, finding
+from ..trees import part, text
+
+_SCRIPT_ENDINGS = ("", ".ts", ".js", ".tsx", ".jsx", "/index.ts", "/index.js")
+
+
+@dataclass(frozen=True)
+class Import:
+    target: Document | None
+    name: str
+    line: int
+    is_eager: bool
+    """It runs as its module loads."""
+
+
+@dataclass(frozen=True)
+class Layers:
+    """From the top down. Modules that are joined by `|` share a layer and may not meet."""
+
+    levels: Sequence[str]
+    container: str = ""
+    excused: Sequence[str] = ()
+
+    def place(self, module: str) -> tuple[int, str] | None:
+        members = (
+            (level, f"{self.container}.{name}".strip("."))
+            for level, names in enumerate(self.levels)
+            for name in re.findall(r"[\w.]+", names)
+        )
+        inside = [each for each in members if f"{module}.".startswith(f"{each[1]}.")]
+        return max(inside, key=lambda each: len(each[1]), default=None)
+
+
+def contracts(table: Mapping[str, Any]) -> Iterator[Layers]:
+    """Those of import-linter's that are about layers."""
+
+    def listed(owner: Any, key: str) -> list[Any]:
+        return (
+            value if isinstance(owner, dict) and isinstance(value := owner.get(key), list) else []
+        )
+
+    for each in listed(table, "contracts"):
+        if listed(each, "layers") and each.get("type") == "layers":
+            levels, excused = (
+                [*map(str, listed(each, key))] for key in ("layers", "ignore_imports")
+            )
+            yield from (
+                Layers(levels, str(name), excused) for name in listed(each, "containers") or [""]
+            )
+
+
+def import_root(path: Path) -> Path:
+    """The folder above its outermost package."""
+    return next((up for up in path.parents if not os.path.isfile(up / "__init__.py")), path.parent)
+
+
+class Graph:
+    def __init__(self, documents: Sequence[Document], root: Path) -> None:
+        files = {
+            each.path: each for each in documents if each.path and each.sources and not each.parts
+        }
+        self._files = files
+        self._names: dict[Document, list[str]] = {}
+        self._modules: dict[tuple[Path | None, str], Document] = {}
+        for path, each in files.items():
+            if each.language == "python":
+                self._name(each, path, root)
+        self._imports = {each: [*self._read(each)] for each in files.values()}
+
+    def cycles(self) -> Iterator[Finding]:
+        """One for each knot of modules, with its shortest way round."""
+        edges = {
+            each: {
+                i.target: i
+                for i in reversed(imports)
+                if i.target and i.is_eager and i.target is not each
+            }
+            for each, imports in self._imports.items()
+        }
+        for knot in _knots(edges):
+            first = min(knot, key=lambda each: each.file or "")
+            way = _way_round(first, edges, knot)
+            message = f"these import each other: {' -> '.join(map(self._label, [*way, first]))}"
+            message += f", in a knot of {len(knot)}" if len(knot) > len(way) else ""
+            advice = "move what they share into a module of its own"
+            line = edges[first][way[1]].line
+            yield finding(
+                "architecture",
+                "import-cycle",
+                "warning",
+                message,
+                advice,
+                file=first.file,
+                line=line,
+            )
+
+    def broken(self, rules: Iterable[Layers]) -> Iterator[Finding]:
+        for layers, (each, names) in itertools.product(rules, self._names.items()):
+            for module in names:
+                if own := layers.place(module):
+                    yield from self._upwards(each, module, own, layers)
+                    break
+
+    def _upwards(
+        self, document: Document, module: str, own: tuple[int, str], layers: Layers
+    ) -> Iterator[Finding]:
+        for each in self._imports[document]:
+            other, arrow = layers.place(each.name), f"{module} -> {each.name}"
+            if not other or other == own or any(fnmatch.fnmatch(arrow, e) for e in layers.excused):
+                continue
+            if other[0] < own[0] or (other[0] == own[0] and "|" in layers.levels[own[0]]):
+                where = "above" if other[0] < own[0] else "beside"
+                message = f"`{own[1]}` may not import `{other[1]}`, which is {where} it"
+                advice = "pass in what it needs, or move that to a lower layer"
+                yield finding(
+                    "architecture",
+                    "layer-broken",
+                    "error",
+                    message,
+                    advice,
+                    file=document.file,
+                    line=each.line,
+                )
+
+    def _label(self, document: Document) -> str:
+        return (
+            self._names[document][0] if document in self._names else Path(document.file or "").name
+        )
+
+    def _name(self, document: Document, path: Path, root: Path) -> None:
+        """A package with no `__init__.py` is named from the project's root or its `src`."""
+        own, names = import_root(path), []
+        for top in (own, root / "src", root):
+            if path.is_relative_to(top):
+                parts = path.relative_to(top).with_suffix("").parts
+                names.append(name := ".".join(parts[:-1] if parts[-1] == "__init__" else parts))
+                # A script is seen only by those beside it.
+                is_script = top == path.parent and top not in (root, root / "src")
+                self._modules.setdefault((top if is_script else None, name), document)
+        self._names[document] = [*dict.fromkeys(names)]
+
+    def _read(self, document: Document) -> Iterator[Import]:
+        source, path = document.sources[0], document.path
+        assert path
+        if document.language == "deno":
+            yield from self._of_script(source, path)
+        elif document.language == "python" and source.tree:
+            for node, is_eager in _statements(source.tree):
+                for choices in self._meant(node, document, path):
+                    found = (
+                        (self._modules.get((path.parent, n)) or self._modules.get((None, n)), n)
+                        for n in choices
+                    )
+                    target, name = next((each for each in found if each[0]), (None, choices[0]))
+                    yield Import(target, name, node.lineno, is_eager)
+
+    def _meant(
+        self, node: ast.Import | ast.ImportFrom, document: Document, path: Path
+    ) -> Iterator[list[str]]:
+        """For each name, the modules that it may be from, the likeliest first."""
+        if isinstance(node, ast.Import):
+            yield from ([alias.name] for alias in node.names)
+            return
+        names = self._names[document]
+        own = (names[0] if import_root(path) != path.parent else names[-1]).split(".")
+        package = own[: len(own) + (path.stem == "__init__") - node.level] if node.level else []
+        base = [*package, *filter(None, [node.module])]
+        yield from ([".".join([*base, alias.name]), ".".join(base)] for alias in node.names)
+
+    def _of_script(self, source: Source, path: Path) -> Iterator[Import]:
+        for node in source.tree.named_children:
+            name = text(part(node, "source"))[1:-1]
+            if name.startswith(".") and text(node).split()[1:2] != ["type"]:
+                paths = (
+                    Path(os.path.normpath(path.parent / f"{name}{end}")) for end in _SCRIPT_ENDINGS
+                )
+                target = next(filter(None, map(self._files.get, paths)), None)
+                yield Import(target, name, node.start_point[0] + 1, True)
+
+
+def _statements(tree: ast.Module) -> Iterator[tuple[ast.Import | ast.ImportFrom, bool]]:
+    """Not those that are only for a type checker."""
+    waiting: list[tuple[ast.AST, bool]] = [(tree, True)]
+    while waiting:
+        node, is_eager = waiting.pop()
+        inner = [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr)]
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield node, is_eager
+        elif (
+            isinstance(node, ast.If)
+            and getattr(node.test, "attr", getattr(node.test, "id", "")) == "TYPE_CHECKING"
+        ):
+            inner = node.orelse
+        is_main = (
+            isinstance(node, ast.If)
+            and getattr(getattr(node.test, "left", None), "id", "") == "__name__"
+        )
+        is_eager &= not (is_main or isinstance(node, FUNCTIONS))
+        waiting += [(each, is_eager) for each in reversed(inner)]
+
+
+Edges = Mapping[Document, Mapping[Document, Import]]
+
+
+def _knots(edges: Edges) -> Iterator[set[Document]]:
+    """The strongly connected components, by Kosaraju's method."""
+    order, seen = [], set()
+    for start in (each for each in edges if each not in seen):
+        seen.add(start)
+        path = [(start, iter(edges[start]))]
+        while path:
+            if step := next((each for each in path[-1][1] if each not in seen), None):
+                seen.add(step)
+                path.append((step, iter(edges[step])))
+            else:
+                order.append(path.pop()[0])
+    importers = defaultdict(list)
+    for each, targets in edges.items():
+        for target in targets:
+            importers[target].append(each)
+    for start in (each for each in reversed(order) if each in seen):
+        knot, waiting = set(), [start]
+        while waiting:
+            if (each := waiting.pop()) in seen:
+                seen.remove(each)
+                knot.add(each)
+                waiting += importers[each]
+        if len(knot) > 1:
+            yield knot
+
+
+def _way_round(first: Document, edges: Edges, knot: set[Document]) -> list[Document]:
+    ways, seen = deque([[first]]), {first}
+    while first not in edges[(way := ways.popleft())[-1]]:
+        steps = [each for each in edges[way[-1]] if each in knot and each not in seen]
+        seen.update(steps)
+        ways += ([*way, each] for each in steps)
+    return way

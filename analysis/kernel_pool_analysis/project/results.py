@@ -1,0 +1,109 @@
+"""What a review gives back, and the gates that it must pass."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from pydantic import PrivateAttr, computed_field
+
+from kernel_pool.result import Finding
+
+from ..documents import Document
+from ..measures import Definition, Metrics, Model
+from ..source import at_least
+from .baseline import Baseline
+from .settings import Settings
+
+
+class File(Model):
+    file: str
+    language: str
+    metrics: Metrics
+
+
+class Totals(Model):
+    files: int
+    lines: int
+    code_lines: int
+    functions: int
+    classes: int
+    max_complexity: int
+    mean_complexity: float | None
+    """Of functions."""
+    maintainability: float | None
+    """The mean of the Python files'."""
+    documented: float | None
+    duplicated: float
+    """The percentage of lines that repeat others."""
+
+
+class Gate(Model):
+    name: str
+    limit: float | str
+    value: float
+    passed: bool
+
+
+class Review(Model):
+    root: str
+    findings: list[Finding]
+    """Without those of the baseline."""
+    in_baseline: int = 0
+    metrics: Totals
+    files: list[File]
+    most_complex: list[Definition]
+    gates: list[Gate]
+    _documents: dict[str | None, Document] = PrivateAttr(default_factory=dict)
+    _complexities: list[int] = PrivateAttr(default_factory=list)
+
+    @computed_field
+    @property
+    def complete(self) -> bool:
+        """Every tool did its part."""
+        return all(each.category != "tool" for each in self.findings)
+
+    @computed_field
+    @property
+    def ok(self) -> bool:
+        return self.complete and all(gate.passed for gate in self.gates)
+
+
+def mean(values: Sequence[float]) -> float | None:
+    return round(statistics.fmean(values), 1) if values else None
+
+
+def gates(
+    settings: Settings, findings: Sequence[Finding], totals: Totals, before: Baseline | None
+) -> Iterator[Gate]:
+    """A share that the baseline already had on the wrong side passes until it gets worse."""
+    own = [each for each in findings if each.category != "tool"]
+    if (bar := settings.fail_on) != "never":
+        count = sum(at_least(each.severity, bar) for each in own)
+        yield Gate(name="fail_on", limit=bar, value=count, passed=not count)
+    if (most := settings.max_warnings) is not None:
+        count = sum(each.severity == "warning" for each in own)
+        yield Gate(name="max_warnings", limit=most, value=count, passed=count <= most)
+    for name, rule in (
+        ("max_complexity", "too-complex"),
+        ("min_maintainability", "hard-to-maintain"),
+    ):
+        if (limit := getattr(settings, name)) is not None:
+            count = sum((each.rule, each.severity) == (rule, "error") for each in own)
+            yield Gate(name=name, limit=limit, value=count, passed=not count)
+    if (most := settings.max_duplicated) is not None:
+        allowed = max(most, (before and before.duplicated) or 0)
+        yield Gate(
+            name="max_duplicated",
+            limit=most,
+            value=totals.duplicated,
+            passed=totals.duplicated <= allowed,
+        )
+    if (least := settings.min_documented) is not None and totals.documented is not None:
+        allowed = (
+            least if not before or before.documented is None else min(least, before.documented)
+        )
+        yield Gate(
+            name="min_documented",
+            limit=least,
+            value=totals.documented,
+            passed=totals.documented >= allowed,
+        )

@@ -1,0 +1,258 @@
+"""`review`: from paths to findings, metrics and gates. It runs none of the project's code."""
+
+import functools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.result import Finding
+from kernel_pool.runner.ignoring import Excluded
+from kernel_pool.settings import active_environment
+
+from .. import checks, dead_code, documents, measures
+from ..documents import Document
+from ..survey import Job, Survey
+from ..tools import pyright, ruff
+from ..tools.programs import ToolFailed
+from . import baseline, duplicates, files, imports, results, settings
+from .results import File, Review, Totals
+
+StrPath = str | os.PathLike[str]
+_MOST_COMPLEX = 10
+
+
+def review(
+    paths: StrPath | Iterable[StrPath],
+    *,
+    python: str | None = None,
+    isolated: bool = False,
+    write_baseline: bool = False,
+    **given: Any,
+) -> Review:
+    """Review files and folders.
+
+    Other keywords are the settings of `[tool.kpool.review]`. `python` is the environment whose
+    packages the code imports. `isolated` follows none of the project's settings, for any tool.
+    `write_baseline` saves today's findings in the `baseline` file first.
+    """
+    tops = files.named([paths] if isinstance(paths, str | os.PathLike) else [*paths])
+    root = settings.find_root(tops) if not isolated else Path(os.path.commonpath(tops))
+    root = root if root.is_dir() else root.parent
+    chosen = settings.load(None if isolated else root, given)
+    path = Path(os.path.abspath(chosen.baseline)) if chosen.baseline else None
+    if write_baseline and not path:
+        raise InvalidRequest("there is no baseline to write; name its file with --baseline")
+    before = baseline.read(path) if path and not write_baseline else None
+    work = _Work(tops, root, chosen, python, not isolated)
+    findings, totals = work.findings(), work.totals()
+    new = findings
+    if path:
+        entries = baseline.entries(findings, work.by_name, path)
+        before = before or _save(path, entries, totals, tops)
+        new = before.new(entries)
+    return work.result(new, len(findings) - len(new), totals, before)
+
+
+class _Work:
+    def __init__(
+        self,
+        tops: list[Path],
+        root: Path,
+        chosen: settings.Settings,
+        python: str | None,
+        follow: bool,
+    ) -> None:
+        self._tops, self._root, self._settings, self._follow = tops, root, chosen, follow
+        self._python = python
+        ruff.settings_for.cache_clear()
+        paths = self._as_ruff_would(files.below(tops, root, chosen.exclude))
+        if not paths:
+            raise files.nothing_in(tops)
+        self._documents = [
+            documents.read(each, files.shown(each), chosen.sql_dialect) for each in paths
+        ]
+        self.by_name = {each.file: each for each in self._documents}
+        self._survey = Survey(follow, chosen.max_complexity, chosen.min_maintainability)
+        self._copies: list[duplicates.Copy] = []
+
+    def findings(self) -> list[Finding]:
+        ours = [self._dead_code, self._duplicates, self._imports]
+        found = self._survey.run(self._documents, [*self._types()], ours)
+        by_file = [
+            (Excluded([pattern]), rules)
+            for pattern, rules in self._settings.per_file_ignore.items()
+        ]
+
+        @functools.cache
+        def ignored(file: str | None) -> list[str]:
+            path = self.by_name[file].path if file in self.by_name else None
+            here = (
+                rules
+                for each, rules in by_file
+                if path and each.covers(Path(os.path.relpath(path, self._root)))
+            )
+            return [*self._settings.ignore, *(rule for rules in here for rule in rules)]
+
+        return [
+            each
+            for each in _one_for_each_import(found)
+            if not checks.is_ignored(each, ignored(each.file))
+        ]
+
+    def totals(self) -> Totals:
+        each_file, definitions = self._survey.metrics.values(), self._definitions
+        functions = [each.complexity for each in definitions if each.kind == "function"]
+        lines = sum(each.lines for each in each_file)
+        repeated = {line for each in self._copies for line in each.lines}
+        return Totals(
+            files=len(each_file),
+            lines=lines,
+            code_lines=sum(each.code_lines for each in each_file),
+            functions=len(functions),
+            classes=sum(each.kind == "class" for each in definitions),
+            max_complexity=max(each.max_complexity for each in each_file),
+            mean_complexity=results.mean(functions),
+            maintainability=results.mean(
+                [m.maintainability for m in each_file if m.maintainability is not None]
+            ),
+            documented=measures.documented(definitions),
+            duplicated=round(100 * len(repeated) / max(1, lines), 1),
+        )
+
+    def result(
+        self, findings: list[Finding], known: int, totals: Totals, before: baseline.Baseline | None
+    ) -> Review:
+        blocks = [each for each in self._definitions if each.kind != "class"]
+        made = Review(
+            root=str(self._root),
+            findings=findings,
+            in_baseline=known,
+            metrics=totals,
+            files=[
+                File(file=d.file or "", language=d.language, metrics=m)
+                for d, m in self._survey.metrics.items()
+            ],
+            most_complex=sorted(blocks, key=lambda each: -each.complexity)[:_MOST_COMPLEX],
+            gates=[*results.gates(self._settings, findings, totals, before)],
+        )
+        made._documents = self.by_name
+        made._complexities = [each.complexity for each in blocks if each.kind == "function"]
+        return made
+
+    @functools.cached_property
+    def _definitions(self) -> list[measures.Definition]:
+        return [
+            d
+            for parts in self._survey.measured.values()
+            for part in parts
+            for d in part.definitions
+        ]
+
+    def _as_ruff_would(self, paths: list[Path]) -> list[Path]:
+        """What the project keeps from ruff, such as generated code, is kept from all checks."""
+        ruled = {
+            p
+            for p in paths
+            if self._follow
+            and p.suffix == ".py"
+            and not p.is_symlink()
+            and ruff.settings_for(p.parent)
+        }
+        try:
+            unwanted = ruled - ruff.wanted(self._tops) if ruled else set()
+        except ToolFailed:  # it fails again when it checks, and is reported then
+            return paths
+        return [each for each in paths if each not in unwanted]
+
+    def _types(self) -> Iterator[Job]:
+        groups: dict[Path | None, list[Document]] = defaultdict(list)
+        find = functools.cache(pyright.settings_for)
+        for each in self._documents if self._settings.types else ():
+            if each.language == "python" and each.sources and each.path:
+                groups[find(each.path.parent) if self._follow else None].append(each)
+        for found, group in groups.items():
+            named = [each for each in group if each.path in self._tops]
+            group = [*dict.fromkeys([*pyright.included(group, found), *named])] if found else group
+            roots = (
+                self._root,
+                self._root / "src",
+                *(
+                    imports.import_root(e.path)
+                    for e in group
+                    if e.path and e.path.name == "__init__.py"
+                ),
+            )
+            packages = pyright.Packages.of(self._environment())
+            yield functools.partial(pyright.check, group, [*dict.fromkeys(roots)], found, packages)
+
+    def _environment(self) -> str | None:
+        own = self._root / ".venv"
+        has_own = (
+            self._follow
+            and os.path.isfile(own / "pyvenv.cfg")
+            and os.path.exists(own / "bin" / "python")
+        )
+        return self._python or active_environment() or (str(own) if has_own else None)
+
+    def _dead_code(self) -> Iterable[Finding]:
+        declared = (self._root / name for name in ("pyproject.toml", "setup.cfg") if self._follow)
+        texts = (path.read_text("utf-8", "replace") for path in declared if os.path.isfile(path))
+        return dead_code.check(
+            self._documents, [w for text in texts for w in re.findall(r"\w+", text)], public=True
+        )
+
+    def _duplicates(self) -> Iterable[Finding]:
+        self._copies = duplicates.find(self._documents)
+        return [each.as_finding() for each in self._copies]
+
+    def _imports(self) -> Iterable[Finding]:
+        graph = imports.Graph(self._documents, self._root)
+        theirs = (
+            imports.contracts(settings.tool_table(self._root, "importlinter"))
+            if self._follow
+            else ()
+        )
+        return [*graph.cycles(), *graph.broken([imports.Layers(self._settings.layers), *theirs])]
+
+
+def _one_for_each_import(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """A package that is not installed is said once, and not in every file."""
+    said = set()
+    for each in findings:
+        if each.rule == "reportMissingImports" and each.severity == "info":
+            if (package := re.split(r'\b\.|" ', each.message)[0]) in said:
+                continue
+            said.add(package)
+        yield each
+
+
+def _save(
+    path: Path, entries: list[Any], totals: Totals, tops: Sequence[Path]
+) -> baseline.Baseline:
+    """What it has of files that were not reviewed now is kept."""
+    if failed := [finding for finding, _ in entries if finding.category == "tool"]:
+        raise ToolFailed(f"the baseline is not written, as {failed[0].message}")
+    kept = []
+    if os.path.exists(path) and os.path.getsize(path):
+        try:
+            old = baseline.read(path).findings
+        except InvalidRequest:
+            if b'"findings"' not in path.read_bytes()[:4096]:
+                raise InvalidRequest(
+                    f"{path} is not a baseline, and is left as it is; name another file"
+                ) from None
+            old = []
+        places = ((each, Path(os.path.normpath(path.parent / each.file))) for each in old)
+        kept = [
+            each for each, at in places if at.exists() and not any(map(at.is_relative_to, tops))
+        ]
+    shares = {"duplicated": totals.duplicated, "documented": totals.documented}
+    made = baseline.Baseline(
+        version=baseline.VERSION, findings=[*kept, *(entry for _, entry in entries)], **shares
+    )
+    baseline.write(path, made)
+    return made

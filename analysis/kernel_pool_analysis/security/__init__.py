@@ -1,0 +1,25 @@
+"""Our own security rules: what ruff lacks for Python, and all of those for the other languages."""
+
+import importlib
+from typing import Any
+
+from kernel_pool.result import Finding
+
+from ..source import Source
+
+
+def check(source: Source) -> list[Finding]:
+    """In the source's own places. A language's parser is loaded when it is first needed."""
+    return [*importlib.import_module(f".{source.language}", __name__).check(source)]
+
+
+def check_text(text: str, language: str, within: Source, place: dict[str, Any]) -> list[Finding]:
+    """Code of another language in a string. Its findings are put at the string's place."""
+    depth = within._depth + 1
+    if depth > 4:
+        return []
+    found = check(Source(text, language, is_cell=True, _depth=depth))
+    # A program has its reasons to empty or drop a table of its own.
+    is_program = language == "sql" and not within.is_cell
+    changes = {**place, "severity": "warning"} if is_program else place
+    return [each.model_copy(update=changes) for each in found]

@@ -1,0 +1,144 @@
+"""Takes documents past every tool and rule that looks at one file at a time."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from kernel_pool import machine
+from kernel_pool.result import Finding
+
+from . import checks, custom, measures, notebooks, security
+from .checks import attempt
+from .documents import Document
+from .measures import Measured, Metrics, limits
+from .source import Source
+from .tools import deno, ruff, shellcheck
+
+Job = Callable[[], Iterable[Finding]]
+
+
+@dataclass
+class Survey:
+    follow: bool = False
+    """Whether the tools follow the settings that they find beside a file."""
+    max_complexity: int | None = None
+    min_maintainability: float | None = None
+    measured: dict[Document, list[Measured]] = field(default_factory=dict)
+    metrics: dict[Document, Metrics] = field(default_factory=dict)
+
+    def run(
+        self, documents: Sequence[Document], programs: Iterable[Job], ours: Iterable[Job]
+    ) -> list[Finding]:
+        """Other `programs` start first. While all of those run, this thread does what is `ours`."""
+        with ThreadPoolExecutor(machine.cores() + 1, "kpool-review") as threads:
+            try:
+                running = [
+                    threads.submit(attempt, job) for job in (*programs, *self._jobs(documents))
+                ]
+                found = [each for document in documents for each in self._own(document)]
+                found += [each for job in ours for each in attempt(job)]
+                found += [each for future in running for each in future.result()]
+            finally:
+                threads.shutdown(cancel_futures=True)
+        by_name = {document.file: document for document in documents}
+        return [
+            each
+            for each in checks.tidied(_without_echoes(found))
+            if each.file not in by_name
+            or not checks.is_excused(each, by_name[each.file].line(each))
+        ]
+
+    def _jobs(self, documents: Sequence[Document]) -> Iterator[Job]:
+        python = [each for each in documents if each.language == "python" and each.sources]
+        if plain := [each for each in python if each.path and each.is_utf8 and not each.parts]:
+            yield functools.partial(self._ruff_files, plain)
+        for each in set(python).difference(plain):
+            yield functools.partial(self._ruff_text, each)
+        sources = [(s, each.path) for each in documents for s in each.sources if not s._is_fragment]
+        if scripts := [source for source, _ in sources if source.language == "deno"]:
+            yield functools.partial(deno.check, scripts)
+        for each in documents:
+            if any(s.language == "bash" and not s._is_fragment for s in each.sources):
+                yield functools.partial(self._shellcheck, each)
+
+    def _ruff_files(self, documents: list[Document]) -> list[Finding]:
+        found: dict[str | None, list[Finding]] = {each.file: [] for each in documents}
+        for each in ruff.check_files(documents, self.follow):
+            found[each.file].append(each)
+        return [
+            f
+            for each in documents
+            for f in _with_one_syntax_error(each.sources[0], found[each.file])
+        ]
+
+    def _ruff_text(self, document: Document) -> list[Finding]:
+        def check(sources: list[Source]) -> list[Finding]:
+            return ruff.check_sources(sources, document.path, self.follow)
+
+        whole = [each for each in document.own if each.tree]
+        found = check(whole) if whole else []
+        if document.parts:
+            found = [*notebooks.with_names_explained(document, found)]
+            found = [f for f in found if not checks.is_timed(f, document)]
+        apart = (s for s in document.sources if s.language == "python" and s not in whole)
+        for source in apart:
+            alone = _with_one_syntax_error(source, check([source]))
+            is_cut_off = source in document.own and document.parts
+            found += [f for f in alone if not (is_cut_off and f.rule in ("F401", "F821"))]
+        return found
+
+    def _shellcheck(self, document: Document) -> Iterator[Finding]:
+        folder = document.path.parent if document.path and self.follow else None
+        known: set[str] = set()
+        for source in document.sources:
+            if source.language == "bash" and not source._is_fragment:
+                yield from shellcheck.check(source, folder, known)
+                known |= shellcheck.variables(source) if document.language == "bash" else set()
+
+    def _own(self, document: Document) -> list[Finding]:
+        found = [*document.problems, *checks.secrets_in(document), *notebooks.check(document)]
+        self.measured[document] = parts = []
+        for source in document.sources:
+            found += attempt(functools.partial(security.check, source), source)
+            if not source._is_fragment:
+                found += attempt(functools.partial(self._lint, source), source)
+                found += _of(source, attempt(functools.partial(self._measure, source, parts)))
+        self.metrics[document] = metrics = measures.metrics_of(parts)
+        return [*found, *limits.hard_to_maintain(document.file, metrics, self.min_maintainability)]
+
+    def _lint(self, source: Source) -> list[Finding]:
+        if source.language != "sql":
+            return custom.check(source)
+        from . import sql
+
+        return sql.check(source) + custom.check(source)
+
+    def _measure(self, source: Source, parts: list[Measured]) -> Iterator[Finding]:
+        parts.append(measures.measure(source))
+        return limits.too_complex(source, parts[-1], self.max_complexity)
+
+
+def _of(source: Source, findings: list[Finding]) -> list[Finding]:
+    where = {"file": source.file, "cell": source.cell}
+    return [each if each.category == "tool" else each.model_copy(update=where) for each in findings]
+
+
+def _with_one_syntax_error(source: Source, found: list[Finding]) -> list[Finding]:
+    """The rest follow from the first."""
+    errors = source._located(checks.python_syntax(source, found))
+    return errors if errors and errors[0].rule == "syntax-error" else errors + found
+
+
+def _without_echoes(findings: list[Finding]) -> Iterator[Finding]:
+    """pyright says again, in other words, some of what ruff and our rules say."""
+    echoes = ("reportUndefinedVariable", "reportUnusedImport", "reportUnusedExpression")
+    echoes += ("reportUnboundVariable", "reportUnusedVariable", "reportInvalidStringEscapeSequence")
+    said = {
+        (f.file, f.cell, f.line) for f in findings if f.rule[0] in "FBW" or f.category == "notebook"
+    }
+    broken = {(f.file, f.cell) for f in findings if f.rule == "syntax-error"}
+    for each in findings:
+        is_echo = each.rule in echoes and (each.file, each.cell, each.line) in said
+        if not is_echo and not (each.category == "types" and (each.file, each.cell) in broken):
+            yield each

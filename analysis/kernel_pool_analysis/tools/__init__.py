@@ -1,0 +1,1 @@
+"""The programs that do most of the checking, each turned into findings."""

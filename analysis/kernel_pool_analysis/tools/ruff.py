@@ -1,0 +1,186 @@
+"""ruff, as a command for files and as a server for cells."""
+
+import functools
+import json
+import os
+import threading
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernel_pool.result import Edit, Finding, Fix
+
+from ..documents import Document
+from ..folders import upwards
+from ..source import Source
+from . import programs
+from .language_server import LanguageServer
+from .ruff_rules import FAULTS, LINE_LENGTH, NEVER, SECURITY, STYLE, TARGET, as_finding
+
+# A project's settings may ask for fixes, and a review changes no file.
+_CHECK = ["check", "--no-cache", "--no-fix", "--no-fix-only", "--output-format", "json"]
+_AT_ONCE = 24_000  # characters of paths, which Windows has room for
+_NOT_FOR_CELLS = ["F704", "PLE1142"]  # a kernel lets `await` stand at the top
+
+
+def program() -> str:
+    try:
+        from ruff import find_ruff_bin
+
+        return str(find_ruff_bin())
+    except (ImportError, FileNotFoundError):
+        raise programs.missing("ruff") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def settings_for(folder: Path) -> Path | None:
+    """The file that ruff would find from here."""
+    names = (".ruff.toml", "ruff.toml", "pyproject.toml")
+    paths = (each / name for each in upwards(folder) for name in names)
+    return next((path for path in paths if os.path.isfile(path) and _table(path) is not None), None)
+
+
+def wanted(paths: Sequence[Path]) -> set[Path]:
+    """The files below these that the project's settings do not exclude."""
+    command = [program(), "check", "--no-cache", "--no-respect-gitignore", "--show-files", "--"]
+    listed = (programs.run("ruff", [*command, *some], None) for some in _batches(paths))
+    return {Path(line) for text in listed for line in text.splitlines()}
+
+
+def check_files(documents: Sequence[Document], follow: bool) -> list[Finding]:
+    """Python files in UTF-8, which ruff can read itself. They `follow` their project's settings."""
+    groups: dict[Path | None, dict[Path, Source]] = defaultdict(dict)
+    for each in documents:
+        assert each.path
+        groups[settings_for(each.path.parent) if follow else None][each.path] = each.sources[0]
+    found = []
+    for settings, sources in groups.items():
+        for some in _batches([*sources]):
+            command = [program(), *_CHECK, *_choice(settings), "--", *some]
+            with programs.answer("ruff", programs.run("ruff", command, None)) as items:
+                for item in items:
+                    found += sources[Path(item["filename"])]._located([_finding(item, settings)])
+    return found
+
+
+def check_sources(sources: Sequence[Source], path: Path | None, follow: bool) -> list[Finding]:
+    """One file's text, or cells that share a namespace."""
+    settings = settings_for(path.parent) if path and follow else None
+    text, flags = sources[0].code, _choice(settings)
+    name = str(path or "cell.ipynb")
+    if sources[0].is_cell:
+        empty = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+        cells = [{**empty, "source": each.code} for each in sources]
+        text = json.dumps({"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells})
+        flags += ["--extend-select", "F821"]  # the checks of notebooks are built on it
+        name = f"{os.path.splitext(name)[0]}.ipynb"
+    command = [program(), *_CHECK, *flags, f"--stdin-filename={name}", "-"]
+    with programs.answer("ruff", programs.run("ruff", command, None, text)) as items:
+        pairs = [(sources[(item.get("cell") or 1) - 1], item) for item in items]
+        return [f for source, item in pairs for f in source._located([_finding(item, settings)])]
+
+
+def check_despite_comments(code: str) -> list[Finding]:
+    """Syntax and security, which no `noqa` hides."""
+    flags = ["--isolated", "--ignore-noqa", f"--target-version={TARGET}"]
+    command = [program(), *_CHECK, *flags, "--select", ",".join(SECURITY), "-"]
+    with programs.answer("ruff", programs.run("ruff", command, None, code)) as items:
+        return [_finding(item, None) for item in items]
+
+
+class _Server:
+    """One for the process. The hooks of a cell ask about the same text, so answers are kept."""
+
+    def __init__(self) -> None:
+        self._server: LanguageServer | None = None
+        self._owner = 0
+        self._lock = threading.Lock()
+        self.check = functools.lru_cache(maxsize=16)(self._check)
+
+    def close(self) -> None:
+        self.check.cache_clear()
+        if self._server and self._owner == os.getpid():
+            self._server.close()
+
+    def _check(self, code: str) -> Sequence[Finding]:
+        with self._lock:
+            if self._server is None or self._owner != os.getpid():
+                rules = {"select": [*FAULTS, *SECURITY], "ignore": [*NEVER, *_NOT_FOR_CELLS]}
+                lines = [f"lint.{key} = {json.dumps(value)}" for key, value in rules.items()]
+                files = {"ruff.toml": "\n".join([f'target-version = "{TARGET}"', *lines])}
+                self._server = LanguageServer("ruff", [program(), "server"], {}, files)
+                self._owner = os.getpid()
+        return [_diagnostic(item) for item in self._server.diagnose(code)]
+
+
+SERVER = _Server()
+
+
+def _choice(settings: Path | None) -> list[str]:
+    if settings is None:
+        rules = ["--select", ",".join([*FAULTS, *STYLE, *SECURITY]), "--ignore", ",".join(NEVER)]
+        return ["--isolated", f"--target-version={TARGET}", f"--line-length={LINE_LENGTH}", *rules]
+    ignored = tuple(_ignored(settings))  # a flag would override the file
+    added = [rule for rule in SECURITY if not rule.startswith(ignored)]
+    return ["--extend-select", ",".join(added)] if added else []
+
+
+def _ignored(settings: Path, depth: int = 0) -> Iterator[str]:
+    table = _table(settings) or {}
+    for section in (table, table.get("lint")):
+        for key in ("ignore", "extend-ignore") if isinstance(section, dict) else ():
+            listed = section.get(key) if section else None
+            yield from map(str, listed) if isinstance(listed, list) else ()
+    if isinstance(base := table.get("extend"), str) and depth < 8:
+        yield from _ignored(settings.parent / os.path.expanduser(base), depth + 1)
+
+
+def _table(path: Path) -> Mapping[str, Any] | None:
+    """If it is broken, ruff is left to say so."""
+    try:
+        whole = tomllib.loads(path.read_text("utf-8-sig")) if os.path.isfile(path) else {}
+        return whole.get("tool", {}).get("ruff") if path.name == "pyproject.toml" else whole
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def _batches(paths: Sequence[Path]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for name in map(str, paths):
+        batch.append(name)
+        if (size := size + len(name) + 3) > _AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _finding(item: dict[str, Any], settings: Path | None) -> Finding:
+    fix = None
+    if offered := item.get("fix"):
+        spans = ((e["location"], e["end_location"], e["content"]) for e in offered["edits"])
+        edits = [_edit(a["row"], a["column"], b["row"], b["column"], text) for a, b, text in spans]
+        is_safe = offered["applicability"] == "safe"
+        fix = Fix(message=offered["message"] or item["message"], edits=edits, safe=is_safe)
+    rule, at = item["code"] or item.get("name") or "invalid-syntax", item["location"]
+    return as_finding(rule, item["message"], at["row"], at["column"], fix, bool(settings))
+
+
+def _diagnostic(item: dict[str, Any]) -> Finding:
+    def place(position: dict[str, int]) -> tuple[int, int]:
+        return position["line"] + 1, position["character"] + 1
+
+    fix, data = None, item.get("data") or {}
+    if data.get("edits"):
+        spans = ((e["range"]["start"], e["range"]["end"], e["newText"]) for e in data["edits"])
+        edits = [_edit(*place(start), *place(end), text) for start, end, text in spans]
+        fix = Fix(message=data["title"], edits=edits, safe=bool(data.get("is_preferred")))
+    rule, message = item.get("code") or "invalid-syntax", item["message"].partition("\n")[0]
+    return as_finding(rule, message, *place(item["range"]["start"]), fix, False)
+
+
+def _edit(line: int, column: int, end_line: int, end_column: int, text: str) -> Edit:
+    text = text.replace("\r\n", "\n")
+    return Edit(line=line, column=column, end_line=end_line, end_column=end_column, text=text)
