@@ -1,5 +1,6 @@
 """What reviews and hooks share: our own checks of a source, and the tidying of all findings."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 
@@ -8,7 +9,9 @@ from kernel_pool.result import Finding
 from . import secrets
 from .documents import Document
 from .source import Source, finding
-from .tools.programs import ToolFailed
+from .tools.programs import ToolFailed, missing
+
+log = logging.getLogger("kernel_pool")
 
 _NOQA = re.compile(r"(?:#|//|--)\s*noqa\b(?::\s*([\w-]+(?:[,\s]+[\w-]+)*))?", re.IGNORECASE)
 _MAX_MESSAGE = 400
@@ -21,12 +24,14 @@ def attempt(check: Callable[[], Iterable[Finding]], source: Source | None = None
     except ToolFailed as error:
         return [error.as_finding()]
     except ModuleNotFoundError as error:
-        from .tools.programs import missing
-
         return [missing(str(error.name)).as_finding()]
     except RecursionError:
         message = "it is nested too deeply to check; split its longest expression"
         found = [finding("syntax", "unreadable", "error", message)]
+        return source._located(found) if source else found
+    except Exception as error:  # one odd file must not cost the findings of all others
+        log.debug("a check broke", exc_info=True)
+        found = [ToolFailed(f"a check of kpool's own broke: {error!r:.200}").as_finding()]
         return source._located(found) if source else found
 
 

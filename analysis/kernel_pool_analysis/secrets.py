@@ -86,7 +86,8 @@ def find(text: str, *, bare: bool = True, start: int = 0) -> Iterator[Secret]:
     while found := _PATTERN.search(text, start):
         if found["value"] and (inner := _PATTERN.match(text, found.start("value"))):
             found = found if inner["value"] else inner
-        kind, start = _KINDS[int(str(found.lastgroup)[1:])], found.end()
+        kind = next(each for index, each in enumerate(_KINDS) if found[f"k{index}"])
+        start = found.end()
         if kind in _FORMATS:
             if found[0][-12:].strip("xX0"):  # or it is a placeholder
                 yield Secret(*found.span(), kind, True)

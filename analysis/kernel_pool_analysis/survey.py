@@ -97,7 +97,9 @@ class Survey:
                 known |= shellcheck.variables(source) if document.language == "bash" else set()
 
     def _own(self, document: Document) -> list[Finding]:
-        found = [*document.problems, *checks.secrets_in(document), *notebooks.check(document)]
+        found = [*document.problems]
+        for check in (checks.secrets_in, notebooks.check):
+            found += attempt(functools.partial(check, document))
         self.measured[document] = parts = []
         for source in document.sources:
             found += attempt(functools.partial(security.check, source), source)
