@@ -22,6 +22,9 @@ class _Parser(argparse.ArgumentParser):
 def parse(words: Sequence[str]) -> argparse.Namespace:
     arguments, rest = _parser(words).parse_known_args(_with_values_marked(words))
     # argparse takes only the first run of paths, where click takes them between flags too.
+    after: list[str] = []
+    if "--" in rest and hasattr(arguments, "paths"):
+        rest, after = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
     for word in map(_unmarked, rest):
         if not word.startswith("-") and hasattr(arguments, "paths"):
             arguments.paths.append(word)
@@ -35,6 +38,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             command = f"kpool {arguments.command or ''}".strip()
             raise InvalidRequest(f"`{command}` has no argument {word}; see `{command} --help`")
         setattr(arguments, free[0], word)
+    if after:
+        arguments.paths += after
     return arguments
 
 
@@ -181,6 +186,9 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--junit", metavar="FILE", help="write JUnit XML")
     group.add_argument("--report", metavar="FILE", help="write an HTML page")
     group.add_argument("--json", action="store_true", help="print the results as JSON")
+    group.add_argument(
+        "--coverage", action="store_true", help="write .coverage for the project's modules"
+    )
 
 
 def _add_notebook_flags(parser: argparse.ArgumentParser) -> None:

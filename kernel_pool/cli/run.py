@@ -61,6 +61,11 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"kpool: {one_line(ending[1])}", file=sys.stderr)
     if not ending or any(job.ran for job in batch.jobs):
         print(text.totals(summary), file=out)
+    if options.coverage and any(job.ran for job in batch.jobs):
+        count = options.coverage.save()
+        files = f"{count} file{'s' * (count != 1)}" if count else "no module of the project"
+        unused = ", so the cache was not used" if arguments.cache or arguments.cache_dir else ""
+        print(one_line(f"Coverage of {files} is in {options.coverage.name}{unused}"), file=out)
     if flags := _grants(batch.jobs):
         at = arguments.argv.index("--") if "--" in arguments.argv else len(arguments.argv)
         words = ["kpool", *arguments.argv[:at], *flags, *arguments.argv[at:]]

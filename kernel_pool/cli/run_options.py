@@ -6,8 +6,9 @@ import math
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .. import settings
+from .. import plugins, settings
 from ..errors import InvalidRequest
 from ..kernels import languages
 from ..kernels.packages import cache_folder
@@ -17,6 +18,9 @@ from ..runner.parameters import sources
 from ..runner.parameters.binding import MAX_COMBINATIONS
 from ..runner.parameters.values import Plain
 from ..runner.secrets import Secrets
+
+if TYPE_CHECKING:
+    from ..runner.coverage_data import CoverageFile
 
 
 def options_from(arguments: argparse.Namespace) -> Options:
@@ -50,6 +54,8 @@ def options_from(arguments: argparse.Namespace) -> Options:
         notebook_timeout=limit,
     )
     kernel = arguments.kernel
+    coverage = _coverage() if given.get("coverage") else None
+    cached = (arguments.cache or arguments.cache_dir) and not coverage  # a skipped run has no data
     return Options(
         flags=flags,
         rules=rules,
@@ -62,10 +68,18 @@ def options_from(arguments: argparse.Namespace) -> Options:
         jobs=jobs,
         shard=_shard(given.get("shard")),
         fail_fast=given.get("fail_fast", False),
-        cache=_cache(arguments.cache_dir) if arguments.cache or arguments.cache_dir else None,
+        cache=_cache(arguments.cache_dir) if cached else None,
         audit=arguments.audit,
         keep_plots=bool(given.get("report")),
+        coverage=coverage,
     )
+
+
+def _coverage() -> "CoverageFile":
+    plugins.require_extra("analysis", "--coverage", "coverage")
+    from ..runner.coverage_data import CoverageFile
+
+    return CoverageFile()
 
 
 def _matrix(assignments: list[str]) -> dict[str, list[str]]:

@@ -149,6 +149,8 @@ class Executor:
         job.sandbox = engine.kernel.sandbox.name
         job.declared.check_python(engine.kernel.language_info.get("version"))
         run = NotebookRun(session, plan, options.rules, options.secrets, job.progress, observer)
+        if options.coverage and not head:  # a fork goes on with its leader's
+            await options.coverage.begin(job, session)
         try:
             await run.run(head, pause)
         finally:
@@ -156,6 +158,8 @@ class Executor:
             job.ran = bool(job.progress.cells) or not job.progress.interrupted
             job.setup = run.began - self._began - job.start
             job.denied = list(engine.denied)
+        if options.coverage:
+            await options.coverage.collect(job, session)
 
     def _keep(self, job: Job, plan: Plan) -> None:
         if self._options.keep_plots:

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..kernels.languages import Language
 from .comparison import Sanitizer
 from .secrets import Secrets
+
+if TYPE_CHECKING:
+    from .coverage_data import CoverageFile
 
 
 @dataclass(frozen=True)
@@ -43,3 +46,4 @@ class Options:
     cache: Path | None = None
     audit: str | None = None
     keep_plots: bool = False
+    coverage: "CoverageFile | None" = None

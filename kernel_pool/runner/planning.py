@@ -135,6 +135,8 @@ def stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def choose_preloads(jobs: list[Job], options: Options) -> None:
+    if options.coverage:  # the project may be one of those libraries
+        return
     wanted: dict[object, dict[Job, frozenset[str]]] = {}
     found: dict[Path, frozenset[str]] = {}
     for job in jobs:

@@ -1,0 +1,107 @@
+"""Gathers the arcs of a run's notebooks, and saves them as one data file of coverage.py."""
+
+import os
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated
+
+import coverage
+from pydantic import BaseModel, Field
+
+from .. import safe_files
+from ..errors import InvalidRequest
+from ..sandboxes.grants import host_path, sandbox_path
+from ..session import AsyncSession
+from . import probes
+from .coverage_settings import CoverageSettings
+from .job import Job
+from .notebook import as_cell
+
+LineNumber = Annotated[int, Field(gt=-(1 << 24), lt=1 << 24)]
+Arc = tuple[LineNumber, LineNumber]
+DISPLACED = "a debugger, another tracer or a RecursionError stopped the tracing"
+
+
+class Traced(BaseModel):
+    """What `inside/kernels/arcs.py` reports."""
+
+    files: Annotated[dict[str, list[Arc]], Field(max_length=50_000)]
+    displaced: bool
+
+
+class CoverageFile:
+    def __init__(self) -> None:
+        """The settings and the file's place are fixed now, before a cell can change them."""
+        self._settings = CoverageSettings(Path.cwd())
+        self.name = self._settings.data_file
+        self._path = Path(self.name).parent.resolve() / Path(self.name).name
+        if self._path.is_dir():
+            raise InvalidRequest(f"{self.name} is a folder; set COVERAGE_FILE to a file's name")
+        self._arcs: dict[Path, set[Arc]] = defaultdict(set)
+
+    async def begin(self, job: Job, session: AsyncSession) -> None:
+        if _is_measured(job):
+            call = f"Arcs({sandbox_path(job.project or Path())!r}).attach(get_ipython())"
+            try:
+                await probes.tell(session, as_cell("arcs", call))
+            except probes.NoAnswer as error:
+                job.notices.append(f"cannot be traced for coverage: {error}")
+
+    async def collect(self, job: Job, session: AsyncSession) -> None:
+        if not _is_measured(job) or not job.project:
+            return
+        try:
+            traced = await probes.ask(session, f"{probes.SHELL}.kpool_arcs.report()", Traced)
+        except probes.NoAnswer as error:
+            reason = "its kernel was replaced" if "kpool_arcs" in str(error) else error
+            job.notices.append(f"adds nothing to the coverage: {reason}")
+            return
+        if traced.displaced:
+            job.notices.append(f"has only part of its coverage, as {DISPLACED}")
+        for name, arcs in traced.files.items():
+            path = Path(host_path(name))
+            if path.is_relative_to(job.project) and _is_module(path):
+                self._arcs[path].update(arcs)
+
+    def save(self) -> int:
+        """Returns how many files it covers. A module that has gone since is left out."""
+        settings = self._settings
+        found = {path: set() for path in settings.expected()} | self._arcs
+        named = {
+            self._spelled(path): arcs
+            for path, arcs in found.items()
+            if settings.wants(path) and _is_module(path)
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            data = coverage.CoverageData(made := os.path.join(folder, "data"))
+            data.add_arcs(named)
+            data.touch_files(list(named))
+            data.close(force=True)
+            try:
+                safe_files.replace(self._path, Path(made).read_bytes())
+            except OSError as error:
+                raise InvalidRequest(
+                    f"cannot write {self.name}: {error.strerror}; set COVERAGE_FILE to another"
+                ) from None
+        return len(named)
+
+    def _spelled(self, path: Path) -> str:
+        folder = self._settings.folder
+        is_relative = self._settings.relative_files and path.is_relative_to(folder)
+        return str(path.relative_to(folder) if is_relative else path)
+
+
+def _is_measured(job: Job) -> bool:
+    return job.language.dialect == "python" and job.project is not None
+
+
+def _is_module(path: Path) -> bool:
+    """A real one. Through a link, a report could be made to show any file of the host."""
+    if path.suffix != ".py" or ".." in path.parts:
+        return False
+    try:
+        safe_files.open_regular(path).close()
+    except (OSError, ValueError):
+        return False
+    return True

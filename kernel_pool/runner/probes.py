@@ -1,0 +1,47 @@
+"""Runs our own code in a Python kernel, unseen by hooks and the notebook, and reads its data."""
+
+import io
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from .. import transfer
+from ..errors import KernelPoolError
+from ..inside.frames import MIB
+from ..session import AsyncSession
+
+SHELL = "__import__('IPython').get_ipython()"
+_TIMEOUT = 60
+_MAX_SIZE = 64 * MIB
+_SAVE = "with open(path, 'w') as file: __import__('json').dump(data, file)"
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
+class NoAnswer(KernelPoolError):
+    """The kernel failed to run our code, or sent what it would not have."""
+
+
+async def tell(session: AsyncSession, code: str) -> None:
+    """The code must define no name."""
+    engine = session._engine
+    async with session._turn():
+        cell, times = engine.aside(code, _TIMEOUT), engine.times
+        await engine.execute(cell)
+        engine.times = times
+    if not (result := cell.result(engine.kernel.sandbox)).ok:
+        raise NoAnswer(result.message[:300])
+
+
+async def ask(session: AsyncSession, expression: str, shape: type[Shape]) -> Shape:
+    """Its value, as JSON in the kernel's parcel, to which the limits on output do not apply."""
+    kernel, data = await session._engine.ready(), io.BytesIO()
+    try:
+        path = await transfer.send(kernel, "", io.BytesIO())
+        await tell(session, f"exec({_SAVE!r}, {{'path': {path!r}, 'data': {expression}}})")
+        await transfer.fetch(kernel, "", data, _MAX_SIZE, "measure less at once")
+        return shape.model_validate_json(data.getvalue())
+    except OSError as error:
+        raise NoAnswer(error.strerror) from None
+    except ValidationError:
+        raise NoAnswer("its data arrived malformed") from None
