@@ -1,0 +1,1 @@
+"""Analysis that runs the code, always in a sandbox: time, memory, coverage, growth and tests."""

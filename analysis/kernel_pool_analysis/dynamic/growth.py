@@ -1,0 +1,109 @@
+"""`profile_growth`: how the time of a call grows with the size of its input."""
+
+import ast
+import os
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.policy import Policy
+from kernel_pool.pool import AsyncPool
+from kernel_pool.result import Result
+from kernel_pool.runner import probes
+from kernel_pool.sandboxes.grants import sandbox_path
+
+from . import probe
+from .fitting import fit
+from .models import Growth, Point
+from .subject import Show, in_pool, load, shared
+
+_MAX_SIZES = 100
+
+
+class _Timing(BaseModel):
+    cpu: probe.Amount
+    wall: probe.Amount
+    waits: bool
+
+
+class _Timings(BaseModel):
+    points: Annotated[list[_Timing], Field(min_length=1, max_length=1)]
+
+
+def profile_growth(
+    code: str | os.PathLike[str],
+    call: str,
+    sizes: Iterable[int],
+    *,
+    input: str = "n",
+    policy: Policy | None = None,
+    hooks: Iterable[Any] = (),
+    audit: str | None = None,
+) -> Growth:
+    """Run Python code or a file, and then time `call` several times at each size `n`.
+
+    `input` is an expression of `n`, which is not timed. `call` is the name of a function that takes
+    it, or an expression of `n` and that input, `data`. If a size fails, those below it are fitted.
+    """
+    subject, sizes = load(code, None, policy), _checked_sizes(sizes)
+    if not subject.is_python:
+        raise InvalidRequest(f"growth is measured only in Python, not {subject.language.name}")
+    build, timed = _expression("input", input), _expression("call", call)
+    is_name = all(part.isidentifier() for part in timed.split("."))
+    functions = f"lambda n: ({build}), lambda n, data: ({timed}{'(data)' if is_name else ''})"
+    timings: list[_Timing] = []
+
+    async def run(pool: AsyncPool, _: Show) -> Result:
+        async with await subject.open(pool) as session:
+            script = subject.script and sandbox_path(subject.script)
+            await probe.install(session, ("scaling",), f"Scaling(shell, {script!r})")
+            result = await subject.run_cells(session, None, None)
+            for size in sizes if result.ok else ():
+                step = await session.run(f"{probe.PROBE}.measure({size}, {functions})")
+                if not step.ok:
+                    return step.model_copy(update={"message": f"at n = {size}: {step.message}"})
+                try:
+                    last = f"{{'points': {probe.PROBE}.points[-1:]}}"
+                    timings.extend((await probes.ask(session, last, _Timings)).points)
+                except probes.NoAnswer:
+                    lost = f"at n = {size}: the kernel ended, and its times with it"
+                    return step.model_copy(update={"status": "crashed", "message": lost})
+            return result
+
+    result = in_pool(subject.policy, hooks, audit, run)
+    waits = bool(timings) and timings[-1].waits
+    found = fit(sizes[: len(timings)], [each.wall if waits else each.cpu for each in timings])
+    return Growth(
+        **shared(result),
+        points=[
+            Point(size=size, cpu_ms=round(each.cpu * 1000, 6), wall_ms=round(each.wall * 1000, 6))
+            for size, each in zip(sizes, timings, strict=False)
+        ],
+        clock="wall" if waits else "cpu",
+        complexity=found.complexity,
+        alternatives=list(found.alternatives),
+        exponent=found.exponent,
+        notes=[found.doubt] if found.doubt and timings else [],
+    )
+
+
+def _checked_sizes(sizes: Iterable[int]) -> list[int]:
+    given = list(sizes) if isinstance(sizes, Iterable) else [sizes]
+    for size in given:
+        if type(size) is not int or not 0 < size < 10**30:
+            raise InvalidRequest(f"a size cannot be {size!r}; give whole numbers above 0")
+    if not 3 <= len(set(given)) <= _MAX_SIZES:
+        raise InvalidRequest(
+            f"growth needs from 3 to {_MAX_SIZES} different sizes, not {len(set(given))}; "
+            "give some such as 1000,4000,16000,64000"
+        )
+    return sorted(set(given))
+
+
+def _expression(what: str, text: str) -> str:
+    try:
+        return ast.unparse(ast.parse(text.strip(), mode="eval"))
+    except (SyntaxError, ValueError, AttributeError, RecursionError):
+        raise InvalidRequest(f"the {what} cannot be {text!r}; give a Python expression") from None

@@ -1,0 +1,129 @@
+"""The `profile` hook: a few findings under each cell, on its time, memory and coverage."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kernel_pool.hooks import Cell, Finding
+from kernel_pool.result import Result
+from kernel_pool.runner.probes import NoAnswer
+from kernel_pool.session import AsyncSession
+from kernel_pool.tasks import in_thread
+
+from . import probe, text
+from .covering import coverage_of
+from .models import Allocation, FunctionTime, LineTime
+from .probe import Trace
+from .profiling import MEASURES, checked_measures
+from .reading import Reading
+
+_INSTALLED = "profile.installed"
+_PATIENCE = 200_000  # lines, after which tracing memory as well would keep people waiting
+_SHOWN = 3
+
+
+class Profiler:
+    """A cell runs once, so its memory is traced along with its time, which that inflates.
+
+    `Profiler(measure=["time"])` has truer times, and costs less.
+    """
+
+    name = "profile"
+    timeout = 60
+
+    def __init__(self, measure: Iterable[str] = MEASURES) -> None:
+        self._measure = checked_measures(measure)
+
+    async def before_cell(self, cell: Cell) -> None:
+        session: AsyncSession = cell.session
+        if not _is_python(session):
+            return
+        await session._engine.ready()  # replacing a dead kernel empties the memory
+        if not cell.memory.get(_INSTALLED):
+            await probe.install_for_cells(session, _root(session))
+            cell.memory[_INSTALLED] = True
+        patience = _PATIENCE if "time" in self._measure else None
+        await probe.arm(
+            session, _number(cell), cell.code, self._measure, adds_up=False, patience=patience
+        )
+
+    async def after_cell(self, cell: Cell, result: Result) -> list[Finding]:
+        session: AsyncSession = cell.session
+        usage = [_finding("usage", text.used(result.usage))] if result.usage.wall_ms else []
+        if not _is_python(session) or not cell.memory.get(_INSTALLED) or result.state_lost:
+            return usage
+        try:
+            trace = await probe.trace(session)
+        except NoAnswer as error:
+            return [*usage, _finding("note", f"there are no measurements: {error}")]
+        if result.rolled_back:
+            return [*usage, _finding("note", "its measurements were rolled back with it")]
+        if trace.cell != _number(cell):  # as after %undo
+            return usage
+        found = self._findings(trace, _number(cell), _root(session), result.ok)
+        return usage + await in_thread(list, found)
+
+    def _findings(
+        self, trace: Trace, number: int, root: Path | None, ended_well: bool
+    ) -> Iterator[Finding]:
+        reading = Reading(trace, root)
+        tables = reading.tables(self._measure, ended_well)
+
+        def at(row: FunctionTime | LineTime | Allocation) -> tuple[str, dict[str, Any]]:
+            """Words for a place outside this cell, or else the finding's own line."""
+            if row.cell == number:
+                return "", {"line": row.line}
+            return f" at {text.place(row.file, row.cell, row.line)}", {}
+
+        lines: list[LineTime] = tables.get("lines", [])
+        notable = max(1.0, sum(line.own_ms for line in lines) / 20)
+        named = [each for each in tables.get("functions", ()) if each.name != "<module>"]
+        for function in (each for each in named[:_SHOWN] if each.own_ms >= notable):
+            words, where = at(function)
+            spent, calls = text.duration(function.own_ms), _times(function.calls, "call")
+            yield _finding("function", f"{spent} in {calls} of {function.name}{words}", **where)
+        for line in (each for each in lines[:_SHOWN] if each.own_ms >= notable):
+            words, where = at(line)
+            spent, hits = text.duration(line.own_ms), _times(line.hits, "hit")
+            yield _finding("line", f"{spent} in {hits}{words}: {line.source[:60]}", **where)
+        if (memory := tables.get("memory")) and memory.peak_mb >= 1:
+            message, where = f"{text.size(memory.peak_mb)} allocated at the peak", {}
+            for most in memory.lines[:1]:
+                words, where = at(most)
+                message += f", {text.size(most.size_mb)} of it{words or ' here'}"
+            yield _finding("memory", message, **where)
+        own = [unit for unit in reading.units if unit.cell == number]
+        if "coverage" in self._measure and own:
+            coverage = coverage_of(own, reading.name_of, None, reading.notes)
+            for file in coverage.files if coverage else ():
+                gaps = f"; missing {text.missing(file)}" if file.percent < 100 else ""
+                yield _finding("coverage", f"coverage {text.covered(file)}{gaps}")
+        yield from (_finding("note", note) for note in reading.notes)
+
+
+def _finding(kind: str, message: str, **where: Any) -> Finding:
+    rule = f"profile-{kind}"
+    return Finding(rule=rule, severity="info", category="performance", message=message, **where)
+
+
+def _times(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _is_python(session: AsyncSession) -> bool:
+    return session._engine.language.dialect == "python"
+
+
+def _number(cell: Cell) -> int:
+    """Under the notebook runner, its place in the file."""
+    engine = cell.session._engine
+    return (engine.origin.cell or 0) if engine.as_notebook else cell.number
+
+
+def _root(session: AsyncSession) -> Path | None:
+    """The granted folder that it works in, whose modules are the user's."""
+    policy = session.policy
+    if not (folder := policy.workdir and policy.workdir.resolve()):
+        return None
+    granted = (path.resolve() for path in (*policy.write, *policy.read))
+    return max(filter(folder.is_relative_to, granted), key=lambda p: len(p.parts), default=folder)

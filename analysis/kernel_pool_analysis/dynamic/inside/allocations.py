@@ -1,0 +1,113 @@
+"""Finds the peak of traced memory, and the lines that had allocated it."""
+
+from __future__ import annotations
+
+import _tracemalloc
+import time
+from collections import Counter
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .stopwatch import Line, Unit
+
+    Place = tuple[Unit | None, int]
+
+_FRAMES = 12  # between an allocation and the user's line. Each one slows every allocation
+_NOTICEABLE = 32 << 10
+_CLOSE_LOOKS = 3000
+_EVERY = 61  # lines after that: a prime, so as not to keep step with a loop
+
+
+class Allocations:
+    """tracemalloc knows the peak's size but not its owners, so they are listed as it rises.
+
+    With `patience` it gives up after about that many lines, as it makes such code far slower.
+    """
+
+    def __init__(self, patience: int | None = None) -> None:
+        self.units: dict[str, Unit] = {}
+        self.at_peak: dict[Place, int] = {}
+        self._patience = patience
+        self._listed: dict[Place, int] = {}
+        self._peak = self._explained = self._level = self._looks = 0
+        self._deep: dict[Place, int] = {}
+        self._on = self._is_slow = False
+        self._complete = True
+
+    def start(self) -> None:
+        if not self._on and _tracemalloc.is_tracing():  # the user's own, which is left alone
+            self._complete = False
+        elif not self._on:
+            _tracemalloc.start(_FRAMES)
+            self._on = True
+
+    def stop(self) -> None:
+        if self._on:
+            self._on = False
+            self._complete &= _tracemalloc.is_tracing()
+            _tracemalloc.stop()
+
+    def ignore_peak(self) -> None:
+        """What came and went between the user's statements was IPython's."""
+        if self._on:
+            _tracemalloc.reset_peak()
+
+    def look(self, line: Line, is_new: bool) -> int:
+        """Call it after `line` has run. Returns how many lines may pass before the next look.
+
+        `is_new` says that the code has not gone this way before, as at the end of a loop.
+        """
+        if not self._on:
+            return 255
+        self._looks += 1
+        now, peak = _tracemalloc.get_traced_memory()
+        if peak >= self._peak and line.unit:
+            self._peak = peak
+            # A list of millions of blocks takes seconds, so a loop that makes them gets few.
+            margin = (1.05 if is_new else 1.5) if self._is_slow else 1.02
+            if peak > self._explained * margin + _NOTICEABLE:
+                self._explain(line, now, peak)
+                _tracemalloc.reset_peak()
+        self._level = now
+        if self._patience and (self._looks - _CLOSE_LOOKS) * _EVERY > self._patience:
+            self.stop()
+            self._complete = False
+        return 0 if self._looks < _CLOSE_LOOKS else _EVERY
+
+    def report(self) -> dict[str, Any]:
+        return {"peak": self._peak, "complete": self._complete}
+
+    def _explain(self, line: Line, now: int, peak: int) -> None:
+        began = time.process_time()
+        here = line.unit, abs(line.number)
+        before, self._listed = self._listed, self._owners(here)
+        found, gone = dict(self._listed), peak - now
+        # What this line freed was still there at its peak, as when a name is given a new value.
+        if abs(sum(before.values()) - self._level) < 0.25 * self._level:
+            for place, size in before.items():
+                freed = min(gone, max(0, size - found.get(place, 0)))
+                found[place], gone = found.get(place, 0) + freed, gone - freed
+        found[here] = found.get(here, 0) + gone  # its temporary values
+        self.at_peak, self._explained = found, peak
+        self._is_slow = time.process_time() - began > 0.01
+
+    def _owners(self, here: Place) -> dict[Place, int]:
+        traces: Any = _tracemalloc._get_traces()  # a Snapshot would make an object of each block
+        # This loop is in C. All that we make here is traced too, which is slow.
+        sizes = Counter(map(itemgetter(1, 2), traces))
+        found: dict[Place, int] = {}
+        for (size, frames), count in sizes.items():
+            place: Place = None, 0
+            for name, number in frames:  # the innermost first
+                if name == "<kpool>" or name in self.units:
+                    place = self.units.get(name), number
+                    break
+            found[place] = found.get(place, 0) + size * count
+        # Blocks from deeper in a library than the frames reach go to the line that they grew on.
+        deep, known = found.pop((None, 0), 0), sum(self._deep.values())
+        if deep >= known:
+            self._deep[here] = self._deep.get(here, 0) + deep - known
+        else:
+            self._deep = {place: size * deep // known for place, size in self._deep.items()}
+        return dict(Counter(found) + Counter(self._deep))

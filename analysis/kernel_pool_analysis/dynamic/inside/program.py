@@ -1,0 +1,172 @@
+"""Runs a script or a test suite in a new interpreter, a child of the kernel.
+
+There it is a true `__main__`, with no event loop running and none of IPython's modules loaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .allocations import Allocations
+    from .stopwatch import Stopwatch, Unit, unit_of_file
+    from .testing import run_tests
+
+_BOOT = """import sys
+if sys.path[0] == '': del sys.path[0]
+import json
+with open(sys.argv[1]) as file: order = json.load(file)
+names = {'__name__': 'kpool'}
+for text in order['modules']: exec(compile(text, '<kpool>', 'exec'), names)
+names['be_the_child'](order)"""
+
+
+class Program:
+    """The kernel's side."""
+
+    def __init__(self, shell: Any) -> None:
+        shell.kpool_profile = self
+        self._child: Any = None
+        self._path = ""
+        self.order: dict[str, Any] = {}
+
+    def run(self) -> None:
+        """If the program fails, so does the cell, with its error."""
+        import subprocess
+        import tempfile
+
+        order, folder = self.order, tempfile.mkdtemp()
+        self._path = f"{folder}/report.json"
+        with open(f"{folder}/order.json", "w") as file:
+            json.dump({**order, "report": self._path, "scratch": folder}, file)
+        # In a group of its own, it gets each interrupt once.
+        command = [sys.executable, "-B", "-c", _BOOT, file.name]
+        self._child = subprocess.Popen(command, start_new_session=True)
+        try:
+            status = self._child.wait()
+        except KeyboardInterrupt:
+            self._child.send_signal(signal.SIGINT)
+            raise _rendered("KeyboardInterrupt", "", []) from None
+        if error := self._read().get("error"):
+            raise _rendered(error["name"], error["message"], error["traceback"].splitlines())
+        if status < 0:
+            raise _rendered("Crashed", f"the program was ended by signal {-status}", [])
+        if status and "script" in order:
+            raise _rendered("SystemExit", str(status), [])
+
+    def report(self) -> dict[str, Any]:
+        """A program that ignored the interrupt is asked for its data, and then killed."""
+        import subprocess
+
+        for patience, insist in ((1, self._child.terminate), (10, self._child.kill)):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(patience)
+                break
+            insist()
+        return {**self._read(), "status": self._child.wait()}
+
+    def _read(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError), open(self._path) as file:
+            return json.load(file)
+        return {}
+
+
+def _rendered(name: str, message: str, lines: list[str]) -> Exception:
+    """IPython shows these lines in place of a traceback through our code."""
+    return type(name, (Exception,), {"_render_traceback_": lambda _: lines})(message)
+
+
+def be_the_child(order: dict[str, Any]) -> None:
+    pid, saving = os.getpid(), threading.Lock()
+    sys.stdout.reconfigure(line_buffering=True)  # pyright: ignore[reportAttributeAccessIssue]
+    os.register_at_fork(after_in_child=_leave_a_fork_alone)
+
+    def saver(gather: Callable[[], dict[str, Any]]) -> Callable[[], None]:
+        def save() -> None:
+            if os.getpid() == pid and saving.acquire(blocking=False):
+                with open(order["report"], "w") as file:
+                    json.dump(gather(), file)
+
+        def on_terminate(*_: Any) -> None:
+            if os.getpid() != pid or not saving.locked():
+                save()
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        signal.signal(signal.SIGTERM, on_terminate)
+        return save
+
+    sys.exit((_run_script if "script" in order else run_tests)(order, saver))
+
+
+def _leave_a_fork_alone() -> None:
+    import _tracemalloc
+
+    sys.settrace(None)
+    threading.settrace(None)
+    _tracemalloc.stop()
+
+
+def _run_script(order: dict[str, Any], saver: Any) -> Any:
+    """Returns what to exit with."""
+    path, ending = order["script"], {}
+    units: dict[str, Unit | None] = {path: Unit(path, order["source"])}
+
+    def locate(code: types.CodeType) -> Unit | None:
+        if (name := code.co_filename) not in units:
+            units[name] = unit_of_file(name, order["root"])
+        return units[name]
+
+    memory = Allocations() if order["memory"] else None
+    watch = Stopwatch(locate, order["timed"], memory)
+
+    def gather() -> dict[str, Any]:
+        watch.stop()
+        if memory:
+            memory.stop()
+        return {**watch.report(), **ending}
+
+    save = saver(gather)
+    main = types.ModuleType("__main__")
+    vars(main).update(__file__=path, __cached__=None, __builtins__=sys.modules["builtins"])
+    sys.modules["__main__"], sys.argv = main, [path, *order["arguments"]]
+    sys.path.insert(0, os.path.dirname(path))
+    try:
+        code = compile(order["source"], path, "exec", dont_inherit=True)
+        watch.start()
+        exec(code, vars(main))
+        # As the interpreter would, wait for its threads and pools.
+        getattr(threading, "_shutdown", lambda: None)()
+    except SystemExit as leaving:
+        return leaving.code
+    except BaseException as error:
+        gather()  # so that describing the error is not measured
+        ending["error"] = _described(error, path)
+        return 1
+    finally:
+        save()
+    return 0
+
+
+def _described(error: BaseException, path: str) -> dict[str, Any]:
+    import traceback
+
+    whole = traceback.TracebackException.from_exception(error)
+    whole.stack[:] = [frame for frame in whole.stack if frame.filename != "<kpool>"]
+    lines = [frame.lineno for frame in whole.stack if frame.filename == path]
+    if not lines and isinstance(error, SyntaxError):
+        lines = [error.lineno]
+    return {
+        "name": type(error).__name__,
+        "message": str(error)[:2000],
+        "traceback": "".join(whole.format())[-20_000:],
+        "line": lines[-1] if lines else None,
+    }

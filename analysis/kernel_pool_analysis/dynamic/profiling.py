@@ -1,0 +1,170 @@
+"""`profile`: time, memory and coverage of one piece of code, a script or a notebook."""
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from kernel_pool.arguments import check_cell
+from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.policy import Policy
+from kernel_pool.pool import AsyncPool
+from kernel_pool.result import Result
+from kernel_pool.runner import probes
+from kernel_pool.runner.coverage_settings import CoverageSettings
+from kernel_pool.runner.probes import NoAnswer
+from kernel_pool.sandboxes.grants import sandbox_path
+from kernel_pool.session import AsyncSession
+from kernel_pool.tasks import in_thread
+
+from . import probe, side_effects
+from .models import Profile
+from .probe import Trace
+from .programs import run_program
+from .reading import Reading
+from .subject import Piece, Show, Subject, checked_words, in_pool, load, shared
+
+MEASURES = ("time", "memory", "coverage")
+_MEMORY = frozenset(["memory"])
+
+
+def profile(
+    code: str | os.PathLike[str],
+    language: str | None = None,
+    *,
+    arguments: Iterable[str] = (),
+    stdin: str | None = None,
+    measure: Iterable[str] = MEASURES,
+    once: bool = False,
+    policy: Policy | None = None,
+    hooks: Iterable[Any] = (),
+    audit: str | None = None,
+    on_output: Show | None = None,
+) -> Profile:
+    """Run code, or the file at a `Path`, in a new sandbox, and measure it.
+
+    Code that fails gives a `Profile` that says so, with what was measured until then. Tracing
+    memory inflates times, so it gets a second run, unless `once` is given or the first run could
+    have had an effect outside the sandbox. A file's project is readable.
+    """
+    subject, words = load(code, language, policy), checked_words(arguments)
+    check_cell("", stdin, on_output)
+    if words and not subject.script:
+        raise InvalidRequest(f"only a Python script takes arguments; leave out {words[0]!r}")
+    job = _Job(subject, words, stdin, checked_measures(measure), bool(once), audit)
+    return in_pool(subject.policy, hooks, audit, job.profile, on_output)
+
+
+def checked_measures(measure: Iterable[str]) -> frozenset[str]:
+    names = [measure] if isinstance(measure, str) else list(measure)
+    for name in names or [""]:
+        if name not in MEASURES:
+            raise InvalidRequest(
+                f"cannot measure {name!r}{did_you_mean(str(name), MEASURES)}; "
+                "choose from time, memory and coverage"
+            )
+    return frozenset(names)
+
+
+@dataclass(frozen=True)
+class _Job:
+    subject: Subject
+    arguments: list[str]
+    stdin: str | None
+    measure: frozenset[str]
+    once: bool
+    audit: str | None
+
+    async def profile(self, pool: AsyncPool, show: Show) -> Profile:
+        subject, measure = self.subject, self.measure
+        language = subject.language.name
+        if not subject.is_python:
+            async with await subject.open(pool) as session:
+                result = await subject.run_cells(session, self.stdin, show)
+            note = f"{language} has only wall time, processor time and peak memory"
+            return Profile(**shared(result), language=language, notes=[note])
+
+        wants_settings = subject.root and "coverage" in measure
+        settings = CoverageSettings(subject.root) if subject.root and wants_settings else None
+        notes, both = [], {"time", "memory"} <= measure
+        why_once = "--once was given" if self.once else side_effects.unseen_effects(subject.policy)
+        first = measure - _MEMORY if both and not why_once else measure
+        if both and why_once:
+            notes.append(f"tracing memory inflates these times; it ran only once, as {why_once}")
+        result, trace, began = await self._run(pool, first, show)
+        about = {**shared(result), "language": language}
+        if isinstance(trace, NoAnswer):
+            return Profile(**about, notes=[f"there are no measurements: {trace}"])
+        reading = Reading(trace, subject.root)
+        about |= reading.tables(first, result.ok)
+        if "coverage" in measure:
+            about["coverage"] = await in_thread(reading.coverage, settings, subject.path)
+        if first != measure and trace.units:
+            about |= await self._memory(pool, result, began, notes)
+        return Profile(**about, notes=[*reading.notes, *notes])
+
+    async def _memory(
+        self, pool: AsyncPool, first: Result, began: int, notes: list[str]
+    ) -> dict[str, Any]:
+        """From a second run, if that is harmless and can end."""
+        if first.status in ("ok", "error"):
+            why_not = await in_thread(side_effects.changes, self.subject.policy, began, self.audit)
+        else:
+            why_not = "it did not run to its end"
+        if why_not:
+            notes.append(
+                f"it was not run again to trace its memory, as {why_not}; "
+                "use --once or --measure memory"
+            )
+            return {}
+        result, trace, _ = await self._run(pool, _MEMORY, None)
+        if result.status != first.status:
+            notes.append(f"the run that traced memory ended otherwise: {result.message or 'ok'}")
+        if isinstance(trace, NoAnswer):
+            notes.append(f"there are no measurements of memory: {trace}")
+            return {"runs": 2}
+        reading = Reading(trace, self.subject.root)
+        tables = reading.tables(_MEMORY, ended_well=False)
+        notes += reading.notes
+        return {"runs": 2, **tables}
+
+    async def _run(
+        self, pool: AsyncPool, measure: frozenset[str], show: Show | None
+    ) -> tuple[Result, Trace | NoAnswer, int]:
+        """Also when it began."""
+        subject = self.subject
+        async with await subject.open(pool) as session:
+            began = time.time_ns()
+            if not subject.script:
+                return *await self._run_cells(session, measure, show), began
+            order = {
+                "script": sandbox_path(subject.script),
+                "root": subject.root and sandbox_path(subject.root),
+                "arguments": self.arguments,
+                "timed": "time" in measure,
+                "memory": "memory" in measure,
+            }
+            code = subject.pieces[0].code
+            return *await run_program(session, code, order, self.stdin, show), began
+
+    async def _run_cells(
+        self, session: AsyncSession, measure: frozenset[str], show: Show | None
+    ) -> tuple[Result, Trace | NoAnswer]:
+        problems: list[NoAnswer] = []
+
+        async def arm(piece: Piece) -> None:
+            try:
+                await probe.arm(session, piece.number, piece.code, measure, adds_up=True)
+            except NoAnswer as error:
+                problems.append(error)
+
+        await probes.tell(session, "__import__('sys').dont_write_bytecode = True")
+        await probe.install_for_cells(session, self.subject.root)
+        result = await self.subject.run_cells(session, self.stdin, show, arm)
+        if result.state_lost:
+            return result, NoAnswer("they were lost with the kernel")
+        try:
+            return result, problems[0] if problems else await probe.trace(session)
+        except NoAnswer as error:
+            return result, error

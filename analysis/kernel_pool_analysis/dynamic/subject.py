@@ -1,0 +1,204 @@
+"""What is to be measured: code, a script or a notebook, and the sandbox that it runs in."""
+
+import importlib.util
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kernel_pool import notebook_file, requirements, settings
+from kernel_pool.arguments import MAX_INPUT, check_cell
+from kernel_pool.blocking import Pool
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.kernels import languages
+from kernel_pool.policy import Policy
+from kernel_pool.pool import AsyncPool
+from kernel_pool.result import Output, Result, Usage
+from kernel_pool.runner import conventions
+from kernel_pool.session import AsyncSession
+
+T = TypeVar("T")
+Show = Callable[[Output], object]
+
+LANGUAGE_BY_ENDING = {
+    ".py": "python",
+    ".sh": "bash",
+    ".bash": "bash",
+    ".sql": "sql",
+    **dict.fromkeys((".js", ".mjs", ".ts"), "deno"),
+}
+_KEPT_TEXT = 16 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    number: int
+    code: str
+    may_raise: bool = False
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file's or a folder's project, and the folder to start in. A home is no project."""
+
+    root: Path | None
+    folder: Path
+
+    @classmethod
+    def of(cls, path: Path) -> "Place":
+        """A notebook starts beside itself, and the rest where the caller is, if that is inside."""
+        folder = path if path.is_dir() else path.parent
+        root = settings.find_project(folder)
+        if root and path.suffix.lower() != ".ipynb":
+            folder = Path.cwd() if Path.cwd().is_relative_to(root) else folder
+        return cls(root, folder)
+
+    def opened(self, policy: Policy) -> Policy:
+        """With the project readable, unless the policy says more."""
+        if self.root is None:
+            return policy
+        granted = (*policy.read, *policy.write, *filter(None, [policy.workdir]))
+        is_open = any(self.root.is_relative_to(path.resolve()) for path in granted)
+        read = policy.read if is_open else (*policy.read, self.root)
+        return policy.model_copy(update={"read": read, "workdir": policy.workdir or self.folder})
+
+
+@dataclass(frozen=True)
+class Subject:
+    language: languages.Language
+    pieces: Sequence[Piece]
+    policy: Policy
+    declared: requirements.Declared
+    path: Path | None = None
+    root: Path | None = None
+
+    @property
+    def is_python(self) -> bool:
+        return self.language.dialect == "python"
+
+    @property
+    def is_notebook(self) -> bool:
+        return self.path is not None and self.path.suffix.lower() == ".ipynb"
+
+    @property
+    def script(self) -> Path | None:
+        return self.path if self.is_python and not self.is_notebook else None
+
+    async def open(self, pool: AsyncPool) -> AsyncSession:
+        session = await pool.session(self.language.name)
+        self.declared.check_python(session._engine.kernel.language_info.get("version"))
+        return session
+
+    async def run_cells(
+        self,
+        session: AsyncSession,
+        stdin: str | None,
+        show: Show | None,
+        before: Callable[[Piece], Awaitable[None]] | None = None,
+    ) -> Result:
+        """As one result. It stops at the first cell that fails and may not."""
+        results: list[Result] = []
+        failure: dict[str, Any] = {"status": "ok", "message": "", "error": None, "exit_code": 0}
+        for piece in self.pieces:
+            if before:
+                await before(piece)
+            results.append(result := await session.run(piece.code, stdin=stdin, on_output=show))
+            if not result.ok and not (piece.may_raise and result.status == "error"):
+                where = f"cell {piece.number}: " if self.is_notebook else ""
+                failure = {"message": where + result.message}
+                break
+            if result.state_lost:
+                break
+        usages = [result.usage for result in results]
+        joined = {
+            "stdout": "".join(result.stdout for result in results)[:_KEPT_TEXT],
+            "stderr": "".join(result.stderr for result in results)[:_KEPT_TEXT],
+            "findings": [finding for result in results for finding in result.findings],
+            "usage": Usage(
+                wall_ms=round(sum(usage.wall_ms for usage in usages), 3),
+                cpu_ms=round(sum(usage.cpu_ms for usage in usages), 3),
+                peak_memory_mb=max(usage.peak_memory_mb for usage in usages),
+            ),
+        }
+        return results[-1].model_copy(update=joined | failure)
+
+
+def load(code: str | os.PathLike[str], language: str | None, policy: Policy | None) -> Subject:
+    """Text is code, and a path is a file of it."""
+    policy = checked_policy(policy)
+    path = root = named = None
+    if isinstance(code, os.PathLike):
+        path, place = Path(code).resolve(), Place.of(Path(code).resolve())
+        root, policy = place.root, place.opened(policy)
+        try:
+            if path.suffix.lower() == ".ipynb":
+                pieces, named = _notebook(path, policy)
+            else:
+                pieces = [Piece(1, _text(path))]
+                language = language or LANGUAGE_BY_ENDING.get(path.suffix.lower())
+        except InvalidRequest as error:
+            raise InvalidRequest(f"cannot profile {os.fspath(code)}: {error}") from None
+    else:
+        check_cell(code)
+        pieces, root = [Piece(1, code)], policy.workdir and policy.workdir.resolve()
+    if language or not named:
+        named = languages.resolve(language or "python", policy._in_image)
+    declared = requirements.declared([piece.code for piece in pieces], named.dialect)
+    return Subject(named, pieces, policy._with_declared(declared), declared, path, root)
+
+
+def checked_policy(policy: Policy | None) -> Policy:
+    if not isinstance(policy, Policy | None):
+        raise InvalidRequest(f"policy must be a Policy, not {type(policy).__name__}")
+    return policy or Policy()
+
+
+def checked_words(arguments: Iterable[str]) -> list[str]:
+    words = [] if isinstance(arguments, str) else list(arguments)
+    if isinstance(arguments, str) or not all(isinstance(w, str) and "\0" not in w for w in words):
+        raise InvalidRequest(f"arguments is {arguments!r}; give a list of words")
+    return words
+
+
+def in_pool(
+    policy: Policy,
+    hooks: Iterable[Any],
+    audit: str | None,
+    work: Callable[[AsyncPool, Show], Coroutine[Any, Any, T]],
+    on_output: Show | None = None,
+) -> T:
+    """It blocks, also inside a running loop, and leaves nothing behind."""
+    named = [hooks] if isinstance(hooks, str) else hooks
+    hooks = [hook for hook in named if getattr(hook, "name", hook) != "profile"]  # one tracer only
+    with Pool(policy, warm=0, hooks=hooks, audit=audit) as pool:
+        return pool._portal.call(lambda put: work(pool._pool, put), on_output)
+
+
+def shared(result: Result) -> dict[str, Any]:
+    """What a report takes from the result of its run."""
+    names = "status message error exit_code stdout stderr usage findings sandbox"
+    return {name: getattr(result, name) for name in names.split()}
+
+
+def _notebook(path: Path, policy: Policy) -> tuple[list[Piece], languages.Language]:
+    notebook = notebook_file.read(path)
+    allowed = conventions.execution(notebook).allow_errors
+    steps = conventions.steps(notebook)
+    if not steps:
+        raise InvalidRequest("it has no code to run; add a code cell")
+    pieces = [Piece(step.number, step.source, step.may_raise or allowed) for step in steps]
+    return pieces, conventions.language_of(notebook, policy._in_image)[0]
+
+
+def _text(path: Path) -> str:
+    if not path.is_file():
+        raise InvalidRequest("there is no such file; give a script or a notebook")
+    try:
+        if path.stat().st_size > MAX_INPUT // 2:
+            raise InvalidRequest(f"it is over {MAX_INPUT >> 21} MB; put its data in a file")
+        return importlib.util.decode_source(path.read_bytes())
+    except OSError as error:
+        raise InvalidRequest(f"{error.strerror}; give a file that can be read") from None
+    except (SyntaxError, UnicodeDecodeError):
+        raise InvalidRequest("it is not UTF-8; save it as UTF-8") from None

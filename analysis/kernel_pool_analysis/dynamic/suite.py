@@ -1,0 +1,107 @@
+"""`profile_tests`: the pass rate and the coverage of a test suite."""
+
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.policy import Policy
+from kernel_pool.pool import AsyncPool
+from kernel_pool.result import Result
+from kernel_pool.runner.coverage_data import DISPLACED
+from kernel_pool.runner.coverage_settings import CoverageSettings
+from kernel_pool.runner.probes import NoAnswer
+from kernel_pool.sandboxes.grants import sandbox_path
+
+from .models import FailedTest, Suite
+from .probe import Trace
+from .programs import run_program
+from .reading import Reading
+from .subject import Place, Show, checked_policy, checked_words, in_pool, shared
+
+_TEST_FILE = re.compile(r"(^|/)(tests?/.*|test_[^/]*|[^/]*_test|tests?|conftest)\.py$")
+_MAX_FAILURES = 1000
+
+
+def profile_tests(
+    path: str | os.PathLike[str] = ".",
+    *,
+    arguments: Iterable[str] = (),
+    policy: Policy | None = None,
+    hooks: Iterable[Any] = (),
+    audit: str | None = None,
+) -> Suite:
+    """Run the tests in a file or a folder, in a new sandbox where their project is readable.
+
+    `arguments` are for pytest. The policy's timeout is for the whole suite.
+    """
+    target, words = Path(path).resolve(), checked_words(arguments)
+    if not target.exists():
+        raise InvalidRequest(f"{os.fspath(path)} does not exist; give a file or a folder of tests")
+    place = Place.of(target)
+    if not (root := place.root):
+        raise InvalidRequest(f"{os.fspath(path)} is in no project; move the tests to a folder")
+    settings = CoverageSettings(root)
+    order = {
+        "tests": sandbox_path(target),
+        "root": sandbox_path(root),
+        "arguments": words,
+        "expected": [sandbox_path(each) for each in settings.expected()],
+    }
+
+    async def run(pool: AsyncPool, _: Show) -> tuple[Result, Trace | NoAnswer]:
+        async with pool.session() as session:
+            code = f"# the tests in {shlex.quote(str(target))!r}"
+            return await run_program(session, code, order, None, None)
+
+    result, trace = in_pool(place.opened(checked_policy(policy)), hooks, audit, run)
+    if isinstance(trace, NoAnswer):
+        about = shared(result) | _verdict(result, Trace(), Counter())
+        return Suite(**about, notes=[f"there are no results: {trace}"])
+    counts = Counter(outcome for _, outcome, _ in trace.tests)
+    reading = Reading(trace, root)
+    reading.units = [u for u in reading.units if not _TEST_FILE.search(reading.name_of(u) or "")]
+    coverage = reading.coverage(settings, None)
+    if trace.displaced and result.ok:
+        reading.notes.append(f"some coverage may be missing, as {DISPLACED}")
+    failures = [
+        FailedTest(name=name[:500], outcome=outcome, message=why)
+        for name, outcome, why in trace.tests
+        if outcome in ("failed", "error")
+    ]
+    return Suite(
+        **shared(result) | _verdict(result, trace, counts),
+        runner=trace.runner,
+        passed=counts["passed"],
+        failed=counts["failed"],
+        errors=counts["error"],
+        skipped=counts["skipped"],
+        failures=failures[:_MAX_FAILURES],
+        coverage=coverage,
+        notes=reading.notes,
+    )
+
+
+def _verdict(result: Result, trace: Trace, counts: Counter[Any]) -> dict[str, Any]:
+    bad = counts["failed"] + counts["error"]
+    if not result.ok:
+        return {}
+    if not trace.finished:
+        lines = (result.stderr.strip() or result.stdout.strip()).splitlines()
+        errors = [line for line in lines if re.search(r"^E |error: |^ERROR", line)]
+        said = (errors or lines or ["it gave no reason"])[-1].strip()
+        message = f"the tests did not run to their end: {said[:500]}"
+    elif bad:
+        message = f"{bad} of {bad + counts['passed']} tests did not pass"
+    elif counts["skipped"] and not counts["passed"]:
+        message = "every test was skipped"
+    elif not counts["passed"]:
+        remedy = "name them test_*.py" if trace.runner == "pytest" else "try --with pytest"
+        message = f"{trace.runner} found no tests; {remedy}"
+    else:
+        return {}
+    return {"status": "error", "message": message, "exit_code": 1}
