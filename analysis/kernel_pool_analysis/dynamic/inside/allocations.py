@@ -5,7 +5,6 @@ from __future__ import annotations
 import _tracemalloc
 import time
 from collections import Counter
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
 
 _FRAMES = 12  # between an allocation and the user's line. Each one slows every allocation
 _NOTICEABLE = 32 << 10
+_SAMPLE, _LARGE = 10_000, 2048  # blocks, and bytes
 _CLOSE_LOOKS = 3000
 _EVERY = 61  # lines after that: a prime, so as not to keep step with a loop
 
@@ -94,16 +94,18 @@ class Allocations:
 
     def _owners(self, here: Place) -> dict[Place, int]:
         traces: Any = _tracemalloc._get_traces()  # a Snapshot would make an object of each block
-        # This loop is in C. All that we make here is traced too, which is slow.
-        sizes = Counter(map(itemgetter(1, 2), traces))
+        # All that we make here is traced too, which is slow, so a sample stands for small blocks.
+        stride = len(traces) // _SAMPLE + 1
+        sample = [each for each in traces[::stride] if each[1] < _LARGE]
         found: dict[Place, int] = {}
-        for (size, frames), count in sizes.items():
+        for block in sample + [each for each in traces if each[1] >= _LARGE]:
+            size, frames = block[1:3]
             place: Place = None, 0
             for name, number in frames:  # the innermost first
                 if name == "<kpool>" or name in self.units:
                     place = self.units.get(name), number
                     break
-            found[place] = found.get(place, 0) + size * count
+            found[place] = found.get(place, 0) + size * (stride if size < _LARGE else 1)
         # Blocks from deeper in a library than the frames reach go to the line that they grew on.
         deep, known = found.pop((None, 0), 0), sum(self._deep.values())
         if deep >= known:
