@@ -4,6 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .dynamic.growth import profile_growth
+    from .dynamic.hook import Profiler
+    from .dynamic.models import Growth, Profile, Suite
+    from .dynamic.profiling import profile
+    from .dynamic.suite import profile_tests
     from .hooks.lint import Lint
     from .hooks.redact import Redact
     from .hooks.security import Guard, Security
@@ -15,28 +20,42 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Analysis",
+    "Growth",
     "Guard",
     "Lint",
+    "Profile",
+    "Profiler",
     "Redact",
     "Review",
     "Security",
     "Source",
+    "Suite",
     "Types",
     "analyze",
+    "profile",
+    "profile_growth",
+    "profile_tests",
     "review",
 ]
 
 # Loaded on first use, so that `kpool --help` and each hook pay only for what they need.
 _MODULES = {
     "Analysis": "snippets",
+    "Growth": "dynamic.models",
     "Guard": "hooks.security",
     "Lint": "hooks.lint",
+    "Profile": "dynamic.models",
+    "Profiler": "dynamic.hook",
     "Redact": "hooks.redact",
     "Review": "project.results",
     "Security": "hooks.security",
     "Source": "source",
+    "Suite": "dynamic.models",
     "Types": "hooks.types",
     "analyze": "snippets",
+    "profile": "dynamic.profiling",
+    "profile_growth": "dynamic.growth",
+    "profile_tests": "dynamic.suite",
     "review": "project.reviewing",
 }
 

@@ -40,11 +40,8 @@ def python_syntax(source: Source, by_ruff: Iterable[Finding]) -> list[Finding]:
     error = source._parsed
     if not isinstance(error, SyntaxError):
         return []
-    if not error.lineno or any(each.category in ("syntax", "tool") for each in by_ruff):
-        place = {
-            "line": error.lineno,
-            "column": max(1, error.offset or 1) if error.lineno else None,
-        }
+    if not error.lineno or any(each.category == "syntax" for each in by_ruff):
+        place = {"line": error.lineno, "column": max(1, error.offset or 1)}
         return [finding("syntax", "syntax-error", "error", error.msg, **place)]
     message = "its syntax is too new for the Python that runs kpool, so only ruff has checked it"
     return [finding("syntax", "not-checked", "warning", message, line=error.lineno)]

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from vulture import Vulture
 
@@ -12,17 +12,22 @@ from kernel_pool.result import Finding
 
 from .documents import Document
 from .names import FUNCTIONS, in_scope
-from .source import Severity, Source, finding
+from .source import Source, finding
 
 _WORD = re.compile(r"[^\W\d]\w*")
+_CALLED = re.compile(r"\b(_\w+)\(")
 _CALLED_BY_NAME = re.compile(r"(test|pytest_|setup|teardown|setUp|tearDown|Test)\w*|main|_\w+_")
 _HARMLESS = ("staticmethod", "classmethod", "property", "dataclass", "cache", "lru_cache")
 
 
+Public = Literal["none", "undocumented", "all"]
+"""Which public names are expected to be used here, and not only by others."""
+
+
 def check(
-    documents: Sequence[Document], mentioned: Iterable[str], public: bool
+    documents: Sequence[Document], mentioned: Iterable[str], public: Public
 ) -> Iterator[Finding]:
-    """`mentioned` names are used from elsewhere. A `public` name is expected to be used here."""
+    """`mentioned` names are used from elsewhere."""
     sources = [s for each in documents for s in each.sources if s.language == "python" and s.tree]
     used, exported = set(mentioned), set()
     vulture = Vulture()
@@ -75,36 +80,39 @@ def _imported(source: Source) -> Iterator[str]:
 
 
 def _in_strings(source: Source) -> Iterator[str]:
-    """As for `getattr`, a lazy import, an annotation or a URL map."""
-    texts = (n.value for n in source._nodes if type(n) is ast.Constant and type(n.value) is str)
-    return (
-        word
-        for text in texts
-        if len(text) < 200 and " " not in text.replace(" | ", "")
-        for word in _WORD.findall(text)
-    )
+    """As for `getattr`, a lazy import, an annotation, or code that is generated."""
+    for text in (
+        n.value for n in source._nodes if type(n) is ast.Constant and type(n.value) is str
+    ):
+        is_name = len(text) < 200 and " " not in text.replace(" | ", "")
+        yield from (_WORD if is_name else _CALLED).findall(text)
 
 
-def _unused(source: Source, used: set[str], public: bool) -> Iterator[Finding]:
+def _unused(source: Source, used: set[str], public: Public) -> Iterator[Finding]:
     """Not a public method or attribute: a base class or a framework may be what uses it."""
-    name = PurePosixPath(source.file or "").name
-    is_api = name in ("__init__.py", "conftest.py", "conf.py", "setup.py") or not public
-    top = [*in_scope(source.tree)]
+    if PurePosixPath(source.file or "").name in (
+        "__init__.py",
+        "conftest.py",
+        "conf.py",
+        "setup.py",
+    ):
+        public = "none"
+    top = [node for node in in_scope(source.tree) if isinstance(node, (*FUNCTIONS, ast.ClassDef))]
     classes = (node for node in top if isinstance(node, ast.ClassDef) and not node.bases)
     methods = [m for node in classes for m in node.body if isinstance(m, FUNCTIONS)]
-    for node in (*top, *methods):
-        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)) or node.name in used:
-            continue
-        is_private = node.name.startswith("_")
-        if _is_registered(node) or not (is_private or (node not in methods and not is_api)):
-            continue
+    for node in (
+        each for each in (*top, *methods) if each.name not in used and not _is_registered(each)
+    ):
         kind = "class" if isinstance(node, ast.ClassDef) else "function"
-        severity: Severity = "warning" if is_private else "info"
+        about = "dead-code", f"unused-{kind}"
         message = f"nothing that was checked uses the {kind} `{node.name}`"
-        advice = "remove it" if is_private else "remove it, or list it in `__all__`"
-        yield finding(
-            "dead-code", f"unused-{kind}", severity, message, advice, **source.place(node)
-        )
+        if node.name.startswith("_"):
+            yield finding(*about, "warning", message, "remove it", **source.place(node))
+        elif node in top and (
+            public == "all" or (public != "none" and not ast.get_docstring(node))
+        ):
+            advice = "remove it, or list it in `__all__`"
+            yield finding(*about, "info", message, advice, **source.place(node))
 
 
 def _is_registered(node: Any) -> bool:

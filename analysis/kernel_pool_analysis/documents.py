@@ -51,8 +51,18 @@ class Document:
             self.refuse(f"it is over {MAX_SIZE >> 20} MB, so it is not checked; split it", number)
             return
         parts = magics.split(code, self.language, known, file=self.file, cell=number, **about)
-        self.texts[number], self.parts[number] = normal(code), parts
-        self.sources += parts.sources
+        self.texts[number] = normal(code)
+        if self.take(parts.sources):
+            self.parts[number] = parts
+
+    def take(self, sources: list[Source]) -> bool:
+        """Not what is past the limits of Python's parser, since it would crash ruff's."""
+        for each in (each for each in sources if each.language == "python"):
+            if isinstance(error := each._parsed, SyntaxError) and not error.lineno:
+                self.refuse(error.msg, each.cell)
+                return False
+        self.sources += sources
+        return True
 
     def refuse(self, why: str, cell: int | None = None) -> None:
         self.problems.append(
@@ -84,7 +94,7 @@ def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
             text = _decode(data, document.language)
             document.is_utf8 = text.encode(errors="replace") in (data, data[3:])
             document.texts[None] = text = normal(text)
-            document.sources.append(Source(text, document.language, file, dialect=dialect))
+            document.take([Source(text, document.language, file, dialect=dialect)])
     except InvalidRequest as error:
         document.refuse(str(error))
     return document

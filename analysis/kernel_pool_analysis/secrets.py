@@ -56,7 +56,9 @@ _PREFIXES = (
     "-----BEGIN AKIA ASIA ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- xox hooks.slack sk_ "
     "rk_live rk_test AIza sk- hf_ pypi- npm_ SG. eyJ"
 ).split()
-_HINTS = [*map(str.lower, _PREFIXES), "://", "bearer ", "basic ", "pass", "secret", "token", "key"]
+_HINTS = [*map(str.lower, _PREFIXES), "://", "bearer ", "basic "]
+_HINTS += "passw passph secret token api access account private".split()
+"""Every match begins with one."""
 _HINT = re.compile("|".join(map(re.escape, _HINTS)))
 _BEGINNINGS = {re.escape(each[:end]) for each in _PREFIXES for end in range(1, len(each))}
 _BEGUN = regex.compile(rf"{_START}(?:{'|'.join(sorted(_BEGINNINGS))})\Z")
@@ -79,22 +81,22 @@ class Secret:
     """It has the form of one, and not just the name."""
 
 
-def find(text: str, *, bare: bool = True, start: int = 0) -> Iterator[Secret]:
+def find(text: str, *, bare: bool = True) -> Iterator[Secret]:
     """`bare` also takes values with no quotes, which in most code are names."""
-    if not _HINT.search(text.lower()):  # many times quicker
-        return
-    while found := _PATTERN.search(text, start):
+    lowered, start = text.encode("ascii", "replace").lower().decode(), 0
+    while hint := _HINT.search(lowered, start):  # many times quicker than the whole pattern
+        start = hint.start() + 1
+        if not (found := _PATTERN.match(text, hint.start())):
+            continue
         if found["value"] and (inner := _PATTERN.match(text, found.start("value"))):
             found = found if inner["value"] else inner
         kind = next(each for index, each in enumerate(_KINDS) if found[f"k{index}"])
-        start = found.end()
-        if kind in _FORMATS:
-            if found[0][-12:].strip("xX0"):  # or it is a placeholder
-                yield Secret(*found.span(), kind, True)
-        elif _is_likely(found["value"], found["name"], found["quote"], bare):
+        if kind in _FORMATS and found[0][-12:].strip("xX0"):  # or it is a placeholder
+            start = found.end()
+            yield Secret(*found.span(), kind, True)
+        elif found["value"] and _is_likely(found["value"], found["name"], found["quote"], bare):
+            start = found.end()
             yield Secret(*found.span("value"), kind, False)
-        else:
-            start = found.start("value")
 
 
 def undecided(text: str) -> int:

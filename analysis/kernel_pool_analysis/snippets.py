@@ -69,4 +69,4 @@ def analyze(
 def _dead_code(document: Document) -> Iterable[Finding]:
     from . import dead_code
 
-    return dead_code.check([document], (), public=False)
+    return dead_code.check([document], (), "none")

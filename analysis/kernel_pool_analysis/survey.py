@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kernel_pool import machine
 from kernel_pool.result import Finding
 
-from . import checks, custom, measures, notebooks, security
+from . import checks, custom, measures, notebooks, security, sifting
 from .checks import attempt
 from .documents import Document
 from .measures import Measured, Metrics, limits
@@ -31,6 +31,7 @@ class Survey:
         self, documents: Sequence[Document], programs: Iterable[Job], ours: Iterable[Job]
     ) -> list[Finding]:
         """Other `programs` start first. While all of those run, this thread does what is `ours`."""
+        self._defaults = sifting.Defaults(documents)
         with ThreadPoolExecutor(machine.cores() + 1, "kpool-review") as threads:
             try:
                 running = [
@@ -44,7 +45,7 @@ class Survey:
         by_name = {document.file: document for document in documents}
         return [
             each
-            for each in checks.tidied(_without_echoes(found))
+            for each in sifting.without_echoes(checks.tidied(found))
             if each.file not in by_name
             or not checks.is_excused(each, by_name[each.file].line(each))
         ]
@@ -62,31 +63,36 @@ class Survey:
             if any(s.language == "bash" and not s._is_fragment for s in each.sources):
                 yield functools.partial(self._shellcheck, each)
 
-    def _ruff_files(self, documents: list[Document]) -> list[Finding]:
+    def _ruff_files(self, documents: list[Document]) -> Iterator[Finding]:
         found: dict[str | None, list[Finding]] = {each.file: [] for each in documents}
         for each in ruff.check_files(documents, self.follow):
             found[each.file].append(each)
-        return [
-            f
-            for each in documents
-            for f in _with_one_syntax_error(each.sources[0], found[each.file])
-        ]
+        for each in documents:
+            yield from self._sifted(each, each.sources[0], found[each.file])
 
-    def _ruff_text(self, document: Document) -> list[Finding]:
+    def _ruff_text(self, document: Document) -> Iterator[Finding]:
+        """Cells that parse go together. Each other source goes alone."""
+
         def check(sources: list[Source]) -> list[Finding]:
             return ruff.check_sources(sources, document.path, self.follow)
 
-        whole = [each for each in document.own if each.tree]
-        found = check(whole) if whole else []
-        if document.parts:
-            found = [*notebooks.with_names_explained(document, found)]
-            found = [f for f in found if not checks.is_timed(f, document)]
-        apart = (s for s in document.sources if s.language == "python" and s not in whole)
-        for source in apart:
-            alone = _with_one_syntax_error(source, check([source]))
-            is_cut_off = source in document.own and document.parts
-            found += [f for f in alone if not (is_cut_off and f.rule in ("F401", "F821"))]
-        return found
+        cells = [each for each in document.own if each.tree and each.is_cell]
+        found = notebooks.with_names_explained(document, check(cells)) if cells else ()
+        yield from (each for each in found if not checks.is_timed(each, document))
+        for source in {each for each in document.sources if each.language == "python"} - {*cells}:
+            alone = self._sifted(document, source, check([source]))
+            is_cut_off = source.is_cell and source in document.own
+            yield from (f for f in alone if not (is_cut_off and f.rule in ("F401", "F821")))
+
+    def _sifted(self, document: Document, source: Source, found: list[Finding]) -> list[Finding]:
+        errors = source._located(checks.python_syntax(source, found))
+        if errors and errors[0].rule == "syntax-error":  # the rest follow from it
+            return errors
+        if source.is_cell or (
+            self.follow and document.path and ruff.settings_for(document.path.parent)
+        ):
+            return errors + found
+        return errors + [each for each in found if not self._defaults.is_false(each, source)]
 
     def _shellcheck(self, document: Document) -> Iterator[Finding]:
         folder = document.path.parent if document.path and self.follow else None
@@ -124,23 +130,3 @@ class Survey:
 def _of(source: Source, findings: list[Finding]) -> list[Finding]:
     where = {"file": source.file, "cell": source.cell}
     return [each if each.category == "tool" else each.model_copy(update=where) for each in findings]
-
-
-def _with_one_syntax_error(source: Source, found: list[Finding]) -> list[Finding]:
-    """The rest follow from the first."""
-    errors = source._located(checks.python_syntax(source, found))
-    return errors if errors and errors[0].rule == "syntax-error" else errors + found
-
-
-def _without_echoes(findings: list[Finding]) -> Iterator[Finding]:
-    """pyright says again, in other words, some of what ruff and our rules say."""
-    echoes = ("reportUndefinedVariable", "reportUnusedImport", "reportUnusedExpression")
-    echoes += ("reportUnboundVariable", "reportUnusedVariable", "reportInvalidStringEscapeSequence")
-    said = {
-        (f.file, f.cell, f.line) for f in findings if f.rule[0] in "FBW" or f.category == "notebook"
-    }
-    broken = {(f.file, f.cell) for f in findings if f.rule == "syntax-error"}
-    for each in findings:
-        is_echo = each.rule in echoes and (each.file, each.cell, each.line) in said
-        if not is_echo and not (each.category == "types" and (each.file, each.cell) in broken):
-            yield each

@@ -1,6 +1,7 @@
 """`kpool review`."""
 
 import argparse
+import gc
 import sys
 from typing import Any
 
@@ -46,7 +47,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise InvalidRequest(f"{arguments.output} is a name for code; give the report another")
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     how = {name: getattr(arguments, name) for name in ("python", "isolated", "write_baseline")}
-    found = review(arguments.paths, **how, **given)
+    gc.disable()  # the trees are many, and all are kept
+    try:
+        found = review(arguments.paths, **how, **given)
+    finally:
+        gc.enable()
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(
             errors="xmlcharrefreplace"

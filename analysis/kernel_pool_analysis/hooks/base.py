@@ -6,12 +6,14 @@ from typing import Any
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.hooks import Cell, Finding, Reject
+from kernel_pool.tasks import in_thread
 
 from .. import checks, magics
 from ..documents import Document, language_named
 from ..source import SEVERITIES, Severity, at_least
 
 _SHOWN = 3
+_LONG = 4096  # characters, which take long enough to parse to hold up other sessions
 
 
 class Checker:
@@ -31,7 +33,8 @@ class Checker:
         raise NotImplementedError
 
     async def before_cell(self, cell: Cell) -> list[Finding | Reject]:
-        if (document := read(cell)) is None:
+        document = read(cell) if len(cell.code) < _LONG else await in_thread(read, cell)
+        if document is None:
             return self._unknown_language(cell)
         found = checks.tidied([*document.problems, *await self.check(cell, document)])
         found = [
@@ -61,7 +64,7 @@ class Checker:
 
 def read(cell: Cell) -> Document | None:
     """None if it is in a language that we do not know."""
-    first = cell.code.split(None, 1)[:1] if len(cell.code) < 4096 else []
+    first = cell.code.split(None, 1)[:1] if len(cell.code) < _LONG else []
     hides = tuple(word for word in first if word in cell.memory.get("lint", ()))
     return _read(cell.code, cell.language, hides)
 

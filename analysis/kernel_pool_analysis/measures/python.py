@@ -23,22 +23,27 @@ def measure(source: Source, measured: Measured) -> None:
     measured.imports = [name for node in nodes for name in _imports(node)]
     measured.volume = h_visit_ast(tree).total.volume
     measured.statements = sum(isinstance(node, ast.stmt | ast.ExceptHandler) for node in nodes)
-    documented = (n for n in (tree, *nodes) if isinstance(n, (ast.Module, *_DEFINITIONS)))
-    texts = {n.body[0] for n in documented if ast.get_docstring(n, clean=False) is not None}
-    spans = (source.lines[each.lineno - 1 : each.end_lineno] for each in texts)
-    lines = sum(
-        bool(line.strip()) and not line.lstrip().startswith("#") for each in spans for line in each
-    )
-    measured.comment_lines += lines
-    measured.code_lines -= lines
+    documented = (node for node in nodes if isinstance(node, (ast.Module, *_DEFINITIONS)))
+    for text in (each.body[0] for each in documented if ast.get_docstring(each, clean=False)):
+        lines = map(str.strip, source.lines[text.lineno - 1 : text.end_lineno])
+        count = sum(bool(line) and not line.startswith("#") for line in lines)
+        measured.code_lines -= count
+        measured.comment_lines += count if count > 1 else 0  # as radon has it
 
 
 def decisions(nodes: Iterable[ast.AST]) -> int:
     """An `assert` is not counted: it adds no path that a reader must follow."""
-    visitor = ComplexityVisitor(off=False, no_assert=True)
+    visitor = _Decisions(off=False, no_assert=True)
     for node in nodes:
         visitor.visit(node)
     return visitor.complexity
+
+
+class _Decisions(ComplexityVisitor):
+    def visit_FunctionDef(self, node: Any) -> None:
+        """It is measured by itself."""
+
+    visit_ClassDef = visit_FunctionDef
 
 
 def definitions(source: Source) -> Iterator[tuple[Definition, Any]]:
@@ -58,8 +63,7 @@ def _definition(source: Source, node: Any, name: str, is_public: bool) -> Defini
     about: Any = span(source, node.lineno, node.end_lineno)
     about["documented"] = bool(ast.get_docstring(node, clean=False)) if is_public else None
     if isinstance(node, ast.ClassDef):
-        methods = (each.body for each in node.body if isinstance(each, FUNCTIONS))
-        complexity = 1 + decisions(node.body) + sum(map(decisions, methods))
+        complexity = 1 + decisions(node.body)
         return Definition(name=name, kind="class", complexity=complexity, **about)
     given = node.args
     every = (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg)

@@ -1,9 +1,10 @@
 """Concrete ways to make a complex Python function simpler."""
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..names import FUNCTIONS, bound_by, in_scope
 from .python import decisions
@@ -26,6 +27,8 @@ def suggest(function: Any) -> list[str]:
 
 
 def _lines(first: Any, last: Any) -> str:
+    if first.lineno == last.end_lineno:
+        return f"line {first.lineno}"
     return f"lines {first.lineno}-{last.end_lineno}"
 
 
@@ -56,19 +59,25 @@ def _subject(test: ast.expr) -> str | None:
 
 
 def _extraction(function: Any, nodes: list[ast.AST]) -> Iterator[str]:
-    """The run of statements that comes nearest to half of its decisions and can be moved."""
-    total = decisions(function.body)
-    runs = [run for node in (function, *nodes) for run in _runs(node)]
-    weighed = sorted(((decisions(run), run) for run in runs), key=lambda p: abs(p[0] - total / 2))
-    for weight, run in weighed[:40]:
-        if 3 <= weight < total and not _leaves(run):
-            takes, gives = _flow(run, nodes)
-            clauses = [f"takes {_names(takes)}"] * bool(takes) + [
-                f"returns {_names(gives)}"
-            ] * bool(gives)
-            that = f" that {' and '.join(clauses)}" if clauses else ""
-            lines = _lines(run[0], run[-1])
-            yield f"move {lines}, with {weight} of its decisions, into a function{that}"
+    """The run of statements that takes most off it, for the fewest values passed in and out."""
+    weigh = functools.cache(lambda statement: decisions([statement]))
+    total = sum(map(weigh, function.body))
+    runs = ((sum(map(weigh, run)), run) for node in (function, *nodes) for run in _runs(node))
+    useful = [(min(weight, total - weight), weight, run) for weight, run in runs]
+    useful = sorted((each for each in useful if each[0] >= 3), key=lambda each: -each[0])[:12]
+    names = _variables(function)
+    choices = [(*each, *_flow(each[2], names)) for each in useful if not _leaves(each[2])]
+    if choices:
+        _, weight, run, takes, gives = max(choices, key=lambda c: c[0] - len(c[3]) / 2 - len(c[4]))
+        clauses = [
+            f"{verb} {_names(of)}" for verb, of in (("takes", takes), ("returns", gives)) if of
+        ]
+        that = f" that {' and '.join(clauses)}" if clauses else ""
+        lines = _lines(run[0], run[-1])
+        yield f"move {lines}, with {weight} of its decisions, into a function{that}"
+    for _, weight, run in useful[:1]:
+        lines = _lines(run[0], run[-1])
+        yield f"move {lines}, with {weight} of its decisions, into a function that says if to go on"
 
 
 def _runs(node: ast.AST) -> Iterator[list[Any]]:
@@ -76,7 +85,8 @@ def _runs(node: ast.AST) -> Iterator[list[Any]]:
         yield [node]
     body = getattr(node, "body", None)
     if isinstance(body, list) and len(body) > 1:
-        yield from (body, body[: len(body) // 2], body[len(body) // 2 :])
+        cuts = sorted({len(body) * part // 4 for part in range(5)})
+        yield from (body[first:last] for first, last in itertools.combinations(cuts, 2))
 
 
 def _leaves(run: list[Any]) -> bool:
@@ -95,24 +105,39 @@ def _leaves(run: list[Any]) -> bool:
     return False
 
 
-def _flow(run: list[Any], nodes: list[Any]) -> tuple[list[str], list[str]]:
-    """The local names that it needs, and those that it sets for what follows."""
+class _Use(NamedTuple):
+    line: int
+    is_write: bool
+    name: str
+
+
+def _variables(function: Any) -> list[_Use]:
+    """Each read and write of its own variables, in order. A statement reads before it writes."""
+    written = (node for node in in_scope(function) if isinstance(node, ast.Name | ast.arg))
+    writes = [(node.lineno, getattr(node, "arg", None) or bound_by(node)) for node in written]
+    uses = [_Use(line, True, name) for line, name in writes if name]
+    own = {each.name for each in uses}
+    for node in ast.walk(function):
+        read = node.target if isinstance(node, ast.AugAssign) else node
+        if (
+            isinstance(read, ast.Name)
+            and read.id in own
+            and (read is not node or not bound_by(read))
+        ):
+            uses.append(_Use(read.lineno, False, read.id))
+    return sorted(uses)
+
+
+def _flow(run: list[Any], uses: list[_Use]) -> tuple[list[str], list[str]]:
+    """The variables that it needs, and those that it sets for what follows or comes round."""
     first, last = run[0].lineno, run[-1].end_lineno
-    placed = [each for each in nodes if hasattr(each, "lineno")]
-    before = {
-        n.arg if isinstance(n, ast.arg) else bound_by(n)
-        for n in placed
-        if n.lineno < first and not isinstance(n, ast.alias)
-    }
-    inside = [each for node in run for each in ast.walk(node) if isinstance(each, ast.Name)]
-    counted = {n.target for node in run for n in ast.walk(node) if isinstance(n, ast.AugAssign)}
-    read = (each.id for each in inside if not bound_by(each) or each in counted)
-    takes = [name for name in dict.fromkeys(read) if name in before]
-    after: dict[str, bool] = {}  # whether its next use reads it
-    for each in (n for n in placed if isinstance(n, ast.Name) and n.lineno > last):
-        after.setdefault(each.id, not bound_by(each))
-    written = dict.fromkeys(each.id for each in inside if bound_by(each))
-    return takes, [name for name in written if after.get(name) or name in takes]
+    before = {each.name for each in uses if each.line < first and each.is_write}
+    inside = [each for each in uses if first <= each.line <= last]
+    next_use = {each.name: each for each in reversed(uses) if each.line > last}
+    read_later = {name for name, each in next_use.items() if not each.is_write}
+    read, written = ({e.name: 0 for e in inside if e.is_write is kind} for kind in (False, True))
+    gives = [name for name in written if name in read_later or (name in before and name in read)]
+    return [name for name in {**read, **dict.fromkeys(gives)} if name in before], gives
 
 
 def _guards(function: Any, nodes: list[ast.AST]) -> Iterator[str]:

@@ -50,13 +50,13 @@ def find(documents: Sequence[Document]) -> list[Copy]:
     sources = [source for each in documents for source in each.sources if not source._is_fragment]
     copies = [*_of_functions(sources)]
     taken = {line for each in copies for line in each.lines}
-    return copies + [each for each in _of_lines(sources) if len(each.lines - taken) >= LINES]
+    return [*copies, *_of_lines(sources, taken)]
 
 
-def _of_lines(sources: Sequence[Source]) -> Iterator[Copy]:
+def _of_lines(sources: Sequence[Source], taken: set[tuple[Source, int]]) -> Iterator[Copy]:
     seen: dict[tuple[str, ...], tuple[Source, int, int]] = {}
     for source in sources:
-        numbers, texts = _telling(source)
+        numbers, texts = _telling(source, taken)
         run: Copy | None = None
         for at in range(len(texts) - LINES + 1):
             window, first, last = (
@@ -75,9 +75,10 @@ def _of_lines(sources: Sequence[Source]) -> Iterator[Copy]:
         yield from filter(None, [run])
 
 
-def _telling(source: Source) -> tuple[list[int], list[str]]:
+def _telling(source: Source, taken: set[tuple[Source, int]]) -> tuple[list[int], list[str]]:
     """Its lines but for comments, brackets, and what is declared rather than done."""
     quiet = {line for first, last in _declarations(source) for line in range(first, last + 1)}
+    quiet |= {line for line in range(len(source.lines) + 1) if (source, line) in taken}
     texts = enumerate(("".join(line.split()), line.lstrip()) for line in source.lines)
     kept = [
         (n + 1, text)

@@ -15,6 +15,7 @@ from kernel_pool.settings import active_environment
 
 from .. import checks, dead_code, documents, measures
 from ..documents import Document
+from ..folders import upwards
 from ..survey import Job, Survey
 from ..tools import pyright, ruff
 from ..tools.programs import ToolFailed
@@ -201,9 +202,12 @@ class _Work:
     def _dead_code(self) -> Iterable[Finding]:
         declared = (self._root / name for name in ("pyproject.toml", "setup.cfg") if self._follow)
         texts = (path.read_text("utf-8", "replace") for path in declared if os.path.isfile(path))
-        return dead_code.check(
-            self._documents, [w for text in texts for w in re.findall(r"\w+", text)], public=True
+        words = [word for text in texts for word in re.findall(r"\w+", text.replace("-", "_"))]
+        is_installed = len([*upwards(self._root)]) < len(self._root.parts)
+        is_library = (
+            is_installed or "build_backend" in words or os.path.exists(self._root / "setup.py")
         )
+        return dead_code.check(self._documents, words, "undocumented" if is_library else "all")
 
     def _duplicates(self) -> Iterable[Finding]:
         self._copies = duplicates.find(self._documents)

@@ -50,7 +50,7 @@ def check(source: Source) -> Iterator[Finding]:
     for node in source._nodes:
         if node.type == "command" and (command := _command(node)):
             yield from _embedded(source, node, command)
-            problem = _deletes(command) or _wrecks(command) or _runs(node, command)
+            problem = _deletes(command) or _wrecks(command) or _runs(source, node, command)
         else:
             problem = _redirects(node) if node.type == "file_redirect" else _forks(node)
         if problem:
@@ -131,7 +131,7 @@ def _wrecks(command: _Command) -> Problem | None:
     return None
 
 
-def _runs(node: Node, command: _Command) -> Problem | None:
+def _runs(source: Source, node: Node, command: _Command) -> Problem | None:
     evaluates = command.name == "eval" or (command.name in _SHELLS and command.has("c", ""))
     if evaluates or command.name in (*_INTERPRETERS, "source", "."):
         script = [n for w, n in zip(command.words, command.nodes, strict=True) if w[:1] != "-"]
@@ -141,9 +141,10 @@ def _runs(node: Node, command: _Command) -> Problem | None:
         if any(_downloads(each) for each in feeds):
             message = "it runs whatever the server sends"
             return "download-and-run", "error", message, "save it, and check its hash first"
-        if evaluates and any(map(_has_variable, script)):
+        if evaluates and (read := {name for each in script for name in _variables(each)}):
+            severity = "warning" if read <= _written_out(source) else "error"
             message = f"`{command.name}` runs a variable's text as code"
-            return "shell-injection", "error", message, 'pass it as an argument, as "$1"'
+            return "shell-injection", severity, message, 'pass it as an argument, as "$1"'
     return None
 
 
@@ -158,11 +159,18 @@ def _downloads(node: Node) -> bool:
     return any(each and each.name in ("curl", "wget") for each in commands)
 
 
-def _has_variable(node: Node) -> bool:
-    """Not in `$(...)`: to evaluate what a program prints is how many are set up."""
+def _variables(node: Node) -> list[str]:
+    """Not those in `$(...)`: to evaluate what a program prints is how many are set up."""
     if node.type in ("concatenation", "string"):
-        return any(map(_has_variable, node.named_children))
-    return node.type in _EXPANSIONS
+        return [name for each in node.named_children for name in _variables(each)]
+    return re.findall(r"[\w@*]+", text(node))[:1] if node.type in _EXPANSIONS else []
+
+
+def _written_out(source: Source) -> set[str]:
+    """The variables that the script sets, and never straight from an argument or a program."""
+    assignments = [each for each in source._nodes if each.type == "variable_assignment"]
+    foreign = (each for each in assignments if re.search(r"\$\{?[\d@*(]|`", text(each)))
+    return {text(part(e, "name")) for e in assignments} - {text(part(e, "name")) for e in foreign}
 
 
 def _embedded(source: Source, node: Node, command: _Command) -> Iterator[Finding]:

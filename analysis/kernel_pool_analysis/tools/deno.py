@@ -19,8 +19,9 @@ from . import programs
 
 # They are about Deno's own conventions, and much of what is reviewed is for Node or a browser.
 _NEVER = "no-window no-window-prefix no-sloppy-imports no-unversioned-import ban-unused-ignore"
+_NEVER += " require-await"
 _STYLE = {
-    *"no-var prefer-const no-explicit-any no-inner-declarations no-empty require-await".split(),
+    *"no-var prefer-const no-explicit-any no-inner-declarations no-empty".split(),
     *["no-this-alias", "no-namespace", "no-prototype-builtins", "no-case-declarations"],
     *["no-extra-boolean-cast", "no-control-regex", "no-regex-spaces", "no-empty-interface"],
 }

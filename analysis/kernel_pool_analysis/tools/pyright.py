@@ -30,9 +30,11 @@ from ..source import Severity, Source, finding
 from . import programs
 from .language_server import LanguageServer
 
-_OFF_BY_DEFAULT = ("MissingModuleSource", "UnusedExpression", "InvalidStringEscapeSequence")
-_OFF_BY_DEFAULT += ("UndefinedVariable", "PrivateImportUsage", "UnsupportedDunderAll")
-_OFF_BY_DEFAULT += ("SelfClsParameterName", "Redeclaration", "WildcardImportFromLibrary")
+_OFF_BY_DEFAULT = (
+    "MissingModuleSource UnusedExpression InvalidStringEscapeSequence UndefinedVariable "
+    "PrivateImportUsage UnsupportedDunderAll SelfClsParameterName Redeclaration "
+    "WildcardImportFromLibrary InvalidTypeVarUse InconsistentOverload NoOverloadImplementation"
+).split()
 _DEFAULTS: dict[str, Any] = {
     "typeCheckingMode": "basic",
     "useLibraryCodeForTypes": False,  # what is inferred from a library with no types is often false
@@ -210,11 +212,16 @@ def _findings(item: dict[str, Any], joined: Joined, chosen: bool) -> list[Findin
     if not rule or not found or item["severity"] == 4:
         return []
     source, line = found
-    if source.is_cell and rule in _NOT_FOR_CELLS:
+    is_seen_to_work = source.cell and not chosen and rule.startswith("reportOptional")
+    if (source.is_cell and rule in _NOT_FOR_CELLS) or is_seen_to_work:
         return []
     severity: Severity = "info" if item["severity"] == "information" else item["severity"]
     if not chosen:
-        severity = "info" if rule.startswith(_DOUBTFUL) else "warning"
+        # What is false of only one member of a union is mostly ruled out in a way that it misses.
+        given = "".join(re.findall(r'[Tt]ypes? "([^"]*)"', item["message"])[:1])
+        if "Unknown" in given and " | " in given:
+            return []
+        severity = "info" if rule.startswith(_DOUBTFUL) or " | " in given else "warning"
     text = source.lines[line] if line < len(source.lines) else ""
     before = text.encode("utf-16-le")[: 2 * start["character"]].decode("utf-16-le", "ignore")
     message = ": ".join(each.strip() for each in item["message"].split("\n")[:2])

@@ -5,8 +5,8 @@ from kernel_pool.result import Finding, Fix
 from ..source import Severity
 
 FAULTS = (
-    "F E9 E711 E712 E721 E722 W605 PLE PLW0127 PLW0129 PLW0133 PLW0177 PLW0711 PLW1501 B002 "
-    "B004 B006 B012 B015 B016 B018 B020 B021 B022 B023 B025 B029 B030 B032 B033 B035"
+    "F E9 E711 E712 E721 E722 W605 PLE PLW0129 PLW0133 PLW0177 PLW0711 PLW1501 B002 "
+    "B004 B006 B012 B015 B016 B018 B021 B022 B023 B025 B029 B030 B032 B033 B035"
 ).split()
 STYLE = "E401 E501 E701 E702 E713 E714 E731 E741 N801 N802 D101 D103".split()
 NEVER = ["F405", "PLE0604", "PLE0605"]
@@ -47,7 +47,7 @@ def as_finding(
         matching = (name for name, prefixes in _CATEGORIES.items() if rule.startswith(prefixes))
         category, is_lesser = next(matching, "style"), rule.startswith(_LESSER)
         severity = "error" if rule.startswith(_ERRORS) and not is_lesser else "warning"
-        if not chosen and (rule in STYLE or rule in ("F403", "F541")):
+        if not chosen and (rule in STYLE or rule in ("F403", "F541", "B023")):
             severity = "info"
     rule = "syntax-error" if rule == "invalid-syntax" else rule
     about = {"line": line, "column": column, "category": category, "fix": fix}

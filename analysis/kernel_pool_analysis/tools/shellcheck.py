@@ -11,8 +11,9 @@ from ..source import Severity, Source
 from ..trees import text
 from . import programs
 
-_NEVER = "1090,1091,2114,2115"  # files that it does not follow, and what our own rule has
-_NOT_FOR_CELLS = "2034,2317"  # unused, and unreachable: another cell may see to that
+# Files that it does not follow, what our own rule has, and two that are mostly false.
+_NEVER = "1090,1091,2114,2115,2016,2317"
+_NOT_FOR_CELLS = "2034,2164"  # a later cell may use a variable, and `|| exit` would end the kernel
 _UNSET = 2154
 _CANNOT_PARSE = {1009, 1072, 1073}
 _SEVERITIES: dict[str, Severity] = {"error": "error", "warning": "warning"}
