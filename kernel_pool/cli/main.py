@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InvalidRequest("name a command: exec, run, doctor or another of `kpool --help`")
         arguments.argv = list(sys.argv[1:] if argv is None else argv)
         _set_up_logging(getattr(arguments, "verbose", 0))
+        _defer_iri_grammar()
         return (getattr(arguments, "main", None) or _load(arguments.command).main)(arguments)
     except KernelPoolError as error:
         print(f"kpool: {one_line(str(error))}", file=sys.stderr)
@@ -51,6 +52,29 @@ def _load(command: str) -> Any:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _defer_iri_grammar() -> None:
+    """jsonschema, and so nbformat, imports this package if it is there, as it is with JupyterLab.
+    It then builds parsers for over a second, for a format that no notebook uses.
+    """
+    from importlib.util import find_spec, module_from_spec
+
+    name = "rfc3987_syntax"
+    if name in sys.modules or not (spec := find_spec(name)):
+        return
+    stand_in: Any = module_from_spec(spec)
+
+    def load(attribute: str) -> Any:
+        if attribute.startswith("__"):  # tools ask every module for some of these
+            raise AttributeError(attribute)
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+        return getattr(importlib.import_module(name), attribute)
+
+    stand_in.is_valid_syntax = lambda *given, **named: load("is_valid_syntax")(*given, **named)
+    stand_in.__getattr__ = load
+    sys.modules[name] = stand_in
 
 
 def _set_up_logging(verbosity: int) -> None:

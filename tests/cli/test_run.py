@@ -92,7 +92,7 @@ def test_it_keeps_going_and_says_where_each_failure_is(tmp_path):
     stale = new_code_cell("print(2)", outputs=[new_output("stream", text="old")], execution_count=9)
     notebook(tmp_path / "error.ipynb", new_markdown_cell(""), "print(1)\nx = 1 / 0", stale)
     notebook(tmp_path / "crash.ipynb", "import os; os._exit(3)")
-    notebook(tmp_path / "slow.ipynb", "while True: pass")
+    notebook(tmp_path / "slow.ipynb", "import time; time.sleep(100)")
     notebook(tmp_path / "asks.ipynb", "input()")
     notebook(tmp_path / "leaves.ipynb", "raise SystemExit(0)", "print('never')")
     notebook(tmp_path / "shell.ipynb", "ls nowhere", kernel="bash", language="bash")
@@ -227,6 +227,18 @@ def test_an_environment_without_bytecode_gets_the_remedy(tmp_path):
     done = kpool("run", path, "--read", site, "--env", f"PYTHONPATH={site}")
     assert f"python -m compileall -qj0 {site}" in done.stdout
     assert "compileall" not in kpool("run", path).stdout
+
+
+def test_the_slow_grammar_that_jsonschema_imports_waits_until_it_is_used(tmp_path):
+    grammar = "print('built')\ndef is_valid_syntax(term, value): return value == 'good'"
+    (tmp_path / "rfc3987_syntax.py").write_text(grammar)
+    code = (
+        "from kernel_pool.cli.main import main; main(['languages'])\n"
+        "import jsonschema; print('imported')\n"
+        "print([jsonschema.FormatChecker().conforms(text, 'iri') for text in ('good', 'bad')])"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert shown.endswith("imported\nbuilt\n[True, False]\n")
 
 
 def test_reading_the_project_by_name_makes_it_read_only(tmp_path):
