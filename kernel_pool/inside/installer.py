@@ -16,8 +16,17 @@ def normal(name: str) -> str:
 
 def installed() -> dict[str, str]:
     """Name: version, of what an import would find first."""
-    found = reversed(list(importlib.metadata.distributions()))
-    return {normal(name): each.version for each in found if (name := each.metadata["Name"])}
+    found = map(_name_and_version, reversed(list(importlib.metadata.distributions())))
+    return {normal(name): version for name, version in found if name}
+
+
+def _name_and_version(distribution: importlib.metadata.Distribution) -> tuple[str, str]:
+    """They come first as a rule, and parsing all of the metadata takes ten times as long."""
+    start = r"Metadata-Version: .*\nName: (\S+)\nVersion: (\S+)\n"
+    if found := re.match(start, distribution.read_text("METADATA") or ""):
+        return found[1], found[2]
+    metadata = distribution.metadata
+    return metadata["Name"], metadata["Version"]
 
 
 def install(uv: str, target: str, arguments: list[str]) -> int:
