@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import kernel_pool as kp
 from kernel_pool.kernels.packages import cache_folder
-from support import FORK_SERVER, PATIENCE, SANDBOXES, available
+from support import FORK_SERVER, PATIENCE, ROOT, SANDBOXES, available
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -28,8 +28,9 @@ def no_settings_of_the_developer(tmp_path_factory):
         nowhere = f"unix://{tmp_path_factory.getbasetemp()}/no-engine"
         patch.setenv("DOCKER_HOST", os.environ.get("TEST_DOCKER_HOST", nowhere))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
-        fonts = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        patch.setenv("MPLCONFIGDIR", os.environ.get("MPLCONFIGDIR") or f"{fonts}/matplotlib")
+        # tests/prepare.sh lists the fonts there. A list that appeared in the middle of a run would
+        # change the grants, and with them the template, of every later session.
+        patch.setenv("MPLCONFIGDIR", str(ROOT / ".tools" / "fonts"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 

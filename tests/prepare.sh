@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the other interpreters that the tests use, in .tools/.
+# Builds the other interpreters that the tests use, and a list of fonts, in .tools/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools=$PWD/.tools
@@ -21,7 +21,8 @@ install() {
     local prefix=$1
     shift
     "$uv" --quiet pip install --python "$prefix/bin/python" "$@"
-    "$prefix/bin/python" -m compileall -qq -j0 -x '/tests/|/pydevd_attach_to_process/' "$prefix"/lib/*/site-packages || :
+    "$prefix/bin/python" -I tests/bytecode.py
+    "$prefix/bin/python" -m compileall -qq kernel_pool/inside
 }
 
 # The oldest ipykernel that the forked kernel supports, in an environment made by venv.
@@ -44,6 +45,12 @@ conda_python() {
     install "$1" 'ipykernel==6.31.0'
 }
 
+# Without it, each sandbox that imports matplotlib would look through all the fonts.
+font_list() {
+    MPLCONFIGDIR=$1 .venv/bin/python -c 'import matplotlib.font_manager'
+}
+
+environment fonts font_list
 environment venv old_ipykernel
 environment uv untested_ipykernel
 if conda=$(command -v micromamba || command -v mamba || command -v conda); then
