@@ -7,11 +7,17 @@ unset PYTHONDONTWRITEBYTECODE # or each pytest rewrites the tests and its plugin
 workers=$(($(nproc) < 4 ? $(nproc) + 1 : 4))
 
 # In one process, which starts each template once and still ends first. What is left out cannot
-# depend on the user: how the host reads and prints bytes, and the limits that Docker's engine sets.
-guarantees=(
-    --quiet -p no:cacheprovider tests/guarantees
-    -k 'not test_frames.py and not test_inert_text.py and not (test_limits.py and docker)'
+# depend on the user.
+left_out=(
+    # How the host reads and prints bytes.
+    'test_frames.py or test_inert_text.py'
+    # What Docker's engine sets up and enforces. Whom a container runs as, and its files, stay in.
+    'or docker and (test_limits.py or test_network.py or test_neighbours.py or out_of_memory)'
+    # More cases of what stays in, for each sandbox.
+    'or closed_until_granted and not bash'
+    'or sigkill_of_the_host and (idle or forked)'
 )
+guarantees=(--quiet -p no:cacheprovider tests/guarantees -k "not (${left_out[*]})")
 
 as_root() {
     echo "The guarantees, as root:"
@@ -29,7 +35,8 @@ as_ordinary_user() {
     .venv/bin/uv --quiet venv --python /usr/bin/python3 "$home/env"
     .venv/bin/uv --quiet pip install --python "$home/env" --link-mode copy \
         --constraint constraints.txt "$home/project" hypothesis pytest pytest-timeout pytest-xdist
-    "$home/env/bin/python" -m compileall -qq -x '/tests/|/_vendored/' "$home/env/lib" || :
+    "$home/env/bin/python" -m compileall -qq "$home"/env/lib/*/site-packages/kernel_pool/inside
+    "$home/env/bin/python" -I tests/bytecode.py
     chown -R 65534:65534 "$home"
     cd "$home/project"
     setpriv --reuid 65534 --regid 65534 --clear-groups \
