@@ -27,6 +27,7 @@ PYTHON = {
     "read": "import sys\nprint(input() + '|' + input())",
     "read to the end": "import sys\nprint(repr(sys.stdin.read()))",
     "spin": "print('started', flush=True)\nwhile True: pass",
+    "doze": "import time; print('started', flush=True)\nwhile True: time.sleep(0.05)",
     "stubborn": "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
     "print('started', flush=True)\ntime.sleep(600)",
     "exit": "import os\nos.write(1, b'last words\\n'); os._exit(3)",
@@ -87,9 +88,19 @@ SQL = {
 CELLS = {"python": PYTHON, "ipykernel": PYTHON, "deno": DENO, "bash": BASH, "sql": SQL}
 
 
+def not_crossed(test):
+    """For what the host or the supervisor does alike for every kernel: each language is tested in
+    the first sandbox, and Python in each.
+    """
+    test.crossed = False
+    return test
+
+
 def pytest_generate_tests(metafunc):
     """The four languages in each sandbox. The unmodified ipykernel, which is slow, in the first."""
     pairs = [*itertools.product(ALL_SANDBOXES, LANGUAGES), ("bubblewrap", "ipykernel")]
+    if not getattr(metafunc.function, "crossed", True):
+        pairs = [pair for pair in pairs if pair[0] == "bubblewrap" or pair[1] == "python"]
     mark = metafunc.definition.get_closest_marker("without")
     wanted = [
         pytest.param(*pair, marks=pytest.mark.xdist_group("-".join(pair)))  # to share a session
@@ -137,10 +148,11 @@ def once_started(action):
     return on_output
 
 
-def test_state_is_kept_between_cells_and_not_between_sessions(session, cells, open_session):
-    succeeds(session, cells["define"])
-    assert succeeds(session, cells["use"]).stdout == "42\n"
-    assert open_session(session.language).run(cells["use"]).status == "error"
+@not_crossed
+def test_state_is_kept_between_cells_and_not_between_sessions(used, cells, open_session):
+    succeeds(used, cells["define"])
+    assert succeeds(used, cells["use"]).stdout == "42\n"
+    assert open_session(used.language).run(cells["use"]).status == "error"
 
 
 def test_output_is_apart_whole_and_under_its_own_cell(used, cells):
@@ -160,6 +172,7 @@ def test_fifteen_thousand_flushed_prints_all_arrive(used, cells):
     assert not result.truncated
 
 
+@not_crossed
 def test_output_past_the_limit_keeps_its_head_and_tail(open_session, language, cells):
     session = open_session(language, output_mb=0.01)
     result = succeeds(session, cells["lines"].replace("{count}", "3000"))
@@ -198,14 +211,16 @@ def test_interrupt_stops_the_cell_and_keeps_the_state(used, cells):
     assert succeeds(used, cells["use"]).stdout == "42\n"
 
 
+@not_crossed
 def test_timeout_keeps_the_output_and_the_state(used, cells):
     succeeds(used, cells["define"])
-    result = used.run(cells["spin"], timeout=2)
+    result = used.run(cells.get("doze", cells["spin"]), timeout=2)
     assert (result.status, result.stdout, result.state_lost) == ("timeout", "started\n", False)
     assert "--timeout" in result.message
     assert succeeds(used, cells["use"]).stdout == "42\n"
 
 
+@not_crossed
 @pytest.mark.without("sql")
 def test_a_cell_that_will_not_stop_costs_its_kernel(session, cells):
     succeeds(session, cells["define"])
@@ -227,8 +242,10 @@ def test_a_cell_that_ends_its_kernel_says_how(session, cells, language):
     assert (after.stdout, after.state_lost) == ("out é\n", False)
 
 
-def test_a_kernel_killed_from_outside_mid_cell(session, open_session, sandbox, language, cells):
+@not_crossed
+def test_a_kernel_killed_from_outside_mid_cell(used, open_session, sandbox, language, cells):
     if sandbox == "docker":
+        session = used
         kernel = descendants(container_of(session)["State"]["Pid"])
     else:
         before = descendants()  # the template is among these
@@ -241,12 +258,12 @@ def test_a_kernel_killed_from_outside_mid_cell(session, open_session, sandbox, l
     assert succeeds(session, cells["streams"]).stdout == "out é\n"
 
 
-def test_restart_forgets_the_state_and_keeps_the_files(session, cells):
-    session.upload(b"kept", "a.txt")
-    succeeds(session, cells["define"])
-    session.restart()
-    assert session.run(cells["use"]).status == "error"
-    assert session.download("a.txt") == b"kept"
+def test_restart_forgets_the_state_and_keeps_the_files(used, cells):
+    used.upload(b"kept", "a.txt")
+    succeeds(used, cells["define"])
+    used.restart()
+    assert used.run(cells["use"]).status == "error"
+    assert used.download("a.txt") == b"kept"
 
 
 @pytest.mark.without("bash")
@@ -257,11 +274,13 @@ def test_the_last_expression_comes_as_text_and_as_data(used, cells, language):
     assert succeeds(used, cells["define"]).value is None
 
 
+@not_crossed
 def test_closing_ends_a_running_cell(session, cells):
     with pytest.raises(kp.Closed):
         session.run(cells["spin"], on_output=once_started(session.close))
 
 
+@not_crossed
 @pytest.mark.without("ipykernel")
 def test_an_interrupt_at_the_very_start_is_not_lost(session, cells):
     async def interrupt_after(delay):
