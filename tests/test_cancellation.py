@@ -56,6 +56,7 @@ async def until(condition):
 
 
 def descriptors():
+    """The count may fall, as when the shared pool is still closing an earlier test's sandbox."""
     return len(os.listdir("/proc/self/fd"))
 
 
@@ -72,9 +73,10 @@ def test_a_whole_session_cancelled_at_every_point(sandbox, warm, tmp_path):
         before = descendants()
         async with kp.AsyncPool(kp.Policy(sandbox=sandbox), warm=warm, max_sessions=1) as pool:
             await pool.wait_ready()
-            idle = len(running(descendants() - before)), descriptors()
+            idle, held = len(running(descendants() - before)), descriptors()
             await at_every_point(lambda: use(pool))
-            await until(lambda: (len(running(descendants() - before)), descriptors()) == idle)
+            await until(lambda: len(running(descendants() - before)) == idle)
+            await until(lambda: descriptors() <= held)
             assert (pool.stats().sessions, pool.stats().waiting) == (0, 0)
             assert os.listdir(tmp_path) == ["big"]
         assert asyncio.all_tasks() == {asyncio.current_task()}
@@ -92,7 +94,7 @@ def test_a_cold_pool_cancelled_at_every_point(sandbox):
 
         await at_every_point(use)
         await until(lambda: asyncio.all_tasks() == {asyncio.current_task()})
-        assert descendants() <= before[0] and descriptors() == before[1]
+        assert descendants() <= before[0] and descriptors() <= before[1]
 
     asyncio.run(main())
 
