@@ -21,6 +21,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 IMPORTS = [
     *(f"kernel_pool.cli.{name}" for name in ("main", "exec", "run", "papermill")),
+    *(f"kernel_pool.runner.reports.{name}" for name in ("junit", "page")),
+    "docker",
     "jupyter_client.kernelspec",
     "nbclient",
     "nbformat",

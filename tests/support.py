@@ -122,10 +122,10 @@ def tool_python(name):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline, pause = time.monotonic() + PATIENCE, 0.008
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.01)
+        time.sleep(pause := min(pause * 1.2, 0.1))  # some conditions are dear to ask
     return value
 
 

@@ -65,7 +65,7 @@ def test_a_death_between_cells_is_told_with_the_next(pool):
 
 GIGABYTE = """
 import json, resource, sys, kernel_pool as kp
-with kp.Pool(kp.Policy(timeout=170, memory_mb=8000)) as pool, pool.session(sys.argv[1]) as session:
+with kp.Pool(kp.Policy(timeout=170, memory_mb=8000), warm=0) as pool, pool.session(sys.argv[1]) as session:
     session.run("")
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = session.run(sys.argv[2])

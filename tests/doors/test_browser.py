@@ -14,10 +14,13 @@ from support import PATIENCE, missing, notebook, wait_for
 pytestmark = pytest.mark.xdist_group("browser")
 
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# With no graphics card, Chromium would emulate one.
+LIGHT = ["--disable-gpu", "--disable-software-rasterizer", "--disable-smooth-scrolling"]
 OFFLINE = [
     "--LabApp.news_url=None",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
+    "--ServerApp.tornado_settings={'page_config_data': {'buildCheck': False}}",
     "--LabApp.expose_app_in_browser=True",
     "--ServerApp.jpserver_extensions=jupyter_lsp=False",
     "--ServerApp.jpserver_extensions=jupyterlab_jupytext=False",
@@ -30,7 +33,7 @@ expect.set_options(timeout=PATIENCE * 1000)
 def browser():
     program = shutil.which("chromium") or missing("no Chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, *LIGHT])
 
 
 def new_page(browser):
@@ -138,7 +141,7 @@ def test_input_completion_findings_interrupt_and_restart(lab):
     picture = "import ipywidgets, io, PIL.Image; PIL.Image.new('RGB', (7, 5)).save(f := io.BytesIO(), 'png')\nipywidgets.Image(value=f.getvalue())"
     cells = [
         "smell = input('Who? ')",
-        "print(smell, flush=True)\nwhile True: pass",
+        "print(smell, flush=True)\nimport time\nwhile True: time.sleep(0.05)",
         picture,
         "smell.upp",
     ]
@@ -203,9 +206,8 @@ def test_the_status_page_shows_the_tree_and_stops_a_session(browser, server):
     server.execute(f"print({markup!r}); 1 / 0", session="model")
     for parent, name in (("model", "try-a"), ("try-a", markup), ("model", "try-b")):
         server.call("POST", f"/api/sessions/{parent}/fork", {"name": name})
-    handle = server.call("POST", "/api/cells", {"code": "while True: pass", "session": "try-b"})[
-        "id"
-    ]
+    endless = "import time\nwhile True: time.sleep(0.05)"
+    handle = server.call("POST", "/api/cells", {"code": endless, "session": "try-b"})["id"]
     page, problems = new_page(browser), []
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", problems.append)

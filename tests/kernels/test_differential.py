@@ -235,8 +235,10 @@ class Stock:
 
 
 class Ours:
-    async def start(self, python, folder):
+    def __init__(self):
         self.launcher = Launcher()
+
+    async def start(self, python, folder):
         policy = kp.Policy(sandbox="bubblewrap", python=python)
         self.kernel = await self.launcher.start(PYTHON, policy, Preload())
         assert self.kernel.forked_python
@@ -252,7 +254,16 @@ class Ours:
         self.kernel.interrupt()
 
     async def stop(self):
-        await self.launcher.close()
+        await self.kernel.close()
+
+
+@pytest.fixture(scope="module")
+def play_ours():
+    """On one loop, so that the sittings share a template."""
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        ours = Ours()
+        yield lambda *given: runner.run(play(ours, *given))
+        runner.run(ours.launcher.close())
 
 
 async def play(kernel, python, folder, steps):
@@ -325,7 +336,8 @@ def normalise(messages, step):
 
 @pytest.mark.parametrize("scenarios", SITTINGS, ids=", ".join)
 @pytest.mark.parametrize("version", ["6.29", "7"])
-def test_same_messages_as_unmodified_ipykernel(version, scenarios, tmp_path):
+@pytest.mark.xdist_group("differential")
+def test_same_messages_as_unmodified_ipykernel(version, scenarios, tmp_path, play_ours):
     python = (
         tool_python("venv")
         if version == "6.29"
@@ -333,7 +345,7 @@ def test_same_messages_as_unmodified_ipykernel(version, scenarios, tmp_path):
     )
     steps = [step for name in scenarios for step in SCENARIOS[name]]
     expected = asyncio.run(play(Stock(), python, tmp_path, steps))
-    found = asyncio.run(play(Ours(), python, tmp_path, steps))
+    found = play_ours(python, tmp_path, steps)
     for step, ours, stock in zip(steps, found, expected, strict=True):
         assert ours.splitlines() == stock.splitlines(), step.code
         assert step.shows in re.sub(r'"code": .*', "", ours), step.code

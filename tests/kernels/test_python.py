@@ -98,7 +98,7 @@ def test_a_preload_that_is_missing_is_named():
 def test_an_untested_ipykernel_runs_unmodified_with_a_notice(sandbox, caplog, monkeypatch):
     monkeypatch.setattr("kernel_pool.kernels.launcher._said", set())
     policy = kp.Policy(sandbox=sandbox, python=tool_python("uv"))
-    with kp.Pool(policy, preload=["wave"]) as pool, pool.session() as session:
+    with kp.Pool(policy, preload=["wave"], warm=0) as pool, pool.session() as session:
         code = "import sys; type(get_ipython().kernel).__name__, 'wave' in sys.modules"
         assert succeeds(session, code).value == ["IPythonKernel", True]
     assert caplog.text.count("not tested on ipykernel 6.28.0") == 1

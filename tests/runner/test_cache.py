@@ -7,6 +7,7 @@ import sys
 import nbformat
 import pytest
 
+from kernel_pool.runner.cache import environment
 from kernel_pool.sandboxes import tracing
 from support import ALL_SANDBOXES, available, cell, kpool, notebook, printed, run_json, saved
 
@@ -27,6 +28,26 @@ class Project:
         """The notebooks that the cache did not spare."""
         _, self.reports = run_json(".", *self.flags, *flags, cwd=self.folder, **options)
         return {name for name, report in self.reports.items() if report["status"] != "cached"}
+
+
+@pytest.fixture(scope="module")
+def our_packages():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def our_packages_are_read_once(monkeypatch, our_packages):
+    """No test changes them, and looking at each of their files is a third of a short run."""
+    read = environment.of_site
+
+    def of_site(site, *rest):
+        if not site.is_relative_to(sys.prefix):
+            return read(site, *rest)
+        if site not in our_packages:
+            our_packages[site] = [*read(site, *rest)]
+        return our_packages[site]
+
+    monkeypatch.setattr(environment, "of_site", of_site)
 
 
 @pytest.fixture
@@ -209,7 +230,8 @@ def test_what_a_template_would_have_read_counts_too(project):
     assert project.ran() == {"a", "b"}
 
 
-def test_it_survives_a_fresh_checkout_and_gives_back_the_outputs(project, tmp_path):
+def test_it_survives_a_fresh_checkout_and_gives_back_the_outputs(project, tmp_path, monkeypatch):
+    monkeypatch.undo()  # the digest of our packages must not depend on the checkout either
     project.write({"helper.py": "word = 'hello'"})
     project.add(
         "docs/a", "import sys; sys.path.append('..'); import helper; print(helper.word)", "!exit 1"
