@@ -24,6 +24,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/kpool review . --no-types
 
 system:
 	tests/system.sh
@@ -42,6 +43,7 @@ bench: prepare
 	$(BIN)/python benchmarks/cache.py
 	$(BIN)/python benchmarks/jupyter_starts.py
 	$(BIN)/python benchmarks/gateway.py
+	$(BIN)/python benchmarks/checking.py
 	$(BIN)/python benchmarks/faults.py
 	tests/engine.sh $(BIN)/python benchmarks/soak.py
 

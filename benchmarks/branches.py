@@ -44,7 +44,7 @@ def holding_the_state():
 
 
 def fork(sessions, folder):
-    exec(STATE, state := {"numpy": numpy})
+    exec(STATE, state := {"numpy": numpy})  # kpool: ignore[S102]
     with open(path := folder / "state.pickle", "wb") as file:
         pickle.dump(state.pop("arrays"), file, 5)
 

@@ -13,7 +13,10 @@ from .tools.programs import ToolFailed, missing
 
 log = logging.getLogger("kernel_pool")
 
-_NOQA = re.compile(r"(?:#|//|--)\s*noqa\b(?::\s*([\w-]+(?:[,\s]+[\w-]+)*))?", re.IGNORECASE)
+_EXCUSE = re.compile(
+    r"(?:#|//|--)\s*(?:noqa\b(?::\s*([\w-]+(?:[,\s]+[\w-]+)*))?|kpool: ignore\b(?:\[([^]]*)\])?)",
+    re.IGNORECASE,
+)
 _MAX_MESSAGE = 400
 
 
@@ -58,10 +61,9 @@ def secrets_in(document: Document) -> list[Finding]:
 
 
 def is_excused(found: Finding, line: str) -> bool:
-    """By a comment `noqa` or `noqa: RULE`, in any of the languages."""
-    if found.category == "tool" or not (comment := _NOQA.search(line)):
-        return False
-    return not comment[1] or found.rule in re.split(r"[,\s]+", comment[1])
+    """By a comment, in any of the languages. ruff objects to a `noqa` of rules that it lacks."""
+    lists = ("".join(each) for each in _EXCUSE.findall(line) if found.category != "tool")
+    return any(not listed or found.rule in re.split(r"[,\s]+", listed) for listed in lists)
 
 
 def is_timed(found: Finding, document: Document) -> bool:

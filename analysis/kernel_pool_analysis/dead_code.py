@@ -17,6 +17,7 @@ from .source import Source, finding
 _WORD = re.compile(r"[^\W\d]\w*")
 _CALLED = re.compile(r"\b(_\w+)\(")
 _CALLED_BY_NAME = re.compile(r"(test|pytest_|setup|teardown|setUp|tearDown|Test)\w*|main|_\w+_")
+_READ_BY_OTHERS = ("__init__.py", "conftest.py", "conf.py", "setup.py")
 _HARMLESS = ("staticmethod", "classmethod", "property", "dataclass", "cache", "lru_cache")
 
 
@@ -89,30 +90,25 @@ def _in_strings(source: Source) -> Iterator[str]:
 
 
 def _unused(source: Source, used: set[str], public: Public) -> Iterator[Finding]:
+    for node in _candidates(source, public):
+        if node.name not in used and not _is_registered(node):
+            kind = "class" if isinstance(node, ast.ClassDef) else "function"
+            message = f"nothing that was checked uses the {kind} `{node.name}`"
+            about: Any = "info", message, "remove it, or list it in `__all__`"
+            about = ("warning", message, "remove it") if node.name.startswith("_") else about
+            yield finding("dead-code", f"unused-{kind}", *about, **source.place(node))
+
+
+def _candidates(source: Source, public: Public) -> Iterator[Any]:
     """Not a public method or attribute: a base class or a framework may be what uses it."""
-    if PurePosixPath(source.file or "").name in (
-        "__init__.py",
-        "conftest.py",
-        "conf.py",
-        "setup.py",
-    ):
-        public = "none"
-    top = [node for node in in_scope(source.tree) if isinstance(node, (*FUNCTIONS, ast.ClassDef))]
-    classes = (node for node in top if isinstance(node, ast.ClassDef) and not node.bases)
-    methods = [m for node in classes for m in node.body if isinstance(m, FUNCTIONS)]
-    for node in (
-        each for each in (*top, *methods) if each.name not in used and not _is_registered(each)
-    ):
-        kind = "class" if isinstance(node, ast.ClassDef) else "function"
-        about = "dead-code", f"unused-{kind}"
-        message = f"nothing that was checked uses the {kind} `{node.name}`"
-        if node.name.startswith("_"):
-            yield finding(*about, "warning", message, "remove it", **source.place(node))
-        elif node in top and (
-            public == "all" or (public != "none" and not ast.get_docstring(node))
-        ):
-            advice = "remove it, or list it in `__all__`"
-            yield finding(*about, "info", message, advice, **source.place(node))
+    is_open = public == "none" or PurePosixPath(source.file or "").name in _READ_BY_OTHERS
+    for node in in_scope(source.tree):
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            is_offered = is_open or (public == "undocumented" and ast.get_docstring(node))
+            if node.name.startswith("_") or not is_offered:
+                yield node
+        if isinstance(node, ast.ClassDef) and not node.bases:
+            yield from (m for m in node.body if isinstance(m, FUNCTIONS) and m.name[0] == "_")
 
 
 def _is_registered(node: Any) -> bool:

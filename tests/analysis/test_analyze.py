@@ -324,5 +324,5 @@ def test_the_documented_custom_rule_and_a_broken_one(tmp_path, monkeypatch, requ
     request.addfinalizer(custom._installed.cache_clear)
     (found,) = analyze("\n%time df.dropna(inplace=True)", known=["df"], types=False).findings
     assert (found.rule, found.category, found.line, found.column) == ("no-inplace", "custom", 2, 17)
-    assert rules("df.dropna(inplace=True)  # noqa: no-inplace", known=["df"]) == []
+    assert rules("df.dropna(inplace=True)  # kpool: ignore[no-inplace]", known=["df"]) == []
     assert rules("'?'") == ["tool-failed"]

@@ -195,7 +195,7 @@ lint = { select = ["T20", "UP032"], ignore = ["S301"], per-file-ignores = { "too
     files = {
         "pyproject.toml": settings,
         "pyrightconfig.json": '{\n// A comment.\n"include": ["src"], "reportOperatorIssue": "none",\n}',
-        "src/app.py": "import os, pickle, theirs, near\nprint('{}'.format(1 + ''))\npickle.loads(eval('1'))\ntheirs.f('')\nnear.nope\n",
+        "src/app.py": "import os, pickle, theirs, near\nprint('{}'.format(os), 1 + '')\npickle.loads(eval('1'))\ntheirs.f('')\nnear.nope\n",
         "src/near.py": "",
         "tools/t.py": "print(''.nope)",
         "made/m.py": "(",

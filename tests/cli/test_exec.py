@@ -55,7 +55,7 @@ def test_only_colour_reaches_the_terminal():
 
 def test_a_closed_pipe_ends_it_quietly():
     command = f"{sys.executable} -m kernel_pool exec -l sh yes | head -n 1"
-    done = subprocess.run(command, shell=True, capture_output=True, text=True)
+    done = subprocess.run(["sh", "-c", command], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("y\n", "")
 
 

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from front_doors import PLOT, TOKEN, jupyter
-from support import PATIENCE, missing, notebook, wait_for
+from support import PATIENCE, kpool, missing, notebook, wait_for
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -228,4 +228,32 @@ def test_the_status_page_shows_the_tree_and_stops_a_session(browser, server):
     expect(page.locator("h3", has_text="POST /api/execute")).to_be_visible()
     look_at(page, "reference")
     assert (page.title(), problems) == ("kpool API", [])
+    page.close()
+
+
+def test_the_dashboard_of_a_review(browser, tmp_path):
+    markup = "<img src=x onerror=\"document.title='ran'\">"
+    key = "ghp_" + "aB3" * 12
+    (tmp_path / f"{markup}.py").write_text(f"import os\neval({markup!r} + '{key}')\n")
+    (tmp_path / "a.py").write_text("def f(x):\n" + "    x and print(x)\n" * 11)
+    flags = "--no-types", "--format", "html", "-o", "r.html"
+    assert kpool("review", ".", *flags, cwd=tmp_path).returncode == 1
+    page, problems, requests = new_page(browser), [], []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", requests.append)
+    page.goto((tmp_path / "r.html").as_uri())
+    expect(page.locator(".verdict")).to_contain_text("Failed")
+    expect(page.locator("summary").first).to_contain_text(markup)
+    chart = page.locator("figure", has_text="Findings by kind")
+    widths = [bar.bounding_box()["width"] for bar in chart.locator("rect").all()]
+    assert widths[0] == pytest.approx(
+        2 * widths[-1], rel=0.02
+    )  # two of security, and one of others
+    look_at(page, "review")
+    rows = page.locator("details tr:visible")
+    expect(rows).to_have_count(6)
+    page.get_by_label("3 info").click()
+    expect(rows).to_have_count(3)
+    assert (problems, len(requests), key in page.content()) == ([], 1, False)
+    assert page.title().startswith("Review of")
     page.close()

@@ -80,7 +80,8 @@ def agent(site, tmp_path_factory):
             if not name.startswith(("UV_", "PIP_"))
         }
         env |= {"PYTHONPATH": str(site), "UV_DEFAULT_INDEX": f"{index.url}/simple"}
-        flags = ["--allow-packages", "--hook", "watchful", "--port", "0"]
+        flags = ["--allow-packages", "--hook", "watchful", "--port", "0", "--read", "given"]
+        (folder / "given").mkdir()
         parameters = StdioServerParameters(
             command=sys.executable, args=COMMAND + flags, env=env, cwd=folder
         )
@@ -100,6 +101,7 @@ def test_the_tools_and_their_annotations(agent, server):
 
     found = hints(agent)
     looking = {"list_languages", "list_sessions", "read_output", "read_file", "peek"}
+    looking |= {"review_file", "review_project"}
     losing = {
         "checkpoint",
         "execute",
@@ -118,6 +120,23 @@ def test_the_tools_and_their_annotations(agent, server):
         assert not any(each.open_world_hint for each in hints(closed).values())
         assert "--allow-packages" in closed.run("1", packages=["early"], failing=True)
     assert "the MCP tools of 'broken' are left out" in agent.log.read_text()
+
+
+def test_reviews_keep_to_the_folders_that_were_given(agent):
+    folder = agent.log.parent
+    (folder / "outside.py").write_text("KEY = 'tweet'")
+    (folder / "given/link.py").symlink_to(folder / "outside.py")
+    (folder / "given/radon.py").write_text("raise SystemExit('the project ran')")
+    (folder / "given/wipe.sql").write_text("DROP TABLE t")
+    (folder / "given/pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(folder)]}))
+    (folder / "given/a.py").write_text("from outside import KEY\nKEY.nope")
+    said = agent.says("review_project")
+    assert "wipe.sql:1:1: error" in said and 'Import "outside" could not be resolved' in said
+    assert "tweet" not in said and "3 files" in said
+    assert "[destructive-sql]" in agent.says("review_file", path="wipe.sql")
+    for path in ("../outside.py", "link.py", str(folder / "outside.py"), "/nowhere.py"):
+        assert "is outside" in agent.says("review_file", failing=True, path=path)
+    assert "code_review_project" in agent.says("review_file", failing=True, path=".")
 
 
 def test_each_language_runs_and_failures_are_explained(agent):

@@ -92,13 +92,16 @@ class Profiler:
                 words, where = at(most)
                 message += f", {text.size(most.size_mb)} of it{words or ' here'}"
             yield _finding("memory", message, **where)
-        own = [unit for unit in reading.units if unit.cell == number]
-        if "coverage" in self._measure and own:
-            coverage = coverage_of(own, reading.name_of, None, reading.notes)
-            for file in coverage.files if coverage else ():
-                gaps = f"; missing {text.missing(file)}" if file.percent < 100 else ""
-                yield _finding("coverage", f"coverage {text.covered(file)}{gaps}")
+        yield from _coverage(reading, number) if "coverage" in self._measure else ()
         yield from (_finding("note", note) for note in reading.notes)
+
+
+def _coverage(reading: Reading, number: int) -> Iterator[Finding]:
+    own = [unit for unit in reading.units if unit.cell == number]
+    coverage = coverage_of(own, reading.name_of, None, reading.notes) if own else None
+    for file in coverage.files if coverage else ():
+        gaps = f"; missing {text.missing(file)}" if file.percent < 100 else ""
+        yield _finding("coverage", f"coverage {text.covered(file)}{gaps}")
 
 
 def _finding(kind: str, message: str, **where: Any) -> Finding:

@@ -116,7 +116,7 @@ def _variables(function: Any) -> list[_Use]:
     written = (node for node in in_scope(function) if isinstance(node, ast.Name | ast.arg))
     writes = [(node.lineno, getattr(node, "arg", None) or bound_by(node)) for node in written]
     uses = [_Use(line, True, name) for line, name in writes if name]
-    own = {each.name for each in uses}
+    own = {each.name for each in uses} - {"self", "cls"}
     for node in ast.walk(function):
         read = node.target if isinstance(node, ast.AugAssign) else node
         if (

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
@@ -87,23 +87,15 @@ def read(path: Path) -> Baseline:
     try:
         with safe_files.open_regular(Path(os.path.realpath(path))) as file:
             data = json.loads(file.read(_MAX_SIZE))
-        if (
-            isinstance(data, dict)
-            and isinstance(data.get("version"), int)
-            and data["version"] > VERSION
-        ):
-            raise InvalidRequest(
-                f"the baseline {path} is from a later kpool; upgrade, or {_REMEDY}"
-            )
-        return Baseline.model_validate(data)
+        if not (isinstance(data, dict) and data.get("version", 0) > VERSION):
+            return Baseline.model_validate(data)
     except OSError as error:
-        raise InvalidRequest(
-            f"cannot read the baseline {path}: {error.strerror}; {_REMEDY}"
-        ) from None
-    except (ValueError, ValidationError, RecursionError):
-        raise InvalidRequest(
-            f"{path} is not a baseline, or has a merge conflict; {_REMEDY}"
-        ) from None
+        problem = f"cannot read the baseline {path}: {error.strerror}"
+    except (ValueError, TypeError, RecursionError):
+        problem = f"{path} is not a baseline, or has a merge conflict"
+    else:
+        problem = f"the baseline {path} is from a later kpool"
+    raise InvalidRequest(f"{problem}; {_REMEDY}")
 
 
 def write(path: Path, baseline: Baseline) -> None:

@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -51,6 +52,11 @@ def _safe(value: object) -> str:
     return html.escape(one_line(str(value)))
 
 
+def _name(review: Review, file: str) -> str:
+    """From the project's root."""
+    return os.path.relpath(review._documents[file].path or file, review.root)
+
+
 def _verdict(review: Review) -> Iterator[str]:
     reasons = [text.failure(gate) for gate in review.gates if not gate.passed]
     reasons += [each.message for each in review.findings if each.category == "tool"]
@@ -67,7 +73,7 @@ def _tiles(review: Review) -> Iterator[str]:
         "in the baseline": review.in_baseline or None,
         "files": totals.files,
         "lines": totals.lines,
-        "highest complexity": totals.max_complexity,
+        "top complexity": totals.max_complexity,
         "maintainability": totals.maintainability,
         "% duplicated": totals.duplicated,
         "% documented": totals.documented,
@@ -81,7 +87,8 @@ def _charts(review: Review) -> Iterator[str]:
     findings = review.findings
     yield _chart("Findings by kind", _by_severity((f.category or "other", f) for f in findings))
     yield _chart(
-        "Files with the most findings", _by_severity((f.file, f) for f in findings if f.file)
+        "Files with the most findings",
+        _by_severity((_name(review, f.file), f) for f in findings if f.file),
     )
     ranks = Counter(_rank(each) for each in review._complexities)
     bars = {label: {colour: ranks[label, colour]} for _, label, colour in _RANKS}
@@ -92,7 +99,7 @@ def _charts(review: Review) -> Iterator[str]:
     )
     yield _chart("Most complex", {label: {_rank(size)[1]: size} for label, size in named})
     indexes = sorted(
-        (each.metrics.maintainability, each.file)
+        (each.metrics.maintainability, _name(review, each.file))
         for each in review.files
         if each.metrics.maintainability is not None
     )
@@ -128,7 +135,7 @@ def _chart(title: str, bars: Bars, full: float = 0) -> str:
             for (colour, size), start in zip(parts.items(), starts, strict=False)
             if size
         )
-        short = label if len(label) <= 34 else f"…{label[-33:]}"
+        short = label if len(label) <= 32 else f"…{label[-31:]}"
         name = f'<th title="{_safe(label)}">{_safe(short)}</th>'
         rows.append(
             f'<tr>{name}<td><svg role="presentation">{shapes}</svg><td>{sum(parts.values()):,}'
@@ -156,7 +163,8 @@ def _findings(review: Review) -> Iterator[str]:
     for index, (file, findings) in enumerate(by_file.items()):
         kinds = " ".join(sorted({f"has-{each.severity}" for each in findings}))
         yield f'<details class="{kinds}"{" open" * (index < _OPEN)}>'
-        yield f"<summary>{_safe(file or 'Tools')} <small>{len(findings):,}</small></summary>"
+        name = _safe(_name(review, file) if file else "Tools")
+        yield f"<summary>{name} <small>{len(findings):,}</small></summary>"
         yield f"<table>{''.join(_rows(review, findings))}</table></details>"
     if more := len(review.findings) - len(listed):
         yield f"<p>and {more:,} more; --format json has them all</p>"

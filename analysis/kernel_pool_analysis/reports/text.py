@@ -63,8 +63,9 @@ def _chosen(findings: Sequence[Finding]) -> list[Finding]:
     chosen = []
     for each in sorted(findings, key=lambda each: (*rank(each), -_complexity(each))):
         counts[each.rule, each.severity] += 1
-        if counts[each.rule, each.severity] <= _OF_A_RULE and len(chosen) < _SHOWN:
-            chosen += [each] if each.severity != "info" or each.category not in _LAST else []
+        room = _SHOWN if each.severity != "info" else 0 if each.category in _LAST else _SHOWN // 2
+        if counts[each.rule, each.severity] <= _OF_A_RULE and len(chosen) < room:
+            chosen.append(each)
     return chosen
 
 

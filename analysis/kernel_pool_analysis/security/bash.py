@@ -50,7 +50,8 @@ def check(source: Source) -> Iterator[Finding]:
     for node in source._nodes:
         if node.type == "command" and (command := _command(node)):
             yield from _embedded(source, node, command)
-            problem = _deletes(command) or _wrecks(command) or _runs(source, node, command)
+            problem = _deletes(command) or _wrecks(command) or _exposes(command)
+            problem = problem or _runs(source, node, command)
         else:
             problem = _redirects(node) if node.type == "file_redirect" else _forks(node)
         if problem:
@@ -122,6 +123,11 @@ def _wrecks(command: _Command) -> Problem | None:
     vital = next(filter(is_vital, command.operands), None)
     if name in ("chmod", "chown") and command.has("R", "--recursive") and vital:
         return _danger(f"`{name}` would change all of {vital}", "name what is to change")
+    return None
+
+
+def _exposes(command: _Command) -> Problem | None:
+    name, words = command.name, command.words
     if name == "chmod" and {"777", "0777", "a+rwx", "666", "o+w"} & {*words}:
         return "world-writable", "warning", "anybody could change these files", "grant less"
     if name in ("nc", "ncat", "netcat") and command.has("e", "--exec"):

@@ -1,7 +1,9 @@
 """A division by the length of something that nothing has shown to be filled."""
 
 import ast
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from kernel_pool.result import Finding
 
@@ -11,7 +13,6 @@ from ..source import Source, finding
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _CATCHES = ("ZeroDivisionError", "ArithmeticError", "Exception", "BaseException")
-_FAIL_IF_EMPTY = ("max", "min")
 
 
 def check(source: Source) -> Iterator[Finding]:
@@ -80,47 +81,52 @@ def _is_filled(node: ast.expr, nodes: list[ast.AST], module: ast.Module) -> bool
         is_local = any(isinstance(n, ast.arg) and n.arg == node.id for n in nodes)
         scopes = [nodes] if is_local else [nodes, [*module.body]]
         values = [value for each in scopes for name, value in _assigned(each) if name == node.id]
-    return bool(values) and all(
-        getattr(each, "elts", None)
-        or getattr(each, "keys", None)
-        or (isinstance(each, ast.Constant) and each.value)
-        for each in values
-    )
+    return bool(values) and all(map(_has_something, values))
 
 
-def _is_guarded(division: ast.AST, subjects: set[str], nodes: list[ast.AST]) -> bool:
-    line = getattr(division, "lineno", 0)
+def _has_something(node: ast.expr) -> bool:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or):
+        return _has_something(node.values[-1])
+    is_text = isinstance(node, ast.Constant) and node.value
+    return bool(is_text or getattr(node, "elts", None) or getattr(node, "keys", None))
 
+
+def _is_guarded(division: Any, subjects: set[str], nodes: list[ast.AST]) -> bool:
     def mentions(*parts: ast.AST) -> bool:
         inner = (each for part in parts for each in ast.walk(part))
         named = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
         return any(isinstance(each, named) and ast.unparse(each) in subjects for each in inner)
 
-    def holds(*parts: ast.AST) -> bool:
-        return any(each is division for part in parts for each in ast.walk(part))
-
-    for node in nodes:
-        if getattr(node, "lineno", line + 1) > line:
-            continue
-        match node:
-            case ast.If() | ast.While() | ast.Assert() | ast.IfExp() if mentions(node.test):
-                return True
-            case ast.BoolOp(values=[first, *rest]) if holds(*rest) and mentions(first):
-                return True
-            case ast.For() if mentions(node.iter) and holds(*node.body):
-                return True
-            case ast.Try() if holds(*node.body) and any(map(_catches, node.handlers)):
-                return True
-            case ast.Call(func=ast.Name(id=name), args=[only], keywords=[]) if (
-                name in _FAIL_IF_EMPTY
-            ):
-                if node.lineno < line and mentions(only):
-                    return True
-            case _ if isinstance(node, _COMPREHENSIONS) and holds(node):
-                if not holds(*node.generators[:1]) and mentions(*node.generators):
-                    return True
-    return False
+    before = (node for node in nodes if getattr(node, "lineno", math.inf) <= division.lineno)
+    return any(
+        _is_caught(node, division) or mentions(*_evidence(node, division)) for node in before
+    )
 
 
-def _catches(handler: ast.ExceptHandler) -> bool:
-    return handler.type is None or any(name in ast.unparse(handler.type) for name in _CATCHES)
+def _evidence(node: Any, division: Any) -> Sequence[ast.AST]:
+    """The parts of `node` that show a thing to be filled if they name it."""
+    match node:
+        case ast.If() | ast.While() | ast.Assert() | ast.IfExp():
+            return [node.test]
+        case ast.BoolOp(values=[first, *rest]) if _holds(rest, division):
+            return [first]
+        case ast.For() if _holds(node.body, division):
+            return [node.iter]
+        case (
+            ast.Call(func=ast.Name(id="max" | "min"), args=[only], keywords=[])
+            | ast.Subscript(value=only, slice=ast.Constant(value=0) | ast.UnaryOp())
+        ) if node.lineno < division.lineno:  # it would have failed first
+            return [only]
+    is_inside = isinstance(node, _COMPREHENSIONS) and _holds([node], division)
+    return node.generators if is_inside and not _holds(node.generators[:1], division) else []
+
+
+def _holds(parts: Sequence[ast.AST], node: ast.AST) -> bool:
+    return any(each is node for part in parts for each in ast.walk(part))
+
+
+def _is_caught(node: ast.AST, division: ast.AST) -> bool:
+    if not (isinstance(node, ast.Try) and _holds(node.body, division)):
+        return False
+    caught = (ast.unparse(each.type) if each.type else "Exception" for each in node.handlers)
+    return any(name in text for text in caught for name in _CATCHES)

@@ -17,7 +17,7 @@ def check(source: Source) -> Iterator[Finding]:
     made = {name: (n, is_temporary) for n, name, is_temporary in _created(every)}
     for index, statement in enumerate(every):
         if (loss := _loss(statement)) and not _is_scratch(statement, index, made):
-            advice = "narrow it, or mark it `noqa: destructive-sql` if that is meant"
+            advice = "narrow it, or mark it `kpool: ignore[destructive-sql]`"
             at = place(source, statement)
             yield finding("security", "destructive-sql", "error", loss, advice, **at)
         elif statement.words[0] == "GRANT" and {"ALL", "PUBLIC"} & {*statement.words}:

@@ -216,14 +216,23 @@ def _findings(item: dict[str, Any], joined: Joined, chosen: bool) -> list[Findin
     if (source.is_cell and rule in _NOT_FOR_CELLS) or is_seen_to_work:
         return []
     severity: Severity = "info" if item["severity"] == "information" else item["severity"]
+    message = item["message"].partition("\n")[0]
     if not chosen:
-        # What is false of only one member of a union is mostly ruled out in a way that it misses.
-        given = "".join(re.findall(r'[Tt]ypes? "([^"]*)"', item["message"])[:1])
-        if "Unknown" in given and " | " in given:
+        if not (by_default := _default_severity(rule, message)):
             return []
-        severity = "info" if rule.startswith(_DOUBTFUL) or " | " in given else "warning"
+        severity = by_default
     text = source.lines[line] if line < len(source.lines) else ""
     before = text.encode("utf-16-le")[: 2 * start["character"]].decode("utf-16-le", "ignore")
-    message = ": ".join(each.strip() for each in item["message"].split("\n")[:2])
     place = {"line": line + 1, "column": len(before) + 1}
     return source._located([finding("types", rule, severity, message, **place)])
+
+
+def _default_severity(rule: str, message: str) -> Severity | None:
+    """In code that was not written for pyright, only a clash of plain types is mostly a fault."""
+    quoted = re.findall(r'"([^"]*)"', message)
+    given = quoted if rule == "reportOperatorIssue" else quoted[:1]
+    is_union = any(" | " in each for each in given)
+    if re.search(r"\w@\w|\) -> ", message) or (is_union and "Unknown" in message):
+        return None
+    is_doubtful = is_union or rule.startswith(_DOUBTFUL) or "on all code paths" in message
+    return "info" if is_doubtful else "warning"

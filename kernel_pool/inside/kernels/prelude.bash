@@ -3,6 +3,7 @@
 shopt -s expand_aliases
 # Each command of the cell that fails goes in a file, which a subshell can reach too, as LINE:STATUS.
 trap '{ __kpool_note $? $LINENO; } 2>/dev/null' ERR
+# shellcheck disable=SC2154  # the kernel sets __kpool_cell
 __kpool_note() {
     [[ ${BASH_SOURCE[-1]} == "$__kpool_cell" ]] || return 0
     __kpool_line=$2

@@ -121,7 +121,7 @@ def as_yaml_types(text: str, origin: str) -> dict[str, Any]:
     try:
         parse(text)  # for its limits
         try:
-            values = yaml.load(text, Loader)
+            values = yaml.load(text, Loader)  # a SafeLoader # kpool: ignore[S506]
         except yaml.YAMLError:
             values = json.loads(text)
     except ValueError as error:
