@@ -77,7 +77,8 @@ class LanguageServer:
         process = subprocess.Popen(
             self._command,
             cwd=folder,
-            env=environment(PATH=str(folder)),  # so that it finds no interpreter to run
+            # It finds no interpreter to run, and what it leaves when killed goes with the folder.
+            env=environment(PATH=str(folder), TMPDIR=str(folder)),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
