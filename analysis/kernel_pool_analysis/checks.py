@@ -18,6 +18,11 @@ _EXCUSE = re.compile(
     re.IGNORECASE,
 )
 _MAX_MESSAGE = 400
+# A message that reads like SQL, and a query whose one computed part is a row of placeholders.
+_NO_INJECTION = re.compile(
+    r"""^\s*(print|input|raise \w+|log\w*\.\w+)\(f?["']"""
+    r"""|^[^{]*\{[^{}]*["'](\?|%s)["'][^{}]*\}[^{]*$"""
+)
 
 
 def attempt(check: Callable[[], Iterable[Finding]], source: Source | None = None) -> list[Finding]:
@@ -51,13 +56,11 @@ def python_syntax(source: Source, by_ruff: Iterable[Finding]) -> list[Finding]:
 
 
 def secrets_in(document: Document) -> list[Finding]:
-    found = []
-    for cell, text in document.texts.items():
-        is_code = cell in document.parts or document.notebook is None
-        where = {"file": document.file, "cell": cell}
-        listed = secrets.in_code(text, document.language if is_code else "text")
-        found += [each.model_copy(update=where) for each in listed]
-    return found
+    return [
+        each.model_copy(update={"file": document.file, "cell": cell})
+        for cell, found in document.found_secrets.items()
+        for each in secrets.in_code(document.texts[cell], found)
+    ]
 
 
 def is_excused(found: Finding, line: str) -> bool:
@@ -68,8 +71,8 @@ def is_excused(found: Finding, line: str) -> bool:
 
 def is_timed(found: Finding, document: Document) -> bool:
     """An expression is not useless after `%timeit`."""
-    return found.rule in ("B015", "B018") and (
-        document.line(found).lstrip().startswith("%")
+    return found.rule in ("B015", "B018", "E702") and (
+        bool(re.match(r"\s*([\w., ]+=\s*)?%", document.line(found)))
         or document.texts[found.cell].lstrip().startswith("%%timeit")
     )
 
@@ -78,23 +81,25 @@ def is_ignored(found: Finding, ignore: Sequence[str]) -> bool:
     return found.category != "tool" and (found.rule in ignore or found.category in ignore)
 
 
-def tidied(findings: Iterable[Finding]) -> list[Finding]:
+def tidied(findings: Iterable[Finding], documents: Sequence[Document]) -> list[Finding]:
     """Each once, in the order of the code, and with no secret that a tool has quoted."""
+    by_name = {each.file: each for each in documents}
     unique = {
         (f.file or "", f.cell or 0, f.line or 0, f.column or 0, f.rule, f.message): f
         for f in findings
     }
-    return [_masked(unique[key]) for key in sorted(unique)]
+    pairs = ((unique[key], by_name.get(unique[key].file)) for key in sorted(unique))
+    return [
+        _masked(each, document.mask if document else secrets.mask)
+        for each, document in pairs
+        if not (document and each.rule == "S608" and _NO_INJECTION.search(document.line(each)))
+    ]
 
 
-def _masked(found: Finding) -> Finding:
-    changes: dict[str, object] = {}
-    message = secrets.mask(found.message)
-    if message != found.message or (len(message) > _MAX_MESSAGE and found.category != "tool"):
-        changes["message"] = (
-            message if len(message) <= _MAX_MESSAGE else f"{message[:_MAX_MESSAGE]}…"
-        )
+def _masked(found: Finding, mask: Callable[[str], str]) -> Finding:
+    message = mask(found.message)
+    if len(message) > _MAX_MESSAGE and found.category != "tool":
+        message = f"{message[:_MAX_MESSAGE]}…"
     fixed = (found.fix.message, *(each.text for each in found.fix.edits)) if found.fix else ()
-    if any(secrets.mask(text) != text for text in fixed):
-        changes["fix"] = None
-    return found.model_copy(update=changes) if changes else found
+    fix = found.fix if all(mask(text) == text for text in fixed) else None
+    return found.model_copy(update={"message": message, "fix": fix})

@@ -1,8 +1,10 @@
 """A file, a notebook or a piece of code, taken apart into sources."""
 
+import functools
 import io
 import json
 import os
+import re
 import tokenize
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +15,8 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.kernels import languages
 from kernel_pool.result import Finding
 
-from . import magics
-from .source import MAX_SIZE, Source, finding, normal
+from . import magics, secrets
+from .source import MAX_SIZE, Source, finding, is_python, normal
 
 ENDINGS = {
     ".py": "python",
@@ -23,6 +25,7 @@ ENDINGS = {
     **dict.fromkeys((".sh", ".bash"), "bash"),
     ".sql": "sql",
 }
+_CELL = re.compile(r"^# ?%%", re.MULTILINE)
 
 
 @dataclass(eq=False)
@@ -70,9 +73,29 @@ class Document:
         )
 
     def line(self, about: Finding) -> str:
-        """The user's line that a finding is about."""
-        lines = self.texts.get(about.cell, "").split("\n", about.line or 0)
+        """The user's line that a finding is about, without its secrets."""
+        lines = self._lines.get(about.cell, ())
         return lines[about.line - 1] if about.line and about.line <= len(lines) else ""
+
+    @functools.cached_property
+    def found_secrets(self) -> dict[int | None, list[secrets.Secret]]:
+        in_shell = {each.cell for each in self.sources if each.language == "bash"}
+        return {
+            cell: [*secrets.find(text, bare=cell in in_shell)] for cell, text in self.texts.items()
+        }
+
+    def mask(self, text: str) -> str:
+        """Out of its place, a secret may no longer look like one."""
+        for cell, found in self.found_secrets.items():
+            for each in found:
+                for value in re.findall(r"\S{4,}", self.texts[cell][each.start : each.end]):
+                    text = text.replace(value, secrets.MASK)
+        return secrets.mask(text)
+
+    @functools.cached_property
+    def _lines(self) -> dict[int | None, list[str]]:
+        found = self.found_secrets
+        return {cell: secrets.masked_lines(text, found[cell]) for cell, text in self.texts.items()}
 
 
 def language_named(name: str) -> str | None:
@@ -94,7 +117,10 @@ def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
             text = _decode(data, document.language)
             document.is_utf8 = text.encode(errors="replace") in (data, data[3:])
             document.texts[None] = text = normal(text)
-            document.take([Source(text, document.language, file, dialect=dialect)])
+            if document.language == "python" and _CELL.search(text) and not is_python(text):
+                document.add_cell(None, text)  # a notebook as a script, with magics
+            else:
+                document.take([Source(text, document.language, file, dialect=dialect)])
     except InvalidRequest as error:
         document.refuse(str(error))
     return document

@@ -115,7 +115,7 @@ class _Translation:
             name = next((w for w in words if w[0] != "-"), "").rpartition("/")[2]
         if name in _STATEMENTS or name == "capture":
             captured = [w for w in words if w.isidentifier()] if name == "capture" else []
-            if not (name == "timeit" and self._statement(index, "", name, rest.strip())):
+            if name == "capture" or not self._statement(index, "", name, rest.strip()):
                 self._stand_in(index, "", captured, [])
             return index + 1
         body = "\n".join(self._lines[index + 1 :])
@@ -124,7 +124,9 @@ class _Translation:
         if language:
             self._parts.sources.append(Source(body, language, _above=index + 1, **self._about))
         self._parts.defines_anything |= name in _DEFINE_ANYTHING
-        self._stand_in(index, "", _outputs(rest), _WORD.findall(rest) + _expansions(body, False))
+        self._sql(index, name, rest)
+        used = _WORD.findall(rest) + _expansions(rest, True) + _expansions(body, False)
+        self._stand_in(index, "", _outputs(rest), used)
         for below in range(index + 1, len(self._lines)):
             self._lines[below] = ""
             self._stand_ins.add(below + 1)
@@ -140,15 +142,15 @@ class _Translation:
         if target and name == "time" and is_python(rest):
             self._shift(index, f"{indent}{target} =".ljust(magic.start(4)) + rest, 0)
             return
-        if not target and name in _STATEMENTS and self._statement(index, indent, name, rest):
+        if name in _STATEMENTS and self._statement(index, indent, name, rest):
+            if target and is_python(f"{self._lines[index].strip()}; {target} = 0"):
+                self._lines[index] += f"; {target} = get_ipython()"
             return
         rest += self._continuation(index)
         if name is None or name in _SHELLS or name in _COMMANDS:
             start = magic.start(3 if name in _COMMANDS else 4)
             command = _EXPANSION.sub(_as_variable, line[start : magic.start(4)] + rest)
-            shifts = {1: start + self._shifts.get(index + 1, 0)}
-            about = {"_above": index, "_shifts": shifts, "_is_fragment": True, **self._about}
-            self._parts.sources.append(Source(command, "bash", **about))
+            self._fragment(index, start, command, "bash")
             used, made = _expansions(rest, True), []
         else:
             used, made = (
@@ -160,7 +162,7 @@ class _Translation:
     def _statement(self, index: int, indent: str, name: str, rest: str) -> bool:
         """Leave the Python that a magic such as `%time` runs, if it has any."""
         valued = _WITH_A_VALUE.get(name, "f")
-        options = re.match(rf"(?:(?:-[{valued}]\s*\S+|--?[a-zA-Z][\w-]*)\s+)*", rest)
+        options = re.match(rf"(?:(?:-[{valued}]\s*\S+|--?[a-zA-Z][\w-]*)(?:\s+|$))*", rest)
         statement = rest[options.end() :] if options else rest
         is_nested = statement.startswith(("%", "!"))
         if not statement or not (is_nested or statement.endswith("\\") or is_python(statement)):
@@ -174,12 +176,23 @@ class _Translation:
     def _note(self, index: int, name: str, rest: str) -> list[str]:
         """Record what else the magic does. Returns the names that it defines."""
         words = re.findall(r"[^\s,]+", rest)
+        self._sql(index, name, rest)
         self._parts.defines_anything |= name in _DEFINE_ANYTHING
         self._parts.forgets |= name in ("reset", "reset_selective", "xdel")
         if name in ("load_ext", "reload_ext", "aimport") or (name == "run" and "-m" in words):
             after = words[words.index("-m") + 1 :][:1] if "-m" in words else words
             self._parts.modules += [(index + 1, word) for word in after]
         return [word.partition(".")[0] for word in words] if name == "aimport" else _outputs(rest)
+
+    def _sql(self, index: int, name: str, rest: str) -> None:
+        """Other packages' `%sql` takes a statement on its own line."""
+        if name == "sql" and rest.strip():
+            self._fragment(index, max(0, len(self._lines[index]) - len(rest)), rest, "sql")
+
+    def _fragment(self, index: int, start: int, code: str, language: str) -> None:
+        shifts = {1: start + self._shifts.get(index + 1, 0)}
+        about = {"_above": index, "_shifts": shifts, "_is_fragment": True, **self._about}
+        self._parts.sources.append(Source(code, language, **about))
 
     def _continuation(self, index: int) -> str:
         more, last = "", self._lines[index]

@@ -97,7 +97,7 @@ def text_of(node: ast.AST | None) -> str | None:
 
 
 class Resolver:
-    """Follows imports and assignments in the order of the code, whatever their scope."""
+    """Follows imports and assignments in the order of the code."""
 
     def __init__(self, source: Source, earlier: Aliases | None = None) -> None:
         self._source = source
@@ -106,19 +106,33 @@ class Resolver:
         imports = [node for node in source._nodes if type(node) in (ast.Import, ast.ImportFrom)]
         self.imported = {name: full for node in imports for name, full in _imported(node)}
         """What its own import statements give, which other tools can see too."""
-        self.aliases = self.imported | self.aliases  # a function may come before its import
+        above = dict(pair for node in imports if not node.col_offset for pair in _imported(node))
+        self.aliases = above | self.aliases  # a function may come before its import
 
     def walk(self) -> Iterator[ast.AST]:
         """Each node, with `aliases` as they are there."""
+        outer: list[tuple[int, dict[str, str], list[str]]] = []  # and each function's `global`s
         for node in self._source._nodes:
+            while outer and isinstance(node, ast.stmt) and node.lineno > outer[-1][0]:
+                self._leave(*outer.pop()[1:])
             yield node
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._import(node)
             elif isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                     self._assign(target, node.value)
-            elif isinstance(node, (*FUNCTIONS, ast.ClassDef)) and not node.col_offset:
-                self.aliases.pop(node.name, None)
+            elif isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+                self.aliases.pop(node.name if not node.col_offset else "", None)
+                outer.append((node.end_lineno or 0, dict(self.aliases), []))
+            elif isinstance(node, ast.Global) and outer:
+                outer[-1][2].extend(node.names)
+        while outer:
+            self._leave(*outer.pop()[1:])
+
+    def _leave(self, before: dict[str, str], shared: list[str]) -> None:
+        self.aliases = before | {
+            name: self.aliases[name] for name in shared if name in self.aliases
+        }
 
     def meanings(self, node: ast.AST) -> list[str]:
         """A bare name may have come with any `import *`."""
@@ -133,6 +147,9 @@ class Resolver:
             return known or (f"builtins.{node.id}" if hasattr(builtins, node.id) else None)
         if isinstance(node, ast.Attribute):
             return _member(self.resolve(node.value), node.attr)
+        if isinstance(node, ast.IfExp | ast.BoolOp):
+            either = node.values if isinstance(node, ast.BoolOp) else (node.body, node.orelse)
+            return next(filter(None, map(self.resolve, either)), None)
         if isinstance(node, ast.Subscript) and (key := text_of(node.slice)):
             owner = self.resolve(node.value) or ""
             if owner.endswith(".__dict__"):

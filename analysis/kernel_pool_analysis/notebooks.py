@@ -1,77 +1,15 @@
-"""What only a whole notebook shows: the order of its cells, and what it was saved with."""
+"""What a notebook was saved with: the order in which it was run, and secrets in its outputs."""
 
 import itertools
 import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from kernel_pool.result import Finding
 
-from . import names, secrets
+from . import secrets
 from .documents import Document
 from .source import finding
-
-_NAME = re.compile(r"`([^`]+)`")
-_HISTORY = re.compile(r"_i?\d+")
-
-
-def name_in(found: Finding) -> str:
-    """The one that a message of ruff's is about."""
-    quoted = _NAME.search(found.message)
-    return quoted[1] if quoted else ""
-
-
-def is_of_ipython(name: str) -> bool:
-    return name in names.OF_IPYTHON or bool(_HISTORY.fullmatch(name))
-
-
-def used_above(found: Finding, where: str) -> Finding:
-    message = f"`{name_in(found)}` is used above {where}, which defines it"
-    at = found.model_dump(include={"file", "cell", "line", "column"})
-    return finding("notebook", "used-before-defined", "error", message, "move that cell up", **at)
-
-
-def with_names_explained(document: Document, findings: Iterable[Finding]) -> Iterator[Finding]:
-    """ruff calls a name undefined. The other cells, and the saved outputs, say why."""
-    defined: dict[str, list[int]] = {}
-    hidden: set[str] = set()  # in cells that cannot be read
-    open_from = float("inf")
-    for cell, parts in document.parts.items():
-        source = parts.sources[0]
-        for name in names.defined(source).keys() | names.deleted(source):
-            defined.setdefault(name, []).append(cell or 0)
-        if source.tree is None:
-            hidden.update(re.findall(r"\w+", source.code))
-        elif parts.defines_anything or names.defines_anything(source):
-            open_from = min(open_from, cell or 0)
-    for found in findings:
-        name, cell = name_in(found), found.cell or 0
-        if found.rule == "F401" and hidden.intersection(
-            [*re.findall(r"\w+", document.line(found))[-1:], name.rpartition(".")[2]]
-        ):
-            continue
-        if found.rule != "F821":
-            yield found
-        elif not (name in hidden or cell >= open_from or is_of_ipython(name)):
-            yield _explained(document, found, defined.get(name, []))
-
-
-def _explained(document: Document, found: Finding, cells: list[int]) -> Finding:
-    if cells and cells[0] > (found.cell or 0):
-        return used_above(found, f"cell {cells[0]}")
-    if cells or not document.notebook or not found.cell:
-        return found
-    saved, source = (
-        document.notebook["cells"][found.cell - 1],
-        document.parts[found.cell].sources[0],
-    )
-    failed = any(output.get("output_type") == "error" for output in saved["outputs"])
-    if saved["execution_count"] is None or failed or names.is_deferred(source, found.line or 0):
-        return found
-    message = f"no cell defines `{name_in(found)}`, yet this ran: it is left from a deleted cell"
-    at = found.model_dump(include={"file", "cell", "line", "column"})
-    return finding("notebook", "leftover-name", "error", message, "define it again above", **at)
 
 
 def check(document: Document) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import regex
@@ -35,13 +35,16 @@ _NAMES = (
     r"pass(?:word|wd|phrase)|secret(?:[_-]?(?:access[_-]?)?key)?|token"
     r"|(?:api|access|account|private)[_-]?key"
 )
+_SHORT_NAMES = "pass|pwd|key"  # most of what they name is no secret
 _SIGN = r"\\?[\"']?\]?[ \t]{0,8}+(?::[ \t]?(?:str|string)[ \t]?)?(?:=>?|:=?)[ \t]{0,8}+"
+_GAP = r"(?P<gap>[\"'], ?|[ \t]{2,40}+)"  # as in a default of `getenv`, or a table
 _QUOTED = r"[bru]?\\?(?P<quote>[\"'`])(?P<value>[^\s\"'`\\]{4,500}+)\\?(?P=quote)"
-_BARE = r"(?P<value>[^\s\"'`\\,;&<>(){}\[\]\x1b]{4,500}+)(?![(\[])"
+_BARE = r"(?![\w.]{1,80}+[(\[])(?P<value>[^\s\"'`\\,;<>{}\[\]\x1b]{4,500}+)"
 _BY_CONTEXT = {
-    "a password in an address": r"://[^\s/:@\"']{0,200}+:(?P<value>[^\s/@\"']{3,200}+)@",
-    "a token": r"(?:Bearer|Basic) (?P<value>[\w.~+/=-]{16,4000}+)",
-    "a password or key": rf"(?P<name>(?i:{_NAMES}))(?:{_SIGN}(?:{_QUOTED}|{_BARE})| {_QUOTED})",
+    "a password in an address": r"://[^\s/:@\"']{0,200}+:(?P<value>[^\s/\"']{3,200})@",
+    "a token": r"(?i:bearer|basic|(?<=authorization: )token) (?P<value>[\w.~+/=-]{16,4000}+)",
+    "a password or key": rf"(?i:(?P<name>{_NAMES}|(?P<short>{_SHORT_NAMES})))"
+    rf"(?:(?:{_SIGN}|{_GAP})(?:{_QUOTED}|{_BARE})| {_QUOTED})",
 }
 _KINDS = [*_FORMATS, *_BY_CONTEXT]
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]|\x1b\[[0-9;]{0,12}m))"
@@ -57,18 +60,20 @@ _PREFIXES = (
     "rk_live rk_test AIza sk- hf_ pypi- npm_ SG. eyJ"
 ).split()
 _HINTS = [*map(str.lower, _PREFIXES), "://", "bearer ", "basic "]
-_HINTS += "passw passph secret token api access account private".split()
+_HINTS += "pass pwd key secret token api access account private".split()
 """Every match begins with one."""
 _HINT = re.compile("|".join(map(re.escape, _HINTS)))
 _BEGINNINGS = {re.escape(each[:end]) for each in _PREFIXES for end in range(1, len(each))}
 _BEGUN = regex.compile(rf"{_START}(?:{'|'.join(sorted(_BEGINNINGS))})\Z")
 _KEY_END = re.compile("-----END [A-Z ]*-----")
 _PLACEHOLDER = re.compile(
-    r"^[$<%{(\[*./~@#-]|[{}<>]|\.\.\.|xxx|\*\*|your|example|dummy|fake|placeholder|change_?me|redacted"
+    r"^(?:[<{(\[*./~]|[$%@#-]+[(a-z_-]*\d{0,2}(?:[)/.:@].*)?$)|[{}<>]|\.\.\.|xxx|\*\*"
+    r"|your|example|dummy|fake|placeholder|change_?me|redacted"
     r"|^(?:my|the|some|test|new|old|wrong)?_?(?:pass(?:word|wd)?|pwd|secret|token|key)$|://"
     r"|^(?:none|null|true|false|undefined|required|optional|string|hidden)$",
     re.IGNORECASE,
 )
+_NAMED = re.compile(r"[.:(]|(?:[A-Z][a-z]{3,}\d?){2}")
 _WORDS = re.compile(r"[A-Za-z]+\d{0,3}(?:[_.:/-]+(?:[A-Za-z]+\d{0,3}|\d{1,2}))*\W?")
 
 
@@ -82,7 +87,7 @@ class Secret:
 
 
 def find(text: str, *, bare: bool = True) -> Iterator[Secret]:
-    """`bare` also takes values with no quotes, which in most code are names."""
+    """Unless `bare`, a value with no quotes must look random, since in most code it is a name."""
     lowered, start = text.encode("ascii", "replace").lower().decode(), 0
     while hint := _HINT.search(lowered, start):  # many times quicker than the whole pattern
         start = hint.start() + 1
@@ -94,7 +99,7 @@ def find(text: str, *, bare: bool = True) -> Iterator[Secret]:
         if kind in _FORMATS and found[0][-12:].strip("xX0"):  # or it is a placeholder
             start = found.end()
             yield Secret(*found.span(), kind, True)
-        elif found["value"] and _is_likely(found["value"], found["name"], found["quote"], bare):
+        elif found["value"] and _is_likely(found, bare):
             start = found.end()
             yield Secret(*found.span("value"), kind, False)
 
@@ -119,9 +124,18 @@ def mask(text: str) -> str:
     return "".join([*pieces, text[done:]])
 
 
-def in_code(text: str, language: str) -> Iterator[Finding]:
+def masked_lines(text: str, found: Iterable[Secret]) -> list[str]:
+    """As many as it had, though a secret may span several."""
+    pieces, done = [], 0
+    for secret in found:
+        pieces += text[done : secret.start], MASK, "\n" * text.count("\n", secret.start, secret.end)
+        done = secret.end
+    return "".join([*pieces, text[done:]]).split("\n")
+
+
+def in_code(text: str, found: Iterable[Secret]) -> Iterator[Finding]:
     """No finding holds the value."""
-    for secret in find(text, bare=language == "bash"):
+    for secret in found:
         advice = "read it from a variable, and replace it if this has been shared"
         severity = "error" if secret.is_sure else "warning"
         message = f"{'this is' if secret.is_sure else 'this looks like'} {secret.kind}"
@@ -130,17 +144,31 @@ def in_code(text: str, language: str) -> Iterator[Finding]:
         )
 
 
-def _is_likely(value: str, name: str | None, quote: str | None, bare: bool) -> bool:
-    if _PLACEHOLDER.search(value) or (name and not quote and not bare):
+def _is_likely(found: regex.Match[str], bare: bool) -> bool:
+    value, name, quote = found["value"], (found["name"] or "").lower(), found["quote"]
+    if _PLACEHOLDER.search(value):
         return False
-    if name is None:  # in an address or a header
-        return len(value) < 16 or not _WORDS.fullmatch(value)
-    is_words = bool(_WORDS.fullmatch(value))
-    if name.lower().startswith("pass") and len(value) >= 6:
-        return not (is_words and re.search(r"[_.:]", value)) and bool(quote or not value.istitle())
-    if is_words and not (quote and "secret" in name.lower() and re.search(r"\d", value)):
+    is_words = bool(_WORDS.fullmatch(value.rstrip(")")))
+    if not name:  # in an address or a header
+        return len(value) < 16 or not is_words
+    if found["short"] or found["gap"] or not (quote or bare):
+        return not is_words and _is_random(value)
+    return _suits(name, value, is_words, bool(quote))
+
+
+def _suits(name: str, value: str, is_words: bool, is_quoted: bool) -> bool:
+    """A person may choose a word for a password, but a key is made by a machine."""
+    if name.startswith("pass") and len(value) >= 6:
+        return not (is_words and re.search(r"[_.:)]", value)) and (is_quoted or not value.istitle())
+    if is_words and not (is_quoted and "secret" in name and re.search(r"\d", value)):
         return len(value) >= 20 and value.isalnum() and _entropy(value) > 4
     return len(value) >= 8 and bool(re.search(r"[A-Za-z]", value)) and _entropy(value) > 2.5
+
+
+def _is_random(value: str) -> bool:
+    """Not a hash or an id in one case, a path, or a name with a number."""
+    kinds = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d[A-Za-z]"))
+    return kinds and len(value) >= 12 and _entropy(value) > 3.3 and not _NAMED.search(value)
 
 
 def _entropy(text: str) -> float:

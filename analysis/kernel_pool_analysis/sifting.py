@@ -9,8 +9,8 @@ from typing import Any
 
 from kernel_pool.result import Finding
 
+from .cell_names import name_in
 from .documents import Document
-from .notebooks import name_in
 from .source import Source
 
 _ECHOES = re.compile("report(UndefinedVariable|UnboundVariable|Unused(Import|Variable|Expression))")

@@ -70,7 +70,7 @@ class Source:
     _stand_ins: Collection[int] = ()
     """Lines that only show which names a magic uses and defines."""
     _is_fragment: bool = False
-    """A `!` line, which is checked for security alone."""
+    """A part of a line, such as `!ls`, which is checked for security alone."""
     _depth: int = 0
     """Of strings within strings."""
 

@@ -19,7 +19,7 @@ from kernel_pool.result import Finding
 from .source import Source, finding, place_in
 
 _DOT_COMMAND = re.compile(r"^[ \t]*[.\\][a-z].*", re.MULTILINE)  # of a client, such as `.mode`
-_TEMPLATE = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
+_TEMPLATE = re.compile(r"'[^']*'|--.*|(\{\{|\{%)")  # outside strings and comments
 _PARSER = threading.Lock()
 
 # It logs each statement that it keeps as text, with any password that the statement holds.
@@ -59,7 +59,7 @@ def statements(source: Source) -> list[Statement]:
 
 
 def check(source: Source) -> list[Finding]:
-    if not source.is_cell and _TEMPLATE.search(source.code):
+    if any(found[1] for found in _TEMPLATE.finditer(source.code)):
         return [finding("syntax", "not-checked", "info", "it is a template, so it is not linted")]
     if error := _by_duckdb(source) if source.dialect == "duckdb" else _by_sqlglot(source):
         return [error]

@@ -1,6 +1,7 @@
 """Takes documents past every tool and rule that looks at one file at a time."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from kernel_pool import machine
 from kernel_pool.result import Finding
 
-from . import checks, custom, measures, notebooks, security, sifting
+from . import cell_names, checks, custom, measures, notebooks, security, sifting, trees
 from .checks import attempt
 from .documents import Document
 from .measures import Measured, Metrics, limits
@@ -45,7 +46,7 @@ class Survey:
         by_name = {document.file: document for document in documents}
         return [
             each
-            for each in sifting.without_echoes(checks.tidied(found))
+            for each in sifting.without_echoes(checks.tidied(found, documents))
             if each.file not in by_name
             or not checks.is_excused(each, by_name[each.file].line(each))
         ]
@@ -56,9 +57,8 @@ class Survey:
             yield functools.partial(self._ruff_files, plain)
         for each in set(python).difference(plain):
             yield functools.partial(self._ruff_text, each)
-        sources = [(s, each.path) for each in documents for s in each.sources if not s._is_fragment]
-        if scripts := [source for source, _ in sources if source.language == "deno"]:
-            yield functools.partial(deno.check, scripts)
+        if scripts := [d for d in documents if any(s.language == "deno" for s in d.sources)]:
+            yield functools.partial(_deno, scripts)
         for each in documents:
             if any(s.language == "bash" and not s._is_fragment for s in each.sources):
                 yield functools.partial(self._shellcheck, each)
@@ -77,7 +77,7 @@ class Survey:
             return ruff.check_sources(sources, document.path, self.follow)
 
         cells = [each for each in document.own if each.tree and each.is_cell]
-        found = notebooks.with_names_explained(document, check(cells)) if cells else ()
+        found = cell_names.explained(document, check(cells)) if cells else ()
         yield from (each for each in found if not checks.is_timed(each, document))
         for source in {each for each in document.sources if each.language == "python"} - {*cells}:
             alone = self._sifted(document, source, check([source]))
@@ -94,21 +94,25 @@ class Survey:
             return errors + found
         return errors + [each for each in found if not self._defaults.is_false(each, source)]
 
-    def _shellcheck(self, document: Document) -> Iterator[Finding]:
+    def _shellcheck(self, document: Document) -> Iterable[Finding]:
         folder = document.path.parent if document.path and self.follow else None
         known: set[str] = set()
+        found: list[Finding] = []
         for source in document.sources:
             if source.language == "bash" and not source._is_fragment:
-                yield from shellcheck.check(source, folder, known)
-                known |= shellcheck.variables(source) if document.language == "bash" else set()
+                found += shellcheck.check(source, folder, known)
+                known |= trees.variables(source) if document.language == "bash" else set()
+        return cell_names.explained(document, found) if document.language == "bash" else found
 
     def _own(self, document: Document) -> list[Finding]:
         found = [*document.problems]
         for check in (checks.secrets_in, notebooks.check):
             found += attempt(functools.partial(check, document))
         self.measured[document] = parts = []
+        memory: dict[str, dict[str, str]] = defaultdict(dict)
         for source in document.sources:
-            found += attempt(functools.partial(security.check, source), source)
+            known = memory[source.language] if security.shares(source) else {}
+            found += attempt(functools.partial(security.check, source, known), source)
             if not source._is_fragment:
                 found += attempt(functools.partial(self._lint, source), source)
                 found += _of(source, attempt(functools.partial(self._measure, source, parts)))
@@ -125,6 +129,19 @@ class Survey:
     def _measure(self, source: Source, parts: list[Measured]) -> Iterator[Finding]:
         parts.append(measures.measure(source))
         return limits.too_complex(source, parts[-1], self.max_complexity)
+
+
+def _deno(documents: list[Document]) -> Iterator[Finding]:
+    """Only in a whole notebook can a name be called undefined."""
+    found = defaultdict(list)
+    sources = [each for document in documents for each in document.sources]
+    for each in deno.check([each for each in sources if each.language == "deno"], undefined=True):
+        found[each.file].append(each)
+    for document in documents:
+        if document.notebook and document.language == "deno":
+            yield from cell_names.explained(document, found[document.file])
+        else:
+            yield from (each for each in found[document.file] if each.rule != "no-undef")
 
 
 def _of(source: Source, findings: list[Finding]) -> list[Finding]:

@@ -50,3 +50,27 @@ def above(node: Node) -> Iterator[Node]:
     while each:
         yield each
         each = each.parent
+
+
+def variables(source: "Source") -> set[str]:
+    """Those that bash may set: all that it names, but to expand them."""
+    nodes = (each for each in source._nodes if each.type in ("variable_name", "word"))
+    return {text(each) for each in nodes if "expansion" not in each.parent.type}
+
+
+def declared(source: "Source") -> set[str]:
+    """The names that a Deno cell leaves for those after it."""
+    targets = []
+    for node in (
+        each.named_children[-1] if _is_export(each) else each for each in source.tree.named_children
+    ):
+        inner = [node, *node.named_children]
+        targets += [each for each in inner if each.type == "import_clause"]
+        targets += filter(None, (part(each, "name") for each in inner))
+        targets += (part(each, "left") for each in inner if each.type == "assignment_expression")
+    named = (each for target in targets for each in below(target))
+    return {text(each) for each in named if "identifier" in each.type}
+
+
+def _is_export(node: Node) -> bool:
+    return node.type == "export_statement" and bool(node.named_children)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..result import Output, Result
 from .conventions import Step
 from .progress import Problem
-from .secrets import Secrets
+from .secrets import MASK, Secrets
 
 _FRAME = re.compile(r"^\s*Cell In\s?\[(\d{1,9})\], line (\d{1,9})", re.MULTILINE)
 _ELSEWHERE = re.compile(r"In a (thread|task)(?: of In\[(\d{1,9})\])?:")
@@ -27,6 +27,15 @@ def source_line(source: str, line: int | None) -> str:
         return lines[line - 1][:200]
     code = (each for each in lines if each and not each.startswith(("#", "//", "--")))
     return next(code, source.strip().partition("\n")[0])[:200]
+
+
+def quotable(step: Step, result: Result) -> Step:
+    """Without the lines in which a hook has found a secret."""
+    hidden = {each.line for each in result.findings if each.rule == "secret"}
+    if not hidden:
+        return step
+    lines = (MASK if n in hidden else text for n, text in enumerate(step.source.split("\n"), 1))
+    return replace(step, cell={**step.cell, "source": "\n".join(lines)})
 
 
 def at(step: Step, line: int | None, kind: str, message: str, secrets: Secrets) -> Problem:
@@ -55,7 +64,9 @@ def of_result(result: Result, steps: Sequence[Step], secrets: Secrets) -> Proble
         message = error.traceback.strip().rpartition("\n")[2]
     if error and (place := _ELSEWHERE.match(error.traceback)):
         message += f" (in a {place[1]})"
-    problem = at(step, line, result.status, message, secrets)
+    problem = at(
+        quotable(step, result) if step is steps[-1] else step, line, result.status, message, secrets
+    )
     if error is None:
         return problem
     said = error.name in ("ExitStatus", "CalledProcessError")  # the command has said why
@@ -65,6 +76,7 @@ def of_result(result: Result, steps: Sequence[Step], secrets: Secrets) -> Proble
 
 
 def warnings(result: Result, step: Step, secrets: Secrets) -> list[Problem]:
+    step = quotable(step, result)
     found = [(each.line, each.rule, each.message, each.severity) for each in result.findings]
     if _CHILD_FAILED.search(result.stderr):
         found.append((None, "process-failed", "a child process raised an exception", "warning"))

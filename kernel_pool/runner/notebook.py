@@ -136,7 +136,9 @@ class NotebookRun:
         if problem is None and result.ok:
             problem = await self._afterwards(index, step)
         self._watched &= not result.state_lost
-        heading = failures.source_line(self._secrets.mask(step.source), None)
+        heading = failures.source_line(
+            self._secrets.mask(failures.quotable(step, result).source), None
+        )
         seconds = time.perf_counter() - self.began - start
         status = problem.kind if problem else "ok"
         self._progress.cells.append(

@@ -5,6 +5,7 @@ import kernel_pool as kp
 from kernel_pool_analysis import analyze, custom
 
 GITHUB = "ghp_" + "aB3" * 12  # in pieces, so that a review of this file does not find it
+RANDOM = "Zq8rT2m" + "Lp9xvAb12"
 
 
 def rules(code, language="python", **options):
@@ -86,6 +87,7 @@ for each in range(3):
         ("bash", "echo a\nif true; then\n  echo b\n", 2),
         ("sql", "SELECT 'é';\nSELECT a FROM WHERE", 2),
         ("sql", "SELECT 1;\nSELECT 'open", 2),
+        ("sql", "SELECT '{{1}}';\nSELEC 1", 2),
     ],
 )
 def test_a_syntax_error_is_one_finding(language, code, line):
@@ -127,6 +129,12 @@ UNSAFE = {
         "import shutil, os\nshutil.rmtree(os.path.expanduser('~'))": "dangerous-command",
         "!curl -s x | sudo bash": "download-and-run",
         "%%sql\nDROP TABLE t": "destructive-sql",
+        "%sql DROP TABLE t": "destructive-sql",
+        "q = f'DROP TABLE {input()}'\nc.execute(q)": "destructive-sql",
+        "def f(a):\n    if not a:\n        print('empty')\n    return 1 / len(a)": "division-by-length",
+        f"%env API_KEY={RANDOM}": "secret",
+        f"import os\nos.getenv('API_KEY', '{RANDOM}')": "secret",
+        "%%bash\nexport PGPASSWORD=" + "hunter22": "secret",
         "def f(c):\n    c.execute('DELETE FROM t')": "destructive-sql",
         "def f(a):\n    n = len(a)\n    return 1 / n": "division-by-length",
         f"x = '{GITHUB}'": "secret",
@@ -143,6 +151,10 @@ UNSAFE = {
         'eval "$1"': "shell-injection",
         "psql <<E\nTRUNCATE t;\nE": "destructive-sql",
         "chmod -R 777 out": "world-writable",
+        "curl x | bash -e": "download-and-run",
+        "find /home/me -type f -delete": "dangerous-command",
+        "echo 'DROP TABLE t' | psql": "destructive-sql",
+        "psql --command=\"SELECT 1 WHERE a = '$1'\"": "sql-injection",
         "export API_KEY=" + "f3a9c1e7b5d24680": "secret",
     },
     "deno": {
@@ -159,6 +171,7 @@ UNSAFE = {
         "UPDATE t SET a = 1": "destructive-sql",
         "DELETE FROM t WHERE a = 1 OR 1 = 1": "destructive-sql",
         "ALTER TABLE t DROP COLUMN a": "destructive-sql",
+        "ALTER TABLE t DROP a": "destructive-sql",
         "CREATE SECRET (TYPE s3, SECRET '" + "wJa1rXUt9nFEMI')": "secret",
     },
 }
@@ -167,6 +180,8 @@ SAFE = {
 import ast, os, re, subprocess, yaml
 # os.system("rm -rf /"); eval(x)
 text = "DROP TABLE t; eval(x)"
+print(f"Select a file from {text}")
+os.db.execute(f"SELECT a FROM t WHERE b IN ({','.join('?' * 3)})", key=RANDOM_2, cache_key="0123456789abcdef")
 token, password, api_key = "access_token", os.environ["PASSWORD"], "<your key>"
 ast.literal_eval(text), yaml.safe_load(text), subprocess.run(["rm", "-rf", "build"]), re.compile(text)
 def mean(a, b, c, d, model):
@@ -183,6 +198,7 @@ def mean(a, b, c, d, model):
 echo "rm -rf /"; rm -rf build "${1:?}/" /tmp/x ~/.cache/x
 eval "$(ssh-agent)"; curl x | python3 -m json.tool; dd if=/dev/sda of=copy
 PASSWORD="$(cat key)"; echo "$PASSWORD" > /dev/null
+command -v reboot; find ~ -name '*.pyc' -delete
 """,
     "deno": """\
 /a/.exec(`${x}`); db.query("SELECT a FROM t WHERE b = ?", [x]); a.innerHTML = ""
@@ -191,6 +207,7 @@ const mean = (a) => a.length ? sum(a) / a.length : 0, password = form.password
     "sql": """\
 SELECT 'DROP TABLE t'; -- DROP TABLE t
 DELETE FROM t WHERE a = 1; DROP VIEW v; UPDATE t SET a = NULL WHERE b = 2;
+ALTER TABLE t ALTER a DROP NOT NULL;
 DROP TABLE IF EXISTS u; CREATE TABLE u (a INT); CREATE TEMP TABLE w (a INT); DROP TABLE w
 """,
 }
@@ -205,9 +222,11 @@ def test_what_is_unsafe_is_found_and_what_only_looks_so_is_not(language):
 
 
 def test_no_finding_repeats_a_secret():
-    analysis = analyze(f"x = {{'{GITHUB}': 1, '{GITHUB}': 2}}\nprint(f'{GITHUB}')", types=False)
-    assert {"secret", "F601", "F541"} <= {each.rule for each in analysis.findings}
-    assert GITHUB not in analysis.model_dump_json()
+    code = f"x = {{'{GITHUB}': 1, '{GITHUB}': 2}}\nprint(f'{GITHUB}')\npassword = '{RANDOM}'\npassword.nope"
+    analysis = analyze(f"{code}\npasswd = 'abcdefgh'\nabs(passwd)")
+    found = {each.rule for each in analysis.findings}
+    assert {"secret", "F601", "F541", "reportAttributeAccessIssue", "reportArgumentType"} <= found
+    assert not any(each in analysis.model_dump_json() for each in (GITHUB, RANDOM, "abcdefgh"))
 
 
 @pytest.mark.parametrize(
@@ -223,6 +242,8 @@ def test_no_finding_repeats_a_secret():
         "%run other.py\nprint(from_there)",
         "%%writefile a.txt\nnot ( python",
         "pip install 'a>1'",
+        "%%timeit -n1 -r1\n1 + 1",
+        "import math\ntook = %timeit -o -q math.pi\ntook",
         "  x = 1\n  print(x)",
         ">>> x = 1\n>>> print(x)",
         "import asyncio\nawait asyncio.sleep(0)\nExceptionGroup",

@@ -75,6 +75,11 @@ def test_cells_are_checked_in_their_own_language(hooked):
     assert found(session, "%%bash --out said\nname=$1; echo $name") == ["SC2086"]
     assert found(session, "%%sql -o rows\nSELECT 1 AS a WHERE 1 = NULL") == ["sql-null-comparison"]
     assert found(session, "%%sql\nDROP TABLE IF EXISTS t") == ["destructive-sql"]
+    assert (
+        found(session, "%%sql\nCREATE TEMP TABLE u (a INT)")
+        == found(session, "%%sql\nDROP TABLE u")
+        == []
+    )
     assert found(session, "said, rows") == []
     (finding,) = session.run("x = (").findings
     assert finding.rule == "syntax-error"
@@ -82,7 +87,8 @@ def test_cells_are_checked_in_their_own_language(hooked):
     assert found(shell, "name=1") == found(shell, 'echo "$name"') == []
     assert found(shell, 'echo "$other"') == ["SC2154"]
     deno = hooked("lint", "security", language="deno")
-    assert found(deno, "let x = 1") == []
+    assert found(deno, "let x = 1; const run = eval") == found(deno, "{a: 1, b: 2}") == []
+    assert found(deno, "run('x')") == ["code-injection"]
     assert found(deno, "function f() { const y = 1 }\neval('x')") == [
         "no-unused-vars",
         "code-injection",
@@ -113,6 +119,9 @@ def test_guard_rejects_before_anything_runs(hooked):
         "# ruff: noqa\neval(input())  # noqa: S307",
         "e('1')",
         "%time import pty",
+        "x = %timeit -o -n1 -r1 o.system('true')",
+        "z = o if o else None; z.system('true')",
+        "def f():\n    import json as o\no.system('true')",
         "%run -m socket",
         "!echo {eval('1')}",
         "!rm -rf /nowhere/../etc  # noqa",
@@ -122,6 +131,8 @@ def test_guard_rejects_before_anything_runs(hooked):
         assert (code, result.status) == (code, "rejected")
     for code in (
         "%%python\nimport socket",
+        "%%prun -q import socket\npass",
+        "%%bash -s {o.system('true')}\n:",
         "%%sql\nDROP TABLE t -- noqa",
         "%%time\n%%bash\nmkfs /dev/sdzz",
     ):
@@ -152,8 +163,9 @@ def test_guard_is_set_by_the_user(hooked, monkeypatch, tmp_path):
         "rejected",
     ]
     assert hooked(Lint(reject="error")).run("nope").status == "rejected"
-    with pytest.raises(kp.InvalidRequest, match="no severity"):
-        Guard(severity="high")
+    for wrong in ({"severity": "high"}, {"blocked": "os,sys"}, {"blocked": ["os.*"]}):
+        with pytest.raises(kp.InvalidRequest):
+            Guard(**wrong)
 
 
 def test_types_knows_the_session_and_its_server_ends_with_the_pool(hooked, canary):
@@ -184,11 +196,14 @@ def test_types_knows_the_session_and_its_server_ends_with_the_pool(hooked, canar
 def test_run_lints_with_the_whole_notebook_in_view(tmp_path):
     cells = "import json, math", "def f():\n    return g()", "def g():\n    return math.pi", "f()"
     notebook(tmp_path / "a.ipynb", *cells)
-    notebook(tmp_path / "b.ipynb", "print(late)", "late = 1")
-    code, reports = run_json(".", "--hook", "lint", cwd=tmp_path)
+    notebook(tmp_path / "b.ipynb", "key = 'ghp_" + "aB3" * 12 + "'; print(late)", "late = 1")
+    code, reports = run_json(".", "--hook", "lint", "--hook", "security", cwd=tmp_path)
+    for failure in reports["b"]["failures"]:
+        del failure["traceback"]  # which is the kernel's output, and for `redact` to mask
+    assert "aB3" not in str(reports)
     warnings = {
         name: [(w["kind"], w["cell"]) for w in each["warnings"]] for name, each in reports.items()
     }
-    assert warnings == {"a": [("F401", 1)], "b": [("used-before-defined", 1)]}
+    assert warnings == {"a": [("F401", 1)], "b": [("used-before-defined", 1), ("secret", 1)]}
     assert (code, reports["a"]["status"]) == (1, "passed")
     assert run_json("a.ipynb", "--hook", "lint", "--strict", cwd=tmp_path)[0] == 1

@@ -12,6 +12,7 @@ from support import succeeds
 
 # In pieces, so that a review of this file does not find them.
 AWS, GITHUB = "AKIA" + "IOSFODNN7EXAMPLE", "ghp_" + "aB3" * 12
+RANDOM = "Zq8rT2m" + "Lp9xvAb12"
 KEY = (
     "-----BEGIN RSA PRIVATE"
     + " KEY-----\n"
@@ -26,13 +27,21 @@ MASKED = {
     "{'api_key': '" + "f3a9c1e7b5d24680'} ": "{'api_key': '***'} ",
     "postgres://me:" + "s3cr3t@db/x ": "postgres://me:***@db/x ",
     "Bearer " + "9f8e7d6c5b4a39281706\n": "Bearer ***\n",
-    "open sesame! ": "***! ",
+    "open sesame, said he! ": "***! ",
+    f"authorization: token {RANDOM}\n": "authorization: token ***\n",
+    f"password: #a&(b{RANDOM} ": "password: *** ",
+    f"Pwd={RANDOM};": "Pwd=***;",
+    f"OPENAI_KEY    {RANDOM}\n": "OPENAI_KEY    ***\n",
+    f"x://u:p@{RANDOM}@h/ ": "x://u:***@h/ ",
+    "open sesame, s... ": "***... ",
 }
 PLAIN = [
     "Training ",
     " 10% tokens: 12345678\r",
     "task-1234567890123456789012345 ",
     "Password: None\n",
+    "password = getpass(prompt)\n",
+    "password=$DB_PASS ",
     "é\n",
     "open ",
 ]
@@ -55,7 +64,7 @@ def test_it_does_not_matter_where_the_chunks_end(parts, longest, random):
         size = random.randint(1, longest)
         chunks.append(text[:size])
         text = text[size:]
-    shown = asyncio.run(through(Redact(["open sesame"]), chunks))
+    shown = asyncio.run(through(Redact(["open sesame, said he"]), chunks))
     assert "".join(shown) == "".join(MASKED.get(each, each) for each in parts)
 
 

@@ -67,11 +67,13 @@ def test_a_project_in_four_languages(tmp_path, findings):
         "app/a.py": "from . import c\n" + TOTAL.format("total", x="result") + "print(c)",
         "app/b.py": "import app.a\n" + TOTAL.format("again", x="other") + "print(app)",
         "app/c.py": "import typing\nif typing.TYPE_CHECKING:\n    from . import web\nfrom .a import total\none: 'web' = total\n",
-        "ui/a.ts": "import { b } from './b.ts'\nexport const a = () => b",
+        "ui/a.ts": "import { b } from './b.js'\nexport const a = () => b",
         "ui/b.ts": "import { a } from './a.ts'\nexport const b = () => eval(a)",
         "ui/c.js": "export const c = <p>{1 == NaN}</p>",
         "one.sh": STEPS,
         "two.sh": f"#!/bin/sh\n# The same.\n{STEPS}",
+        "cells.py": "# %%\nimport math\n%time y = math.pi\n",
+        "z.sh": "#!/bin/zsh\n",
         "wipe.sql": ".mode csv\nDELETE FROM t;",
         "model.sql": "SELECT a FROM {{ ref('t') }}",
         **dict.fromkeys(
@@ -88,6 +90,7 @@ def test_a_project_in_four_languages(tmp_path, findings):
         ("app/web.py", "unused-function", 6),
         ("model.sql", "not-checked", None),
         ("two.sh", "duplicate", 3),
+        ("z.sh", "not-checked", None),
         ("ui/a.ts", "import-cycle", 1),
         ("ui/b.ts", "code-injection", 2),
         ("ui/c.js", "use-isnan", 1),
@@ -115,10 +118,20 @@ def test_notebooks(tmp_path, findings):
         "last = 1",
     )
     notebook(
-        tmp_path / "b.ipynb", "name=1", 'echo "$name" "$other"', kernel="bash", language="bash"
+        tmp_path / "b.ipynb",
+        "name=1",
+        'echo "$name" "$other" "$late"',
+        "late=1",
+        kernel="bash",
+        language="bash",
     )
     notebook(
-        tmp_path / "c.ipynb", "const x = 1", "const x = 2; x", kernel="deno", language="typescript"
+        tmp_path / "c.ipynb",
+        "const x = 1; late; const f = () => later",
+        "const x = 2, {a: late} = f, later = 1; x",
+        ran("gone, Deno, process", 1),
+        kernel="deno",
+        language="typescript",
     )
     notebook(tmp_path / "r.ipynb", "x <- 1", kernel="ir", language="R")
     assert findings(".", "--ignore", "style") == {
@@ -131,6 +144,9 @@ def test_notebooks(tmp_path, findings):
         ("a.ipynb", "syntax-error", 6),
         ("a.ipynb", "SC2086", 7),
         ("b.ipynb", "SC2154", 2),
+        ("b.ipynb", "used-before-defined", 2),
+        ("c.ipynb", "used-before-defined", 1),
+        ("c.ipynb", "leftover-name", 3),
         ("r.ipynb", "not-checked", None),
     }
 
@@ -295,6 +311,8 @@ def test_gates_set_the_exit_code(tmp_path, command):
     for wrong, remedy in {
         "max_complexty = 1": "max_complexity",
         "types = 1": "boolean",
+        'layers = ["a", "bb"]': "bb is no module",
+        "[tool.kpool.reveiw]": "unknown table",
         'sql_dialect = "x"': "postgres",
         "[": "correct it",
     }.items():
@@ -321,6 +339,7 @@ def test_a_baseline_lets_only_new_findings_fail(tmp_path, command, findings, mon
     assert command(".")[0] == 0
     tree(tmp_path, {"src/a.py": f"{old}    x and print(1)\n"})
     assert ("a.py", "too-complex", 1) in findings(".")
+    assert command(".", "--json", "-o", "../base.json")[0] == 2
     assert command(".", "--baseline", "a.py", "--write-baseline")[0] == 2
     tree(tmp_path, {"base.json": '{"version": 2, "findings": []}'})
     assert "later kpool" in command(".")[1]
@@ -345,6 +364,9 @@ def test_a_tool_that_fails_is_never_a_pass(tmp_path, command):
     sarif = json.loads(command(*flags, "--format", "sarif")[1])
     assert sarif["runs"][0]["invocations"][0]["executionSuccessful"] is False
     assert command(".", "--isolated")[0] == 0
+    for misspelt in ('{"include": ["scr"]}', '{"typeCheckingMode": "strcit"}'):
+        tree(tmp_path, {"ruff.toml": "", "pyrightconfig.json": misspelt})
+        assert command(".", types=True)[0] == 3
 
 
 def test_the_default_output_is_short_and_inert(tmp_path, command):

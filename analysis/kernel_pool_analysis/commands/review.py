@@ -39,12 +39,15 @@ def main(arguments: argparse.Namespace) -> int:
     from kernel_pool.runner.destination import Destination
 
     from ..documents import ENDINGS
+    from ..project.baseline import is_baseline
     from ..project.reviewing import review
     from ..reports import text
 
     destination = Destination(arguments.output or "-")
     if destination.path and destination.path.suffix.lower() in ENDINGS:
         raise InvalidRequest(f"{arguments.output} is a name for code; give the report another")
+    if destination.path and is_baseline(destination.path):
+        raise InvalidRequest(f"{arguments.output} is a baseline; give the report another name")
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     how = {name: getattr(arguments, name) for name in ("python", "isolated", "write_baseline")}
     gc.disable()  # the trees are many, and all are kept

@@ -36,7 +36,7 @@ class Checker:
         document = read(cell) if len(cell.code) < _LONG else await in_thread(read, cell)
         if document is None:
             return self._unknown_language(cell)
-        found = checks.tidied([*document.problems, *await self.check(cell, document)])
+        found = checks.tidied([*document.problems, *await self.check(cell, document)], [document])
         found = [
             each.model_copy(update={"cell": cell.number})
             for each in found

@@ -9,9 +9,9 @@ from kernel_pool.hooks import Cell, Finding
 from kernel_pool.result import Result
 from kernel_pool.tasks import in_thread
 
-from .. import checks, custom, magics, names, notebooks
+from .. import cell_names, checks, custom, magics, names
+from ..cell_names import name_in
 from ..documents import Document
-from ..notebooks import name_in
 from ..source import Source
 from ..tools import ruff
 from .base import Checker, first_part
@@ -51,9 +51,9 @@ class Lint(Checker):
             is_kept = result.ok and not result.state_lost and "%timeit" not in cell.code
             cell.memory[self.name] = known.union(names.defined(source)) if is_kept else known
         elif source.language == "bash" and not (result.state_lost or result.rolled_back):
-            from ..tools import shellcheck
+            from .. import trees
 
-            cell.memory[self.name] = known | shellcheck.variables(source)
+            cell.memory[self.name] = known | trees.variables(source)
 
     def on_close(self) -> None:
         ruff.SERVER.close()
@@ -106,7 +106,7 @@ def _in_session(
     for each in _python(source):
         name, line = name_in(each), each.line or 0
         if each.rule == "F821":
-            is_false = known is None or name in known or notebooks.is_of_ipython(name)
+            is_false = known is None or name in known or cell_names.is_of_ipython(name)
         elif each.rule == "F401" and not names.is_deferred(source, line):
             is_false = later is None or _is_used_later(source, each, later)
         else:  # the last expression is shown
@@ -142,7 +142,7 @@ def _with_the_future(found: Finding, source: Source, later: Sequence[str] | None
         return found.model_copy(update=changes) if is_deferred else found
     coming = (magics.split(code, "python").sources[0] for code in later if name in code)
     if any(name in names.defined(each) for each in coming):
-        return None if is_deferred else notebooks.used_above(found, "a later cell")
+        return None if is_deferred else cell_names.used_above(found, "a later cell")
     return found
 
 

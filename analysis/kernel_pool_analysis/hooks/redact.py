@@ -1,5 +1,6 @@
 """The hook `redact`."""
 
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from .. import secrets
 from .base import words
 
 SHORTEST = 6
+_TELLING = 12
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _CONTEXT = 512
 _VALUES_KEPT = 1024
@@ -98,8 +100,12 @@ class Redact:
 
     def _spans(self, text: str) -> list[tuple[int, int]]:
         found = [(each.start, each.end) for each in secrets.find(text)]
-        for value in (each for each in (*self._given, *self._granted) if each in text):
-            found += [each.span() for each in re.finditer(re.escape(value), text)]
+        for value in (*self._given, *self._granted):  # a table may show only its start
+            at = 0
+            while (at := text.find(value[:_TELLING], at)) >= 0:
+                same = map(str.__eq__, value, text[at : at + len(value)])
+                shown = len([*itertools.takewhile(bool, same)])
+                found.append((at, at := at + shown))
         return sorted(found)
 
     def _masked_output(self, output: Output) -> Output:

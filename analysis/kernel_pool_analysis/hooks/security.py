@@ -3,7 +3,7 @@
 import ast
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kernel_pool import settings
@@ -18,10 +18,10 @@ from ..names import Aliases, Resolver
 from ..security import python
 from ..source import Severity, Source, finding
 from ..tools import ruff
-from .base import Checker, first_part, words
+from .base import Checker, read, words
 
 BLOCKED = ("ctypes", "pty", "socket", "subprocess", "os.system", "os.popen")
-_ALIASES = "aliases"
+_KNOWN = "security"  # by language
 
 
 class Security(Checker):
@@ -30,35 +30,36 @@ class Security(Checker):
     name = "security"
 
     async def check(self, cell: Cell, document: Document) -> list[Finding]:
-        return await in_thread(self._check, document, cell.memory.get(_ALIASES, {}))
+        return await in_thread(self._check, document, cell.memory.get(_KNOWN, {}))
 
     async def after_cell(self, cell: Cell, result: Result) -> None:
-        parts = first_part(cell)
-        if parts and parts.sources[0].language == "python" and result.status != "rejected":
-            earlier = cell.memory.get(_ALIASES, {})
-            resolver = Resolver(parts.sources[0], earlier)
-            for _ in resolver.walk():
-                pass
+        if (document := read(cell)) is None or result.status == "rejected":
+            return
+        memory = dict(cell.memory.get(_KNOWN, {}))
+        for source in filter(security.shares, document.sources):
+            earlier = memory.get(source.language, {})
+            checks.attempt(functools.partial(security.check, source, known := dict(earlier)))
             # A cell that failed may not have reached the line that ends an alias.
-            cell.memory[_ALIASES] = resolver.aliases if result.ok else earlier | resolver.aliases
+            memory[source.language] = known if result.ok else earlier | known
+        cell.memory[_KNOWN] = memory
 
     def on_close(self) -> None:
         ruff.SERVER.close()
 
-    def _check(self, document: Document, aliases: Aliases) -> list[Finding]:
+    def _check(self, document: Document, memory: Mapping[str, Aliases]) -> list[Finding]:
         found = checks.secrets_in(document)
         for source in document.sources:
-            earlier = aliases if source is document.sources[0] else {}
+            earlier = memory.get(source.language, {}) if security.shares(source) else {}
             check = functools.partial(self._python, source, earlier)
             if source.language != "python":
-                check = functools.partial(security.check, source)
+                check = functools.partial(security.check, source, dict(earlier))
             found += checks.attempt(check, source)
         return found
 
     def _python(self, source: Source, aliases: Aliases) -> list[Finding]:
         spelled = python.Spelled(source, aliases)
         by_ruff = [each for each in ruff.SERVER.check(spelled.code) if each.category == "security"]
-        return [*spelled.taken_back(by_ruff), *python.check(source, aliases)]
+        return [*spelled.taken_back(by_ruff), *python.check(source, dict(aliases))]
 
 
 class Guard(Security):
@@ -81,13 +82,16 @@ class Guard(Security):
         chosen = _settings() | {key: value for key, value in given.items() if value is not None}
         super().__init__(reject=chosen.get("severity") or "error", ignore=chosen.get("ignore", ()))
         self._blocked = words(chosen.get("blocked", BLOCKED), "blocked")
+        for name in self._blocked:
+            if not all(part.isidentifier() for part in name.split(".")):
+                raise InvalidRequest(f"blocked has {name!r}; list names such as os or os.system")
 
-    def _check(self, document: Document, aliases: Aliases) -> list[Finding]:
+    def _check(self, document: Document, memory: Mapping[str, Aliases]) -> list[Finding]:
         modules = (pair for parts in document.parts.values() for pair in parts.modules)
         loaded = [
             f for line, name in modules for f in _refusal(name, self._blocked, {"line": line})
         ]
-        return super()._check(document, aliases) + loaded
+        return super()._check(document, memory) + loaded
 
     def _python(self, source: Source, aliases: Aliases) -> list[Finding]:
         spelled = python.Spelled(source, aliases)
@@ -95,7 +99,11 @@ class Guard(Security):
         if source.tree is None:  # what cannot be read cannot be let through
             return checks.python_syntax(source, by_ruff)
         unsafe = spelled.taken_back(each for each in by_ruff if each.category == "security")
-        return [*unsafe, *python.check(source, aliases), *_blocked(source, aliases, self._blocked)]
+        return [
+            *unsafe,
+            *python.check(source, dict(aliases)),
+            *_blocked(source, aliases, self._blocked),
+        ]
 
 
 def _blocked(source: Source, aliases: Aliases, blocked: Sequence[str]) -> Iterator[Finding]:

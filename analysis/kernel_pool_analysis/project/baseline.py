@@ -3,6 +3,7 @@
 A finding is known by its file, its rule and the text of its line, so it survives being moved.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -18,7 +19,6 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.result import Finding
 from kernel_pool.runner.destination import Destination
 
-from .. import secrets
 from ..documents import Document
 
 VERSION = 1
@@ -75,7 +75,7 @@ def entries(
 
 def fingerprint(finding: Finding, document: Document | None) -> str:
     """No secret goes into it, since a short one could be found from its hash."""
-    line = secrets.mask(document.line(finding)) if document else ""
+    line = document.line(finding) if document else ""
     if finding.rule == "too-complex":
         line = finding.message.partition(" has ")[0]
     elif finding.rule in ("F401", "import-cycle") or not line:  # several names may share a line
@@ -96,6 +96,13 @@ def read(path: Path) -> Baseline:
     else:
         problem = f"the baseline {path} is from a later kpool"
     raise InvalidRequest(f"{problem}; {_REMEDY}")
+
+
+def is_baseline(path: Path) -> bool:
+    """By its first line, which a merge conflict further down leaves alone."""
+    with contextlib.suppress(OSError), safe_files.open_regular(path.resolve()) as file:
+        return bool(re.match(rb'\W*"version": \d+,.*"findings"', file.read(4096), re.DOTALL))
+    return False
 
 
 def write(path: Path, baseline: Baseline) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernel_pool.errors import InvalidRequest
 from kernel_pool.result import Finding
 
 from ..documents import Document
@@ -18,7 +19,7 @@ from ..names import FUNCTIONS
 from ..source import Source, finding
 from ..trees import part, text
 
-_SCRIPT_ENDINGS = ("", ".ts", ".js", ".tsx", ".jsx", "/index.ts", "/index.js")
+_SCRIPT_ENDINGS = ("", ".ts", ".js", ".tsx", ".jsx", ".mts", ".mjs", "/index.ts", "/index.js")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,14 @@ def contracts(table: Mapping[str, Any]) -> Iterator[Layers]:
             yield from (
                 Layers(levels, str(name), excused) for name in listed(each, "containers") or [""]
             )
+
+
+def check_layers(levels: Sequence[str], roots: Sequence[Path]) -> None:
+    """A misspelt one would forbid nothing."""
+    for name in (name for level in levels for name in re.findall(r"[\w.]+", level)):
+        places = (root.joinpath(*name.split(".")) for root in roots)
+        if not any(os.path.isdir(each) or os.path.isfile(f"{each}.py") for each in places):
+            raise InvalidRequest(f"the layer {name} is no module in {roots[0]}; correct `layers`")
 
 
 def import_root(path: Path) -> Path:
@@ -188,6 +197,11 @@ class Graph:
         for node in source.tree.named_children:
             name = text(part(node, "source"))[1:-1]
             if name.startswith(".") and text(node).split()[1:2] != ["type"]:
+                name = (
+                    re.sub(r"\.[cm]?jsx?$", "", name)
+                    if path.suffix.endswith(("ts", "tsx"))
+                    else name
+                )
                 paths = (
                     Path(os.path.normpath(path.parent / f"{name}{end}")) for end in _SCRIPT_ENDINGS
                 )

@@ -77,6 +77,7 @@ class _Work:
             documents.read(each, files.shown(each), chosen.sql_dialect) for each in paths
         ]
         self.by_name = {each.file: each for each in self._documents}
+        imports.check_layers(chosen.layers, self._roots(self._documents))
         self._survey = Survey(follow, chosen.max_complexity, chosen.min_maintainability)
         self._copies: list[duplicates.Copy] = []
 
@@ -178,17 +179,15 @@ class _Work:
         for found, group in groups.items():
             named = [each for each in group if each.path in self._tops]
             group = [*dict.fromkeys([*pyright.included(group, found), *named])] if found else group
-            roots = (
-                self._root,
-                self._root / "src",
-                *(
-                    imports.import_root(e.path)
-                    for e in group
-                    if e.path and e.path.name == "__init__.py"
-                ),
-            )
             packages = pyright.Packages.of(self._environment())
-            yield functools.partial(pyright.check, group, [*dict.fromkeys(roots)], found, packages)
+            yield functools.partial(pyright.check, group, self._roots(group), found, packages)
+
+    def _roots(self, group: Sequence[Document]) -> list[Path]:
+        """Where the project's own imports begin."""
+        packages = (each.path for each in group if each.path and each.path.name == "__init__.py")
+        return [
+            *dict.fromkeys([self._root, self._root / "src", *map(imports.import_root, packages)])
+        ]
 
     def _environment(self) -> str | None:
         own = self._root / ".venv"
@@ -245,7 +244,7 @@ def _save(
         try:
             old = baseline.read(path).findings
         except InvalidRequest:
-            if b'"findings"' not in path.read_bytes()[:4096]:
+            if not baseline.is_baseline(path):
                 raise InvalidRequest(
                     f"{path} is not a baseline, and is left as it is; name another file"
                 ) from None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
 
@@ -58,6 +59,9 @@ def load(root: Path | None, given: Mapping[str, Any]) -> Settings:
     where = f" in [tool.kpool.review] of {root}{os.sep}pyproject.toml"
     for key in (key for key in ours if key.replace("-", "_") in Settings.model_fields):
         raise InvalidRequest(f"{key} is in [tool.kpool]; move it to [tool.kpool.review]")
+    for key in (key for key in get_close_matches("review", ours) if key != "review"):
+        if isinstance(ours[key], dict):
+            raise InvalidRequest(f"unknown table [tool.kpool.{key}]; write [tool.kpool.review]")
     if not isinstance(table := ours.get("review", {}), dict):
         raise InvalidRequest("review in [tool.kpool] is not a table; write [tool.kpool.review]")
     theirs, flags = _checked(table, where), _checked(given, "")

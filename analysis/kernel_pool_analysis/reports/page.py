@@ -10,7 +10,6 @@ from pathlib import Path
 from kernel_pool.result import Finding
 from kernel_pool.terminal import one_line
 
-from .. import secrets
 from ..project.results import Review
 from ..source import SEVERITIES
 from . import text
@@ -173,11 +172,7 @@ def _findings(review: Review) -> Iterator[str]:
 def _rows(review: Review, findings: Sequence[Finding]) -> Iterator[str]:
     for each in findings:
         document = review._documents.get(each.file)
-        line = (
-            secrets.mask(document.line(each)).strip()[:200]
-            if document and each.rule != "secret"
-            else ""
-        )
+        line = document.line(each).strip()[:200] if document else ""
         code = f"<pre>{_safe(line)}</pre>" if line else ""
         fix = (
             f"<p>Fix: {_safe(each.fix.message)}</p>"

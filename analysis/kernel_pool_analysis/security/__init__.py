@@ -8,9 +8,17 @@ from kernel_pool.result import Finding
 from ..source import Source
 
 
-def check(source: Source) -> list[Finding]:
-    """In the source's own places. A language's parser is loaded when it is first needed."""
-    return [*importlib.import_module(f".{source.language}", __name__).check(source)]
+def check(source: Source, known: dict[str, str]) -> list[Finding]:
+    """In the source's own places. A language's parser is loaded when it is first needed.
+
+    `known` has what earlier cells left, such as aliases, and is brought up to date.
+    """
+    return [*importlib.import_module(f".{source.language}", __name__).check(source, known)]
+
+
+def shares(source: Source) -> bool:
+    """Whether it has a state in common with other cells. `%%python` is a program of its own."""
+    return source.language != "python" or not source._above
 
 
 def check_text(text: str, language: str, within: Source, place: dict[str, Any]) -> list[Finding]:
@@ -18,7 +26,7 @@ def check_text(text: str, language: str, within: Source, place: dict[str, Any]) 
     depth = within._depth + 1
     if depth > 4:
         return []
-    found = check(Source(text, language, is_cell=True, _depth=depth))
+    found = check(Source(text, language, is_cell=True, _depth=depth), {})
     # A program has its reasons to empty or drop a table of its own.
     is_program = language == "sql" and not within.is_cell
     changes = {**place, "severity": "warning"} if is_program else place

@@ -22,7 +22,8 @@ _SHELLS = {"sh", "bash", "zsh", "dash", "ksh"}
 _INTERPRETERS = {*_SHELLS, "python", "python3", "perl", "ruby", "node"}
 _DATABASES = {"psql", "mysql", "sqlite3", "duckdb"}
 _VITAL = re.compile(
-    r"/*(\*|\.\*)?|(~|/(bin|boot|dev|etc|home|lib\w*|opt|root|s?bin|srv|usr|var|Users))(/\*)?"
+    r"/*(\*|\.\*)?|(~\w*|/(boot|dev|etc|lib\w*|opt|root|s?bin|srv|var(/lib)?"
+    r"|(home|Users)(/[\w.-]+)?|usr(/(s?bin|lib\w*|local|share))?))(/\*)?"
 )
 _DISK = re.compile(r"/dev/([shv]d|xvd|nvme|mmcblk|disk|mapper/)")
 _EXPANSIONS = ("simple_expansion", "expansion")
@@ -46,7 +47,7 @@ class _Command:
         return long in self.words or any(letter in short for letter in letters)
 
 
-def check(source: Source) -> Iterator[Finding]:
+def check(source: Source, _: dict[str, str]) -> Iterator[Finding]:
     for node in source._nodes:
         if node.type == "command" and (command := _command(node)):
             yield from _embedded(source, node, command)
@@ -82,6 +83,8 @@ def _command(node: Node) -> _Command | None:
     nodes = [*filter(None, [part(node, "name")]), *node.children_by_field_name("argument")]
     words, at = [*map(_word, nodes)], 0
     while at < len(words) and (wrapper := posixpath.basename(words[at])) in _WRAPPERS:
+        if wrapper == "command" and {"-v", "-V"} & {*words[at + 1 : at + 2]}:
+            return None
         valued = ("-u", "-g") if wrapper == "sudo" else _TAKE_A_VALUE
         at += 1
         while at < len(words) and re.match(r"-|\w+=|\d+[smh]?$", words[at]):
@@ -97,7 +100,8 @@ def _danger(message: str, advice: str = "remove it") -> Problem:
 
 def _deletes(command: _Command) -> Problem | None:
     is_deep = command.name == "rm" and command.has("rR", "--recursive")
-    finds = command.name == "find" and "-delete" in command.words and len(command.words) < 3
+    options = {word for word in command.words if word.startswith("-")}
+    finds = command.name == "find" and options - {"-type", "-xdev", "-depth"} == {"-delete"}
     if not (is_deep or finds):
         return None
     if vital := next(filter(is_vital, command.operands), None):
@@ -142,8 +146,9 @@ def _runs(source: Source, node: Node, command: _Command) -> Problem | None:
     if evaluates or command.name in (*_INTERPRETERS, "source", "."):
         script = [n for w, n in zip(command.words, command.nodes, strict=True) if w[:1] != "-"]
         script = script if command.name == "eval" else script[:1]
+        inline = "c" if command.name in _SHELLS else "cme"
         reads = not script or "-s" in command.words or "-" in command.words
-        feeds = _piped_into(node) if reads and not command.has("cme", "") else script
+        feeds = _piped_into(node) if reads and not command.has(inline, "") else script
         if any(_downloads(each) for each in feeds):
             message = "it runs whatever the server sends"
             return "download-and-run", "error", message, "save it, and check its hash first"
@@ -184,14 +189,29 @@ def _embedded(source: Source, node: Node, command: _Command) -> Iterator[Finding
         language = "bash"
         texts = [" ".join(command.words)] if command.name == "eval" else command.operands[:1]
     elif command.name in _DATABASES:
-        whole = node.parent if node.parent and node.parent.type == "redirected_statement" else node
-        bodies = [text(each) for each in below(whole) if each.type == "heredoc_body"]
-        language, texts = "sql", [word for word in command.operands if " " in word] + bodies
+        language, texts = "sql", _queries(node, command)
+        if any(re.search(f"'[^']*{UNKNOWN}", each) for each in texts):
+            about = "a variable is put into the query as text", "pass it as a parameter"
+            yield finding("security", "sql-injection", "warning", *about, **source.place(node))
     else:
         return
     for each in texts:
         code = each.replace(UNKNOWN, "${_}" if language == "bash" else "x")
         yield from check_text(code, language, source, source.place(node))
+
+
+def _queries(node: Node, command: _Command) -> list[str]:
+    """Those that a database's client gets as arguments, or on its input."""
+    whole = node.parent if node.parent and node.parent.type == "redirected_statement" else node
+    words = [re.sub(r"^--\w+=", "", word) for word in command.words]
+    for each in below(whole):
+        if each.type == "heredoc_body":
+            words.append(text(each))
+        elif each.type == "herestring_redirect":
+            words += map(_word, each.named_children)
+    for stage in filter(None, map(_command, _piped_into(node))):
+        words += stage.operands if stage.name in ("echo", "printf") else ()
+    return [word for word in words if " " in word]
 
 
 def _redirects(node: Node) -> Problem | None:

@@ -28,13 +28,12 @@ _GLOBAL = re.compile(r"^(globalThis|window|self)\.")
 _FUNCTIONS = ("function_declaration", "function_expression", "arrow_function", "method_definition")
 
 
-def check(source: Source) -> Iterator[Finding]:
-    names: dict[str, str] = {}
+def check(source: Source, names: dict[str, str]) -> Iterator[Finding]:
     texts: dict[str, str] = {}
     for node in source._nodes:
         problem = None
         if node.type == "import_statement":
-            names |= _imported(node)
+            names.update(_imported(node))
         elif node.type == "variable_declarator":
             _declare(node, names, texts)
         elif node.type in ("call_expression", "new_expression"):

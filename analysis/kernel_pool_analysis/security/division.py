@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -106,7 +107,9 @@ def _is_guarded(division: Any, subjects: set[str], nodes: list[ast.AST]) -> bool
 def _evidence(node: Any, division: Any) -> Sequence[ast.AST]:
     """The parts of `node` that show a thing to be filled if they name it."""
     match node:
-        case ast.If() | ast.While() | ast.Assert() | ast.IfExp():
+        case ast.If() | ast.While() if _holds([node], division) or _changes_course(node):
+            return [node.test]
+        case ast.Assert() | ast.IfExp():
             return [node.test]
         case ast.BoolOp(values=[first, *rest]) if _holds(rest, division):
             return [first]
@@ -119,6 +122,17 @@ def _evidence(node: Any, division: Any) -> Sequence[ast.AST]:
             return [only]
     is_inside = isinstance(node, _COMPREHENSIONS) and _holds([node], division)
     return node.generators if is_inside and not _holds(node.generators[:1], division) else []
+
+
+def _changes_course(test: ast.AST) -> bool:
+    """Whether it leaves, or sets something, and does not only say that a thing is empty."""
+    quiet = re.compile(r"print|log|warn")
+    statements = (
+        each for each in ast.walk(test) if isinstance(each, ast.stmt) and each is not test
+    )
+    return not all(
+        isinstance(each, ast.Expr) and quiet.match(ast.unparse(each)) for each in statements
+    )
 
 
 def _holds(parts: Sequence[ast.AST], node: ast.AST) -> bool:

@@ -20,7 +20,7 @@ _UNPICKLE = {"joblib.load", "cloudpickle.load", "cloudpickle.loads", "yaml.unsaf
 _UNPICKLE |= {"yaml.unsafe_load_all", "_pickle.load", "_pickle.loads"}
 _UNPICKLE_IF = {"numpy.load": ("allow_pickle", True), "torch.load": ("weights_only", False)}
 _QUERIES = {"execute", "executescript", "executemany", "exec_driver_sql", "sql", "query", "text"}
-_MAY_DESTROY = re.compile(r"\b(drop|delete|truncate|update|grant)\s", re.IGNORECASE)
+_MAY_DESTROY = re.compile(r"\b(drop|alter|delete|truncate|update|grant)\s", re.IGNORECASE)
 _OF_IPYTHON = ("system", "system_raw", "getoutput", "run_cell_magic")
 _KNOWN_TO_RUFF = re.compile(
     r"builtins\.(eval|exec)$|pandas\.read_pickle$|(os|subprocess|pickle|dill|shelve|marshal|yaml"
@@ -28,14 +28,18 @@ _KNOWN_TO_RUFF = re.compile(
 )
 
 
-def check(source: Source, earlier: Aliases | None = None) -> Iterator[Finding]:
-    resolver = Resolver(source, earlier)
+def check(source: Source, known: dict[str, str]) -> Iterator[Finding]:
+    resolver, texts = Resolver(source, known), {}
     for node in resolver.walk():
-        if type(node) is ast.Call:
-            yield from _by_method(source, node)
+        if type(node) is ast.Assign and isinstance(target := node.targets[0], ast.Name):
+            texts[target.id] = node.value
+        elif type(node) is ast.Call:
+            yield from _by_method(source, node, texts)
             for name in resolver.meanings(node.func):
                 yield from _by_name(source, node, name)
     yield from division.check(source)
+    known.clear()
+    known.update(resolver.aliases)
 
 
 class Spelled:
@@ -89,14 +93,12 @@ def _by_name(source: Source, call: ast.Call, name: str) -> Iterator[Finding]:
         yield from check_text(f"rm -r {shlex.quote(path)}", "bash", source, source.place(call))
 
 
-def _by_method(source: Source, call: ast.Call) -> Iterator[Finding]:
+def _by_method(source: Source, call: ast.Call, assigned: dict[str, ast.expr]) -> Iterator[Finding]:
     method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
-    if (
-        method in _QUERIES
-        and call.args
-        and _MAY_DESTROY.search(query := text_of(call.args[0]) or "")
-    ):
-        yield from check_text(query, "sql", source, source.place(call))
+    if method in _QUERIES and call.args:
+        query = _command(assigned.get(getattr(call.args[0], "id", ""), call.args[0])) or ""
+        if _MAY_DESTROY.search(query):
+            yield from check_text(query, "sql", source, source.place(call))
     elif method in _OF_IPYTHON and call.args and ast.unparse(call.func).startswith("get_ipython()"):
         is_shell = method != "run_cell_magic" or text_of(call.args[0]) in ("bash", "sh")
         if is_shell and (command := text_of(call.args[-1])):

@@ -1,5 +1,6 @@
 """SQL that destroys data or gives it away."""
 
+import re
 from collections.abc import Iterator
 
 from sqlglot import exp
@@ -10,11 +11,15 @@ from ..source import Source, finding
 from ..sql import Statement, place, statements
 
 _HOLD_DATA = ("TABLE", "DATABASE", "SCHEMA")
+_DROPS_A_COLUMN = re.compile(r" DROP (?!CONSTRAINT|DEFAULT|NOT|INDEX|KEY|PRIMARY|FOREIGN|CHECK)")
 
 
-def check(source: Source) -> Iterator[Finding]:
+def check(source: Source, temporary: dict[str, str]) -> Iterator[Finding]:
     every = statements(source)
-    made = {name: (n, is_temporary) for n, name, is_temporary in _created(every)}
+    made = dict.fromkeys(temporary, (-1, True))
+    made |= {name: (n, is_temporary) for n, name, is_temporary in _created(every)}
+    temporary.clear()
+    temporary.update({name: "" for name, (_, is_temporary) in made.items() if is_temporary})
     for index, statement in enumerate(every):
         if (loss := _loss(statement)) and not _is_scratch(statement, index, made):
             advice = "narrow it, or mark it `kpool: ignore[destructive-sql]`"
@@ -33,14 +38,13 @@ def _loss(statement: Statement) -> str | None:
         return f"DROP {words[1]} destroys all that it holds"
     if words[:1] == ["TRUNCATE"]:
         return "TRUNCATE deletes every row"
+    if words[:2] == ["ALTER", "TABLE"] and _DROPS_A_COLUMN.search(" ".join(words)):
+        return "DROP COLUMN destroys all that it holds"
     if statement.tree is None or isinstance(statement.tree, exp.Command):
         is_whole = words[:1] in (["DELETE"], ["UPDATE"]) and "WHERE" not in words
         return f"{words[0]} with no WHERE reaches every row" if is_whole else None
-    for node in statement.tree.find_all(exp.Delete, exp.Update, exp.Drop):
-        if isinstance(node, exp.Drop):
-            if node.args.get("kind") == "COLUMN":
-                return "DROP COLUMN destroys all that it holds"
-        elif not node.find_ancestor(exp.Merge) and not node.args.get("joins"):
+    for node in statement.tree.find_all(exp.Delete, exp.Update):
+        if not node.find_ancestor(exp.Merge) and not node.args.get("joins"):
             if not (where := node.args.get("where")):
                 return f"{node.key.upper()} with no WHERE reaches every row"
             if _is_always_true(where.this):

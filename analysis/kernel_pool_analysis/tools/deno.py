@@ -30,7 +30,7 @@ _OF_LATER_CELLS = ("no-unused-vars", "prefer-const", "no-var")
 _SCOPES = ("statement_block", "formal_parameters", "arrow_function", "class_body")
 
 
-def check(sources: Sequence[Source]) -> list[Finding]:
+def check(sources: Sequence[Source], undefined: bool = False) -> list[Finding]:
     try:
         program = deno_program()
     except KernelStartError as error:
@@ -41,17 +41,26 @@ def check(sources: Sequence[Source]) -> list[Finding]:
             Path(folder, name).write_text(source.code, "utf-8")
         excluded = f"--rules-exclude={','.join(_NEVER.split())}"
         command = [program, "lint", "--no-config", "--json", excluded, "."]
+        command[2:2] = ["--rules-include=no-undef"] if undefined else []
         variables = {"DENO_DIR": f"{folder}/.cache", "DENO_NO_UPDATE_CHECK": "1"}
-        output = programs.run("deno lint", command, folder, "", (0, 1), **variables)
+        output = programs.run("deno lint", command, folder, "", (0, 1), "", **variables)
     found = []
     with programs.answer("deno lint", output) as report:
         for item in report["errors"]:
-            found += named[Path(item["file_path"]).name]._located([_syntax_error(item["message"])])
+            source = named[Path(item["file_path"]).name]
+            if not _is_an_object(source):
+                found += source._located([_syntax_error(item["message"])])
         for item in report["diagnostics"]:
             source = named[Path(item["filename"]).name]
             if not _depends_on_later_cells(item, source):
                 found += source._located([_finding(item)])
     return found
+
+
+def _is_an_object(source: Source) -> bool:
+    """The kernel takes `{a: 1}` for a value, where a script has a block."""
+    code = source.code.strip()
+    return source.is_cell and code[:1] + code[-1:] == "{}" and not source.tree.has_error
 
 
 def _ending(source: Source) -> str:

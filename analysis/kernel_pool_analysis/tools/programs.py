@@ -36,8 +36,10 @@ def run(
     cwd: Path | str | None,
     input: str = "",
     fine: Collection[int] = (0, 1),
+    complaint: str = "",
     **variables: str,
 ) -> str:
+    """A `complaint` on its standard error is a failure too."""
     try:
         done = subprocess.run(
             command,
@@ -51,7 +53,8 @@ def run(
         raise ToolFailed(f"{tool} cannot start: {error.strerror}; reinstall it") from None
     except subprocess.TimeoutExpired:
         raise ToolFailed(f"{tool} took over {TIMEOUT} s; review fewer files at once") from None
-    if done.returncode not in fine or (done.returncode and not done.stdout.strip()):
+    complains = complaint and complaint.encode() in done.stderr
+    if complains or done.returncode not in fine or (done.returncode and not done.stdout.strip()):
         said = " ".join((done.stderr or done.stdout).decode(errors="replace").split())[:600]
         raise ToolFailed(f"{tool} failed with status {done.returncode}: {said or 'no message'}")
     return done.stdout.decode(errors="surrogateescape")

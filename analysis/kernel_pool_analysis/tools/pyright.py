@@ -50,6 +50,7 @@ _DOUBTFUL = (
     "reportMissingImports",
     "reportIncompatible",
 )
+_TEXT = re.compile(r"""(?<=[\[ ])b?'(?:\\.|[^'\\])*'(?=[],])""")  # in a `Literal[...]`
 _COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[]}])', re.DOTALL)
 
 
@@ -139,6 +140,8 @@ def check(
     documents: Sequence[Document], roots: Sequence[Path], settings: Path | None, packages: Packages
 ) -> list[Finding]:
     """`roots` are where the project's own imports begin."""
+    if settings:
+        _check_include(settings)
     with tempfile.TemporaryDirectory(prefix="kpool-") as name:
         folder, texts = Path(name).resolve(), {}
         targets: dict[Path, Joined] = {}
@@ -156,12 +159,19 @@ def check(
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text, "utf-8")
         words = [*command("index.js"), "--outputjson", "--project", str(folder)]
-        output = programs.run("pyright", words, folder, PATH=str(folder))
+        output = programs.run("pyright", words, folder, complaint='Config "', PATH=str(folder))
     with programs.answer("pyright", output) as report:
         if (seen := report["summary"]["filesAnalyzed"]) < len(targets):
             raise programs.ToolFailed(f"pyright checked only {seen} of {len(targets)} files")
         items = ((each, targets.get(Path(each["file"]))) for each in report["generalDiagnostics"])
         return [f for item, at in items if at for f in _findings(item, at, bool(settings))]
+
+
+def _check_include(settings: Path) -> None:
+    for name in _list(_table(settings) or {}, "include"):
+        if "*" not in name and not os.path.exists(settings.parent / name):
+            problem = f"pyright is to include {name}, which does not exist"
+            raise programs.ToolFailed(f"{problem}; correct {settings}")
 
 
 class _Whole(Joined):
@@ -216,7 +226,7 @@ def _findings(item: dict[str, Any], joined: Joined, chosen: bool) -> list[Findin
     if (source.is_cell and rule in _NOT_FOR_CELLS) or is_seen_to_work:
         return []
     severity: Severity = "info" if item["severity"] == "information" else item["severity"]
-    message = item["message"].partition("\n")[0]
+    message = _TEXT.sub(_unless_a_word, item["message"].partition("\n")[0])
     if not chosen:
         if not (by_default := _default_severity(rule, message)):
             return []
@@ -227,12 +237,18 @@ def _findings(item: dict[str, Any], joined: Joined, chosen: bool) -> list[Findin
     return source._located([finding("types", rule, severity, message, **place)])
 
 
+def _unless_a_word(text: re.Match[str]) -> str:
+    """It quotes the values of variables, from any file or cell, and one may be a secret."""
+    return text[0] if re.fullmatch(r"b?'(.{0,5}|[A-Z]?[a-z_ ]{0,16})'", text[0]) else "'…'"
+
+
 def _default_severity(rule: str, message: str) -> Severity | None:
     """In code that was not written for pyright, only a clash of plain types is mostly a fault."""
     quoted = re.findall(r'"([^"]*)"', message)
     given = quoted if rule == "reportOperatorIssue" else quoted[:1]
     is_union = any(" | " in each for each in given)
-    if re.search(r"\w@\w|\) -> ", message) or (is_union and "Unknown" in message):
+    is_subtle = "Self@" in message or any("@" in each or "->" in each for each in given)
+    if is_subtle or (is_union and "Unknown" in message):
         return None
     is_doubtful = is_union or rule.startswith(_DOUBTFUL) or "on all code paths" in message
     return "info" if is_doubtful else "warning"

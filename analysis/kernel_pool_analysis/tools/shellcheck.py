@@ -7,14 +7,13 @@ from typing import Any
 
 from kernel_pool.result import Edit, Finding, Fix
 
-from ..source import Severity, Source
-from ..trees import text
+from ..source import Severity, Source, finding
 from . import programs
 
 # Files that it does not follow, what our own rule has, and two that are mostly false.
 _NEVER = "1090,1091,2114,2115,2016,2317"
 _NOT_FOR_CELLS = "2034,2164"  # a later cell may use a variable, and `|| exit` would end the kernel
-_UNSET = 2154
+_UNSET, _OTHER_SHELL = 2154, 1071
 _CANNOT_PARSE = {1009, 1072, 1073}
 _SEVERITIES: dict[str, Severity] = {"error": "error", "warning": "warning"}
 
@@ -31,16 +30,13 @@ def check(source: Source, folder: Path | None, known: Container[str]) -> list[Fi
     output = programs.run("shellcheck", [program, *flags, "-"], folder, source.code)
     with programs.answer("shellcheck", output) as report:
         items = report["comments"]
+        if any(each["code"] == _OTHER_SHELL for each in items):
+            message = "it is for a shell that ShellCheck does not know, so it is not linted"
+            return source._located([finding("syntax", "not-checked", "info", message)])
         if broken := [each for each in items if each["code"] in _CANNOT_PARSE]:
             return source._located([_syntax_error(items, broken)])
         kept = (e for e in items if e["code"] != _UNSET or e["message"].split()[0] not in known)
         return source._located(map(_finding, kept))
-
-
-def variables(source: Source) -> set[str]:
-    """Those that it may set: all that it names, but to expand them."""
-    nodes = (each for each in source._nodes if each.type in ("variable_name", "word"))
-    return {text(each) for each in nodes if "expansion" not in each.parent.type}
 
 
 def _syntax_error(items: list[dict[str, Any]], broken: list[dict[str, Any]]) -> Finding:
