@@ -11,6 +11,7 @@ from kernel_pool.cli.main import main
 from kernel_pool_analysis.dynamic.fitting import fit
 from kernel_pool_analysis.dynamic.growth import profile_growth
 from kernel_pool_analysis.dynamic.profiling import profile
+from kernel_pool_analysis.dynamic.quoting import masked
 from kernel_pool_analysis.dynamic.suite import profile_tests
 from support import PATIENCE, cell, kpool, notebook, succeeds, tool_python
 
@@ -37,6 +38,7 @@ if __name__ == "__main__":
     wait()
     sibling.fib(10)
 """
+TOKEN = "ghp_" + "a1B2c3D4e5" * 4
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ def test_a_script_has_every_measure(project, where):
 
 
 def test_a_script_that_writes_runs_once_and_its_failure_is_told_inertly(tmp_path):
-    source = "open('log', 'a').write('x')  # \x1b]0;title\x07\nif 1 / 0:\n    pass\n"
+    source = f"open('log', 'a').write('x')  # {TOKEN} \x1b]0;title\x07\nif 1 / 0:\n    pass\n"
     (tmp_path / "bad.py").write_text(source)
     done = kpool("profile", "bad.py", cwd=tmp_path)
     assert done.returncode == 1 and (tmp_path / "log").read_text() == "x"
@@ -83,6 +85,7 @@ def test_a_script_that_writes_runs_once_and_its_failure_is_told_inertly(tmp_path
     assert "bad.py" in done.stderr and "<kpool>" not in done.stderr
     assert "Time by line" in done.stdout and "missing 3" in done.stdout
     assert "as it changed log" in done.stdout and "\x1b]" not in done.stdout + done.stderr
+    assert "# ***" in done.stdout and "ghp_" not in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -218,13 +221,13 @@ def test_growth_times_the_call_alone_and_keeps_the_sizes_below_a_failure(tmp_pat
 
 
 TESTS = """\
-import unittest
+import os, unittest
 import sibling
 class Tests(unittest.TestCase):
     def test_passes(self):
         self.assertEqual(sibling.fib(5), 5)
     def test_fails(self):
-        self.assertEqual(sibling.fib(5), 6)
+        self.assertEqual(sibling.fib(5), 6, os.environ["A_KEY"] + " " * 450 + os.environ["OTHER"])
     def test_is_skipped(self):
         self.skipTest("not now")
 """
@@ -243,7 +246,9 @@ def test_a_suite_has_a_pass_rate_and_coverage(project, runner):
         "PYTEST_PLUGINS=xdist.plugin",
     ]
     python = ["--python", tool_python("conda")] if runner == "unittest" else only_xdist
-    done = kpool("profile", ".", "--json", *python, cwd=project)
+    hidden = ["--hook", "redact", "--env", "A_KEY=plain words", "--env", f"OTHER={TOKEN}"]
+    done = kpool("profile", ".", "--json", *python, *hidden, cwd=project)
+    assert "plain words" not in done.stdout and "ghp_" not in done.stdout
     found = json.loads(done.stdout)
     assert done.returncode == 1 and found["runner"] == runner
     assert [found[name] for name in ("passed", "failed", "errors", "skipped")] == [1, 1, 1, 1]
@@ -290,6 +295,18 @@ def test_the_hook_measures_each_cell_and_leaves_no_mark(hooked, python):
     assert any("1 call of wait at cell 1:2" in each.message for each in second["function"])
     assert any("at cell 1:5: time.sleep" in each.message for each in second["line"])
     assert second["memory"][0].line == 2 and second["memory"][0].message.startswith("16.0 MB")
+
+
+def test_the_hook_neither_quotes_a_secret_nor_has_a_runner_quote_it(hooked):
+    with hooked.session() as session:
+        result = succeeds(session, f"import time\ntime.sleep(0.3); held = '{TOKEN}'")
+    assert any("cell 1:2: time.sleep(0.3); held = '***'" in f.message for f in result.findings)
+    assert 2 not in {finding.line for finding in result.findings}
+
+
+def test_a_secret_of_several_lines_leaves_the_rest_in_place():
+    key = "-----BEGIN " + "PRIVATE KEY-----\n" + "Ab3d" * 16 + "\n-----END PRIVATE KEY-----"
+    assert masked(f"a\n{key}\nb", ()).split("\n") == ["a", "***", "***", "***", "b"]
 
 
 def test_the_hook_survives_what_cells_do(hooked):

@@ -1,6 +1,6 @@
 """The `profile` hook: a few findings under each cell, on its time, memory and coverage."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from kernel_pool.tasks import in_thread
 from . import probe, text
 from .covering import coverage_of
 from .models import Allocation, FunctionTime, LineTime
-from .probe import Trace
 from .profiling import MEASURES, checked_measures
+from .quoting import masked
 from .reading import Reading
 
 _INSTALLED = "profile.installed"
@@ -60,18 +60,20 @@ class Profiler:
             return [*usage, _finding("note", "its measurements were rolled back with it")]
         if trace.cell != _number(cell):  # as after %undo
             return usage
-        found = self._findings(trace, _number(cell), _root(session), result.ok)
+        reading = Reading(trace, _root(session), hooks := session._registry.hooks)
+        found = self._findings(reading, _number(cell), cell.code, hooks, result.ok)
         return usage + await in_thread(list, found)
 
     def _findings(
-        self, trace: Trace, number: int, root: Path | None, ended_well: bool
+        self, reading: Reading, number: int, code: str, hooks: Sequence[Any], ended_well: bool
     ) -> Iterator[Finding]:
-        reading = Reading(trace, root)
+        pairs = zip(code.split("\n"), masked(code, hooks).split("\n"), strict=True)
+        secret = {line for line, (written, shown) in enumerate(pairs, 1) if written != shown}
         tables = reading.tables(self._measure, ended_well)
 
         def at(row: FunctionTime | LineTime | Allocation) -> tuple[str, dict[str, Any]]:
             """Words for a place outside this cell, or else the finding's own line."""
-            if row.cell == number:
+            if row.cell == number and row.line not in secret:  # a runner quotes that line
                 return "", {"line": row.line}
             return f" at {text.place(row.file, row.cell, row.line)}", {}
 

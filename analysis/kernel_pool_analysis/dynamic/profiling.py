@@ -22,6 +22,7 @@ from . import probe, side_effects
 from .models import Profile
 from .probe import Trace
 from .programs import run_program
+from .quoting import masked
 from .reading import Reading
 from .subject import Piece, Show, Subject, checked_words, in_pool, load, shared
 
@@ -96,7 +97,7 @@ class _Job:
         about = {**shared(result), "language": language}
         if isinstance(trace, NoAnswer):
             return Profile(**about, notes=[f"there are no measurements: {trace}"])
-        reading = Reading(trace, subject.root)
+        reading = Reading(trace, subject.root, pool.hooks)
         about |= reading.tables(first, result.ok)
         if "coverage" in measure:
             about["coverage"] = await in_thread(reading.coverage, settings, subject.path)
@@ -120,11 +121,12 @@ class _Job:
             return {}
         result, trace, _ = await self._run(pool, _MEMORY, None)
         if result.status != first.status:
-            notes.append(f"the run that traced memory ended otherwise: {result.message or 'ok'}")
+            ending = masked(result.message or "ok", pool.hooks)
+            notes.append(f"the run that traced memory ended otherwise: {ending}")
         if isinstance(trace, NoAnswer):
             notes.append(f"there are no measurements of memory: {trace}")
             return {"runs": 2}
-        reading = Reading(trace, self.subject.root)
+        reading = Reading(trace, self.subject.root, pool.hooks)
         tables = reading.tables(_MEMORY, ended_well=False)
         notes += reading.notes
         return {"runs": 2, **tables}

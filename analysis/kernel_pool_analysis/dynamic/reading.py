@@ -1,6 +1,7 @@
 """Turns a trace into the tables of a `Profile`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,6 +12,7 @@ from kernel_pool.sandboxes.grants import host_path, sandbox_path
 from .covering import coverage_of
 from .models import Allocation, Coverage, FunctionTime, LineTime, Memory
 from .probe import Trace, TracedUnit
+from .quoting import masked
 
 _ROWS = 200
 _MB = 1 << 20
@@ -18,8 +20,8 @@ _Place = tuple[str | None, int | None, int]
 
 
 class Reading:
-    def __init__(self, trace: Trace, root: Path | None) -> None:
-        self._trace, self._root = trace, root
+    def __init__(self, trace: Trace, root: Path | None, hooks: Sequence[Any]) -> None:
+        self._trace, self._root, self._hooks = trace, root, hooks
         self.units = trace.units or []
         self.notes: list[str] = []
         self._texts: dict[_Place, str] = {}
@@ -96,7 +98,8 @@ class Reading:
         return Memory(peak_mb=round(traced.peak / _MB, 3), lines=lines)
 
     def _places(self, unit: TracedUnit, numbers: list[int]) -> list[_Place]:
-        name, texts = self.name_of(unit), (unit.shown or unit.source).split("\n")
+        name, source = self.name_of(unit), (unit.shown or unit.source) if numbers else ""
+        texts = masked(source, self._hooks).split("\n")
         places = [(name, unit.cell, number + unit.offset) for number in numbers]
         for place in places:
             is_there = 0 < place[2] <= len(texts)

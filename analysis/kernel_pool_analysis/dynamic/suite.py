@@ -20,6 +20,7 @@ from kernel_pool.sandboxes.grants import sandbox_path
 from .models import FailedTest, Suite
 from .probe import Trace
 from .programs import run_program
+from .quoting import masked
 from .reading import Reading
 from .subject import Place, Show, checked_policy, checked_words, in_pool, shared
 
@@ -52,8 +53,10 @@ def profile_tests(
         "arguments": words,
         "expected": [sandbox_path(each) for each in settings.expected()],
     }
+    loaded: list[Any] = []
 
     async def run(pool: AsyncPool, _: Show) -> tuple[Result, Trace | NoAnswer]:
+        loaded.extend(pool.hooks)
         async with pool.session() as session:
             code = f"# the tests in {shlex.quote(str(target))!r}"
             return await run_program(session, code, order, None, None)
@@ -63,13 +66,15 @@ def profile_tests(
         about = shared(result) | _verdict(result, Trace(), Counter())
         return Suite(**about, notes=[f"there are no results: {trace}"])
     counts = Counter(outcome for _, outcome, _ in trace.tests)
-    reading = Reading(trace, root)
+    reading = Reading(trace, root, loaded)
     reading.units = [u for u in reading.units if not _TEST_FILE.search(reading.name_of(u) or "")]
     coverage = reading.coverage(settings, None)
     if trace.displaced and result.ok:
         reading.notes.append(f"some coverage may be missing, as {DISPLACED}")
     failures = [
-        FailedTest(name=name[:500], outcome=outcome, message=why)
+        FailedTest(
+            name=masked(name, loaded)[:500], outcome=outcome, message=masked(why, loaded)[:500]
+        )
         for name, outcome, why in trace.tests
         if outcome in ("failed", "error")
     ]
@@ -94,7 +99,7 @@ def _verdict(result: Result, trace: Trace, counts: Counter[Any]) -> dict[str, An
         lines = (result.stderr.strip() or result.stdout.strip()).splitlines()
         errors = [line for line in lines if re.search(r"^E |error: |^ERROR", line)]
         said = (errors or lines or ["it gave no reason"])[-1].strip()
-        message = f"the tests did not run to their end: {said[:500]}"
+        message = f"the tests did not run to their end: {masked(said, ())[:500]}"
     elif bad:
         message = f"{bad} of {bad + counts['passed']} tests did not pass"
     elif counts["skipped"] and not counts["passed"]:

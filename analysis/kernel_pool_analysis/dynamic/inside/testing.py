@@ -50,7 +50,7 @@ def _traced_unit(path: str, arcs: Any, root: str) -> dict[str, Any] | None:
 def _note(outcomes: Outcomes, name: str, outcome: str, why: str = "") -> None:
     """A test that has several parts counts once, as the worst of them."""
     if name not in outcomes or _WORSE.index(outcome) > _WORSE.index(outcomes[name][0]):
-        outcomes[name] = outcome, why.strip()[:500]
+        outcomes[name] = outcome, why.strip()[:4000]  # the host masks it, and then cuts it
 
 
 def _with_pytest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> bool:
