@@ -135,6 +135,17 @@ def test_a_notebook_is_measured_by_cell(project):
     assert (files[3].missing_lines, files[3].missing_branches) == ([], [(1, 3)])
 
 
+def test_memory_from_deep_in_a_library_goes_to_the_line_that_called_it():
+    code = """\
+import copy
+nested = [[[[[[[[[[bytearray(4 << 20)]]]]]]]]]]
+earlier_peak = len(bytearray(12 << 20))
+copied = copy.deepcopy(nested)
+last = bytearray(16 << 20)"""
+    lines = profile(code, measure="memory", policy=POLICY).memory.lines
+    assert {row.line: round(row.size_mb) for row in lines[:3]} == {2: 4, 4: 4, 5: 16}
+
+
 def test_other_languages_have_their_usage_and_say_so():
     found = profile("sleep 0.05; echo done", "bash", policy=POLICY)
     assert found.ok and found.stdout == "done\n" and found.usage.wall_ms >= 50

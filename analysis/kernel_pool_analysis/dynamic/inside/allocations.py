@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _FRAMES = 12  # between an allocation and the user's line. Each one slows every allocation
 _NOTICEABLE = 32 << 10
 _SAMPLE, _LARGE = 10_000, 2048  # blocks, and bytes
+_RISES = 1000
 _CLOSE_LOOKS = 3000
 _EVERY = 61  # lines after that: a prime, so as not to keep step with a loop
 
@@ -32,6 +33,9 @@ class Allocations:
         self._listed: dict[Place, int] = {}
         self._peak = self._explained = self._level = self._looks = 0
         self._deep: dict[Place, int] = {}
+        self._shallow: dict[Place, int] = {}
+        self._rises: list[tuple[Place, int]] = []
+        """The lines that have added memory since the last list, and how much of it is left."""
         self._on = self._is_slow = False
         self._complete = True
 
@@ -51,6 +55,7 @@ class Allocations:
     def ignore_peak(self) -> None:
         """What came and went between the user's statements was IPython's."""
         if self._on:
+            self._follow(None, 0, _tracemalloc.get_traced_memory()[0])
             _tracemalloc.reset_peak()
 
     def look(self, line: Line, is_new: bool) -> int:
@@ -62,14 +67,15 @@ class Allocations:
             return 255
         self._looks += 1
         now, peak = _tracemalloc.get_traced_memory()
+        level = self._level
+        self._follow(line.unit, line.number, now)
         if peak >= self._peak and line.unit:
             self._peak = peak
             # A list of millions of blocks takes seconds, so a loop that makes them gets few.
             margin = (1.05 if is_new else 1.5) if self._is_slow else 1.02
             if peak > self._explained * margin + _NOTICEABLE:
-                self._explain(line, now, peak)
+                self._explain(line, level, now, peak)
                 _tracemalloc.reset_peak()
-        self._level = now
         if self._patience and (self._looks - _CLOSE_LOOKS) * _EVERY > self._patience:
             self.stop()
             self._complete = False
@@ -78,13 +84,27 @@ class Allocations:
     def report(self) -> dict[str, Any]:
         return {"peak": self._peak, "complete": self._complete}
 
-    def _explain(self, line: Line, now: int, peak: int) -> None:
+    def _follow(self, unit: Unit | None, number: int, now: int) -> None:
+        """What is freed is taken to be the newest."""
+        change, self._level, rises = now - self._level, now, self._rises
+        if change > _NOTICEABLE:
+            place = unit, abs(number)
+            rises.append(
+                (place, change + (rises.pop()[1] if rises and rises[-1][0] == place else 0))
+            )
+            del rises[:-_RISES]
+        while change < -_NOTICEABLE and rises:
+            place, size = rises.pop()
+            if (change := change + size) > 0:
+                rises.append((place, change))
+
+    def _explain(self, line: Line, level: int, now: int, peak: int) -> None:
         began = time.process_time()
         here = line.unit, abs(line.number)
         before, self._listed = self._listed, self._owners(here)
         found, gone = dict(self._listed), peak - now
         # What this line freed was still there at its peak, as when a name is given a new value.
-        if abs(sum(before.values()) - self._level) < 0.25 * self._level:
+        if abs(sum(before.values()) - level) < 0.25 * level:
             for place, size in before.items():
                 freed = min(gone, max(0, size - found.get(place, 0)))
                 found[place], gone = found.get(place, 0) + freed, gone - freed
@@ -106,10 +126,19 @@ class Allocations:
                     place = self.units.get(name), number
                     break
             found[place] = found.get(place, 0) + size * (stride if size < _LARGE else 1)
-        # Blocks from deeper in a library than the frames reach go to the line that they grew on.
+        # Blocks from deeper in a library than the frames reach go to the lines that they grew on.
         deep, known = found.pop((None, 0), 0), sum(self._deep.values())
         if deep >= known:
-            self._deep[here] = self._deep.get(here, 0) + deep - known
+            grown: Counter[Place] = Counter()
+            for place, size in self._rises:
+                grown[place] += size
+            shares = grown - (Counter(found) - Counter(self._shallow))
+            whole = sum(shares.values())
+            for place, share in shares.items():
+                part = share * min(deep - known, whole) // whole
+                self._deep[place] = self._deep.get(place, 0) + part
+            self._deep[here] = self._deep.get(here, 0) + max(0, deep - known - whole)
         else:
             self._deep = {place: size * deep // known for place, size in self._deep.items()}
+        self._shallow, self._rises = found, []
         return dict(Counter(found) + Counter(self._deep))
