@@ -21,6 +21,7 @@ _SECTIONS = {
     "tox.ini": r"^\[coverage:",
     "pyproject.toml": r"^\[tool\.coverage\b",
 }
+_MODULE = re.compile(r"[^.#~!$@%^&*()+=,]+\.py")  # the rest are editors' files to coverage.py
 
 
 class CoverageSettings:
@@ -32,9 +33,12 @@ class CoverageSettings:
                 self._read = coverage.Coverage(config_file=self._file or False)
             self._omit = self._matcher("run:omit")
             self._include = self._matcher("run:include")
+            self._unreported = self._matcher("report:omit")
+            self._reported = self._matcher("report:include")
         except (coverage.CoverageException, ValueError, TypeError) as error:
             raise InvalidRequest(f"cannot use {self._file} ({error}); correct it") from None
-        names = [*self.listed("run:source"), *self.listed("run:source_pkgs")]
+        options = "run:source", "run:source_pkgs", "run:source_dirs"
+        names = [name for option in options for name in self.listed(option)]
         self._sources = [path for name in names for path in self._places(name)]
 
     def listed(self, option: str) -> list[str]:
@@ -66,6 +70,12 @@ class CoverageSettings:
             return any(path.is_relative_to(source) for source in self._sources)
         return not self._include or self._include.match(str(path))
 
+    def reports(self, path: Path) -> bool:
+        """Whether `coverage report` would count it, under its own `omit` and `include`."""
+        if self._unreported and self._unreported.match(str(path)):
+            return False
+        return self.wants(path) and (not self._reported or self._reported.match(str(path)))
+
     def expected(self) -> Iterator[Path]:
         """The modules under `source`, which count even if nothing imports them."""
         for source in self._sources:
@@ -74,7 +84,7 @@ class CoverageSettings:
                 below[:] = [name for name in below if Path(folder, name, "__init__.py").exists()]
                 found += [Path(folder, name) for name in names]
             for path in found:
-                if path.suffix == ".py" and path.stem.isidentifier() and self.wants(path):
+                if _MODULE.fullmatch(path.name) and self.wants(path):
                     yield from [path] if path.resolve() == path and path.is_file() else []
 
     def _places(self, name: str) -> list[Path]:

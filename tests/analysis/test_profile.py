@@ -248,8 +248,13 @@ class Tests(unittest.TestCase):
 def test_a_suite_has_a_pass_rate_and_coverage(project, runner):
     (project / "test_fib.py").write_text(TESTS)
     (project / "test_broken.py").write_text("import absent")
-    (project / "setup.cfg").write_text("[coverage:run]\nsource = .\n")
-    (project / "pytest.ini").write_text("[pytest]\naddopts = -n2")  # workers would not be traced
+    (project / "by_hand").mkdir()
+    for name in ("by_hand/test_outside_testpaths.py", "generated.py", "a-tool.py"):
+        (project / name).write_text("def test(): assert False")
+    settings = "[coverage:run]\nsource = .\n[coverage:report]\nomit = generated.py"
+    (project / "setup.cfg").write_text(settings)
+    # Workers would not be traced.
+    (project / "pytest.ini").write_text("[pytest]\naddopts = -n2\ntestpaths = test_*.py")
     only_xdist = [
         "--env",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1",
@@ -267,13 +272,21 @@ def test_a_suite_has_a_pass_rate_and_coverage(project, runner):
     why = {test["outcome"]: test["message"] for test in found["failures"]}
     assert "5 != 6" in why["failed"] and "No module named 'absent'" in why["error"]
     files = {each["file"]: each["percent"] for each in found["coverage"]["files"]}
-    assert files == {"script.py": 0, "sibling.py": 75}
+    assert files == {"a-tool.py": 0, "script.py": 0, "sibling.py": 75}
 
 
 def test_no_tests_is_no_pass(tmp_path):
     policy = kp.Policy(timeout=PATIENCE, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     found = profile_tests(tmp_path, policy=policy)
     assert not found.ok and found.pass_rate is None and "found no tests" in found.message
+
+
+def test_one_test_can_be_named_and_arguments_that_leave_none_are_blamed(project):
+    (project / "test_fib.py").write_text(TESTS)
+    policy = kp.Policy(timeout=PATIENCE, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    one = project / "test_fib.py::Tests::test_passes"
+    found = profile_tests(one, arguments=["-k", "fails"], policy=policy)
+    assert found.pass_rate is None and "ran no tests with -k fails" in found.message
 
 
 @pytest.fixture(scope="module")

@@ -77,12 +77,12 @@ def _report(arguments: argparse.Namespace) -> "Report":
 
     from ..dynamic.growth import profile_growth
     from ..dynamic.profiling import MEASURES, profile
-    from ..dynamic.suite import profile_tests
+    from ..dynamic.suite import profile_tests, split_node
 
     target, words = _target(arguments)
     if isinstance(target, Path) and (arguments.tests or target.is_dir()):
         _refuse(arguments, "a test suite", *_ONLY_FOR["code"], *_ONLY_FOR["growth"])
-        return profile_tests(target, arguments=words, **_sandbox(arguments, target))
+        return profile_tests(target, arguments=words, **_sandbox(arguments, split_node(target)[0]))
     if any(getattr(arguments, name) is not None for name in _ONLY_FOR["growth"]):
         _refuse(arguments, "growth", *_ONLY_FOR["code"])
         if not (arguments.call and arguments.sizes) or words:

@@ -47,7 +47,7 @@ class Reading:
 
         def wanted(unit: TracedUnit) -> bool:
             path = unit.file and Path(host_path(unit.file))
-            return not path or not settings or path == keep or settings.wants(path)
+            return not path or not settings or path == keep or settings.reports(path)
 
         return coverage_of([*filter(wanted, self.units)], self.name_of, settings, self.notes)
 

@@ -38,9 +38,11 @@ def profile_tests(
 ) -> Suite:
     """Run the tests in a file or a folder, in a new sandbox where their project is readable.
 
-    `arguments` are for pytest. The policy's timeout is for the whole suite.
+    `arguments`, and a path such as `a.py::test_b`, are for pytest. The policy's timeout is for the
+    whole suite.
     """
-    target, words = Path(path).resolve(), checked_words(arguments)
+    path, node = split_node(path)
+    target, words = path.resolve(), checked_words(arguments)
     if not target.exists():
         raise InvalidRequest(f"{os.fspath(path)} does not exist; give a file or a folder of tests")
     place = Place.of(target)
@@ -49,6 +51,7 @@ def profile_tests(
     settings = CoverageSettings(root)
     order = {
         "tests": sandbox_path(target),
+        "node": node,
         "root": sandbox_path(root),
         "arguments": words,
         "expected": [sandbox_path(each) for each in settings.expected()],
@@ -63,7 +66,7 @@ def profile_tests(
 
     result, trace = in_pool(place.opened(checked_policy(policy)), hooks, audit, run)
     if isinstance(trace, NoAnswer):
-        about = shared(result) | _verdict(result, Trace(), Counter())
+        about = shared(result) | _verdict(result, Trace(), Counter(), words)
         return Suite(**about, notes=[f"there are no results: {trace}"])
     counts = Counter(outcome for _, outcome, _ in trace.tests)
     reading = Reading(trace, root, loaded)
@@ -79,7 +82,7 @@ def profile_tests(
         if outcome in ("failed", "error")
     ]
     return Suite(
-        **shared(result) | _verdict(result, trace, counts),
+        **shared(result) | _verdict(result, trace, counts, words),
         runner=trace.runner,
         passed=counts["passed"],
         failed=counts["failed"],
@@ -91,7 +94,15 @@ def profile_tests(
     )
 
 
-def _verdict(result: Result, trace: Trace, counts: Counter[Any]) -> dict[str, Any]:
+def split_node(path: str | os.PathLike[str]) -> tuple[Path, str]:
+    """The file of `a.py::test_b`, and the rest."""
+    file, mark, test = os.fspath(path).partition("::")
+    return (Path(path), "") if os.path.exists(path) else (Path(file), mark + test)
+
+
+def _verdict(
+    result: Result, trace: Trace, counts: Counter[Any], words: list[str]
+) -> dict[str, Any]:
     bad = counts["failed"] + counts["error"]
     if not result.ok:
         return {}
@@ -104,6 +115,8 @@ def _verdict(result: Result, trace: Trace, counts: Counter[Any]) -> dict[str, An
         message = f"{bad} of {bad + counts['passed']} tests did not pass"
     elif counts["skipped"] and not counts["passed"]:
         message = "every test was skipped"
+    elif words and not counts["passed"]:
+        message = f"pytest ran no tests with {shlex.join(words)}; check those arguments"
     elif not counts["passed"]:
         remedy = "name them test_*.py" if trace.runner == "pytest" else "try --with pytest"
         message = f"{trace.runner} found no tests; {remedy}"

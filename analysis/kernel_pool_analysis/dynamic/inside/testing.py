@@ -91,7 +91,9 @@ def _with_pytest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> bool:
 
     words = ["-q", "--continue-on-collection-errors", "-o", f"cache_dir={order['scratch']}/cache"]
     arcs.start()
-    status = pytest.main([*words, order["tests"], *order["arguments"]], [Plugin()])
+    if order["tests"] != os.getcwd():  # naming this folder would override the project's testpaths
+        words.append(order["tests"] + order["node"])
+    status = pytest.main([*words, *order["arguments"]], [Plugin()])
     return status in (0, 1, 5)  # the last is for no tests
 
 
@@ -139,8 +141,8 @@ def _with_unittest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> boo
     top = path
     while os.path.exists(f"{top}/__init__.py") and top != "/":
         top = os.path.dirname(top)
-    if order["arguments"]:
-        print("the arguments are for pytest, which is not installed", file=sys.stderr)
+    if given := order["node"] or " ".join(order["arguments"]):
+        print(f"{given} is for pytest, which is not installed; try --with pytest", file=sys.stderr)
         return False
     arcs.start()
     suite = unittest.TestLoader().discover(path, pattern, top)
