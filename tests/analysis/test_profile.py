@@ -9,7 +9,7 @@ import pytest
 import kernel_pool as kp
 from kernel_pool.cli.main import main
 from kernel_pool_analysis.dynamic.fitting import fit
-from kernel_pool_analysis.dynamic.growth import profile_growth
+from kernel_pool_analysis.dynamic.growth import _applied, profile_growth
 from kernel_pool_analysis.dynamic.profiling import profile
 from kernel_pool_analysis.dynamic.quoting import masked
 from kernel_pool_analysis.dynamic.suite import profile_tests
@@ -214,12 +214,27 @@ def test_times_that_cannot_tell_name_no_class(sizes, times):
     assert found.complexity is None and found.doubt and found.exponent is not None
 
 
+def test_sizes_that_floats_cannot_tell_apart_name_no_class():
+    assert "wider range" in fit([10**18 + n for n in range(3)], [1, 2, 3]).doubt
+
+
+@pytest.mark.parametrize(
+    ("call", "value"),
+    [("sum", 3), ("lambda data: sum(data)", 3), ("by['name']", 3), ("n + 1", 4), ("len('a')", 1)],
+)
+def test_a_function_is_called_however_it_is_written(call, value):
+    timed, notes = _applied(call)
+    assert eval(timed, {"n": 3, "data": [1, 2], "by": {"name": sum}}) == value
+    assert bool(notes) == (value == 1)
+
+
 def test_growth_times_the_call_alone_and_keeps_the_sizes_below_a_failure(tmp_path):
     (tmp_path / "pairs.py").write_text(
         "def pairs(items):\n"
         "    assert 0 < len(items) < 1000\n"
-        "    found = sum(1 for a in items for b in items)\n"
+        "    kept = items.copy()\n"
         "    items.clear()\n"
+        "    return map(lambda _: sum(1 for b in kept), kept)\n"
         "if __name__ == '__main__':\n"
         "    raise SystemExit(1)\n"
     )
@@ -227,7 +242,7 @@ def test_growth_times_the_call_alone_and_keeps_the_sizes_below_a_failure(tmp_pat
     sizes = [30, 120, 480, 2000]
     found = profile_growth(tmp_path / "pairs.py", "pairs", sizes, input=costly, policy=POLICY)
     assert found.status == "error" and found.message.startswith("at n = 2000: AssertionError")
-    assert [point.size for point in found.points] == sizes[:3]
+    assert [point.size for point in found.points] == sizes[:3] and found.error.line is None
     assert found.clock == "cpu" and 1.4 < found.exponent < 2.6
 
 

@@ -15,6 +15,7 @@ _CURVES: dict[str, Callable[[float], float]] = {
 _FLAT = 1.3  # a time that grows by less is taken for constant
 _WORST = 0.2  # the typical relative error past which a class does not fit
 _NOISE = 0.04
+_TOO_CLOSE = "the sizes do not tell the classes apart; spread them over a wider range"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def fit(sizes: Sequence[int], times: Sequence[float]) -> Fit:
     logs = [math.log(time) for time in times]
     if len(sizes) < 2:
         return Fit(None, doubt="fewer than three sizes were timed")
+    if sizes[-1] / sizes[0] < 1 + 1e-9:  # their logarithms may be the same float
+        return Fit(None, doubt=_TOO_CLOSE)
     exponent = round(statistics.linear_regression([*map(math.log, sizes)], logs).slope, 2) + 0.0
     if len(sizes) < 3:
         return Fit(None, exponent, doubt="fewer than three sizes were timed")
@@ -54,7 +57,7 @@ def fit(sizes: Sequence[int], times: Sequence[float]) -> Fit:
     if not fits:
         doubt = "the times fit no class; use larger sizes, or a quieter machine"
     elif len(close) > 2 or (sizes[-1] < 4 * sizes[0] and ranked[0] != "exponential"):
-        doubt = "the sizes do not tell the classes apart; spread them over a wider range"
+        doubt = _TOO_CLOSE
     else:
         return Fit(ranked[0], exponent, tuple(close[1:]))
     return Fit(None, exponent, tuple(close) if fits else (), doubt)

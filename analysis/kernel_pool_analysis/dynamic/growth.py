@@ -44,15 +44,15 @@ def profile_growth(
 ) -> Growth:
     """Run Python code or a file, and then time `call` several times at each size `n`.
 
-    `input` is an expression of `n`, which is not timed. `call` is the name of a function that takes
+    `input` is an expression of `n`, which is not timed. `call` is a function that takes
     it, or an expression of `n` and that input, `data`. If a size fails, those below it are fitted.
     """
     subject, sizes = load(code, None, policy), _checked_sizes(sizes)
     if not subject.is_python:
         raise InvalidRequest(f"growth is measured only in Python, not {subject.language.name}")
     build, timed = _expression("input", input), _expression("call", call)
-    is_name = all(part.isidentifier() for part in timed.split("."))
-    functions = f"lambda n: ({build}), lambda n, data: ({timed}{'(data)' if is_name else ''})"
+    timed, notes = _applied(timed)
+    functions = f"lambda n: ({build}), lambda n, data: ({timed})"
     timings: list[_Timing] = []
 
     async def run(pool: AsyncPool, _: Show) -> Result:
@@ -63,7 +63,10 @@ def profile_growth(
             for size in sizes if result.ok else ():
                 step = await session.run(f"{probe.PROBE}.measure({size}, {functions})")
                 if not step.ok:
-                    return step.model_copy(update={"message": f"at n = {size}: {step.message}"})
+                    # Its line is one of our cell, and would be taken for one of the user's file.
+                    error = step.error and step.error.model_copy(update={"line": None})
+                    message = f"at n = {size}: {step.message}"
+                    return step.model_copy(update={"message": message, "error": error})
                 try:
                     last = f"{{'points': {probe.PROBE}.points[-1:]}}"
                     timings.extend((await probes.ask(session, last, _Timings)).points)
@@ -85,7 +88,7 @@ def profile_growth(
         complexity=found.complexity,
         alternatives=list(found.alternatives),
         exponent=found.exponent,
-        notes=[found.doubt] if found.doubt and timings else [],
+        notes=[*notes, found.doubt] if found.doubt and timings else notes,
     )
 
 
@@ -100,6 +103,19 @@ def _checked_sizes(sizes: Iterable[int]) -> list[int]:
             "give some such as 1000,4000,16000,64000"
         )
     return sorted(set(given))
+
+
+def _applied(call: str) -> tuple[str, list[str]]:
+    """The expression to time, and a note if it seems to ignore the size."""
+    tree = ast.parse(call, mode="eval").body
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    if isinstance(tree, ast.Lambda) or all(part.isidentifier() for part in call.split(".")):
+        return f"({call})(data)", []
+    if names & {"n", "data"}:
+        return call, []
+    if isinstance(tree, ast.Subscript | ast.Attribute):  # such as `sorters["quick"]`
+        return f"({call})(data)", []
+    return call, [f"the call uses neither n nor data; if it gives a function, write {call}(data)"]
 
 
 def _expression(what: str, text: str) -> str:

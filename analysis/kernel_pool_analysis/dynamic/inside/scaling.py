@@ -6,12 +6,13 @@ import collections
 import contextlib
 import gc
 import inspect
+import io
 import os
 import pickle
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _BATCH, _ENOUGH, _BUILDING = 0.004, 0.5, 0.02  # seconds of the processor
@@ -64,7 +65,7 @@ def _round(call: Any, size: int, inputs: list[Any]) -> tuple[float, float, float
         switches = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
         wall, cpu = time.perf_counter(), time.process_time()
         result = call(size, inputs[0])
-        is_lazy = inspect.isgenerator(result)
+        is_lazy = isinstance(result, Iterator) and not isinstance(result, io.IOBase)
         if is_lazy:
             collections.deque(result, 0)
         elif inspect.iscoroutine(result):
