@@ -13,7 +13,11 @@ from ..session import AsyncSession
 SHELL = "__import__('IPython').get_ipython()"
 _TIMEOUT = 60
 _MAX_SIZE = 64 * MIB
-_SAVE = "with open(path, 'w') as file: __import__('json').dump(data, file)"
+# A lone surrogate, as from a file's name that is not UTF-8, would have all the data refused.
+_SAVE = (
+    "with open(path, 'w', encoding='utf-8', errors='replace') as file: "
+    "__import__('json').dump(data, file, ensure_ascii=False)"
+)
 
 Shape = TypeVar("Shape", bound=BaseModel)
 

@@ -103,6 +103,15 @@ def test_a_script_that_ends_early(tmp_path, ending, status, exit_code, measured)
     assert found.lines == [] and found.memory is None
 
 
+def test_old_encodings_and_undecodable_text_cost_no_measurements(tmp_path):
+    (tmp_path / "old.py").write_bytes(b"#!python\r\n# coding: latin-1\r\ncaf\xe9 = 1\r\n")
+    (tmp_path / "a.py").write_text("import old, os, sys\nsys.exit(os.fsdecode(b'no a\\xff'))")
+    found = profile(tmp_path / "a.py", measure=["time", "coverage"], policy=POLICY)
+    assert (found.message, found.error.line, found.exit_code) == ("SystemExit: no a?", 2, 1)
+    assert by_place(found.lines)["old.py", 3].source == "caf\xe9 = 1"
+    assert [each.file for each in found.coverage.files] == ["a.py", "old.py"]
+
+
 def test_a_script_that_times_out_shows_where_it_was(tmp_path):
     (tmp_path / "a.py").write_text("def spin():\n    while True:\n        n = 1\nspin()")
     for limit in (0.5, 10):  # a busy machine may not have begun it by the first

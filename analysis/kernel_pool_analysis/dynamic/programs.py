@@ -34,7 +34,7 @@ async def run_program(
     try:
         trace = await probe.trace(session)
     except NoAnswer as error:
-        return result, error
+        return _as_it_ended(result, Trace()), error
     return _as_it_ended(result, trace), NoAnswer(_UNSAVED) if trace.units is None else trace
 
 

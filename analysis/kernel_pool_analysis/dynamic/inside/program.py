@@ -146,6 +146,10 @@ def _run_script(order: dict[str, Any], saver: Any) -> Any:
         # As the interpreter would, wait for its threads and pools.
         getattr(threading, "_shutdown", lambda: None)()
     except SystemExit as leaving:
+        if not isinstance(leaving.code, (int, type(None))):
+            gather()
+            ending["error"] = {**_described(leaving, path), "traceback": ""}
+            return 1
         return leaving.code
     except BaseException as error:
         gather()  # so that describing the error is not measured

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import sys
 import threading
 import time
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from .allocations import Allocations
 
 _MAX_SOURCE = 2 << 20
+_CODING = re.compile(rb"(?:[ \t\f]*(?:#.*|\r)?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
 _TRIAL = "def trial():\n for _ in range(200):\n  a = 1\n  b = 2\n  c = 3"
 
 
@@ -34,9 +37,14 @@ def unit_of_file(name: str, root: str | None) -> Unit | None:
         return None
     try:
         with open(path, "rb") as file:
-            return Unit(path, file.read(_MAX_SOURCE).decode("utf-8-sig", "replace"))
+            data = file.read(_MAX_SOURCE)
     except OSError:
         return None
+    text = data.decode("utf-8-sig", "replace")
+    if declared := _CODING.match(data):  # importing tokenize here could find the user's token.py
+        with contextlib.suppress(LookupError, ValueError):
+            text = data.decode(declared[1].decode(), "replace")
+    return Unit(path, text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 class Line:
