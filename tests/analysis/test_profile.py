@@ -106,7 +106,8 @@ def test_a_script_that_ends_early(tmp_path, ending, status, exit_code, measured)
 def test_old_encodings_and_undecodable_text_cost_no_measurements(tmp_path):
     (tmp_path / "old.py").write_bytes(b"#!python\r\n# coding: latin-1\r\ncaf\xe9 = 1\r\n")
     (tmp_path / "a.py").write_text("import old, os, sys\nsys.exit(os.fsdecode(b'no a\\xff'))")
-    found = profile(tmp_path / "a.py", measure=["time", "coverage"], policy=POLICY)
+    found = profile(tmp_path / "a.py", once=True, policy=POLICY)
+    assert found.memory.peak_mb < 1.5  # reading a module's source is no allocation of the user's
     assert (found.message, found.error.line, found.exit_code) == ("SystemExit: no a?", 2, 1)
     assert by_place(found.lines)["old.py", 3].source == "caf\xe9 = 1"
     assert [each.file for each in found.coverage.files] == ["a.py", "old.py"]

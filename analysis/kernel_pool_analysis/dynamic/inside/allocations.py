@@ -36,6 +36,7 @@ class Allocations:
         self._shallow: dict[Place, int] = {}
         self._rises: list[tuple[Place, int]] = []
         """The lines that have added memory since the last list, and how much of it is left."""
+        self._drift = 0  # the sum of the changes too small for that
         self._on = self._is_slow = False
         self._complete = True
 
@@ -87,7 +88,9 @@ class Allocations:
     def _follow(self, unit: Unit | None, number: int, now: int) -> None:
         """What is freed is taken to be the newest."""
         change, self._level, rises = now - self._level, now, self._rises
-        if change > _NOTICEABLE:
+        if abs(change) <= _NOTICEABLE:
+            self._drift += change
+        elif change > 0:
             place = unit, abs(number)
             rises.append(
                 (place, change + (rises.pop()[1] if rises and rises[-1][0] == place else 0))
@@ -126,19 +129,19 @@ class Allocations:
                     place = self.units.get(name), number
                     break
             found[place] = found.get(place, 0) + size * (stride if size < _LARGE else 1)
-        # Blocks from deeper in a library than the frames reach go to the lines that they grew on.
-        deep, known = found.pop((None, 0), 0), sum(self._deep.values())
-        if deep >= known:
-            grown: Counter[Place] = Counter()
-            for place, size in self._rises:
-                grown[place] += size
-            shares = grown - (Counter(found) - Counter(self._shallow))
-            whole = sum(shares.values())
-            for place, share in shares.items():
-                part = share * min(deep - known, whole) // whole
-                self._deep[place] = self._deep.get(place, 0) + part
-            self._deep[here] = self._deep.get(here, 0) + max(0, deep - known - whole)
-        else:
-            self._deep = {place: size * deep // known for place, size in self._deep.items()}
-        self._shallow, self._rises = found, []
+        self._share_out(found.pop((None, 0), 0), found, here)
         return dict(Counter(found) + Counter(self._deep))
+
+    def _share_out(self, deep: int, shallow: dict[Place, int], here: Place) -> None:
+        """Blocks from deeper in a library than the frames reach go to the lines they grew on."""
+        grown = Counter({here: max(0, self._drift)})
+        for place, size in self._rises:
+            grown[place] += size
+        shares = grown - (Counter(shallow) - Counter(self._shallow))
+        whole, owners = sum(shares.values()), Counter(self._deep)
+        new = min(whole, deep - sum(owners.values()))
+        owners += Counter({at: share * new // whole for at, share in shares.items() if new > 0})
+        # What is left over was freed, or is the sample's error, so it is no one line's.
+        known = sum(owners.values())
+        self._deep = {place: size * deep // known for place, size in owners.items()} or {here: deep}
+        self._shallow, self._rises, self._drift = shallow, [], 0

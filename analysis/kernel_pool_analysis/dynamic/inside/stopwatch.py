@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sys
 import threading
@@ -37,7 +38,8 @@ def unit_of_file(name: str, root: str | None) -> Unit | None:
         return None
     try:
         with open(path, "rb") as file:
-            data = file.read(_MAX_SOURCE)
+            # It sets aside all that is asked for, which would count in the peak of memory.
+            data = file.read(min(_MAX_SOURCE, os.path.getsize(path)))
     except OSError:
         return None
     text = data.decode("utf-8-sig", "replace")
