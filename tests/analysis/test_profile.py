@@ -314,6 +314,20 @@ def test_one_test_can_be_named_and_arguments_that_leave_none_are_blamed(project)
     assert found.pass_rate is None and "ran no tests with -k fails" in found.message
 
 
+def test_a_suite_that_is_cut_short_names_the_test_and_the_reason(tmp_path):
+    (tmp_path / "test_a.py").write_text(
+        "import sys\n"
+        "def test_a(): pass\n"
+        "def test_b(capfd):\n"
+        "    with capfd.disabled(): sys.stderr.write('\\x1b[31mERROR: gone\\n\\x1b[0m')\n"
+        "    raise KeyboardInterrupt"
+    )
+    policy = kp.Policy(timeout=PATIENCE, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    found = profile_tests(tmp_path, policy=policy)
+    assert found.pass_rate == 0.5 and found.failures[0].name == "test_a.py::test_b"
+    assert found.message == "the tests did not run to their end: ERROR: gone"
+
+
 @pytest.fixture(scope="module")
 def hooked():
     with kp.Pool(POLICY, warm=0, hooks=["profile"]) as pool:

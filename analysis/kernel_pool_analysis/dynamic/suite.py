@@ -16,6 +16,7 @@ from kernel_pool.runner.coverage_data import DISPLACED
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sandboxes.grants import sandbox_path
+from kernel_pool.terminal import without_colour
 
 from .models import FailedTest, Suite
 from .probe import Trace
@@ -107,8 +108,9 @@ def _verdict(
     if not result.ok:
         return {}
     if not trace.finished:
-        lines = (result.stderr.strip() or result.stdout.strip()).splitlines()
+        lines = without_colour(result.stderr.strip() or result.stdout).strip().splitlines()
         errors = [line for line in lines if re.search(r"^E |error: |^ERROR", line)]
+        lines = [line for line in lines if re.search(r"\w\w", line)]  # not its row of dots
         said = (errors or lines or ["it gave no reason"])[-1].strip()
         message = f"the tests did not run to their end: {masked(said, ())[:500]}"
     elif bad:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,7 +24,15 @@ def run_tests(order: dict[str, Any], saver: Any) -> int:
     arcs, outcomes = Arcs(order["root"]), {}
     told = {"runner": "pytest" if find_spec("pytest") else "unittest", "finished": False}
 
+    begun: list[str] = []
+
+    def begin(name: str) -> None:
+        begun[:] = [name]
+        arcs.start()  # in case the last test ended the tracing
+
     def gather() -> dict[str, Any]:
+        if begun and not told["finished"]:
+            outcomes.setdefault(begun[0], ("error", "it did not finish"))
         traced = arcs.report()
         unimported = dict.fromkeys(order["expected"], ())
         files = {**unimported, **traced["files"]}
@@ -36,7 +45,7 @@ def run_tests(order: dict[str, Any], saver: Any) -> int:
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     run = _with_pytest if told["runner"] == "pytest" else _with_unittest
     try:
-        told["finished"] = run(order, outcomes, arcs)
+        told["finished"] = run(order, outcomes, arcs, begin)
     finally:
         save()
     return 0
@@ -53,7 +62,9 @@ def _note(outcomes: Outcomes, name: str, outcome: str, why: str = "") -> None:
         outcomes[name] = outcome, why.strip()[:4000]  # the host masks it, and then cuts it
 
 
-def _with_pytest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> bool:
+def _with_pytest(
+    order: dict[str, Any], outcomes: Outcomes, arcs: Arcs, begin: Callable[[str], None]
+) -> bool:
     import pytest
 
     def why(report: Any) -> str:
@@ -86,8 +97,8 @@ def _with_pytest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> bool:
             elif report.skipped or report.when == "call":
                 _note(outcomes, report.nodeid, report.outcome.replace("rerun", "passed"))
 
-        def pytest_runtest_logstart(self) -> None:
-            arcs.start()  # in case the last test ended the tracing
+        def pytest_runtest_logstart(self, nodeid: str) -> None:
+            begin(nodeid)
 
     words = ["-q", "--continue-on-collection-errors", "-o", f"cache_dir={order['scratch']}/cache"]
     arcs.start()
@@ -97,7 +108,9 @@ def _with_pytest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> bool:
     return status in (0, 1, 5)  # the last is for no tests
 
 
-def _with_unittest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> bool:
+def _with_unittest(
+    order: dict[str, Any], outcomes: Outcomes, arcs: Arcs, begin: Callable[[str], None]
+) -> bool:
     import unittest
 
     def why(error: Any) -> str:
@@ -107,7 +120,7 @@ def _with_unittest(order: dict[str, Any], outcomes: Outcomes, arcs: Arcs) -> boo
 
     class Result(unittest.TextTestResult):
         def startTest(self, test: Any) -> None:
-            arcs.start()
+            begin(test.id())
             super().startTest(test)
 
         def addSuccess(self, test: Any) -> None:
