@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _tracemalloc
+import contextlib
 import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -90,16 +91,17 @@ class Allocations:
         change, self._level, rises = now - self._level, now, self._rises
         if abs(change) <= _NOTICEABLE:
             self._drift += change
-        elif change > 0:
-            place = unit, abs(number)
-            rises.append(
-                (place, change + (rises.pop()[1] if rises and rises[-1][0] == place else 0))
-            )
-            del rises[:-_RISES]
-        while change < -_NOTICEABLE and rises:
-            place, size = rises.pop()
-            if (change := change + size) > 0:
-                rises.append((place, change))
+            return
+        with contextlib.suppress(IndexError):  # none is left, or another thread has taken it
+            while change < 0:
+                place, size = rises.pop()
+                if (change := change + size) > 0:
+                    rises.append((place, change))
+                    return
+        if change > 0:
+            rises.append(((unit, abs(number)), change))
+        if len(rises) > _RISES:  # a loop's, which are joined by line
+            self._rises = [*_by_place(rises).items()][-_RISES // 2 :]
 
     def _explain(self, line: Line, level: int, now: int, peak: int) -> None:
         began = time.process_time()
@@ -134,9 +136,7 @@ class Allocations:
 
     def _share_out(self, deep: int, shallow: dict[Place, int], here: Place) -> None:
         """Blocks from deeper in a library than the frames reach go to the lines they grew on."""
-        grown = Counter({here: max(0, self._drift)})
-        for place, size in self._rises:
-            grown[place] += size
+        grown = _by_place([*self._rises, (here, max(0, self._drift))])
         shares = grown - (Counter(shallow) - Counter(self._shallow))
         whole, owners = sum(shares.values()), Counter(self._deep)
         new = min(whole, deep - sum(owners.values()))
@@ -145,3 +145,10 @@ class Allocations:
         known = sum(owners.values())
         self._deep = {place: size * deep // known for place, size in owners.items()} or {here: deep}
         self._shallow, self._rises, self._drift = shallow, [], 0
+
+
+def _by_place(rises: list[tuple[Place, int]]) -> Counter[Place]:
+    sizes: Counter[Place] = Counter()
+    for place, size in rises:
+        sizes[place] += size
+    return sizes
