@@ -234,9 +234,8 @@ def test_sizes_that_floats_cannot_tell_apart_name_no_class():
 )
 def test_a_function_is_called_however_it_is_written(call, value):
     timed, notes = _applied(call)
-    assert (
-        eval(timed, {"n": 3, "data": [1, 2], "by": {"name": sum}}) == value
-    )  # kpool: ignore[S307]
+    names = {"n": 3, "data": [1, 2], "by": {"name": sum}}
+    assert eval(timed, names) == value  # kpool: ignore[S307]
     assert bool(notes) == (value == 1)
 
 
