@@ -1,0 +1,8 @@
+"""A client for any OpenAI-compatible endpoint. It runs on the host, where the key stays."""
+
+from .chat import Budget, Chat
+from .client import Model, required
+from .failures import BudgetSpent, ModelFailed
+from .replies import Reply, fenced
+
+__all__ = ["Budget", "BudgetSpent", "Chat", "Model", "ModelFailed", "Reply", "fenced", "required"]
