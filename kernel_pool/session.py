@@ -13,7 +13,7 @@ from .arguments import check_cell, time_limit
 from .cell_flow import CellFlow, OnOutput, Request
 from .checkpoints import Checkpoint, Checkpoints, left_behind
 from .engine import Engine, Perform
-from .errors import CallFailed, Closed, InvalidRequest
+from .errors import CallFailed, CannotFork, Closed, InvalidRequest
 from .facade import QUEUE_TIMEOUT, Portal
 from .hook_chain import HookChain
 from .hooks import Cell
@@ -323,6 +323,30 @@ class AsyncSession:
         async with self._turn():
             return await self._run(code, Request(timeout, None, None, silent=True, ours=ours))
 
+    @contextlib.asynccontextmanager
+    async def _trial(self, *, offline: bool) -> AsyncIterator["AsyncSession"]:
+        """A branch whose changes to files are its own, and are dropped with it. It passes only the
+        hooks that guard or mask. A kernel that cannot fork runs its cells again, in the branch.
+        """
+        engine = self._engine
+        offline &= self.policy.network or bool(self.policy.allow_hosts)
+        async with self._turn():
+            if offline and not all(each.kernel.forks for each in engine.family):
+                raise CannotFork("its cells would have to run again, with the network open")
+            branch = await branches.copy_live(engine, True, trial="offline" if offline else True)
+        engine.racers.append(branch)
+        trial = AsyncSession(branch, self._registry)
+        trial._hooks = [hook for hook in self._owner._hooks if _protects(hook)]
+        try:
+            yield trial
+        finally:
+            with contextlib.suppress(ValueError):
+                engine.racers.remove(branch)
+            branch.closed = True
+            trial._checkpoints.clear()
+            branches.discard(branch)
+            await asyncio.shield(branch.close())
+
     async def _set_all(self, variables: Mapping[Any, Any]) -> None:
         async with self._turn():
             await values.put(self._engine, variables)
@@ -367,3 +391,7 @@ class AsyncSession:
             if lent._holder:  # the hook ran out of time, and its thread is still waiting
                 lent._holder.cancel()
                 await asyncio.wait([lent._holder])
+
+
+def _protects(hook: object) -> bool:
+    return bool(getattr(hook, "required", False) or getattr(hook, "_masks", False))

@@ -289,7 +289,7 @@ class Kernel:
         if area := self.confinement.get("read_only") or (how.get("read_only") and made._session):
             made.confinement["read_only"] = area
         elif how.get("trial"):  # one that is read-only has no files to lose
-            made.confinement["trial"] = True
+            made.confinement["trial"] = how["trial"]
         if self.lost:
             made._on_exited(Exited("lost", log="its sandbox has ended"))
         elif op:

@@ -84,6 +84,7 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "io_uring_setup": (425, 425, []),
     "ioctl": (16, 29, []),
     "seccomp": (317, 277, []),
+    "connect": (42, 203, []),
 }
 OPEN_FLAGS = {"open": 1, "openat": 2}  # the argument that has them
 

@@ -73,7 +73,7 @@ def _forbid_writes(area: str, files: list[Descriptor], shared: list[Mapping]) ->
 
 
 class Trial:
-    """A path of a race. It works in a mirror of the current folder."""
+    """A path of a race, or code on trial. It works in a mirror of the current folder."""
 
     def __init__(
         self,
@@ -103,6 +103,9 @@ class Trial:
         self._private = mappings.make_private(shared)
         _move(mirror.root + folder)
         linux.forbid_new_privileges()
+        if order["trial"] == "offline":
+            rule = calls.Rule("connect", calls.failing(errno.ENETUNREACH))
+            linux.load_seccomp(calls.program([rule]))
         guard.install(channel)
 
     def keep(self, folder: str) -> str:
