@@ -78,7 +78,9 @@ def user_file() -> Path:
 
 
 def from_user_file() -> dict[str, Any]:
-    return _from_table(read_toml(user_file()), user_file())
+    table = read_toml(user_file())
+    table.pop("model", None)  # the extensions read it, and from this file alone
+    return _from_table(table, user_file())
 
 
 def find_project(folder: Path) -> Path | None:
@@ -169,6 +171,9 @@ def _from_table(table: Any, path: Path) -> dict[str, Any]:
         name = _BY_SPELLING.get(key.replace("-", "_"))
         if name is None and isinstance(value, dict) and _is_a_plugin(key):
             continue  # the table is its own
+        if key == "model":
+            log.warning("kpool: ignoring model in %s: only your own settings can name one", path)
+            continue
         if name is None:
             raise InvalidRequest(
                 f"unknown setting {key!r} in {path}{did_you_mean(key, FLAGS)}; remove it"

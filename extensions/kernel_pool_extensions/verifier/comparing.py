@@ -1,0 +1,66 @@
+"""Whether a result is the one that was expected, given what its language can hold."""
+
+import datetime
+import json
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+_NUMBER = int | float | Decimal
+
+
+def same(expected: Any, got: Any, language: str = "python") -> bool:
+    """A tuple equals a list, and floats may differ by rounding. `True` is not 1."""
+    expected, got = _plain(expected), _plain(got)
+    if language == "bash" and isinstance(got, str) and not isinstance(expected, str):
+        return _same_as_text(expected, got)
+    if isinstance(expected, bool) or isinstance(got, bool):
+        return expected is got
+    if isinstance(expected, _NUMBER) and isinstance(got, _NUMBER):
+        return _same_number(expected, got)
+    if isinstance(expected, list | tuple) and isinstance(got, list | tuple):
+        pairs = zip(expected, got, strict=False)
+        return len(expected) == len(got) and all(same(*pair, language) for pair in pairs)
+    if isinstance(expected, Mapping) and isinstance(got, Mapping):
+        if language != "python":  # their keys are text
+            expected, got = ({str(k): v for k, v in each.items()} for each in (expected, got))
+        alike = (same(value, got[key], language) for key, value in expected.items())
+        return expected.keys() == got.keys() and all(alike)
+    if language == "deno" and type(expected) is datetime.date:
+        expected = datetime.datetime.combine(expected, datetime.time())
+        got = got.replace(tzinfo=None) if isinstance(got, datetime.datetime) else got
+    return bool(expected == got)
+
+
+def _plain(value: Any) -> Any:
+    """A table is a list of rows, and an array a list."""
+    if hasattr(value, "to_pylist"):
+        return value.to_pylist()
+    if hasattr(value, "to_dict") and hasattr(value, "columns"):
+        return value.to_dicts() if hasattr(value, "to_dicts") else value.to_dict("records")
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _same_number(expected: _NUMBER, got: _NUMBER) -> bool:
+    if expected == got or (isinstance(expected, int) and isinstance(got, int)):
+        return expected == got
+    try:
+        one, other = float(expected), float(got)
+    except OverflowError:
+        return False
+    if math.isnan(one):
+        return math.isnan(other)
+    return math.isclose(one, other, rel_tol=1e-12, abs_tol=0 if one else 1e-12)
+
+
+def _same_as_text(expected: Any, got: str) -> bool:
+    """A shell prints JSON, a value on each line, or values between spaces."""
+    try:
+        if same(expected, json.loads(got)):
+            return True
+    except (ValueError, RecursionError):
+        pass
+    if isinstance(expected, list | tuple):
+        return any(same(expected, parts, "bash") for parts in (got.splitlines(), got.split()))
+    return got == ("" if expected is None else str(expected))

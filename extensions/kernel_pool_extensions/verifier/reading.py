@@ -1,0 +1,67 @@
+"""The checks that need no run."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from kernel_pool.result import Finding
+from kernel_pool_analysis.snippets import Analysis, analyze
+
+from .verdicts import Evidence, Verdict
+
+_SHOWN = 3
+_UNDEFINED = ("F821", "no-undef")
+
+
+@functools.lru_cache(maxsize=16)
+def analysis_of(code: str, language: str) -> Analysis:
+    return analyze(code, language, types=False)
+
+
+def check(code: str, language: str, original: str | None, *, alone: bool) -> Verdict:
+    """Errors that the `original` has too are not held against the candidate, unless of syntax.
+    Code that is not `alone` may use names from elsewhere.
+    """
+    found = analysis_of(code, language).findings
+    errors = [f for f in found if f.severity == "error" and f.category != "tool"]
+    if broken := [each for each in errors if each.category == "syntax"]:
+        return Verdict(evidence=[Evidence("syntax", False, _listed(broken))], findings=found)
+    errors = [each for each in errors if alone or each.rule not in _UNDEFINED]
+    if errors and original is not None:
+        before = analysis_of(original, language).findings
+        # Of code that did not parse, little was found, and the candidate is not to blame for more.
+        unread = any(each.category == "syntax" for each in before)
+        errors = _on_new_lines(errors, code, original) if unread else _beyond(errors, before)
+    evidence = [Evidence("syntax", True)]
+    for kind, own in (
+        ("security", [each for each in errors if each.category == "security"]),
+        ("lint", [each for each in errors if each.category != "security"]),
+    ):
+        evidence.append(Evidence(kind, not own, _listed(own)))
+    if absent := [each.message for each in found if each.category == "tool"]:
+        evidence[-1] = evidence[-1] if errors else Evidence("lint", None, absent[0])
+    return Verdict(evidence=evidence, findings=found)
+
+
+def _beyond(errors: list[Finding], before: list[Finding]) -> list[Finding]:
+    old, new = Counter((each.rule, each.message) for each in before), []
+    for each in errors:
+        old[each.rule, each.message] -= 1
+        if old[each.rule, each.message] < 0:
+            new.append(each)
+    return new
+
+
+def _on_new_lines(errors: list[Finding], code: str, original: str) -> list[Finding]:
+    """A line that differs only in its punctuation is not new."""
+
+    def words(line: str) -> tuple[str, ...]:
+        return tuple(re.findall(r"\w+", line))
+
+    old, lines = {*map(words, original.split("\n"))}, code.split("\n")
+    return [each for each in errors if words(lines[min(each.line or 1, len(lines)) - 1]) not in old]
+
+
+def _listed(findings: Iterable[Finding]) -> str:
+    return "; ".join(each._line.partition(": ")[2] for each in [*findings][:_SHOWN])
