@@ -1,0 +1,282 @@
+"""The grammar over numbers: reading them, and arithmetic that comes near a number in a result.
+
+A number read from text for a result that is text is a `Decimal`, so that 2.675 rounds as it does
+on paper. Other numbers stay as they are.
+"""
+
+import itertools
+import math
+import operator
+import re
+from collections.abc import Iterable, Iterator
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any
+
+from .problem import Problem
+from .terms import Operator, Term, combine, cost_of, holds
+from .text import Terms
+
+_PLAIN = re.compile(r"\s*[-+]?(\d{1,24}(,\d{3}){0,8}(\.\d{0,24})?|\.\d{1,24})([eE][-+]?\d\d?)?\s*")
+_CONTINENTAL = re.compile(r"-?\d{1,24}(\.\d{3}){0,8}(,\d{1,24})?")
+_SHOWN = re.compile(r"\d{1,30}(?:[,.' ]\d{1,30}){0,8}")
+
+_EXACT = Operator("Decimal(str({0}))", lambda number: Decimal(str(number)), "number")
+_DECIMAL = Operator(
+    'Decimal({0}.replace(",", ""))', lambda s: Decimal(s.replace(",", "")), "number"
+)
+_FLOAT = Operator('float({0}.replace(",", ""))', lambda s: float(s.replace(",", "")), "number")
+_INT = Operator('int({0}.replace(",", ""))', lambda s: int(s.replace(",", "")), "number")
+_POINT = Operator(
+    '{0}.replace(".", "").replace(",", ".")',
+    lambda s: s.replace(".", "").replace(",", "."),
+    "plain",
+)
+_ADD = Operator("{0} + {1}", operator.add, "total")
+_SUBTRACT = Operator("{0} - {1}", operator.sub, "difference")
+_TIMES = Operator("{0} * {1}", operator.mul, "product")
+_DIVIDE = Operator("{0} / {1}", operator.truediv, "ratio")
+_WHOLE = Operator("{0} // {1}", operator.floordiv, "whole")
+_REMAINDER = Operator("{0} % {1}", operator.mod, "remainder")
+_TAKEN_FROM = Operator("{1} - {0}", lambda number, total: total - number, "difference")
+_ABS = Operator("abs({0})", abs, "size")
+_BINARY = (
+    (_ADD, 0.6),
+    (_SUBTRACT, 0.65),
+    (_TIMES, 0.6),
+    (_DIVIDE, 0.7),
+    (Operator("max({0}, {1})", max, "larger"), 0.9),
+    (Operator("min({0}, {1})", min, "smaller"), 0.9),
+    (Operator("abs({0} - {1})", lambda a, b: abs(a - b), "gap"), 1.0),
+    (Operator("({0} + {1}) / 2", lambda a, b: (a + b) / 2, "mean"), 1.1),
+    (Operator("({1} - {0}) / {0}", lambda a, b: (b - a) / a, "change"), 1.3),
+    (Operator("({0} - {1}) / {0}", lambda a, b: (a - b) / a, "share"), 1.4),
+    (Operator("{0} * (100 - {1}) / 100", lambda a, b: a * (100 - b) / 100, "net"), 1.3),
+    (Operator("{0} * (100 + {1}) / 100", lambda a, b: a * (100 + b) / 100, "gross"), 1.3),
+    (Operator("{0} * 60 + {1}", lambda a, b: a * 60 + b, "total"), 1.2),
+    (Operator("{0} * 12 + {1}", lambda a, b: a * 12 + b, "total"), 1.5),
+    (Operator("{0} / ({1} * {1})", lambda a, b: a / (b * b), "ratio"), 1.7),
+    (_WHOLE, 1.2),
+    (_REMAINDER, 1.2),
+)
+_FLOOR = Operator("math.floor({0} / {1}) * {1}", lambda x, step: math.floor(x / step) * step, "low")
+_CEIL = Operator("math.ceil({0} / {1}) * {1}", lambda x, step: math.ceil(x / step) * step, "high")
+_NEAREST = Operator(
+    "math.floor({0} / {1} + 0.5) * {1}",
+    lambda x, step: math.floor(x / step + 0.5) * step,
+    "rounded",
+)
+_NEAREST_EVEN = Operator("round({0} / {1}) * {1}", lambda x, s: round(x / s) * s, "rounded")
+_NEAREST_EXACT = Operator(
+    "({0} / {1}).quantize(1, ROUND_HALF_UP) * {1}",
+    lambda x, step: (x / step).quantize(1, ROUND_HALF_UP) * step,
+    "rounded",
+)
+_FLOOR_FROM = Operator(
+    "math.floor(({0} - {2}) / {1}) * {1} + {2}",
+    lambda x, step, zero: math.floor((x - zero) / step) * step + zero,
+    "low",
+)
+_UPPER_END = Operator(_ADD.source, operator.add, "high")
+_LOWER_END = Operator(_SUBTRACT.source, operator.sub, "low")
+_STEPS = "10 100 1000 5 50 500 25 20 10000 0.5 0.25 0.05 1 2 15 200 250 5000 100000 1000000 0.1 30"
+_SCALES = (100, 1000, 10, 1_000_000, 2, 60, 1024, 1_000_000_000, 3600, 1024**2, 12, 1024**3)
+
+
+class Targets:
+    """The numbers that each result shows, with how far rounding may have moved each."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.rows = [sorted(set(_readings(output)))[:60] for output in problem.outputs]
+        listed = [re.findall(r"(?<!\d)-?\d{1,24}(?:,\d{3})*(?:\.\d+)?", s) for s in problem.outputs]
+        self.columns = [
+            [Decimal(text.replace(",", "")) for text in column]
+            for column in itertools.islice(zip(*listed, strict=False), 4)
+        ]
+        """The first number of every result, then the second, and so on."""
+
+    def near(self, term: Term) -> bool:
+        for value, row in zip(term.values, self.rows, strict=True):
+            size = abs(value)
+            if size > 1e30 or not any(abs(float(size) - shown) < slack for shown, slack in row):
+                return False
+        return True
+
+
+def read(terms: Iterable[Term], problem: Problem, most: int) -> list[Term]:
+    """The cheapest numbers that are among these terms, or are written in them."""
+    exact = problem.textual or isinstance(problem.results[0], Decimal)
+    found: dict[Any, Term] = {}
+    for term in terms:
+        for number in filter(None, _numbers_in(term, exact)):
+            if all(abs(value) < 1e30 for value in number.values):
+                known = found.setdefault((number.values, holds(number, Decimal)), number)
+                if known is not number:
+                    known.add_rival(number)
+        if len(found) >= most * 2:
+            break
+    return sorted(found.values(), key=cost_of)[:most]
+
+
+def candidates(numbers: list[Term], targets: Targets, problem: Problem, depth: int) -> list[Term]:
+    """The cheapest terms over these numbers that every result could be showing."""
+    found = [number for number in numbers if targets.near(number)]
+    varied = [number for number in numbers if problem.count == 1 or len(set(number.values)) > 1]
+    for rank, base in enumerate([*varied[:8], *_mixtures(numbers, depth)]):
+        problem.deadline.check()
+        derived = [base, *_scaled(base)]
+        if base.cost <= 2.6 and rank < 150:
+            derived += _fitted(base, targets)
+        if rank < min(8, len(varied)):
+            derived += [*_stepped(base, targets), *_units(base)]
+        found += [term for term in derived if term and targets.near(term)]
+    return sorted(dict.fromkeys(found), key=cost_of)[:80]
+
+
+def _readings(output: str) -> Iterator[tuple[float, float]]:
+    for run in _SHOWN.findall(output):
+        pieces = [run, *run.split(" "), *re.split("[, ]", run), *re.split(r"\D", run)]
+        for piece in (*pieces, run.translate(str.maketrans(",.", ".,"))):
+            whole, _, fraction = re.sub("[,' ]", "", piece).partition(".")
+            if "." not in fraction:
+                shown = float(f"{whole}.{fraction}")
+                yield shown, 10.0 ** -len(fraction) + shown * 1e-12
+
+
+def _numbers_in(term: Term, exact: bool) -> Terms:
+    if holds(term, int, float) or holds(term, Decimal):
+        if all(value == value for value in term.values):  # kpool: ignore[PLR0124]
+            yield term
+            if exact and not holds(term, Decimal) and (not term.parts or not holds(term, int)):
+                yield term.then(_EXACT, 0.25)
+    elif holds(term, str):
+        if all(map(_PLAIN.fullmatch, term.values)):
+            yield term.then(_DECIMAL, 0.3) if exact else term.then(_INT, 0.3)
+            yield None if exact else term.then(_FLOAT, 0.31)
+        elif all(map(_CONTINENTAL.fullmatch, term.values)) and (plain := term.then(_POINT, 0.4)):
+            yield plain.then(_DECIMAL if exact else _FLOAT, 0.3)
+
+
+def _constant(value: Decimal, like: Term) -> Any:
+    if value == value.to_integral_value():
+        return int(value)
+    return value.normalize() if holds(like, Decimal) else float(value)
+
+
+def _digits(value: Decimal) -> int:
+    return len(value.normalize().as_tuple().digits)
+
+
+def _mixtures(numbers: list[Term], depth: int) -> list[Term]:
+    """Arithmetic on two numbers, and then on three and on four."""
+    few = [number for number in numbers[: 4 + 2 * depth] if number.cost <= 2.2 + 0.5 * depth]
+    found: dict[Any, Term] = {}
+
+    def keep(terms: Terms) -> None:
+        for term in sorted(filter(None, terms), key=cost_of):
+            found.setdefault(repr(term.values), term)
+
+    pairs = list(itertools.permutations(few, 2))
+    keep(combine(op, cost, pair) for op, cost in _BINARY for pair in pairs)
+    keep(number.then(Operator("{0} * {0}", lambda x: x * x, "square"), 1.0) for number in few[:2])
+    for _ in range(depth + 1):
+        latest = sorted(found.values(), key=cost_of)
+        keep(
+            combine(op, cost + 0.1, pair)
+            for inner in latest[: 40 + 100 * depth]
+            for third in few[:4]
+            if third not in inner.nodes
+            for op, cost in (*_BINARY[:4], *_BINARY[10:13])
+            for pair in ((inner, third), (third, inner))
+        )
+    for count in range(3, min(len(few), 6) + 1):
+        total = few[0]
+        for number in few[1:count]:
+            total = combine(_ADD, 0.4, (total, number)) or total
+        keep(iter([total, total.then(_DIVIDE, 0.6, count)]))
+    return sorted(found.values(), key=cost_of)[: 300 + 700 * depth]
+
+
+def _scaled(base: Term) -> Terms:
+    for rank, factor in enumerate(_SCALES if base.cost < 2.6 else _SCALES[:1]):
+        yield base.then(_TIMES, 0.6 + 0.05 * rank, factor)
+        yield base.then(_DIVIDE, 0.6 + 0.05 * rank, factor)
+
+
+def _units(base: Term) -> Terms:
+    """Hours and minutes from minutes, feet and inches from inches, and the like."""
+    yield base.then(_ABS, 0.6)
+    yield base.then(Operator("-{0}", operator.neg, "negated"), 0.8)
+    for size in (60, 3600, 12, 24, 7, 100, 2, 10):
+        yield base.then(_WHOLE, 1.0, size)
+        yield (rest := base.then(_REMAINDER, 1.1, size))
+        yield rest.then(_WHOLE, 0.5, 60) if rest and size == 3600 else None
+
+
+def _stepped(base: Term, targets: Targets) -> Terms:
+    """Rounding to a multiple, and the other end of the range that it starts or ends."""
+    steps = {Decimal(step): 0.8 + 0.015 * rank for rank, step in enumerate(_STEPS.split())}
+    for low, high in itertools.pairwise(targets.columns):
+        for width in (high[0] - low[0], high[0] - low[0] + 1):
+            if width > 0:
+                steps.setdefault(width, 1.3)
+    for size, cost in steps.items():
+        step = _constant(size, base)
+        if holds(base, Decimal):
+            yield base.then(_NEAREST_EXACT, cost, step)
+        else:
+            yield base.then(_NEAREST, cost, step)
+        yield base.then(_NEAREST_EVEN, cost + 0.4, step)
+        lows = [base.then(_FLOOR, cost + 0.05, step)]
+        for column in targets.columns[:1]:
+            if zero := size < 10**9 and abs(column[0]) < 10**15 and column[0] % size:
+                lows.append(base.then(_FLOOR_FROM, cost + 0.9, step, _constant(zero, base)))
+        widths = [_constant(size - Decimal(gap), base) for gap in ("0", "1", "0.01", "0.1")]
+        for low in filter(None, lows):
+            yield low
+            yield from (low.then(_UPPER_END, 0.5, width) for width in widths if width > 0)
+        if high := base.then(_CEIL, cost + 0.1, step):
+            yield high
+            yield from (high.then(_LOWER_END, 0.5, width) for width in widths if width > 0)
+
+
+def _fitted(base: Term, targets: Targets) -> Terms:
+    """A constant is worked out from some examples only if others are left to check it."""
+    xs = [Decimal(str(value)) for value in base.values]
+    if len(set(xs)) < 2:
+        return
+    low, high = xs.index(min(xs)), xs.index(max(xs))
+    far = max(low, high, key=lambda index: abs(xs[index]))
+    for ys in targets.columns:
+        if len(set(ys)) < 2:
+            continue
+        yield _shifted(base, ys[low] - xs[low])
+        if _digits(total := ys[low] + xs[low]) <= 4:
+            yield base.then(_TAKEN_FROM, 0.9 + 0.3 * _digits(total), _constant(total, base))
+        for factor in _shortened(ys[far] / xs[far], 6):
+            yield base.then(_TIMES, 0.8 + 0.3 * _digits(factor), _constant(factor, base))
+        for divisor in _shortened(xs[far] / ys[far], 6) if ys[far] else ():
+            yield base.then(_DIVIDE, 0.85 + 0.3 * _digits(divisor), _constant(divisor, base))
+        if len(set(xs)) > 2 and base.cost < 1.6:
+            yield from _lines(base, (ys[high] - ys[low]) / (xs[high] - xs[low]), xs[low], ys[low])
+
+
+def _lines(base: Term, slope: Decimal, x: Decimal, y: Decimal) -> Terms:
+    for factor in _shortened(slope, 3):
+        if scaled := base.then(_TIMES, 0.9 + 0.4 * _digits(factor), _constant(factor, base)):
+            yield from (_shifted(scaled, shift) for shift in _shortened(y - factor * x, 4))
+    for divisor in _shortened(1 / slope, 2) if slope else ():
+        for shift in _shortened(y * divisor - x, 3):
+            if shifted := _shifted(base, shift):
+                yield shifted.then(_DIVIDE, 0.9 + 0.4 * _digits(divisor), _constant(divisor, base))
+
+
+def _shifted(base: Term, shift: Decimal) -> Term | None:
+    if not shift or _digits(shift) > 5:
+        return None
+    cost = 0.7 if abs(shift) == 1 else 0.8 + 0.3 * _digits(shift)
+    return base.then(_ADD if shift > 0 else _SUBTRACT, cost, _constant(abs(shift), base))
+
+
+def _shortened(value: Decimal, most: int) -> list[Decimal]:
+    """The value to one significant digit, to two, and so on."""
+    return list({Decimal(f"{value:.{places}e}"): None for places in range(most)}) if value else []
