@@ -1,0 +1,6 @@
+"""A store of code that the verifier has passed, searched by words or by meaning."""
+
+from .remembering import Memory
+from .snippets import Refused, Snippet
+
+__all__ = ["Memory", "Refused", "Snippet"]

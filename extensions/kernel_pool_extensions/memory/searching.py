@@ -1,0 +1,103 @@
+"""Filters the snippets, and ranks them by relevance and strength."""
+
+import dataclasses
+import json
+import math
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from kernel_pool import plugins
+from kernel_pool.errors import InvalidRequest
+
+from ..verifier import dialect_of
+from . import words
+from .database import Database
+from .entries import tags_of
+from .snippets import Snippet, from_row, strength_of
+
+Query = str | Mapping[str, float]
+
+MAX_QUERY = 10_000  # characters
+MAX_BLEND = 16
+_FADED = 0.8  # the share of its relevance that a snippet with no strength keeps
+_CHOSEN = """SELECT id, uses, last_used FROM snippets WHERE language = coalesce(?, language)
+AND NOT EXISTS (SELECT value FROM json_each(?) EXCEPT SELECT value FROM json_each(tags))"""
+
+
+def strengths(
+    connection: sqlite3.Connection, language: str | None = None, tags: Iterable[str] = ()
+) -> dict[int, float]:
+    """Of the snippets in that language that have all those tags."""
+    filters = [None if language is None else dialect_of(language), json.dumps(tags_of(tags))]
+    now = time.time()
+    return {row["id"]: strength_of(row, now) for row in connection.execute(_CHOSEN, filters)}
+
+
+def ranked(values: Mapping[int, float]) -> list[int]:
+    """The highest first, and of equals the newest."""
+    return sorted(values, key=lambda id: (values[id], id), reverse=True)
+
+
+def loaded(connection: sqlite3.Connection, ids: Iterable[int]) -> list[Snippet]:
+    """Those that are still there."""
+    asked, now = "SELECT * FROM snippets WHERE id = ?", time.time()
+    return [from_row(row, now) for id in ids for row in connection.execute(asked, [id])]
+
+
+def search(
+    database: Database,
+    query: Query,
+    filters: tuple[str | None, Iterable[str]],
+    limit: int,
+    meaning: bool,
+    folder: Path | None,
+) -> list[Snippet]:
+    queries = _weighted(query)
+    if meaning:
+        needed = ("numpy", "onnxruntime", "tokenizers", "huggingface_hub")
+        plugins.require_extra("embeddings", "search by meaning", *needed)
+    relevance: dict[int, float] = defaultdict(float)
+    with database.reading() as connection:
+        known = strengths(connection, *filters)
+        for text, weight in () if meaning else queries.items():
+            for id, value in words.relevance(connection, text).items():
+                relevance[id] += weight * value
+    if meaning and known:
+        from .meaning import relevance as by_meaning
+
+        relevance = by_meaning(database, list(known), queries, folder)
+    scores = {
+        id: value * (1 - (1 - _FADED) / (1 + known[id]))
+        for id, value in relevance.items()
+        if id in known and value > 0
+    }
+    with database.reading() as connection:
+        found = loaded(connection, ranked(scores)[:limit])
+    return [dataclasses.replace(each, score=scores[each.id]) for each in found]
+
+
+def _weighted(query: Query) -> dict[str, float]:
+    """With the positive weights adding up to 1."""
+    queries = dict(query) if isinstance(query, Mapping) else {_text(query): 1.0}
+    if len(queries) > MAX_BLEND:
+        raise InvalidRequest(f"a blend has at most {MAX_BLEND} queries; give fewer")
+    for text, weight in queries.items():
+        _text(text)
+        if isinstance(weight, bool) or not isinstance(weight, int | float) or not abs(weight) < 1e6:
+            raise InvalidRequest(
+                f"the weight of {text!r:.80} is {weight!r:.80}; give a number such as 1 or -0.5"
+            )
+    if not (total := math.fsum(max(weight, 0) for weight in queries.values())):
+        raise InvalidRequest("no query has a weight above 0; add what you are looking for")
+    return {text: weight / total for text, weight in queries.items()}
+
+
+def _text(query: object) -> str:
+    if not (isinstance(query, str) and query.strip()):
+        raise InvalidRequest(f"the query is {query!r:.80}; give words, or words and their weights")
+    if len(query) > MAX_QUERY:
+        raise InvalidRequest(f"the query is over {MAX_QUERY:,} characters; shorten it")
+    return query

@@ -1,0 +1,107 @@
+"""A remembered snippet, how strongly it is remembered, and its row in the database."""
+
+import json
+import math
+import sqlite3
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.inside.exchange import Unfit
+from kernel_pool.inside.exchange.codec import Decoder, Encoder
+
+from ..verifier import Claim, Example, Verdict
+from .database import Damaged
+
+HALF_LIFE = 90 * 24 * 3600  # seconds
+
+
+class Refused(InvalidRequest):
+    """The code failed a check or holds a secret, so it was not stored. `verdict` says why."""
+
+    def __init__(self, message: str, verdict: Verdict) -> None:
+        super().__init__(message, verdict)
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+@dataclass(frozen=True)
+class Snippet:
+    id: int
+    code: str
+    language: str
+    description: str
+    tags: tuple[str, ...]
+    function: str | None
+    examples: tuple[Example, ...]
+    tests: str | None
+    setup: str | None
+    """Code that ran before it when it was judged."""
+    verdict: Verdict
+    """As it was when the snippet was stored."""
+    created: datetime
+    last_used: datetime
+    """Or last stored."""
+    uses: int
+    strength: float
+    score: float | None = None
+    """From a search: up to 1."""
+    evicted: tuple["Snippet", ...] = ()
+    """From storing it: those that were forgotten to make room."""
+
+
+def strength(uses: int, last_used: float, now: float) -> float:
+    """1 when new, 1 more each time its uses double, and halved by each half-life without one."""
+    return (1 + math.log2(1 + uses)) * 0.5 ** (max(now - last_used, 0) / HALF_LIFE)
+
+
+def strength_of(row: sqlite3.Row, now: float) -> float:
+    try:
+        return strength(row["uses"], row["last_used"], now)
+    except (TypeError, ValueError):
+        raise Damaged(f"snippet {row['id']} cannot be read") from None
+
+
+def encoded(examples: tuple[Example, ...]) -> list[Any]:
+    """As JSON data, in the form in which values travel to a sandbox. Tables become rows."""
+    encode = Encoder(rich=()).encode
+    try:
+        return [[encode([*each.arguments]), encode(each.result)] for each in examples]
+    except Unfit as error:
+        raise InvalidRequest(f"an example cannot be stored: {error}") from None
+
+
+def claim_as_text(claim: Claim) -> str:
+    parts = {"tests": claim.tests, "setup": claim.setup, "stdout": claim.stdout}
+    return json.dumps({"examples": encoded(tuple(claim.examples)), **parts})
+
+
+def from_row(row: sqlite3.Row, now: float) -> Snippet:
+    decode = Decoder([], _as_rows).decode
+    try:
+        claim = json.loads(row["claim"])
+        return Snippet(
+            id=row["id"],
+            code=row["code"],
+            language=row["language"],
+            description=row["description"],
+            tags=tuple(json.loads(row["tags"])),
+            function=row["function"],
+            examples=tuple(Example(tuple(decode(a)), decode(r)) for a, r in claim["examples"]),
+            tests=claim["tests"],
+            setup=claim["setup"],
+            verdict=Verdict.model_validate_json(row["verdict"]),
+            created=datetime.fromtimestamp(row["created"], UTC),
+            last_used=datetime.fromtimestamp(row["last_used"], UTC),
+            uses=row["uses"],
+            strength=strength_of(row, now),
+        )
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, Unfit):
+        raise Damaged(f"snippet {row['id']} cannot be read") from None
+
+
+def _as_rows(table: Any) -> list[dict[str, Any]]:
+    return table.records()

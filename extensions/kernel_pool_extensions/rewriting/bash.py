@@ -1,0 +1,150 @@
+"""Renames bash functions, and adds logging, comment stubs and error handling to them."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from tree_sitter import Node
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool_analysis.source import Source
+from kernel_pool_analysis.trees import below, part, text
+
+from .bindings import taken
+from .signatures import unfollowed
+from .text import Edits, indent_unit, sentence, syntax_tree
+
+_NAME = re.compile(r"[^\W\d][\w:.-]*")
+_RESERVED = """case coproc do done elif else esac fi for function if in select then time until while
+break continue declare eval exec exit export local readonly return set shift trap unset""".split()
+_TAKE_CODE = ("trap", "eval")
+_TAKE_A_COMMAND = (*_TAKE_CODE, "time", "type", "coproc")
+_INNER = "_unguarded"
+_LOGS = re.compile(r'echo "\S+ called with \$# arguments" >&2')
+
+
+def functions(root: Node) -> Iterator[tuple[str, Node]]:
+    for statement in root.named_children:
+        node = part(statement, "body") if statement.type == "redirected_statement" else statement
+        if node and node.type == "function_definition":
+            yield text(part(node, "name")), node
+
+
+def renamed(code: str, old: str, new: str) -> str:
+    if not _NAME.fullmatch(new) or new in _RESERVED:
+        raise InvalidRequest(f"{new!r:.80} cannot name a bash function; choose another name")
+    edits = Edits(code)
+    for start, name in _commands(syntax_tree(code, "bash")):
+        if name == old:
+            edits.put(start, start + len(old.encode()), new)
+        elif name == new:
+            raise taken(new)
+    return edits.result()
+
+
+def _commands(root: Node, offset: int = 0) -> set[tuple[int, str]]:
+    """Each word that names a command or a function, with where it starts."""
+    found = set()
+    for node in below(root):
+        words, holds_code = _naming(node)
+        for word in words:
+            is_quoted = word.type in ("string", "raw_string")
+            start, name = offset + word.start_byte + is_quoted, text(word)
+            name = name[1:-1] if is_quoted else name
+            found.add((start, name))
+            if is_quoted and holds_code and not offset:
+                found |= _commands(Source(name, "bash").tree, start)
+    return found
+
+
+def _naming(node: Node) -> tuple[list[Node], bool]:
+    """Its words that name a command, and whether a string among them is code."""
+    if node.type in ("declaration_command", "unset_command"):
+        words = node.named_children
+        return (words if any(re.fullmatch(r"-\w*[fF]\w*", text(w)) for w in words) else []), False
+    if node.type not in ("command", "function_definition") or not (name := part(node, "name")):
+        return [], False
+    words, given = name.named_children or [name], node.children_by_field_name("argument")
+    if text(name) in _TAKE_A_COMMAND:
+        words += [each for each in given if not text(each).startswith("-")][:1]
+        return words, text(name) in _TAKE_CODE
+    flags = [text(each) for each in given]
+    starts = [n for n in range(len(flags)) if [text(name), *flags][n : n + 2] == ["bash", "-c"]]
+    return [*words, *(each for n in starts for each in given[n + 1 : n + 2])], bool(starts)
+
+
+def added(code: str, what: Collection[str]) -> str:
+    root, edits, unit = syntax_tree(code, "bash"), Edits(code), indent_unit(code)
+    found = list(functions(root))
+    if not found:
+        raise InvalidRequest("the code defines no function to add that to; put it in one")
+    names = dict(found)
+    for name, function in found:
+        if not _NAME.fullmatch(name):
+            raise InvalidRequest(f"{name!r:.80} cannot be quoted in a message; rename it first")
+        is_inner = name.endswith(_INNER) and name.removesuffix(_INNER) in names
+        is_guard = name + _INNER in names
+        if "docstrings" in what and not is_inner:
+            _document(edits, name, function, names.get(name + _INNER, function))
+        if "error-handling" in what and not (is_inner or is_guard):
+            _guard(edits, name, function, root, unit)
+        if "logging" in what and not is_guard:
+            _log(edits, name.removesuffix(_INNER) if is_inner else name, function, unit)
+    return edits.result()
+
+
+def _document(edits: Edits, name: str, function: Node, work: Node) -> None:
+    above, before = function.prev_sibling, edits.before(function.start_byte)
+    if above and above.type == "comment" and above.end_point[0] + 1 == function.start_point[0]:
+        is_beside_code = bool(edits.before(above.start_byte).strip())
+        if not (is_beside_code or text(above).startswith(("#!", "# shellcheck"))):
+            return
+    if before.strip():
+        return
+    used = {text(each) for each in below(work) if each.type.endswith("variable_name")}
+    places = sorted((each for each in used if re.fullmatch("[1-9][0-9]?", each)), key=int)
+    lines = [f"#   ${each}: TODO" for each in places + ["@"] * bool(used & {"@", "*"})]
+    lines = [f"# {sentence(name)}", *["# Arguments:"] * bool(lines), *lines]
+    edits.insert(function.start_byte, "".join(f"{line}\n{before}" for line in lines))
+
+
+def _log(edits: Edits, name: str, function: Node, unit: str) -> None:
+    """Only how many arguments it has, since nothing tells which of them is a password."""
+    body: Any = part(function, "body")
+    line = f'echo "{name} called with $# arguments" >&2'
+    if not (body.type in ("compound_statement", "subshell") and text(body)[:2] != "(("):
+        edits.insert(body.start_byte, f"{{ {line}; ")
+        edits.insert(body.end_byte, "; }")
+        return
+    first = next((each for each in body.named_children if each.type != "comment"), None)
+    if not first or _LOGS.match(text(first)):
+        return
+    if re.search(r"\$\{?(\?|PIPESTATUS)", text(first)):  # it wants its caller's last status
+        return
+    if edits.before(first.start_byte).strip():
+        edits.insert(first.start_byte, f"{line}; ")
+        return
+    opening = body.children[0]
+    if (beside := opening.next_sibling).start_point[0] == opening.start_point[0]:
+        opening = beside
+    edits.insert(opening.end_byte, f"\n{edits.margin(first) or unit}{line}")
+
+
+def _guard(edits: Edits, name: str, function: Node, root: Node, unit: str) -> None:
+    """By a function around it. `|| ...` would turn `set -e` off within it, and an ERR trap would
+    replace the caller's.
+    """
+    for node in below(root):
+        if node.type == "declaration_command" and name in map(text, _naming(node)[0]):
+            raise unfollowed(node.start_point[0] + 1, f"passes on the definition of {name}")
+    lines = [
+        f'{name}{_INNER} "$@"',
+        "local status=$?",
+        f'if ((status)); then echo "{name} failed with status $status" >&2; fi',
+        'return "$status"',
+    ]
+    margin = edits.margin(function)
+    body = "".join(f"{margin}{unit}{line}\n" for line in lines)
+    edits.insert(function.start_byte, f"{name}() {{\n{body}{margin}}}\n\n{margin}")
+    word: Any = part(function, "name")
+    edits.insert(word.end_byte, _INNER)

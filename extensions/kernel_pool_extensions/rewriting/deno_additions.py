@@ -1,0 +1,164 @@
+"""Adds logging, JSDoc stubs and error handling to JavaScript and TypeScript functions."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from tree_sitter import Node
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool_analysis.trees import below, part, text
+
+from . import deno_names
+from .deno_names import DECLARATIONS, VALUES, items, pattern
+from .text import Edits, indent_unit, is_sensitive, sentence, syntax_tree
+
+_LOGS = re.compile(r'(globalThis\.)?console\.error\("\S+ called')
+_RETHROWS = re.compile(r"catch \((\w+)\) \{.*\bthrow \1;?\s*\}", re.DOTALL)
+
+
+def added(code: str, what: Collection[str]) -> str:
+    style = _Style(code)
+    steps = [style.document] * ("docstrings" in what)
+    if "logging" in what or "error-handling" in what:
+        steps.append(style.open_body)
+    steps += [style.log] * ("logging" in what) + [style.guard] * ("error-handling" in what)
+    for step in steps:
+        code = _each_function(code, step)
+    return code
+
+
+def _each_function(code: str, step: Callable[[Edits, str, Node], None]) -> str:
+    edits, found = Edits(code), list(_functions(syntax_tree(code, "deno")))
+    if not found:
+        raise InvalidRequest("the code defines no function to add that to; put it in one")
+    for name, function in found:
+        step(edits, name, function)
+    return edits.result()
+
+
+def _functions(root: Node) -> Iterator[tuple[str, Node]]:
+    yield from deno_names.functions(root)
+    for statement in root.named_children:
+        node = part(statement, "declaration") or statement
+        for each in items(part(node, "body")) if node.type.endswith("class_declaration") else ():
+            if each.type == "method_definition":
+                yield (
+                    f"{text(part(node, 'name'))}.{''.join(text(part(each, 'name')).split())}",
+                    each,
+                )
+
+
+def _parameter_names(function: Node) -> list[str]:
+    """With those that a pattern takes apart, but not the names in its defaults."""
+    found, waiting = [], [pattern(each) for each in deno_names.parameters(function)]
+    while waiting:
+        node = waiting.pop(0)
+        if node.type in ("identifier", "shorthand_property_identifier_pattern"):
+            found.append(text(node))
+        else:
+            inner = part(node, "left") or part(node, "value")
+            waiting[:0] = [inner] if inner else items(node)
+    return found
+
+
+def _parts(function: Node) -> tuple[Any, list[Node], list[Node]]:
+    """Its body, the directives and the line of logging that open it, and the other statements."""
+    body = part(function, "body")
+    rest, head = items(body), []
+    while rest and (_LOGS.match(text(rest[0])) or re.match(r"[\"']use \w+[\"']", text(rest[0]))):
+        head.append(rest.pop(0))
+    return body, head, rest
+
+
+def _end_of(node: Any) -> int:
+    """Past any comment that follows it on its line."""
+    after = node.next_sibling
+    is_beside = after and after.type == "comment" and after.start_point[0] == node.end_point[0]
+    return _end_of(after) if is_beside else node.end_byte
+
+
+class _Style:
+    def __init__(self, code: str) -> None:
+        self._unit = indent_unit(code)
+        uses = deno_names.Names(syntax_tree(code, "deno")).uses
+        is_hidden = any(use.binds and use.name == "console" for use in uses)
+        self._report = f"{'globalThis.' * is_hidden}console.error"  # stdout stays as it was
+
+    def document(self, edits: Edits, name: str, function: Node) -> None:
+        statement, comment = deno_names.statement_of(function), deno_names.comment_above(function)
+        is_shared = edits.before(statement.start_byte).strip() or (
+            function.parent
+            and function.parent.type == "variable_declarator"
+            and function.parent.prev_named_sibling
+        )
+        if is_shared or text(comment).startswith("/**"):
+            return
+        body: Any = part(function, "body")
+        lines = [sentence(name.rpartition(".")[2])]
+        lines += [f"@param {each} TODO" for each in _parameter_names(function)]
+        if body.type != "statement_block" or _returns(body):
+            lines.append("@returns TODO")
+        margin = edits.margin(statement)
+        stub = "".join(f"{margin} * {line}\n" for line in lines)
+        is_directive = re.match(
+            r"// *(@ts-|deno-|eslint-)", text(comment)
+        )  # it is for the next line
+        first = comment if comment and is_directive else statement
+        edits.insert(first.start_byte, f"/**\n{stub}{margin} */\n{margin}")
+
+    def open_body(self, edits: Edits, _: str, function: Node) -> None:
+        """Makes the body a block whose braces have lines of their own."""
+        body: Any = part(function, "body")
+        margin = edits.margin(function)
+        inner = f"\n{margin}{self._unit}"
+        if body.type != "statement_block":
+            edits.put(body.prev_sibling.end_byte, body.start_byte, "")
+            lead = "\n" + margin if body.prev_sibling.type == "comment" else " "
+            edits.insert(body.start_byte, f"{lead}{{{inner}return ")
+            edits.insert(body.end_byte, f";\n{margin}}}")
+        elif statements := items(body):
+            first: Any = statements[0]
+            last = body.children[-2]
+            if first.start_point[0] == body.start_point[0]:
+                edits.put(first.prev_sibling.end_byte, first.start_byte, inner)
+            if last.end_point[0] == body.end_point[0]:
+                edits.put(last.end_byte, body.end_byte - 1, f"\n{margin}")
+
+    def log(self, edits: Edits, name: str, function: Node) -> None:
+        body, head, rest = _parts(function)
+        if not rest or any(_LOGS.match(text(each)) for each in head):
+            return
+        shown = [f'{n}: "***"' if is_sensitive(n) else n for n in _parameter_names(function)]
+        values = f", {{ {', '.join(shown)} }}" if shown else ""
+        message = _quoted(f"{name} called{' with' * bool(shown)}")
+        line = f"\n{edits.margin(rest[0])}{self._report}({message}{values});"
+        edits.insert(_end_of(head[-1] if head else body.children[0]), line)
+
+    def guard(self, edits: Edits, name: str, function: Node) -> None:
+        body, head, rest = _parts(function)
+        is_handled = len(rest) == 1 and _RETHROWS.fullmatch(text(part(rest[0], "handler")))
+        if not rest or is_handled or name.endswith(".constructor"):  # super() cannot be in a block
+            return
+        margin, unit = edits.margin(rest[0]), self._unit
+        start, end = _end_of(head[-1] if head else body.children[0]), body.children[-2].end_byte
+        edits.insert(start, f"\n{margin}try {{")
+        strings = [each for each in below(body) if each.type in ("template_string", "string")]
+        for at in edits.line_starts(start, end):
+            if not any(each.start_byte < at < each.end_byte for each in strings):
+                edits.insert(at, unit)
+        report = f"{self._report}({_quoted(f'{name} failed:')}, error);"
+        lines = ["} catch (error) {", unit + report, f"{unit}throw error;", "}"]
+        edits.insert(end, "".join(f"\n{margin}{line}" for line in lines))
+
+
+def _quoted(message: str) -> str:
+    return json.dumps(message.replace("%", "%%"), ensure_ascii=False)
+
+
+def _returns(node: Node) -> bool:
+    if node.type == "return_statement":
+        return bool(items(node))
+    own = (n for n in items(node) if n.type not in (*DECLARATIONS, *VALUES, "method_definition"))
+    return any(map(_returns, own))

@@ -1,0 +1,211 @@
+"""Makes each rewrite in the code's language, and has the verifier judge it."""
+
+import ast
+import contextlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from kernel_pool.blocking import Pool
+from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.policy import Policy
+from kernel_pool.tasks import in_thread
+
+from ..diffs import unified
+from ..verifier import Claim, Evidence, Example, Verdict, Verifier, examples_of, same, with_verifier
+from . import functions, signatures
+from .signatures import Adapted, Parameter, Parameters
+from .text import checked, too_deep
+
+ADDITIONS = ("logging", "docstrings", "error-handling")
+_ENDINGS = {"python": "py", "deno": "ts", "bash": "sh", "sql": "sql"}
+
+
+class Rewrite(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    code: str
+    diff: str
+    """Empty if there was nothing to change."""
+    verdict: Verdict
+    language: str
+    function: str | None
+    """The one that was adapted, or that the examples call, by its present name."""
+
+
+def renamed(code: str, language: str, old: str, new: str) -> str:
+    """The code with a top-level function, or SQL macro, and its uses renamed. Nothing is run."""
+    code, language = checked(code, language)
+    return _adapted(code, language, functions.chosen(code, language, old), new, None).code
+
+
+def adapt(
+    code: str,
+    *,
+    name: str | None = None,
+    parameters: Parameters | None = None,
+    function: str | None = None,
+    language: str = "python",
+    examples: Iterable[Any] = (),
+    policy: Policy | None = None,
+    pool: Pool | None = None,
+) -> Rewrite:
+    """Give a function a new name or signature, and update the code that calls it.
+
+    `parameters` maps old names to new, or lists them all in their new order, each as `NAME`,
+    `OLD as NAME` or `NAME=DEFAULT`. `examples` are calls of the function as it was.
+    """
+    how: dict[str, Any] = {"function": function, "language": language, "examples": examples}
+    return with_verifier(
+        lambda verifier: adapt_with(verifier, code, name=name, parameters=parameters, **how),
+        policy,
+        pool,
+    )
+
+
+def add(
+    code: str,
+    what: str | Iterable[str],
+    *,
+    function: str | None = None,
+    language: str = "python",
+    examples: Iterable[Any] = (),
+    policy: Policy | None = None,
+    pool: Pool | None = None,
+) -> Rewrite:
+    """Add "logging", "docstrings" or "error-handling" to each function that lacks it.
+
+    `function` is the one that `examples` call.
+    """
+    how: dict[str, Any] = {"function": function, "language": language, "examples": examples}
+    return with_verifier(lambda verifier: add_with(verifier, code, what, **how), policy, pool)
+
+
+async def adapt_with(
+    verifier: Verifier,
+    code: str,
+    *,
+    name: str | None = None,
+    parameters: Parameters | None = None,
+    function: str | None = None,
+    language: str = "python",
+    examples: Iterable[Any] = (),
+) -> Rewrite:
+    """`adapt`, for a caller that has a verifier."""
+    code, language = checked(code, language)
+    if name is None and parameters is None:
+        raise InvalidRequest("there is nothing to adapt; give a name or parameters")
+    old = await in_thread(functions.chosen, code, language, function)
+    before = Claim(old, examples_of(examples))
+    new = old if name is None else name
+    made = await in_thread(_adapted, code, language, old, new, parameters)
+    after = Claim(new, [_moved(each, made.positional) for each in before.examples])
+    return await _judged(verifier, language, code, made.code, before, after)
+
+
+async def add_with(
+    verifier: Verifier,
+    code: str,
+    what: str | Iterable[str],
+    *,
+    function: str | None = None,
+    language: str = "python",
+    examples: Iterable[Any] = (),
+) -> Rewrite:
+    """`add`, for a caller that has a verifier."""
+    code, language = checked(code, language)
+    made, given = await in_thread(added, code, language, what), examples_of(examples)
+    if given or function is not None:
+        function = await in_thread(functions.chosen, code, language, function)
+    claim = Claim(function, given)
+    return await _judged(verifier, language, code, made, claim, claim)
+
+
+def added(code: str, language: str, what: str | Iterable[str]) -> str:
+    wanted = list(what) if isinstance(what, Iterable) and not isinstance(what, str) else [what]
+    for each in (each for each in wanted or [what] if each not in ADDITIONS):
+        raise InvalidRequest(
+            f"{each!r:.80} cannot be added{did_you_mean(str(each)[:80], ADDITIONS)}; "
+            "choose from logging, docstrings and error-handling"
+        )
+    if language == "sql":
+        raise InvalidRequest("SQL has no logging, docstrings or error handlers; add to its caller")
+    if language == "python":
+        from . import python_additions as writer
+    elif language == "deno":
+        from . import deno_additions as writer
+    else:
+        from . import bash as writer
+    try:
+        return writer.added(code, [*map(str, wanted)])
+    except RecursionError:
+        raise too_deep() from None
+
+
+def _adapted(code: str, language: str, old: str, new: str, wanted: Parameters | None) -> Adapted:
+    if not isinstance(new, str):
+        raise InvalidRequest(f"the new name must be text, not {type(new).__name__}")
+    if language in ("bash", "sql"):
+        if wanted is not None:
+            why = "have no names" if language == "bash" else "cannot be told from columns"
+            raise InvalidRequest(f"parameters in {language} {why}; give only a new name")
+        from . import bash, sql
+
+        return Adapted((bash if language == "bash" else sql).renamed(code, old, new))
+    if language == "python":
+        from . import python_signature as writer
+    else:
+        from . import deno_signature as writer
+    try:
+        return writer.adapted(code, old, new, wanted)
+    except RecursionError:
+        raise too_deep() from None
+
+
+def _moved(example: Example, positional: Sequence[Parameter]) -> Example:
+    """Examples pass arguments by position, so a default that comes before one is written out."""
+    places = signatures.placed(positional, range(len(example.arguments)))
+    arguments = (
+        _default(positional[at]) if place is None else example.arguments[place]
+        for at, place in enumerate(places)
+    )
+    return Example(tuple(arguments), example.result)
+
+
+def _default(parameter: Parameter) -> Any:
+    for read in (ast.literal_eval, json.loads):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return read(parameter.default or "")
+    raise InvalidRequest(
+        f"an example has no value for {parameter.name}, which has no literal default; "
+        "list that parameter last, or give the examples all their arguments"
+    )
+
+
+async def _judged(
+    verifier: Verifier, language: str, original: str, code: str, before: Claim, after: Claim
+) -> Rewrite:
+    verdict = await verifier.verify(code, language, after, original=original)
+    if not before.examples:
+        why = "with no examples, it was not compared with the original"
+        verdict = verdict.plus(Evidence("equivalence", None, why))
+    elif any(each.kind == "examples" for each in verdict.evidence):
+        inputs = [each.arguments for each in before.examples]
+        observed = await verifier.observe(original, language, before.function or "", inputs)
+        for number, (example, seen) in enumerate(zip(before.examples, observed, strict=True), 1):
+            if seen.error is not None or not same(example.result, seen.value, language):
+                why = f"the original fails example {number}"
+                verdict = verdict.plus(Evidence("equivalence", False, why))
+                break
+        else:
+            verdict = verdict.plus(Evidence("equivalence", verdict.ok, _compared(verdict.ok)))
+    diff = unified(original, code, f"snippet.{_ENDINGS[language]}")
+    return Rewrite(
+        code=code, diff=diff, verdict=verdict, language=language, function=after.function
+    )
+
+
+def _compared(is_same: bool) -> str:
+    return "the original gives the same results" if is_same else "the original passes them"

@@ -1,0 +1,140 @@
+"""Reads the parameters that are asked for, and says where each old argument goes."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kernel_pool.errors import InvalidRequest, did_you_mean
+
+Parameters = Mapping[str, str] | Sequence[str]
+T = TypeVar("T")
+
+MAX_PARAMETERS = 255
+_ENTRY = re.compile(
+    r"(?:(?P<old>[\w$]+) +as +)?(?P<name>[\w$]+) *+"
+    r"(?::(?P<annotation>(?:[^=\n]|=>)++))?(?:=(?P<default>.+))?"
+)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    source: int | None
+    """Its place among the old parameters. None if it is added."""
+    annotation: str | None = None
+    default: str | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Parameter, ...]
+    renames: Mapping[str, str]
+
+    @property
+    def added(self) -> list[str]:
+        return [each.name for each in self.parameters if each.source is None]
+
+
+@dataclass(frozen=True)
+class Adapted:
+    code: str
+    positional: tuple[Parameter, ...] = ()
+    """The parameters that take arguments by position, with their defaults."""
+
+
+def planned(old: Sequence[str], wanted: Parameters | None, rest: Sequence[str] = ()) -> Signature:
+    """`rest` names the parameters that gather arguments. They keep their place."""
+    if wanted is None or isinstance(wanted, Mapping):
+        renames = dict(wanted or {})
+        for name, new in renames.items():
+            _index(name, [*old, *rest])
+            if not isinstance(new, str):
+                raise InvalidRequest(f"the new name of {name} must be text, not {new!r:.80}")
+        found = [Parameter(renames.get(name, name), index) for index, name in enumerate(old)]
+    else:
+        found = _listed(old, wanted)
+        renames = {old[each.source]: each.name for each in found if each.source is not None}
+    names = [*(each.name for each in found), *(renames.get(name, name) for name in rest)]
+    for name in (name for name in names if names.count(name) > 1):
+        raise InvalidRequest(f"two parameters would be called {name!r}; choose another name")
+    return Signature(tuple(found), {name: new for name, new in renames.items() if name != new})
+
+
+def _listed(old: Sequence[str], wanted: Sequence[str]) -> list[Parameter]:
+    if not isinstance(wanted, list | tuple) or len(wanted) > MAX_PARAMETERS:
+        raise InvalidRequest(
+            f"parameters must be a list of at most {MAX_PARAMETERS}, such as ['a', 'b=1'], "
+            "or a mapping from old names to new"
+        )
+    entries = [_entry(each) for each in wanted]
+    sources = [_index(each["old"], old) if each["old"] else None for each in entries]
+    for place, entry in enumerate(entries):
+        if not entry["old"] and entry["name"] in old and old.index(entry["name"]) not in sources:
+            sources[place] = old.index(entry["name"])
+    left = [index for index in range(len(old)) if index not in sources]
+    found = []
+    for entry, source in zip(entries, sources, strict=True):
+        if source is not None and sources.count(source) > 1:
+            raise InvalidRequest(f"the parameter {old[source]} is listed twice; list it once")
+        if source is None and not entry["default"]:
+            if not left:
+                raise InvalidRequest(
+                    f"the new parameter {entry['name']} needs a default; write {entry['name']}=..."
+                )
+            source = left.pop(0)
+        found.append(Parameter(entry["name"], source, entry["annotation"], entry["default"]))
+    for index in left:
+        raise InvalidRequest(
+            f"the parameter {old[index]} is left out; list it, or write '{old[index]} as NEW'"
+        )
+    return found
+
+
+def _entry(entry: object) -> dict[str, str]:
+    if not (isinstance(entry, str) and (found := _ENTRY.fullmatch(entry.strip()))):
+        raise InvalidRequest(
+            f"{entry!r:.80} is no parameter; write NAME, OLD as NAME or NAME=DEFAULT, "
+            "and leave out those that gather arguments"
+        )
+    return {key: value and value.strip() for key, value in found.groupdict().items()}
+
+
+def _index(name: object, old: Sequence[str]) -> int:
+    if not isinstance(name, str) or name not in old:
+        raise InvalidRequest(
+            f"the function has no parameter {name!r:.80}{did_you_mean(str(name)[:80], old)}; "
+            f"it has {', '.join(old) or 'none'}"
+        )
+    return old.index(name)
+
+
+def moves(positional: Sequence[Parameter]) -> bool:
+    """Whether an argument that is passed by position belongs elsewhere now."""
+    return any(each.source not in (None, place) for place, each in enumerate(positional))
+
+
+def placed(positional: Sequence[Parameter], given: Sequence[T]) -> list[T | None]:
+    """A call's arguments in their new order. None stands where a default is skipped."""
+    by_source = dict(enumerate(given))
+    found = [
+        None if each.source is None else by_source.pop(each.source, None) for each in positional
+    ]
+    found += by_source.values()
+    while found and found[-1] is None:
+        found.pop()
+    return found
+
+
+def check_defaults(defaults: Sequence[tuple[str, bool]]) -> None:
+    """Takes each positional parameter's name, and whether it may be left out."""
+    for (first, is_optional), (second, may_follow) in itertools.pairwise(defaults):
+        if is_optional and not may_follow:
+            raise InvalidRequest(
+                f"{second} has no default, so it cannot follow {first}; move it or give it one"
+            )
+
+
+def unfollowed(line: int, why: str) -> InvalidRequest:
+    return InvalidRequest(f"line {line} {why}, so it cannot be updated; rewrite that line first")

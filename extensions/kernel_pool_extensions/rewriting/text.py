@@ -1,0 +1,128 @@
+"""The code that a rewrite is given, and edits that leave the rest of it alone."""
+
+import ast
+import re
+from typing import TYPE_CHECKING
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.kernels import languages
+from kernel_pool_analysis.source import Source, normal, parse_python
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+MAX_CODE = 100_000  # characters
+MAX_DEPTH = 100  # libcst walks its trees by recursion
+
+_SENSITIVE = re.compile(r"pass(w|phr|$)|pwd|secret|token$|credential|auth(?!or)|.key$|cookie", re.I)
+
+
+def checked(code: str, language: str) -> tuple[str, str]:
+    """The code with plain line ends, and the language by its own name."""
+    known = languages.built_in(language) if isinstance(language, str) else None
+    if known is None:
+        raise InvalidRequest(f"unknown language {language!r:.80}; use python, deno, bash or sql")
+    if not isinstance(code, str):
+        raise InvalidRequest(f"the code must be text, not {type(code).__name__}")
+    if len(code) > MAX_CODE:
+        raise InvalidRequest(
+            f"the code has {len(code):,} characters, over the limit of {MAX_CODE:,}; split it"
+        )
+    if re.search("[\0\ud800-\udfff]", code):
+        raise InvalidRequest("the code holds a NUL or bytes that are not UTF-8; escape them")
+    return normal(code), known.dialect
+
+
+def python_tree(code: str) -> ast.Module:
+    try:
+        tree = parse_python(code)
+    except SyntaxError as error:
+        raise unparsed(error.lineno, error.msg) from None
+    level: list[ast.AST] = [tree]
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    if level:
+        raise too_deep()
+    return tree
+
+
+def syntax_tree(code: str, language: str) -> "Node":
+    """Of Deno or bash. tree-sitter goes on past errors, but no edit of such a tree is safe."""
+    root = Source(code, language).tree
+    level, broken = [root], []
+    for _ in range(MAX_DEPTH):
+        broken += [node.start_point[0] + 1 for node in level if node.is_error or node.is_missing]
+        level = [child for node in level for child in node.children]
+    if level:
+        raise too_deep()
+    if root.has_error:
+        raise unparsed(min(broken, default=None), "invalid syntax")
+    return root
+
+
+def unparsed(line: int | None, why: str) -> InvalidRequest:
+    where = f" at line {line}" if line else ""
+    return InvalidRequest(f"the code does not parse{where} ({why}); correct it first")
+
+
+def too_deep() -> InvalidRequest:
+    return InvalidRequest(f"the code is nested over {MAX_DEPTH} levels deep; split it")
+
+
+def sentence(name: str) -> str:
+    """`parseDate` gives "Parse date."."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", " ", name).strip().capitalize()
+    return f"{words or 'TODO'}."
+
+
+def is_sensitive(parameter: str) -> bool:
+    """By its name, its value does not belong in a log."""
+    return bool(_SENSITIVE.search(parameter))
+
+
+class Edits:
+    """Replacements by tree-sitter's offsets, which count bytes. Those at one place keep order."""
+
+    def __init__(self, code: str) -> None:
+        self._data = code.encode()
+        self._edits: list[tuple[int, int, str]] = []
+
+    def put(self, start: int, end: int, text: str) -> None:
+        self._edits.append((start, end, text))
+
+    def insert(self, at: int, text: str) -> None:
+        self.put(at, at, text)
+
+    def replace(self, node: "Node", text: str) -> None:
+        self.put(node.start_byte, node.end_byte, text)
+
+    def take(self, start: int, end: int) -> str:
+        """That part as edited so far, to be put elsewhere. Its edits go with it."""
+        inner = [each for each in self._edits if start <= each[0] and each[1] <= end]
+        self._edits = [each for each in self._edits if each[0] < start or end < each[1]]
+        pieces = []
+        for first, last, text in sorted(inner, key=lambda each: each[:2]):
+            pieces += self._data[start:first].decode(), text
+            start = last
+        return "".join([*pieces, self._data[start:end].decode()])
+
+    def result(self) -> str:
+        return self.take(0, len(self._data))
+
+    def before(self, offset: int) -> str:
+        """What its line holds before this offset."""
+        return self._data[self._data.rfind(b"\n", 0, offset) + 1 : offset].decode()
+
+    def margin(self, node: "Node") -> str:
+        """The indent of the line that it starts on."""
+        line = self.before(node.start_byte)
+        return line[: len(line) - len(line.lstrip())]
+
+    def line_starts(self, start: int, end: int) -> list[int]:
+        """Of the lines that start in this part and are not empty."""
+        return [each.end() for each in re.compile(rb"\n(?!\n)").finditer(self._data, start, end)]
+
+
+def indent_unit(code: str) -> str:
+    found = re.search(r"^(\t| {2,4})[^\s*]", code, re.MULTILINE)
+    return found[1] if found else "  "
