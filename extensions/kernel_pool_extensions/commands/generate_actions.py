@@ -1,0 +1,259 @@
+"""What each action of `kpool generate` does. Code goes to stdout, and its verdict to stderr."""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernel_pool import settings
+from kernel_pool.blocking import Pool
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.terminal import log_line, one_line
+
+from .. import generation
+from ..generation import Generated
+from ..verifier import Verdict, dialect_of
+from . import generate_files as files
+
+Arguments = argparse.Namespace
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    code: str | None
+    document: dict[str, Any]
+    remarks: list[str]
+
+
+def run(action: str, words: list[str], arguments: Arguments) -> int:
+    if action == "templates":
+        return _templates(arguments)
+    if action == "explain":
+        return _explain(words[0], arguments)
+    files.check_output(arguments)
+    chosen = settings.load(settings.given(arguments), settings.find_project(Path.cwd()))
+    with Pool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool:
+        outcome = _ACTIONS[action](words, arguments, pool)
+    if outcome.code is not None and arguments.output is not None:
+        files.write(outcome.code, arguments)
+    if arguments.json:
+        files.show_json({**outcome.document, "ok": outcome.code is not None, "code": outcome.code})
+    else:
+        files.show(outcome.code or "" if arguments.output is None else "")
+        for remark in outcome.remarks:
+            files.say(remark)
+    return 1 if outcome.code is None else 0
+
+
+def _prompt(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    result = generation.generate(
+        files.read("-") if words[0] == "-" else words[0],
+        files.language_of(arguments.output or "", arguments),
+        arguments.context and files.read(arguments.context),
+        arguments.require,
+        mode=_mode(arguments),
+        parameters=_parameters(words[0], arguments),
+        templates=arguments.templates,
+        pool=pool,
+        **_checks(arguments),
+    )
+    return _of(result)
+
+
+def _spec(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    from ..generation.specs import request_of
+
+    spec = files.table(words[0])
+    named = spec.pop("language", "python")
+    language = dialect_of(arguments.language or named)
+    how = {"language": language, "mode": _mode(arguments), "templates": arguments.templates}
+    if "parts" in spec:
+        for key in (key for key in spec if key != "parts"):
+            raise InvalidRequest(f"{words[0]} has {key!r:.80} beside its parts; move it into one")
+        return _of(generation.from_parts(spec["parts"], pool=pool, **how))
+    name = spec.pop("name", "f")
+    if "needs" in spec:
+        raise InvalidRequest(f"{words[0]} has needs but no parts; put each spec under parts.NAME")
+    request_of(name, spec, language)  # names a field that is unknown or missing
+    spec = {"inputs": (), "outputs": None, **spec}
+    return _of(generation.from_spec(**spec, name=name, pool=pool, **how))
+
+
+def _modify(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    code, language = _source(words[0], arguments)
+    return _of(generation.modify(code, words[1], language, pool=pool, **_checks(arguments)))
+
+
+def _fix(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    code, language = _source(words[0], arguments)
+    findings = arguments.rule
+    if arguments.findings is not None:
+        findings = [*(findings or ()), *_findings(arguments.findings, words[0])]
+    how = {"mode": _mode(arguments), **_checks(arguments)}
+    return _of(generation.fix(code, findings, language, pool=pool, **how))
+
+
+def _translate(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    if arguments.to is None:
+        raise InvalidRequest("name the target, as in --to typescript")
+    code, language = _source(words[0], arguments)
+    inputs = [files.data(each, f"--input {each!r:.80}", "[2, 3]") for each in arguments.input or ()]
+    how = {"function": arguments.function, "inputs": inputs}
+    return _of(generation.translate(code, arguments.to, language, pool=pool, **how))
+
+
+def _rewrite(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    from .. import rewriting
+
+    code, language = _source(words[0], arguments)
+    how = {"language": language, "function": arguments.function, "examples": _examples(arguments)}
+    if words[1:]:
+        result = rewriting.add(code, words[1:], pool=pool, **how)
+    else:
+        how |= {"name": arguments.name, "parameters": arguments.parameter}
+        result = rewriting.adapt(code, pool=pool, **how)
+    code = result.code if result.verdict.ok else None
+    return _Outcome(code, result.model_dump(mode="json"), [result.verdict.summary])
+
+
+def _from_examples(_: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    from ..synthesis import from_examples
+
+    result = from_examples(_examples(arguments), pool=pool, **_seconds(arguments))
+    document = {
+        "message": result.message,
+        "verdict": result.verdict.model_dump(mode="json"),
+        "ambiguous": result.ambiguous,
+        "alternatives": [dataclasses.asdict(each) for each in result.alternatives],
+    }
+    return _Outcome(result.code if result.ok else None, document, [result.message])
+
+
+def _tests(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
+    from ..testing import generate_tests
+
+    source = files.read("-") if words[0] == "-" else Path(words[0])
+    functions = None if arguments.function is None else arguments.function.split(",")
+    result = generate_tests(source, functions, pool=pool, **_seconds(arguments))
+    measured = result.coverage
+    remarks = [
+        *(f"{name} is left out: {why}" for name, why in result.left_out.items()),
+        *result.notes,
+        f"they cover {measured.covered_branches} of {measured.branches} branches, "
+        f"and {measured.covered_lines} of {measured.lines} lines",
+        result.verdict.summary,
+    ]
+    code = result.code if result.code and result.verdict.ok else None
+    return _Outcome(code, result.model_dump(mode="json"), remarks)
+
+
+_ACTIONS: dict[str, Callable[[list[str], Arguments, Pool], _Outcome]] = {
+    "": _prompt,
+    "spec": _spec,
+    "modify": _modify,
+    "fix": _fix,
+    "translate": _translate,
+    "adapt": _rewrite,
+    "add": _rewrite,
+    "examples": _from_examples,
+    "tests": _tests,
+}
+
+
+def _explain(name: str, arguments: Arguments) -> int:
+    result = generation.explain(*_source(name, arguments), mode=_mode(arguments))
+    if arguments.json:
+        files.show_json(result.model_dump(mode="json"))
+        return 0
+    lines = [f"Purpose: {result.purpose}", *(f"- {each}" for each in result.behavior)]
+    lines += [f"Patterns: {', '.join(result.patterns)}"] if result.patterns else []
+    lines += ["", "A model's prose, unverified:", *result.prose.split("\n")] if result.prose else []
+    files.show("".join(f"{log_line(line)}\n" for line in lines))
+    files.say(result.verdict.summary)
+    return 0
+
+
+def _templates(arguments: Arguments) -> int:
+    language = arguments.language and dialect_of(arguments.language)
+    known = generation.list_templates(arguments.templates)
+    found = [each for each in known if language in (None, each.language)]
+    if arguments.json:
+        shown = {"name", "language", "description", "parameters"}
+        files.show_json({"templates": [each.model_dump(include=shown) for each in found]})
+        return 0
+    for each in found:
+        given = " ".join(f"{name}={value!r}" for name, value in each.parameters.items())
+        files.show(f"{one_line(f'{each.name}: {each.description} ({given})')}\n")
+    return 0
+
+
+def _of(result: Generated) -> _Outcome:
+    # The last of those that were refused may be the verdict itself.
+    refused = [each for each in result.refused if each.verdict != result.verdict]
+    remarks = [f"{each.source}: {each.verdict.summary}" for each in refused]
+    remarks += _about_findings(result.verdict)
+    remarks.append(f"{result.source}: " * result.ok if result.source else "")
+    remarks[-1] += result.verdict.summary
+    return _Outcome(result.code, result.model_dump(mode="json"), remarks)
+
+
+def _about_findings(verdict: Verdict) -> list[str]:
+    gone = [each.detail for each in verdict.evidence if each.kind == "findings" and each.passed]
+    return gone if verdict.ok else []
+
+
+def _source(name: str, arguments: Arguments) -> tuple[str, str]:
+    return files.read(name), files.language_of(name, arguments)
+
+
+def _mode(arguments: Arguments) -> Any:
+    return "hybrid" if arguments.mode is None else arguments.mode
+
+
+def _seconds(arguments: Arguments) -> dict[str, Any]:
+    return {} if arguments.seconds is None else {"seconds": arguments.seconds}
+
+
+def _examples(arguments: Arguments) -> list[Any]:
+    given = arguments.example or ()
+    return [files.data(each, f"--example {each!r:.80}", "[[2, 3], 5]") for each in given]
+
+
+def _checks(arguments: Arguments) -> dict[str, Any]:
+    tests = None if arguments.test is None else files.read(arguments.test)
+    return {"function": arguments.function, "examples": _examples(arguments), "tests": tests}
+
+
+def _parameters(prompt: str, arguments: Arguments) -> dict[str, Any]:
+    """A value is text where the template's default is, and JSON elsewhere."""
+    known = generation.list_templates(arguments.templates)
+    defaults = {
+        name: value
+        for each in sorted(known, key=lambda each: each.name == prompt)
+        for name, value in each.parameters.items()
+    }
+    found = {}
+    for pair in arguments.set or ():
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InvalidRequest(f"--set {pair!r:.80} has no value; write NAME=VALUE")
+        default = defaults.get(name, "")
+        is_text = isinstance(default, str)
+        found[name] = value if is_text else files.data(value, f"--set {name}", repr(default))
+    return found
+
+
+def _findings(name: str, source: str) -> list[Any]:
+    """A review of a project has findings in other files too."""
+    found = files.data(files.read(name), name, "the output of `kpool review --json`")
+    found = found.get("findings") if isinstance(found, dict) else found
+    if not isinstance(found, list):
+        raise InvalidRequest(f"{name} has no list of findings; give that of `kpool review --json`")
+
+    def is_here(finding: Any) -> bool:
+        file = finding.get("file") if isinstance(finding, dict) else None
+        whole = Path(source).resolve().as_posix()
+        return not isinstance(file, str) or source == "-" or whole.endswith(f"/{file.lstrip('/')}")
+
+    return list(filter(is_here, found))

@@ -1,0 +1,63 @@
+"""Checks what callers give, before any sandbox starts or any request is sent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool_analysis.source import normal
+
+from ..model import Model, required
+from ..verifier import Claim, examples_of
+from .literals import identifier
+
+MAX_TEXT = 200_000
+MODES = ("template", "model", "hybrid")
+
+
+def text(value: Any, what: str) -> str:
+    """Without a BOM, and with plain line ends."""
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{what} must be text, not {type(value).__name__}")
+    if len(value) > MAX_TEXT:
+        raise InvalidRequest(f"{what} is over {MAX_TEXT:,} characters; give a part of it")
+    if not (value := normal(value)).strip():
+        raise InvalidRequest(f"{what} is empty; give some")
+    return value
+
+
+def texts(value: Any, what: str) -> list[str]:
+    """One, several or none."""
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes | dict)
+    return [text(each, what) for each in (value if many else [] if value is None else [value])]
+
+
+def claim_of(language: str, function: Any, examples: Any, tests: Any) -> Claim:
+    if function is not None:
+        # SQL could quote any name, but a macro is called by a plain one.
+        identifier(function, "python" if language == "sql" else language)
+    return Claim(
+        function, examples_of(examples), None if tests is None else text(tests, "the tests' code")
+    )
+
+
+def has_checks(claim: Claim) -> bool:
+    return bool(claim.examples or claim.tests)
+
+
+def model_for(mode: Any, model: Model | None, what: str) -> Model | None:
+    """The model that this mode may ask."""
+    if mode not in MODES:
+        raise InvalidRequest(
+            f"unknown mode {mode!r:.80}{did_you_mean(str(mode), MODES)}; "
+            "use template, model or hybrid"
+        )
+    if mode == "template":
+        return None
+    return required(model, what) if mode == "model" or model is not None else Model.configured()
+
+
+def without_model(mode: str) -> str:
+    """How to end a sentence that says what could not be done without a model."""
+    if mode == "template":
+        return "the mode hybrid would ask a model"
+    return "set KPOOL_MODEL and KPOOL_MODEL_URL to ask a model"

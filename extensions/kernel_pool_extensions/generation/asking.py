@@ -1,0 +1,109 @@
+"""Asks a model for code until the verifier accepts some, and tells it why the last was refused."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+from ..model import Budget, BudgetSpent, Model, Reply, fenced
+from ..verifier import Claim, Evidence, Example, Verdict
+from .comments import comments
+from .results import Attempt, Generated, refusal
+
+Judge = Callable[[str], Awaitable[Verdict]]
+
+ROUNDS = 4
+_SHOWN = 20
+_SPOKEN = {"python": "Python", "deno": "TypeScript for Deno", "sql": "SQL for DuckDB"}
+_CONVENTIONS = {
+    "bash": " A function takes its arguments as $1, $2 and so on, and prints its result.",
+    "sql": " A function is a macro: CREATE MACRO name(arguments) AS ...",
+}
+_COMMON = {"", "0", "1", "2", "-1", "True", "False", "None"}
+
+
+async def ask(
+    model: Model,
+    language: str,
+    task: str,
+    claim: Claim,
+    judge: Judge,
+    *,
+    budget: Budget | None = None,
+    before: Sequence[Attempt] = (),
+    spoken: str | None = None,
+) -> Generated:
+    """`before` are the proposals that others made. `spoken` is the language's name in the task."""
+    system = (
+        f"You write {spoken or _SPOKEN.get(language, language)}.{_CONVENTIONS.get(language, '')} "
+        "Reply with the whole code in one fenced block. Add no tests and no calls to show its use. "
+        "It is run without a network, and checked."
+    )
+    chat = model.chat(system, budget)
+    # A third of the examples are kept back, so code that merely fits the others is found out.
+    shown = claim.examples[: min(_SHOWN, len(claim.examples) - len(claim.examples) // 3)]
+    question = "\n\n".join([task, *_checks(claim, shown, language)])
+    attempts = list(before)
+    for turn in range(ROUNDS):
+        try:
+            reply = await chat.ask(question)
+        except BudgetSpent as spent:
+            return Generated._of(attempts, language, str(spent))
+        code = reply.code(language)
+        verdict = await judge(code) if code else refusal("reply", _lacking(reply))
+        unseen = turn == 0 and len(shown) < len(claim.examples)
+        if code and verdict.ok and not unseen and _lists(code, language, claim.examples):
+            why = "it spells out every example, where a general rule is wanted"
+            verdict = verdict.plus(Evidence("honesty", False, why))
+        attempts.append(Attempt(source=f"model:{model.name}", code=code or "", verdict=verdict))
+        if verdict.ok:
+            break
+        question = f"That was refused:\n{verdict.feedback}\n\nReply with the whole code, corrected."
+    return Generated._of(attempts, language)
+
+
+def _checks(claim: Claim, shown: Sequence[Example], language: str) -> Iterator[str]:
+    if claim.setup:
+        yield f"This has run. Use it, and do not repeat it:\n{fenced(claim.setup, language)}"
+    if claim.function:
+        yield f"The function is named {claim.function}."
+    elif shown:
+        yield "The last function that you define is the one that is called."
+    if shown:
+        name = claim.function or "function"
+        calls = (
+            f"{name}({', '.join(map(repr, each.arguments)):.500}) gives {each.result!r:.500}"
+            for each in shown
+        )
+        yield "Examples, in Python's notation:\n" + "\n".join(calls)
+    if claim.tests:
+        yield f"These tests run after your code:\n{fenced(claim.tests, language)}"
+
+
+def _lacking(reply: Reply) -> str:
+    return (
+        "the reply was cut off before its code ended" if reply.cut_off else "the reply has no code"
+    )
+
+
+def _lists(code: str, language: str, examples: Sequence[Example]) -> bool:
+    """Whether it looks like a table of the examples. Those in comments do no harm."""
+    for line in (line for each in comments(code, language) for line in each.split("\n")):
+        code = re.sub(rf"(?m){re.escape(line)}(?=\W*$)", "", code, count=1)
+
+    def holds(leaf: str) -> bool:
+        return leaf in _COMMON or bool(re.search(rf"(?<![\w.]){re.escape(leaf)}(?!\w)", code))
+
+    telling = [each for each in examples if {*_leaves(each.arguments)} - _COMMON]
+    return len(telling) > 1 and all(
+        all(map(holds, _leaves([each.arguments, each.result]))) for each in telling
+    )
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield str(value)

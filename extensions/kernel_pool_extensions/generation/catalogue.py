@@ -1,0 +1,154 @@
+"""Reads templates, ours and the user's, and renders them in Jinja's sandbox."""
+
+import functools
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kernel_pool import settings
+from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool_analysis.source import normal
+
+from ..verifier import Claim, dialect_of, examples_of
+from .arguments import MAX_TEXT
+from .literals import identifier, literal
+
+Folder = str | os.PathLike[str] | None
+
+MAX_TEMPLATES = 1000
+_OURS = Path(__file__).with_name("templates")
+
+
+class Template(BaseModel):
+    """A TOML file. `code`, `examples`, `tests` and `setup` are Jinja."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    name: str
+    """Its file's, without the ending."""
+    language: str
+    description: str
+    keywords: list[str] = []
+    """A prompt must have one word of each. With none, it must have all of the description's."""
+    related: str = ""
+    """Other words that a prompt may have without asking for more than the template does."""
+    parameters: dict[str, Any] = {}
+    """With their defaults. `name` is that of the function which the examples call."""
+    code: str = Field(repr=False)
+    examples: str | None = Field(default=None, repr=False)
+    """JSON: a list of [arguments, result]."""
+    tests: str | None = Field(default=None, repr=False)
+    setup: str | None = Field(default=None, repr=False)
+
+    def _render(self, given: Mapping[str, Any]) -> tuple[str, Claim]:
+        """The code, and what the template claims for it."""
+        values = {**self.parameters, **given}
+        for name, value in given.items():
+            self._check(name, value)
+        try:
+            code, tests, setup = (
+                _rendered(text, values, self.language) if text else None
+                for text in (self.code, self.tests, self.setup)
+            )
+            examples = examples_of(json.loads(_rendered(self.examples or "[]", values, "json")))
+        except Exception as error:  # an expression in a template can raise anything
+            raise InvalidRequest(f"cannot render the template {self.name}: {error}") from None
+        return code or "", Claim(values.get("name"), examples, tests, setup)
+
+    def _check(self, name: str, value: Any) -> None:
+        if name not in self.parameters:
+            raise InvalidRequest(
+                f"the template {self.name} has no parameter {name!r:.80}"
+                f"{did_you_mean(str(name), self.parameters)}; "
+                f"it has {', '.join(self.parameters) or 'none'}"
+            )
+        default = self.parameters[name]
+        if type(value) is not type(default) and (type(value), type(default)) != (int, float):
+            raise InvalidRequest(
+                f"{name} of the template {self.name} cannot be {value!r:.80}; "
+                f"give a value like {default!r:.80}"
+            )
+
+
+def list_templates(folder: Folder = None) -> list[Template]:
+    """Those of `folder`, then the user's, then ours. The first of each name is the one."""
+    if folder is not None and not (isinstance(folder, str | os.PathLike) and Path(folder).is_dir()):
+        raise InvalidRequest(f"{folder} is not a folder; name one that holds templates")
+    folders = [*([Path(folder)] if folder else []), settings.user_file().with_name("templates")]
+    found: dict[str, Template] = {}
+    for template in (*(each for path in folders for each in _in_folder(path)), *_ours()):
+        found.setdefault(template.name, template)
+    return list(found.values())
+
+
+@functools.cache
+def _ours() -> list[Template]:
+    return _in_folder(_OURS)
+
+
+def _in_folder(folder: Path) -> list[Template]:
+    paths = sorted(path for path in folder.glob("*.toml") if path.is_file())
+    if len(paths) > MAX_TEMPLATES:
+        raise InvalidRequest(f"{folder} has over {MAX_TEMPLATES:,} templates; move some out")
+    return [_read(path) for path in paths]
+
+
+def _read(path: Path) -> Template:
+    try:
+        if path.stat().st_size > MAX_TEXT:
+            raise ValueError(f"it is over {MAX_TEXT:,} bytes")
+        table = tomllib.loads(normal(path.read_text(encoding="utf-8")))
+        language = dialect_of(table.get("language", "python"))
+        return Template.model_validate({**table, "name": path.stem, "language": language})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = f"{problem['loc'][0]}: {problem['msg'].lower()}"
+    except (OSError, ValueError, RecursionError) as error:
+        reason = str(error)
+    raise InvalidRequest(f"cannot read the template {path} ({reason}); correct it")
+
+
+class _Code:
+    """What goes into the output as it is. Not being text, it cannot be joined to a parameter."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _rendered(text: str, values: Mapping[str, Any], language: str) -> str:
+    pieces, size = [], 0
+    for piece in _environment(language).from_string(text).generate(values):
+        if (size := size + len(piece)) > MAX_TEXT:
+            raise ValueError(f"it gives over {MAX_TEXT:,} characters")
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+@functools.cache
+def _environment(language: str) -> Any:
+    from jinja2 import StrictUndefined, Undefined
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def quoted(value: Any) -> str:
+        if isinstance(value, Undefined):
+            return str(value)  # which raises, and says what is missing
+        return value.text if isinstance(value, _Code) else literal(value, language)
+
+    environment = ImmutableSandboxedEnvironment(
+        undefined=StrictUndefined,
+        finalize=quoted,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # bash has `${#name}`, which would open one of Jinja's comments.
+        comment_start_string="{##",
+        comment_end_string="##}",
+    )
+    environment.filters["name"] = lambda value: _Code(identifier(value, language))
+    environment.filters["code"] = lambda value: _Code(str(value))
+    return environment

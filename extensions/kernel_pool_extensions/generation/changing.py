@@ -1,0 +1,226 @@
+"""Changes code as a request says, or so that findings about it go away."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.result import Finding
+from kernel_pool.tasks import in_thread
+from kernel_pool_analysis.snippets import analyze
+
+from ..diffs import unified
+from ..model import Model, fenced
+from ..verifier import Claim, Evidence, Verdict, Verifier
+from .arguments import has_checks, without_model
+from .asking import ask
+from .results import Attempt, Generated, refusal
+
+_PASSES = 10
+_SILENCER = re.compile(
+    r"noqa|kpool: ignore|(type|pyright): ?\w|shellcheck\s+disable|deno-lint-ignore|@ts-", re.I
+)
+
+
+async def modify(
+    verifier: Verifier, code: str, request: str, language: str, claim: Claim, model: Model
+) -> Generated:
+    async def judge(candidate: str) -> Verdict:
+        if candidate.strip() == code.strip():
+            return refusal("change", "the code is unchanged")
+        return await _verify(verifier, candidate, language, claim, code, repair=False)
+
+    task = (
+        f"Change this code:\n{fenced(code, language)}\n\n{request}\n\n"
+        "Leave all else as it is, comments too."
+    )
+    return with_diff(await ask(model, language, task, claim, judge), code)
+
+
+async def fix(
+    verifier: Verifier,
+    code: str,
+    findings: Sequence[Finding | str] | None,
+    language: str,
+    claim: Claim,
+    model: Model | None,
+    mode: str = "hybrid",
+) -> Generated:
+    """The tools' own fixes come first, and a model is asked only for what they leave."""
+    goal = await in_thread(_Goal, code, language, findings)
+
+    async def judge(candidate: str, by_model: bool = True) -> Verdict:
+        gone = Verdict(evidence=await in_thread(goal.check, candidate))
+        if not gone.ok:
+            return gone
+        verdict = await _verify(verifier, candidate, language, claim, start, repair=by_model)
+        return verdict.plus(*gone.evidence)
+
+    start, attempts = code, []
+    if mode != "model" or not goal.wanted:
+        mended, unsafe = await in_thread(goal.by_tools)
+        verdict = await judge(mended, by_model=False)
+        if unsafe and verdict.ok and not verdict.verified:
+            why = f"the fixes of {', '.join(unsafe)} may change what it does"
+            verdict = verdict.plus(Evidence("findings", None, why))
+        attempts.append(Attempt(source="analysis", code=mended, verdict=verdict))
+        if verdict.ok or not goal.wanted:
+            return with_diff(Generated._of(attempts, language), code)
+        if verdict.evidence[0].kind == "findings":  # they did no harm that is known
+            start = mended
+    if model is None:
+        return Generated._of(attempts, language, f"no tool fixes the rest; {without_model(mode)}")
+    left = await in_thread(goal.left, start)
+    task = (
+        f"Fix these findings, and change nothing else. Do not silence them.\n{_listed(left, 50)}\n"
+        f"{fenced(start, language)}"
+    )
+    return with_diff(await ask(model, language, task, claim, judge, before=attempts), code)
+
+
+def findings_of(given: Any) -> list[Finding | str] | None:
+    """Each is a `Finding`, its JSON, or the name of a rule."""
+    if given is None:
+        return None
+    many = isinstance(given, Iterable) and not isinstance(given, str | dict | Finding)
+    try:
+        return [
+            each if isinstance(each, str) else Finding.model_validate(each)
+            for each in (given if many else [given])
+        ]
+    except ValidationError:
+        raise InvalidRequest(
+            "a finding needs a rule and a message; give those of `analyze`, or names of rules"
+        ) from None
+
+
+def with_diff(result: Generated, original: str) -> Generated:
+    if result.code is None:
+        return result
+    diff = unified(original, result.code, "code")
+    return result.model_copy(update={"diff": diff})
+
+
+async def _verify(
+    verifier: Verifier, code: str, language: str, claim: Claim, original: str, *, repair: bool
+) -> Verdict:
+    """A module may need more than the sandbox has. The change is not to blame for that."""
+    verdict = await verifier.verify(code, language, claim, original=original, repair=repair)
+    last = verdict.evidence[-1]
+    if verdict.ok or last.kind != "runs" or has_checks(claim):
+        return verdict
+    before = (await verifier.verify(original, language, claim, original=original)).evidence[-1]
+    if before.kind != "runs" or _placeless(before.detail) != _placeless(last.detail):
+        return verdict
+    same = Evidence("runs", None, f"it stops where the original does: {last.detail}")
+    return verdict.model_copy(update={"evidence": [*verdict.evidence[:-1], same]})
+
+
+class _Goal:
+    """The findings that are to go. They are told apart by rule and message, since lines move."""
+
+    def __init__(self, code: str, language: str, given: Sequence[Finding | str] | None) -> None:
+        self._code = code
+        types = any(_is_of_types(each) for each in given or ())
+        self._analyse = functools.cache(lambda text: analyze(text, language, types=types).findings)
+        found = self._analyse(code)
+        if given is None:
+            self.wanted = [f for f in found if f.category != "tool" and _is_worth_fixing(f)]
+        else:
+            self.wanted = [f for f in found if any(_names(each, f) for each in given)]
+        for each in (each for each in given or () if not any(_names(each, f) for f in found)):
+            raise InvalidRequest(
+                f"the analysis does not find {each if isinstance(each, str) else each._line} in "
+                "this code, so it could not see it go; analyse it again, or use modify"
+            )
+        self._allowed = _tally(each for each in found if each not in self.wanted)
+        self._keys = set(_tally(self.wanted))
+
+    def left(self, code: str) -> list[Finding]:
+        if code == self._code:
+            return self.wanted
+        found = self._analyse(code)
+        over = self._keys.intersection(_tally(found) - self._allowed)
+        return [each for each in found if over.intersection(_tally([each]))]
+
+    def check(self, code: str) -> list[Evidence]:
+        if len(_SILENCER.findall(code)) > len(_SILENCER.findall(self._code)):
+            return [Evidence("findings", False, "it silences a finding instead of fixing it")]
+        if left := self.left(code):
+            return [Evidence("findings", False, f"still found: {_listed(left, 5)}")]
+        if broken := [each for each in self._analyse(code) if each.category == "tool"]:
+            return [Evidence("findings", None, broken[0].message)]
+        count = len(self.wanted)
+        said = f"{count} of {count} findings are gone" if count else "there is nothing to fix"
+        return [Evidence("findings", True, said)]
+
+    def by_tools(self) -> tuple[str, list[str]]:
+        """The code with their fixes, and the rules whose fixes are not known to be safe."""
+        code, unsafe = self._code, set()
+        for turn in range(_PASSES):
+            # Once lines have moved, a finding cannot be told from a like one that is to stay.
+            left = [f for f in self.left(code) if not (turn and self._allowed[_key(f)])]
+            code, applied = _applied(code, left)
+            unsafe |= {each.rule for each in applied if each.fix and not each.fix.safe}
+            if not applied:
+                break
+        return code, sorted(unsafe)
+
+
+def _is_of_types(given: Finding | str) -> bool:
+    return given.startswith("report") if isinstance(given, str) else given.category == "types"
+
+
+def _is_worth_fixing(found: Finding) -> bool:
+    return found.severity != "info" or bool(found.fix and found.fix.edits)
+
+
+def _names(given: Finding | str, found: Finding) -> bool:
+    if isinstance(given, str):
+        return given == found.rule
+    place = given.line in (None, found.line) and given.column in (None, found.column)
+    return given.rule == found.rule and place
+
+
+def _placeless(text: str) -> str:
+    return re.sub(r"(?i)line \d+|In\[\d+\]", "", text)
+
+
+def _key(found: Finding) -> tuple[str, str]:
+    return found.rule, _placeless(found.message)
+
+
+def _tally(findings: Iterable[Finding]) -> Counter[tuple[str, str]]:
+    """Each counts for its rule alone too, or a new name would pass for a fix."""
+    return Counter(key for each in findings for key in (_key(each), (each.rule, "")))
+
+
+def _listed(findings: list[Finding], most: int) -> str:
+    return "; ".join(each._line.partition(": ")[2] for each in findings[:most])
+
+
+def _applied(code: str, findings: list[Finding]) -> tuple[str, list[Finding]]:
+    """A fix that touches another waits for the next pass."""
+    starts = [0, *(found.end() for found in re.finditer("\n", code)), len(code)]
+
+    def offset(line: int, column: int) -> int:
+        return min(starts[min(line, len(starts)) - 1] + column - 1, len(code))
+
+    taken: list[tuple[int, int, str]] = []
+    applied = []
+    for each in findings:
+        spans = [
+            (offset(edit.line, edit.column), offset(edit.end_line, edit.end_column), edit.text)
+            for edit in (each.fix.edits if each.fix else ())
+        ]
+        if spans and not any(a <= d and c <= b for a, b, _ in spans for c, d, _ in taken):
+            taken += spans
+            applied.append(each)
+    taken.sort(key=lambda span: span[:2])
+    for start, end, text in reversed(taken):
+        code = code[:start] + text + code[end:]
+    return code, applied

@@ -1,0 +1,100 @@
+"""Reads the signatures of functions, and makes up inputs from the types that they declare."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kernel_pool_analysis import trees
+from kernel_pool_analysis.measures import measure
+from kernel_pool_analysis.source import Source
+
+# Zero and below come late: a loop may never end on them, and no call follows one that hangs.
+_VALUES: dict[str, list[Any]] = {
+    "int": [3, 7, 12, 2, 1, 0, -5, 20],
+    "str": ["hello", "Hello World", "a,b,c", "level", "x", " two  words ", "42", ""],
+    "ints": [[3, 1, 2], [5], [4, 4, 9, 1], [1, 2, 3, 4, 5], [10, 9, 100], [7, 7], [-2, 0, 2], []],
+    "strs": [["b", "a"], ["x"], ["a", "a", "c"], ["Pear", "fig"], ["1", "10", "9"], [""], []],
+    "float": [2.5, 10.0, 0.25, 7.75, 1.0, 0.0, -1.5, 100.5],
+    "bool": [True, False, False, True, True],
+}
+_KINDS = {
+    "strs": r"(list|sequence|iterable|array)[\[<]str(ing)?[\]>]|(string|varchar|text)\[\]",
+    "ints": r"(list|sequence|iterable|array)([\[<](int|float|number)[\]>])?"
+    r"|(number|\w*int\w*|double)\[\]",
+    "str": r"str|string|varchar|text",
+    "bool": r"bool|boolean",
+    "float": r"float|double",
+    "int": r"int|integer|bigint|number",
+}
+_MACRO = re.compile(r"\b(?:macro|function)\s+(\w+)\s*\(([^)]*)\)\s*as\b", re.I)
+
+
+def signatures(code: str, language: str) -> dict[str, list[str]]:
+    """For each function at the top level, the declared type of each positional parameter, or ""."""
+    if language == "sql":
+        return {
+            name: [" ".join(each.split()[1:2]) for each in listed.split(",") if _is_needed(each)]
+            for name, listed in _MACRO.findall(code)
+        }
+    tree = Source(code, language).tree
+    if language == "python":
+        return {
+            node.name: [
+                ast.unparse(each.annotation) if each.annotation else ""
+                for each in (*node.args.posonlyargs, *node.args.args)
+            ]
+            for node in (tree.body if tree else ())
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        }
+    return dict(_in_bash(tree) if language == "bash" else _in_deno(tree))
+
+
+def parameters(code: str, language: str) -> dict[str, list[str]]:
+    """The names of each top-level function's parameters. Those of bash have none."""
+    top = signatures(code, language)
+    defined = measure(Source(code, language)).definitions
+    # An inner function of the same name comes later, and must not win.
+    return {each.name: each.parameters for each in reversed(defined) if each.name in top}
+
+
+def inputs_for(types: list[str]) -> Iterator[list[tuple[Any, ...]]]:
+    """Lists of calls. Each makes another guess at the parameters whose types say nothing."""
+    kinds = [_kind(each) for each in types]
+    for guess in ("int", "str", "ints", "strs") if None in kinds else ("",):
+        columns = [_VALUES[kind or guess] for kind in kinds]
+        yield [
+            # Each column is turned by its place, so that arguments in the wrong order show.
+            tuple(values[(row - place) % len(values)] for place, values in enumerate(columns))
+            for row in range(8 if columns else 1)
+        ]
+
+
+def _kind(declared: str) -> str | None:
+    text = re.sub(r"\s|^:|\w+\.|readonly ", "", declared.lower())
+    return next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, text)), None)
+
+
+def _is_needed(parameter: str) -> bool:
+    return bool(parameter.strip()) and ":=" not in parameter
+
+
+def _in_bash(tree: Any) -> Iterator[tuple[str, list[str]]]:
+    for node in (each for each in tree.named_children if each.type == "function_definition"):
+        used = re.findall(r"\$\{?#?([1-9@*])", trees.text(node))
+        count = max((3 if each in "@*" else int(each) for each in used), default=0)
+        # Any command accepts any word, so a failure would not tell numbers from text.
+        kind = "int" if re.search(r"\(\(|-(eq|ne|lt|le|gt|ge)\b", trees.text(node)) else "str"
+        yield trees.text(trees.part(node, "name")), [kind] * count
+
+
+def _in_deno(tree: Any) -> Iterator[tuple[str, list[str]]]:
+    for top in tree.named_children:
+        top = trees.part(top, "declaration") or top
+        for node in (top, *(e for e in top.named_children if e.type == "variable_declarator")):
+            function = trees.part(node, "value") or node
+            if function.type in ("function_declaration", "arrow_function", "function_expression"):
+                listed = trees.part(function, "parameters")
+                given = listed.named_children if listed else [function]
+                types = [trees.text(trees.part(e, "type")) for e in given if e.type != "comment"]
+                yield trees.text(trees.part(node, "name")), types
