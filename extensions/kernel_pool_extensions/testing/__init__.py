@@ -1,0 +1,6 @@
+"""Writes pytest files whose assertions were observed, and measures what they cover."""
+
+from .generating import generate_tests, generate_tests_with
+from .results import GeneratedTests, MeasuredCoverage
+
+__all__ = ["GeneratedTests", "MeasuredCoverage", "generate_tests", "generate_tests_with"]

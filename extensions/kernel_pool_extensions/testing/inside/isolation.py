@@ -1,0 +1,143 @@
+"""Keeps a bad call from costing more than itself: forks, limits, and a watch for side effects.
+
+The sandbox is what protects the host. The watch is there since the tests will later be run outside
+it, where a made-up argument must not name a file to be deleted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import resource
+import select
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+Send = Callable[[Any], None]
+
+SLOW, HUNGRY, DEEP = "takes too long", "takes too much memory", "recurses too deeply"
+_OUR_FAULT = 99
+_EFFECTS = {
+    **dict.fromkeys(("socket", "urllib", "webbrowser"), "uses the network"),
+    **dict.fromkeys(("os", "shutil", "tempfile", "subprocess"), "uses files or processes"),
+}
+
+
+class Refused(BaseException):
+    """Ends a call that no test should make."""
+
+
+def in_fork(work: Callable[[Send], None], until: float, memory_mb: int) -> tuple[list[Any], str]:
+    """What `work` sent, and why it ended early if it did. It is killed at `until`."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.close(reading)
+            _limit_memory(memory_mb)
+            with open(writing, "wb") as pipe:
+                work(lambda message: (pipe.write(pickle.dumps(message)), pipe.flush())[1])
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc(file=sys.__stderr__)
+        finally:
+            os._exit(_OUR_FAULT)
+    os.close(writing)
+    data, is_late = io.BytesIO(), False
+    while not (is_late := not select.select([reading], [], [], _left(until))[0]):
+        if not data.write(os.read(reading, 1 << 16)):
+            break
+    os.close(reading)
+    if is_late:
+        os.kill(child, signal.SIGKILL)
+    status = os.waitpid(child, 0)[1]
+    return _messages(data), SLOW if is_late else _ending(status)
+
+
+def _left(until: float) -> float:
+    return max(0, until - time.monotonic())
+
+
+def _ending(status: int) -> str:
+    if os.WIFSIGNALED(status) and os.WTERMSIG(status) in (signal.SIGPROF, signal.SIGALRM):
+        return SLOW
+    return "ends the process" if status else ""
+
+
+def _messages(data: io.BytesIO) -> list[Any]:
+    found = []
+    data.seek(0)
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            found.append(pickle.load(data))
+    return found
+
+
+def _limit_memory(memory_mb: int) -> None:
+    """So that a greedy call gets a MemoryError before the sandbox's limit ends the kernel."""
+    with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as file:
+        limit = int(file.read().split()[0]) * resource.getpagesize() + (memory_mb << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def allow(seconds: float) -> None:
+    """The process dies after this much more CPU time, even inside C code or a bare `except`."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds and 4 + 10 * seconds)
+
+
+class Watch:
+    """While `on`, it stops side effects, and `why` says what the last was. It is for a fork."""
+
+    def __init__(self) -> None:
+        self.on, self.why = False, ""
+        self.printed = sys.stdout = _Printed()
+        self._readable = tuple(os.path.join(path, "") for path in (*sys.path, sys.prefix) if path)
+        sys.stderr, sys.stdin = _Printed(), _Keyboard(self)
+        for number in (signal.SIGPROF, signal.SIGALRM):
+            signal.signal(number, signal.SIG_DFL)
+        sys.addaudithook(self._audit)
+
+    def begin(self) -> None:
+        self.on, self.why, self.printed.text = True, "", ""
+
+    def refuse(self, why: str) -> Any:
+        self.why = why
+        raise Refused
+
+    def _audit(self, event: str, about: tuple[Any, ...]) -> None:
+        if not self.on or event == "object.__getattr__":
+            return
+        if event in ("open", "os.listdir", "os.scandir"):
+            is_writing = event == "open" and about[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
+            if is_writing or not f"{about[0]}/".startswith(self._readable):
+                self.refuse(_EFFECTS["os"])
+        elif event == "socket.__new__":
+            return  # asyncio makes a pair for itself
+        elif why := _EFFECTS.get(event.partition(".")[0]):
+            self.refuse(why)
+
+
+class _Printed(io.TextIOBase):
+    text = ""
+
+    def write(self, text: str) -> int:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if len(self.text) < 2000:
+            self.text += text[:2000]
+        return len(text)
+
+
+class _Keyboard(io.TextIOBase):
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def read(self, *_: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        self._watch.refuse("reads standard input")
+
+    readline = read  # pyright: ignore[reportAssignmentType]

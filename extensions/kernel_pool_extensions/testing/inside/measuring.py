@@ -1,0 +1,44 @@
+"""Runs the written file with pytest, under coverage.py."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import coverage
+import pytest
+
+
+def measure(order: dict[str, Any]) -> dict[str, Any]:
+    """None of the project's pytest settings, conftest files or plugins take part."""
+    path, report = (os.path.join(order["scratch"], name) for name in ("test_kpool.py", "report"))
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(order["code"])
+    passed, failed = [], []
+
+    class Plugin:
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            if not report.passed or report.when == "call":
+                (passed if report.passed else failed).append(report.nodeid.rpartition("::")[2])
+
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    counter = coverage.Coverage(
+        data_file=None, config_file=False, branch=True, include=_glob(order["file"])
+    )
+    words = ["-q", "--tb=line", "--assert=plain", "--noconftest", "-p", "no:cacheprovider"]
+    counter.start()
+    if order["code"]:
+        pytest.main([*words, "-c", os.devnull, "--rootdir", order["scratch"], path], [Plugin()])
+    counter.stop()
+    counter.get_data().add_arcs({order["file"]: [(-1, -1)]})  # in case nothing of it ran
+    counter.json_report([order["file"]], outfile=report)
+    with open(report, encoding="utf-8") as file:
+        counted = next(iter(json.load(file)["files"].values()))
+    names = ("executed_lines", "missing_lines", "executed_branches", "missing_branches")
+    return {"passed": passed, "failed": failed, **{name: counted[name] for name in names}}
+
+
+def _glob(path: str) -> list[str]:
+    return ["".join("?" if each in "[]*" else each for each in path)]

@@ -1,0 +1,161 @@
+"""Calls a function of the rewritten module once, and says what the call reached."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from . import isolation, loading, probes, recipes
+from .isolation import Refused, Watch
+
+if TYPE_CHECKING:
+    from kernel_pool.inside.kernels.arcs import is_pausing, is_resuming
+else:
+    from .arcs import is_pausing, is_resuming
+
+Goal = tuple[int, int]
+"""A branch from a line to another, or 0 and a line."""
+Case = dict[str, Any]
+"""A recipe for each parameter that is given."""
+
+LONG = "runs too many lines"
+UNMADE = "cannot be given its arguments"
+
+
+class Trial:
+    """If `why` says anything, the call is of no use for a test."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.why, self.steps = case, "", 0
+        self.goals: frozenset[Goal] = frozenset()
+        self.near: dict[int, float] = {}
+        self.seen: dict[int, tuple[str, Any, Any]] = {}
+        self.raised: tuple[str, int] | None = None
+        """The exception's name and its line."""
+        self.is_accident = False
+        """No `raise` or `assert` of the module's raised it."""
+        self.result: Any = None
+        """If it is a short text."""
+        self.cost, self.fits, self.label = 0.0, True, ""
+
+
+class Bench:
+    """The module, with probes in it. Steps are lines, so that a limit on them repeats exactly."""
+
+    def __init__(self, order: dict[str, Any]) -> None:
+        import coverage
+        from coverage.python import PythonFileReporter
+
+        self.tree, self._file = loading.tree_of(order), order["file"]
+        rewriter, self._probe = probes.Rewriter(), probes.Probe()
+        code = compile(
+            rewriter.visit(loading.tree_of(order)), self._file, "exec", dont_inherit=True
+        )
+        self.site_lines = rewriter.lines
+        self.module = loading.load(order, code, **{probes.NAME: self._probe})
+        self._clearers = loading.cache_clearers(self.module)
+        counter = coverage.Coverage(data_file=None, config_file=False, branch=True)
+        self._reporter = PythonFileReporter(self._file, counter)
+        self.goals = self._all_goals()
+        self._raising = {
+            line
+            for node in ast.walk(self.tree)
+            if isinstance(node, (ast.Raise, ast.Assert))
+            for line in range(node.lineno, (node.end_lineno or 0) + 1)
+        }
+        self._translated: dict[Goal, list[Goal]] = {}
+        self._counted: dict[str, bool] = {}
+        self.watch: Watch
+
+    def enter(self) -> None:
+        """In the fork that is to make the calls."""
+        self.watch = Watch()
+        # A call that goes deeper might not fit under pytest's own frames.
+        sys.setrecursionlimit(min(sys.getrecursionlimit(), 800))
+
+    def run(self, target: loading.Target, case: Case, steps: int) -> Trial:
+        trial, arcs, left = Trial(case), set(), [steps]
+        self._probe.near, self._probe.seen = trial.near, trial.seen
+        for clear in self._clearers:
+            clear()
+        isolation.allow(0.3 + steps / 200_000)
+        self.watch.begin()
+        sys.settrace(self._tracer(arcs, left))
+        try:
+            self._call(target, trial)
+        finally:
+            sys.settrace(None)
+            self.watch.on = False
+        trial.why, trial.steps = self.watch.why or trial.why, steps - left[0]
+        for arc in arcs - self._translated.keys():
+            self._translated[arc] = self._translate(arc)
+        trial.goals = frozenset([goal for arc in arcs for goal in self._translated[arc]])
+        return trial
+
+    def _call(self, target: loading.Target, trial: Trial) -> None:
+        trial.why = UNMADE
+        try:
+            given = recipes.build(trial.case)
+            arguments, keywords = target.arranged(given)
+            trial.why = ""
+            result = target.call(given.get("self"), arguments, keywords)
+            trial.result = result if type(result) in (str, bytes) and len(result) < 80 else None
+        except MemoryError:
+            trial.why = isolation.HUNGRY
+        except RecursionError:
+            trial.why = isolation.DEEP
+        except BaseException as error:
+            last, line = error.__traceback__, 0
+            while last:
+                line = last.tb_lineno if last.tb_frame.f_code.co_filename == self._file else line
+                last = last.tb_next
+            trial.raised, trial.is_accident = (
+                (type(error).__name__, line),
+                line not in self._raising,
+            )
+
+    def _tracer(self, arcs: set[Goal], left: list[int]) -> Any:
+        add, file, counted, watch = arcs.add, self._file, self._counted, self.watch
+
+        def count(*_: Any) -> None:
+            left[0] -= 1
+            if left[0] < 0:
+                watch.refuse(LONG)
+
+        def on_call(frame: FrameType, *_: Any) -> Any:
+            code = frame.f_code
+            if (name := code.co_filename) != file:
+                if name not in counted:
+                    is_own = name.startswith(tuple(recipes.own_folders))
+                    counted[name] = is_own and "-packages/" not in name
+                return count if counted[name] else None
+            outside = -code.co_firstlineno
+            last = frame.f_lineno if is_resuming(frame) else outside
+
+            def on_line(frame: FrameType, event: str, _: Any) -> None:
+                nonlocal last
+                if event == "line":
+                    add((last, last := frame.f_lineno or last))
+                    left[0] -= 1
+                    if left[0] < 0:
+                        watch.why = LONG
+                        raise Refused
+                elif event == "return" and not is_pausing(frame):
+                    add((last, outside))
+
+            return on_line
+
+        return on_call
+
+    def _all_goals(self) -> set[Goal]:
+        reporter = self._reporter
+        exits, skipped = reporter.exit_counts(), reporter.excluded_lines()
+        forks = {line for line, count in exits.items() if count > 1} - reporter.no_branch_lines()
+        branches = {(a, b) for a, b in reporter.arcs() if a in forks and b not in skipped}
+        return branches | {(0, line) for line in reporter.lines()}
+
+    def _translate(self, arc: Goal) -> list[Goal]:
+        lines = [(0, line) for line in self._reporter.translate_lines([arc[1]])]
+        return [*self.goals.intersection([*self._reporter.translate_arcs([arc]), *lines])]
