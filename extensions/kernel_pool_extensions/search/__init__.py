@@ -1,5 +1,17 @@
 """Runs tests against a version of a program, and searches for a one-line edit that passes them."""
 
+from .repair import Case, Progress, Suggestion, search
+from .suspicion import Suspect
 from .trial import Frame, Outcome, Trial, run_tests
 
-__all__ = ["Frame", "Outcome", "Trial", "run_tests"]
+__all__ = [
+    "Case",
+    "Frame",
+    "Outcome",
+    "Progress",
+    "Suggestion",
+    "Suspect",
+    "Trial",
+    "run_tests",
+    "search",
+]

@@ -25,7 +25,9 @@ _CHILDREN = f"__import__('importlib').import_module('{_PACKAGE}.children')"
 _LONGEST_WAIT = 20  # seconds, well within the limit on a probe
 _MAX_CODE = MAX_INPUT // 4
 _INSTALL = """
-import importlib.util, sys
+import importlib.util, os, sys
+# The kernel itself must import nothing of the project's. Its children put the folder back.
+sys.path[:] = [each for each in sys.path if os.path.abspath(each) != os.getcwd()]
 class Loader:
     def find_spec(self, name, *_):
         if name in texts:

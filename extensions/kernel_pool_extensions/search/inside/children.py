@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ import traceback
 from typing import Any
 
 from . import mirror
+from .collecting import suits_pytest
 
 
 class Link:
@@ -50,14 +52,14 @@ def start(key: str, role: str, text: str) -> None:
     """Write the order's files, and have a child run `serve` of the module `role`."""
     order = json.loads(text)
     module = importlib.import_module(f"{__package__}.{role}")
-    with contextlib.suppress(ImportError):
-        importlib.import_module("pytest")  # once, for all the children
     for name in ("path", "test_path"):
         order[name] = os.path.abspath(order[name])
     files = {os.path.abspath(name): mirror.encoded(code) for name, code in order["files"].items()}
     if order["test_path"] not in files and not os.path.isfile(order["test_path"]):
         raise FileNotFoundError(f"there is no {os.path.relpath(order['test_path'])}")
     before = {path: mirror.replace(path, data) for path, data in files.items()}
+    if suits_pytest(order["test_path"]):
+        _preload()
     ours, theirs = socket.socketpair()
     if pid := os.fork():
         theirs.close()
@@ -72,6 +74,17 @@ def start(key: str, role: str, text: str) -> None:
         link.send({"failure": traceback.format_exc()[-1000:]})
     finally:
         os._exit(0)
+
+
+@functools.lru_cache(1)
+def _preload() -> None:
+    """Once, for all the children. Pytest's plugins can take longer to import than tests to run."""
+    importlib.import_module("pytest")
+    for package in importlib.metadata.distributions():
+        for entry in package.entry_points:
+            if entry.group == "pytest11":
+                with contextlib.suppress(Exception):  # pytest will say what is wrong
+                    entry.load()
 
 
 def exchange(key: str, text: str | None, seconds: float) -> dict[str, Any]:

@@ -57,6 +57,7 @@ def collect(
             return True
 
     quiet = ["-q", "-s", "--tb=native", "--maxfail=0", "-p", "no:faulthandler"]
+    quiet += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]  # plugins are imported already
     said = io.StringIO()
     alarm(seconds)
     try:

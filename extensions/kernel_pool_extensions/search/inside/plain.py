@@ -70,12 +70,12 @@ class Script:
     def __init__(self, path: str) -> None:
         self.path, self.name = path, os.path.relpath(path)
         self.tree = parsed(path)
-        self._has_functions = defines_tests(path)
+        self.has_functions = defines_tests(path)
         self._has_doctests = any(
             isinstance(node, ast.Constant) and isinstance(node.value, str) and ">>> " in node.value
             for node in ast.walk(self.tree)
         )
-        self.has_definitions = self._has_functions or self._has_doctests
+        self.has_definitions = self.has_functions or self._has_doctests
         checks = [node for node in self.tree.body if _asserts(node)]
         self._is_main = any(map(_is_main_guard, checks)) or not (checks or self.has_definitions)
         self._is_broken = False
@@ -112,7 +112,7 @@ class Script:
 
     def defined(self) -> list[Test]:
         """The tests that the module has, once it has been run."""
-        if self._has_functions:
+        if self.has_functions:
             members = list(vars(self.module).items())
             return [test for name, each in members for test in _tests(self.name, name, each)]
         found = doctest.DocTestFinder().find(self.module) if self._has_doctests else []

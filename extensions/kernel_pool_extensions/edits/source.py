@@ -1,0 +1,191 @@
+"""A program's text with its syntax tree, and edits to it that leave the rest of the text alone."""
+
+import ast
+import bisect
+import builtins
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernel_pool.errors import InvalidRequest
+
+MAX_SOURCE = 1 << 20
+MAX_DEPTH = 100
+
+TUPLE, LAMBDA, CHOICE, OR, AND, NOT, COMPARE = range(7)
+SUM, PRODUCT, SIGN, POWER, AWAIT, ATOM = range(11, 17)
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Loop = ast.For | ast.AsyncFor | ast.While
+
+_STRENGTH = {
+    **dict.fromkeys((ast.Yield, ast.YieldFrom, ast.NamedExpr), TUPLE),
+    ast.Lambda: LAMBDA, ast.IfExp: CHOICE, ast.Or: OR, ast.And: AND, ast.Not: NOT,
+    ast.Compare: COMPARE, ast.BitOr: 7, ast.BitXor: 8, ast.BitAnd: 9, ast.Await: AWAIT,
+    ast.LShift: 10, ast.RShift: 10, ast.Add: SUM, ast.Sub: SUM, ast.Pow: POWER,
+    **dict.fromkeys((ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.MatMult), PRODUCT),
+    **dict.fromkeys((ast.USub, ast.UAdd, ast.Invert), SIGN),
+}
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_OPERATOR = re.compile(r"#[^\r\n]*|(not\s+in|is\s+not|[a-z]+|[-+*/%@&|^<>=!]+)")
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """Replaces the characters from `start` to `end` with `text`."""
+
+    start: int
+    end: int
+    text: str
+    cost: float
+    """How unlikely the slip is that this undoes, as minus a logarithm: 2 is common, 10 is rare."""
+    why: str
+    """A few words on what it does."""
+
+    def applied(self, code: str) -> str:
+        return code[: self.start] + self.text + code[self.end :]
+
+
+def parse(code: str) -> ast.Module:
+    """Raises InvalidRequest. It never warns."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(code.removeprefix("\ufeff"))
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InvalidRequest(f"the code cannot be parsed: {error}; mend that first") from None
+
+
+class Source:
+    """Parse once, and ask for edits many times. Positions count the characters of `code`."""
+
+    def __init__(self, code: str) -> None:
+        if len(code) > MAX_SOURCE:
+            raise InvalidRequest(f"the code is over {MAX_SOURCE:,} characters; give a smaller file")
+        self.code, self.tree = code, parse(code)
+        ends = list(_LINE_END.finditer(code))
+        self.newline = ends[0][0] if ends else "\n"
+        self._starts = [int(code.startswith("\ufeff")), *(end.end() for end in ends), len(code)]
+        self._ends = [*(end.start() for end in ends), len(code)]
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self.statements: list[ast.stmt] = []
+        self._adopt(self.tree, 0)
+
+    def _adopt(self, node: ast.AST, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise InvalidRequest(f"the code is nested over {MAX_DEPTH} deep; split it up")
+        for child in ast.iter_child_nodes(node):
+            self.parents[child] = node
+            if isinstance(child, ast.stmt):
+                self.statements.append(child)
+            self._adopt(child, depth + 1)
+
+    @functools.cached_property
+    def defined(self) -> frozenset[str]:
+        """The builtins, and every name that anything in the program binds."""
+        found = set(dir(builtins))
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+                found.add(node.id)
+            elif name := getattr(node, "asname", None) or getattr(node, "name", None):
+                found.add(name.partition(".")[0])
+            elif isinstance(node, ast.arg):
+                found.add(node.arg)
+        return frozenset(found)
+
+    def offset(self, line: int, column: int) -> int:
+        """`column` counts bytes of UTF-8, as the syntax tree does."""
+        start = self._starts[line - 1]
+        head = self.code[start : start + column]
+        return start + (column if head.isascii() else len(head.encode()[:column].decode()))
+
+    def span(self, node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
+        last = node.end_lineno or node.lineno, node.end_col_offset or 0
+        return self.offset(node.lineno, node.col_offset), self.offset(*last)
+
+    def text(self, node: ast.expr | ast.stmt | ast.keyword) -> str:
+        start, end = self.span(node)
+        return self.code[start:end]
+
+    def line_at(self, offset: int) -> int:
+        return max(bisect.bisect_right(self._starts, offset, hi=len(self._ends)), 1)
+
+    def line_span(self, first: int, last: int) -> tuple[int, int]:
+        """These whole lines, without the last one's end."""
+        return self._starts[first - 1], self._ends[last - 1]
+
+    def before(self, node: ast.stmt) -> str:
+        """What precedes it on its line."""
+        return self.code[self._starts[node.lineno - 1] : self.span(node)[0]]
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def functions_around(self, node: ast.AST) -> list[Function]:
+        """Innermost first."""
+        return [each for each in self.ancestors(node) if isinstance(each, Function)]
+
+    def loop_around(self, node: ast.AST) -> Loop | None:
+        found = next((a for a in self.ancestors(node) if isinstance(a, Loop | Function)), None)
+        return found if isinstance(found, Loop) else None
+
+    def operator_between(self, left: ast.expr, right: ast.expr) -> tuple[int, int]:
+        matches = _OPERATOR.finditer(self.code, self.span(left)[1], self.span(right)[0])
+        return next(match.span(1) for match in matches if match[1])
+
+    def strength(self, node: ast.expr) -> int:
+        """How tightly its text holds together."""
+        if isinstance(node, ast.Tuple):
+            is_closed = not node.elts or self.span(node)[1] > self.span(node.elts[-1])[1]
+            return ATOM if is_closed and self.text(node).startswith("(") else TUPLE
+        return _STRENGTH.get(type(getattr(node, "op", node)), ATOM)
+
+    def operand(self, node: ast.expr, needed: int) -> str:
+        """Its text, in brackets if it would not hold together as tightly as is needed."""
+        text = self.text(node)
+        return text if self.strength(node) >= needed else f"({text})"
+
+    def is_bracketed(self, node: ast.expr) -> bool:
+        start, end = self.span(node)
+        opens = self.code[max(start - 200, 0) : start].rstrip().endswith("(")
+        return opens and self.code[end : end + 200].lstrip().startswith(")")
+
+    def needed(self, node: ast.expr) -> int:
+        """How tightly an expression must hold together to stand in its place."""
+        parent = self.parents[node]
+        if self.is_bracketed(node) or isinstance(parent, ast.Return | ast.Assign):
+            return LAMBDA if isinstance(parent, ast.Call) else TUPLE
+        if isinstance(parent, ast.BinOp):
+            is_late = (node is parent.right) != isinstance(parent.op, ast.Pow)
+            return self.strength(parent) + is_late
+        if isinstance(parent, ast.BoolOp | ast.UnaryOp):
+            return self.strength(parent)
+        if isinstance(parent, ast.Compare | ast.Starred):
+            return COMPARE + 1
+        if isinstance(parent, ast.Attribute | ast.Subscript | ast.Await) and node is parent.value:
+            return ATOM
+        return OR if isinstance(parent, ast.IfExp | ast.comprehension) else LAMBDA
+
+
+def is_docstring(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def expressions_of(statement: ast.stmt) -> Iterator[ast.expr]:
+    """Its own, outermost first: none of a nested statement, an annotation or an f-string."""
+    if isinstance(statement, Function):
+        roots = [*statement.args.defaults, *filter(None, statement.args.kw_defaults)]
+    elif isinstance(statement, ast.AnnAssign):
+        roots = [statement.value] if statement.value else []
+    elif isinstance(statement, ast.ClassDef | ast.Assert | ast.Raise) or is_docstring(statement):
+        roots = []
+    else:
+        roots = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr)]
+    waiting: list[ast.AST] = [*reversed(roots)]
+    while waiting:
+        if not isinstance(node := waiting.pop(), ast.JoinedStr):
+            if isinstance(node, ast.expr):
+                yield node
+            waiting += reversed(list(ast.iter_child_nodes(node)))

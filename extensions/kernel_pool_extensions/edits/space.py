@@ -1,0 +1,182 @@
+"""All the edits at a place, in order of how likely the slip is that each undoes."""
+
+import ast
+import collections
+import functools
+import itertools
+import math
+import random
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+
+from . import reshaping, rewriting, statements, tokens
+from .kinds import Types
+from .scope import Region, Scope, is_callee, owners
+from .site import Site
+from .source import Edit, Function, Source, expressions_of
+from .terms import Terms
+
+_OF_A_VALUE = (
+    *(tokens.operators, tokens.constants, tokens.attributes, tokens.functions),
+    *(reshaping.boundaries, reshaping.swaps, reshaping.unwrappings, reshaping.omissions),
+    *(reshaping.regroupings, reshaping.wrappings, reshaping.slices, reshaping.arguments),
+    *(reshaping.filters, reshaping.added_filter, reshaping.renamings),
+    *(rewriting.replacements, rewriting.conditions, rewriting.extensions, rewriting.limits),
+    *(rewriting.applications, rewriting.fallbacks),
+)
+_OF_A_TARGET = (tokens.attributes, reshaping.swaps, reshaping.slices, rewriting.targets)
+_OF_A_CALLEE = (tokens.attributes, tokens.functions)
+_OF_A_CALL_STATEMENT = (reshaping.swaps, reshaping.omissions, reshaping.arguments)
+_MOST_SITES = 150
+_MOST_PAIRED = 300
+_MOST_SCOPES = 256
+_RANDOM_BUDGETS = (3.5, 5.0, 5.0, 6.5)
+
+
+class Space:
+    """The edits of one program. With `types` from a run of it, fewer are offered, and likelier.
+
+    None adds a `try`, touches an `assert` or a `raise`, or uses a value from outside the program.
+    """
+
+    def __init__(self, source: Source | str, types: Types | None = None) -> None:
+        self.source = Source(source) if isinstance(source, str) else source
+        self._types = types or Types()
+        self._region = functools.lru_cache(_MOST_SCOPES)(self._new_region)
+        self._terms = functools.lru_cache(_MOST_SCOPES)(self._new_terms)
+
+    def at(self, lines: Collection[int] | None = None, max_cost: float = 6.0) -> list[Edit]:
+        """Those of the statements on these lines, cheapest first. A few may not compile."""
+        found = [edit for each in self._statements(lines) for edit in self.of(each, max_cost)]
+        return list(self.distinct(sorted(found, key=lambda edit: edit.cost), set()))
+
+    def pick(self, rng: random.Random, lines: Collection[int] | None = None) -> Edit | None:
+        """One at random, cheap ones more often, that compiles. None if none is found."""
+        choices = self._statements(lines)
+        for statement in rng.sample(choices, min(len(choices), 50)):
+            edits = self.of(statement, rng.choice(_RANDOM_BUDGETS)) or self.of(statement, 6.5)
+            weights = [math.exp(-edit.cost) for edit in edits]
+            for edit in rng.choices(edits, weights, k=5) if edits else ():
+                if compiles(edit.applied(self.source.code)):
+                    return edit
+        return None
+
+    def of(self, statement: ast.stmt, max_cost: float) -> list[Edit]:
+        """Those of one statement, in no order, and some of them more than once."""
+        functions = self.source.functions_around(statement)
+        region = self._region(functions[-1] if functions else statement)
+        inline = self._kept(self._inline(region, statement, max_cost), max_cost)
+        whole = self._whole(region, statement, max_cost) if functions else ()
+        return [*inline, *self._kept(whole, max_cost), *self._together(inline, max_cost)]
+
+    def distinct(self, edits: Iterable[Edit], seen: set[int]) -> Iterator[Edit]:
+        """The first of those that lead to the same text. `seen` is updated."""
+        code = self.source.code
+        for edit in edits:
+            start, end = code.rfind("\n", 0, edit.start) + 1, code.find("\n", edit.end)
+            lines = (
+                code[start : edit.start] + edit.text + code[edit.end : end if end >= 0 else None]
+            )
+            if (key := hash((start, end, lines))) not in seen:
+                seen.add(key)
+                yield edit
+
+    def _statements(self, lines: Collection[int] | None) -> list[ast.stmt]:
+        if lines is None:
+            return self.source.statements
+        return [s for s in self.source.statements if any(n in lines for n in own_lines(s))]
+
+    def _kept(self, edits: Iterable[Edit], max_cost: float) -> list[Edit]:
+        code = self.source.code
+        return [e for e in edits if e.cost <= max_cost and e.text != code[e.start : e.end]]
+
+    def _new_region(self, root: ast.stmt) -> Region:
+        return Region(self.source, self._types, root)
+
+    def _new_terms(self, region: Region, node: ast.AST, place: int) -> Terms:
+        return Terms(Scope(region, node, place))
+
+    def _inline(self, region: Region, statement: ast.stmt, budget: float) -> Iterator[Edit]:
+        source = self.source
+        start, home = source.span(statement)[0], region.owner(statement)
+        anchors: dict[ast.AST | None, ast.AST] = {home: statement}
+        for node in itertools.islice(expressions_of(statement), _MOST_SITES):
+            # The expressions of one statement or comprehension share their terms.
+            anchor = anchors.setdefault(next(owners(source, node), None), node)
+            site = Site(region, node, functools.partial(self._terms, region, anchor, start), budget)
+            for operator in _operators(site):
+                yield from operator(site)
+        if not isinstance(statement, Function):
+            yield from tokens.keywords(source, statement)
+            yield from statements.forms(region, statement)
+
+    def _whole(self, region: Region, statement: ast.stmt, budget: float) -> Iterator[Edit]:
+        terms = functools.partial(self._terms, region)
+        yield from statements.deletions(self.source, statement)
+        yield from statements.moves(region, statement)
+        yield from statements.declarations(region, statement)
+        yield from statements.results(region, statement, terms, budget)
+        yield from statements.substitutions(region, statement, terms, budget)
+        yield from statements.insertions(region, statement, terms, budget)
+        yield from statements.branches(region, statement, terms, budget)
+
+    def _together(self, edits: list[Edit], budget: float) -> Iterator[Edit]:
+        """The same slip at several places in a statement, and two different slips."""
+        code = self.source.code
+        cheap = sorted((e for e in edits if e.cost <= budget - 1), key=lambda edit: edit.cost)
+        cheap = list(self.distinct(cheap[: _MOST_PAIRED * 4], set()))
+        alike = collections.defaultdict(list)
+        for edit in cheap:
+            alike[code[edit.start : edit.end], edit.text].append(edit)
+        for group in alike.values():
+            if len(group) > 1 and (edit := _joined(code, group, group[0].cost + 1)):
+                yield edit
+        for number, first in enumerate(cheap[:_MOST_PAIRED]):
+            for second in cheap[:number]:
+                if (cost := first.cost + second.cost + 0.6) > budget:
+                    break
+                if edit := _joined(code, [first, second], cost):
+                    yield edit
+
+
+def _joined(code: str, edits: list[Edit], cost: float) -> Edit | None:
+    """None if they overlap."""
+    edits = sorted(edits, key=lambda edit: edit.start)
+    text = edits[0].text
+    for before, edit in itertools.pairwise(edits):
+        if before.end > edit.start or before.start == edit.start:
+            return None
+        text += code[before.end : edit.start] + edit.text
+    why = " and ".join(dict.fromkeys(edit.why for edit in edits))
+    return Edit(edits[0].start, edits[-1].end, text, cost, why)
+
+
+def _operators(site: Site) -> tuple:
+    node = site.node
+    if is_callee(site.source, node):
+        return _OF_A_CALLEE
+    if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        return _OF_A_TARGET
+    if isinstance(site.parent, ast.Expr) and not isinstance(node, ast.Compare | ast.BinOp):
+        return _OF_A_CALL_STATEMENT
+    if isinstance(node, ast.Slice | ast.Starred | ast.Lambda):
+        return (reshaping.swaps,)
+    if isinstance(node, ast.GeneratorExp):
+        return (reshaping.filters,)
+    return _OF_A_VALUE
+
+
+def own_lines(statement: ast.stmt) -> range:
+    """Without those of the statements inside it."""
+    body = getattr(statement, "body", None)
+    last = body[0].lineno - 1 if body else statement.end_lineno or 0
+    return range(statement.lineno, max(last, statement.lineno) + 1)
+
+
+def compiles(code: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(code.removeprefix("\ufeff"), "<edit>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True

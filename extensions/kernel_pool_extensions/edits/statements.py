@@ -1,0 +1,257 @@
+"""Edits of whole statements: missing, extra, misplaced, wrongly indented, or of the wrong form."""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .building import Statements
+from .scope import Region
+from .source import Edit, Function, Loop, Source, is_docstring
+from .terms import Terms
+from .tokens import other_signs
+
+TermsAt = Callable[[ast.AST, int], Terms]
+
+_JUMPS = ast.Return | ast.Raise | ast.Break | ast.Continue
+_FIXED = Function | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Global | ast.Nonlocal
+_INSERTION = 2.8
+_FARTHEST_MOVE = 15
+
+
+class Slot(NamedTuple):
+    """Where a statement could go: after the line `above`, and beside `neighbour`."""
+
+    above: int
+    indent: str
+    neighbour: ast.stmt
+    is_last: bool
+
+
+def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
+    parent = source.parents[statement]
+    blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
+    return next(block for block in blocks if statement in block)
+
+
+def has_own_lines(source: Source, statement: ast.stmt) -> bool:
+    """False for an `elif`, and for one that shares a line."""
+    start, end = source.span(statement)
+    rest = source.code[end : source.line_span(1, statement.end_lineno or 1)[1]].strip()
+    is_elif = isinstance(statement, ast.If) and source.code.startswith("elif", start)
+    return not (source.before(statement).strip() or rest[:1] == ";" or is_elif)
+
+
+def is_kept(statement: ast.stmt) -> bool:
+    """What reports an error is never taken away or moved."""
+    guards = (isinstance(node, ast.Raise | ast.Assert) for node in ast.walk(statement))
+    return isinstance(statement, _FIXED) or is_docstring(statement) or any(guards)
+
+
+def slots(source: Source, statement: ast.stmt) -> Iterator[Slot]:
+    """Before it, and after it if it ends its block."""
+    if not has_own_lines(source, statement) or is_docstring(statement):
+        return
+    indent, block = source.before(statement), block_of(source, statement)
+    above = min(n.lineno for n in [statement, *getattr(statement, "decorator_list", ())]) - 1
+    while source.code[slice(*source.line_span(above, above))].lstrip().startswith("#"):
+        above -= 1  # a comment stays with the statement below it
+    yield Slot(above, indent, statement, False)
+    if statement is block[-1] and not isinstance(statement, _JUMPS):
+        yield Slot(statement.end_lineno or 0, indent, statement, True)
+
+
+def forms(region: Region, statement: ast.stmt) -> Iterator[Edit]:
+    """The right expression in the wrong kind of statement."""
+    source = region.source
+    start, end = source.span(statement)
+    if isinstance(statement, ast.AugAssign):
+        yield from other_signs(source, statement.target, statement.value, "=")
+        span = source.operator_between(statement.target, statement.value)
+        yield Edit(*span, "=", 3.4, "assigns in place of updating")
+    elif isinstance(statement, ast.Assign) and len(statement.targets) == 1:
+        span = source.operator_between(statement.targets[0], statement.value)
+        for sign, cost in {"+=": 3.2, "-=": 4.2, "*=": 4.2, "|=": 5.2, "//=": 5.6}.items():
+            yield Edit(*span, sign, cost, "updates in place of assigning")
+    elif isinstance(statement, ast.Expr) and not is_kept(statement) and region.functions:
+        yield Edit(start, start, "return ", 3.4, "returns a result that was dropped")
+        yield Edit(start, start, "yield from ", 4.4, "yields results that were dropped")
+        if isinstance(statement.value, ast.Compare):
+            span = source.operator_between(statement.value.left, statement.value.comparators[0])
+            yield Edit(*span, "=", 2.5, "assigns in place of comparing")
+    if isinstance(statement, ast.Return) and statement.value:
+        value = source.text(statement.value)
+        if isinstance(statement.value, ast.Call):
+            yield Edit(start, end, value, 5.0, "goes on in place of returning")
+            yield Edit(start, end, f"yield from {value}", 5.0, "yields in place of returning")
+
+
+def results(region: Region, statement: ast.stmt, terms: TermsAt, budget: float) -> Iterator[Edit]:
+    """A call whose result, or whose argument, was meant to be assigned."""
+    source = region.source
+    start, end = source.span(statement)
+    if not (isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)):
+        return
+    why = "keeps a result that was dropped"
+    for term in terms(statement, start).scope.variables if budget >= 3 else ():
+        yield Edit(start, start, f"{term.text} = ", 2.8 + term.cost, why)
+        yield Edit(start, start, f"{term.text} += ", 3.8 + term.cost, why)
+    if isinstance(call.func, ast.Attribute) and len(call.args) == 1:
+        text = f"{source.text(call.func.value)} = {source.text(call.args[0])}"
+        yield Edit(start, end, text, 5.0, "assigns in place of changing")
+
+
+def deletions(source: Source, statement: ast.stmt) -> Iterator[Edit]:
+    if is_kept(statement) or isinstance(statement, ast.Pass):
+        return
+    first, last = statement.lineno, statement.end_lineno or 0
+    cost, why = 5.4 + min(last - first, 6) / 2, "deletes a statement"
+    if not has_own_lines(source, statement):
+        return
+    start, end = source.line_span(first, last)
+    if len(block_of(source, statement)) == 1:
+        yield Edit(*source.span(statement), "pass", cost + 1.5, why)
+    elif comment := source.code[source.span(statement)[1] : end].strip():
+        yield Edit(start, end, source.before(statement) + comment, cost, why)
+    else:
+        yield Edit(source.line_span(1, first - 1)[1], end, "", cost, why)
+    if isinstance(statement, ast.If) and not statement.orelse:
+        body = statement.body[0]
+        if has_own_lines(source, body):
+            text = _indented(source, first + 1, last, source.before(body), source.before(statement))
+            yield Edit(start, end, text, 5.8, "drops a condition")
+
+
+def moves(region: Region, statement: ast.stmt) -> Iterator[Edit]:
+    source = region.source
+    block = block_of(source, statement)
+    if len(block) == 1 or not _is_movable(source, statement):
+        return
+    first, last = statement.lineno, statement.end_lineno or 0
+    owner, (start, end) = region.owner(statement), source.line_span(first, last)
+    for other in region.statements:
+        if abs(other.lineno - first) > _FARTHEST_MOVE or first <= other.lineno <= last:
+            continue
+        for slot in slots(source, other) if region.owner(other) is owner else ():
+            if isinstance(statement, _JUMPS) and not slot.is_last:
+                continue  # what follows would be dead
+            if edit := _move(source, statement, slot, other in block):
+                yield edit
+        if other in block and other.lineno > last and _is_movable(source, other):
+            after, stop = source.line_span(other.lineno, other.end_lineno or 0)
+            text = source.code[after:stop] + source.code[end:after] + source.code[start:end]
+            if not isinstance(other, _JUMPS):
+                is_next = block.index(other) == block.index(statement) + 1
+                yield Edit(start, stop, text, 4.4 if is_next else 6.5, "swaps two statements")
+
+
+def _move(source: Source, statement: ast.stmt, slot: Slot, is_sibling: bool) -> Edit | None:
+    first, last, old = statement.lineno, statement.end_lineno or 0, source.before(statement)
+    moved = source.newline + _indented(source, first, last, old, slot.indent)
+    start, end = source.line_span(1, first - 1)[1], source.line_span(1, last)[1]
+    place = source.line_span(1, slot.above)[1]
+    between = source.code[place:start] if place <= start else source.code[end:place]
+    passed = sum(1 for line in between.splitlines() if line.strip()[:1] not in ("", "#"))
+    if not passed:
+        why = "changes a statement's indentation"
+        return Edit(start, end, moved, 3.8, why) if slot.indent != old else None
+    cost = (4.6 if is_sibling else 5.0) + min(passed, 8) / 6 + min(last - first, 4) / 4
+    if place <= start:
+        return Edit(place, end, moved + between, cost, "moves a statement up")
+    return Edit(start, place, between + moved, cost, "moves a statement down")
+
+
+def _is_movable(source: Source, statement: ast.stmt) -> bool:
+    """Not if its lines cannot be indented without changing a string."""
+    texts = (n for n in ast.walk(statement) if isinstance(n, ast.Constant | ast.JoinedStr))
+    is_rigid = any(node.lineno != node.end_lineno for node in texts)
+    return has_own_lines(source, statement) and not is_kept(statement) and not is_rigid
+
+
+def _indented(source: Source, first: int, last: int, old: str, new: str) -> str:
+    lines = (source.code[slice(*source.line_span(n, n))] for n in range(first, last + 1))
+    return source.newline.join(
+        new + line.removeprefix(old) if line.strip() else line for line in lines
+    )
+
+
+def insertions(
+    region: Region, statement: ast.stmt, terms: TermsAt, budget: float
+) -> Iterator[Edit]:
+    source, why = region.source, "adds a missing statement"
+    for slot in slots(source, statement):
+        place = source.line_span(1, slot.above)[1]
+        found = terms(statement, place)
+        built, lead = Statements(found, budget - _INSERTION), source.newline + slot.indent
+        is_in_loop = source.loop_around(statement) is not None
+        choices = list(built.effects())
+        if slot.is_last:
+            choices += built.jumps(budget - _INSERTION, is_in_loop)
+        # What a loop needs for its next turn is most often written last.
+        base = _INSERTION - 0.2 * (slot.is_last and isinstance(source.parents[statement], Loop))
+        for cost, text in choices:
+            yield Edit(place, place, lead + text, base + cost, why)
+        inner = lead + _step(source, statement)
+        for cost, text in built.jumps(min(budget - 5.2, 3.2), is_in_loop) if budget > 6 else ():
+            for check in found.conditions(budget - 3.6 - cost) if not slot.is_last else ():
+                guard = f"{lead}if {check.text}:{inner}{text}"
+                yield Edit(place, place, guard, 3.6 + cost + check.cost, "adds a missing case")
+
+
+def branches(region: Region, statement: ast.stmt, terms: TermsAt, budget: float) -> Iterator[Edit]:
+    """A missing `else`, or a missing condition around a statement."""
+    source = region.source
+    start, end = source.line_span(statement.lineno, statement.end_lineno or 0)
+    indent, step = source.before(statement), _step(source, statement)
+    if budget < 5.5 or indent.strip():
+        return
+    lead = source.newline + indent
+    if isinstance(statement, ast.If) and not statement.orelse:
+        built = Statements(terms(statement, start), budget - 4.2)
+        is_in_loop = source.loop_around(statement) is not None
+        for cost, text in [*built.effects(), *built.jumps(budget - 4.2, is_in_loop)]:
+            yield Edit(end, end, f"{lead}else:{lead}{step}{text}", 4.2 + cost, "adds an else")
+    if _is_movable(source, statement):
+        body = _indented(source, statement.lineno, statement.end_lineno or 0, indent, indent + step)
+        for check in terms(statement, start).conditions(budget - 4.2):
+            text = f"{indent}if {check.text}:{source.newline}{body}"
+            yield Edit(start, end, text, 4.2 + check.cost, "makes a statement conditional")
+
+
+def substitutions(
+    region: Region, statement: ast.stmt, terms: TermsAt, budget: float
+) -> Iterator[Edit]:
+    """Another statement altogether."""
+    source = region.source
+    if hasattr(statement, "body") or isinstance(statement, ast.Match) or is_kept(statement):
+        return
+    start, end = source.span(statement)
+    base = 2.4 if isinstance(statement, ast.Pass) or source.text(statement) == "return" else 3.8
+    built = Statements(terms(statement, start), budget - base)
+    choices = list(built.effects())
+    if statement is block_of(source, statement)[-1]:
+        choices += built.jumps(budget - base, source.loop_around(statement) is not None)
+    for cost, text in choices:
+        yield Edit(start, end, text, base + cost, "replaces a statement")
+
+
+def declarations(region: Region, statement: ast.stmt) -> Iterator[Edit]:
+    """A missing `nonlocal` or `global`, for a variable that the statement assigns."""
+    source = region.source
+    functions = source.functions_around(statement)
+    target = getattr(statement, "target", None) or getattr(statement, "targets", [None])[0]
+    if not (functions and isinstance(target, ast.Name)):
+        return
+    is_outer = any(target.id in region.bindings.get(each, ()) for each in functions[1:])
+    assigned = (t for each in source.tree.body for t in getattr(each, "targets", ()))
+    if is_outer or any(getattr(each, "id", None) == target.id for each in assigned):
+        text = f"{'nonlocal' if is_outer else 'global'} {target.id}"
+        for slot in [each for s in functions[0].body[:2] for each in slots(source, s)][:1]:
+            place = source.line_span(1, slot.above)[1]
+            yield Edit(place, place, source.newline + slot.indent + text, 3.0, f"adds {text}")
+
+
+def _step(source: Source, statement: ast.stmt) -> str:
+    """One level of indentation, as the program has it."""
+    function = source.functions_around(statement)[0]
+    inner = source.before(function.body[-1]).removeprefix(source.before(function))
+    return inner if inner.isspace() else "    "

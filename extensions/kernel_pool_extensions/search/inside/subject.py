@@ -1,0 +1,251 @@
+"""The loaded program and its tests, in which an edit can be put in place quickly."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from .fuel import Metered
+from .mirror import import_name
+from .plain import Script, Test, is_skip
+from .state import State
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_FUTURE = __future__.annotations.compiler_flag
+
+Splice = tuple[int, int, str]
+NO_EDIT: Splice = (0, 0, "")
+
+
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [code, *(found for each in inner for found in codes_in(each))]
+
+
+class _Unit:
+    """An outermost function or method, or a statement outside them, that compiles by itself."""
+
+    def __init__(self, text: str, place: dict[str, Any], functions: list[Any]) -> None:
+        self.start, self.end, self.head = place["start"], place["end"], place["head"]
+        self.name, self.owner, self.functions = place["name"], place["owner"], functions
+        body = text[self.start : self.end]
+        # In a class of the same name, `super()` and private names work as they did.
+        prefix = f"class {self.owner}:\n" if self.owner else "if 1:\n" * body[0].isspace()
+        self._shift, self._metered = len(prefix) - self.start, Metered(f"{prefix}{body}\n")
+        self._flags = functions[0].__code__.co_flags & _FUTURE if functions else 0
+
+    def compiled(self, path: str, start: int, end: int, new: str) -> types.CodeType:
+        text = self._metered.edited(start + self._shift, end + self._shift, new)
+        return compile(text, path, "exec", self._flags, dont_inherit=True)
+
+    def install(self, outer: types.CodeType) -> None:
+        for name in filter(None, (self.owner, self.name)):
+            outer = next(c for c in outer.co_consts if getattr(c, "co_name", None) == name)
+        for function in self.functions:
+            function.__code__ = outer
+
+
+class Swapped:
+    """The tests are collected once, and an edit changes only the code of its function."""
+
+    def __init__(self, order: dict[str, Any], tests: list[Test]) -> None:
+        self.path, self.text, self.tests = order["path"], order["text"], tests
+        self.modules = _modules(self.path) or [importlib.import_module(import_name(self.path)[1])]
+        ours = [
+            each
+            for each in gc.get_objects()
+            if type(each) is types.FunctionType and _is_file(each.__code__.co_filename, self.path)
+        ]
+        self._units = []
+        for place in order["units"]:
+            functions = [each for each in ours if _key(each.__code__) == _key_of(place)]
+            if functions or not place["name"]:
+                self._units.append(_Unit(self.text, place, functions))
+        self._originals = {
+            unit: unit.compiled(self.path, unit.start, unit.start, "") for unit in self._units
+        }
+        self._undo: list[Callable[[], object]] = []
+        self._shared = State([*self.modules, *_used_by_tests(order["test_path"])])
+        self._own = [State([test.data]) for test in tests]
+
+    def load(self, tree: ast.Module | None = None) -> None:
+        """Put meters in every function, or else use the functions of this tree."""
+        if tree is None:
+            for unit in filter(lambda each: each.functions, self._units):
+                unit.install(self._originals[unit])
+            return
+        found = {_key(c): c for c in codes_in(compile(tree, self.path, "exec", dont_inherit=True))}
+        for function in self.functions:
+            function.__code__ = found[_key(function.__code__)]
+
+    @property
+    def functions(self) -> list[Any]:
+        return [function for unit in self._units for function in unit.functions]
+
+    def apply(self, start: int, end: int, new: str) -> None:
+        """In place of the last edit. It may raise anything."""
+        while self._undo:
+            self._undo.pop()()
+        self._shared.restore()
+        if (start, end, new) == NO_EDIT:
+            return
+        unit = next(each for each in self._units if each.start <= start <= each.end)
+        code = unit.compiled(self.path, start, end, new)
+        if unit.functions:
+            self._undo.append(lambda: unit.install(self._originals[unit]))
+            unit.install(code)
+        if end < unit.head:
+            self._define(unit, code)
+
+    def _define(self, unit: _Unit, code: types.CodeType) -> None:
+        """Run an edited constant, class attribute or list of defaults again."""
+        for module in self.modules:
+            made: dict[str, Any] = {}
+            exec(code, vars(module), made)
+            home = getattr(module, unit.owner) if unit.owner else module
+            if unit.owner:
+                made = {
+                    k: v for k, v in vars(made[unit.owner]).items() if k[:2] != "__" or unit.name
+                }
+            for function in unit.functions:
+                for name in ("__defaults__", "__kwdefaults__"):
+                    new = getattr(made[unit.name], "__wrapped__", made[unit.name])
+                    self._set(function, name, getattr(new, name))
+            for name, value in () if unit.name else made.items():
+                self._set(home, name, value)
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        old = getattr(owner, name)
+        self._undo.append(lambda: setattr(owner, name, old))
+        setattr(owner, name, value)
+
+    def run(self, number: int) -> None:
+        self._own[number].restore()
+        self.tests[number].run()
+
+
+class Rerun:
+    """For tests that run as their file does: the program and the file run anew for each edit."""
+
+    def __init__(self, order: dict[str, Any]) -> None:
+        self.path, self.text = order["path"], order["text"]
+        self._script, self._metered = Script(order["test_path"]), Metered(self.text)
+        self._is_one_file = self.path == order["test_path"]
+        self._checks = self._script.compiled(self._script.tree.body)
+        self._code = self._checks
+        self.modules: list[Any] = []
+        self.tests = [Test(self._script.name, self._run_all)]
+        self.on_step: Callable[[Test], None] | None = None
+        """If set, it is given each part of the file to run, as if that were a test."""
+        sys.meta_path.insert(0, self)
+
+    def load(self, tree: ast.Module | None = None) -> None:
+        self._tree = tree
+        if tree is not None:
+            self._code = compile(tree, self.path, "exec", dont_inherit=True)
+
+    @property
+    def functions(self) -> list[Any]:
+        found = [each for module in self.modules for each in vars(module).values()]
+        found += [each for kind in found if isinstance(kind, type) for each in vars(kind).values()]
+        plain = (each for each in found if type(each) is types.FunctionType)
+        return [each for each in plain if each.__code__.co_filename == self.path]
+
+    def apply(self, start: int, end: int, new: str) -> None:
+        text = self._metered.edited(start, end, new)
+        self._code = compile(text, self.path, "exec", dont_inherit=True)
+
+    def run(self, number: int) -> None:
+        self.tests[number].run()
+
+    def _run_all(self) -> None:
+        for module in self.modules:
+            sys.modules.pop(module.__name__, None)
+            package, _, name = module.__name__.rpartition(".")
+            if package:  # it may have taken names from the module
+                for loaded in [
+                    each for each in sys.modules if f"{package}.".startswith(each + ".")
+                ]:
+                    del sys.modules[loaded]
+        self.modules.clear()
+        if self.on_step:
+            for step in self._script.steps(self._tree if self._is_one_file else None):
+                self.on_step(step)
+        else:
+            self._script.load(self._code if self._is_one_file else self._checks)
+        if self._is_one_file:
+            self.modules.append(self._script.module)
+        for test in self._script.defined():
+            (self.on_step or _run_unless_skipped)(test)
+
+    def find_spec(self, name: str, *arguments: Any) -> Any:
+        """As a finder, it claims the program's module, under whatever name."""
+        if name.rpartition(".")[2] != import_name(self.path)[1].rpartition(".")[2]:
+            return None
+        for finder in sys.meta_path[1:]:
+            if finder is not self and (spec := finder.find_spec(name, *arguments)):
+                if _is_file(spec.origin or "", self.path):
+                    spec.loader = self
+                return spec
+        return None
+
+    def create_module(self, _: Any) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        self.modules.append(module)
+        exec(self._code, vars(module))
+
+
+def _run_unless_skipped(test: Test) -> None:
+    try:
+        test.run()
+    except BaseException as error:
+        if not is_skip(error):
+            raise
+
+
+def forget_project() -> None:
+    """After a collection that failed half way."""
+    here = os.getcwd() + "/"
+    for name, module in list(sys.modules.items()):
+        if (getattr(module, "__file__", None) or "").startswith(here):
+            del sys.modules[name]
+
+
+def _is_file(name: str, path: str) -> bool:
+    return name.endswith(os.path.basename(path)) and os.path.abspath(name) == path
+
+
+def _modules(path: str) -> list[Any]:
+    found = []
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(Exception):
+            found += [module] if _is_file(vars(module).get("__file__") or "", path) else []
+    return found
+
+
+def _key(code: types.CodeType) -> tuple[str, int]:
+    return code.co_name, code.co_firstlineno
+
+
+def _key_of(place: dict[str, Any]) -> tuple[str, int]:
+    return place["name"], place["line"]
+
+
+def _used_by_tests(path: str) -> list[Any]:
+    """The data at the top of the test file that its functions name."""
+    with open(path, "rb") as file:
+        functions = (n for n in ast.walk(ast.parse(file.read())) if isinstance(n, _FUNCTIONS))
+    bodies = (node for function in functions for each in function.body for node in ast.walk(each))
+    names = {node.id for node in bodies if isinstance(node, ast.Name)}
+    found = [value for m in _modules(path) for name, value in vars(m).items() if name in names]
+    return [value for value in found if not isinstance(value, types.ModuleType)]

@@ -1,0 +1,203 @@
+"""Searches for a small edit that makes a program pass its tests."""
+
+import asyncio
+import collections
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from kernel_pool.session import AsyncSession
+
+from ..edits import Edit, Source, Space
+from ..edits.space import compiles
+from .child import Child, Ended, checked_path, checked_seconds, started
+from .frontier import Entry, Frontier
+from .judging import Behaviour, Candidate, rank, untidiness
+from .suspicion import Survey, Suspect, ranked, units
+
+_MARGIN = 2.5  # how much dearer than the best so far an edit may be, and still be tried
+_SLICE = 1.0  # seconds of screening between two looks at the results
+_BATCH, _BATCH_TEXT = 4000, 500_000
+_MOST_VETTED, _MOST_KEPT = 24, 300
+_REPORT_EVERY = 5
+
+
+@dataclass(frozen=True)
+class Case:
+    code: str
+    path: str
+    """The program's file, from the working folder."""
+    test_path: str
+    """It may be `path`."""
+    test_code: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    code: str
+    """The whole program, with the edit."""
+    line: int
+    why: str
+
+
+@dataclass
+class Progress:
+    """A search keeps this up to date."""
+
+    tried: int = 0
+    """How many different edits."""
+    suspects: list[Suspect] = field(default_factory=list)
+    """The lines that failing tests run, most suspicious first."""
+
+
+class _Screened(BaseModel):
+    begun: Annotated[int, Field(ge=0)]
+    results: list[
+        tuple[int, Literal["passed", "failed", "starved"], Annotated[float, Field(ge=0, le=1)]]
+    ]
+
+
+class _Vetted(BaseModel):
+    results: list[Behaviour]
+
+
+async def search(
+    session: AsyncSession,
+    case: Case,
+    report: Callable[[str], object] | None = None,
+    *,
+    progress: Progress | None = None,
+) -> AsyncIterator[Suggestion]:
+    """Edits that passed the tests in a quick run, best first. Confirm each with `run_tests`.
+
+    The session's working folder must be a copy of the project. The search goes on if it is asked
+    for more, until `case.seconds` after its start. Close it, as with `contextlib.aclosing`.
+    """
+    deadline = time.monotonic() + checked_seconds(case.seconds)
+    path, test_path = checked_path(case.path), checked_path(case.test_path)
+    source, shift = Source(case.code), int(case.code.startswith("\ufeff"))
+    order = {"path": path, "test_path": test_path, "seconds": case.seconds}
+    order |= {"text": case.code[shift:], "units": units(source, shift)}
+    order |= {"cpus": math.ceil(session.policy.cpus or 0)}
+    files = {test_path: case.test_code, path: case.code}
+    async with started(session, "searching", files, **order) as child:
+        with contextlib.suppress(Ended):
+            if survey := await child.ask(None, Survey, deadline):
+                run = _Search(child, source, deadline, progress or Progress(), report)
+                async for found in run.suggestions(survey, path == test_path):
+                    yield found
+
+
+class _Search:
+    def __init__(
+        self,
+        child: Child,
+        source: Source,
+        deadline: float,
+        progress: Progress,
+        report: Callable[[str], object] | None,
+    ) -> None:
+        self._child, self._source, self._progress, self._report = child, source, progress, report
+        self._deadline, self._reported = deadline, time.monotonic()
+        self._span = deadline - time.monotonic()
+        self._shift = int(source.code.startswith("\ufeff"))
+        self._found: list[Candidate] = []
+        self._witness: Edit | None = None
+        self._scores: dict[int, float] = {}
+        self._mended: dict[int, float] = collections.defaultdict(float)
+
+    async def suggestions(self, survey: Survey, has_tests: bool) -> AsyncIterator[Suggestion]:
+        statements = ranked(self._source, survey, has_tests)
+        self._scores = {node.lineno: score for node, score, _ in reversed(statements) if score}
+        self._rank_lines()
+        space = Space(self._source, survey.types())
+        frontier = Frontier(space, [(node, cost) for node, _, cost in statements])
+        while await self._gather(frontier):
+            while self._found:
+                edit = self._found.pop(0).edit
+                inserted = edit.text[:1] in ("\r", "\n")
+                line = self._source.line_at(edit.start) + inserted
+                yield Suggestion(edit.applied(self._source.code), line, edit.why)
+
+    async def _gather(self, frontier: Frontier) -> bool:
+        """Until an edit passes, and then until no likelier one can, or patience runs out."""
+        stop = self._deadline - min(self._span / 20, 2)  # the rest is for vetting
+        while time.monotonic() < stop:
+            limit = self._found[0].score + _MARGIN if self._found else math.inf
+            if not (entries := await asyncio.to_thread(frontier.take, _BATCH, limit, stop)):
+                break
+            is_first = not self._found
+            await self._screen(frontier, entries, stop)
+            if is_first and self._found:
+                stop = min(stop, time.monotonic() + self._span / 4)
+            await self._vet()
+            self._tell()
+        return bool(self._found)
+
+    def _splice(self, edit: Edit) -> list[int | str]:
+        return [edit.start - self._shift, edit.end - self._shift, edit.text]
+
+    async def _screen(self, frontier: Frontier, entries: list[Entry], stop: float) -> None:
+        edits, size = [], 0
+        for entry in entries:
+            if (size := size + len(entry.edit.text)) > _BATCH_TEXT and edits:
+                break
+            edits.append([*self._splice(entry.edit), entry.level])
+        left = max(stop - time.monotonic(), 0.01)
+        order = {"edits": edits, "seconds": min(_SLICE, left), "grace": max(left - _SLICE, 0.2)}
+        if not (screened := await self._child.ask(order, _Screened, self._deadline + 2)):
+            raise Ended("it stopped answering")
+        begun = entries[: screened.begun]
+        self._progress.tried += sum(entry.level == 0 for entry in begun)
+        for entry in entries[screened.begun :]:
+            frontier.put_back(entry)
+        passed = []
+        for job, verdict, mended in sorted(screened.results):
+            if 0 <= job < len(begun):
+                entry = begun[job]
+                self._mended[entry.line] = max(self._mended[entry.line], mended / entry.cost)
+                if verdict == "starved":
+                    frontier.refuel(entry, mended)
+                elif verdict == "passed":
+                    passed.append(entry)
+        await asyncio.to_thread(self._keep, passed[: _MOST_KEPT - len(self._found)])
+        self._rank_lines()
+
+    def _keep(self, entries: list[Entry]) -> None:
+        code = self._source.code
+        for entry in entries:
+            if time.monotonic() > self._deadline and self._found:
+                break
+            if compiles(after := entry.edit.applied(code)):
+                self._found.append(Candidate(entry.edit, entry.cost, untidiness(code, after)))
+
+    async def _vet(self) -> None:
+        self._found.sort(key=lambda each: each.cost + each.untidiness)
+        fresh = [each for each in self._found[:_MOST_VETTED] if not each.is_vetted]
+        left = self._deadline - time.monotonic()
+        if fresh and len(self._found) > 1 and left > 0.1:
+            self._witness = self._witness or fresh[0].edit
+            order = {"witness": self._splice(self._witness), "seconds": min(left / 2, 4)}
+            order["edits"] = [self._splice(each.edit) for each in fresh]
+            vetted = await self._child.ask(order, _Vetted, self._deadline + 2)
+            behaviours = {each.job: each for each in vetted.results} if vetted else {}
+            for job, each in enumerate(fresh):
+                each.behaviour, each.is_vetted = behaviours.get(job), True
+        rank(self._found)
+
+    def _rank_lines(self) -> None:
+        """Among lines that the tests do not tell apart, first those where a cheap edit helped."""
+        scores, mended = self._scores, self._mended
+        lines = sorted(scores, key=lambda line: (-round(scores[line], 6), -mended[line], line))
+        self._progress.suspects = [Suspect(line, round(scores[line], 3)) for line in lines]
+
+    def _tell(self) -> None:
+        if self._report and time.monotonic() - self._reported >= _REPORT_EVERY:
+            self._reported = time.monotonic()
+            self._report(f"tried {self._progress.tried:,} edits, of which {len(self._found)} pass")
