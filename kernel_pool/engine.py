@@ -195,6 +195,8 @@ class Engine:
 
     async def _run(self, cell: CellFlow, chain: HookChain, perform: Perform) -> Result:
         answer = await chain.before_cell()
+        for output in chain.preface:
+            await cell.emit(events.message_of(output))
         if answer:
             shown = {"output_type": "execute_result", "data": {"text/plain": answer.text}}
             for output in [*answer.outputs, *([] if answer.text is None else [shown])]:

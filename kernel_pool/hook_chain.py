@@ -51,6 +51,8 @@ class HookChain:
         self.cell = cell
         self.findings: list[Finding] = []
         self.rejection: str | None = None
+        self.preface: list[Output] = []
+        """What the hooks that rewrote the cell have to show before it."""
         self._hooks = list(hooks)
         self._lend = lend
         self._withhold = False
@@ -66,6 +68,7 @@ class HookChain:
             for item in await self._call(hook, "before_cell", (Finding, Rewrite, Answer, Reject)):
                 if isinstance(item, Rewrite):
                     self.cell = dataclasses.replace(self.cell, code=item.code)
+                    self.preface += item.outputs
                 elif isinstance(item, Reject):
                     self.rejection = item.message
                 elif isinstance(item, Answer):
@@ -161,6 +164,6 @@ def _checked(item: Any, allowed: tuple[type, ...]) -> Any:
         raise TypeError(f"it returned {type(item).__name__}, not one of {names}")
     if isinstance(item, Rewrite) and not isinstance(item.code, str):
         raise TypeError("a Rewrite needs text")
-    if isinstance(item, Answer):
-        return Answer(item.text, [events.checked_output(output) for output in item.outputs])
+    if isinstance(item, Answer | Rewrite):
+        return dataclasses.replace(item, outputs=[*map(events.checked_output, item.outputs)])
     return events.checked_output(item) if isinstance(item, dict) else item

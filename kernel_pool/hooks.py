@@ -42,9 +42,10 @@ class Cell:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """Run this code instead."""
+    """Run this code instead, after showing these outputs."""
 
     code: str
+    outputs: Sequence[Output] = ()
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,51 @@
-"""`%checkpoint`, `%undo` and `%atomic`, on the first lines of a cell or on its last."""
+"""`%checkpoint`, `%undo` and `%atomic`, on the first lines of a cell or on its last, and the way to
+the hooks behind `%fix` and `%%ask`.
+"""
 
 import dataclasses
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from . import branches, polyglot
 from .cell_flow import CellFlow
 from .checkpoints import Checkpoint, Checkpoints
 from .engine import Engine
 from .errors import CannotFork, InvalidRequest
+from .hook_chain import load_hooks
+from .hooks import Cell, Reject
 from .kernels import events
+from .tasks import in_thread
 
 _ANY = re.compile(r"^[ \t]*%(checkpoint|undo|atomic)(?=\s|$)", re.MULTILINE)
 _LINE = re.compile(r"%(checkpoint|undo|atomic)(\s[^#]*)?(#.*)?")
 _NAME = re.compile(r"[^\W\d][\w.-]{0,63}")
 _COMMENTS = {"python": "#", "bash": "#", "deno": "//", "sql": "--"}
+_OF_A_HOOK = re.compile(r"\s*%(fix|%?ask)(?=\s|$)")
+
+
+def hook_for(code: str) -> str | None:
+    """The name of the hook that answers this cell's magic."""
+    found = _OF_A_HOOK.match(code)
+    return found and ("debug" if found[1] == "fix" else "ask")
+
+
+async def with_hook(name: str, hooks: Sequence[Any]) -> list[Any]:
+    """That hook first: the session's own if it has one, and else one that is loaded now."""
+    own = [hook for hook in hooks if getattr(hook, "name", None) == name]
+    try:
+        first = own or await in_thread(load_hooks, name)
+    except InvalidRequest as error:
+        first = [_Missing(str(error))]
+    return [*first, *(hook for hook in hooks if hook not in own)]
+
+
+@dataclasses.dataclass
+class _Missing:
+    why: str
+
+    async def before_cell(self, cell: Cell) -> Reject:
+        return Reject(self.why)
 
 
 class Magics:

@@ -18,7 +18,7 @@ from .facade import QUEUE_TIMEOUT, Portal
 from .hook_chain import HookChain
 from .hooks import Cell
 from .inside.frames import MIB
-from .magics import Magics
+from .magics import Magics, hook_for, with_hook
 from .policy import Policy
 from .race import Combine, Contest, Race, Rules, Score, Select
 from .result import Result
@@ -59,6 +59,7 @@ class AsyncSession:
         self._lock = asyncio.Lock()
         self._holder: asyncio.Task[Any] | None = None
         self._returned = self._pinned = False
+        self._failed: tuple[str, Result] | None = None  # the last cell that did, for %fix
         self._opened = time.monotonic()
         self._calls = self._queued = self._attached = 0
 
@@ -311,12 +312,20 @@ class AsyncSession:
         engine, number = self._engine, len(self._transcript.cells) + kept
         cell = Cell(code, self.language, number, self.id, None, engine.memory, engine.later)
         hooks = [hook for hook in self._hooks if not request.ours or getattr(hook, "_masks", False)]
-        return await engine.run(
-            HookChain(hooks, cell, self._lend),
+        magic = hook_for(code) if kept else None
+        if magic:  # it comes first, so that the others see the code that it may put in its place
+            hooks = await with_hook(magic, hooks)
+        chain = HookChain(hooks, cell, self._lend)
+        result = await engine.run(
+            chain,
             self._transcript if kept else Transcript(None),
             request,
             perform or self._magics.perform,
         )
+        is_about_another = magic and chain.cell.code == code
+        if kept and not is_about_another and result.status not in ("ok", "rejected"):
+            self._failed = chain.cell.code, result.model_copy(update={"outputs": [], "stdout": ""})
+        return result
 
     async def _run_aside(self, code: str, timeout: float | None, *, ours: bool) -> Result:
         """Run code that is no cell of the notebook."""
@@ -324,16 +333,20 @@ class AsyncSession:
             return await self._run(code, Request(timeout, None, None, silent=True, ours=ours))
 
     @contextlib.asynccontextmanager
-    async def _trial(self, *, offline: bool) -> AsyncIterator["AsyncSession"]:
+    async def _trial(
+        self, *, offline: bool, needed: Sequence[str] = ()
+    ) -> AsyncIterator["AsyncSession"]:
         """A branch whose changes to files are its own, and are dropped with it. It passes only the
         hooks that guard or mask. A kernel that cannot fork runs its cells again, in the branch.
+        It can change the files that are `needed`, however large their folder is.
         """
         engine = self._engine
         offline &= self.policy.network or bool(self.policy.allow_hosts)
         async with self._turn():
             if offline and not all(each.kernel.forks for each in engine.family):
                 raise CannotFork("its cells would have to run again, with the network open")
-            branch = await branches.copy_live(engine, True, trial="offline" if offline else True)
+            how = {"trial": "offline" if offline else True, "needed": [*needed]}
+            branch = await branches.copy_live(engine, True, **how)
         engine.racers.append(branch)
         trial = AsyncSession(branch, self._registry)
         trial._hooks = [hook for hook in self._owner._hooks if _protects(hook)]

@@ -9,6 +9,8 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from kernel_pool.magics import hook_for
+
 from .source import Source, is_python, normal
 
 _WITH_A_VALUE = {"timeit": "nrpv", "prun": "lsTD", "memit": "rtio", "lprun": "fmDTu", "debug": "b"}
@@ -46,6 +48,8 @@ def split(code: str, language: str, known: Container[str] = (), **about: Any) ->
     """`known` names hide magics that are written without `%`. `about` is for each `Source`."""
     lines = normal(code).split("\n")
     about["is_cell"] = True
+    if hook_for(code):  # none of it is code
+        lines = [""] * len(lines)
     ours = _blank_our_magics(
         lines, "--" if language == "sql" else "//" if language == "deno" else "#"
     )

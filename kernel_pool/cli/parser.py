@@ -292,8 +292,12 @@ def add_monitoring_flags(parser: argparse.ArgumentParser, audit: bool = True) ->
         parser.add_argument("--audit", metavar="FILE", help="add a line of JSON for each cell")
 
 
-def add_policy_flags(parser: argparse.ArgumentParser, project: bool = False) -> None:
-    """Their values are checked by `settings`, as those from any other source are."""
+def add_policy_flags(
+    parser: argparse.ArgumentParser, project: bool = False, writes: bool = True
+) -> None:
+    """Their values are checked by `settings`, as those from any other source are. A command that
+    drops all that its code writes passes `writes=False`, and may give `--write` another meaning.
+    """
     group = parser.add_argument_group("policy", argument_default=argparse.SUPPRESS)
     add = group.add_argument
     add("--sandbox", metavar="NAME", help="auto, bubblewrap, process, docker or none")
@@ -306,7 +310,8 @@ def add_policy_flags(parser: argparse.ArgumentParser, project: bool = False) -> 
     add("--network", action="store_true", help="open the network")
     add("--allow-host", dest="allow_hosts", action="append", metavar="HOST", help="open one host")
     add("--read", action="append", metavar="PATH", help="let the code read this path")
-    add("--write", action="append", metavar="PATH", help="let the code change this path")
+    if writes:
+        add("--write", action="append", metavar="PATH", help="let the code change this path")
     if project:
         add("--read-only", action="store_true", default=False, help="the project is not writable")
     add("--workdir", metavar="DIR", help="start in this folder")

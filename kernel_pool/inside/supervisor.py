@@ -238,6 +238,9 @@ class Supervisor:
             answer(b"asleep" if fields and fields[0] == b"S" else b"")
         elif op == "changed":
             answer(b"\0".join(map(os.fsencode, roster.files.changed())))
+        elif op == "touched":
+            paths = roster.guard.touched(channel.child.pid) if channel else []
+            answer(b"\0".join(map(os.fsencode, paths)), None if channel else "it has ended")
         elif op == "private":
             answer(b"\0".join(map(os.fsencode, folders.list_private(self._root))))
         elif op == "accesses" and channel and (tracer := channel.tracer):

@@ -104,10 +104,21 @@ async def on_examples(
 
 
 async def on_tests(session: AsyncSession, language: str, tests: str) -> Evidence:
+    return (await tested(session, language, tests, None))[0]
+
+
+async def tested(
+    session: AsyncSession, language: str, tests: str, seconds: float | None
+) -> tuple[Evidence, Result]:
     """The mark shows that they ran to their end, and that nothing exited on the way."""
     mark = os.urandom(8).hex()
     names = re.findall(r"^(?:async +)?def +(test\w*)", tests, re.MULTILINE)
-    result = await session.run(_TESTS[language].format(tests=tests, names=names, mark=mark))
+    cell = _TESTS[language].format(tests=tests, names=names, mark=mark)
+    result = await session.run(cell, timeout=seconds)
+    return _of_tests(result, language, tests, mark), result
+
+
+def _of_tests(result: Result, language: str, tests: str, mark: str) -> Evidence:
     if not result.ok:
         line = (result.error.line or 0) if result.error else 0
         quoted = "".join(

@@ -84,7 +84,7 @@ class Trial:
     ) -> None:
         os.makedirs(order["scratch"], 0o700, exist_ok=True)
         folder = os.getcwd()
-        self._mirror = mirror = Mirror(order["mirror"], folder)
+        self._mirror = mirror = Mirror(order["mirror"], folder, order.get("needed", ()))
         self._spooled: list[tuple[Descriptor, str]] = []
         self._protected: list[tuple[Descriptor, tuple[int, int]]] = []
         # These have the parent's offsets, which must not stay behind what a winner has added.

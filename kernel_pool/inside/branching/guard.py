@@ -18,7 +18,7 @@ from .. import notices
 from . import Refused, calls
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_MAX_MADE = 100_000
+_MAX_MADE, _MAX_TOUCHED = 100_000, 10_000
 _OWN_DESCRIPTORS = re.compile(r"/dev/(std(in|out|err)$|fd/)|/proc/(thread-)?self/")
 
 _installed = False  # a process can have one listener, which its forks inherit
@@ -52,6 +52,8 @@ class _Path:
         self.own = tuple(f"{path}/" for path in own)
         self.made: set[str] = set()
         """New files and folders elsewhere."""
+        self.touched: set[str] = set()
+        """The real files whose copies it has changed, and those that it was kept from changing."""
 
 
 class Guard:
@@ -74,6 +76,9 @@ class Guard:
             return self._decide(path, thread, self._names[call], arguments) if path else 0
 
         return notices.Listener(fd, decide, lambda: errno.EROFS)
+
+    def touched(self, kernel: int) -> list[str]:
+        return sorted(self._paths[kernel].touched) if kernel in self._paths else []
 
     def release(self, kernel: int) -> None:
         """It has won."""
@@ -107,7 +112,11 @@ class Guard:
                     continue  # a device, a pipe, or a file with no name
                 exclusive = "make" if flags & os.O_EXCL else "replace"
                 kind = exclusive if flags & os.O_CREAT else "change"
-            if not self._allows(racer, kind, path):
+            is_allowed, real = self._allows(racer, kind, path), path.removeprefix(racer.mirror)
+            is_a_copy = real != path and kind != "make" and os.path.lexists(real)
+            if (is_a_copy or not is_allowed) and len(racer.touched) < _MAX_TOUCHED:
+                racer.touched.add(real)
+            if not is_allowed:
                 return errno.EROFS
             if source and kind == "replace" and not f"{path}/".startswith(racer.own):
                 racer.made.update(path + each[len(source) :] for each in _below(source))

@@ -8,6 +8,7 @@ import os
 import shutil
 import stat
 from collections import deque
+from collections.abc import Iterable
 
 MAX_ENTRIES, MAX_BYTES = 2000, 32 << 20
 _MAX_NEIGHBOURS = 256
@@ -19,8 +20,10 @@ class Mirror:
     so is what lies beside it on the way, for the sake of `../data`.
     """
 
-    def __init__(self, root: str, folder: str) -> None:
+    def __init__(self, root: str, folder: str, needed: Iterable[str] = ()) -> None:
+        """The files that are `needed`, by their paths from the folder, always fit."""
         self.root, self._folder = root, folder
+        self._needed = [f"{folder}/{path}/" for path in needed]
         self._before: dict[str, tuple[int, ...]] = {}  # by real path
         self._stand_ins: set[str] = set()
         os.makedirs(root + folder)
@@ -96,19 +99,21 @@ class Mirror:
         if top is None:
             raise OSError(0, f"{self._folder} is unreadable, or has over {10 * room:,} entries")
         self._note(self._folder)
-        pending, room = deque([top]), room - len(top)
+        pending, room = deque([top]), max(0, room - len(top))
         while pending:
             files = []
             for entry in pending.popleft():
                 path, copy = entry.path, self.root + entry.path
                 wanted = entry.name not in _NEVER_COPIED and not self.root.startswith(f"{path}/")
+                is_needed = any(each.startswith(f"{path}/") for each in self._needed)
+                most = 10 * MAX_ENTRIES if is_needed else room if wanted else -1
                 if entry.is_symlink():
                     os.symlink(os.readlink(path), copy)
                     self._note(path)
                 elif entry.is_file():
-                    files.append((entry.stat().st_size, path))
-                elif entry.is_dir() and wanted and (inside := _entries(path, room)) is not None:
-                    room -= len(inside)
+                    files.append((0 if is_needed else entry.stat().st_size, path))
+                elif entry.is_dir() and (inside := _entries(path, most)) is not None:
+                    room = max(0, room - len(inside))
                     pending.append(inside)
                     os.mkdir(copy)
                     self._note(path)
