@@ -1,3 +1,83 @@
-"""Generation, repair and evolution for kernel-pool. They attach through entry points."""
+"""Generation and repair for kernel-pool. What they propose is judged by running it."""
 
-__all__: list[str] = []
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .asking.hook import Ask
+    from .debugging.api import debug, diagnose
+    from .debugging.hook import Debugger
+    from .debugging.reports import Diagnosis, Repair
+    from .generation import (
+        Explanation,
+        Generated,
+        explain,
+        fix,
+        from_parts,
+        from_spec,
+        generate,
+        modify,
+        translate,
+    )
+    from .memory import Memory
+    from .model import Model, ModelFailed
+    from .rewriting import adapt, add
+    from .synthesis import from_examples
+    from .testing import generate_tests
+    from .verifier import Verdict
+
+__all__ = [
+    "Ask",
+    "Debugger",
+    "Diagnosis",
+    "Explanation",
+    "Generated",
+    "Memory",
+    "Model",
+    "ModelFailed",
+    "Repair",
+    "Verdict",
+    "adapt",
+    "add",
+    "debug",
+    "diagnose",
+    "explain",
+    "fix",
+    "from_examples",
+    "from_parts",
+    "from_spec",
+    "generate",
+    "generate_tests",
+    "modify",
+    "translate",
+]
+
+# Loaded on first use, so that each command and hook pays only for what it needs.
+_MODULES = {
+    "asking.hook": "Ask",
+    "debugging.api": "debug diagnose",
+    "debugging.hook": "Debugger",
+    "debugging.reports": "Diagnosis Repair",
+    "generation": "Explanation Generated explain fix from_parts from_spec generate modify translate",
+    "memory": "Memory",
+    "model": "Model ModelFailed",
+    "rewriting": "adapt add",
+    "synthesis": "from_examples",
+    "testing": "generate_tests",
+    "verifier": "Verdict",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from kernel_pool.plugins import require_extra
+
+        require_extra("extensions", name, "ruff", "radon", "regex")
+        home = next(module for module, names in _MODULES.items() if name in names.split())
+        try:
+            return getattr(importlib.import_module(f".{home}", __name__), name)
+        except ModuleNotFoundError as error:
+            require_extra("extensions", name, str(error.name))
+            raise

@@ -1,0 +1,67 @@
+"""The MCP tool `code_debug`."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+from mcp.server.mcpserver import Context
+from pydantic import Field
+
+from kernel_pool import plugins
+from kernel_pool.arguments import check_cell
+from kernel_pool.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from kernel_pool.agents.toolbox import Toolbox
+
+    from .debugging.reports import Repair
+
+_MAX_TEXT = 16_000
+
+
+def register(tools: "Toolbox") -> None:
+    # It asks no model: the agent is one.
+    @tools.tool(read_only=not tools.reaches_out, open_world=tools.reaches_out)
+    async def code_debug(
+        context: Context,
+        code: Annotated[str, Field(description="Default: the session's last failed cell.")] = "",
+        language: Annotated[str, Field(description="python, deno, bash or sql.")] = "",
+        session: Annotated[str, Field(description="Try the code on forks of this session.")] = "",
+        tests: Annotated[str, Field(description="Assertions or tests to run after it.")] = "",
+        traceback: Annotated[str, Field(description="An error to explain, with no run.")] = "",
+        budget: Annotated[float, Field(gt=0, le=300, description="Seconds to search.")] = 25,
+    ) -> str:
+        """Find out why code fails: the error, its line, the values there and the likely cause. It
+        also looks for a small repair, runs that to verify it, and returns it as a diff. With tests
+        it finds faults of logic too. It changes no session and no file.
+        """
+        plugins.require_extra("extensions", "code_debug", "ruff", "radon", "regex")
+        from .debugging import api, cells, programs, texts
+        from .verifier import Verifier, dialect_of
+
+        check_cell(code)
+        if traceback:
+            return str(api.diagnose(traceback, code))
+        if not session:
+            if not code.strip():
+                raise InvalidRequest("give the code, a traceback, or a session whose cell failed")
+            job = programs.Job(Verifier(tools.pool), budget, None, None, time.monotonic())
+            dialect = dialect_of(language or "python")
+            return _told(await programs.debug_text(job, code, dialect, tests or None), tools)
+        live, result = await tools._when_idle(tools._find(context, session)), None
+        dialect_of(live._engine.language.dialect)
+        if not code.strip():
+            if live._failed is None:
+                raise InvalidRequest("no cell of that session has failed; give the code")
+            code, result = live._failed
+        if tests:
+            code, result = f"{code.rstrip()}\n{tests}", None
+        return _told(
+            (await cells.debug_cell(live, texts.plain(code), result, budget, None)).repair, tools
+        )
+
+
+def _told(repair: "Repair", tools: "Toolbox") -> str:
+    from kernel_pool_analysis.dynamic.quoting import masked
+
+    text = masked(str(repair), tools.pool.hooks)
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}\n[cut here]"

@@ -1,0 +1,1 @@
+"""Cells that are written in plain language."""

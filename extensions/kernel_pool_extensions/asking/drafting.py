@@ -1,0 +1,121 @@
+"""Has a model write a cell, and tries that on a fork of the session."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from kernel_pool.session import AsyncSession
+from kernel_pool_analysis.dynamic.quoting import masked
+
+from ..debugging.failures import Failure, failure_of
+from ..model import Model, fenced
+from ..verifier import Evidence, Verdict, Verifier
+from . import state
+
+_ROUNDS, _TRIAL_SECONDS, _PREVIEW, _LISTED = 3, 60, 1500, 10
+_NAMES = {"python": "Python", "deno": "TypeScript (Deno)", "bash": "bash", "sql": "SQL (DuckDB)"}
+_SYSTEM = (
+    "You write one notebook cell in {}. Use the session's names as they are listed, and do not "
+    "define them again. Change nothing that exists unless you are asked to. Show the result. "
+    "Reply with only the code, in one fenced block."
+)
+
+
+@dataclass(frozen=True)
+class Draft:
+    code: str
+    verdict: Verdict
+    output: str = ""
+    """Of its trial."""
+    changes: tuple[str, ...] = ()
+    """What exists already and was changed by the trial, or may have been."""
+    failure: Failure | None = None
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.verdict.ran and not self.changes
+
+    def __str__(self) -> str:
+        lines = [self.code.rstrip(), "", self.verdict.summary]
+        lines += [f"On the fork it gave:\n{self.output}"] * bool(self.output)
+        if self.verdict.ran:
+            listed = ", ".join(self.changes[:_LISTED]) + " and more" * (len(self.changes) > _LISTED)
+            lines.append(f"It changes {listed or 'no existing variable, table or file'}.")
+        return "\n".join(lines).lstrip("\n")
+
+
+async def draft(session: AsyncSession, request: str, model: Model, with_values: bool) -> Draft:
+    """The first that runs, or else the last."""
+    language, hooks = session._engine.language.dialect, session._registry.hooks
+    async with session._trial(offline=True) as branch:
+        outline = await state.outline(branch, with_values)
+    chat = model.chat(_SYSTEM.format(_NAMES[language]))
+    question = f"The session has:\n{fenced(outline or 'nothing yet')}\n\n{masked(request, hooks)}"
+    found = Draft("", Verdict(evidence=[Evidence("syntax", False, "the model wrote no code")]))
+    for _ in range(_ROUNDS):
+        if (code := (await chat.ask(question)).code(language)) is None:
+            question = "That reply had no whole code. Send only the code, in one fenced block."
+            continue
+        if (found := await _tried(session, code, language)).verdict.ok:
+            break
+        why = (
+            found.verdict.feedback
+            if with_values or not found.failure
+            else _bare(found.failure, code)
+        )
+        question = f"That failed:\n{masked(why, hooks)}\nSend the corrected cell."
+    return found
+
+
+async def _tried(session: AsyncSession, code: str, language: str) -> Draft:
+    output, changes, failure = "", [], None
+
+    async def run(code: str) -> list[Evidence]:
+        nonlocal output, changes, failure
+        async with session._trial(offline=True) as branch:
+            before = await state.marks(branch, code)
+            seconds = min(_TRIAL_SECONDS, session.policy.timeout or _TRIAL_SECONDS)
+            result = await branch.run(code, timeout=seconds)
+            if failure := failure_of(result, language):
+                return [Evidence("runs", False, failure.headline)]
+            output = masked(result.stdout + (result.text or ""), branch._registry.hooks)
+            after = None if result.state_lost else await state.marks(branch, code)
+            changes = _changed(before, after) + await _touched(branch)
+            if len(branch._engine.companions) and code.lstrip().startswith("%%"):
+                changes.append("perhaps the state of another language's kernel")
+        return [Evidence("runs", True, "it runs without error on a fork of the session")]
+
+    verdict = await Verifier(None).verify(code, language, run=run)
+    shown = output.rstrip()[:_PREVIEW] + "…" * (len(output) > _PREVIEW)
+    return Draft(code, verdict, shown, tuple(changes), failure)
+
+
+def _changed(before: state.Marks | None, after: state.Marks | None) -> list[str]:
+    if before is None or after is None:
+        return ["perhaps any variable, as they could not be compared"]
+    return [
+        f"`{name}`" if after.get(name, "") != mark else f"perhaps `{name}`"
+        for name, mark in before.items()
+        if mark is None or after.get(name) != mark
+    ]
+
+
+async def _touched(branch: AsyncSession) -> list[str]:
+    """The supervisor has seen each try at a file, also those that it refused."""
+    answer = await branch._engine.kernel.ask({"op": "touched"})
+    paths = answer.data.decode(errors="replace").split("\0") if answer.data else []
+    files = [f"the file {os.path.basename(each)}" for each in paths if "/__pycache__/" not in each]
+    return ["perhaps any file"] if answer.problem else files
+
+
+def _bare(failure: Failure, code: str) -> str:
+    """A message can quote data, so only the quotes that the code has too are passed on."""
+    quoted = re.findall(r"""["'`]([^"'`\n]{1,80})["'`]|^(\w+) is not defined""", failure.message)
+    about = [
+        word
+        for word in dict.fromkeys(map("".join, quoted))
+        if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", code)
+    ]
+    where = f" at line {failure.line}" * bool(failure.line)
+    kind = failure.kind if re.fullmatch(r"\w{1,60}", failure.kind) else "an error"
+    return f"{kind}{where}" + f", about {', '.join(map(repr, about[:3]))}" * bool(about)

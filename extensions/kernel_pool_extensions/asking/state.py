@@ -1,0 +1,167 @@
+"""What a session holds: in outline for a model, and as marks that show a change."""
+
+import hashlib
+import json
+import re
+
+from pydantic import TypeAdapter, ValidationError
+
+from kernel_pool.session import AsyncSession
+from kernel_pool_analysis.dynamic.quoting import masked
+
+from ..debugging.scenes import tables_of
+from ..sending import cell_of, last_line, printed
+
+Marks = dict[str, str | None]
+"""None for a value whose change cannot be told."""
+
+_MOST, _LONGEST = 200, 1500
+_TEXTS = TypeAdapter(Marks)
+_INVENTORY = "asking/inside/inventory"
+_IN_DENO = """{
+  const found = {}, { createHash } = await import("node:crypto");
+  const outline = (value, deep) => Array.isArray(value)
+    ? `Array of ${value.length} ${value.length ? outline(value[0], value.length > 1) : ""}`
+    : deep && value?.constructor === Object
+    ? `{${Object.entries(value).slice(0, 60).map(([k, v]) => `${k}: ${typeof v}`).join(", ")}}`
+    : typeof value === "object" ? value?.constructor?.name ?? "null" : typeof value;
+  const all = { depth: 100, iterableLimit: Infinity, strAbbreviateSize: Infinity };
+  const mark = (value, name) => {
+    const text = Deno.inspect(value, all);
+    const opaque = /Generator|Iterator|Weak|Promise|Stream|\\[Function|\\b[A-Z]\\w* \\{\\}/;
+    return opaque.test(text) && %(words)s.includes(name) ? null
+      : createHash("sha1").update(text + (typeof value === "function" ? value : "")).digest("hex");
+  };
+  for (const name of %(names)s) try {
+    const value = (0, eval)(name);
+    found[name] = %(told)s;
+  } catch { /* it was a local one */ }
+  console.log(JSON.stringify(found));
+}"""
+_DECLARED = re.compile(
+    r"\b(?:const|let|var|function\*?|class|import)\s+([\w$]+|[{\[][^=;]*?[}\]])|^([\w$]+)\s*=[^=]",
+    re.M,
+)
+_OF_THE_SHELL = re.compile(
+    r"_|__kpool.*|BASH\w*|S?RANDOM|SECONDS|LINENO|EPOCH\w+|PIPESTATUS|FUNCNAME"
+)
+_IN_BASH = r"""compgen -v | while read -r; do declare -p "$REPLY" 2>&1; printf '\0'; done
+compgen -A function | while read -r; do
+  printf 'declare -f %s=' "$REPLY"; declare -f "$REPLY"; printf '\0'
+done"""
+_OBJECTS = """SELECT 'table' AS kind, format('"{}"."{}"."{}"', replace(database_name, '"', '""'),
+    replace(schema_name, '"', '""'), replace(table_name, '"', '""')) AS id, table_name AS name,
+    md5(sql) AS mark FROM duckdb_tables()
+UNION ALL SELECT 'view', '', view_name, md5(sql) FROM duckdb_views() WHERE NOT internal
+UNION ALL SELECT 'index', '', index_name, md5(sql) FROM duckdb_indexes()
+UNION ALL SELECT 'macro', '', function_name, md5(macro_definition) FROM duckdb_functions()
+    WHERE NOT internal
+UNION ALL SELECT 'sequence', '', sequence_name, last_value::TEXT FROM duckdb_sequences()
+UNION ALL SELECT 'variable', '', name, md5(value) FROM duckdb_variables()"""
+
+
+async def outline(branch: AsyncSession, with_values: bool) -> str:
+    """A line for each name. It has no data unless `with_values`, and never a secret."""
+    language = branch._engine.language.dialect
+    if language == "python":
+        found = await _from_python(branch, f"schemas({with_values})")
+    elif language == "deno":
+        sample = ' + " = " + Deno.inspect(value, { iterableLimit: 3 })' * with_values
+        found = await _from_deno(branch, "", f"outline(value, false){sample}")
+    elif language == "bash":
+        kinds = {"f": "function", "a": "array", "A": "associative array"}
+        found = {
+            name: kinds.get(flags[0], "text") + f" = {text}" * (with_values and flags != "f")
+            for name, (flags, text) in (await _from_bash(branch)).items()
+            if not name.isupper() or "x" not in flags  # not the environment
+        }
+    else:
+        found = await _schemas_in_sql(branch, with_values)
+    hooks = branch._registry.hooks
+    lines = (f"{name}: {text}" for name, text in [*(found or {}).items()][-_MOST:])
+    return "\n".join(masked(line, hooks)[:_LONGEST].replace("\n", " ") for line in lines)
+
+
+async def marks(branch: AsyncSession, code: str) -> Marks | None:
+    """None if the kernel did not tell."""
+    language = branch._engine.language.dialect
+    if language == "python":
+        return await _from_python(branch, f"marks({code!r})")
+    if language == "deno":
+        return await _from_deno(branch, code, "mark(value, name)")
+    if language == "sql":
+        return await _marks_in_sql(branch)
+    found = (await _from_bash(branch)).items()
+    return {name: hashlib.sha256(repr(each).encode()).hexdigest() for name, each in found} or None
+
+
+def _parsed(text: str) -> Marks | None:
+    try:
+        return _TEXTS.validate_json(last_line(text))
+    except ValidationError:
+        return None
+
+
+async def _from_python(branch: AsyncSession, call: str) -> Marks | None:
+    return _parsed(await printed(branch, cell_of(_INVENTORY, f"print('\\n' + json.dumps({call}))")))
+
+
+async def _from_deno(branch: AsyncSession, code: str, told: str) -> Marks | None:
+    """What `let` and `const` have made cannot be listed, so the names come from the cells."""
+    words: list[str] = []
+    for step in branch._engine.history.steps:
+        if not isinstance(step.work, str):
+            words += step.work.header.get("names", ()) if step.work.header["op"] == "set" else ()
+        elif not step.work.startswith("{\n  const "):  # one of ours
+            words += re.findall(
+                r"[A-Za-z_$][\w$]*", " ".join(map("".join, _DECLARED.findall(step.work)))
+            )
+    parts = {
+        "names": json.dumps([*dict.fromkeys(words)]),
+        "words": json.dumps([*{*re.findall(r"[\w$]+", code)}]),
+        "told": told,
+    }
+    return _parsed(await printed(branch, _IN_DENO % parts))
+
+
+async def _from_bash(branch: AsyncSession) -> dict[str, tuple[str, str]]:
+    entries = (
+        re.match(r"declare -(\S+) ([^=\s]+)=?(.*)", each, re.S)
+        for each in (await printed(branch, _IN_BASH)).split("\0")
+    )
+    return {
+        each[2]: (each[1], each[3].rstrip("\n"))
+        for each in entries
+        if each and not _OF_THE_SHELL.fullmatch(each[2]) and each[2] != "REPLY"
+    }
+
+
+async def _rows(branch: AsyncSession, query: str) -> list[dict[str, object]] | None:
+    rows = (await branch._run_aside(query, branch.policy.timeout, ours=True)).value
+    return [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else None
+
+
+async def _schemas_in_sql(branch: AsyncSession, with_values: bool) -> Marks:
+    found: Marks = {}
+    for name, columns in [*(await tables_of(branch)).items()][-_MOST:]:
+        quoted = '"' + name.replace('"', '""') + '"'
+        rows = f" = {await _rows(branch, f'FROM {quoted} LIMIT 3')}" if with_values else ""
+        found[name] = f"table ({', '.join(map(' '.join, columns))}){rows}"
+    return found
+
+
+async def _marks_in_sql(branch: AsyncSession) -> Marks | None:
+    if (objects := await _rows(branch, _OBJECTS)) is None:
+        return None
+    found: Marks = {}
+    for each in objects:
+        name, mark = str(each.get("name")), f"{each.get('kind')} {each.get('mark')}"
+        if each.get("kind") == "table":
+            query = (
+                f"FROM {each.get('id')} AS kpool_row SELECT count(*), sum(hash(kpool_row))::TEXT"
+            )
+            if (contents := await _rows(branch, query)) is None:
+                return None
+            mark += str(contents)
+        found[name] = f"{found.get(name, '')}{mark}"
+    return found

@@ -1,0 +1,55 @@
+"""What the hooks behind `%fix` and `%%ask` share: flags, replies, interrupts and approval."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any, TypeVar
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.result import Output
+from kernel_pool.session import AsyncSession
+from kernel_pool.tasks import in_thread
+from kernel_pool.terminal import inert, without_colour
+from kernel_pool_analysis.dynamic.quoting import masked
+
+T = TypeVar("T")
+Approve = Callable[[str], Any]
+"""Is shown what is proposed, and says whether to run it. It may be async."""
+
+_GLANCE = 0.1
+
+
+class Interrupted(Exception):
+    """The user has interrupted the cell."""
+
+
+def flags_of(words: list[str], magic: str, known: Collection[str]) -> set[str]:
+    if unknown := [word for word in words if word not in known]:
+        raise InvalidRequest(f"{magic} takes only {', '.join(known)}, and not {unknown[0][:40]!r}")
+    return {*words}
+
+
+def shown(text: str, session: AsyncSession) -> Output:
+    """As plain text, whatever a model or a cell has put in it, and without secrets."""
+    text = inert(without_colour(masked(text, session._registry.hooks))).replace("\b", "\\b")
+    return {"output_type": "stream", "name": "stdout", "text": text.replace("\r", "\\r") + "\n"}
+
+
+async def is_approved(approve: Approve | None, text: str) -> bool:
+    if approve is None:
+        return False
+    is_async = inspect.iscoroutinefunction(approve)
+    return await (approve(text) if is_async else in_thread(approve, text)) is True
+
+
+async def unless_interrupted(session: AsyncSession, work: Coroutine[Any, Any, T]) -> T:
+    """An interrupt goes to the kernel, which is idle while a hook works."""
+    task, cells = asyncio.ensure_future(work), [*session._engine._cells]
+    try:
+        while not (await asyncio.wait([task], timeout=_GLANCE))[0]:
+            if any(each.interrupted for each in cells):
+                raise Interrupted
+        return task.result()
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])

@@ -1,0 +1,97 @@
+"""`kpool debug`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from kernel_pool.cli.parser import add_monitoring_flags, add_policy_flags
+from kernel_pool.errors import InvalidRequest
+
+SUMMARY = "say why a program fails, and find a repair that is verified by running it"
+
+_PASTED = ("", ".txt", ".log", ".err", ".out")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a program, a notebook, or a traceback (.txt, .log or -)")
+    add("--test", metavar="TESTFILE", help="tests that the repair must pass")
+    add("-l", "--language", metavar="LANG", help="default: by the file's ending")
+    add("--budget", type=float, default=60, metavar="SECONDS", help="for the search: 60")
+    add("--no-model", action="store_true", help="ask no model, even if one is set")
+    add("--write", dest="save", action="store_true", help="save the repair in FILE")
+    add("--json", action="store_true", help="print the result as JSON")
+    add_monitoring_flags(parser)
+    add_policy_flags(parser, writes=False)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from kernel_pool import plugins, projects, settings
+    from kernel_pool.blocking import Pool
+    from kernel_pool.terminal import one_line
+
+    plugins.require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
+    from ..debugging import api, texts
+
+    path = Path(arguments.file)
+    if arguments.file == "-" or (path.suffix.lower() in _PASTED and not arguments.language):
+        data = (
+            sys.stdin.buffer.read(texts.MAX_SIZE + 1)
+            if arguments.file == "-"
+            else texts.read_bytes(path)
+        )
+        if arguments.file == "-" or not data.startswith(b"#!"):
+            return _diagnose(arguments, data)
+    chosen = settings.load(settings.given(arguments), settings.find_project(path.resolve().parent))
+    policy = chosen.policy(**projects.defaults_for(1) | {"memory_mb": 4096})
+
+    def progress(text: str) -> None:
+        print(f"kpool: {one_line(text)}", file=sys.stderr)
+
+    hooks = [name for name in chosen.hooks if name != "debug"]
+    with Pool(policy, warm=0, hooks=hooks, audit=arguments.audit) as pool:
+        repair = api.debug(
+            path,
+            arguments.language,
+            tests=arguments.test and Path(arguments.test),
+            budget=arguments.budget,
+            model=not arguments.no_model,
+            write=arguments.save,
+            on_progress=progress if sys.stderr.isatty() else None,
+            pool=pool,
+        )
+    saved = f"\n{path} is saved." if arguments.save else "\nNothing is changed; --write saves it."
+    _print(
+        repair.model_dump_json() if arguments.json else f"{repair}{saved * repair.fixed}",
+        arguments.json,
+    )
+    return 0 if repair.fixed or repair.diagnosis is None else 1
+
+
+def _diagnose(arguments: argparse.Namespace, data: bytes) -> int:
+    import json
+
+    from ..debugging.api import diagnose
+
+    if arguments.test or arguments.save:
+        raise InvalidRequest("a traceback has nothing to test or write; give the program's file")
+    found = diagnose(data.decode(json.detect_encoding(data), "replace"))
+    document = {"fixed": False, "code": "", "diff": "", "diagnosis": found.model_dump()}
+    _print(json.dumps(document) if arguments.json else str(found), arguments.json)
+    return 0
+
+
+def _print(text: str, is_json: bool) -> None:
+    from kernel_pool.cli import exec as one_cell
+    from kernel_pool.terminal import log_line
+    from kernel_pool_analysis import secrets
+
+    if is_json:
+        sys.stdout.buffer.write(
+            one_cell._escaped(text).replace("##[", "#\\u0023[").encode() + b"\n"
+        )
+        sys.stdout.flush()
+    else:
+        one_cell._write(
+            sys.stdout, "".join(f"{log_line(line)}\n" for line in secrets.mask(text).split("\n"))
+        )

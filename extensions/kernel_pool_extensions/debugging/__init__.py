@@ -1,0 +1,1 @@
+"""Says why code fails, and looks for a repair that the verifier accepts."""

@@ -1,0 +1,148 @@
+"""Puts the likely cause of a failure into words."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from kernel_pool_analysis.dynamic.quoting import masked
+
+from .failures import Failure
+from .proposals import imports, slips, spelling
+from .reports import Diagnosis
+
+_LISTED = 8
+# The first whose pattern is found in "kind: message". It may use the pattern's groups.
+_CAUSES = [
+    (r"^timeout", "it does not end: look for a loop whose condition never changes, or a wait"),
+    (r"^out_of_memory|^MemoryError", "it holds more than the memory limit, or grows without end"),
+    (r"^[Cc]rashed", "its process was ended, by an exit call, a signal or native code"),
+    (
+        r"RecursionError|Maximum call stack",
+        "a base case is missing, or the calls get no nearer to it",
+    ),
+    (r"ZeroDivisionError|[Dd]ivision by (0|zero)", "the divisor is 0"),
+    (
+        r"^IndexError|out of (range|bounds)",
+        "the index is past the last item: check the bounds for one too many",
+    ),
+    (r"NoneType", "a value is None: a function may lack a `return`, or a search found nothing"),
+    (r"properties of (undefined|null) \(reading '(.+?)'", r"the value before `.\2` is \1"),
+    (
+        r"operand type\(s\) for (\S+).*: '(\w+)' and '(\w+)'",
+        r"`\1` cannot combine \2 and \3: convert one of them",
+    ),
+    (r"between instances of '(\w+)' and '(\w+)'", r"\1 is compared with \2: convert one of them"),
+    (r'concatenate (\w+) \(not "(\w+)"', r"`+` cannot combine \1 and \2: convert one of them"),
+    (
+        r"'(\w+)' object is not callable",
+        r"a name holds a value of type \1: it may hide a function, or an operator is missing",
+    ),
+    (
+        r"'(\w+)' object is not (subscriptable|iterable)",
+        r"a value of type \1 is used as a collection",
+    ),
+    (
+        r"missing \d+ required|takes (from )?\d+ .*argument",
+        "the call's arguments do not match the function's parameters",
+    ),
+    (r"values to unpack", "the number of names differs from the number of values"),
+    (
+        r"invalid literal|(?i:could not convert)|ConversionException|does not match format",
+        "a value is not in the form that the conversion needs: clean it first",
+    ),
+    (
+        r"changed size during iteration",
+        "a collection is changed inside the loop over it: loop over a copy",
+    ),
+    (
+        r"^UnboundLocalError|before initialization",
+        "the variable is read on a path that has not yet assigned it",
+    ),
+    (r"Assignment to constant", "a `const` is assigned again: declare it with `let`"),
+    (r"^Unicode\w+Error", "the text is in another encoding than the one that was assumed"),
+    (r"JSONDecodeError|not valid JSON", "the text is not JSON: it may be empty, or an error page"),
+    (
+        r"must appear in the GROUP BY",
+        "a column is selected beside an aggregate, but is not grouped by",
+    ),
+    (r"[Aa]mbiguous reference", "several tables have that column: put the table's name before it"),
+    (r"^ConstraintException", "a row breaks a constraint of its table"),
+    (r"No function matches|Cannot (compare|mix) values", "a value has the wrong type: cast it"),
+    (r"already exists", "an earlier run has made it: use CREATE OR REPLACE, or another name"),
+    (
+        r"operator expected|too many arguments",
+        "a variable in the test is empty or has spaces: quote it",
+    ),
+    (
+        r"Permission denied|Read-only file system",
+        "the file is closed to it, by its mode or by the sandbox's policy",
+    ),
+    (r"(?i)network is unreachable|name resolution|fetch failed", "the network is closed to it"),
+    (r"^Assertion|^Failed|^TestsFailed", "it runs, but a result is not the one that is expected"),
+    (r"^KeyError: (.{1,80})", r"the key \1 is not there"),
+    (r"^ExitStatus: .*\(status \d+\)", "a command failed, for the reason that it gave"),
+    (r"^(ExitStatus|SystemExit)", "it ended with a status other than 0"),
+]
+
+
+def diagnosis_of(code: str, failure: Failure, hooks: Iterable[Any] = (), **place: Any) -> Diagnosis:
+    """Nothing in it shows a secret."""
+    lines, line = masked(code, hooks).split("\n"), failure.line
+    if failure.is_syntax and not line and code:
+        line = (slips.first_error(code, failure.language) or (None,))[0]
+    line = min(line, len(lines)) if line and code else line
+    cause = _cause(code, failure)
+    if failure.scene.place:
+        cause += f" (it was raised in {failure.scene.place})"
+    return Diagnosis(
+        language=failure.language,
+        kind="SyntaxError" if failure.message == "Execution failed" else failure.kind,
+        message=masked(failure.message, hooks),
+        line=line,
+        source=lines[line - 1].strip()[:300] if line and code else "",
+        test=failure.test,
+        values=failure.scene.values,
+        cause=masked(cause, hooks),
+        **place,
+    )
+
+
+def _cause(code: str, failure: Failure) -> str:
+    if code and (slip := next(slips.propose(code, failure), None)):
+        return f"a slip of syntax; it parses with this change: {slip.why}"
+    if failure.is_syntax:
+        return "it cannot be parsed: look at this line, and at the end of the one above"
+    if found := spelling.missing(code, failure):
+        return _of_the_missing(code, failure, found)
+    text = f"{failure.kind}: {failure.message}"
+    is_about_items = re.search(r"ZeroDivision|IndexError|Statistics|empty|undefined", text)
+    if is_about_items and failure.scene.empty:
+        return f"`{failure.scene.empty[0]}` is empty, and nothing guards against that"
+    if re.search(r"empty (sequence|array|list|set|deque)|is empty", text):
+        return "a collection is empty, and nothing guards against that"
+    for pattern, cause in _CAUSES:
+        if match := re.search(pattern, text):
+            return match.expand(cause)
+    return "the code raised this error itself, or a library refused its arguments"
+
+
+def _of_the_missing(code: str, failure: Failure, found: spelling.Missing) -> str:
+    scene, word = failure.scene, found.word
+    if (provided := imports.statements(code, failure)) and not spelling.is_own_name(code, failure):
+        return f"an import is missing: `{provided[0]}`"
+    if found.near:
+        return f"`{word}` is misspelt: the nearest {found.noun} is `{found.near[0]}`"
+    if "NoneType" in failure.message:
+        return f"the value before `.{word}` is None: a function may lack a `return`"
+    if failure.kind == "UnboundLocalError":
+        return f"`{word}` is read on a path that has not yet assigned it"
+    if found.noun in ("key", "column") and scene.keys:
+        listed = ", ".join(scene.keys[:_LISTED]) + ", …" * (len(scene.keys) > _LISTED)
+        return f"there is no {found.noun} `{word}`, only {listed}"
+    remedy = {
+        "name": "define or import it first",
+        "module": "install its package, as with --with",
+        "command": "install it, or correct PATH",
+        "file": "check its path, and that the policy grants it",
+    }.get(found.noun)
+    return f"there is no {found.noun} `{word}`" + f": {remedy}" * bool(remedy)

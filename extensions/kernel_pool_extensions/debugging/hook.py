@@ -1,0 +1,118 @@
+"""The hook `debug`, which also answers `%fix`."""
+
+from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool.hooks import Answer, Cell, Finding, Fix, Reject, Rewrite
+from kernel_pool.magics import hook_for
+from kernel_pool.result import Output, Result
+from kernel_pool.session import AsyncSession
+
+from ..cell_magics import Approve, Interrupted, flags_of, is_approved, shown, unless_interrupted
+from ..model import Model
+from ..verifier import dialect_of
+from .api import BUDGET, checked_budget, chosen_model
+from .cells import Mended, debug_cell
+from .reports import Repair
+from .texts import plain
+
+_AFTER_A_CELL = 10
+_WORTH_A_LOOK = ("error", "timeout", "out_of_memory", "crashed")
+
+
+class Debugger:
+    """Under each cell that fails, it shows the diagnosis and a repair that has run on a fork.
+
+    It looks for `budget` seconds. `%fix` runs a repair if `approve` says so, or with `--yes`.
+    """
+
+    name = "debug"
+    timeout = None  # the budget bounds it, and the model has limits of its own
+
+    def __init__(
+        self,
+        *,
+        budget: float | None = None,
+        model: Model | bool = True,
+        approve: Approve | None = None,
+    ) -> None:
+        self._budget = budget if budget is None else checked_budget(budget)
+        self._model, self._approve = model, approve
+
+    async def before_cell(self, cell: Cell) -> Answer | Rewrite | Reject | None:
+        cell.memory.pop("debug.magic", None)
+        if hook_for(cell.code) != self.name:
+            return None
+        cell.memory["debug.magic"] = cell.number
+        try:
+            return await unless_interrupted(cell.session, self._fix(cell))
+        except KernelPoolError as error:
+            return Reject(str(error))
+        except Interrupted:
+            return Reject("%fix was interrupted")
+
+    async def after_cell(self, cell: Cell, result: Result) -> list[Finding | Output] | None:
+        is_fix = cell.memory.pop("debug.magic", None) == cell.number
+        if is_fix or result.status not in _WORTH_A_LOOK or not _is_readable(cell.session):
+            return None
+        try:
+            work = self._mended(cell, cell.code, result, self._budget or _AFTER_A_CELL)
+            mended = await unless_interrupted(cell.session, work)
+        except Interrupted:
+            return None
+        return _under_the_cell(mended.repair, cell)
+
+    async def _fix(self, cell: Cell) -> Answer | Rewrite:
+        session: AsyncSession = cell.session
+        flags = flags_of(cell.code.split()[1:], "%fix", ["--yes"])
+        if session._owner._failed is None:
+            raise InvalidRequest("no cell has failed, so %fix has nothing to mend")
+        dialect_of(session._engine.language.dialect)
+        code, result = session._owner._failed
+        # What was shown is what runs, unless a cell has changed the state since.
+        kept = cell.memory.get(self.name)
+        is_current = kept and kept[:2] == (code, cell.number - 1) and kept[2].repair.fixed
+        mended = (
+            kept[2]
+            if kept and is_current
+            else await self._mended(cell, code, result, self._budget or BUDGET)
+        )
+        cell.memory[self.name] = code, cell.number, mended
+        said = shown(str(mended.repair), session)
+        if not mended.repair.fixed:
+            if "--yes" in flags and mended.repair.diagnosis:
+                raise InvalidRequest(said["text"].rstrip())
+            return Answer(outputs=[said])
+        if "--yes" in flags or await is_approved(self._approve, said["text"]):
+            session._owner._failed = None
+            return Rewrite(mended.to_run, outputs=[] if is_current else [said])
+        return Answer(
+            outputs=[shown(f"{mended.repair}\nNothing has run. %fix --yes runs it.", session)]
+        )
+
+    async def _mended(self, cell: Cell, code: str, result: Result, budget: float) -> Mended:
+        mended = await debug_cell(
+            cell.session, plain(code), result, budget, chosen_model(self._model)
+        )
+        cell.memory[self.name] = code, cell.number, mended
+        return mended
+
+
+def _is_readable(session: AsyncSession) -> bool:
+    return session._engine.language.dialect in ("python", "deno", "bash", "sql")
+
+
+def _under_the_cell(repair: Repair, cell: Cell) -> list[Finding | Output]:
+    """The cause is a finding, and the rest is output. The error itself has been shown."""
+    if (diagnosis := repair.diagnosis) is None:
+        return []
+    said = shown(repair.message, cell.session)["text"].strip()
+    found = Finding(
+        rule="debug",
+        category="correctness",
+        message=f"likely cause: {diagnosis.cause}",
+        line=diagnosis.line,
+        fix=Fix(message=said) if repair.fixed else None,
+    )
+    lines = [f"  {name} = {value}" for name, value in diagnosis.values.items()]
+    lines.append(str(repair.model_copy(update={"diagnosis": None})))
+    lines += ["%fix --yes runs it."] * (repair.fixed and not cell.session._engine.as_notebook)
+    return [found, shown("\n".join(lines), cell.session)]

@@ -1,0 +1,195 @@
+"""Debugs a whole program: a file, a notebook or a text, in a sandbox that starts afresh."""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernel_pool import notebook_file, requirements
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.policy import Policy
+from kernel_pool.runner import conventions
+from kernel_pool.session import AsyncSession
+from kernel_pool_analysis.dynamic.subject import LANGUAGE_BY_ENDING, Place
+
+from ..diffs import unified
+from ..model import Model
+from ..verifier import Evidence, Verdict, Verifier, dialect_of
+from . import texts
+from .cells import debug_cell, mend, unbroken
+from .reports import Repair
+from .stages import Report, Script, Tested
+from .texts import Saved
+
+_ENDINGS = {"python": "py", "deno": "ts", "bash": "sh", "sql": "sql"}
+_HAS_TESTS = re.compile(r"^(?:async )?def test|^class \w+\(.*TestCase\)", re.MULTILINE)
+_MOST_CELLS_MENDED = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    verifier: Verifier
+    budget: float
+    model: Model | None
+    report: Report = None
+    began: float = 0
+
+    @property
+    def deadline(self) -> float:
+        return self.began + self.budget
+
+
+async def debug_text(job: Job, code: str, language: str, tests: str | None) -> Repair:
+    """The tests see the names that the code defines."""
+    path = f"program.{_ENDINGS[language]}"
+    policy = _declared(job.verifier.policy.model_copy(update={"workdir": None}), language, code)
+    async with job.verifier.pool.session(language, policy=policy) as session:
+        if tests is not None and language == "python":
+            private = re.findall(r"^(?:def |class )?(_[^\W_]\w*)", code, re.MULTILINE)
+            imports = "".join(f"from program import {name}; " for name in ["*", *private])
+            tests = f"{imports.rstrip('; ')}\n{texts.plain(tests)}"
+            await session.upload(tests.encode(errors="replace"), f"test_{path}")
+        given = None if tests is None else (f"test_{path}", tests)
+        return await _debug(job, session, code, path, given, None)
+
+
+async def debug_file(
+    job: Job, path: Path, language: str | None, test_path: Path | None, write: bool = False
+) -> Repair:
+    if path.suffix.lower() == ".ipynb":
+        if test_path:
+            raise InvalidRequest("a notebook takes no file of tests; put assertions in its cells")
+        return await _debug_notebook(job, path, write)
+    saved = Saved.of(texts.read_bytes(path), path)
+    language = dialect_of(language or _language_of(path, saved.text))
+    tests = test_path and texts.plain(Saved.of(texts.read_bytes(test_path), test_path).text)
+    files = [each.resolve() for each in (path, test_path or path)]
+    policy = _declared(
+        _opened(job.verifier.policy, files, language), language, saved.text, tests or ""
+    )
+    name, test_name = (Path(os.path.relpath(each, policy.workdir)).as_posix() for each in files)
+    async with job.verifier.pool.session(language, policy=policy) as session:
+        given = None if tests is None else (test_name, tests)
+        repair = await _debug(job, session, saved.text, name, given, path.as_posix())
+    if write and repair.fixed:
+        texts.overwrite(path, saved.data, saved.encoded(repair.code))
+    return repair
+
+
+async def _debug(
+    job: Job,
+    session: AsyncSession,
+    saved: str,
+    path: str,
+    tests: tuple[str, str] | None,
+    file: str | None,
+) -> Repair:
+    code, name = texts.plain(saved), (file or path).lstrip("/")
+    if not tests and path.endswith(".py") and _HAS_TESTS.search(code):
+        tests = path, code
+    stage = Tested(session, path, *tests) if tests else Script(session, path)
+    # A program that hangs must leave most of the time for the search.
+    patience = min(job.budget / (8 if tests else 2), session.policy.timeout or job.budget)
+    first = await stage.attempt(code, max(patience, 3))
+    if first.failure is None:
+        if first.evidence[0].passed is None:
+            raise InvalidRequest(f"{first.evidence[0].detail}; give tests that run")
+        return unbroken(saved, Verdict(evidence=first.evidence))
+    repair = await mend(
+        stage, code, first.failure, job.deadline, job.model, name, job.report, file=file
+    )
+    whole = texts.with_ends_of(saved, repair.code)
+    return repair.model_copy(
+        update={"code": whole, "diff": unified(saved.removeprefix("\ufeff"), whole, name)}
+    )
+
+
+async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
+    """Cell after cell is mended, and it is fixed once it runs from top to bottom."""
+    data = texts.read_bytes(path, notebook_file.MAX_SIZE)
+    notebook = notebook_file.read(path.resolve())
+    policy = Place.of(path.resolve()).opened(job.verifier.policy)
+    kernel = conventions.language_of(notebook, policy._in_image)[0]
+    steps = conventions.steps(notebook)
+    before = {step.number: step.source for step in steps}
+    policy = _declared(policy, dialect_of(kernel.dialect), *before.values())
+    allowed, repairs = conventions.execution(notebook).allow_errors, []
+    async with job.verifier.pool.session(kernel.name, policy=policy) as session:
+        while repair := await _mend_a_cell(job, session, steps, allowed, path.as_posix()):
+            repairs.append(repair)
+            if not repair.fixed or len(repairs) > _MOST_CELLS_MENDED:
+                break
+    text = Saved.of(data, path).text
+    ran = Verdict(evidence=[Evidence("runs", True, "every cell runs without error in a sandbox")])
+    if not repairs:
+        return unbroken(text, ran)
+    name = path.as_posix().lstrip("/")
+    diff = "".join(unified(before[s.number], s.source, f"{name}:cell_{s.number}") for s in steps)
+    tried = {"tried": sum(each.tried for each in repairs)}
+    if repair:
+        left = {"fixed": False, "code": text, "diff": "", "suggestion": diff + repair.suggestion}
+        return repair.model_copy(update=left | tried)
+    after = notebook_file.serialize(notebook)
+    if write:
+        texts.overwrite(path, data, after)
+    said = "; ".join(
+        f"cell {each.diagnosis.cell}, {each.message.removeprefix('Fixed: ')}"
+        for each in repairs
+        if each.diagnosis
+    )
+    done = {"code": after.decode(), "diff": diff, "verdict": ran, "message": f"Fixed: {said}"}
+    return repairs[0].model_copy(update=done | tried)
+
+
+async def _mend_a_cell(
+    job: Job, session: AsyncSession, steps: list[conventions.Step], allowed: bool, file: str
+) -> Repair | None:
+    """The first that fails, in place. None if none does."""
+    async with session._trial(offline=False) as run:
+        for step in steps:
+            result = await run.run(step.source)
+            if not (result.ok or (result.status == "error" and (step.may_raise or allowed))):
+                break
+        else:
+            return None
+        left = max(job.deadline - time.monotonic(), 1)
+        mended = await debug_cell(run, step.source, result, left, job.model, offline=False)
+    if mended.repair.fixed:
+        step.cell["source"] = mended.cell
+        for old, new in mended.redefined:
+            for earlier in [each for each in steps[: steps.index(step)] if old in each.source][-1:]:
+                earlier.cell["source"] = earlier.source.replace(old, new)
+    diagnosis = mended.repair.diagnosis
+    placed = diagnosis and diagnosis.model_copy(update={"file": file, "cell": step.number})
+    return mended.repair.model_copy(update={"diagnosis": placed})
+
+
+def _language_of(path: Path, text: str) -> str:
+    program = re.match(r"#!.*\b(python|deno|bash|sh)", text)
+    if found := LANGUAGE_BY_ENDING.get(path.suffix.lower()) or (program and program[1]):
+        return found
+    raise InvalidRequest(f"the language of {path} is not known; name it with --language")
+
+
+def _opened(policy: Policy, files: list[Path], language: str) -> Policy:
+    """With the project readable, and a working folder that holds both files."""
+    place = Place.of(files[0])
+    if place.root is None:  # a home folder, of which only these files are shown
+        raise InvalidRequest(
+            f"{files[0].name} is right in a home folder; move it to one of its own"
+        )
+    opened = place.opened(policy)
+    assert opened.workdir
+    folder = Path(os.path.commonpath([opened.workdir.resolve(), *(each.parent for each in files)]))
+    if language == "deno" and files[0].is_relative_to(files[1].parent):
+        folder = files[1].parent  # a cell's imports are found from there
+    if not any(folder.is_relative_to(each.resolve()) for each in opened.read):
+        raise InvalidRequest(
+            f"the code and its tests are not in one project; grant {folder} with --read"
+        )
+    return opened.model_copy(update={"workdir": folder})
+
+
+def _declared(policy: Policy, language: str, *codes: str) -> Policy:
+    return policy._with_declared(requirements.declared([*codes], language))

@@ -1,0 +1,20 @@
+"""Repairs that need no model. Each is only a proposal, until the verifier has run it."""
+
+from collections.abc import Iterator
+
+from ..failures import Failure
+from . import imports, slips, spelling
+from .proposal import Proposal
+
+__all__ = ["Proposal", "propose"]
+
+
+def propose(code: str, failure: Failure) -> Iterator[Proposal]:
+    """Those that mend how something is written, the likeliest first."""
+    yield from slips.propose(code, failure)
+    if failure.is_syntax:
+        return
+    respelt, imported = [*spelling.propose(code, failure)], [*imports.propose(code, failure)]
+    # `count` beside the user's `counts` is a slip, though itertools has one. `re.` is a module.
+    is_slip = respelt and spelling.is_own_name(code, failure)
+    yield from [*respelt, *imported] if is_slip else [*imported, *respelt]

@@ -1,0 +1,130 @@
+"""Guards for input that is empty."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from kernel_pool_analysis import magics
+
+from ..failures import Failure
+from .proposal import Proposal, indent_of, with_line
+
+_OF_EMPTY = re.compile(
+    r"ZeroDivision|IndexError|StatisticsError|StopIteration|empty|zero-size|not enough values"
+)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def propose(code: str, failure: Failure) -> Iterator[Proposal]:
+    if not 0 < (number := failure.line or 0) <= code.count("\n") + 1:
+        return
+    if failure.language == "python" and _OF_EMPTY.search(failure.headline):
+        yield from _in_python(code, number, failure)
+    elif failure.language == "deno":
+        yield from _in_deno(code, number, failure)
+    elif failure.language == "bash" and "division by 0" in failure.message:
+        line = code.split("\n")[number - 1]
+        divided = r"\$\(\( *([^()]*?[/%] *(\$?[a-z_]\w*|\$#|\$\{#\w+\[@\]\})) *\)\)"
+        if (guarded := re.sub(divided, r"$((\2 ? \1 : 0))", line, flags=re.I)) != line:
+            yield Proposal(with_line(code, number, guarded), f"line {number}: no items give 0")
+
+
+def _in_python(code: str, number: int, failure: Failure) -> Iterator[Proposal]:
+    tree = magics.split(code, "python").sources[0].tree
+    around = [node for node in ast.walk(tree or ast.Pass()) if _spans(node, number)]
+    is_sum = failure.kind in ("ZeroDivisionError", "StatisticsError")
+    for empty in failure.scene.empty[:3]:
+        is_array = " of shape " in failure.scene.values.get(empty, "")
+        some, none = (
+            (f"len({empty})", f"len({empty}) == 0") if is_array else (empty, f"not {empty}")
+        )
+        results = [*["0"] * is_sum, "None", "0", "[]", '""', "False", "True", "{}", "-1"]
+        function = next((n for n in reversed(around) if isinstance(n, _FUNCTIONS)), None)
+        for result in dict.fromkeys(results):
+            if function and _is_only_given(function, empty):
+                guarded = _returning_early(code, function, none, result)
+            else:
+                guarded = _as_a_choice(code, around, empty, some, result)
+            if guarded:
+                yield Proposal(guarded, f"an empty `{empty}` gives `{result}`")
+
+
+def _spans(node: ast.AST, number: int) -> bool:
+    return getattr(node, "lineno", number + 1) <= number <= getattr(node, "end_lineno", 0)
+
+
+def _is_only_given(function: ast.FunctionDef | ast.AsyncFunctionDef, text: str) -> bool:
+    """It is a parameter, or a part of one, and the function neither rebinds nor drains it."""
+    root = re.split(r"[.\[]", text)[0]
+    nodes = [*ast.walk(function)]
+    is_changed = any(
+        (isinstance(n, ast.Name) and n.id == root and isinstance(n.ctx, ast.Store))
+        or isinstance(n, ast.Yield | ast.YieldFrom)
+        for n in nodes
+    )
+    is_given = any(isinstance(n, ast.arg) and n.arg == root for n in ast.walk(function.args))
+    return is_given and not is_changed and "[" not in text
+
+
+def _returning_early(
+    code: str, function: ast.FunctionDef | ast.AsyncFunctionDef, test: str, result: str
+) -> str | None:
+    lines = code.split("\n")
+    has_docstring = ast.get_docstring(function) is not None and len(function.body) > 1
+    first = function.body[has_docstring]
+    at, outer = first.lineno - 1, indent_of(lines[function.lineno - 1])
+    if len(indent := indent_of(lines[at])) <= len(outer):
+        return None
+    while lines[at - 1].lstrip().startswith("#"):  # the comment belongs to what follows it
+        at -= 1
+    guard = [f"{indent}if {test}:", f"{indent}{indent[len(outer) :]}return {result}"]
+    return "\n".join([*lines[:at], *guard, *lines[at:]])
+
+
+def _as_a_choice(
+    code: str, around: list[ast.AST], empty: str, test: str, result: str
+) -> str | None:
+    """`sum(xs) / len(xs) if xs else 0`."""
+    statements = [node for node in around if isinstance(node, ast.stmt)]
+    needing = (node for node in around if isinstance(node, ast.expr) and _needs_items(node, empty))
+    division = (n for n in around if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Div))
+    node = next(needing, None) or next(division, None)
+    if node is None or node.lineno != node.end_lineno:
+        return None
+    line = code.split("\n")[node.lineno - 1].encode()
+    choice = b"%s if %s else %s" % (
+        line[node.col_offset : node.end_col_offset],
+        test.encode(),
+        result.encode(),
+    )
+    choice = choice if getattr(statements[-1], "value", None) is node else b"(%s)" % choice
+    changed = line[: node.col_offset] + choice + line[node.end_col_offset :]
+    return with_line(code, node.lineno, changed.decode(errors="replace"))
+
+
+def _needs_items(node: ast.expr, empty: str) -> bool:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.FloorDiv | ast.Mod):
+        return empty in ast.unparse(node.right)
+    if isinstance(node, ast.Subscript):
+        return ast.unparse(node.value).removesuffix(".iloc") == empty
+    called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+    return called in ("max", "min", "mean", "median", "pop", "next") and empty in ast.unparse(node)
+
+
+def _in_deno(code: str, number: int, failure: Failure) -> Iterator[Proposal]:
+    line = code.split("\n")[number - 1]
+    if "of empty array" in failure.message:
+        used = re.search(r"([\w$.]+)\.reduce", line)
+    else:
+        used = "undefined" in failure.message and re.search(r"([\w$.]+)(?:\[0\]|\.at\()", line)
+    if not used:
+        return
+    value = (
+        rf"(.*(?:\breturn|=>|(?<![=!<>])=) +)(.*?{re.escape(used[0])}.*?)(;? *(?:\}} *)?(?://.*)?)"
+    )
+    if returned := re.fullmatch(value, line[:1000]):
+        for result in ("0", "undefined", "null", "[]", '""')[not used[0].endswith("reduce") :]:
+            guarded = f"{returned[1]}{used[1]}.length ? {returned[2]} : {result}{returned[3]}"
+            yield Proposal(
+                with_line(code, number, guarded), f"an empty `{used[1]}` gives `{result}`"
+            )

@@ -1,0 +1,173 @@
+"""Misspelt names, attributes, keys, columns, commands and files."""
+
+import builtins
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ..failures import Failure
+from .proposal import Proposal, blanked, with_line, without_comment
+
+_TRIED = 4
+_FROM_ELSEWHERE = {
+    "python": {"null": "None", "nil": "None", "undefined": "None", "xrange": "range"},
+    "deno": {"None": "null", "True": "true", "False": "false", "print": "console.log"},
+}
+# A noun, and a pattern for the message whose group is the word that was not found.
+_MISSING = [
+    ("name", r"^(?:Name|UnboundLocal)Error: .*?(?:name|variable) '(\w+)'"),
+    ("name", r"^ReferenceError: ([\w$]+) is not defined"),
+    ("attribute", r"has no attribute '(\w+)'|cannot import name '(\w+)'|export named '([\w$]+)'"),
+    ("attribute", r"\.([\w$]+) is not (?:a function|iterable|a constructor)"),
+    ("module", r"No module named '(?:[\w.]+\.)?(\w+)'"),
+    ("parameter", r"unexpected keyword argument '(\w+)'|'(\w+)' is an invalid keyword"),
+    ("file", r"No such file or directory: '(?:[^']*/)?([^'/]+)'"),
+    ("file", r"([^\s:/']+)'?: No such file or directory"),
+    (
+        "column",
+        r"""(?i)(?:column (?:named |not found: )?|not a column: )["']([^"']+)["'](?! must)""",
+    ),
+    ("column", r"^KeyError: .Column not found: (.+).$|^UndefinedVariableError: name '(\w+)'"),
+    ("key", r"""^KeyError: (?:[^'\n]*\[|\W*)'([^']+)'|interpret value `([^`]+)`"""),
+    ("table", r'(?:Table|View) with name "?([\w]+)"? does not exist|table "(\w+)" not found'),
+    ("function", r"(?:Function|Macro|Type) with name (\w+) does not exist"),
+    ("command", r"([^\s:]+): command not found"),
+    ("variable", r"(\w+)(?:\[.*\])?: unbound variable"),
+]
+
+
+@dataclass(frozen=True)
+class Missing:
+    noun: str
+    word: str
+    near: list[str]
+    """What it may have been meant to be, the closest first."""
+
+
+def missing(code: str, failure: Failure) -> Missing | None:
+    """What the error says was not found."""
+    text = f"{failure.kind}: {failure.message}"
+    found = ((noun, re.search(pattern, text, re.MULTILINE)) for noun, pattern in _MISSING)
+    noun, word = next(((n, "".join(m.groups(""))) for n, m in found if m), ("attribute", ""))
+    if not word and (read := re.search(r"of (?:undefined|null) \(reading '([\w$]+)'", text)):
+        before = rf"""(?:\.([\w$]+)|\[["']([^"']+)["']\])\.{re.escape(read[1])}\b"""
+        lines = code.split("\n")[(failure.line or 1) - 1 :]
+        word = "".join(next(iter(re.findall(before, "\n".join(lines))), ""))
+    if not word:
+        return None
+    foreign = _FROM_ELSEWHERE.get(failure.language, {}).get(word) if noun == "name" else None
+    near = nearest(word, _options(noun, code, failure))
+    return Missing(noun, word, [foreign] if foreign else near)
+
+
+def is_own_name(code: str, failure: Failure) -> bool:
+    found = missing(code, failure)
+    if not (found and found.near) or f"import {found.word}" in failure.scene.imports:
+        return False
+    return found.near[0] in failure.scene.names and len(found.word) > 3
+
+
+def propose(code: str, failure: Failure) -> Iterator[Proposal]:
+    if (found := missing(code, failure)) is None:
+        return
+    word, noun, language = found.word, found.noun, failure.language
+    for meant in found.near[:_TRIED]:
+        uses, definitions = (_places(code, each, noun, language) for each in (word, meant))
+        changes = [(word, meant, uses)]
+        # The spelling that is used once is the slip, even if that is where it is defined.
+        if len(definitions) == 1 and len(uses) != 1 and noun != "file":
+            changes.insert(0, (meant, word, definitions))
+        for old, new, places in (each for each in changes if each[2]):
+            at = min(places, key=lambda place: abs(place[0] - (failure.line or 1)))[0]
+            line = code.split("\n")[at - 1]
+            for _, start in reversed([each for each in places if each[0] == at]):
+                line = line[:start] + new + line[start + len(old) :]
+            yield Proposal(with_line(code, at, line), f"line {at}: `{old}` becomes `{new}`")
+
+
+def nearest(word: str, options: Iterable[str]) -> list[str]:
+    """`x` is no slip for `y`, nor `sales_2023` for `sales_2024`."""
+    limit = 0 if len(word) < 2 else 1 if len(word) < 5 else 2 if len(word) < 10 else 3
+    key, scored = _folded(word), []
+    for order, option in enumerate(dict.fromkeys(options)):
+        other = _folded(option)
+        if option == word or abs(len(other) - len(key)) > limit:
+            continue
+        if key != other and re.sub(r"\d", "0", key) == re.sub(r"\d", "0", other):
+            continue
+        if len(key) < 3 and sorted(key) != sorted(other) and len(other) < 3:
+            continue
+        if (apart := distance(key, other)) <= limit:
+            scored.append((apart, sorted(key) != sorted(other), order, option))
+    return [option for *_, option in sorted(scored)]
+
+
+def distance(one: str, other: str) -> int:
+    """Letters added, dropped, changed or swapped with a neighbour."""
+    older, last = [], [*range(len(other) + 1)]
+    for i, a in enumerate(one, 1):
+        row = [i]
+        for j, b in enumerate(other, 1):
+            best = min(last[j] + 1, row[-1] + 1, last[j - 1] + (a != b))
+            swapped = i > 1 and j > 1 and a == other[j - 2] and b == one[i - 2]
+            row.append(min(best, older[j - 2] + 1) if swapped else best)
+        older, last = last, row
+    return last[-1]
+
+
+def _folded(word: str) -> str:
+    return re.sub(r"[_\s-]", "", word.casefold())
+
+
+def _options(noun: str, code: str, failure: Failure) -> list[str]:
+    """The live state's, then the error's own hints, and the code's words if nothing is known."""
+    scene = failure.scene
+    hints = re.findall(r"(?:Did you mean|Candidate \w+).*", failure.message)
+    hinted = [
+        word for hint in hints for word in re.findall(r"""["'](?:\w+\.)?([^"']+)["']""", hint)
+    ]
+    live = {
+        "name": scene.names + scene.known,
+        "variable": scene.names,
+        "table": scene.names,
+        "attribute": scene.members,
+        "key": scene.keys,
+        "column": scene.keys,
+        "file": [each.rpartition("/")[2] for each in scene.files],
+    }.get(noun, scene.known)
+    if (live and failure.language == "python") or noun in ("file", "module"):
+        options = live + hinted
+    else:
+        bare = "\n".join(without_comment(line, failure.language)[0] for line in code.split("\n"))
+        usual = _usual(noun) if failure.language == "python" else []
+        options = live + hinted + re.findall(r"[^\W\d]\w*", bare) + usual
+    # An option becomes code, and a key or a file's name can hold anything.
+    is_quoted = noun in ("key", "column", "file") and failure.language in ("python", "deno")
+    return [
+        each
+        for each in options
+        if re.fullmatch(r"[^'\"\\`{}\n]+" if is_quoted else r"[\w.-]+", each)
+    ]
+
+
+def _usual(noun: str) -> list[str]:
+    owners = {"name": [builtins], "attribute": [str, list, dict, set]}.get(noun, [])
+    return [name for each in owners for name in dir(each)]
+
+
+def _places(code: str, word: str, noun: str, language: str) -> list[tuple[int, int]]:
+    """The line and column of each use. A name is not looked for in a string, unless it must be."""
+    before = r"(?<![\w.])" if noun == "name" else r"(?<!\w)"
+    pattern = re.compile(before + re.escape(word) + r"(?!\w)")
+    lines = [without_comment(line, language)[0] for line in code.split("\n")]
+    found = []
+    for number, line in enumerate(lines, 1):
+        starts = [each.start() for each in pattern.finditer(line)]
+        bare = blanked(line) if starts else ""
+        outside = [start for start in starts if bare.startswith(word, start)]
+        inside = [start for start in starts if start not in outside]
+        is_text = noun in ("key", "column", "file") and language in ("python", "deno")
+        expands = language in ("bash", "sql") or "{" in line or "[" in line
+        chosen = (inside or outside) if is_text else (outside or inside * expands)
+        found += [(number, start) for start in chosen]
+    return found

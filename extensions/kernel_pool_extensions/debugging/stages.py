@@ -1,0 +1,224 @@
+"""Where a candidate is tried. Each try has a branch of its own, which is then thrown away."""
+
+import contextlib
+import re
+import shlex
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from json import dumps
+from pathlib import PurePosixPath
+
+from kernel_pool.cell_flow import CellFlow, Request
+from kernel_pool.result import Result
+from kernel_pool.session import AsyncSession
+
+from .. import search
+from ..sending import cell_of
+from ..verifier import Evidence, running
+from . import scenes
+from .failures import Failure, Scene, failure_of
+from .proposals import Proposal, operators
+
+Report = Callable[[str], object] | None
+
+_CELL_FILE = "kpool_cell.py"
+_LIVE_NAMES = (
+    "globals().update(each for each in __import__('IPython').get_ipython().user_ns.items() "
+    "if not each[0].startswith('__'))\n"
+)
+_WRITE = {
+    "bash": lambda path, code: f"printf %s {shlex.quote(code)} > {shlex.quote(path)}",
+    "deno": lambda path, code: f"Deno.writeTextFileSync({dumps(path)}, {dumps(code)})",
+}
+
+
+@dataclass(frozen=True)
+class Showing:
+    """What one run of a candidate showed."""
+
+    evidence: list[Evidence]
+    failure: Failure | None = None
+
+
+class Cell:
+    """A cell, on the state of a session."""
+
+    where = "on a fork of the session"
+    tests = ""
+
+    def __init__(self, session: AsyncSession, *, offline: bool = True) -> None:
+        self.session, self.language = session, session._engine.language.dialect
+        self.done = ""
+        """The start of the cell, which has had its effect and is not to run again."""
+        self._offline, self._needed = offline, []
+
+    def rest_of(self, code: str) -> str:
+        """What is left to run, with each line in its place."""
+        if not code.startswith(self.done):
+            return code
+        return "\n" * self.done.count("\n") + code[len(self.done) :]
+
+    def branch(self) -> contextlib.AbstractAsyncContextManager[AsyncSession]:
+        return self.session._trial(offline=self._offline, needed=self._needed)
+
+    async def attempt(self, code: str, seconds: float) -> Showing:
+        async with self.branch() as branch:
+            result = await self._run(branch, code, seconds)
+            if (failure := failure_of(result, self.language)) is None:
+                ran = Evidence("runs", True, f"it runs without error {self.where}")
+                asserts = self.language == "python" and re.search(r"^assert\b", code, re.MULTILINE)
+                return Showing(
+                    [ran, *[Evidence("tests", True, "its assertions hold")] * bool(asserts)]
+                )
+            failure = await self._explained(branch, code, failure)
+        return Showing([Evidence("runs", False, _in_a_line(failure))], failure)
+
+    async def search(
+        self, code: str, failure: Failure, seconds: float, report: Report
+    ) -> AsyncIterator[Proposal]:
+        """For faults of logic, which only an assertion can show."""
+        if self.language == "python" and re.search(r"^\s*assert\b", code, re.MULTILINE):
+            whole = _LIVE_NAMES + code
+            case = search.Case(whole, _CELL_FILE, _CELL_FILE, whole, seconds)
+            async with contextlib.aclosing(self._search(case, report, 1)) as found:
+                async for each in (
+                    each async for each in found if each.code.startswith(_LIVE_NAMES)
+                ):
+                    yield replace(each, code=each.code.removeprefix(_LIVE_NAMES))
+
+    async def _search(
+        self, case: "search.Case", report: Report, above: int = 0
+    ) -> AsyncIterator[Proposal]:
+        async with (
+            self.branch() as branch,
+            contextlib.aclosing(search.search(branch, case, report)) as found,
+        ):
+            async for each in found:
+                yield Proposal(each.code, f"line {each.line - above}: {each.why}")
+
+    async def _run(self, branch: AsyncSession, code: str, seconds: float) -> Result:
+        return await branch.run(self.rest_of(code), timeout=seconds)
+
+    async def _explained(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
+        return await scenes.with_scene(branch, code, failure)
+
+
+class Script(Cell):
+    """A file, in a copy of the folder that a new session starts in."""
+
+    where = "in a sandbox"
+
+    def __init__(self, session: AsyncSession, path: str) -> None:
+        super().__init__(session, offline=False)
+        self.path, self._needed = path, [path]
+
+    async def search(
+        self, code: str, failure: Failure, seconds: float, report: Report
+    ) -> AsyncIterator[Proposal]:
+        if self.language == "python" and re.search(r"^\s*assert\b", code, re.MULTILINE):
+            case = search.Case(code, self.path, self.path, code, seconds)
+            async with contextlib.aclosing(self._search(case, report)) as found:
+                async for each in found:
+                    yield each
+
+    async def _run(self, branch: AsyncSession, code: str, seconds: float) -> Result:
+        if self.language == "bash":
+            name = f"BASH_ARGV0={shlex.quote(self.path)}"
+            await branch._run_aside(name, seconds, ours=True)
+        if self.language != "python":
+            return await branch.run(code, timeout=seconds)
+
+        async def perform(cell: CellFlow) -> None:
+            call = f"run({self.path!r}, {cell.chain.cell.code!r})"
+            await branch._engine.execute(cell, cell_of("debugging/inside/script", call))
+
+        async with branch._turn():
+            return await branch._run(code, Request(seconds, None, None), perform)
+
+    async def _explained(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
+        if self.language != "python":
+            return await super()._explained(branch, code, failure)
+        failure = await scenes.with_scene(branch, code, failure, self.path)
+        return replace(failure, line=failure.scene.line)
+
+
+class Tested(Script):
+    """A file with a file of tests, which may be the same one."""
+
+    def __init__(self, session: AsyncSession, path: str, test_path: str, tests: str) -> None:
+        super().__init__(session, path)
+        self._test_path, self.tests, self._needed = test_path, tests, [path, test_path]
+
+    async def attempt(self, code: str, seconds: float) -> Showing:
+        async with self.branch() as branch:
+            if self.language == "python":
+                return await self._by_pytest(branch, code, seconds)
+            return await self._as_cells(branch, code, seconds)
+
+    async def search(
+        self, code: str, failure: Failure, seconds: float, report: Report
+    ) -> AsyncIterator[Proposal]:
+        if self.language != "python":
+            for each in operators.propose(code, self.language):
+                yield each
+            return
+        tests = code if self._test_path == self.path else self.tests
+        case = search.Case(code, self.path, self._test_path, tests, seconds)
+        async with contextlib.aclosing(self._search(case, report)) as found:
+            async for each in found:
+                yield each
+
+    async def _by_pytest(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
+        trial = await search.run_tests(branch, self.path, code, self._test_path, seconds)
+        count = sum(each.status != "skipped" for each in trial.tests)
+        if trial.ok or not trial.failures:
+            said = (
+                f"{count} of {count} tests pass"
+                if count
+                else "no test was found, or all were skipped"
+            )
+            return Showing([Evidence("tests", trial.ok or None, said)])
+        # One that raises in the program says more than one whose result is wrong.
+        first = min(trial.failures, key=lambda each: each.error == "AssertionError")
+        own = [each for each in first.frames if each.file == self.path]
+        last = (own or first.frames or [None])[-1]
+        scene = Scene(values=last.locals) if last else Scene()
+        scene = scenes.without_secrets(scene, self.session)
+        kind = "timeout" if first.status == "hung" else first.error
+        message = re.sub(r" \([^()]+\.py, line \d+\)$", "", first.message)
+        recurs = len(own) > len({each.function for each in own})
+        failure = Failure(
+            "python", kind, message, own[-1].line if own else None, scene, first.name, recurs
+        )
+        said = (
+            f"{len(trial.failures)} of {count} tests fail, as {first.name}: {_in_a_line(failure)}"
+        )
+        return Showing([Evidence("tests", False, said)], failure)
+
+    async def _as_cells(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
+        """Tests that name the file load it themselves. The others run after it."""
+        if PurePosixPath(self.path).name in self.tests and self.language in _WRITE:
+            result = await branch._run_aside(
+                _WRITE[self.language](self.path, code), seconds, ours=True
+            )
+        else:
+            result = await self._run(branch, code, seconds)
+        if (failure := failure_of(result, self.language)) is None:
+            evidence, result = await running.tested(branch, self.language, self.tests, seconds)
+            if evidence.passed is not False:
+                return Showing([evidence])
+            failure = failure_of(result, self.language)
+            name = re.escape(PurePosixPath(self.path).name)
+            told = result.stderr + (result.error.traceback if result.error else "")
+            line = re.search(rf"(?:^|[/\s]){name}:(?: line )?(\d{{1,9}})", told)
+            failure = replace(
+                failure or Failure(self.language, "TestsFailed", evidence.detail),
+                line=line and int(line[1]),
+                test=self._test_path,
+            )
+        failure = await scenes.with_scene(branch, code, failure)
+        return Showing([Evidence("tests", False, _in_a_line(failure))], failure)
+
+
+def _in_a_line(failure: Failure) -> str:
+    return f"line {failure.line}: " * bool(failure.line) + failure.headline

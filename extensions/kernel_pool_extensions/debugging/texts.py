@@ -1,0 +1,95 @@
+"""A source file as text with plain line ends, and the way back to the form that it was saved in."""
+
+import codecs
+import difflib
+import io
+import json
+import re
+import tokenize
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from kernel_pool import safe_files
+from kernel_pool.errors import InvalidRequest
+
+MAX_SIZE = 1 << 20
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+
+
+def read_bytes(path: Path, limit: int = MAX_SIZE) -> bytes:
+    try:
+        with safe_files.open_regular(path.resolve()) as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}; correct its name") from None
+    if len(data) > limit:
+        raise InvalidRequest(f"{path} is over {limit >> 20} MB; give a smaller file")
+    return data
+
+
+def overwrite(path: Path, before: bytes, after: bytes) -> None:
+    if read_bytes(path, len(before) + MAX_SIZE) != before:
+        raise InvalidRequest(f"{path} has changed meanwhile, and is left as it is; try again")
+    try:
+        safe_files.replace(path.resolve(), after)
+    except OSError as error:
+        raise InvalidRequest(f"cannot write {path}: {error.strerror}; apply the diff") from None
+
+
+def plain(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def with_ends_of(saved: str, changed: str) -> str:
+    """Each line that stays keeps its own end, and a new one gets that of the line above."""
+    if "\r" not in saved:
+        return changed
+    old, new = _LINE.findall(saved), _LINE.findall(changed)
+    lines = []
+    for kind, i1, i2, j1, j2 in difflib.SequenceMatcher(
+        None, [*map(plain, old)], new, False
+    ).get_opcodes():
+        end = re.search(r"\r\n?|\n", old[max(i1 - 1, 0)] + "\n")
+        lines += (
+            old[i1:i2]
+            if kind == "equal"
+            else [each.replace("\n", end[0] if end else "\n") for each in new[j1:j2]]
+        )
+    return "".join(lines)
+
+
+@dataclass(frozen=True)
+class Saved:
+    data: bytes
+    text: str
+    """With its own line ends, and no byte-order mark."""
+    _encoding: str
+    _mark: bytes
+
+    @classmethod
+    def of(cls, data: bytes, name: object) -> Self:
+        mark = next((each for each in _MARKS if data.startswith(each)), b"")
+        encoding = _MARKS.get(mark) or json.detect_encoding(data)
+        try:
+            if not mark and str(name).lower().endswith(".py") and encoding == "utf-8":
+                encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+            text = data[len(mark) :].decode(encoding)
+        except (UnicodeError, SyntaxError, LookupError):
+            raise InvalidRequest(f"{name} is not UTF-8; save it as UTF-8") from None
+        if "\0" in text:
+            raise InvalidRequest(f"{name} is not text; give a source file")
+        return cls(data, text, encoding, mark)
+
+    def encoded(self, text: str) -> bytes:
+        try:
+            return self._mark + text.encode(self._encoding)
+        except UnicodeError:
+            raise InvalidRequest(
+                f"the fix cannot be saved as {self._encoding}; use UTF-8"
+            ) from None
