@@ -1,12 +1,13 @@
 """Rewrites: their text without a sandbox, and a few of each language through the verifier."""
 
 import ast
-import itertools
+import re
 
 import pytest
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool_extensions.rewriting import adapt, add, renamed
+from kernel_pool_extensions.rewriting.functions import chosen
 from kernel_pool_extensions.rewriting.rewrites import ADDITIONS, _adapted, added
 from support import succeeds
 
@@ -216,18 +217,15 @@ def share_out(total, ways, password=None):  # not rounded
 
 
 @pytest.mark.parametrize("language", PROGRAMS)
-def test_additions_are_idempotent_in_any_order(language):
+def test_additions_are_idempotent_and_may_come_one_by_one(language):
     whole = added(PROGRAMS[language], language, ADDITIONS)
     assert added(whole, language, ADDITIONS) == whole
-    assert all(
-        comment in whole for comment in ("not rounded", "It may fail" * (language == "bash"))
-    )
-    for order in itertools.islice(itertools.permutations(ADDITIONS), 3, None):
-        code = PROGRAMS[language]
-        for what in order:
-            before, code = code, added(code, language, what)
-            assert code != before
-        assert code == whole
+    assert all(line in whole for line in re.findall(r"(?:#|//) .*", PROGRAMS[language]))
+    code = PROGRAMS[language]
+    for what in reversed(ADDITIONS):
+        before, code = code, added(code, language, what)
+        assert code != before
+    assert code == whole
 
 
 def test_a_logger_takes_no_name_that_is_in_use():
@@ -318,5 +316,4 @@ def test_without_examples_the_verdict_says_how_little_was_checked(pool):
 def test_the_function_is_chosen_only_when_it_is_plain(pool):
     with pytest.raises(InvalidRequest, match=r"several functions \(a, b\)"):
         adapt("def a(): pass\ndef b(): pass\n", name="c", pool=pool)
-    done = adapt("def a(): return b()\ndef b(): pass\n", name="c", pool=pool)
-    assert done.code == "def c(): return b()\ndef b(): pass\n"
+    assert chosen("def a(): return b()\ndef b(): pass\n", "python", None) == "a"

@@ -13,8 +13,8 @@ from typing import Any
 import numpy
 
 from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool_analysis.source import normal
 
-from . import words
 from .database import Database
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -97,19 +97,13 @@ def relevance(
 ) -> dict[int, float]:
     """By snippet, the sum of its cosine with each query times that query's weight."""
     chosen = model(folder)
-    blend = sum(weight * chosen.vector(_prose(text)) for text, weight in queries.items())
+    blend = sum(weight * chosen.vector(normal(text)) for text, weight in queries.items())
     return {id: float(vector @ blend) for id, vector in _vectors(database, ids, chosen).items()}
 
 
-def _prose(text: str) -> str:
-    return " ".join(words.split(text, whole=False))
-
-
 def _text(row: sqlite3.Row) -> str:
-    """What the snippet is for, and then the words of its code, each once."""
-    names = dict.fromkeys(each for each in words.split(row["code"], whole=False) if len(each) > 2)
-    tags = " ".join(json.loads(row["tags"]))
-    return f"{_prose(row['description'])}. {tags} {' '.join(names)}"[:2000]
+    """What the snippet is for comes first, since the model reads only the start."""
+    return " ".join([row["description"], *json.loads(row["tags"]), row["code"]])[:2000]
 
 
 def _vectors(database: Database, ids: Sequence[int], chosen: Model) -> dict[int, Any]:

@@ -18,12 +18,12 @@ the this to with""".split()
 _MATCHES = "SELECT rowid, -bm25(words, 4, 4, 3, 1) FROM words WHERE words MATCH ?"
 
 
-def split(text: str, *, whole: bool = True) -> list[str]:
-    """`parseDate` and `parse_date` both give parse and date, and with `whole` also parsedate."""
+def split(text: str) -> list[str]:
+    """`parseDate` and `parse_date` both give parse, date and parsedate."""
     found = []
     for name in _NAME.findall(unicodedata.normalize("NFKC", text)):
         parts = [each.lower() for each in _JOINT.split(name) if each]
-        found += [*parts, "".join(parts)] if whole and len(parts) > 1 else parts
+        found += [*parts, "".join(parts)] if len(parts) > 1 else parts
     return found
 
 

@@ -79,6 +79,8 @@ def added(code: str, what: Collection[str]) -> str:
     if not found:
         raise InvalidRequest("the code defines no function to add that to; put it in one")
     names = dict(found)
+    declarations = (each for each in below(root) if each.type == "declaration_command")
+    exported = {text(w): w.start_point[0] + 1 for each in declarations for w in _naming(each)[0]}
     for name, function in found:
         if not _NAME.fullmatch(name):
             raise InvalidRequest(f"{name!r:.80} cannot be quoted in a message; rename it first")
@@ -87,7 +89,9 @@ def added(code: str, what: Collection[str]) -> str:
         if "docstrings" in what and not is_inner:
             _document(edits, name, function, names.get(name + _INNER, function))
         if "error-handling" in what and not (is_inner or is_guard):
-            _guard(edits, name, function, root, unit)
+            if name in exported:
+                raise unfollowed(exported[name], f"passes on the definition of {name}")
+            _guard(edits, name, function, unit)
         if "logging" in what and not is_guard:
             _log(edits, name.removesuffix(_INNER) if is_inner else name, function, unit)
     return edits.result()
@@ -130,13 +134,10 @@ def _log(edits: Edits, name: str, function: Node, unit: str) -> None:
     edits.insert(opening.end_byte, f"\n{edits.margin(first) or unit}{line}")
 
 
-def _guard(edits: Edits, name: str, function: Node, root: Node, unit: str) -> None:
+def _guard(edits: Edits, name: str, function: Node, unit: str) -> None:
     """By a function around it. `|| ...` would turn `set -e` off within it, and an ERR trap would
     replace the caller's.
     """
-    for node in below(root):
-        if node.type == "declaration_command" and name in map(text, _naming(node)[0]):
-            raise unfollowed(node.start_point[0] + 1, f"passes on the definition of {name}")
     lines = [
         f'{name}{_INNER} "$@"',
         "local status=$?",

@@ -14,13 +14,16 @@ from . import deno_names
 from .deno_names import DECLARATIONS, VALUES, items, pattern
 from .text import Edits, indent_unit, is_sensitive, sentence, syntax_tree
 
+_Step = Callable[[Edits, str, Node], None]
+
 _LOGS = re.compile(r'(globalThis\.)?console\.error\("\S+ called')
 _RETHROWS = re.compile(r"catch \((\w+)\) \{.*\bthrow \1;?\s*\}", re.DOTALL)
 
 
 def added(code: str, what: Collection[str]) -> str:
     style = _Style(code)
-    steps = [style.document] * ("docstrings" in what)
+    steps: list[_Step] = []
+    steps += [style.document] * ("docstrings" in what)
     if "logging" in what or "error-handling" in what:
         steps.append(style.open_body)
     steps += [style.log] * ("logging" in what) + [style.guard] * ("error-handling" in what)
@@ -29,7 +32,7 @@ def added(code: str, what: Collection[str]) -> str:
     return code
 
 
-def _each_function(code: str, step: Callable[[Edits, str, Node], None]) -> str:
+def _each_function(code: str, step: _Step) -> str:
     edits, found = Edits(code), list(_functions(syntax_tree(code, "deno")))
     if not found:
         raise InvalidRequest("the code defines no function to add that to; put it in one")
@@ -145,6 +148,7 @@ class _Style:
         start, end = _end_of(head[-1] if head else body.children[0]), body.children[-2].end_byte
         edits.insert(start, f"\n{margin}try {{")
         strings = [each for each in below(body) if each.type in ("template_string", "string")]
+        strings = [each for each in strings if each.start_point[0] != each.end_point[0]]
         for at in edits.line_starts(start, end):
             if not any(each.start_byte < at < each.end_byte for each in strings):
                 edits.insert(at, unit)

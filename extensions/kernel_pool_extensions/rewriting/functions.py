@@ -11,7 +11,7 @@ from .text import python_tree, syntax_tree
 def defined(code: str, language: str) -> dict[str, str]:
     """The text of each function, or SQL macro, at the top level, by its name."""
     if language == "python":
-        kinds = ast.FunctionDef | ast.AsyncFunctionDef
+        kinds = (ast.FunctionDef, ast.AsyncFunctionDef)
         found = (node for node in python_tree(code).body if isinstance(node, kinds))
         return {node.name: ast.unparse(node) for node in found}
     if language == "sql":

@@ -13,6 +13,7 @@ from .python_names import Names, below
 from .text import is_sensitive, sentence
 
 _NESTED = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
+_ANSWER_BY_RAISING = ("__next__", "__anext__", "__getattr__", "__getattribute__")
 
 
 def _line(*statements: Any) -> m.SimpleStatementLine:
@@ -144,6 +145,7 @@ class _Adder(cst.CSTTransformer):
             elif "logging" in self._what:
                 head.append(self._entry(updated_node, name))
             is_handled = not rest or (len(rest) == 1 and m.matches(rest[0], _HANDLES))
+            is_handled |= updated_node.name.value in _ANSWER_BY_RAISING
             if "error-handling" in self._what and not is_handled:
                 rest = [self._guarded(rest, name, block.indent)]
         if [*head, *rest] == list(block.body):

@@ -1,6 +1,5 @@
 """Gives a Python function a new name and signature, and updates the code that uses it."""
 
-import ast
 import dataclasses
 import keyword
 import re
@@ -9,19 +8,13 @@ from typing import Any
 import libcst as cst
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool_analysis.source import parse_python
 
 from . import bindings, signatures
-from .python_lists import laid_out
-from .python_names import Names, below, spelled
+from .python_lists import GROUPS, by_keyword, declared, laid_out, order_matters, with_children
+from .python_names import Names, spelled
 from .signatures import Adapted, Parameter, Parameters, unfollowed
-from .text import python_tree
 
-_GROUPS = ("posonly_params", "params", "kwonly_params")
 _ONLY_BY_POSITION, _EITHER, _ONLY_BY_NAME = range(3)
-_ACTS = (cst.Call, cst.Await, cst.Yield, cst.NamedExpr)
-_READS = (*_ACTS, cst.Attribute, cst.Subscript)
-_TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 def adapted(code: str, function: str, name: str, parameters: Parameters | None) -> Adapted:
@@ -37,7 +30,7 @@ class _Change(cst.CSTTransformer):
         uses = [use for use, variable in found.items() if variable == (names.top, old)]
         self._function = self._definition(uses, wanted is not None)
         given = self._function.params
-        self._old = [each for group in _GROUPS for each in getattr(given, group)]
+        self._old = [each for group in GROUPS for each in getattr(given, group)]
         rest = [each for each in (given.star_arg, given.star_kwarg) if isinstance(each, cst.Param)]
         self._signature = signatures.planned(_named(self._old), wanted, _named(rest))
         self._renames, added = self._signature.renames, self._signature.added
@@ -64,7 +57,7 @@ class _Change(cst.CSTTransformer):
     def _sorted_into_kinds(self) -> list[int]:
         """An added parameter is of its neighbours' kind, and never takes from `*args`."""
         given = self._function.params
-        old = [kind for kind, group in enumerate(_GROUPS) for _ in getattr(given, group)]
+        old = [kind for kind, group in enumerate(GROUPS) for _ in getattr(given, group)]
         known = [None if p.source is None else old[p.source] for p in self._signature.parameters]
         kinds: list[int] = []
         for place, kind in enumerate(known):
@@ -165,18 +158,14 @@ class _Change(cst.CSTTransformer):
         """By name where a default is skipped, or the order of evaluation could matter."""
         given = [each for each in old if not (each.keyword or each.star)]
         new = signatures.placed(self.positional, given)
-        held = [[type(node) for node in below(each)] for each in given]
-        acts = any(kind in _ACTS for kinds in held for kind in kinds)
-        reads = sum(any(kind in _READS for kind in kinds) for kinds in held)
-        is_ordered = (acts and reads > 1) or any(cst.NamedExpr in kinds for kinds in held)
-        if None not in new and not is_ordered:
+        if None not in new and not order_matters(given):
             return [*filter(None, new), *old[len(given) :]]
         kept = next(n for n, each in enumerate([*self.positional, None]) if not _stays(each, n))
         if len(given) > len(self.positional) or _ONLY_BY_POSITION in self._kinds[kept:]:
             raise unfollowed(self.names.line(call), "would have to name its arguments")
         names = {each.source: each.name for each in self.positional}
         return [
-            _by_keyword(each, names[place]) if kept <= place < len(given) else each
+            by_keyword(each, names[place]) if kept <= place < len(given) else each
             for place, each in enumerate(old)
         ]
 
@@ -186,28 +175,18 @@ class _Change(cst.CSTTransformer):
         if original_node is not self._function:
             return updated_node
         given = updated_node.params
-        old = [each for group in _GROUPS for each in getattr(given, group)]
-        new = [_parameter(each, old) for each in self._signature.parameters]
+        old = [each for group in GROUPS for each in getattr(given, group)]
+        new = [declared(each, old) for each in self._signature.parameters]
         changes: dict[str, Any] = {
             group: [each for each, its in zip(new, self._kinds, strict=True) if its == kind]
-            for kind, group in enumerate(_GROUPS)
+            for kind, group in enumerate(GROUPS)
         }
         changed = given.with_changes(**changes)
         if any(p.source != place for place, p in enumerate(self._signature.parameters)):
             opening = updated_node.whitespace_before_params
             spaced = laid_out(given.children, changed.children, opening)
-            changed = _with_children(changed, spaced)
+            changed = with_children(changed, spaced)
         return updated_node.with_changes(params=changed)
-
-
-def _with_children(parameters: cst.Parameters, children: list[Any]) -> cst.Parameters:
-    by_old = dict(zip(parameters.children, children, strict=True))
-    changes: dict[str, Any] = {
-        group: [by_old[each] for each in getattr(parameters, group)] for group in _GROUPS
-    }
-    for field in ("posonly_ind", "star_arg", "star_kwarg"):
-        changes[field] = by_old.get(value := getattr(parameters, field), value)
-    return parameters.with_changes(**changes)
 
 
 def _named(parameters: Any) -> list[str]:
@@ -221,34 +200,3 @@ def _stays(parameter: Parameter | None, place: int) -> bool:
 def _sets_all(node: cst.CSTNode) -> bool:
     target = node.targets[0].target if isinstance(node, cst.Assign) else None
     return isinstance(target, cst.Name) and target.value == "__all__"
-
-
-def _by_keyword(argument: cst.Arg, name: str) -> cst.Arg:
-    value = argument.value
-    if isinstance(value, cst.NamedExpr | cst.GeneratorExp) and not value.lpar:
-        value = value.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
-    return argument.with_changes(keyword=cst.Name(name), equal=_TIGHT, value=value)
-
-
-def _parameter(wanted: Parameter, old: list[cst.Param]) -> cst.Param:
-    made = cst.Param(cst.Name(wanted.name)) if wanted.source is None else old[wanted.source]
-    if wanted.annotation:
-        made = made.with_changes(annotation=cst.Annotation(_expression(wanted.annotation)))
-    if wanted.default:
-        made = made.with_changes(default=_expression(wanted.default))
-    if made.default and (wanted.annotation or wanted.default):
-        made = made.with_changes(equal=cst.AssignEqual() if made.annotation else _TIGHT)
-    return made
-
-
-def _expression(text: str) -> cst.BaseExpression:
-    """Just one, with no comment, so that it cannot reach past its place."""
-    try:
-        match parse_python(f"f(a={text})").body:
-            case [ast.Expr(ast.Call(ast.Name(), [], [_]) as call)]:
-                if call.end_col_offset == len(f"f(a={text})".encode()):
-                    python_tree(text)
-                    return cst.parse_expression(text)
-    except (SyntaxError, cst.ParserSyntaxError):
-        pass
-    raise InvalidRequest(f"{text!r:.80} is not one Python expression; correct it")

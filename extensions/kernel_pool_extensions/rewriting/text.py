@@ -1,6 +1,8 @@
 """The code that a rewrite is given, and edits that leave the rest of it alone."""
 
 import ast
+import bisect
+import operator
 import re
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 MAX_CODE = 100_000  # characters
 MAX_DEPTH = 100  # libcst walks its trees by recursion
 
+_SPAN = operator.itemgetter(0, 1)
 _SENSITIVE = re.compile(r"pass(w|phr|$)|pwd|secret|token$|credential|auth(?!or)|.key$|cookie", re.I)
 
 
@@ -88,7 +91,7 @@ class Edits:
         self._edits: list[tuple[int, int, str]] = []
 
     def put(self, start: int, end: int, text: str) -> None:
-        self._edits.append((start, end, text))
+        bisect.insort(self._edits, (start, end, text), key=_SPAN)
 
     def insert(self, at: int, text: str) -> None:
         self.put(at, at, text)
@@ -98,10 +101,11 @@ class Edits:
 
     def take(self, start: int, end: int) -> str:
         """That part as edited so far, to be put elsewhere. Its edits go with it."""
-        inner = [each for each in self._edits if start <= each[0] and each[1] <= end]
-        self._edits = [each for each in self._edits if each[0] < start or end < each[1]]
+        low = bisect.bisect_left(self._edits, (start, start), key=_SPAN)
+        high = bisect.bisect_right(self._edits, (end, end), key=_SPAN)
+        inner, self._edits[low:high] = self._edits[low:high], []
         pieces = []
-        for first, last, text in sorted(inner, key=lambda each: each[:2]):
+        for first, last, text in inner:
             pieces += self._data[start:first].decode(), text
             start = last
         return "".join([*pieces, self._data[start:end].decode()])
