@@ -8,12 +8,13 @@ import itertools
 import math
 import operator
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from .problem import Problem
-from .terms import Operator, Term, combine, cost_of, holds
+from .terms import Operator, Row, Term, combine, cost_of, holds
 from .text import Terms
 
 _PLAIN = re.compile(r"\s*[-+]?(\d{1,24}(,\d{3}){0,8}(\.\d{0,24})?|\.\d{1,24})([eE][-+]?\d\d?)?\s*")
@@ -21,11 +22,13 @@ _CONTINENTAL = re.compile(r"-?\d{1,24}(\.\d{3}){0,8}(,\d{1,24})?")
 _SHOWN = re.compile(r"\d{1,30}(?:[,.' ]\d{1,30}){0,8}")
 
 _EXACT = Operator("Decimal(str({0}))", lambda number: Decimal(str(number)), "number")
-_DECIMAL = Operator(
-    'Decimal({0}.replace(",", ""))', lambda s: Decimal(s.replace(",", "")), "number"
-)
-_FLOAT = Operator('float({0}.replace(",", ""))', lambda s: float(s.replace(",", "")), "number")
-_INT = Operator('int({0}.replace(",", ""))', lambda s: int(s.replace(",", "")), "number")
+_BARE = {kind: Operator(f"{kind.__name__}({{0}})", kind, "number") for kind in (Decimal, float, int)}
+_GROUPED = {
+    kind: Operator(
+        f'{kind.__name__}({{0}}.replace(",", ""))', lambda s, kind=kind: kind(s.replace(",", "")), "number"
+    )
+    for kind in _BARE
+}
 _POINT = Operator(
     '{0}.replace(".", "").replace(",", ".")',
     lambda s: s.replace(".", "").replace(",", "."),
@@ -83,7 +86,7 @@ _SCALES = (100, 1000, 10, 1_000_000, 2, 60, 1024, 1_000_000_000, 3600, 1024**2, 
 
 
 class Targets:
-    """The numbers that each result shows, with how far rounding may have moved each."""
+    """The numbers that each result shows, each with the value of its last place."""
 
     def __init__(self, problem: Problem) -> None:
         self.rows = [sorted(set(_readings(output)))[:60] for output in problem.outputs]
@@ -94,10 +97,14 @@ class Targets:
         ]
         """The first number of every result, then the second, and so on."""
 
-    def near(self, term: Term) -> bool:
+    def near(self, term: Term, within: float = 1.0) -> bool:
+        """Whether every result shows a number that is this many of its last places from it."""
         for value, row in zip(term.values, self.rows, strict=True):
             size = abs(value)
-            if size > 1e30 or not any(abs(float(size) - shown) < slack for shown, slack in row):
+            if not size < 1e30:
+                return False
+            size = float(size)
+            if not any(abs(size - shown) < unit * within + shown * 1e-12 for shown, unit in row):
                 return False
         return True
 
@@ -106,7 +113,7 @@ def read(terms: Iterable[Term], problem: Problem, most: int) -> list[Term]:
     """The cheapest numbers that are among these terms, or are written in them."""
     exact = problem.textual or isinstance(problem.results[0], Decimal)
     found: dict[Any, Term] = {}
-    for term in terms:
+    for term in sorted(itertools.islice(terms, 6000), key=_promise):
         for number in filter(None, _numbers_in(term, exact)):
             if all(abs(value) < 1e30 for value in number.values):
                 known = found.setdefault((number.values, holds(number, Decimal)), number)
@@ -114,7 +121,13 @@ def read(terms: Iterable[Term], problem: Problem, most: int) -> list[Term]:
                     known.add_rival(number)
         if len(found) >= most * 2:
             break
-    return sorted(found.values(), key=cost_of)[:most]
+    return sorted(found.values(), key=_promise)[:most]
+
+
+def _promise(term: Term) -> float:
+    """Every text has lengths and counts, which would crowd out the numbers written in it."""
+    counted = term.operator.name in ("length", "count", "position")
+    return term.cost + (1.0 if counted else 0.0)
 
 
 def candidates(numbers: list[Term], targets: Targets, problem: Problem, depth: int) -> list[Term]:
@@ -129,7 +142,12 @@ def candidates(numbers: list[Term], targets: Targets, problem: Problem, depth: i
         if rank < min(8, len(varied)):
             derived += [*_stepped(base, targets), *_units(base)]
         found += [term for term in derived if term and targets.near(term)]
-    return sorted(dict.fromkeys(found), key=cost_of)[:80]
+    seen: Counter[Row] = Counter()
+    kept = []
+    for term in sorted(dict.fromkeys(found), key=cost_of):
+        seen[term.values] += 1
+        kept += [term] * (seen[term.values] <= 5)
+    return kept[: 200 + 100 * depth]
 
 
 def _readings(output: str) -> Iterator[tuple[float, float]]:
@@ -139,7 +157,7 @@ def _readings(output: str) -> Iterator[tuple[float, float]]:
             whole, _, fraction = re.sub("[,' ]", "", piece).partition(".")
             if "." not in fraction:
                 shown = float(f"{whole}.{fraction}")
-                yield shown, 10.0 ** -len(fraction) + shown * 1e-12
+                yield shown, 10.0 ** -len(fraction)
 
 
 def _numbers_in(term: Term, exact: bool) -> Terms:
@@ -150,10 +168,17 @@ def _numbers_in(term: Term, exact: bool) -> Terms:
                 yield term.then(_EXACT, 0.25)
     elif holds(term, str):
         if all(map(_PLAIN.fullmatch, term.values)):
-            yield term.then(_DECIMAL, 0.3) if exact else term.then(_INT, 0.3)
-            yield None if exact else term.then(_FLOAT, 0.31)
+            readers = _BARE if _has_no_commas(term) else _GROUPED
+            yield term.then(readers[Decimal if exact else int], 0.3)
+            yield None if exact else term.then(readers[float], 0.31)
         elif all(map(_CONTINENTAL.fullmatch, term.values)) and (plain := term.then(_POINT, 0.4)):
-            yield plain.then(_DECIMAL if exact else _FLOAT, 0.3)
+            yield plain.then(_BARE[Decimal if exact else float], 0.3)
+
+
+def _has_no_commas(term: Term) -> bool:
+    """Whether it is cut out in a way that leaves no thousands separator to remove."""
+    patterns = [c for node in term.nodes for c in node.constants if isinstance(c, re.Pattern)]
+    return bool(patterns) and not any("," in each.pattern for each in patterns)
 
 
 def _constant(value: Decimal, like: Term) -> Any:

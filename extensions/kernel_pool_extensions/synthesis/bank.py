@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from . import lists, text
 from .problem import Problem
-from .terms import AT, STR, Operator, Term, arguments, cost_of, holds
+from .terms import AT, LIST, STR, Operator, Term, arguments, combine, cost_of, holds
 
 _MOST_TERMS = 80_000
 _MOST_CHARACTERS = 20_000_000
@@ -37,6 +37,8 @@ class Bank:
                 self._add(column.then(STR, 0.4))
             elif holds(column, str, int, float, type(None)):
                 self._add(column.then(_OR_EMPTY, 0.5))
+        if len(self.columns) > 1:
+            self._add(combine(LIST, 0.7, self.columns))
 
     def terms(self) -> list[Term]:
         """All so far, the cheapest first."""
@@ -87,7 +89,7 @@ class Bank:
         self._terms[key] = term
         self._added += 1
         self._characters += size
-        if (textual and size > len(values)) or holds(term, list):
+        if (textual and size > len(values) and term.operator is not text.MASK) or holds(term, list):
             rank = term.cost + (self._irrelevance(term) if textual else 0.0)
             heapq.heappush(self._queue, (rank, self._added, key, term))
 
@@ -97,8 +99,7 @@ class Bank:
             output and not value
             for value, output in zip(term.values, self.problem.outputs, strict=True)
         ):
-            term.own += 0.7
-            term.cost += 0.7
+            term.charge(0.7)
 
     def _irrelevance(self, term: Term) -> float:
         """Puts off a text that has no two characters in common with some result."""

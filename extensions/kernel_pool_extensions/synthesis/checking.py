@@ -61,7 +61,7 @@ def _taken(value: Any, number: int) -> Any:
 
 
 def _plain(value: Any, depth: int, room: list[int]) -> Any:
-    """A copy made of built-in types, as from NumPy's and pandas'. `room` is what is left of a size."""
+    """A copy in built-in types, also of NumPy's and pandas'. `room` holds the size that is left."""
     room[0] -= len(value) if isinstance(value, str) else depth > 0
     if room[0] < 0 or depth > _DEEPEST:
         raise ValueError(

@@ -25,6 +25,8 @@ _NONE = _test("{0} is None", lambda value: value is None)
 _HAS = _test("{1} in {0}", operator.contains)
 _STARTS = _test("{0}.startswith({1})", str.startswith)
 _ENDS = _test("{0}.endswith({1})", str.endswith)
+_MORE = _test("{0}.count({1}) > {2}", lambda text, mark, count: text.count(mark) > count)
+_SIZED = _test("len({0}) == {1}", lambda text, size: len(text) == size)
 _EQUAL = _test("{0} == {1}", operator.eq)
 _AT_LEAST = _test("{0} >= {1}", operator.ge)
 _OVER = _test("{0} > {1}", operator.gt)
@@ -83,6 +85,9 @@ def _of_text(text: Term) -> Terms:
         yield text.then(_HAS, 0.7 + 0.02 * len(mark), mark)
         yield text.then(_STARTS, 0.71, mark)
         yield text.then(_ENDS, 0.75, mark)
+        yield from (text.then(_MORE, 1.0 + 0.05 * count, mark, count) for count in (1, 2, 3))
+    sizes = Counter(map(len, text.values))
+    yield from (text.then(_SIZED, 1.3, size) for size, count in sizes.items() if count > 1)
     folded = text.then(LOWER, 0.15)
     for term in filter(None, (text, folded)):
         # A word that only one example has would single that example out.
@@ -90,9 +95,10 @@ def _of_text(text: Term) -> Terms:
             word for value in term.values for word in sorted(set(re.findall(r"[^\W_]+", value)))
         )
         for word in (word for word, count in seen.most_common(12) if count > 1):
-            yield term.then(_HAS, 1.0, word)
-            yield term.then(_STARTS, 1.05, word)
-            yield term.then(_ENDS, 1.05, word)
+            cost = 1.4 if word.isdigit() else 1.0
+            yield term.then(_HAS, cost, word)
+            yield term.then(_STARTS, cost + 0.05, word)
+            yield term.then(_ENDS, cost + 0.05, word)
     for test, end in ((_STARTS, slice(1)), (_ENDS, slice(-1, None))):
         seen = Counter(value[end] for value in text.values)
         yield from (text.then(test, 1.5, c) for c, count in seen.items() if c and count > 1)

@@ -31,6 +31,8 @@ _ORDERS = {
     "m": 0.6, "Y": 0.8, "": 0.0,
 }  # fmt: skip
 _COMPACT = {
+    1: ["%H"],
+    2: ["%H"],
     3: ["%H%M"],
     4: ["%H%M"],
     6: ["%Y%m", "%y%m%d", "%m%d%y", "%d%m%y", "%H%M%S"],
@@ -182,13 +184,13 @@ def _formats(text: str) -> dict[str, float]:
         return {}
     found = dict(_layouts(text))
     if text.isdigit():
-        found |= {f: 0.2 + 0.02 * n for n, f in enumerate(_COMPACT.get(len(text), ()))}
+        found |= {f: (0.2 if len(text) > 2 else 0.9) + 0.02 * n for n, f in enumerate(_COMPACT.get(len(text), ()))}
     return {pattern: cost for pattern, cost in found.items() if _reads(text, pattern)}
 
 
 def _reads(text: str, pattern: str) -> bool:
     try:
-        return 1000 <= datetime.strptime(text, pattern).year <= 2400
+        return 1000 <= datetime.strptime(text, pattern).year <= (2200 if text.isdigit() else 9999)
     except (ValueError, re.error):
         return False
 

@@ -62,8 +62,8 @@ _NUMBERS = (
     ("d", _DAY, 0.2),
     ("H", Operator("{0}.hour", lambda when: when.hour, "hour"), 0.2),
     ("H", Operator("{0}.hour % 12 or 12", lambda when: when.hour % 12 or 12, "hour"), 0.21),
-    ("M", Operator("{0}.minute", lambda when: when.minute, "minute"), 0.5),
-    ("S", Operator("{0}.second", lambda when: when.second, "second"), 0.5),
+    ("M", Operator("{0}.minute", lambda when: when.minute, "minute"), 0.7),
+    ("S", Operator("{0}.second", lambda when: when.second, "second"), 0.7),
     ("m", Operator("({0}.month + 2) // 3", lambda when: (when.month + 2) // 3, "quarter"), 0.45),
     ("m", Operator("({0}.month + 5) // 6", lambda when: (when.month + 5) // 6, "half"), 0.9),
     ("ymd", Operator("{0}.isocalendar()[1]", lambda when: when.isocalendar()[1], "week"), 0.7),
@@ -119,7 +119,7 @@ def numbers(moments: list[Moment]) -> Terms:
                 yield moment.term.then(operator, cost + 0.5)
 
 
-def moved(moments: list[Moment], amounts: list[Term]) -> Iterator[Moment]:
+def moved(moments: list[Moment], amounts: list[Term], problem: Problem) -> Iterator[Moment]:
     """Each as it is, and the first few rounded or shifted."""
     yield from moments
     for moment in moments[:3]:
@@ -134,7 +134,22 @@ def moved(moments: list[Moment], amounts: list[Term]) -> Iterator[Moment]:
         for other in moments[:3]:
             if other is not moment and other.fields == moment.fields:
                 terms += [combine(pick, 1.0, (moment.term, other.term)) for pick in _THE]
-        yield from (Moment(term, moment.fields) for term in terms if term)
+        for term in filter(None, terms):
+            if term.values != moment.term.values and _visible(term, moment.term, problem):
+                yield Moment(term, moment.fields)
+
+
+def _visible(new: Term, old: Term, problem: Problem) -> bool:
+    """Whether the results show what a move changed. Its other parts would match them anyway."""
+    for after, before, output in zip(new.values, old.values, problem.outputs, strict=True):
+        if isinstance(after, datetime) and after.time() != before.time():
+            hour = f"(?<!\\d)0?({after.hour}|{after.hour % 12 or 12})"
+            wanted = hour + (rf"\D?{after:%M}" if after.minute else r"(00)?(?!\d)")
+        else:
+            wanted = f"{after.day}|{after:%a}" if after.day != before.day else ""
+        if not re.search(wanted, output):
+            return False
+    return True
 
 
 def objects(moment: Moment) -> Terms:

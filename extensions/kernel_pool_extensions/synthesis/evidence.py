@@ -4,6 +4,7 @@ Among enough programs some fit anything. One counts only if it is shorter than w
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from .problem import Problem
@@ -21,10 +22,14 @@ def supported(program: Term, problem: Problem) -> bool:
     constants = [piece for piece in pieces if piece.operator is LITERAL]
     if problem.count == 1 and _mostly_copied(computed, constants):
         return False
-    cost = program.cost - sum(piece.cost + 0.3 for piece in constants)
-    rows = {repr(row): row for row in zip(*(piece.values for piece in computed), strict=True)}
-    explained = sum(map(_information, rows.values())) + 0.4 * (problem.count - len(rows))
-    return cost <= _ALLOWANCE + explained
+    cost = program.cost - sum(piece.cost + 0.4 for piece in constants)
+    return cost <= worth(list(zip(*(piece.values for piece in computed), strict=True)))
+
+
+def worth(values: Sequence[Any]) -> float:
+    """The most that a term may cost, for it to be no accident that it gives these values."""
+    distinct = {repr(value): value for value in values}
+    return _ALLOWANCE + sum(map(_information, distinct.values())) + 0.4 * (len(values) - len(distinct))
 
 
 def _mostly_copied(computed: list[Term], constants: list[Term]) -> bool:

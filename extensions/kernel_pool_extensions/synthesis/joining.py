@@ -5,21 +5,26 @@ all at once. Work that two pieces share is paid for once, so each state keeps a 
 """
 
 import heapq
-import os
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import date
+from itertools import takewhile
 from typing import NamedTuple
 
+from .evidence import worth
 from .problem import Problem
 from .terms import CONCAT, LITERAL, Operator, Term, cost_of, literal
 
 State = tuple[int, ...]
 
-_BEAM = 5
+_BEAM = 14
 _MOST_STATES = 4000
 _MOST_PIECES = 40
-_STEP = 0.3
+_BEHIND = 1.8
+"""How far a path may trail the best to the same state, and still be kept."""
+_STEP = 0.2
 _AROUND = Operator(
     '{1} + {0} + {2} if {0} else ""', lambda text, a, b: a + text + b if text else "", "optional"
 )
@@ -31,6 +36,14 @@ class _Path(NamedTuple):
     cost: float
     pieces: tuple[Term, ...]
     paid: frozenset[Term]
+    moment: Term | None = None
+    """The date or time that the last computed piece is a part of."""
+
+
+class _Edge(NamedTuple):
+    piece: Term
+    worth: float = math.inf
+    moment: Term | None = None
 
 
 def join(pieces: Iterable[Term], problem: Problem) -> list[Term]:
@@ -44,12 +57,13 @@ def join(pieces: Iterable[Term], problem: Problem) -> list[Term]:
             break
         problem.deadline.check()
         state = heapq.heappop(waiting)[1]
-        for piece in _edges(state, starts, problem):
-            after = tuple(at + len(text) for at, text in zip(state, piece.values, strict=True))
+        seam = _seam(state, problem)
+        for edge in _edges(state, starts, problem) if paths[state] else ():
+            after = tuple(map(int.__add__, state, map(len, edge.piece.values)))
             if after not in paths:
                 paths[after] = []
                 heapq.heappush(waiting, (sum(after), after))
-            _extend(paths[state], piece, _seam(state, piece, problem), paths[after])
+            _extend(paths[state], edge, seam, paths[after])
     return [_program(path, problem) for path in paths.get(goal, ()) if path.pieces]
 
 
@@ -61,6 +75,8 @@ def cost_of_constant(text: str, problem: Problem) -> float:
         given = all(re.search(whole.format(word), each) for each in problem.inputs)
         cost += 0.35 + (0.35 if word.isdigit() else 0.12) * min(len(word), 6)
         cost += 1.5 if given and (len(word) > 1 or word.isdigit()) else 0.0
+        if problem.count == 1 and word.lower() in problem.inputs[0].lower():
+            cost += 1.0
     return cost
 
 
@@ -73,7 +89,8 @@ def _cheapest(pieces: Iterable[Term], problem: Problem) -> list[Term]:
     kept = []
     for group in groups.values():
         group.sort(key=cost_of)
-        kept += [piece for piece in group[:12] if piece.cost <= group[0].cost + 2.0]
+        limit = min(group[0].cost + 2.0, worth(group[0].values) + 2.0)
+        kept += [piece for piece in group[:20] if piece.cost <= limit]
     kept = sorted(kept, key=cost_of)[:4000]
     optional = [piece for piece in kept if "" in piece.values][:60]
     return kept + [each for piece in optional for each in _with_affixes(piece, problem) if each]
@@ -90,48 +107,83 @@ def _with_affixes(piece: Term, problem: Problem) -> Iterator[Term | None]:
     yield from (piece.then(_AROUND, 0.7, left, right) for left in lefts for right in rights)
 
 
-def _by_start(pieces: list[Term], output: str) -> dict[int, list[Term]]:
-    starts: dict[int, list[Term]] = defaultdict(list)
+def _by_start(pieces: list[Term], output: str) -> dict[int, list[_Edge]]:
+    starts: dict[int, list[_Edge]] = defaultdict(list)
     for piece in pieces:
+        moment = next((node for node in piece.walk() if isinstance(node.values[0], date)), None)
+        edge = _Edge(piece, worth(piece.values) + 0.3, moment)
         at = output.find(piece.values[0])
         while at >= 0:
-            starts[at].append(piece)
+            starts[at].append(edge)
             at = output.find(piece.values[0], at + 1)
     return starts
 
 
-def _edges(state: State, starts: dict[int, list[Term]], problem: Problem) -> Iterator[Term]:
-    for piece in starts.get(state[0], ()):
-        if all(map(str.startswith, problem.outputs, piece.values, state)):
-            yield piece
+def _edges(state: State, starts: dict[int, list[_Edge]], problem: Problem) -> Iterator[_Edge]:
+    for edge in starts.get(state[0], ()):
+        if all(map(str.startswith, problem.outputs, edge.piece.values, state)):
+            yield edge
     rests = [output[at:] for output, at in zip(problem.outputs, state, strict=True)]
-    common = os.path.commonprefix(rests)
+    agreed = takewhile(lambda chars: len(set(chars)) == 1, zip(*rests, strict=False))
+    common = "".join(chars[0] for chars in agreed)
     for size in range(1, len(common) + 1):
         if size == len(common) or (size <= 200 and state[0] + size in starts):
             text = common[:size]
-            yield literal(text, cost_of_constant(text, problem), problem.count)
+            yield _Edge(literal(text, cost_of_constant(text, problem), problem.count))
 
 
-def _seam(state: State, piece: Term, problem: Problem) -> float:
+def _seam(state: State, problem: Problem) -> float:
     """A joint inside a number or a word is more often luck than design."""
-    pairs = [out[at - 1 : at + 1] for out, at in zip(problem.outputs, state, strict=True) if at]
-    inside = [pair for pair in pairs if len(pair) == 2]
-    if any(pair.isdigit() for pair in inside):
-        return 0.7
-    return 0.4 if any(pair.isalpha() and pair[1].islower() for pair in inside) else 0.0
+    cost = 0.0
+    for output, given, at in zip(problem.outputs, problem.inputs, state, strict=True):
+        pair = output[at - 1 : at + 1] if 0 < at < len(output) else ""
+        if pair.isdigit():
+            cost = max(cost, 0.7)
+        elif pair.isalpha() and pair[1].islower():
+            # Worse, it parts letters that stand together in the argument.
+            cost = max(cost, 1.0 if output[at - 1 : at + 2] in given else 0.3)
+    return cost
 
 
-def _extend(paths: list[_Path], piece: Term, seam: float, kept: list[_Path]) -> None:
+def _extend(paths: list[_Path], edge: _Edge, seam: float, kept: list[_Path]) -> None:
+    piece, constant = edge.piece, edge.piece.operator is LITERAL
     for path in paths:
-        if len(path.pieces) >= _MOST_PIECES or (
-            piece.operator is LITERAL and path.pieces and path.pieces[-1].operator is LITERAL
-        ):
+        cost = path.cost + _STEP + seam
+        if kept and cost > min(kept[0].cost + _BEHIND, kept[-1].cost if len(kept) == _BEAM else math.inf):
+            return
+        last = path.pieces[-1] if path.pieces else None
+        if len(path.pieces) >= _MOST_PIECES or (constant and last and last.operator is LITERAL):
             continue
-        cost = path.cost + _STEP + seam + sum(node.own for node in piece.nodes - path.paid)
-        if len(kept) < _BEAM or cost < kept[-1].cost:
-            kept.append(_Path(cost, (*path.pieces, piece), path.paid | piece.nodes))
-            kept.sort(key=lambda each: each.cost)
-            del kept[_BEAM:]
+        if (added := _unpaid(piece, path.paid)) > edge.worth:
+            continue
+        if last and not constant and edge.moment is not path.moment:
+            cost += _cost_of_switch(last, len(path.pieces))
+        if not kept or cost + added <= kept[0].cost + _BEHIND:
+            now = path.moment if constant else edge.moment
+            _keep(_Path(cost + added, (*path.pieces, piece), path.paid | piece.nodes, now), kept)
+
+
+def _unpaid(piece: Term, paid: frozenset[Term]) -> float:
+    """Once a text is split, taking another of its parts is to be expected, and costs half."""
+    halved = (node.own / 2 if node.operator.name == "#" and node.parts[0] in paid else node.own for node in piece.nodes - paid)
+    return math.fsum(halved)
+
+
+def _cost_of_switch(last: Term, count: int) -> float:
+    """The hour, minute and AM of one written time come from one moment, even if another fits."""
+    if last.operator is not LITERAL:
+        return 0.8
+    return 0.0 if count == 1 else 0.7 if last.values[0] in (":", " ", "/", ", ") else 0.1
+
+
+def _keep(path: _Path, kept: list[_Path]) -> None:
+    """No one moment may fill the beam: a dearer one may be paid back by the next piece."""
+    kept.append(path)
+    kept.sort(key=lambda each: each.cost)
+    alike = [each for each in kept if each.moment is path.moment]
+    if len(alike) > (3 if path.moment else 6):
+        kept.remove(alike[-1])
+    del kept[_BEAM:]
 
 
 def _program(path: _Path, problem: Problem) -> Term:

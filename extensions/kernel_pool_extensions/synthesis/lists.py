@@ -8,7 +8,7 @@ from typing import Any
 
 from .problem import Problem
 from .terms import AT, LENGTH, SLICE, Operator, Term, combine, holds
-from .text import SPLIT, Terms
+from .text import FIND_ALL, SPLIT, Terms
 
 _JOIN = Operator("{1}.join({0})", lambda items, separator: separator.join(items), "joined")
 _END = Operator('{0}[{1}] if {0} else ""', lambda items, i: items[i] if items else "", "#")
@@ -16,6 +16,11 @@ _INNER = Operator(
     '{0}[{1}] if len({0}) > {2} else ""',
     lambda items, i, n: items[i] if len(items) > n else "",
     "#",
+)
+
+
+_MIDDLE = Operator(
+    '{0}[1] if len({0}) > 2 else ""', lambda items: items[1] if len(items) > 2 else "", "middle"
 )
 
 
@@ -29,7 +34,6 @@ def _where(source: str, test: Callable[[Any], Any]) -> Operator:
 
 
 _ANY = (
-    (LENGTH, 0.5),
     (Operator("sorted({0})", sorted), 0.8),
     (Operator("sorted({0}, reverse=True)", lambda items: sorted(items, reverse=True)), 1.0),
     (Operator("list(dict.fromkeys({0}))", lambda items: list(dict.fromkeys(items)), "unique"), 0.9),
@@ -53,8 +57,8 @@ _TEXTS = (
 )
 _NUMBERS = (
     (Operator("sum({0})", sum, "total"), 0.5),
-    (Operator("max({0})", max, "largest"), 0.6),
-    (Operator("min({0})", min, "smallest"), 0.6),
+    (Operator("max({0})", max, "largest"), 0.7),
+    (Operator("min({0})", min, "smallest"), 0.7),
     (Operator("sum({0}) / len({0})", lambda items: sum(items) / len(items), "mean"), 0.8),
     (Operator("max({0}) - min({0})", lambda items: max(items) - min(items), "spread"), 1.2),
     (Operator("statistics.median({0})", statistics.median, "median"), 1.1),
@@ -124,17 +128,25 @@ def grow(term: Term, problem: Problem) -> Terms:
     if kinds == {str}:
         operators += _TEXTS
         for separator in dict.fromkeys(["", " ", *problem.separators]):
-            yield term.then(_JOIN, 0.5, separator)
+            # Splitting only to join again is a replacement, and reads better as one.
+            yield term.then(_JOIN, 0.8 if term.operator is SPLIT else 0.5, separator)
+        yield term.then(_MIDDLE, 0.6) if min(map(len, term.values)) == 2 else None
     elif kinds <= {int, float}:
         operators += _NUMBERS
     elif kinds <= {list, tuple}:
         operators += _NESTED
-    several = max(map(len, term.values)) > 1
-    for operator, cost in operators:
-        if several or operator is LENGTH:
-            yield term.then(operator, cost)
-    if several:
-        yield from (term.then(SLICE, cost, span) for span, cost in _SPANS)
+    yield term.then(LENGTH, 0.5)
+    longest = max(map(len, term.values))
+    if longest > 1:
+        # Two words are in some order by luck.
+        few = longest == 2 or min(map(len, term.values)) == 1
+        luck = 0.0 if not term.parts else 1.6 if few else 0.5 if kinds == {str} else 0.0
+        yield from (term.then(op, cost + luck * _reorders(op)) for op, cost in operators)
+        yield from (term.then(SLICE, cost + luck * bool(at.step), at) for at, cost in _SPANS)
+
+
+def _reorders(operator: Operator) -> bool:
+    return operator.source.startswith(("sorted(", "max(", "min("))
 
 
 def pair(term: Term, other: Term) -> Terms:
@@ -143,13 +155,16 @@ def pair(term: Term, other: Term) -> Terms:
 
 
 def _items(term: Term, texts: bool) -> Terms:
+    extra = 1.2 if texts and _reorders(term.operator) else 0.0
+    # Counting tokens is thrown by a field that holds two of them. Counting delimiters is not.
+    inner = 0.3 if term.operator.run is FIND_ALL.run and len(set(map(len, term.values))) > 1 else 0.0
     for index in range(min(max(map(len, term.values)), 24)):
         forward = 0.4 if index == 0 else 0.65 + 0.25 * math.log2(index)
         backward = 0.45 if index == 0 else 0.85 + 0.35 * math.log2(index)
-        for at, cost in ((index, forward), (-1 - index, backward)):
+        for at, cost in ((index, forward + extra), (-1 - index, backward + extra)):
             if not texts or (index == 0 and term.operator is SPLIT):
                 yield term.then(AT, cost, at)
             elif index == 0:
                 yield term.then(_END, cost, at)
             else:
-                yield term.then(_INNER, cost, at, index)
+                yield term.then(_INNER, cost + inner, at, index)

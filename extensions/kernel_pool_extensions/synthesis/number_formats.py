@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from decimal import ROUND_DOWN, ROUND_HALF_UP, ROUND_UP, Decimal
 
+from .arithmetic import Targets
 from .problem import Problem
 from .terms import FORMAT, Operator, Term, holds
 from .text import REPLACE, Terms
@@ -82,9 +83,11 @@ class Style:
             found.append((number.then(_HALF_UP, 0.65), 0))
         yield from ((term, places) for term, places in found if term)
 
-    def written(self, number: Term) -> Iterator[Term]:
+    def written(self, number: Term, targets: Targets) -> Iterator[Term]:
         """The ways to write this number that every result has in it."""
         for term, places in self.rounded(number):
+            if not targets.near(term, 1e-6 if places is not None or not self.places[-1] else 0.51):
+                continue
             for text in filter(None, self._texts(term, places)):
                 for marked in filter(None, self._marks(text)):
                     if self.problem.shows(marked.values):
@@ -117,11 +120,14 @@ class Style:
         for sign in self.signs:
             cost = 0.2 + 0.3 * len(sign)
             yield sign, cost
-            yield f"{sign},", cost + 0.15
+            yield f"{sign},", cost + 0.4
             yield from ((f"{sign}0{width}", cost + 0.3) for width in self.widths)
 
     def _marks(self, text: Term) -> Terms:
         yield text
         if self.commas or "." in self.groups:
             yield text.then(_SWAP_MARKS, 0.5)
-        yield from (text.then(REPLACE, 0.5, ",", mark) for mark in self.groups if mark in " '")
+        for mark in self.groups:
+            if mark in " '" and (spaced := text.then(REPLACE, 0.3, ",", mark)):
+                yield spaced
+                yield spaced.then(REPLACE, 0.3, ".", ",") if self.commas else None

@@ -11,7 +11,7 @@ from .bank import Bank
 from .number_formats import Style
 from .problem import Problem
 from .terms import Operator, Term, cost_of, holds
-from .text import CAPITALIZE, LOWER, TITLE, UPPER, Terms
+from .text import CAPITALIZE, LOWER, MASK, TITLE, UPPER, Terms
 
 _CASES = ((UPPER, 0.4), (LOWER, 0.4), (TITLE, 0.45), (CAPITALIZE, 0.5))
 _ZERO_FILL = Operator("{0}.zfill({1})", str.zfill, "padded")
@@ -31,7 +31,7 @@ class Pieces:
         self.moments = date_reading.read(self.columns, self.terms, self.problem, 5 + 3 * depth)
         derived = sorted([*self.terms, *filter(None, dates.numbers(self.moments))], key=cost_of)
         self.numbers = arithmetic.read(derived, self.problem, 16 + 24 * depth)
-        self.style = Style(self.problem)
+        self.style, self.targets = Style(self.problem), arithmetic.Targets(self.problem)
 
     def texts(self) -> Iterator[Term]:
         """Terms whose value on each example is a part of its result."""
@@ -42,7 +42,7 @@ class Pieces:
                 yield from _dressed(term, problem)
         for number in self._arithmetic():
             problem.deadline.check()
-            yield from self.style.written(number)
+            yield from self.style.written(number, self.targets)
         bare = dates.cost_of_bare(problem)
         for moment in self._moved():
             problem.deadline.check()
@@ -68,20 +68,21 @@ class Pieces:
     def _cuts(self) -> Terms:
         texts = [term for term in self.terms if holds(term, str)]
         yield from texts
+        texts = [term for term in texts[:200] if term.operator is not MASK]
         for term in texts[: len(self.columns) + 1 + 12 * self.depth]:
             yield from spans.offsets(term, self.problem)
         for term in texts[: len(self.columns) * self.depth]:
             yield from spans.between(term, self.problem)
 
     def _arithmetic(self) -> list[Term]:
-        targets = arithmetic.Targets(self.problem)
-        if not all(targets.rows):
+        if not all(self.targets.rows):
             return []
-        return arithmetic.candidates(self.numbers, targets, self.problem, self.depth)
+        return arithmetic.candidates(self.numbers, self.targets, self.problem, self.depth)
 
     def _moved(self) -> Iterator[date_reading.Moment]:
-        whole = (column.then(_INT, 0.2) for column in self.columns if holds(column, int, str))
-        return dates.moved(self.moments, list(filter(None, whole)))
+        whole = [column for column in self.columns if holds(column, int)]
+        whole += filter(None, (each.then(_INT, 0.2) for each in self.columns if holds(each, str)))
+        return dates.moved(self.moments, whole, self.problem)
 
 
 def _dressed(term: Term, problem: Problem) -> Iterator[Term]:

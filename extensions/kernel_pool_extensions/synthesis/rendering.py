@@ -5,14 +5,14 @@ import re
 import string
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from datetime import date, time
+from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
 from . import preamble
 from .terms import (
     ARGUMENT, CHOICE, CONCAT, DICT, FILTER, FORMAT, LIST, LITERAL, MAP, TUPLE, Term, arguments, holds, Row,
-)  # fmt: skip
+)
 
 _LONG = 44
 _PLACES = {0: "first", 1: "second", 2: "third", 3: "fourth", -1: "last", -2: "next_to_last"}
@@ -24,6 +24,7 @@ _KINDS = {
     list: "items",
     dict: "record",
 }
+_DATE_PARTS = {"%p": "am_pm", "%b": "month", "%B": "month", "%a": "weekday", "%A": "weekday"}
 _ATOMS = (ast.Name, ast.Call, ast.Subscript, ast.Attribute, ast.List, ast.ListComp, ast.JoinedStr)
 
 
@@ -105,19 +106,25 @@ class _Function:
         if source.isidentifier() or term.operator is LITERAL:
             return source
         awkward = in_string and re.search(r"""["'\\#{]| or | if """, source)
-        if self._uses[key] == 1 and len(source) <= _LONG and " if " not in source and not awkward:
+        short = len(source) <= _LONG and " if " not in source and not holds(term, datetime)
+        if self._uses[key] == 1 and short and not awkward:
             return source
+        return self._assign(key, self._name_for(term), source)
+
+    def _assign(self, key: Hashable, base: str, source: str) -> str:
         taken = {*self.parameters, *self._names.values(), *preamble.RESERVED}
-        name = base = self._name_for(term)
+        name = base
         for number in range(2, len(taken) + 3):
             name = f"{base}{number}" if name in taken else name
-        self.lines.append(f"{name} = {source}")
+        self.lines += f"{name} = {source}".split("\n")
         self._names[key] = name
         return name
 
     def _name_for(self, term: Term) -> str:
         if term.operator is ARGUMENT:
             return "cleaned"
+        if term.operator is FORMAT and term.constants[0] in _DATE_PARTS:
+            return _DATE_PARTS[term.constants[0]]
         if term.operator.name != "#":
             return term.operator.name or (self._name_for(term.parts[0]) if term.parts else "value")
         whole = term.parts[0]
@@ -146,7 +153,14 @@ class _Function:
             return f"[{', '.join(parts)}]"
         if operator is TUPLE:
             return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
-        return _filled(operator.source, parts, [source_of(value) for value in term.constants])
+        return _filled(operator.source, parts, list(map(self._constant, term.constants)))
+
+    def _constant(self, value: Any) -> str:
+        source = source_of(value)
+        if isinstance(value, tuple) and len(source) > _LONG:
+            lines = "".join(f"    {source_of(each)},\n" for each in value)
+            return self._names.get(value) or self._assign(value, "formats", f"[\n{lines}]")
+        return source
 
     def _call(self, name: str, body: Term, parameters: list[str]) -> str:
         lines = _Function(body, parameters, self.functions).lines

@@ -13,9 +13,9 @@ from .pieces import Pieces
 from .problem import OutOfTime, Problem
 from .terms import (
     CHOICE, DICT, FILTER, LIST, MAP, MISFITS, TUPLE, Operator, Term, combine, cost_of, holds, literal,
-)  # fmt: skip
+)
 
-_ROUNDS = ((60, 3.2), (450, 9.0), (2500, 0.0))
+_ROUNDS = ((60, 3.0), (450, 9.0), (2500, 0.0))
 """How many terms each round builds on, and the cost at or under which no more rounds are run."""
 _AT_ONCE = 6
 _ANSWERS = ({"true", "false"}, {"yes", "no"}, {"y", "n"}, {"1", "0"}, {"valid", "invalid"})

@@ -64,6 +64,11 @@ class Term:
             return None
         return Term(operator, cost, (self,), constants, values)
 
+    def charge(self, cost: float) -> None:
+        """Makes a term dearer, before anything has been built on it."""
+        self.own += cost
+        self.cost += cost
+
     def add_rival(self, other: "Term") -> None:
         if other.cost <= self.cost + CLOSE:
             self.rivals = tuple(sorted((*self.rivals, other), key=cost_of)[:4])

@@ -44,7 +44,7 @@ _TRIM_RIGHT = Operator("{0}.rstrip({1})", str.rstrip)
 _NO_PREFIX = Operator("{0}.removeprefix({1})", str.removeprefix)
 _NO_SUFFIX = Operator("{0}.removesuffix({1})", str.removesuffix)
 _SQUEEZE = Operator('" ".join({0}.split())', lambda text: " ".join(text.split()), "cleaned")
-_MASK = Operator("{1} * len({0})", lambda text, filler: filler * len(text), "mask")
+MASK = Operator("{1} * len({0})", lambda text, filler: filler * len(text), "mask")
 _FIND = Operator("{0}.find({1})", str.find, "position")
 _CHARACTERS = Operator("list({0})", list, "characters")
 _REPEAT = Operator("{0} * {1}", _repeated, "repeated")
@@ -67,20 +67,20 @@ _TOKENS = [
         (r"\d+", 0.72, "numbers"),
         (r"\d+(?:\.\d+)?", 0.78, "numbers"),
         (r"-?\d+(?:,\d{3})*(?:\.\d+)?", 0.8, "numbers"),
-        (r"[^\W\d_]+", 0.8, "words"),
-        (r"\w+", 0.85, "words"),
-        (r"[^\W_]+", 0.9, "words"),
-        (r"[\w'-]+", 1.0, "words"),
-        (r"[A-Z]", 1.0, "capitals"),
-        (r"[A-Z]+", 1.05, "capitals"),
-        (r"\b[A-Z]{2,}\b", 0.95, "codes"),
+        (r"[^\W\d_]+", 1.15, "words"),
+        (r"\w+", 1.2, "words"),
+        (r"[^\W_]+", 1.22, "words"),
+        (r"[\w'-]+", 1.25, "words"),
+        (r"[A-Z]", 1.2, "capitals"),
+        (r"[A-Z]+", 1.22, "capitals"),
+        (r"\b[A-Z]{2,}\b", 1.08, "codes"),
         (r"\b[A-Z]{2}\b", 1.1, "codes"),
-        (r"[A-Z][a-z]+", 1.0, "words"),
-        (r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", 1.15, "words"),
-        (r"[a-z]+", 1.2, "words"),
-        (r"[A-Z][\w'-]+(?: [A-Z][\w'-]+)*", 1.25, "names"),
-        (r"[^\W\d_]+(?: [^\W\d_]+)*", 1.25, "phrases"),
-        (r"\D+", 1.15, "parts"),
+        (r"[A-Z][a-z]+", 1.3, "words"),
+        (r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", 1.35, "words"),
+        (r"[a-z]+", 1.4, "words"),
+        (r"[A-Z][\w'-]+(?: [A-Z][\w'-]+)*", 1.7, "names"),
+        (r"[^\W\d_]+(?: [^\W\d_]+)*", 1.9, "phrases"),
+        (r"\D+", 1.3, "parts"),
         (r"\S*\d\S*", 1.25, "codes"),
         (r"\b[A-Z0-9]{2,}\b", 1.3, "codes"),
         (r"\d", 1.3, "digits"),
@@ -248,7 +248,7 @@ def _cleanings(term: Term, marks: list[tuple[str, float]], problem: Problem) -> 
         for new in problem.separators:
             if new != mark and not extra > 0.3:
                 yield term.then(REPLACE, 1.15 + extra / 2, mark, new)
-                yield term.then(_REPLACE_FIRST, 1.8, mark, new) if term.cost == 0 else None
+                yield term.then(_REPLACE_FIRST, 3.2, mark, new) if term.cost == 0 else None
     if len(outer := "".join(sorted(c for c in set(edges) if not c.isalnum()))) > 1:
         yield term.then(_TRIM, 0.8 + 0.1 * len(outer), outer)
     if "0" in edges:
@@ -258,8 +258,12 @@ def _cleanings(term: Term, marks: list[tuple[str, float]], problem: Problem) -> 
 def _substitutions(term: Term, problem: Problem) -> Terms:
     joined = "\n".join(term.values)
     for pattern, cost in _REMOVALS:
-        if any(map(pattern.search, term.values)):
-            yield term.then(_SUB, cost, pattern, "")
+        if any(map(pattern.search, term.values)) and (kept := term.then(_SUB, cost, pattern, "")):
+            # Where one unbroken piece is left, cutting it out is likelier than sifting for it.
+            sifts = pattern.pattern.endswith(("]", r"\D", r"\d"))
+            if sifts and all(map(str.__contains__, term.values, kept.values)):
+                kept.charge(0.5)
+            yield kept
     for old, new in problem.edits:
         if old in joined:
             yield term.then(REPLACE, 1.3 + 0.2 * (len(old) == 1 and old.isalnum()), old, new)
@@ -268,7 +272,7 @@ def _substitutions(term: Term, problem: Problem) -> Terms:
             yield from (term.then(_SUB, cost, pattern, new) for pattern, cost in _GAPS)
             yield term.then(_SUB, 1.2, _HUMP, new)
     for filler in problem.fillers:
-        yield term.then(_MASK, 1.0, filler)
+        yield term.then(MASK, 0.6, filler)
         yield term.then(_SUB, 1.1, _DIGIT, filler) if filler != "\\" else None
 
 
@@ -281,7 +285,7 @@ def _slices(term: Term) -> Terms:
         cost = 1.2 + 0.04 * size + extra
         yield term.then(SLICE, cost, slice(None, size))
         yield term.then(SLICE, cost + 0.03, slice(-size, None))
-        yield term.then(SLICE, cost + 0.1, slice(size, None))
+        yield term.then(SLICE, cost + (0.1 if size > 1 else -0.2), slice(size, None))
         yield term.then(SLICE, cost + 0.15, slice(None, -size))
 
 
