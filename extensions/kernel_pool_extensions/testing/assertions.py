@@ -22,7 +22,7 @@ def of_varying(subject: str, forms: Sequence[Form], names: Names) -> tuple[list[
     if first.kind in ("list", "tuple") and _is_plain(first) and not _has_floats(first):
         orders = {(each.kind, *sorted(map(repr, each.parts))) for each in forms}
         if len(orders) == 1:
-            items = sorted((expression(each, names) for each in first.parts))
+            items = sorted(expression(each, names) for each in first.parts)
             wanted = f"sorted({enclosed('list', items)}, key=repr)"
             return [f"sorted({subject}, key=repr) == {wanted}"], "items"
     if len({_type_name(each) for each in forms}) == 1:

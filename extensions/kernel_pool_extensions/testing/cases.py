@@ -104,7 +104,8 @@ def _call(case: Case, given: list[str], module: str, names: Names) -> str:
         raise Unwritable
     if case.style == "constructor":
         return f"{names.local(module, owner)}({listed})"
-    return f"({given[0]}).{last}" + (f"({listed})" if case.style == "method" else "")
+    receiver = given[0] if case.receiver and case.receiver.kind != "literal" else f"({given[0]})"
+    return f"{receiver}.{last}" + (f"({listed})" if case.style == "method" else "")
 
 
 def _raising(call: str, errors: list[Error], names: Names) -> list[str]:

@@ -1,4 +1,4 @@
-"""`generate_tests`: search for cases, see that they repeat, write them, and run what was written."""
+"""`generate_tests`: search for cases, see that they repeat, write them, and run the file."""
 
 import asyncio
 import math
@@ -18,6 +18,7 @@ from ..verifier import Evidence, Verdict, Verifier, with_verifier
 from . import cases, writing
 from .answers import Measured, Observations, Searched, Seen
 from .expressions import Names, Unwritable
+from .inside.recipes import UNMADE
 from .results import GeneratedTests, MeasuredCoverage
 from .stages import Stages
 from .subject import Function, Subject, load
@@ -107,8 +108,8 @@ class _Job:
         if found.cannot_start and found.lacking:
             flags = " ".join(f"--with {name}" for name in found.lacking)
             raise InvalidRequest(
-                f"the sandbox's Python has no {' or '.join(found.lacking)}, which tests are run and "
-                f"measured with; add {flags} --with hypothesis --with crosshair-tool, or "
+                f"the sandbox's Python has no {' or '.join(found.lacking)}, which tests are run "
+                f"and measured with; add {flags} --with hypothesis --with crosshair-tool, or "
                 "Policy(packages=[...])"
             )
         if said := found.import_error or found.failure:
@@ -206,7 +207,7 @@ class _Job:
         weakened = ((each.function, each.weakened) for each in self._tests if each.weakened)
         notes += [f"{name}: {why}" for name, why in dict.fromkeys(weakened)]
         for name in counts:
-            if refusals := searched.refusals.get(name):
+            if refusals := [why for why in searched.refusals.get(name, ()) if why != UNMADE]:
                 notes.append(
                     one_line(f"{name}: no test makes a call that {' or '.join(refusals)}")[:300]
                 )

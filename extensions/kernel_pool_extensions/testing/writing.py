@@ -1,6 +1,7 @@
 """Puts tests together as a pytest file."""
 
 import ast
+import re
 import subprocess
 import sys
 from collections import Counter, defaultdict
@@ -15,6 +16,7 @@ from .subject import Subject
 
 _ORDER = ("normal", "edge", "boundary", "branch", "wrong_type", "random")
 _STANDARD = ("asyncio", "importlib.util", "itertools", "math", "re", "sys", "types")
+_ONE_TO_A_LINE = re.compile(r"^( {8,})\S.{0,28},\n(?:\1\S.{0,28},\n){5,}", re.MULTILINE)
 _TOP = '''"""Tests of {title}, written by kpool.
 
 Every assertion was OBSERVED, by running the code. They pin what it does today, bugs included, and
@@ -68,7 +70,20 @@ def file_of(
     others = [f"import {each}\n" for each in ("numpy", "pytest") if each in used]
     top = _TOP.format(title=_plain(subject.title), running=_running(subject, folders))
     sections = (top, "".join(standard), "".join(others), loader, "".join(lines.values()))
-    return _formatted("\n".join(filter(None, sections)) + body)
+    whole = _formatted("\n".join(filter(None, sections)) + body)
+    head, first, rest = whole.rpartition(f"\ndef {next(iter(tests))}(")
+    return head + first + _ONE_TO_A_LINE.sub(_packed, rest)
+
+
+def _packed(found: re.Match[str]) -> str:
+    """The formatter gives each item of a long list a line of its own."""
+    lines: list[str] = []
+    for item in found[0].splitlines():
+        if lines and len(joined := f"{lines[-1]} {item.strip()}") <= 100:
+            lines[-1] = joined
+        else:
+            lines.append(item)
+    return "\n".join(lines) + "\n"
 
 
 def _function(name: str, test: Test) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from . import choosing, harvest, isolation
 from .hints import NoShape
-from .isolation import SLOW, Send
-from .quest import Progress, Quest, goals_within
+from .isolation import SLOW, Progress, Send
+from .quest import Quest, goals_within
 from .recipes import form_of
 from .search import Search
 from .trials import Bench
@@ -23,7 +23,8 @@ _RANDOM_CASES = 12
 class Campaign:
     def __init__(self, order: dict[str, Any], bench: Bench, began: float) -> None:
         self._order, self._bench = order, bench
-        self._end = began + order["seconds"]
+        # Some of the time is left for the stages that follow.
+        self._end = began + order["seconds"] - min(3, order["seconds"] / 8)
         self._searching_ends = self._end - min(2, order["seconds"] / 10)
         self._progress, self._finished = Progress(), True
         self._quests: list[Quest] = []

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from . import probes
 from .corpus import features, path_of
-from .isolation import Send
-from .quest import Progress, Quest
+from .isolation import Progress, Send
+from .quest import Quest
 from .search import priced
 from .shapes import Key, Shape, narrowed, parts_of, replaced
 from .trials import Bench, Case, Goal, Trial

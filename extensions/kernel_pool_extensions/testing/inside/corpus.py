@@ -6,7 +6,7 @@ from typing import Any
 
 from .trials import Goal, Trial
 
-_MAX_PATHS = 500
+_MAX_PATHS, _MAX_HITS = 500, 30
 
 
 def features(trial: Trial) -> list[Any]:
@@ -30,9 +30,12 @@ class Corpus:
         """The cheapest with each feature."""
         self.nearest: dict[int, Trial] = {}
         """For each aim that has not been met."""
+        self.furthest: dict[int, Trial] = {}
+        """What met each aim most often, and so got furthest through a loop that can refuse."""
         self.pool: list[Trial] = []
         """The first to take each path."""
         self.labelled: list[Trial] = []
+        self._most_hits: dict[int, int] = {}
         self._paths: dict[int, float] = {}
         self._fewest_steps: dict[Goal, int] = {}
 
@@ -54,7 +57,9 @@ class Corpus:
         return len(self._paths) < _MAX_PATHS and path_of(trial) not in self._paths
 
     def _is_nearer(self, trial: Trial) -> bool:
-        nearest, best = self.nearest, self.best
+        nearest, best, most = self.nearest, self.best, self._most_hits
+        if any(most.get(aim, 0) < hits <= _MAX_HITS for aim, hits in trial.hits.items()):
+            return True
         return any(
             aim not in nearest or gap < nearest[aim].near[aim]
             for aim, gap in trial.near.items()
@@ -76,6 +81,9 @@ class Corpus:
             self.nearest.pop(each, None)
         for goal in trial.goals:
             self._fewest_steps[goal] = min(trial.steps, self._fewest_steps.get(goal, 1 << 30))
+        for aim, hits in trial.hits.items():
+            if self._most_hits.get(aim, 0) <= hits <= _MAX_HITS:
+                self._most_hits[aim], self.furthest[aim] = hits, trial
         for aim, gap in trial.near.items():
             # An equal one takes its place, which lets the search cross a plateau.
             if gap and aim not in self.best and gap <= self.nearest.get(aim, trial).near[aim]:

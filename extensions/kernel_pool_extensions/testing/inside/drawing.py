@@ -9,7 +9,7 @@ from typing import Any
 
 from .harvest import Constants
 from .recipes import Call
-from .shapes import FLOAT, INT, NONE, STR, Shape
+from .shapes import ANY, BOOL, FLOAT, INT, NONE, STR, Shape
 from .texts import Texts
 
 _NUMBERS = (3, 1, 4, 2, 7, 5, 12, 6, 9, 10)
@@ -17,6 +17,7 @@ _WORDS = ("abc", "hello", "b", "hello world", "42")
 _ANYTHING = (
     *(INT, INT, INT, INT, STR, STR, FLOAT, Shape("list", INT), Shape("list", INT)),
     *(Shape("row", INT, INT), Shape("list", STR), Shape("dict", STR, INT)),
+    *(Shape("dict", STR, ANY), Shape("list", Shape("dict", STR, STR)), BOOL),
 )
 _EDGES = {
     "int": (0, 1, -1),
@@ -25,6 +26,7 @@ _EDGES = {
     "bytes": (b"", b"\xff"),
     "any": (0, "", [], None),
 }
+_STYLES = ("index", "index", "bit", "sparse", "small", "small", "mixed", "mixed", "mixed")
 _DEEP = 6
 
 
@@ -105,7 +107,7 @@ class Drawer:
             self._size = min(chance.choice(self.constants.sizes) + chance.randint(0, 1), 70)
         self._width = chance.choice((self._size, self._size, self._size, self._size + 1, 2, 3))
         self._is_regular = chance.random() < 0.65
-        self._numbers = chance.choice(("index", "index", "bit", "small", "small", "mixed", "mixed"))
+        self._numbers = chance.choice(_STYLES)
         self._words = chance.choice(("name", "same", "mixed", "mixed", "mixed"))
         self._anything = chance.choice(_ANYTHING)
         self._drawn: list[str] = []
@@ -120,8 +122,9 @@ class Drawer:
         if kind == "choice":
             return chance.choice(shape.about)
         if kind == "any":
-            is_usual = level < 2 and chance.random() < 0.95
-            return self.value(self._anything if is_usual else INT, depth + 1, level)
+            is_usual = level < 2 and chance.random() < 0.9
+            other = chance.choice(_ANYTHING if level < 4 else (INT, STR))
+            return self.value(self._anything if is_usual else other, depth + 1, level)
         is_spent = depth > _DEEP or self._left < 0
         if kind == "union" and not is_spent:
             part = chance.choice(shape.parts)
@@ -147,6 +150,8 @@ class Drawer:
             keys = [self._key(shape.parts[0], at, depth) for at in range(count)]
             return dict_of((key, self.value(shape.parts[1], depth, level + 1)) for key in keys)
         items = [self.value(shape.parts[0], depth, level + 1) for _ in range(count)]
+        if shape.parts[0].kind == "int" and chance.random() < 0.1:
+            items = chance.sample(range(first := chance.randint(0, 1), first + count), count)
         if chance.random() < 0.15:
             with contextlib.suppress(TypeError):
                 items = sorted(items)
@@ -169,6 +174,8 @@ class Drawer:
             return chance.choice((least, most, *[chance.randint(least, most)] * 4))
         if self._numbers == "index":
             return chance.randrange(self._size) if level or chance.random() < 0.7 else self._size
+        if self._numbers == "sparse" and level:
+            return chance.randint(1, 9) if chance.random() < 0.1 else 0
         if self._numbers == "bit" and level:
             return chance.randint(0, 1)
         return chance.randint(0, 9) if self._numbers == "small" else int(self.number())

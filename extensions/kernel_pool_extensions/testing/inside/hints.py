@@ -32,7 +32,12 @@ _UTC = Call("datetime", "timezone", (Call("datetime", "timedelta", (0,)),))
 _PATHS = ("a.txt", "docs/guide.md", "/srv/a/b.tar.gz", ".", "../x")
 _VECTOR = Shape("union", Shape("list", FLOAT), Shape("list", INT))
 _KNOWN = {
-    **{"int": INT, "float": FLOAT, "str": STR, "bytes": BYTES, "bool": BOOL, "NoneType": NONE},
+    "int": INT,
+    "float": FLOAT,
+    "str": STR,
+    "bytes": BYTES,
+    "bool": BOOL,
+    "NoneType": NONE,
     **dict.fromkeys(("object", "Any", "Hashable"), ANY),
     **dict.fromkeys(("Number", "Real", "SupportsFloat"), FLOAT),
     **dict.fromkeys(("Integral", "SupportsInt", "SupportsIndex"), INT),

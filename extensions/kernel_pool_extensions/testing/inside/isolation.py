@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import io
+import mmap
 import os
 import pickle
 import resource
 import select
 import signal
+import struct
 import sys
 import time
 import traceback
@@ -22,6 +24,7 @@ from typing import Any
 Send = Callable[[Any], None]
 
 SLOW, HUNGRY, DEEP = "takes too long", "takes too much memory", "recurses too deeply"
+_HEAD = struct.Struct("qqq")
 _OUR_FAULT = 99
 _EFFECTS = {
     **dict.fromkeys(("socket", "urllib", "webbrowser"), "uses the network"),
@@ -31,6 +34,21 @@ _EFFECTS = {
 
 class Refused(BaseException):
     """Ends a call that no test should make."""
+
+
+class Progress:
+    """Shared with a fork, so that the next can go on from the call that killed it."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, 4096)
+
+    def write(self, place: int, effort: int, case: str = "") -> None:
+        text = case.encode("ascii", "replace")[:4000]
+        self._memory[: _HEAD.size + len(text)] = _HEAD.pack(place, effort, len(text)) + text
+
+    def read(self) -> tuple[int, int, str]:
+        place, effort, size = _HEAD.unpack_from(self._memory)
+        return place, effort, self._memory[_HEAD.size : _HEAD.size + size].decode()
 
 
 def in_fork(work: Callable[[Send], None], until: float, memory_mb: int) -> tuple[list[Any], str]:
@@ -103,6 +121,17 @@ class Watch:
         for number in (signal.SIGPROF, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         sys.addaudithook(self._audit)
+        # These have no audit event. What a call does if a file exists cannot be seen here.
+        for name in ("stat", "lstat", "access"):
+            setattr(os, name, self._watched(getattr(os, name)))
+
+    def _watched(self, look: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(path: Any, *more: Any, **options: Any) -> Any:
+            if not any(each.startswith(f"{path}/") for each in self._readable if path):
+                self._audit("os.listdir", (path,))
+            return look(path, *more, **options)
+
+        return watched
 
     def begin(self) -> None:
         self.on, self.why, self.printed.text = True, "", ""

@@ -16,7 +16,7 @@ from typing import Any
 
 from . import recipes
 
-YIELDS = 40
+YIELDS = 25
 """How much is taken from a result that is an iterator."""
 
 

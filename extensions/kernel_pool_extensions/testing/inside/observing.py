@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from . import isolation, loading, recipes
-from .quest import Progress
+from .isolation import Progress
 from .recipes import SCALARS, Form, NoRecipe, form, form_of, keyword
 
 _MAX_TEXT, _MAX_ITEMS, _HEAD = 600, 100, 5
@@ -152,7 +152,7 @@ class _Describer:
         return form(kind, "", [self.form(each, depth) for each in value])
 
     def _exact(self, value: Any) -> Form | None:
-        """If building its recipe gives an equal value. Floats in an object are better approximate."""
+        """If its recipe builds an equal value. An object's floats are compared one by one."""
         with contextlib.suppress(NoRecipe, Exception):
             made = form_of(recipe := recipes.recipe_of(value))
             is_rough = "'kind': 'float'" in repr(made) and recipes.is_own(type(value))

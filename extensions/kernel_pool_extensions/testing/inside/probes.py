@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import functools
 import operator
 from typing import Any
 
@@ -16,8 +17,14 @@ FALSE, TRUE, EQUAL = range(3)
 
 _FAR = 1e300
 _OPERATORS = {
-    **{"Eq": operator.eq, "NotEq": operator.ne, "Is": operator.is_, "IsNot": operator.is_not},
-    **{"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge},
+    "Eq": operator.eq,
+    "NotEq": operator.ne,
+    "Is": operator.is_,
+    "IsNot": operator.is_not,
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
     "In": lambda a, b: a in b,
     "NotIn": lambda a, b: a not in b,
 }
@@ -31,11 +38,18 @@ _PURE = ("len", "int", "float", "ord", "abs")
 
 
 class Probe:
-    """For one call: `near` has each aim's least distance, and `seen` a site's operands at that."""
+    """What it has seen in one call."""
 
     def __init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
         self.near: dict[int, float] = {}
+        """The least distance from each aim, which is 0 if it was met."""
+        self.hits: dict[int, int] = {}
         self.seen: dict[int, tuple[str, Any, Any]] = {}
+        """A site's operands when it came nearest, or the last time if it went both ways."""
+        self.last: tuple[str, Any, Any] | None = None
 
     def compare(self, site: int, how: str, a: Any, b: Any) -> Any:
         result = _OPERATORS[how](a, b)
@@ -44,31 +58,42 @@ class Probe:
                 return result
             self.truth(site, result)
             return result
-        near = self.near
-        near[3 * site + result] = 0
+        near, hits, aim = self.near, self.hits, 3 * site + result
+        near[aim], hits[aim] = 0, hits.get(aim, 0) + 1
+        self.last = how, a, b
         other = 3 * site + (not result)
         if type(a) in _NUMBERS and type(b) in _NUMBERS and a == b and how in _ORDERINGS:
             near[3 * site + EQUAL] = 0
-        if (least := near.get(other, _FAR)) and (gap := 1 + _gap(how, a, b)) < least:
-            near[other], self.seen[site] = gap, (how, a, b)
+        if not (least := near.get(other, _FAR)):
+            self.seen[site] = self.last
+        elif (gap := 1 + _gap(how, a, b)) < least:
+            near[other], self.seen[site] = gap, self.last
         return result
 
     def truth(self, site: int, value: Any) -> bool:
         result = bool(value)
-        self.near[3 * site + result] = 0
+        aim = 3 * site + result
+        self.near[aim], self.hits[aim] = 0, self.hits.get(aim, 0) + 1
         other, kind = 3 * site + (not result), type(value)
         size = len(value) if kind in (str, list) else _gap("Eq", value, 0)
         if 1 + size < self.near.get(other, _FAR):
             self.near[other] = 1 + size
             if kind in _NUMBERS:
-                self.seen[site] = "Eq", value, 0
+                self.seen[site] = self.last = "Eq", value, 0
         return result
 
     def method(self, site: int, owner: Any, name: str, *arguments: Any) -> Any:
         result = getattr(owner, name)(*arguments)
         if type(owner) in _TEXTS and not result:
-            self.seen[site] = name, owner, arguments[0] if arguments else None
+            self.seen[site] = self.last = name, owner, arguments[0] if arguments else None
         return result
+
+    def match(self, site: int, subject: Any, matching: str) -> Any:
+        self.seen[site] = self.last = "In", subject, _literal(matching)
+        return subject
+
+
+_literal = functools.cache(ast.literal_eval)
 
 
 def _gap(how: str, a: Any, b: Any) -> float:
@@ -112,6 +137,11 @@ class Rewriter(ast.NodeTransformer):
             node.test = self._condition(node.test)
         elif self._depth and isinstance(node, ast.comprehension):
             node.ifs = [self._condition(each) for each in node.ifs]
+        elif self._depth and type(node).__name__ == "Match":
+            matching = [each for case in node.cases for each in _matching(case.pattern)]
+            node.subject = self._probe(
+                node.subject, "match", node.subject, ast.Constant(repr(matching))
+            )
         self.generic_visit(node)
         self._depth -= is_function
         if self._depth and isinstance(node, ast.Compare):
@@ -146,6 +176,23 @@ class Rewriter(ast.NodeTransformer):
         made = ast.Call(function, [ast.Constant(len(self.lines)), *arguments], [])
         self.lines.append(self._line)
         return ast.fix_missing_locations(ast.copy_location(made, place))
+
+
+def _matching(pattern: Any) -> list[Any]:
+    """Values that a `case` might take. Python 3.9 has none of these classes to name."""
+    if hasattr(pattern, "keys"):
+        keys = [getattr(key, "value", None) for key in pattern.keys]
+        pairs = zip(keys, pattern.patterns)
+        return [{key: _matching(each)[0] for key, each in pairs if type(key) in (str, int)}]
+    kind = type(pattern).__name__
+    if kind == "MatchOr":
+        return [each for part in pattern.patterns for each in _matching(part)]
+    if kind == "MatchSequence":
+        return [[_matching(part)[end] for part in pattern.patterns] for end in (0, -1)]
+    if getattr(pattern, "pattern", None):
+        return _matching(pattern.pattern)
+    value = getattr(getattr(pattern, "value", None), "value", None)
+    return [value if type(value) in (int, str, bytes) else "1"]
 
 
 def _is_text_test(node: ast.AST) -> bool:

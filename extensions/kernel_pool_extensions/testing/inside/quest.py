@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
-import mmap
 import re
-import struct
 import sys
 from typing import Any
 
@@ -16,25 +14,9 @@ from .drawing import edges, ordinary
 from .harvest import Constants
 from .isolation import DEEP, HUNGRY, SLOW
 from .loading import Target
+from .recipes import UNMADE
 from .shapes import ANY, Shape, record, shape_like
-from .trials import LONG, UNMADE, Bench, Case, Goal
-
-_HEAD = struct.Struct("qqq")
-
-
-class Progress:
-    """Shared with a fork, so that the next can go on from the call that killed it."""
-
-    def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, 4096)
-
-    def write(self, place: int, effort: int, case: str = "") -> None:
-        text = case.encode("ascii", "replace")[:4000]
-        self._memory[: _HEAD.size + len(text)] = _HEAD.pack(place, effort, len(text)) + text
-
-    def read(self) -> tuple[int, int, str]:
-        place, effort, size = _HEAD.unpack_from(self._memory)
-        return place, effort, self._memory[_HEAD.size : _HEAD.size + size].decode()
+from .trials import LONG, Bench, Case, Goal
 
 
 def goals_within(bench: Bench, lines: list[int]) -> set[Goal]:

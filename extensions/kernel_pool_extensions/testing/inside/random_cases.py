@@ -62,6 +62,6 @@ def _strategy(shape: Shape, depth: int) -> Any:
         "record": lambda: st.fixed_dictionaries(
             {name: each for name, each in fields.items() if name not in shape.about},
             optional={name: each for name, each in fields.items() if name in shape.about},
-        ),
+        ).map(lambda found: {name: found[name] for name in fields if name in found}),
         "call": lambda: parts[0].map(lambda given: Call(*shape.about, given)),
     }[shape.kind]()

@@ -41,6 +41,8 @@ LAMBDAS = {
 }
 """All that a test may pass as a function, by the number of arguments."""
 SCALARS = (type(None), bool, int, float, str, bytes)
+UNMADE = "cannot be given its arguments"
+"""Said of a call if its recipe fails to build."""
 own_folders: list[str] = []
 """The project's, where a class must be defined for a test to name it."""
 

@@ -13,12 +13,13 @@ import time
 
 from . import probes
 from .drawing import Drawer
-from .isolation import Send
+from .isolation import Progress, Send
 from .mutating import Mutator
-from .quest import Progress, Quest
+from .quest import Quest
 from .recipes import NoRecipe, recipe_of
 from .shapes import fits, replaced
-from .trials import LONG, Bench, Case, Trial
+from .steering import Steerer
+from .trials import LAST, LONG, Bench, Case, Trial
 
 _CALL = 80  # what a call costs besides its lines
 _MAX_SIZE = 3000
@@ -26,7 +27,7 @@ _UGLY = re.compile(r"\\|[^ -~]|\d{5}|\bnan\b|\binf\b")
 
 
 def priced(trial: Trial, quest: Quest, text: str) -> Trial:
-    """A cheaper case is shorter and plainer, has the declared types, and does not fail by chance."""
+    """A cheaper case is shorter and plainer, has the declared types, and fails only by design."""
     trial.fits = fits(quest.shape, trial.case)
     trial.cost = len(text) + 4 * len(_UGLY.findall(text)) + trial.steps / 500
     trial.cost += 5000 * (not trial.fits) + 3500 * trial.is_accident
@@ -41,6 +42,7 @@ class Search:
         self._chance = random.Random(seed)
         self._drawer = Drawer(self._chance, quest.constants, results)
         self._mutator = Mutator(quest.shape, self._drawer)
+        self._steerer = Steerer(self._mutator, self._drawer)
         self._place, self._effort, _ = progress.read()
         self._tried, self._long_tries = set(quest.fatal), 2
         self._take_stock()
@@ -75,32 +77,52 @@ class Search:
             self._try(self._drawer.value(self._quest.shape))
             return
         parent, aim = self._parent()
-        pick = chance.random()
-        if pick < 0.3 and parent.seen:
-            is_aimed = aim is not None and aim // 3 in parent.seen
-            site = aim // 3 if aim is not None and is_aimed else chance.choice(list(parent.seen))
-            if pick < 0.05:
-                self._solve(parent, site)
-            else:
-                self._try(mutator.steered(parent.case, *parent.seen[site]), is_steered=True)
+        pick, trial = chance.random(), None
+        sites = [aim // 3] if aim is not None and aim // 3 in parent.seen else list(parent.seen)
+        if pick < 0.03 and sites:
+            self._solve(parent, chance.choice(sites))
+        elif pick < 0.05:
+            self._repair(parent, 30)
+        elif pick < 0.3 and sites:
+            case = self._steerer.steered(parent.case, *parent.seen[chance.choice(sites)])
+            trial = self._try(case, is_steered=True)
         elif pick > (0.9 if self._quest.constants.checks_types else 0.98):
             self._try(mutator.mistyped(parent.case))
         else:
             case = parent.case
             for _ in range(chance.choice((1, 1, 1, 2, 2, 3))):
                 case = mutator.changed(case)
-            self._try(case)
+            trial = self._try(case)
+        # The change may have spoilt a length or a checksum.
+        if trial and len(trial.goals) < len(parent.goals) and chance.random() < 0.15:
+            self._repair(trial, 2)
+
+    def _repair(self, trial: Trial, tries: int) -> None:
+        """Turn the last test that the call made, again and again, while that gets no less far."""
+        failures = 0
+        while (tries := tries - 1) >= 0 and failures < 4:
+            if LAST not in _made_plain(trial).seen:
+                return
+            new = self._try(self._steerer.steered(trial.case, *trial.seen[LAST]), is_steered=True)
+            if new and new.steps >= trial.steps:
+                trial, failures = new, failures + 1 if new.steps == trial.steps else 0
+            else:
+                failures += 1
 
     def _parent(self) -> tuple[Trial, int | None]:
         """Mostly one that came near to a branch that is missing, and the aim that it missed."""
         chance, corpus, lines = self._chance, self._quest.corpus, self._bench.site_lines
         pick, aims = chance.random(), list(corpus.nearest)
-        if pick < 0.55 and aims:
+        if pick > 0.85 and self._forks:
+            line = chance.choice(self._forks)
+            if inside := [aim for aim in corpus.furthest if -3 <= lines[aim // 3] - line <= 20]:
+                return corpus.furthest[chance.choice(inside)], None
+        if pick < 0.5 and aims:
             urgent = [aim for aim in aims if lines[aim // 3] in self._forks]
             aim = chance.choice(urgent if urgent and chance.random() < 0.7 else aims)
             others = [each for each in chance.choices(corpus.pool, k=8) if aim in each.near]
             return others[0] if others and pick < 0.2 else corpus.nearest[aim], aim
-        if pick < 0.75 and self._forks:
+        if pick < 0.68 and self._forks:
             goal = 0, chance.choice(self._forks)
             others = [each for each in chance.choices(corpus.pool, k=8) if goal in each.goals]
             return (*others, corpus.best[goal])[0], None
@@ -108,6 +130,8 @@ class Search:
 
     def _solve(self, parent: Trial, site: int) -> None:
         """Move one number, by the secant method, to where the two sides of a comparison meet."""
+        if self._chance.random() < 0.5:  # there may be no whole answer with the others as they are
+            parent = self._try(self._mutator.changed(parent.case)) or parent
         numbers = [
             (p, v) for p, _, v in self._mutator.parts(parent.case) if type(v) in (int, float)
         ]
@@ -139,7 +163,7 @@ class Search:
         self._tried.add(text)
         self._progress.write(self._place, self._effort, text)
         trial = self._bench.run(quest.target, case, self._steps)
-        self._effort += 0 if label else _CALL + trial.steps
+        self._effort += 0 if label else _CALL + trial.work
         if trial.why == LONG and self._deserves_longer(trial, label):
             trial = self._bench.run(quest.target, case, self._long)
             self._long_tries -= 1 if trial.why else 0 if label or self._is_new(trial) else 0.25
@@ -172,13 +196,7 @@ class Search:
             self._take_stock()
 
     def _keep(self, trial: Trial) -> None:
-        """Operands become recipes, since the user's objects must not outlive the call."""
-        seen, trial.seen = trial.seen, {}
-        for site, (how, a, b) in seen.items():
-            with contextlib.suppress(NoRecipe):
-                b = probes.members(b) if how[-2:] == "In" else b
-                if all(type(each) in _PLAIN and _is_small(each) for each in (a, b)):
-                    trial.seen[site] = how, recipe_of(a), recipe_of(b)
+        _made_plain(trial)
         is_new = self._is_new(trial)
         self._quest.corpus.add(trial)
         self._send(("kept", trial))
@@ -186,13 +204,24 @@ class Search:
             self._take_stock()
 
 
-_PLAIN = (int, float, str, bytes, list, tuple, bool, type(None))
+_PLAIN = (int, float, str, bytes, list, tuple, dict, bool, type(None))
+
+
+def _made_plain(trial: Trial) -> Trial:
+    """Operands become recipes, since the user's objects must not outlive the call."""
+    seen, trial.seen = trial.seen, {}
+    for site, (how, a, b) in seen.items():
+        with contextlib.suppress(NoRecipe):
+            b = probes.members(b) if how[-2:] == "In" else b
+            if all(type(each) in _PLAIN and _is_small(each) for each in (a, b)):
+                trial.seen[site] = how, recipe_of(a), recipe_of(b)
+    return trial
 
 
 def _is_small(value: object) -> bool:
     if isinstance(value, int):
         return value.bit_length() < 200
-    return not isinstance(value, (str, bytes, list, tuple)) or len(value) <= 1000
+    return not isinstance(value, (str, bytes, list, tuple, dict)) or len(value) <= 1000
 
 
 def _difference(trial: Trial, site: int) -> float | None:

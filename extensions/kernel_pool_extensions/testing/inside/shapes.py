@@ -41,8 +41,15 @@ class Shape:
 ANY, INT, FLOAT, STR, BYTES = map(Shape, ("any", "int", "float", "str", "bytes"))
 NONE, BOOL = Shape("choice", about=[None]), Shape("choice", about=[False, True])
 _LOOSE = {
-    **{type(None): NONE, bool: BOOL, int: INT, float: FLOAT, str: STR, bytes: BYTES},
-    **{list: Shape("list", ANY), tuple: Shape("tuple", ANY), dict: Shape("dict", ANY, ANY)},
+    type(None): NONE,
+    bool: BOOL,
+    int: INT,
+    float: FLOAT,
+    str: STR,
+    bytes: BYTES,
+    list: Shape("list", ANY),
+    tuple: Shape("tuple", ANY),
+    dict: Shape("dict", ANY, ANY),
 }
 _TYPES = {"float": (float, int), "str": (str,), "bytes": (bytes,)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -20,8 +21,10 @@ Goal = tuple[int, int]
 Case = dict[str, Any]
 """A recipe for each parameter that is given."""
 
-LONG = "runs too many lines"
-UNMADE = "cannot be given its arguments"
+LAST = -1
+"""Among sites, whatever was tested last, which is often why a call was refused."""
+_NOT_A_NUMBER = re.compile(r"(?:invalid literal for int|could not convert string).*?: '(.*)'")
+LONG = "does not end soon"
 
 
 class Trial:
@@ -29,9 +32,12 @@ class Trial:
 
     def __init__(self, case: Case) -> None:
         self.case, self.why, self.steps = case, "", 0
+        self.work = 0
+        """Its steps, and its calls of what is not the module's."""
         self.goals: frozenset[Goal] = frozenset()
         self.near: dict[int, float] = {}
         self.seen: dict[int, tuple[str, Any, Any]] = {}
+        self.hits: dict[int, int] = {}
         self.raised: tuple[str, int] | None = None
         """The exception's name and its line."""
         self.is_accident = False
@@ -76,8 +82,9 @@ class Bench:
         sys.setrecursionlimit(min(sys.getrecursionlimit(), 800))
 
     def run(self, target: loading.Target, case: Case, steps: int) -> Trial:
-        trial, arcs, left = Trial(case), set(), [steps]
-        self._probe.near, self._probe.seen = trial.near, trial.seen
+        trial, arcs, left = Trial(case), set(), [steps, 0]
+        (probe := self._probe).begin()
+        trial.near, trial.hits, trial.seen = probe.near, probe.hits, probe.seen
         for clear in self._clearers:
             clear()
         isolation.allow(0.3 + steps / 200_000)
@@ -89,13 +96,16 @@ class Bench:
             sys.settrace(None)
             self.watch.on = False
         trial.why, trial.steps = self.watch.why or trial.why, steps - left[0]
+        if probe.last:
+            trial.seen.setdefault(LAST, probe.last)
+        trial.work = trial.steps + 2 * left[1]
         for arc in arcs - self._translated.keys():
             self._translated[arc] = self._translate(arc)
         trial.goals = frozenset([goal for arc in arcs for goal in self._translated[arc]])
         return trial
 
     def _call(self, target: loading.Target, trial: Trial) -> None:
-        trial.why = UNMADE
+        trial.why = recipes.UNMADE
         try:
             given = recipes.build(trial.case)
             arguments, keywords = target.arranged(given)
@@ -107,6 +117,8 @@ class Bench:
         except RecursionError:
             trial.why = isolation.DEEP
         except BaseException as error:
+            if hint := _hint_in(error) or _hint_in(error.__context__):
+                trial.seen[LAST] = hint
             last, line = error.__traceback__, 0
             while last:
                 line = last.tb_lineno if last.tb_frame.f_code.co_filename == self._file else line
@@ -127,6 +139,7 @@ class Bench:
         def on_call(frame: FrameType, *_: Any) -> Any:
             code = frame.f_code
             if (name := code.co_filename) != file:
+                left[1] += 1
                 if name not in counted:
                     is_own = name.startswith(tuple(recipes.own_folders))
                     counted[name] = is_own and "-packages/" not in name
@@ -159,3 +172,12 @@ class Bench:
     def _translate(self, arc: Goal) -> list[Goal]:
         lines = [(0, line) for line in self._reporter.translate_lines([arc[1]])]
         return [*self.goals.intersection([*self._reporter.translate_arcs([arc]), *lines])]
+
+
+def _hint_in(error: BaseException | None) -> tuple[str, Any, Any] | None:
+    """As if the code had tested for what went wrong."""
+    said = error.args[0] if type(error) in (KeyError, ValueError) and error and error.args else None
+    if type(error) is KeyError:
+        return "In", said, []
+    found = _NOT_A_NUMBER.match(said) if type(said) is str else None
+    return ("isdigit", found[1], None) if found else None
