@@ -13,10 +13,10 @@ from kernel_pool.result import Result
 from kernel_pool.session import AsyncSession
 
 from .. import search
-from ..sending import cell_of
+from ..sending import cell_of, source_of
 from ..verifier import Evidence, running
 from . import scenes
-from .failures import Failure, Scene, failure_of
+from .failures import Failure, failure_of
 from .proposals import Proposal, operators
 
 Report = Callable[[str], object] | None
@@ -169,7 +169,8 @@ class Tested(Script):
                 yield each
 
     async def _by_pytest(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
-        trial = await search.run_tests(branch, self.path, code, self._test_path, seconds)
+        describer = source_of("debugging/inside/scene")
+        trial = await search.run_tests(branch, self.path, code, self._test_path, seconds, describer)
         count = sum(each.status != "skipped" for each in trial.tests)
         if trial.ok or not trial.failures:
             said = (
@@ -182,7 +183,9 @@ class Tested(Script):
         first = min(trial.failures, key=lambda each: each.error == "AssertionError")
         own = [each for each in first.frames if each.file == self.path]
         last = (own or first.frames or [None])[-1]
-        scene = Scene(values=last.locals) if last else Scene()
+        scene = scenes.parsed(first.scene)
+        if last and not (own and scene.values):
+            scene = scene.model_copy(update={"values": last.locals})
         scene = scenes.without_secrets(scene, self.session)
         kind = "timeout" if first.status == "hung" else first.error
         message = re.sub(r" \([^()]+\.py, line \d+\)$", "", first.message)

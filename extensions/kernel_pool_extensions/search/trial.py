@@ -37,6 +37,8 @@ class Outcome(BaseModel):
     message: _Text = ""
     frames: Annotated[tuple[Frame, ...], Field(max_length=100)] = ()
     """Those in the project, outermost first. For a test that hung, where it was stopped."""
+    scene: Annotated[str, Field(max_length=500_000)] = ""
+    """As JSON, what the describer made of the exception, if it was asked and could tell."""
 
 
 class Trial(BaseModel):
@@ -58,16 +60,24 @@ class Trial(BaseModel):
 
 
 async def run_tests(
-    session: AsyncSession, path: str, code: str, test_path: str, seconds: float
+    session: AsyncSession,
+    path: str,
+    code: str,
+    test_path: str,
+    seconds: float,
+    describer: str | None = None,
 ) -> Trial:
     """Run the tests in a fork, with `code` in the file `path`, which is put back afterwards.
 
     `seconds` is for the whole run. A test may take half of the time that is left, or once one has
     hung, a quarter of a second.
+
+    `describer` is the source of a module whose `describe(error, path)` returns plain data. It runs
+    in the sandbox, on the first failed assertion and on the first exception of any other kind.
     """
     path, test_path = checked_path(path), checked_path(test_path)
     order = {"path": path, "test_path": test_path, "seconds": checked_seconds(seconds)}
-    async with started(session, "trial", {path: code}, **order) as child:
+    async with started(session, "trial", {path: code}, describer=describer, **order) as child:
         try:
             trial = await child.ask(None, Trial, time.monotonic() + seconds + _GRACE)
         except Ended as end:

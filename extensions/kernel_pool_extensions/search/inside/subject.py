@@ -168,13 +168,10 @@ class Rerun:
 
     def _run_all(self) -> None:
         for module in self.modules:
-            sys.modules.pop(module.__name__, None)
-            package, _, name = module.__name__.rpartition(".")
-            if package:  # it may have taken names from the module
-                for loaded in [
-                    each for each in sys.modules if f"{package}.".startswith(each + ".")
-                ]:
-                    del sys.modules[loaded]
+            name = module.__name__
+            while name:  # its packages too, which may have taken names from it
+                sys.modules.pop(name, None)
+                name = name.rpartition(".")[0]
         self.modules.clear()
         if self.on_step:
             for step in self._script.steps(self._tree if self._is_one_file else None):

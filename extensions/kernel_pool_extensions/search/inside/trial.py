@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import reprlib
 import signal
@@ -15,7 +17,7 @@ from .forks import CRASHED, Batch, Hung, alarm, limit_memory, shared_numbers, wi
 from .plain import Script, Test, is_skip
 
 _FIRST_FRAMES, _LAST_FRAMES, _LOCALS = 4, 6, 20
-_MOST_DESCRIBED = 50
+_MOST_DESCRIBED, _LONGEST_SCENE = 50, 500_000
 _AFTER_A_HANG = 0.25  # seconds for each test, once the run is known to have failed so
 
 Outcome = dict[str, Any]
@@ -23,13 +25,14 @@ Outcome = dict[str, Any]
 
 def serve(order: dict[str, Any], link: Any) -> None:
     limit_memory(order["memory"] * 2 // 3)
-    link.send({"tests": _Run(order["test_path"], order["seconds"]).outcomes()})
+    link.send({"tests": _Run(order).outcomes()})
 
 
 class _Run:
-    def __init__(self, path: str, seconds: float) -> None:
-        self._path, self._deadline = path, time.monotonic() + seconds
-        self._hangs = shared_numbers(1)
+    def __init__(self, order: dict[str, Any]) -> None:
+        self._path, self._deadline = order["test_path"], time.monotonic() + order["seconds"]
+        self._program, self._describer = order["path"], order["describer"]
+        self._hangs, self._has_scene = shared_numbers(1), shared_numbers(2)
         self._found: list[Outcome] = []
         self._failures = 0
 
@@ -144,7 +147,19 @@ class _Run:
                 outcome["frames"] = _frames(error) if self._failures <= _MOST_DESCRIBED else []
         except (Exception, Hung):
             outcome.setdefault("message", "it could not be described")
+        kind = int(outcome.get("error") == "AssertionError")
+        if self._describer and outcome["status"] == "failed" and not self._has_scene[kind]:
+            self._has_scene[kind] = 1
+            outcome["scene"] = self._scene(error)
         return outcome
+
+    def _scene(self, error: BaseException) -> str:
+        names: dict[str, Any] = {"__name__": "kpool"}
+        with contextlib.suppress(Exception, Hung), within(min(3, self._left() / 3)):
+            exec(compile(self._describer, "<kpool>", "exec"), names)  # kpool: ignore[S102]
+            text = json.dumps(names["describe"](error, self._program))
+            return text if len(text) <= _LONGEST_SCENE else ""
+        return ""
 
 
 def _frames(error: BaseException) -> list[dict[str, Any]]:
