@@ -22,10 +22,14 @@ _CONTINENTAL = re.compile(r"-?\d{1,24}(\.\d{3}){0,8}(,\d{1,24})?")
 _SHOWN = re.compile(r"\d{1,30}(?:[,.' ]\d{1,30}){0,8}")
 
 _EXACT = Operator("Decimal(str({0}))", lambda number: Decimal(str(number)), "number")
-_BARE = {kind: Operator(f"{kind.__name__}({{0}})", kind, "number") for kind in (Decimal, float, int)}
+_BARE = {
+    kind: Operator(f"{kind.__name__}({{0}})", kind, "number") for kind in (Decimal, float, int)
+}
 _GROUPED = {
     kind: Operator(
-        f'{kind.__name__}({{0}}.replace(",", ""))', lambda s, kind=kind: kind(s.replace(",", "")), "number"
+        f'{kind.__name__}({{0}}.replace(",", ""))',
+        lambda s, kind=kind: kind(s.replace(",", "")),
+        "number",
     )
     for kind in _BARE
 }

@@ -184,7 +184,10 @@ def _formats(text: str) -> dict[str, float]:
         return {}
     found = dict(_layouts(text))
     if text.isdigit():
-        found |= {f: (0.2 if len(text) > 2 else 0.9) + 0.02 * n for n, f in enumerate(_COMPACT.get(len(text), ()))}
+        found |= {
+            f: (0.2 if len(text) > 2 else 0.9) + 0.02 * n
+            for n, f in enumerate(_COMPACT.get(len(text), ()))
+        }
     return {pattern: cost for pattern, cost in found.items() if _reads(text, pattern)}
 
 

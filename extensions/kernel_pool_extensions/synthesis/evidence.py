@@ -29,7 +29,9 @@ def supported(program: Term, problem: Problem) -> bool:
 def worth(values: Sequence[Any]) -> float:
     """The most that a term may cost, for it to be no accident that it gives these values."""
     distinct = {repr(value): value for value in values}
-    return _ALLOWANCE + sum(map(_information, distinct.values())) + 0.4 * (len(values) - len(distinct))
+    return (
+        _ALLOWANCE + sum(map(_information, distinct.values())) + 0.4 * (len(values) - len(distinct))
+    )
 
 
 def _mostly_copied(computed: list[Term], constants: list[Term]) -> bool:

@@ -149,7 +149,9 @@ def _extend(paths: list[_Path], edge: _Edge, seam: float, kept: list[_Path]) -> 
     piece, constant = edge.piece, edge.piece.operator is LITERAL
     for path in paths:
         cost = path.cost + _STEP + seam
-        if kept and cost > min(kept[0].cost + _BEHIND, kept[-1].cost if len(kept) == _BEAM else math.inf):
+        if kept and cost > min(
+            kept[0].cost + _BEHIND, kept[-1].cost if len(kept) == _BEAM else math.inf
+        ):
             return
         last = path.pieces[-1] if path.pieces else None
         if len(path.pieces) >= _MOST_PIECES or (constant and last and last.operator is LITERAL):
@@ -165,7 +167,10 @@ def _extend(paths: list[_Path], edge: _Edge, seam: float, kept: list[_Path]) -> 
 
 def _unpaid(piece: Term, paid: frozenset[Term]) -> float:
     """Once a text is split, taking another of its parts is to be expected, and costs half."""
-    halved = (node.own / 2 if node.operator.name == "#" and node.parts[0] in paid else node.own for node in piece.nodes - paid)
+    halved = (
+        node.own / 2 if node.operator.name == "#" and node.parts[0] in paid else node.own
+        for node in piece.nodes - paid
+    )
     return math.fsum(halved)
 
 

@@ -157,7 +157,9 @@ def pair(term: Term, other: Term) -> Terms:
 def _items(term: Term, texts: bool) -> Terms:
     extra = 1.2 if texts and _reorders(term.operator) else 0.0
     # Counting tokens is thrown by a field that holds two of them. Counting delimiters is not.
-    inner = 0.3 if term.operator.run is FIND_ALL.run and len(set(map(len, term.values))) > 1 else 0.0
+    inner = (
+        0.3 if term.operator.run is FIND_ALL.run and len(set(map(len, term.values))) > 1 else 0.0
+    )
     for index in range(min(max(map(len, term.values)), 24)):
         forward = 0.4 if index == 0 else 0.65 + 0.25 * math.log2(index)
         backward = 0.45 if index == 0 else 0.85 + 0.35 * math.log2(index)

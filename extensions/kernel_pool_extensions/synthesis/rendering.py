@@ -11,7 +11,20 @@ from typing import Any
 
 from . import preamble
 from .terms import (
-    ARGUMENT, CHOICE, CONCAT, DICT, FILTER, FORMAT, LIST, LITERAL, MAP, TUPLE, Term, arguments, holds, Row,
+    ARGUMENT,
+    CHOICE,
+    CONCAT,
+    DICT,
+    FILTER,
+    FORMAT,
+    LIST,
+    LITERAL,
+    MAP,
+    TUPLE,
+    Row,
+    Term,
+    arguments,
+    holds,
 )
 
 _LONG = 44

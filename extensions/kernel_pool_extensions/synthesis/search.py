@@ -12,7 +12,19 @@ from .joining import cost_of_constant, join
 from .pieces import Pieces
 from .problem import OutOfTime, Problem
 from .terms import (
-    CHOICE, DICT, FILTER, LIST, MAP, MISFITS, TUPLE, Operator, Term, combine, cost_of, holds, literal,
+    CHOICE,
+    DICT,
+    FILTER,
+    LIST,
+    MAP,
+    MISFITS,
+    TUPLE,
+    Operator,
+    Term,
+    combine,
+    cost_of,
+    holds,
+    literal,
 )
 
 _ROUNDS = ((60, 3.0), (450, 9.0), (2500, 0.0))
