@@ -58,7 +58,9 @@ _MODULES = {
     "debugging.api": "debug diagnose",
     "debugging.hook": "Debugger",
     "debugging.reports": "Diagnosis Repair",
-    "generation": "Explanation Generated explain fix from_parts from_spec generate modify translate",
+    "generation": (
+        "Explanation Generated explain fix from_parts from_spec generate modify translate"
+    ),
     "memory": "Memory",
     "model": "Model ModelFailed",
     "rewriting": "adapt add",

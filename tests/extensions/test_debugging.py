@@ -7,6 +7,7 @@ import kernel_pool as kp
 from endpoint import Endpoint, Say, Status, code
 from kernel_pool_extensions import Debugger, debug, diagnose
 from kernel_pool_extensions.debugging.failures import Failure
+from kernel_pool_extensions.debugging.narrowing import Changes
 from kernel_pool_extensions.debugging.proposals import slips, spelling
 from support import PATIENCE, kpool, notebook, succeeds
 
@@ -87,7 +88,7 @@ def test_fix_changes_nothing_until_it_is_told_to(python):
             "CREATE TABLE t(price INT)",
             "INSERT INTO t VALUES (7);\nSELECT sum(prise) FROM t",
             "t = price INTEGER",
-            " 7 ",  # the row is not inserted again
+            " 7\n",  # the row is not inserted again
         ),
     ],
 )
@@ -182,15 +183,33 @@ def test_a_notebook_is_mended_cell_after_cell(pool, tmp_path):
 def test_a_model_sees_each_failure_and_its_answer_is_cut_to_size(pool):
     program = f"token = '{SECRET}'\n{WORDS}"
     hiding = WORDS.replace("count(None)", "try:\n    count(None)\nexcept TypeError:\n    pass")
-    crashing = WORDS.replace("len(text)", "__import__('os').abort()")
-    right = 'token = "[redacted]"\ndef count(text):\n    return len(text or "")\nprint("done")\ncount( None )'
-    script = Status(429, retry_after=0), code(hiding), code(crashing), code(right)
+    crashing = WORDS.replace("len(text)", "len(text or __import__('os').abort())")
+    right = (
+        'token = "***"\ndef count(text):\n    return len(text or "")\nprint("done")\ncount( None )'
+    )
+    wrong = [code(f"token = '***'\n{each}") for each in (hiding, crashing)]
+    script = Status(429, retry_after=0), *wrong, code(right)
     with Endpoint(*script) as endpoint:
         repair = debug(program, model=endpoint.model(), budget=170, pool=pool)
     assert repair.code == program.replace("len(text)", 'len(text or "")')
     assert "catches or silences" in endpoint.requests[2].prompt
     assert "crashed" in endpoint.requests[3].prompt
     assert not any(SECRET in each.text for each in endpoint.requests)
+
+
+@pytest.mark.parametrize(
+    ("rewritten", "count"),
+    [
+        ("a = 1\nb = 3\nc = 4", 1),
+        ("x = 0\ny = 0\na = 1\nb = 2\nc = 4", 2),
+        ("a = 1\nif a:\n    pass\nelse:\n    pass\nb = 2 + a\nprint(b)\nc = 4", 3),
+        ("a = 1\nc = 4", 1),
+    ],
+)
+def test_a_models_changes_are_taken_apart_and_add_up_to_its_code(rewritten, count):
+    original = "a = 1\nb = 2\nc = 4"
+    changes = Changes(original, original, rewritten, "python")
+    assert (len(changes.all), changes.applied(changes.all)) == (count, rewritten)
 
 
 def test_wrong_code_from_a_model_is_no_fix(live):

@@ -14,6 +14,7 @@ from . import state
 
 _ROUNDS, _TRIAL_SECONDS, _PREVIEW, _LISTED = 3, 60, 1500, 10
 _NAMES = {"python": "Python", "deno": "TypeScript (Deno)", "bash": "bash", "sql": "SQL (DuckDB)"}
+_CACHES = re.compile(r"/__pycache__/|deno[^/]*/\w+_cache_v\d+(?:-shm|-wal|-journal)?$")
 _SYSTEM = (
     "You write one notebook cell in {}. Use the session's names as they are listed, and do not "
     "define them again. Change nothing that exists unless you are asked to. Show the result. "
@@ -104,7 +105,7 @@ async def _touched(branch: AsyncSession) -> list[str]:
     """The supervisor has seen each try at a file, also those that it refused."""
     answer = await branch._engine.kernel.ask({"op": "touched"})
     paths = answer.data.decode(errors="replace").split("\0") if answer.data else []
-    files = [f"the file {os.path.basename(each)}" for each in paths if "/__pycache__/" not in each]
+    files = [f"the file {os.path.basename(each)}" for each in paths if not _CACHES.search(each)]
     return ["perhaps any file"] if answer.problem else files
 
 

@@ -1,11 +1,15 @@
 """Takes the real changes out of a model's rewrite, and leaves the user's comments and layout."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .proposals.proposal import blanked, indent_of, without_comment
+
+_ALIKE, _MOST_PAIRS = 0.6, 400
+_GOES_ON = re.compile(r"\s*(?:[)\]}]|(?:else|elif|except|finally|fi|done|esac)\b)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +30,16 @@ class Changes:
         )
         self.all: list[Change] = []
         for kind, i1, i2, j1, j2 in matcher.get_opcodes():
-            places, texts = [index for index, _ in old[i1:i2]], [text for _, text in new[j1:j2]]
-            is_partial = kind == "delete" and len(places) > 1 and (i1 == 0 or i2 == len(old))
+            texts = [text for _, text in new[j1:j2]]
+            is_partial = kind == "delete" and i2 - i1 > 1 and (i1 == 0 or i2 == len(old))
             if kind == "equal" or is_partial:  # a reply may quote only the part that it changes
                 continue
-            if len(places) == len(texts):
-                self.all += [Change([n], n, [t]) for n, t in zip(places, texts, strict=True)]
-            else:
-                after = old[i1 - 1][0] + 1 if i1 else old[0][0] if old else 0
-                self.all.append(Change(places, places[0] if places else after, texts))
+            after = old[i1 - 1][0] + 1 if i1 else old[0][0] if old else 0
+            self.all += _taken_apart(old[i1:i2], texts, after)
 
     def applied(self, changes: Sequence[Change]) -> str:
         slots = [[line] for line in self._lines] + [[]]
-        for change in changes:
+        for change in reversed(changes):  # so that what is added before one line keeps its order
             added = [*change.lines]
             for index in change.replaces:
                 line = self._lines[index]
@@ -52,6 +53,34 @@ class Changes:
     def _code_of(self, text: str) -> list[tuple[int, str]]:
         lines = (without_comment(line, self._language)[0] for line in text.split("\n"))
         return [(index, code) for index, code in enumerate(lines) if code]
+
+
+def _taken_apart(old: list[tuple[int, str]], new: list[str], after: int) -> list[Change]:
+    """Into changes that can each be left out. `after` is where the block starts."""
+    places = [index for index, _ in old]
+    if len(old) == len(new):
+        return [Change([n], n, [text]) for n, text in zip(places, new, strict=True)]
+    if not old:
+        starts = [n for n, text in enumerate(new) if n and _starts_anew(text, new[0])]
+        spans = itertools.pairwise([0, *starts, len(new)])
+        return [Change([], after, new[start:end]) for start, end in spans]
+    pairs = itertools.product(range(len(old)), range(len(new)))
+    alike = (
+        (difflib.SequenceMatcher(None, old[i][1], new[j]).ratio(), i, j)
+        for i, j in itertools.islice(pairs, _MOST_PAIRS)
+    )
+    likeness, i, j = max(alike, default=(0, 0, 0))
+    if likeness < _ALIKE:
+        return [Change(places, places[0], new)]
+    return [
+        *_taken_apart(old[:i], new[:j], places[i]),
+        Change([places[i]], places[i], [new[j]]),
+        *_taken_apart(old[i + 1 :], new[j + 1 :], places[i] + 1),
+    ]
+
+
+def _starts_anew(line: str, first: str) -> bool:
+    return len(indent_of(line)) <= len(indent_of(first)) and not _GOES_ON.match(line)
 
 
 def _key(line: str) -> str:

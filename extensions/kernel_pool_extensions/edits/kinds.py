@@ -23,11 +23,18 @@ _DISPLAYS = {
     **dict.fromkeys((ast.List, ast.ListComp), "list"),
     **dict.fromkeys((ast.Set, ast.SetComp), "set"),
     **dict.fromkeys((ast.Dict, ast.DictComp), "dict"),
-    ast.Tuple: "tuple", ast.Compare: "bool", ast.GeneratorExp: "iter", ast.JoinedStr: "str",
+    ast.Tuple: "tuple",
+    ast.Compare: "bool",
+    ast.GeneratorExp: "iter",
+    ast.JoinedStr: "str",
 }
 _RESULTS = {
     **{name: name for name in "int float str list set dict tuple bool deque".split()},
-    "len": "int", "ord": "int", "sorted": "list", "range": "iter/int", "chr": "str",
+    "len": "int",
+    "ord": "int",
+    "sorted": "list",
+    "range": "iter/int",
+    "chr": "str",
 }
 
 

@@ -24,16 +24,18 @@ _KINDS = [
     "MIN MAX",
     "SUM COUNT AVG",
 ]
+_NUMBERS_RANK = 3
 _TOKEN = re.compile(r"=>|->|[=!]==|<>|[<>=!+*-]=|\+\+|--|&&|\|\||-[a-z]{2}\b|\w+|[<>=+*/%-]")
 
 
 def propose(code: str, language: str) -> Iterator[Proposal]:
-    """Every line's likeliest change comes before any line's second."""
+    """Every line's likeliest change comes before any second, and operators before numbers."""
     found = []
     for number, line in enumerate(code.split("\n"), 1):
         text = without_comment(line, language)[0]
         for token in _TOKEN.finditer(text if language == "bash" else blanked(text)):
-            for rank, new in enumerate(_others(token[0], language)):
+            first = _NUMBERS_RANK if token[0].isdecimal() else 0
+            for rank, new in enumerate(_others(token[0], language), first):
                 found.append(
                     (rank, number, line[: token.start()], token[0], new, line[token.end() :])
                 )
