@@ -25,9 +25,8 @@ class Changes:
         """`shown` is the original as the model saw it, line for line."""
         self._lines, self._language = original.split("\n"), language
         old, new = self._code_of(shown), self._code_of(rewritten)
-        matcher = difflib.SequenceMatcher(
-            None, *([_key(t) for _, t in each] for each in (old, new)), False
-        )
+        old_keys, new_keys = ([_key(text) for _, text in each] for each in (old, new))
+        matcher = difflib.SequenceMatcher(None, old_keys, new_keys, autojunk=False)
         self.all: list[Change] = []
         for kind, i1, i2, j1, j2 in matcher.get_opcodes():
             texts = [text for _, text in new[j1:j2]]

@@ -26,7 +26,7 @@ class Diagnosis(BaseModel):
 
     def __str__(self) -> str:
         places = (self.file, self.cell and f"cell {self.cell}", self.line and f"line {self.line}")
-        where = ", ".join(filter(None, places))
+        where = ", ".join(each for each in places if each)
         first = self.message.strip().partition("\n")[0][:300]
         lines = [self.kind + f" at {where}" * bool(where) + f": {first}" * bool(first)]
         lines += [f"    {self.source}"] * bool(self.source)

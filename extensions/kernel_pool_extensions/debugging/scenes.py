@@ -41,7 +41,7 @@ async def with_scene(
     if failure.is_syntax and file is None:
         return failure
     lines = code.split("\n")
-    line = lines[failure.line - 1] if 0 < (failure.line or 0) <= len(lines) else ""
+    line = lines[failure.line - 1] if failure.line and 0 < failure.line <= len(lines) else ""
     if failure.language == "python":
         scene = await _python(session, failure, file)
     elif failure.language == "sql":

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import shlex
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 from json import dumps
 from pathlib import PurePosixPath
@@ -75,7 +75,7 @@ class Cell:
 
     async def search(
         self, code: str, failure: Failure, seconds: float, report: Report
-    ) -> AsyncIterator[Proposal]:
+    ) -> AsyncGenerator[Proposal]:
         """For faults of logic, which only an assertion can show."""
         if self.language == "python" and re.search(r"^\s*assert\b", code, re.MULTILINE):
             whole = _LIVE_NAMES + code
@@ -88,7 +88,7 @@ class Cell:
 
     async def _search(
         self, case: "search.Case", report: Report, above: int = 0
-    ) -> AsyncIterator[Proposal]:
+    ) -> AsyncGenerator[Proposal]:
         async with (
             self.branch() as branch,
             contextlib.aclosing(search.search(branch, case, report)) as found,
@@ -114,7 +114,7 @@ class Script(Cell):
 
     async def search(
         self, code: str, failure: Failure, seconds: float, report: Report
-    ) -> AsyncIterator[Proposal]:
+    ) -> AsyncGenerator[Proposal]:
         if self.language == "python" and re.search(r"^\s*assert\b", code, re.MULTILINE):
             case = search.Case(code, self.path, self.path, code, seconds)
             async with contextlib.aclosing(self._search(case, report)) as found:
@@ -157,7 +157,7 @@ class Tested(Script):
 
     async def search(
         self, code: str, failure: Failure, seconds: float, report: Report
-    ) -> AsyncIterator[Proposal]:
+    ) -> AsyncGenerator[Proposal]:
         if self.language != "python":
             for each in operators.propose(code, self.language):
                 yield each

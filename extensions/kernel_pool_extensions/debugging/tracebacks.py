@@ -66,10 +66,14 @@ def _with_frames(text: str, is_python: bool) -> Pasted | None:
     is_script = re.search(r"Uncaught|ReferenceError|Cannot read prop|is not a function", text)
     if is_python or not (frames or is_script):
         return _python(text, named[-1][1], named[-1][2] or "")
+    return _script(text, named[0][1], named[0][2] or "", frames)
+
+
+def _script(text: str, kind: str, message: str, frames: list[tuple[str, str]]) -> Pasted:
     own = [each for each in frames if not _LIBRARY.search(each[0])]
     file, line = own[0] if own else (None, 0)
     quoted = re.search(r"^(.*\S.*)\n\s*\^+$", text, re.MULTILINE)
-    failure = Failure("deno", named[0][1], named[0][2] or "", int(line) or None)
+    failure = Failure("deno", kind, message, int(line) or None)
     return Pasted(failure, file, quoted[1].strip() if quoted else "")
 
 

@@ -116,9 +116,10 @@ class Statements:
         value = getattr(self._source.parents[bindings[0]], "value", 0) if bindings else None
         if len(bindings) != 1 or not isinstance(value, ast.expr):
             return 0
-        if any(isinstance(n, ast.Name) and n.id in self._source.defined for n in ast.walk(value)):
-            if self._source.text(value) not in ("set()", "deque()", "dict()", "list()"):
-                return 0
+        names = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)}
+        is_empty = self._source.text(value) in ("set()", "deque()", "dict()", "list()")
+        if not (is_empty or names.isdisjoint(self._source.defined)):
+            return 0
         changed = rf"\b{re.escape(name)}(\.(append|add|extend|update|insert)|\[.*\] *[-+]?= )"
         return 0 if re.search(changed, self._source.text(self._region.root)) else 0.8
 

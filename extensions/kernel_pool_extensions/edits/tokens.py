@@ -1,6 +1,7 @@
 """Edits of one word or sign: operators, constants, attributes, and the names of functions."""
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -48,7 +49,7 @@ def operators(site: Site) -> Iterator[Edit]:
         operands = [node.left, *node.comparators]
     else:
         operands = node.values if isinstance(node, ast.BoolOp) else []
-    for left, right in zip(operands, operands[1:], strict=False):
+    for left, right in itertools.pairwise(operands):
         yield from other_signs(site.source, left, right)
 
 

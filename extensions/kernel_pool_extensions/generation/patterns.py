@@ -146,7 +146,7 @@ def _statement(tree: Any) -> Iterator[str]:
     own = {each.alias for each in tree.find_all(exp.CTE)}
     tables = [each.name for each in tree.find_all(exp.Table) if each.name and each.name not in own]
     if verb := _SQL_VERBS.get(type(tree).__name__):
-        subject = tree.this.find(exp.Table) if isinstance(tree.this, exp.Expression) else None
+        subject = tree.this.find(exp.Table) if hasattr(tree.this, "find") else None
         if name := subject.name if subject else next(iter(tables), None):
             yield f"It {verb} {name}."
             tables.remove(name)

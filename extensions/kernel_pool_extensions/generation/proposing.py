@@ -123,13 +123,13 @@ async def _without_a_model(
             if attempt.verdict.ok and sources.memory:
                 await _quietly(sources.memory.used, snippet.id)
             yield attempt
-    is_spec = request.inputs is not None and request.language == "python"
-    if (
-        is_spec
-        and len(request.claim.examples) > 2
-        and (found := await try_search(verifier, request))
-    ):
+    if _suits_the_search(request) and (found := await try_search(verifier, request)):
         yield found
+
+
+def _suits_the_search(request: Request) -> bool:
+    is_spec = request.inputs is not None and request.language == "python"
+    return is_spec and len(request.claim.examples) > 2
 
 
 async def _remembered(memory: Memory | None, request: Request) -> list[Snippet]:

@@ -85,7 +85,7 @@ class Names:
                 owner = self._declared_in(node)
                 self.uses.append(Use(text(node), owner or self._around(node), bool(owner), node))
 
-    def _around(self, node: Node) -> Scope:
+    def _around(self, node: Any) -> Scope:
         return next(self.scopes[each] for each in above(node) if each in self.scopes)
 
     def _declared_in(self, node: Any) -> Scope | None:
@@ -95,7 +95,8 @@ class Names:
         ):
             node = node.parent
         parent = node.parent
-        if node in (part(parent, "pattern"), part(parent, "parameter")) or parent.type in _IMPORTS:
+        is_parameter = node in (part(parent, "pattern"), part(parent, "parameter"))
+        if parent.type in _IMPORTS or is_parameter:
             return self._around(node)
         if parent.type == "for_in_statement" and node == part(parent, "left"):
             keyword = text(part(parent, "kind"))

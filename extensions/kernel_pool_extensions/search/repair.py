@@ -5,7 +5,7 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -73,7 +73,7 @@ async def search(
     report: Callable[[str], object] | None = None,
     *,
     progress: Progress | None = None,
-) -> AsyncIterator[Suggestion]:
+) -> AsyncGenerator[Suggestion]:
     """Edits that passed the tests in a quick run, best first. Confirm each with `run_tests`.
 
     The session's working folder must be a copy of the project. The search goes on if it is asked
@@ -112,7 +112,7 @@ class _Search:
         self._scores: dict[int, float] = {}
         self._mended: dict[int, float] = collections.defaultdict(float)
 
-    async def suggestions(self, survey: Survey, has_tests: bool) -> AsyncIterator[Suggestion]:
+    async def suggestions(self, survey: Survey, has_tests: bool) -> AsyncGenerator[Suggestion]:
         statements = ranked(self._source, survey, has_tests)
         self._scores = {node.lineno: score for node, score, _ in reversed(statements) if score}
         self._rank_lines()

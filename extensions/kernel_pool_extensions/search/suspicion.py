@@ -52,10 +52,7 @@ class Suspect:
 
 def ranked(source: Source, survey: Survey, has_tests: bool) -> list[tuple[ast.stmt, float, float]]:
     """The statements that may be edited, each with its score and what it adds to an edit's cost."""
-    # A test that was stopped may only be slow, so it counts for less where another has failed.
-    weight = {"failed": 1.0, "hung": 0.3 if any(t.status == "failed" for t in survey.tests) else 1}
-    failing = [(set(t.lines), weight[t.status]) for t in survey.tests if t.status in weight]
-    failing = [each for each in failing if each[0]] or failing
+    failing = _failing(survey)
     passing = [set(test.lines) for test in survey.tests if test.status == "passed"]
     raised = {test.line for test in survey.tests}
     total, found = sum(share for _, share in failing), []
@@ -73,6 +70,14 @@ def ranked(source: Source, survey: Survey, has_tests: bool) -> list[tuple[ast.st
         found.append((statement, score, cost))
     found.sort(key=lambda each: each[2])
     return [(node, score, cost - found[0][2]) for node, score, cost in found[:_MOST_STATEMENTS]]
+
+
+def _failing(survey: Survey) -> list[tuple[set[int], float]]:
+    """The lines that each such test runs, and its weight."""
+    # A test that was stopped may only be slow, so it counts for less where another has failed.
+    weight = {"failed": 1.0, "hung": 0.3 if any(t.status == "failed" for t in survey.tests) else 1}
+    failing = [(set(t.lines), weight[t.status]) for t in survey.tests if t.status in weight]
+    return [each for each in failing if each[0]] or failing
 
 
 def _evidence(source: Source, statement: ast.stmt) -> set[int]:
@@ -132,8 +137,9 @@ def units(source: Source, shift: int) -> list[dict[str, Any]]:
     found = []
     for root in roots(source):
         start, end = source.line_span(root.lineno, root.end_lineno or 0)
-        parent, is_function = source.parents[root], isinstance(root, Function)
-        head = source.line_span(1, root.body[0].lineno - 1)[1] if is_function else end + 1
+        parent, head = source.parents[root], end + 1
+        if isinstance(root, Function):
+            head = source.line_span(1, root.body[0].lineno - 1)[1]
         unit = {"start": start - shift, "end": end - shift, "head": head - shift}
         unit["line"] = min(n.lineno for n in [root, *getattr(root, "decorator_list", ())])
         owner = parent.name if isinstance(parent, ast.ClassDef) else None

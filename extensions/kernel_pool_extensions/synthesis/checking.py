@@ -26,9 +26,7 @@ def checked(given: Iterable[Any]) -> tuple[Example, ...]:
     if not examples:
         raise InvalidRequest('there are no examples; give some, as in [("John Smith", "Smith")]')
     counts = {len(each.arguments) for each in examples}
-    if len(counts) > 1 and all(
-        not isinstance(p, Example) and isinstance(p[0], list) for p in given
-    ):
+    if len(counts) > 1 and all(map(_takes_a_list, given)):
         examples = tuple(Example((list(each.arguments),), each.result) for each in examples)
     elif len(counts) > 1 or not 0 < min(counts) <= _MOST_ARGUMENTS:
         raise InvalidRequest(
@@ -90,3 +88,7 @@ def _scalar(value: Any) -> Any:
             "and dicts of those"
         )
     return value
+
+
+def _takes_a_list(pair: Any) -> bool:
+    return not isinstance(pair, Example) and isinstance(pair[0], list)

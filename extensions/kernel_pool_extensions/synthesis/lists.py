@@ -10,6 +10,11 @@ from .problem import Problem
 from .terms import AT, LENGTH, SLICE, Operator, Term, combine, holds
 from .text import FIND_ALL, SPLIT, Terms
 
+
+def _mean(items: list[float]) -> float:
+    return sum(items) / len(items)  # kpool: ignore[division-by-length]
+
+
 _JOIN = Operator("{1}.join({0})", lambda items, separator: separator.join(items), "joined")
 _END = Operator('{0}[{1}] if {0} else ""', lambda items, i: items[i] if items else "", "#")
 _INNER = Operator(
@@ -59,7 +64,7 @@ _NUMBERS = (
     (Operator("sum({0})", sum, "total"), 0.5),
     (Operator("max({0})", max, "largest"), 0.7),
     (Operator("min({0})", min, "smallest"), 0.7),
-    (Operator("sum({0}) / len({0})", lambda items: sum(items) / len(items), "mean"), 0.8),
+    (Operator("sum({0}) / len({0})", _mean, "mean"), 0.8),
     (Operator("max({0}) - min({0})", lambda items: max(items) - min(items), "spread"), 1.2),
     (Operator("statistics.median({0})", statistics.median, "median"), 1.1),
     (Operator("math.prod({0})", math.prod, "product"), 1.1),

@@ -109,12 +109,15 @@ class Style:
             elif not whole:
                 yield term.then(FORMAT, cost + 0.1, flags)
                 yield term.then(FORMAT, cost + 0.3, f"{flags}.12g")
+        yield from self._padded(term, exact, trimmed)
+        if whole and self.ordinals:
+            yield term.then(ORDINAL, 0.3)
+
+    def _padded(self, term: Term, exact: bool, trimmed: Term | None) -> Terms:
         for count in self.places:
             yield term.then(_AT_LEAST, 1.0, count) if exact and count else None
             yield trimmed.then(_AT_LEAST, 1.0, count) if trimmed and count else None
             yield from (term.then(_AFTER_SIGN, 1.0, width, count) for width in self.widths)
-        if whole and self.ordinals:
-            yield term.then(ORDINAL, 0.3)
 
     def _flags(self) -> Iterator[tuple[str, float]]:
         for sign in self.signs:

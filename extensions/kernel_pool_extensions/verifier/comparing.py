@@ -23,10 +23,7 @@ def same(expected: Any, got: Any, language: str = "python") -> bool:
         pairs = zip(expected, got, strict=False)
         return len(expected) == len(got) and all(same(*pair, language) for pair in pairs)
     if isinstance(expected, Mapping) and isinstance(got, Mapping):
-        if language != "python":  # their keys are text
-            expected, got = ({str(k): v for k, v in each.items()} for each in (expected, got))
-        alike = (same(value, got[key], language) for key, value in expected.items())
-        return expected.keys() == got.keys() and all(alike)
+        return _same_mapping(expected, got, language)
     if language == "deno" and type(expected) is datetime.date:
         expected = datetime.datetime.combine(expected, datetime.time())
         got = got.replace(tzinfo=None) if isinstance(got, datetime.datetime) else got
@@ -40,6 +37,13 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "to_dict") and hasattr(value, "columns"):
         return value.to_dicts() if hasattr(value, "to_dicts") else value.to_dict("records")
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _same_mapping(expected: Mapping[Any, Any], got: Mapping[Any, Any], language: str) -> bool:
+    if language != "python":  # their keys are text
+        expected, got = ({str(k): v for k, v in each.items()} for each in (expected, got))
+    alike = (same(value, got[key], language) for key, value in expected.items())
+    return expected.keys() == got.keys() and all(alike)
 
 
 def _same_number(expected: _NUMBER, got: _NUMBER) -> bool:

@@ -89,7 +89,7 @@ def _in_python(original: str, code: str) -> str | None:
     old, new = (magics.split(each, "python").sources[0].tree for each in (original, code))
     if old is None or new is None:
         return None
-    functions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    functions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
     before, after = (
         {node.name: node for node in ast.walk(tree) if isinstance(node, functions)}
         for tree in (old, new)

@@ -29,10 +29,7 @@ def check(code: str, language: str, original: str | None, *, alone: bool) -> Ver
         return Verdict(evidence=[Evidence("syntax", False, _listed(broken))], findings=found)
     errors = [each for each in errors if alone or each.rule not in _UNDEFINED]
     if errors and original is not None:
-        before = analysis_of(original, language).findings
-        # Of code that did not parse, little was found, and the candidate is not to blame for more.
-        unread = any(each.category == "syntax" for each in before)
-        errors = _on_new_lines(errors, code, original) if unread else _beyond(errors, before)
+        errors = _own(errors, code, original, language)
     evidence = [Evidence("syntax", True)]
     for kind, own in (
         ("security", [each for each in errors if each.category == "security"]),
@@ -42,6 +39,14 @@ def check(code: str, language: str, original: str | None, *, alone: bool) -> Ver
     if absent := [each.message for each in found if each.category == "tool"]:
         evidence[-1] = evidence[-1] if errors else Evidence("lint", None, absent[0])
     return Verdict(evidence=evidence, findings=found)
+
+
+def _own(errors: list[Finding], code: str, original: str, language: str) -> list[Finding]:
+    before = analysis_of(original, language).findings
+    # Of code that did not parse, little was found, and the candidate is not to blame for more.
+    if any(each.category == "syntax" for each in before):
+        return _on_new_lines(errors, code, original)
+    return _beyond(errors, before)
 
 
 def _beyond(errors: list[Finding], before: list[Finding]) -> list[Finding]:

@@ -62,8 +62,7 @@ _brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 8
 def describe(error: BaseException, file: str | None = None) -> dict[str, Any]:
     """`file` holds the code that is being debugged. Without one, it is the outermost cell."""
     steps = [step for step in traceback.walk_tb(error.__traceback__) if _is_the_users(step[0])]
-    scene: dict[str, Any] = {"error": [type(error).__name__, _attempt(str, error) or ""]}
-    scene["error"][1] = scene["error"][1][:4000]
+    scene: dict[str, Any] = {"error": [type(error).__name__, (_attempt(str, error) or "")[:4000]]}
     if isinstance(error, SyntaxError) and error.filename == os.path.abspath(file or ""):
         scene["line"] = error.lineno
     if not steps:
@@ -78,14 +77,19 @@ def describe(error: BaseException, file: str | None = None) -> dict[str, Any]:
         scene["place"] = f"{deepest.f_code.co_name}, at line {at} of {name}"
     scope = {**frame.f_globals, **frame.f_locals}
     values = dict(_evaluated(frame, line, scope))
-    data = {text: value for text, value in values.items() if not _is_code(value)}
-    scene["values"] = {text: _shown(value) for text, value in [*data.items()][:12]}
-    scene["empty"] = [text for text, value in data.items() if _attempt(len, value) == 0]
-    scene["names"] = _words(name for name in scope if not name.startswith("_"))
-    scene.update(_alternatives(error, values))
+    scene.update(_state(values, scope), **_alternatives(error, values))
     if is_cell:
         scene["definitions"] = _definitions(error, [each for each, _ in steps], file)
     return scene
+
+
+def _state(values: dict[str, Any], scope: dict[str, Any]) -> dict[str, Any]:
+    data = {text: value for text, value in values.items() if not _is_code(value)}
+    return {
+        "values": {text: _shown(value) for text, value in [*data.items()][:12]},
+        "empty": [text for text, value in data.items() if _attempt(len, value) == 0],
+        "names": _words(name for name in scope if not name.startswith("_")),
+    }
 
 
 def _alternatives(error: BaseException, values: dict[str, Any]) -> dict[str, list[str]]:
@@ -95,25 +99,36 @@ def _alternatives(error: BaseException, values: dict[str, Any]) -> dict[str, lis
     if isinstance(error, NameError):
         return {"known": dir(builtins), "imports": _words(_imports(quoted[0]))}
     if isinstance(error, AttributeError):
-        owners = [error.obj] if getattr(error, "name", None) else owners  # type: ignore
-        parts = (f"{each.__name__}.{quoted[-1]}" for each in owners if inspect.ismodule(each))
-        imports = [f"import {name}" for name in parts if _attempt(importlib.util.find_spec, name)]
-        members = (name for each in owners for name in _attempt(dir, each) or ())
-        return {"members": _words(members), "imports": imports}
-    if isinstance(error, ModuleNotFoundError):
-        parent = sys.modules.get((error.name or "").rpartition(".")[0])
-        found = (each.name for each in pkgutil.iter_modules(getattr(parent, "__path__", None)))
-        return {"known": _words([*found, *sys.builtin_module_names])}
+        return _other_members([error.obj] if getattr(error, "name", None) else owners, quoted[-1])
     if isinstance(error, ImportError):
-        return {"members": _words(dir(sys.modules.get(error.name or "")))}
+        return _other_imports(error)
     if isinstance(error, FileNotFoundError) and isinstance(error.filename, str):
         return {"files": _words(_attempt(os.listdir, os.path.dirname(error.filename) or ".") or ())}
     if isinstance(error, TypeError):
         signatures = (_attempt(inspect.signature, each) for each in owners if callable(each))
         return {"known": _words(name for each in signatures if each for name in each.parameters)}
+    return _other_keys(error, owners)
+
+
+def _other_keys(error: BaseException, owners: list[Any]) -> dict[str, list[str]]:
     # A table that a call has just made is known only to the library's own frames.
     owners += [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return {"keys": _words(key for each in owners[:60] for key in _attempt(_keys, each) or ())}
+
+
+def _other_members(owners: list[Any], wanted: str) -> dict[str, list[str]]:
+    parts = (f"{each.__name__}.{wanted}" for each in owners if inspect.ismodule(each))
+    imports = [f"import {name}" for name in parts if _attempt(importlib.util.find_spec, name)]
+    members = (name for each in owners for name in _attempt(dir, each) or ())
+    return {"members": _words(members), "imports": imports}
+
+
+def _other_imports(error: ImportError) -> dict[str, list[str]]:
+    if not isinstance(error, ModuleNotFoundError):
+        return {"members": _words(dir(sys.modules.get(error.name or "")))}
+    parent = sys.modules.get((error.name or "").rpartition(".")[0])
+    found = (each.name for each in pkgutil.iter_modules(getattr(parent, "__path__", None)))
+    return {"known": _words([*found, *sys.builtin_module_names])}
 
 
 def _keys(value: Any) -> list[Any]:
@@ -158,7 +173,7 @@ def _evaluated(frame: FrameType, line: int, scope: dict[str, Any]) -> Iterator[t
 
 def _definitions(error: BaseException, frames: list[FrameType], file: str) -> list[str]:
     """Those on the way to the error. After a failed assertion, those that it may have called."""
-    codes = [frame.f_code for frame in frames]
+    codes: list[Any] = [frame.f_code for frame in frames]
     if isinstance(error, AssertionError):
         for code in codes:  # which grows
             for name in _names_in(code):

@@ -20,7 +20,7 @@ Mark = tuple[int, bool, str]
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _CHANGES_METERS = re.compile(r"\b(while|for|def)\b")
-_NAMES: dict[str, Any] = vars(builtins)
+_NAMES: dict[str, Any] = builtins.__dict__
 
 
 class Tank:

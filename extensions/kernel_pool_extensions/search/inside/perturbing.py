@@ -69,9 +69,13 @@ def _varied_items(items: list[Any], peers: list[list[Any]], rng: random.Random) 
     else:
         items = items[: place + 1] if move == 4 else items[place:]
     with contextlib.suppress(TypeError):
-        if any(len(each) > 2 for each in peers) and all(each == sorted(each) for each in peers):
+        if _are_sorted(peers):
             items.sort()
     return items
+
+
+def _are_sorted(lists: list[list[Any]]) -> bool:
+    return any(len(each) > 2 for each in lists) and all(each == sorted(each) for each in lists)
 
 
 def _varied_object(value: Any, rng: random.Random) -> Any:

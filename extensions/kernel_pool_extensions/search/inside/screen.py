@@ -97,7 +97,7 @@ class Screen:
             self._spent[number] += min(time.perf_counter() - began, 0.01)
             if verdict == FAILED:
                 self._rejected[number] += 1
-                return [FAILED, mended / len(self._failing)] if mended else None
+                return [FAILED, mended / max(len(self._failing), 1)] if mended else None
             mended += verdict == PASSED and number in self._failing
             starved += verdict == STARVED
             if starved > (level == 0):

@@ -190,7 +190,7 @@ class Rerun:
         for finder in sys.meta_path[1:]:
             if finder is not self and (spec := finder.find_spec(name, *arguments)):
                 if _is_file(spec.origin or "", self.path):
-                    spec.loader = self
+                    spec.loader = self  # pyright: ignore[reportAttributeAccessIssue]
                 return spec
         return None
 

@@ -20,7 +20,7 @@ _STEPS = 30_000
 _SECONDS = 2.0
 _SAMPLED = {1, 2, 3, 4, 6, 8, 16, 32, 64, 256}
 _HEADS = {bool: "bool", int: "int", float: "float", str: "str", type(None): "None"}
-_CONTAINERS = (list, tuple, set, collections.deque, dict)
+_CONTAINERS: Any = (list, tuple, set, collections.deque, dict)
 
 
 class _Probing(ast.NodeTransformer):
@@ -64,7 +64,7 @@ class _Notes:
         self.values: dict[str, int] = collections.defaultdict(int)
         self.kinds: dict[str, set[str]] = collections.defaultdict(set)
         self.steps = 0
-        vars(builtins).update(_kpool_line=self._line, _kpool_value=self._value)
+        builtins.__dict__.update(_kpool_line=self._line, _kpool_value=self._value)
 
     def _line(self, line: int, function: int) -> None:
         self.steps += 1
@@ -89,7 +89,7 @@ class _Notes:
         """See `edits/kinds.py`."""
         if head := _HEADS.get(type(value)):
             return head
-        if base := next((each for each in _CONTAINERS if isinstance(value, each)), None):
+        if base := next((each for each in _CONTAINERS if issubclass(type(value), each)), None):
             head = base.__name__
             for first in itertools.islice(base.__iter__(value), depth < 3):
                 if base is dict:

@@ -44,22 +44,24 @@ def choose(bench: Bench, quest: Quest, wanted: set[Goal]) -> list[Choice]:
     reached = {feature for each in chosen for feature in features(each.trial)}
     for trial, needed in _cover(corpus.best, wanted - reached):
         take("branch" if trial.fits else "wrong_type", [trial], 1, needed)
-    if not quest.is_public:
-        return chosen
-    own = [line for start, line in quest.goals if not start]
-    aims = [aim for aim in corpus.best if type(aim) is int and bench.site_lines[aim // 3] in own]
-    errors = [each for each in corpus.best if type(each) is tuple and type(each[0]) is str]
-    extras = {
-        "branch": {aim for aim in aims if aim % 3 != probes.EQUAL},
-        "boundary": {aim for aim in aims if aim % 3 == probes.EQUAL},
-        "edge": {*errors[:2]} if quest.is_typed else set(),
-    }
-    for label, more in extras.items():
+    for label, more in _extras(bench, quest).items() if quest.is_public else ():
         reached = {feature for each in chosen for feature in features(each.trial)}
         for trial, needed in _cover(corpus.best, more - reached)[:_MAX_CONDITIONS]:
             if trial.cost < 200 or label == "edge":
                 take(label, [trial], 1, needed)
     return chosen
+
+
+def _extras(bench: Bench, quest: Quest) -> dict[str, set[Any]]:
+    """Beyond the branches: each side of each condition, its boundary, and a few errors."""
+    best, own = quest.corpus.best, [line for start, line in quest.goals if not start]
+    aims = [aim for aim in best if type(aim) is int and bench.site_lines[aim // 3] in own]
+    errors = [each for each in best if type(each) is tuple and type(each[0]) is str]
+    return {
+        "branch": {aim for aim in aims if aim % 3 != probes.EQUAL},
+        "boundary": {aim for aim in aims if aim % 3 == probes.EQUAL},
+        "edge": {*errors[:2]} if quest.is_typed else set(),
+    }
 
 
 def _normal(quest: Quest) -> list[Trial]:
@@ -133,18 +135,18 @@ def _simpler_cases(shape: Shape, case: Case) -> Iterator[Case]:
                 yield replaced(case, path, simpler)
 
 
+def _simpler_numbers(value: float) -> list[float]:
+    found: list[float] = [0, 1, 2, -1]
+    if math.isfinite(value):
+        found += [round(value, digits) for digits in (-3, -1, 0, 1)]
+        found += [value // 10, value // 2, abs(value)]
+    return [type(value)(each) for each in found if len(str(each)) < len(str(value))]
+
+
 def _simpler(shape: Shape, value: Any) -> list[Any]:
     kind = shape.kind
     if kind in ("int", "float"):
-        rounded = (
-            [round(value, digits) for digits in (-3, -1, 0, 1)] if math.isfinite(value) else []
-        )
-        smaller = [value // 10, value // 2, abs(value)] if rounded else []
-        return [
-            type(value)(each)
-            for each in (0, 1, 2, -1, *rounded, *smaller)
-            if len(str(each)) < len(str(value))
-        ]
+        return _simpler_numbers(value)
     if kind in ("dict", "record"):
         gone = [key for key in value if kind == "dict" or key in shape.about]
         return [{k: v for k, v in value.items() if k is not key} for key in gone]

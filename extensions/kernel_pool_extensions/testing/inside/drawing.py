@@ -60,7 +60,7 @@ def ordinary(shape: Shape, turn: int, depth: int = 0) -> Any:
             for at, (name, part) in enumerate(shape.fields.items())
             if name not in shape.about
         },
-        "call": lambda: Call(*shape.about, inner(shape.parts[0])),
+        "call": lambda: call_of(shape, inner(shape.parts[0])),
     }[kind]()
 
 
@@ -76,10 +76,14 @@ def edges(shape: Shape, depth: int = 0) -> list[Any]:
         made = [[], [ordinary(shape.parts[0], 1)], [ordinary(shape.parts[0], 1)] * 2]
         return made if kind == "list" else [*map(tuple, made)]
     if kind == "call":
-        return [Call(*shape.about, given) for given in edges(shape.parts[0], depth + 1)]
+        return [call_of(shape, given) for given in edges(shape.parts[0], depth + 1)]
     if kind == "row" and len(shape.parts) == 1:
         return [(edge,) for edge in edges(shape.parts[0], depth)]
     return [{}] if kind == "dict" else list(_EDGES.get(kind, ()))
+
+
+def call_of(shape: Shape, given: Any) -> Call:
+    return Call(shape.about[0], shape.about[1], given)
 
 
 def dict_of(pairs: Any) -> dict[Any, Any]:
@@ -117,8 +121,9 @@ class Drawer:
         """`depth` counts all that it is inside, and `level` the lists alone."""
         chance, kind = self.chance, shape.kind
         self._left -= 1
-        if kind in ("int", "float", "str", "bytes"):
-            return getattr(self, f"_{kind}")(shape, level)
+        scalars = {"int": self._int, "float": self._float, "str": self._str, "bytes": self._bytes}
+        if kind in scalars:
+            return scalars[kind](shape, level)
         if kind == "choice":
             return chance.choice(shape.about)
         if kind == "any":
@@ -136,7 +141,7 @@ class Drawer:
         if kind == "row":
             return tuple(self.value(part, depth, level) for part in shape.parts)
         if kind == "call":
-            return Call(*shape.about, self.value(shape.parts[0], depth - 1, level))
+            return call_of(shape, self.value(shape.parts[0], depth - 1, level))
         if kind == "record":
             return {
                 name: self.value(part, depth, level)

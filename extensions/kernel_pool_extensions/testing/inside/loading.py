@@ -69,7 +69,7 @@ class Target:
         owner, _, self.last = name.rpartition(".")
         self.owner = recipes.named(module.__name__, owner) if owner else None
         declared = inspect.getattr_static(self.owner or module, self.last)
-        self.function = getattr(self.owner or module, self.last)
+        self.function: Any = getattr(self.owner or module, self.last)
         if not owner or isinstance(declared, (staticmethod, classmethod)):
             self.style = "function"
         elif self.last in ("__init__", "__post_init__", "__new__"):

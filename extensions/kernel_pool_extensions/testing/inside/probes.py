@@ -129,13 +129,13 @@ class Rewriter(ast.NodeTransformer):
         self._line = self._depth = 0
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, ast.stmt):
+        if issubclass(type(node), ast.stmt):
             self._line = node.lineno
-        is_function = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
+        is_function = type(node) in (ast.FunctionDef, ast.AsyncFunctionDef)
         self._depth += is_function
         if self._depth and hasattr(node, "test"):
             node.test = self._condition(node.test)
-        elif self._depth and isinstance(node, ast.comprehension):
+        elif self._depth and hasattr(node, "ifs"):
             node.ifs = [self._condition(each) for each in node.ifs]
         elif self._depth and type(node).__name__ == "Match":
             matching = [each for case in node.cases for each in _matching(case.pattern)]

@@ -8,8 +8,7 @@ from typing import Any
 import hypothesis
 from hypothesis import strategies as st
 
-from .drawing import dict_of, ordinary
-from .recipes import Call
+from .drawing import call_of, dict_of, ordinary
 from .shapes import Shape
 from .trials import Case
 
@@ -25,7 +24,7 @@ def drawn(shape: Shape, count: int, seed: int) -> list[Case]:
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
+        suppress_health_check=list(hypothesis.HealthCheck),  # pyright: ignore[reportArgumentType]
     )
     @hypothesis.given(_strategy(shape, 0))
     def collect(case: Case) -> None:
@@ -63,5 +62,5 @@ def _strategy(shape: Shape, depth: int) -> Any:
             {name: each for name, each in fields.items() if name not in shape.about},
             optional={name: each for name, each in fields.items() if name in shape.about},
         ).map(lambda found: {name: found[name] for name in fields if name in found}),
-        "call": lambda: parts[0].map(lambda given: Call(*shape.about, given)),
+        "call": lambda: parts[0].map(lambda given: call_of(shape, given)),
     }[shape.kind]()

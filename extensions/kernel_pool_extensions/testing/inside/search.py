@@ -170,13 +170,17 @@ class Search:
         if trial.why:
             self._note_refusal(trial, text)
             return None
+        self._consider(trial, label, text)
+        return trial
+
+    def _consider(self, trial: Trial, label: str, text: str) -> None:
+        quest = self._quest
         trial.label, trial.cost = label, len(text) + 3500 * trial.is_accident
         is_drift = trial.near and self._chance.random() < 0.03 and len(text) < 300
         if label or is_drift or quest.corpus.may_want(trial):
             priced(trial, quest, text)
             if label or (is_drift and trial.fits) or quest.corpus.wants(trial):
                 self._keep(trial)
-        return trial
 
     def _is_new(self, trial: Trial) -> bool:
         return not trial.goals <= self._quest.corpus.best.keys()

@@ -93,7 +93,7 @@ class Steerer:
         kind, found = type(value), []
         is_number = type(a) in _NUMBERS and type(b) in _NUMBERS and math.isfinite(b)
         if (kind is type(a) or (is_number and kind in _NUMBERS)) and value == a:
-            found += [kind(b) if is_number or (kind is tuple and type(b) is list) else b] * 3
+            found += [kind(b) if is_number or (kind, type(b)) == (tuple, list) else b] * 3
         if kind in _SIZED and type(a) is type(b) is int and 0 <= b <= 1100:
             found += [self._resized(shape, value, b)] * 2 if len(value) == a else []
             found += self._with_fields(value, a, b) if kind is str and 0 < b < 40 else []
