@@ -31,6 +31,7 @@ def no_settings_of_the_developer(tmp_path_factory):
         # tests/prepare.sh lists the fonts there. A list that appeared in the middle of a run would
         # change the grants, and with them the template, of every later session.
         patch.setenv("MPLCONFIGDIR", str(ROOT / ".tools" / "fonts"))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -101,7 +101,7 @@ def test_the_tools_and_their_annotations(agent, server):
 
     found = hints(agent)
     looking = {"list_languages", "list_sessions", "read_output", "read_file", "peek"}
-    looking |= {"review_file", "review_project"}
+    looking |= {"review_file", "review_project", "debug"}
     losing = {
         "checkpoint",
         "execute",
@@ -137,6 +137,17 @@ def test_reviews_keep_to_the_folders_that_were_given(agent):
     for path in ("../outside.py", "link.py", str(folder / "outside.py"), "/nowhere.py"):
         assert "is outside" in agent.says("review_file", failing=True, path=path)
     assert "code_review_project" in agent.says("review_file", failing=True, path=".")
+
+
+def test_debug_mends_a_sessions_last_cell_and_leaves_the_session(agent):
+    agent.run("prices = {'tea': 3}; runs = []", session="shop")
+    agent.run("runs.append(1); prices['tae']", session="shop", failing=True)
+    said = agent.says("debug", session="shop")
+    assert "KeyError at line 1" in said and "+runs.append(1); prices['tea']" in said
+    assert agent.run("runs", session="shop") == "[1]"
+    agent.says("close", session="shop")
+    assert "Likely cause" in agent.says("debug", traceback="ZeroDivisionError: division by zero")
+    assert "give the code" in agent.says("debug", failing=True)
 
 
 def test_each_language_runs_and_failures_are_explained(agent):

@@ -30,15 +30,19 @@ def check(code: str, language: str, original: str | None, *, alone: bool) -> Ver
     errors = [each for each in errors if alone or each.rule not in _UNDEFINED]
     if errors and original is not None:
         errors = _own(errors, code, original, language)
-    evidence = [Evidence("syntax", True)]
-    for kind, own in (
-        ("security", [each for each in errors if each.category == "security"]),
-        ("lint", [each for each in errors if each.category != "security"]),
-    ):
-        evidence.append(Evidence(kind, not own, _listed(own)))
+    evidence = [Evidence("syntax", True), *_by_kind(errors)]
     if absent := [each.message for each in found if each.category == "tool"]:
         evidence[-1] = evidence[-1] if errors else Evidence("lint", None, absent[0])
     return Verdict(evidence=evidence, findings=found)
+
+
+def _by_kind(errors: list[Finding]) -> list[Evidence]:
+    unsafe = [each for each in errors if each.category == "security"]
+    others = [each for each in errors if each.category != "security"]
+    return [
+        Evidence("security", not unsafe, _listed(unsafe)),
+        Evidence("lint", not others, _listed(others)),
+    ]
 
 
 def _own(errors: list[Finding], code: str, original: str, language: str) -> list[Finding]:
