@@ -30,7 +30,7 @@ def needs_a_shell(code, commands):
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_example(language, code, tmp_path):
     # One notebook stands for them all here. tests/runner/test_examples.py runs the rest.
-    slow = shutil.ignore_patterns("python-*", "deno-*", "sql-*", "live-*")
+    slow = shutil.ignore_patterns("python-*", "deno-*", "sql-*", "live-*", "repairs.*")
     shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks", ignore=slow)
     commands = [line for line in code.splitlines() if line.startswith("kpool ")]
     if language == "sh" and not needs_a_shell(code, commands):

@@ -49,6 +49,13 @@ def test_all_four_languages_are_shown_and_have_output(ran, sandbox):
     assert all(any(cell.get("outputs") for cell in notebook.cells) for notebook in notebooks)
 
 
+@pytest.mark.parametrize("sandbox", SANDBOXES)
+def test_failing_cells_are_fixed(ran, sandbox):
+    cells = saved(ran / sandbox / "notebooks" / "repairs.ipynb").cells
+    said = "".join(output.get("text", "") for cell in cells for output in cell.get("outputs", ()))
+    assert '+cups = [int(row["cups"])' in said and "if after > before" in said
+
+
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name.startswith("python")])
 def test_outputs_equal_those_of_nbclient(ran, name):
     env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "HOME": str(ran)}
