@@ -44,6 +44,9 @@ bench: prepare
 	$(BIN)/python benchmarks/jupyter_starts.py
 	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/checking.py
+	$(BIN)/python benchmarks/repairs.py
+	$(BIN)/python benchmarks/transformations.py
+	$(BIN)/python benchmarks/generated_tests.py
 	$(BIN)/python benchmarks/faults.py
 	tests/engine.sh $(BIN)/python benchmarks/soak.py
 
