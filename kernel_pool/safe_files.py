@@ -19,14 +19,27 @@ def open_regular(path: Path) -> BinaryIO:
     return file
 
 
-def replace(path: Path, data: bytes) -> None:
-    """Atomically, making its folders and keeping its mode. Raises OSError."""
+def replace(path: Path, data: bytes, mode: int | None = None, durable: bool = False) -> None:
+    """Atomically, making its folders and keeping its owner and mode. Raises OSError."""
     if os.open not in os.supports_dir_fd:
         _replace_by_name(path, data)
         return
     folder = _open_folder(path.parent, create=True)
     try:
-        _replace_in(folder, path.name, data)
+        _replace_in(folder, path.name, data, mode, durable)
+    finally:
+        os.close(folder)
+
+
+def remove(path: Path) -> None:
+    """Raises OSError."""
+    if os.open not in os.supports_dir_fd:
+        open_regular(path).close()
+        path.unlink()
+        return
+    folder = _open_folder(path.parent, create=False)
+    try:
+        os.unlink(path.name, dir_fd=folder)
     finally:
         os.close(folder)
 
@@ -46,7 +59,7 @@ def _open_folder(folder: Path, create: bool) -> int:
     return fd
 
 
-def _replace_in(folder: int, name: str, data: bytes) -> None:
+def _replace_in(folder: int, name: str, data: bytes, mode: int | None, durable: bool) -> None:
     partial = f".kpool-{os.urandom(6).hex()}"
     fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
     try:
@@ -55,7 +68,14 @@ def _replace_in(folder: int, name: str, data: bytes) -> None:
             with contextlib.suppress(FileNotFoundError):
                 old = os.lstat(name, dir_fd=folder)
                 if stat.S_ISREG(old.st_mode):
+                    with contextlib.suppress(OSError):
+                        os.fchown(fd, old.st_uid, old.st_gid)
                     os.fchmod(fd, old.st_mode & 0o777)
+            if mode is not None:
+                os.fchmod(fd, mode)
+            if durable:
+                file.flush()
+                os.fsync(fd)
         os.replace(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
     except BaseException:
         with contextlib.suppress(FileNotFoundError):

@@ -35,7 +35,8 @@ def register(tools: "Toolbox") -> None:
         it finds faults of logic too. It changes no session and no file.
         """
         plugins.require_extra("extensions", "code_debug", "ruff", "radon", "regex")
-        from .debugging import api, cells, programs, texts
+        from . import texts
+        from .debugging import api, cells, programs
         from .verifier import Verifier, dialect_of
 
         check_cell(code)

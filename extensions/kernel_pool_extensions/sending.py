@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+from kernel_pool.runner import probes
 from kernel_pool.session import AsyncSession
 
 _SECONDS = 30
@@ -18,6 +19,18 @@ def cell_of(module: str, statements: str) -> str:
     """The statements see the module's names, and `json`."""
     text = f"{source_of(module)}\nimport json\n{statements}"
     return f"exec(compile({text!r}, '<kpool>', 'exec'), {{'__name__': 'kpool'}})"
+
+
+async def installed(session: AsyncSession, module: str) -> str:
+    """An expression for the module, which now stays in the kernel and in its forks."""
+    name = f"_kpool_{module.rpartition('/')[2]}"
+    made = (
+        f"__import__('sys').modules.setdefault({name!r}, __import__('types').ModuleType({name!r}))"
+    )
+    await probes.tell(
+        session, f"exec(compile({source_of(module)!r}, '<kpool>', 'exec'), vars({made}))"
+    )
+    return f"__import__({name!r})"
 
 
 async def printed(session: AsyncSession, code: str) -> str:

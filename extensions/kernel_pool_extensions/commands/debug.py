@@ -31,7 +31,8 @@ def main(arguments: argparse.Namespace) -> int:
     from kernel_pool.terminal import one_line
 
     plugins.require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
-    from ..debugging import api, texts
+    from .. import texts
+    from ..debugging import api
 
     path = Path(arguments.file)
     if arguments.file == "-" or (path.suffix.lower() in _PASTED and not arguments.language):

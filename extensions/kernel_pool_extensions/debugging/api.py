@@ -13,9 +13,10 @@ from kernel_pool.facade import Session
 from kernel_pool.policy import Policy
 from kernel_pool_analysis import secrets
 
+from .. import texts
 from ..model import Model
 from ..verifier import Verifier, dialect_of, with_verifier
-from . import programs, texts, tracebacks
+from . import programs, tracebacks
 from .causes import diagnosis_of
 from .cells import debug_cell
 from .reports import Diagnosis, Repair

@@ -8,11 +8,11 @@ from kernel_pool.session import AsyncSession
 
 from ..cell_magics import Approve, Interrupted, flags_of, is_approved, shown, unless_interrupted
 from ..model import Model
+from ..texts import plain
 from ..verifier import dialect_of
 from .api import BUDGET, checked_budget, chosen_model
 from .cells import Mended, debug_cell
 from .reports import Repair
-from .texts import plain
 
 _AFTER_A_CELL = 10
 _WORTH_A_LOOK = ("error", "timeout", "out_of_memory", "crashed")

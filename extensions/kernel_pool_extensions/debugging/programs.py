@@ -13,14 +13,14 @@ from kernel_pool.runner import conventions
 from kernel_pool.session import AsyncSession
 from kernel_pool_analysis.dynamic.subject import LANGUAGE_BY_ENDING, Place
 
+from .. import texts
 from ..diffs import unified
 from ..model import Model
+from ..texts import Saved
 from ..verifier import Evidence, Verdict, Verifier, dialect_of
-from . import texts
 from .cells import debug_cell, mend, unbroken
 from .reports import Repair
 from .stages import Report, Script, Tested
-from .texts import Saved
 
 _ENDINGS = {"python": "py", "deno": "ts", "bash": "sh", "sql": "sql"}
 _HAS_TESTS = re.compile(r"^(?:async )?def test|^class \w+\(.*TestCase\)", re.MULTILINE)

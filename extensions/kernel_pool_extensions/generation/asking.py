@@ -4,9 +4,9 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
+from ..comments import comments
 from ..model import Budget, BudgetSpent, Model, Reply, fenced
 from ..verifier import Claim, Evidence, Example, Verdict
-from .comments import comments
 from .results import Attempt, Generated, refusal
 
 Judge = Callable[[str], Awaitable[Verdict]]

@@ -9,10 +9,10 @@ from kernel_pool_analysis import magics
 from kernel_pool_analysis.snippets import Analysis, analyze
 from kernel_pool_analysis.source import Source
 
+from ..comments import comments
 from ..model import Model, fenced
 from ..verifier import Evidence, Verdict
 from . import patterns
-from .comments import comments
 from .results import Explanation
 
 _SYSTEM = (

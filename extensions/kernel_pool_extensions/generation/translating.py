@@ -11,10 +11,11 @@ from kernel_pool.kernels import languages
 from kernel_pool.result import Result
 from kernel_pool.session import AsyncSession
 
+from .. import comments
 from ..model import Model, fenced
 from ..verifier import Claim, Evidence, Observed, Verdict, Verifier, running, same
 from ..verifier.verifying import last_function
-from . import comments, samples
+from . import samples
 from .asking import ask
 from .results import Generated
 

@@ -15,7 +15,7 @@ import numpy
 from kernel_pool.errors import InvalidRequest, KernelPoolError
 from kernel_pool_analysis.source import normal
 
-from .database import Database
+from ..database import Database
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")

@@ -17,9 +17,10 @@ from kernel_pool.policy import Policy
 from kernel_pool.tasks import in_thread
 from kernel_pool.terminal import one_line
 
+from ..database import Database
 from ..verifier import Claim, Verdict, Verifier, examples_of, with_verifier
 from . import entries, searching, words
-from .database import Database, default_path
+from .schema import FORMAT, default_path
 from .searching import Query
 from .snippets import Refused, Snippet, claim_as_text
 
@@ -55,7 +56,7 @@ class Memory:
         self.capacity = _count("capacity", capacity)
         folder = embeddings or os.environ.get("KPOOL_EMBEDDINGS")
         self._embeddings = _absolute(folder) if folder else None
-        self._database = Database(self.path)
+        self._database = Database(self.path, FORMAT)
 
     def __enter__(self) -> Self:
         return self

@@ -12,9 +12,9 @@ from pathlib import Path
 from kernel_pool import plugins
 from kernel_pool.errors import InvalidRequest
 
+from ..database import Database
 from ..verifier import dialect_of
 from . import words
-from .database import Database
 from .entries import tags_of
 from .snippets import Snippet, from_row, strength_of
 

@@ -11,8 +11,8 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.inside.exchange import Unfit
 from kernel_pool.inside.exchange.codec import Decoder, Encoder
 
+from ..database import Damaged
 from ..verifier import Claim, Example, Verdict
-from .database import Damaged
 
 HALF_LIFE = 90 * 24 * 3600  # seconds
 

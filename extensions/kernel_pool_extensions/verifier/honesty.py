@@ -60,6 +60,14 @@ def check(original: str, code: str, language: str) -> Evidence:
     return Evidence("honesty", True, "it hides no error and changes no test")
 
 
+def tampering(original: str, code: str, language: str) -> Evidence:
+    """The part of `check` that holds for any change by a machine, and not just for a repair."""
+    pattern = _NO_MORE[language].get(_TAMPERS)
+    texts = (_without_comments(each, language) for each in (original, code))
+    found = [len(re.findall(pattern, text)) if pattern else 0 for text in texts]
+    return Evidence("honesty", found[0] >= found[1], _TAMPERS * (found[0] < found[1]))
+
+
 def _without_comments(code: str, language: str) -> str:
     mark = _COMMENT[language]
     return re.sub(rf"(?m)^\s*{mark}.*|\s{mark}[^'\"\n]*$", "", code)

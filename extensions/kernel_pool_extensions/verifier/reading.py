@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from kernel_pool.result import Finding
 from kernel_pool_analysis.snippets import Analysis, analyze
@@ -11,6 +11,7 @@ from kernel_pool_analysis.snippets import Analysis, analyze
 from .verdicts import Evidence, Verdict
 
 _SHOWN = 3
+_SILENCERS = re.compile(r"\bnoqa\b|\bnosec\b|\b(?:kpool|ruff):\s*[\w-]+", re.IGNORECASE)
 _UNDEFINED = ("F821", "no-undef")
 
 
@@ -19,21 +20,39 @@ def analysis_of(code: str, language: str) -> Analysis:
     return analyze(code, language, types=False)
 
 
-def check(code: str, language: str, original: str | None, *, alone: bool) -> Verdict:
+def check(
+    code: str,
+    language: str,
+    original: str | None,
+    *,
+    alone: bool,
+    excused: Collection[str] | None = None,
+) -> Verdict:
     """Errors that the `original` has too are not held against the candidate, unless of syntax.
-    Code that is not `alone` may use names from elsewhere.
+    Code that is not `alone` may use names from elsewhere. If `excused` rules are given, only they
+    are: no comment in the code can silence a finding of security.
     """
-    found = analysis_of(code, language).findings
+    found = _findings(code, language, excused)
     errors = [f for f in found if f.severity == "error" and f.category != "tool"]
     if broken := [each for each in errors if each.category == "syntax"]:
         return Verdict(evidence=[Evidence("syntax", False, _listed(broken))], findings=found)
     errors = [each for each in errors if alone or each.rule not in _UNDEFINED]
     if errors and original is not None:
-        errors = _own(errors, code, original, language)
+        errors = _own(errors, code, original, _findings(original, language, excused))
     evidence = [Evidence("syntax", True), *_by_kind(errors)]
     if absent := [each.message for each in found if each.category == "tool"]:
         evidence[-1] = evidence[-1] if errors else Evidence("lint", None, absent[0])
     return Verdict(evidence=evidence, findings=found)
+
+
+def _findings(code: str, language: str, excused: Collection[str] | None) -> list[Finding]:
+    found = analysis_of(code, language).findings
+    if excused is None:
+        return found
+    if (bare := _SILENCERS.sub("heeded", code)) != code:
+        unsafe = [f for f in analysis_of(bare, language).findings if f.category == "security"]
+        found = [each for each in found if each.category != "security"] + unsafe
+    return [each for each in found if each.category == "syntax" or each.rule not in excused]
 
 
 def _by_kind(errors: list[Finding]) -> list[Evidence]:
@@ -45,8 +64,7 @@ def _by_kind(errors: list[Finding]) -> list[Evidence]:
     ]
 
 
-def _own(errors: list[Finding], code: str, original: str, language: str) -> list[Finding]:
-    before = analysis_of(original, language).findings
+def _own(errors: list[Finding], code: str, original: str, before: list[Finding]) -> list[Finding]:
     # Of code that did not parse, little was found, and the candidate is not to blame for more.
     if any(each.category == "syntax" for each in before):
         return _on_new_lines(errors, code, original)

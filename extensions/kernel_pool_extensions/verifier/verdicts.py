@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 from kernel_pool.result import Finding
 
-BEHAVIOUR = ("examples", "tests", "stdout", "equivalence")
+BEHAVIOUR = ("examples", "tests", "stdout", "equivalence", "fitness", "held-out")
 """The kinds of evidence that compare what code does with what it should do."""
 
 

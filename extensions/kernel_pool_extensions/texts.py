@@ -1,7 +1,6 @@
 """A source file as text with plain line ends, and the way back to the form that it was saved in."""
 
 import codecs
-import difflib
 import io
 import json
 import re
@@ -12,6 +11,8 @@ from typing import Self
 
 from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
+
+from .diffs import differences
 
 MAX_SIZE = 1 << 20
 _MARKS = {
@@ -51,17 +52,12 @@ def with_ends_of(saved: str, changed: str) -> str:
     if "\r" not in saved:
         return changed
     old, new = _LINE.findall(saved), _LINE.findall(changed)
-    lines = []
-    for kind, i1, i2, j1, j2 in difflib.SequenceMatcher(
-        None, [*map(plain, old)], new, False
-    ).get_opcodes():
-        end = re.search(r"\r\n?|\n", old[max(i1 - 1, 0)] + "\n")
-        lines += (
-            old[i1:i2]
-            if kind == "equal"
-            else [each.replace("\n", end[0] if end else "\n") for each in new[j1:j2]]
-        )
-    return "".join(lines)
+    lines, done = [], 0
+    for i1, i2, j1, j2 in differences([*map(plain, old)], new):
+        ends = re.findall(r"\r\n?|\n", "".join(old[max(i1 - 2, 0) : max(i1, 1)])) or ["\n"]
+        lines += [*old[done:i1], *(each.replace("\n", ends[-1]) for each in new[j1:j2])]
+        done = i2
+    return "".join([*lines, *old[done:]])
 
 
 @dataclass(frozen=True)
@@ -91,5 +87,5 @@ class Saved:
             return self._mark + text.encode(self._encoding)
         except UnicodeError:
             raise InvalidRequest(
-                f"the fix cannot be saved as {self._encoding}; use UTF-8"
+                f"the change cannot be saved as {self._encoding}; use UTF-8"
             ) from None

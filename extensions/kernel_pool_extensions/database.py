@@ -1,62 +1,43 @@
-"""The SQLite file: where it is, its schema and versions, and its transactions."""
+"""A SQLite file of ours: its versions, its transactions, and what its errors mean."""
 
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kernel_pool.errors import InvalidRequest, KernelPoolError
 
-APPLICATION = int.from_bytes(b"kpsm")
 PATIENCE = 30  # seconds, for another process's transaction
 
-MIGRATIONS: list[tuple[str, ...]] = [
-    (
-        """CREATE TABLE snippets (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    digest TEXT NOT NULL UNIQUE,
-    language TEXT NOT NULL,
-    code TEXT NOT NULL,
-    description TEXT NOT NULL,
-    tags TEXT NOT NULL,
-    function TEXT,
-    claim TEXT NOT NULL,
-    verdict TEXT NOT NULL,
-    created REAL NOT NULL,
-    last_used REAL NOT NULL,
-    uses INTEGER NOT NULL DEFAULT 0
-)""",
-        """CREATE VIRTUAL TABLE words USING fts5(
-    description, function, tags, code, tokenize = 'porter unicode61 remove_diacritics 2'
-)""",
-        """CREATE TABLE vectors (
-    snippet INTEGER NOT NULL REFERENCES snippets ON DELETE CASCADE,
-    model TEXT NOT NULL,
-    vector BLOB NOT NULL,
-    PRIMARY KEY (snippet, model)
-)""",
-    ),
-]
-"""Each takes a file to the next version. Add one at the end, and never change those before it."""
+
+@dataclass(frozen=True)
+class Format:
+    mark: bytes
+    """Four letters, for SQLite's `application_id`."""
+    migrations: Sequence[Sequence[str]]
+    """Each takes a file to the next version. Add one at the end, and never change the others."""
+    name: str
+    contents: str
+    elsewhere: str
+    """What to set, to keep it in another place."""
+
+
+def data_folder() -> Path:
+    folder = Path(os.environ.get("XDG_DATA_HOME", ""))
+    return (folder if folder.is_absolute() else Path("~/.local/share")) / "kpool"
 
 
 class Damaged(Exception):
     """A row holds what we never write."""
 
 
-def default_path() -> Path:
-    if named := os.environ.get("KPOOL_SNIPPETS"):
-        return Path(named)
-    folder = Path(os.environ.get("XDG_DATA_HOME", ""))
-    return (folder if folder.is_absolute() else Path("~/.local/share")) / "kpool" / "snippets.db"
-
-
 class Database:
     """Each transaction has its own connection, so threads and processes may share the file."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, form: Format) -> None:
+        self.path, self._format = path, form
         self._is_checked = False
 
     @contextlib.contextmanager
@@ -66,7 +47,7 @@ class Database:
             if self._exists():
                 with self._connection("rw") as connection:
                     connection.execute("BEGIN")
-                    if (version := self._version(connection)) == len(MIGRATIONS):
+                    if (version := self._version(connection)) == len(self._format.migrations):
                         yield connection
                         return
                 if version:
@@ -74,7 +55,7 @@ class Database:
                         yield connection
                     return
             with self._connection("memory") as connection:
-                _migrate(connection, 0)
+                self._migrate(connection, 0)
                 yield connection
 
     @contextlib.contextmanager
@@ -91,13 +72,14 @@ class Database:
                     if (found := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                         raise Damaged(found)
                     self._is_checked = True
-                _migrate(connection, version)
+                self._migrate(connection, version)
                 yield connection
                 connection.execute("COMMIT")
 
     def _exists(self) -> bool:
         if (found := self.path.exists()) and not self.path.is_file():
-            raise InvalidRequest(f"{self.path} is not a file; name a file for the snippets")
+            what = self._format.contents
+            raise InvalidRequest(f"{self.path} is not a file; name a file for the {what}")
         return found
 
     @contextlib.contextmanager
@@ -118,17 +100,17 @@ class Database:
         )
         if not (application or version or pages or self.path.stat().st_size):
             return 0
-        if application != APPLICATION or version < 1:
+        if application != int.from_bytes(self._format.mark) or version < 1:
             raise self._foreign()
-        if version > len(MIGRATIONS):
+        if version > len(self._format.migrations):
             raise InvalidRequest(
                 f"{self.path} has version {version} of the format, and this kpool knows only "
-                f"version {len(MIGRATIONS)}; upgrade kernel-pool, or name another file"
+                f"version {len(self._format.migrations)}; upgrade kernel-pool, or name another file"
             )
         return version
 
     def _foreign(self) -> InvalidRequest:
-        return InvalidRequest(f"{self.path} is not kpool's snippet memory; name another file")
+        return InvalidRequest(f"{self.path} is not kpool's {self._format.name}; name another file")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -155,13 +137,13 @@ class Database:
 
     def _unusable(self, why: str | None) -> InvalidRequest:
         return InvalidRequest(
-            f"cannot keep snippets in {self.path} ({why}); set KPOOL_SNIPPETS to another file"
+            f"cannot keep {self._format.contents} in {self.path} ({why}); "
+            f"set {self._format.elsewhere}"
         )
 
-
-def _migrate(connection: sqlite3.Connection, version: int) -> None:
-    if version < len(MIGRATIONS):
-        for statement in (each for migration in MIGRATIONS[version:] for each in migration):
-            connection.execute(statement)
-        connection.execute(f"PRAGMA application_id = {APPLICATION}")
-        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    def _migrate(self, connection: sqlite3.Connection, version: int) -> None:
+        if due := self._format.migrations[version:]:
+            for statement in (each for migration in due for each in migration):
+                connection.execute(statement)
+            connection.execute(f"PRAGMA application_id = {int.from_bytes(self._format.mark)}")
+            connection.execute(f"PRAGMA user_version = {version + len(due)}")
