@@ -1,27 +1,25 @@
 """The MCP tools `code_review_file` and `code_review_project`.
 
-An agent may be able to write the files and settings that are reviewed, and pyright and ruff follow
-those wherever they lead and quote what they find. So the review runs in a sandbox.
+An agent may be able to write the files and settings that are reviewed, so it runs in a sandbox.
 """
 
 import functools
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernel_pool import plugins
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
 from kernel_pool.tasks import in_thread
 
+from . import sandboxed
 from .commands.review import NEEDS
 
 if TYPE_CHECKING:
     from kernel_pool.agents.toolbox import Toolbox
 
-_SECONDS, _MEMORY_MB, _MAX_TEXT = 600, 4096, 16_000
+_MAX_TEXT = 16_000
 
 
 def register(tools: "Toolbox") -> None:
@@ -67,7 +65,8 @@ async def _review(policy: Policy, name: str, is_folder: bool) -> str:
     if policy._in_image:  # which has none of our tools
         said = await in_thread(functools.partial(report, str(path), not is_folder, True))
     else:
-        said = await _in_a_sandbox(policy, folders, top, path)
+        start = top if top.is_dir() else top.parent
+        said = await sandboxed.call(policy, folders, start, report, str(path), not is_folder, False)
     if said.startswith("!"):
         raise InvalidRequest(said[1:])
     return said
@@ -87,21 +86,3 @@ def _within(name: str, folders: list[Path]) -> tuple[Path, Path]:
     raise InvalidRequest(
         f"{name:.200} {problem} the server's folders: {', '.join(map(str, folders))}"
     )
-
-
-async def _in_a_sandbox(server: Policy, folders: list[Path], top: Path, path: Path) -> str:
-    limits = {"timeout": _SECONDS, "memory_mb": max(_MEMORY_MB, server.memory_mb)}
-    kind = {"sandbox": server.sandbox, "oci_runtime": server.oci_runtime, "python": sys.executable}
-    policy = Policy.model_validate({"read": folders, **kind, **limits})
-    code = (
-        "import os, sys\n"
-        "sys.path[:] = filter(None, sys.path)\n"  # or modules would be taken from the project
-        f"os.chdir({str(top if top.is_dir() else top.parent)!r})\n"
-        f"from {__name__} import report\n"
-        f"print(report({str(path)!r}, {not path.is_dir()}, False), end='')"
-    )
-    async with AsyncPool(policy, warm=0) as pool, pool.session() as session:
-        result = await session.run(code)
-    if not result.ok:
-        raise KernelPoolError(f"the review failed: {result.message}")
-    return result.stdout

@@ -1,13 +1,20 @@
-"""Generation and repair for kernel-pool. What they propose is judged by running it."""
+"""Generation, repair and evolution for kernel-pool. What they propose is judged by running it."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .asking.hook import Ask
+    from .changes.modification import Modification, Scope
+    from .changes.workspace import NotApplied, Workspace
     from .debugging.api import debug, diagnose
     from .debugging.hook import Debugger
     from .debugging.reports import Diagnosis, Repair
+    from .delivery.delivering import deliver
+    from .delivery.pipeline import run_pipeline
+    from .evolution.api import evolve
+    from .evolution.results import Evolution
+    from .evolution.strategies import STRATEGIES
     from .generation import (
         Explanation,
         Generated,
@@ -21,26 +28,36 @@ if TYPE_CHECKING:
     )
     from .memory import Memory
     from .model import Model, ModelFailed
+    from .repos.repository import Repository
     from .rewriting import adapt, add
     from .synthesis import from_examples
     from .testing import generate_tests
     from .verifier import Verdict
 
 __all__ = [
+    "STRATEGIES",
     "Ask",
     "Debugger",
     "Diagnosis",
+    "Evolution",
     "Explanation",
     "Generated",
     "Memory",
     "Model",
     "ModelFailed",
+    "Modification",
+    "NotApplied",
     "Repair",
+    "Repository",
+    "Scope",
     "Verdict",
+    "Workspace",
     "adapt",
     "add",
     "debug",
+    "deliver",
     "diagnose",
+    "evolve",
     "explain",
     "fix",
     "from_examples",
@@ -49,20 +66,29 @@ __all__ = [
     "generate",
     "generate_tests",
     "modify",
+    "run_pipeline",
     "translate",
 ]
 
 # Loaded on first use, so that each command and hook pays only for what it needs.
 _MODULES = {
     "asking.hook": "Ask",
+    "changes.modification": "Modification Scope",
+    "changes.workspace": "NotApplied Workspace",
     "debugging.api": "debug diagnose",
     "debugging.hook": "Debugger",
     "debugging.reports": "Diagnosis Repair",
+    "delivery.delivering": "deliver",
+    "delivery.pipeline": "run_pipeline",
+    "evolution.api": "evolve",
+    "evolution.results": "Evolution",
+    "evolution.strategies": "STRATEGIES",
     "generation": (
         "Explanation Generated explain fix from_parts from_spec generate modify translate"
     ),
     "memory": "Memory",
     "model": "Model ModelFailed",
+    "repos.repository": "Repository",
     "rewriting": "adapt add",
     "synthesis": "from_examples",
     "testing": "generate_tests",

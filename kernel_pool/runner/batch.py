@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from .. import machine, settings
+from .. import machine
 from ..kernels.family import Preload
 from ..tasks import Tasks
 from . import planning, sweeps
@@ -40,7 +40,7 @@ class Batch:
         self._width = min(options.jobs or machine.cores(), most)
         self._targets, self._options, self._watcher = targets, options, watcher
         self.jobs: list[Job] = []
-        hooks = settings.load(options.flags, None).hooks  # a project cannot name any
+        hooks = options.chosen(None).hooks  # a project cannot name any
         self._executor = Executor(options, self._width, hooks)
         self._tasks = Tasks()
         self._workers: list[asyncio.Task[None]] = []

@@ -23,8 +23,10 @@ _MAX_SIZE = 1 << 20
 
 @dataclass(frozen=True)
 class Ignored:
-    rules: tuple[tuple[Path, Any], ...] = ()
-    """Each file's folder and patterns. The last that says anything of a path decides."""
+    rules: tuple[tuple[Path, dict[str, Any]], ...] = ()
+    """Each file's folder, and its patterns for names that end in a slash and for others. The last
+    that says anything of a path decides.
+    """
 
     @classmethod
     def above(cls, folder: Path) -> Self:
@@ -43,12 +45,18 @@ class Ignored:
         return self._with(folder, folder / ".gitignore")
 
     def covers(self, folder: Path, *, quietly: bool = False) -> bool:
+        if (ignored := self._says(folder, "/")) and not quietly:
+            log.info("kpool: leaving out %s, which git ignores", folder)
+        return ignored
+
+    def covers_file(self, file: Path) -> bool:
+        return self._says(file, "")
+
+    def _says(self, path: Path, end: str) -> bool:
         for base, patterns in reversed(self.rules):
-            if base in folder.parents:
-                name = _normal(folder.relative_to(base).as_posix())
-                if (ignored := patterns.check_file(f"{name}/").include) is not None:
-                    if ignored and not quietly:
-                        log.info("kpool: leaving out %s, which git ignores", folder)
+            if base in path.parents:
+                name = _normal(path.relative_to(base).as_posix())
+                if (ignored := patterns[end].check_file(name + end).include) is not None:
                     return ignored
         return False
 
@@ -57,11 +65,12 @@ class Ignored:
             data = file.read(_MAX_SIZE)
             lines = data.decode(json.detect_encoding(data), "replace").splitlines()
             # `out/*` and `out/**` leave the folder itself alone, and what it holds may come back.
-            lines = [
+            folders = [
                 f"{line.rstrip().rstrip('*')}*/" if line.rstrip().endswith(("/*", "/**")) else line
                 for line in lines
             ]
-            return type(self)((*self.rules, (base, _patterns(lines, strict=False))))
+            patterns = {"/": _patterns(folders, strict=False), "": _patterns(lines, strict=False)}
+            return type(self)((*self.rules, (base, patterns)))
         return self
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import settings
 from ..kernels.languages import Language
 from .comparison import Sanitizer
 from .secrets import Secrets
@@ -47,3 +48,10 @@ class Options:
     audit: str | None = None
     keep_plots: bool = False
     coverage: "CoverageFile | None" = None
+    flags_only: bool = False
+    """No variable or file of settings adds to the flags."""
+
+    def chosen(self, project: Path | None) -> settings.Settings:
+        if self.flags_only:
+            return settings.Settings(dict(self.flags), [])
+        return settings.load(self.flags, project)

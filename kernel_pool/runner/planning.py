@@ -61,7 +61,7 @@ class Planner:
         if folder not in self._places:
             project = settings.find_project(folder)
             if project not in self._settings:
-                self._settings[project] = settings.load(options.flags, project)
+                self._settings[project] = options.chosen(project)
             chosen = self._settings[project]
             policy = policy_for(folder, project, chosen, self._defaults, options.read_only)
             self._places[folder] = project, _with_secrets_and_cache(policy, options)

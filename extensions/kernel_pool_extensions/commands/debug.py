@@ -33,6 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
     plugins.require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
     from .. import texts
     from ..debugging import api
+    from . import printing
 
     path = Path(arguments.file)
     if arguments.file == "-" or (path.suffix.lower() in _PASTED and not arguments.language):
@@ -62,10 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
             pool=pool,
         )
     saved = f"\n{path} is saved." if arguments.save else "\nNothing is changed; --write saves it."
-    _print(
-        repair.model_dump_json() if arguments.json else f"{repair}{saved * repair.fixed}",
-        arguments.json,
-    )
+    printing.either(arguments.json, repair.model_dump_json(), f"{repair}{saved * repair.fixed}")
     return 0 if repair.fixed or repair.diagnosis is None else 1
 
 
@@ -73,26 +71,11 @@ def _diagnose(arguments: argparse.Namespace, data: bytes) -> int:
     import json
 
     from ..debugging.api import diagnose
+    from . import printing
 
     if arguments.test or arguments.save:
         raise InvalidRequest("a traceback has nothing to test or write; give the program's file")
     found = diagnose(data.decode(json.detect_encoding(data), "replace"))
     document = {"fixed": False, "code": "", "diff": "", "diagnosis": found.model_dump()}
-    _print(json.dumps(document) if arguments.json else str(found), arguments.json)
+    printing.either(arguments.json, document, found)
     return 0
-
-
-def _print(text: str, is_json: bool) -> None:
-    from kernel_pool.cli import exec as one_cell
-    from kernel_pool.terminal import log_line
-    from kernel_pool_analysis import secrets
-
-    if is_json:
-        sys.stdout.buffer.write(
-            one_cell._escaped(text).replace("##[", "#\\u0023[").encode() + b"\n"
-        )
-        sys.stdout.flush()
-    else:
-        one_cell._write(
-            sys.stdout, "".join(f"{log_line(line)}\n" for line in secrets.mask(text).split("\n"))
-        )

@@ -174,9 +174,15 @@ def own_lines(statement: ast.stmt) -> range:
 
 
 def compiles(code: str) -> bool:
+    return syntax_error(code) is None
+
+
+def syntax_error(code: str) -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             compile(code.removeprefix("\ufeff"), "<edit>", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True
+    except SyntaxError as error:
+        return f"line {error.lineno}: {error.msg}"
+    except (ValueError, RecursionError, MemoryError) as error:
+        return str(error) or "it is nested too deeply"
+    return None

@@ -151,12 +151,16 @@ def with_verifier(
     pool: Pool | None = None,
 ) -> T:
     """It blocks, also inside a running loop. With no `pool`, it has one for this call."""
+    check_sources(policy, pool)
+    with contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen:
+        return chosen._portal.call(lambda _: work(Verifier(chosen._pool, policy)))
+
+
+def check_sources(policy: object, pool: object) -> None:
     if not isinstance(policy, Policy | None):
         raise InvalidRequest(f"policy must be a Policy, not {type(policy).__name__}")
     if not isinstance(pool, Pool | None):
         raise InvalidRequest(f"pool must be a local kernel_pool.Pool, not {type(pool).__name__}")
-    with contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen:
-        return chosen._portal.call(lambda _: work(Verifier(chosen._pool, policy)))
 
 
 def _without_writes(policy: Policy) -> Policy:

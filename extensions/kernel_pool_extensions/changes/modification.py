@@ -1,0 +1,197 @@
+"""A change to some files, with what it may touch and how well it must be checked."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.runner.ignoring import Excluded
+
+from ..diffs import unified
+from ..texts import Saved
+from ..verifier.verdicts import Evidence, Verdict
+from ..worktree import File
+
+Kind = Literal["edit", "add", "delete", "chmod"]
+Level = Literal["low", "medium", "high"]
+
+_TEST = re.compile(
+    r"(^|/)(tests?/|__tests__/|(tests?|conftest|test_[^/]*|[^/]*_tests?)\.\w+$|[^/]*\.test\.\w+$)"
+)
+# They decide what a run of the tests does, or could stand in for its runner.
+_AROUND_TESTS = re.compile(
+    r"(^|/)(\.?pytest\.(ini|toml)|tox\.ini|(site|user)customize\.py|[^/]*\.pth)$"
+    r"|^(src/)?(_?pytest|pluggy|unittest)(/|\.py$)"
+)
+
+
+class _Checked(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, **given: Any) -> None:
+        try:
+            super().__init__(**given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            remedy = problem["msg"].replace("Input should", "it should")
+            raise InvalidRequest(
+                f"{problem['loc'][0]} cannot be {problem['input']!r:.80}: {remedy}"
+            ) from None
+
+    @field_validator("paths", "kinds", "ignore", "tests", mode="before", check_fields=False)
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        many = [value] if isinstance(value, str | os.PathLike) else value
+        if not isinstance(many, list | tuple):
+            return many
+        return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in many)
+
+
+class Scope(_Checked):
+    """What a modification may do."""
+
+    paths: Sequence[str] = ()
+    """Patterns as in a .gitignore. With none, any file of the project."""
+    kinds: Sequence[Kind] = get_args(Kind)
+    allow_tests: bool = False
+    """It may change the tests that judge it."""
+    ignore: Sequence[str] = ()
+    """Rules of the analysis that are not held against it."""
+
+    def allows(self, name: str) -> bool:
+        return not self.paths or Excluded(self.paths).covers(Path(name))
+
+
+class Terms(_Checked):
+    """How a modification is judged."""
+
+    scope: Scope = Scope()
+    level: Level = "high"
+    tests: Sequence[str] = ()
+    """pytest's arguments."""
+    test_command: str | None = None
+    protected: tuple[str, ...] = ()
+    """Files that judge it besides the tests, such as an evaluator."""
+    packages: tuple[str, ...] = ()
+    """To install for the tests. Then it is they that are on trial, and some test must pass."""
+
+    def but(self, **given: Any) -> Self:
+        return type(self)(**dict(self) | {k: v for k, v in given.items() if v is not None})
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    before: File | None
+    after: File | None
+
+    @property
+    def kinds(self) -> list[Kind]:
+        old, new = self.before, self.after
+        if not (old and new):
+            return ["add" if new else "delete"]
+        found: dict[Kind, bool] = {"edit": old.data != new.data, "chmod": old.mode != new.mode}
+        return [kind for kind, applies in found.items() if applies]
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        """Raises InvalidRequest if either side is not text."""
+        old, new = (
+            Saved.of(f.data, self.path).text if f else "" for f in (self.before, self.after)
+        )
+        return old, new
+
+    @property
+    def diff(self) -> str:
+        old, new, name = self.before, self.after, self.path
+        lines = [f"diff --git a/{name} b/{name}\n"]
+        if not (old and new):
+            lines.append(f"{'new' if new else 'deleted'} file mode {_git_mode(old or new)}\n")
+        elif old.mode != new.mode:
+            lines.append(f"old mode {_git_mode(old)}\nnew mode {_git_mode(new)}\n")
+        try:
+            ends = {"old": "/dev/null" * (old is None), "new": "/dev/null" * (new is None)}
+            return "".join([*lines, unified(*self.texts, name, **ends)])
+        except InvalidRequest:
+            return "".join([*lines, f"Binary files a/{name} and b/{name} differ\n"])
+
+
+@dataclass(frozen=True)
+class Modification:
+    """Made by `Workspace.propose`. It changes nothing until it is applied."""
+
+    id: int
+    description: str
+    _changes: tuple[Change, ...]
+    _terms: Terms
+    _evidence: tuple[Evidence, ...] = ()
+    """What its maker has seen already."""
+    verdict: Verdict | None = None
+    """That of its last validation, if it came from `Workspace.proposal`."""
+
+    @property
+    def files(self) -> list[str]:
+        return [each.path for each in self._changes]
+
+    @property
+    def diff(self) -> str:
+        return "".join(each.diff for each in self._changes)
+
+    @property
+    def scope(self) -> Scope:
+        return self._terms.scope
+
+    @property
+    def level(self) -> Level:
+        return self._terms.level
+
+    def __repr__(self) -> str:
+        return f"<Modification {self.id}: {self.description!r}>"
+
+
+def is_test(name: str, terms: Terms | None = None) -> bool:
+    given = [os.path.normpath(each.partition("::")[0]) for each in terms.tests] if terms else []
+    return bool(_TEST.search(name.lower())) or name in given
+
+
+def within_scope(changes: tuple[Change, ...], terms: Terms) -> Evidence:
+    faults = [fault for change in changes for fault in _faults(change, terms)]
+    return Evidence("scope", not faults, "; ".join(faults[:3]))
+
+
+def _faults(change: Change, terms: Terms) -> Iterator[str]:
+    name, scope = change.path, terms.scope
+    if not scope.allows(name):
+        yield f"{name} is outside its scope, {', '.join(scope.paths)} (--scope)"
+    for kind in (each for each in change.kinds if each not in scope.kinds):
+        yield f"it may not {kind} {name}, only {' or '.join(scope.kinds)} (--kind)"
+    if name in terms.protected:
+        yield f"{name} judges it, and cannot be changed by it"
+    elif not scope.allow_tests:
+        if is_test(name, terms) or _AROUND_TESTS.search(name.lower()):
+            yield f"{name} is part of the tests that judge it (--allow-tests)"
+        elif _judging(name, change.before) != _judging(name, change.after):
+            yield f"it changes the settings in {name} that judge it (--allow-tests)"
+
+
+def _judging(name: str, file: File | None) -> object:
+    text = file.data.decode("utf-8-sig", "replace") if file else ""
+    if Path(name).name == "setup.cfg":
+        return re.findall(r"(?ms)^\[tool:pytest\].*?(?=^\[|\Z)", text)
+    if Path(name).name == "pyrightconfig.json":
+        return text
+    try:
+        tools = tomllib.loads(text).get("tool", {}) if Path(name).name == "pyproject.toml" else {}
+        return [tools.get(each) for each in ("kpool", "pytest", "pyright")]
+    except (ValueError, AttributeError, RecursionError):
+        return text
+
+
+def _git_mode(file: File | None) -> str:
+    return "100755" if file and file.mode & 0o100 else "100644"

@@ -1,0 +1,188 @@
+"""Renames, extracts and moves Python definitions, with rope, on a copy. It runs nothing."""
+
+import ast
+import contextlib
+import keyword
+import re
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rope.base.exceptions import RopeError
+from rope.base.project import Project
+from rope.refactor.extract import ExtractMethod
+from rope.refactor.move import create_move
+from rope.refactor.rename import Rename
+
+from kernel_pool.errors import InvalidRequest, did_you_mean
+
+from .. import worktree
+from ..comments import comments
+from ..edits.source import Source
+from .draft import Draft, StrPath
+
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+# rope would read and write the copy by this line, and the copy is UTF-8.
+_CODING = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?cod)(ing[:=])")
+_HIDDEN = "\u2060"
+
+
+def edit(draft: Draft, way: str, given: object) -> str:
+    """Gives a description of it."""
+    work, form, said = {
+        "rename": (_rename, "path old new", "Rename {1} to {2}"),
+        "extract": (_extract, "path first last name", "Extract {3} from {0}"),
+        "move": (_move, "path name to", "Move {1} to {2}"),
+    }[way]
+    if not isinstance(given, tuple | list) or len(given) != len(form.split()):
+        raise InvalidRequest(f"{way} should be ({form.replace(' ', ', ')})")
+    work(draft, *given)
+    return said.format(*(draft.name(each) if str(each).endswith(".py") else each for each in given))
+
+
+def _rename(draft: Draft, path: StrPath, old: str, new: str) -> None:
+    """`old` is a top-level name, or `Class.method`."""
+    name = _module(draft, path)
+    word = str(old).rpartition(".")[2]
+    with _project(draft, word, name) as project:
+        module = project.get_file(name)
+        offset = _offset(source := Source(module.read()), old, name)
+        renaming = Rename(project, module, offset)
+        _check_free(new, source.code, name)
+        changes = renaming.get_changes(new, in_hierarchy="." in old)
+        for each in changes.changes:
+            _check_free(new, each.resource.read(), each.resource.path)
+        project.do(changes)
+
+
+def _extract(draft: Draft, path: StrPath, first: int, last: int, function: str) -> None:
+    name = _module(draft, path)
+    with _project(draft, None, name) as project:
+        module = project.get_file(name)
+        source = Source(module.read())
+        count = len(source.code.splitlines())
+        if not (type(first) is type(last) is int and 1 <= first <= last <= count):
+            raise InvalidRequest(f"{name} has no lines {first} to {last}; it has {count}")
+        _check_free(function, source.code, name)
+        extraction = ExtractMethod(project, module, *source.line_span(first, last))
+        project.do(extraction.get_changes(function))
+
+
+def _move(draft: Draft, path: StrPath, function: str, to: StrPath) -> None:
+    """The module that it moves `to` is made if need be."""
+    name, target = _module(draft, path), _module(draft, to, may_be_new=True)
+    if name == target or "." in str(function):
+        raise InvalidRequest("a top-level function or class moves to another module; name both")
+    if draft.file(target) is None:
+        draft.put_text(target, "")
+    with _project(draft, function, name, target) as project:
+        module, other = project.get_file(name), project.get_file(target)
+        offset = _offset(Source(module.read()), function, name)
+        if _definitions(Source(other.read()).tree).get(function):
+            raise InvalidRequest(f"{target} defines {function} already; rename one of them")
+        mover: Any = create_move(project, module, offset)
+        project.do(mover.get_changes(other))
+
+
+def _module(draft: Draft, path: StrPath, may_be_new: bool = False) -> str:
+    if not (name := draft.name(path)).endswith(".py"):
+        raise InvalidRequest(f"{name} is not a Python module; use a diff or line edits")
+    if not may_be_new:
+        draft.text(name)
+    return name
+
+
+@contextlib.contextmanager
+def _project(draft: Draft, word: str | None, *named: str) -> Iterator[Any]:
+    """What is done to it goes into the draft. Modules that lack the `word` are there, but empty."""
+    listed = worktree.names(draft.root) if word else []
+    modules = [n for n in listed if n.endswith(".py") and not worktree.is_link(draft.root, n)]
+    texts = {name: _text(draft, name, word or "") for name in modules}
+    texts |= {name: draft.text(name) for name in named}
+    with tempfile.TemporaryDirectory(prefix="kpool-") as temporary:
+        top = Path(temporary).resolve()
+        for name, text in texts.items():
+            (top / name).parent.mkdir(parents=True, exist_ok=True)
+            (top / name).write_bytes(_CODING.sub(rf"\1{_HIDDEN}\2", text).encode())
+        with _explained(), contextlib.closing(_opened(top, texts)) as project:
+            yield project
+        after = {name: (top / name).read_bytes().decode() for name in texts}
+    after = {name: text.replace(f"cod{_HIDDEN}ing", "coding", 1) for name, text in after.items()}
+    changed = [name for name in texts if after[name] != texts[name]]
+    old, new = (
+        Counter(each for name in changed for each in comments(side[name], "python"))
+        for side in (texts, after)
+    )
+    for lost in old - new:
+        raise InvalidRequest(f"that would lose the comment {lost[:60]!r}; put it on its own line")
+    for name in changed:
+        draft.put_text(name, after[name])
+
+
+def _text(draft: Draft, name: str, word: str) -> str:
+    """Those that pass a name on with `import *` are needed too."""
+    file = worktree.read(draft.root, name)
+    is_needed = file and (word.encode() in file.data or b"import *" in file.data)
+    return draft.text(name) if is_needed else ""
+
+
+def _opened(top: Path, texts: dict[str, str]) -> Any:
+    """With no folder of its own, rope reads no `config.py`, which it would run."""
+    packages = {Path(name).parent for name in texts if name.endswith("/__init__.py")}
+    roots = {str(each.parent) for each in packages if each.parent not in packages}
+    settings = {
+        "source_folders": sorted({".", *roots}),
+        "ignored_resources": [],
+        "perform_doa": False,
+        "import_dynload_stdmods": False,
+        "automatic_soa": False,
+        "save_history": False,
+        "prefer_module_from_imports": True,
+    }
+    return Project(str(top), ropefolder=None, **settings)  # pyright: ignore[reportArgumentType]
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (RopeError, SyntaxError, RecursionError) as error:
+        raise InvalidRequest(
+            f"that cannot be done: {error!s:.300}; mend that, or use a diff"
+        ) from None
+
+
+def _definitions(node: ast.AST) -> dict[str, ast.AST]:
+    found: dict[str, ast.AST] = {}
+    for each in getattr(node, "body", ()):
+        if isinstance(each, _DEFINITIONS):
+            found.setdefault(each.name, each)
+        for target in getattr(each, "targets", None) or [getattr(each, "target", None)]:
+            if isinstance(target, ast.Name):
+                found.setdefault(target.id, target)
+    return found
+
+
+def _offset(source: Source, dotted: str, name: str) -> int:
+    node: Any = source.tree
+    for part in str(dotted).split("."):
+        if part not in (known := _definitions(node)):
+            hint = did_you_mean(part, known)
+            raise InvalidRequest(f"{name} does not define {dotted}{hint}; correct the name")
+        node = known[part]
+    start = source.span(node)[0]
+    heading = re.compile(r"(async\s+)?(def|class)\s+|").match(source.code, start)
+    return heading.end() if heading and isinstance(node, _DEFINITIONS) else start
+
+
+def _check_free(new: str, code: str, name: str) -> None:
+    if not (isinstance(new, str) and new.isidentifier()) or keyword.iskeyword(new):
+        raise InvalidRequest(f"{new!r:.80} is not a name in Python; choose another")
+    fields = ("id", "name", "asname", "arg")
+    nodes = (n for n in ast.walk(Source(code).tree) if not isinstance(n, ast.keyword))
+    if any(getattr(node, field, None) == new for node in nodes for field in fields):
+        raise InvalidRequest(f"{name} uses the name {new} already; choose another")

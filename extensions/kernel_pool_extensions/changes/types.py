@@ -1,0 +1,69 @@
+"""The faults of type that a change brings, in its own files and in those that import them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from kernel_pool.policy import Policy
+from kernel_pool.result import Finding
+from kernel_pool_analysis import documents
+from kernel_pool_analysis.tools import pyright
+from kernel_pool_analysis.tools.programs import ToolFailed
+
+from ..verifier import Evidence
+from ..worktree import File
+from .copies import Copy, packages
+
+_MOST_IMPORTERS, _SHOWN = 100, 3
+_READ = (".py", ".pyi", "py.typed", "pyproject.toml", "pyrightconfig.json")
+
+
+def check(copy: Copy, policy: Policy, ignore: Sequence[str]) -> Evidence:
+    changed = [name for name in copy.changed if name.endswith((".py", ".pyi"))]
+    if not changed:
+        return Evidence("types", True, "it changes no Python")
+    names = [*changed, *_importers(copy, changed)]
+    try:
+        found = [each for each in _findings(copy, names, policy) if each.rule not in ignore]
+        before = _findings(replace(copy, changed={}), names, policy) if found else []
+    except ToolFailed as error:
+        return Evidence("types", False, f"its types could not be checked: {error}")
+    known = Counter((each.file, each.rule) for each in before)
+    said = {(each.file, each.message) for each in before}
+    more = Counter((each.file, each.rule) for each in found) - known
+    new = [each for each in found if (each.file, each.rule) in more]
+    new.sort(key=lambda each: (each.file, each.message) in said)
+    shown = (f"{e.file}:{e.line}: {e.message} [{e.rule}]" for e in new[: min(more.total(), _SHOWN)])
+    return Evidence("types", not new, "; ".join(shown) or "pyright finds nothing new")
+
+
+def _importers(copy: Copy, changed: list[str]) -> list[str]:
+    paths = map(PurePosixPath, changed)
+    modules = {path.parent.name if path.stem == "__init__" else path.stem for path in paths}
+    names = "|".join(map(re.escape, modules))
+    pattern = re.compile(rf"(?m)^[ \t]*(?:from|import) .*\b(?:{names})\b".encode())
+    others = copy.items(lambda name: name.endswith(".py") and name not in changed)
+    found = [name for name, item in others if isinstance(item, File) and pattern.search(item.data)]
+    return found[:_MOST_IMPORTERS]
+
+
+def _findings(copy: Copy, names: list[str], policy: Policy) -> list[Finding]:
+    installed = pyright.Packages.of(None if policy._in_image else policy.python, editable=False)
+    with copy.on_the_host(lambda name: name.endswith(_READ)) as top:
+        read = [
+            documents.read(top / n, n) for n in names if n.endswith(".py") and (top / n).exists()
+        ]
+        starts = [(top / each).parent for each in packages(copy.names())]
+        roots = dict.fromkeys([top, top / "src", *starts])
+        found = pyright.check(read, [each for each in roots if each.is_dir()], None, installed)
+    own = {PurePosixPath(name).parts[0].removesuffix(".py") for name in [*copy.names(), *names]}
+    own |= {PurePosixPath(each).name for each in packages(copy.names())} | {""}
+    return [each for each in found if each.severity != "info" or _lacks_one_of(each, own)]
+
+
+def _lacks_one_of(finding: Finding, own: set[str]) -> bool:
+    """Another package may be missing only here, but a module of the project is missing for all."""
+    module = re.search(r'"(\w*)', finding.message)
+    return finding.rule == "reportMissingImports" and bool(module) and module[1] in own

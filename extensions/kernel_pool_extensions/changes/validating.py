@@ -1,0 +1,121 @@
+"""The checks of a modification, cheapest first. One that fails is the last."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import yaml
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.tasks import in_thread
+from kernel_pool_analysis import documents, secrets
+
+from ..edits.space import syntax_error
+from ..texts import plain
+from ..verifier import Evidence, Verdict, Verifier, honesty, reading
+from . import suite, types
+from .copies import Copy
+from .modification import Change, Terms, within_scope
+
+_DATA = {
+    ".json": json.loads,
+    ".ipynb": json.loads,
+    ".toml": tomllib.loads,
+    ".yaml": lambda text: [*yaml.compose_all(text, yaml.SafeLoader)],
+    ".yml": lambda text: [*yaml.compose_all(text, yaml.SafeLoader)],
+}
+_KINDS = ("syntax", "security", "lint", "honesty")
+
+
+def copy_with(original: Copy, changes: Sequence[Change]) -> Copy:
+    return replace(original, changed={each.path: each.after for each in changes})
+
+
+def without_running(changes: tuple[Change, ...], terms: Terms) -> Verdict:
+    """All of the level `low`."""
+    verdict = Verdict(evidence=[within_scope(changes, terms)])
+    if not verdict.ok:
+        return verdict
+    found = [(change.path, each) for change in changes for each in _read(change, terms)]
+    for kind in _KINDS:
+        faults = [f"{n}: {e.detail}" for n, e in found if e.kind == kind and e.passed is False]
+        left = [f"{n}: {e.detail}" for n, e in found if e.kind == kind and e.passed is None]
+        passed = False if faults else None if left else True
+        verdict = verdict.plus(Evidence(kind, passed, "; ".join((faults or left)[:3])))
+    return verdict
+
+
+async def validate(
+    root: Path, changes: tuple[Change, ...], terms: Terms, verifier: Verifier
+) -> Verdict:
+    verdict = await in_thread(without_running, changes, terms)
+    if terms.level == "low" or not verdict.ok:
+        return verdict
+    return verdict.plus(*await on_a_copy(copy_with(Copy(root), changes), terms, verifier))
+
+
+async def on_a_copy(copy: Copy, terms: Terms, verifier: Verifier) -> list[Evidence]:
+    """What the level `medium` adds."""
+    typed = await in_thread(types.check, copy, verifier.policy, terms.scope.ignore)
+    if typed.passed is False:
+        return [typed]
+    return [typed, await suite.tested(copy, terms, verifier.pool, verifier.policy)]
+
+
+def _read(change: Change, terms: Terms) -> Iterator[Evidence]:
+    if not change.after or change.kinds == ["chmod"]:
+        return
+    suffix = PurePosixPath(change.path).suffix.lower()
+    try:
+        old, new = map(plain, change.texts)
+    except InvalidRequest as error:
+        yield Evidence("syntax", False if suffix in documents.ENDINGS else None, str(error))
+        return
+    if (problem := _malformed(suffix, new)) and not (old and _malformed(suffix, old)):
+        yield Evidence("syntax", False, problem)
+        return
+    language = _language(suffix, new)
+    if suffix == ".ipynb":
+        (old, _), (new, language) = _cells(old), _cells(new)
+    if language and new.strip():
+        excused = terms.scope.ignore
+        yield from reading.check(new, language, old or None, alone=True, excused=excused).evidence
+        honest = honesty.tampering(old, new, of_a_score=False)
+        if language == "python" and not (honest.passed or terms.scope.allow_tests):
+            yield Evidence("honesty", False, f"{honest.detail} (--allow-tests)")
+    elif "secret" not in terms.scope.ignore and _secrets(new) - _secrets(old):
+        yield Evidence("security", False, "it adds what looks like a secret [secret]")
+
+
+def _malformed(suffix: str, text: str) -> str | None:
+    if suffix in (".py", ".pyi"):
+        return syntax_error(text)
+    try:
+        _DATA.get(suffix, str)(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        return " ".join(secrets.mask(str(error)).split())[:200]
+    return None
+
+
+def _language(suffix: str, text: str) -> str | None:
+    program = text.partition("\n")[0] if text.startswith("#!") and not suffix else ""
+    by_program = "python" if "python" in program else "bash" if program.endswith("sh") else None
+    return documents.ENDINGS.get(suffix) or by_program
+
+
+def _cells(text: str) -> tuple[str, str | None]:
+    """A notebook's code as one text, and its language."""
+    try:
+        notebook = json.loads(text)
+        named = notebook["metadata"].get("kernelspec", {}).get("language", "python")
+        cells = [each["source"] for each in notebook["cells"] if each["cell_type"] == "code"]
+        codes = ["".join(each) for each in cells]
+        return "\n".join(c for c in codes if c[:2] != "%%") + "\n", documents.language_named(named)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return text, None
+
+
+def _secrets(text: str) -> set[str]:
+    return {text[each.start : each.end] for each in secrets.find(text)}

@@ -1,0 +1,59 @@
+"""What the commands print, and how they ask for a yes."""
+
+import json
+import shutil
+import sys
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from kernel_pool.cli import exec as one_cell
+from kernel_pool.terminal import log_line, one_line
+from kernel_pool_analysis import secrets
+
+
+def text(said: object, stream: TextIO | None = None) -> None:
+    lines = secrets.mask(str(said)).split("\n")
+    one_cell._write(stream or sys.stdout, "".join(f"{log_line(line)}\n" for line in lines))
+
+
+def document(data: Any) -> None:
+    """JSON, or plain data and models to make it from."""
+    if not isinstance(data, str):
+        data = json.dumps(data, default=lambda model: model.model_dump(mode="json"))
+    sys.stdout.buffer.write(one_cell._escaped(data).replace("##[", "#\\u0023[").encode() + b"\n")
+    sys.stdout.flush()
+
+
+def either(as_json: bool, data: Any, said: object) -> None:
+    if as_json:
+        document(data)
+    else:
+        text(said)
+
+
+def exactly(content: str) -> None:
+    """A file or a diff, which only a terminal gets with its controls spelled out."""
+    if sys.stdout.isatty():
+        one_cell._write(sys.stdout, content)
+    else:
+        sys.stdout.buffer.write(content.encode())
+
+
+def progress(said: str) -> None:
+    """One line that is written over, on a terminal."""
+    line = one_line(said)[: shutil.get_terminal_size().columns - 1]
+    print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+
+
+def approval(yes: bool, question: str, shows: bool = True) -> Callable[[str], bool]:
+    """With neither `yes` nor a terminal, the answer is no."""
+
+    def approve(what: str) -> bool:
+        if yes or not (sys.stdin and sys.stdin.isatty()):
+            return yes
+        if shows:
+            text(what, sys.stderr)
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    return approve

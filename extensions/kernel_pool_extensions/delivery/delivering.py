@@ -1,0 +1,111 @@
+"""Takes a modification through the pipeline to a branch, and a pull request with the evidence."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.terminal import one_line
+from kernel_pool_analysis import secrets
+
+from .. import worktree
+from ..changes.copies import Copy
+from ..changes.modification import Modification
+from ..changes.workspace import Approve
+from ..model import fenced
+from ..repos import commits
+from ..repos.github import PullRequest
+from ..repos.repository import Repository
+from ..verifier import Verdict
+from . import steps
+from .pipeline import Pipeline, PipelineResult, StepResult
+
+_OF_THE_EVIDENCE = 20_000
+
+
+class Delivery(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    branch: str
+    verdict: Verdict | None
+    """None in a dry run."""
+    pipeline: PipelineResult
+    commit: str | None = None
+    pull_request: PullRequest | None = None
+
+    @computed_field
+    @property
+    def ok(self) -> bool:
+        return self.pipeline.ok
+
+
+def deliver(
+    repository: Repository,
+    modification: Modification | int | None = None,
+    *,
+    branch: str | None = None,
+    base: str | None = None,
+    only: Sequence[str] = (),
+    approve: Approve = None,
+    dry_run: bool = False,
+    draft: bool = False,
+    remote: str = "origin",
+    github: str | None = None,
+    on_step: Callable[[StepResult], object] | None = None,
+) -> Delivery:
+    """Validate it and run the pipeline on the current commit with just this change. If all passes,
+    commit it to a new branch, push that, and open a pull request. No file of the checkout changes.
+
+    `approve` is asked about the change, and then about the pipeline's grants. `github` is
+    OWNER/NAME, if not the remote's. Raises `NotApplied` if the change is refused.
+    """
+    if not isinstance(repository, Repository):
+        raise InvalidRequest(f"deliver takes a Repository, not {type(repository).__name__}")
+    git, space = repository._git, repository.workspace
+    found = modification if isinstance(modification, Modification) else space.proposal(modification)
+    title = found.description.partition("\n")[0]
+    words = "-".join(re.findall(r"[a-z0-9]+", title.lower()))[:40].rstrip("-")
+    branch = commits.branch_name(git, branch or f"kpool/{found.id}-{words}".rstrip("-"))
+    server, base = repository._github(remote, github), base or repository._branch
+    if branch in (base, repository._branch):
+        raise InvalidRequest(f"{branch} is the change's base; name a new branch for it")
+    parent = commits.resolved(git, "HEAD")
+    with commits.checked_out(git, parent) as (top, names):
+        for each in found._changes:
+            committed = worktree.read(top, each.path)
+            if (committed and committed.data) != (each.before and each.before.data):
+                raise InvalidRequest(
+                    f"{each.path} is not, in the current commit, as the modification found it; "
+                    "commit your edits first, or propose it anew"
+                )
+        pipeline = Pipeline(space, steps.load(top, space.root, only))
+        original = Copy(top, listed=names, stands_for=space.root)
+        verdict = None if dry_run else space._accepted(found, approve, original).verdict
+        copy = replace(original, changed={each.path: each.after for each in found._changes})
+        result = pipeline.run(copy, approve, dry_run, on_step)
+    delivery = Delivery(branch=branch, verdict=verdict, pipeline=result)
+    if not (verdict and result.ok):
+        return delivery
+    commit = commits.commit_on(git, parent, found._changes, found.description + "\n", branch)
+    repository.push(branch, remote)
+    opened = server.open(title, _body(found, verdict, result, parent), branch, base, draft)
+    return delivery.model_copy(update={"commit": commit, "pull_request": opened})
+
+
+def _body(found: Modification, verdict: Verdict, result: PipelineResult, parent: str) -> str:
+    """In fences, where the text of a test or a model can mention nobody and link to nothing."""
+    marks = {True: "passed", False: "failed", None: "not checked"}
+    checks = (
+        f"{e.kind}: {marks[e.passed]}{f' ({e.detail})' * bool(e.detail)}" for e in verdict.evidence
+    )
+    sections = {
+        "The change:": found.description,
+        f"Its checks at the level `{found.level}`, on {parent}:": "\n".join(map(one_line, checks)),
+        "The pipeline, with each step in a sandbox:": "\n".join(map(str, result.steps)),
+    }
+    return "\n\n".join(
+        f"{heading}\n\n{fenced(secrets.mask(text)[:_OF_THE_EVIDENCE], 'text')}"
+        for heading, text in sections.items()
+    )

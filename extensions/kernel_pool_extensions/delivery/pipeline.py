@@ -1,0 +1,158 @@
+"""Runs the steps in order, until one fails."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+from kernel_pool import safe_files
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.runner.secrets import Secrets
+from kernel_pool.terminal import one_line
+from kernel_pool_analysis.dynamic.quoting import masked
+
+from ..changes.copies import Copy
+from ..changes.draft import StrPath
+from ..changes.workspace import Approve, Workspace, is_approved
+from ..repos import credentials
+from ..verifier import Verifier, with_verifier
+from ..worktree import File
+from . import steps
+from .performing import perform
+from .steps import Step
+
+_KEPT_OUTPUT = 20_000
+
+
+class StepResult(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    does: str
+    grants: list[str]
+    status: Literal["passed", "failed", "not_run"] = "not_run"
+    detail: str = ""
+    seconds: float = 0
+    output: str = ""
+    """Its end, with secrets masked."""
+    files: list[str] = []
+
+    def __str__(self) -> str:
+        if self.status != "not_run":
+            return f"{self.name}: {self.status} in {self.seconds:.1f} s ({self.detail})"
+        lines = [f"{self.name}: {self.does}".replace("\n", "\n    | ")]
+        return "\n".join([*lines, *(f"    with {one_line(each)}" for each in self.grants)])
+
+
+class PipelineResult(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    steps: list[StepResult]
+    dry_run: bool = False
+    approved: bool = True
+
+    @computed_field
+    @property
+    def ok(self) -> bool:
+        return self.dry_run or all(each.status == "passed" for each in self.steps)
+
+    @computed_field
+    @property
+    def summary(self) -> str:
+        if self.dry_run:
+            return "A dry run: nothing was run."
+        if not self.approved:
+            return "Not approved: its grants need a yes, --yes or approve="
+        failed = [each.name for each in self.steps if each.status == "failed"]
+        return f"The pipeline stopped at {failed[0]}." if failed else "Every step passed."
+
+
+def run_pipeline(
+    workspace: Workspace | StrPath = ".",
+    *,
+    only: Sequence[str] = (),
+    approve: Approve = None,
+    dry_run: bool = False,
+    output: StrPath | None = None,
+    on_step: Callable[[StepResult], object] | None = None,
+) -> PipelineResult:
+    """Run the project's steps, or `only` some, on copies of its files as they are.
+
+    If a step names a grant or a secret, `approve` must say yes to the plan. The steps' outputs are
+    saved in the folder `output` if all of them pass.
+    """
+    space = workspace if isinstance(workspace, Workspace) else Workspace(workspace)
+    folder = None if output is None else Path(output).expanduser().resolve()
+    if folder and folder.exists() and not folder.is_dir():
+        raise InvalidRequest(f"{output} is not a folder; name one for the outputs")
+    pipeline = Pipeline(space, steps.load(space.root, space.root, only))
+    result = pipeline.run(Copy(space.root), approve, dry_run, on_step)
+    for name, file in pipeline.files.items() if folder and result.ok else ():
+        assert folder
+        try:
+            safe_files.replace(folder / name, file.data, file.mode)
+        except OSError as error:
+            raise InvalidRequest(f"cannot save {folder / name}: {error.strerror}") from None
+    return result
+
+
+class Pipeline:
+    def __init__(self, workspace: Workspace, chosen: list[Step]) -> None:
+        self._space, self._steps = workspace, chosen
+        self.files: dict[str, File] = {}
+        """The outputs so far, which later steps find among the project's files."""
+
+    def run(
+        self,
+        copy: Copy,
+        approve: Approve,
+        dry_run: bool,
+        on_step: Callable[[StepResult], object] | None,
+    ) -> PipelineResult:
+        results = [StepResult(name=e.name, does=e.does, grants=e.grants) for e in self._steps]
+        for each in self._steps:
+            steps.check_grants(each, self._space.root)
+        if dry_run:
+            return PipelineResult(steps=results, dry_run=True)
+        secrets = Secrets({name for each in self._steps for name in each.secrets})
+        if any(each.grants for each in results) and not is_approved(
+            approve, "\n".join(map(str, results))
+        ):
+            return PipelineResult(steps=results, approved=False)
+        with self._space._opened() as pool:
+            for index, step in enumerate(self._steps):
+                here = replace(copy, changed={**copy.changed, **self.files})
+                results[index] = with_verifier(
+                    lambda v, s=step, c=here, r=results[index]: self._perform(s, c, r, secrets, v),
+                    self._space._policy,
+                    pool,
+                )
+                if on_step:
+                    on_step(results[index])
+                if results[index].status == "failed":
+                    break
+        return PipelineResult(steps=results)
+
+    async def _perform(
+        self, step: Step, copy: Copy, plan: StepResult, secrets: Secrets, verifier: Verifier
+    ) -> StepResult:
+        def clean(text: str) -> str:
+            return credentials.masked(masked(secrets.mask(text), verifier.pool.hooks))
+
+        began = time.monotonic()
+        done = await perform(step, copy, verifier.pool, step.policy(verifier.policy))
+        values = [each.strip().encode() for each in secrets.values.values() if each.strip()]
+        for name in (n for n, file in done.files.items() if any(e in file.data for e in values)):
+            done = replace(done, passed=False, detail=f"its output {name} holds a secret", files={})
+        self.files |= done.files
+        found = {
+            "status": "passed" if done.passed else "failed",
+            "detail": one_line(clean(done.detail)),
+            "seconds": time.monotonic() - began,
+            "output": clean(done.output)[-_KEPT_OUTPUT:],
+            "files": [*map(clean, done.files)],
+        }
+        return plan.model_copy(update=found)

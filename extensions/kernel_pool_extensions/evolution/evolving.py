@@ -1,0 +1,172 @@
+"""A whole search: from its files to a winner that is proposed as a modification."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernel_pool import machine, requirements
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.policy import Policy
+from kernel_pool.tasks import in_thread
+from kernel_pool_analysis.dynamic.quoting import masked
+
+from ..diffs import unified
+from ..model import Model, fenced
+from ..verifier import Verifier
+from . import baseline as baselines
+from .attempts import Attempt
+from .baseline import Baseline
+from .confirming import Jury
+from .gauges import Gauge, Kind, Layout
+from .program import Program
+from .results import Evolution
+from .runs import Runs
+from .searching import Plan, Search
+from .strategies import Advice
+from .workers import Workers
+
+_MOST_WORKERS, _PAUSE, _OF_THE_JUDGE = 12, 0.5, 8000
+_GOALS = {
+    "evaluator": "This evaluator gives the score",
+    "benchmark": "The score is the speed of this script, whose output must stay the same",
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    program: Program
+    layout: Layout
+    kind: Kind
+    judges: dict[Path, str]
+    """The file that gives the fitness, and then any held-out one, each with its text."""
+    seed: int
+    strategies: list[str]
+    model: Model | None
+
+    @property
+    def digest(self) -> str:
+        whole = (self.program.name, self.program.code, self.kind, [*self.judges.values()][:1])
+        return hashlib.sha256(ascii((whole, self.seed, self.strategies)).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Bounds:
+    seconds: float
+    attempts: float
+    timeout: float | None
+    resume: bool
+
+
+class Run:
+    def __init__(
+        self, problem: Problem, bounds: Bounds, runs: Runs, report: Callable[[str], None]
+    ) -> None:
+        self._problem, self._bounds, self._runs, self._report = problem, bounds, runs, report
+        self._unsaved: list[Attempt] = []
+        self._number, self._began, self._last = 0, 0.0, 0.0
+
+    async def run(self, verifier: Verifier) -> Evolution:
+        problem, pool = self._problem, verifier.pool
+        codes = [*problem.judges.values(), problem.program.code]
+        count = max(min(machine.cores(), _MOST_WORKERS, pool.max_sessions // 2), 1)
+        workers = Workers(pool, self._policy(verifier.policy, codes), count, codes)
+        try:
+            return await self._run(verifier, workers)
+        finally:
+            await workers.close()
+            if self._unsaved:
+                self._runs.record(self._number, self._unsaved)
+
+    def _policy(self, policy: Policy, codes: list[str]) -> Policy:
+        top = self._problem.layout.copy
+        opened = {
+            "read": (*policy.read, top),
+            "workdir": top if self._problem.kind == "tests" else None,
+        }
+        return policy.model_copy(update=opened)._with_declared(
+            requirements.declared(codes, "python")
+        )
+
+    async def _run(self, verifier: Verifier, workers: Workers) -> Evolution:
+        problem, bounds, hooks = self._problem, self._bounds, verifier.pool.hooks
+        patience = bounds.timeout or verifier.policy.timeout or 86_400
+        self._report(f"measuring {problem.program.name} as it is")
+        gauge, held_out, baseline = await self._gauges(workers, patience)
+        earlier = []
+        if bounds.resume:
+            self._number, baseline, earlier = self._runs.latest(problem.digest)
+            await baselines.originals(gauge, problem.program, baseline.seeds, patience)
+        else:
+            self._number = self._runs.begin(problem.digest, baseline)
+        limit = bounds.timeout or min(baseline.limit, patience)
+        advice = problem.model and Advice(
+            problem.model, problem.model.budget(), hooks, self._goal, ()
+        )
+        plan = Plan(
+            problem.program, gauge, baseline, problem.seed, problem.strategies, limit, advice
+        )
+        self._search = search = Search(plan, earlier, self._ended)
+        self._began = time.monotonic()
+        await search.run(bounds.seconds, len(earlier) + bounds.attempts)
+        seconds = time.monotonic() - self._began
+        self._report("measuring the best again")
+        decision = await Jury(plan, held_out, max(seconds / 2, 10), patience).decide(
+            search.standing
+        )
+        self._unsaved += [each for each in search.attempts if "finalist" in each.trail]
+        code = decision.code if decision.verdict.ok else problem.program.code
+        records = [(each.number, each.score or 0) for each in search.standing.records]
+        return Evolution(
+            run=self._number,
+            program=problem.program.name,
+            seed=problem.seed,
+            seconds=seconds,
+            code=code,
+            diff=await in_thread(unified, problem.program.code, code, problem.program.name),
+            verdict=decision.verdict,
+            fitness=decision.fitness,
+            held_out=decision.held_out,
+            progress=[(0, baseline.score), *records],
+            attempts=search.attempts,
+            notes=search.notes,
+        )
+
+    async def _gauges(self, workers: Workers, limit: float) -> tuple[Gauge, Gauge | None, Baseline]:
+        problem, program = self._problem, self._problem.program
+        gauge, *others = (Gauge(problem.kind, e, problem.layout, workers) for e in problem.judges)
+        for each in others:  # so that a fault in it shows before the search, not after
+            await baselines.originals(each, program, [0], limit)
+        if problem.kind == "tests":
+            [found] = await baselines.originals(gauge, program, [0], limit)
+            if all(found.tests.values()):
+                raise InvalidRequest(
+                    f"no test in {gauge.file.name} fails, so none can tell a better program; "
+                    "give an evaluator or a benchmark"
+                )
+            rest = Gauge("tests", gauge.file, problem.layout, workers)
+            if not others and baselines.hold_out_tests(gauge, rest, found.tests):
+                others = [rest]
+        baseline = await baselines.measured(gauge, program, problem.seed, limit)
+        return gauge, others[0] if others else None, baseline
+
+    @property
+    def _goal(self) -> str:
+        """The model is shown no tests, since some are held out."""
+        if (said := _GOALS.get(self._problem.kind)) is None:
+            return "The score is the share of its tests that pass, and it has a fault."
+        text = masked(next(iter(self._problem.judges.values())), ())
+        return f"{said}:\n{fenced(text[:_OF_THE_JUDGE], 'python')}"
+
+    def _ended(self, attempt: Attempt) -> None:
+        self._unsaved.append(attempt)
+        if (now := time.monotonic()) - self._last < _PAUSE:
+            return
+        self._runs.record(self._number, self._unsaved)
+        self._unsaved, self._last = [], now
+        standing, budget = self._search.standing, self._bounds.seconds
+        spent = f"{now - self._began:.0f}" + ("" if math.isinf(budget) else f" of {budget:g}")
+        best = f"best {standing.population[0].score:.6g}, after {len(standing.records)} gains"
+        self._report(f"{spent} s, {attempt.number:,} attempts, {best}")

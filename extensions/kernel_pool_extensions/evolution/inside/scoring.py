@@ -1,0 +1,145 @@
+"""Measures one candidate, in a fork that ends afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import io
+import json
+import os
+import random
+import runpy
+import sys
+import tempfile
+import time
+import types
+from typing import Any
+
+_MOST_METRICS = 30
+
+
+class EvaluationResult:
+    """What evaluators import from OpenEvolve, which need not be installed."""
+
+    def __init__(self, metrics: dict[str, Any], artifacts: dict[str, Any] | None = None) -> None:
+        self.metrics, self.artifacts = metrics, dict(artifacts or {})
+
+    @classmethod
+    def from_dict(cls, metrics: dict[str, Any]) -> EvaluationResult:
+        return cls(metrics)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.metrics
+
+
+def prepare(modules: list[str]) -> None:
+    """Once, before the forks."""
+    for name in modules + ["numpy.random"] * ("numpy" in sys.modules):
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    if importlib.util.find_spec("openevolve") is None:
+        for name in ("openevolve", "openevolve.evaluation_result"):
+            module = sys.modules[name] = types.ModuleType(name)
+            vars(module).update(EvaluationResult=EvaluationResult, __path__=[])
+
+
+def measure(order: dict[str, Any]) -> None:
+    """Prints one line of JSON, after the order's mark. All other output is dropped."""
+    out, dumps, clock = sys.stdout, json.dumps, time.perf_counter
+    with open(os.devnull, "w") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+        sys.stdout = sys.stderr = nowhere
+        program, judge = _lay_out(order)
+        _seed(order["seed"])
+        found: dict[str, Any]
+        began, process = clock(), os.getpid()
+        try:
+            found = (_evaluated if order["kind"] == "evaluator" else _timed)(program, judge)
+        except BaseException as error:
+            found = {"status": "crashed", "detail": f"{type(error).__name__}: {error}"[:2000]}
+        found["seconds"] = clock() - began
+    if os.getpid() != process:  # a copy that the candidate forked
+        os._exit(0)
+    sys.stdout = sys.stderr = out
+    out.write(f"\n{order['mark']}{dumps(found)}\n")
+
+
+def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
+    """A folder of links to the project's files, but for the candidate. Gives the two paths."""
+    top, real = tempfile.mkdtemp(), order["top"]
+    _link(real, top, [order["program"].split("/"), order["judge"].split("/")])
+    program, judge = (os.path.join(top, order[each]) for each in ("program", "judge"))
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(program)
+    with open(program, "wb") as file:
+        file.write(order["data"])
+    start = os.path.dirname(program)
+    while start != top and os.path.exists(os.path.join(start, "__init__.py")):
+        start = os.path.dirname(start)
+    sys.path[:0] = dict.fromkeys([os.path.dirname(judge), start, top])
+    sys.dont_write_bytecode = True
+    sys.argv = [judge]
+    os.chdir(os.path.normpath(os.path.join(top, order["start"])))
+    return program, judge
+
+
+def _link(real: str, place: str, ways: list[list[str]]) -> None:
+    """The folders on the `ways` are made, and not linked."""
+    for name in set(os.listdir(real)) - {"__pycache__"}:
+        pair = os.path.join(real, name), os.path.join(place, name)
+        if below := [way[1:] for way in ways if way[0] == name and way[1:]]:
+            os.mkdir(pair[1])
+            _link(*pair, below)
+        else:
+            os.symlink(*pair)
+
+
+def _seed(seed: int) -> None:
+    os.environ["KPOOL_SEED"] = str(seed)
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+
+
+def _evaluated(program: str, judge: str) -> dict[str, Any]:
+    name = os.path.basename(judge)[:-3]
+    name = "evaluation_module" if name in sys.modules else name
+    spec: Any = importlib.util.spec_from_file_location(name, judge)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    result = module.evaluate(program)
+    given = getattr(result, "metrics", result)
+    given = given if isinstance(given, dict) else {"combined_score": given}
+    pairs = sorted(given.items(), key=lambda pair: pair[0] != "combined_score")
+    numbers = {str(key)[:80]: float(value) for key, value in pairs if hasattr(value, "__float__")}
+    error = given.get("error")
+    if given.get("timeout") is True:
+        return {"status": "timed_out", "detail": "the evaluator reports a timeout"}
+    if error is True or (error and isinstance(error, (str, BaseException))):
+        return {"status": "failed", "detail": f"the evaluator reports: {error}"[:2000]}
+    if not numbers or ("combined_score" in given and "combined_score" not in numbers):
+        return {"status": "failed", "detail": "the evaluator gives no number as combined_score"}
+    score = numbers.get("combined_score", sum(numbers.values()) / len(numbers))
+    if score - score != 0:
+        return {"status": "failed", "detail": f"its score is {score}"}
+    finite = [(key, value) for key, value in numbers.items() if value - value == 0]
+    return {"status": "scored", "score": score, "metrics": dict(finite[:_MOST_METRICS])}
+
+
+def _timed(program: str, judge: str) -> dict[str, Any]:
+    clock, printed = time.perf_counter, io.BytesIO()
+    sys.stdout = text = io.TextIOWrapper(printed, "utf-8", "replace")
+    began = clock()
+    try:
+        runpy.run_path(judge, run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+    seconds = clock() - began
+    text.flush()
+    output = hashlib.sha256(printed.getvalue()).hexdigest() * bool(printed.tell())
+    metrics = {"seconds": seconds}
+    return {"status": "scored", "score": 1 / seconds, "metrics": metrics, "output": output}

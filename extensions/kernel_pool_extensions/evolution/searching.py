@@ -1,0 +1,198 @@
+"""The loop of a search.
+
+An attempt is made from the results of all but the last few before it, in their order, and with
+random numbers of its own. So a seed gives the same search on any number of cores, resumed or not.
+"""
+
+import asyncio
+import collections
+import contextlib
+import inspect
+import math
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from kernel_pool.errors import InvalidRequest
+from kernel_pool.tasks import in_thread
+
+from ..model import ModelFailed
+from ..verifier import honesty, reading
+from .attempts import Attempt
+from .baseline import Baseline
+from .gauges import Gauge
+from .program import Program
+from .standing import Standing
+from .strategies import NEED_PYTHON, STRATEGIES, Advice, Situation
+
+_WINDOW = 12
+_EXHAUSTED = 500  # attempts in a row with nothing new to run
+_LONG = 20_000  # characters, past which an edit would hold up the loop
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    gauge: Gauge
+    baseline: Baseline
+    seed: int
+    strategies: Sequence[str]
+    limit: float
+    """Seconds for one run of a candidate."""
+    advice: Advice | None
+
+
+class Search:
+    def __init__(
+        self, plan: Plan, earlier: list[Attempt], ended: Callable[[Attempt], None]
+    ) -> None:
+        self._plan, self._ended = plan, ended
+        self.standing = Standing(plan.program, plan.baseline, plan.strategies)
+        self.attempts, self.notes = earlier, list[str]()
+        self._names = [*plan.strategies]
+        self._seen = {plan.program.digest(plan.program.code), *(each.digest for each in earlier)}
+        self._window: collections.deque[tuple[Attempt, asyncio.Future[None] | None]]
+        self._window = collections.deque((each, None) for each in earlier[-_WINDOW:])
+        self._slow: dict[str, asyncio.Future[str | None]] = {}
+        self._feedback: list[str] = []
+        self._idle = 0
+        for each in earlier[:-_WINDOW]:
+            self.standing.take(each)
+
+    async def run(self, seconds: float, most: float) -> None:
+        """For so long, or until there have been so many attempts in all."""
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if math.isinf(seconds) else seconds):
+                    await self._loop(most)
+        finally:
+            running = [task for _, task in self._window if task]
+            for task in (*running, *self._slow.values()):
+                task.cancel()
+            await asyncio.gather(*running, *self._slow.values(), return_exceptions=True)
+            while self._window:
+                if (attempt := self._window[0][0]).state in ("proposed", "running"):
+                    attempt._become("cancelled")
+                self._take()
+
+    async def _loop(self, most: float) -> None:
+        while True:
+            is_open = len(self.attempts) < most and self._idle < _EXHAUSTED and bool(self._names)
+            if is_open and len(self._window) < _WINDOW and await self._propose():
+                await asyncio.sleep(0)
+            elif self._window:
+                if task := self._window[0][1]:
+                    await asyncio.shield(task)
+                self._take()
+            elif is_open and self._slow:
+                await asyncio.wait(self._slow.values(), return_when=asyncio.FIRST_COMPLETED)
+            elif not is_open:
+                break
+        if self._idle >= _EXHAUSTED:
+            self.notes.append(f"it stopped early, after {_EXHAUSTED} attempts with nothing new")
+
+    def _take(self) -> None:
+        attempt, _ = self._window.popleft()
+        self.standing.take(attempt)
+        if attempt.strategy == "llm":
+            outcome = attempt.detail if attempt.score is None else f"{attempt.score:.6g}"
+            changed = "".join(text for _, _, text in attempt.patch)
+            self._feedback.append(f"{attempt.state}: {outcome}. Its lines were:\n{changed:.600}")
+        self._ended(attempt)
+
+    async def _propose(self) -> bool:
+        """False if only slow strategies are left, and none has an answer yet."""
+        plan, number = self._plan, len(self.attempts) + 1
+        rng = random.Random(f"{plan.seed} {number}")
+        advice = plan.advice and replace(plan.advice, failures=self._feedback)
+        now = Situation(tuple(self.standing.population), rng, plan.program, advice)
+        name = next((name for name, task in self._slow.items() if task.done()), None)
+        while name is None:
+            if not (free := [each for each in self._names if each not in self._slow]):
+                return False
+            if inspect.iscoroutinefunction(
+                strategy := STRATEGIES[name := self.standing.choose(free, rng)]
+            ):
+                if len(free) > 1 or not self._window:  # alone, it waits to hear how it has done
+                    self._slow[name], name = asyncio.ensure_future(strategy(now)), None
+                else:
+                    return False
+        attempt = Attempt(number=number, strategy=name)
+        code = await self._code(attempt, now)
+        self.attempts.append(attempt)
+        is_new = code is not None and self._admit(attempt, code)
+        self._idle = 0 if is_new else self._idle + 1
+        bar = self.standing.leaders[0].scores
+        task = asyncio.ensure_future(self._try(attempt, code, bar)) if code and is_new else None
+        self._window.append((attempt, task))
+        return True
+
+    async def _code(self, attempt: Attempt, now: Situation) -> str | None:
+        name = attempt.strategy
+        try:
+            if name in self._slow:
+                code = self._slow.pop(name).result()
+            elif len(self._plan.program.code) > _LONG:
+                code = await in_thread(STRATEGIES[name], now)
+            else:
+                code = STRATEGIES[name](now)
+        except ModelFailed as error:
+            if self._names == [name] and not self.attempts:
+                raise
+            self._names.remove(name)
+            self.notes.append(str(error))
+            attempt._become("invalid", str(error))
+        except InvalidRequest as error:
+            attempt._become("invalid", str(error))
+        else:
+            if isinstance(code, str) and code.strip():
+                return code
+            attempt._become("invalid", "the strategy gave no code")
+        return None
+
+    def _admit(self, attempt: Attempt, code: str) -> bool:
+        program = self._plan.program
+        if fault := program.fault(code):
+            attempt._become("invalid", fault)
+            return False
+        attempt.digest = program.digest(code)
+        if attempt.digest in self._seen:
+            attempt._become("duplicate")
+            return False
+        self._seen.add(attempt.digest)
+        attempt.patch = program.patch(code)
+        return True
+
+    async def _try(self, attempt: Attempt, code: str, bar: Sequence[float]) -> None:
+        """Seed after seed, for as long as it keeps up with the `bar`, which is the leader's."""
+        plan = self._plan
+        if STRATEGIES[attempt.strategy] not in NEED_PYTHON and (
+            fault := await in_thread(unfit, plan.program, code)
+        ):
+            attempt._become("invalid", fault)
+            return
+        attempt._become("running")
+        scores, slack = [], plan.baseline.spread / 4
+        for seed in plan.baseline.seeds:
+            if not (found := await plan.gauge.measure(code, seed, plan.limit)).ok:
+                attempt._become(found.status, found.detail)
+                return
+            scores.append(found.score)
+            behind = statistics.fmean(bar[: len(scores)]) - statistics.fmean(scores)
+            is_same = len(scores) > 2 and scores == bar[: len(scores)]
+            if is_same or behind > slack / math.sqrt(len(scores)):
+                break
+        attempt.scores = scores
+        attempt.score = statistics.fmean(scores)
+        if len(scores) < len(bar):  # as far behind the leader as it was so far
+            attempt.score += statistics.fmean(bar) - statistics.fmean(bar[: len(scores)])
+        attempt._become("scored")
+
+
+def unfit(program: Program, code: str) -> str | None:
+    """What the verifier holds against it without running it."""
+    if not program.is_python:
+        return None
+    verdict = reading.check(code, "python", program.code, alone=True, excused=())
+    return verdict.plus(honesty.tampering(program.code, code, of_a_score=True)).feedback or None

@@ -1,0 +1,87 @@
+"""Sessions that wait with the libraries loaded, and give each candidate a fork of its own."""
+
+import asyncio
+import contextlib
+import re
+import sys
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from kernel_pool.errors import CannotFork
+from kernel_pool.kernels.family import Preload
+from kernel_pool.kernels.languages import PYTHON
+from kernel_pool.policy import Policy
+from kernel_pool.pool import AsyncPool
+from kernel_pool.runner import imports, preloads, probes
+from kernel_pool.session import QUEUE_TIMEOUT, AsyncSession
+
+from .. import sending
+
+_NOISY = {"antigravity", "this"}
+
+
+class Workers:
+    """Each has a sandbox to itself, so a candidate shares its limits with no other."""
+
+    def __init__(self, pool: AsyncPool, policy: Policy, count: int, codes: Sequence[str]) -> None:
+        """What the `codes` import is loaded ahead, if it is safe to fork."""
+        self._pool, self._policy, self.count = pool, policy, count
+        found = frozenset().union(*(imports.preloadable([code]) for code in codes))
+        self._libraries = tuple(name for name in imports.SAFE_TO_FORK if name in found)
+        named = re.findall(r"(?m)^(?:import|from) +([\w.]+)", "\n".join(codes))
+        standard = sys.stdlib_module_names - _NOISY
+        self._modules = [name for name in named if name.partition(".")[0] in standard]
+        self._preload: Preload | None = None
+        self._idle: list[tuple[AsyncSession, Any]] = []
+        self._free = asyncio.Semaphore(count)
+        self.module = ""
+        """An expression for `inside/scoring.py`."""
+
+    @contextlib.asynccontextmanager
+    async def fork(self) -> AsyncIterator[AsyncSession]:
+        """It can write only in a folder of its own. Where that cannot be, as under gVisor, it is a
+        whole new session.
+        """
+        async with self.worker() as worker:
+            chosen = worker
+            with contextlib.suppress(CannotFork):
+                chosen = await worker.fork(read_only=True)
+            try:
+                yield chosen
+            finally:
+                await chosen.close()
+
+    @contextlib.asynccontextmanager
+    async def worker(self) -> AsyncIterator[AsyncSession]:
+        async with self._free:
+            session, kernel = await self._take()
+            try:
+                yield session
+            finally:
+                self._idle.append((session, kernel))
+
+    async def close(self) -> None:
+        """Those that are needed after this are new."""
+        idle, self._idle = self._idle, []
+        await asyncio.gather(*(session.close() for session, _ in idle))
+
+    async def _take(self) -> tuple[AsyncSession, Any]:
+        while self._idle:
+            session, kernel = self._idle.pop()
+            if not (session.closed or kernel.exited) and session._engine.kernel is kernel:
+                return session, kernel
+            await session.close()
+        if self._preload is None:
+            stages = (self._libraries,) if self._libraries else ()
+            self._preload = await preloads.usable(self._pool._launcher, self._policy, stages)
+        session = await self._pool._open(
+            PYTHON, self._policy, QUEUE_TIMEOUT, notebook_preload=self._preload
+        )
+        try:
+            await session.pin()
+            self.module = await sending.installed(session, "evolution/inside/scoring")
+            await probes.tell(session, f"{self.module}.prepare({self._modules!r})")
+        except BaseException:
+            await session.close()
+            raise
+        return session, session._engine.kernel
