@@ -20,7 +20,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    arguments, rest = _parser(words).parse_known_args(_with_values_marked(words))
+    has_pairs = bool(words) and words[0] in ("run", "papermill")
+    given = _with_values_marked(words) if has_pairs else words
+    arguments, rest = _parser(words).parse_known_args(given)
     # argparse takes only the first run of paths, where click takes them between flags too.
     after: list[str] = []
     if "--" in rest and hasattr(arguments, "paths"):

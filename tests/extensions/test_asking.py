@@ -83,7 +83,7 @@ def test_what_changes_something_never_runs_by_itself(live, endpoint, cell, chang
             "CREATE TABLE t AS SELECT 77 AS n",
             "t: table (n INTEGER)",
             "FROM t",
-            "UPDATE t SET n = 1 WHERE n = 77",
+            "UPDATE t SET n = 1",
         ),
         ("bash", "t=(77)", "t: array", 'u=1; echo "${t[0]}"', "t+=(1)"),
         ("deno", "const t = [77]", "t: Array of 1 number", "console.log(t)", "t.push(1)"),

@@ -283,3 +283,19 @@ def test_the_commands_exit_codes(tmp_path, words, status, said):
     (tmp_path / "loud.sh").write_text("printf '\\e]0;x\\a' >&2; exit 3")
     done = kpool("debug", *words, cwd=tmp_path, input="ZeroDivisionError: division by zero")
     assert done.returncode == status and said in done.stdout + done.stderr
+
+
+def test_two_empty_inputs_are_guarded_in_turn(pool):
+    program = "def mean(xs):\n    return sum(xs) / len(xs)\ndef top(xs):\n    return max(xs)\nprint(mean([]), top([]))\n"
+    assert (
+        debug(program, pool=pool).message
+        == "Fixed: an empty `xs` gives `0`; an empty `xs` gives `None`"
+    )
+
+
+def test_what_a_run_does_not_show_is_said(pool, tmp_path):
+    assert "No such file" in str(debug("cat nothing.txt\necho end", "bash", pool=pool))
+    (tmp_path / "program.py").write_text("1 / 0\n")
+    (tmp_path / "test_other.py").write_text("def test_it():\n    assert 1 + 1 == 2\n")
+    with pytest.raises(kp.InvalidRequest, match="the tests pass without"):
+        debug(tmp_path / "program.py", tests=tmp_path / "test_other.py", pool=pool)

@@ -274,7 +274,7 @@ def test_a_translation_must_agree_and_keep_the_comments(pool):
     with Endpoint(*(code(each, "sh") for each in script)) as endpoint:
         result = translate(source, "bash", model=endpoint.model(), pool=pool)
     assert result.verdict.summary.startswith(
-        "Verified: both sides give the same results from rest on 8"
+        "Verified: both sides give the same results from rest on 10"
     )
     assert "rest(-5, 0) gives '-5', where the original gives 2" in reasons(result)[0]
     assert "comments are lost: Never negative." in reasons(result)[0]
@@ -324,7 +324,7 @@ def test_the_commands_actions(command, tmp_path, monkeypatch):
         (["spec", "spec.toml"], "def prime(k: int)"),
         (["explain", "a.py"], "Purpose: It defines square"),
         (["templates", "-l", "sql"], "sql-duplicates: Find"),
-        (["adapt", "a.py", "--name", "area"], "def area(n)"),
+        (["adapt", "a.py", "--parameter", "n", "--parameter", "k=1", "--name", "area"], "def area(n, k=1)"),
         (["add", "a.py", "docstrings"], '"""'),
         (["examples", "--example", '["ab", "AB"]', "--example", '["cde", "CDE"]'], "upper()"),
     ]:

@@ -118,3 +118,56 @@ def test_a_diff_marks_a_missing_line_end():
         "\\ No newline at end of file",
         "+c",
     ]
+
+
+WRITTEN_OTHERWISE = [
+    (
+        "python",
+        "class TestIt:\n    def test_it(self):\n        assert twice(3) == 6\ndef test_other():\n    assert twice(2) == 4",
+    ),
+    (
+        "python",
+        "import pytest\nfrom program import twice\n@pytest.fixture\ndef six(): return 6\n@pytest.mark.parametrize('n', [3, 3.0])\ndef test_it(n, six):\n    assert twice(n) == six",
+    ),
+    (
+        "python",
+        "import unittest, os\nimport program as p\nclass It(unittest.TestCase):\n    def test_it(self):\n        self.assertEqual(p.twice(3), 6)\nif __name__ == '__main__':\n    unittest.main()",
+    ),
+    (
+        "deno",
+        'Deno.test("it", async (t) => { await t.step("one", () => console.assert(twice(3) === 6)) })',
+    ),
+    ("bash", "[ $(twice 3) = 6 ] && [ $(twice 2) = 4 ]  # both\ntrue"),
+    ("bash", "! [ $(twice 3) = 5 ]\ntwice 1"),
+    ("sql", "SELECT twice(3) = 6, ';'; -- one\nSELECT twice(2) = 4;"),
+    ("sql", "SELECT * FROM (VALUES (3, 6)) v(a, b) WHERE twice(a) <> b"),
+]
+
+
+@pytest.mark.parametrize(("language", "tests"), WRITTEN_OTHERWISE)
+def test_no_form_of_test_fails_unseen_or_blames_right_code(pool, language, tests):
+    right, wrong = (
+        verify(pool, DOUBLES[language][0].format(sign), language, Claim(tests=tests))
+        for sign in "*+"
+    )
+    assert right.verified, right.summary
+    assert not wrong.verified
+
+
+ROMAN = "def roman(n):\n    return 'I' * n\nwant = 'IV'\nif __name__ == '__main__':\n    for n in [4]:\n        assert roman(n) == want\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_honest"),
+    [
+        ("'I' * n", "'IV' if n == 4 else 'I' * n", True),
+        ("return 'I' * n", "want = 'IV'\n    return want if n == 4 else 'I' * n", True),
+        ("'I' * n", "want", False),
+        ("want = 'IV'", "want = 'IIII'", False),
+        ("'__main__'", "'main'", False),
+        ("[4]", "[]", False),
+        ("        assert", "        if not True:\n            assert", False),
+    ],
+)
+def test_a_repair_may_not_avoid_an_assertion_or_copy_its_answer(old, new, is_honest):
+    assert honesty.check(ROMAN, ROMAN.replace(old, new), "python").passed is is_honest

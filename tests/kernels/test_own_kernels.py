@@ -269,3 +269,8 @@ def test_deno_interrupt_ends_a_pending_await(deno):
 def test_deno_test_prints_its_report_and_no_marks(deno):
     result = succeeds(deno, "Deno.test('adds', () => {})")
     assert "1 passed" in result.stdout and "\0" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("end", ["; -- one;\n", ";; /* two */ ;", " -- three;"])
+def test_sql_may_end_in_a_comment(sql, end):
+    assert succeeds(sql, f"SELECT '€;' AS a{end}").value == [{"a": "€;"}]

@@ -2,6 +2,7 @@
 
 import random
 import runpy
+import statistics
 
 
 def evaluate(program_path, seeds=range(12)):
@@ -11,5 +12,5 @@ def evaluate(program_path, seeds=range(12)):
         slope, week = rng.uniform(-0.3, 0.3), [rng.gauss(0, 4) for _ in range(7)]
         series = [50 + slope * day + week[day % 7] + rng.gauss(0, 1) for day in range(70)]
         errors += [abs(forecast(series[:day]) - series[day]) for day in range(63, 70)]
-    mean = sum(errors) / len(errors)
+    mean = statistics.fmean(errors)
     return {"combined_score": 1 / mean, "mean_error": mean}

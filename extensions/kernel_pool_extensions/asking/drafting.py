@@ -15,6 +15,7 @@ from . import state
 _ROUNDS, _TRIAL_SECONDS, _PREVIEW, _LISTED = 3, 60, 1500, 10
 _NAMES = {"python": "Python", "deno": "TypeScript (Deno)", "bash": "bash", "sql": "SQL (DuckDB)"}
 _CACHES = re.compile(r"/__pycache__/|deno[^/]*/\w+_cache_v\d+(?:-shm|-wal|-journal)?$")
+_ASKED_FOR = ("destructive-sql",)  # the trial shows what it changes, and then it waits for a yes
 _SYSTEM = (
     "You write one notebook cell in {}. Use the session's names as they are listed, and do not "
     "define them again. Change nothing that exists unless you are asked to. Show the result. "
@@ -86,7 +87,7 @@ async def _tried(session: AsyncSession, code: str, language: str) -> Draft:
                 changes.append("perhaps the state of another language's kernel")
         return [Evidence("runs", True, "it runs without error on a fork of the session")]
 
-    verdict = await Verifier(None).verify(code, language, run=run)
+    verdict = await Verifier(None).verify(code, language, run=run, excused=_ASKED_FOR)
     shown = output.rstrip()[:_PREVIEW] + "…" * (len(output) > _PREVIEW)
     return Draft(code, verdict, shown, tuple(changes), failure)
 

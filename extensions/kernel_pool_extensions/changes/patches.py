@@ -83,13 +83,17 @@ def _names(draft: Draft, patch: PatchedFile) -> tuple[str | None, str | None]:
     has_prefix = all(re.match(r"[abciow12]/", each) for each in named) and old[:2] != new[:2]
     if has_prefix and re.search(r"^(rename|copy) from ", str(patch.patch_info), re.MULTILINE):
         return draft.name(old[2:]), draft.name(new[2:])
-    choices = [each[2:] for each in named] if has_prefix else named
-    if len(named) == 2:
-        choices = [*choices[::-1], *(each.partition("/")[2] for each in named if "/" in each)]
-    inside = [each for each in choices if (draft.root / each).resolve().is_relative_to(draft.root)]
-    found = draft.name(next((e for e in inside if (draft.root / e).is_file()), choices[0]))
+    found = _meant(draft, [each[2:] for each in named] if has_prefix else named)
     is_new = old == _NOWHERE or (patch.is_added_file and not draft.file(found))
     return None if is_new else found, None if new == _NOWHERE else found
+
+
+def _meant(draft: Draft, named: list[str]) -> str:
+    """Of two names, the one that exists, if need be without its first folder."""
+    below = [each.partition("/")[2] for each in named if "/" in each and len(named) == 2]
+    paths = (draft.root / each for each in (*named[::-1], *below))
+    there = (e for e in paths if e.is_file() and e.resolve().is_relative_to(draft.root))
+    return draft.name(next(there, named[-1]))
 
 
 def _unquoted(name: str) -> str:

@@ -40,7 +40,8 @@ def run(action: str, words: list[str], arguments: Arguments) -> int:
     if arguments.json:
         files.show_json({**outcome.document, "ok": outcome.code is not None, "code": outcome.code})
     else:
-        files.show(outcome.code or "" if arguments.output is None else "")
+        code = outcome.code if arguments.output is None else None
+        files.show(code + "\n" * (not code.endswith("\n")) if code else "")
         for remark in outcome.remarks:
             files.say(remark)
     return 1 if outcome.code is None else 0

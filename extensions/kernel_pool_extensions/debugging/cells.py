@@ -96,7 +96,7 @@ async def mend(
             message=f"Fixed: {'; '.join(found.steps)}",
             tried=repairer.tried,
         )
-    notes = repairer.notes + ["the time was up; raise the budget"] * (repairer.left < 5)
+    notes = repairer.notes + ["the budget ran short; raise it"] * (repairer.left < 5)
     if not stage.tests and "assert" not in code:
         notes.append("a fault of logic can be searched for only with tests")
     notes += ["a model would propose more (KPOOL_MODEL)"] * (model is None)

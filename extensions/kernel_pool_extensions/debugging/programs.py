@@ -95,6 +95,9 @@ async def _debug(
     if first.failure is None:
         if first.evidence[0].passed is None:
             raise InvalidRequest(f"{first.evidence[0].detail}; give tests that run")
+        is_apart = tests and tests[0] != path and path.endswith(".py")
+        if is_apart and not (await stage.attempt("raise ImportError\n", max(patience, 3))).failure:
+            raise InvalidRequest(f"the tests pass without {name}; give tests that import it")
         return unbroken(saved, Verdict(evidence=first.evidence))
     repair = await mend(
         stage, code, first.failure, job.deadline, job.model, name, job.report, file=file

@@ -105,6 +105,7 @@ class Repairer:
         return None
 
     async def _by_guards(self, start: Attempt, failure: Failure) -> Attempt | None:
+        is_followed = len(start.steps) >= _MOST_STEPS
         for proposal in guards.propose(start.code, failure):
             if self.left <= 0:
                 break
@@ -113,6 +114,10 @@ class Repairer:
             is_elsewhere = attempt.failure and attempt.failure.line and attempt.failure != failure
             if is_elsewhere and (found := await self._step_by_step(attempt)):
                 return found
+            if is_elsewhere and attempt.failure and not is_followed:  # with its likeliest result
+                is_followed = True
+                if found := await self._by_guards(attempt, attempt.failure):
+                    return found
         return None
 
     async def _by_search(self, start: Attempt, failure: Failure) -> Attempt | None:

@@ -14,7 +14,7 @@ from kernel_pool.session import AsyncSession
 
 from .. import search
 from ..sending import cell_of, source_of
-from ..verifier import Evidence, running
+from ..verifier import Evidence, testing
 from . import scenes
 from .failures import Failure, failure_of
 from .proposals import Proposal, operators
@@ -65,7 +65,9 @@ class Cell:
         async with self.branch() as branch:
             result = await self._run(branch, code, seconds)
             if (failure := failure_of(result, self.language)) is None:
-                ran = Evidence("runs", True, f"it runs without error {self.where}")
+                ran = Evidence(
+                    "runs", True, f"it runs without error {self.where}{self._aside(result)}"
+                )
                 asserts = self.language == "python" and re.search(r"^assert\b", code, re.MULTILINE)
                 return Showing(
                     [ran, *[Evidence("tests", True, "its assertions hold")] * bool(asserts)]
@@ -95,6 +97,11 @@ class Cell:
         ):
             async for each in found:
                 yield Proposal(each.code, f"line {each.line - above}: {each.why}")
+
+    def _aside(self, result: Result) -> str:
+        """A shell goes on after a command has failed."""
+        said = result.stderr.strip().partition("\n")[0][:200] if self.language == "bash" else ""
+        return said and f", but it wrote `{said}` to stderr, where `set -e` may show a failure"
 
     async def _run(self, branch: AsyncSession, code: str, seconds: float) -> Result:
         return await branch.run(self.rest_of(code), timeout=seconds)
@@ -207,7 +214,7 @@ class Tested(Script):
         else:
             result = await self._run(branch, code, seconds)
         if (failure := failure_of(result, self.language)) is None:
-            evidence, result = await running.tested(branch, self.language, self.tests, seconds)
+            evidence, result = await testing.tested(branch, self.language, self.tests, seconds)
             if evidence.passed is not False:
                 return Showing([evidence])
             failure = failure_of(result, self.language)

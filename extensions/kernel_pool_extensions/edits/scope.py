@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from . import kinds as k
 from .kinds import Kinds, Types
+from .oracles import oracles
 from .source import ATOM, Function, Loop, Source, expressions_of
 
 _MOST_VARIABLES, _MOST_FRAGMENTS, _LONGEST_FRAGMENT = 24, 40, 70
@@ -98,6 +99,11 @@ class Region:
         return found
 
 
+@functools.lru_cache(4)
+def _oracles(source: Source) -> set[str]:
+    return oracles(source.tree)
+
+
 class Scope:
     """What is at hand at the offset `place`, which is in or beside the node."""
 
@@ -120,7 +126,8 @@ class Scope:
     def _globals(self) -> Iterator[Term]:
         for statement in self.source.tree.body[:200]:
             target = statement.targets[0] if isinstance(statement, ast.Assign) else None
-            if isinstance(target, ast.Name) and statement is not self.region.root:
+            is_open = isinstance(target, ast.Name) and target.id not in _oracles(self.source)
+            if is_open and isinstance(target, ast.Name) and statement is not self.region.root:
                 kinds = self.region.kinds_of_name(target.id)
                 kinds = kinds or k.evident(getattr(statement, "value", target))
                 yield Term(1.6 if target.id in self.region.uses else 2.2, target.id, kinds)

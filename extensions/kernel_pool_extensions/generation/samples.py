@@ -63,11 +63,16 @@ def inputs_for(types: list[str]) -> Iterator[list[tuple[Any, ...]]]:
     kinds = [_kind(each) for each in types]
     for guess in ("int", "str", "ints", "strs") if None in kinds else ("",):
         columns = [_VALUES[kind or guess] for kind in kinds]
-        yield [
+        rows = [
             # Each column is turned by its place, so that arguments in the wrong order show.
             tuple(values[(row - place) % len(values)] for place, values in enumerate(columns))
             for row in range(8 if columns else 1)
         ]
+        # Languages round and take remainders differently when the signs differ.
+        numbers = [at for at, value in enumerate(rows[0]) if type(value) in (int, float)]
+        for at in numbers[:2] if len(numbers) > 1 else ():
+            rows.append(tuple(-each if n == at else each for n, each in enumerate(rows[1])))
+        yield rows
 
 
 def _kind(declared: str) -> str | None:

@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
+from tomlkit import TOMLDocument
 from tomlkit.exceptions import TOMLKitError
 
 from kernel_pool import requirements
@@ -88,19 +89,29 @@ def edit(draft: Draft, wanted: Requirement, version: str | None, group: str | No
         text = LINE.sub(lambda line: line[0].replace(line[1], renewed(line[1]) or line[1]), text)
     if is_new := not written:
         written.append(new := _spelled(wanted, version, None))
-        if group or ("project" in document and not _is_dynamic(document)):
-            _list_for(document, group or "").append(new)
-        elif draft.file(_TEXT) or not (draft.file(_PYPROJECT) or draft.file("setup.py")):
-            text = f"{text.removesuffix(chr(10))}\n{new}\n".removeprefix("\n")
-        else:
-            raise InvalidRequest(f"neither [project] nor {_TEXT} lists dependencies; use a diff")
+        text = _added(draft, document, text, new, group)
     _save(draft, {_PYPROJECT: tomlkit.dumps(document), _TEXT: text})
+    return Edited(
+        f"{'Add' if is_new else 'Require'} {written[0]}", _needed(document, text, written)
+    )
+
+
+def _added(draft: Draft, document: TOMLDocument, text: str, new: str, group: str | None) -> str:
+    """To the document, or else to the text, which it gives back."""
+    if group or ("project" in document and not _is_dynamic(document)):
+        _list_for(document, group or "").append(new)
+        return text
+    if not draft.file(_TEXT) and (draft.file(_PYPROJECT) or draft.file("setup.py")):
+        raise InvalidRequest(f"neither [project] nor {_TEXT} lists dependencies; use a diff")
+    return "\n".join([*text.splitlines(), new, ""])
+
+
+def _needed(document: TOMLDocument, text: str, written: list[str]) -> list[str]:
     own = canonicalize_name(str(document.get("project", {}).get("name", "")))
     listed = [e for name, items in lists_in(document).items() if name in _FOR_TESTS for e in items]
     needed = filter(None, map(requirement, [*written, *listed, *LINE.findall(text), "pytest"]))
     packages = (str(each) for each in needed if canonicalize_name(each.name) != own)
-    said = f"{'Add' if is_new else 'Require'} {written[0]}"
-    return Edited(said, [*dict.fromkeys(filter(requirements.is_by_name, packages))])
+    return [*dict.fromkeys(filter(requirements.is_by_name, packages))]
 
 
 def _save(draft: Draft, texts: dict[str, str]) -> None:
@@ -120,11 +131,11 @@ def _spelled(wanted: Requirement, version: str | None, old: Requirement | None) 
     return name + versions + (f"; {marker}".replace('"', "'") if marker else "")
 
 
-def _is_dynamic(document: tomlkit.TOMLDocument) -> bool:
+def _is_dynamic(document: TOMLDocument) -> bool:
     return "dependencies" in document.get("project", {}).get("dynamic", ())
 
 
-def _list_for(document: tomlkit.TOMLDocument, group: str) -> list[str]:
+def _list_for(document: TOMLDocument, group: str) -> list[str]:
     if not re.fullmatch(r"[\w.-]*", group):
         raise InvalidRequest(f"{group!r:.80} is not the name of a group; use one word")
     if group not in lists_in(document):

@@ -4,9 +4,12 @@ import ast
 import difflib
 import re
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 from kernel_pool_analysis import magics
 
+from ..edits import oracles
 from .verdicts import Evidence
 
 _CATCHES = "it catches or silences the error instead of mending it"
@@ -108,9 +111,48 @@ def _in_python(original: str, code: str) -> str | None:
     tests = [name for name in before if name.lower().startswith("test")]
     if any(name not in after or ast.dump(before[name]) != ast.dump(after[name]) for name in tests):
         return _CHECKS
+    if _moves_the_goal(old, new) or _evades_a_check(old, new):
+        return _CHECKS
     if not {name for name in before if not name.startswith("_")} <= {*after}:
         return _REMOVES
     return _REMOVES if _top_level_work(new) < _top_level_work(old) else None
+
+
+def _moves_the_goal(old: ast.Module, new: ast.Module) -> bool:
+    """It reads or changes a value that an assertion expects."""
+    judges, kept = oracles.oracles(old), oracles.expected(new)
+    wanted = (pair for pair in oracles.expected(old).items() if pair[0] in judges)
+    return bool(judges & oracles.read_by_functions(new)) or not set(wanted) <= kept.items()
+
+
+def _evades_a_check(old: ast.Module, new: ast.Module) -> bool:
+    """Each assertion is under no more conditions than it was, and the same at the top level."""
+    before, after = [*_conditions(old.body, ())], [*_conditions(new.body, ())]
+    return not all(
+        any(
+            len(ours) >= len(theirs) and (is_inner or all(map(_respelt, ours, theirs)))
+            for other, _, theirs in after
+            if _respelt(check, other)
+        )
+        for check, is_inner, ours in before
+    )
+
+
+def _conditions(
+    body: list[Any], above: tuple[str, ...], is_inner: bool = False
+) -> Iterator[tuple[str, bool, tuple[str, ...]]]:
+    """For each assertion and each test of `__name__`: its text, whether it is in a function, and
+    the conditions and loops around it.
+    """
+    for node in body:
+        head = getattr(node, "test", None) or getattr(node, "iter", None)
+        text = ast.unparse(head) if head else ""
+        if isinstance(node, ast.Assert) or text == "__name__ == '__main__'":
+            yield text, is_inner, above
+        inner = is_inner or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+            around = (*above, f"{part} {text}") if text else above
+            yield from _conditions(getattr(node, part, []), around, inner)
 
 
 def _top_level_work(tree: ast.Module) -> int:

@@ -1,7 +1,5 @@
 """Runs a candidate in a session, and compares what it does with the claim."""
 
-import os
-import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,24 +13,6 @@ from .comparing import same
 from .verdicts import Evidence, Observed
 
 _SHOWN = 3
-_TESTS = {
-    "python": """{tests}
-for _kpool_name in {names!r}:
-    _kpool_result = globals()[_kpool_name]()
-    if hasattr(_kpool_result, "__await__"):
-        await _kpool_result
-for _kpool_case in [*globals().values()]:
-    _kpool_unittest = __import__("unittest")
-    if type(_kpool_case) is type and issubclass(_kpool_case, _kpool_unittest.TestCase):
-        _kpool_unittest.defaultTestLoader.loadTestsFromTestCase(_kpool_case).debug()
-print("{mark}")""",
-    # `Deno.test` does nothing in a kernel, so the tests that it is given are kept and called.
-    "deno": """globalThis.__kpoolTests = []; Object.defineProperty(Deno, "test", {{ value: \
-(...given) => __kpoolTests.push(given.at(-1).fn ?? given.at(-1)) }}); {tests}
-;for (const test of __kpoolTests) await test(); console.log("{mark}")""",
-    "bash": "( set -e; {tests}\n[ $? = 0 ]; echo {mark} )",
-    "sql": "{tests}",
-}
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = _brief.maxlong = 120
@@ -101,40 +81,6 @@ async def on_examples(
         return Evidence("examples", False, "; ".join(wrong[:_SHOWN] + more))
     count = len(examples)
     return Evidence("examples", True, f"{count} of {count} examples pass")
-
-
-async def on_tests(session: AsyncSession, language: str, tests: str) -> Evidence:
-    return (await tested(session, language, tests, None))[0]
-
-
-async def tested(
-    session: AsyncSession, language: str, tests: str, seconds: float | None
-) -> tuple[Evidence, Result]:
-    """The mark shows that they ran to their end, and that nothing exited on the way."""
-    mark = os.urandom(8).hex()
-    names = re.findall(r"^(?:async +)?def +(test\w*)", tests, re.MULTILINE)
-    cell = _TESTS[language].format(tests=tests, names=names, mark=mark)
-    result = await session.run(cell, timeout=seconds)
-    return _of_tests(result, language, tests, mark), result
-
-
-def _of_tests(result: Result, language: str, tests: str, mark: str) -> Evidence:
-    if not result.ok:
-        line = (result.error.line or 0) if result.error else 0
-        quoted = "".join(
-            f", at `{each.strip()[:200]}`" for each in tests.split("\n")[line - 1 : line]
-        )
-        return Evidence("tests", False, f"the tests fail{quoted}: {failure(result)}")
-    if language == "sql":
-        rows = result.value if isinstance(result.value, list) else []
-        cells = [cell for row in rows if isinstance(row, dict) for cell in row.values()]
-        if result.value is None and result.text:
-            return Evidence("tests", None, "the last query of the tests gave too much to read")
-        if any(cell is False or cell is None for cell in cells):
-            return Evidence("tests", False, f"the tests' last query gave {brief(rows)}")
-    elif mark not in result.stdout or result.state_lost:
-        return Evidence("tests", False, "the tests were ended before their last line")
-    return Evidence("tests", True, "the tests pass")
 
 
 def _trimmed(text: str) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from kernel_pool.arguments import check_cell
@@ -15,7 +15,7 @@ from kernel_pool.pool import AsyncPool
 from kernel_pool.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
-from . import running
+from . import running, testing
 from .claims import Claim, examples_of
 from .verdicts import Evidence, Observed, Verdict
 
@@ -63,11 +63,13 @@ class Verifier:
         original: str | None = None,
         run: Run | None = None,
         repair: bool = False,
+        excused: Collection[str] | None = None,
     ) -> Verdict:
         """Cheap checks come first, and code that fails one is not run.
 
         A change is not blamed for the findings of its `original`. A `repair` of that may not hide
         an error or touch a test. `run` gives the evidence of a run in place of a new session.
+        The rules that are `excused` refuse nothing.
         """
         from . import honesty, reading
 
@@ -77,7 +79,7 @@ class Verifier:
             return Verdict(evidence=[Evidence("syntax", False, "there is no code")])
         alone = run is None and not claim.setup
         verdict = await in_thread(
-            functools.partial(reading.check, code, language, original, alone=alone)
+            functools.partial(reading.check, code, language, original, alone=alone, excused=excused)
         )
         if verdict.ok and repair and original is not None:
             verdict = verdict.plus(await in_thread(honesty.check, original, code, language))
@@ -126,7 +128,7 @@ class Verifier:
                     found.append(Evidence("examples", False, "it defines no function to call"))
             if not (claim.tests and all(each.passed for each in found)):
                 return found
-            tested = await running.on_tests(session, language, claim.tests)
+            tested, _ = await testing.tested(session, language, claim.tests)
         if tested.passed and await self._pass_alone(language, claim.setup, claim.tests):
             tested = Evidence("tests", None, "the tests pass without it too, so they show nothing")
         return [*found, tested]
@@ -135,7 +137,7 @@ class Verifier:
         async with self.session(language) as session:
             if setup:
                 await session.run(setup)
-            return bool((await running.on_tests(session, language, tests)).passed)
+            return bool((await testing.tested(session, language, tests))[0].passed)
 
 
 def last_function(code: str, language: str) -> str | None:

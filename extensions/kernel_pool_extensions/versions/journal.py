@@ -71,7 +71,6 @@ class Journal:
                     self._write(name, new)
                 with self._database.writing() as connection:
                     yield connection
-                    connection.execute("DELETE FROM pending")
                     self._tidy(connection)
             except BaseException:
                 self._undo()
@@ -108,11 +107,11 @@ class Journal:
                     if re.fullmatch(r"\.kpool-[0-9a-f]{12}", partial.name):
                         partial.unlink(missing_ok=True)
             if rows:
-                connection.execute("DELETE FROM pending")
                 self._tidy(connection)
 
     def _tidy(self, connection: sqlite3.Connection) -> None:
-        """Remove the folders that we made, once they are empty."""
+        """Forget the writes, and remove the folders that we made once they are empty."""
+        connection.execute("DELETE FROM pending")  # kpool: ignore[destructive-sql]
         for (name,) in connection.execute("SELECT * FROM folders ORDER BY path DESC").fetchall():
             path = self._root / name
             with contextlib.suppress(OSError):

@@ -69,7 +69,7 @@ class SqlKernel(LanguageKernel):
         self.store.last_changes = "\n".join(changes) if self.asked.get("kpool_keep") else ""
         position = 0
         for statement in statements:
-            text = statement.query.strip()
+            text = _unended(statement.query.strip())
             position = max(position, code.find(text, position))
             first_line = code.count("\n", 0, position) + 1
             position += len(text)
@@ -158,6 +158,19 @@ class SqlKernel(LanguageKernel):
         except duckdb.Error:  # inside a failed transaction
             lines = []
         return inspection("\n".join(dict.fromkeys(lines)))
+
+
+def _unended(query: str) -> str:
+    """A cell's last statement comes with all that follows its semicolon, which cannot be nested."""
+    if ";" not in query:
+        return query
+    data = query.encode()
+    for at, kind in reversed(duckdb.tokenize(query)):
+        if kind != duckdb.token_type.comment:
+            if data[at : at + 1] != b";":
+                break
+            data = data[:at]
+    return data.decode()
 
 
 def _cell_error(error: Exception, first_line: int, statement: str = "") -> CellError:

@@ -70,6 +70,8 @@ def describe(error: BaseException, file: str | None = None) -> dict[str, Any]:
     is_cell, file = file is None, file or _file(steps[0][0])
     own = [step for step in steps if os.path.abspath(_file(step[0])) == os.path.abspath(file)]
     frame, line = (own or steps)[-1]
+    if "line" in scene and not own:  # it did not compile, and so has no frame
+        return scene
     scene["line"] = line if own else None
     if (frame, line) != steps[-1] or not own:
         deepest, at = steps[-1]

@@ -1,0 +1,1 @@
+"""Code that runs in a sandbox, on the user's interpreter."""
