@@ -324,7 +324,10 @@ def test_the_commands_actions(command, tmp_path, monkeypatch):
         (["spec", "spec.toml"], "def prime(k: int)"),
         (["explain", "a.py"], "Purpose: It defines square"),
         (["templates", "-l", "sql"], "sql-duplicates: Find"),
-        (["adapt", "a.py", "--parameter", "n", "--parameter", "k=1", "--name", "area"], "def area(n, k=1)"),
+        (
+            ["adapt", "a.py", "--parameter", "n", "--parameter", "k=1", "--name", "area"],
+            "def area(n, k=1)",
+        ),
         (["add", "a.py", "docstrings"], '"""'),
         (["examples", "--example", '["ab", "AB"]', "--example", '["cde", "CDE"]'], "upper()"),
     ]:
