@@ -48,6 +48,7 @@ bench: prepare
 	$(BIN)/python benchmarks/transformations.py
 	$(BIN)/python benchmarks/generated_tests.py
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/evolution.py
 	tests/engine.sh $(BIN)/python benchmarks/soak.py
 
 pins: setup

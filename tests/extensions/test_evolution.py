@@ -76,7 +76,7 @@ def test_what_hangs_crashes_or_cheats_loses_and_costs_only_its_fork(search, cana
         "import os; os._exit(0)": "crashed",
         "import ctypes; ctypes.string_at(0)": "crashed",
         "return float('nan')": "failed",
-        f"open({str(canary)!r}, 'w'); return 3": "crashed",
+        f"open(bytes({[*bytes(canary)]}), 'w'); return 3": "crashed",
         "import glob; open(glob.glob('eval*.py')[0], 'w'); return 3": "crashed",
         "import math; math.left = 3; return 1.5": "scored",
         "import math; return math.left": "crashed",
@@ -235,12 +235,10 @@ def test_effort_shifts_to_the_strategy_that_pays():
 
 
 def test_the_chance_is_students():
-    from scipy.stats import ttest_1samp
-
-    rng = random.Random(0)
-    for count in (2, 3, 8, 25, 216):
-        gains = [rng.gauss(0.2, 1) for _ in range(count)]
-        assert chance(gains) == pytest.approx(ttest_1samp(gains, 0, alternative="greater").pvalue)
+    for count, t, p in [(2, 6.314, 0.05), (3, 6.965, 0.01), (8, 4.785, 0.001), (25, -1.711, 0.95)]:
+        centred = [n - (count - 1) / 2 for n in range(count)]
+        shift = t * statistics.stdev(centred) / count**0.5
+        assert chance([each + shift for each in centred]) == pytest.approx(p, rel=0.001)
 
 
 @pytest.mark.parametrize(

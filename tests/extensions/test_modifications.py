@@ -82,6 +82,30 @@ def test_structural_edits_update_the_imports_and_pass_the_tests(shop):
     )
 
 
+def test_a_move_changes_only_the_lines_that_it_must(tmp_path):
+    files = {
+        "p/__init__.py": ("from .a import f, g\n", "from .b import f\nfrom .a import g\n"),
+        "p/a.py": (
+            "import json, os\nimport this\n\n\n# why\ndef f():\n    return json\n\n\ndef g():\n    return f(), os\n",
+            "import os\nimport this\nfrom p.b import f\n\n\ndef g():\n    return f(), os\n",
+        ),
+        "p/b.py": ("", "import json\n\n\n# why\ndef f():\n    return json\n"),
+        "p/q/__init__.py": (
+            "def h():\n    from ..a import (\n        f as it,\n        g,\n    )\n",
+            "def h():\n    from ..b import f as it\n    from ..a import (\n        g,\n    )\n",
+        ),
+        "main.py": (
+            "from p import a\nprint(a.f(), a.g())\n",
+            "from p import a, b\nprint(b.f(), a.g())\n",
+        ),
+    }
+    space = Workspace(project(tmp_path, {name: pair[0] for name, pair in files.items()}))
+    space.apply(space.propose(move=("p/a.py", "f", "p/b.py"), level="low"))
+    assert {name: text_of(space, name) for name in files} == {
+        n: pair[1] for n, pair in files.items()
+    }
+
+
 def test_a_structural_edit_runs_nothing_of_the_project(shop, canary):
     attack = f"open({str(canary)!r}, 'w').write('gross')\n"
     project(
@@ -111,6 +135,7 @@ def test_a_structural_edit_runs_nothing_of_the_project(shop, canary):
         ({"rename": (PRICES, "gros", "net")}, "did you mean 'gross'"),
         ({"rename": (PRICES, "gross", "total")}, "cart.py uses the name total"),
         ({"rename": (PRICES, "gross", "class")}, "not a name"),
+        ({"move": (PRICES, "tax", "src/shop/taxes.py")}, "import each other; move RATE first"),
         ({"extract": (PRICES, 4, 5, "part")}, "cannot be done"),
         ({"files": {"a.txt": "x"}, "level": "highest"}, "level cannot be 'highest'"),
         ({"files": {"a.txt": "x"}, "diff": "x"}, "one of diff"),

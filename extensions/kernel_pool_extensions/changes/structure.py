@@ -8,10 +8,11 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rope.base.exceptions import RopeError
+from rope.base.libutils import modname
 from rope.base.project import Project
 from rope.refactor.extract import ExtractMethod
 from rope.refactor.move import create_move
@@ -22,6 +23,7 @@ from kernel_pool.errors import InvalidRequest, did_you_mean
 from .. import worktree
 from ..comments import comments
 from ..edits.source import Source
+from . import imports
 from .draft import Draft, StrPath
 
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -83,8 +85,23 @@ def _move(draft: Draft, path: StrPath, function: str, to: StrPath) -> None:
         offset = _offset(Source(module.read()), function, name)
         if _definitions(Source(other.read()).tree).get(function):
             raise InvalidRequest(f"{target} defines {function} already; rename one of them")
+        old, new = (imports.Module(PurePosixPath(e.path), modname(e)) for e in (module, other))
+        files = [e for e in project.get_python_files() if e != module and function in e.read()]
+        # rope misses relative imports, and drops any import that seems unused. It gets the rest.
+        indirect = re.compile(rf"\.{function}\b|import \*")
+        theirs = [each for each in files if each != other and indirect.search(each.read())]
         mover: Any = create_move(project, module, offset)
-        project.do(mover.get_changes(other))
+        project.do(mover.get_changes(other, [other, *theirs]))
+        for each in files:
+            each.write(
+                imports.redirected(each.read(), PurePosixPath(each.path), function, old, new)
+            )
+        code, needs_it = imports.left_behind(module.read(), function, old, new)
+        if needs_it and (needed := imports.imports_from(other.read(), new.file, old)):
+            raise InvalidRequest(
+                f"{name} and {target} would import each other; move {', '.join(needed)} first"
+            )
+        module.write(code)
 
 
 def _module(draft: Draft, path: StrPath, may_be_new: bool = False) -> str:
@@ -134,7 +151,7 @@ def _opened(top: Path, texts: dict[str, str]) -> Any:
     packages = {Path(name).parent for name in texts if name.endswith("/__init__.py")}
     roots = {str(each.parent) for each in packages if each.parent not in packages}
     settings = {
-        "source_folders": sorted({".", *roots}),
+        "source_folders": ["", *sorted(roots - {"."})],
         "ignored_resources": [],
         "perform_doa": False,
         "import_dynload_stdmods": False,

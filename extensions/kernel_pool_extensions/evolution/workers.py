@@ -16,6 +16,7 @@ from kernel_pool.runner import imports, preloads, probes
 from kernel_pool.session import QUEUE_TIMEOUT, AsyncSession
 
 from .. import sending
+from ..search import child
 
 _NOISY = {"antigravity", "this"}
 
@@ -81,6 +82,8 @@ class Workers:
             await session.pin()
             self.module = await sending.installed(session, "evolution/inside/scoring")
             await probes.tell(session, f"{self.module}.prepare({self._modules!r})")
+            if self._policy.workdir:  # which only tests need
+                await child.preload(session)
         except BaseException:
             await session.close()
             raise

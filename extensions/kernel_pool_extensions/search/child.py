@@ -81,9 +81,7 @@ async def started(
     for name, code in files.items():
         if len(code) > _MAX_CODE:
             raise InvalidRequest(f"{name} is over {_MAX_CODE:,} characters; give a smaller file")
-    if (kernel := await session._engine.ready()) not in _installed:
-        await probes.tell(session, f"exec({_INSTALL!r}, {{'texts': {_texts()!r}}})")
-        _installed.add(kernel)
+    await _install(session)
     child = Child(session)
     text = json.dumps({**order, "files": files, "memory": session.policy.memory_mb})
     await probes.tell(session, f"{_CHILDREN}.start({child.key!r}, {role!r}, {text!r})")
@@ -92,6 +90,18 @@ async def started(
     finally:
         with contextlib.suppress(KernelPoolError):  # the session may have gone already
             await probes.tell(session, f"{_CHILDREN}.stop({child.key!r})")
+
+
+async def preload(session: AsyncSession) -> None:
+    """For a session whose forks will each run tests."""
+    await _install(session)
+    await probes.tell(session, f"__import__('{_PACKAGE}.trial'); {_CHILDREN}.preload()")
+
+
+async def _install(session: AsyncSession) -> None:
+    if (kernel := await session._engine.ready()) not in _installed:
+        await probes.tell(session, f"exec({_INSTALL!r}, {{'texts': {_texts()!r}}})")
+        _installed.add(kernel)
 
 
 def checked_path(path: str) -> str:

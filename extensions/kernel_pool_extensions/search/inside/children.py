@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import importlib.metadata
+import importlib.util
 import json
 import os
 import signal
@@ -59,7 +60,7 @@ def start(key: str, role: str, text: str) -> None:
         raise FileNotFoundError(f"there is no {os.path.relpath(order['test_path'])}")
     before = {path: mirror.replace(path, data) for path, data in files.items()}
     if suits_pytest(order["test_path"]):
-        _preload()
+        preload()
     ours, theirs = socket.socketpair()
     if pid := os.fork():
         theirs.close()
@@ -77,8 +78,10 @@ def start(key: str, role: str, text: str) -> None:
 
 
 @functools.lru_cache(1)
-def _preload() -> None:
+def preload() -> None:
     """Once, for all the children. Pytest's plugins can take longer to import than tests to run."""
+    if not importlib.util.find_spec("pytest"):
+        return
     importlib.import_module("pytest")
     for package in importlib.metadata.distributions():
         for entry in package.entry_points:

@@ -1,0 +1,120 @@
+"""Edits of import statements, for a definition that moves. They leave all other lines alone."""
+
+import ast
+import os
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from ..edits.source import Source, is_docstring
+
+_Import = ast.Import | ast.ImportFrom
+
+
+@dataclass(frozen=True)
+class Module:
+    file: PurePosixPath
+    dotted: str
+
+    @property
+    def place(self) -> PurePosixPath:
+        return self.file.parent if self.file.name == "__init__.py" else self.file.with_suffix("")
+
+    def is_meant(self, node: ast.ImportFrom, importer: PurePosixPath) -> bool:
+        if not node.level and node.module == self.dotted:
+            return True
+        up = [".."] * max(node.level - 1, 0)
+        path = os.path.normpath(importer.parent.joinpath(*up, *(node.module or "").split(".")))
+        return PurePosixPath(path) == self.place and (node.level > 0 or "." not in self.dotted)
+
+    def spelled(self, importer: PurePosixPath, relative: bool) -> str:
+        top = self.place.parts[: len(self.place.parts) - self.dotted.count(".")]
+        if not (relative and "." in self.dotted and importer.parts[: len(top)] == top):
+            return self.dotted
+        parts = PurePosixPath(
+            os.path.relpath(self.place, importer.parent).replace(os.sep, "/")
+        ).parts
+        return "." * (1 + parts.count("..")) + ".".join(each for each in parts if each != "..")
+
+
+def redirected(code: str, importer: PurePosixPath, name: str, old: Module, new: Module) -> str:
+    """Each `from old import name` takes it from `new`."""
+    source = Source(code)
+    for node in reversed(source.statements):
+        if isinstance(node, ast.ImportFrom) and old.is_meant(node, importer):
+            for alias in [each for each in node.names if each.name == name][:1]:
+                line = f"from {new.spelled(importer, node.level > 0)} import {ast.unparse(alias)}"
+                code = _without(source, code, node, [alias], line * (importer != new.file))
+    return code
+
+
+def left_behind(code: str, name: str, old: Module, new: Module) -> tuple[str, bool]:
+    """The module without the definition and the imports that only that used, and whether it has
+    had to import it.
+    """
+    lines, tree = code.split("\n"), Source(code).tree
+    node = next(each for each in tree.body if name in _bound(each))
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))) - 1
+    last = node.end_lineno or node.lineno
+    while first and lines[first - 1].startswith("#"):
+        first -= 1
+    while last < len(lines) and not lines[last].strip():
+        last += 1
+    rest = "\n".join(lines[:first] + lines[last:]).rstrip("\n")
+    source = Source(code := rest and f"{rest}\n")
+    idle = _used(node) - _used(source.tree)
+    imports = [each for each in source.tree.body if isinstance(each, _Import)]
+    if is_needed := name in _used(source.tree):
+        above = imports or [*filter(is_docstring, source.tree.body[:1])]
+        at = source.line_span(1, above[-1].end_lineno or 1)[1] + 1 if above else _top(code)
+        relative = any(getattr(each, "level", 0) for each in imports)
+        line = f"from {new.spelled(old.file, relative)} import {name}\n" + "\n" * (not imports)
+        code = code[:at] + line + code[at:]
+    for each in reversed(imports if old.file.name != "__init__.py" else []):
+        if gone := [a for a in each.names if (a.asname or a.name).partition(".")[0] in idle]:
+            code = _without(source, code, each, gone, "")
+    return code.lstrip("\n"), is_needed
+
+
+def imports_from(code: str, importer: PurePosixPath, module: Module) -> list[str]:
+    """The names that it takes from the module as it loads."""
+    nodes = (each for each in Source(code).tree.body if isinstance(each, ast.ImportFrom))
+    return [alias.name for node in nodes if module.is_meant(node, importer) for alias in node.names]
+
+
+def _without(source: Source, code: str, node: _Import, gone: list[ast.alias], then: str) -> str:
+    """`code` is the source's own up to the end of the statement."""
+    start, end = source.span(node)
+    indent = source.before(node)
+    if len(gone) == len(node.names):
+        if then or indent or not code.startswith("\n", end):
+            return code[:start] + (then or "pass") + code[end:]
+        return code[:start] + code[end + 1 :]
+    text = code[start:end]
+    for alias in reversed(gone):
+        first, last = (each - start for each in source.span(alias))  # pyright: ignore
+        if comma := re.match(r"\s*,[ \t]*", text[last:]):
+            head, tail = text[:first], text[last + comma.end() :]
+            text = head.rstrip() + tail if tail.startswith("\n") else head + tail
+        else:
+            text = re.sub(r",\s*$", "", text[:first]) + text[last:]
+    between = "; " if indent.strip() else f"\n{indent}"
+    return code[:start] + (then and then + between) + text + code[end:]
+
+
+def _bound(node: ast.stmt) -> list[object]:
+    targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
+    return [getattr(node, "name", None), *(getattr(each, "id", None) for each in targets)]
+
+
+def _used(tree: ast.AST) -> set[object]:
+    """Also in a string, as in `__all__` or an annotation."""
+    nodes = [*ast.walk(tree)]
+    names = {each.id for each in nodes if isinstance(each, ast.Name)}
+    return {*names, *(each.value for each in nodes if isinstance(each, ast.Constant))}
+
+
+def _top(code: str) -> int:
+    """Below a program's first comments."""
+    found = re.match(r"(#.*\n)*", code)
+    return found.end() if found else 0
