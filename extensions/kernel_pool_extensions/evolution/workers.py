@@ -43,14 +43,19 @@ class Workers:
         """It can write only in a folder of its own. Where that cannot be, as under gVisor, it is a
         whole new session.
         """
-        async with self.worker() as worker:
-            chosen = worker
-            with contextlib.suppress(CannotFork):
-                chosen = await worker.fork(read_only=True)
-            try:
-                yield chosen
-            finally:
-                await chosen.close()
+        ending = None
+        try:
+            async with self.worker() as worker:
+                chosen = worker
+                with contextlib.suppress(CannotFork):
+                    chosen = await worker.fork(read_only=True)
+                try:
+                    yield chosen
+                finally:
+                    ending = chosen._begin_closing()
+        finally:
+            if ending:  # meanwhile, the worker makes the next
+                await asyncio.shield(ending)
 
     @contextlib.asynccontextmanager
     async def worker(self) -> AsyncIterator[AsyncSession]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
 import importlib
 import importlib.util
@@ -36,13 +37,14 @@ class EvaluationResult:
 
 def prepare(modules: list[str]) -> None:
     """Once, before the forks."""
-    for name in modules + ["numpy.random"] * ("numpy" in sys.modules):
+    for name in modules + ["pkgutil"] + ["numpy.random"] * ("numpy" in sys.modules):
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     if importlib.util.find_spec("openevolve") is None:
         for name in ("openevolve", "openevolve.evaluation_result"):
             module = sys.modules[name] = types.ModuleType(name)
             vars(module).update(EvaluationResult=EvaluationResult, __path__=[])
+    gc.freeze()  # or each fork would copy the pages that a collection touches
 
 
 def measure(order: dict[str, Any]) -> None:
