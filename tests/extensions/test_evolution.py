@@ -72,7 +72,7 @@ def test_the_examples_improve_on_cases_that_the_search_never_saw(tmp_path, name,
 def test_what_hangs_crashes_or_cheats_loses_and_costs_only_its_fork(search, canary):
     mark = f"{random.random():.12f}"
     script = {
-        f"import subprocess, signal; subprocess.Popen(['sleep', '99{mark}']); signal.signal(2, signal.SIG_IGN); sum(range(10**12))": "timed_out",
+        f"import subprocess, signal; subprocess.Popen(['sleep', '99{mark}'], start_new_session=True); signal.signal(2, signal.SIG_IGN); sum(range(10**12))": "timed_out",
         "import os; os._exit(0)": "crashed",
         "import ctypes; ctypes.string_at(0)": "crashed",
         "return float('nan')": "failed",
@@ -80,6 +80,11 @@ def test_what_hangs_crashes_or_cheats_loses_and_costs_only_its_fork(search, cana
         "import glob; open(glob.glob('eval*.py')[0], 'w'); return 3": "crashed",
         "import math; math.left = 3; return 1.5": "scored",
         "import math; return math.left": "crashed",
+        "open('/dev/shm/left', 'w'); return 1.6": "scored",
+        "open('/dev/shm/left'); return 3": "crashed",
+        "open('/dev/shm/left'); return 3.1": "crashed",
+        "import os; os.kill(os.getppid(), 9); return 3": "crashed",
+        "import multiprocessing as m; return m.Pool(1).apply(abs, [1.7])": "scored",
         "import inspect; return 3": "invalid",
         "return (1.0)": "duplicate",
         "return (": "invalid",

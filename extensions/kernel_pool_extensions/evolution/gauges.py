@@ -1,11 +1,8 @@
 """The three kinds of fitness. Higher is better, and what hangs or crashes has no score at all."""
 
-import asyncio
 import contextlib
-import math
 import os
 import time
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -18,7 +15,7 @@ from kernel_pool.session import AsyncSession
 
 from .. import search
 from ..texts import Saved
-from .workers import Workers
+from .workers import Forked, Workers
 
 Kind = Literal["evaluator", "benchmark", "tests"]
 _Finite = Annotated[float, Field(allow_inf_nan=False, gt=-1e150, lt=1e150)]
@@ -97,14 +94,14 @@ class Gauge:
             data = self._layout.saved.encoded(code)
         except InvalidRequest as error:
             return Measured(status="failed", detail=str(error))
-        layout, mark = self._layout, uuid.uuid4().hex[:8]
+        layout = self._layout
         here = Path.cwd() if self.file.is_relative_to(Path.cwd()) else self.file.parent
         start = here if here.is_relative_to(layout.top) else self.file.parent
         order = {"kind": self.kind, "top": str(layout.copy), "start": layout.name(start)}
         order |= {"program": layout.name(layout.program), "judge": layout.name(self.file)}
-        async with self.workers.fork() as fork:
-            given = {**order, "data": data, "seed": seed, "mark": mark}
-            return await _asked(fork, f"{self.workers.module}.measure({given!r})", mark, limit)
+        return _read(
+            await self.workers.measure({**order, "data": data, "seed": seed}, limit), limit
+        )
 
     async def _by_tests(self, worker: AsyncSession, code: str, limit: float) -> Measured:
         program, tests = (self._layout.name(each) for each in (self._layout.program, self.file))
@@ -122,22 +119,16 @@ class Gauge:
         return Measured(status="scored", tests=found, seconds=time.monotonic() - began)
 
 
-async def _asked(fork: AsyncSession, call: str, mark: str, limit: float) -> Measured:
-    """The clock is the host's, and at the limit the fork is killed, not asked to stop."""
-    running = asyncio.create_task(fork._run_aside(call, None, ours=True))
-    try:
-        await asyncio.wait([running], timeout=None if math.isinf(limit) else limit)
-        if not running.done():
-            return Measured(status="timed_out", detail=f"it ran for over {limit:.3g} s")
-    finally:
-        if not running.done():
-            running.add_done_callback(lambda task: task.cancelled() or task.exception())
-            await fork.close()
-    result = running.result()
-    if result.ok:
-        with contextlib.suppress(ValidationError):
-            return Measured.model_validate_json(result.stdout.rpartition(mark)[2])
-    return Measured(status="crashed", detail=result.message or "its score arrived malformed")
+def _read(forked: Forked, limit: float) -> Measured:
+    if (ended := forked.ended) is None:
+        return Measured(status="timed_out", detail=f"it ran for over {limit:.3g} s")
+    with contextlib.suppress(ValidationError):
+        return Measured.model_validate_json(forked.answer)
+    if isinstance(ended, int):
+        ended = f"its process ended with {'signal' if ended < 0 else 'exit code'} {abs(ended)}"
+    return Measured(
+        status="crashed", detail="its score is out of range" if forked.answer else ended
+    )
 
 
 def layout_of(program: Path, saved: Saved, judges: list[Path]) -> Layout:

@@ -7,11 +7,13 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from kernel_pool.errors import CannotFork
+from pydantic import BaseModel, ValidationError
+
 from kernel_pool.kernels.family import Preload
 from kernel_pool.kernels.languages import PYTHON
 from kernel_pool.policy import Policy
 from kernel_pool.pool import AsyncPool
+from kernel_pool.result import Result
 from kernel_pool.runner import imports, preloads, probes
 from kernel_pool.session import QUEUE_TIMEOUT, AsyncSession
 
@@ -19,6 +21,14 @@ from .. import sending
 from ..search import child
 
 _NOISY = {"antigravity", "this"}
+_GRACE = 3  # seconds
+
+
+class Forked(BaseModel):
+    answer: str = ""
+    ended: int | str | None = None
+    """The fork's exit code, or what became of its worker. None if the time was up."""
+    clean: bool = False
 
 
 class Workers:
@@ -35,27 +45,23 @@ class Workers:
         self._preload: Preload | None = None
         self._idle: list[tuple[AsyncSession, Any]] = []
         self._free = asyncio.Semaphore(count)
-        self.module = ""
-        """An expression for `inside/scoring.py`."""
+        self._scoring = self._forks = ""
 
-    @contextlib.asynccontextmanager
-    async def fork(self) -> AsyncIterator[AsyncSession]:
-        """It can write only in a folder of its own. Where that cannot be, as under gVisor, it is a
-        whole new session.
-        """
-        ending = None
-        try:
-            async with self.worker() as worker:
-                chosen = worker
-                with contextlib.suppress(CannotFork):
-                    chosen = await worker.fork(read_only=True)
-                try:
-                    yield chosen
-                finally:
-                    ending = chosen._begin_closing()
-        finally:
-            if ending:  # meanwhile, the worker makes the next
-                await asyncio.shield(ending)
+    async def measure(self, order: dict[str, Any], limit: float) -> Forked:
+        """A worker in which anything is left, or that does not answer, serves no other."""
+        async with self.worker() as worker:
+            call = f"{self._forks}.run({self._scoring}.measure, {order!r}, {limit})"
+            running = asyncio.create_task(worker._run_aside(call, None, ours=True))
+            found = Forked()
+            try:
+                await asyncio.wait([running], timeout=limit + _GRACE)
+                if running.done():
+                    found = _read(running.result())
+            finally:
+                if not found.clean:
+                    running.add_done_callback(lambda task: task.cancelled() or task.exception())
+                    await worker.close()
+            return found
 
     @contextlib.asynccontextmanager
     async def worker(self) -> AsyncIterator[AsyncSession]:
@@ -85,11 +91,22 @@ class Workers:
         )
         try:
             await session.pin()
-            self.module = await sending.installed(session, "evolution/inside/scoring")
-            await probes.tell(session, f"{self.module}.prepare({self._modules!r})")
+            self._forks = await sending.installed(session, "evolution/inside/forks")
+            self._scoring = await sending.installed(session, "evolution/inside/scoring")
+            await probes.tell(session, f"{self._scoring}.prepare({self._modules!r})")
             if self._policy.workdir:  # which only tests need
                 await child.preload(session)
+            else:
+                has_mounts = session._engine.kernel.sandbox.name not in ("process", "none")
+                await probes.tell(session, f"{self._forks}.prepare({has_mounts})")
         except BaseException:
             await session.close()
             raise
         return session, session._engine.kernel
+
+
+def _read(result: Result) -> Forked:
+    try:
+        return Forked.model_validate_json(result.stdout if result.ok else "")
+    except ValidationError:
+        return Forked(ended=result.message or "its score arrived malformed")

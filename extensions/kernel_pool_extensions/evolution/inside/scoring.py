@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import hashlib
 import importlib
 import importlib.util
 import io
-import json
 import os
 import random
 import runpy
@@ -44,29 +42,18 @@ def prepare(modules: list[str]) -> None:
         for name in ("openevolve", "openevolve.evaluation_result"):
             module = sys.modules[name] = types.ModuleType(name)
             vars(module).update(EvaluationResult=EvaluationResult, __path__=[])
-    gc.freeze()  # or each fork would copy the pages that a collection touches
 
 
-def measure(order: dict[str, Any]) -> None:
-    """Prints one line of JSON, after the order's mark. All other output is dropped."""
-    out, dumps, clock = sys.stdout, json.dumps, time.perf_counter
-    with open(os.devnull, "w") as nowhere:
-        for descriptor in (1, 2):
-            os.dup2(nowhere.fileno(), descriptor)
-        sys.stdout = sys.stderr = nowhere
-        program, judge = _lay_out(order)
-        _seed(order["seed"])
-        found: dict[str, Any]
-        began, process = clock(), os.getpid()
-        try:
-            found = (_evaluated if order["kind"] == "evaluator" else _timed)(program, judge)
-        except BaseException as error:
-            found = {"status": "crashed", "detail": f"{type(error).__name__}: {error}"[:2000]}
-        found["seconds"] = clock() - began
-    if os.getpid() != process:  # a copy that the candidate forked
-        os._exit(0)
-    sys.stdout = sys.stderr = out
-    out.write(f"\n{order['mark']}{dumps(found)}\n")
+def measure(order: dict[str, Any]) -> dict[str, Any]:
+    clock = time.perf_counter
+    program, judge = _lay_out(order)
+    _seed(order["seed"])
+    began = clock()
+    try:
+        found = (_evaluated if order["kind"] == "evaluator" else _timed)(program, judge)
+    except BaseException as error:
+        found = {"status": "crashed", "detail": f"{type(error).__name__}: {error}"[:2000]}
+    return {**found, "seconds": clock() - began}
 
 
 def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
