@@ -9,7 +9,7 @@ from typing import Any
 
 from kernel_pool.errors import InvalidRequest, did_you_mean
 
-from ..verifier import Claim, Evidence, Verdict, Verifier, examples_of, running
+from ..verifier import Claim, Evidence, Verdict, Verifier, examples_of, running, testing
 from . import arguments
 from .candidates import Request
 from .literals import identifier
@@ -112,7 +112,7 @@ async def _as_a_whole(
                 if examples := examples_of(claim.examples):
                     checks.append(await running.on_examples(session, language, name, examples))
                 if claim.tests:
-                    checks.append(await running.on_tests(session, language, claim.tests))
+                    checks.append((await testing.tested(session, language, claim.tests))[0])
                 # The whole is verified only if every part is.
                 found += [
                     Evidence("parts" if unverified else e.kind, e.passed, f"{name}: {e.detail}")
