@@ -199,7 +199,7 @@ def test_each_strategy_climbs_by_itself_and_keeps_within_the_markers(name):
     def score(text):
         space = {}
         try:
-            exec(text, space)
+            exec(text, space)  # kpool: ignore[S102]
             return -abs(space["f"]() - 3)
         except Exception:
             return -99

@@ -52,16 +52,8 @@ def left_behind(code: str, name: str, old: Module, new: Module) -> tuple[str, bo
     """The module without the definition and the imports that only that used, and whether it has
     had to import it.
     """
-    lines, tree = code.split("\n"), Source(code).tree
-    node = next(each for each in tree.body if name in _bound(each))
-    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))) - 1
-    last = node.end_lineno or node.lineno
-    while first and lines[first - 1].startswith("#"):
-        first -= 1
-    while last < len(lines) and not lines[last].strip():
-        last += 1
-    rest = "\n".join(lines[:first] + lines[last:]).rstrip("\n")
-    source = Source(code := rest and f"{rest}\n")
+    node = next(each for each in Source(code).tree.body if name in _bound(each))
+    source = Source(code := _cut(code, node))
     idle = _used(node) - _used(source.tree)
     imports = [each for each in source.tree.body if isinstance(each, _Import)]
     if is_needed := name in _used(source.tree):
@@ -80,6 +72,19 @@ def imports_from(code: str, importer: PurePosixPath, module: Module) -> list[str
     """The names that it takes from the module as it loads."""
     nodes = (each for each in Source(code).tree.body if isinstance(each, ast.ImportFrom))
     return [alias.name for node in nodes if module.is_meant(node, importer) for alias in node.names]
+
+
+def _cut(code: str, node: ast.stmt) -> str:
+    """With the comments above it and the blank lines below, as rope takes it."""
+    lines = code.split("\n")
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))) - 1
+    last = node.end_lineno or node.lineno
+    while first and lines[first - 1].startswith("#"):
+        first -= 1
+    while last < len(lines) and not lines[last].strip():
+        last += 1
+    rest = "\n".join(lines[:first] + lines[last:]).rstrip("\n")
+    return rest and f"{rest}\n"
 
 
 def _without(source: Source, code: str, node: _Import, gone: list[ast.alias], then: str) -> str:
