@@ -66,7 +66,10 @@ class AuditFile:
             "code": code[:_CODE_KEPT],
             "code_sha256": hashlib.sha256(code.encode(errors="surrogatepass")).hexdigest(),
         }
-        line = f"{self._prefix}{json.dumps(record)}\n".encode()
+        self.append(f"{json.dumps(record)}\n".encode())
+
+    def append(self, lines: bytes) -> None:
+        line = self._prefix.encode() + lines
         self._prefix = "\n"
         try:
             if self._file.write(line) != len(line):

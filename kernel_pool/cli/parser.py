@@ -178,6 +178,7 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("which notebooks, and how many at once").add_argument
     add("-j", "--jobs", type=int, metavar="N", help="default: the cores; 1 keeps the order")
     add("--exclude", action="append", default=[], metavar="PATTERN", help="as in .gitignore")
+    add("--scheduler", metavar="ADDRESS", help="run them on the workers of this Dask scheduler")
     add("--shard", metavar="I/N", help="run the Ith of N parts")
     add("--separate", action="store_true", help="run all cells for each combination of --matrix")
     add("-x", "--fail-fast", action="store_true", help="stop at the first that fails")

@@ -8,20 +8,25 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from typing import TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
+from .. import cluster
 from ..errors import InvalidRequest, KernelPoolError
 from ..notebook_file import is_text
 from ..runner.batch import Batch
 from ..runner.destination import Destination
-from ..runner.discovery import discover
+from ..runner.discovery import Target, discover
 from ..runner.job import Job
+from ..runner.options import Options
 from ..runner.reports import github, text
 from ..runner.reports.summary import Summary
 from ..terminal import one_line
 from .main import BAD_CALL, PLATFORM_FAILED
 from .run_options import options_from
 from .signals import run_until_signal
+
+if TYPE_CHECKING:
+    from ..cluster.batch import ClusterBatch
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -33,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
     out = sys.stderr if taken else sys.stdout
     out.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
     display = Display(out)
-    batch = Batch(targets, options, display)
+    batch = _batch(arguments, targets, options, display)
     try:
         number = run_until_signal(batch.run())
         stop = "interrupted" if number == signal.SIGINT else "terminated"
@@ -62,16 +67,31 @@ def main(arguments: argparse.Namespace) -> int:
     if not ending or any(job.ran for job in batch.jobs):
         print(text.totals(summary), file=out)
     if options.coverage and any(job.ran for job in batch.jobs):
-        count = options.coverage.save()
-        files = f"{count} file{'s' * (count != 1)}" if count else "no module of the project"
         unused = ", so the cache was not used" if arguments.cache or arguments.cache_dir else ""
-        print(one_line(f"Coverage of {files} is in {options.coverage.name}{unused}"), file=out)
+        print(one_line(_saved_coverage(options.coverage) + unused), file=out)
     if flags := _grants(batch.jobs):
         at = arguments.argv.index("--") if "--" in arguments.argv else len(arguments.argv)
         words = ["kpool", *arguments.argv[:at], *flags, *arguments.argv[at:]]
         print("If you trust them, this grants what the notebooks were denied:", file=out)
         print(one_line(shlex.join(options.secrets.mask(words))), file=out)
     return summary.exit_code
+
+
+def _batch(
+    arguments: argparse.Namespace, targets: list[Target], options: Options, display: "Display"
+) -> "Batch | ClusterBatch":
+    if (address := arguments.scheduler) is None:
+        return Batch(targets, options, display)
+    cluster.require()
+    from ..cluster.batch import ClusterBatch
+
+    return ClusterBatch(targets, options, display, address, arguments.exclude, arguments.output)
+
+
+def _saved_coverage(file: Any) -> str:
+    count = file.save()
+    files = f"{count} file{'s' * (count != 1)}" if count else "no module of the project"
+    return f"Coverage of {files} is in {file.name}"
 
 
 def _destination(name: str | None) -> Destination | None:

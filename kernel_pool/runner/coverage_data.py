@@ -30,14 +30,8 @@ class Traced(BaseModel):
     displaced: bool
 
 
-class CoverageFile:
+class Arcs:
     def __init__(self) -> None:
-        """The settings and the file's place are fixed now, before a cell can change them."""
-        self._settings = CoverageSettings(Path.cwd())
-        self.name = self._settings.data_file
-        self._path = Path(self.name).parent.resolve() / Path(self.name).name
-        if self._path.is_dir():
-            raise InvalidRequest(f"{self.name} is a folder; set COVERAGE_FILE to a file's name")
         self._arcs: dict[Path, set[Arc]] = defaultdict(set)
 
     async def begin(self, job: Job, session: AsyncSession) -> None:
@@ -63,6 +57,25 @@ class CoverageFile:
             path = Path(host_path(name))
             if path.is_relative_to(job.project) and _is_module(path):
                 self._arcs[path].update(arcs)
+
+    def take(self) -> dict[Path, set[Arc]]:
+        taken, self._arcs = self._arcs, defaultdict(set)
+        return taken
+
+    def add(self, others: dict[Path, set[Arc]]) -> None:
+        for path, arcs in others.items():
+            self._arcs[path].update(arcs)
+
+
+class CoverageFile(Arcs):
+    def __init__(self) -> None:
+        """The settings and the file's place are fixed now, before a cell can change them."""
+        self._settings = CoverageSettings(Path.cwd())
+        self.name = self._settings.data_file
+        self._path = Path(self.name).parent.resolve() / Path(self.name).name
+        if self._path.is_dir():
+            raise InvalidRequest(f"{self.name} is a folder; set COVERAGE_FILE to a file's name")
+        super().__init__()
 
     def save(self) -> int:
         """Returns how many files it covers. A module that has gone since is left out."""

@@ -80,9 +80,11 @@ class Excluded:
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns and _patterns(map(_from_here, patterns), strict=True)
 
-    def covers(self, relative: Path) -> bool:
+    def covers(self, relative: Path, is_folder: bool = False) -> bool:
         patterns: Any = self._patterns
-        return bool(patterns) and patterns.match_file(_normal(relative.as_posix()))
+        return bool(patterns) and patterns.match_file(
+            _normal(relative.as_posix()) + "/" * is_folder
+        )
 
 
 def _from_here(pattern: str) -> str:

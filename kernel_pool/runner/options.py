@@ -11,7 +11,7 @@ from .comparison import Sanitizer
 from .secrets import Secrets
 
 if TYPE_CHECKING:
-    from .coverage_data import CoverageFile
+    from .coverage_data import Arcs
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Options:
     cache: Path | None = None
     audit: str | None = None
     keep_plots: bool = False
-    coverage: "CoverageFile | None" = None
+    coverage: "Arcs | None" = None
     flags_only: bool = False
     """No variable or file of settings adds to the flags."""
 

@@ -64,7 +64,7 @@ class Planner:
                 self._settings[project] = options.chosen(project)
             chosen = self._settings[project]
             policy = policy_for(folder, project, chosen, self._defaults, options.read_only)
-            self._places[folder] = project, _with_secrets_and_cache(policy, options)
+            self._places[folder] = project, with_secrets(_with_cache(policy, options), options)
         project, policy = self._places[folder]
         job = Job(target, project, policy, self._settings[project])
         if policy.workdir is None:
@@ -170,15 +170,18 @@ def _cell_sources(job: Job, notebook: Notebook, options: Options) -> tuple[str, 
     return shown, literals.assignments(hidden, known, dialect)
 
 
-def _with_secrets_and_cache(policy: Policy, options: Options) -> Policy:
+def with_secrets(policy: Policy, options: Options) -> Policy:
+    return policy.model_copy(update={"env": policy.env | options.secrets.values})
+
+
+def _with_cache(policy: Policy, options: Options) -> Policy:
     read = policy.read
     writable = [path.resolve() for path in (*policy.write, *filter(None, [policy.workdir]))]
     if (cache := options.cache) and any(cache.is_relative_to(path) for path in writable):
         read += (cache,)
     if cache and any(path.is_relative_to(cache) for path in writable):
         raise InvalidRequest(f"a notebook could write to {cache}; give --cache-dir another folder")
-    env = {**policy.env, **dict.fromkeys(options.secrets.values)}
-    return policy.model_copy(update={"read": read, "env": env})
+    return policy.model_copy(update={"read": read})
 
 
 def _labelled(job: Job) -> Path:

@@ -53,6 +53,7 @@ def _search(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=float, metavar="SECONDS", help="default: 60")
     add("--attempts", type=int, metavar="N", help="stop after so many")
     add("--resume", action="store_true", help="go on with the last search of these files")
+    add("--scheduler", metavar="ADDRESS", help="run candidates on this Dask scheduler's workers")
     add("--no-model", action="store_true", help="ask no model, even if one is set")
     add("--report", metavar="FILE", help="write an HTML report")
     add("--apply", action="store_true", help="validate the winner, and write it")

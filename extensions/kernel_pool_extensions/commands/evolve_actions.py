@@ -130,7 +130,7 @@ def _search(arguments: argparse.Namespace) -> int:
         if len(arguments.test) > 1:
             raise InvalidRequest("fitness comes from one file of tests; give --test once")
         given["tests"] = path_of(arguments, arguments.test[0])
-    names = ("strategy", "seed", "budget", "attempts", "resume", "level")
+    names = ("strategy", "seed", "budget", "attempts", "resume", "level", "scheduler")
     how = {name: getattr(arguments, name) for name in names}
     how["model"] = not arguments.no_model
     with pool_for(arguments, root, machine.cores()) as pool:

@@ -4,11 +4,10 @@ import contextlib
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import machine, projects
+from kernel_pool import cluster, machine, projects
 from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.policy import Policy
@@ -22,9 +21,9 @@ from ..model import Model, required
 from ..verifier import Verifier
 from ..versions.schema import root_for
 from .evolving import Bounds, Problem, Run
-from .gauges import Kind, layout_of
 from .program import Program
 from .results import Evolution
+from .runner import Kind, Layout
 from .runs import Runs
 from .strategies import NEED_PYTHON, STRATEGIES
 
@@ -45,16 +44,20 @@ def evolve(
     level: Level | None = None,
     model: Model | bool = True,
     workspace: Workspace | None = None,
+    scheduler: str | None = None,
     on_progress: Callable[[str], object] | None = None,
 ) -> Evolution:
     """Search for a version of the file `program` that is fitter by an `evaluator`, a `benchmark`
     or `tests`. Beside one of the first two, `tests` are those that validate the winner.
 
     It goes on for `budget` seconds, or `attempts`, or with neither for a minute. `timeout` is for
-    one run of a candidate. It runs under the policy of the `workspace`, and changes no file.
+    one run of a candidate. It runs under the policy of the `workspace`, here or on the
+    workers of a Dask `scheduler`, and changes no file.
     """
     if not isinstance(workspace, Workspace | None):
         raise InvalidRequest(f"workspace must be a Workspace, not {type(workspace).__name__}")
+    if scheduler is not None:
+        cluster.require()
     path = _file(program, "program")
     workspace = workspace or Workspace(project_of(path))
     kind, judges = _judges(path, evaluator, benchmark, tests, holdout)
@@ -63,9 +66,9 @@ def evolve(
     file = draft.file(name)
     assert file
     subject = Program(name, code)
-    layout = layout_of(path, texts.Saved.of(file.data, name), [*judges])
+    layout = Layout.of(kind, path, texts.Saved.of(file.data, name), judges)
     seed = _number("seed", seed, int, -1) or 0
-    problem = Problem(subject, layout, kind, judges, seed, *_strategies(strategy, subject, model))
+    problem = Problem(subject, layout, seed, *_strategies(strategy, subject, model))
     inside = [each for each in judges if each.is_relative_to(workspace.root)]
     gate = None if tests is None else [draft.name(_file(tests, "tests"))]
     protected = [*map(draft.name, inside)]
@@ -73,7 +76,7 @@ def evolve(
     seconds = _number("budget", budget, int | float) or (math.inf if attempts else 60)
     most, limit = _number("attempts", attempts, int), _number("timeout", timeout, int | float)
     bounds = Bounds(seconds, most or math.inf, limit, bool(resume))
-    result = _searched(problem, bounds, workspace, on_progress)
+    result = _searched(problem, bounds, workspace, scheduler, on_progress)
     if result.improved:
         draft.put_text(name, result.code)
         said = f"Evolve {name}: {result.fitness}".partition(" over ")[0]
@@ -95,6 +98,7 @@ def _searched(
     problem: Problem,
     bounds: Bounds,
     workspace: Workspace,
+    scheduler: str | None,
     on_progress: Callable[[str], object] | None,
 ) -> Evolution:
     policy, pool = workspace._given, workspace._pool
@@ -106,9 +110,10 @@ def _searched(
         Copy(layout.top).on_the_host(granted=granted.read + granted.write) as top,
         contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen,
     ):
-        problem = replace(problem, layout=replace(layout, copy=top))
         return chosen._portal.call(
-            lambda put: Run(problem, bounds, runs, put).run(Verifier(chosen._pool, policy)),
+            lambda put: Run(problem, bounds, runs, put).run(
+                Verifier(chosen._pool, policy), top, scheduler
+            ),
             on_progress,
         )
 

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 
 from kernel_pool.errors import InvalidRequest
 
-from .gauges import Gauge, Measured
+from .gauges import Gauge
 from .program import Program
+from .runner import Measured
 
 _SEEDS = 6  # for each candidate, where the score depends on the seed or on chance
 
@@ -49,7 +50,7 @@ async def measured(gauge: Gauge, program: Program, seed: int, limit: float) -> B
     if gauge.kind == "tests":
         [_, only] = found = await originals(gauge, program, seeds[:1] * 2, limit)
         if found[0].tests != only.tests:
-            raise InvalidRequest(f"the tests in {gauge.file.name} are flaky; make them repeatable")
+            raise InvalidRequest(f"the tests in {gauge.file} are flaky; make them repeatable")
         return Baseline(
             seeds=seeds[:1],
             scores=[only.score],
@@ -86,7 +87,7 @@ async def originals(
         if each.detail.startswith("FileNotFoundError"):
             remedy = "grant what is elsewhere, or what git ignores, with --read"
         raise InvalidRequest(
-            f"{program.name}, as it is, gets no score from {gauge.file.name} "
+            f"{program.name}, as it is, gets no score from {gauge.file} "
             f"({each.detail:.300}); {remedy}"
         )
     return found
@@ -118,6 +119,6 @@ def _check_output(gauge: Gauge, one: str, other: str) -> None:
     if not one or one != other:
         fault = "prints something else each time" if one else "prints nothing"
         raise InvalidRequest(
-            f"{gauge.file.name} {fault}, so no candidate's results can be checked; "
+            f"{gauge.file} {fault}, so no candidate's results can be checked; "
             "have it print its results, and no timings"
         )

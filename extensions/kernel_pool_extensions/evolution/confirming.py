@@ -14,7 +14,8 @@ from kernel_pool.tasks import in_thread
 from ..verifier import Evidence, Verdict
 from .attempts import Attempt
 from .baseline import learn_pardons, seeds_for
-from .gauges import Gauge, Measured
+from .gauges import Gauge
+from .runner import Measured
 from .searching import Plan, unfit
 from .significance import chance
 from .standing import Standing
@@ -66,7 +67,7 @@ class Jury:
         self._limit = min(3 * plan.limit + 2, patience)
 
     async def decide(self, standing: Standing) -> Decision:
-        await self._plan.gauge.workers.close()  # nothing that a candidate did can linger
+        await self._plan.gauge.runner.renew()  # nothing that a candidate did can linger
         decision = None
         for index, attempt in enumerate(await self._finalists(standing)):
             if decision and (decision.verdict.ok or self._is_past(1)):
@@ -163,9 +164,9 @@ class Jury:
                 if len(pairs) > 1 and self._is_settled(gauge, found := _comparison(pairs)):
                     break
         except _Lost as lost:
-            return None, Evidence(kind, False, f"when it ran again, by {gauge.file.name}, {lost}")
+            return None, Evidence(kind, False, f"when it ran again, by {gauge.file}, {lost}")
         if len(pairs) < 2:
-            return None, Evidence(kind, False, f"the original gets no score from {gauge.file.name}")
+            return None, Evidence(kind, False, f"the original gets no score from {gauge.file}")
         if _is_a_gain(gauge, found := _comparison(pairs)):
             return found, Evidence(kind, True, f"{what} from {found}")
         return found, Evidence(kind, False, f"{what} from {found}, which is no gain beyond noise")

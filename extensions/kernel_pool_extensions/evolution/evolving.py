@@ -1,5 +1,6 @@
 """A whole search: from its files to a winner that is proposed as a modification."""
 
+import contextlib
 import hashlib
 import math
 import time
@@ -7,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_pool import machine, requirements
+from kernel_pool import machine
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
 from kernel_pool.tasks import in_thread
 from kernel_pool_analysis.dynamic.quoting import masked
 
@@ -20,13 +20,13 @@ from . import baseline as baselines
 from .attempts import Attempt
 from .baseline import Baseline
 from .confirming import Jury
-from .gauges import Gauge, Kind, Layout
+from .gauges import Gauge
 from .program import Program
 from .results import Evolution
+from .runner import AnyRunner, Layout, Runner
 from .runs import Runs
 from .searching import Plan, Search
 from .strategies import Advice
-from .workers import Workers
 
 _MOST_WORKERS, _PAUSE, _OF_THE_JUDGE = 12, 0.5, 8000
 _GOALS = {
@@ -39,16 +39,18 @@ _GOALS = {
 class Problem:
     program: Program
     layout: Layout
-    kind: Kind
-    judges: dict[Path, str]
-    """The file that gives the fitness, and then any held-out one, each with its text."""
     seed: int
     strategies: list[str]
     model: Model | None
 
     @property
     def digest(self) -> str:
-        whole = (self.program.name, self.program.code, self.kind, [*self.judges.values()][:1])
+        whole = (
+            self.program.name,
+            self.program.code,
+            self.layout.kind,
+            [*self.layout.judges.values()][:1],
+        )
         return hashlib.sha256(ascii((whole, self.seed, self.strategies)).encode()).hexdigest()
 
 
@@ -68,33 +70,32 @@ class Run:
         self._unsaved: list[Attempt] = []
         self._number, self._began, self._last = 0, 0.0, 0.0
 
-    async def run(self, verifier: Verifier) -> Evolution:
-        problem, pool = self._problem, verifier.pool
-        codes = [*problem.judges.values(), problem.program.code]
-        count = max(min(machine.cores(), _MOST_WORKERS, pool.max_sessions // 2), 1)
-        workers = Workers(pool, self._policy(verifier.policy, codes), count, codes)
-        try:
-            return await self._run(verifier, workers)
-        finally:
-            await workers.close()
-            if self._unsaved:
-                self._runs.record(self._number, self._unsaved)
+    async def run(self, verifier: Verifier, copy: Path, scheduler: str | None) -> Evolution:
+        layout, pool, policy = self._problem.layout, verifier.pool, verifier.policy
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._save)
+            if scheduler is None:
+                width = max(min(machine.cores(), _MOST_WORKERS, pool.max_sessions // 2), 1)
+                runner = Runner(layout, copy, pool, policy, width)
+                stack.push_async_callback(runner.renew)
+            else:
+                from .remote import on_a_cluster
 
-    def _policy(self, policy: Policy, codes: list[str]) -> Policy:
-        top = self._problem.layout.copy
-        opened = {
-            "read": (*policy.read, top),
-            "workdir": top if self._problem.kind == "tests" else None,
-        }
-        return policy.model_copy(update=opened)._with_declared(
-            requirements.declared(codes, "python")
-        )
+                runner = await stack.enter_async_context(
+                    on_a_cluster(scheduler, layout, copy, policy)
+                )
+            return await self._run(verifier, runner)
 
-    async def _run(self, verifier: Verifier, workers: Workers) -> Evolution:
+    def _save(self) -> None:
+        if self._unsaved:
+            self._runs.record(self._number, self._unsaved)
+        self._unsaved = []
+
+    async def _run(self, verifier: Verifier, runner: AnyRunner) -> Evolution:
         problem, bounds, hooks = self._problem, self._bounds, verifier.pool.hooks
         patience = bounds.timeout or verifier.policy.timeout or 86_400
         self._report(f"measuring {problem.program.name} as it is")
-        gauge, held_out, baseline = await self._gauges(workers, patience)
+        gauge, held_out, baseline = await self._gauges(runner, patience)
         earlier = []
         if bounds.resume:
             self._number, baseline, earlier = self._runs.latest(problem.digest)
@@ -134,19 +135,21 @@ class Run:
             notes=search.notes,
         )
 
-    async def _gauges(self, workers: Workers, limit: float) -> tuple[Gauge, Gauge | None, Baseline]:
-        problem, program = self._problem, self._problem.program
-        gauge, *others = (Gauge(problem.kind, e, problem.layout, workers) for e in problem.judges)
+    async def _gauges(
+        self, runner: AnyRunner, limit: float
+    ) -> tuple[Gauge, Gauge | None, Baseline]:
+        problem, program, layout = self._problem, self._problem.program, self._problem.layout
+        gauge, *others = (Gauge(layout.kind, each, runner) for each in layout.judges)
         for each in others:  # so that a fault in it shows before the search, not after
             await baselines.originals(each, program, [0], limit)
-        if problem.kind == "tests":
+        if layout.kind == "tests":
             [found] = await baselines.originals(gauge, program, [0], limit)
             if all(found.tests.values()):
                 raise InvalidRequest(
-                    f"no test in {gauge.file.name} fails, so none can tell a better program; "
+                    f"no test in {gauge.file} fails, so none can tell a better program; "
                     "give an evaluator or a benchmark"
                 )
-            rest = Gauge("tests", gauge.file, problem.layout, workers)
+            rest = Gauge("tests", gauge.file, runner)
             if not others and baselines.hold_out_tests(gauge, rest, found.tests):
                 others = [rest]
         baseline = await baselines.measured(gauge, program, problem.seed, limit)
@@ -155,17 +158,17 @@ class Run:
     @property
     def _goal(self) -> str:
         """The model is shown no tests, since some are held out."""
-        if (said := _GOALS.get(self._problem.kind)) is None:
+        if (said := _GOALS.get(self._problem.layout.kind)) is None:
             return "The score is the share of its tests that pass, and it has a fault."
-        text = masked(next(iter(self._problem.judges.values())), ())
+        text = masked(next(iter(self._problem.layout.judges.values())), ())
         return f"{said}:\n{fenced(text[:_OF_THE_JUDGE], 'python')}"
 
     def _ended(self, attempt: Attempt) -> None:
         self._unsaved.append(attempt)
         if (now := time.monotonic()) - self._last < _PAUSE:
             return
-        self._runs.record(self._number, self._unsaved)
-        self._unsaved, self._last = [], now
+        self._save()
+        self._last = now
         standing, budget = self._search.standing, self._bounds.seconds
         spent = f"{now - self._began:.0f}" + ("" if math.isinf(budget) else f" of {budget:g}")
         best = f"best {standing.population[0].score:.6g}, after {len(standing.records)} gains"

@@ -1,7 +1,7 @@
 """The loop of a search.
 
 An attempt is made from the results of all but the last few before it, in their order, and with
-random numbers of its own. So a seed gives the same search on any number of cores, resumed or not.
+random numbers of its own. So a seed gives the same search on up to 12 cores, resumed or not.
 """
 
 import asyncio
@@ -53,11 +53,12 @@ class Search:
         self._names = [*plan.strategies]
         self._seen = {plan.program.digest(plan.program.code), *(each.digest for each in earlier)}
         self._window: collections.deque[tuple[Attempt, asyncio.Future[None] | None]]
-        self._window = collections.deque((each, None) for each in earlier[-_WINDOW:])
+        self._size = _WINDOW if plan.gauge.runner.width <= _WINDOW else 2 * plan.gauge.runner.width
+        self._window = collections.deque((each, None) for each in earlier[-self._size :])
         self._slow: dict[str, asyncio.Future[str | None]] = {}
         self._feedback: list[str] = []
         self._idle = 0
-        for each in earlier[:-_WINDOW]:
+        for each in earlier[: -self._size]:
             self.standing.take(each)
 
     async def run(self, seconds: float, most: float) -> None:
@@ -79,7 +80,7 @@ class Search:
     async def _loop(self, most: float) -> None:
         while True:
             is_open = len(self.attempts) < most and self._idle < _EXHAUSTED and bool(self._names)
-            if is_open and len(self._window) < _WINDOW and await self._propose():
+            if is_open and len(self._window) < self._size and await self._propose():
                 await asyncio.sleep(0)
             elif self._window:
                 if task := self._window[0][1]:

@@ -1,0 +1,275 @@
+"""A real Dask scheduler and two worker processes on the loopback, each in a folder of its own."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import coverage
+import pytest
+
+from checkouts import command, project, snapshot
+from kernel_pool.cluster import client, parcels
+from kernel_pool_extensions import Workspace, evolve
+from support import PATIENCE, notebook, printed, run_json, saved, wait_for, web_server
+
+pytestmark = pytest.mark.xdist_group("cluster")
+SECRET = "chirp-chirp-1234"
+WHERE = "import os; print(os.getcwd())"
+
+
+class Dask:
+    def __init__(self, folder):
+        self.folder, self.file, self.processes = folder, folder / "scheduler.json", {}
+        self.start(
+            "scheduler", "--port", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
+        )
+        self.add("a"), self.add("b")
+        wait_for(lambda: self.log("scheduler").count("Starting worker compute stream") == 2)
+        self.address = json.loads(self.file.read_text())["address"]
+
+    def start(self, name, *flags):
+        (place := self.folder / name).mkdir()
+        kind = "scheduler" if name == "scheduler" else "worker"
+        words = [
+            "-m",
+            f"distributed.cli.dask_{kind}",
+            "--host",
+            "127.0.0.1",
+            "--scheduler-file",
+            self.file,
+        ]
+        env = os.environ | {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "false"}
+        with open(place / "log", "w") as log:
+            self.processes[name] = subprocess.Popen(
+                [sys.executable, *words, *flags], cwd=place, env=env, stdout=log, stderr=log
+            )
+
+    def add(self, name):
+        flags = ["--no-nanny", "--no-dashboard", "--nthreads", "1", "--local-directory", "scratch"]
+        self.start(name, *flags, "--dashboard-address", "127.0.0.1:0")
+
+    def log(self, name):
+        return (self.folder / name / "log").read_text()
+
+    def copies(self):
+        return [*self.folder.glob("*/scratch/*/worker-*/kpool-*")]
+
+
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory):
+    cluster = Dask.__new__(Dask)
+    try:
+        cluster.__init__(tmp_path_factory.mktemp("dask"))
+        yield cluster
+    finally:
+        for each in cluster.processes.values():
+            each.kill()
+            each.wait()
+
+
+def comparable(report):
+    timed = ("start", "seconds", "cpu_ms", "peak_memory_mb", "saved_as")
+    if isinstance(report, dict):
+        return {key: comparable(value) for key, value in report.items() if key not in timed}
+    return [*map(comparable, report)] if isinstance(report, list) else report
+
+
+def test_results_files_and_reports_equal_a_local_runs(dask, tmp_path, monkeypatch):
+    def run(*flags):
+        shutil.rmtree(root := tmp_path / "project", ignore_errors=True)
+        project(
+            root,
+            {
+                "lib.py": "def half(n):\n    return 1 / n\n",
+                "old.txt": "",
+                "data/in.txt": "in",
+                ".gitignore": "data\n",
+            },
+        )
+        notebook(
+            root / "a.ipynb",
+            WHERE,
+            "import lib; os.remove('old.txt'); print(os.environ['KEY'], open('data/in.txt').read())",
+        )
+        notebook(
+            root / "fails.ipynb",
+            "print('once', file=open('tries.txt', 'a'))",
+            "import lib; lib.half(0)",
+        )
+        notebook(
+            root / "sh.ipynb",
+            "mkdir -p made; echo é > made/run.sh; chmod +x made/run.sh",
+            kernel="bash",
+            language="bash",
+        )
+        sweep = notebook(
+            root / "sweep.ipynb",
+            "shared = 5",
+            "n = 0",
+            "open(f'n{n}.txt', 'w').write(str(n * shared))",
+        )
+        sweep.write_text(
+            sweep.read_text().replace(
+                '"metadata": {},\n   "outputs": [],\n   "source": [\n    "n = 0',
+                '"metadata": {"tags": ["parameters"]},\n   "outputs": [],\n   "source": [\n    "n = 0',
+            )
+        )
+        words = [
+            ".",
+            "-o",
+            tmp_path / "out",
+            "--matrix",
+            "n=1,2,3,4",
+            "--secret",
+            "KEY",
+            "--coverage",
+            "--audit",
+            tmp_path / "audit",
+        ]
+        (tmp_path / "audit").unlink(missing_ok=True)
+        code, reports = run_json(*words, *flags, cwd=root, env={"KEY": SECRET})
+        (data := coverage.CoverageData(root / ".coverage")).read()
+        lines = data.lines(str(root / "lib.py"))
+        data.close()
+        (root / ".coverage").unlink()
+        outputs = {
+            e.name: [c.get("outputs") for c in saved(e).cells] for e in (tmp_path / "out").iterdir()
+        }
+        audited = {json.loads(e)["notebook"] for e in (tmp_path / "audit").read_text().splitlines()}
+        files = {
+            name: each
+            for name, each in snapshot(root).items()
+            if not re.search("ipynb|pycache", name)
+        }
+        return code, comparable(reports), files, outputs, sorted(lines), audited
+
+    local, remote = run(), run("--scheduler", dask.address)
+    for ours, theirs in zip(local, remote, strict=True):
+        assert ours == theirs
+    assert (
+        local[0] == 1 and local[2]["tries.txt"][0] == b"once\n" and local[2]["n4.txt"][0] == b"20"
+    )
+    assert printed(tmp_path / "out/a.ipynb") == f"{tmp_path}/project\n*** in\n"
+    logs = "".join(map(dask.log, dask.processes))
+    assert (
+        SECRET not in logs
+        and logs.count("Starting Worker plugin kpool-") >= 2
+        and not dask.copies()
+    )
+
+
+def test_evolution_gives_the_same_winner(dask, tmp_path, pool):
+    evaluator = (
+        "import runpy\ndef evaluate(path):\n    return -abs(runpy.run_path(path)['x'] - 3)\n"
+    )
+    project(tmp_path, {"program.py": "x = 1.0\n", "evaluator.py": evaluator})
+    given = {
+        "evaluator": tmp_path / "evaluator.py",
+        "attempts": 20,
+        "timeout": PATIENCE,
+        "workspace": Workspace(tmp_path, pool=pool),
+    }
+    local, remote = (
+        evolve(tmp_path / "program.py", **given, scheduler=e) for e in (None, str(dask.file))
+    )
+    assert remote.improved and (remote.code, remote.attempts) == (local.code, local.attempts)
+
+
+def test_ctrl_c_saves_what_there_is_and_a_kill_leaves_nothing(dask, tmp_path):
+    notebook(
+        tmp_path / "slow.ipynb",
+        "print('first')",
+        "open('began', 'w').close(); import time; time.sleep(100)",
+    )
+    words = [
+        sys.executable,
+        "-m",
+        "kernel_pool",
+        "run",
+        ".",
+        "--inplace",
+        "--scheduler",
+        dask.address,
+    ]
+    for number, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
+        with subprocess.Popen(
+            words, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as run:
+            wait_for(lambda: any([*each.rglob("began")] for each in dask.copies()))
+            run.send_signal(number)
+        assert run.returncode == code
+        wait_for(lambda: not dask.copies())
+    assert printed(tmp_path / "slow.ipynb") == "first\n" and (tmp_path / "began").exists()
+
+
+def test_a_lost_workers_notebook_runs_again_with_the_files_so_far_and_is_reported_once(
+    dask, tmp_path
+):
+    def kill_its_worker():
+        [place] = wait_for(lambda: [each for copy in dask.copies() for each in copy.rglob("began")])
+        dask.processes[place.relative_to(dask.folder).parts[0]].kill()
+        pages["/gone"] = b""
+
+    with web_server(pages := {}) as server:
+        wait = f"open('began', 'w').close()\nimport time, urllib.request as r\nwhile True:\n    try: r.urlopen('{server.url}/gone'); break\n    except OSError: time.sleep(0.05)"
+        notebook(tmp_path / "1.ipynb", "open('first.txt', 'a').write('1')")
+        notebook(
+            tmp_path / "2.ipynb",
+            wait,
+            "open('second.txt', 'a').write(open('first.txt').read() + '2')",
+        )
+        (killer := threading.Thread(target=kill_its_worker)).start()
+        status, said = command(
+            "run",
+            ".",
+            "-j1",
+            "--allow-host",
+            server.place,
+            "--scheduler",
+            dask.address,
+            cwd=tmp_path,
+        )
+        killer.join()
+    assert status == 0 and said.count("2.ipynb") == 1 and "2 passed" in said
+    assert (tmp_path / "second.txt").read_text() == "12"
+    assert sorted(each.poll() is None for each in dask.processes.values()) == [False, True, True]
+
+
+def test_what_comes_back_stays_in_the_project_and_out_of_git_and_environments(tmp_path, canary):
+    root = project(tmp_path / "project", {".venv/pyvenv.cfg": "", ".git/config": "", "a.txt": ""})
+    (root / "link").symlink_to(canary.parent)
+    names = [
+        "../outside/canary.txt",
+        str(canary),
+        "link/canary.txt",
+        ".git/config",
+        ".venv/lib/x.pth",
+    ]
+    before = snapshot(tmp_path)
+    assert (
+        parcels.write(root, dict.fromkeys(names, (b"x", 0o644))) == names
+        and snapshot(tmp_path) == before
+    )
+    parcels.unpack(parcels.pack(root, lambda _: False, {}), tmp_path / "copy")
+    assert sorted(os.listdir(tmp_path / "copy")) == ["a.txt", "link"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "said"),
+    [
+        (["nowhere"], 2, "no scheduler's address"),
+        (["127.0.0.1:1", "--cache"], 2, "leave out --cache"),
+        (["none.json"], 3, "cannot reach"),
+    ],
+)
+def test_a_run_that_cannot_begin_says_why(tmp_path, monkeypatch, flags, code, said):
+    monkeypatch.setattr(client, "PATIENCE", 0)
+    status, text = command(
+        "run", notebook(tmp_path / "a.ipynb", "1"), "--scheduler", *flags, cwd=tmp_path
+    )
+    assert status == code and said in text
