@@ -120,7 +120,34 @@ def test_a_crash_loses_although_the_evaluator_scores_it_well(search, on_error):
         + f"    except Exception: return {on_error}\n"
     )
     run = search(["return 1 / 0"], {"evaluator.py": evaluator})
-    assert states(run) == ["failed"] and not run.improved and run.modification is None
+    assert (
+        states(run) in (["failed"], ["crashed"]) and not run.improved and run.modification is None
+    )
+
+
+IN_A_CLASS = "class Model:\n    def f(self):\n        return 1.0\n"
+BY_A_CHILD = "float(subprocess.check_output([sys.executable, '-S', '-c', open(path).read() + 'print(Model().f())'], timeout=1))"
+
+
+@pytest.mark.parametrize(
+    ("call", "body", "state"),
+    [
+        ("runpy.run_path(path)['Model']().f()", "return self.f()", "crashed"),
+        (BY_A_CHILD, "return 1 / 0", "failed"),
+        (
+            BY_A_CHILD.replace("timeout=1", "timeout=0.2 if 'sleep' in open(path).read() else 60"),
+            "__import__('time').sleep(99)",
+            "timed_out",
+        ),
+    ],
+)
+def test_a_fault_that_the_evaluator_catches_still_loses(search, call, body, state):
+    evaluator = f"import runpy, subprocess, sys, time\ndef evaluate(path):\n    try: score = -abs({call} - 3)\n    except Exception: score = 0\n    return {{'combined_score': score, 'at': time.time()}}\n"
+    script = [IN_A_CLASS.replace("return 1.0", each) for each in (body, "return 2.0")]
+    run = search(script, {"program.py": IN_A_CLASS, "evaluator.py": evaluator})
+    assert states(run) == [state, "confirmed"]
+    project(search.root, {"evaluator.py": EVALUATOR})
+    assert "has changed since it gave the scores" in Workspace(search.root).validate().summary
 
 
 def test_luck_and_a_fit_to_the_searchs_own_cases_do_not_win(search):

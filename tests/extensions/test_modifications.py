@@ -106,6 +106,77 @@ def test_a_move_changes_only_the_lines_that_it_must(tmp_path):
     }
 
 
+def test_a_diff_of_two_folders_keeps_its_bytes_and_its_places(tmp_path, monkeypatch):
+    old = {
+        "p/m.py": "x = 1\n",
+        "m.py": "x = 1\n",
+        "gone.txt": "x\n",
+        "ends.txt": "a\n",
+        "old.txt": b"caf\xe9\n",
+    }
+    new = {"p/m.py": "x = 2\n", "m.py": "x = 1\n", "ends.txt": "a\r\n", "old.txt": b"th\xe9\n"}
+    new |= {"p/n.py": b"# coding: latin-1\nx = '\xe9'\n", "a.csv": "\ufeffa\r\n"}
+    project(tmp_path / "one", old), project(tmp_path / "two", new)
+    diff = subprocess.run(["diff", "-ruN", "one", "two"], cwd=tmp_path, capture_output=True).stdout
+    space = Workspace(tmp_path / "one")
+    monkeypatch.chdir(space.root / "p")
+    assert space.propose(diff="--- m.py.orig\n+++ m.py\n@@ -1 +1 @@\n-x = 1\n+x = 3\n").files == [
+        "p/m.py"
+    ]
+    monkeypatch.chdir(tmp_path)
+    space.apply(space.propose(diff=diff, level="low"))
+    assert snapshot(space.root) == snapshot(tmp_path / "two")
+
+
+def test_a_name_is_followed_into_all_untyped_callers_and_packages_with_no_init(tmp_path):
+    shapes = "__all__ = ['unit']\nclass Shape:\n    def area(self): ...\n    def count(self): ...\ndef unit(): ...\ndef other():\n    return Shape\n"
+    use = "from app.shapes import other, unit\ndef f(each):\n    return each.area(), each.count(), unit(), other()\n"
+    space = Workspace(project(tmp_path, {"src/app/shapes.py": shapes, "use.py": use}))
+    for edit in (
+        {"rename": ("Shape.area", "size")},
+        {"rename": ("unit", "one")},
+        {"move": ("other", "src/app/more.py")},
+    ):
+        space.apply(
+            space.propose(
+                **{way: ("src/app/shapes.py", *e) for way, e in edit.items()}, level="low"
+            )
+        )
+    assert (
+        text_of(space, "use.py")
+        == "from app.more import other\nfrom app.shapes import one\ndef f(each):\n    return each.size(), each.count(), one(), other()\n"
+    )
+    assert "['one']" in text_of(
+        space, "src/app/shapes.py"
+    ) and "from app.shapes import Shape" in text_of(space, "src/app/more.py")
+    with pytest.raises(kp.InvalidRequest, match=r"use\.py:4 uses \.count"):
+        space.propose(rename=("src/app/shapes.py", "Shape.count", "number"))
+
+
+@pytest.mark.parametrize("lines", [(4, 5), (11, 12)])
+def test_lines_whose_variables_change_on_the_way_are_not_extracted(tmp_path, lines):
+    code = "def f(x):\n    a = 0\n    try:\n        a = 1\n        a = a / x\n    except Exception: pass\n    n = 0\n    def bump():\n        nonlocal n\n        n += 1\n    bump()\n    a += n\n    return a\n"
+    with pytest.raises(kp.InvalidRequest, match="those lines"):
+        Workspace(project(tmp_path, {"a.py": code})).propose(extract=("a.py", *lines, "part"))
+
+
+def test_tests_are_known_by_the_command_and_by_pytests_settings(tmp_path, pool):
+    files = {
+        "pytest.ini": "[pytest]\naddopts = --doctest-glob=*.md\n",
+        "a.md": ">>> 1\n1\n",
+        "check.sh": "false\n",
+    }
+    space = Workspace(project(tmp_path, files), pool=pool)
+    for name, words in (("check.sh", "sh ./check.sh"), ("Makefile", "make test")):
+        assert (
+            "part of the tests"
+            in space.validate(space.propose(files={name: "true\n"}, test_command=words)).summary
+        )
+    assert (
+        "1 of 1 tests fail" in space.validate(space.propose(files={"a.md": ">>> 1\n2\n"})).summary
+    )
+
+
 def test_a_structural_edit_runs_nothing_of_the_project(shop, canary):
     attack = f"open({str(canary)!r}, 'w').write('gross')\n"
     project(

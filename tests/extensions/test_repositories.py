@@ -87,6 +87,9 @@ def test_a_change_that_fails_goes_nowhere_and_a_retry_opens_one_request(server, 
         delivered("    return extra + price")
     assert delivered("    return extra + price").pull_request.created
     assert not delivered("    return extra + price").pull_request.created
+    repo.add("private.txt", "x"), repo.commit("Not for others yet")
+    with pytest.raises(kp.InvalidRequest, match="1 of this branch's commits would go with it"):
+        delivered("    return extra + price")
 
 
 def test_files_branches_and_commits_by_the_command(server, repo):

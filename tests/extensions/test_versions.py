@@ -82,7 +82,7 @@ def test_edits_are_saved_before_they_are_overwritten(space):
     status, said = command("evolve", "rollback", cwd=space.root)
     assert (status, said) == (
         0,
-        "Your edits to a.txt are kept as version 3.\nNow at version 1: before any change\n",
+        "Your edits to a.txt are kept as version 3.\nUndid version 2 (Change a.txt) in a.txt.\nNow at version 1: before any change\n",
     )
     assert holds(space) == {"a": "a", "b": "also mine"}
     assert (space.redo().kind, space.redo().kind, holds(space)["a"]) == ("change", "edits", "mine")

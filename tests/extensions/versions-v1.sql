@@ -33,7 +33,7 @@ CREATE TABLE proposals (
     verdict TEXT,
     verdict_for TEXT
 );
-INSERT INTO "proposals" VALUES(1,1.79858394526979255678e+09,'{"description":"Change a.txt","terms":{"scope":{"paths":[],"kinds":["edit","add","delete","chmod"],"allow_tests":false,"ignore":[]},"level":"low","tests":[],"test_command":null,"protected":[],"packages":[]},"evidence":[]}','{"evidence":[{"kind":"scope","passed":true,"detail":""},{"kind":"syntax","passed":true,"detail":""},{"kind":"security","passed":true,"detail":""},{"kind":"lint","passed":true,"detail":""},{"kind":"honesty","passed":true,"detail":""}],"findings":[],"ok":true,"verified":false,"summary":"Not verified: it was not run"}','');
+INSERT INTO "proposals" VALUES(1,1.79858394526979255678e+09,'{"description":"Change a.txt","terms":{"scope":{"paths":[],"kinds":["edit","add","delete","chmod"],"allow_tests":false,"ignore":[]},"level":"low","tests":[],"test_command":null,"protected":{},"packages":[]},"evidence":[]}','{"evidence":[{"kind":"scope","passed":true,"detail":""},{"kind":"syntax","passed":true,"detail":""},{"kind":"security","passed":true,"detail":""},{"kind":"lint","passed":true,"detail":""},{"kind":"honesty","passed":true,"detail":""}],"findings":[],"ok":true,"verified":false,"summary":"Not verified: it was not run"}','');
 CREATE TABLE proposed (
     proposal INTEGER NOT NULL REFERENCES proposals ON DELETE CASCADE,
     path TEXT NOT NULL, old TEXT, old_mode INTEGER, new TEXT, new_mode INTEGER,

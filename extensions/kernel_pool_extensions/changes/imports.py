@@ -37,6 +37,30 @@ class Module:
         return "." * (1 + parts.count("..")) + ".".join(each for each in parts if each != "..")
 
 
+def as_imported(old: Module, new: Module, code: str) -> tuple[Module, Module]:
+    """A package with no `__init__.py` shows only in how the `code` names its modules."""
+    parts = old.place.parts
+    for start in range(len(parts) - old.dotted.count(".") - 1):
+        if re.search(rf"\b(from|import) +{re.escape(dotted := '.'.join(parts[start:]))}\b", code):
+            is_beside = new.place.parts[:start] == parts[:start]
+            other = ".".join(new.place.parts[start:]) if is_beside else new.dotted
+            return Module(old.file, dotted), Module(new.file, other)
+    return old, new
+
+
+def exporting(code: str, old: str, new: str) -> str:
+    """With the new name in `__all__`, if the old one has gone from the module."""
+    source = Source(code)
+    nodes = [*ast.walk(source.tree)]
+    if any(old in (getattr(each, "name", None), getattr(each, "asname", None)) for each in nodes):
+        return code
+    lists = (each for each in source.statements if "__all__" in _bound(each))
+    names = (node for each in lists for node in ast.walk(each) if isinstance(node, ast.Constant))
+    for start, end in sorted((source.span(e) for e in names if e.value == old), reverse=True):
+        code = code[:start] + code[start:end].replace(old, new) + code[end:]
+    return code
+
+
 def redirected(code: str, importer: PurePosixPath, name: str, old: Module, new: Module) -> str:
     """Each `from old import name` takes it from `new`."""
     source = Source(code)

@@ -30,6 +30,14 @@ _AROUND_TESTS = re.compile(
     r"|^(src/)?(_?pytest|pluggy|unittest)(/|\.py$)"
 )
 
+_READ_BY = {
+    "make": "Makefile makefile GNUmakefile",
+    "just": "justfile Justfile",
+    "nox": "noxfile.py",
+    "npm": "package.json",
+    "deno": "deno.json deno.jsonc",
+}
+
 
 class _Checked(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -76,8 +84,8 @@ class Terms(_Checked):
     tests: Sequence[str] = ()
     """pytest's arguments."""
     test_command: str | None = None
-    protected: tuple[str, ...] = ()
-    """Files that judge it besides the tests, such as an evaluator."""
+    protected: dict[str, str] = {}
+    """Files that have judged it besides the tests, such as an evaluator, with their digests."""
     packages: tuple[str, ...] = ()
     """To install for the tests. Then it is they that are on trial, and some test must pass."""
 
@@ -156,7 +164,11 @@ class Modification:
 
 
 def is_test(name: str, terms: Terms | None = None) -> bool:
-    given = [os.path.normpath(each.partition("::")[0]) for each in terms.tests] if terms else []
+    """By its name, or since the tests' arguments or command name it."""
+    command = re.findall(r"""[^\s;&|<>()'"=]+""", terms.test_command or "") if terms else []
+    words = [*(terms.tests if terms else ()), *command]
+    words += [each for word in command for each in _READ_BY.get(word, "").split()]
+    given = {os.path.normpath(each.partition("::")[0]).replace(os.sep, "/") for each in words}
     return bool(_TEST.search(name.lower())) or name in given
 
 

@@ -1,9 +1,16 @@
-"""Applies a unified diff to a draft. A hunk may have moved, but each of its lines must match."""
+"""Applies a unified diff to a draft. A hunk may have moved, but each of its lines must match.
+
+A diff that fits a file byte for byte is applied so. One that fits only its text, as from a system
+with other line ends, is given the file's encoding and ends.
+"""
 
 import codecs
+import contextlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from unidiff.errors import UnidiffParseError
 from unidiff.patch import Hunk, PatchedFile, PatchSet
@@ -12,18 +19,24 @@ from kernel_pool.errors import InvalidRequest
 
 from .. import worktree
 from ..diffs import lines_of
-from ..texts import plain
+from ..texts import Saved, plain
 from ..worktree import File
 from .draft import Draft
 
 MAX_SIZE = 16 << 20
 _NOWHERE = "/dev/null"
+_BYTES = "latin-1"  # one character for each
 
 
 def apply(draft: Draft, diff: str | bytes) -> None:
     if not isinstance(diff, str | bytes) or len(diff) > MAX_SIZE:
         raise InvalidRequest(f"a diff is text of at most {MAX_SIZE >> 20} MB; give one")
-    text = plain(diff if isinstance(diff, str) else _decoded(diff))
+    if isinstance(diff, bytes) and (encoding := json.detect_encoding(diff))[:5] != "utf-8":
+        diff = diff.decode(encoding, "replace")
+    data = diff if isinstance(diff, bytes) else diff.encode(errors="replace")
+    text = data.removeprefix(codecs.BOM_UTF8).decode(_BYTES)
+    if "\n" not in text or re.search(r"(?m)^(\+\+\+ |diff ).*\r$", text):  # its own ends
+        text = text.replace("\r\n", "\n") if "\n" in text else plain(text)
     try:
         files = PatchSet(lines_of(text if text.endswith("\n") else f"{text}\n"))
     except UnidiffParseError as error:
@@ -34,22 +47,9 @@ def apply(draft: Draft, diff: str | bytes) -> None:
         _apply(draft, each)
 
 
-def _decoded(data: bytes) -> str:
-    """A line that is not UTF-8 is from a file in an older encoding."""
-    if (encoding := json.detect_encoding(data)) != "utf-8":
-        return data.decode(encoding, "replace")
-    lines = []
-    for line in data.splitlines(keepends=True):
-        try:
-            lines.append(line.decode())
-        except UnicodeError:
-            lines.append(line.decode("latin-1"))
-    return "".join(lines)
-
-
 def _apply(draft: Draft, patch: PatchedFile) -> None:
     if patch.is_binary_file or patch.is_symlink or patch.is_submodule:
-        raise InvalidRequest(f"{patch.path} is binary, a link or a submodule; leave it out")
+        raise InvalidRequest(f"{_read(patch.path)} is binary, a link or a submodule; leave it out")
     old, new = _names(draft, patch)
     name = new or old
     assert name
@@ -61,8 +61,8 @@ def _apply(draft: Draft, patch: PatchedFile) -> None:
         draft.put(name, draft.file(old) if old else File(b"", worktree.new_mode()))
         if old and "\ncopy from " not in str(patch.patch_info):
             draft.put(old, None)
-    if len(patch):
-        draft.put_text(name, _patched(name, lines_of(draft.text(name)), patch))
+    if len(patch) and not _exactly(draft, name, patch):
+        draft.put_text(name, _patched(name, draft.text(name), patch, _read))
     file = draft.file(name)
     assert file
     if new is None:
@@ -74,41 +74,71 @@ def _apply(draft: Draft, patch: PatchedFile) -> None:
         draft.put(name, replace(file, mode=file.mode & ~0o111 | runs))
 
 
+def _exactly(draft: Draft, name: str, patch: PatchedFile) -> bool:
+    file = draft.file(name)
+    assert file
+    with contextlib.suppress(InvalidRequest):
+        if Saved.of(file.data, name)._encoding != "utf-8":
+            return False
+    if b"\r" in file.data and not all(hunk.source_length for hunk in patch):
+        return False  # no line of the diff shows whether it has the file's ends
+    try:
+        text = _patched(name, file.data.decode(_BYTES), patch, str)
+    except InvalidRequest:
+        return False
+    draft.put(name, replace(file, data=text.encode(_BYTES)))
+    return True
+
+
+def _read(line: str) -> str:
+    """One that is not UTF-8 is from a file in an older encoding."""
+    with contextlib.suppress(UnicodeError):
+        line = line.encode(_BYTES).decode()
+    return plain(line)
+
+
 def _names(draft: Draft, patch: PatchedFile) -> tuple[str | None, str | None]:
     """Before and after. Only git says that a file is renamed: `diff -u` names any two files."""
     old, new = (_unquoted(each) for each in (patch.source_file, patch.target_file))
-    named = [each for each in (old, new) if each != _NOWHERE]
+    named, about = [each for each in (old, new) if each != _NOWHERE], str(patch.patch_info)
     if not all(named) or not named:
         raise InvalidRequest("the diff does not name its file; add the lines `--- a/…`, `+++ b/…`")
-    has_prefix = all(re.match(r"[abciow12]/", each) for each in named) and old[:2] != new[:2]
-    if has_prefix and re.search(r"^(rename|copy) from ", str(patch.patch_info), re.MULTILINE):
+    if old[:2] == "a/" and re.search(r"(?m)^(rename|copy) from ", about):
         return draft.name(old[2:]), draft.name(new[2:])
-    found = _meant(draft, [each[2:] for each in named] if has_prefix else named)
+    here = Path.cwd()  # as `patch` would take the names, where git takes them from the top
+    start = here if draft.root in here.parents and "diff --git" not in about else draft.root
+    found = _meant(draft, start, _stripped(named))
     is_new = old == _NOWHERE or (patch.is_added_file and not draft.file(found))
-    return None if is_new else found, None if new == _NOWHERE else found
+    is_gone = new == _NOWHERE or re.match("1970-01-01|1969-12-31", patch.target_timestamp or "")
+    return None if is_new else found, None if is_gone else found
 
 
-def _meant(draft: Draft, named: list[str]) -> str:
-    """Of two names, the one that exists, if need be without its first folder."""
-    below = [each.partition("/")[2] for each in named if "/" in each and len(named) == 2]
-    paths = (draft.root / each for each in (*named[::-1], *below))
-    there = (e for e in paths if e.is_file() and e.resolve().is_relative_to(draft.root))
-    return draft.name(next(there, named[-1]))
+def _stripped(named: list[str]) -> list[str]:
+    """Without the folders that tell the two trees apart, such as `a/` and `b/`."""
+    tops, _, rests = zip(*(each.partition("/") for each in named), strict=True)
+    if len(named) == 2:
+        return [*rests] if all(rests) and rests[0] == rests[1] and tops[0] != tops[1] else named
+    return [*rests] if re.match(r"[abciow12]/", named[0]) else named
+
+
+def _meant(draft: Draft, start: Path, named: list[str]) -> str:
+    """Of two names, the one that exists."""
+    paths = (folder / each for folder in (start, draft.root) for each in named[::-1])
+    there = (each for each in paths if each.is_file() and each.resolve().is_relative_to(draft.root))
+    return draft.name(next(there, start / named[-1] if start != draft.root else named[-1]))
 
 
 def _unquoted(name: str) -> str:
-    if not name.startswith('"'):
-        return name.rstrip()
-    try:
-        return codecs.decode(name[1:-1].encode(), "unicode_escape").encode("latin-1").decode()
-    except UnicodeError:
-        raise InvalidRequest(f"the name {name} is not UTF-8; rename the file") from None
+    with contextlib.suppress(UnicodeError):
+        if name.startswith('"'):
+            name = codecs.decode(name[1:-1].encode(_BYTES), "unicode_escape")
+    return _read(name).rstrip()
 
 
-def _patched(name: str, lines: list[str], patch: PatchedFile) -> str:
-    done, shift, result = 0, 0, []
+def _patched(name: str, text: str, patch: PatchedFile, read: Callable[[str], str]) -> str:
+    lines, done, shift, result = lines_of(text), 0, 0, []
     for hunk in patch:
-        old, new = _sides(hunk)
+        old, new = _sides(hunk, read)
         wanted = hunk.source_start - bool(old)
         if (at := _find(lines, old, wanted + shift, done)) is None:
             raise InvalidRequest(
@@ -119,7 +149,7 @@ def _patched(name: str, lines: list[str], patch: PatchedFile) -> str:
     return "".join([*result, *lines[done:]])
 
 
-def _sides(hunk: Hunk) -> tuple[list[str], list[str]]:
+def _sides(hunk: Hunk, read: Callable[[str], str]) -> tuple[list[str], list[str]]:
     old, new, last = [], [], []
     for line in hunk:
         if line.line_type == "\\":
@@ -128,7 +158,7 @@ def _sides(hunk: Hunk) -> tuple[list[str], list[str]]:
         elif line.line_type:
             last = [old] * (not line.is_added) + [new] * (not line.is_removed)
             for side in last:
-                side.append(line.value if side else line.value.removeprefix("\ufeff"))
+                side.append(read(line.value))
     return old, new
 
 

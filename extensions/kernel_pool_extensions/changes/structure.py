@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import keyword
 import re
 import tempfile
@@ -22,7 +23,7 @@ from kernel_pool.errors import InvalidRequest, did_you_mean
 
 from .. import worktree
 from ..comments import comments
-from ..edits.source import Source
+from ..edits.source import Function, Source
 from . import imports
 from .draft import Draft, StrPath
 
@@ -54,10 +55,25 @@ def _rename(draft: Draft, path: StrPath, old: str, new: str) -> None:
         offset = _offset(source := Source(module.read()), old, name)
         renaming = Rename(project, module, offset)
         _check_free(new, source.code, name)
-        changes = renaming.get_changes(new, in_hierarchy="." in old)
+        unsure = functools.partial(_is_meant, project, word) if "." in old else None
+        changes = renaming.get_changes(new, in_hierarchy="." in old, unsure=unsure)
         for each in changes.changes:
             _check_free(new, each.resource.read(), each.resource.path)
         project.do(changes)
+        for each in (change.resource for change in changes.changes if "." not in old):
+            each.write(imports.exporting(each.read(), old, new))
+
+
+def _is_meant(project: Any, method: str, use: Any) -> bool:
+    """For a use on an object whose class rope cannot tell."""
+    files = project.get_python_files()
+    defined = sum(len(re.findall(rf"\bdef {method}\b|\.{method} *=[^=]", e.read())) for e in files)
+    if defined > 1 or any(hasattr(each, method) for each in (str, list, dict, set, int, Path)):
+        raise InvalidRequest(
+            f"{use.resource.path}:{use.lineno} uses .{method}, and may mean another class's; "
+            "use a diff"
+        )
+    return True
 
 
 def _extract(draft: Draft, path: StrPath, first: int, last: int, function: str) -> None:
@@ -69,8 +85,24 @@ def _extract(draft: Draft, path: StrPath, first: int, last: int, function: str) 
         if not (type(first) is type(last) is int and 1 <= first <= last <= count):
             raise InvalidRequest(f"{name} has no lines {first} to {last}; it has {count}")
         _check_free(function, source.code, name)
+        _check_extractable(source, first, last)
         extraction = ExtractMethod(project, module, *source.line_span(first, last))
         project.do(extraction.get_changes(function))
+
+
+def _check_extractable(source: Source, first: int, last: int) -> None:
+    """rope passes values in and out, which is not the same where they change on the way."""
+    inside = [each for each in source.statements if first <= each.lineno <= last]
+    around = [*source.ancestors(inside[0])] if inside else []
+    names = [node for each in inside for node in ast.walk(each) if isinstance(node, ast.Name)]
+    functions = (each for each in around if isinstance(each, Function))
+    nodes = (node for each in functions for node in ast.walk(each))
+    shared = {name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names}
+    for name in (each.id for each in names if each.id in shared):
+        raise InvalidRequest(f"a closure changes {name}, which those lines use; use a diff")
+    is_tried = any(isinstance(each, ast.Try) for each in around)
+    if is_tried and inside[1:] and any(isinstance(each.ctx, ast.Store) for each in names):
+        raise InvalidRequest("an error would lose what those lines set; extract the whole `try`")
 
 
 def _move(draft: Draft, path: StrPath, function: str, to: StrPath) -> None:
@@ -85,18 +117,25 @@ def _move(draft: Draft, path: StrPath, function: str, to: StrPath) -> None:
         offset = _offset(Source(module.read()), function, name)
         if _definitions(Source(other.read()).tree).get(function):
             raise InvalidRequest(f"{target} defines {function} already; rename one of them")
-        old, new = (imports.Module(PurePosixPath(e.path), modname(e)) for e in (module, other))
+        everything = "\n".join(each.read() for each in project.get_python_files())
+        by_rope = (imports.Module(PurePosixPath(e.path), modname(e)) for e in (module, other))
+        old, new = imports.as_imported(next(by_rope), next(by_rope), everything)
         files = [e for e in project.get_python_files() if e != module and function in e.read()]
         # rope misses relative imports, and drops any import that seems unused. It gets the rest.
         indirect = re.compile(rf"\.{function}\b|import \*")
         theirs = [each for each in files if each != other and indirect.search(each.read())]
+        code = module.read()
+        module.write(code.replace("__all__", "_unsaid"))  # or all that it lists would be imported
         mover: Any = create_move(project, module, offset)
         project.do(mover.get_changes(other, [other, *theirs]))
+        other.write(
+            other.read().replace(f"from {modname(module)} import", f"from {old.dotted} import")
+        )
         for each in files:
             each.write(
                 imports.redirected(each.read(), PurePosixPath(each.path), function, old, new)
             )
-        code, needs_it = imports.left_behind(module.read(), function, old, new)
+        code, needs_it = imports.left_behind(code, function, old, new)
         if needs_it and (needed := imports.imports_from(other.read(), new.file, old)):
             raise InvalidRequest(
                 f"{name} and {target} would import each other; move {', '.join(needed)} first"
@@ -151,7 +190,10 @@ def _opened(top: Path, texts: dict[str, str]) -> Any:
     packages = {Path(name).parent for name in texts if name.endswith("/__init__.py")}
     roots = {str(each.parent) for each in packages if each.parent not in packages}
     settings = {
-        "source_folders": ["", *sorted(roots - {"."})],
+        "source_folders": [
+            "",
+            *sorted((roots | ({"src"} if (top / "src").is_dir() else set())) - {"."}),
+        ],
         "ignored_resources": [],
         "perform_doa": False,
         "import_dynload_stdmods": False,

@@ -15,6 +15,7 @@ from .modification import Terms, is_test
 
 _SHOWN, _TAIL = 3, 600
 _NO_TESTS = 5  # pytest's exit code
+_SETTINGS = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _CODE = (".py", ".sh", ".js", ".ts", ".ini", ".toml")
 
 
@@ -28,7 +29,7 @@ async def tested(copy: Copy, terms: Terms, pool: AsyncPool, policy: Policy) -> E
             return await ready.run(terms.test_command, terms.tests, watched)
 
     is_told = terms.tests or terms.test_command
-    if not (is_told or any(is_test(name) and name.endswith(".py") for name in copy.names())):
+    if not (is_told or _may_have_tests(copy)):
         return Evidence("tests", False if terms.packages else None, "the project has no tests")
     ran = await run(copy)
     before = None
@@ -36,6 +37,14 @@ async def tested(copy: Copy, terms: Terms, pool: AsyncPool, policy: Policy) -> E
         before = await run(replace(copy, changed={}))
     passed, detail = judged(ran, terms, before)
     return Evidence("tests", passed, one_line(masked(detail, pool.hooks)))
+
+
+def _may_have_tests(copy: Copy) -> bool:
+    """pytest's settings can make tests of any file."""
+    for name, file in copy.items(_SETTINGS.__contains__):
+        if "pytest" in name or b"pytest" in getattr(file, "data", b"pytest"):
+            return True
+    return any(is_test(name) and name.endswith(".py") for name in copy.names())
 
 
 def judged(ran: Ran, terms: Terms, before: Ran | None = None) -> tuple[bool | None, str]:

@@ -203,6 +203,10 @@ class Workspace:
         from .validating import copy_with, on_a_copy, without_running
 
         key, verdict = "", without_running(found._changes, found._terms)
+        for name, digest in found._terms.protected.items():
+            if not (file := worktree.read(self.root, name)) or file.digest != digest:
+                said = f"{name} has changed since it gave the scores; search again"
+                return verdict.plus(Evidence("fitness", False, said))
         if verdict.ok and found.level != "low":
             key = self._key(found, original)
             if not again and (known := self._proposals.verdict(found.id, key)):

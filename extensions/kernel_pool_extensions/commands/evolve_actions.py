@@ -182,10 +182,12 @@ class _Progress:
 
 
 def _move(arguments: argparse.Namespace, space: Workspace) -> int:
-    known = {each.id for each in space.versions()}
+    known = {each.id: each for each in space.versions()}
     now = space.redo() if arguments.action == "redo" else space.rollback(arguments.number)
     saved = [each for each in space.versions() if each.id not in known]
     lines = [f"Your edits to {', '.join(e.files)} are kept as version {e.id}." for e in saved]
+    for each in (e for e in known.values() if e.current and e.parent == now.id):
+        lines.append(f"Undid version {each.id} ({_title(each)}) in {', '.join(each.files[:5])}.")
     said = "\n".join([*lines, f"Now at version {now.id}: {_title(now)}"])
     printing.either(arguments.json, {"version": now, "saved": saved}, said)
     return 0

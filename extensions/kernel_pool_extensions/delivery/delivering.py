@@ -68,10 +68,18 @@ def deliver(
     title = found.description.partition("\n")[0]
     words = "-".join(re.findall(r"[a-z0-9]+", title.lower()))[:40].rstrip("-")
     branch = commits.branch_name(git, branch or f"kpool/{found.id}-{words}".rstrip("-"))
+    is_named = base is not None
     server, base = repository._github(remote, github), base or repository._branch
     if branch in (base, repository._branch):
         raise InvalidRequest(f"{branch} is the change's base; name a new branch for it")
     parent = commits.resolved(git, "HEAD")
+    if unpushed := int(git("rev-list", "--count", parent, "--not", f"--remotes={remote}")):
+        raise InvalidRequest(
+            f"{unpushed} of this branch's commits would go with it, as {remote} lacks them; "
+            "push them first, or deliver from a branch that has none"
+        )
+    if not (is_named or git.maybe("rev-parse", "--verify", f"refs/remotes/{remote}/{base}")):
+        base = None
     with commits.checked_out(git, parent) as (top, names):
         for each in found._changes:
             committed = worktree.read(top, each.path)

@@ -71,7 +71,9 @@ def evolve(
     problem = Problem(subject, layout, seed, *_strategies(strategy, subject, model))
     inside = [each for each in judges if each.is_relative_to(workspace.root)]
     gate = None if tests is None else [draft.name(_file(tests, "tests"))]
-    protected = [*map(draft.name, inside)]
+    protected = {
+        each: found.digest for each in map(draft.name, inside) if (found := draft.file(each))
+    }
     terms = workspace._terms(level=level, tests=gate, protected=protected)
     seconds = _number("budget", budget, int | float) or (math.inf if attempts else 60)
     most, limit = _number("attempts", attempts, int), _number("timeout", timeout, int | float)

@@ -1,8 +1,8 @@
 """Measures the original, to learn its score, its time and how much of the score is noise."""
 
+import ast
 import asyncio
 import random
-import re
 import statistics
 from collections.abc import Sequence
 
@@ -10,9 +10,10 @@ from pydantic import BaseModel
 
 from kernel_pool.errors import InvalidRequest
 
+from ..edits.source import Function, parse
 from .gauges import Gauge
 from .program import Program
-from .runner import Measured
+from .runner import Measured, Trial
 
 _SEEDS = 6  # for each candidate, where the score depends on the seed or on chance
 
@@ -75,6 +76,10 @@ async def measured(gauge: Gauge, program: Program, seed: int, limit: float) -> B
         or (again.output == found[0].output and len({each.output for each in found}) > 1),
     )
     await learn_pardons(gauge, program, baseline.score, seeds[0], baseline.limit)
+    if gauge.watches:  # the original may raise too, where the evaluator wants it to
+        watched = await originals(gauge, program, baseline.seeds, limit)
+        baseline.seconds = statistics.median(each.seconds for each in watched)
+        baseline.scores = [each.score for each in watched]
     return baseline
 
 
@@ -96,14 +101,30 @@ async def originals(
 async def learn_pardons(
     gauge: Gauge, program: Program, score: float, seed: int, limit: float
 ) -> None:
-    """Many evaluators catch every error and give 0, which beats a score that is below 0."""
-    if gauge.kind != "evaluator" or not program.is_python or score >= 0:
+    """Many evaluators catch every error and give 0, which beats a score that is below 0. So it is
+    shown programs that crash and that hang. If one would win, candidates are watched.
+    """
+    if gauge.kind != "evaluator" or not program.is_python:
         return
-    names = re.findall(r"(?m)^def +(\w+)", program.code)
-    broken = "".join(f"\ndef {name}(*a, **k): raise RuntimeError\n" for name in names)
-    codes = ("raise RuntimeError\n", program.code + broken)
-    found = await asyncio.gather(*(gauge.measure(code, seed, limit) for code in codes))
-    gauge.pardoned += [each.metrics for each in found if each.ok and each.score > score]
+    failing = ["raise RuntimeError", *["__import__('time').sleep(1e6)"] * (score < 0)]
+    codes = [f"{failing[0]}\n", *(_spoilt(program.code, each) for each in failing)]
+
+    async def winners(watch: bool) -> list[Measured]:
+        trials = (Trial(gauge.file, code, seed, limit, watch) for code in codes)
+        found = await asyncio.gather(*map(gauge.runner.run, trials))
+        return [each for each in found if each.ok and each.score > score]
+
+    if await winners(False):
+        gauge.watches = True
+        gauge.pardons |= {e.score for e in await winners(True) if not any(e.faults.values())}
+
+
+def _spoilt(code: str, statement: str) -> str:
+    """Each function begins with the statement."""
+    tree = parse(code)
+    for node in (each for each in ast.walk(tree) if isinstance(each, Function)):
+        node.body[:0] = ast.parse(statement).body
+    return ast.unparse(tree)
 
 
 def hold_out_tests(gauge: Gauge, other: Gauge, tests: dict[str, bool]) -> bool:

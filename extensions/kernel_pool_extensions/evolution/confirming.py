@@ -167,7 +167,9 @@ class Jury:
             return None, Evidence(kind, False, f"when it ran again, by {gauge.file}, {lost}")
         if len(pairs) < 2:
             return None, Evidence(kind, False, f"the original gets no score from {gauge.file}")
-        if _is_a_gain(gauge, found := _comparison(pairs)):
+        if (found := _comparison(pairs)).before == found.after == 1 and gauge.kind == "tests":
+            return found, Evidence(kind, None, "the held-out tests still pass, but none had failed")
+        if _is_a_gain(gauge, found):
             return found, Evidence(kind, True, f"{what} from {found}")
         return found, Evidence(kind, False, f"{what} from {found}, which is no gain beyond noise")
 
@@ -185,7 +187,12 @@ class Jury:
             return []
         limit = max(self._limit, 5 * before.seconds + 2)
         if not earlier and gauge is self._held_out:
-            await learn_pardons(gauge, program, before.score, seed, limit)
+            await learn_pardons(gauge, program, before.score, seed, 5 * before.seconds + 0.3)
+            before = (
+                await gauge.original(program.code, seed, self._patience)
+                if gauge.watches
+                else before
+            )
         if not (after := await gauge.measure(code, seed, limit)).ok:
             raise _Lost(f"it {after.status.replace('_', ' ')}: {after.detail:.200}")
         return [(before, after)]
@@ -204,8 +211,5 @@ def _comparison(pairs: Sequence[tuple[Measured, Measured]]) -> Comparison:
 
 
 def _is_a_gain(gauge: Gauge, found: Comparison) -> bool:
-    """Held-out tests that all passed before need only pass still."""
     least = abs(found.before) * (_LEAST_SPEED if gauge.kind == "benchmark" else _ROUNDING)
-    if gauge.kind == "tests" and found.before == found.after == 1:
-        return True
     return found.after - found.before > least and (found.p or 0) < _LEVEL

@@ -9,26 +9,30 @@ class Gauge:
     def __init__(self, kind: Kind, file: str, runner: AnyRunner) -> None:
         self.kind, self.file, self.runner = kind, file, runner
         self.some: frozenset[str] | None = None
-        self.pardoned: list[dict[str, float]] = []
-        """The metrics that the evaluator gives to programs that crash."""
+        self.watches = False
+        self.pardons: set[float] = set()
+        """The scores that the evaluator gives to programs that fail where that cannot be seen."""
         self._originals: dict[int, Measured] = {}
 
     async def original(self, code: str, seed: int, limit: float) -> Measured:
         """Always anew. Candidates with the same seed are then held to what it did."""
-        found = await self.runner.run(Trial(self.file, code, seed, limit))
+        found = await self.runner.run(Trial(self.file, code, seed, limit, self.watches))
         if found.ok:
             self._originals[seed] = found
         return self._counted(found, found)
 
     async def measure(self, code: str, seed: int, limit: float) -> Measured:
         found, before = (
-            await self.runner.run(Trial(self.file, code, seed, limit)),
+            await self.runner.run(Trial(self.file, code, seed, limit, self.watches)),
             self._originals.get(seed),
         )
         if not found.ok:
             return found
-        if found.metrics in self.pardoned:
-            return Measured(status="failed", detail="it scores just as a program that crashes does")
+        for kind, count in found.faults.items():
+            if count > (before.faults.get(kind, 0) if before else 0):
+                return Measured(status=kind, detail="the evaluator caught that, and gave a score")
+        if found.score in self.pardons:
+            return Measured(status="failed", detail="it scores just as a program that fails does")
         if before and found.output != before.output:
             return Measured(status="failed", detail="the benchmark prints something else with it")
         return self._counted(found, before or found)

@@ -32,6 +32,8 @@ class Measured(BaseModel):
     output: str = ""
     """A digest of what a benchmark printed."""
     tests: dict[str, bool] = {}
+    faults: dict[Literal["timed_out", "crashed"], int] = {}
+    """Those that the evaluator caught."""
     detail: str = ""
 
     @property
@@ -76,6 +78,8 @@ class Trial:
     code: str
     seed: int
     limit: float
+    watch: bool
+    """For exceptions that leave the program."""
 
 
 class AnyRunner(Protocol):
@@ -109,8 +113,14 @@ class Runner:
             data = layout.saved.encoded(trial.code)
         except InvalidRequest as error:
             return Measured(status="failed", detail=str(error))
-        order = {"kind": layout.kind, "top": str(self._copy), "start": layout.start, "data": data}
+        order: dict[str, object] = {
+            "kind": layout.kind,
+            "top": str(self._copy),
+            "start": layout.start,
+            "data": data,
+        }
         order |= {"program": layout.program, "judge": trial.judge, "seed": trial.seed}
+        order["watch"] = trial.watch
         return _read(await self._workers.measure(order, trial.limit), trial.limit)
 
     async def renew(self) -> None:

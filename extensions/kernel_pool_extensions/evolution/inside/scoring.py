@@ -6,13 +6,17 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import io
 import os
 import random
 import runpy
+import subprocess
 import sys
 import tempfile
+import threading
 import time
+import traceback
 import types
 from typing import Any
 
@@ -48,12 +52,66 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
     clock = time.perf_counter
     program, judge = _lay_out(order)
     _seed(order["seed"])
-    began = clock()
+    faults, began = _Faults(program, order["watch"]), clock()
     try:
         found = (_evaluated if order["kind"] == "evaluator" else _timed)(program, judge)
     except BaseException as error:
         found = {"status": "crashed", "detail": f"{type(error).__name__}: {error}"[:2000]}
-    return {**found, "seconds": clock() - began}
+    return {**found, "seconds": clock() - began, "faults": faults.counted()}
+
+
+class _Faults:
+    """Counts the program's hangs and crashes, which an evaluator may catch and give a score."""
+
+    def __init__(self, program: str, watch: bool) -> None:
+        """To `watch` for its exceptions slows it."""
+        self._program, self._counts = program, {"timed_out": 0, "crashed": 0}
+        self._raising: object = None
+        self._open: set[object] = set()  # a RecursionError ends the tracing, and leaves one here
+        made = subprocess.TimeoutExpired.__init__
+
+        def expired(*given: Any, **named: Any) -> None:
+            self._counts["timed_out"] += 1
+            made(*given, **named)
+
+        subprocess.TimeoutExpired.__init__ = expired
+        if watch:
+            threading.settrace(self._called)
+            sys.settrace(self._called)
+
+    def counted(self) -> dict[str, int]:
+        sys.settrace(None)
+        threads = sys._current_frames()
+        del threads[threading.get_ident()]
+        stacks = map(traceback.walk_stack, threads.values())
+        left = sum(any(self._is_ours(frame) for frame, _ in stack) for stack in stacks)
+        lost = max(len(self._open) - left, 0)
+        return {
+            "timed_out": self._counts["timed_out"] + left,
+            "crashed": self._counts["crashed"] + lost,
+        }
+
+    def _is_ours(self, frame: Any) -> bool:
+        """Evaluators also compile its text, under no name."""
+        return frame is not None and frame.f_code.co_filename in (self._program, "<string>")
+
+    def _called(self, frame: Any, *_: object) -> Any:
+        if not self._is_ours(frame) or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return None
+        above = frame.f_back
+        while above and not self._is_ours(above) and above.f_code is not measure.__code__:
+            above = above.f_back
+        if self._is_ours(above):
+            return None
+        self._open.add(frame)
+        return self._in_the_outermost
+
+    def _in_the_outermost(self, frame: Any, event: str, _: object) -> Any:
+        if event == "return":
+            self._open.discard(frame)
+            self._counts["crashed"] += self._raising is frame
+        self._raising = frame if event == "exception" else None
+        return self._in_the_outermost
 
 
 def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
