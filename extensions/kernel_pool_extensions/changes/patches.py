@@ -53,10 +53,7 @@ def _apply(draft: Draft, patch: PatchedFile) -> None:
     old, new = _names(draft, patch)
     name = new or old
     assert name
-    if old != new and new and draft.file(new):
-        raise InvalidRequest(f"the diff adds {new}, which exists; make it anew")
-    if old and not draft.file(old):
-        raise InvalidRequest(f"the diff changes {old}, which is not in {draft.root}; correct it")
+    _check_names(draft, old, new)
     if old != name:
         draft.put(name, draft.file(old) if old else File(b"", worktree.new_mode()))
         if old and "\ncopy from " not in str(patch.patch_info):
@@ -72,6 +69,13 @@ def _apply(draft: Draft, patch: PatchedFile) -> None:
     elif patch.target_mode and patch.target_mode != patch.source_mode:
         runs = (file.mode & 0o444) >> 2 if patch.target_mode.endswith("755") else 0
         draft.put(name, replace(file, mode=file.mode & ~0o111 | runs))
+
+
+def _check_names(draft: Draft, old: str | None, new: str | None) -> None:
+    if old != new and new and draft.file(new):
+        raise InvalidRequest(f"the diff adds {new}, which exists; make it anew")
+    if old and not draft.file(old):
+        raise InvalidRequest(f"the diff changes {old}, which is not in {draft.root}; correct it")
 
 
 def _exactly(draft: Draft, name: str, patch: PatchedFile) -> bool:

@@ -95,14 +95,17 @@ def _check_extractable(source: Source, first: int, last: int) -> None:
     inside = [each for each in source.statements if first <= each.lineno <= last]
     around = [*source.ancestors(inside[0])] if inside else []
     names = [node for each in inside for node in ast.walk(each) if isinstance(node, ast.Name)]
-    functions = (each for each in around if isinstance(each, Function))
-    nodes = (node for each in functions for node in ast.walk(each))
-    shared = {name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names}
+    shared = _shared_with_closures(around)
     for name in (each.id for each in names if each.id in shared):
         raise InvalidRequest(f"a closure changes {name}, which those lines use; use a diff")
     is_tried = any(isinstance(each, ast.Try) for each in around)
     if is_tried and inside[1:] and any(isinstance(each.ctx, ast.Store) for each in names):
         raise InvalidRequest("an error would lose what those lines set; extract the whole `try`")
+
+
+def _shared_with_closures(around: list[ast.AST]) -> set[str]:
+    nodes = (node for each in around if isinstance(each, Function) for node in ast.walk(each))
+    return {name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names}
 
 
 def _move(draft: Draft, path: StrPath, function: str, to: StrPath) -> None:
