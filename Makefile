@@ -36,20 +36,14 @@ test:
 	$(MAKE) --no-print-directory --jobs 3 lint prepare
 	tests/engine.sh tests/run.sh
 
+BENCHMARKS := sessions commands growth branches tutorial cache jupyter_starts gateway cluster \
+	checking repairs transformations generated_tests evolution faults soak
+
+# One that misses its target does not keep the others from running.
 bench: prepare
-	$(BIN)/python benchmarks/sessions.py
-	$(BIN)/python benchmarks/branches.py
-	$(BIN)/python benchmarks/tutorial.py
-	$(BIN)/python benchmarks/cache.py
-	$(BIN)/python benchmarks/jupyter_starts.py
-	$(BIN)/python benchmarks/gateway.py
-	$(BIN)/python benchmarks/checking.py
-	$(BIN)/python benchmarks/repairs.py
-	$(BIN)/python benchmarks/transformations.py
-	$(BIN)/python benchmarks/generated_tests.py
-	$(BIN)/python benchmarks/faults.py
-	$(BIN)/python benchmarks/evolution.py
-	tests/engine.sh $(BIN)/python benchmarks/soak.py
+	status=0; for each in $(BENCHMARKS); do \
+		tests/engine.sh $(BIN)/python benchmarks/$$each.py || status=1; \
+	done; exit $$status
 
 pins: setup
 	$(UV) pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \

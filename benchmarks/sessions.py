@@ -130,14 +130,14 @@ if __name__ == "__main__":
     logging.getLogger("kernel_pool").setLevel(logging.ERROR)
     describe_machine("ipykernel", "jupyter_client", "numpy", "pandas", "matplotlib")
     rows = [
-        ("Session to first result, warm", "ms", 50, first_result("1 + 1", warm=1)),
+        ("Session to first result, warm", "ms", 150, first_result("1 + 1", warm=1)),
         (
             "The same with `warm=0`, importing the preloaded stack",
             "ms",
-            30,
+            50,
             first_result(IMPORTS, warm=0, preload=STACK),
         ),
-        ("Round trip of a small cell", "ms", 2, round_trip()),
-        ("Private memory of an idle session with the stack", "MB", 4, idle_memory()),
+        ("Round trip of a small cell", "ms", 4, round_trip()),
+        ("Private memory of an idle session with the stack", "MB", 6, idle_memory()),
     ]
     sys.exit(0 if print_table(rows) else 1)

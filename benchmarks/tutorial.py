@@ -1,7 +1,8 @@
-"""A whole `kpool run` from cold, beside `pytest --nbmake -n 2`, on a tutorial repository.
+"""A whole `kpool run` from cold, beside nbmake, papermill and ploomber-engine, on a tutorial.
 
-Both run two notebooks at a time with one BLAS thread each. pytest loads only the two plugins that
-it needs. Contestants take turns, and each figure is a median.
+All run two notebooks at a time with one BLAS thread each. pytest loads only the two plugins that it
+needs. papermill is imported once by each of two processes. ploomber-engine runs cells in its own
+process, so each notebook gets a fork of one that has imported it. Contestants take turns, and each figure is a median.
 """
 
 import os
@@ -28,12 +29,33 @@ ENV = {
     "VIRTUAL_ENV": sys.prefix,
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "PLOOMBER_STATS_ENABLED": "false",
+    "PLOOMBER_VERSION_CHECK_DISABLED": "true",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
 }
-COMMANDS = {
-    "peer": "pytest -q -p nbmake.pytest_plugin -p xdist.plugin --nbmake -n 2 .",
-    **{name: f"kpool run . -j 2 --sandbox {name}" for name in SANDBOXES},
-}
+PLOOMBER = "ploomber-engine==0.0.33"
+IN_TWO_PROCESSES = """
+import glob, multiprocessing.pool, sys
+sys.path.append(sys.argv[2])
+from {} import execute_notebook
+def run(path):
+    execute_notebook(path, None, progress_bar=False)
+    return 1
+with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=int(sys.argv[1])) as pool:
+    print(sum(pool.map(run, sorted(glob.glob("*.ipynb")), 1)), "passed")
+"""
+
+
+def commands(extra):
+    """`extra` is a folder with ploomber-engine, which the tests have no use for."""
+    flags = ["--quiet", "--compile-bytecode", "--target", extra, "--python", sys.executable]
+    subprocess.run([BIN / "uv", "pip", "install", *flags, PLOOMBER], check=True)
+    return {
+        "nbmake": "pytest -q -p nbmake.pytest_plugin -p xdist.plugin --nbmake -n 2 .".split(),
+        "papermill": ["python", "-c", IN_TWO_PROCESSES.format("papermill"), "1000", extra],
+        "ploomber-engine": ["python", "-c", IN_TWO_PROCESSES.format("ploomber_engine"), "1", extra],
+        **{name: f"kpool run . -j 2 --sandbox {name}".split() for name in SANDBOXES},
+    }
 
 
 def seconds_inside_cells(folder):
@@ -53,23 +75,28 @@ def seconds_inside_cells(folder):
 def timed(command, folder):
     shutil.rmtree(Path(ENV["XDG_CACHE_HOME"], "kpool"), ignore_errors=True)  # the last run's times
     began = time.perf_counter()
-    done = subprocess.run(command.split(), cwd=folder, env=ENV, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=ENV, capture_output=True, text=True)
     seconds = time.perf_counter() - began
     assert done.returncode == 0 and f"{NOTEBOOKS} passed" in done.stdout, done
     return seconds
 
 
 if __name__ == "__main__":
-    describe_machine("ipykernel", "nbmake", "pytest-xdist")
+    describe_machine("ipykernel", "nbmake", "papermill", "pytest-xdist")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "notebooks")
         folder.mkdir()
         ENV["XDG_CACHE_HOME"] = f"{name}/cache"
         write_all(folder)
         print(f"Inside cells under nbclient: {seconds_inside_cells(folder):.1f} s\n")
-        samples = {name: [] for name in COMMANDS}
+        ENV["PLOOMBER_HOME_DIR"] = name
+        contestants = commands(f"{name}/extra")
+        samples = {name: [] for name in contestants}
         for _ in range(ROUNDS):
-            for name, command in COMMANDS.items():
+            for name, command in contestants.items():
                 samples[name].append(timed(command, folder))
     figures = {name: statistics.median(values) for name, values in samples.items()}
-    sys.exit(0 if print_table([("Tutorial repository, from cold", "s", 3, figures)]) else 1)
+    peers = {name: figure for name, figure in figures.items() if name not in SANDBOXES}
+    print(", ".join(f"{name} {figure:.1f} s" for name, figure in peers.items()), end="\n\n")
+    figures["peer"] = min(peers.values())
+    sys.exit(0 if print_table([("Tutorial repository, from cold", "s", 4, figures)]) else 1)

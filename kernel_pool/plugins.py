@@ -1,8 +1,11 @@
 """Loads what installed packages offer through entry points."""
 
-import json
+import contextlib
+import functools
+import os
 import re
-import shlex
+import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import InvalidRequest, did_you_mean
@@ -17,35 +20,64 @@ MCP_TOOLS = "kernel_pool.mcp_tools"
 
 
 def names(group: str) -> set[str]:
-    from importlib.metadata import entry_points
-
-    return entry_points(group=group).names
+    return set(_offered(group))
 
 
 def load(group: str, name: str, noun: str) -> Any:
     """An entry point written `module:name [extra]` needs that extra of its distribution."""
-    from importlib.metadata import entry_points
-
-    offered = entry_points(group=group)
-    if name not in offered.names:
-        known = ", ".join(sorted(offered.names)) or "none"
+    offered = _offered(group)
+    if name not in offered:
+        known = ", ".join(sorted(offered)) or "none"
         raise InvalidRequest(
-            f"unknown {noun} {name!r}{did_you_mean(name, offered.names)}; "
+            f"unknown {noun} {name!r}{did_you_mean(name, offered)}; "
             f"install the package that has it (installed {noun}s: {known})"
         )
-    entry = offered[name]
+    value, folder = offered[name]
+    target, _, extras = value.replace(" ", "").rstrip("]").partition("[")
+    module, _, member = target.partition(":")
     try:
-        return entry.load()
+        return functools.reduce(getattr, filter(None, member.split(".")), import_module(module))
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and entry.extras and entry.dist:
-            remedy = f"needs {error.name}; install it: {install_command(entry.dist, entry.extras)}"
+        if isinstance(error, ModuleNotFoundError) and extras:
+            from importlib.metadata import Distribution
+
+            command = install_command(Distribution.at(folder), extras.split(","))
+            remedy = f"needs {error.name}; install it: {command}"
         else:
             remedy = f"cannot be loaded ({type(error).__name__}: {error}); reinstall its package"
         raise InvalidRequest(f"the {noun} {name!r} {remedy}") from None
 
 
+def _offered(group: str) -> dict[str, tuple[str, str]]:
+    """Each one's value, and its distribution's folder. `importlib.metadata` would take longer over
+    this than all the rest of `kpool --help`.
+    """
+    found: dict[str, tuple[str, str]] = {}
+    section = re.compile(rf"^\[{re.escape(group)}\]\s*$(.*?)(?=^\[|\Z)", re.MULTILINE | re.DOTALL)
+    for place in sys.path:
+        with contextlib.suppress(OSError):
+            for folder, text in _entry_files(place or ".", os.stat(place or ".").st_mtime_ns):
+                lines = "".join(section.findall(text)) if group in text else ""
+                for name, value in re.findall(r"(?m)^ *([^#=\s]+) *= *(.*\S)", lines):
+                    found.setdefault(name, (value, folder))
+    return found
+
+
+@functools.lru_cache(64)
+def _entry_files(place: str, changed: int) -> list[tuple[str, str]]:
+    found = []
+    for name in (e for e in sorted(os.listdir(place)) if e.endswith((".dist-info", ".egg-info"))):
+        folder = os.path.join(place, name)
+        with contextlib.suppress(OSError), open(f"{folder}/entry_points.txt", "rb") as file:
+            found.append((folder, file.read().decode(errors="replace")))
+    return found
+
+
 def install_command(distribution: "Distribution", extras: list[str]) -> str:
     """The command that adds extras, from wherever the distribution itself was installed."""
+    import json
+    import shlex
+
     requirement = f"{distribution.name}[{','.join(extras)}]"
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     if origin:
@@ -55,10 +87,11 @@ def install_command(distribution: "Distribution", extras: list[str]) -> str:
 
 
 def require_extra(extra: str, what: str, *modules: str) -> None:
-    from importlib.metadata import distribution
     from importlib.util import find_spec
 
     for module in (name for name in modules if find_spec(name) is None):
+        from importlib.metadata import distribution
+
         command = install_command(distribution("kernel-pool"), [extra])
         raise InvalidRequest(f"{what} needs {module}; install it: {command}")
 

@@ -156,6 +156,44 @@ def skip_plain_cells(shell: Any) -> None:
         return lines if is_plain else transform(lines)
 
     manager.do_token_transforms = do_token_transforms
+    # It also compiles each twice to find an `await`, and tokenizes it again to find a semicolon.
+    should_run_async, is_quiet = shell.should_run_async, shell.displayhook.quiet
+
+    def may_await(raw_cell: str, **options: Any) -> bool:
+        code = options.get("transformed_cell") or "await"
+        return ("await" in code or "async" in code) and should_run_async(raw_cell, **options)
+
+    def quiet() -> bool:
+        return ";" in "".join(shell.history_manager.input_hist_parsed[-1:]) and is_quiet()
+
+    shell.should_run_async, shell.displayhook.quiet = may_await, quiet
+
+
+def skip_rich_forms_of_scalars(shell: Any) -> None:
+    """IPython asks a dozen formatters about each number, though none can have a word to say."""
+    whole = shell.display_formatter
+    format_, standard = whole.format, dict(whole.formatters)
+    others = [each for mime, each in standard.items() if mime != "text/plain"]
+    others += [whole.ipython_display_formatter, whole.mimebundle_formatter]
+    scalars = {int, float, bool, str}
+    kinds = {*scalars, object}
+
+    def is_silent(formatter: Any) -> bool:
+        known = formatter._trait_values
+        return not (
+            known.get("singleton_printers")
+            or not kinds.isdisjoint(known.get("type_printers", ()))
+            or any(module == "builtins" for module, _ in known.get("deferred_printers", ()))
+        )
+
+    def format(value: Any, include: Any = None, exclude: Any = None) -> Any:
+        is_plain = type(value) in scalars and not (include or exclude)
+        is_plain = is_plain and whole.formatters == standard and all(map(is_silent, others))
+        if is_plain and isinstance(text := standard["text/plain"](value), str):
+            return {"text/plain": text}, {}
+        return format_(value, include, exclude)
+
+    whole.format = format
 
 
 def move_shell(shell: Any, old_home: str) -> None:

@@ -106,6 +106,7 @@ class PythonDriver(Driver):
         private.forget_printed_text(shell)
         private.remember_signatures()
         private.skip_plain_cells(shell)
+        private.skip_rich_forms_of_scalars(shell)
         private.call_before_code(shell, self.before_code)
         shell_escape.install_if_needed()
         pip_magic.register(shell)
@@ -114,6 +115,7 @@ class PythonDriver(Driver):
         for turn in range(16):
             shell.run_cell("pass" if turn % 2 else "if 1:\n pass", silent=True)
             shell.display_formatter.format([1, "a"])
+            shell.display_formatter.format(turn)
             self.kernel.session.msg("status", {})
 
     def preload(self, module: str) -> None:
