@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         modify,
         translate,
     )
-    from .memory import Memory
+    from .memory import Memory, Refused
     from .model import Model, ModelFailed
     from .repos.repository import Repository
     from .rewriting import adapt, add
@@ -47,6 +47,7 @@ __all__ = [
     "ModelFailed",
     "Modification",
     "NotApplied",
+    "Refused",
     "Repair",
     "Repository",
     "Scope",
@@ -86,7 +87,7 @@ _MODULES = {
     "generation": (
         "Explanation Generated explain fix from_parts from_spec generate modify translate"
     ),
-    "memory": "Memory",
+    "memory": "Memory Refused",
     "model": "Model ModelFailed",
     "repos.repository": "Repository",
     "rewriting": "adapt add",

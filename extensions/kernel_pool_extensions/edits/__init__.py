@@ -3,5 +3,3 @@
 from .kinds import Types
 from .source import Edit, Source
 from .space import Space
-
-__all__ = ["Edit", "Source", "Space", "Types"]

@@ -3,18 +3,3 @@
 from .blocking import explain, fix, from_parts, from_spec, generate, modify, translate
 from .catalogue import Template, list_templates
 from .results import Attempt, Explanation, Generated
-
-__all__ = [
-    "Attempt",
-    "Explanation",
-    "Generated",
-    "Template",
-    "explain",
-    "fix",
-    "from_parts",
-    "from_spec",
-    "generate",
-    "list_templates",
-    "modify",
-    "translate",
-]

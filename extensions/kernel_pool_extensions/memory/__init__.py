@@ -2,5 +2,3 @@
 
 from .remembering import Memory
 from .snippets import Refused, Snippet
-
-__all__ = ["Memory", "Refused", "Snippet"]

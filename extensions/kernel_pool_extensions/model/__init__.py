@@ -4,5 +4,3 @@ from .chat import Budget, Chat
 from .client import Model, required
 from .failures import BudgetSpent, ModelFailed
 from .replies import Reply, fenced
-
-__all__ = ["Budget", "BudgetSpent", "Chat", "Model", "ModelFailed", "Reply", "fenced", "required"]

@@ -3,15 +3,3 @@
 from .repair import Case, Progress, Suggestion, search
 from .suspicion import Suspect
 from .trial import Frame, Outcome, Trial, run_tests
-
-__all__ = [
-    "Case",
-    "Frame",
-    "Outcome",
-    "Progress",
-    "Suggestion",
-    "Suspect",
-    "Trial",
-    "run_tests",
-    "search",
-]

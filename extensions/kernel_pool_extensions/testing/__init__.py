@@ -2,5 +2,3 @@
 
 from .generating import generate_tests, generate_tests_with
 from .results import GeneratedTests, MeasuredCoverage
-
-__all__ = ["GeneratedTests", "MeasuredCoverage", "generate_tests", "generate_tests_with"]

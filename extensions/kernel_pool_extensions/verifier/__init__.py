@@ -4,16 +4,3 @@ from .claims import Claim, Example, examples_of
 from .comparing import same
 from .verdicts import Evidence, Observed, Verdict
 from .verifying import Verifier, dialect_of, with_verifier
-
-__all__ = [
-    "Claim",
-    "Evidence",
-    "Example",
-    "Observed",
-    "Verdict",
-    "Verifier",
-    "dialect_of",
-    "examples_of",
-    "same",
-    "with_verifier",
-]

@@ -9,8 +9,6 @@ from typing import Any
 from ..isolation import Isolation
 from .connection import Connection
 
-__all__ = ["Connection", "Kernel", "UntestedVersion", "build"]
-
 
 class Kernel(abc.ABC):
     starts_children = False

@@ -6,8 +6,6 @@ from ..failures import Failure
 from . import imports, slips, spelling
 from .proposal import Proposal
 
-__all__ = ["Proposal", "propose"]
-
 
 def propose(code: str, failure: Failure) -> Iterator[Proposal]:
     """Those that mend how something is written, the likeliest first."""

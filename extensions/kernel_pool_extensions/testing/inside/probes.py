@@ -12,8 +12,8 @@ import operator
 from typing import Any
 
 NAME = "__kpool_probe__"
-FALSE, TRUE, EQUAL = range(3)
-"""An aim is `3 * site + one of these`. EQUAL is the boundary of a `<`, and the like."""
+EQUAL = 2
+"""An aim is `3 * site +` False, True or this, which is the boundary of a `<`, and the like."""
 
 _FAR = 1e300
 _OPERATORS = {

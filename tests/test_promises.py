@@ -1,0 +1,144 @@
+"""What was released stays: each public name, command, flag and route, and each stored format.
+
+`python tests/test_promises.py` adds what is new to public.txt. No line may ever leave it, and no
+file in formats/ may change. The two SQLite formats are opened in tests/extensions.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+import shutil
+from pathlib import Path
+
+import kernel_pool as kp
+from kernel_pool import plugins, settings
+from kernel_pool.agents.server import build
+from kernel_pool.cli import parser
+from kernel_pool.gateway import cells, kernels, sessions, status, values
+from kernel_pool.service.running import running
+
+PINNED = Path(__file__).with_name("public.txt")
+FORMATS = Path(__file__).with_name("formats")
+MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandboxes kernel_pool_analysis kernel_pool_extensions"
+
+# Members that only our own packages use, and that the manual does not name.
+INNER = re.compile(
+    r"\.(\w*Session|Checkpoint|NotApplied|Refused|CallFailed|SandboxUnavailable)\.__init__"
+    r"|\.(Verdict\.(plus|unverified)|Scope\.allows|Model\.(budget|chat|hosted)|Memory\.(remember|used))\b"
+    r"|_(analysis|extensions)\.\w+\.(check|before_cell|after_cell|on_\w+|flush_output)\b"
+)
+
+
+def of_a_function(name, function):
+    """An argument's place counts if it can be given by that, and so does its being needed."""
+    yield name
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name not in ("self", "cls") and not each.name.startswith("_"):
+            is_needed = each.default is each.empty and "VAR" not in each.kind.name
+            yield f"{name}({each.name}{'' if is_needed else '='})" + f" at {place}" * (
+                each.kind < each.VAR_POSITIONAL
+            )
+
+
+def of_a_class(name, kind):
+    yield name
+    fields = [*getattr(kind, "model_fields", ())]
+    fields += (
+        [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else ()
+    )
+    yield from (f"{name}.{each}" for each in fields if not each.startswith("_"))
+    for base in (each for each in kind.__mro__ if each.__module__.startswith("kernel_pool")):
+        for member, value in [*vars(base).items()]:
+            function = getattr(value, "__func__", value)
+            is_shown = member[0] != "_" and not member.startswith("model_")
+            if inspect.isfunction(function) and (is_shown or (member == "__init__" and not fields)):
+                yield from of_a_function(f"{name}.{member}", function)
+            elif is_shown and isinstance(value, property):
+                yield f"{name}.{member}"
+
+
+def of_a_command(name, command):
+    yield name
+    for action in command._actions:
+        yield from (
+            f"{name} {flag}" for flag in action.option_strings if flag not in ("-h", "--help")
+        )
+        if isinstance(action, argparse._SubParsersAction):
+            for word, inner in action.choices.items():
+                yield from of_a_command(f"{name} {word}", inner)
+
+
+async def of_the_servers():
+    modules = (cells, sessions, values, kernels, status)
+    routes = (route for module in modules for route in module.router.routes)
+    found = [
+        f"{method} {e.path}" for e in routes for method in getattr(e, "methods", ["WEBSOCKET"])
+    ]
+    async with running(kp.AsyncPool(warm=0), None, False) as service:
+        for tool in await build(service).list_tools():
+            found += [
+                f"MCP {tool.name}",
+                *(f"MCP {tool.name}({e})" for e in tool.input_schema["properties"]),
+            ]
+    return found
+
+
+def surface():
+    found = {*of_a_command("kpool", parser._parser([])), *asyncio.run(of_the_servers())}
+    found |= {f"hook {name}" for name in plugins.names(plugins.HOOKS)}
+    for module in map(importlib.import_module, MODULES.split()):
+        for name in module.__all__:
+            value, whole = getattr(module, name), f"{module.__name__}.{name}"
+            describe = of_a_class if inspect.isclass(value) else of_a_function
+            found |= {*describe(whole, value)} if callable(value) else {whole}
+    return {each for each in found if not INNER.search(each)}
+
+
+def test_nothing_public_has_gone_and_nothing_is_public_unnoticed():
+    pinned, found = set(PINNED.read_text().splitlines()), surface()
+    assert not pinned - found, "these were released, and must stay"
+    assert not found - pinned, "if these are to be public for good, run this file"
+
+
+def test_stored_files_of_the_first_formats_open(tmp_path, monkeypatch):
+    from checkouts import command
+    from kernel_pool_extensions import Model, Workspace
+
+    for sample, name in [
+        ("config-v1.toml", "kpool/config.toml"),
+        ("pyproject-v1.toml", "pyproject.toml"),
+        ("baseline-v1.json", "baseline.json"),
+    ]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(FORMATS / sample, tmp_path / name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    chosen = settings.load({}, tmp_path)
+    assert (chosen.policy(), chosen.hooks) == (
+        kp.Policy(timeout=34, memory_mb=512, allow_hosts=["example.org"]),
+        ["lint"],
+    )
+    assert (Model.configured().max_requests, Workspace(tmp_path)._terms().tests) == (5, ("checks",))
+    steps = command("pipeline", "--dry-run", "--json", cwd=tmp_path)[1]["steps"]
+    assert [each["grants"] for each in steps] == [
+        [],
+        ["the secret DEPLOY_TOKEN", "the host example.org"],
+    ]
+
+    (tmp_path / "a.py").write_text("print(missing)\n")
+    code, review = command("review", "a.py", "--baseline", "baseline.json", "--json", cwd=tmp_path)
+    assert (code, review["in_baseline"]) == (0, 1)
+    code, said = command("stats", FORMATS / "audit-v1.jsonl", cwd=tmp_path)
+    assert code == 0 and "2 cells" in said and "ZeroDivisionError" in said
+
+    argv = json.loads((FORMATS / "kernelspec-v1.json").read_text())["argv"]
+    given = parser.parse(argv[argv.index("kernel") :])
+    assert (given.language, given.memory_mb, given.hooks) == ("python", "512", ["lint"])
+
+
+if __name__ == "__main__":
+    lines = surface().union(PINNED.read_text().splitlines())
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines)))
