@@ -1,7 +1,7 @@
 """Failures of the platform, by what the caller does next. A failing cell is a `Result`."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .result import Result
@@ -79,6 +79,13 @@ class PapermillExecutionError(KernelPoolError):
 
     def __str__(self) -> str:
         return self.args[0]
+
+
+def first_problem(error: Any) -> tuple[str, Any, str]:
+    """Of pydantic's error: the field, the value that it was given, and the remedy."""
+    problem = error.errors()[0]
+    remedy = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return str(problem["loc"][0]), problem["input"], remedy
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from . import plugins, requirements
-from .errors import InvalidRequest, did_you_mean
+from .errors import InvalidRequest, did_you_mean, first_problem
 from .policy import Policy
 
 log = logging.getLogger("kernel_pool")
@@ -118,10 +118,8 @@ def _checked(layer: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str,
     try:
         policy = Policy(**values)
     except ValidationError as error:
-        problem = error.errors()[0]
-        name, remedy = str(problem["loc"][0]), problem["msg"]
-        remedy = remedy.removeprefix("Value error, ").replace("Input should", "it should")
-        shown = "" if name == "env" else f" cannot be {problem['input']!r}"
+        name, value, remedy = first_problem(error)
+        shown = "" if name == "env" else f" cannot be {value!r}"
         raise InvalidRequest(f"{spell(name)}{shown}: {remedy}") from None
     return {**{name: getattr(policy, name) for name in values}, "hooks": hooks}
 

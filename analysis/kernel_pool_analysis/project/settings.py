@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.errors import InvalidRequest, did_you_mean, first_problem
 from kernel_pool.settings import read_toml
 
 from ..folders import upwards
@@ -83,11 +83,8 @@ def _checked(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     try:
         dialect = Settings(**values).sql_dialect
     except ValidationError as error:
-        problem = error.errors()[0]
-        remedy = problem["msg"].replace("Input should", "it should")
-        raise InvalidRequest(
-            f"{problem['loc'][0]}{where} cannot be {problem['input']!r:.80}: {remedy}"
-        ) from None
+        name, value, remedy = first_problem(error)
+        raise InvalidRequest(f"{name}{where} cannot be {value!r:.80}: {remedy}") from None
     if dialect != "duckdb":
         from sqlglot import Dialects
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool.errors import InvalidRequest, first_problem
 from kernel_pool.runner.ignoring import Excluded
 
 from ..diffs import unified
@@ -46,11 +46,8 @@ class _Checked(BaseModel):
         try:
             super().__init__(**given)
         except ValidationError as error:
-            problem = error.errors()[0]
-            remedy = problem["msg"].replace("Input should", "it should")
-            raise InvalidRequest(
-                f"{problem['loc'][0]} cannot be {problem['input']!r:.80}: {remedy}"
-            ) from None
+            name, value, remedy = first_problem(error)
+            raise InvalidRequest(f"{name} cannot be {value!r:.80}: {remedy}") from None
 
     @field_validator("paths", "kinds", "ignore", "tests", mode="before", check_fields=False)
     @classmethod

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool import requirements
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.errors import InvalidRequest, did_you_mean, first_problem
 from kernel_pool.policy import Policy
 from kernel_pool.sandboxes.grants import check_paths
 from kernel_pool.sandboxes.variables import THREAD_COUNTS
@@ -120,9 +120,8 @@ def _step(name: str, table: Any, root: Path) -> Step:
         step = step.model_copy(update=_from_the_root(step, root))
         step.policy(Policy())
     except ValidationError as error:
-        problem = error.errors()[0]
-        remedy = problem["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-        raise InvalidRequest(f"{problem['loc'][0]} in {where} is wrong: {remedy}") from None
+        key, _, remedy = first_problem(error)
+        raise InvalidRequest(f"{key} in {where} is wrong: {remedy}") from None
     _check(step, where)
     return step
 
