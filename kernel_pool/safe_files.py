@@ -31,17 +31,31 @@ def replace(path: Path, data: bytes, mode: int | None = None, durable: bool = Fa
         os.close(folder)
 
 
-def remove(path: Path) -> None:
-    """Raises OSError."""
+def remove(path: Path, is_folder: bool = False) -> None:
+    """A file, or a folder that is empty. Raises OSError."""
+    drop = os.rmdir if is_folder else os.unlink
     if os.open not in os.supports_dir_fd:
-        open_regular(path).close()
-        path.unlink()
+        drop(_in_a_real_folder(path))
         return
     folder = _open_folder(path.parent, create=False)
     try:
-        os.unlink(path.name, dir_fd=folder)
+        drop(path.name, dir_fd=folder)
     finally:
         os.close(folder)
+
+
+def make_folder(path: Path) -> None:
+    """With those above it. Raises OSError."""
+    if os.open not in os.supports_dir_fd:
+        _in_a_real_folder(path).mkdir(parents=True, exist_ok=True)
+    else:
+        os.close(_open_folder(path, create=True))
+
+
+def _in_a_real_folder(path: Path) -> Path:
+    if path.parent.resolve() != path.parent:
+        raise OSError(0, "a link leads to its folder")
+    return path
 
 
 def _open_folder(folder: Path, create: bool) -> int:
@@ -85,9 +99,7 @@ def _replace_in(folder: int, name: str, data: bytes, mode: int | None, durable: 
 
 def _replace_by_name(path: Path, data: bytes) -> None:
     """For Windows, which cannot hold a folder open while it looks below it."""
-    if path.parent.resolve() != path.parent:
-        raise OSError(0, "a link leads to its folder")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _in_a_real_folder(path).parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".kpool-{os.urandom(6).hex()}")
     try:
         with partial.open("xb") as file:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import hashlib
 import math
 import os
 import time
@@ -24,8 +23,8 @@ from ..runner.options import Options
 from ..tasks import Tasks, in_thread
 from . import parcels
 from .client import PATIENCE, Cluster, Lost, connected
+from .homes import Home
 from .notebooks import Done, Order, Work
-from .parcels import Files
 
 _MOST_COMBINATIONS = 32  # of a sweep in one task, which a lost worker makes run again
 
@@ -52,8 +51,7 @@ class ClusterBatch:
         self._history, self._began = History(cache_folder()), time.perf_counter()
         self._stamps: dict[Path, object] = {}
         self._audit: AuditFile | None = None
-        self._written: dict[Path, tuple[str, int, bytes]] = {}
-        """Each file's last writer and its turn, and a digest of what it wrote."""
+        self._homes: list[Home] = []
         self._ended, self._last = 0, None
         self._stopping = asyncio.Event()
 
@@ -100,7 +98,12 @@ class ClusterBatch:
             is_excluded = (
                 shown and path.suffix != ".ipynb" and self._excluded.covers(shown, path.is_dir())
             )
-            return path == self._output or bool(is_excluded)
+            is_saved = (
+                path.suffix == ".ipynb"
+                and self._output in path.parents
+                and path not in self._stamps
+            )
+            return is_saved or bool(is_excluded)
 
         top = place if place.is_dir() else place.parent
         own = (job.target for job in jobs if (job.project or job.target.path) == place)
@@ -110,6 +113,10 @@ class ClusterBatch:
             if top != place or not e.source.is_relative_to(place) or left_out(e.path.parent)
         )
         extra = {each.path.relative_to(top).as_posix(): each.source for each in apart}
+        in_place = {e.source for e in self._targets if e.save_as == e.source}
+        self._homes.append(
+            Home(place, parcels.stamps(top, left_out) if top == place else None, in_place)
+        )
         return top.name or "project", parcels.pack(top, left_out if top == place else bool, extra)
 
     def _orders(self, jobs: list[Job], width: int) -> list[list[Job]]:
@@ -165,7 +172,7 @@ class ClusterBatch:
         try:
             worker, done = await cluster.call(order, rank, self._last)
             if done is None:
-                order = dataclasses.replace(order, files=[*map(self._so_far, self._places)])
+                order = dataclasses.replace(order, files=[each.so_far() for each in self._homes])
                 worker, done = await cluster.call(order, rank, worker)
         except Lost as error:
             for job in jobs:
@@ -176,9 +183,15 @@ class ClusterBatch:
         self._take(jobs, worker, done)
 
     def _take(self, jobs: list[Job], worker: str, done: Done) -> None:
-        notices = [f"left {name} on its worker: a link, or too large" for name in done.left[:3]]
-        for place, files in zip(self._places, done.files, strict=True):
-            notices += self._write(place, files, worker, done.turn) if place.is_dir() else ()
+        notices, lost = (
+            [],
+            [f"{name} stayed on its worker, as a link or too large" for name in done.left],
+        )
+        for home, files in zip(self._homes, done.files, strict=True):
+            replaced, failed = home.take(files, worker, done.turn)
+            notices += [f"replaced {name}, which another worker had written" for name in replaced]
+            lost += failed
+        notices = [] if self._options.jobs == 1 else notices[:3]
         if self._audit:
             self._audit.append(done.audit)
         if self._options.coverage:
@@ -192,36 +205,13 @@ class ClusterBatch:
             job.notices += self._options.secrets.mask(notices) if job is jobs[-1] else ()
             if data is not None:
                 self._save(job, data)
+            if lost and job is jobs[-1]:
+                job.error = job.error or InvalidRequest(
+                    self._options.secrets.mask("; ".join(lost[:3]))
+                )
             if job.status != "not_run":
                 self._history.note(job)
                 self._finished(job)
-
-    def _write(self, place: Path, files: Files, worker: str, turn: int) -> list[str]:
-        """Gives notices. A notebook that is saved over itself comes by another way."""
-        due, notices = {}, []
-        for name, file in files.items():
-            digest = hashlib.sha256(file[0]).digest() if file else b""
-            writer, last, before = self._written.get(path := place / name, (worker, turn, digest))
-            is_ours = path in self._stamps and self._targets[0].save_as == self._targets[0].source
-            if not is_ours and (writer != worker or last <= turn):
-                due[name], self._written[path] = file, (worker, turn, digest)
-                if writer != worker and before != digest and self._options.jobs != 1:
-                    notices.append(
-                        f"replaced {name}, which a notebook on another worker had written"
-                    )
-        refused = parcels.write(place, due)
-        return [
-            *notices[:3],
-            *(f"wrote {name}, which cannot be saved here" for name in refused[:3]),
-        ]
-
-    def _so_far(self, place: Path) -> Files:
-        files: Files = {}
-        for path in (each for each in self._written if place in each.parents):
-            files[name := path.relative_to(place).as_posix()] = None
-            with contextlib.suppress(OSError), safe_files.open_regular(path) as file:
-                files[name] = file.read(), os.fstat(file.fileno()).st_mode
-        return files
 
     def _save(self, job: Job, data: bytes) -> None:
         path = job.target.save_as

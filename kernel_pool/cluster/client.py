@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import re
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -98,7 +99,7 @@ async def _client(address: str) -> Any:
     if not (isinstance(address, str) and re.fullmatch(r".*\.json|\S+:\d{1,5}/?", address)):
         raise InvalidRequest(f"{address!r:.200} is no scheduler's address; write tcp://HOST:PORT")
     where: dict[str, Any] = {"scheduler_file" if address.endswith(".json") else "address": address}
-    logging.getLogger("distributed").setLevel(logging.ERROR)
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
     client: Any = None
     try:
         make: Any = distributed.Client
@@ -110,6 +111,7 @@ async def _client(address: str) -> Any:
         if client:
             await client.close()
         why = str(error.__cause__ or error).rpartition(": ")[2] or "no answer"
+        why = "no such file" if "scheduler_file" in where and not os.path.exists(address) else why
         raise Unreachable(
             f"cannot reach the scheduler {address} ({why:.200}); start it, or correct --scheduler"
         ) from None

@@ -16,7 +16,9 @@ _LEFT_OUT = {".git", "__pycache__", ".ipynb_checkpoints"}
 _ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 
 Files = dict[str, tuple[bytes, int] | None]
-"""By its name in the project, a file's bytes and mode, or None if it was removed."""
+"""By its name in the project, a file's bytes and mode, or None if it was removed. A folder's
+name ends in a slash.
+"""
 
 
 def pack(top: Path, left_out: Callable[[Path], bool], extra: Mapping[str, Path]) -> bytes:
@@ -57,21 +59,43 @@ def unpack(parcel: bytes, top: Path) -> None:
 def write(top: Path, files: Files) -> list[str]:
     """As a cell could have in this folder. Gives the names of those that it could not."""
     refused = []
-    for name, file in sorted(files.items(), key=lambda pair: pair[1] is not None):
+    removed = sorted((name for name, file in files.items() if file is None), reverse=True)
+    for name in (*removed, *(name for name, file in files.items() if file)):
         path = top.joinpath(*(parts := PurePosixPath(name).parts))
-        above = [each for each in path.parents if top in each.parents]
+        above = [each for each in (path, *path.parents) if top in each.parents]
         is_closed = any(each.lower() in (".git", "..", "/") or "\\" in each for each in parts)
         try:
             if is_closed or not parts or any(map(_is_environment, above)):
                 refused.append(name)
-            elif file:
-                safe_files.replace(path, file[0], file[1] & 0o777)
             else:
-                with contextlib.suppress(FileNotFoundError):
-                    safe_files.remove(path)
+                _put(path, files[name], name.endswith("/"))
         except OSError:
             refused.append(name)
     return refused
+
+
+def _put(path: Path, file: tuple[bytes, int] | None, is_folder: bool) -> None:
+    if file is None:
+        # A folder stays if it holds what was never sent.
+        with contextlib.suppress(OSError if is_folder else FileNotFoundError):
+            safe_files.remove(path, is_folder)
+    elif is_folder:
+        safe_files.make_folder(path)
+    else:
+        safe_files.replace(path, file[0], file[1] & 0o777)
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """It differs once a file has been changed. None for a folder, and where there is nothing."""
+    with contextlib.suppress(OSError):
+        if not stat.S_ISDIR((status := path.lstat()).st_mode):
+            return status.st_ctime_ns, status.st_ino, status.st_size
+    return None
+
+
+def stamps(top: Path, left_out: Callable[[Path], bool]) -> dict[str, tuple[int, ...] | None]:
+    found = ((path.relative_to(top).as_posix(), stamp(path)) for path in _walk(top, left_out))
+    return {name + "/" * (mark is None): mark for name, mark in found}
 
 
 class Changes:
@@ -79,14 +103,17 @@ class Changes:
 
     def __init__(self, top: Path) -> None:
         self._top = top
-        self._known = self._stamps()
+        self._known = stamps(self._top, lambda _: False)
 
     def take(self) -> tuple[Files, list[str]]:
         """Also gives the names of links, and of files past the limit, which do not travel."""
-        before, self._known = self._known, self._stamps()
+        before, self._known = self._known, stamps(self._top, lambda _: False)
         files: Files = dict.fromkeys(before.keys() - self._known.keys())
         left, room = [], MAX_SIZE
-        for name in (each for each, stamp in self._known.items() if stamp != before.get(each)):
+        for name in (e for e, mark in self._known.items() if mark != before.get(e, ())):
+            if name.endswith("/"):
+                files[name] = b"", 0
+                continue
             try:
                 with safe_files.open_regular(self._top / name) as file:
                     if (status := os.fstat(file.fileno())).st_size > room:
@@ -95,16 +122,8 @@ class Changes:
                     room -= len(data)
             except OSError:
                 left += [name] * os.path.lexists(self._top / name)
-        return files, left
-
-    def _stamps(self) -> dict[str, tuple[int, ...]]:
-        found = {}
-        for path in _walk(self._top, lambda _: False):
-            with contextlib.suppress(OSError):  # another notebook may be running
-                if not stat.S_ISDIR((status := path.lstat()).st_mode):
-                    stamp = status.st_ctime_ns, status.st_ino, status.st_size
-                    found[path.relative_to(self._top).as_posix()] = stamp
-        return found
+        # A file may have been moved to one of those names, and is not to be lost.
+        return {name: file for name, file in files.items() if file or not left}, left
 
 
 def _walk(top: Path, left_out: Callable[[Path], bool]) -> Iterator[Path]:

@@ -163,6 +163,39 @@ def test_results_files_and_reports_equal_a_local_runs(dask, tmp_path, monkeypatc
     )
 
 
+def test_no_file_that_a_worker_has_not_seen_is_overwritten(dask, tmp_path):
+    project(
+        tmp_path,
+        {
+            "data/log.txt": "precious",
+            "out/results.csv": "old,",
+            "tree/deep/a": "",
+            "keep.txt": "keep",
+        },
+    )
+    folders = "shutil.rmtree('tree'); open('tree', 'w').close(); os.mkdir('empty')"
+    appends = "os.mkdir('data')\nfor name in ('data/log.txt', 'out/results.csv'):\n    with open(name, 'a') as file: file.write('new')"
+    notebook(tmp_path / "a.ipynb", "import os, shutil", folders, appends)
+    notebook(tmp_path / "b.ipynb", "import os; os.remove('keep.txt'); os.symlink('a', 'link')")
+    code, reports = run_json(
+        ".", "-o", "out", "-j1", "--exclude", "data/", "--scheduler", dask.address, cwd=tmp_path
+    )
+    assert (
+        code == 2
+        and "data/log.txt.from-worker" in reports["a"]["error"]
+        and "link stayed" in reports["b"]["error"]
+    )
+    names = ("data/log.txt", "data/log.txt.from-worker", "out/results.csv", "tree", "keep.txt")
+    assert [(tmp_path / each).read_text() for each in names] == [
+        "precious",
+        "new",
+        "old,new",
+        "",
+        "keep",
+    ]
+    assert (tmp_path / "empty").is_dir()
+
+
 def test_evolution_gives_the_same_winner(dask, tmp_path, pool):
     evaluator = (
         "import runpy\ndef evaluate(path):\n    return -abs(runpy.run_path(path)['x'] - 3)\n"

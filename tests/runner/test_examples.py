@@ -21,9 +21,8 @@ def ran(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     shutil.copytree(ROOT / "notebooks", folder / "notebooks")
     for sandbox in SANDBOXES:
-        done = kpool(
-            "run", "notebooks/", "-o", sandbox, "--sandbox", sandbox, "--strict", cwd=folder
-        )
+        flags = ["--sandbox", sandbox, "--strict", *["--cache"] * (sandbox == "bubblewrap")]
+        done = kpool("run", "notebooks/", "-o", sandbox, *flags, cwd=folder)
         assert done.returncode == 0 and f"{len(EXAMPLES)} passed" in done.stdout, done
     return folder
 

@@ -39,6 +39,8 @@ def install(channel: socket.socket) -> None:
             raise OSError(errno.ENOSYS, "it needs Linux 5.5, without gVisor")
         notices.install(calls.number("seccomp") or 0, calls.program(rules), channel)
     except OSError as error:
+        if error.errno == errno.EBUSY:
+            raise Refused("its files are being watched already; run it without --cache") from None
         raise Refused(
             f"this sandbox cannot keep a loser's files apart ({error.strerror}); "
             "run the paths on forks instead, or use bubblewrap"

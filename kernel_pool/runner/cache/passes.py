@@ -35,6 +35,8 @@ from .states import Doubt, States
 KEPT_DAYS = 30
 
 _OURS = re.compile(r"[0-9a-f]{40}(\.outputs)?\.json")
+# Their trials need a seccomp listener, as the tracer does, and a process can have only one.
+_TRIALS = re.compile(r"(?m)^\s*%(fix|%?ask)\b|\bkernel_pool\w*")
 _METADATA = ("widgets", "language_info")
 
 
@@ -116,6 +118,8 @@ class Passes:
         try:
             if reason := why_never(job):
                 raise Doubt(reason)
+            if found := _TRIALS.search("\n".join(step.source for step in plan.steps)):
+                raise Doubt(f"it uses {found[0].strip()}, which cannot be watched")
             key = await self._keys.of(job, plan)
             with contextlib.suppress(OSError):  # whatever happens now, that pass is outdated
                 os.unlink(self._folder / f"{key.digest}.json")
