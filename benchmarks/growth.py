@@ -58,7 +58,7 @@ def sessions(count):
 
 MEASURES = {
     "notebooks": (30, lambda n: run(n, 5, "1")[0]),
-    "cells": (1000, lambda n: run(1, n, "1")[0]),
+    "cells": (500, lambda n: run(1, n, "1")[0]),
     "lines of output": (100_000, lambda n: run(1, 1, f"for n in range({n}): print(n)")[0]),
     "sessions, open at once": (20, sessions),
 }

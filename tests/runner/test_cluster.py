@@ -213,7 +213,7 @@ def test_evolution_gives_the_same_winner(dask, tmp_path, pool):
     assert remote.improved and (remote.code, remote.attempts) == (local.code, local.attempts)
 
 
-def test_ctrl_c_saves_what_there_is_and_a_kill_leaves_nothing(dask, tmp_path):
+def test_a_stop_saves_what_there_is_and_a_kill_leaves_nothing(dask, tmp_path):
     notebook(
         tmp_path / "slow.ipynb",
         "print('first')",
@@ -229,7 +229,7 @@ def test_ctrl_c_saves_what_there_is_and_a_kill_leaves_nothing(dask, tmp_path):
         "--scheduler",
         dask.address,
     ]
-    for number, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
+    for number, code in ((signal.SIGKILL, -9), (signal.SIGTERM, 143)):
         with subprocess.Popen(
             words, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as run:

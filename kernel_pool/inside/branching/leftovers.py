@@ -86,6 +86,7 @@ def _library(tid: int, code: list[tuple[int, int, str]]) -> str:
     fields = processes.stat_fields(tid)
     if not name or (fields and (fields[0] in b"ZX" or int(fields[6]) & 4)):
         return ""
+    callers = []
     with (
         contextlib.suppress(OSError, IndexError, ValueError),
         open("/proc/self/mem", "rb", 0) as mem,
@@ -94,5 +95,7 @@ def _library(tid: int, code: list[tuple[int, int, str]]) -> str:
         for (word,) in struct.iter_unpack("P", stack[: len(stack) & ~7]):
             start, end, path = code[bisect.bisect(code, (word,)) - 1]
             if start <= word < end and not _RUNTIME.match(found := os.path.basename(path)):
-                return found
+                callers.append(found)
+    if callers:  # a stack that is used again has stale words of its last thread among them
+        return next(filter(_FORK_SAFE.match, callers), callers[0])
     return name if _FORK_SAFE.match(name) else f"native code ({name})"
