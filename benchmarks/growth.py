@@ -15,9 +15,8 @@ import kernel_pool as kp
 from report import describe_machine
 
 ROUNDS, MOST = 3, 12
-MOST_KEPT = (
-    50  # KB for each notebook that has ended: its record, and none of its 1,000 KB of output
-)
+# KB for each notebook that has ended: its record, and none of its 1,000 KB of output.
+MOST_KEPT = 20
 RUN = """
 import sys
 from kernel_pool.cli.main import main

@@ -48,7 +48,7 @@ class AsyncSession:
     ) -> None:
         """One with a `lender` is a hook's handle on that session."""
         self._engine, self._registry, self._ancestors = engine, registry, ancestors
-        self._owner: AsyncSession = lender or self
+        self._lender = lender
         self._hooks: Sequence[Any] = () if lender else registry.hooks
         self._closing: asyncio.Future[None] | None = None
         self._transcript = transcript or Transcript(
@@ -293,6 +293,11 @@ class AsyncSession:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    @property
+    def _owner(self) -> "AsyncSession":
+        """No attribute holds it, or a closed session's outputs would wait for the collector."""
+        return self._lender or self
 
     @property
     def _is_idle(self) -> bool:

@@ -1,8 +1,10 @@
 import asyncio
+import gc
 import inspect
 import json
 import subprocess
 import sys
+import weakref
 
 import nbformat
 import pytest
@@ -255,3 +257,20 @@ def test_a_hint_is_given_only_where_the_policy_is_the_cause(open_session, tmp_pa
     assert f"--read {tmp_path}/outside/x" in session.run("open('../outside/x')").message
     for code in ("open('typo/x')", "%nonsense"):
         assert "--" not in session.run(code).message
+
+
+def test_a_closed_sessions_outputs_are_freed_without_the_collector():
+    async def main():
+        async with kp.AsyncPool(warm=0) as pool:
+            async with pool.session() as session:
+                await session.run("print(1)")
+            kept = weakref.ref(session._transcript)
+            del session
+            await asyncio.sleep(0)
+            return kept() is None
+
+    gc.disable()
+    try:
+        assert asyncio.run(main())
+    finally:
+        gc.enable()
