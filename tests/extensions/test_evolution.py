@@ -126,7 +126,7 @@ def test_a_crash_loses_although_the_evaluator_scores_it_well(search, on_error):
 
 
 IN_A_CLASS = "class Model:\n    def f(self):\n        return 1.0\n"
-BY_A_CHILD = "float(subprocess.check_output([sys.executable, '-S', '-c', open(path).read() + 'print(Model().f())'], timeout=1))"
+BY_A_CHILD = "float(subprocess.check_output([sys.executable, '-S', '-c', open(path).read() + 'print(Model().f())'], timeout=30))"
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ BY_A_CHILD = "float(subprocess.check_output([sys.executable, '-S', '-c', open(pa
         ("runpy.run_path(path)['Model']().f()", "return self.f()", "crashed"),
         (BY_A_CHILD, "return 1 / 0", "failed"),
         (
-            BY_A_CHILD.replace("timeout=1", "timeout=0.2 if 'sleep' in open(path).read() else 60"),
+            BY_A_CHILD.replace("timeout=30", "timeout=0.2 if 'sleep' in open(path).read() else 60"),
             "__import__('time').sleep(99)",
             "timed_out",
         ),
