@@ -1,8 +1,11 @@
 """Faults of logic, with tests in the forms that people write them."""
 
+import ast
+
 import pytest
 
 from kernel_pool_extensions import debug
+from kernel_pool_extensions.search.inside.fuel import Metered
 
 DIGITS = """\
 def digit_sum(number):
@@ -55,6 +58,13 @@ def test_the_wrong_line_is_put_right(pool, tmp_path, form, right, wrong):
     repair = debug(program, tests=tests, pool=pool)
     assert repair.code == DIGITS and repair.verdict.verified
     assert program.read_text() == broken and len([*tmp_path.iterdir()]) == 2
+
+
+@pytest.mark.parametrize("rest", ["", "; return 1", "\n    return 1"])
+def test_the_meters_leave_doctests_in_place(rest):
+    metered = Metered(f"def one():\n    '>>> one()'{rest}\n").edited(0, 0, "")
+    assert ast.get_docstring(ast.parse(metered).body[0]) == ">>> one()"
+    assert ("_kpool_step()" in metered) == bool(rest)
 
 
 def test_tests_that_nothing_can_pass_give_no_fix(pool):

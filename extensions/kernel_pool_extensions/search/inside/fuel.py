@@ -100,7 +100,9 @@ def _marks(text: str) -> list[Mark]:
         elif isinstance(node, (ast.For, ast.comprehension)) and not getattr(node, "is_async", 0):
             marks += around(node.iter, " _kpool_each((", "), _kpool_fuel)")
         elif isinstance(node, _FUNCTIONS):
-            marks.append(entry(node.body[0]))
+            # A docstring must stay first, or its doctests are lost and every edit passes.
+            body = node.body[ast.get_docstring(node, clean=False) is not None :]
+            marks += map(entry, body[:1])
         if not isinstance(node, ast.JoinedStr):  # before Python 3.12, positions in it may be wrong
             waiting += ast.iter_child_nodes(node)
     return sorted(marks, key=lambda mark: mark[:2])
