@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from kernel_pool import plugins, projects, settings
     from kernel_pool.blocking import Pool
-    from kernel_pool.terminal import one_line
 
     plugins.require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
     from .. import texts
@@ -47,9 +46,6 @@ def main(arguments: argparse.Namespace) -> int:
     chosen = settings.load(settings.given(arguments), settings.find_project(path.resolve().parent))
     policy = chosen.policy(**projects.defaults_for(1) | {"memory_mb": 4096})
 
-    def progress(text: str) -> None:
-        print(f"kpool: {one_line(text)}", file=sys.stderr)
-
     hooks = [name for name in chosen.hooks if name != "debug"]
     with Pool(policy, warm=0, hooks=hooks, audit=arguments.audit) as pool:
         repair = api.debug(
@@ -59,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
             budget=arguments.budget,
             model=not arguments.no_model,
             write=arguments.save,
-            on_progress=progress if sys.stderr.isatty() else None,
+            on_progress=printing.remark if sys.stderr.isatty() else None,
             pool=pool,
         )
     saved = f"\n{path} is saved." if arguments.save else "\nNothing is changed; --write saves it."

@@ -13,14 +13,13 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.runner.destination import Destination
 
 from .. import texts, worktree
-from ..changes.modification import Modification, Scope
-from ..changes.workspace import NotApplied, Workspace
-from ..verifier import Verdict
+from ..changes.modification import Scope
+from ..changes.workspace import Workspace
 from ..versions.history import Version
 from . import printing
+from .modifications import about, applied, checklist
 from .projects import path_of, pool_for, root_of, terms_of
 
-_MARKS = {True: "ok", False: "FAILED", None: "not checked"}
 _QUIETLY = 5  # seconds between lines of progress in a log
 
 
@@ -36,34 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
     with pool_for(arguments, root) as pool:
         work = {"propose": _propose, "validate": _validate, "apply": _apply}[action]
         return work(arguments, Workspace(root, pool=pool), terms_of(arguments, root))
-
-
-def about(found: Modification) -> dict[str, Any]:
-    names = ("id", "description", "files", "diff", "level", "scope", "verdict")
-    return {name: getattr(found, name) for name in names}
-
-
-def checklist(verdict: Verdict) -> str:
-    lines = (
-        f"{e.kind:9} {_MARKS[e.passed]}{f': {e.detail}' * bool(e.detail)}" for e in verdict.evidence
-    )
-    return "\n".join([*lines, verdict.summary if verdict.ok else "Refused."])
-
-
-def applied(
-    space: Workspace, found: Modification, approve: Any, **terms: Any
-) -> tuple[dict[str, Any], str]:
-    """What to print as JSON, and as text."""
-    try:
-        version = space.apply(found, approve=approve, **terms)
-    except NotApplied as error:
-        said = checklist(error.verdict) + f"\n{error}" * error.verdict.ok
-        result = {"applied": False, "version": None, "validation": error.verdict}
-        return result | {"message": str(error)}, f"{said}\nNothing is changed."
-    verdict = space.proposal(found.id).verdict or Verdict()
-    message = f"Applied as version {version.id}; `kpool evolve rollback` undoes it."
-    result = {"applied": True, "version": version, "validation": verdict, "message": message}
-    return result, f"{checklist(verdict)}\n{message}"
 
 
 def _propose(arguments: argparse.Namespace, space: Workspace, terms: dict[str, Any]) -> int:

@@ -14,7 +14,7 @@ from kernel_pool.terminal import log_line, one_line
 from .. import generation
 from ..generation import Generated
 from ..verifier import Verdict, dialect_of
-from . import generate_files as files
+from . import generate_output, inputs, printing
 
 Arguments = argparse.Namespace
 
@@ -31,33 +31,35 @@ def run(action: str, words: list[str], arguments: Arguments) -> int:
         return _templates(arguments)
     if action == "explain":
         return _explain(words[0], arguments)
-    files.check_output(arguments)
+    generate_output.check(arguments)
     chosen = settings.load(settings.given(arguments), settings.find_project(Path.cwd()))
     with Pool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool:
         outcome = _ACTIONS[action](words, arguments, pool)
     if outcome.code is not None and arguments.output is not None:
-        files.write(outcome.code, arguments)
+        generate_output.write(outcome.code, arguments)
     if arguments.json:
-        files.show_json({**outcome.document, "ok": outcome.code is not None, "code": outcome.code})
+        printing.document(
+            {**outcome.document, "ok": outcome.code is not None, "code": outcome.code}
+        )
     else:
         code = outcome.code if arguments.output is None else None
-        files.show(code + "\n" * (not code.endswith("\n")) if code else "")
+        printing.code(code + "\n" * (not code.endswith("\n")) if code else "")
         for remark in outcome.remarks:
-            files.say(remark)
+            printing.remark(remark)
     return 1 if outcome.code is None else 0
 
 
 def _prompt(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     result = generation.generate(
-        files.read("-") if words[0] == "-" else words[0],
-        files.language_of(arguments.output or "", arguments),
-        arguments.context and files.read(arguments.context),
+        inputs.read("-") if words[0] == "-" else words[0],
+        inputs.language_of(arguments.output or "", arguments),
+        arguments.context and inputs.read(arguments.context),
         arguments.require,
         mode=_mode(arguments),
         parameters=_parameters(words[0], arguments),
         templates=arguments.templates,
         pool=pool,
-        **_checks(arguments),
+        **inputs.checks(arguments),
     )
     return _of(result)
 
@@ -65,7 +67,7 @@ def _prompt(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
 def _spec(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     from ..generation.specs import request_of
 
-    spec = files.table(words[0])
+    spec = inputs.table(words[0])
     named = spec.pop("language", "python")
     language = dialect_of(arguments.language or named)
     how = {"language": language, "mode": _mode(arguments), "templates": arguments.templates}
@@ -83,7 +85,7 @@ def _spec(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
 
 def _modify(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     code, language = _source(words[0], arguments)
-    return _of(generation.modify(code, words[1], language, pool=pool, **_checks(arguments)))
+    return _of(generation.modify(code, words[1], language, pool=pool, **inputs.checks(arguments)))
 
 
 def _fix(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
@@ -91,7 +93,7 @@ def _fix(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     findings = arguments.rule
     if arguments.findings is not None:
         findings = [*(findings or ()), *_findings(arguments.findings, words[0])]
-    how = {"mode": _mode(arguments), **_checks(arguments)}
+    how = {"mode": _mode(arguments), **inputs.checks(arguments)}
     return _of(generation.fix(code, findings, language, pool=pool, **how))
 
 
@@ -99,8 +101,8 @@ def _translate(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     if arguments.to is None:
         raise InvalidRequest("name the target, as in --to typescript")
     code, language = _source(words[0], arguments)
-    inputs = [files.data(each, f"--input {each!r:.80}", "[2, 3]") for each in arguments.input or ()]
-    how = {"function": arguments.function, "inputs": inputs}
+    calls = [inputs.data(each, f"--input {each!r:.80}", "[2, 3]") for each in arguments.input or ()]
+    how = {"function": arguments.function, "inputs": calls}
     return _of(generation.translate(code, arguments.to, language, pool=pool, **how))
 
 
@@ -108,7 +110,11 @@ def _rewrite(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     from .. import rewriting
 
     code, language = _source(words[0], arguments)
-    how = {"language": language, "function": arguments.function, "examples": _examples(arguments)}
+    how = {
+        "language": language,
+        "function": arguments.function,
+        "examples": inputs.examples(arguments),
+    }
     if words[1:]:
         result = rewriting.add(code, words[1:], pool=pool, **how)
     else:
@@ -121,7 +127,7 @@ def _rewrite(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
 def _from_examples(_: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     from ..synthesis import from_examples
 
-    result = from_examples(_examples(arguments), pool=pool, **_seconds(arguments))
+    result = from_examples(inputs.examples(arguments), pool=pool, **_seconds(arguments))
     document = {
         "message": result.message,
         "verdict": result.verdict.model_dump(mode="json"),
@@ -134,7 +140,7 @@ def _from_examples(_: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
 def _tests(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     from ..testing import generate_tests
 
-    source = files.read("-") if words[0] == "-" else Path(words[0])
+    source = inputs.read("-") if words[0] == "-" else Path(words[0])
     functions = None if arguments.function is None else arguments.function.split(",")
     result = generate_tests(source, functions, pool=pool, **_seconds(arguments))
     measured = result.coverage
@@ -165,13 +171,13 @@ _ACTIONS: dict[str, Callable[[list[str], Arguments, Pool], _Outcome]] = {
 def _explain(name: str, arguments: Arguments) -> int:
     result = generation.explain(*_source(name, arguments), mode=_mode(arguments))
     if arguments.json:
-        files.show_json(result.model_dump(mode="json"))
+        printing.document(result.model_dump(mode="json"))
         return 0
     lines = [f"Purpose: {result.purpose}", *(f"- {each}" for each in result.behavior)]
     lines += [f"Patterns: {', '.join(result.patterns)}"] if result.patterns else []
     lines += ["", "A model's prose, unverified:", *result.prose.split("\n")] if result.prose else []
-    files.show("".join(f"{log_line(line)}\n" for line in lines))
-    files.say(result.verdict.summary)
+    printing.code("".join(f"{log_line(line)}\n" for line in lines))
+    printing.remark(result.verdict.summary)
     return 0
 
 
@@ -181,11 +187,11 @@ def _templates(arguments: Arguments) -> int:
     found = [each for each in known if language in (None, each.language)]
     if arguments.json:
         shown = {"name", "language", "description", "parameters"}
-        files.show_json({"templates": [each.model_dump(include=shown) for each in found]})
+        printing.document({"templates": [each.model_dump(include=shown) for each in found]})
         return 0
     for each in found:
         given = " ".join(f"{name}={value!r}" for name, value in each.parameters.items())
-        files.show(f"{one_line(f'{each.name}: {each.description} ({given})')}\n")
+        printing.code(f"{one_line(f'{each.name}: {each.description} ({given})')}\n")
     return 0
 
 
@@ -194,8 +200,8 @@ def _of(result: Generated) -> _Outcome:
     refused = [each for each in result.refused if each.verdict != result.verdict]
     remarks = [f"{each.source}: {each.verdict.summary}" for each in refused]
     remarks += _about_findings(result.verdict)
-    remarks.append(f"{result.source}: " * result.ok if result.source else "")
-    remarks[-1] += result.verdict.summary
+    source = f"{result.source}: " if result.ok and result.source else ""
+    remarks.append(source + result.verdict.summary)
     return _Outcome(result.code, result.model_dump(mode="json"), remarks)
 
 
@@ -205,7 +211,7 @@ def _about_findings(verdict: Verdict) -> list[str]:
 
 
 def _source(name: str, arguments: Arguments) -> tuple[str, str]:
-    return files.read(name), files.language_of(name, arguments)
+    return inputs.read(name), inputs.language_of(name, arguments)
 
 
 def _mode(arguments: Arguments) -> Any:
@@ -214,16 +220,6 @@ def _mode(arguments: Arguments) -> Any:
 
 def _seconds(arguments: Arguments) -> dict[str, Any]:
     return {} if arguments.seconds is None else {"seconds": arguments.seconds}
-
-
-def _examples(arguments: Arguments) -> list[Any]:
-    given = arguments.example or ()
-    return [files.data(each, f"--example {each!r:.80}", "[[2, 3], 5]") for each in given]
-
-
-def _checks(arguments: Arguments) -> dict[str, Any]:
-    tests = None if arguments.test is None else files.read(arguments.test)
-    return {"function": arguments.function, "examples": _examples(arguments), "tests": tests}
 
 
 def _parameters(prompt: str, arguments: Arguments) -> dict[str, Any]:
@@ -241,13 +237,13 @@ def _parameters(prompt: str, arguments: Arguments) -> dict[str, Any]:
             raise InvalidRequest(f"--set {pair!r:.80} has no value; write NAME=VALUE")
         default = defaults.get(name, "")
         is_text = isinstance(default, str)
-        found[name] = value if is_text else files.data(value, f"--set {name}", repr(default))
+        found[name] = value if is_text else inputs.data(value, f"--set {name}", repr(default))
     return found
 
 
 def _findings(name: str, source: str) -> list[Any]:
     """A review of a project has findings in other files too."""
-    found = files.data(files.read(name), name, "the output of `kpool review --json`")
+    found = inputs.data(inputs.read(name), name, "the output of `kpool review --json`")
     found = found.get("findings") if isinstance(found, dict) else found
     if not isinstance(found, list):
         raise InvalidRequest(f"{name} has no list of findings; give that of `kpool review --json`")

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from pydantic import BaseModel
+
 from kernel_pool.cli import exec as one_cell
 from kernel_pool.terminal import log_line, one_line
 from kernel_pool_analysis import secrets
@@ -16,12 +18,25 @@ def text(said: object, stream: TextIO | None = None) -> None:
     one_cell._write(stream or sys.stdout, "".join(f"{log_line(line)}\n" for line in lines))
 
 
+def code(source: str) -> None:
+    """With its control characters spelled out, and nothing masked."""
+    one_cell._write(sys.stdout, source)
+
+
+def remark(line: str) -> None:
+    print(f"kpool: {one_line(line)}", file=sys.stderr)
+
+
 def document(data: Any) -> None:
-    """JSON, or plain data and models to make it from."""
+    """JSON, or plain data and models to make it from. No CI runner finds a command in it."""
     if not isinstance(data, str):
-        data = json.dumps(data, default=lambda model: model.model_dump(mode="json"))
+        data = json.dumps(data, default=_as_data)
     sys.stdout.buffer.write(one_cell._escaped(data).replace("##[", "#\\u0023[").encode() + b"\n")
     sys.stdout.flush()
+
+
+def _as_data(value: object) -> object:
+    return value.model_dump(mode="json") if isinstance(value, BaseModel) else repr(value)
 
 
 def either(as_json: bool, data: Any, said: object) -> None:
@@ -34,7 +49,7 @@ def either(as_json: bool, data: Any, said: object) -> None:
 def exactly(content: str) -> None:
     """A file or a diff, which only a terminal gets with its controls spelled out."""
     if sys.stdout.isatty():
-        one_cell._write(sys.stdout, content)
+        code(content)
     else:
         sys.stdout.buffer.write(content.encode())
 

@@ -9,7 +9,7 @@ from ..changes.workspace import NotApplied
 from ..repos.github import PullRequest
 from ..repos.repository import Repository
 from . import pipeline, printing
-from .evolve_actions import about, applied, checklist
+from .modifications import about, applied, refusal
 from .projects import path_of, pool_for, terms_of
 
 Shown = tuple[Any, object]
@@ -116,10 +116,8 @@ def _deliver(arguments: argparse.Namespace, repo: Repository) -> int:
             on_step=lambda step: pipeline.show(step, arguments.json),
         )
     except NotApplied as error:
-        refusal = {"ok": False, "verdict": error.verdict, "message": str(error)}
-        printing.either(
-            arguments.json, refusal, checklist(error.verdict) + f"\n{error}" * error.verdict.ok
-        )
+        result = {"ok": False, "verdict": error.verdict, "message": str(error)}
+        printing.either(arguments.json, result, refusal(error))
         return 1
     end = _opened(done.pull_request) if done.pull_request else f"{done.branch} was not made."
     printing.either(arguments.json, done, f"{pipeline.ending(done.pipeline)}\n{end}")

@@ -1,0 +1,41 @@
+"""The file that `kpool generate --output` writes."""
+
+import argparse
+import codecs
+import os
+from pathlib import Path
+
+from kernel_pool import safe_files
+from kernel_pool.errors import InvalidRequest
+
+from . import printing
+
+
+def check(arguments: argparse.Namespace) -> None:
+    """Before the work, so that none is lost."""
+    if (name := arguments.output) is None:
+        return
+    if os.path.isdir(name) or not Path(name).parent.is_dir():
+        raise InvalidRequest(f"--output cannot be {name!r}; name a file in a folder that exists")
+    if os.path.lexists(name) and not arguments.force:
+        raise InvalidRequest(f"{name} exists; choose another name, or add --force to replace it")
+
+
+def write(code: str, arguments: argparse.Namespace) -> None:
+    """A file that is replaced keeps its line ends and its BOM. If it fails, the code is printed."""
+    path, content = Path(os.path.realpath(arguments.output)), code.encode()
+    try:
+        if not (arguments.force and path.exists()):
+            with open(path, "xb") as file:
+                file.write(content)
+            return
+        with safe_files.open_regular(path) as file:
+            start = file.read(1 << 16)
+        if start.partition(b"\n")[0].endswith(b"\r"):
+            content = content.replace(b"\n", b"\r\n")
+        safe_files.replace(path, codecs.BOM_UTF8 * start.startswith(codecs.BOM_UTF8) + content)
+    except OSError as error:
+        printing.code(code)
+        raise InvalidRequest(
+            f"cannot write {arguments.output}: {error.strerror}; choose another --output"
+        ) from None

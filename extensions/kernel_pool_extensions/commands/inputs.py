@@ -1,0 +1,53 @@
+"""Reads the code, tests, examples and specs that a command is given."""
+
+import argparse
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from kernel_pool.cli import exec as one_cell
+from kernel_pool.errors import InvalidRequest
+
+
+def read(name: str) -> str:
+    """`-` is the standard input."""
+    if name.lower().endswith(".ipynb"):
+        raise InvalidRequest(f"{name} is a notebook; give a file that holds only code")
+    try:
+        return one_cell._code(argparse.Namespace(file=name, code=None))
+    except InvalidRequest as error:
+        raise InvalidRequest(
+            str(error).replace("give -f a file of code", "check its name")
+        ) from None
+
+
+def language_of(name: str, arguments: argparse.Namespace) -> str:
+    return arguments.language or one_cell._BY_ENDING.get(Path(name).suffix.lower(), "python")
+
+
+def data(text: str, what: str, like: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise InvalidRequest(f"{what} is not JSON; write it like {like}") from None
+
+
+def table(name: str) -> dict[str, Any]:
+    """A file of JSON or TOML."""
+    text = read(name)
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"cannot read {name} ({error}); write it in TOML or JSON") from None
+
+
+def examples(arguments: argparse.Namespace) -> list[Any]:
+    given = arguments.example or ()
+    return [data(each, f"--example {each!r:.80}", "[[2, 3], 5]") for each in given]
+
+
+def checks(arguments: argparse.Namespace) -> dict[str, Any]:
+    """--function, --example and --test, as keywords."""
+    tests = None if arguments.test is None else read(arguments.test)
+    return {"function": arguments.function, "examples": examples(arguments), "tests": tests}
