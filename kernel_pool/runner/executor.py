@@ -4,7 +4,7 @@ import base64
 import functools
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,12 @@ class Executor:
         self._began = time.perf_counter()
         self._checked_bytecode = False
         self._room_for_plots = _PLOTS_SIZE
+        self._own_files: set[Path | int] = {1, 2}
+        """What the run itself writes, which a sweep must not take for a notebook's doing. Its
+        standard streams may lead to a file in the project.
+        """
+        if options.audit:
+            self._own_files.add(Path(options.audit).expanduser())
 
     async def is_cached(self, job: Job) -> bool:
         """Whether its last pass holds, with the files as they are now."""
@@ -77,7 +83,7 @@ class Executor:
             self._passes.close()
         await self._pool.close()
 
-    def _loader(self, job: Job) -> Any:
+    def _loader(self, job: Job) -> Callable[[], Plan]:
         return lambda: planning.load(job, self._options)
 
     async def _from_cache(self, job: Job) -> bool:
@@ -112,20 +118,21 @@ class Executor:
     async def _run_in_sweep(self, job: Job, observer: Observer, sweep: Sweep) -> None:
         plan, head = planning.load(job, self._options), sweep.head
         try:
-            if forked := await sweep.branch(job, plan):
-                async with await self._pool._registry.adopt(*forked) as session:
+            if fork := await sweep.branch(job, plan):
+                async with await self._pool._registry.adopt(*fork) as session:
                     await self._run_cells(job, plan, session, observer, head=head)
+                shared_a_sandbox = True
             else:
                 async with (await self._open(job))[0] as session:
                     place = await sweep.begin(job, plan, session)
-                    share = functools.partial(sweep.share, job, plan, session)
+                    share = functools.partial(sweep.share, job, plan, session, self._own_files)
                     pause = None if place is None else (place, share)
                     await self._run_cells(job, plan, session, observer, pause=pause)
-                    forked = pause and len(job.progress.cells) > pause[0]
+                shared_a_sandbox = place is not None and len(job.progress.cells) > place
         finally:
             if job.ran:
                 self._keep(job, plan)
-        if forked and (reason := why_again(job)):
+        if shared_a_sandbox and (reason := why_again(job)):
             sweep.give_up(job, reason)
             job.progress, job.plots, job.ran = Progress(), [], False
             await self._run(job, observer)
@@ -177,6 +184,7 @@ class Executor:
         elif planning.stamp(path) != plan.stamp:
             raise InvalidRequest("it was edited while it ran, and is left as it is; run it again")
         notebook_file.write(plan.notebook, path)
+        self._own_files.update((path, *path.parents))
 
     def _keep_plots(self, job: Job, plan: Plan) -> None:
         for step in plan.steps:

@@ -8,7 +8,8 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from .. import branches
 from ..checkpoints import left_behind
@@ -105,7 +106,15 @@ class Sweep:
             return place
         return None
 
-    async def share(self, job: Job, plan: Plan, session: AsyncSession, head: Head) -> None:
+    async def share(
+        self,
+        job: Job,
+        plan: Plan,
+        session: AsyncSession,
+        by_the_host: Collection[Path | int],
+        head: Head,
+    ) -> None:
+        """Keep a snapshot of the leader for the others to fork, or give up."""
         engine = session._engine
         try:
             self._snapshot = snapshot = await branches.copy_live(engine, False, park=True)
@@ -116,7 +125,7 @@ class Sweep:
             new = await _private(engine) - self._private
             if made := [name for name in new if not os.path.basename(name).startswith(_OURS)]:
                 raise CannotFork(f"they leave {min(made)} in the sandbox's private folders")
-            self._written = await in_thread(Written, job.policy, self._began)
+            self._written = await in_thread(Written, job.policy, self._began, [*by_the_host])
         except CannotFork as reason:
             self.give_up(job, str(reason))
             return

@@ -3,6 +3,9 @@
 import contextlib
 import os
 from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
 
 from ..policy import Policy
 
@@ -10,10 +13,22 @@ _MAX_ENTRIES = 50_000
 _SKIPPED = {".git", ".venv", "venv", "node_modules", "__pycache__"}
 
 
+class _Mark(NamedTuple):
+    changed_ns: int
+    identity: tuple[int, int]
+    size: int
+    links: int
+
+
 class Written:
-    def __init__(self, policy: Policy, since_ns: int) -> None:
-        """It looks near the working folder first. A folder counts if all that it holds is new."""
-        self._marks: dict[str, tuple[int, ...] | None] = {}
+    def __init__(self, policy: Policy, since_ns: int, by_the_host: Iterable[Path | int]) -> None:
+        """It looks near the working folder first. A folder counts if all that it holds is new.
+
+        What is written `by_the_host`, given as paths or descriptors, is never new.
+        """
+        self._since_ns = since_ns
+        self._hosts = {mark.identity for mark in map(_mark, by_the_host) if mark}
+        self._marks: dict[str, _Mark] = {}
         pending = deque(str(path) for path in (policy.workdir, *policy.write) if path)
         room, seen = _MAX_ENTRIES, set()
         while pending and room > 0:
@@ -23,24 +38,28 @@ class Written:
             with contextlib.suppress(OSError), os.scandir(folder) as listing:
                 entries = [entry for entry in listing if entry.name not in _SKIPPED]
                 room -= len(entries)
-                marks = {entry.path: _mark(entry.path) for entry in entries}
-                new = {path: mark for path, mark in marks.items() if mark and mark[0] >= since_ns}
-                if len(new) == len(marks) and (own := _mark(folder)) and own[0] >= since_ns:
-                    self._marks[folder] = own
-                for entry in entries:
-                    if entry.is_dir(follow_symlinks=False):
-                        pending.append(entry.path)
-                    elif entry.path in new:
-                        self._marks[entry.path] = new[entry.path]
+                below = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+                self._note(folder, [entry.path for entry in entries], set(below))
+                pending += below
 
     def changed(self) -> str | None:
         """The name of one that is not as it was."""
         stale = (path for path, mark in self._marks.items() if _mark(path) != mark)
         return next(map(os.path.basename, stale), None)
 
+    def _note(self, folder: str, held: list[str], folders: set[str]) -> None:
+        marks = {path: _mark(path) for path in held}
+        new = {path: mark for path, mark in marks.items() if mark and self._is_new(mark)}
+        if len(new) == len(held) and (own := _mark(folder)) and own.changed_ns >= self._since_ns:
+            self._marks[folder] = own
+        self._marks |= {path: mark for path, mark in new.items() if path not in folders}
 
-def _mark(path: str) -> tuple[int, ...] | None:
+    def _is_new(self, mark: _Mark) -> bool:
+        return mark.changed_ns >= self._since_ns and mark.identity not in self._hosts
+
+
+def _mark(file: str | Path | int) -> _Mark | None:
     with contextlib.suppress(OSError):
-        info = os.lstat(path)
-        return info.st_ctime_ns, info.st_ino, info.st_size, info.st_nlink
+        info = os.fstat(file) if isinstance(file, int) else os.lstat(file)
+        return _Mark(info.st_ctime_ns, (info.st_dev, info.st_ino), info.st_size, info.st_nlink)
     return None

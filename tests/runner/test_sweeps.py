@@ -1,5 +1,7 @@
 import pytest
 
+from kernel_pool import Policy
+from kernel_pool.runner.written import Written
 from support import cell, notebook, printed, run_json, saved, statuses
 
 COUNT = "with open('runs', 'a') as runs: runs.write('.')"
@@ -35,7 +37,7 @@ def test_forks_give_what_separate_runs_give(tmp_path, jobs):
     ]
     found = []
     for flags, runs in (([], 1), (["--separate"], 3)):
-        _, count, reports = sweep(tmp_path, above, below, "-j", jobs, *flags)
+        _, count, reports = sweep(tmp_path, above, below, "-j", jobs, "--audit", "log", *flags)
         assert count == runs and not notes(reports)
         cells = [saved(tmp_path / "out" / f"a.n={n}.ipynb").cells for n in (1, 2, 3)]
         told = {
@@ -98,6 +100,20 @@ def test_only_seeded_generators_repeat_their_numbers(tmp_path, above, different)
 def test_where_a_fork_would_differ_each_runs_on_its_own(tmp_path, above, below, why):
     outputs, runs, reports = sweep(tmp_path, [f"{COUNT}\n{above}"], [below], "-j", 1)
     assert (outputs, runs) == (["1\n", "2\n", "3\n"], 3) and why in notes(reports)
+
+
+def test_what_the_run_itself_writes_is_not_the_notebook_s(tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    for path in (out / "a.ipynb", tmp_path / "data"):
+        path.touch()
+    with open(tmp_path / "log", "w") as log:
+        written = Written(Policy(workdir=tmp_path), 0, [log.fileno(), out / "a.ipynb", out])
+        log.write("ok")
+    (out / "b.ipynb").touch()
+    assert written.changed() is None
+    (tmp_path / "data").write_text("changed")
+    assert written.changed() == "data"
 
 
 def test_a_failure_above_fails_each_combination(tmp_path):
