@@ -24,7 +24,7 @@ _SYSTEM = (
 _NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/gai.conf")
 _FONTS = (".fonts", ".local/share/fonts")
 _PREFIX_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
-_MAX_HOPS = 40
+_MAX_HOPS = 40  # as many as Linux follows
 
 Mounts = tuple[tuple[str, bool], ...]
 
@@ -203,12 +203,13 @@ def _follow(path: Path, links: dict[str, str]) -> str:
     real = "/"
     parts = list(reversed(path.parts))
     hops = 0
-    while parts and hops < _MAX_HOPS:
+    while parts:
         step = os.path.normpath(os.path.join(real, parts.pop()))
         if os.path.islink(step):
+            if (hops := hops + 1) > _MAX_HOPS:
+                raise InvalidRequest(f"{path} leads through over {_MAX_HOPS} links; name its end")
             links[step] = os.readlink(step)
             parts += reversed(Path(links[step]).parts)
-            hops += 1
         else:
             real = step
     return real

@@ -5,6 +5,7 @@ import os
 import pytest
 
 import kernel_pool as kp
+from kernel_pool.sandboxes.grants import grants_in_image
 from support import kpool, notebook, saved, succeeds
 
 
@@ -58,3 +59,11 @@ def test_a_run_is_not_led_astray_by_links_that_an_earlier_notebook_left(canary, 
     assert canary.read_text() == "tweet"
     # Named by the user, the link that is there now does grant it.
     assert kpool("run", "stays.ipynb", "--write", "out", cwd=project, env=cache).returncode == 0
+
+
+def test_the_longest_chain_of_links_grants_only_its_end(tmp_path):
+    (tmp_path / "0").mkdir()
+    for number in range(40):  # as many as Linux follows
+        (tmp_path / str(number + 1)).symlink_to(str(number))
+    grants = grants_in_image(kp.Policy(write=[tmp_path / "40"]), loopback=False)
+    assert grants.mounts == ((str(tmp_path / "0"), True),)
