@@ -9,9 +9,8 @@ from ..errors import InvalidRequest
 
 _TAKE_A_PAIR = ("-p", "--parameter", "--parameters", "-r", "--parameters_raw")
 _MARK = "\0"
-_FOR_IPYKERNEL = re.compile(
-    r"--[A-Z]\w*\.\w"
-)  # what Jupyter's clients add to a Python kernel's argv
+# What Jupyter's clients add to a Python kernel's argv.
+_FOR_IPYKERNEL = re.compile(r"--[A-Z]\w*\.\w")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,10 +54,10 @@ def parse_for_pytest(words: Sequence[str]) -> argparse.Namespace:
 def _with_values_marked(words: Sequence[str]) -> list[str]:
     """argparse would take a parameter's value for a flag if it began with a dash."""
     marked = list(words)
-    for index, word in enumerate(marked[:-2]):
-        if word == "--":
+    for index in range(len(marked) - 2):  # a value has its mark by the time that this reaches it
+        if marked[index] == "--":
             break
-        if word in _TAKE_A_PAIR:
+        if marked[index] in _TAKE_A_PAIR:
             marked[index + 2] = _MARK + marked[index + 2]
     return marked
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernel_pool.cli.parser import parse
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.runner.parameters import defaults, literals, sources
 from kernel_pool.runner.parameters.values import Plain, typed
@@ -87,6 +88,7 @@ def test_no_text_becomes_code(pool, language):
         ("python", "v = Path('a') / 'b'", "c", 'v = Path("c")'),
         ("python", "v = dt.date(2020, 1, 1)", "2024-05-06", 'v = dt.date.fromisoformat("2024-05-06")'),
         ("python", "v = {1}", "[3]", "v = set([3])"),
+        ("python", "u = ''\rv = 0.5", "3", "v = 3.0"),
         ("deno", "const v = {a: '1', b: true}", "{a: 2, b: no}", 'const v = {"a": "2", "b": false};'),
         ("deno", "let v = {}", '{"__proto__": 1}', 'let v = {["__proto__"]: 1};'),
         ("sql", "SET VARIABLE v = DATE '2020-01-01'", "2021-02-03", "SET VARIABLE \"v\" = CAST('2021-02-03' AS DATE);"),
@@ -138,6 +140,12 @@ def test_a_bad_file_is_refused(tmp_path, words):
     (tmp_path / "p").write_bytes(BAD_FILES[words])
     with pytest.raises(InvalidRequest, match=words):
         sources.read(str(tmp_path / "p"))
+
+
+@pytest.mark.parametrize("value", ["-p", "--"])
+def test_a_value_that_looks_like_a_flag_is_only_a_value(value):
+    given = parse(["run", "-p", "a", value, "x", "y", "-p", "b", "--z"])
+    assert (given.parameter, given.paths) == ([["a", value], ["b", "--z"]], ["x", "y"])
 
 
 def test_an_unknown_name_is_an_error_before_anything_runs(tmp_path):

@@ -47,6 +47,7 @@ def in_cell(source: str, dialect: str) -> dict[str, Default]:
 
 
 def _python(source: str) -> Iterator[Default]:
+    source = source.replace("\r", "\n")  # as the parser counts lines
     without_magics = re.sub(r"(?m)^([ \t]*|[\w, ]+= *)[%!].*", r"\1...", source)
     for text in (source, without_magics):
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
