@@ -103,6 +103,7 @@ def test_exit_codes(tmp_path):
         ("absent.ipynb x.ipynb", 1, "absent.ipynb: it cannot be read"),
         ("s3://bucket/a.ipynb x.ipynb", 1, "not a local file"),
         ("slow.ipynb {nope}.ipynb", 1, "'nope'"),
+        ("slow.ipynb x.ipynb -b é", 1, "encode it again"),
         ("slow.ipynb x.ipynb --engine spark", 2, "--engine"),
         ("slow.ipynb x.ipynb --turbo", 2, "--turbo"),
     ):

@@ -1,7 +1,6 @@
 """The tools for a session's state and its files."""
 
 import base64
-import binascii
 import json
 from typing import Annotated, Literal
 
@@ -115,7 +114,7 @@ def _for_files(tools: Toolbox) -> None:
                 if encoding == "text"
                 else base64.b64decode("".join(content.split()), validate=True)
             )
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise InvalidRequest(
                 "content is not base64; correct it, or use encoding=text"
             ) from None

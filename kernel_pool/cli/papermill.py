@@ -2,7 +2,6 @@
 
 import argparse
 import base64
-import binascii
 import contextlib
 import logging
 import os
@@ -103,9 +102,10 @@ def _parameters(arguments: argparse.Namespace, source: str, output: str) -> dict
         found["PAPERMILL_OUTPUT_PATH"] = output
     for encoded in arguments.parameters_base64:
         try:
-            found |= sources.as_yaml_types(base64.b64decode(encoded).decode("utf-8-sig"), "-b")
-        except (UnicodeError, binascii.Error):
+            text = base64.b64decode(encoded).decode("utf-8-sig")
+        except ValueError:
             raise InvalidRequest("-b is not UTF-8 text in base64; encode it again") from None
+        found |= sources.as_yaml_types(text, "-b")
     for path in arguments.parameters_file:
         found |= sources.as_yaml_types(sources.read_text(path), path)
     for text in arguments.parameters_yaml:

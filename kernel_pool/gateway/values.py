@@ -61,8 +61,9 @@ async def race(hosted: TheSession, body: models.Race, request: Request, rich: Ri
 @router.post("/race/{question}")
 async def answer(hosted: TheSession, question: str, body: models.Score, request: Request) -> Any:
     """Give a path's score. The answer is as for the race."""
-    contest = _take(request, hosted, question)
-    contest.score.set_result(await _unpacked(hosted, body.score, [], "use the score"))
+    score = await _unpacked(hosted, body.score, [], "use the score")
+    contest = _take(request, hosted, question)  # only now, so that a bad score leaves it open
+    contest.score.set_result(score)
     return AnyText(await contest.next(request.app.state.questions))
 
 

@@ -27,14 +27,15 @@ class Wire:
         if parts.scheme not in ("http", "https") or not host:
             raise InvalidRequest("the address must be like http://127.0.0.1:8877")
         token = token or parse_qs(parts.query).get("token", [os.environ.get("KPOOL_TOKEN")])[0]
-        if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
+        token = token.strip() if isinstance(token, str) else ""
+        if not (token and token.isascii() and token.isprintable()):
             raise InvalidRequest(
                 "a gateway needs its token; pass the one that `kpool serve` printed"
             )
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
         self._client = httpx2.Client(
             base_url=self.url,
-            headers={"authorization": f"token {token.strip()}"},
+            headers={"authorization": f"token {token}"},
             timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT),
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=30),
             trust_env=host not in ("localhost", "127.0.0.1", "::1"),  # no proxy gets that token

@@ -1,7 +1,6 @@
 """Values in a JSON body. Plain data is itself; `inside/exchange/codec.py` has the rest."""
 
 import base64
-import binascii
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -28,5 +27,5 @@ def unpack(value: Any, buffers: Sequence[str], limit_mb: int, action: str) -> An
     try:
         data = [base64.b64decode(buffer) for buffer in buffers]
         return Decoder(data, lambda table: tables.unpack(table, limit_mb << 20)).decode(value)
-    except (Unfit, binascii.Error, ImportError) as error:
+    except (Unfit, ValueError, ImportError) as error:
         raise InvalidRequest(f"cannot {action}: {error}") from None

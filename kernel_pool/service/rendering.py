@@ -1,7 +1,6 @@
 """Outputs as plain text, with the images beside it."""
 
 import base64
-import binascii
 import json
 import re
 from dataclasses import dataclass
@@ -98,7 +97,7 @@ def _image(bundle: dict[str, str]) -> tuple[str, str] | None:
     for encoded in (bundle[mime] for mime in _SIGNATURES if mime in bundle):
         try:
             data = base64.b64decode(encoded)
-        except (binascii.Error, ValueError):
+        except ValueError:
             continue
         if mime := image_kind(data):
             return mime, base64.b64encode(data).decode()

@@ -160,8 +160,9 @@ def test_a_cell_stops_if_on_output_raises_or_another_thread_interrupts(remote):
 def test_a_wrong_address_or_token_is_named(server):
     with pytest.raises(kp.InvalidRequest, match="token is missing or wrong"):
         kp.connect(server.url, "wrong")
-    with pytest.raises(kp.InvalidRequest, match="needs its token"):
-        kp.connect(server.url)
+    for token in (None, " "):
+        with pytest.raises(kp.InvalidRequest, match="needs its token"):
+            kp.connect(server.url, token)
     with pytest.raises(kp.InvalidRequest, match="address"):
         kp.connect("ftp://127.0.0.1", TOKEN)
     with (

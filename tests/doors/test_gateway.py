@@ -236,6 +236,18 @@ def test_half_an_emoji_breaks_no_route(server):
     server.call("DELETE", "/api/sessions/e")
 
 
+def test_a_malformed_value_is_refused_and_a_race_then_takes_another_score(server):
+    server.call("POST", "/api/sessions", {"name": "m"}, 201)
+    asked = server.call(
+        "POST", "/api/sessions/m/race", {"paths": {"a": "1"}, "select": "best", "score": True}
+    )
+    path = f"/api/sessions/m/race/{asked['question']}"
+    server.call("POST", path, {"score": {"$": "nothing"}}, 400)
+    assert server.call("POST", path, {"score": 1})["scores"] == {"a": 1}
+    server.call("PUT", "/api/sessions/m/values/x", {"value": 1, "buffers": ["é"]}, 400)
+    server.call("DELETE", "/api/sessions/m")
+
+
 def test_a_restart_does_not_wait_for_the_queue(server):
     start(server, "%atomic on\nimport time; time.sleep(100)", session="r")
     queued = server.call("POST", "/api/cells", {"code": "while True: pass", "session": "r"})["id"]
