@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool.hooks import Cell, Reject
 from kernel_pool.result import Output
 from kernel_pool.session import AsyncSession
 from kernel_pool.tasks import in_thread
@@ -38,8 +39,18 @@ def shown(text: str, session: AsyncSession) -> Output:
 async def is_approved(approve: Approve | None, text: str) -> bool:
     if approve is None:
         return False
-    is_async = inspect.iscoroutinefunction(approve)
-    return await (approve(text) if is_async else in_thread(approve, text)) is True
+    answer = await in_thread(approve, text)  # it may wait for a person
+    return (await answer if inspect.isawaitable(answer) else answer) is True
+
+
+async def answered(cell: Cell, magic: str, work: Coroutine[Any, Any, T]) -> T | Reject:
+    """What the work gives. Its failure, or an interrupt, rejects the cell."""
+    try:
+        return await unless_interrupted(cell.session, work)
+    except KernelPoolError as error:
+        return Reject(str(error))
+    except Interrupted:
+        return Reject(f"{magic} was interrupted")
 
 
 async def unless_interrupted(session: AsyncSession, work: Coroutine[Any, Any, T]) -> T:

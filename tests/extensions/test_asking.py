@@ -101,7 +101,12 @@ def test_in_the_other_languages(pool, endpoint, language, setup, outline, harmle
 
 def test_approval_guards_and_interrupts(endpoint):
     asked = []
-    hook = Ask(endpoint.model(), approve=lambda text: asked.append(text) or len(asked) > 1)
+
+    async def second(text):
+        asked.append(text)
+        return len(asked) > 1
+
+    hook = Ask(endpoint.model(), approve=lambda text: second(text))  # async, and does not look it
     policy = kp.Policy(sandbox="bubblewrap", timeout=PATIENCE)
     from kernel_pool_analysis import Guard
 

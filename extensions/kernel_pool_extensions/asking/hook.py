@@ -1,13 +1,13 @@
 """The hook `ask`, which answers `%%ask` and `%ask`."""
 
 from kernel_pool import values
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool.errors import InvalidRequest
 from kernel_pool.hooks import Answer, Cell, Reject, Rewrite
 from kernel_pool.kernels.languages import IPYKERNEL, PYTHON
 from kernel_pool.magics import hook_for
 from kernel_pool.session import AsyncSession
 
-from ..cell_magics import Approve, Interrupted, flags_of, is_approved, shown, unless_interrupted
+from ..cell_magics import Approve, answered, flags_of, is_approved, shown
 from ..model import Model, required
 from ..verifier import dialect_of
 from .drafting import Draft, draft
@@ -38,12 +38,7 @@ class Ask:
     async def before_cell(self, cell: Cell) -> Answer | Rewrite | Reject | None:
         if hook_for(cell.code) != self.name or await _is_the_users(cell):
             return None
-        try:
-            return await unless_interrupted(cell.session, self._answer(cell))
-        except KernelPoolError as error:
-            return Reject(str(error))
-        except Interrupted:
-            return Reject("%%ask was interrupted")
+        return await answered(cell, "%%ask", self._answer(cell))
 
     async def _answer(self, cell: Cell) -> Answer | Rewrite:
         session: AsyncSession = cell.session

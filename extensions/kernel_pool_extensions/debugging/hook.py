@@ -1,12 +1,20 @@
 """The hook `debug`, which also answers `%fix`."""
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool.errors import InvalidRequest
 from kernel_pool.hooks import Answer, Cell, Finding, Fix, Reject, Rewrite
 from kernel_pool.magics import hook_for
 from kernel_pool.result import Output, Result
 from kernel_pool.session import AsyncSession
 
-from ..cell_magics import Approve, Interrupted, flags_of, is_approved, shown, unless_interrupted
+from ..cell_magics import (
+    Approve,
+    Interrupted,
+    answered,
+    flags_of,
+    is_approved,
+    shown,
+    unless_interrupted,
+)
 from ..model import Model
 from ..texts import plain
 from ..verifier import dialect_of
@@ -42,12 +50,7 @@ class Debugger:
         if hook_for(cell.code) != self.name:
             return None
         cell.memory["debug.magic"] = cell.number
-        try:
-            return await unless_interrupted(cell.session, self._fix(cell))
-        except KernelPoolError as error:
-            return Reject(str(error))
-        except Interrupted:
-            return Reject("%fix was interrupted")
+        return await answered(cell, "%fix", self._fix(cell))
 
     async def after_cell(self, cell: Cell, result: Result) -> list[Finding | Output] | None:
         is_fix = cell.memory.pop("debug.magic", None) == cell.number
