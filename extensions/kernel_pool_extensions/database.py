@@ -94,11 +94,11 @@ class Database:
             yield connection
 
     def _version(self, connection: sqlite3.Connection) -> int:
-        application, version, pages = (
+        application, version, changes = (
             connection.execute(f"PRAGMA {name}").fetchone()[0]
             for name in ("application_id", "user_version", "schema_version")
         )
-        if not (application or version or pages or self.path.stat().st_size):
+        if not (application or version or changes or self.path.stat().st_size):
             return 0
         if application != int.from_bytes(self._format.mark) or version < 1:
             raise self._foreign()

@@ -64,6 +64,11 @@ class Failure:
         return f"{self.kind}: {first}" if first else self.kind
 
 
+def without_place(message: str) -> str:
+    """Python ends the message of a syntax error with its file and line."""
+    return re.sub(r" \([^()]+\.py, line \d+\)$", "", message)
+
+
 def failure_of(result: Result, language: str) -> Failure | None:
     error = result.error
     if language == "bash" and result.status in ("ok", "error"):
@@ -76,7 +81,7 @@ def failure_of(result: Result, language: str) -> Failure | None:
         return None
     if result.status != "error" or error is None:
         return Failure(language, result.status, result.message, error and error.line)
-    message = re.sub(r" \([^()]+\.py, line \d+\)$", "", error.message[:4000])
+    message = without_place(error.message[:4000])
     if error.name == "ExitStatus" and (last := result.stderr.strip().rpartition("\n")[2]):
         message = f"{last[:500]} (status {result.exit_code})"
     remedy = result.message.removeprefix(error._headline.rstrip(".")).strip(". ")

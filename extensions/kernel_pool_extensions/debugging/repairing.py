@@ -123,7 +123,7 @@ class Repairer:
     async def _by_search(self, start: Attempt, failure: Failure) -> Attempt | None:
         if failure.is_syntax or (seconds := self.left - _TO_CONFIRM) < 1:
             return None
-        found = self.stage.search(start.code, failure, seconds, self._report)
+        found = self.stage.search(start.code, seconds, self._report)
         try:
             async with contextlib.aclosing(found):
                 async for proposal in found:

@@ -16,12 +16,11 @@ from .. import search
 from ..sending import cell_of, source_of
 from ..verifier import Evidence, testing
 from . import scenes
-from .failures import Failure, failure_of
+from .failures import Failure, failure_of, without_place
 from .proposals import Proposal, operators
 
 Report = Callable[[str], object] | None
 
-_CELL_FILE = "kpool_cell.py"
 _LIVE_NAMES = (
     "globals().update(each for each in __import__('IPython').get_ipython().user_ns.items() "
     "if not each[0].startswith('__'))\n"
@@ -45,6 +44,10 @@ class Cell:
 
     where = "on a fork of the session"
     tests = ""
+    path = "kpool_cell.py"
+    """The file that the search runs it as."""
+    _prelude = _LIVE_NAMES
+    """What goes above it in that file."""
 
     def __init__(self, session: AsyncSession, *, offline: bool = True) -> None:
         self.session, self.language = session, session._engine.language.dialect
@@ -75,28 +78,26 @@ class Cell:
             failure = await self._explained(branch, code, failure)
         return Showing([Evidence("runs", False, _in_a_line(failure))], failure)
 
-    async def search(
-        self, code: str, failure: Failure, seconds: float, report: Report
-    ) -> AsyncGenerator[Proposal]:
-        """For faults of logic, which only an assertion can show."""
-        if self.language == "python" and re.search(r"^\s*assert\b", code, re.MULTILINE):
-            whole = _LIVE_NAMES + code
-            case = search.Case(whole, _CELL_FILE, _CELL_FILE, whole, seconds)
-            async with contextlib.aclosing(self._search(case, report, 1)) as found:
-                async for each in (
-                    each async for each in found if each.code.startswith(_LIVE_NAMES)
-                ):
-                    yield replace(each, code=each.code.removeprefix(_LIVE_NAMES))
+    async def search(self, code: str, seconds: float, report: Report) -> AsyncGenerator[Proposal]:
+        """For faults of logic, which only a test or an assertion can show."""
+        if self.language != "python":
+            for each in operators.propose(code, self.language) if self.tests else ():
+                yield each
+        elif case := self._case(self._prelude + code, seconds):
+            async with (
+                self.branch() as branch,
+                contextlib.aclosing(search.search(branch, case, report)) as found,
+            ):
+                async for each in found:
+                    if each.code.startswith(self._prelude):
+                        line = each.line - self._prelude.count("\n")
+                        edited = each.code.removeprefix(self._prelude)
+                        yield Proposal(edited, f"line {line}: {each.why}")
 
-    async def _search(
-        self, case: "search.Case", report: Report, above: int = 0
-    ) -> AsyncGenerator[Proposal]:
-        async with (
-            self.branch() as branch,
-            contextlib.aclosing(search.search(branch, case, report)) as found,
-        ):
-            async for each in found:
-                yield Proposal(each.code, f"line {each.line - above}: {each.why}")
+    def _case(self, code: str, seconds: float) -> "search.Case | None":
+        """None if nothing in it could tell a right edit from a wrong one."""
+        asserts = re.search(r"^\s*assert\b", code, re.MULTILINE)
+        return search.Case(code, self.path, self.path, code, seconds) if asserts else None
 
     def _aside(self, result: Result) -> str:
         """A shell goes on after a command has failed."""
@@ -114,19 +115,11 @@ class Script(Cell):
     """A file, in a copy of the folder that a new session starts in."""
 
     where = "in a sandbox"
+    _prelude = ""
 
     def __init__(self, session: AsyncSession, path: str) -> None:
         super().__init__(session, offline=False)
         self.path, self._needed = path, [path]
-
-    async def search(
-        self, code: str, failure: Failure, seconds: float, report: Report
-    ) -> AsyncGenerator[Proposal]:
-        if self.language == "python" and re.search(r"^\s*assert\b", code, re.MULTILINE):
-            case = search.Case(code, self.path, self.path, code, seconds)
-            async with contextlib.aclosing(self._search(case, report)) as found:
-                async for each in found:
-                    yield each
 
     async def _run(self, branch: AsyncSession, code: str, seconds: float) -> Result:
         if self.language == "bash":
@@ -162,18 +155,9 @@ class Tested(Script):
                 return await self._by_pytest(branch, code, seconds)
             return await self._as_cells(branch, code, seconds)
 
-    async def search(
-        self, code: str, failure: Failure, seconds: float, report: Report
-    ) -> AsyncGenerator[Proposal]:
-        if self.language != "python":
-            for each in operators.propose(code, self.language):
-                yield each
-            return
+    def _case(self, code: str, seconds: float) -> "search.Case":
         tests = code if self._test_path == self.path else self.tests
-        case = search.Case(code, self.path, self._test_path, tests, seconds)
-        async with contextlib.aclosing(self._search(case, report)) as found:
-            async for each in found:
-                yield each
+        return search.Case(code, self.path, self._test_path, tests, seconds)
 
     async def _by_pytest(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
         describer = source_of("debugging/inside/scene")
@@ -195,7 +179,7 @@ class Tested(Script):
             scene = scene.model_copy(update={"values": last.locals})
         scene = scenes.without_secrets(scene, self.session)
         kind = "timeout" if first.status == "hung" else first.error
-        message = re.sub(r" \([^()]+\.py, line \d+\)$", "", first.message)
+        message = without_place(first.message)
         recurs = len(own) > len({each.function for each in own})
         failure = Failure(
             "python", kind, message, own[-1].line if own else None, scene, first.name, recurs

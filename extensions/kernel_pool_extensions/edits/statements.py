@@ -19,11 +19,10 @@ _FARTHEST_MOVE = 15
 
 
 class Slot(NamedTuple):
-    """Where a statement could go: after the line `above`, and beside `neighbour`."""
+    """Where a statement could go: after the line `above`, and perhaps last in its block."""
 
     above: int
     indent: str
-    neighbour: ast.stmt
     is_last: bool
 
 
@@ -55,9 +54,9 @@ def slots(source: Source, statement: ast.stmt) -> Iterator[Slot]:
     above = min(n.lineno for n in [statement, *getattr(statement, "decorator_list", ())]) - 1
     while source.code[slice(*source.line_span(above, above))].lstrip().startswith("#"):
         above -= 1  # a comment stays with the statement below it
-    yield Slot(above, indent, statement, False)
+    yield Slot(above, indent, False)
     if statement is block[-1] and not isinstance(statement, _JUMPS):
-        yield Slot(statement.end_lineno or 0, indent, statement, True)
+        yield Slot(statement.end_lineno or 0, indent, True)
 
 
 def forms(region: Region, statement: ast.stmt) -> Iterator[Edit]:

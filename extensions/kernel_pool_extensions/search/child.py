@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import time
 import uuid
 import weakref
@@ -109,14 +108,6 @@ def checked_path(path: str) -> str:
     if found.is_absolute() or ".." in found.parts or not found.name or "\0" in str(found):
         raise InvalidRequest(f"{path!r} is not in the working folder; give a relative path")
     return str(found)
-
-
-def checked_seconds(seconds: float) -> float:
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise InvalidRequest(f"seconds is {seconds!r}; give a number")
-    if not 0 < seconds < math.inf:
-        raise InvalidRequest(f"seconds is {seconds!r}; give a finite number above 0")
-    return seconds
 
 
 @functools.cache

@@ -19,11 +19,12 @@ class Entry(NamedTuple):
     turn: float
     """The lowest is tried first."""
     serial: int
+    """It breaks ties, since edits cannot be compared."""
     cost: float
     """Of the edit, at its line."""
     level: int
+    """Of fuel."""
     edit: Edit
-    line: int
 
 
 class Frontier:
@@ -67,6 +68,6 @@ class Frontier:
                 edits.sort(key=lambda edit: edit.cost)
                 for edit in self._space.distinct(edits, self._seen):
                     cost = edit.cost + extra
-                    found.append(Entry(cost, next(self._serials), cost, 0, edit, statement.lineno))
+                    found.append(Entry(cost, next(self._serials), cost, 0, edit))
         self._waiting += found
         heapq.heapify(self._waiting)

@@ -1,12 +1,11 @@
 """Searches for a small edit that makes a program pass its tests."""
 
 import asyncio
-import collections
 import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -15,10 +14,10 @@ from kernel_pool.session import AsyncSession
 
 from ..edits import Edit, Source, Space
 from ..edits.space import compiles
-from .child import Child, Ended, checked_path, checked_seconds, started
+from .child import Child, Ended, checked_path, started
 from .frontier import Entry, Frontier
 from .judging import Behaviour, Candidate, rank, untidiness
-from .suspicion import Survey, Suspect, ranked, units
+from .suspicion import Survey, ranked, units
 
 _MARGIN = 2.5  # how much dearer than the best so far an edit may be, and still be tried
 _SLICE = 1.0  # seconds of screening between two looks at the results
@@ -46,21 +45,10 @@ class Suggestion:
     why: str
 
 
-@dataclass
-class Progress:
-    """A search keeps this up to date."""
-
-    tried: int = 0
-    """How many different edits."""
-    suspects: list[Suspect] = field(default_factory=list)
-    """The lines that failing tests run, most suspicious first."""
-
-
 class _Screened(BaseModel):
     begun: Annotated[int, Field(ge=0)]
-    results: list[
-        tuple[int, Literal["passed", "failed", "starved"], Annotated[float, Field(ge=0, le=1)]]
-    ]
+    results: list[tuple[int, Literal["passed", "starved"], Annotated[float, Field(ge=0, le=1)]]]
+    """For each edit that did not fail: its index, and the share of failing tests that it mended."""
 
 
 class _Vetted(BaseModel):
@@ -68,18 +56,14 @@ class _Vetted(BaseModel):
 
 
 async def search(
-    session: AsyncSession,
-    case: Case,
-    report: Callable[[str], object] | None = None,
-    *,
-    progress: Progress | None = None,
+    session: AsyncSession, case: Case, report: Callable[[str], object] | None = None
 ) -> AsyncGenerator[Suggestion]:
     """Edits that passed the tests in a quick run, best first. Confirm each with `run_tests`.
 
     The session's working folder must be a copy of the project. The search goes on if it is asked
     for more, until `case.seconds` after its start. Close it, as with `contextlib.aclosing`.
     """
-    deadline = time.monotonic() + checked_seconds(case.seconds)
+    deadline = time.monotonic() + case.seconds
     path, test_path = checked_path(case.path), checked_path(case.test_path)
     source, shift = Source(case.code), int(case.code.startswith("\ufeff"))
     order = {"path": path, "test_path": test_path, "seconds": case.seconds}
@@ -89,35 +73,26 @@ async def search(
     async with started(session, "searching", files, **order) as child:
         with contextlib.suppress(Ended):
             if survey := await child.ask(None, Survey, deadline):
-                run = _Search(child, source, deadline, progress or Progress(), report)
+                run = _Search(child, source, deadline, report)
                 async for found in run.suggestions(survey, path == test_path):
                     yield found
 
 
 class _Search:
     def __init__(
-        self,
-        child: Child,
-        source: Source,
-        deadline: float,
-        progress: Progress,
-        report: Callable[[str], object] | None,
+        self, child: Child, source: Source, deadline: float, report: Callable[[str], object] | None
     ) -> None:
-        self._child, self._source, self._progress, self._report = child, source, progress, report
+        self._child, self._source, self._report = child, source, report
         self._deadline, self._reported = deadline, time.monotonic()
         self._span = deadline - time.monotonic()
         self._shift = int(source.code.startswith("\ufeff"))
         self._found: list[Candidate] = []
         self._witness: Edit | None = None
-        self._scores: dict[int, float] = {}
-        self._mended: dict[int, float] = collections.defaultdict(float)
+        self._tried = 0
 
     async def suggestions(self, survey: Survey, has_tests: bool) -> AsyncGenerator[Suggestion]:
-        statements = ranked(self._source, survey, has_tests)
-        self._scores = {node.lineno: score for node, score, _ in reversed(statements) if score}
-        self._rank_lines()
         space = Space(self._source, survey.types())
-        frontier = Frontier(space, [(node, cost) for node, _, cost in statements])
+        frontier = Frontier(space, ranked(self._source, survey, has_tests))
         while await self._gather(frontier):
             while self._found:
                 edit = self._found.pop(0).edit
@@ -154,20 +129,18 @@ class _Search:
         if not (screened := await self._child.ask(order, _Screened, self._deadline + 2)):
             raise Ended("it stopped answering")
         begun = entries[: screened.begun]
-        self._progress.tried += sum(entry.level == 0 for entry in begun)
+        self._tried += sum(entry.level == 0 for entry in begun)
         for entry in entries[screened.begun :]:
             frontier.put_back(entry)
         passed = []
         for job, verdict, mended in sorted(screened.results):
             if 0 <= job < len(begun):
                 entry = begun[job]
-                self._mended[entry.line] = max(self._mended[entry.line], mended / entry.cost)
                 if verdict == "starved":
                     frontier.refuel(entry, mended)
-                elif verdict == "passed":
+                else:
                     passed.append(entry)
         await asyncio.to_thread(self._keep, passed[: _MOST_KEPT - len(self._found)])
-        self._rank_lines()
 
     def _keep(self, entries: list[Entry]) -> None:
         code = self._source.code
@@ -191,13 +164,7 @@ class _Search:
                 each.behaviour, each.is_vetted = behaviours.get(job), True
         rank(self._found)
 
-    def _rank_lines(self) -> None:
-        """Among lines that the tests do not tell apart, first those where a cheap edit helped."""
-        scores, mended = self._scores, self._mended
-        lines = sorted(scores, key=lambda line: (-round(scores[line], 6), -mended[line], line))
-        self._progress.suspects = [Suspect(line, round(scores[line], 3)) for line in lines]
-
     def _tell(self) -> None:
         if self._report and time.monotonic() - self._reported >= _REPORT_EVERY:
             self._reported = time.monotonic()
-            self._report(f"tried {self._progress.tried:,} edits, of which {len(self._found)} pass")
+            self._report(f"tried {self._tried:,} edits, of which {len(self._found)} pass")

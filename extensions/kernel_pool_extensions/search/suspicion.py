@@ -3,7 +3,6 @@
 import ast
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -43,15 +42,8 @@ class Survey(BaseModel):
         return Types(spans, names, members)
 
 
-@dataclass(frozen=True)
-class Suspect:
-    line: int
-    score: float
-    """From 0 to 1. It is 1 if all the failing tests run the line, and no others."""
-
-
-def ranked(source: Source, survey: Survey, has_tests: bool) -> list[tuple[ast.stmt, float, float]]:
-    """The statements that may be edited, each with its score and what it adds to an edit's cost."""
+def ranked(source: Source, survey: Survey, has_tests: bool) -> list[tuple[ast.stmt, float]]:
+    """The statements that may be edited, most suspicious first, and what each adds to a cost."""
     failing = _failing(survey)
     passing = [set(test.lines) for test in survey.tests if test.status == "passed"]
     raised = {test.line for test in survey.tests}
@@ -64,12 +56,12 @@ def ranked(source: Source, survey: Survey, has_tests: bool) -> list[tuple[ast.st
         # A single fault is met by every test that fails.
         cost = 1.6 * (1 - score) + 3 * (1 - bad / total) + 2 * (not bad)
         if not source.functions_around(statement):
-            score, cost = score / 2, cost + 0.7
+            cost += 0.7
         elif statement.lineno in raised:
             cost -= 0.3
-        found.append((statement, score, cost))
-    found.sort(key=lambda each: each[2])
-    return [(node, score, cost - found[0][2]) for node, score, cost in found[:_MOST_STATEMENTS]]
+        found.append((statement, cost))
+    found.sort(key=lambda each: each[1])
+    return [(node, cost - found[0][1]) for node, cost in found[:_MOST_STATEMENTS]]
 
 
 def _failing(survey: Survey) -> list[tuple[set[int], float]]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kernel_pool.session import AsyncSession
 
-from .child import Ended, checked_path, checked_seconds, started
+from .child import Ended, checked_path, started
 
 _GRACE = 3  # seconds for the sandbox to report after the last test is stopped
 
@@ -22,7 +22,7 @@ class Frame(BaseModel):
     line: Annotated[int, Field(ge=0, lt=1 << 31)]
     function: _Text
     locals: Annotated[dict[_Text, _Text], Field(max_length=100)] = {}
-    """Short reprs."""
+    """As reprs, and only in the program's innermost frame, or else in the last."""
 
 
 class Outcome(BaseModel):
@@ -76,7 +76,7 @@ async def run_tests(
     in the sandbox, on the first failed assertion and on the first exception of any other kind.
     """
     path, test_path = checked_path(path), checked_path(test_path)
-    order = {"path": path, "test_path": test_path, "seconds": checked_seconds(seconds)}
+    order = {"path": path, "test_path": test_path, "seconds": seconds}
     async with started(session, "trial", {path: code}, describer=describer, **order) as child:
         try:
             trial = await child.ask(None, Trial, time.monotonic() + seconds + _GRACE)

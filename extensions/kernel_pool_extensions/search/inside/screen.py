@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .forks import CRASHED, Batch, Hung, alarm, hang, shared_numbers
+from .forks import Batch, Hung, alarm, hang, shared_numbers
 from .fuel import Tank
 from .plain import is_skip
 
@@ -63,7 +63,7 @@ class Screen:
         self._order = self.numbers
 
     def batch(self, edits: list[Any], seconds: float, grace: float) -> dict[str, Any]:
-        """Each edit is its start, end, text and level. Of most that fail, nothing is said."""
+        """Each edit is its start, end, text and level. Of those that fail, nothing is said."""
 
         def work(job: int) -> Any:
             if job % _REORDER_EVERY < self._workers or self._order is self.numbers:
@@ -72,11 +72,7 @@ class Screen:
 
         batch = Batch(len(edits), work, self._workers)
         found = batch.run(seconds, grace)
-        results = [
-            [job, *(result if isinstance(result, list) else (FAILED, 0))]
-            for job, result in found.items()
-            if result != CRASHED
-        ]
+        results = [[job, *result] for job, result in found.items() if isinstance(result, list)]
         return {"begun": batch.begun, "results": results}
 
     def apply(self, start: int, end: int, text: str) -> bool:
@@ -87,7 +83,7 @@ class Screen:
         return bounded(lambda: self.subject.run(number), steps, self._seconds[number])
 
     def _judge(self, start: int, end: int, text: str, level: int) -> list[Any] | None:
-        """The verdict, and the share of the failing tests that it was seen to mend."""
+        """The verdict and the share of the failing tests that it mended, or None if it fails."""
         if not self.apply(start, end, text):
             return None
         mended = starved = 0
@@ -97,7 +93,7 @@ class Screen:
             self._spent[number] += min(time.perf_counter() - began, 0.01)
             if verdict == FAILED:
                 self._rejected[number] += 1
-                return [FAILED, mended / max(len(self._failing), 1)] if mended else None
+                return None
             mended += verdict == PASSED and number in self._failing
             starved += verdict == STARVED
             if starved > (level == 0):
