@@ -6,6 +6,7 @@ import pytest
 import kernel_pool as kp
 from endpoint import Endpoint, Say, Status, code
 from kernel_pool_extensions import Debugger, debug, diagnose
+from kernel_pool_extensions.debugging import programs
 from kernel_pool_extensions.debugging.failures import Failure
 from kernel_pool_extensions.debugging.narrowing import Changes
 from kernel_pool_extensions.debugging.proposals import slips, spelling
@@ -165,7 +166,7 @@ def test_a_misspelt_key_under_tests_and_an_operator_in_bash(pool):
     assert "-ge 18" in debug(program, "bash", tests=tests, budget=170, pool=pool).code
 
 
-def test_a_notebook_is_mended_cell_after_cell(pool, tmp_path):
+def test_a_notebook_is_mended_cell_after_cell(pool, tmp_path, monkeypatch):
     cells = ["def half(n):\n    return nn / 2\n\nstart = 4", "half(start)", "print(strat)"]
     path = notebook(
         tmp_path / "n.ipynb",
@@ -178,6 +179,10 @@ def test_a_notebook_is_mended_cell_after_cell(pool, tmp_path):
         "half(start)",
         "print(start)",
     ]
+    monkeypatch.setattr(programs, "_MOST_CELLS_MENDED", 0)
+    repair = debug(notebook(path, "pritn(1)"), budget=170, pool=pool)
+    assert not repair.fixed and "over 0 cells fail" in repair.message
+    assert "+print(1)" in repair.suggestion
 
 
 def test_a_model_sees_each_failure_and_its_answer_is_cut_to_size(pool):
@@ -227,6 +232,12 @@ def test_a_secret_among_the_values_is_masked(live):
     assert SECRET not in repair.diagnosis.model_dump_json() and "key" in repair.diagnosis.values
 
 
+def test_a_long_secret_in_a_test_is_masked_before_it_is_cut(pool):
+    tests = "def test_key():\n    long = 'sk-proj-' + 'a1B2' * 30\n    raise ValueError"
+    repair = debug("one = 1", tests=tests, budget=4, pool=pool)
+    assert repair.diagnosis.values == {"long": "'***'"}
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -257,6 +268,10 @@ def test_a_secret_among_the_values_is_masked(live):
         (
             'Binder Error: Referenced column "prise" not found in FROM clause!\nCandidate bindings: "price"\n\nLINE 2: SELECT prise',
             ("sql", "BinderException", 2, "SELECT prise", "`price`"),
+        ),
+        (
+            "InvalidInputException: Invalid Input Error: Could not convert 'x'",
+            ("sql", "InvalidInputException", None, "", "clean it first"),
         ),
     ],
 )

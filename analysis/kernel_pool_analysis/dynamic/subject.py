@@ -18,16 +18,11 @@ from kernel_pool.result import Output, Result, Usage
 from kernel_pool.runner import conventions
 from kernel_pool.session import AsyncSession
 
+from ..documents import ENDINGS
+
 T = TypeVar("T")
 Show = Callable[[Output], object]
 
-LANGUAGE_BY_ENDING = {
-    ".py": "python",
-    ".sh": "bash",
-    ".bash": "bash",
-    ".sql": "sql",
-    **dict.fromkeys((".js", ".mjs", ".ts"), "deno"),
-}
 _KEPT_TEXT = 16 << 20
 
 
@@ -129,14 +124,14 @@ def load(code: str | os.PathLike[str], language: str | None, policy: Policy | No
     policy = checked_policy(policy)
     path = root = named = None
     if isinstance(code, os.PathLike):
-        path, place = Path(code).resolve(), Place.of(Path(code).resolve())
+        place = Place.of(path := Path(code).resolve())
         root, policy = place.root, place.opened(policy)
         try:
             if path.suffix.lower() == ".ipynb":
                 pieces, named = _notebook(path, policy)
             else:
                 pieces = [Piece(1, _text(path))]
-                language = language or LANGUAGE_BY_ENDING.get(path.suffix.lower())
+                language = language or ENDINGS.get(path.suffix.lower())
         except InvalidRequest as error:
             raise InvalidRequest(f"cannot profile {os.fspath(code)}: {error}") from None
     else:

@@ -11,7 +11,8 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
 from kernel_pool.runner import conventions
 from kernel_pool.session import AsyncSession
-from kernel_pool_analysis.dynamic.subject import LANGUAGE_BY_ENDING, Place
+from kernel_pool_analysis.documents import ENDINGS
+from kernel_pool_analysis.dynamic.subject import Place
 
 from .. import texts
 from ..diffs import unified
@@ -121,7 +122,12 @@ async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
     async with job.verifier.pool.session(kernel.name, policy=policy) as session:
         while repair := await _mend_a_cell(job, session, steps, allowed, path.as_posix()):
             repairs.append(repair)
-            if not repair.fixed or len(repairs) > _MOST_CELLS_MENDED:
+            if not repair.fixed:
+                break
+            if len(repairs) > _MOST_CELLS_MENDED:
+                why = f"over {_MOST_CELLS_MENDED} cells fail; mend these, and try again"
+                said, verdict = f"No fix was found; {why}", Verdict.unverified(why)
+                repair = repair.model_copy(update={"message": said, "verdict": verdict})
                 break
     text = Saved.of(data, path).text
     ran = Verdict(evidence=[Evidence("runs", True, "every cell runs without error in a sandbox")])
@@ -170,7 +176,7 @@ async def _mend_a_cell(
 
 def _language_of(path: Path, text: str) -> str:
     program = re.match(r"#!.*\b(python|deno|bash|sh)", text)
-    if found := LANGUAGE_BY_ENDING.get(path.suffix.lower()) or (program and program[1]):
+    if found := ENDINGS.get(path.suffix.lower()) or (program and program[1]):
         return found
     raise InvalidRequest(f"the language of {path} is not known; name it with --language")
 

@@ -27,7 +27,7 @@ _SCRIPT_FRAME = re.compile(
 )
 _SHELL = re.compile(r"^(\S+): line (\d{1,9}): (.+)|^-?(?:ba)?sh: (.+)", re.MULTILINE)
 _SQL = re.compile(
-    r"\b(Binder|Catalog|Parser|Conversion|Constraint|Invalid ?Input|Out ?of ?Range|IO)"
+    r"\b(Binder|Catalog|Parser|Conversion|Constraint|Invalid ?Input|Out ?[Oo]f ?Range|IO)"
     r"(?: Error|Exception): ((?s:.{1,2000}))"
 )
 _LIBRARY = re.compile(r"-packages/|/lib/python\d|\\Lib\\|^<frozen|node_modules|^(ext|node|https):")
@@ -106,6 +106,6 @@ def _sql(text: str) -> Pasted | None:
     if not (found := _SQL.search(text)):
         return None
     quoted = re.search(r"^LINE (\d{1,9}): (.*)", found[2], re.MULTILINE)
-    kind = f"{found[1].title().replace(' ', '')}Exception".replace("Io", "IO")
+    kind = found[1].replace(" of ", "Of").replace(" ", "") + "Exception"
     failure = Failure("sql", kind, found[2].strip(), quoted and int(quoted[1]))
     return Pasted(failure, None, quoted[2] if quoted else "")

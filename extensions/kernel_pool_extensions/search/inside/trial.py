@@ -16,8 +16,9 @@ from .collecting import collect, suits_pytest
 from .forks import CRASHED, Batch, Hung, alarm, limit_memory, shared_numbers, within
 from .plain import Script, Test, is_skip
 
-_FIRST_FRAMES, _LAST_FRAMES, _LOCALS = 4, 6, 20
+_FIRST_FRAMES, _LAST_FRAMES, _LOCALS = 4, 6, 12
 _MOST_DESCRIBED, _LONGEST_SCENE = 50, 500_000
+_LONGEST_VALUE = 2000  # the host masks secrets, and then cuts: half of one looks like none
 _AFTER_A_HANG = 0.25  # seconds for each test, once the run is known to have failed so
 
 Outcome = dict[str, Any]
@@ -144,7 +145,8 @@ class _Run:
         try:
             with within(1):  # these call the program's own __str__ and __repr__
                 outcome["message"] = str(error)[:2000]
-                outcome["frames"] = _frames(error) if self._failures <= _MOST_DESCRIBED else []
+                if self._failures <= _MOST_DESCRIBED:
+                    outcome["frames"] = _frames(error, self._program)
         except (Exception, Hung):
             outcome.setdefault("message", "it could not be described")
         kind = int(outcome.get("error") == "AssertionError")
@@ -162,18 +164,19 @@ class _Run:
         return ""
 
 
-def _frames(error: BaseException) -> list[dict[str, Any]]:
+def _frames(error: BaseException, program: str) -> list[dict[str, Any]]:
     """Those in the project, outermost first."""
     here = os.getcwd() + "/"
     walked = traceback.walk_tb(error.__traceback__)
     ours = [each for each in walked if each[0].f_code.co_filename.startswith(here)]
     ours[_FIRST_FRAMES:-_LAST_FRAMES] = []
+    telling = ([each for each in ours if each[0].f_code.co_filename == program] or ours)[-1:]
     found = [
         {
             "file": frame.f_code.co_filename[len(here) :],
             "line": line or frame.f_code.co_firstlineno,
             "function": frame.f_code.co_name[:200],
-            "locals": _shown(frame.f_locals),
+            "locals": _shown(frame.f_locals) if (frame, line) in telling else {},
         }
         for frame, line in ours
     ]
@@ -185,13 +188,14 @@ def _frames(error: BaseException) -> list[dict[str, Any]]:
 
 def _shown(variables: Any) -> dict[str, str]:
     short = reprlib.Repr()
-    short.maxlevel, short.maxstring, short.maxother = 3, 60, 60
+    short.maxlevel = 3
+    short.maxstring = short.maxother = _LONGEST_VALUE
     shown: dict[str, str] = {}
     for name, value in list(variables.items()):
         is_data = not (callable(value) or isinstance(value, type(os)))
         if is_data and name.isidentifier() and name[:2] != "__" and len(shown) < _LOCALS:
             try:
-                shown[name[:200]] = short.repr(value)[:120]
+                shown[name[:200]] = short.repr(value)[:_LONGEST_VALUE]
             except (ValueError, MemoryError):
                 shown[name[:200]] = f"<a very large {type(value).__name__}>"[:120]
     return shown
