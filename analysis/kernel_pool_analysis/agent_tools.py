@@ -4,6 +4,7 @@ An agent may be able to write the files and settings that are reviewed, so it ru
 """
 
 import functools
+import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,18 +42,22 @@ def register(tools: "Toolbox") -> None:
 
 
 def report(path: str, everything: bool, confined: bool) -> str:
-    """With no sandbox around it, it is `confined` by following neither settings nor imports."""
+    """As JSON, with the `text` or else an `error`.
+
+    With no sandbox around it, it is `confined` by following neither settings nor imports.
+    """
     from .project.reviewing import review
     from .reports import text
 
     try:
         found = review(path, isolated=True, types=False) if confined else review(path)
     except InvalidRequest as error:
-        return f"!{error}"
+        return json.dumps({"error": str(error)})
     said = text.render(found, everything)
     if not everything or len(said) > _MAX_TEXT:
         said = text.render(found, more="review one file at a time to see them")
-    return said + "Types and the project's settings are left out on this server.\n" * confined
+    said += "Types and the project's settings are left out on this server.\n" * confined
+    return json.dumps({"text": said})
 
 
 async def _review(policy: Policy, name: str, is_folder: bool) -> str:
@@ -67,9 +72,9 @@ async def _review(policy: Policy, name: str, is_folder: bool) -> str:
     else:
         start = top if top.is_dir() else top.parent
         said = await sandboxed.call(policy, folders, start, report, str(path), not is_folder, False)
-    if said.startswith("!"):
-        raise InvalidRequest(said[1:])
-    return said
+    if "error" in (answer := json.loads(said)):
+        raise InvalidRequest(answer["error"])
+    return answer["text"]
 
 
 def _within(name: str, folders: list[Path]) -> tuple[Path, Path]:

@@ -70,9 +70,16 @@ class Defaults:
 def _may_be_for_its_effect(found: Finding, source: Source) -> bool:
     """Reading a property may do something, and a test may want an expression to raise."""
     here = (n.value for n in source._nodes if type(n) is ast.Expr and n.lineno == found.line)
-    if any(type(each) is ast.Attribute or ast.unparse(each).endswith("/ 0") for each in here):
+    if any(type(each) is ast.Attribute or _divides_by_zero(each) for each in here):
         return True
     return _is_within(ast.Try, found, source) or _is_within(ast.With, found, source)
+
+
+def _divides_by_zero(node: ast.expr) -> bool:
+    match node:
+        case ast.BinOp(op=ast.Div() | ast.FloorDiv(), right=ast.Constant(value=0)):
+            return True
+    return False
 
 
 def _is_within(kind: type, found: Finding, source: Source) -> bool:

@@ -144,6 +144,14 @@ def test_guard_rejects_before_anything_runs(hooked):
     assert message == "the hook 'guard' refused it: line 2: `socket` is blocked [blocked-import]"
 
 
+def test_settings_of_the_guard_that_are_no_table(monkeypatch, tmp_path):
+    (tmp_path / "kpool").mkdir()
+    (tmp_path / "kpool/config.toml").write_text("guard = true")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    with pytest.raises(kp.InvalidRequest, match="is not a table"):
+        Guard()
+
+
 def test_guard_is_set_by_the_user(hooked, monkeypatch, tmp_path):
     (tmp_path / "kpool").mkdir()
     (tmp_path / "kpool/config.toml").write_text('[guard]\nseverity = "warning"\nblocked = ["math"]')

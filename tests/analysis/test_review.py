@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 from kernel_pool.cli.main import main
-from kernel_pool_analysis import review
+from kernel_pool_analysis import agent_tools, review
 from support import cell, fresh_kpool, kpool, notebook
 
 GITHUB = "ghp_" + "aB3" * 12  # in pieces, so that a review of this file does not find it
@@ -194,6 +194,12 @@ def test_what_cannot_be_read_is_a_finding(tmp_path, command, findings):
     unreadable = {(name, "unreadable", None) for name in (*files, "deep.py", "pipe.py", "gone.py")}
     assert findings(".") == {*unreadable, ("fine.py", "F401", 1), ("syntax.py", "syntax-error", 1)}
     assert command(".")[0] == 1
+
+
+def test_a_deep_expression_costs_no_other_file_its_findings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tree(tmp_path, {"deep.py": f"[id{'.a' * 600}]", "!odd.py": "import os"}))
+    said = json.loads(agent_tools.report(".", everything=True, confined=True))["text"]
+    assert said.startswith("!odd.py:1:8: warning") and "deep.py: error: it is nested" in said
 
 
 def test_the_projects_settings_are_followed_and_none_of_its_code_is_run(

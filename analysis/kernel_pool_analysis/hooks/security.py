@@ -135,7 +135,8 @@ def _refusal(name: str, blocked: Sequence[str], place: dict[str, Any]) -> Iterat
 def _settings() -> dict[str, Any]:
     """Never a project's, which a cell could rewrite."""
     path, keys = settings.user_file(), ("severity", "blocked", "ignore")
-    table = dict(settings.read_toml(path).get("guard", {}))
+    if not isinstance(table := settings.read_toml(path).get("guard", {}), dict):
+        raise InvalidRequest(f"guard in {path} is not a table; put its settings under [guard]")
     for key in (key for key in table if key not in keys):
         raise InvalidRequest(
             f"unknown setting {key!r} of [guard] in {path}{did_you_mean(key, keys)}; remove it"

@@ -18,10 +18,10 @@ _LEVELS = {"info": "note", "warning": "warning", "error": "error"}
 
 def render(review: Review) -> str:
     root = Path(review.root)
-    results = [each for each in review.findings if each.category != "tool"]
+    results = [each for each in review.findings if each.file and each.category != "tool"]
     rules = {each.rule: each.category for each in results}
     indexes = {rule: index for index, rule in enumerate(rules)}
-    failures = [each for each in review.findings if each.category == "tool"]
+    failures = [each for each in review.findings if not each.file or each.category == "tool"]
     driver = {
         "name": "kpool",
         "version": version("kernel-pool"),
