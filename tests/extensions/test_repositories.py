@@ -32,7 +32,8 @@ def repo(server, tmp_path, pool):
 
 
 def test_clone_change_pipeline_push_and_pull_request(server, tmp_path):
-    assert command("repo", "clone", f"{server.url}/acme/shop.git", cwd=tmp_path)[0] == 0
+    clone = ["repo", "clone", f"{server.url}/acme/shop.git", "-C", tmp_path]
+    assert command(*clone, cwd=server.bare)[0] == 0
     root = project(tmp_path / "shop", {"stray.txt": "not committed"})
     before, change = snapshot(root), ["--lines", PRICES, 11, "    return extra + price"]
     assert (

@@ -6,8 +6,9 @@ from typing import Any
 
 from .. import texts, worktree
 from ..changes.workspace import NotApplied
+from ..repos import credentials
 from ..repos.github import PullRequest
-from ..repos.repository import Repository
+from ..repos.repository import Repository, folder_for
 from . import pipeline, printing
 from .modifications import about, applied, refusal
 from .projects import path_of, pool_for, terms_of
@@ -19,7 +20,7 @@ Shown = tuple[Any, object]
 def run(arguments: argparse.Namespace) -> int:
     action = arguments.action
     if action == "clone":
-        to = arguments.to and path_of(arguments, arguments.to)
+        to = path_of(arguments, arguments.to or folder_for(credentials.split(arguments.url)[0]))
         made = Repository.clone(arguments.url, to, branch=arguments.branch, depth=arguments.depth)
         printing.either(arguments.json, {"root": str(made.root)}, f"Cloned into {made.root}")
         return 0

@@ -66,8 +66,7 @@ class Repository:
         if not (depth is None or (type(depth) is int and depth > 0)):
             raise InvalidRequest(f"depth is {depth!r:.80}; give a whole number above 0")
         address, credential = credentials.split(str(url))
-        name = re.split(r"[/:\\]", address.rstrip("/").removesuffix(".git").rstrip("/"))[-1]
-        folder = Path(os.path.expanduser(name if to is None else to)).absolute()
+        folder = Path(os.path.expanduser(folder_for(address) if to is None else to)).absolute()
         secret = credentials.token() if token is None else credentials.checked(token)
         flags = [f"--branch={branch}"] * bool(branch) + [f"--depth={depth}"] * bool(depth)
         flags += ["--quiet", "--no-local", "--template=", "--no-recurse-submodules"]
@@ -225,6 +224,11 @@ class Repository:
 
     def __repr__(self) -> str:
         return f"Repository({str(self.root)!r})"
+
+
+def folder_for(address: str) -> str:
+    """The name that a clone gets by default."""
+    return re.split(r"[/:\\]", address.rstrip("/").removesuffix(".git").rstrip("/"))[-1]
 
 
 def _for_github(address: str, token: str | None) -> Credential | None:
