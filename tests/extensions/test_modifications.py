@@ -376,3 +376,5 @@ def test_this_project_changes_a_copy_of_itself(tmp_path):
     status, said = tried("    freedom = len(gains[1:])")
     assert status == 0 and "Verified: 1 test passes" in said and snapshot(root) != before
     assert command("evolve", "rollback", cwd=root / "tests")[0] == 0 and snapshot(root) == before
+    status, said = command("evolve", "validate", "--test=-k 'x", cwd=root)
+    assert status == 2 and "leaves a quote open" in said

@@ -73,7 +73,10 @@ def path_of(arguments: argparse.Namespace, named: str) -> Path:
 def terms_of(arguments: argparse.Namespace, root: Path) -> dict[str, Any]:
     def from_root(word: str) -> list[str]:
         if word.startswith("-"):
-            return shlex.split(word)
+            try:
+                return shlex.split(word)
+            except ValueError:
+                raise InvalidRequest(f"--test {word!r:.80} leaves a quote open; close it") from None
         file, colons, test = word.partition("::")
         if not (path := path_of(arguments, file).resolve()).is_relative_to(root):
             raise InvalidRequest(f"{file} is outside {root}; name tests in the project")
