@@ -62,7 +62,8 @@ def test_the_examples_improve_on_cases_that_the_search_never_saw(tmp_path, name,
 
     was, words = score(), ["evolve", "run", "program.py", "--evaluator", "evaluator.py", *flags]
     words += ["--seed", 1, "--attempts", 30, "--timeout", 20, "--report", tmp_path / "r.html"]
-    status, said = command(*words, "--apply", "--yes", cwd=root)
+    status, said = command(*words, "--test-command", "true", "--apply", "--yes", cwd=root)
+    assert Workspace(root).proposal()._terms.test_command == "true"  # also for a later `apply`
     assert status == 0 and "held-out  ok" in said and score() > was * 1.05
     page = (tmp_path / "r.html").read_text()
     assert "<svg" in page and "<ins>+" in page and "<script" not in page

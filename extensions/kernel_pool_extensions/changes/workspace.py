@@ -60,6 +60,8 @@ class Workspace:
         self._given = policy
         self._policy = policy or (None if pool else Policy(**projects.defaults_for(1)))
         self._pool = pool
+        self._checks: Mapping[str, Any] = {}
+        """The level and the tests of a command's flags, for all that is proposed here."""
         self._history = History(self.root, keep)
         self._proposals = Proposals(self._history.database)
 
@@ -159,7 +161,7 @@ class Workspace:
         for key in (each for each in table if each not in _SETTINGS):
             hint = did_you_mean(key, _SETTINGS)
             raise InvalidRequest(f"unknown setting {key!r} in [tool.kpool.evolve]{hint}; remove it")
-        return _over(Terms(**table), given)
+        return _over(_over(Terms(**table), given), self._checks)
 
     def _add(
         self, description: str, changes: tuple[Change, ...], terms: Terms, *evidence: Evidence

@@ -101,11 +101,12 @@ def _search(arguments: argparse.Namespace) -> int:
         if len(arguments.test) > 1:
             raise InvalidRequest("fitness comes from one file of tests; give --test once")
         given["tests"] = path_of(arguments, arguments.test[0])
-    names = ("strategy", "seed", "budget", "attempts", "resume", "level", "scheduler")
+    names = ("strategy", "seed", "budget", "attempts", "resume", "scheduler")
     how = {name: getattr(arguments, name) for name in names}
     how["model"] = not arguments.no_model
     with pool_for(arguments, root, machine.cores()) as pool:
         space, progress = Workspace(root, pool=pool), _Progress()
+        space._checks = terms
         limit = pool.policy.timeout if hasattr(arguments, "timeout") else None
         try:
             run = evolve(
@@ -120,7 +121,7 @@ def _search(arguments: argparse.Namespace) -> int:
             printing.text(run)
         if (winner := run.modification) and arguments.apply:
             approve = printing.approval(arguments.yes, "Apply it?", shows=arguments.json)
-            result, said = applied(space, winner, approve, **terms)
+            result, said = applied(space, winner, approve)
         elif winner:
             said = f"Nothing is changed yet; `kpool evolve apply {winner.id}` applies the winner."
     if arguments.json:
