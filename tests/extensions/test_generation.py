@@ -306,14 +306,14 @@ def test_the_command_writes_over_nothing_unasked(command, tmp_path):
             {
                 "findings": [
                     {"rule": r, "message": "", "file": f}
-                    for r, f in [("F401", "a.py"), ("E1", "b.py")]
+                    for r, f in [("F401", "a.py"), ("import-cycle", "a.py"), ("E1", "b.py")]
                 ]
             }
         )
     )
     status, out, said = command("fix", "a.py", "--findings", "review.json", "-o", "a.py", "--force")
     assert (status, out, file.read_bytes()) == (0, "", b"x = 1\r\n")
-    assert "1 of 1 findings are gone" in said
+    assert "1 of 1 findings are gone" in said and "by itself: import-cycle\n" in said
 
 
 def test_the_commands_actions(command, tmp_path, monkeypatch):

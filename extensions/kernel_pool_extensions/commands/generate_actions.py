@@ -12,7 +12,7 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.terminal import log_line, one_line
 
 from .. import generation
-from ..generation import Generated
+from ..generation import Generated, changing
 from ..verifier import Verdict, dialect_of
 from . import generate_output, inputs, printing
 
@@ -90,11 +90,21 @@ def _modify(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
 
 def _fix(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     code, language = _source(words[0], arguments)
-    findings = arguments.rule
+    findings, remarks = arguments.rule, []
     if arguments.findings is not None:
-        findings = [*(findings or ()), *_findings(arguments.findings, words[0])]
+        listed = changing.findings_of(_findings(arguments.findings, words[0])) or []
+        # A review has rules that need the whole project. They must not hold up the others.
+        left = changing.unseen(code, dialect_of(language), listed)
+        if 0 < len(left) < len(listed):
+            listed = [each for each in listed if each not in left]
+            rules = ", ".join(
+                sorted({each if isinstance(each, str) else each.rule for each in left})
+            )
+            remarks.append(f"left alone, as they are not found in this file by itself: {rules}")
+        findings = [*(findings or ()), *listed]
     how = {"mode": _mode(arguments), **inputs.checks(arguments)}
-    return _of(generation.fix(code, findings, language, pool=pool, **how))
+    outcome = _of(generation.fix(code, findings, language, pool=pool, **how))
+    return dataclasses.replace(outcome, remarks=[*remarks, *outcome.remarks])
 
 
 def _translate(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:

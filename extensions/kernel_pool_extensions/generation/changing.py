@@ -38,7 +38,7 @@ async def modify(
         f"Change this code:\n{fenced(code, language)}\n\n{request}\n\n"
         "Leave all else as it is, comments too."
     )
-    return with_diff(await ask(model, language, task, claim, judge), code)
+    return _with_diff(await ask(model, language, task, claim, judge), code)
 
 
 async def fix(
@@ -48,7 +48,7 @@ async def fix(
     language: str,
     claim: Claim,
     model: Model | None,
-    mode: str = "hybrid",
+    mode: str,
 ) -> Generated:
     """The tools' own fixes come first, and a model is asked only for what they leave."""
     goal = await in_thread(_Goal, code, language, findings)
@@ -69,7 +69,7 @@ async def fix(
             verdict = verdict.plus(Evidence("findings", None, why))
         attempts.append(Attempt(source="analysis", code=mended, verdict=verdict))
         if verdict.ok or not goal.wanted:
-            return with_diff(Generated._of(attempts, language), code)
+            return _with_diff(Generated._of(attempts, language), code)
         if verdict.evidence[0].kind == "findings":  # they did no harm that is known
             start = mended
     if model is None:
@@ -79,7 +79,7 @@ async def fix(
         f"Fix these findings, and change nothing else. Do not silence them.\n{_listed(left, 50)}\n"
         f"{fenced(start, language)}"
     )
-    return with_diff(await ask(model, language, task, claim, judge, before=attempts), code)
+    return _with_diff(await ask(model, language, task, claim, judge, before=attempts), code)
 
 
 def findings_of(given: Any) -> list[Finding | str] | None:
@@ -98,7 +98,13 @@ def findings_of(given: Any) -> list[Finding | str] | None:
         ) from None
 
 
-def with_diff(result: Generated, original: str) -> Generated:
+def unseen(code: str, language: str, given: Sequence[Finding | str]) -> list[Finding | str]:
+    """Those that the analysis of this code by itself does not find, and so could not see go."""
+    found = analyze(code, language, types=any(map(_is_of_types, given))).findings
+    return [each for each in given if not any(_names(each, f) for f in found)]
+
+
+def _with_diff(result: Generated, original: str) -> Generated:
     if result.code is None:
         return result
     diff = unified(original, result.code, "code")
