@@ -1,5 +1,5 @@
 import math
-from datetime import date
+from datetime import UTC, date, datetime
 
 import pytest
 
@@ -53,6 +53,14 @@ def test_three_rows_give_a_rule_that_holds_for_the_fourth(kind, shared_session):
     assert session.call("f", *arguments if type(arguments) is tuple else [arguments]) == result, (
         code
     )
+
+
+@pytest.mark.parametrize(
+    "result", [(1,), [(1, 2)], {"a": {"b": date(2020, 1, 2)}}, datetime(2020, 1, 2, tzinfo=UTC)]
+)
+def test_a_constant_result_is_written_as_it_is(result, shared_session):
+    code = proposed([(("ab",), result), (("cd",), result)]).code
+    assert shared_session("bubblewrap").run(f"{code}print(repr(f('x')))").stdout == f"{result!r}\n"
 
 
 def test_the_function_is_run_and_ambiguity_names_an_input(pool, shared_session):

@@ -63,9 +63,19 @@ def source_of(value: Any) -> str:
         return repr(value) if '"' in value else f'"{repr(value)[1:-1]}"'
     if isinstance(value, Decimal):
         return f'Decimal("{value:f}")'
-    if isinstance(value, tuple | list):
+    if isinstance(value, list):
         return f"[{', '.join(map(source_of, value))}]"
+    if isinstance(value, tuple):
+        return _tuple([*map(source_of, value)])
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{source_of(k)}: {source_of(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, datetime | time) and value.tzinfo:
+        return f'{type(value).__name__}.fromisoformat("{value.isoformat()}")'
     return repr(value).removeprefix("datetime.")
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def _kind(column: Term) -> str:
@@ -152,6 +162,8 @@ class _Function:
         operator = term.operator
         if operator is ARGUMENT:
             return self.parameters[term.constants[0]]
+        if operator is LITERAL:
+            return source_of(term.constants[0])
         if operator is CONCAT or operator is FORMAT:
             return self._string(term.parts if operator is CONCAT else (term,))
         if operator is MAP or operator is FILTER:
@@ -165,11 +177,12 @@ class _Function:
         if operator is LIST:
             return f"[{', '.join(parts)}]"
         if operator is TUPLE:
-            return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+            return _tuple(parts)
         return _filled(operator.source, parts, list(map(self._constant, term.constants)))
 
     def _constant(self, value: Any) -> str:
-        source = source_of(value)
+        """An operator's. The only tuples among those are formats of dates, which read as lists."""
+        source = source_of([*value] if isinstance(value, tuple) else value)
         if isinstance(value, tuple) and len(source) > _LONG:
             lines = "".join(f"    {source_of(each)},\n" for each in value)
             return self._names.get(value) or self._assign(value, "formats", f"[\n{lines}]")
