@@ -1,6 +1,7 @@
 """The interfaces of a sandbox."""
 
 import os
+import re
 import tempfile
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -62,6 +63,10 @@ class ForkingSandbox(Protocol):
         ...
 
     def unenforced(self, grants: Grants) -> list[str]: ...
+
+
+def linux_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def temporary_folder() -> str:

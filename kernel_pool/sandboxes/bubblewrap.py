@@ -1,13 +1,12 @@
 """The `bubblewrap` sandbox: a rootless container for the template, and one in it per session."""
 
 import os
-import re
 import shutil
 from pathlib import PurePath
 
 from ..inside.frames import FIRST_FILE_FD
 from . import seccomp
-from .base import CannotStart, Plan, with_private_folders
+from .base import CannotStart, Plan, linux_version, with_private_folders
 from .grants import Grants
 
 _ROOT = "/run/kpool"
@@ -56,8 +55,7 @@ class Bubblewrap:
         ]
         argv = [program, "--args", str(FIRST_FILE_FD), "--", *command]
         # From Linux 5.14 on, RLIMIT_NPROC counts within a user namespace. It never binds root.
-        version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-        hard = {"disk", "nproc"} if os.getuid() and version >= (5, 14) else {"disk"}
+        hard = {"disk", "nproc"} if os.getuid() and linux_version() >= (5, 14) else {"disk"}
         return Plan(argv, {}, _session_isolation(grants), files=files, hard=frozenset(hard))
 
     def unenforced(self, grants: Grants) -> list[str]:

@@ -3,7 +3,7 @@
 import errno
 import functools
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .base import CannotStart
 
@@ -11,7 +11,7 @@ _INT = 0xFFFFFFFF  # the kernel reads only this much of an `int` argument, so on
 _AF_UNIX, _AF_INET, _AF_VSOCK = 1, 2, 40
 _SOCK_STREAM, _SOCK_DGRAM, _SOCK_RAW = 1, 2, 3
 _SETUID, _O_CREAT, _O_TMPFILE = 0o4000, 0o100, 0o20000000
-_LINUX_ENOSYS = 38  # not that of the host, which may be another system
+LINUX_ENOSYS = 38  # not that of the host, which may be another system
 
 _MOUNT_API = {428: "open_tree", 429: "move_mount", 430: "fsopen", 431: "fsconfig", 432: "fsmount"}
 _MOUNT_API |= {433: "fspick", 442: "mount_setattr", 467: "open_tree_attr"}
@@ -56,14 +56,14 @@ ALWAYS = (
         for call, flags in (("open", 1), ("openat", 2))
         for making in (_O_CREAT, _O_TMPFILE)
     ),
-    Rule(437, error=_LINUX_ENOSYS),  # openat2, whose mode cannot be inspected
+    Rule(437, error=LINUX_ENOSYS),  # openat2, whose mode cannot be inspected
 )
 
 NAMESPACES = (
     *_calls("unshare setns mount umount2 pivot_root chroot"),
     *(Rule(number) for number in _MOUNT_API),
     *(Rule("clone", (_equals(0, 1 << bit, 1 << bit),)) for bit in (17, 25, 26, 27, 28, 29, 30)),
-    Rule("clone3", error=_LINUX_ENOSYS),  # its flags cannot be inspected; libc falls back to clone
+    Rule("clone3", error=LINUX_ENOSYS),  # its flags cannot be inspected; libc falls back to clone
 )
 
 CONTAINER = ALWAYS + NAMESPACES
@@ -105,8 +105,6 @@ TRUNCATE = (Rule("truncate", error=errno.EACCES),)
 @functools.cache
 def program(rules: tuple[Rule, ...]) -> bytes:
     """A filter that allows all but `rules`, and kills a call made for another architecture."""
-    from ..inside import linux
-
     try:
         import pyseccomp
     except (ImportError, RuntimeError, OSError) as error:
@@ -118,6 +116,13 @@ def program(rules: tuple[Rule, ...]) -> bytes:
             for index, test, *operands in when
         ]
         built.add_rule(pyseccomp.ERRNO(error), call, *conditions)
+    return exported(built)
+
+
+def exported(built: Any) -> bytes:
+    """The BPF of a filter of pyseccomp, which can only write it to a file."""
+    from ..inside import linux
+
     with open(linux.memory_file("seccomp"), "w+b") as file:
         built.export_bpf(file)
         file.seek(0)

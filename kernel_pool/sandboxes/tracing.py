@@ -1,11 +1,10 @@
 """The system calls that name a path, and the filter that shows them to a supervisor's tracer."""
 
 import functools
-import os
-import re
 from typing import Any
 
-from .base import CannotStart
+from .base import CannotStart, linux_version
+from .seccomp import LINUX_ENOSYS, exported
 
 _AT_EMPTY_PATH = 0x1000
 
@@ -49,10 +48,8 @@ _UNSEEN = (437, 425)  # openat2 and io_uring_setup, which an engine's own profil
 @functools.cache
 def plan() -> dict[str, Any]:
     """Raises CannotStart."""
-    from ..inside import linux
-
     # An older kernel takes the filter, but cannot let a call that it holds go on.
-    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 5):
+    if linux_version() < (5, 5):
         raise CannotStart("Linux 5.5 is needed to watch which files it uses")
     try:
         import pyseccomp
@@ -68,11 +65,8 @@ def plan() -> dict[str, Any]:
                 built.add_rule(pyseccomp.NOTIFY, number, *when)
                 calls[number] = uses
         for number in _UNSEEN:
-            built.add_rule(pyseccomp.ERRNO(38), number)
-        with open(linux.memory_file("seccomp"), "w+b") as file:
-            built.export_bpf(file)
-            file.seek(0)
-            program = file.read()
+            built.add_rule(pyseccomp.ERRNO(LINUX_ENOSYS), number)
+        program = exported(built)
         seccomp = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, "seccomp")
     except (ImportError, RuntimeError, OSError) as error:
         raise CannotStart(
