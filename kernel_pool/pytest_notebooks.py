@@ -42,7 +42,7 @@ class Notebooks:
         }
         try:
             self._options = options_from(_arguments(config))
-            self._hooks = settings.load(self._options.flags, None).hooks
+            self._hooks = self._options.chosen(None).hooks
         except InvalidRequest as error:
             raise pytest.UsageError(f"--kpool-args: {error}") from None
         self.planner = planning.Planner(self._options, width)

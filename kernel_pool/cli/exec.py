@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import codecs
 import contextlib
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from ..pool import AsyncPool
 from ..result import Output, Result
 from ..terminal import inert, one_line, without_colour
 from .main import FAILED, OK
+from .text_files import encoding_of
 
 _BY_ENDING = {
     ".js": "deno",
@@ -77,8 +77,7 @@ def _code(arguments: argparse.Namespace) -> str:
             data = file.read(4 * MAX_INPUT + 1)
         if len(data) > 4 * MAX_INPUT:
             raise InvalidRequest(f"{name} is over {MAX_INPUT:,} characters; put its data in a file")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return data.decode(encoding_of(data)).replace("\r\n", "\n")
     except OSError as error:
         raise InvalidRequest(
             f"cannot read {name}: {error.strerror}; give -f a file of code"

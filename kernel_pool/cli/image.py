@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import codecs
 import re
 import shlex
 import sys
@@ -19,6 +18,7 @@ from ..sandboxes.base import CannotStart
 from ..sandboxes.docker import daemon, images
 from ..terminal import one_line
 from .main import OK
+from .text_files import encoding_of
 
 _KERNELS = ("deno>=2.9,<3", "duckdb>=2.0,<3", "ipykernel>=6.29,<7.5", "uv>=0.13,<1")
 _MAX_SIZE = 4 << 20
@@ -93,8 +93,7 @@ def _read(path: Path) -> str:
             data = file.read(_MAX_SIZE + 1)
         if len(data) > _MAX_SIZE:
             raise ValueError(f"it is over {_MAX_SIZE >> 20} MB")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig", "replace")
+        return data.decode(encoding_of(data), "replace")
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidRequest(

@@ -1,7 +1,6 @@
 """`kpool stats`: sums up an audit file, and groups its failures."""
 
 import argparse
-import codecs
 import io
 import json
 import re
@@ -14,6 +13,7 @@ from ..audit import FORMAT
 from ..errors import InvalidRequest
 from ..terminal import one_line
 from .main import OK
+from .text_files import encoding_of
 
 _MAX_LINE = 1 << 20
 _MAX_GROUPS = 10_000
@@ -84,17 +84,17 @@ def _summarise(path: str) -> dict[str, Any]:
 def _records(path: str) -> Iterator[dict[str, Any] | None]:
     """None for a line that is not a record, such as one that a kill cut off."""
     try:
-        with open(path, "rb") as raw:
-            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
-            with text:
-                while line := text.readline(_MAX_LINE):
-                    if len(line) == _MAX_LINE:
-                        raise InvalidRequest(
-                            f"{path} has a line of over 1 MB; name a file that --audit wrote"
-                        )
-                    if line.strip():
-                        yield _record(line.lstrip("\ufeff"), path)
+        with (
+            open(path, "rb") as raw,
+            io.TextIOWrapper(raw, encoding_of(raw.peek(2)), "replace") as text,
+        ):
+            while line := text.readline(_MAX_LINE):
+                if len(line) == _MAX_LINE:
+                    raise InvalidRequest(
+                        f"{path} has a line of over 1 MB; name a file that --audit wrote"
+                    )
+                if line.strip():
+                    yield _record(line.lstrip("\ufeff"), path)
     except OSError as error:
         raise InvalidRequest(
             f"cannot read {path}: {error.strerror}; name a file that --audit wrote"

@@ -105,19 +105,20 @@ class ClusterBatch:
             )
             return is_saved or bool(is_excluded)
 
-        top = place if place.is_dir() else place.parent
-        own = (job.target for job in jobs if (job.project or job.target.path) == place)
-        apart = (
-            e
-            for e in own
-            if top != place or not e.source.is_relative_to(place) or left_out(e.path.parent)
-        )
-        extra = {each.path.relative_to(top).as_posix(): each.source for each in apart}
-        in_place = {e.source for e in self._targets if e.save_as == e.source}
-        self._homes.append(
-            Home(place, parcels.stamps(top, left_out) if top == place else None, in_place)
-        )
-        return top.name or "project", parcels.pack(top, left_out if top == place else bool, extra)
+        def is_missed(target: Target) -> bool:
+            """By the walk of the project, so that it has to be added."""
+            return not target.source.is_relative_to(place) or left_out(target.path.parent)
+
+        own = [job.target for job in jobs if (job.project or job.target.path) == place]
+        in_place = {each.source for each in self._targets if each.save_as == each.source}
+        if not place.is_dir():
+            self._homes.append(Home(place, None, in_place))
+            top, extra = place.parent, {place.name: own[0].source}
+            return top.name or "project", parcels.pack(top, lambda _: True, extra)
+        self._homes.append(Home(place, parcels.stamps(place, left_out), in_place))
+        missed = filter(is_missed, own)
+        extra = {each.path.relative_to(place).as_posix(): each.source for each in missed}
+        return place.name or "project", parcels.pack(place, left_out, extra)
 
     def _orders(self, jobs: list[Job], width: int) -> list[list[Job]]:
         """The longest first. A sweep is cut into a part for each thread."""
@@ -183,10 +184,8 @@ class ClusterBatch:
         self._take(jobs, worker, done)
 
     def _take(self, jobs: list[Job], worker: str, done: Done) -> None:
-        notices, lost = (
-            [],
-            [f"{name} stayed on its worker, as a link or too large" for name in done.left],
-        )
+        notices = []
+        lost = [f"{name} stayed on its worker, as a link or too large" for name in done.left]
         for home, files in zip(self._homes, done.files, strict=True):
             replaced, failed = home.take(files, worker, done.turn)
             notices += [f"replaced {name}, which another worker had written" for name in replaced]

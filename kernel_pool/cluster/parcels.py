@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 
 from .. import safe_files
 from ..errors import InvalidRequest
+from ..runner.ignoring import is_environment
 
 MAX_SIZE, MAX_FILES = 512 << 20, 100_000
 _LEFT_OUT = {".git", "__pycache__", ".ipynb_checkpoints"}
-_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 
 Files = dict[str, tuple[bytes, int] | None]
 """By its name in the project, a file's bytes and mode, or None if it was removed. A folder's
@@ -65,7 +65,7 @@ def write(top: Path, files: Files) -> list[str]:
         above = [each for each in (path, *path.parents) if top in each.parents]
         is_closed = any(each.lower() in (".git", "..", "/") or "\\" in each for each in parts)
         try:
-            if is_closed or not parts or any(map(_is_environment, above)):
+            if is_closed or not parts or any(map(is_environment, above)):
                 refused.append(name)
             else:
                 _put(path, files[name], name.endswith("/"))
@@ -132,20 +132,12 @@ def _walk(top: Path, left_out: Callable[[Path], bool]) -> Iterator[Path]:
         with contextlib.suppress(FileNotFoundError, PermissionError, NotADirectoryError):
             for path in sorted(waiting.pop().iterdir()):
                 is_folder = path.is_dir() and not path.is_symlink()
-                if (
-                    path.name in _LEFT_OUT
-                    or left_out(path)
-                    or (is_folder and _is_environment(path))
-                ):
+                if path.name in _LEFT_OUT or left_out(path) or (is_folder and is_environment(path)):
                     continue
                 if (count := count + 1) > MAX_FILES:
                     raise InvalidRequest(f"{top} has over {MAX_FILES:,} files; exclude some")
                 waiting += [path] * is_folder
                 yield path
-
-
-def _is_environment(folder: Path) -> bool:
-    return any(os.path.exists(folder / mark) for mark in _ENVIRONMENT)
 
 
 def _target(link: Path, top: Path) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import InvalidRequest
 from ..notebook_file import is_text
-from .ignoring import Excluded, Ignored
+from .ignoring import Excluded, Ignored, is_environment
 
 MAX_DEPTH = 200
 
@@ -83,15 +83,11 @@ def _walk(
             continue
         if entry.is_dir(follow_symlinks=False):
             below = real / entry.name
-            if not (_is_environment(path) or below == out or ignored.covers(below)):
+            holds_packages = entry.name == "node_modules" or is_environment(path)
+            if not (holds_packages or below == out or ignored.covers(below)):
                 yield from _walk(path, endings, out, ignored)
         elif entry.name.lower().endswith(endings):
             yield path
-
-
-def _is_environment(folder: Path) -> bool:
-    marks = ("pyvenv.cfg", "conda-meta")
-    return folder.name == "node_modules" or any(os.path.exists(folder / mark) for mark in marks)
 
 
 def _relative(found: Path, named: str) -> Path:

@@ -1,4 +1,4 @@
-"""The folders that git ignores, and the paths that `--exclude` names.
+"""What a walk of a project leaves out: environments, what git ignores and what `--exclude` names.
 
 git itself is not asked: a checkout's settings can make it run a program.
 """
@@ -19,6 +19,11 @@ from ..errors import InvalidRequest
 log = logging.getLogger("kernel_pool")
 
 _MAX_SIZE = 1 << 20
+
+
+def is_environment(folder: Path) -> bool:
+    """A virtual one, or conda's."""
+    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 @dataclass(frozen=True)
