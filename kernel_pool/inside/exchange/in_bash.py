@@ -24,15 +24,10 @@ class BashStore(Store):
         """`ask(commands, question)` is the shell's, and `run(code)` runs a cell."""
         self._ask, self._run = ask, run
         self._given: dict[str, tuple[Any, Any]] = {}  # what the shell holds, and what that was
-        self._file = ""
-
-    def serve(self, path: str) -> None:
-        self._file = path
-        super().serve(path)
 
     def get(self, name: str) -> Any:
-        self._ask(_READ.format(name, shlex.quote(self._file)), ":")
-        with open(self._file, "rb") as file:
+        self._ask(_READ.format(name, shlex.quote(self.path)), ":")
+        with open(self.path, "rb") as file:
             *parts, declaration = _decoded(file.read()).split("\0")
         if not declaration:
             raise Missing("variable", name)
@@ -53,7 +48,7 @@ class BashStore(Store):
         if fixed := self._ask("", f"{{ :; {'; '.join(checks) or ':'}; }} 2>/dev/null"):
             raise Unfit(f"{fixed.split()[0]} is read-only in the shell; choose another name")
         self._write(script)
-        self._ask(f"builtin source {shlex.quote(self._file)}", ":")
+        self._ask(f"builtin source {shlex.quote(self.path)}", ":")
         self._given.update({name: (held[name], value) for name, value in values.items()})
 
     def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
@@ -62,12 +57,12 @@ class BashStore(Store):
         if not self._ask("", f"builtin type -t -- {shlex.quote(name)}"):
             raise Missing("function or command", name)
         words = " ".join(_quoted(text_of(each)) for each in (name, *arguments))
-        self._run(f"{words} >| {shlex.quote(self._file)}")
-        with open(self._file, "rb") as file:
+        self._run(f"{words} >| {shlex.quote(self.path)}")
+        with open(self.path, "rb") as file:
             return _decoded(file.read()).rstrip("\n")
 
     def _write(self, script: str) -> None:
-        with open(self._file, "wb") as file:
+        with open(self.path, "wb") as file:
             file.write(script.encode())
 
 

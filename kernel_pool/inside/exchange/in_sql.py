@@ -25,15 +25,10 @@ class SqlStore(Store):
         self._database = database
         self._given: dict[str, tuple[Any, Any]] = {}  # what the database holds, and what that was
         self._from_records: set[str] = set()
-        self._file = ""
         self.last_query: Any = None
         """The rows that ended the last cell, if it asked to keep them."""
         self.last_changes = ""
         """That cell's statements, but for its queries."""
-
-    def serve(self, path: str) -> None:
-        self._file = path
-        super().serve(path)
 
     def get(self, name: str) -> Any:
         key, last = name.lower(), self.last_query if self.header.get("alone") else None
@@ -114,9 +109,9 @@ class SqlStore(Store):
     def _set_table(self, name: str, table: Parquet | Rows) -> None:
         create = f"CREATE OR REPLACE TABLE {_quoted(name)} AS SELECT"
         if isinstance(table, Parquet):
-            with open(self._file, "wb") as file:
+            with open(self.path, "wb") as file:
                 file.write(table.data)
-            self._all(f"{create} * FROM read_parquet(?)", [self._file])
+            self._all(f"{create} * FROM read_parquet(?)", [self.path])
         elif not table.columns:
             raise Unfit("a table needs a column")
         else:
@@ -136,9 +131,9 @@ class SqlStore(Store):
                 for n, (column, cast) in enumerate(zip(table.columns, casts), 1)
             )
             with contextlib.suppress(*[duckdb.ConversionException] * (whole != "VARCHAR")):
-                table.project(", ".join(selected)).write_parquet(self._file, use_tmp_file=False)
+                table.project(", ".join(selected)).write_parquet(self.path, use_tmp_file=False)
                 break
-        with open(self._file, "rb") as file:
+        with open(self.path, "rb") as file:
             return Parquet(file.read())
 
 

@@ -15,6 +15,7 @@ from .codec import Decoder, Encoder
 
 MAX_JSON = 64 * frames.MIB
 _MAX_HEADER = frames.MIB
+_MAX_BUFFERS = 9000  # `frames.split` takes 10,000 parts
 
 
 class Parcel(NamedTuple):
@@ -48,7 +49,7 @@ def pack(
         except Unfit as error:
             raise Unfit(f"{name}: {error}" if len(values) > 1 else str(error)) from None
     text = json.dumps(encoded, separators=(",", ":")).encode()
-    if len(text) > MAX_JSON or len(encoder.buffers) > 9000:
+    if len(text) > MAX_JSON or len(encoder.buffers) > _MAX_BUFFERS:
         raise Unfit(_too_large(MAX_JSON))
     return Parcel({}, text, tuple(encoder.buffers))
 

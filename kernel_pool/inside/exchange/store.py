@@ -21,6 +21,8 @@ class Missing(Unfit):
 class Store(abc.ABC):
     header: dict[str, Any]
     """That of the request which is being answered."""
+    path: str
+    """That request's file, which is free for scratch until the reply replaces it."""
     pickler: Callable[[Any], bytes] | None = None
     unpickler: Callable[[bytes], Any] | None = None
 
@@ -40,7 +42,7 @@ class Store(abc.ABC):
         """What a called function raises is the cell's error. Any other problem is in the reply."""
         with open(path, "rb") as file:
             request = parcel.load(file.read())
-        self.header = request.header
+        self.header, self.path = request.header, path
         self.reply(path, lambda: self.answer(request))
 
     def reply(self, path: str, make: Callable[[], Parcel]) -> None:

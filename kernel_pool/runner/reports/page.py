@@ -4,13 +4,15 @@ Nothing that a notebook made is put in it as markup. Its text is escaped, and it
 images, in which a browser runs no script.
 """
 
+import heapq
 import html
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ...terminal import inert, without_colour
 from ..job import Job
+from ..progress import CellRecord
 from . import text
 from .summary import Summary
 
@@ -88,37 +90,34 @@ def _cells(job: Job) -> str:
 
 
 def _slowest(jobs: Iterable[Job]) -> Iterator[str]:
-    cells = [(cell, job) for job in jobs for cell in job.progress.cells]
-    cells = sorted(cells, key=lambda pair: -pair[0].seconds)[:_ROWS]
-    rows = [
-        (
-            _place(job, cell.cell),
-            f"<code>{_text(cell.source)}</code>",
-            _seconds(cell.seconds),
-            _bar(0, cell.seconds / (cells[0][0].seconds or 1), "plain"),
-        )
-        for cell, job in cells
-    ]
-    yield from _table(("Cell", "Starts with", "Time", ""), rows)
+    times = [(cell.seconds, cell, job) for job in jobs for cell in job.progress.cells]
+    return _ranking("Time", times, _seconds)
 
 
 def _memory(jobs: Iterable[Job]) -> Iterator[str]:
+    """Each notebook has one row, for its largest cell."""
     peaks = [
-        (max(job.progress.cells, key=lambda cell: cell.peak_memory_mb), job)
+        (cell.peak_memory_mb, cell, job)
         for job in jobs
-        if job.progress.cells
+        for cell in heapq.nlargest(1, job.progress.cells, lambda each: each.peak_memory_mb)
     ]
-    peaks = sorted(peaks, key=lambda pair: -pair[0].peak_memory_mb)[:_ROWS]
+    return _ranking("Peak", peaks, "{:,.0f} MB".format)
+
+
+def _ranking(
+    heading: str, measured: list[tuple[float, CellRecord, Job]], spell: Callable[[float], str]
+) -> Iterator[str]:
+    top = heapq.nlargest(_ROWS, measured, lambda each: each[0])
     rows = [
         (
             _place(job, cell.cell),
             f"<code>{_text(cell.source)}</code>",
-            f"{cell.peak_memory_mb:,.0f} MB",
-            _bar(0, cell.peak_memory_mb / (peaks[0][0].peak_memory_mb or 1), "plain"),
+            spell(amount),
+            _bar(0, amount / (top[0][0] or 1), "plain"),
         )
-        for cell, job in peaks
+        for amount, cell, job in top
     ]
-    yield from _table(("Cell", "Starts with", "Peak", ""), rows)
+    return _table(("Cell", "Starts with", heading, ""), rows)
 
 
 def _notes(jobs: Iterable[Job]) -> Iterator[str]:
