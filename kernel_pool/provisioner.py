@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_FOR_ITS_MESSAGE = 2
+_FOR_ITS_MESSAGE = 2  # seconds, for a shutdown_request that has been sent to arrive
 
 
 class _Home:
@@ -89,7 +89,7 @@ class Provisioner(LocalProvisioner):
             if self._kernel and signum == signal.SIGINT:
                 self._kernel.interrupt()
             elif self._kernel and signum:
-                self._kernel.shut_down(restart=False)
+                self._kernel.shut_down()
 
         await _at_home(deliver)
 
@@ -107,7 +107,7 @@ class Provisioner(LocalProvisioner):
             try:
                 await asyncio.wait_for(self._kernel.stopped.wait(), _FOR_ITS_MESSAGE)
             except TimeoutError:  # its request must not reach the next kernel
-                self._kernel.shut_down(restart)
+                self._kernel.shut_down()
                 await self._close_sockets()
 
         if await self.poll() is None:

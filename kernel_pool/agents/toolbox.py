@@ -18,7 +18,7 @@ from ..service.running import Service
 from ..session import AsyncSession
 from . import naming
 
-_FOR_A_TURN = 3
+_FOR_A_TURN = 3  # seconds that a tool waits for a session's cells to end
 
 Tool = TypeVar("Tool", bound=Callable[..., Awaitable[Any]])
 

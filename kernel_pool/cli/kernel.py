@@ -20,7 +20,7 @@ from ..kernels import languages
 from .main import OK
 from .parser import parse
 
-_LOOK_EVERY = 1
+_LOOK_EVERY = 1  # seconds
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -56,7 +56,7 @@ async def _serve(wishes: Wishes, info: dict[str, Any]) -> None:
     loop, sockets, pools = asyncio.get_running_loop(), Sockets(info), Pools(warm=0)
     kernel = LocalKernel(wishes, Path.cwd(), os.environ, sockets, pools)
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(kernel.interrupt))
-    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(kernel.shut_down, False))
+    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(kernel.shut_down))
     watching = asyncio.create_task(_follow_client(kernel))
     try:
         await kernel.stopped.wait()
@@ -77,4 +77,4 @@ async def _follow_client(kernel: LocalKernel) -> None:
             await asyncio.sleep(_LOOK_EVERY)
     except psutil.NoSuchProcess:
         pass
-    kernel.shut_down(restart=False)
+    kernel.shut_down()

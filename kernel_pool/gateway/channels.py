@@ -24,10 +24,10 @@ from .frames import Packed
 from .outbox import Outbox
 
 MAX_CONNECTIONS = 32
-AWAY_FOR = 900
+AWAY_FOR = 900  # seconds that messages are kept for a client whose connection has ended
 _MAX_AWAY = 8
 _ROOM = 32 * MIB
-_TO_FLUSH = 2
+_TO_FLUSH = 2  # seconds, for a kernel's last messages
 
 
 @dataclass

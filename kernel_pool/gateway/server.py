@@ -23,7 +23,7 @@ from ..service.running import Service
 from . import cells, kernels, models, receipts, sessions, status, values
 from .guard import Guard, response_for
 
-_TO_FLUSH = 3
+_TO_FLUSH = 3  # seconds, for the last answers when it stops
 _ABOUT = (
     "Send the token as `Authorization: token TOKEN`, as `Authorization: Bearer TOKEN` or as "
     "`?token=TOKEN`. Jupyter's messages go over the WebSocket `/api/kernels/{id}/channels`, and "

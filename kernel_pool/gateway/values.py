@@ -20,7 +20,7 @@ from .guard import AnyText
 
 router = APIRouter(prefix="/api/sessions/{session}", tags=["Values"])
 
-_FOR_A_SCORE = 300
+_FOR_A_SCORE = 300  # seconds
 Rich = Annotated[str, Query(description="What the client can read of `array,parquet`.")]
 
 

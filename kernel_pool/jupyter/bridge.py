@@ -217,7 +217,7 @@ class Bridge(abc.ABC):
     async def _reply(
         self, session: AsyncSession, asked: Asked, result: Result, told: Message, showing: Showing
     ) -> Message:
-        # The second is `sys.exit(0)`, which Jupyter's clients judge for themselves.
+        # `sys.exit(0)` is ok to us, but the kernel's error goes on, for the client to judge.
         if showing.error and (not result.ok or told.get("status") == "error"):
             return {"status": "error", **showing.error}
         payload = [each for each in _typed(told.get("payload"), list) if isinstance(each, dict)]

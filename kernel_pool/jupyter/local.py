@@ -66,7 +66,9 @@ class LocalKernel(Bridge):
         self._notice = ""
         self._failure_told = False
         self._opening = asyncio.create_task(self._open())
-        sockets.serve(lambda message, respond: self.receive(message, respond, self.shut_down))
+        sockets.serve(
+            lambda message, respond: self.receive(message, respond, lambda _: self.shut_down())
+        )
 
     async def session(self) -> AsyncSession:
         if self._failure_told:  # the user may have mended it
@@ -81,7 +83,8 @@ class LocalKernel(Bridge):
             self._earlier = None
         return session
 
-    def shut_down(self, restart: bool) -> None:
+    def shut_down(self) -> None:
+        """Also for a restart, since the next kernel is its client's to start."""
         if not self._ending:
             self._sockets.pause()
             self._ending = asyncio.create_task(self._end())
@@ -89,7 +92,7 @@ class LocalKernel(Bridge):
 
     async def end(self) -> None:
         """Returns when its processes are gone."""
-        self.shut_down(restart=False)
+        self.shut_down()
         assert self._ending is not None
         await asyncio.shield(self._ending)
 

@@ -10,7 +10,7 @@ from ..tasks import Tasks
 from .jobs import Jobs
 from .sessions import Sessions
 
-_TO_COLLECT = 1
+_TO_COLLECT = 1  # seconds that a server which is stopping gives a client to fetch a result
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from .refusals import Draining, NotFound
 from .tightening import tightened
 
 _ID = re.compile(r"[0-9a-f]{16}")
-_FOR_A_CLOSE = 5
+_FOR_A_CLOSE = 5  # seconds that a new session waits for the place of one that is closing
 _CULLED_KEPT = 1000
 
 

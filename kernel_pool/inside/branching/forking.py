@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ..kernels.connection import Connection
 
 _MAX_NAMED = 20
+_REQUESTS, _STDOUT, _STDERR = 0, 2, 3  # of an order's four "fds", which follow `Connection.ends`
 
 
 class Forkable:
@@ -116,12 +117,12 @@ class Forker:
                 is_copy = True
         except Exception as error:
             with contextlib.suppress(OSError, IndexError):
-                os.write(fds[3], _reason(error))
+                os.write(fds[_STDERR], _reason(error))
         if is_copy:
             announced = bool(order.get("brief"))
-            with _or_exit(fds[3]):
+            with _or_exit(fds[_STDERR]):
                 if announced and not survey:  # it holds nothing open, and may never be needed
-                    _wait_for(fds[0])
+                    _wait_for(fds[_REQUESTS])
                 elif not survey and self._is_plain(order):  # its first cell can be on its way
                     self._announce(os.getpid(), order, self._kernel.language_info(), facts)
                     announced = True
@@ -148,7 +149,7 @@ class Forker:
     def _announce(
         self, pid: int, order: dict[str, Any], language_info: Any, facts: dict[str, Any]
     ) -> None:
-        writer = packets.Writer(order["fds"][2], self._connection.writer.mark)
+        writer = packets.Writer(order["fds"][_STDOUT], self._connection.writer.mark)
         writer.payload(packets.BORN, b"%d" % pid, more=True)
         event = {"event": "ready", "language_info": language_info, **facts}
         writer.payload(packets.READY, frames.join(frames.dump(event)))
@@ -162,7 +163,7 @@ class Forker:
     ) -> None:
         """`facts` is None if it has been announced."""
         connection = self._connection
-        complaints = os.dup(order["fds"][3])
+        complaints = os.dup(order["fds"][_STDERR])
         with _or_exit(complaints):
             ends = [descriptors.identity(fd) for fd in order["fds"]]
             survey.renew(watched)

@@ -21,6 +21,7 @@ _RUNTIME = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|libm|ld-l
 _FORK_SAFE = re.compile(r"lib(scipy_)?openblas|libarrow|libparquet|jemalloc")
 _HARMLESS = {"tqdm._monitor"}
 _PAUSE_SOFT = 1
+_EXITING = 4  # among the flags of a task in /proc
 _STACK_READ = 16384
 
 _libraries: dict[int, str] = {}  # by thread id
@@ -84,7 +85,7 @@ def _library(tid: int, code: list[tuple[int, int, str]]) -> str:
         threading.Event().wait(0.0005)
     name = os.fsdecode(processes.read_proc(f"/proc/self/task/{tid}/comm")).strip()
     fields = processes.stat_fields(tid)
-    if not name or (fields and (fields[0] in b"ZX" or int(fields[6]) & 4)):
+    if not name or (fields and (fields[0] in b"ZX" or int(fields[6]) & _EXITING)):
         return ""
     callers = []
     with (

@@ -17,8 +17,9 @@ from . import Refused
 
 _SHARED = re.compile(rb"^(\w+)-(\w+) (...)s (\w+) (\S+ \d+) *(.*)$", re.MULTILINE)
 _SHARING = re.compile(rb"s [0-9a-f]{8}")
+# The PROCMAP_QUERY ioctl, and its struct: a size, and the flags "next", "shared" and "writable".
 _QUERY, _FIRST_SHARED_AND_WRITABLE = 0xC0686611, struct.pack("QQ88x", 104, 0x10 | 0x08 | 0x02)
-_FIXED = 0x10
+_FIXED = 0x10  # MAP_FIXED
 _CHUNK = 1 << 20
 
 _mmap = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_long] * 6, use_errno=True)(
