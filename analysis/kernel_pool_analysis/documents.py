@@ -94,8 +94,11 @@ class Document:
 
     @functools.cached_property
     def _lines(self) -> dict[int | None, list[str]]:
-        found = self.found_secrets
-        return {cell: secrets.masked_lines(text, found[cell]) for cell, text in self.texts.items()}
+        spans = {cell: [each.span for each in found] for cell, found in self.found_secrets.items()}
+        return {
+            cell: secrets.covered(text, spans[cell], by_line=True).split("\n")
+            for cell, text in self.texts.items()
+        }
 
 
 def language_named(name: str) -> str | None:

@@ -14,6 +14,7 @@ from .source import finding, place_in
 
 MASK = "***"
 LONGEST = 1 << 14
+Span = tuple[int, int]
 
 _FORMATS = {
     "a private key": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
@@ -85,6 +86,10 @@ class Secret:
     is_sure: bool
     """It has the form of one, and not just the name."""
 
+    @property
+    def span(self) -> Span:
+        return self.start, self.end
+
 
 def find(text: str, *, bare: bool = True) -> Iterator[Secret]:
     """Unless `bare`, a value with no quotes must look random, since in most code it is a name."""
@@ -117,20 +122,22 @@ def undecided(text: str) -> int:
 
 
 def mask(text: str) -> str:
-    pieces, done = [], 0
-    for secret in find(text):
-        pieces += text[done : secret.start], MASK
-        done = secret.end
-    return "".join([*pieces, text[done:]])
+    return covered(text, (each.span for each in find(text)))
 
 
-def masked_lines(text: str, found: Iterable[Secret]) -> list[str]:
-    """As many as it had, though a secret may span several."""
-    pieces, done = [], 0
-    for secret in found:
-        pieces += text[done : secret.start], MASK, "\n" * text.count("\n", secret.start, secret.end)
-        done = secret.end
-    return "".join([*pieces, text[done:]]).split("\n")
+def covered(text: str, spans: Iterable[Span], start: int = 0, *, by_line: bool = False) -> str:
+    """The text from `start`, with a mask for each span. They may overlap.
+
+    `by_line` gives each line of a span its own mask, so that all lines keep their numbers.
+    """
+    pieces = []
+    for first, last in sorted(spans):
+        if first >= start:
+            pieces += text[start:first], MASK
+        if by_line:
+            pieces.append(f"\n{MASK}" * text.count("\n", max(first, start), last))
+        start = max(start, last)
+    return "".join([*pieces, text[start:]])
 
 
 def in_code(text: str, found: Iterable[Secret]) -> Iterator[Finding]:

@@ -12,12 +12,6 @@ def masked(text: str, hooks: Iterable[Any]) -> str:
 
     Each line keeps its number. Cut text short only afterwards: half a secret looks like none.
     """
-    spans = [(each.start, each.end) for each in secrets.find(text)]
+    spans = [each.span for each in secrets.find(text)]
     spans += [span for hook in hooks if isinstance(hook, Redact) for span in hook._spans(text)]
-    pieces, done = [], 0
-    for start, end in sorted(spans):
-        if end > done:
-            lines = text.count("\n", max(start, done), end) + 1
-            pieces += text[done:start], "\n".join([secrets.MASK] * lines)
-            done = end
-    return "".join([*pieces, text[done:]])
+    return secrets.covered(text, spans, by_line=True)

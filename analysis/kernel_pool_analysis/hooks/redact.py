@@ -20,7 +20,7 @@ from .. import secrets
 from .base import words
 
 SHORTEST = 6
-_TELLING = 12
+_TELLING = 12  # characters of a value's start that are masked without the rest
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _CONTEXT = 512
 _VALUES_KEPT = 1024
@@ -86,7 +86,7 @@ class Redact:
             cut = first if first < cut < last else cut
         cut = max(start, cut)
         stream.shown, stream.held = text[:cut][-_CONTEXT:], text[cut:]
-        return _without(text[:cut], [span for span in spans if span[1] <= cut], start)
+        return secrets.covered(text[:cut], [span for span in spans if span[1] <= cut], start)
 
     def _begun(self, text: str) -> int:
         """Where the start of a known value ends the text."""
@@ -98,8 +98,8 @@ class Redact:
             found = at if 0 <= at < found else found
         return found
 
-    def _spans(self, text: str) -> list[tuple[int, int]]:
-        found = [(each.start, each.end) for each in secrets.find(text)]
+    def _spans(self, text: str) -> list[secrets.Span]:
+        found = [each.span for each in secrets.find(text)]
         for value in (*self._given, *self._granted):  # a table may show only its start
             at = 0
             while (at := text.find(value[:_TELLING], at)) >= 0:
@@ -130,16 +130,7 @@ class Redact:
         spans = [
             (max(first, len(lead)), last) for first, last in self._spans(plain) if last > len(lead)
         ]
-        return _without(plain[: len(plain) - bool(key)], spans, len(lead)) if spans else value
-
-
-def _without(text: str, spans: list[tuple[int, int]], start: int) -> str:
-    pieces = []
-    for first, last in spans:
-        if first >= start:
-            pieces += text[start:first], secrets.MASK
-        start = max(start, last)
-    return "".join([*pieces, text[start:]])
+        return secrets.covered(lead + bare, spans, len(lead)) if spans else value
 
 
 def _spellings(value: str) -> Iterator[str]:
