@@ -11,7 +11,7 @@ from vulture import Vulture
 from kernel_pool.result import Finding
 
 from .documents import Document
-from .names import FUNCTIONS, in_scope
+from .names import FUNCTIONS, in_scope, last_name
 from .source import Source, finding
 
 _WORD = re.compile(r"[^\W\d]\w*")
@@ -114,7 +114,7 @@ def _candidates(source: Source, public: Public) -> Iterator[Any]:
 def _is_registered(node: Any) -> bool:
     """By its name, a decorator, or a base class that keeps track of its subclasses."""
     marks = (getattr(each, "func", each) for each in node.decorator_list)
-    names = (getattr(each, "attr", getattr(each, "id", "")) for each in marks)
+    names = map(last_name, marks)
     is_subclass = any("Test" in ast.unparse(each) for each in getattr(node, "bases", ()))
     is_hook = node.name == "_" or node.name.startswith(
         ("_repr_", "_ipython_", "_jupyter_", "_load_jupyter")

@@ -57,8 +57,9 @@ def _analysed(unit: TracedUnit, path: Path, settings: CoverageSettings | None) -
     source = unit.source if unit.cell is None else _without_awaits(unit.source)
     path.write_bytes(_CODING.sub(r"\1", source).encode(errors="replace"))
     counter = coverage.Coverage(data_file=None, config_file=False, branch=True)
-    for option in ("report:exclude_lines", "report:partial_branches") if settings else ():
-        counter.set_option(option, settings.listed(option) if settings else [])
+    if settings:
+        for option in ("report:exclude_lines", "report:partial_branches"):
+            counter.set_option(option, settings.listed(option))
     data = counter.get_data()
     try:
         data.add_arcs({str(path): unit.arcs or [(-1, -1)]})

@@ -86,8 +86,8 @@ class _Job:
             note = f"{language} has only wall time, processor time and peak memory"
             return Profile(**shared(result), language=language, notes=[note])
 
-        wants_settings = subject.root and "coverage" in measure
-        settings = CoverageSettings(subject.root) if subject.root and wants_settings else None
+        root = subject.root
+        settings = CoverageSettings(root) if root and "coverage" in measure else None
         notes, both = [], {"time", "memory"} <= measure
         why_once = "--once was given" if self.once else side_effects.unseen_effects(subject.policy)
         first = measure - _MEMORY if both and not why_once else measure
@@ -134,7 +134,7 @@ class _Job:
     async def _run(
         self, pool: AsyncPool, measure: frozenset[str], show: Show | None
     ) -> tuple[Result, Trace | NoAnswer, int]:
-        """Also when it began."""
+        """The result, the trace or why there is none, and the time at which it began."""
         subject = self.subject
         async with await subject.open(pool) as session:
             began = time.time_ns()

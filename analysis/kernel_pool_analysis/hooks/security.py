@@ -14,8 +14,8 @@ from kernel_pool.tasks import in_thread
 
 from .. import checks, security
 from ..documents import Document
-from ..names import Aliases, Resolver
 from ..security import python
+from ..security.aliases import Aliases, Resolver
 from ..source import Severity, Source, finding
 from ..tools import ruff
 from .base import Checker, read, words

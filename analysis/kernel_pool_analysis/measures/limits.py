@@ -1,10 +1,10 @@
 """The findings for code that is too complex."""
 
-import ast
 from collections.abc import Iterator
 
 from kernel_pool.result import Finding
 
+from ..names import FUNCTIONS
 from ..source import Severity, Source, finding
 from . import Definition, Measured, Metrics
 
@@ -43,7 +43,6 @@ def _suggestions(source: Source, definition: Definition) -> list[str]:
 
     if definition.kind == "top-level":
         return suggest(source.tree)
-    kinds = (ast.FunctionDef, ast.AsyncFunctionDef)
     return suggest(
-        next(n for n in source._nodes if type(n) in kinds and n.lineno == definition.line)
+        next(n for n in source._nodes if type(n) in FUNCTIONS and n.lineno == definition.line)
     )

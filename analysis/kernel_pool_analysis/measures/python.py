@@ -7,7 +7,7 @@ from typing import Any
 from radon.metrics import h_visit_ast
 from radon.visitors import ComplexityVisitor
 
-from ..names import FUNCTIONS
+from ..names import FUNCTIONS, last_name
 from ..source import Source
 from . import TOP, Definition, Measured, span
 
@@ -73,7 +73,7 @@ def _definition(source: Source, node: Any, name: str, is_public: bool) -> Defini
 
 def _is_inherited(node: Any) -> bool:
     """Its documentation is that of another definition."""
-    marks = (getattr(each, "attr", getattr(each, "id", "")) for each in node.decorator_list)
+    marks = map(last_name, node.decorator_list)
     return not {"overload", "override", "setter", "deleter"}.isdisjoint(marks)
 
 

@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -20,6 +20,7 @@ from kernel_pool.result import Finding
 from kernel_pool.runner.destination import Destination
 
 from ..documents import Document
+from ..tools.programs import ToolFailed
 
 VERSION = 1
 _MAX_SIZE = 64 << 20
@@ -105,7 +106,41 @@ def is_baseline(path: Path) -> bool:
     return False
 
 
-def write(path: Path, baseline: Baseline) -> None:
+def save(
+    path: Path,
+    found: Sequence[tuple[Finding, _Entry]],
+    reviewed: Sequence[Path],
+    duplicated: float,
+    documented: float | None,
+) -> Baseline:
+    """What it has of files outside the `reviewed` paths is kept."""
+    if failed := [finding for finding, _ in found if finding.category == "tool"]:
+        raise ToolFailed(f"the baseline is not written, as {failed[0].message}")
+    places = ((each, Path(os.path.normpath(path.parent / each.file))) for each in _saved(path))
+    kept = [
+        each for each, at in places if at.exists() and not any(map(at.is_relative_to, reviewed))
+    ]
+    findings = [*kept, *(entry for _, entry in found)]
+    made = Baseline(
+        version=VERSION, findings=findings, duplicated=duplicated, documented=documented
+    )
+    _write(path, made)
+    return made
+
+
+def _saved(path: Path) -> list[_Entry]:
+    """A damaged baseline may be written over, but no other file."""
+    if not (os.path.exists(path) and os.path.getsize(path)):
+        return []
+    try:
+        return read(path).findings
+    except InvalidRequest:
+        if is_baseline(path):
+            return []
+    raise InvalidRequest(f"{path} is not a baseline, and is left as it is; name another file")
+
+
+def _write(path: Path, baseline: Baseline) -> None:
     """A finding to a line, so that it merges well."""
     ordered = sorted(baseline.findings, key=lambda each: (each.file, each.rule, each.id, each.size))
     lines = ",\n".join(

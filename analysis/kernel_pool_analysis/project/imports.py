@@ -9,15 +9,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from kernel_pool.errors import InvalidRequest
 from kernel_pool.result import Finding
 
 from ..documents import Document
-from ..names import FUNCTIONS
+from ..names import FUNCTIONS, last_name
 from ..source import Source, finding
 from ..trees import part, text
+from .layers import Layers
 
 _SCRIPT_ENDINGS = ("", ".ts", ".js", ".tsx", ".jsx", ".mts", ".mjs", "/index.ts", "/index.js")
 
@@ -29,50 +28,6 @@ class Import:
     line: int
     is_eager: bool
     """It runs as its module loads."""
-
-
-@dataclass(frozen=True)
-class Layers:
-    """From the top down. Modules that are joined by `|` share a layer and may not meet."""
-
-    levels: Sequence[str]
-    container: str = ""
-    excused: Sequence[str] = ()
-
-    def place(self, module: str) -> tuple[int, str] | None:
-        members = (
-            (level, f"{self.container}.{name}".strip("."))
-            for level, names in enumerate(self.levels)
-            for name in re.findall(r"[\w.]+", names)
-        )
-        inside = [each for each in members if f"{module}.".startswith(f"{each[1]}.")]
-        return max(inside, key=lambda each: len(each[1]), default=None)
-
-
-def contracts(table: Mapping[str, Any]) -> Iterator[Layers]:
-    """Those of import-linter's that are about layers."""
-
-    def listed(owner: Any, key: str) -> list[Any]:
-        return (
-            value if isinstance(owner, dict) and isinstance(value := owner.get(key), list) else []
-        )
-
-    for each in listed(table, "contracts"):
-        if listed(each, "layers") and each.get("type") == "layers":
-            levels, excused = (
-                [*map(str, listed(each, key))] for key in ("layers", "ignore_imports")
-            )
-            yield from (
-                Layers(levels, str(name), excused) for name in listed(each, "containers") or [""]
-            )
-
-
-def check_layers(levels: Sequence[str], roots: Sequence[Path]) -> None:
-    """A misspelt one would forbid nothing."""
-    for name in (name for level in levels for name in re.findall(r"[\w.]+", level)):
-        places = (root.joinpath(*name.split(".")) for root in roots)
-        if not any(os.path.isdir(each) or os.path.isfile(f"{each}.py") for each in places):
-            raise InvalidRequest(f"the layer {name} is no module in {roots[0]}; correct `layers`")
 
 
 def import_root(path: Path) -> Path:
@@ -217,10 +172,7 @@ def _statements(tree: ast.Module) -> Iterator[tuple[ast.Import | ast.ImportFrom,
         inner = [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr)]
         if isinstance(node, ast.Import | ast.ImportFrom):
             yield node, is_eager
-        elif (
-            isinstance(node, ast.If)
-            and getattr(node.test, "attr", getattr(node.test, "id", "")) == "TYPE_CHECKING"
-        ):
+        elif isinstance(node, ast.If) and last_name(node.test) == "TYPE_CHECKING":
             inner = node.orelse
         is_main = (
             isinstance(node, ast.If)

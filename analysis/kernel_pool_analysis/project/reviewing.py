@@ -17,9 +17,9 @@ from .. import checks, dead_code, documents, measures
 from ..documents import Document
 from ..folders import upwards
 from ..survey import Job, Survey
-from ..tools import pyright, ruff
+from ..tools import pyright, pyright_settings, ruff
 from ..tools.programs import ToolFailed
-from . import baseline, duplicates, files, imports, results, settings
+from . import baseline, duplicates, files, imports, layers, results, settings
 from .results import File, Review, Totals
 
 StrPath = str | os.PathLike[str]
@@ -53,7 +53,7 @@ def review(
     new = findings
     if path:
         entries = baseline.entries(findings, work.by_name, path)
-        before = before or _save(path, entries, totals, tops)
+        before = before or baseline.save(path, entries, tops, totals.duplicated, totals.documented)
         new = before.new(entries)
     return work.result(new, len(findings) - len(new), totals, before)
 
@@ -77,7 +77,7 @@ class _Work:
             documents.read(each, files.shown(each), chosen.sql_dialect) for each in paths
         ]
         self.by_name = {each.file: each for each in self._documents}
-        imports.check_layers(chosen.layers, self._roots(self._documents))
+        layers.check_names(chosen.layers, self._roots(self._documents))
         self._survey = Survey(follow, chosen.max_complexity, chosen.min_maintainability)
         self._copies: list[duplicates.Copy] = []
 
@@ -172,13 +172,14 @@ class _Work:
 
     def _types(self) -> Iterator[Job]:
         groups: dict[Path | None, list[Document]] = defaultdict(list)
-        find = functools.cache(pyright.settings_for)
+        find = functools.cache(pyright_settings.find)
         for each in self._documents if self._settings.types else ():
             if each.language == "python" and each.sources and each.path:
                 groups[find(each.path.parent) if self._follow else None].append(each)
         for found, group in groups.items():
             named = [each for each in group if each.path in self._tops]
-            group = [*dict.fromkeys([*pyright.included(group, found), *named])] if found else group
+            if found:
+                group = [*dict.fromkeys([*pyright_settings.included(group, found), *named])]
             packages = pyright.Packages.of(self._environment())
             yield functools.partial(pyright.check, group, self._roots(group), found, packages)
 
@@ -215,11 +216,11 @@ class _Work:
     def _imports(self) -> Iterable[Finding]:
         graph = imports.Graph(self._documents, self._root)
         theirs = (
-            imports.contracts(settings.tool_table(self._root, "importlinter"))
+            layers.contracts(settings.tool_table(self._root, "importlinter"))
             if self._follow
             else ()
         )
-        return [*graph.cycles(), *graph.broken([imports.Layers(self._settings.layers), *theirs])]
+        return [*graph.cycles(), *graph.broken([layers.Layers(self._settings.layers), *theirs])]
 
 
 def _one_for_each_import(findings: Sequence[Finding]) -> Iterator[Finding]:
@@ -231,31 +232,3 @@ def _one_for_each_import(findings: Sequence[Finding]) -> Iterator[Finding]:
                 continue
             said.add(package)
         yield each
-
-
-def _save(
-    path: Path, entries: list[Any], totals: Totals, tops: Sequence[Path]
-) -> baseline.Baseline:
-    """What it has of files that were not reviewed now is kept."""
-    if failed := [finding for finding, _ in entries if finding.category == "tool"]:
-        raise ToolFailed(f"the baseline is not written, as {failed[0].message}")
-    kept = []
-    if os.path.exists(path) and os.path.getsize(path):
-        try:
-            old = baseline.read(path).findings
-        except InvalidRequest:
-            if not baseline.is_baseline(path):
-                raise InvalidRequest(
-                    f"{path} is not a baseline, and is left as it is; name another file"
-                ) from None
-            old = []
-        places = ((each, Path(os.path.normpath(path.parent / each.file))) for each in old)
-        kept = [
-            each for each, at in places if at.exists() and not any(map(at.is_relative_to, tops))
-        ]
-    shares = {"duplicated": totals.duplicated, "documented": totals.documented}
-    made = baseline.Baseline(
-        version=baseline.VERSION, findings=[*kept, *(entry for _, entry in entries)], **shares
-    )
-    baseline.write(path, made)
-    return made

@@ -18,10 +18,10 @@ _LEVELS = {"info": "note", "warning": "warning", "error": "error"}
 
 def render(review: Review) -> str:
     root = Path(review.root)
-    results = [each for each in review.findings if each.file and each.category != "tool"]
+    results = [each for each in review.findings if _is_a_result(each)]
     rules = {each.rule: each.category for each in results}
     indexes = {rule: index for index, rule in enumerate(rules)}
-    failures = [each for each in review.findings if not each.file or each.category == "tool"]
+    failures = [each for each in review.findings if not _is_a_result(each)]
     driver = {
         "name": "kpool",
         "version": version("kernel-pool"),
@@ -44,6 +44,11 @@ def render(review: Review) -> str:
     }
     schema = "https://json.schemastore.org/sarif-2.1.0.json"
     return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=1) + "\n"
+
+
+def _is_a_result(finding: Finding) -> bool:
+    """The others are about a check that could not be made, and have no place."""
+    return bool(finding.file) and finding.category != "tool"
 
 
 def _result(finding: Finding, document: Document, root: Path) -> dict[str, Any]:

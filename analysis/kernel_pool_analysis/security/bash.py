@@ -42,6 +42,11 @@ class _Command:
     def operands(self) -> list[str]:
         return [word for word in self.words if not word.startswith("-")]
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether it runs an argument as shell code."""
+        return self.name == "eval" or (self.name in _SHELLS and self.has("c", ""))
+
     def has(self, letters: str, long: str) -> bool:
         short = "".join(word for word in self.words if re.fullmatch(r"-[a-zA-Z]+", word))
         return long in self.words or any(letter in short for letter in letters)
@@ -142,8 +147,7 @@ def _exposes(command: _Command) -> Problem | None:
 
 
 def _runs(source: Source, node: Node, command: _Command) -> Problem | None:
-    evaluates = command.name == "eval" or (command.name in _SHELLS and command.has("c", ""))
-    if evaluates or command.name in (*_INTERPRETERS, "source", "."):
+    if command.evaluates or command.name in (*_INTERPRETERS, "source", "."):
         script = [n for w, n in zip(command.words, command.nodes, strict=True) if w[:1] != "-"]
         script = script if command.name == "eval" else script[:1]
         inline = "c" if command.name in _SHELLS else "cme"
@@ -152,7 +156,7 @@ def _runs(source: Source, node: Node, command: _Command) -> Problem | None:
         if any(_downloads(each) for each in feeds):
             message = "it runs whatever the server sends"
             return "download-and-run", "error", message, "save it, and check its hash first"
-        if evaluates and (read := {name for each in script for name in _variables(each)}):
+        if command.evaluates and (read := {name for each in script for name in _variables(each)}):
             severity = "warning" if read <= _written_out(source) else "error"
             message = f"`{command.name}` runs a variable's text as code"
             return "shell-injection", severity, message, 'pass it as an argument, as "$1"'
@@ -185,7 +189,7 @@ def _written_out(source: Source) -> set[str]:
 
 
 def _embedded(source: Source, node: Node, command: _Command) -> Iterator[Finding]:
-    if command.name == "eval" or (command.name in _SHELLS and command.has("c", "")):
+    if command.evaluates:
         language = "bash"
         texts = [" ".join(command.words)] if command.name == "eval" else command.operands[:1]
     elif command.name in _DATABASES:

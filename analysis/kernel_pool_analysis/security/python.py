@@ -8,9 +8,10 @@ from typing import Any
 
 from kernel_pool.result import Finding
 
-from ..names import Aliases, Resolver, text_of
+from ..names import last_name
 from ..source import Source, finding
 from . import check_text, division
+from .aliases import Aliases, Resolver, text_of
 
 _SHELL = re.compile(
     r"(os|posix)\.(system|popen)|subprocess\.(run|call|check_call|check_output|Popen|get\w*output)"
@@ -116,7 +117,7 @@ def _command(node: ast.AST | None) -> str | None:
 def _path(node: ast.AST | None) -> str | None:
     """Past `Path(...)` and `expanduser`."""
     while isinstance(node, ast.Call):
-        name = getattr(node.func, "attr", getattr(node.func, "id", ""))
+        name = last_name(node.func)
         if name not in ("Path", "expanduser", "str"):
             return "~" if name == "home" else None
         node = node.args[0] if node.args else getattr(node.func, "value", None)
