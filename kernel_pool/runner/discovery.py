@@ -83,11 +83,14 @@ def _walk(
             continue
         if entry.is_dir(follow_symlinks=False):
             below = real / entry.name
-            holds_packages = entry.name == "node_modules" or is_environment(path)
-            if not (holds_packages or below == out or ignored.covers(below)):
+            if not (_holds_packages(path) or below == out or ignored.covers(below)):
                 yield from _walk(path, endings, out, ignored)
         elif entry.name.lower().endswith(endings):
             yield path
+
+
+def _holds_packages(folder: Path) -> bool:
+    return folder.name == "node_modules" or is_environment(folder)
 
 
 def _relative(found: Path, named: str) -> Path:
