@@ -8,7 +8,7 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -23,7 +23,7 @@ from kernel_pool.tasks import in_thread
 
 from .. import sending, worktree
 from ..worktree import File
-from .modification import is_test
+from .modification import Change, is_test
 
 MAX_SIZE = 1 << 30
 _MAX_OUTPUTS = 10_000
@@ -40,11 +40,14 @@ class Copy:
     listed: Sequence[str] | None = None
     """The root's files, if not those that a walk finds."""
     stands_for: Path | None = None
+    """The project's real folder, if `root` is a copy itself, such as a checkout of a commit."""
 
     @property
     def home(self) -> Path:
-        """Where the project really is, if `root` is a copy itself."""
         return self.stands_for or self.root
+
+    def with_changes(self, changes: Iterable[Change]) -> "Copy":
+        return replace(self, changed={each.path: each.after for each in changes})
 
     def inside(self, granted: Iterable[Path]) -> list[str]:
         """Those paths that are in the project. A copy gets a link to each that it lacks."""
@@ -56,7 +59,7 @@ class Copy:
         return sorted(name for name in {*found, *self.changed} if self.changed.get(name, True))
 
     def items(self, wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, File | str]]:
-        """A link is its target."""
+        """Each name with its file, or for a link with the text of its target."""
         room = MAX_SIZE
         for name in filter(wanted, self.names()):
             if name not in self.changed and (self.root / name).is_symlink():
@@ -101,7 +104,7 @@ class Copy:
             yield top
 
     def pack(self, path: Path) -> list[str]:
-        """Gives the names."""
+        """Writes it as a tar file, and gives the names in that."""
         with tarfile.open(path, "w") as archive:
             for name, item in self.items():
                 entry = tarfile.TarInfo(name)
@@ -170,11 +173,8 @@ class Unpacked:
 @contextlib.asynccontextmanager
 async def unpacked(copy: Copy, pool: AsyncPool, policy: Policy) -> AsyncIterator[Unpacked]:
     """In the private folder of a new session."""
-    policy, links = (
-        policy.model_copy(update={"workdir": None}),
-        copy.inside(policy.read + policy.write),
-    )
-    async with pool.session(policy=policy) as session:
+    links = copy.inside(policy.read + policy.write)
+    async with pool.session(policy=policy.model_copy(update={"workdir": None})) as session:
         with tempfile.TemporaryDirectory(prefix="kpool-") as temporary:
             names = await in_thread(copy.pack, Path(temporary, "project.tar"))
             archive = await session.upload(Path(temporary, "project.tar"))

@@ -117,9 +117,9 @@ class Change:
         old, new, name = self.before, self.after, self.path
         lines = [f"diff --git a/{name} b/{name}\n"]
         if not (old and new):
-            lines.append(f"{'new' if new else 'deleted'} file mode {_git_mode(old or new)}\n")
+            lines.append(f"{'new' if new else 'deleted'} file mode {git_mode(old or new)}\n")
         elif old.mode != new.mode:
-            lines.append(f"old mode {_git_mode(old)}\nnew mode {_git_mode(new)}\n")
+            lines.append(f"old mode {git_mode(old)}\nnew mode {git_mode(new)}\n")
         try:
             ends = {"old": "/dev/null" * (old is None), "new": "/dev/null" * (new is None)}
             return "".join([*lines, unified(*self.texts, name, **ends)])
@@ -202,5 +202,5 @@ def _judging(name: str, file: File | None) -> object:
         return text
 
 
-def _git_mode(file: File | None) -> str:
+def git_mode(file: File | None) -> str:
     return "100755" if file and file.mode & 0o100 else "100644"

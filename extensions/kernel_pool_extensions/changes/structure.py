@@ -28,13 +28,14 @@ from . import imports
 from .draft import Draft, StrPath
 
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-# rope would read and write the copy by this line, and the copy is UTF-8.
+# rope would read and write the copy by its coding line, but the copy is UTF-8. So an invisible
+# character in the word "coding" hides that line until rope is done.
 _CODING = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?cod)(ing[:=])")
 _HIDDEN = "\u2060"
 
 
 def edit(draft: Draft, way: str, given: object) -> str:
-    """Gives a description of it."""
+    """Renames, extracts or moves in the draft, and gives a description of that."""
     work, form, said = {
         "rename": (_rename, "path old new", "Rename {1} to {2}"),
         "extract": (_extract, "path first last name", "Extract {3} from {0}"),

@@ -2,8 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import yaml
@@ -29,10 +28,6 @@ _DATA = {
 _KINDS = ("syntax", "security", "lint", "honesty")
 
 
-def copy_with(original: Copy, changes: Sequence[Change]) -> Copy:
-    return replace(original, changed={each.path: each.after for each in changes})
-
-
 def without_running(changes: tuple[Change, ...], terms: Terms) -> Verdict:
     """All of the level `low`."""
     verdict = Verdict(evidence=[within_scope(changes, terms)])
@@ -53,7 +48,7 @@ async def validate(
     verdict = await in_thread(without_running, changes, terms)
     if terms.level == "low" or not verdict.ok:
         return verdict
-    return verdict.plus(*await on_a_copy(copy_with(Copy(root), changes), terms, verifier))
+    return verdict.plus(*await on_a_copy(Copy(root).with_changes(changes), terms, verifier))
 
 
 async def on_a_copy(copy: Copy, terms: Terms, verifier: Verifier) -> list[Evidence]:

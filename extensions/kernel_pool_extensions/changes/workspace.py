@@ -57,7 +57,7 @@ class Workspace:
     ) -> None:
         self.root = worktree.folder(root)
         check_sources(policy, pool)
-        self._given = policy
+        self._given = policy  # a search has defaults of its own
         self._policy = policy or (None if pool else Policy(**projects.defaults_for(1)))
         self._pool = pool
         self._checks: Mapping[str, Any] = {}
@@ -131,8 +131,7 @@ class Workspace:
         """
         given = {"level": level, "tests": tests, "test_command": test_command}
         found = self._accepted(self._found(modification, **given), approve, Copy(self.root))
-        writes = {each.path: (each.before, each.after) for each in found._changes}
-        return self._history.apply(writes, found.description)
+        return self._write(found._changes, found.description)
 
     def versions(self) -> list[Version]:
         """Oldest first."""
@@ -151,6 +150,10 @@ class Workspace:
     def _draft(self) -> Draft:
         self._history.journal.settle()
         return Draft(self.root)
+
+    def _write(self, changes: Iterable[Change], label: str) -> Version:
+        """As a new version, with no checks."""
+        return self._history.apply({e.path: (e.before, e.after) for e in changes}, label)
 
     def _terms(self, **given: Any) -> Terms:
         """Over `[tool.kpool.evolve]`. A project cannot lower the level, or widen a scope."""
@@ -189,6 +192,7 @@ class Workspace:
         return replace(added, verdict=verdict)
 
     def _found(self, modification: Modification | int | None, **given: Any) -> Modification:
+        """With the `given` terms over its own. Raises if its files are no longer as it saw them."""
         if not isinstance(modification, Modification):
             modification = self._proposals.get(modification)
         draft = self._draft()
@@ -202,7 +206,8 @@ class Workspace:
         return replace(modification, _terms=_over(modification._terms, given))
 
     def _verdict(self, found: Modification, original: Copy, again: bool = False) -> Verdict:
-        from .validating import copy_with, on_a_copy, without_running
+        """One that has passed on the same files is reused, unless it is to be made `again`."""
+        from .validating import on_a_copy, without_running
 
         key, verdict = "", without_running(found._changes, found._terms)
         for name, digest in found._terms.protected.items():
@@ -213,20 +218,18 @@ class Workspace:
             key = self._key(found, original)
             if not again and (known := self._proposals.verdict(found.id, key)):
                 return known
-            work = functools.partial(on_a_copy, copy_with(original, found._changes), found._terms)
+            work = functools.partial(on_a_copy, original.with_changes(found._changes), found._terms)
             verdict = verdict.plus(*with_verifier(work, self._policy, self._pool))
         self._proposals.judged(found.id, key, verdict := verdict.plus(*found._evidence))
         return verdict
 
     def _key(self, found: Modification, original: Copy) -> str:
         """All that a verdict depends on, but for what is installed."""
-        from .validating import copy_with
-
         if found.level == "low":
             return ""
         policy = self._policy or (self._pool and self._pool.policy)
         terms = found._terms.but(level="high").model_dump_json()
-        whole = (copy_with(original, found._changes).digest(), terms, policy and dict(policy))
+        whole = (original.with_changes(found._changes).digest(), terms, policy and dict(policy))
         return hashlib.sha256(ascii(whole).encode()).hexdigest()
 
     def _accepted(self, found: Modification, approve: Approve, original: Copy) -> Modification:
@@ -252,7 +255,7 @@ def _over(terms: Terms, given: Mapping[str, Any]) -> Terms:
 
 
 def _drafted(draft: Draft, way: str, value: Any) -> str:
-    """Gives a description of it."""
+    """Makes the edit in the draft, and gives a description of it."""
     if way == "diff":
         from . import patches
 

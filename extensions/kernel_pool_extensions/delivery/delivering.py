@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
@@ -22,7 +21,7 @@ from ..verifier import Verdict
 from . import steps
 from .pipeline import Pipeline, PipelineResult, StepResult
 
-_OF_THE_EVIDENCE = 20_000
+_LONGEST_SECTION = 20_000  # characters of a pull request's body
 
 
 class Delivery(BaseModel):
@@ -91,8 +90,7 @@ def deliver(
         pipeline = Pipeline(space, steps.load(top, space.root, only))
         original = Copy(top, listed=names, stands_for=space.root)
         verdict = None if dry_run else space._accepted(found, approve, original).verdict
-        copy = replace(original, changed={each.path: each.after for each in found._changes})
-        result = pipeline.run(copy, approve, dry_run, on_step)
+        result = pipeline.run(original.with_changes(found._changes), approve, dry_run, on_step)
     delivery = Delivery(branch=branch, verdict=verdict, pipeline=result)
     if not (verdict and result.ok):
         return delivery
@@ -114,6 +112,6 @@ def _body(found: Modification, verdict: Verdict, result: PipelineResult, parent:
         "The pipeline, with each step in a sandbox:": "\n".join(map(str, result.steps)),
     }
     return "\n\n".join(
-        f"{heading}\n\n{fenced(secrets.mask(text)[:_OF_THE_EVIDENCE], 'text')}"
+        f"{heading}\n\n{fenced(secrets.mask(text)[:_LONGEST_SECTION], 'text')}"
         for heading, text in sections.items()
     )

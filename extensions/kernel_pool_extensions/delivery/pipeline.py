@@ -90,13 +90,17 @@ def run_pipeline(
         raise InvalidRequest(f"{output} is not a folder; name one for the outputs")
     pipeline = Pipeline(space, steps.load(space.root, space.root, only))
     result = pipeline.run(Copy(space.root), approve, dry_run, on_step)
-    for name, file in pipeline.files.items() if folder and result.ok else ():
-        assert folder
+    if folder and result.ok:
+        _save(pipeline.files, folder)
+    return result
+
+
+def _save(files: dict[str, File], folder: Path) -> None:
+    for name, file in files.items():
         try:
             safe_files.replace(folder / name, file.data, file.mode)
         except OSError as error:
             raise InvalidRequest(f"cannot save {folder / name}: {error.strerror}") from None
-    return result
 
 
 class Pipeline:

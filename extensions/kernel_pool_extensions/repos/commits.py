@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernel_pool.errors import InvalidRequest
 
-from ..changes.modification import Change
+from ..changes.modification import Change, git_mode
 from .git import Git
 
 _NOBODY = {"NAME": "kernel-pool", "EMAIL": "kpool@localhost"}
@@ -75,7 +75,7 @@ def commit_on(git: Git, parent: str, changes: Sequence[Change], message: str, br
         for each in changes:
             mode, blob = "0", "0" * len(parent)
             if each.after:
-                mode = "100755" if each.after.mode & 0o100 else "100644"
+                mode = git_mode(each.after)
                 blob = git(
                     "hash-object", "-w", "--stdin", f"--path={each.path}", data=each.after.data
                 )

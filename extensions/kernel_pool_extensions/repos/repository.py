@@ -11,7 +11,7 @@ from kernel_pool.policy import Policy
 from kernel_pool.runner.ignoring import Excluded
 
 from .. import worktree
-from ..changes.draft import Draft, StrPath
+from ..changes.draft import StrPath
 from ..changes.modification import Level, Modification, Scope
 from ..changes.workspace import Workspace
 from ..verifier import with_verifier
@@ -98,7 +98,7 @@ class Repository:
         if draft.file(name := draft.name(path)):
             raise InvalidRequest(f"{name} exists; edit it, or choose another name")
         draft.put_files({name: content})
-        self._write(draft, f"Add {name}")
+        self.workspace._write(draft.changes(), f"Add {name}")
 
     def edit(self, path: StrPath, content: str, *, old: str | None = None) -> None:
         """`content` replaces the file's text, or the one place where it has the text `old`."""
@@ -109,7 +109,7 @@ class Repository:
         if old is not None and (count := text.count(old)) != 1:
             raise InvalidRequest(f"{name} has that text {count} times; give some that it has once")
         draft.put_text(name, content if old is None else text.replace(old, content))
-        self._write(draft, f"Edit {name}")
+        self.workspace._write(draft.changes(), f"Edit {name}")
 
     def branch(self, name: str | None = None) -> str | None:
         """Switch to it, making it if there is none here or on a remote. Gives the current one."""
@@ -217,10 +217,6 @@ class Repository:
         ours = self._credential and self._credential.origin == git_origin()
         token = self._token or (self._credential.password if ours and self._credential else None)
         return GitHub(self._address(remote), repository, token)
-
-    def _write(self, draft: Draft, label: str) -> None:
-        writes = {each.path: (each.before, each.after) for each in draft.changes()}
-        self.workspace._history.apply(writes, label)
 
     def __repr__(self) -> str:
         return f"Repository({str(self.root)!r})"
