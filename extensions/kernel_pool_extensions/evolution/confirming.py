@@ -23,7 +23,8 @@ from .standing import Standing
 _LOOKS = (3, 8, 24, 72, 216)  # pairs of runs; the first is enough only if they do not vary
 _LEVEL = 0.002  # for each look at each of three finalists, so at most 2.4% in all
 _ROUNDING, _LEAST_SPEED = 1e-9, 0.03  # the least gain that counts, as a share of the score
-_FINALISTS, _TRIED, _CHOOSING_SEEDS = 6, 3, 12
+_FINALISTS, _CHOOSING_SEEDS = 6, 12  # with noise, so many leaders are ranked on so many new seeds
+_TRIED = 3  # of those, compared with the original
 
 
 class Comparison(BaseModel):

@@ -28,7 +28,9 @@ from .runs import Runs
 from .searching import Plan, Search
 from .strategies import Advice
 
-_MOST_WORKERS, _PAUSE, _OF_THE_JUDGE = 12, 0.5, 8000
+_MOST_WORKERS = 12
+_PAUSE = 0.5  # seconds between saves of the attempts, and between lines of progress
+_MOST_SHOWN = 8000  # characters of an evaluator or a benchmark that a model sees
 _GOALS = {
     "evaluator": "This evaluator gives the score",
     "benchmark": "The score is the speed of this script, whose output must stay the same",
@@ -161,7 +163,7 @@ class Run:
         if (said := _GOALS.get(self._problem.layout.kind)) is None:
             return "The score is the share of its tests that pass, and it has a fault."
         text = masked(next(iter(self._problem.layout.judges.values())), ())
-        return f"{said}:\n{fenced(text[:_OF_THE_JUDGE], 'python')}"
+        return f"{said}:\n{fenced(text[:_MOST_SHOWN], 'python')}"
 
     def _ended(self, attempt: Attempt) -> None:
         self._unsaved.append(attempt)

@@ -10,6 +10,7 @@ class Gauge:
         self.kind, self.file, self.runner = kind, file, runner
         self.some: frozenset[str] | None = None
         self.watches = False
+        """Candidates are traced for exceptions, since the evaluator would reward a crash."""
         self.pardons: set[float] = set()
         """The scores that the evaluator gives to programs that fail where that cannot be seen."""
         self._originals: dict[int, Measured] = {}

@@ -35,7 +35,7 @@ def render(run: "Evolution") -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-        f"<p><b>{_safe(run.verdict.summary.replace('Refused', 'No winner', 1))}</b></p>",
+        f"<p><b>{_safe(run._outcome)}</b></p>",
         *(f"<p>{_safe(each)}</p>" for each in run.notes),
         _table(("", "Before", "After"), scores) if scores else "",
         "<h2>Fitness</h2>",

@@ -82,8 +82,11 @@ class Evolution(BaseModel):
             width = max(len(name) for name, _, _ in rows)
             lines.append(f"{'':{width}}  {'before':>12}  {'after':>12}")
             lines += [*(f"{name:{width}}  {a:12.6g}  {b:12.6g}" for name, a, b in rows), ""]
-        said = self.verdict.summary.replace("Refused", "No winner", 1)
-        return "\n".join([*lines, self.diff + said])
+        return "\n".join([*lines, self.diff + self._outcome])
+
+    @property
+    def _outcome(self) -> str:
+        return self.verdict.summary.replace("Refused", "No winner", 1)
 
     @property
     def _rows(self) -> list[tuple[str, float, float]]:

@@ -26,7 +26,7 @@ from .program import Program
 from .standing import Standing
 from .strategies import NEED_PYTHON, STRATEGIES, Advice, Situation
 
-_WINDOW = 12
+_WINDOW = 12  # attempts that may be under way, whose results a new one does not see
 _EXHAUSTED = 500  # attempts in a row with nothing new to run
 _LONG = 20_000  # characters, past which an edit would hold up the loop
 
@@ -56,6 +56,7 @@ class Search:
         self._size = _WINDOW if plan.gauge.runner.width <= _WINDOW else 2 * plan.gauge.runner.width
         self._window = collections.deque((each, None) for each in earlier[-self._size :])
         self._slow: dict[str, asyncio.Future[str | None]] = {}
+        """The async strategies that are at work, by name."""
         self._feedback: list[str] = []
         self._idle = 0
         for each in earlier[: -self._size]:

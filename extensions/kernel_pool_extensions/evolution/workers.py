@@ -20,7 +20,7 @@ from kernel_pool.session import QUEUE_TIMEOUT, AsyncSession
 from .. import sending
 from ..search import child
 
-_NOISY = {"antigravity", "this"}
+_NOISY = {"antigravity", "this"}  # to import them is to run them
 _GRACE = 3  # seconds
 
 
@@ -36,7 +36,7 @@ class Workers:
 
     def __init__(self, pool: AsyncPool, policy: Policy, count: int, codes: Sequence[str]) -> None:
         """What the `codes` import is loaded ahead, if it is safe to fork."""
-        self._pool, self._policy, self.count = pool, policy, count
+        self._pool, self._policy = pool, policy
         found = frozenset().union(*(imports.preloadable([code]) for code in codes))
         self._libraries = tuple(name for name in imports.SAFE_TO_FORK if name in found)
         named = re.findall(r"(?m)^(?:import|from) +([\w.]+)", "\n".join(codes))
