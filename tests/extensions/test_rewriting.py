@@ -6,14 +6,20 @@ import re
 import pytest
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool_extensions.rewriting import adapt, add, renamed
+from kernel_pool_extensions.rewriting import adapt, add
 from kernel_pool_extensions.rewriting.functions import chosen
-from kernel_pool_extensions.rewriting.rewrites import ADDITIONS, _adapted, added
+from kernel_pool_extensions.rewriting.rewrites import ADDITIONS, adapted, added
+from kernel_pool_extensions.rewriting.text import checked
 from support import succeeds
 
 
+def renamed(code, language, old, new):
+    code, language = checked(code, language)
+    return adapted(code, language, chosen(code, language, old), new, None).code
+
+
 def resigned(code, parameters, language="python"):
-    return _adapted(code, language, "f", "f", parameters).code
+    return adapted(code, language, "f", "f", parameters).code
 
 
 # F marks what is renamed, from f to g. A plain f must stay.

@@ -44,7 +44,7 @@ def has_checks(claim: Claim) -> bool:
     return bool(claim.examples or claim.tests)
 
 
-def model_for(mode: Any, model: Model | None, what: str) -> Model | None:
+def model_for(mode: Any, model: Model | None) -> Model | None:
     """The model that this mode may ask."""
     if mode not in MODES:
         raise InvalidRequest(
@@ -53,7 +53,8 @@ def model_for(mode: Any, model: Model | None, what: str) -> Model | None:
         )
     if mode == "template":
         return None
-    return required(model, what) if mode == "model" or model is not None else Model.configured()
+    is_needed = mode == "model" or model is not None
+    return required(model, "the mode model") if is_needed else Model.configured()
 
 
 def without_model(mode: str) -> str:

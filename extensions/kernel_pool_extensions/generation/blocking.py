@@ -43,8 +43,8 @@ def generate(
     """
     prompt, language = arguments.text(prompt, "the prompt"), dialect_of(language)
     sources = _sources(mode, model, templates, memory, parameters)
-    template = next((each for each in sources.templates if each.name == prompt.strip()), None)
-    if template and mode != "model":
+    named = (each for each in sources.templates if each.name == prompt.strip())
+    if template := None if mode == "model" else next(named, None):
         language = template.language
     claim = arguments.claim_of(language, function or proposing.function_in(prompt), examples, tests)
     if isinstance(context, Mapping):
@@ -54,7 +54,7 @@ def generate(
         claim, notes = Claim(claim.function, claim.examples, claim.tests, setup=notes), ""
     wanted = tuple(arguments.texts(requirements, "a requirement"))
     request = Request(prompt, language, claim, notes and f"Context: {notes}", wanted)
-    if template and mode != "model":
+    if template:
         return with_verifier(
             lambda v: proposing.from_template(v, request, template, sources.parameters),
             policy,
@@ -146,7 +146,7 @@ def fix(
     code, language = arguments.text(code, "the code"), dialect_of(language)
     wanted = changing.findings_of(findings)
     claim = arguments.claim_of(language, function, examples, tests)
-    chosen = arguments.model_for(mode, model, "the mode model")
+    chosen = arguments.model_for(mode, model)
     return with_verifier(
         lambda v: changing.fix(v, code, wanted, language, claim, chosen, mode), policy, pool
     )
@@ -157,7 +157,7 @@ def explain(
 ) -> Explanation:
     """What the code's structure shows, and a model's prose if there is one. Nothing is run."""
     code, language = arguments.text(code, "the code"), dialect_of(language)
-    chosen = arguments.model_for(mode, model, "the mode model")
+    chosen = arguments.model_for(mode, model)
     return with_verifier(lambda _: explaining.explain(code, language, chosen))
 
 
@@ -192,7 +192,7 @@ def translate(
 def _sources(
     mode: str, model: Model | None, folder: Folder, memory: Memory | None, parameters: Any = None
 ) -> proposing.Sources:
-    chosen = arguments.model_for(mode, model, "the mode model")
+    chosen = arguments.model_for(mode, model)
     if not isinstance(parameters, Mapping | None):
         raise InvalidRequest("parameters must map names to values, as in {'table': 'orders'}")
     if not isinstance(memory, Memory | None):

@@ -103,7 +103,7 @@ def _by_words(whose: str, has_own: bool, left: list[str]) -> str:
 
 def _fitted(code: str, function: str | None, request: Request) -> str:
     """With the name and the parameters that the request gives."""
-    from ..rewriting.rewrites import _adapted
+    from ..rewriting.rewrites import adapted
 
     name, inputs = request.claim.function or function, None
     if request.inputs is not None and request.language in ("python", "deno"):
@@ -115,7 +115,7 @@ def _fitted(code: str, function: str | None, request: Request) -> str:
         return code
     if not (function and name):
         raise InvalidRequest(f"it has no function to be named {name}")
-    return _adapted(code, request.language, function, name, inputs).code
+    return adapted(code, request.language, function, name, inputs).code
 
 
 async def try_search(verifier: Verifier, request: Request) -> Attempt | None:

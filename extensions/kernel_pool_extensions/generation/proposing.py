@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from kernel_pool.errors import KernelPoolError
@@ -30,12 +30,12 @@ _TRIED = 3
 class Sources:
     """Where code may come from."""
 
-    mode: str = "hybrid"
-    model: Model | None = None
-    budget: Budget | None = None
-    templates: list[Template] = field(default_factory=list)
-    parameters: Mapping[str, Any] = field(default_factory=dict)
-    memory: Memory | None = None
+    mode: str
+    model: Model | None
+    budget: Budget | None
+    templates: list[Template]
+    parameters: Mapping[str, Any]
+    memory: Memory
 
 
 async def generate(verifier: Verifier, request: Request, sources: Sources) -> Generated:
@@ -120,7 +120,7 @@ async def _without_a_model(
         left = matching.unexplained(asked, snippet.description, snippet.function or "", own_words)
         if has_checks(request.claim) or not left:
             attempt = await try_snippet(verifier, request, snippet)
-            if attempt.verdict.ok and sources.memory:
+            if attempt.verdict.ok:
                 await _quietly(sources.memory.used, snippet.id)
             yield attempt
     if _suits_the_search(request) and (found := await try_search(verifier, request)):
@@ -132,9 +132,7 @@ def _suits_the_search(request: Request) -> bool:
     return is_spec and len(request.claim.examples) > 2
 
 
-async def _remembered(memory: Memory | None, request: Request) -> list[Snippet]:
-    if memory is None:
-        return []
+async def _remembered(memory: Memory, request: Request) -> list[Snippet]:
     search = functools.partial(memory.search, language=request.language, limit=_TRIED)
     return await _quietly(search, request.prompt[:500]) or []
 

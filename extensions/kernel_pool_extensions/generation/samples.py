@@ -9,6 +9,8 @@ from kernel_pool_analysis import trees
 from kernel_pool_analysis.measures import measure
 from kernel_pool_analysis.source import Source
 
+from ..rewriting import bash, deno_names
+
 # Zero and below come late: a loop may never end on them, and no call follows one that hangs.
 _VALUES: dict[str, list[Any]] = {
     "int": [3, 7, 12, 2, 1, 0, -5, 20],
@@ -85,21 +87,14 @@ def _is_needed(parameter: str) -> bool:
 
 
 def _in_bash(tree: Any) -> Iterator[tuple[str, list[str]]]:
-    for node in (each for each in tree.named_children if each.type == "function_definition"):
+    for name, node in bash.functions(tree):
         used = re.findall(r"\$\{?#?([1-9@*])", trees.text(node))
         count = max((3 if each in "@*" else int(each) for each in used), default=0)
         # Any command accepts any word, so a failure would not tell numbers from text.
         kind = "int" if re.search(r"\(\(|-(eq|ne|lt|le|gt|ge)\b", trees.text(node)) else "str"
-        yield trees.text(trees.part(node, "name")), [kind] * count
+        yield name, [kind] * count
 
 
 def _in_deno(tree: Any) -> Iterator[tuple[str, list[str]]]:
-    for top in tree.named_children:
-        top = trees.part(top, "declaration") or top
-        for node in (top, *(e for e in top.named_children if e.type == "variable_declarator")):
-            function = trees.part(node, "value") or node
-            if function.type in ("function_declaration", "arrow_function", "function_expression"):
-                listed = trees.part(function, "parameters")
-                given = listed.named_children if listed else [function]
-                types = [trees.text(trees.part(e, "type")) for e in given if e.type != "comment"]
-                yield trees.text(trees.part(node, "name")), types
+    for name, node in deno_names.functions(tree):
+        yield name, [trees.text(trees.part(each, "type")) for each in deno_names.parameters(node)]

@@ -28,7 +28,6 @@ CAPACITY = 10_000
 
 log = logging.getLogger("kernel_pool")
 
-_NOTHING = Claim()
 _INSERT = """INSERT INTO snippets
 (digest, language, code, description, tags, function, claim, verdict, created, last_used)
 VALUES (:digest, :language, :code, :description, :tags, :function, :claim, :verdict, :now, :now)"""
@@ -82,29 +81,16 @@ class Memory:
         Raises `Refused` otherwise. Code that is there already gets the description and the tags.
         """
         claim = Claim(function, examples_of(examples), tests)
-        return with_verifier(
-            lambda verifier: self.remember(verifier, code, language, description, claim, tags=tags),
-            policy,
-            pool,
-        )
 
-    async def remember(
-        self,
-        verifier: Verifier,
-        code: str,
-        language: str,
-        description: str,
-        claim: Claim = _NOTHING,
-        *,
-        tags: Iterable[str] = (),
-    ) -> Snippet:
-        """`add`, for a caller that has a verifier."""
-        entry = await in_thread(entries.entry, code, language, description, tags, claim)
-        await in_thread(self._check_file)
-        verdict = await verifier.verify(entry.code, entry.language, entry.claim)
-        if not verdict.ran:
-            raise Refused(f"not stored: {verdict.summary.partition(': ')[2]}", verdict)
-        return await in_thread(self._store, entry, verdict)
+        async def remember(verifier: Verifier) -> Snippet:
+            entry = await in_thread(entries.entry, code, language, description, tags, claim)
+            await in_thread(self._check_file)
+            verdict = await verifier.verify(entry.code, entry.language, entry.claim)
+            if not verdict.ran:
+                raise Refused(f"not stored: {verdict.summary.partition(': ')[2]}", verdict)
+            return await in_thread(self._store, entry, verdict)
+
+        return with_verifier(remember, policy, pool)
 
     def search(
         self,
@@ -117,7 +103,7 @@ class Memory:
     ) -> builtins.list[Snippet]:
         """The best first. A query is words, or a blend such as `{"dates": 1, "pandas": -0.5}`.
 
-        To be found is no use: `used` says that a snippet served.
+        Being found does not make a snippet stronger: call `used` for one that has served.
         """
         how = (language, tags), _count("limit", limit), meaning, self._embeddings
         return searching.search(self._database, query, *how)

@@ -12,7 +12,7 @@ from kernel_pool_analysis.trees import below, part, text
 
 from .bindings import taken
 from .signatures import unfollowed
-from .text import Edits, indent_unit, sentence, syntax_tree
+from .text import Edits, indent_unit, no_functions, sentence, syntax_tree
 
 _NAME = re.compile(r"[^\W\d][\w:.-]*")
 _RESERVED = """case coproc do done elif else esac fi for function if in select then time until while
@@ -77,7 +77,7 @@ def added(code: str, what: Collection[str]) -> str:
     root, edits, unit = syntax_tree(code, "bash"), Edits(code), indent_unit(code)
     found = list(functions(root))
     if not found:
-        raise InvalidRequest("the code defines no function to add that to; put it in one")
+        raise no_functions()
     names = dict(found)
     declarations = (each for each in below(root) if each.type == "declaration_command")
     exported = {text(w): w.start_point[0] + 1 for each in declarations for w in _naming(each)[0]}

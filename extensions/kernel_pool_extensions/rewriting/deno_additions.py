@@ -7,12 +7,11 @@ from typing import Any
 
 from tree_sitter import Node
 
-from kernel_pool.errors import InvalidRequest
 from kernel_pool_analysis.trees import below, part, text
 
 from . import deno_names
 from .deno_names import DECLARATIONS, VALUES, items, pattern
-from .text import Edits, indent_unit, is_sensitive, sentence, syntax_tree
+from .text import Edits, indent_unit, is_sensitive, no_functions, sentence, syntax_tree
 
 _Step = Callable[[Edits, str, Node], None]
 
@@ -35,7 +34,7 @@ def added(code: str, what: Collection[str]) -> str:
 def _each_function(code: str, step: _Step) -> str:
     edits, found = Edits(code), list(_functions(syntax_tree(code, "deno")))
     if not found:
-        raise InvalidRequest("the code defines no function to add that to; put it in one")
+        raise no_functions()
     for name, function in found:
         step(edits, name, function)
     return edits.result()

@@ -7,10 +7,8 @@ from typing import Any
 import libcst as cst
 from libcst import matchers as m
 
-from kernel_pool.errors import InvalidRequest
-
 from .python_names import Names, below
-from .text import is_sensitive, sentence
+from .text import is_sensitive, no_functions, sentence
 
 _NESTED = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
 _ANSWER_BY_RAISING = ("__next__", "__anext__", "__getattr__", "__getattribute__")
@@ -36,7 +34,7 @@ def added(code: str, what: Collection[str]) -> str:
     adder = _Adder(what, *_logger(names), names.module.default_indent)
     module = names.module.visit(adder)
     if not adder.found:
-        raise InvalidRequest("the code defines no function to add that to; put it in one")
+        raise no_functions()
     return (_with_logger(module, names, adder.logger) if adder.needs_logger else module).code
 
 

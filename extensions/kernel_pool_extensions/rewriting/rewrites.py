@@ -35,12 +35,6 @@ class Rewrite(BaseModel):
     """The one that was adapted, or that the examples call, by its present name."""
 
 
-def renamed(code: str, language: str, old: str, new: str) -> str:
-    """The code with a top-level function, or SQL macro, and its uses renamed. Nothing is run."""
-    code, language = checked(code, language)
-    return _adapted(code, language, functions.chosen(code, language, old), new, None).code
-
-
 def adapt(
     code: str,
     *,
@@ -57,12 +51,19 @@ def adapt(
     `parameters` maps old names to new, or lists them all in their new order, each as `NAME`,
     `OLD as NAME` or `NAME=DEFAULT`. `examples` are calls of the function as it was.
     """
-    how: dict[str, Any] = {"function": function, "language": language, "examples": examples}
-    return with_verifier(
-        lambda verifier: adapt_with(verifier, code, name=name, parameters=parameters, **how),
-        policy,
-        pool,
-    )
+    code, language = checked(code, language)
+    if name is None and parameters is None:
+        raise InvalidRequest("there is nothing to adapt; give a name or parameters")
+
+    async def work(verifier: Verifier) -> Rewrite:
+        old = await in_thread(functions.chosen, code, language, function)
+        before = Claim(old, examples_of(examples))
+        new = old if name is None else name
+        made = await in_thread(adapted, code, language, old, new, parameters)
+        after = Claim(new, [_moved(each, made.positional) for each in before.examples])
+        return await _judged(verifier, language, code, made.code, before, after)
+
+    return with_verifier(work, policy, pool)
 
 
 def add(
@@ -79,51 +80,21 @@ def add(
 
     `function` is the one that `examples` call.
     """
-    how: dict[str, Any] = {"function": function, "language": language, "examples": examples}
-    return with_verifier(lambda verifier: add_with(verifier, code, what, **how), policy, pool)
-
-
-async def adapt_with(
-    verifier: Verifier,
-    code: str,
-    *,
-    name: str | None = None,
-    parameters: Parameters | None = None,
-    function: str | None = None,
-    language: str = "python",
-    examples: Iterable[Any] = (),
-) -> Rewrite:
-    """`adapt`, for a caller that has a verifier."""
     code, language = checked(code, language)
-    if name is None and parameters is None:
-        raise InvalidRequest("there is nothing to adapt; give a name or parameters")
-    old = await in_thread(functions.chosen, code, language, function)
-    before = Claim(old, examples_of(examples))
-    new = old if name is None else name
-    made = await in_thread(_adapted, code, language, old, new, parameters)
-    after = Claim(new, [_moved(each, made.positional) for each in before.examples])
-    return await _judged(verifier, language, code, made.code, before, after)
 
+    async def work(verifier: Verifier) -> Rewrite:
+        made, given = await in_thread(added, code, language, what), examples_of(examples)
+        called = None
+        if given or function is not None:
+            called = await in_thread(functions.chosen, code, language, function)
+        claim = Claim(called, given)
+        return await _judged(verifier, language, code, made, claim, claim)
 
-async def add_with(
-    verifier: Verifier,
-    code: str,
-    what: str | Iterable[str],
-    *,
-    function: str | None = None,
-    language: str = "python",
-    examples: Iterable[Any] = (),
-) -> Rewrite:
-    """`add`, for a caller that has a verifier."""
-    code, language = checked(code, language)
-    made, given = await in_thread(added, code, language, what), examples_of(examples)
-    if given or function is not None:
-        function = await in_thread(functions.chosen, code, language, function)
-    claim = Claim(function, given)
-    return await _judged(verifier, language, code, made, claim, claim)
+    return with_verifier(work, policy, pool)
 
 
 def added(code: str, language: str, what: str | Iterable[str]) -> str:
+    """The rewrite of `add`. Nothing is run."""
     wanted = list(what) if isinstance(what, Iterable) and not isinstance(what, str) else [what]
     for each in (each for each in wanted or [what] if each not in ADDITIONS):
         raise InvalidRequest(
@@ -144,7 +115,8 @@ def added(code: str, language: str, what: str | Iterable[str]) -> str:
         raise too_deep() from None
 
 
-def _adapted(code: str, language: str, old: str, new: str, wanted: Parameters | None) -> Adapted:
+def adapted(code: str, language: str, old: str, new: str, wanted: Parameters | None) -> Adapted:
+    """The rewrite of `adapt`. Nothing is run."""
     if not isinstance(new, str):
         raise InvalidRequest(f"the new name must be text, not {type(new).__name__}")
     if language in ("bash", "sql"):

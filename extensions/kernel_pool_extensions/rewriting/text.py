@@ -68,6 +68,10 @@ def unparsed(line: int | None, why: str) -> InvalidRequest:
     return InvalidRequest(f"the code does not parse{where} ({why}); correct it first")
 
 
+def no_functions() -> InvalidRequest:
+    return InvalidRequest("the code defines no function to add that to; put it in one")
+
+
 def too_deep() -> InvalidRequest:
     return InvalidRequest(f"the code is nested over {MAX_DEPTH} levels deep; split it")
 

@@ -1,4 +1,4 @@
 """Writes pytest files whose assertions were observed, and measures what they cover."""
 
-from .generating import generate_tests, generate_tests_with
+from .generating import generate_tests
 from .results import GeneratedTests, MeasuredCoverage

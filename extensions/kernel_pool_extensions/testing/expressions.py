@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool_analysis.source import parse_python
 
 from .answers import Form
 from .inside.recipes import CONSTRUCTORS, LAMBDAS
@@ -69,10 +70,8 @@ class Names:
         """By the text of the project's file, and not by the sandbox's word."""
         if module not in self._classes:
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    nodes = list(ast.walk(ast.parse(self._text_of(module))))
-            except (SyntaxError, ValueError, RecursionError, OSError, InvalidRequest):
+                nodes = list(ast.walk(parse_python(self._text_of(module))))
+            except (SyntaxError, OSError, InvalidRequest):
                 nodes = []
             self._classes[module] = {name for node in nodes for name in _class_made_by(node)}
         return self._classes[module]

@@ -44,36 +44,24 @@ def generate_tests(
     `functions` names functions, classes or `Class.method`s; the default is all. `seconds` is the
     most for the search. The code runs only in a sandbox, with its project read-only.
     """
-    return with_verifier(
-        lambda verifier: generate_tests_with(
-            verifier, source, functions, seconds=seconds, seed=seed
-        ),
-        policy,
-        pool,
-    )
-
-
-async def generate_tests_with(
-    verifier: Verifier,
-    source: str | os.PathLike[str],
-    functions: Iterable[str] | None = None,
-    *,
-    seconds: float = 30,
-    seed: int = 0,
-) -> GeneratedTests:
     if type(seconds) not in (int, float) or not 0 < seconds <= MAX_SECONDS:
         raise InvalidRequest(f"seconds is {seconds!r}; give a number above 0, up to {MAX_SECONDS}")
     if type(seed) is not int or abs(seed) >= 1 << 64:
         raise InvalidRequest("seed must be a whole number of at most 64 bits")
     subject = load(source)
     chosen = subject.chosen(functions)
-    async with verifier.pool.session("python", policy=subject.opened(verifier.policy)) as session:
-        stages = Stages(session, subject)
-        await stages.install()
-        job = _Job(subject, chosen, stages)
-        await job.search(seconds, seed, all_public=functions is not None)
-        await job.observe()
-        return await job.measure()
+
+    async def work(verifier: Verifier) -> GeneratedTests:
+        opened = subject.opened(verifier.policy)
+        async with verifier.pool.session("python", policy=opened) as session:
+            stages = Stages(session, subject)
+            await stages.install()
+            job = _Job(subject, chosen, stages)
+            await job.search(seconds, seed, all_public=functions is not None)
+            await job.observe()
+            return await job.measure()
+
+    return with_verifier(work, policy, pool)
 
 
 def rounds(seconds: float) -> list[tuple[int, int]]:

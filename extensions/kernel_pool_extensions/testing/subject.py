@@ -6,7 +6,6 @@ import keyword
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,9 @@ from pathlib import Path
 from kernel_pool import settings
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.policy import Policy
+from kernel_pool_analysis.source import parse_python
+
+from ..texts import plain
 
 MAX_SOURCE = 1 << 20
 MAX_FUNCTIONS = 500
@@ -92,7 +94,7 @@ def load(source: str | os.PathLike[str]) -> Subject:
     if isinstance(source, str) and not re.fullmatch(r"[^\n\0]*\.py", source):
         if len(source) > MAX_SOURCE:
             raise InvalidRequest("the source text is over 1 MB; give a smaller module")
-        text = re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
+        text = plain(source)
         # The text is decoded already, and is saved as UTF-8.
         text = re.sub(r"\A((?:.*\n)?[ \t\f]*#.*?coding)[:=]", r"\1", text)
         return Subject(text, _functions(_parsed(text, "the source text")))
@@ -142,14 +144,10 @@ def read_text(path: Path) -> str:
 
 def _parsed(text: str, title: str) -> ast.Module:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the source's own, such as a bad escape
-            return ast.parse(text)
+        return parse_python(text)
     except SyntaxError as error:
         where = f", line {error.lineno}" if error.lineno else ""
         raise InvalidRequest(f"{title}{where}: {error.msg}; give Python that parses") from None
-    except (ValueError, RecursionError, MemoryError):
-        raise InvalidRequest(f"{title} is nested too deeply, or is not text; correct it") from None
 
 
 def _functions(tree: ast.Module) -> list[Function]:

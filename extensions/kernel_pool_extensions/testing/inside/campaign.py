@@ -16,7 +16,7 @@ from .recipes import form_of
 from .search import Search
 from .trials import Bench
 
-_DEATH = {SLOW: 150_000}  # in effort
+_DEATH = {SLOW: 150_000}  # the effort that is charged for a call which kills its fork
 _RANDOM_CASES = 12
 
 

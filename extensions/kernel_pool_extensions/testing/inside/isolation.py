@@ -43,6 +43,7 @@ class Progress:
         self._memory = mmap.mmap(-1, 4096)
 
     def write(self, place: int, effort: int, case: str = "") -> None:
+        """The next place in a list, the effort that is spent, and the case that is being tried."""
         text = case.encode("ascii", "replace")[:4000]
         self._memory[: _HEAD.size + len(text)] = _HEAD.pack(place, effort, len(text)) + text
 
