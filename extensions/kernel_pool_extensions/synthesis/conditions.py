@@ -18,7 +18,8 @@ def _test(source: str, run: Callable[..., Any]) -> Operator:
     return Operator(source, run, "test")
 
 
-BLANK = _test("not {0}", operator.not_)
+# Operators are told apart by identity, and only the first of these two is among the ABSENCES.
+_BLANK = _test("not {0}", operator.not_)
 NOT = _test("not {0}", operator.not_)
 _SPACE = _test("not {0}.strip()", lambda text: not text.strip())
 _NONE = _test("{0} is None", lambda value: value is None)
@@ -41,7 +42,7 @@ _KINDS = (
     (_test("{0}.isalpha()", str.isalpha), 1.2),
     (_test("{0} == {0}[::-1]", lambda text: text == text[::-1]), 1.4),
 )
-ABSENCES = (BLANK, _SPACE, _NONE)
+ABSENCES = (_BLANK, _SPACE, _NONE)
 """Tests for a missing value, which is a case of its own even if only one example shows it."""
 
 
@@ -64,7 +65,7 @@ def _tests(pieces: Pieces) -> Terms:
         elif holds(column, str):
             yield from _of_text(column)
         if not holds(column, int, float, bool):
-            yield column.then(BLANK, 0.3)
+            yield column.then(_BLANK, 0.3)
     for one, other in itertools.permutations(pieces.columns, 2):
         yield combine(_EQUAL, 0.6, (one, other))
         yield combine(_HAS, 0.8, (one, other))

@@ -69,7 +69,7 @@ def from_examples(
     return with_verifier(lambda verifier: _synthesize(verifier, given, end), policy, pool)
 
 
-async def synthesize(verifier: Verifier, examples: Iterable[Any], seconds: float = 10) -> Synthesis:
+async def synthesize(verifier: Verifier, examples: Iterable[Any], seconds: float) -> Synthesis:
     """`from_examples`, for a caller that has a loop and a verifier."""
     end = time.monotonic() + _checked_seconds(seconds)
     return await _synthesize(verifier, checked(examples), end)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from .evidence import worth
 from .problem import Problem
-from .terms import CONCAT, LITERAL, Operator, Term, cost_of, literal
+from .terms import CONCAT, ITEM, LITERAL, Operator, Term, cost_of, literal
 
 State = tuple[int, ...]
 
@@ -168,7 +168,7 @@ def _extend(paths: list[_Path], edge: _Edge, seam: float, kept: list[_Path]) -> 
 def _unpaid(piece: Term, paid: frozenset[Term]) -> float:
     """Once a text is split, taking another of its parts is to be expected, and costs half."""
     halved = (
-        node.own / 2 if node.operator.name == "#" and node.parts[0] in paid else node.own
+        node.own / 2 if node.operator.name == ITEM and node.parts[0] in paid else node.own
         for node in piece.nodes - paid
     )
     return math.fsum(halved)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from .problem import Problem
-from .terms import AT, LENGTH, SLICE, Operator, Term, combine, holds
+from .terms import AT, ITEM, LENGTH, SLICE, Operator, Term, combine, holds
 from .text import FIND_ALL, SPLIT, Terms
 
 
@@ -16,11 +16,11 @@ def _mean(items: list[float]) -> float:
 
 
 _JOIN = Operator("{1}.join({0})", lambda items, separator: separator.join(items), "joined")
-_END = Operator('{0}[{1}] if {0} else ""', lambda items, i: items[i] if items else "", "#")
+_END = Operator('{0}[{1}] if {0} else ""', lambda items, i: items[i] if items else "", ITEM)
 _INNER = Operator(
     '{0}[{1}] if len({0}) > {2} else ""',
     lambda items, i, n: items[i] if len(items) > n else "",
-    "#",
+    ITEM,
 )
 
 

@@ -17,6 +17,7 @@ from .terms import (
     DICT,
     FILTER,
     FORMAT,
+    ITEM,
     LIST,
     LITERAL,
     MAP,
@@ -148,7 +149,7 @@ class _Function:
             return "cleaned"
         if term.operator is FORMAT and term.constants[0] in _DATE_PARTS:
             return _DATE_PARTS[term.constants[0]]
-        if term.operator.name != "#":
+        if term.operator.name != ITEM:
             return term.operator.name or (self._name_for(term.parts[0]) if term.parts else "value")
         whole = term.parts[0]
         if holds(whole, dict) or whole.operator is ARGUMENT:

@@ -32,7 +32,7 @@ _ROUNDS = ((60, 3.0), (450, 9.0), (2500, 0.0))
 _AT_ONCE = 6
 _ANSWERS = ({"true", "false"}, {"yes", "no"}, {"y", "n"}, {"1", "0"}, {"valid", "invalid"})
 _EITHER = Operator("{1} if {0} else {2}", lambda test, yes, no: yes if test else no, "answer")
-_AS_NUMBER = {int: Operator("int({0})", int), float: Operator("float({0})", float)}
+_AS_INT = Operator("int({0})", int)
 
 
 def search(problem: Problem) -> tuple[list[Term], bool]:
@@ -111,7 +111,7 @@ def _composed(pieces: Pieces, nesting: int, limit: float) -> Iterator[Term]:
             found.append(_record(problem, rounds, nesting))
         elif kinds == {int} and min(results) > 99:
             digits = _best(Problem(problem.rows, problem.outputs, problem.deadline), rounds, 0)
-            found.append(digits and digits.then(_AS_NUMBER[int], 0.8))
+            found.append(digits and digits.then(_AS_INT, 0.8))
     yield from filter(None, found)
     limit = min([limit, *(program.cost for program in found if program)])
     tests = conditions.questions(pieces)

@@ -17,6 +17,9 @@ MISFITS = (ArithmeticError, AttributeError, LookupError, OSError, TypeError, Val
 CLOSE = 0.35
 """Programs whose costs differ by no more than this are about equally simple."""
 
+ITEM = "#"
+"""The name of an operator that takes one item. The result is named for its list and place."""
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Operator:
@@ -97,7 +100,7 @@ CHOICE = Operator("", lambda test, yes, no: yes if test else no)
 CONCAT = Operator("", lambda *pieces: "".join(pieces), "joined")
 FORMAT = Operator("", format, "formatted")
 STR = Operator("str({0})", str, "text")
-AT = Operator("{0}[{1}]", lambda items, index: items[index], "#")
+AT = Operator("{0}[{1}]", lambda items, index: items[index], ITEM)
 SLICE = Operator("{0}[{1}]", lambda items, span: items[span])
 LENGTH = Operator("len({0})", len, "length")
 LIST = Operator("", lambda *items: list(items), "items")
