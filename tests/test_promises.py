@@ -28,7 +28,7 @@ MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandb
 # Members that only our own packages use, and that the manual does not name.
 INNER = re.compile(
     r"\.(\w*Session|Checkpoint|NotApplied|Refused|CallFailed|SandboxUnavailable)\.__init__"
-    r"|\.(Verdict\.(plus|unverified)|Scope\.allows|Model\.(budget|chat|hosted)|Memory\.(remember|used))\b"
+    r"|\.(Verdict\.(plus|unverified)|Scope\.allows|Model\.(budget|chat|hosted))\b"
     r"|_(analysis|extensions)\.\w+\.(check|before_cell|after_cell|on_\w+|flush_output)\b"
 )
 
