@@ -29,7 +29,14 @@ class Written:
         self._since_ns = since_ns
         self._hosts = {mark.identity for mark in map(_mark, by_the_host) if mark}
         self._marks: dict[str, _Mark] = {}
-        pending = deque(str(path) for path in (policy.workdir, *policy.write) if path)
+        self._scan(deque(str(path) for path in (policy.workdir, *policy.write) if path))
+
+    def changed(self) -> str | None:
+        """The name of one that is not as it was."""
+        stale = (path for path, mark in self._marks.items() if _mark(path) != mark)
+        return next(map(os.path.basename, stale), None)
+
+    def _scan(self, pending: deque[str]) -> None:
         room, seen = _MAX_ENTRIES, set()
         while pending and room > 0:
             if (folder := pending.popleft()) in seen:
@@ -38,24 +45,22 @@ class Written:
             with contextlib.suppress(OSError), os.scandir(folder) as listing:
                 entries = [entry for entry in listing if entry.name not in _SKIPPED]
                 room -= len(entries)
-                below = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-                self._note(folder, [entry.path for entry in entries], set(below))
-                pending += below
+                pending += self._note(folder, entries)
 
-    def changed(self) -> str | None:
-        """The name of one that is not as it was."""
-        stale = (path for path, mark in self._marks.items() if _mark(path) != mark)
-        return next(map(os.path.basename, stale), None)
-
-    def _note(self, folder: str, held: list[str], folders: set[str]) -> None:
-        marks = {path: _mark(path) for path in held}
-        new = {path: mark for path, mark in marks.items() if mark and self._is_new(mark)}
-        if len(new) == len(held) and (own := _mark(folder)) and own.changed_ns >= self._since_ns:
+    def _note(self, folder: str, entries: list[os.DirEntry[str]]) -> list[str]:
+        """Returns the folders among them."""
+        below = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        new = {each.path: mark for each in entries if (mark := self._if_new(each.path))}
+        if len(new) == len(entries) and (own := _mark(folder)) and own.changed_ns >= self._since_ns:
             self._marks[folder] = own
-        self._marks |= {path: mark for path, mark in new.items() if path not in folders}
+        for path in sorted(new.keys() - below):
+            self._marks[path] = new[path]
+        return below
 
-    def _is_new(self, mark: _Mark) -> bool:
-        return mark.changed_ns >= self._since_ns and mark.identity not in self._hosts
+    def _if_new(self, path: str) -> _Mark | None:
+        mark = _mark(path)
+        is_new = mark and mark.changed_ns >= self._since_ns and mark.identity not in self._hosts
+        return mark if is_new else None
 
 
 def _mark(file: str | Path | int) -> _Mark | None:
