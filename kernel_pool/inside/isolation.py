@@ -59,6 +59,8 @@ class Landlock(Isolation):
     def enter(self, root: str, disk: int) -> None:
         super().enter(root, disk)
         landlock.restrict_files(self.plan["abi"], [*self.plan["rules"], (root, landlock.WRITE)])
+        # joblib would choose /dev/shm, and fail: it lists its folder, which is not allowed there.
+        os.environ.setdefault("JOBLIB_TEMP_FOLDER", f"{root}/tmp")
 
     def confine_kernel(self, ports: Sequence[int] = ()) -> None:
         abi = self.plan["abi"]

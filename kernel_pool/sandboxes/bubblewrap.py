@@ -67,6 +67,8 @@ def _mounts(grants: Grants) -> list[str]:
         ("/tmp", ["--tmpfs", "/tmp"]),
         ("/run", ["--tmpfs", "/run"]),
         ("/dev", ["--dev", "/dev"]),
+        # The template's own. joblib, as it loads, gives up processes for good if it has none.
+        ("/dev/shm", ["--tmpfs", "/dev/shm"]),
         ("/proc", ["--proc", "/proc"]),
     ]
     for path, writable in grants.mounts:

@@ -7,7 +7,7 @@ import pytest
 import kernel_pool as kp
 from support import PATIENCE, SANDBOXES, succeeds, tool_python
 
-STACK = ["numpy.random", "pandas", "matplotlib.pyplot", "multiprocessing"]
+STACK = ["numpy.random", "pandas", "matplotlib.pyplot", "multiprocessing", "joblib"]
 # In one worker each, so that the stack is loaded once.
 IN_EACH = [pytest.param(name, marks=pytest.mark.xdist_group(f"{name}-stack")) for name in SANDBOXES]
 
@@ -79,6 +79,15 @@ def test_threads_and_processes_work_in_a_fork(preloaded):
             "    found = p.map(trace, [300, 400]), list(t.map(trace, [500]))\nfound"
         )
         assert succeeds(session, code).value == [[300, 400], [500]]
+
+
+def test_joblib_runs_jobs_in_other_processes(preloaded):
+    with preloaded.session() as session:
+        code = (
+            "import os; from joblib import Parallel, delayed\n"
+            "os.getpid() in Parallel(2)([delayed(os.getpid)()] * 2)"
+        )
+        assert succeeds(session, code).value is False
 
 
 def test_a_local_module_can_be_preloaded_from_the_working_folder(tmp_path):
