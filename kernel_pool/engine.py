@@ -231,6 +231,8 @@ class Engine:
             metadata["kpool_snapshot"] = snapshot.id
         if watch := request.watch:
             kernel.overhear = watch.overhear
+        elif not self.as_notebook:
+            metadata["kpool_terse"] = True
         execution = Execution(kernel, code, stdin, request.silent, metadata, watch and watch.asked)
         self.execution = execution
         self.times = execution.times

@@ -167,7 +167,7 @@ class Channel:
                 self._small_reads = 0
                 self._link.held_until = time.monotonic() + _LINGER
                 self._deliver_interrupt()
-            if kind != packets.DONE or self._on_packet(self, kind, payload):
+            if payload and (kind != packets.DONE or self._on_packet(self, kind, payload)):
                 self._link.send(frames.MESSAGE, self.id, payload)
 
     def _send_output(self, payload: bytes) -> None:

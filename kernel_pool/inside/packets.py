@@ -67,6 +67,10 @@ class Writer:
             flags = (_FIRST if start == 0 else 0) | (_LAST if end >= len(payload) else 0)
             self.send(kind, tag, payload[start:end], flags)
 
+    def notice(self, kind: int) -> None:
+        """A payload of no bytes."""
+        self.send(kind, 0, b"", _FIRST | _LAST)
+
     def send(self, kind: int, tag: int, body: bytes = b"", flags: int = 0) -> None:
         packet = _HEADER.pack(self.mark, kind, flags, len(body), tag) + body
         if self._held:

@@ -79,8 +79,9 @@ class Kernel:
 
     async def started(self) -> None:
         try:
-            async with asyncio.timeout(START_TIMEOUT):
-                await self._settled.wait()
+            if not self._settled.is_set():  # every cell asks, and a timer is not free
+                async with asyncio.timeout(START_TIMEOUT):
+                    await self._settled.wait()
         except TimeoutError:
             self.link.abort(f"it did not answer in {START_TIMEOUT} s")
         if self.exited:

@@ -48,6 +48,8 @@ SCENARIOS = {
         Step("x = 20\nprint('out'); import sys; print('err', file=sys.stderr)\nx + 1", "21"),
         Step("_ * 2, Out[1], In[1][:6]", "(42, 21, 'x = 20')"),
         Step("x;"),
+        Step("x ;  # hidden\n\n# still"),
+        Step("x; x + 1  # shown;", "21"),
         Step("%history -n 1-2", "_ * 2"),
         Step("sorted(name for name in globals() if not name.startswith('_i'))", "get_ipython"),
         Step("get_ipython().__class__.__name__, 'IPKernelApp' in get_ipython().config", "ZMQ"),

@@ -18,6 +18,11 @@ _ROOM_FOR_FDS = socket.CMSG_SPACE(16)
 _UNCOUNTED = {"status", "execute_input"}
 
 
+def is_terse(request: Message) -> bool:
+    """Its sender has no use for the busy status, or for the echo of its code."""
+    return "kpool_terse" in request["metadata"]
+
+
 class Connection:
     def __init__(self, requests: socket.socket, writer: packets.Writer, limit: int) -> None:
         requests.setblocking(False)
@@ -89,6 +94,10 @@ class Connection:
     def ready(self, language_info: Any, **facts: Any) -> None:
         event = {"event": "ready", "language_info": language_info, **facts}
         self.writer.payload(packets.READY, frames.join(frames.dump(event)))
+
+    def started(self) -> None:
+        """In place of the busy status of a terse request. Only the supervisor hears it."""
+        self.writer.notice(packets.STARTED)
 
     def send(
         self, channel: str, message: Message, buffers: Sequence[Any], pack: Callable[[Any], bytes]

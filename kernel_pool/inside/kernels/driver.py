@@ -25,9 +25,11 @@ from ..branching.forking import Forkable, Forker
 from ..isolation import Isolation
 from . import Kernel
 from . import ipykernel_private as private
-from .connection import Connection, Message
+from .connection import Connection, Message, is_terse
 from .streams import LinkSession
 
+# What `signal` wraps. Its wrappers raise and catch an error for each handler that is a function.
+_signal: Any = sys.modules["_signal"]
 _COMM_TYPES = {"comm_open", "comm_msg", "comm_close"}
 _EPOLL = (0, select.EPOLLIN, select.EPOLLOUT, select.EPOLLIN | select.EPOLLOUT)  # by selectors'
 
@@ -162,9 +164,12 @@ class Driver(Kernel, Forkable):
         self._busy = True
         # The supervisor interrupts from the busy status to the idle one.
         interrupts = self._interrupts = _Interrupts()
-        idle_handler = signal.signal(signal.SIGINT, interrupts.note)
+        idle_handler = _signal.signal(signal.SIGINT, interrupts.note)
         self._connection.echoes = message["content"].get("silent") is False
-        self._publish_status("busy", message)
+        if is_terse(message):
+            self._connection.started()
+        else:
+            self._publish_status("busy", message)
         try:
             try:
                 if self.calls_before_code and message["msg_type"] == "execute_request":
@@ -173,9 +178,9 @@ class Driver(Kernel, Forkable):
                     interrupts.allow()
                 await self._handle(message)
             finally:
-                signal.signal(signal.SIGINT, idle_handler)
+                _signal.signal(signal.SIGINT, idle_handler)
         except (Exception, KeyboardInterrupt, asyncio.CancelledError) as error:
-            signal.signal(signal.SIGINT, idle_handler)
+            _signal.signal(signal.SIGINT, idle_handler)
             if self._session.answered is not message:
                 name, text = type(error).__name__, str(error)
                 self._reply(message, status="error", ename=name, evalue=text, traceback=[])
@@ -263,7 +268,7 @@ class _Interrupts:
         if self._allowed:
             return
         self._allowed = True
-        if signal.getsignal(signal.SIGINT) == self.note:  # an awaiting cell has another
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if _signal.getsignal(signal.SIGINT) == self.note:  # an awaiting cell has another
+            _signal.signal(signal.SIGINT, signal.default_int_handler)
         if self._seen:
             raise KeyboardInterrupt

@@ -21,6 +21,7 @@ from ipykernel._version import __version__, version_info
 from ipykernel.iostream import OutStream
 
 from . import UntestedVersion
+from .connection import is_terse
 from .streams import LinkSession, LinkStream, Parent, parent_of
 
 _TESTED = ((6, 29), (7, 4))
@@ -70,6 +71,10 @@ def adapt(
     kernel._abort_queues = lambda *_: abort_queued()
     kernel._input_request = lambda prompt, ident, parent, password=False: ask(
         prompt, parent, password
+    )
+    echo = kernel._publish_execute_input
+    kernel._publish_execute_input = lambda code, parent, count: (
+        is_terse(parent) or echo(code, parent, count)
     )
     if _VERSION >= (7, 0):
         # An awaiting cell can be interrupted only on the thread that this names.
@@ -158,13 +163,15 @@ def skip_plain_cells(shell: Any) -> None:
     manager.do_token_transforms = do_token_transforms
     # It also compiles each twice to find an `await`, and tokenizes it again to find a semicolon.
     should_run_async, is_quiet = shell.should_run_async, shell.displayhook.quiet
+    may_be_last = re.compile(r";[\s\\]*(#|$)")
 
     def may_await(raw_cell: str, **options: Any) -> bool:
         code = options.get("transformed_cell") or "await"
         return ("await" in code or "async" in code) and should_run_async(raw_cell, **options)
 
     def quiet() -> bool:
-        return ";" in "".join(shell.history_manager.input_hist_parsed[-1:]) and is_quiet()
+        code = "".join(shell.history_manager.input_hist_parsed[-1:])
+        return bool(may_be_last.search(code)) and is_quiet()
 
     shell.should_run_async, shell.displayhook.quiet = may_await, quiet
 
