@@ -1,7 +1,8 @@
 """Run code on a pool of forked, sandboxed Jupyter kernels."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .lazy import exports as _exports
 
 if TYPE_CHECKING:
     from .blocking import Pool, execute
@@ -56,32 +57,23 @@ __all__ = [
     "execute_notebook",
 ]
 
-# Loaded on first use, so that `kpool --help` does not pay for asyncio and pydantic.
-_MODULES = {
-    "AsyncPool": "pool",
-    "AsyncSession": "session",
-    "Checkpoint": "checkpoints",
-    "Finding": "result",
-    "Merge": "values",
-    "Policy": "policy",
-    "Pool": "blocking",
-    "Race": "race",
-    "Result": "result",
-    "Session": "facade",
-    "connect": "remote",
-    "execute": "blocking",
-    "execute_notebook": "papermill",
+_HOMES = {
+    "blocking": "Pool execute",
+    "checkpoints": "Checkpoint",
+    "errors": (
+        "CallFailed CannotFork Closed Evicted InvalidRequest KernelPoolError "
+        "KernelStartError PapermillExecutionError PoolBusy SandboxUnavailable Unreachable"
+    ),
+    "facade": "Session",
+    "papermill": "execute_notebook",
+    "policy": "Policy",
+    "pool": "AsyncPool",
+    "race": "Race",
+    "remote": "connect",
+    "result": "Finding Result",
+    "session": "AsyncSession",
+    "values": "Merge",
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f".{_MODULES.get(name, 'errors')}", __name__)
-        globals()[name] = getattr(module, name)
-        return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    __getattr__, __dir__ = _exports(__name__, _HOMES)

@@ -1,7 +1,8 @@
 """Static and dynamic analysis of cells, notebooks and projects."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from kernel_pool.lazy import exports as _exports
 
 if TYPE_CHECKING:
     from .dynamic.growth import profile_growth
@@ -38,37 +39,21 @@ __all__ = [
     "review",
 ]
 
-# Loaded on first use, so that `kpool --help` and each hook pay only for what they need.
-_MODULES = {
-    "Analysis": "snippets",
-    "Growth": "dynamic.models",
-    "Guard": "hooks.security",
-    "Lint": "hooks.lint",
-    "Profile": "dynamic.models",
-    "Profiler": "dynamic.hook",
-    "Redact": "hooks.redact",
-    "Review": "project.results",
-    "Security": "hooks.security",
-    "Source": "source",
-    "Suite": "dynamic.models",
-    "Types": "hooks.types",
-    "analyze": "snippets",
-    "profile": "dynamic.profiling",
-    "profile_growth": "dynamic.growth",
-    "profile_tests": "dynamic.suite",
-    "review": "project.reviewing",
+_HOMES = {
+    "dynamic.growth": "profile_growth",
+    "dynamic.hook": "Profiler",
+    "dynamic.models": "Growth Profile Suite",
+    "dynamic.profiling": "profile",
+    "dynamic.suite": "profile_tests",
+    "hooks.lint": "Lint",
+    "hooks.redact": "Redact",
+    "hooks.security": "Guard Security",
+    "hooks.types": "Types",
+    "project.results": "Review",
+    "project.reviewing": "review",
+    "snippets": "Analysis analyze",
+    "source": "Source",
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        try:
-            module = importlib.import_module(f".{_MODULES[name]}", __name__)
-        except ModuleNotFoundError as error:
-            from kernel_pool.plugins import require_extra
-
-            require_extra("analysis", name, str(error.name))
-            raise
-        return getattr(module, name)
+    __getattr__, __dir__ = _exports(__name__, _HOMES, "analysis")

@@ -1,7 +1,8 @@
 """Generation, repair and evolution for kernel-pool. What they propose is judged by running it."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from kernel_pool.lazy import exports as _exports
 
 if TYPE_CHECKING:
     from .asking.hook import Ask
@@ -71,8 +72,7 @@ __all__ = [
     "translate",
 ]
 
-# Loaded on first use, so that each command and hook pays only for what it needs.
-_MODULES = {
+_HOMES = {
     "asking.hook": "Ask",
     "changes.modification": "Modification Scope",
     "changes.workspace": "NotApplied Workspace",
@@ -97,16 +97,4 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from kernel_pool.plugins import require_extra
-
-        require_extra("extensions", name, "ruff", "radon", "regex")
-        home = next(module for module, names in _MODULES.items() if name in names.split())
-        try:
-            return getattr(importlib.import_module(f".{home}", __name__), name)
-        except ModuleNotFoundError as error:
-            require_extra("extensions", name, str(error.name))
-            raise
+    __getattr__, __dir__ = _exports(__name__, _HOMES, "extensions", ("ruff", "radon", "regex"))

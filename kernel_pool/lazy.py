@@ -1,0 +1,36 @@
+"""Loads a package's public names on first use, so that each command pays only for its own."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def exports(
+    package: str, homes: Mapping[str, str], extra: str = "", needs: tuple[str, ...] = ()
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The package's `__getattr__` and `__dir__`. `homes` has each module's names, parted by spaces.
+
+    With an `extra`, a missing module gives the command that installs it. `needs` are checked first.
+    """
+    home_of = {name: module for module, names in homes.items() for name in names.split()}
+    loaded = vars(sys.modules[package])
+
+    def require(name: str, *modules: str) -> None:
+        if extra:
+            from .plugins import require_extra
+
+            require_extra(extra, name, *modules)
+
+    def load(name: str) -> Any:
+        if name not in home_of:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        require(name, *needs)
+        try:
+            loaded[name] = getattr(importlib.import_module(f".{home_of[name]}", package), name)
+        except ModuleNotFoundError as error:
+            require(name, str(error.name))
+            raise
+        return loaded[name]
+
+    return load, lambda: sorted({*loaded, *home_of})
