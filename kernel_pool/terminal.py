@@ -4,11 +4,19 @@ import re
 
 _COLOUR = r"\x1b\[[0-9;:]*m"
 _CONTROLS = re.compile(rf"({_COLOUR})|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+_BARE_IN_JSON = {code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}
+# GitHub's and Azure's runners obey these anywhere in a line.
+_COMMAND = re.compile(r"##(?=(vso)?\[)")
 
 
 def inert(text: str) -> str:
     """Colour, tabs, backspaces and line ends stay. Other controls are spelled out."""
     return _CONTROLS.sub(lambda found: found[1] or ascii(found[0])[1:-1], text)
+
+
+def inert_json(document: str) -> str:
+    """The same value, with escapes for what a terminal or a CI runner would obey."""
+    return _COMMAND.sub(r"#\\u0023", document.translate(_BARE_IN_JSON))
 
 
 def without_colour(text: str) -> str:
@@ -27,5 +35,4 @@ def log_line(text: str) -> str:
 
 
 def _defused(text: str) -> str:
-    """GitHub's and Azure's runners obey these anywhere in a line."""
-    return re.sub(r"##(?=(vso)?\[)", r"#\\#", text)
+    return _COMMAND.sub(r"#\\#", text)

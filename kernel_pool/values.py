@@ -18,7 +18,7 @@ from .history import Step
 from .inside.exchange import Unfit, parcel, tables
 from .inside.exchange.parcel import Parcel
 from .inside.frames import MIB
-from .kernels.languages import BASH, BUILT_IN, DENO, SQL
+from .kernels.languages import BASH, BUILT_IN, DENO, RESERVED_IN_DENO, SQL
 from .tasks import in_thread
 
 MAX_NAMES = 1000
@@ -30,10 +30,8 @@ _NAMES = {
 _COMMANDS = re.compile(r"(?!__kpool)[\w/][\w./:+-]*")
 _RESERVED = {
     # bash would run or evaluate these.
-    "bash": "PS0 PS1 PS2 PS4 PROMPT_COMMAND BASH_ENV ENV BASH_ALIASES BASH_CMDS MAILPATH _",
-    "deno": "await break case catch class const continue debugger default delete do else enum "
-    "export extends false finally for function if import in instanceof let new null return "
-    "static super switch this throw true try typeof undefined var void while with yield",
+    "bash": "PS0 PS1 PS2 PS4 PROMPT_COMMAND BASH_ENV ENV BASH_ALIASES BASH_CMDS MAILPATH _".split(),
+    "deno": RESERVED_IN_DENO,
 }
 
 
@@ -63,7 +61,7 @@ def check_name(engine: Engine, name: Any, *, callable: bool = False) -> str:
     if language is BASH and callable:
         valid = bool(_COMMANDS.fullmatch(name))
     elif pattern := _NAMES.get(language.name):
-        reserved = _RESERVED.get(language.name, "").split()
+        reserved = _RESERVED.get(language.name, ())
         valid = all(map(pattern.fullmatch, parts)) and parts[0] not in reserved
         valid &= language is not DENO or all(p.replace("$", "_").isidentifier() for p in parts)
     else:

@@ -18,13 +18,7 @@ from kernel_pool.result import Finding
 from . import magics, secrets
 from .source import MAX_SIZE, Source, finding, is_python, normal
 
-ENDINGS = {
-    ".py": "python",
-    ".ipynb": "python",
-    **dict.fromkeys((".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx"), "deno"),
-    **dict.fromkeys((".sh", ".bash"), "bash"),
-    ".sql": "sql",
-}
+ENDINGS = {**languages.ENDINGS, ".ipynb": "python"}
 _CELL = re.compile(r"^# ?%%", re.MULTILINE)
 
 

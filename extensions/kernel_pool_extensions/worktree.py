@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 
 from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.runner.ignoring import Ignored
+from kernel_pool.runner.ignoring import Ignored, is_environment
 
 MAX_SIZE = 16 << 20
 MAX_FILES = 50_000
@@ -19,7 +19,6 @@ _MAX_DEPTH = 100
 # As file systems that ignore case, or Windows, would take it.
 _GIT = re.compile(r"(\.git|git~1)[. ]*(:.*)?", re.IGNORECASE)
 _LEFT_OUT = (".git", ".hg", ".tox", "__pycache__", "node_modules", ".ipynb_checkpoints")
-_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,7 @@ def _walk(here: Path, ignored: Ignored, despite: tuple[str, ...], depth: int) ->
     for entry in entries:
         path = Path(entry.path)
         if entry.is_dir(follow_symlinks=False):
-            is_environment = any(os.path.exists(path / mark) for mark in _ENVIRONMENT)
-            if not (is_environment or ignored.covers(path, quietly=True)):
+            if not (is_environment(path) or ignored.covers(path, quietly=True)):
                 yield from _walk(path, ignored, despite, depth + 1)
         elif (entry.is_file() or entry.is_symlink()) and (
             entry.name.endswith(despite) or not ignored.covers_file(path)

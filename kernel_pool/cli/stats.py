@@ -11,7 +11,7 @@ from typing import Any
 
 from ..audit import FORMAT
 from ..errors import InvalidRequest
-from ..terminal import one_line
+from ..terminal import inert_json, one_line
 from .main import OK
 from .text_files import encoding_of
 
@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
         count = summary["skipped_lines"]
         print(f"kpool: left out {count} line(s) that are not records", file=sys.stderr)
     if arguments.json:
-        print(json.dumps(summary, indent=2))
+        print(inert_json(json.dumps(summary, indent=2)))
         return OK
     sys.stdout.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
     counts = ", ".join(f"{count} {status}" for status, count in summary["statuses"].items())

@@ -118,7 +118,7 @@ class Runner:
                         sweep.claim(job)
                     await self._executor.run(job, Observer(), alone=False, sweep=sweep)
                 ends.append(time.monotonic())
-                if self._options.fail_fast and job.status in ("failed", "error"):
+                if self._options.fail_fast and job.has_failed:
                     break
         finally:
             for sweep in shared.values():

@@ -48,12 +48,12 @@ class Child:
             if parent.requests.pending:
                 raise BlockingIOError("its kernel has stopped reading")
             ends = [self._theirs.fileno(), self._stdin, self._their_stdout, self._their_stderr]
-            socket.send_fds(parent.socket, [_frame(order)], ends)
+            socket.send_fds(parent.socket, [frames.control(order)], ends)
         finally:
             self._let_go()
 
     def tell(self, order: dict[str, Any]) -> None:
-        self.requests.pending += _frame(order)
+        self.requests.pending += frames.control(order)
         self.requests.flush()
 
     def feed(self, data: bytes) -> None:
@@ -96,7 +96,3 @@ class Child:
         self._theirs.close()
         os.close(self._their_stdout)
         os.close(self._their_stderr)
-
-
-def _frame(order: dict[str, Any]) -> bytes:
-    return frames.encode(frames.CONTROL, 0, frames.join(frames.dump(order)))

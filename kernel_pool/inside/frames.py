@@ -106,6 +106,11 @@ def encode(kind: int, kernel: int, payload: bytes) -> bytes:
     return _HEADER.pack(len(payload), kernel, kind) + payload
 
 
+def control(document: Any) -> bytes:
+    """A whole frame, for an order or an event that names no kernel."""
+    return encode(CONTROL, 0, join(dump(document)))
+
+
 class Decoder:
     """Cuts a byte stream into frames, and refuses an oversized one by its header alone."""
 

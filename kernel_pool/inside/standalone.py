@@ -28,7 +28,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def say(event: dict[str, Any]) -> None:
-        os.write(link_out, frames.encode(frames.CONTROL, 0, frames.join(frames.dump(event))))
+        os.write(link_out, frames.control(event))
 
     plan = _first_frame(link_in)
     request = plan["session"]

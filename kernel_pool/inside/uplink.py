@@ -13,9 +13,8 @@ from . import frames
 
 def report_failure(link: int, problem: object) -> None:
     """Tell the host why it has no supervisor."""
-    payload = frames.join(frames.dump({"event": "failed", "message": str(problem)}))
     with contextlib.suppress(OSError):
-        os.write(link, frames.encode(frames.CONTROL, 0, payload))
+        os.write(link, frames.control({"event": "failed", "message": str(problem)}))
 
 
 class Uplink(frames.Outbox):

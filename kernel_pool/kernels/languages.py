@@ -50,6 +50,17 @@ BUILT_IN = (PYTHON, DENO, BASH, SQL, IPYKERNEL)
 _BY_NAME = {name: each for each in BUILT_IN for name in (each.name, *each.aliases)}
 _OUR_SPEC = re.compile(rf"kpool-(?:.+-)?({'|'.join(each.name for each in BUILT_IN)})")
 
+# The first of each language is the one to write.
+ENDINGS = {
+    ".py": "python",
+    **dict.fromkeys((".ts", ".mts", ".cts", ".tsx", ".js", ".mjs", ".cjs", ".jsx"), "deno"),
+    **dict.fromkeys((".sh", ".bash"), "bash"),
+    ".sql": "sql",
+}
+RESERVED_IN_DENO = """await break case catch class const continue debugger default delete do else
+enum export extends false finally for function if import in instanceof let new null return static
+super switch this throw true try typeof undefined var void while with yield""".split()
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -76,6 +87,14 @@ def built_in(name: str) -> Language | None:
     """A notebook that was saved on one of our kernelspecs names that."""
     name = name.strip().lower()
     return _BY_NAME.get(ours[1] if (ours := _OUR_SPEC.fullmatch(name)) else name)
+
+
+def of_file(name: str) -> str | None:
+    return ENDINGS.get(Path(name).suffix.lower())
+
+
+def ending_for(dialect: str) -> str:
+    return next(ending for ending, name in ENDINGS.items() if name == dialect)
 
 
 def resolve(name: str, in_image: bool = False) -> Language:

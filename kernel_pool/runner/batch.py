@@ -150,7 +150,7 @@ class Batch:
 
     def _finished(self, job: Job) -> None:
         self._watcher.finished(job)
-        if self._options.fail_fast and job.status in ("failed", "error"):
+        if self._options.fail_fast and job.has_failed:
             self._stop()
 
     def _stop(self) -> None:

@@ -16,7 +16,6 @@ from ..session import AsyncSession
 from . import probes
 from .coverage_settings import CoverageSettings
 from .job import Job
-from .notebook import as_cell
 
 LineNumber = Annotated[int, Field(gt=-(1 << 24), lt=1 << 24)]
 Arc = tuple[LineNumber, LineNumber]
@@ -38,7 +37,7 @@ class Arcs:
         if _is_measured(job):
             call = f"Arcs({sandbox_path(job.project or Path())!r}).attach(get_ipython())"
             try:
-                await probes.tell(session, as_cell("arcs", call))
+                await probes.tell(session, probes.as_cell("arcs", call))
             except probes.NoAnswer as error:
                 job.notices.append(f"cannot be traced for coverage: {error}")
 

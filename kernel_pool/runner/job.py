@@ -85,6 +85,10 @@ class Job:
             return "failed"
         return "cached" if self.cached else "passed" if self.ran else "not_run"
 
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("failed", "error")
+
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]

@@ -1,7 +1,6 @@
 """Runs one notebook's cells in a session, judges each, and puts the outputs in the notebook."""
 
 import asyncio
-import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -9,18 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..result import Output, Result
-from ..sandboxes.grants import INSIDE
 from ..session import AsyncSession
 from . import failures
 from .conventions import Plan, Step
 from .judge import Judge
 from .options import Rules
 from .parameters import defaults, literals
+from .probes import OWN_TIMEOUT, SHELL, as_cell
 from .progress import CellRecord, Problem, Progress
 from .secrets import Secrets
 
-OWN_TIMEOUT = 60
-_SETTLE = "__import__('IPython').get_ipython().kpool_settle()"
+_SETTLE = f"{SHELL}.kpool_settle()"
 _SET_UP = {
     "bash": "set -E",  # so that a failure in a function or a subshell is noticed too
     "deno": "globalThis.prompt = globalThis.confirm = () => "
@@ -134,7 +132,7 @@ class NotebookRun:
         leaves = self._rules.may_exit and failures.is_clean_exit(result)
         problem = None if leaves else self._with_true_limit(self._judge.cell(index, result))
         if problem is None and result.ok:
-            problem = await self._afterwards(index, step)
+            problem = await self._afterwards(step)
         self._watched &= not result.state_lost
         heading = failures.source_line(
             self._secrets.mask(failures.quotable(step, result).source), None
@@ -157,7 +155,7 @@ class NotebookRun:
         self._observer.after_cell(step, bool(problem or leaves), times)
         return not (problem or leaves)
 
-    async def _afterwards(self, index: int, step: Step) -> Problem | None:
+    async def _afterwards(self, step: Step) -> Problem | None:
         """Set the secrets and nbmake's mocks, and run its `post_cell_execute`."""
         dialect = self._engine.language.dialect
         known = defaults.in_cell(step.source, dialect) if step.mocks else {}
@@ -243,11 +241,3 @@ class NotebookRun:
                     step.cell["metadata"]["kpool"] = {"status": "not_run"}
                 elif cells[index].status != "ok":
                     step.cell["metadata"]["kpool"] = {"status": "failed"}
-
-
-@functools.cache
-def as_cell(module: str, call: str) -> str:
-    """Code for any IPython kernel, which runs one of our modules and defines no name."""
-    source = (INSIDE / "kernels" / f"{module}.py").read_text() + call
-    names = "{'__name__': 'kpool', 'get_ipython': get_ipython}"
-    return f"exec(compile({source!r}, '<kpool>', 'exec'), {names})"

@@ -1,5 +1,6 @@
 """Runs our own code in a Python kernel, unseen by hooks and the notebook, and reads its data."""
 
+import functools
 import io
 from typing import TypeVar
 
@@ -8,10 +9,11 @@ from pydantic import BaseModel, ValidationError
 from .. import transfer
 from ..errors import KernelPoolError
 from ..inside.frames import MIB
+from ..sandboxes.grants import INSIDE
 from ..session import AsyncSession
 
 SHELL = "__import__('IPython').get_ipython()"
-_TIMEOUT = 60
+OWN_TIMEOUT = 60
 _MAX_SIZE = 64 * MIB
 # A lone surrogate, as from a file's name that is not UTF-8, would have all the data refused.
 _SAVE = (
@@ -30,7 +32,7 @@ async def tell(session: AsyncSession, code: str) -> None:
     """The code must define no name."""
     engine = session._engine
     async with session._turn():
-        cell, times = engine.aside(code, _TIMEOUT), engine.times
+        cell, times = engine.aside(code, OWN_TIMEOUT), engine.times
         await engine.execute(cell)
         engine.times = times
     if not (result := cell.result(engine.kernel.sandbox)).ok:
@@ -49,3 +51,11 @@ async def ask(session: AsyncSession, expression: str, shape: type[Shape]) -> Sha
         raise NoAnswer(error.strerror) from None
     except ValidationError:
         raise NoAnswer("its data arrived malformed") from None
+
+
+@functools.cache
+def as_cell(module: str, call: str) -> str:
+    """Code for any IPython kernel, which runs one of our modules and defines no name."""
+    source = (INSIDE / "kernels" / f"{module}.py").read_text() + call
+    names = "{'__name__': 'kpool', 'get_ipython': get_ipython}"
+    return f"exec(compile({source!r}, '<kpool>', 'exec'), {names})"

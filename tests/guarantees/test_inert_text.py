@@ -28,9 +28,11 @@ def test_only_colour_reaches_the_terminal(sandbox, tmp_path):
     assert controls(audit) == set() and controls(json.loads(audit.split("\n")[0])["message"])
 
 
-def test_json_keeps_the_text_and_hides_it_from_the_terminal():
-    done = kpool("exec", CELL, "--json")
-    assert ESCAPES in json.loads(done.stdout)["stdout"] and controls(done.stdout) == set()
+def test_json_keeps_the_text_and_hides_it_from_terminals_and_ci_runners():
+    commands = "##[error] ###vso[task.complete]"
+    done = kpool("exec", f"print({commands!r})\n{CELL}", "--json")
+    assert json.loads(done.stdout)["stdout"].startswith(f"{commands}\n{ESCAPES}")
+    assert controls(done.stdout) == set() and not re.search(r"##(vso)?\[", done.stdout)
 
 
 def test_html_that_we_make_escapes_the_data_in_it(open_session):

@@ -48,8 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from kernel_pool import plugins
-    from kernel_pool.cli import exec as one_cell
-    from kernel_pool.terminal import one_line
+    from kernel_pool.cli import printing
 
     plugins.require_extra("analysis", "kpool profile", "coverage")
     from ..dynamic import text
@@ -58,22 +57,15 @@ def main(arguments: argparse.Namespace) -> int:
         raise InvalidRequest(f"--top cannot be {arguments.top}: it should be 1 or more")
     report = _report(arguments)
     if arguments.json:
-        document = one_cell._escaped(report.model_dump_json()).replace("##[", "#\\u0023[")
-        sys.stdout.buffer.write(document.encode() + b"\n")
-        sys.stdout.flush()
+        printing.document(report.model_dump_json())
     else:
-        shown = text.render(report, arguments.top)
-        one_cell._write(sys.stdout, f"{shown}\n")
-        for finding in report.findings:
-            print(f"kpool: {one_line(finding._line)}", file=sys.stderr)
-        if not report.ok:
-            where = f" at line {report.error.line}" if report.error and report.error.line else ""
-            print(f"kpool: {report.status}{where}: {one_line(report.message)}", file=sys.stderr)
+        printing.write(sys.stdout, f"{text.render(report, arguments.top)}\n")
+        printing.summarise(report, report.ok)
     return 0 if report.ok else 1
 
 
 def _report(arguments: argparse.Namespace) -> "Report":
-    from kernel_pool.cli import exec as one_cell
+    from kernel_pool.cli import printing
 
     from ..dynamic.growth import profile_growth
     from ..dynamic.profiling import MEASURES, profile
@@ -97,14 +89,14 @@ def _report(arguments: argparse.Namespace) -> "Report":
         stdin=arguments.stdin,
         measure=MEASURES if arguments.measure is None else arguments.measure.split(","),
         once=arguments.once,
-        on_output=None if arguments.json else one_cell._show,
+        on_output=None if arguments.json else printing.show,
         **_sandbox(arguments, target),
     )
 
 
 def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
     """A word is a file if there is one, or if it could hardly be code."""
-    from kernel_pool.cli import exec as one_cell
+    from kernel_pool.cli.text_files import read_code
 
     words: list[str] = arguments.paths
     if arguments.file is not None:
@@ -117,7 +109,7 @@ def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
         raise InvalidRequest("name a script, a notebook, a folder of tests or some code")
     first, *rest = words
     if first == "-":
-        return one_cell._code(argparse.Namespace(file=None, code="-")), rest
+        return read_code("-"), rest
     is_file = arguments.tests or os.path.exists(first) or _FILE_NAME.fullmatch(first)
     return Path(first) if is_file else first, rest
 

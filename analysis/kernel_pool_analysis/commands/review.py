@@ -70,10 +70,12 @@ def main(arguments: argparse.Namespace) -> int:
 def _render(found: Any, arguments: argparse.Namespace) -> str:
     import json
 
+    from kernel_pool.terminal import inert_json
+
     from ..reports import page, sarif, text
 
     if arguments.format == "json":
-        return json.dumps(found.model_dump(), indent=1) + "\n"
+        return inert_json(json.dumps(found.model_dump(), indent=1)) + "\n"
     if arguments.format == "text":
         return text.render(found, arguments.all)
-    return (sarif if arguments.format == "sarif" else page).render(found)
+    return inert_json(sarif.render(found)) if arguments.format == "sarif" else page.render(found)

@@ -3,27 +3,22 @@
 import argparse
 import json
 import tomllib
-from pathlib import Path
 from typing import Any
 
-from kernel_pool.cli import exec as one_cell
+from kernel_pool.cli.text_files import read_code
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.kernels import languages
 
 
 def read(name: str) -> str:
     """`-` is the standard input."""
     if name.lower().endswith(".ipynb"):
         raise InvalidRequest(f"{name} is a notebook; give a file that holds only code")
-    try:
-        return one_cell._code(argparse.Namespace(file=name, code=None))
-    except InvalidRequest as error:
-        raise InvalidRequest(
-            str(error).replace("give -f a file of code", "check its name")
-        ) from None
+    return read_code(name)
 
 
 def language_of(name: str, arguments: argparse.Namespace) -> str:
-    return arguments.language or one_cell._BY_ENDING.get(Path(name).suffix.lower(), "python")
+    return arguments.language or languages.of_file(name) or "python"
 
 
 def data(text: str, what: str, like: str) -> Any:

@@ -8,19 +8,19 @@ from typing import Any, TextIO
 
 from pydantic import BaseModel
 
-from kernel_pool.cli import exec as one_cell
+from kernel_pool.cli import printing
 from kernel_pool.terminal import log_line, one_line
 from kernel_pool_analysis import secrets
 
 
 def text(said: object, stream: TextIO | None = None) -> None:
     lines = secrets.mask(str(said)).split("\n")
-    one_cell._write(stream or sys.stdout, "".join(f"{log_line(line)}\n" for line in lines))
+    printing.write(stream or sys.stdout, "".join(f"{log_line(line)}\n" for line in lines))
 
 
 def code(source: str) -> None:
     """With its control characters spelled out, and nothing masked."""
-    one_cell._write(sys.stdout, source)
+    printing.write(sys.stdout, source)
 
 
 def remark(line: str) -> None:
@@ -29,10 +29,7 @@ def remark(line: str) -> None:
 
 def document(data: Any) -> None:
     """JSON, or plain data and models to make it from. No CI runner finds a command in it."""
-    if not isinstance(data, str):
-        data = json.dumps(data, default=_as_data)
-    sys.stdout.buffer.write(one_cell._escaped(data).replace("##[", "#\\u0023[").encode() + b"\n")
-    sys.stdout.flush()
+    printing.document(data if isinstance(data, str) else json.dumps(data, default=_as_data))
 
 
 def _as_data(value: object) -> object:

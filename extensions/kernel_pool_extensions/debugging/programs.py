@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kernel_pool import notebook_file, requirements
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.kernels.languages import ending_for
 from kernel_pool.policy import Policy
 from kernel_pool.runner import conventions
 from kernel_pool.session import AsyncSession
@@ -23,7 +24,6 @@ from .cells import debug_cell, mend, unbroken
 from .reports import Repair
 from .stages import Report, Script, Tested
 
-_ENDINGS = {"python": "py", "deno": "ts", "bash": "sh", "sql": "sql"}
 _HAS_TESTS = re.compile(r"^(?:async )?def test|^class \w+\(.*TestCase\)", re.MULTILINE)
 _MOST_CELLS_MENDED = 10
 
@@ -43,7 +43,7 @@ class Job:
 
 async def debug_text(job: Job, code: str, language: str, tests: str | None) -> Repair:
     """The tests see the names that the code defines."""
-    path = f"program.{_ENDINGS[language]}"
+    path = f"program{ending_for(language)}"
     policy = _declared(job.verifier.policy.model_copy(update={"workdir": None}), language, code)
     async with job.verifier.pool.session(language, policy=policy) as session:
         if tests is not None and language == "python":

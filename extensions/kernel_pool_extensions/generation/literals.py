@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.kernels.languages import RESERVED_IN_DENO
 
 MAX_DEPTH = 20
 
 _RESERVED = {
-    "deno": """await break case catch class const continue debugger default delete do else enum
-        export extends false finally for function if import in instanceof let new null return
-        static super switch this throw true try typeof var void while with yield""".split(),
+    "deno": RESERVED_IN_DENO,
     "bash": """case coproc do done elif else esac fi for function if in select then time until
         while""".split(),
 }

@@ -9,6 +9,7 @@ from typing import Any
 from tree_sitter import Node
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.kernels.languages import RESERVED_IN_DENO
 from kernel_pool_analysis.trees import below, part, text
 
 from . import bindings, deno_names, signatures
@@ -16,10 +17,8 @@ from .deno_names import SHORTHANDS, Names, items, pattern
 from .signatures import Adapted, Parameter, Parameters, unfollowed
 from .text import Edits, indent_unit, syntax_tree
 
-_RESERVED = """arguments await break case catch class const continue debugger default delete do else
-enum eval export extends false finally for function if implements import in instanceof interface let
-new null package private protected public return static super switch this throw true try typeof
-undefined var void while with yield""".split()
+_IN_STRICT_MODE = "arguments eval implements interface package private protected public".split()
+_RESERVED = {*RESERVED_IN_DENO, *_IN_STRICT_MODE}
 _ACTS = {"call_expression", "new_expression", "await_expression", "yield_expression"}
 _READS = {*_ACTS, "member_expression", "subscript_expression"}
 _WRITES = {"update_expression", "assignment_expression", "augmented_assignment_expression"}

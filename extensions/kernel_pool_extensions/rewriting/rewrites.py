@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.kernels.languages import ending_for
 from kernel_pool.policy import Policy
 from kernel_pool.tasks import in_thread
 
@@ -20,7 +21,6 @@ from .signatures import Adapted, Parameter, Parameters
 from .text import checked, too_deep
 
 ADDITIONS = ("logging", "docstrings", "error-handling")
-_ENDINGS = {"python": "py", "deno": "ts", "bash": "sh", "sql": "sql"}
 
 
 class Rewrite(BaseModel):
@@ -173,7 +173,7 @@ async def _judged(
                 break
         else:
             verdict = verdict.plus(Evidence("equivalence", verdict.ok, _compared(verdict.ok)))
-    diff = unified(original, code, f"snippet.{_ENDINGS[language]}")
+    diff = unified(original, code, f"snippet{ending_for(language)}")
     return Rewrite(
         code=code, diff=diff, verdict=verdict, language=language, function=after.function
     )

@@ -24,8 +24,8 @@ from ...session import AsyncSession
 from ...tasks import in_thread
 from ..conventions import Plan
 from ..job import Job
-from ..notebook import OWN_TIMEOUT, as_cell
 from ..options import Options
+from ..probes import OWN_TIMEOUT, as_cell
 from ..progress import Progress
 from . import dependencies
 from .dependencies import Dependencies

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...errors import InvalidRequest
+from ...terminal import inert_json
 from ..job import Job
 from ..progress import Problem
 
@@ -41,7 +42,7 @@ class Summary:
             "notebooks": [_of_job(job) for job in self.jobs],
         }
         # A CI runner would take `##[` for the start of a command.
-        return json.dumps(report, indent=1).replace("##[", "#\\u0023[")
+        return inert_json(json.dumps(report, indent=1))
 
 
 def _exit_code(job: Job) -> int:
