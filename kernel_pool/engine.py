@@ -222,23 +222,13 @@ class Engine:
             outcome.fields["state_lost"] = True
             outcome.fail("crashed", self.loss)
             return
-        stdin = "" if request.stdin is None and not self.as_notebook else request.stdin
-        if proxy := kernel.supervisor.proxy:
-            proxy.refused.clear()
-        cell.sent = True
         code = cell.chain.cell.code if code is None else code
-        if snapshot := cell.snapshot:
-            metadata["kpool_snapshot"] = snapshot.id
-        if watch := request.watch:
-            kernel.overhear = watch.overhear
-        elif not self.as_notebook:
-            metadata["kpool_terse"] = True
-        execution = Execution(kernel, code, stdin, request.silent, metadata, watch and watch.asked)
-        self.execution = execution
+        stdin = "" if request.stdin is None and not self.as_notebook else request.stdin
+        execution = self.execution = self._send(cell, kernel, code, stdin, metadata)
         self.times = execution.times
         try:
-            if snapshot:
-                await snapshot.born()
+            if cell.snapshot:
+                await cell.snapshot.born()
             execution.limit(request.timeout)
             await execution.pump(cell.emit)
         except BaseException:
@@ -250,31 +240,9 @@ class Engine:
                 self.history.add(Step(code, stdin, request.timeout, execution.status))
         if execution.exited:
             self.check_open()
-        missing = self.left_behind
-        reply = execution.reply["content"] if execution.reply else {}
-        count = cell.count or reply.get("execution_count")
-        cell.transcript.cells[-1]["execution_count"] = count
-        if watch:
-            watch.reply = {**reply, "execution_count": count}
-        if execution.exited or _asked_to_exit(reply):
-            outcome.fields["state_lost"] = True
-            if not (execution.exited and (request.atomic or "trial" in kernel.confinement)):
-                self._replace()
-            self._reported = execution.exited
-        else:
-            for content, parent in cell.transcript.take_widget_updates():
-                kernel.send("comm_msg", content, parent=parent)
-
-        outcome.record_reply(execution, await cell.error(reply), not self.as_notebook)
-        if not (self.as_notebook or (watch and watch.asked)):  # there is no pager
-            for page in events.pages(reply):
-                await cell.emit(events.message_of(page))
-        if self.as_notebook and execution.reply:
-            await cell.take_incidents(execution.reply)
-        left = self.language.exit_ends_kernel and not self.as_notebook
-        outcome.record_ending(
-            execution, request.timeout, self.policy, exit_is_ok=left, atomic=request.atomic
-        )
+        missing = self.left_behind  # which a new kernel would forget
+        self._carry_on(cell, execution, kernel)
+        await self._record(cell, execution)
         if missing and outcome.fields["status"] == "timeout":
             outcome.note(
                 f"It may have waited for what did not survive a fork: {', '.join(missing)}; "
@@ -285,6 +253,48 @@ class Engine:
             outcome.fields["state_lost"] = True
             outcome.note(self.loss)
             self.loss = None
+
+    def _send(
+        self, cell: CellFlow, kernel: Kernel, code: str, stdin: str | None, metadata: dict[str, Any]
+    ) -> Execution:
+        if proxy := kernel.supervisor.proxy:
+            proxy.refused.clear()
+        cell.sent = True
+        if cell.snapshot:
+            metadata["kpool_snapshot"] = cell.snapshot.id
+        if watch := cell.request.watch:
+            kernel.overhear = watch.overhear
+        elif not self.as_notebook:
+            metadata["kpool_terse"] = True
+        return Execution(kernel, code, stdin, cell.request.silent, metadata, watch and watch.asked)
+
+    def _carry_on(self, cell: CellFlow, execution: Execution, kernel: Kernel) -> None:
+        """Replace a kernel that has ended, unless a snapshot is to, or it was only a trial."""
+        if execution.exited or _asked_to_exit(execution.answer):
+            cell.outcome.fields["state_lost"] = True
+            if not (execution.exited and (cell.request.atomic or "trial" in kernel.confinement)):
+                self._replace()
+            self._reported = execution.exited
+        else:
+            for content, parent in cell.transcript.take_widget_updates():
+                kernel.send("comm_msg", content, parent=parent)
+
+    async def _record(self, cell: CellFlow, execution: Execution) -> None:
+        request, reply, watch = cell.request, execution.answer, cell.request.watch
+        count = cell.count or reply.get("execution_count")
+        cell.transcript.cells[-1]["execution_count"] = count
+        if watch:
+            watch.reply = {**reply, "execution_count": count}
+        cell.outcome.record_reply(execution, await cell.error(reply), not self.as_notebook)
+        if not (self.as_notebook or (watch and watch.asked)):  # there is no pager
+            for page in events.pages(reply):
+                await cell.emit(events.message_of(page))
+        if self.as_notebook and execution.reply:
+            await cell.take_incidents(execution.reply)
+        left = self.language.exit_ends_kernel and not self.as_notebook
+        cell.outcome.record_ending(
+            execution, request.timeout, self.policy, exit_is_ok=left, atomic=request.atomic
+        )
 
     def _explain(self, cell: CellFlow, execution: Execution, kernel: Kernel) -> None:
         """Say what the policy denied. A cell that goes on regardless may make a later one fail."""

@@ -64,11 +64,16 @@ class Execution:
             self._later(timeout, self._time_out)
 
     @property
+    def answer(self) -> Message:
+        """The reply's content, which is empty if there was none."""
+        return self.reply["content"] if self.reply else {}
+
+    @property
     def status(self) -> str:
         """ok, error, or stopped for one that did not run to its own end."""
         if self.reply is None or self.interrupted:
             return "stopped"
-        return "ok" if self.reply["content"].get("status") == "ok" else "error"
+        return "ok" if self.answer.get("status") == "ok" else "error"
 
     async def pump(self, emit: Callable[[Message], Awaitable[None]] | None) -> None:
         """Pass each prompt and each iopub message but the status to `emit`, until the cell ends."""

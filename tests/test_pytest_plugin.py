@@ -55,7 +55,6 @@ def test_a_named_text_notebook_runs_in_the_sandbox_alone(tmp_path, canary):
 def test_other_runs_load_nothing_of_ours_and_collect_no_notebook(tmp_path):
     notebook(tmp_path / "a.ipynb", "1 / 0")
     ours = "{name for name in sys.modules if name.startswith('kernel_pool.')}"
-    (tmp_path / "test_it.py").write_text(
-        f"import sys\ndef test(): assert {ours} == {{'kernel_pool.pytest_plugin'}}"
-    )
+    needed = {"kernel_pool.lazy", "kernel_pool.pytest_plugin"}
+    (tmp_path / "test_it.py").write_text(f"import sys\ndef test(): assert {ours} == {needed}")
     assert "1 passed in" in pytest_in(tmp_path).stdout

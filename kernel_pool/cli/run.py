@@ -6,7 +6,8 @@ import shlex
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 from .. import cluster
 from ..errors import InvalidRequest, KernelPoolError
@@ -59,21 +60,28 @@ def main(arguments: argparse.Namespace) -> int:
         from ..runner.reports.page import render
 
         page.write(render(summary))
+    _conclude(arguments, options, summary, out)
+    return summary.exit_code
+
+
+def _conclude(
+    arguments: argparse.Namespace, options: Options, summary: Summary, out: TextIO
+) -> None:
+    ending, ran = summary.ending, any(job.ran for job in summary.jobs)
     if arguments.json:
         print(summary.as_json())
     if ending:
         print(f"kpool: {one_line(ending[1])}", file=sys.stderr)
-    if not ending or any(job.ran for job in batch.jobs):
+    if not ending or ran:
         print(text.totals(summary), file=out)
-    if options.coverage and any(job.ran for job in batch.jobs):
+    if options.coverage and ran:
         unused = ", so the cache was not used" if arguments.cache or arguments.cache_dir else ""
         print(one_line(_saved_coverage(options.coverage) + unused), file=out)
-    if flags := _grants(batch.jobs):
+    if flags := _grants(summary.jobs):
         at = arguments.argv.index("--") if "--" in arguments.argv else len(arguments.argv)
         words = ["kpool", *arguments.argv[:at], *flags, *arguments.argv[at:]]
         print("If you trust them, this grants what the notebooks were denied:", file=out)
         print(one_line(shlex.join(options.secrets.mask(words))), file=out)
-    return summary.exit_code
 
 
 def _batch(
@@ -104,7 +112,7 @@ def _destination(name: str | None) -> Destination | None:
     return found
 
 
-def _grants(jobs: list[Job]) -> list[str]:
+def _grants(jobs: Sequence[Job]) -> list[str]:
     """Only what can be granted: a path that exists, and a variable that is set."""
     exists = {"--read": os.path.exists, "--write": os.path.exists, "--env": os.environ.__contains__}
     denied = dict.fromkeys(flag for job in jobs if job.status == "failed" for flag in job.denied)
