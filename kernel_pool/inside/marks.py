@@ -10,6 +10,8 @@ UNSEEN, EXISTENCE, CONTENT = range(3)
 """How much the kernel learned of what was at a path before it wrote there."""
 HINT = "/.kpool-hint/"
 """A path below this is a word from the kernel to the tracer."""
+INTERRUPTED = "a signal broke into a watched file call; run it without --cache to be sure of it"
+"""The one doubt that is also about the run itself."""
 
 
 def mark(path: str) -> list[int] | None:

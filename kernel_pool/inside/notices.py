@@ -45,8 +45,16 @@ class Listener:
         """
         self.fd: int | None = fd
         self._decide, self._blind = decide, blind
+        self._answered, self._lowest, self._highest = 0, 1 << 64, -1
         with contextlib.suppress(OSError):  # from Linux 6.6
             fcntl.ioctl(fd, _SET_FLAGS, _SAME_CORE)
+
+    @property
+    def lost_a_call(self) -> bool:
+        """A signal ends the wait of a held call, which fails with EINTR unless the handler restarts
+        calls. Nothing can prevent that, but Linux numbers the calls, so it leaves a gap.
+        """
+        return self._highest - self._lowest >= self._answered
 
     def close(self) -> None:
         if self.fd is not None:
@@ -67,12 +75,14 @@ class Listener:
             with contextlib.suppress(OSError):  # the caller was killed or interrupted
                 fcntl.ioctl(self.fd, _RECEIVE, notice)
                 number, thread, _, call, _, _, *arguments = _NOTICE.unpack(notice)
+                self._lowest, self._highest = min(self._lowest, number), max(self._highest, number)
                 try:
                     error = self._decide(thread, call, arguments)
                 except OSError:
                     fcntl.ioctl(self.fd, _IS_VALID, struct.pack("=Q", number))
                     error = self._blind()
                 fcntl.ioctl(self.fd, _SEND, _REPLY.pack(number, 0, -error, _CONTINUE * (not error)))
+                self._answered += 1
 
 
 def absolute(thread: int, text: str, folder: int | None) -> str:

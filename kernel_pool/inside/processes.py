@@ -95,6 +95,7 @@ class ChildWatch:
         self.fd, self._write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.siginterrupt(signal.SIGCHLD, False)  # or a call that a tracer holds would fail
 
     def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):

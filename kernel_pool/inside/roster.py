@@ -72,6 +72,8 @@ class Roster:
                 tracer.attach()
             connection.order = order
             self._become_kernel(connection)
+            if tracer:
+                tracer.sign_off()
 
         if channel := self._open(order, None, lambda child: child.start(serve)):
             channel.tracer = tracer

@@ -13,7 +13,7 @@ import stat
 from typing import Any
 
 from . import notices
-from .marks import CONTENT, EXISTENCE, HINT, UNSEEN, listing, mark
+from .marks import CONTENT, EXISTENCE, HINT, INTERRUPTED, UNSEEN, listing, mark
 
 MAX_PATHS = 100_000
 
@@ -39,6 +39,7 @@ class Tracer:
         self._without = tuple(f"{path}/" for path in plan["without"])
         self._ours, self._theirs = socket.socketpair()
         self._doubt: str | None = None
+        self._listener: notices.Listener | None = None
         self._paths: dict[str, Access] = {}
         self._folders: set[str] = set()  # known to be no links
         self._hints: dict[int, str] = {}
@@ -52,6 +53,10 @@ class Tracer:
         self._theirs.close()
         self._ours.close()
 
+    def sign_off(self) -> None:
+        """In the kernel's process. A lost call shows only once a later one has come through."""
+        any(os.access("/", os.F_OK) for _ in range(100))
+
     def attached(self) -> notices.Listener | None:
         """In the supervisor, after the fork."""
         self._theirs.close()
@@ -60,9 +65,12 @@ class Tracer:
         if not fds:
             self._doubt = "this sandbox cannot watch which files it uses"
             return None
-        return notices.Listener(fds[0], self._see, self._miss)
+        self._listener = notices.Listener(fds[0], self._see, self._miss)
+        return self._listener
 
     def report(self) -> dict[str, Any]:
+        if self._listener and self._listener.lost_a_call:
+            self._doubt = INTERRUPTED
         paths = {
             path: [each.before, each.seen, each.written, each.listings]
             for path, each in self._paths.items()

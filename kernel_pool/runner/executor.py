@@ -108,7 +108,7 @@ class Executor:
                 await self._run_cells(job, plan, session, observer)
                 if watch:
                     await watch.take_report(session)
-            if passes and watch and job.status == "passed":
+            if passes and watch:
                 await passes.store(job, plan, watch)
         finally:
             if job.ran:

@@ -275,6 +275,29 @@ def test_when_unsure_it_runs(project, tmp_path):
     assert project.ran() == {"plain"}
 
 
+def test_signals_give_no_wrong_result_unannounced(project):
+    ticking = (
+        "import os, signal\n"
+        "signal.signal(signal.SIGALRM, lambda *_: None)\n"
+        "signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)\n"
+        "found = all(os.path.exists('ticking.py') for _ in range(50_000))\n"
+        "signal.setitimer(signal.ITIMER_REAL, 0)\n"
+    )
+    project.write({"ticking.py": ticking})
+    project.add("own", ticking, "assert found")
+    project.add("passes", "import ticking")
+    project.add("fails", "import ticking; assert ticking.found")
+    project.ran()
+    assert project.ran() == {"own", "passes", "fails"}
+    for name, status, note in [
+        ("own", "passed", "it is never cached, as it uses signal.signal"),
+        ("passes", "passed", "it will run again, as a signal broke into"),
+        ("fails", "failed", "it may have failed only because a signal broke into"),
+    ]:
+        assert project.reports[name]["status"] == status
+        assert project.reports[name]["notes"][0].startswith(note)
+
+
 def test_an_old_kernel_is_not_traced(project, monkeypatch):
     project.add("a", "1")
     system, node, _, version, machine = os.uname()

@@ -52,6 +52,13 @@ class _Report(BaseModel):
     paths: dict[str, tuple[list[int] | None, int, bool, dict[str, str]]]
 
 
+def was_interrupted(report: bytes) -> bool:
+    try:
+        return _Report.model_validate_json(report).doubt == marks.INTERRUPTED
+    except ValueError:
+        return False
+
+
 def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]) -> Dependencies:
     """The sandbox must have ended. Raises Doubt."""
     try:

@@ -35,8 +35,12 @@ from .states import Doubt, States
 KEPT_DAYS = 30
 
 _OURS = re.compile(r"[0-9a-f]{40}(\.outputs)?\.json")
-# Their trials need a seccomp listener, as the tracer does, and a process can have only one.
-_TRIALS = re.compile(r"(?m)^\s*%(fix|%?ask)\b|\bkernel_pool\w*")
+_UNWATCHABLE = re.compile(
+    # Trials need a seccomp listener, as the tracer does, and a process can have only one.
+    r"(?m)^\s*%(fix|%?ask)\b|\bkernel_pool\w*"
+    # A signal that Python handles makes a held call fail.
+    r"|\bsetitimer\b|\bsignal\.(signal|alarm)\b"
+)
 _METADATA = ("widgets", "language_info")
 
 
@@ -118,7 +122,7 @@ class Passes:
         try:
             if reason := why_never(job):
                 raise Doubt(reason)
-            if found := _TRIALS.search("\n".join(step.source for step in plan.steps)):
+            if found := _UNWATCHABLE.search("\n".join(step.source for step in plan.steps)):
                 raise Doubt(f"it uses {found[0].strip()}, which cannot be watched")
             key = await self._keys.of(job, plan)
             with contextlib.suppress(OSError):  # whatever happens now, that pass is outdated
@@ -137,7 +141,11 @@ class Passes:
         return Watch(key, template.report.names if template else frozenset())
 
     async def store(self, job: Job, plan: Plan, watch: Watch) -> None:
-        """Call it when the session has ended."""
+        """Call it when the session has ended. Only a pass is kept."""
+        if job.status != "passed":
+            if dependencies.was_interrupted(watch.report):
+                job.notices.append(f"may have failed only because {marks.INTERRUPTED}")
+            return
         try:
             await in_thread(self._store, job, plan, watch)
         except Doubt as reason:
