@@ -33,4 +33,5 @@ def exports(
             raise
         return loaded[name]
 
-    return load, lambda: sorted({*loaded, *home_of})
+    # `help` loads each name that is listed, which would fail without the extra.
+    return load, lambda: sorted({*loaded, *(() if extra else home_of)})

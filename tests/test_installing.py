@@ -99,5 +99,9 @@ def test_it_runs_a_project_that_has_its_own_analysis_and_environment(
             review.returncode == 2
             and f"pip install 'kernel-pool[analysis] @ {address}" in review.stderr
         )
+        helped = "import kernel_pool_analysis as a, kernel_pool_extensions as e; help(a), help(e)"
+        subprocess.run(
+            [tmp_path / "tool/bin/python", "-c", helped], capture_output=True, check=True
+        )
         assert "kernel-pool[dask]" in kpool("run", ".", "--scheduler", "127.0.0.1:1").stderr
     shutil.rmtree(tmp_path / "tool")
