@@ -12,15 +12,17 @@ import inspect
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import kernel_pool as kp
-from kernel_pool import plugins, settings
+from kernel_pool import plugins, pytest_plugin, settings
 from kernel_pool.agents.server import build
 from kernel_pool.cli import parser
 from kernel_pool.gateway import cells, kernels, sessions, status, values
 from kernel_pool.service.running import running
 
+ROOT = Path(__file__).parent.parent
 PINNED = Path(__file__).with_name("public.txt")
 FORMATS = Path(__file__).with_name("formats")
 MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandboxes kernel_pool_analysis kernel_pool_extensions"
@@ -28,6 +30,7 @@ MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandb
 # Members that only our own packages use, and that the manual does not name.
 INNER = re.compile(
     r"\.(\w*Session|Checkpoint|NotApplied|Refused|CallFailed|SandboxUnavailable)\.__init__"
+    r"|^a \w+\.__init__"
     r"|\.(Verdict\.(plus|unverified)|Scope\.allows|Model\.(budget|chat|hosted))\b"
     r"|_(analysis|extensions)\.\w+\.(check|before_cell|after_cell|on_\w+|flush_output)\b"
 )
@@ -51,7 +54,10 @@ def of_a_class(name, kind):
         [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else ()
     )
     yield from (f"{name}.{each}" for each in fields if not each.startswith("_"))
-    for base in (each for each in kind.__mro__ if each.__module__.startswith("kernel_pool")):
+    for base in filter(is_ours, kind.__mro__):
+        if issubclass(base, Exception):
+            set_here = re.findall(r"self\.([a-z]\w*)(?=[\w., ]* = )", inspect.getsource(base))
+            yield from (f"{name}.{each}" for each in set_here)
         for member, value in [*vars(base).items()]:
             function = getattr(value, "__func__", value)
             is_shown = member[0] != "_" and not member.startswith("model_")
@@ -59,6 +65,62 @@ def of_a_class(name, kind):
                 yield from of_a_function(f"{name}.{member}", function)
             elif is_shown and isinstance(value, property):
                 yield f"{name}.{member}"
+
+
+def of_what_they_give(public):
+    """The types that users get and never import. They go by their bare names, so they may move."""
+    seen, waiting = set(public), list(public)
+    while waiting:
+        for module, hint in hints(waiting.pop()):
+            for word in re.findall(r"\b[A-Z]\w+", str(hint)):
+                kind = named(word, sys.modules[module])
+                if inspect.isclass(kind) and is_ours(kind) and kind not in seen:
+                    seen.add(kind), waiting.append(kind)
+                    yield from of_a_class(f"a {word}", kind)
+
+
+def is_ours(kind):
+    return kind.__module__.startswith("kernel_pool")
+
+
+def named(word, module):
+    """Also what the module imports only for the type checker."""
+    if word in vars(module):
+        return vars(module)[word]
+    found = re.search(rf"(?m)^ +from (\S+) import .*\b{word}\b", inspect.getsource(module))
+    return found and getattr(importlib.import_module(found[1], module.__package__), word)
+
+
+def hints(value):
+    """Of its fields, and of what it or its methods return."""
+    if not inspect.isclass(value):
+        yield value.__module__, value.__annotations__.get("return")
+        return
+    for base in filter(is_ours, value.__mro__):
+        found = inspect.get_annotations(base)
+        for name, member in vars(base).items():
+            function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+            if inspect.isfunction(function):
+                found[name] = function.__annotations__.get("return")
+        for name, hint in found.items():
+            if name[0] != "_" and not INNER.search(f".{value.__name__}.{name}"):
+                yield base.__module__, hint
+
+
+def of_the_surroundings():
+    """Settings, pytest's options, and the variables that both the manual and the code name."""
+    yield from (f"setting {each}" for each in settings._BY_SPELLING)
+    yield from (
+        f"pytest {e}" for e in re.findall(r'"(--[\w-]+)"', inspect.getsource(pytest_plugin))
+    )
+    code, manual = (
+        {name for path in paths for name in re.findall(r"KPOOL_[A-Z_]+", path.read_text())}
+        for paths in (
+            [*ROOT.glob("kernel_pool/**/*.py"), *ROOT.glob("*/kernel_pool_*/**/*.py")],
+            ROOT.glob("docs/*.md"),
+        )
+    )
+    yield from (f"${each}" for each in code & manual)
 
 
 def of_a_command(name, command):
@@ -90,11 +152,14 @@ async def of_the_servers():
 def surface():
     found = {*of_a_command("kpool", parser._parser([])), *asyncio.run(of_the_servers())}
     found |= {f"hook {name}" for name in plugins.names(plugins.HOOKS)}
+    public = []
     for module in map(importlib.import_module, MODULES.split()):
         for name in module.__all__:
             value, whole = getattr(module, name), f"{module.__name__}.{name}"
             describe = of_a_class if inspect.isclass(value) else of_a_function
             found |= {*describe(whole, value)} if callable(value) else {whole}
+            public += [value] * callable(value)
+    found |= {*of_what_they_give(public), *of_the_surroundings()}
     return {each for each in found if not INNER.search(each)}
 
 
