@@ -40,6 +40,8 @@ class Settings:
     values: dict[str, Any]
     """The fields of `Policy` that somebody set."""
     hooks: list[str]
+    python_is_active: bool = False
+    """Nobody named a `python`, and the active environment is in its place."""
 
     def policy(self, **defaults: Any) -> Policy:
         """`defaults` give way to the settings, except that grants add up."""
@@ -57,10 +59,10 @@ def load(flags: Mapping[str, Any], project: Path | None) -> Settings:
     values: dict[str, Any] = {}
     for layer in layers:
         values = _merge(values, layer)
-    if "python" not in values and (active := active_environment()):
+    if active := "python" not in values and active_environment():
         values["python"] = active
     hooks = list(dict.fromkeys(values.pop("hooks", ())))
-    return Settings(values, hooks)
+    return Settings(values, hooks, bool(active))
 
 
 def given(arguments: object) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def _batch(
     cluster.require()
     from ..cluster.batch import ClusterBatch
 
-    return ClusterBatch(targets, options, display, address, arguments.exclude, arguments.output)
+    return ClusterBatch(targets, options, display, address, arguments.exclude)
 
 
 def _saved_coverage(file: Any) -> str:

@@ -27,6 +27,10 @@ from .homes import Home
 from .notebooks import Done, Order, Work
 
 _MOST_COMBINATIONS = 32  # of a sweep in one task, which a lost worker makes run again
+_DRAWS_APART = (
+    "seems to draw at random above its parameters, which each worker does anew; "
+    "set a seed there if its combinations are to be compared"
+)
 
 
 class ClusterBatch:
@@ -37,7 +41,6 @@ class ClusterBatch:
         watcher: Watcher,
         scheduler: str,
         exclude: Sequence[str],
-        output: str | None,
     ) -> None:
         if options.cache:
             raise InvalidRequest(
@@ -45,13 +48,13 @@ class ClusterBatch:
             )
         self._targets, self._options, self._watcher = targets, options, watcher
         self._scheduler, self._excluded = scheduler, Excluded(exclude)
-        self._output = output and Path(output).resolve()
         self.jobs: list[Job] = []
         self._places: list[Path] = []
         self._history, self._began = History(cache_folder()), time.perf_counter()
         self._stamps: dict[Path, object] = {}
         self._audit: AuditFile | None = None
         self._homes: list[Home] = []
+        self._drawing_apart: set[Job] = set()
         self._ended, self._last = 0, None
         self._stopping = asyncio.Event()
 
@@ -92,18 +95,14 @@ class ClusterBatch:
 
     def _parcel(self, place: Path, jobs: list[Job]) -> tuple[str, bytes]:
         """A notebook that has no project goes alone."""
+        results = {job.target.save_as for job in self.jobs} - self._stamps.keys()
 
         def left_out(path: Path) -> bool:
             shown = path.relative_to(Path.cwd()) if Path.cwd() in path.parents else None
             is_excluded = (
                 shown and path.suffix != ".ipynb" and self._excluded.covers(shown, path.is_dir())
             )
-            is_saved = (
-                path.suffix == ".ipynb"
-                and self._output in path.parents
-                and path not in self._stamps
-            )
-            return is_saved or bool(is_excluded)
+            return path in results or bool(is_excluded)
 
         def is_missed(target: Target) -> bool:
             """By the walk of the project, so that it has to be added."""
@@ -131,10 +130,18 @@ class ClusterBatch:
         orders = []
         for group in groups.values():
             size = min(math.ceil(len(group) / width), _MOST_COMBINATIONS)
+            if size < len(group) and self._draws_above(group[0]):
+                self._drawing_apart.add(group[0])
             orders += [group[at : at + size] for at in range(0, len(group), size)]
         if self._options.jobs != 1:
             orders.sort(key=lambda order: -order[0].expected_seconds)
         return orders
+
+    def _draws_above(self, job: Job) -> bool:
+        try:
+            return sweeps.draws_unseeded(planning.load(job, self._options))
+        except InvalidRequest:  # its run will meet the same
+            return False
 
     async def _hand_out(self, cluster: Cluster, orders: list[list[Job]]) -> None:
         numbers, tasks = {job: index for index, job in enumerate(self.jobs)}, Tasks()
@@ -202,6 +209,7 @@ class ClusterBatch:
             vars(job).update(outcome)
             job.start = max(now - end - job.seconds, 0)
             job.notices += self._options.secrets.mask(notices) if job is jobs[-1] else ()
+            job.notices += [_DRAWS_APART] * (job in self._drawing_apart)
             if data is not None:
                 self._save(job, data)
             if lost and job is jobs[-1]:
@@ -235,6 +243,6 @@ def _to_send(job: Job) -> Job:
     for name in (each for each, value in named.items() if value is None and each not in os.environ):
         raise InvalidRequest(f"{name} is not set here; set it, or write --env {name}=VALUE")
     values["env"] = {name: os.environ[name] if v is None else v for name, v in named.items()}
-    if values.get("python") == settings.active_environment():
-        values.pop("python", None)
+    if job.chosen.python_is_active:
+        del values["python"]
     return job.fresh(chosen=settings.Settings(values, job.chosen.hooks))

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import os
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,17 +69,30 @@ class Runner:
         self._work, self._tops, self._width = work, tops, width
         self._folder = tops[0].parent.parent
         self._audit = self._folder / "audit" if work.options.audit else None
-        self._options = dataclasses.replace(work.options, audit=self._audit and str(self._audit))
+        homeward = [  # outputs are compared here, with those that were saved at home
+            (re.compile(re.escape(str(top))), place.as_posix().replace("\\", "\\\\"))
+            for top, place in zip(tops, work.places, strict=True)
+        ]
+        rules = work.options.rules
+        self._options = dataclasses.replace(
+            work.options,
+            audit=self._audit and str(self._audit),
+            rules=dataclasses.replace(rules, sanitizers=[*homeward, *rules.sanitizers]),
+        )
         if work.coverage:
             from ..runner.coverage_data import Arcs
 
             self._options = dataclasses.replace(self._options, coverage=Arcs())
         self._executor = Executor(self._options, width, work.hooks)
-        self._changes = [Changes(each) for each in tops]
         self._running, self._looking, self._turns = Tasks(), asyncio.Lock(), itertools.count()
         self._is_stopped, self._seen, self._audited = False, 0, 0
         for top in tops:  # by this it is a project, and is kept from being made one of the host's
             (top / ".git").mkdir(exist_ok=True)
+        for top, place in zip(tops, work.places, strict=True):
+            chosen = (job.chosen.values for job in work.jobs if job.project == place)
+            values = next(chosen, {})  # the same for all of a project
+            _link_unsent([*values.get("read", ()), *values.get("write", ())], place, top)
+        self._changes = [Changes(each) for each in tops]
 
     async def handle(self, order: Order) -> Done | None:
         """None if it must be sent again, with the files."""
@@ -146,6 +160,9 @@ class Runner:
         values = dict(job.chosen.values)
         values |= {name: [*map(here, values[name])] for name in ("read", "write") if name in values}
         values |= {"workdir": here(values["workdir"])} if values.get("workdir") else {}
+        if job.project:
+            start = re.compile(rf"(?<![^{os.pathsep}]){re.escape(str(place))}(?![^/{os.pathsep}])")
+            values["env"] = {n: start.sub(lambda _: str(top), v) for n, v in values["env"].items()}
         chosen, project = settings.Settings(values, job.chosen.hooks), job.project and top
         moved = job.fresh(target=target, project=project, chosen=chosen)
         try:
@@ -213,6 +230,15 @@ class Runner:
                 **{name: self._as_at_home(each) for name, each in vars(value).items()}
             )
         return value
+
+
+def _link_unsent(granted: list[Path], place: Path, top: Path) -> None:
+    """What is granted in the project but was not sent is taken from this machine's own path."""
+    for path in sorted(each for each in granted if place in each.parents and os.path.exists(each)):
+        link = top / path.relative_to(place)
+        if not os.path.lexists(link) and link.parent.resolve().is_relative_to(top.resolve()):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
 
 
 def _in_json(path: str) -> bytes:

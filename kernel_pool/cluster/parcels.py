@@ -35,7 +35,8 @@ def pack(top: Path, left_out: Callable[[Path], bool], extra: Mapping[str, Path])
                     if (room := room - status.st_size) < 0:
                         raise InvalidRequest(
                             f"with {name}, {top} is over {MAX_SIZE >> 20} MB to send; leave its "
-                            "data out with --exclude, and keep that on the workers"
+                            "data out with --exclude, keep that at the same path on the workers, "
+                            "and grant it with --read"
                         )
                     entry.size = status.st_size
                     with safe_files.open_regular(path) as file:
@@ -141,6 +142,6 @@ def _walk(top: Path, left_out: Callable[[Path], bool]) -> Iterator[Path]:
 
 
 def _target(link: Path, top: Path) -> str:
-    target = os.readlink(link)
-    is_inside = os.path.isabs(target) and Path(target).is_relative_to(top)
-    return os.path.relpath(target, link.parent) if is_inside else target
+    """Relative inside the project, which moves, and absolute outside it."""
+    target = os.path.normpath(link.parent / os.readlink(link))
+    return os.path.relpath(target, link.parent) if Path(target).is_relative_to(top) else target

@@ -35,6 +35,8 @@ _DRAWS = {
     "bash": re.compile(r"RANDOM="),
     "sql": re.compile(r"random\(|uuid\w*\(|\b(using sample|tablesample)\b", re.IGNORECASE),
 }
+_CHANCE = re.compile(r"(?i)\brand(om|n|int|perm)?\b|shuffle|\bsample\(|train_test_split|_rng\(")
+_SEEDED = re.compile(r"(?i)seed|random_state|(_rng|Random\w*)\(\s*\w|RANDOM=")
 _OURS = ("cell", "joblib_", "pymp-")  # in the temporary folder, and harmless
 
 
@@ -95,7 +97,7 @@ class Sweep:
         """If it leads, the step before which it is to call `share`."""
         if job is not self._leader:
             return None
-        place = next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)
+        place = _place(plan)
         above = [step.cell["metadata"].get("tags", ()) for step in plan.steps[:place]]
         if all("parameters" in tags for tags in above) or not session._engine.kernel.forks:
             self.give_up(job)
@@ -170,6 +172,17 @@ def why_again(job: Job) -> str:
         if failure.message.startswith("FileExistsError"):
             return "a fork found a file that another may have made"
     return ""
+
+
+def draws_unseeded(plan: Plan) -> bool:
+    """By the text of the cells that would be shared."""
+    text = "\n".join(step.source for step in plan.steps[: _place(plan)])
+    return bool(_CHANCE.search(text) and not _SEEDED.search(text))
+
+
+def _place(plan: Plan) -> int:
+    """Of the injected parameters."""
+    return next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)
 
 
 def _why_apart(job: Job, plan: Plan, place: int) -> str:

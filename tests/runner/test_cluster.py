@@ -13,9 +13,11 @@ import coverage
 import pytest
 
 from checkouts import command, project, snapshot
-from kernel_pool.cluster import client, parcels
+from kernel_pool import settings
+from kernel_pool.cluster import batch, client, parcels
+from kernel_pool.runner.job import Job
 from kernel_pool_extensions import Workspace, evolve
-from support import PATIENCE, notebook, printed, run_json, saved, wait_for, web_server
+from support import PATIENCE, cell, notebook, printed, run_json, saved, wait_for, web_server
 
 pytestmark = pytest.mark.xdist_group("cluster")
 SECRET = "chirp-chirp-1234"
@@ -194,6 +196,43 @@ def test_no_file_that_a_worker_has_not_seen_is_overwritten(dask, tmp_path):
         "keep",
     ]
     assert (tmp_path / "empty").is_dir()
+
+
+def test_paths_lead_where_they_do_at_home(dask, tmp_path):
+    root = project(
+        tmp_path / "project",
+        {"src/old.py": "import warnings; warnings.warn('old')", "big/part/a.txt": "unsent"},
+    )
+    project(tmp_path / "shared", {"b.txt": "linked"})
+    (root / "link").symlink_to("../shared")
+    notebook(root / "out/lib.ipynb", "x = 'beside the results'")
+    reads = "print(open('big/part/a.txt').read(), open('link/b.txt').read(), x)"
+    notebook(root / "a.ipynb", "import old", "%run out/lib.ipynb", reads)
+    flags = ["a.ipynb", "--read", "big/part", "--read", "../shared"]
+    flags += ["--env", f"PYTHONPATH={root}-not:{root}/src"]
+    assert run_json(*flags, "--inplace", cwd=root)[0] == 0
+    assert f"{root}/src/old.py" in (root / "a.ipynb").read_text()
+    flags += ["--check-outputs", "-o", "out", "--exclude", "big/", "--scheduler", dask.address]
+    assert run_json(*flags, cwd=root)[0] == 0
+    assert "unsent linked beside the results" in printed(root / "out/a.ipynb")
+    assert not (root / "big/part").is_symlink()
+
+
+def test_a_named_python_travels_and_the_active_one_does_not(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").symlink_to(sys.executable)
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path))
+    for flags, sent in (({}, False), ({"python": str(tmp_path)}, True)):
+        job = Job(None, None, None, settings.load(flags, None))
+        assert ("python" in batch._to_send(job).chosen.values) == sent
+
+
+def test_a_sweep_that_draws_anew_on_each_worker_says_so(dask, tmp_path):
+    for name, above in (("loose", "random.random()"), ("seeded", "random.seed(1)")):
+        notebook(tmp_path / f"{name}.ipynb", f"import random; {above}", cell("n = 0", "parameters"))
+    code, said = command("run", ".", "--matrix", "n=1,2", "--scheduler", dask.address, cwd=tmp_path)
+    assert code == 0 and said.count("seems to draw") == 1
+    assert re.search(r"loose.*\n.*seems to draw", said)
 
 
 def test_evolution_gives_the_same_winner(dask, tmp_path, pool):
