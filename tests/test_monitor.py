@@ -42,6 +42,12 @@ def test_stats_count_and_time_what_happened(caplog):
     assert "python in bubblewrap, warm" in caplog.text and "cell 2: error" in caplog.text
 
 
+def test_a_session_that_stirs_after_lying_still_is_measured_again(pool, open_session):
+    later = "threading.Timer(2.5, lambda: kept.append(b'x' * 10**8)).start()"
+    succeeds(open_session(), f"import threading; kept = []; {later}")
+    wait_for(lambda: pool.stats().live[-1].memory_mb > 100)
+
+
 def test_live_use_follows_a_running_cell(pool, open_session):
     session = open_session()
 

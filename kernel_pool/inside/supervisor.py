@@ -145,7 +145,7 @@ class Supervisor:
     def _sample(self, now: float) -> None:
         busy = any(channel.requested for channel in self._channels.values())
         self._next_sample = now + self._watchdog.interval(busy)
-        if self._channels:
+        if self._channels and (busy or not self._watchdog.is_still()):
             self._roster.enforce(self._watchdog.sample(rescan=True))
         if self._roster.has_forked:
             self._roster.rank(in_haste=False)
@@ -168,6 +168,7 @@ class Supervisor:
         self._kernel.serve(connection, self._isolation)
 
     def _take(self, frame: frames.Frame) -> None:
+        self._watchdog.stir()
         if frame.kind == frames.TUNNEL and self._tunnels:
             self._tunnels.from_host(frame.payload)
         elif frame.kernel in self._held:

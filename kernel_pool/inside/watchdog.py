@@ -53,6 +53,7 @@ class Watchdog:
         self._walk_time = self._next_share = 0.0
         self._repeats = (0, 0)
         self._sharers = 0
+        self._settled_at: float | None = None
 
     def forget_kills(self) -> None:
         self._kills = self._limits.kills()
@@ -68,6 +69,19 @@ class Watchdog:
 
     def interval(self, busy: bool) -> float:
         return _BUSY_SAMPLE if busy or self._throttled else _IDLE_SAMPLE
+
+    def stir(self) -> None:
+        """The supervisor may have changed something itself."""
+        self._settled_at = None
+
+    def is_still(self) -> bool:
+        """Whether the cgroup has used no CPU since a whole sample, so that another would show the
+        same. If not, take one now.
+        """
+        used, before = self._limits.cpu_ms(), self._settled_at
+        put_off = time.monotonic() < max(self._next_share, self._walked + 20 * self._walk_time)
+        self._settled_at = None if put_off or self._throttled else used
+        return used is not None and used == before
 
     def cell_usage(self, kernel: int) -> dict[str, Any]:
         """It ends the cell's account."""
