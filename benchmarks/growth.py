@@ -1,6 +1,7 @@
 """What ten times the notebooks, cells, output or sessions cost, in time and in the host's memory."""
 
 import json
+import mmap
 import re
 import statistics
 import subprocess
@@ -55,11 +56,24 @@ def sessions(count):
         return time.perf_counter() - began
 
 
+def sessions_in_untouched_memory(count):
+    """A virtual machine gives free memory back, and pays to touch it again. A few sessions fit in
+    what it has kept, and many do not. This takes that first, so that both pay.
+    """
+    time.sleep(6)
+    with mmap.mmap(-1, 2 << 30, flags=mmap.MAP_PRIVATE) as taken:
+        taken.madvise(mmap.MADV_NOHUGEPAGE)
+        for page in range(0, len(taken), mmap.PAGESIZE):
+            taken[page] = 1
+        return sessions(count)
+
+
 MEASURES = {
     "notebooks": (30, lambda n: run(n, 5, "1")[0]),
     "cells": (500, lambda n: run(1, n, "1")[0]),
     "lines of output": (100_000, lambda n: run(1, 1, f"for n in range({n}): print(n)")[0]),
     "sessions, open at once": (20, sessions),
+    "sessions, in untouched memory": (20, sessions_in_untouched_memory),
 }
 
 

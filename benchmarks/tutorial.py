@@ -2,7 +2,8 @@
 
 All run two notebooks at a time with one BLAS thread each. pytest loads only the two plugins that it
 needs. papermill is imported once by each of two processes. ploomber-engine runs cells in its own
-process, so each notebook gets a fork of one that has imported it. Contestants take turns, and each figure is a median.
+process, so each notebook gets a fork of one that has imported it. Contestants take turns, and each
+figure is a median.
 """
 
 import os
@@ -43,6 +44,26 @@ def run(path):
     return 1
 with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=int(sys.argv[1])) as pool:
     print(sum(pool.map(run, sorted(glob.glob("*.ipynb")), 1)), "passed")
+"""
+# What no runner can save: the cells under `exec`, with their plots drawn and their imports free.
+CELLS_ALONE = """
+import glob, io, json, multiprocessing, sys, time
+import matplotlib.pyplot as plt, pandas, scipy.stats, sklearn.linear_model, sklearn.model_selection
+import IPython.display
+def draw():
+    if plt.get_fignums():
+        plt.savefig(io.BytesIO(), format="png", bbox_inches="tight")
+        plt.close()
+def run(path):
+    sys.stdout, names = io.StringIO(), {"__name__": "__main__"}
+    for cell in json.load(open(path))["cells"][1:]:
+        exec("".join(line for line in cell["source"] if not line.startswith("%")), names)
+        draw()
+plt.switch_backend("agg"), plt.plot([1]), draw()
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    began = time.perf_counter()
+    pool.map(run, sorted(glob.glob("*.ipynb")), 1)
+    print(time.perf_counter() - began)
 """
 
 
@@ -92,11 +113,15 @@ if __name__ == "__main__":
         ENV["PLOOMBER_HOME_DIR"] = name
         contestants = commands(f"{name}/extra")
         samples = {name: [] for name in contestants}
+        alone = []
         for _ in range(ROUNDS):
+            floor = ["python", "-c", CELLS_ALONE]
+            alone.append(float(subprocess.check_output(floor, cwd=folder, env=ENV)))
             for name, command in contestants.items():
                 samples[name].append(timed(command, folder))
     figures = {name: statistics.median(values) for name, values in samples.items()}
     peers = {name: figure for name, figure in figures.items() if name not in SANDBOXES}
     print(", ".join(f"{name} {figure:.1f} s" for name, figure in peers.items()), end="\n\n")
+    print(f"The cells alone, with no runner and no imports: {statistics.median(alone):.1f} s\n")
     figures["peer"] = min(peers.values())
     sys.exit(0 if print_table([("Tutorial repository, from cold", "s", 4, figures)]) else 1)
