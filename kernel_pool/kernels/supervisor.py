@@ -67,7 +67,7 @@ class Supervisor:
         return number
 
     async def close(self) -> None:
-        """Returns when the sandbox's processes are gone."""
+        """Returns when the sandbox's other processes are gone, and the supervisor is exiting."""
         self.link.hang_up()
         try:
             with contextlib.suppress(TimeoutError):

@@ -55,10 +55,12 @@ def test_the_sandbox_ends_with_its_last_branch(pool, open_session):
     branch = session.fork()
     branch.checkpoint()
     made = descendants() - before
+    supervisors = {each for each in made if each.parent() not in made}
     session.close()
-    assert running(made)
+    assert running(made - supervisors)
     branch.close()
-    assert not running(made)
+    assert not running(made - supervisors)
+    wait_for(lambda: not running(supervisors))  # its link closes while it is still exiting
 
 
 @pytest.mark.parametrize("victim", [0, 1])
