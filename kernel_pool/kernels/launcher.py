@@ -174,7 +174,7 @@ class Launcher:
             kernel, last_words = self._standalone.start_registered(name, order, modules)
         try:
             await self._started(kernel)
-        except KernelStartError:
+        except KernelStartError as error:
             self._check_open()
             check_paths(policy)
             if report := kernel.supervisor.report:
@@ -182,6 +182,10 @@ class Launcher:
             no_memory = kernel.exited and kernel.exited.cause == "memory"
             if not kernel.supervisor.isolated and not no_memory:
                 raise CannotStart(last_words()) from None
+            if name == "docker" and kernel.lost and not no_memory:  # the engine may not have said
+                raise KernelStartError(
+                    f"{error}; if it ran out of memory, raise --memory"
+                ) from None
             raise
         return kernel
 

@@ -15,6 +15,7 @@ from . import daemon
 _CHUNK = struct.Struct(">B3xI")  # the stream, and the length of what follows
 _STDOUT = 1
 _LOG_KEPT = 4096
+_EVENTS_LAG = 1.0  # seconds
 
 
 class Container:
@@ -134,12 +135,20 @@ class Container:
         daemon.remove(self._api, container)
 
     def _ran_out_of_memory(self) -> bool:
-        """The container has removed itself, so only the engine's events can say."""
+        """The container has removed itself, so only the engine's events can say. They come a
+        little after the end of its output.
+        """
         if self._id:
             with contextlib.suppress(CannotStart, ValueError), daemon.explained("no events"):
                 now = datetime.fromisoformat(self._api.info()["SystemTime"]).timestamp()
-                wanted = {"container": self._id, "event": "oom"}
-                return bool(list(self._api.events(since=1, until=f"{now:.6f}", filters=wanted)))
+                wanted = {"container": self._id, "event": ["oom", "destroy"]}
+                until = f"{now + _EVENTS_LAG:.6f}"
+                events = self._api.events(since=1, until=until, filters=wanted, decode=True)
+                try:
+                    return next(events, {}).get("Action") == "oom"
+                finally:
+                    with contextlib.suppress(Exception):  # the SDK cannot close one over ssh
+                        events.close()
         return False
 
 
