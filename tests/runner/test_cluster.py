@@ -203,12 +203,12 @@ def test_paths_lead_where_they_do_at_home(dask, tmp_path):
         tmp_path / "project",
         {"src/old.py": "import warnings; warnings.warn('old')", "big/part/a.txt": "unsent"},
     )
-    project(tmp_path / "shared", {"b.txt": "linked"})
-    (root / "link").symlink_to("../shared")
+    project(tmp_path / "elsewhere", {"b.txt": "linked"})
+    (root / "link").symlink_to("../elsewhere")
     notebook(root / "out/lib.ipynb", "x = 'beside the results'")
     reads = "print(open('big/part/a.txt').read(), open('link/b.txt').read(), x)"
     notebook(root / "a.ipynb", "import old", "%run out/lib.ipynb", reads)
-    flags = ["a.ipynb", "--read", "big/part", "--read", "../shared"]
+    flags = ["a.ipynb", "--read", "big/part", "--read", "../elsewhere"]
     flags += ["--env", f"PYTHONPATH={root}-not:{root}/src"]
     assert run_json(*flags, "--inplace", cwd=root)[0] == 0
     assert f"{root}/src/old.py" in (root / "a.ipynb").read_text()
