@@ -1,7 +1,8 @@
 """What was released stays: each public name, command, flag and route, and each stored format.
 
-`python tests/test_promises.py` adds what is new to public.txt. No line may ever leave it, and no
-file in formats/ may change. The two SQLite formats are opened in tests/extensions.
+`python tests/test_promises.py` adds what is new to public.txt. A line that the release's manual
+shows leaves it only with an upgrade step in the changelog. No file in formats/ may change. The two
+SQLite formats are opened in tests/extensions.
 """
 
 import argparse
