@@ -318,6 +318,12 @@ def add_policy_flags(
         add("--read-only", action="store_true", default=False, help="the project is not writable")
     add("--workdir", metavar="DIR", help="start in this folder")
     add("--env", action="append", metavar="NAME[=VALUE]", help="pass or set a variable")
+    add(
+        "--unset",
+        action="append",
+        metavar="NAME",
+        help="confirm that the cells are not to have this variable",
+    )
     add("--python", metavar="PATH", help="an interpreter or environment (default: the active one)")
     add("--with", dest="packages", action="append", metavar="PACKAGE", help="add a package to it")
     add("--image", metavar="NAME", help="run in this Docker image")
