@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -24,7 +25,7 @@ from .tracer import Tracer
 from .uplink import Uplink
 from .watchdog import Watchdog
 
-_EXIT_GRACE = 2.0  # for atexit handlers and open files
+PATIENCE = 2.0  # seconds for exit handlers and open files, unless the host names another time
 _MOST_BETWEEN_SAMPLES = 512 * frames.MIB
 
 
@@ -133,17 +134,23 @@ class Roster:
         if exceeded and (victim := victims.choose(self.channels.values(), self.watchdog)):
             self.end(victim, exceeded)
 
-    def close(self, channel: Channel) -> None:
-        """End a kernel, after a moment for its exit handlers if it can run them."""
+    def close(self, channel: Channel, patience: float | None = PATIENCE) -> None:
+        """End a kernel, after `patience` seconds for its exit handlers if it can run them.
+
+        None is no limit. A second call can only shorten the time.
+        """
+        exit_by = math.inf if patience is None else time.monotonic() + patience
         if channel.exit_by:
+            channel.exit_by = min(channel.exit_by, exit_by)
             return
         if not channel.can_exit:
             self.end(channel, "killed")
             return
-        channel.exit_by = time.monotonic() + _EXIT_GRACE
+        channel.exit_by = exit_by
         if any(not (each.parked or each.exit_by) for each in self.channels.values()):
             channel.child.tell({"op": "leave"})
-        self.watchdog.let_run()
+        if patience is not None and patience <= PATIENCE:  # a longer time is spent as a cell's is
+            self.watchdog.let_run()
         channel.child.ask_to_exit()
 
     def end(self, channel: Channel, cause: str | None, returncode: int | None = None) -> None:
@@ -154,7 +161,7 @@ class Roster:
         if child.pid:
             self._kill(channel, is_dead=returncode is not None)
         self._census.remove(child.pid)
-        channel.over_limit = cause not in (None, "killed")
+        channel.over_limit = cause not in (None, "killed", "late")
         channel.read(stderr_too=True)
         child.close()
         self._clear_away(channel)

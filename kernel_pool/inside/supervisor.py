@@ -17,7 +17,7 @@ from .channel import Channel
 from .isolation import Isolation
 from .kernels import Connection, Kernel
 from .limits import Limits
-from .roster import Roster
+from .roster import PATIENCE, Roster
 from .tunnels import Tunnels
 from .uplink import Uplink
 
@@ -70,7 +70,7 @@ class Supervisor:
                 self._step()
             for channel in reversed([*self._channels.values()]):
                 channel.afterwards = None
-                if channel.can_exit or len(self._channels) > 1:
+                if channel.can_exit or channel.exit_by or len(self._channels) > 1:
                     self._roster.close(channel)
             while any(channel.exit_by for channel in self._channels.values()):
                 self._step()
@@ -112,7 +112,7 @@ class Supervisor:
             channel.tick(now)
             channel.child.requests.flush()
             if channel.exit_by and now >= channel.exit_by:
-                roster.end(channel, "killed")
+                roster.end(channel, "late")
 
     def _wait(self, channels: list[Channel]) -> dict[int, int]:
         link, waits, now = self._link, select.poll(), time.monotonic()
@@ -208,7 +208,7 @@ class Supervisor:
         elif op == "kill":
             roster.end(channel, "killed")
         elif op == "close":
-            roster.close(channel)
+            roster.close(channel, order.get("patience", PATIENCE))
         elif op == "wake":
             roster.wake(channel)
         elif op == "release":
@@ -247,7 +247,7 @@ class Supervisor:
         elif op == "accesses" and channel and (tracer := channel.tracer):
             # The kernel ends first, since that may write files too.
             channel.afterwards = lambda: answer(frames.dump(tracer.report()))
-            roster.close(channel)
+            roster.close(channel, order.get("patience", PATIENCE))
         elif op == "accesses":
             answer(frames.dump({"doubt": "its kernel ended", "paths": {}}))
         elif not order["name"] and not channel:
