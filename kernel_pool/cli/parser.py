@@ -179,7 +179,8 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
     add("--exclude", action="append", default=[], metavar="PATTERN", help="as in .gitignore")
     add("--scheduler", metavar="ADDRESS", help="run them on the workers of this Dask scheduler")
     add("--shard", metavar="I/N", help="run the Ith of N parts")
-    add("--separate", action="store_true", help="run all cells for each combination of --matrix")
+    add("--share", action="store_true", help="run the cells above a matrix's parameters once")
+    add("--separate", dest="share", action="store_false", help="run all cells each time (default)")
     add("-x", "--fail-fast", action="store_true", help="stop at the first that fails")
     group = parser.add_argument_group("results")
     add = group.add_mutually_exclusive_group().add_argument

@@ -63,7 +63,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
         read_only=arguments.read_only,
         parameters=parameters,
         matrix=matrix,
-        separate=given.get("separate", False),
+        share=given.get("share", False),
         secrets=secrets,
         jobs=jobs,
         shard=_shard(given.get("shard")),

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -25,12 +24,6 @@ from . import parcels
 from .client import PATIENCE, Cluster, Lost, connected
 from .homes import Home
 from .notebooks import Done, Order, Work
-
-_MOST_COMBINATIONS = 32  # of a sweep in one task, which a lost worker makes run again
-_DRAWS_APART = (
-    "seems to draw at random above its parameters, which each worker does anew; "
-    "set a seed there if its combinations are to be compared"
-)
 
 
 class ClusterBatch:
@@ -54,7 +47,6 @@ class ClusterBatch:
         self._stamps: dict[Path, object] = {}
         self._audit: AuditFile | None = None
         self._homes: list[Home] = []
-        self._drawing_apart: set[Job] = set()
         self._ended, self._last = 0, None
         self._stopping = asyncio.Event()
 
@@ -77,7 +69,7 @@ class ClusterBatch:
             has_secrets = bool(options.secrets) or any(job.chosen.values.get("env") for job in jobs)
             async with connected(self._scheduler, sent, work, has_secrets) as cluster:
                 del sent
-                await self._hand_out(cluster, self._orders(jobs, cluster.width))
+                await self._hand_out(cluster, self._orders(jobs))
 
     def _plan(self) -> list[Job]:
         planner = planning.Planner(self._options, 1)
@@ -119,29 +111,16 @@ class ClusterBatch:
         extra = {each.path.relative_to(place).as_posix(): each.source for each in missed}
         return place.name or "project", parcels.pack(place, left_out, extra)
 
-    def _orders(self, jobs: list[Job], width: int) -> list[list[Job]]:
-        """The longest first. A sweep is cut into a part for each thread."""
-        if self._options.jobs == 1:
-            width = 1
-        shared = {} if self._options.separate else sweeps.find(jobs)
+    def _orders(self, jobs: list[Job]) -> list[list[Job]]:
+        """The longest first. The combinations that share their first cells stay together."""
+        shared = sweeps.find(jobs) if self._options.share else {}
         groups: dict[object, list[Job]] = {}
         for job in jobs:
             groups.setdefault(shared.get(job, job), []).append(job)
-        orders = []
-        for group in groups.values():
-            size = min(math.ceil(len(group) / width), _MOST_COMBINATIONS)
-            if size < len(group) and self._draws_above(group[0]):
-                self._drawing_apart.add(group[0])
-            orders += [group[at : at + size] for at in range(0, len(group), size)]
+        orders = [*groups.values()]
         if self._options.jobs != 1:
-            orders.sort(key=lambda order: -order[0].expected_seconds)
+            orders.sort(key=lambda order: -sum(job.expected_seconds for job in order))
         return orders
-
-    def _draws_above(self, job: Job) -> bool:
-        try:
-            return sweeps.draws_unseeded(planning.load(job, self._options))
-        except InvalidRequest:  # its run will meet the same
-            return False
 
     async def _hand_out(self, cluster: Cluster, orders: list[list[Job]]) -> None:
         numbers, tasks = {job: index for index, job in enumerate(self.jobs)}, Tasks()
@@ -209,7 +188,6 @@ class ClusterBatch:
             vars(job).update(outcome)
             job.start = max(now - end - job.seconds, 0)
             job.notices += self._options.secrets.mask(notices) if job is jobs[-1] else ()
-            job.notices += [_DRAWS_APART] * (job in self._drawing_apart)
             if data is not None:
                 self._save(job, data)
             if lost and job is jobs[-1]:

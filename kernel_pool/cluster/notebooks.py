@@ -124,7 +124,7 @@ class Runner:
 
     async def _run(self, jobs: list[Job], ends: list[float]) -> None:
         sound = [each for each in jobs if not each.error]
-        shared = {} if self._options.separate else sweeps.find(sound)
+        shared = sweeps.find(sound) if self._options.share else {}
         try:
             for job in jobs:
                 if not job.error:

@@ -78,7 +78,7 @@ class Batch:
                 await asyncio.sleep(0.001)  # it boots while the others are read
         planner.check_names()
         self._watcher.planned(self.jobs)
-        if not (self._options.cache or self._options.separate):
+        if self._options.share and not self._options.cache:
             self._sweeps = sweeps.find([job for job in self.jobs if not job.error])
         for job in self.jobs:
             self._executor.history.apply(job)

@@ -22,8 +22,7 @@ from .durations import History
 from .job import Job, Plot
 from .notebook import Head, NotebookRun, Observer, Pause
 from .options import Options
-from .progress import Progress
-from .sweeps import Sweep, why_again
+from .sweeps import Sweep
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _PLOTS_EACH, _PLOTS_SIZE = 24, 48 << 20
@@ -41,12 +40,6 @@ class Executor:
         self._began = time.perf_counter()
         self._checked_bytecode = False
         self._room_for_plots = _PLOTS_SIZE
-        self._own_files: set[Path | int] = {1, 2}
-        """What the run itself writes, which a sweep must not take for a notebook's doing. Its
-        standard streams may lead to a file in the project.
-        """
-        if options.audit:
-            self._own_files.add(Path(options.audit).expanduser())
 
     async def is_cached(self, job: Job) -> bool:
         """Whether its last pass holds, with the files as they are now."""
@@ -116,26 +109,19 @@ class Executor:
         await self._check_bytecode(job)
 
     async def _run_in_sweep(self, job: Job, observer: Observer, sweep: Sweep) -> None:
-        plan, head = planning.load(job, self._options), sweep.head
+        plan = planning.load(job, self._options)
+        fork = await sweep.branch(job, plan)
+        session = await self._pool._registry.adopt(*fork) if fork else (await self._open(job))[0]
         try:
-            if fork := await sweep.branch(job, plan):
-                async with await self._pool._registry.adopt(*fork) as session:
-                    await self._run_cells(job, plan, session, observer, head=head)
-                shared_a_sandbox = True
-            else:
-                async with (await self._open(job))[0] as session:
-                    place = await sweep.begin(job, plan, session)
-                    share = functools.partial(sweep.share, job, plan, session, self._own_files)
-                    pause = None if place is None else (place, share)
-                    await self._run_cells(job, plan, session, observer, pause=pause)
-                shared_a_sandbox = place is not None and len(job.progress.cells) > place
+            async with session:
+                place = await sweep.begin(job, plan, session)
+                share = functools.partial(sweep.share, job, plan, session)
+                pause = None if place is None else (place, share)
+                await self._run_cells(job, plan, session, observer, fork and sweep.head, pause)
+                await sweep.check(job, session, self._options.secrets)
         finally:
             if job.ran:
                 self._keep(job, plan)
-        if shared_a_sandbox and (reason := why_again(job)):
-            sweep.give_up(job, reason)
-            job.progress, job.plots, job.ran = Progress(), [], False
-            await self._run(job, observer)
 
     async def _open(self, job: Job) -> tuple[AsyncSession, Preload]:
         preload = await preloads.usable(self.launcher, job.policy, job.stages)
@@ -184,7 +170,6 @@ class Executor:
         elif planning.stamp(path) != plan.stamp:
             raise InvalidRequest("it was edited while it ran, and is left as it is; run it again")
         notebook_file.write(plan.notebook, path)
-        self._own_files.update((path, *path.parents))
 
     def _keep_plots(self, job: Job, plan: Plan) -> None:
         for step in plan.steps:

@@ -38,8 +38,8 @@ class Options:
     read_only: bool = False
     parameters: Mapping[str, Any] = field(default_factory=dict)
     matrix: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    separate: bool = False
-    """The combinations of the matrix share no cells."""
+    share: bool = False
+    """The combinations of the matrix share the cells above their parameters."""
     secrets: Secrets = field(default_factory=Secrets)
     jobs: int | None = None
     shard: tuple[int, int] = (1, 1)

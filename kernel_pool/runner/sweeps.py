@@ -1,43 +1,44 @@
-"""Runs the cells above a notebook's parameters once, and forks there for each combination.
-
-Forks share one sandbox, and separate runs do not. Where that could show, each runs on its own.
+"""`--share`: runs the cells above a notebook's parameters once, and forks there for each
+combination. If a fork would not have all of their state, each combination runs on its own.
 """
 
 import asyncio
+import contextlib
 import os
-import re
-import time
+import random
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from .. import branches
 from ..checkpoints import left_behind
 from ..engine import Engine
 from ..errors import CannotFork
+from ..kernels.kernel import Kernel
+from ..kernels.languages import Language
 from ..session import AsyncSession
-from ..tasks import in_thread
 from ..transcript import Transcript
 from .conventions import Plan
 from .job import Job
 from .notebook import Head
-from .written import Written
+from .probes import OWN_TIMEOUT, SHELL
+from .secrets import Secrets
 
-_MAX_LEADERS = 2  # a second run often makes nothing, as with makedirs(exist_ok=True)
-_OF_THE_SANDBOX = re.compile(
-    r"/tmp\b|/dev/shm|gettempdir|TMPDIR|expanduser|Path\.home|\bHOME\b|~/|\batexit\b|\btrap .*EXIT"
-)
-_BELOW = re.compile(r"pip +(un)?install|localhost|127\.0\.0\.1")
-_MAGICS = re.compile(r"%(checkpoint|atomic)\b")
-_ABOVE = re.compile(r"\b(os\.remove|unlink|rmtree|rmdir|rm)\b")  # what a combination may have made
-_DRAWS = {
-    "python": re.compile(r"(Random|RandomState)\(\s*(None)?\s*\)"),
-    "bash": re.compile(r"RANDOM="),
-    "sql": re.compile(r"random\(|uuid\w*\(|\b(using sample|tablesample)\b", re.IGNORECASE),
-}
-_CHANCE = re.compile(r"(?i)\brand(om|n|int|perm)?\b|shuffle|\bsample\(|train_test_split|_rng\(")
-_SEEDED = re.compile(r"(?i)seed|random_state|(_rng|Random\w*)\(\s*\w|RANDOM=")
 _OURS = ("cell", "joblib_", "pymp-")  # in the temporary folder, and harmless
+
+# Code for each language, by which only seeded generators draw the same numbers in every fork.
+_WATCH_SEEDS = {
+    "python": f"{SHELL}.kernel.watch_seeds()",
+    "sql": "CREATE TEMP SEQUENCE kpool_seeds; CREATE TEMP MACRO setseed(seed) AS "
+    "CASE WHEN nextval('temp.main.kpool_seeds') > 0 THEN system.main.setseed(seed) END",
+}
+_RENEW_UNSEEDED = {
+    "python": f"{SHELL}.kernel.unseeded.renew()",
+    "sql": "SELECT system.main.setseed({seed}) FROM duckdb_sequences() "
+    "WHERE sequence_name = 'kpool_seeds' AND last_value IS NULL",
+}
+# A fork has a new shell, and bash does not tell its generator's state. RANDOM has a value in the
+# list of variables only once it has been seeded or drawn from.
+_RANDOM_IS_UNUSED = r"[[ $(builtin declare -p) != *$'\ndeclare -i RANDOM='* ]]"
 
 
 class Sweep:
@@ -47,16 +48,15 @@ class Sweep:
         self._waiting = set(jobs)
         self._forking = 0
         self._leader: Job | None = None
-        self._leaders_left = _MAX_LEADERS
+        self._was_led = False
         self._snapshot: Engine | None = None
         self._transcript = Transcript(None)
         self._stamp: object = None
-        self._written: Written | None = None
-        self._began = 0
         self._private: set[str] = set()
+        self._sharers: set[Job] = set()
         self.head: Head | None = None
         self.decided = asyncio.Event()
-        """It is clear while a leader is on its way to the parameters."""
+        """It is clear while the leader is on its way to the parameters."""
         self.decided.set()
 
     @property
@@ -66,59 +66,55 @@ class Sweep:
     def claim(self, job: Job) -> None:
         """Call it as the job is taken, before anything is awaited."""
         self._waiting.discard(job)
-        if not self._snapshot and self._waiting and self._leaders_left and not self._leader:
-            self._leader, self._leaders_left = job, self._leaders_left - 1
-            self._began = time.time_ns()
+        if self._waiting and not self._was_led:
+            self._leader, self._was_led = job, True
             self.decided.clear()
 
     async def branch(self, job: Job, plan: Plan) -> tuple[Engine, Transcript] | None:
-        """A fork of the leader at its parameters, if that is as good as a run of its own."""
+        """A fork of the leader at its parameters, if there is one to be had."""
         if not (snapshot := self._snapshot):
             return None
         self._forking += 1
         try:
             if plan.stamp != self._stamp:
                 raise CannotFork("it was edited")
-            if self._written and (changed := await in_thread(self._written.changed)):
-                raise CannotFork(f"they made {changed}, which has changed since")
-            return await branches.copy(snapshot, reseed="unseeded"), self._transcript.copy()
+            fork = await _fork(snapshot)
         except CannotFork as reason:
-            if self._snapshot is snapshot:
-                self._drop()
-                self.claim(job)
-                _tell(job, str(reason))
+            if self._snapshot:
+                self.give_up(job, str(reason))
             return None
         finally:
             self._forking -= 1
             if not (self._waiting or self._forking):
                 self._drop()
+        self._sharers.add(job)
+        return fork, self._transcript.copy()
 
     async def begin(self, job: Job, plan: Plan, session: AsyncSession) -> int | None:
         """If it leads, the step before which it is to call `share`."""
         if job is not self._leader:
             return None
-        place = _place(plan)
+        place = next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)
         above = [step.cell["metadata"].get("tags", ()) for step in plan.steps[:place]]
         if all("parameters" in tags for tags in above) or not session._engine.kernel.forks:
             self.give_up(job)
-        elif reason := _why_apart(job, plan, place):
-            self.give_up(job, reason)
-        else:
-            self._private = await _private(session._engine)
-            return place
-        return None
+            return None
+        try:
+            await _watch(session._engine)
+        except CannotFork as reason:
+            self.give_up(job, str(reason))
+            return None
+        self._private = await _private(session._engine)
+        return place
 
-    async def share(
-        self,
-        job: Job,
-        plan: Plan,
-        session: AsyncSession,
-        by_the_host: Collection[Path | int],
-        head: Head,
-    ) -> None:
+    async def share(self, job: Job, plan: Plan, session: AsyncSession, head: Head) -> None:
         """Keep a snapshot of the leader for the others to fork, or give up."""
         engine = session._engine
         try:
+            if session._checkpoints.latest or session._magics._atomic:
+                raise CannotFork("they use %checkpoint or %atomic, which does not reach a fork")
+            if engine.language.dialect == "bash" and not await _succeeds(engine, _RANDOM_IS_UNUSED):
+                raise CannotFork("they use RANDOM, whose state does not reach a fork")
             self._snapshot = snapshot = await branches.copy_live(engine, False, park=True)
             if left := left_behind(snapshot):
                 raise CannotFork(f"a fork would lose {left[0]}")
@@ -127,13 +123,21 @@ class Sweep:
             new = await _private(engine) - self._private
             if made := [name for name in new if not os.path.basename(name).startswith(_OURS)]:
                 raise CannotFork(f"they leave {min(made)} in the sandbox's private folders")
-            self._written = await in_thread(Written, job.policy, self._began, [*by_the_host])
         except CannotFork as reason:
             self.give_up(job, str(reason))
             return
         self.head, self._stamp, self._transcript = head, plan.stamp, session._transcript.copy()
         self._leader = None
+        self._sharers.add(job)
         self.decided.set()
+
+    async def check(self, job: Job, session: AsyncSession, secrets: Secrets) -> None:
+        """After its last cell."""
+        if job not in self._sharers:
+            return
+        failures = job.progress.failures
+        if any(each.kind == "out_of_memory" for each in failures):
+            job.notices.append("had one limit of memory with the other combinations of --share")
 
     def end(self, job: Job) -> None:
         if job is self._leader:  # it never reached its parameters
@@ -141,9 +145,9 @@ class Sweep:
 
     def give_up(self, job: Job | None = None, reason: str = "") -> None:
         if job and reason:
-            _tell(job, reason)
+            job.notices.append(f"does not share the cells above its parameters, as {reason[:300]}")
         self._drop()
-        self._leader, self._leaders_left = None, 0
+        self._leader = None
         self.decided.set()
 
     def _drop(self) -> None:
@@ -164,49 +168,47 @@ def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
     return found
 
 
-def why_again(job: Job) -> str:
-    """For a fork whose failure may be due to the others."""
-    for failure in job.progress.failures:
-        if failure.kind == "out_of_memory":
-            return "the forks ran out of memory together"
-        if failure.message.startswith("FileExistsError"):
-            return "a fork found a file that another may have made"
-    return ""
+async def _watch(engine: Engine) -> None:
+    """Note the seeds of a new engine, of its forks, and of their companions."""
+    new_kernel = engine._new_kernel
+
+    async def watch_seeds(watched: Engine) -> None:
+        if not await _succeeds(watched, _WATCH_SEEDS.get(watched.language.name)):
+            raise CannotFork("its random generators cannot be watched")
+
+    async def new_watched_kernel(language: Language) -> Kernel:
+        kernel = await new_kernel(language)
+        try:
+            await watch_seeds(engine.like(kernel, language))
+        except BaseException:
+            kernel.discard()
+            raise
+        return kernel
+
+    await watch_seeds(engine)
+    engine._new_kernel = new_watched_kernel
 
 
-def draws_unseeded(plan: Plan) -> bool:
-    """By the text of the cells that would be shared."""
-    text = "\n".join(step.source for step in plan.steps[: _place(plan)])
-    return bool(_CHANCE.search(text) and not _SEEDED.search(text))
+async def _fork(snapshot: Engine) -> Engine:
+    fork = await branches.copy(snapshot)
+    with contextlib.ExitStack() as undo:
+        undo.callback(branches.discard, fork)
+        for each in fork.family:
+            code = _RENEW_UNSEEDED.get(each.language.name, "")
+            if not await _succeeds(each, code.format(seed=random.SystemRandom().uniform(-1, 1))):
+                raise CannotFork("its random generators could not be given new seeds")
+        undo.pop_all()
+    return fork
 
 
-def _place(plan: Plan) -> int:
-    """Of the injected parameters."""
-    return next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)
-
-
-def _why_apart(job: Job, plan: Plan, place: int) -> str:
-    sources = [f"{step.source}\n{step.afterwards}" for step in plan.steps]
-    text = "\n".join(sources)
-    for path in filter(None, (job.policy.workdir, *job.policy.write, *job.policy.read)):
-        text = text.replace(str(path), "")
-    if found := _OF_THE_SANDBOX.search(text) or _BELOW.search("\n".join(sources[place:])):
-        return f"it mentions {found[0]!r}, which forks would share"
-    if found := _MAGICS.search("\n".join(sources[:place])):
-        return f"they use {found[0]}, which does not reach a fork"
-    if found := _ABOVE.search("\n".join(sources[:place])):
-        return f"they mention {found[0]!r}, and may have to clean up before each combination"
-    dialect = job.language.dialect
-    if found := _DRAWS[dialect].search("\n".join(sources[: None if dialect == "sql" else place])):
-        return f"it mentions {found[0]!r}, and forks would not draw the numbers that runs do"
-    return ""
+async def _succeeds(engine: Engine, code: str | None) -> bool:
+    if not code:
+        return True
+    await engine.execute(cell := engine.aside(code, OWN_TIMEOUT))
+    return cell.result(engine.kernel.sandbox).ok
 
 
 async def _private(engine: Engine) -> set[str]:
     return set(
         (await engine.kernel.ask({"op": "private"})).data.decode(errors="replace").split("\0")
     )
-
-
-def _tell(job: Job, reason: str) -> None:
-    job.notices.append(f"does not share the cells above its parameters, as {reason[:300]}")

@@ -227,12 +227,12 @@ def test_a_named_python_travels_and_the_active_one_does_not(tmp_path, monkeypatc
         assert ("python" in batch._to_send(job).chosen.values) == sent
 
 
-def test_a_sweep_that_draws_anew_on_each_worker_says_so(dask, tmp_path):
-    for name, above in (("loose", "random.random()"), ("seeded", "random.seed(1)")):
-        notebook(tmp_path / f"{name}.ipynb", f"import random; {above}", cell("n = 0", "parameters"))
-    code, said = command("run", ".", "--matrix", "n=1,2", "--scheduler", dask.address, cwd=tmp_path)
-    assert code == 0 and said.count("seems to draw") == 1
-    assert re.search(r"loose.*\n.*seems to draw", said)
+def test_shared_cells_run_once_as_they_do_locally(dask, tmp_path):
+    above, below = "import random; drawn = random.random()", "print(drawn)"
+    notebook(tmp_path / "a.ipynb", above, cell("n = 0", "parameters"), below)
+    flags = ["--matrix", "n=1,2,3,4", "--share", "-o", "out", "--scheduler", dask.address]
+    assert run_json("a.ipynb", *flags, cwd=tmp_path)[0] == 0
+    assert len({printed(tmp_path / f"out/a.n={n}.ipynb") for n in (1, 2, 3, 4)}) == 1
 
 
 def test_evolution_gives_the_same_winner(dask, tmp_path, pool):

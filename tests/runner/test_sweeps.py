@@ -1,18 +1,19 @@
+import random
+
 import pytest
 
-from kernel_pool import Policy
-from kernel_pool.runner.written import Written
 from support import cell, notebook, printed, run_json, saved, statuses
 
 COUNT = "with open('runs', 'a') as runs: runs.write('.')"
 
 
-def sweep(folder, above, below, *flags, values="1,2,3", **kind):
+def sweep(folder, above, below, *flags, values="1,2,3", share=("--share",), **kind):
     """What each combination printed, how often the cells above ran, and the reports."""
     default = {"sql": "SET VARIABLE n = 0", "bash": "n=0"}.get(kind.get("language"), "n = 0")
     path = notebook(folder / "a.ipynb", *above, cell(default, "parameters"), *below, **kind)
     (folder / "runs").write_text("")
-    _, reports = run_json(path.name, "--matrix", f"n={values}", "-o", "out", *flags, cwd=folder)
+    words = [path.name, "--matrix", f"n={values}", "-o", "out", *share, *flags]
+    _, reports = run_json(*words, cwd=folder)
     outputs = [printed(folder / "out" / f"a.n={n}.ipynb") for n in values.split(",")]
     return outputs, len((folder / "runs").read_text()), reports
 
@@ -49,22 +50,107 @@ def test_forks_give_what_separate_runs_give(tmp_path, jobs):
     assert statuses(reports) == {"a[n=1]": "passed", "a[n=2]": "failed", "a[n=3]": "passed"}
 
 
+def test_by_default_each_combination_runs_every_cell_and_has_its_libraries_preloaded(tmp_path):
+    notebook(tmp_path / "setup.ipynb", "import random; random.seed(0)")
+    above = [
+        "import gc, numpy, os, uuid",
+        "%run setup.ipynb",
+        f"{COUNT}\nrun = f'r/{{uuid.uuid4()}}'",
+    ]
+    below = [
+        "os.makedirs(run); open(f'{run}/result', 'w').write(str(n))",
+        "print(random.random(), id(numpy) not in map(id, gc.get_objects()))",  # a template's own
+    ]
+    outputs, runs, _ = sweep(tmp_path, above, below, share=())
+    assert (outputs, runs) == ([f"{random.Random(0).random()} True\n"] * 3, 3)
+    assert sorted(each.read_text() for each in tmp_path.glob("r/*/result")) == ["1", "2", "3"]
+
+
+GENERATORS = {  # how it is made, and whether that seeds it
+    "random.Random()": False,
+    "random.Random(1)": True,
+    "after(random.Random(1), lambda g: g.seed())": False,
+    "after(random.Random(), lambda g: g.setstate(random.Random(1).getstate()))": True,
+    "after(random.Random(), lambda g: (s := g.getstate(), g.seed(1), g.setstate(s)))": False,
+    "copy.deepcopy(random.Random())": False,
+    "copy.deepcopy(random.Random(1))": True,
+    "r.default_rng()": False,
+    "r.default_rng(1)": True,
+    "r.default_rng(3**75)": True,
+    "r.default_rng().spawn(1)[0]": False,
+    "r.Generator(r.Philox())": False,
+    "r.Generator(r.SFC64(1))": True,
+    "r.Generator(r.PCG64(1).jumped())": True,
+    "r.Generator(r.PCG64().jumped())": False,
+    "copy.deepcopy(r.default_rng())": False,
+    "copy.deepcopy(r.default_rng(1))": True,
+    "r.RandomState()": False,
+    "r.RandomState(1)": True,
+    "after(r.RandomState(1), lambda g: g.seed())": False,
+    "after(r.RandomState(), lambda g: g.set_state(r.RandomState(1).get_state()))": True,
+    "after(r.RandomState(), lambda g: (s := g.get_state(), g.seed(1), g.set_state(s)))": False,
+    "copy.deepcopy(r.RandomState(1))": True,
+}
+
+
+def columns(outputs):
+    return list(zip(*map(str.split, outputs), strict=True))
+
+
+def test_only_seeded_generators_repeat_their_numbers(tmp_path):
+    above = [
+        f"import copy, random, numpy.random as r\n{COUNT}\ndef after(g, do): do(g); return g",
+        f"made = [{', '.join(GENERATORS)}]; [g.random() for g in made]",
+        "odd = r.RandomState(); odd.normal(); parent = r.default_rng()",
+        "twins = [parent, copy.deepcopy(parent)]; shown = r.SeedSequence(); seed = shown.entropy",
+    ]
+    below = [
+        "print(*(g.random() for g in made), odd.normal(), parent.spawn(1)[0].random())",
+        "assert twins[0].random() == twins[1].random() and shown.entropy == seed",
+    ]
+    outputs, runs, reports = sweep(tmp_path, above, below)
+    [alone], *_ = sweep(tmp_path, above, below, values="1")
+    assert runs == 1 and set(statuses(reports).values()) == {"passed"}
+    expected = {**GENERATORS, "in reserve": False, "spawned later": False}
+    for name, numbers, own in zip(expected, columns(outputs), alone.split(), strict=True):
+        assert numbers == (own,) * 3 if expected[name] else len(set(numbers)) == 3, name
+
+
 @pytest.mark.parametrize(
     ("above", "different"),
     [
-        ("SEED = random_state = 1; random.random(); numpy.random.rand()", [3, 3, 3]),
-        ("numpy.random.seed(0)", [3, 1, 3]),
-        ("random.seed(0); rng = numpy.random.default_rng(1)", [1, 3, 1]),
-        ("import helper; helper.prepare()", [1, 3, 3]),
+        ("def seed(n): pass\nseed(0); random.random(); numpy.random.rand()", [3, 3]),
+        ("%run setup.ipynb", [1, 3]),
+        ("import sys; sys.path.append('site-packages'); import package", [3, 1]),
     ],
 )
-def test_only_seeded_generators_repeat_their_numbers(tmp_path, above, different):
-    (tmp_path / "helper.py").write_text("import random\ndef prepare(): random.seed(0)")
-    cells = [f"import random, numpy.random\n{COUNT}\nrng = numpy.random.default_rng()\n{above}"]
-    below = "print(random.random(), numpy.random.rand(), rng.random())"
-    outputs, runs, _ = sweep(tmp_path, cells, [below])
-    columns = zip(*map(str.split, outputs), strict=True)
-    assert runs == 1 and [len(set(column)) for column in columns] == different
+def test_a_global_generator_is_seeded_wherever_that_is_done(tmp_path, above, different):
+    notebook(tmp_path / "setup.ipynb", "import random; random.seed(0)")
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/package.py").write_text("from numpy.random import seed as s; s(0)")
+    cells = [f"{COUNT}\nimport random, numpy.random", above]  # after `open`, nothing is preloaded
+    outputs, runs, _ = sweep(tmp_path, cells, ["print(random.random(), numpy.random.rand())"])
+    assert runs == 1 and [len(set(column)) for column in columns(outputs)] == different
+
+
+@pytest.mark.parametrize(
+    ("above", "different"), [("SELECT random()", 3), ("SELECT setseed(.5)", 1)]
+)
+def test_duckdb_repeats_its_numbers_only_after_setseed(tmp_path, above, different):
+    above = [COUNT, f"%%sql\n{above}; SELECT random()"]
+    below = ["%%sql -o drawn\nSELECT random() AS a, uuid()::TEXT AS b", "print(*drawn.iloc[0])"]
+    outputs, runs, _ = sweep(tmp_path, above, below)
+    assert runs == 1 and len({*columns(outputs)[0]}) == different
+    separate, *_ = sweep(tmp_path, above, below, values="1,2", share=())
+    for shared, own in zip(columns(outputs), columns(separate), strict=True):
+        assert set(shared) == set(own) if len(set(own)) == 1 else len(set(shared)) == 3
+
+
+def test_a_shell_that_has_seeded_random_runs_on_its_own(tmp_path):
+    (tmp_path / "seed.sh").write_text("RANDOM=7")
+    above, below = ["printf . >> runs; . ./seed.sh"], ["echo $RANDOM $RANDOM"]
+    outputs, runs, reports = sweep(tmp_path, above, below, kernel="bash", language="bash")
+    assert (len(set(outputs)), runs) == (1, 3) and "they use RANDOM" in notes(reports)
 
 
 @pytest.mark.parametrize(
@@ -81,39 +167,14 @@ def test_only_seeded_generators_repeat_their_numbers(tmp_path, above, different)
             "open(f'{up}/a', 'x'); print(n)",
             "private folders",
         ),
-        ("import os", "os.mkdir(os.path.expanduser('~/a')); print(n)", "mentions 'expanduser'"),
-        ("import random; mine = random.Random()", "print(n)", "mentions 'Random()'"),
-        (
-            "open('data', 'w').close()",
-            "print(n, file=open('data', 'a'), flush=True); print(open('data').read(), end='')",
-            "made data, which has changed",
-        ),
-        (
-            "import os, shutil; shutil.rmtree('work', True); os.mkdir('work')",
-            "os.mkdir('work/a'); print(n)",
-            "mention 'rmtree'",
-        ),
-        ("import os, uuid; run = uuid.uuid4().hex", "os.mkdir(run); print(n)", "found a file"),
+        ("%atomic on", "print(n)", "%checkpoint or %atomic"),
     ],
-    ids=["thread", "open file", "temporary", "home", "generator", "file", "clean-up", "name"],
+    ids=["thread", "open file", "temporary", "atomic"],
 )
 def test_where_a_fork_would_differ_each_runs_on_its_own(tmp_path, above, below, why):
-    outputs, runs, reports = sweep(tmp_path, [f"{COUNT}\n{above}"], [below], "-j", 1)
-    assert (outputs, runs) == (["1\n", "2\n", "3\n"], 3) and why in notes(reports)
-
-
-def test_what_the_run_itself_writes_is_not_the_notebook_s(tmp_path):
-    out = tmp_path / "out"
-    out.mkdir()
-    for path in (out / "a.ipynb", tmp_path / "data"):
-        path.touch()
-    with open(tmp_path / "log", "w") as log:
-        written = Written(Policy(workdir=tmp_path), 0, [log.fileno(), out / "a.ipynb", out])
-        log.write("ok")
-    (out / "b.ipynb").touch()
-    assert written.changed() is None
-    (tmp_path / "data").write_text("changed")
-    assert written.changed() == "data"
+    outputs, runs, reports = sweep(tmp_path, [COUNT, above], [below], "-j", 1)
+    assert [each.split()[-1] for each in outputs] == ["1", "2", "3"]
+    assert runs == 3 and why in notes(reports)
 
 
 def test_a_failure_above_fails_each_combination(tmp_path):
@@ -121,11 +182,11 @@ def test_a_failure_above_fails_each_combination(tmp_path):
     assert runs == 3 and [each["failures"][0]["cell"] for each in reports.values()] == [2, 2, 2]
 
 
-def test_a_fork_that_runs_out_of_memory_runs_again_alone(tmp_path):
+def test_a_fork_that_runs_out_of_memory_says_that_it_was_shared(tmp_path):
     above = [f"{COUNT}\ndata = bytearray(b'x') * (150 << 20)"]
-    below = ["data[::4096] = bytes(len(data) >> 12); import time; time.sleep(0.3); print(n)"]
-    outputs, _, reports = sweep(tmp_path, above, below, "--memory", 260, values="1,2")
-    assert outputs == ["1\n", "2\n"] and "out of memory together" in notes(reports)
+    below = ["data[::4096] = bytes(len(data) >> 12); import time; time.sleep(1)"]
+    _, _, reports = sweep(tmp_path, above, below, "--memory", 260, values="1,2")
+    assert "one limit of memory" in notes(reports)
 
 
 def test_the_shared_cells_count_towards_each_notebook_s_time(tmp_path):

@@ -53,6 +53,10 @@ class PythonKernel(IPythonKernel):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     stream.flush()  # pyright: ignore[reportOptionalMemberAccess]
 
+    def watch_seeds(self) -> None:
+        """For a sweep, whose forks then call `unseeded.renew`."""
+        self.unseeded = seeds.Unseeded()
+
     def note_outcome(self, outcome: Any) -> None:
         self.outcome = outcome
 
@@ -138,7 +142,6 @@ class PythonDriver(Driver):
 
     def after_fork(self) -> None:
         freshness.renew()
-        self._unused = seeds.marks()
         pip_magic.activate()
         private.move_shell(self.kernel.shell, self._home)
 
@@ -165,9 +168,7 @@ class PythonDriver(Driver):
         private.stop_script_thread(self.kernel.shell, in_copy=True)
         private.forget_executor(self._loop)
         random.setstate(self._random)
-        if order.get("reseed") == "unseeded":
-            seeds.renew_unseeded(self.kernel.shell.history_manager.input_hist_raw, self._unused)
-        elif order.get("reseed"):
+        if order.get("reseed"):
             seeds.renew_all()
 
 
