@@ -42,6 +42,12 @@ _INERT = {
     *("itertools", "json", "math", "numbers", "pprint", "random", "re", "statistics", "string"),
     *("textwrap", "time", "typing", "unicodedata", "IPython", "PIL", "mpl_toolkits"),
 }
+# What an import changes in other packages. Once one of those has been used, it is too late for it.
+_CHANGES = {
+    "matplotlib": {"PIL"},  # it loads their parts
+    # It adds colour maps, and keeps the settings as it found them. The others draw through those.
+    "seaborn": {"matplotlib", "mpl_toolkits", "networkx", "pandas", "scipy", "sklearn", "sympy"},
+}
 _RISKY_BUILTINS = {
     *("open", "exec", "eval", "getattr", "setattr", "globals", "vars", "get_ipython"),
     *("__import__", "__builtins__"),
@@ -73,7 +79,7 @@ def preloadable(cells: Iterable[str]) -> frozenset[str]:
                 module = module.rpartition(".")[0]
             new = set(with_dependencies(module) if module else ()) - found
             # What was done with a package may depend on its other parts not being there yet.
-            if not used & set(map(_package, new)):
+            if not any(used & {each, *_CHANGES.get(each, ())} for each in map(_package, new)):
                 found |= new
     return frozenset(found)
 

@@ -34,6 +34,15 @@ from support import kpool, notebook, printed
         (["%time import numpy"], ""),
         (["%%time\nimport math, time; math.sqrt(time.time())", "import numpy"], "numpy"),
         (["import matplotlib", "matplotlib.pyplot", "import seaborn"], "numpy matplotlib"),
+        (
+            ["import pandas as p", "p.Series([1]).plot(cmap='rocket')", "import seaborn"],
+            "numpy pandas",
+        ),
+        (
+            ["from matplotlib import pyplot as p; p.colormaps()", "import seaborn"],
+            "numpy matplotlib matplotlib.pyplot",
+        ),
+        (["import PIL; PIL.Image", "import matplotlib"], ""),
         (["x = (", "import numpy"], ""),
         (["x = " + "(" * 500, "import numpy"], ""),
     ],
