@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .. import safe_files, settings
@@ -13,17 +13,25 @@ from ..audit import AuditFile
 from ..errors import InvalidRequest
 from ..kernels.packages import cache_folder
 from ..runner import planning, sweeps
-from ..runner.batch import Watcher
+from ..runner.batch import Watcher, waves
 from ..runner.discovery import Target
 from ..runner.durations import History
 from ..runner.ignoring import Excluded
 from ..runner.job import Job
 from ..runner.options import Options
+from ..runner.progress import Problem
 from ..tasks import Tasks, in_thread
 from . import parcels
 from .client import PATIENCE, Cluster, Lost, connected
-from .homes import Home
+from .homes import Home, Sender
 from .notebooks import Done, Order, Work
+
+_MOST_NAMED = 3
+_APART = "give each run a file of its own, or use -j 1, which runs them in order"
+_WITHHELD = (
+    "could not open the files that --exclude names; to use the workers' own, keep them at the "
+    "same path there and grant them with --read"
+)
 
 
 class ClusterBatch:
@@ -42,12 +50,16 @@ class ClusterBatch:
         self._targets, self._options, self._watcher = targets, options, watcher
         self._scheduler, self._excluded = scheduler, Excluded(exclude)
         self.jobs: list[Job] = []
+        self._numbers: dict[Job, int] = {}
         self._places: list[Path] = []
         self._history, self._began = History(cache_folder()), time.perf_counter()
         self._stamps: dict[Path, object] = {}
         self._audit: AuditFile | None = None
         self._homes: list[Home] = []
-        self._ended, self._last = 0, None
+        self._withheld: set[Path] = set()
+        self._outside: dict[Path, int | None] = {}
+        """What cells may change and is in no parcel, and when it had last changed."""
+        self._last: str | None = None
         self._stopping = asyncio.Event()
 
     async def run(self) -> None:
@@ -55,12 +67,14 @@ class ClusterBatch:
         options, jobs = self._options, self._plan()
         if not jobs:
             return
-        self._places = [*dict.fromkeys(job.project or job.target.path for job in jobs)]
+        places = dict.fromkeys(job.project or job.target.path for job in jobs)
+        self._places = [each for each in places if places.keys().isdisjoint(each.parents)]
         sent = [await in_thread(self._parcel, place, jobs) for place in self._places]
+        self._outside = {path: parcels.changed_at(path) for path in self._unsent_writable(jobs)}
         theirs = dataclasses.replace(options, coverage=None, flags={}, language=None)
-        hooks = options.chosen(None).hooks
+        hooks, covers = options.chosen(None).hooks, bool(options.coverage)
         work = Work(
-            [*map(_to_send, self.jobs)], self._places, theirs, hooks, bool(options.coverage)
+            [*map(_to_send, self.jobs)], self._places, theirs, hooks, covers, [*self._outside]
         )
         with contextlib.ExitStack() as stack:
             stack.callback(self._history.save)
@@ -69,12 +83,15 @@ class ClusterBatch:
             has_secrets = bool(options.secrets) or any(job.chosen.values.get("env") for job in jobs)
             async with connected(self._scheduler, sent, work, has_secrets) as cluster:
                 del sent
-                await self._hand_out(cluster, self._orders(jobs))
+                for stage, orders in enumerate(self._stages(jobs)):
+                    if not self._stopping.is_set():
+                        await self._hand_out(cluster, stage, orders)
 
     def _plan(self) -> list[Job]:
         planner = planning.Planner(self._options, 1)
         self.jobs = [job for target in self._targets for job in planner.jobs_for(target)]
         planner.check_names()
+        self._numbers = {job: index for index, job in enumerate(self.jobs)}
         self._watcher.planned(self.jobs)
         for job in self.jobs:
             self._history.apply(job)
@@ -87,29 +104,51 @@ class ClusterBatch:
 
     def _parcel(self, place: Path, jobs: list[Job]) -> tuple[str, bytes]:
         """A notebook that has no project goes alone."""
-        results = {job.target.save_as for job in self.jobs} - self._stamps.keys()
+        own = [job for job in jobs if (job.project or job.target.path).is_relative_to(place)]
+        granted = {path for job in own for path in (*job.policy.read, *job.policy.write)}
+        saved = [job.target.save_as for job in self.jobs if job.target.save_as]
+        if not place.is_dir():
+            self._homes.append(Home(place, None, ()))
+            top, extra = place.parent, {place.name: own[0].target.source}
+            return top.name or "project", parcels.pack(top, lambda _: True, extra)
 
         def left_out(path: Path) -> bool:
-            shown = path.relative_to(Path.cwd()) if Path.cwd() in path.parents else None
-            is_excluded = (
-                shown and path.suffix != ".ipynb" and self._excluded.covers(shown, path.is_dir())
-            )
-            return path in results or bool(is_excluded)
+            """The workers have their own."""
+            is_granted = any(place in up.parents for up in granted & {path, *path.parents})
+            return is_granted and self._is_excluded(path)
+
+        def is_withheld(path: Path) -> bool:
+            self._withheld.update([path] * self._is_excluded(path))
+            return path in self._withheld
 
         def is_missed(target: Target) -> bool:
             """By the walk of the project, so that it has to be added."""
-            return not target.source.is_relative_to(place) or left_out(target.path.parent)
+            return not target.source.is_relative_to(place) or self._is_excluded(target.path.parent)
 
-        own = [job.target for job in jobs if (job.project or job.target.path) == place]
-        in_place = {each.source for each in self._targets if each.save_as == each.source}
-        if not place.is_dir():
-            self._homes.append(Home(place, None, in_place))
-            top, extra = place.parent, {place.name: own[0].source}
-            return top.name or "project", parcels.pack(top, lambda _: True, extra)
-        self._homes.append(Home(place, parcels.stamps(place, left_out), in_place))
-        missed = filter(is_missed, own)
+        known = parcels.stamps(
+            place, lambda path: (path.is_file() and self._is_excluded(path)) or left_out(path)
+        )
+        self._homes.append(Home(place, known, saved))
+        missed = filter(is_missed, (job.target for job in own))
         extra = {each.path.relative_to(place).as_posix(): each.source for each in missed}
-        return place.name or "project", parcels.pack(place, left_out, extra)
+        return place.name or "project", parcels.pack(place, left_out, extra, is_withheld)
+
+    def _is_excluded(self, path: Path) -> bool:
+        """A pattern for notebooks only says that they are not to be run."""
+        path = path.parent if path.suffix == ".ipynb" else path
+        shown = path.relative_to(Path.cwd()) if Path.cwd() in path.parents else None
+        return bool(shown and self._excluded.covers(shown, path.is_dir()))
+
+    def _unsent_writable(self, jobs: list[Job]) -> list[Path]:
+        paths = {p.resolve() for job in jobs for p in (*job.policy.write, job.policy.workdir) if p}
+        named = {p.resolve() for job in jobs for p in job.chosen.values.get("write", ())}
+        outside = {path for path in paths if not any(map(path.is_relative_to, self._places))}
+        return sorted(outside | {*filter(self._is_excluded, named)})
+
+    def _stages(self, jobs: list[Job]) -> list[list[list[Job]]]:
+        """Each has the orders that may run at one time, and sees the files of those before it."""
+        stages = [self._orders(wave) for wave in waves(jobs)]
+        return [[e] for stage in stages for e in stage] if self._options.jobs == 1 else stages
 
     def _orders(self, jobs: list[Job]) -> list[list[Job]]:
         """The longest first. The combinations that share their first cells stay together."""
@@ -122,14 +161,14 @@ class ClusterBatch:
             orders.sort(key=lambda order: -sum(job.expected_seconds for job in order))
         return orders
 
-    async def _hand_out(self, cluster: Cluster, orders: list[list[Job]]) -> None:
-        numbers, tasks = {job: index for index, job in enumerate(self.jobs)}, Tasks()
-        waiting = [*enumerate(orders)][::-1]
+    async def _hand_out(self, cluster: Cluster, stage: int, orders: list[list[Job]]) -> None:
+        waiting, tasks = [*enumerate(orders)][::-1], Tasks()
 
         async def work() -> None:
             while waiting and not self._stopping.is_set():
                 rank, jobs = waiting.pop()
-                await self._perform(cluster, jobs, [numbers[each] for each in jobs], -rank)
+                order = Order([self._numbers[each] for each in jobs], stage, len(orders) == 1)
+                await self._perform(cluster, jobs, order, -rank)
 
         lines = [
             tasks.start(work()) for _ in range(min(self._options.jobs or len(orders), len(orders)))
@@ -141,23 +180,19 @@ class ClusterBatch:
             for each in (line for line in lines if line.done()):
                 each.result()
         finally:
-            self._stopping.set()
             try:
                 if not all(each.done() for each in lines):
+                    self._stopping.set()
                     await cluster.stop()
                     await asyncio.wait(lines, timeout=PATIENCE)
             finally:
                 tasks.cancel()
                 await tasks.wait()
 
-    async def _perform(
-        self, cluster: Cluster, jobs: list[Job], numbers: list[int], rank: int
-    ) -> None:
-        """With `-j 1`, each notebook finds the files of those before it, on whichever worker."""
-        in_order = self._options.jobs == 1
-        order = Order(numbers, self._ended if in_order else None)
+    async def _perform(self, cluster: Cluster, jobs: list[Job], order: Order, rank: int) -> None:
+        """The worker that ran the last stage by itself has all of its files already."""
         try:
-            worker, done = await cluster.call(order, rank, self._last)
+            worker, done = await cluster.call(order, rank, self._last if order.alone else None)
             if done is None:
                 order = dataclasses.replace(order, files=[each.so_far() for each in self._homes])
                 worker, done = await cluster.call(order, rank, worker)
@@ -166,17 +201,15 @@ class ClusterBatch:
                 job.error = error
                 self._finished(job)
             return
-        self._ended, self._last = self._ended + 1, worker if in_order else None
-        self._take(jobs, worker, done)
+        self._last = worker if order.alone else None
+        self._take(jobs, Sender(jobs[-1].name, worker, done.turn, order.stage), done)
 
-    def _take(self, jobs: list[Job], worker: str, done: Done) -> None:
-        notices = []
-        lost = [f"{name} stayed on its worker, as a link or too large" for name in done.left]
+    def _take(self, jobs: list[Job], sender: Sender, done: Done) -> None:
+        clashes, unsaved = [], [*done.unsaved, *self._on_another_disk(done)]
         for home, files in zip(self._homes, done.files, strict=True):
-            replaced, failed = home.take(files, worker, done.turn)
-            notices += [f"replaced {name}, which another worker had written" for name in replaced]
-            lost += failed
-        notices = [] if self._options.jobs == 1 else notices[:3]
+            taken = home.take(files, sender)
+            clashes += taken.clashes
+            unsaved += taken.unsaved
         if self._audit:
             self._audit.append(done.audit)
         if self._options.coverage:
@@ -187,16 +220,30 @@ class ClusterBatch:
         ):
             vars(job).update(outcome)
             job.start = max(now - end - job.seconds, 0)
-            job.notices += self._options.secrets.mask(notices) if job is jobs[-1] else ()
+            job.notices += [_WITHHELD] * bool(self._withheld and job.progress.failures)
             if data is not None:
                 self._save(job, data)
-            if lost and job is jobs[-1]:
-                job.error = job.error or InvalidRequest(
-                    self._options.secrets.mask("; ".join(lost[:3]))
-                )
+            if clashes and job is jobs[-1]:
+                job.progress.failures.append(Problem("clash", f"{self._some(clashes)}; {_APART}"))
+            if unsaved and job is jobs[-1]:
+                job.error = job.error or InvalidRequest(self._some(unsaved))
             if job.status != "not_run":
                 self._history.note(job)
                 self._finished(job)
+
+    def _on_another_disk(self, done: Done) -> Iterator[str]:
+        """On a shared disk, the worker saw each path as it was here at some moment of the run."""
+        for (path, before), seen in zip(self._outside.items(), done.outside, strict=True):
+            if before and seen and not before <= seen <= (parcels.changed_at(path) or seen):
+                yield (
+                    f"its worker has a {path} of its own, so what it wrote there is not here; "
+                    "write in the project, or on a disk that the workers share with this machine"
+                )
+
+    def _some(self, sentences: list[str]) -> str:
+        more = len(sentences) - _MOST_NAMED
+        text = "; ".join(sentences[:_MOST_NAMED]) + f"; and the same for {more:,} more" * (more > 0)
+        return self._options.secrets.mask(text)
 
     def _save(self, job: Job, data: bytes) -> None:
         path = job.target.save_as
@@ -214,10 +261,20 @@ class ClusterBatch:
             self._stopping.set()
 
 
+def _locale(job: Job) -> dict[str, str | None]:
+    """What sets the time zone, the order of text and the form of numbers in a local run."""
+    named: dict[str, str | None] = {"TZ": None} if "TZ" in os.environ else {}
+    if job.policy._in_image:
+        return named
+    zone = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
+    ours = (name for name in os.environ if name in ("LANG", "LANGUAGE") or name.startswith("LC_"))
+    return {"LANG": "C.UTF-8", **({"TZ": zone} if zone else {}), **named, **dict.fromkeys(ours)}
+
+
 def _to_send(job: Job) -> Job:
     """With this host's values of the variables that it names, and not its active environment."""
     values = dict(job.chosen.values)
-    named = {name: None for name in ("TZ",) if name in os.environ} | values.get("env", {})
+    named = _locale(job) | values.get("env", {})
     for name in (each for each, value in named.items() if value is None and each not in os.environ):
         raise InvalidRequest(f"{name} is not set here; set it, or write --env {name}=VALUE")
     values["env"] = {name: os.environ[name] if v is None else v for name, v in named.items()}

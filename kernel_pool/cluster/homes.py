@@ -1,9 +1,10 @@
 """Writes what workers bring back into a project, over nothing that they have not seen."""
 
 import contextlib
-import hashlib
+import itertools
 import os
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import safe_files
@@ -13,45 +14,95 @@ from .parcels import Files
 ASIDE = ".from-worker"
 
 
+@dataclass(frozen=True)
+class Sender:
+    """Where some files came from."""
+
+    notebook: str
+    worker: str
+    turn: int
+    """Of two answers from one worker, the later has the newer files."""
+    stage: int
+    """A worker has seen all that was written in the stages before."""
+
+
+@dataclass
+class Taken:
+    clashes: list[str] = field(default_factory=list)
+    """A sentence for each file that another worker had changed too."""
+    unsaved: list[str] = field(default_factory=list)
+    """A sentence for each other file that is not in its place."""
+
+
 class Home:
     def __init__(
-        self, top: Path, sent: dict[str, tuple[int, ...] | None] | None, apart: Collection[Path]
+        self, top: Path, sent: dict[str, tuple[int, ...] | None] | None, saved: Collection[Path]
     ) -> None:
-        """With nothing `sent`, it is no project, and takes no file. Those `apart` are notebooks
-        that are saved over themselves, and come by another way.
+        """With nothing `sent`, it is no project, and takes no file. The `saved` notebooks come by
+        another way.
         """
-        self._top, self._known, self._apart = top, sent, apart
-        self._written: dict[str, tuple[str, int, bytes]] = {}
-        """Each file's last writer and its turn, and a digest of what it wrote."""
+        self._top, self._known = top, sent
+        self._saved = [each.relative_to(top).as_posix() for each in saved if top in each.parents]
+        self._writers: dict[str, Sender] = {}
+        """For each file that was changed in its place, the last to do so."""
+        self._turns: dict[tuple[str, str], int] = {}  # by file and worker, as is the next
+        self._asides: dict[tuple[str, str], str] = {}
 
-    def take(self, files: Files, worker: str, turn: int) -> tuple[list[str], list[str]]:
-        """Gives the files that another worker had written too, and why any could not be saved."""
+    def take(self, files: Files, sender: Sender) -> Taken:
+        taken = Taken()
         if self._known is None:
-            return [], []
+            return taken
         due: Files = {}
-        replaced, failed = [], []
         for name, file in files.items():
-            digest = hashlib.sha256(file[0]).digest() if file else b""
-            writer, last, before = self._written.get(name, (worker, turn, digest))
-            if self._top / name in self._apart or (writer == worker and last > turn):
+            if self._turns.get((name, sender.worker), -1) > sender.turn:
                 continue
-            now = None if name.endswith("/") else parcels.stamp(self._top / name)
-            if now not in (None, self._known.get(name)):
-                due |= {name + ASIDE: file} if file else {}
-                theirs = f", and the worker's is {name}{ASIDE}" * bool(file)
-                failed.append(f"{name} was not sent, or has changed here, so it is kept{theirs}")
-                continue
-            due[name], self._written[name] = file, (worker, turn, digest)
-            replaced += [name] * (writer != worker and before != digest)
-        failed += [f"{name} cannot be saved here" for name in parcels.write(self._top, due)]
+            self._turns[name, sender.worker] = sender.turn
+            is_folder = name.endswith("/")
+            now = None if is_folder else parcels.stamp(self._top / name)
+            if (rival := self._rival(name, sender)) and not is_folder and (file or now):
+                taken.clashes.append(_clash(name, rival, now, self._set_aside(name, files, sender)))
+            elif now not in (None, self._known.get(name)):
+                aside = self._set_aside(name, files, sender)
+                theirs = f", and the worker's is {aside}" * bool(aside)
+                taken.unsaved.append(
+                    f"{name} was not sent, or has changed here, so it is kept{theirs}"
+                )
+            else:
+                due[name], self._writers[name] = file, sender
+        taken.unsaved += [f"{name} cannot be saved here" for name in parcels.write(self._top, due)]
         self._known |= {name: parcels.stamp(self._top / name) for name in due}
-        return replaced, failed
+        return taken
 
     def so_far(self) -> Files:
+        """All that the run has changed, for a worker that has not seen it."""
         files: Files = {}
-        for name in self._written:
+        for name in (*self._writers, *self._saved):
             path = self._top / name
             files[name] = (b"", 0) if name.endswith("/") and path.is_dir() else None
             with contextlib.suppress(OSError), safe_files.open_regular(path) as file:
                 files[name] = file.read(), os.fstat(file.fileno()).st_mode
         return files
+
+    def _rival(self, name: str, sender: Sender) -> Sender | None:
+        """Who changed a file where the sender could not see that. Even equal files clash, since
+        each may have added the same line.
+        """
+        last = self._writers.get(name)
+        return (
+            last if last and last.worker != sender.worker and last.stage == sender.stage else None
+        )
+
+    def _set_aside(self, name: str, files: Files, sender: Sender) -> str | None:
+        """Save a worker's version beside the file, under a name of that worker's own."""
+        if not (file := files[name]):
+            return None
+        names = (f"{name}{ASIDE}" + f"-{count}" * (count > 1) for count in itertools.count(1))
+        free = (each for each in names if not os.path.lexists(self._top / each))
+        aside = self._asides.setdefault((name, sender.worker), next(free))
+        return None if parcels.write(self._top, {aside: file}) else aside
+
+
+def _clash(name: str, rival: Sender, now: object, aside: str | None) -> str:
+    theirs = f"that version is {name}" if now else "it was removed there"
+    ours = f"this worker's is {aside}" if aside else "this worker has none to keep"
+    return f"{name} was also changed on the worker that ran {rival.notebook}: {theirs}, and {ours}"

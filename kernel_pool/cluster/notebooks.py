@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,10 @@ from .parcels import Changes, Files
 
 OUTCOME = ("denied", "notices", "progress", "plots", "error", "ran", "sandbox", "seconds", "setup")
 """The fields of a job that its run sets."""
+_STAYS = (
+    "links, repositories, environments and what is over 512 MB do not travel; "
+    "make it in the temporary folder, or run this notebook without --scheduler"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Work:
     options: Options
     hooks: list[str]
     coverage: bool
+    outside: list[Path]
+    """What cells may change, and is in no parcel."""
 
     def __call__(self, tops: list[Path], width: int) -> "Runner":
         return Runner(self, tops, width)
@@ -43,11 +50,13 @@ class Work:
 @dataclass(frozen=True)
 class Order:
     jobs: list[int]
-    """They run one after another, and share cells if they are a sweep's."""
-    after: int | None = None
-    """In a run that keeps its order, how many orders have ended."""
+    """Several are the combinations of one notebook, which share their first cells."""
+    stage: int
+    """Its notebooks must find all that those of the earlier stages wrote."""
+    alone: bool
+    """It is the only order of its stage."""
     files: list[Files] | None = field(default=None, repr=False)
-    """All that those have written, for a worker that has not seen them."""
+    """All that the earlier stages wrote, for a worker that has not seen it."""
 
 
 @dataclass
@@ -59,7 +68,10 @@ class Done:
     turn: int
     """Of two answers from one worker, the later has the newer files."""
     files: list[Files]
-    left: list[str]
+    unsaved: list[str]
+    """A sentence for each file that cannot come back as a local run would have made it."""
+    outside: list[int | None]
+    """When each of the work's `outside` paths last changed, as this worker sees it."""
     audit: bytes
     arcs: dict[Path, Any]
 
@@ -68,6 +80,8 @@ class Runner:
     def __init__(self, work: Work, tops: list[Path], width: int) -> None:
         self._work, self._tops, self._width = work, tops, width
         self._folder = tops[0].parent.parent
+        self._alone = {job.target.path for job in work.jobs if not job.project}
+        """The notebooks that have no project, and are a parcel by themselves."""
         self._audit = self._folder / "audit" if work.options.audit else None
         homeward = [  # outputs are compared here, with those that were saved at home
             (re.compile(re.escape(str(top))), place.as_posix().replace("\\", "\\\\"))
@@ -85,33 +99,33 @@ class Runner:
             self._options = dataclasses.replace(self._options, coverage=Arcs())
         self._executor = Executor(self._options, width, work.hooks)
         self._running, self._looking, self._turns = Tasks(), asyncio.Lock(), itertools.count()
-        self._is_stopped, self._seen, self._audited = False, 0, 0
+        self._is_stopped, self._stage, self._audited = False, 0, 0
         for top in tops:  # by this it is a project, and is kept from being made one of the host's
             (top / ".git").mkdir(exist_ok=True)
         for top, place in zip(tops, work.places, strict=True):
-            chosen = (job.chosen.values for job in work.jobs if job.project == place)
-            values = next(chosen, {})  # the same for all of a project
-            _link_unsent([*values.get("read", ()), *values.get("write", ())], place, top)
-        self._changes = [Changes(each) for each in tops]
+            granted = (job.chosen.values.get(n, ()) for job in work.jobs for n in ("read", "write"))
+            _link_unsent([*{path for paths in granted for path in paths}], place, top)
+        saved = {self._here(job.target.save_as) for job in work.jobs if job.target.save_as}
+        self._changes = [Changes(each, saved) for each in tops]
 
     async def handle(self, order: Order) -> Done | None:
         """None if it must be sent again, with the files."""
-        if order.after not in (None, self._seen):
+        if order.stage != self._stage:
             if order.files is None:
                 return None
             for top, files, changes in zip(self._tops, order.files, self._changes, strict=True):
                 parcels.write(top, files)
                 changes.take()
-        self._seen = (order.after or 0) + 1
-        jobs, ends = [self._moved(each) for each in order.jobs], []
+        self._stage = order.stage + order.alone
+        jobs, ends = [self._moved(each) for each in order.jobs], {}
         if not self._is_stopped:
             running = self._running.start(self._run(jobs, ends))
             await asyncio.wait([running])
             if not running.cancelled():
                 running.result()
         async with self._looking:
-            ends += [time.monotonic()] * (len(jobs) - len(ends))
-            return await in_thread(self._done, jobs, ends, self._arcs())
+            times = [ends.get(job, time.monotonic()) for job in jobs]
+            return await in_thread(self._done, jobs, times, self._arcs())
 
     def stop(self) -> None:
         if not self._is_stopped:
@@ -122,49 +136,68 @@ class Runner:
         await self._running.wait()
         await self._executor.close()
 
-    async def _run(self, jobs: list[Job], ends: list[float]) -> None:
-        sound = [each for each in jobs if not each.error]
-        shared = sweeps.find(sound) if self._options.share else {}
-        try:
-            for job in jobs:
-                if not job.error:
-                    if sweep := shared.get(job):
-                        sweep.claim(job)
-                    await self._executor.run(job, Observer(), alone=False, sweep=sweep)
-                ends.append(time.monotonic())
+    async def _run(self, jobs: list[Job], ends: dict[Job, float]) -> None:
+        waiting = [each for each in jobs if not each.error]
+        sweep = sweeps.Sweep(waiting) if len(waiting) > 1 else None
+
+        async def work() -> None:
+            while waiting:
+                if sweep and not sweep.decided.is_set():
+                    await sweep.decided.wait()
+                    continue
+                job = waiting.pop(0)
+                if sweep:
+                    sweep.claim(job)
+                await self._executor.run(job, Observer(), alone=False, sweep=sweep)
+                ends[job] = time.monotonic()
                 if self._options.fail_fast and job.has_failed:
-                    break
+                    waiting.clear()
+
+        width = min(self._width, self._options.jobs or self._width)
+        try:
+            ended = await asyncio.gather(*(work() for _ in range(width)), return_exceptions=True)
         finally:
-            for sweep in shared.values():
+            if sweep:
                 sweep.give_up()
+        for error in filter(None, ended):
+            raise error
+
+    def _here(self, path: Path) -> Path:
+        """This worker's path for one of the caller's. One that is in no parcel stays as it is."""
+        for top, place in zip(self._tops, self._work.places, strict=True):
+            if path.is_relative_to(place):
+                return top / (place.name if place in self._alone else path.relative_to(place))
+        return path
+
+    def _in_text(self, text: str) -> str:
+        """The same for a variable or a parameter, which may be a list of paths."""
+        for top, place in zip(self._tops, self._work.places, strict=True):
+            if place not in self._alone:
+                start = rf"(?<![^{os.pathsep}]){re.escape(str(place))}(?![^/{os.pathsep}])"
+                text = re.sub(start, str(top).replace("\\", r"\\"), text)
+        return text
 
     def _moved(self, index: int) -> Job:
         """With this worker's paths, and the defaults of its machine."""
-        job = self._work.jobs[index]
-        place = job.project or job.target.path
-        top = self._tops[self._work.places.index(place)]
-
-        def here(path: Path) -> Path:
-            if not job.project:
-                return top / path.name if path == place else path
-            return top / path.relative_to(place) if path.is_relative_to(place) else path
-
-        path = here(job.target.path)
-        source = here(job.target.source) if job.project else path
-        source = source if source.is_relative_to(top) else path
-        is_in_place = job.target.save_as == job.target.source
-        save_as = job.target.save_as and (
-            source if is_in_place else self._folder / f"{index}.ipynb"
-        )
+        job, here = self._work.jobs[index], self._here
+        path, source = here(job.target.path), here(job.target.source)
+        source = source if job.project and source.is_relative_to(self._folder) else path
+        save_as = job.target.save_as and here(job.target.save_as)
+        if job.target.save_as == job.target.source:
+            save_as = source
+        elif save_as and not save_as.is_relative_to(self._folder):
+            save_as = self._folder / f"{index}.ipynb"
         target = dataclasses.replace(job.target, path=path, source=source, save_as=save_as)
         values = dict(job.chosen.values)
         values |= {name: [*map(here, values[name])] for name in ("read", "write") if name in values}
         values |= {"workdir": here(values["workdir"])} if values.get("workdir") else {}
-        if job.project:
-            start = re.compile(rf"(?<![^{os.pathsep}]){re.escape(str(place))}(?![^/{os.pathsep}])")
-            values["env"] = {n: start.sub(lambda _: str(top), v) for n, v in values["env"].items()}
-        chosen, project = settings.Settings(values, job.chosen.hooks), job.project and top
-        moved = job.fresh(target=target, project=project, chosen=chosen)
+        values["env"] = _with_text(values["env"], self._in_text)
+        chosen, project = (
+            settings.Settings(values, job.chosen.hooks),
+            job.project and here(job.project),
+        )
+        parameters = _with_text(job.parameters, self._in_text)
+        moved = job.fresh(target=target, project=project, chosen=chosen, parameters=parameters)
         try:
             defaults = projects.defaults_for(self._width)
             policy = projects.policy_for(
@@ -185,23 +218,40 @@ class Runner:
     def _done(self, jobs: list[Job], ends: list[float], arcs: dict[Path, Any]) -> Done:
         saved = [self._saved(each) for each in jobs]
         taken = [each.take() for each in self._changes]
+        unsaved = [
+            f"{name} stayed on its worker, as {_STAYS}" for _, left in taken for name in left
+        ]
+        for files, _ in taken:
+            unsaved += self._put_paths_right(files)
         return Done(
             outcomes=[{n: self._as_at_home(getattr(job, n)) for n in OUTCOME} for job in jobs],
             ends=[max(ends) - each for each in ends],
             notebooks=saved,
             turn=next(self._turns),
             files=[files for files, _ in taken],
-            left=[name for _, names in taken for name in names],
+            unsaved=unsaved,
+            outside=[*map(parcels.changed_at, self._work.outside)],
             audit=self._as_at_home(self._new_audit()),
             arcs=arcs,
         )
+
+    def _put_paths_right(self, files: Files) -> list[str]:
+        """In those that are text. Says which others name this worker's copy of the project."""
+        wrong = []
+        for name, file in files.items():
+            if file and any(os.fsencode(top) in file[0] for top in self._tops):
+                if _is_text(file[0]):
+                    files[name] = self._as_at_home(file[0].decode()).encode(), file[1]
+                else:
+                    wrong.append(f"{name} holds a path on its worker; write relative paths in it")
+        return wrong
 
     def _saved(self, job: Job) -> bytes | None:
         if not (job.ran and job.target.save_as and not job.error):
             return None
         with safe_files.open_regular(path := job.target.save_as) as file:
             data = file.read()
-        if path != job.target.source:
+        if path.parent == self._folder:
             path.unlink()
         return self._as_at_home(data)
 
@@ -216,20 +266,33 @@ class Runner:
 
     def _as_at_home(self, value: Any) -> Any:
         """With the caller's paths for this worker's, in whatever text it holds."""
-        if isinstance(value, str | bytes):
+
+        def change(text: Any) -> Any:
             for top, place in zip(self._tops, self._work.places, strict=True):
-                old, new = str(top), place.as_posix()
-                pair = (old, new) if isinstance(value, str) else map(_in_json, (old, new))
-                value = value.replace(*pair)  # pyright: ignore[reportArgumentType]
-        elif isinstance(value, list | tuple):
-            value = type(value)(map(self._as_at_home, value))
-        elif isinstance(value, Exception):
-            value = type(value)(self._as_at_home(str(value)))
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = type(value)(
-                **{name: self._as_at_home(each) for name, each in vars(value).items()}
-            )
-        return value
+                pair = str(top), place.as_posix()
+                text = text.replace(*(pair if isinstance(text, str) else map(_in_json, pair)))
+            return text
+
+        return _with_text(value, change)
+
+
+def _with_text(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy, in which each piece of text has gone through `change`."""
+    if isinstance(value, str | bytes):
+        return value if (changed := change(value)) == value else changed
+    if isinstance(value, list | tuple):
+        return type(value)(_with_text(each, change) for each in value)
+    if isinstance(value, dict):
+        return {key: _with_text(each, change) for key, each in value.items()}
+    if isinstance(value, Exception):
+        return type(value)(change(str(value)))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**_with_text(vars(value), change))
+    return value
+
+
+def _is_text(data: bytes) -> bool:
+    return b"\0" not in data and data.decode(errors="ignore").encode() == data
 
 
 def _link_unsent(granted: list[Path], place: Path, top: Path) -> None:

@@ -5,7 +5,7 @@ import io
 import os
 import stat
 import tarfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from .. import safe_files
@@ -13,7 +13,12 @@ from ..errors import InvalidRequest
 from ..runner.ignoring import is_environment
 
 MAX_SIZE, MAX_FILES = 512 << 20, 100_000
-_LEFT_OUT = {".git", "__pycache__", ".ipynb_checkpoints"}
+_LEFT_OUT = {"__pycache__", ".ipynb_checkpoints"}
+_KEEP_THERE = (
+    "leave its data out with --exclude, keep that at the same path on the workers, "
+    "and grant it with --read"
+)
+_WITHHELD = "KPOOL.withheld"  # in the archive, the size of a file that has no content there
 
 Files = dict[str, tuple[bytes, int] | None]
 """By its name in the project, a file's bytes and mode, or None if it was removed. A folder's
@@ -21,8 +26,17 @@ name ends in a slash.
 """
 
 
-def pack(top: Path, left_out: Callable[[Path], bool], extra: Mapping[str, Path]) -> bytes:
-    """Without `.git` and environments. The `extra` files go in under their names, even if links."""
+def pack(
+    top: Path,
+    left_out: Callable[[Path], bool],
+    extra: Mapping[str, Path],
+    is_withheld: Callable[[Path], bool] = lambda _: False,
+) -> bytes:
+    """Without `.git` and environments. The `extra` files go in under their names, even if links.
+
+    A withheld file arrives with its name and size, and cannot be opened. So code that needs it
+    fails, where it would pass over a file that is missing.
+    """
     buffer, room = io.BytesIO(), MAX_SIZE
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as archive:
         found = {path.relative_to(top).as_posix(): path for path in _walk(top, left_out)}
@@ -31,12 +45,13 @@ def pack(top: Path, left_out: Callable[[Path], bool], extra: Mapping[str, Path])
             try:
                 status = path.lstat()
                 entry.mode, entry.mtime = status.st_mode & 0o777, status.st_mtime
-                if stat.S_ISREG(status.st_mode):
+                if stat.S_ISREG(status.st_mode) and name not in extra and is_withheld(path):
+                    entry.pax_headers = {_WITHHELD: str(status.st_size)}
+                    archive.addfile(entry)
+                elif stat.S_ISREG(status.st_mode):
                     if (room := room - status.st_size) < 0:
                         raise InvalidRequest(
-                            f"with {name}, {top} is over {MAX_SIZE >> 20} MB to send; leave its "
-                            "data out with --exclude, keep that at the same path on the workers, "
-                            "and grant it with --read"
+                            f"with {name}, {top} is over {MAX_SIZE >> 20} MB to send; {_KEEP_THERE}"
                         )
                     entry.size = status.st_size
                     with safe_files.open_regular(path) as file:
@@ -55,6 +70,11 @@ def unpack(parcel: bytes, top: Path) -> None:
     with tarfile.open(fileobj=io.BytesIO(parcel)) as archive:
         archive.extraction_filter = lambda member, _: member  # `pack` made it
         archive.extractall(top)  # kpool: ignore[S202]
+        for entry in (each for each in archive if _WITHHELD in each.pax_headers):
+            (path := top / entry.name).chmod(0o200)
+            os.truncate(path, int(entry.pax_headers[_WITHHELD]))
+            os.utime(path, (entry.mtime, entry.mtime))
+            path.chmod(0)
 
 
 def write(top: Path, files: Files) -> list[str]:
@@ -94,23 +114,43 @@ def stamp(path: Path) -> tuple[int, ...] | None:
     return None
 
 
-def stamps(top: Path, left_out: Callable[[Path], bool]) -> dict[str, tuple[int, ...] | None]:
-    found = ((path.relative_to(top).as_posix(), stamp(path)) for path in _walk(top, left_out))
+def changed_at(path: Path) -> int | None:
+    """Machines that share a disk agree on it. Opening the path makes NFS ask its server."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)))
+    with contextlib.suppress(OSError):
+        return path.stat().st_ctime_ns
+    return None
+
+
+def stamps(
+    top: Path, left_out: Callable[[Path], bool], closed: set[str] | None = None
+) -> dict[str, tuple[int, ...] | None]:
+    """It adds the names of the repositories and environments, which it skips, to `closed`."""
+    paths = _walk(top, left_out, closed)
+    found = ((path.relative_to(top).as_posix(), stamp(path)) for path in paths)
     return {name + "/" * (mark is None): mark for name, mark in found}
 
 
 class Changes:
-    """What has become of a folder's files since the last look."""
+    """What has become of a folder's files since the last look, but for those `apart`."""
 
-    def __init__(self, top: Path) -> None:
-        self._top = top
-        self._known = stamps(self._top, lambda _: False)
+    def __init__(self, top: Path, apart: Collection[Path]) -> None:
+        self._top, self._apart = top, apart
+        self._closed: set[str] = set()
+        self._known = self._look()
+
+    def _look(self) -> dict[str, tuple[int, ...] | None]:
+        return stamps(self._top, self._apart.__contains__, self._closed)
 
     def take(self) -> tuple[Files, list[str]]:
-        """Also gives the names of links, and of files past the limit, which do not travel."""
-        before, self._known = self._known, stamps(self._top, lambda _: False)
+        """Also gives the names of what does not travel: links, repositories, environments, and
+        files past the limit.
+        """
+        closed = self._closed.copy()
+        before, self._known = self._known, self._look()
         files: Files = dict.fromkeys(before.keys() - self._known.keys())
-        left, room = [], MAX_SIZE
+        left, room = sorted(self._closed - closed), MAX_SIZE
         for name in (e for e, mark in self._known.items() if mark != before.get(e, ())):
             if name.endswith("/"):
                 files[name] = b"", 0
@@ -127,16 +167,22 @@ class Changes:
         return {name: file for name, file in files.items() if file or not left}, left
 
 
-def _walk(top: Path, left_out: Callable[[Path], bool]) -> Iterator[Path]:
+def _walk(
+    top: Path, left_out: Callable[[Path], bool], closed: set[str] | None = None
+) -> Iterator[Path]:
     waiting, count = [top], 0
     while waiting:
         with contextlib.suppress(FileNotFoundError, PermissionError, NotADirectoryError):
             for path in sorted(waiting.pop().iterdir()):
                 is_folder = path.is_dir() and not path.is_symlink()
-                if path.name in _LEFT_OUT or left_out(path) or (is_folder and is_environment(path)):
+                if path.name in _LEFT_OUT or left_out(path):
+                    continue
+                if path.name == ".git" or (is_folder and is_environment(path)):
+                    if closed is not None:
+                        closed.add(path.relative_to(top).as_posix())
                     continue
                 if (count := count + 1) > MAX_FILES:
-                    raise InvalidRequest(f"{top} has over {MAX_FILES:,} files; exclude some")
+                    raise InvalidRequest(f"{top} has over {MAX_FILES:,} files; {_KEEP_THERE}")
                 waiting += [path] * is_folder
                 yield path
 

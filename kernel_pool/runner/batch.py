@@ -51,7 +51,7 @@ class Batch:
         """If cancelled, it saves the running notebooks as far as they got."""
         try:
             await self._plan()
-            for wave in _waves([job for job in self.jobs if not job.error]):
+            for wave in waves([job for job in self.jobs if not job.error]):
                 await self._run_wave(wave)
         finally:
             self._stop()
@@ -161,7 +161,7 @@ class Batch:
                     worker.cancel()
 
 
-def _waves(jobs: list[Job]) -> list[list[Job]]:
+def waves(jobs: list[Job]) -> list[list[Job]]:
     """A project inside another goes first, or the outer one's cells could make it a link."""
     projects = {job.project for job in jobs}
     depths = [len(projects & {*job.project.parents}) if job.project else 0 for job in jobs]

@@ -1,5 +1,6 @@
 """A real Dask scheduler and two worker processes on the loopback, each in a folder of its own."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,8 +14,9 @@ import coverage
 import pytest
 
 from checkouts import command, project, snapshot
-from kernel_pool import settings
+from kernel_pool import Policy, settings
 from kernel_pool.cluster import batch, client, parcels
+from kernel_pool.cluster.homes import Home, Sender
 from kernel_pool.runner.job import Job
 from kernel_pool_extensions import Workspace, evolve
 from support import PATIENCE, cell, notebook, printed, run_json, saved, wait_for, web_server
@@ -25,13 +27,18 @@ WHERE = "import os; print(os.getcwd())"
 
 
 class Dask:
-    def __init__(self, folder):
+    def __init__(self, folder, workers, wrapper):
+        """The workers are started through the command `wrapper`."""
+        self.wrapper = wrapper
         self.folder, self.file, self.processes = folder, folder / "scheduler.json", {}
         self.start(
             "scheduler", "--port", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
         )
-        self.add("a"), self.add("b")
-        wait_for(lambda: self.log("scheduler").count("Starting worker compute stream") == 2)
+        for name in workers:
+            self.add(name)
+        wait_for(
+            lambda: self.log("scheduler").count("Starting worker compute stream") == len(workers)
+        )
         self.address = json.loads(self.file.read_text())["address"]
 
     def start(self, name, *flags):
@@ -48,7 +55,11 @@ class Dask:
         env = os.environ | {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "false"}
         with open(place / "log", "w") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, *words, *flags], cwd=place, env=env, stdout=log, stderr=log
+                [*self.wrapper * (kind == "worker"), sys.executable, *words, *flags],
+                cwd=place,
+                env=env,
+                stdout=log,
+                stderr=log,
             )
 
     def add(self, name):
@@ -62,16 +73,22 @@ class Dask:
         return [*self.folder.glob("*/scratch/*/worker-*/kpool-*")]
 
 
-@pytest.fixture(scope="module")
-def dask(tmp_path_factory):
+@contextlib.contextmanager
+def started(folder, workers, wrapper=()):
     cluster = Dask.__new__(Dask)
     try:
-        cluster.__init__(tmp_path_factory.mktemp("dask"))
+        cluster.__init__(folder, workers, wrapper)
         yield cluster
     finally:
         for each in cluster.processes.values():
             each.kill()
             each.wait()
+
+
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory):
+    with started(tmp_path_factory.mktemp("dask"), "ab") as cluster:
+        yield cluster
 
 
 def comparable(report):
@@ -176,7 +193,7 @@ def test_no_file_that_a_worker_has_not_seen_is_overwritten(dask, tmp_path):
         },
     )
     folders = "shutil.rmtree('tree'); open('tree', 'w').close(); os.mkdir('empty')"
-    appends = "os.mkdir('data')\nfor name in ('data/log.txt', 'out/results.csv'):\n    with open(name, 'a') as file: file.write('new')"
+    appends = "os.remove('data/log.txt')\nfor name in ('data/log.txt', 'out/results.csv'):\n    with open(name, 'a') as file: file.write('new')"
     notebook(tmp_path / "a.ipynb", "import os, shutil", folders, appends)
     notebook(tmp_path / "b.ipynb", "import os; os.remove('keep.txt'); os.symlink('a', 'link')")
     code, reports = run_json(
@@ -196,6 +213,103 @@ def test_no_file_that_a_worker_has_not_seen_is_overwritten(dask, tmp_path):
         "keep",
     ]
     assert (tmp_path / "empty").is_dir()
+
+
+def on_both_workers(dask, folder, *words):
+    """Each notebook waits, with `MEET`, until another has begun too."""
+
+    def release():
+        wait_for(lambda: {"/a", "/b"} <= {each.path for each in server.heard})
+        pages["/go"] = b""
+
+    with web_server(pages := {}) as server:
+        (releaser := threading.Thread(target=release)).start()
+        flags = ["--allow-host", server.place, "--env", f"URL={server.url}"]
+        found = run_json(*words, *flags, "--scheduler", dask.address, cwd=folder)
+        releaser.join()
+    return found
+
+
+MEET = """import os, time, urllib.request
+for page in (os.getcwd().partition('/scratch/')[0][-1], *['go'] * 1200):
+    try: urllib.request.urlopen(f"{os.environ['URL']}/{page}"); break
+    except OSError: time.sleep(0.05)"""
+
+
+def test_a_file_that_two_workers_change_fails_the_run_and_each_version_is_kept(dask, tmp_path):
+    project(tmp_path, {"rows.csv": "n\n", "rows.csv.from-worker": "of an earlier run", "old": ""})
+    appends = "os.remove('old'); os.makedirs('made', exist_ok=True); open(f'made/{n}', 'w').close()"
+    appends += "\nprint(n, file=open('rows.csv', 'a')); print('same', file=open('tally', 'a'))"
+    notebook(tmp_path / "a.ipynb", cell("n = 0", "parameters"), MEET, appends)
+    code, reports = on_both_workers(dask, tmp_path, "a.ipynb", "--matrix", "n=1,2")
+    [said] = [each["message"] for report in reports.values() for each in report["failures"]]
+    assert code == 1 and said.count("was also changed") == 2 and "use -j 1" in said
+    assert "is rows.csv.from-worker-2" in said and "is tally.from-worker;" in said
+    versions = sorted(each.read_text() for each in tmp_path.glob("rows.csv*"))
+    assert versions == ["n\n1\n", "n\n2\n", "of an earlier run"]
+    assert sorted(os.listdir(tmp_path / "made")) == ["1", "2"]
+
+
+def test_a_removal_does_not_lose_what_another_worker_wrote(tmp_path):
+    project(tmp_path, {"a": "old", "b": "old"})
+    home, new = Home(tmp_path, parcels.stamps(tmp_path, lambda _: False), ()), (b"new", 0o644)
+    assert not home.take({"a": None, "b": new}, Sender("first", "one", 0, 0)).clashes
+    assert len(home.take({"a": new, "b": None}, Sender("second", "two", 0, 0)).clashes) == 2
+    assert [(tmp_path / each).read_text() for each in ("a.from-worker", "b")] == ["new", "new"]
+    assert not home.take({"b": (b"later", 0o644)}, Sender("third", "two", 1, 1)).clashes
+    assert (tmp_path / "b").read_text() == "later"
+
+
+def test_a_notebook_finds_what_it_would_find_locally(dask, tmp_path, monkeypatch):
+    monkeypatch.setenv("LC_COLLATE", "C")
+    project(tmp_path, {"in.txt": "in", "inner/.git/HEAD": ""})  # a project of its own, so first
+    notebook(tmp_path / "out/gone.ipynb", "1")
+    notebook(tmp_path / "inner/first.ipynb", "open('made.txt', 'w').write('made'); print('saved')")
+    notebook(
+        tmp_path / "a.ipynb",
+        cell("from pathlib import Path\nsource = Path('.')", "parameters"),
+        "import os; print(source.read_text(), open('inner/made.txt').read(), os.getenv('LC_COLLATE'))",
+        "print('saved' in open('out/inner/first.ipynb').read(), os.path.exists('out/gone.ipynb'))",
+        "Path('where.txt').write_text(os.getcwd())",
+    )
+    words = [".", "-p", "source", tmp_path / "in.txt", "-o", "out", "--scheduler", dask.address]
+    assert run_json(*words, cwd=tmp_path)[0] == 0
+    assert printed(tmp_path / "out/a.ipynb") == "in made C\nTrue True\n"
+    assert (tmp_path / "where.txt").read_text() == str(tmp_path)
+    assert str(dask.folder) not in (tmp_path / "out/a.ipynb").read_text()
+
+
+def test_what_cannot_be_as_it_is_locally_fails(dask, tmp_path):
+    project(tmp_path, {"data/a.csv": "1,2"})
+    total = "print([os.path.getsize(each) for each in found]); [open(e).read() for e in found]"
+    notebook(tmp_path / "excluded.ipynb", "import glob, os; found = glob.glob('data/*')", total)
+    notebook(tmp_path / "repository.ipynb", "!git init -q clone")
+    binary = "import os, pickle; open('p', 'wb').write(pickle.dumps(os.getcwd()))"
+    notebook(tmp_path / "binary.ipynb", binary)
+    words = [".", "-o", "out", "--exclude", "data/", "--scheduler", dask.address]
+    _, reports = run_json(*words, cwd=tmp_path)
+    assert printed(tmp_path / "out/excluded.ipynb") == "[3]\n"
+    assert "PermissionError" in reports["excluded"]["failures"][0]["message"]
+    assert "grant them with --read" in reports["excluded"]["notes"][-1]
+    assert "clone/.git stayed on its worker" in reports["repository"]["error"]
+    assert "p holds a path on its worker" in reports["binary"]["error"]
+
+
+def test_a_granted_folder_must_be_on_a_disk_that_the_worker_shares(dask, tmp_path):
+    (results := tmp_path / "results").mkdir()
+    root = project(tmp_path / "project", {"a.txt": ""})
+    notebook(root / "a.ipynb", f"open('{results}/a', 'w').close()")
+    words = ["a.ipynb", "--write", results, "--scheduler"]
+    assert run_json(*words, dask.address, cwd=root)[0] == 0 and (results / "a").exists()
+    (results / "a").unlink()
+    (tmp_path / "far").mkdir()
+    with started(
+        tmp_path / "far",
+        "a",
+        ["bwrap", "--die-with-parent", "--dev-bind", "/", "/", "--tmpfs", results],
+    ) as far:
+        code, reports = run_json(*words, far.address, "--sandbox", "process", cwd=root)
+    assert code == 2 and f"has a {results} of its own" in reports["a"]["error"]
 
 
 def test_paths_lead_where_they_do_at_home(dask, tmp_path):
@@ -223,7 +337,7 @@ def test_a_named_python_travels_and_the_active_one_does_not(tmp_path, monkeypatc
     (tmp_path / "bin/python").symlink_to(sys.executable)
     monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path))
     for flags, sent in (({}, False), ({"python": str(tmp_path)}, True)):
-        job = Job(None, None, None, settings.load(flags, None))
+        job = Job(None, None, Policy(), settings.load(flags, None))
         assert ("python" in batch._to_send(job).chosen.values) == sent
 
 
