@@ -27,7 +27,7 @@ STATE_MB = 1024
 STATE = "arrays = [numpy.random.default_rng(n).random(1 << 23) for n in range(16)]"
 FIRST = "float(arrays[-1][-1])"
 BRANCHES = 4
-PREFIX = 10
+SLOW = "import time; time.sleep(10)"
 VALUES = range(4)
 BIN = Path(sys.executable).parent
 
@@ -93,10 +93,11 @@ def atomic():
         return medians(openers, sample)
 
 
-def sweep(folder):
+def sweep(parent, above, *flags):
+    folder = Path(tempfile.mkdtemp(dir=parent))
     new = nbformat.v4.new_code_cell
     cells = [
-        new(f"import time\ntime.sleep({PREFIX})\ndata = list(range(1000))"),
+        new(f"{above}\ndata = list(range(1000))"),
         new("a = 0\nb = 0", metadata={"tags": ["parameters"]}),
         new("print(sum(data) * a + b)"),
     ]
@@ -121,7 +122,7 @@ def sweep(folder):
             with ThreadPoolExecutor(2) as two:
                 list(two.map(papermill, pairs))
         else:
-            matrix = ("--matrix", f"a={listed}", "--matrix", f"b={listed}")
+            matrix = ("--matrix", f"a={listed}", "--matrix", f"b={listed}", *flags)
             call(BIN / "kpool", "run", "sweep.ipynb", *matrix, "-j2", "-o", name, "--sandbox", name)
         figures[name] = time.perf_counter() - began
         for a, b in pairs:
@@ -141,6 +142,12 @@ if __name__ == "__main__":
             ]
         rows += [
             ("A small atomic cell with the stack, against a plain one", "ms", 0.5, atomic()),
-            ("16 combinations after 10 s of shared cells", "s", 7, sweep(Path(name))),
+            (
+                "16 combinations after 10 s of cells, with --share",
+                "s",
+                7,
+                sweep(name, SLOW, "--share"),
+            ),
+            ("16 separate combinations that import the stack", "s", 3, sweep(name, IMPORTS)),
         ]
     sys.exit(0 if print_table(rows) else 1)

@@ -69,6 +69,18 @@ def notebooks(count):
     return ["run", *(f"{number}.ipynb" for number in range(count)), "-o", "out"]
 
 
+def combinations(count):
+    new = nbformat.v4.new_code_cell
+    cells = [*(new("1") for _ in range(8)), new("n = 0", metadata={"tags": ["parameters"]})]
+    nbformat.write(nbformat.v4.new_notebook(cells=[*cells, new(OUTPUT)]), "sweep.ipynb")
+    return ["run", "sweep.ipynb", "--matrix", f"n={','.join(map(str, range(count)))}", "-o", "out"]
+
+
+def shared_combinations(count):
+    """They all run on one worker."""
+    return [*combinations(count), "--share"]
+
+
 def candidates(count):
     Path("program.py").write_text("x = [0.11, 0.22, 0.33, 0.44, 0.55, 0.66, 0.77]\n")
     Path("evaluator.py").write_text(EVALUATOR)
@@ -101,10 +113,11 @@ if __name__ == "__main__":
     )
     with tempfile.TemporaryDirectory() as name, dask(Path(name)) as (scheduler, file):
         os.environ["KPOOL_VERSIONS"] = name
-        for make in (notebooks, candidates):
+        for make in (notebooks, combinations, shared_combinations, candidates):
             os.chdir(tempfile.mkdtemp(dir=name))
             figures = [
                 for_each(scheduler, make, [])[0],
                 *for_each(scheduler, make, ["--scheduler", file]),
             ]
-            print(f"| {make.__name__[:-1]} | {' | '.join(f'{each:.1f} ms' for each in figures)} |")
+            kind = make.__name__[:-1].replace("_", " ")
+            print(f"| {kind} | {' | '.join(f'{each:.1f} ms' for each in figures)} |")
