@@ -1,4 +1,4 @@
-"""How much of this machine a run may use."""
+"""How much of this machine a run may use, and where kpool keeps its files on it."""
 
 import contextlib
 import math
@@ -7,6 +7,15 @@ import sys
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "kpool"
+
+
+def data_folder() -> Path:
+    named = Path(os.environ.get("XDG_DATA_HOME", ""))
+    return (named if named.is_absolute() else Path.home() / ".local" / "share").resolve() / "kpool"
 
 
 def cores() -> int:

@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
 from . import hosts, requirements
 
@@ -30,6 +38,14 @@ def _one_word(text: str) -> str:
     return text
 
 
+def _variable_name(name: str) -> str:
+    if not name or "=" in name or "\0" in name:
+        raise ValueError("should be a variable's name alone")
+    if name in ("HOME", "TMPDIR", "PATH", "USER"):
+        raise ValueError("every session needs that one")
+    return name
+
+
 _Path = Annotated[
     Path,
     BeforeValidator(_not_empty),
@@ -38,6 +54,7 @@ _Path = Annotated[
 _Host = Annotated[str, AfterValidator(lambda text: hosts.join(*hosts.split(text)))]
 _Package = Annotated[str, AfterValidator(requirements.checked)]
 _Name = Annotated[str, AfterValidator(_one_word)]
+_Variable = Annotated[str, AfterValidator(_variable_name)]
 _Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 _Count = Annotated[int, Field(gt=0, le=1 << 40), BeforeValidator(_not_boolean)]
 
@@ -72,6 +89,8 @@ class Policy(BaseModel):
     """A host folder to start in, instead of a private one. Writable unless `read` covers it."""
     env: dict[str, str | None] = Field(default_factory=dict, repr=False)
     """Variables to set. None, or a bare name in a list, takes the host's value."""
+    unset: Annotated[tuple[_Variable, ...], Field(max_length=1000)] = ()
+    """Variables that the cells are not to have. A notebook may then ask for them."""
     python: str | None = None
     """An interpreter or an environment's folder. The default is the running interpreter."""
     packages: Annotated[tuple[_Package, ...], Field(max_length=1000)] = ()
@@ -90,7 +109,7 @@ class Policy(BaseModel):
         added = (p for p in declared.packages if not (self.network and requirements.for_deno(p)))
         return self.model_copy(update={"packages": tuple(dict.fromkeys([*self.packages, *added]))})
 
-    @field_validator("read", "write", "allow_hosts", "packages", mode="before")
+    @field_validator("read", "write", "allow_hosts", "packages", "unset", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | os.PathLike) else value
@@ -114,6 +133,13 @@ class Policy(BaseModel):
             if name in ("HOME", "TMPDIR"):
                 raise ValueError(f"{name} is private to each session; grant folders with write")
         return env
+
+    @field_validator("unset")
+    @classmethod
+    def _not_also_set(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if both := [name for name in names if name in info.data.get("env", ())]:
+            raise ValueError(f"{both[0]} is also given with --env; leave out one of the two")
+        return names
 
     @field_validator("python", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import machine, settings
 from .policy import Policy
+from .sandboxes import protected
 from .sandboxes.grants import check_paths
 from .sandboxes.variables import THREAD_COUNTS
 
@@ -48,7 +49,8 @@ def _pinned(policy: Policy, project: Path) -> Policy:
         return [p.resolve() if project in ups else p for p, ups in zip(paths, passing, strict=True)]
 
     read, write = pin(policy.read), pin(policy.write)
-    closed = [*read, project / ".git"]
+    has_grants_inside = any(project in path.parents for path in write)
+    closed = [*read, *(protected.within(project, policy.workdir) if has_grants_inside else ())]
 
     def adds_nothing(path: Path) -> bool:
         """Then it gets no mount of its own, which is what keeps a cell from replacing it."""

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from . import plugins, requirements
 from .errors import InvalidRequest, did_you_mean, first_problem
 from .policy import Policy
+from .sandboxes import protected
 
 log = logging.getLogger("kernel_pool")
 
@@ -31,7 +32,7 @@ FLAGS = {
 _BY_SPELLING = {
     spelling: name for name, flag in FLAGS.items() for spelling in (name, flag.replace("-", "_"))
 }
-_LISTS = ("read", "write", "env", "allow_hosts", "packages", "hooks")
+_LISTS = ("read", "write", "env", "unset", "allow_hosts", "packages", "hooks")
 _LIMITS = ("timeout", "memory_mb", "cpus", "processes", "disk_mb", "output_mb")
 
 
@@ -103,6 +104,13 @@ def active_environment() -> str | None:
 
 
 def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Of `env` and `unset`, the upper source decides for a name that both have."""
+    lower = dict(lower)
+    if "env" in lower:
+        unset = upper.get("unset", ())
+        lower["env"] = {name: text for name, text in lower["env"].items() if name not in unset}
+    if "unset" in lower:
+        lower["unset"] = [name for name in lower["unset"] if name not in upper.get("env", ())]
     merged = {**lower, **upper}
     for name in set(_LISTS) & set(lower) & set(upper):
         merged[name] = lower[name] | upper[name] if name == "env" else [*lower[name], *upper[name]]
@@ -143,12 +151,18 @@ def _from_project(project: Path) -> dict[str, Any]:
     tools = read_toml(path).get("tool")
     values = _from_table(tools.get("kpool", {}) if isinstance(tools, dict) else {}, path)
 
-    def inside(path: Path) -> bool:
-        return path.resolve().is_relative_to(project) and ".git" not in path.resolve().parts
+    def inside(path: Path, closed: Sequence[Path] = ()) -> bool:
+        real = path.resolve()
+        reopens = ".git" in real.parts or any(real.is_relative_to(each) for each in closed)
+        return real.is_relative_to(project) and not reopens
 
     def harmless(name: str, value: Any) -> bool:
-        if name in ("read", "write"):
+        if name == "read":
             return all(map(inside, value))
+        if name == "write":
+            return all(inside(each, protected.within(project, each)) for each in value)
+        if name == "unset":
+            return True
         if name == "packages":  # as a script's own block may
             return all(map(requirements.is_by_name, value))
         return name in _LIMITS or not value or (name, value) == ("sandbox", "bubblewrap")

@@ -34,6 +34,7 @@ class Bubblewrap:
             "/etc/hosts": _HOSTS,
         }
         generated = {path: text for path, text in generated.items() if not grants.covers(path)}
+        generated.update(grants.cleaned)
 
         options = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         options += ["--unshare-cgroup-try", "--die-with-parent", "--cap-drop", "ALL"]

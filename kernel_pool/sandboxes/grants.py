@@ -3,12 +3,13 @@
 import glob
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ..errors import InvalidRequest
 from ..policy import Policy
+from . import git_tokens, protected
 from .interpreter import Interpreter
 from .variables import CERTIFICATES, image_variables, variables
 
@@ -43,6 +44,17 @@ class Grants:
     """The kernel speaks ZeroMQ to its relay, or HTTP to the proxy's port."""
     proxy: bool
     """There is an allow-list, which the host enforces over the link."""
+    cleaned: tuple[tuple[str, bytes], ...] = ()
+    """(path, content) of git's settings without their tokens, to show in place of the real ones."""
+    protected: tuple[Path, ...] = field(default=(), compare=False)
+    """The host runs these unasked. Those that exist, and are no links, are mounted read-only."""
+    git_settings: Mapping[Path, object] = field(default_factory=dict, compare=False)
+    """Those that were searched for tokens, each with a mark of its version."""
+
+    @property
+    def depends_on(self) -> tuple[str, ...]:
+        """When one of these host paths changes, appears or goes, the grants may be others."""
+        return tuple(map(str, (*self.protected, *self.git_settings)))
 
     def access(self, path: str) -> bool | None:
         """Whether a real path is writable. None if it is not there at all."""
@@ -56,19 +68,22 @@ def grants_for(
     policy: Policy, interpreters: Sequence[Interpreter], extra: Iterable[Path], loopback: bool
 ) -> Grants:
     """The first interpreter is the user's, whose `PATH` and variables the session gets."""
-    read, write = _named(policy)
+    read, write, guarded = _named(policy)
     mounts, links = _layout([*read, *_needed(policy, interpreters, write), *extra], write)
 
     def visible(path: str) -> bool:
         spelled = _access(mounts, path) is not None or _within(Path(path), map(Path, links))
         return spelled and _access(mounts, os.path.realpath(path)) is not None
 
-    return _grants(policy, mounts, links, variables(policy, interpreters[0], visible), loopback)
+    env = variables(policy, interpreters[0], visible)
+    editable = [path for each in interpreters for path in each.editable]
+    return _grants(policy, mounts, links, env, loopback, guarded, editable)
 
 
 def grants_in_image(policy: Policy, loopback: bool) -> Grants:
     """Only what the policy names, since the image has the system and the interpreter."""
-    return _grants(policy, *_layout(*_named(policy)), image_variables(policy), loopback)
+    read, write, guarded = _named(policy)
+    return _grants(policy, *_layout(read, write), image_variables(policy), loopback, guarded, [])
 
 
 def sandbox_path(path: Path) -> str:
@@ -96,7 +111,7 @@ def check_paths(policy: Policy) -> None:
 
 def opens_more(policy: Policy, than: Policy) -> str | None:
     """A path that the first names more freely than the second, as by leaving out a `read`."""
-    first, second = (_layout(*_named(each))[0] for each in (policy, than))
+    first, second = (_layout(*_named(each)[:2])[0] for each in (policy, than))
     ranks = {None: 0, False: 1, True: 2}
     places = (path for path, _ in (*first, *second))
     return next((p for p in places if ranks[_access(first, p)] > ranks[_access(second, p)]), None)
@@ -123,8 +138,8 @@ def font_caches() -> list[Path]:
     return sorted(Path(os.environ.get("MPLCONFIGDIR") or cache).glob("fontlist-*.json"))
 
 
-def _named(policy: Policy) -> tuple[list[Path], list[Path]]:
-    """What the policy grants for reading, and for writing."""
+def _named(policy: Policy) -> tuple[list[Path], list[Path], list[Path]]:
+    """What the policy grants for reading and for writing, and what is protected in the latter."""
     check_paths(policy)
     read, write = [*policy.read], [*policy.write]
     # By its spelling too: inside a writable grant, a cell may have made it a link to anywhere.
@@ -132,8 +147,11 @@ def _named(policy: Policy) -> tuple[list[Path], list[Path]]:
         _within(folder, write) or _within(folder.resolve(), _real(read + write))
     ):
         write.append(folder)
-    # Hooks and settings in .git run on the host. A link there could lead anywhere.
-    return read + [path / ".git" for path in write if not (path / ".git").is_symlink()], write
+    by_name = _real(write)
+    found = {path for top in by_name for path in protected.within(top, policy.workdir)}
+    guarded = sorted(path for path in found if path.resolve() not in by_name)
+    # A link could lead anywhere, so it is only watched.
+    return read + [path for path in guarded if path.resolve() == path], write, guarded
 
 
 def _layout(read: list[Path], write: list[Path]) -> tuple[Mounts, dict[str, str]]:
@@ -147,12 +165,44 @@ def _layout(read: list[Path], write: list[Path]) -> tuple[Mounts, dict[str, str]
 
 
 def _grants(
-    policy: Policy, mounts: Mounts, links: dict[str, str], env: dict[str, str], loopback: bool
+    policy: Policy,
+    mounts: Mounts,
+    links: dict[str, str],
+    env: dict[str, str],
+    loopback: bool,
+    guarded: list[Path],
+    editable: list[Path],
 ) -> Grants:
     proxy = bool(policy.allow_hosts) and not policy.network
     outside = sorted(link for link in links.items() if _access(mounts, link[0]) is None)
     settings = tuple(sorted(env.items()))
-    return Grants(mounts, tuple(outside), settings, policy.network, loopback or proxy, proxy)
+    files = {file: git_tokens.stamp(file) for file in _git_settings(policy, mounts, editable)}
+    copies = ((sandbox_path(file), git_tokens.cleaned(file)) for file in files)
+    return Grants(
+        mounts,
+        tuple(outside),
+        settings,
+        policy.network,
+        loopback or proxy,
+        proxy,
+        tuple((path, content) for path, content in copies if content is not None),
+        tuple(guarded),
+        files,
+    )
+
+
+def _git_settings(policy: Policy, mounts: Mounts, editable: list[Path]) -> list[Path]:
+    """Those that a cell could read, and that were not granted by name or with a writable `.git`."""
+    read, write = _real(policy.read), _real(policy.write)
+    folders = dict.fromkeys([*read, *write, *_real(filter(None, [policy.workdir, *editable]))])
+    tops = [folder for folder in folders if folders.keys().isdisjoint(folder.parents)]
+    opened = [path for path in write if path.name == ".git"]
+    return [
+        file
+        for file in git_tokens.settings_files(tops + [f for f in folders if f.name == ".git"])
+        if file not in folders and not _within(file, opened)
+        if _access(mounts, sandbox_path(file)) is not None
+    ]
 
 
 def _needed(

@@ -1,7 +1,7 @@
 """The `process` sandbox: Landlock and seccomp. It needs no install and no privilege."""
 
 from ..inside import landlock
-from . import seccomp
+from . import git_tokens, seccomp
 from .base import CannotStart, Plan, new_host_folder, with_private_folders
 from .grants import Grants
 
@@ -26,6 +26,8 @@ class Process:
             raise CannotStart("this kernel has no Landlock")
         if grants.proxy and abi < landlock.PORTS:
             raise CannotStart("--allow-host needs Landlock's rules for ports, from Linux 6.7")
+        if grants.cleaned:
+            raise CannotStart(git_tokens.cannot_hide(grants.cleaned[0][0]))
         rules = [
             (path, landlock.WRITE if write else landlock.READ) for path, write in grants.mounts
         ]

@@ -25,7 +25,7 @@ CERTIFICATES = (
 )
 # These describe the machine, and hold no secret.
 _INHERITED = (
-    *("LANG", "LANGUAGE", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"),
+    *("CI", "LANG", "LANGUAGE", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"),
     *THREAD_COUNTS,
     *CERTIFICATES,
 )
@@ -49,21 +49,18 @@ def variables(
     env["PATH"] = os.pathsep.join(usable)
     if (shell := host.get("SHELL")) and visible(shell):
         env["SHELL"] = shell
-    return env | _from_policy(policy)
+    return _with_policy(env, policy)
 
 
 def image_variables(policy: Policy) -> dict[str, str]:
     """The image has its own `PATH`, and may lack the host's locale."""
     env = {"LANG": "C.UTF-8", "USER": _user(), "LOGNAME": _user()}
-    return (
-        env
-        | {name: os.environ[name] for name in ["TZ"] if name in os.environ}
-        | _from_policy(policy)
-    )
+    env |= {name: os.environ[name] for name in ("CI", "TZ") if name in os.environ}
+    return _with_policy(env, policy)
 
 
-def _from_policy(policy: Policy) -> dict[str, str]:
-    host, env = os.environ, {}
+def _with_policy(env: dict[str, str], policy: Policy) -> dict[str, str]:
+    host = os.environ
     # Each library starts a thread for each core, and threads count as processes.
     threads = min(math.ceil(policy.cpus or policy.processes), policy.processes // 4)
     if policy.cpus or threads < (os.cpu_count() or 1):
@@ -72,7 +69,7 @@ def _from_policy(policy: Policy) -> dict[str, str]:
         if value is None and name not in host:
             raise InvalidRequest(f"{name} is not set here; set it, or write --env {name}=VALUE")
         env[name] = host[name] if value is None else value
-    return env
+    return {name: value for name, value in env.items() if name not in policy.unset}
 
 
 def _user() -> str:

@@ -1,5 +1,6 @@
 """Turns grants and limits into the engine's description of a container. It starts nothing."""
 
+import hashlib
 import os
 import re
 import stat
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ... import machine, safe_files
 from ...errors import InvalidRequest, did_you_mean
 from ...inside.frames import MIB
 from .. import seccomp
@@ -73,6 +75,7 @@ def design(
     scratch = "/run/kpool" if grants.covers("/tmp") else "/tmp"
     in_image = [link for link in grants.links if own_root and not link[0].startswith("/tmp/")]
     mounts = dict(_mounts(grants, [link for link in grants.links if link not in in_image]))
+    mounts |= {path: (_saved(content), False) for path, content in grants.cleaned}
     user = _user(grants, engine)
     tmpfs = _TMPFS.format(*user, size=limits.disk, inodes=limits.disk // 4096 + 4096)
     host: dict[str, Any] = {
@@ -165,6 +168,18 @@ def _mounts(grants: Grants, links: list[tuple[str, str]]) -> Iterator[tuple[str,
         for path, writable in mounts:
             if path.startswith(f"{real}/"):
                 yield link + path.removeprefix(real), (path, writable)
+
+
+def _saved(content: bytes) -> str:
+    """A host file with this content, for the engine to mount."""
+    path = machine.cache_folder() / "git" / hashlib.sha256(content).hexdigest()
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if not path.exists():
+            safe_files.replace(path.resolve(), content, 0o644)
+    except OSError as error:
+        raise CannotStart(f"cannot write {path}: {error.strerror}; set XDG_CACHE_HOME") from None
+    return str(path)
 
 
 def _mount_points() -> list[str]:

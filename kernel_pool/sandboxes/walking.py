@@ -1,0 +1,31 @@
+"""A bounded look through a granted folder."""
+
+import contextlib
+import itertools
+import os
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+_NOT_THE_USERS = ("node_modules", "__pycache__", "site-packages")
+_MARKS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+
+
+def entries_below(top: Path, most: int) -> Iterator[os.DirEntry[str]]:
+    """Up to `most` entries, nearest first, of which one folder gives at most a tenth.
+
+    It follows no link, and enters no hidden folder or environment.
+    """
+    pending, room = deque([str(top)]), most
+    while pending and room > 0:
+        with contextlib.suppress(OSError), os.scandir(pending.popleft()) as listing:
+            entries = [*itertools.islice(listing, most // 10)]
+            room -= len(entries) + 1
+            if _MARKS_OF_AN_ENVIRONMENT.isdisjoint(entry.name for entry in entries):
+                yield from entries
+                pending += (entry.path for entry in entries if _is_entered(entry))
+
+
+def _is_entered(entry: os.DirEntry[str]) -> bool:
+    is_plain = entry.name[0] != "." and entry.name not in _NOT_THE_USERS
+    return is_plain and entry.is_dir(follow_symlinks=False)
