@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from .errors import InvalidRequest, KernelPoolError
+from .masking import mask
 from .result import Result
 
 FORMAT = 1
 _CODE_KEPT, _MESSAGE_KEPT = 10_000, 2000
+_SECRETS_KEPT = 256
 
 
 @dataclass
@@ -32,6 +34,7 @@ class AuditFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InvalidRequest(f"audit must be a file's path, not {type(path).__name__}")
+        self._secrets: tuple[str, ...] = ()
         self._path = path = os.path.expanduser(path)
         careful = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
         try:
@@ -49,19 +52,26 @@ class AuditFile:
         self._file.seek(max(0, info.st_size - 1))
         self._prefix = "" if self._file.read(1) in (b"", b"\n") else "\n"  # after a cut-off line
 
+    def hide(self, values: tuple[str, ...]) -> None:
+        """Mask these too, beside what looks like a secret."""
+        if not {*values} <= {*self._secrets}:
+            older = [each for each in self._secrets if each not in values][-_SECRETS_KEPT:]
+            self._secrets = (*older, *values)
+
     def write(self, origin: Origin, code: str, result: Result) -> None:
         """One write for each line, so that several processes can share a file."""
-        error = result.error
+        error, code = result.error, mask(code, self._secrets)
         record = {
             "format": FORMAT,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             **vars(origin),
+            "notebook": origin.notebook and mask(origin.notebook, self._secrets),
             "sandbox": result.sandbox.name,
             "unenforced": result.sandbox.unenforced,
             "status": result.status,
             "error": error and error.name[:200],
             "line": error and error.line,
-            "message": result.message[:_MESSAGE_KEPT],
+            "message": mask(result.message, self._secrets)[:_MESSAGE_KEPT],
             **vars(result.usage),
             "code": code[:_CODE_KEPT],
             "code_sha256": hashlib.sha256(code.encode(errors="surrogatepass")).hexdigest(),

@@ -13,6 +13,7 @@ from . import plugins
 from .errors import InvalidRequest
 from .hooks import Answer, Cell, Reject, Rewrite
 from .kernels import events
+from .masking.outputs import Masker
 from .result import Finding, Output, Result
 from .tasks import in_thread
 
@@ -54,6 +55,7 @@ class HookChain:
         self.preface: list[Output] = []
         """What the hooks that rewrote the cell have to show before it."""
         self._hooks = list(hooks)
+        self._maskers = [hook for hook in hooks if isinstance(hook, Masker)]
         self._lend = lend
         self._withhold = False
 
@@ -92,6 +94,19 @@ class HookChain:
                 passed = await self._through([h for h in later if hasattr(h, "on_output")], held)
                 released += filter(None, [passed])
         return released
+
+    async def on_comm(self, message: events.Message) -> events.Message:
+        """The message, with no secret in it if it carries a widget's state and a hook masks."""
+        for hook in self._maskers if message["msg_type"].startswith("comm_") else ():
+            content, buffers = await in_thread(hook._comm, message["content"], message["buffers"])
+            message = {**message, "content": content, "buffers": buffers}
+        return message
+
+    def masked(self, result: Result) -> Result:
+        """A result's message, value and findings are no outputs, so `on_output` has missed them."""
+        for hook in self._maskers:
+            result = hook._result(result)
+        return result
 
     async def after_cell(self, result: Result) -> list[Output]:
         added = []

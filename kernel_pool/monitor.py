@@ -3,16 +3,28 @@
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import get_args
 
 from .audit import AuditFile, Origin
+from .masking import mask
 from .result import Result, Status
 
 log = logging.getLogger("kernel_pool")
 
 _SAMPLES_KEPT = 1024
+
+
+def _mask_record(record: logging.LogRecord) -> bool:
+    """Every handler then gets the masked line, also one of the user's."""
+    if (masked := mask(said := record.getMessage())) != said:
+        record.msg, record.args = masked, ()
+    if record.exc_info:
+        record.exc_text = mask(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+log.addFilter(_mask_record)
 
 
 @dataclass(frozen=True)
@@ -85,7 +97,6 @@ class Timings:
 class Monitor:
     def __init__(self, audit: AuditFile | None) -> None:
         self.audit = audit
-        self.mask: Callable[[str], str] = lambda code: code
         self.cells = Counter(dict.fromkeys(get_args(Status), 0))
         self.warm_hits = self.cold_starts = self.forks = self.evictions = 0
         self.queue_wait, self.start, self.run = Timings(), Timings(), Timings()
@@ -127,4 +138,4 @@ class Monitor:
             *(usage.wall_ms, usage.cpu_ms, usage.peak_memory_mb),
         )
         if self.audit and not self.audit.closed:
-            self.audit.write(replace(origin, cell=cell), self.mask(code), result)
+            self.audit.write(replace(origin, cell=cell), code, result)

@@ -19,6 +19,7 @@ from .hook_chain import HookChain
 from .hooks import Cell
 from .inside.frames import MIB
 from .magics import Magics, hook_for, with_hook
+from .masking import secrets_of
 from .policy import Policy
 from .race import Combine, Contest, Race, Rules, Score, Select
 from .result import Result
@@ -62,6 +63,8 @@ class AsyncSession:
         self._failed: tuple[str, Result] | None = None  # the last cell that did, for %fix
         self._opened = time.monotonic()
         self._calls = self._queued = self._attached = 0
+        if audit := engine._monitor.audit:
+            audit.hide(secrets_of(self))
 
     @property
     def id(self) -> str:
@@ -327,6 +330,8 @@ class AsyncSession:
             request,
             perform or self._magics.perform,
         )
+        if hooks and not request.ours:
+            result = chain.masked(result)
         is_about_another = magic and chain.cell.code == code
         if kept and not is_about_another and result.status not in ("ok", "rejected"):
             self._failed = chain.cell.code, result.model_copy(update={"outputs": [], "stdout": ""})

@@ -26,7 +26,7 @@ from kernel_pool.service.running import running
 ROOT = Path(__file__).parent.parent
 PINNED = Path(__file__).with_name("public.txt")
 FORMATS = Path(__file__).with_name("formats")
-MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandboxes kernel_pool_analysis kernel_pool_extensions"
+MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandboxes kernel_pool.sdk kernel_pool_analysis kernel_pool_extensions"
 
 # Members that only our own packages use, and that the manual does not name.
 INNER = re.compile(

@@ -3,12 +3,14 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+from kernel_pool.masking.shapes import Secret
 from kernel_pool.result import Finding
+from kernel_pool.sdk import mask
 
-from . import secrets
 from .documents import Document
-from .source import Source, finding
+from .source import Source, finding, place_in
 from .tools.programs import ToolFailed, missing
 
 log = logging.getLogger("kernel_pool")
@@ -57,10 +59,18 @@ def python_syntax(source: Source, by_ruff: Iterable[Finding]) -> list[Finding]:
 
 def secrets_in(document: Document) -> list[Finding]:
     return [
-        each.model_copy(update={"file": document.file, "cell": cell})
-        for cell, found in document.found_secrets.items()
-        for each in secrets.in_code(document.texts[cell], found)
+        _of_secret(each, file=document.file, cell=cell, **place_in(text, each.start))
+        for cell, text in document.texts.items()
+        for each in document.found_secrets[cell]
     ]
+
+
+def _of_secret(secret: Secret, **place: Any) -> Finding:
+    """It does not hold the value."""
+    advice = "read it from a variable, and replace it if this has been shared"
+    message = f"{'this is' if secret.is_sure else 'this looks like'} {secret.kind}"
+    severity = "error" if secret.is_sure else "warning"
+    return finding("security", "secret", severity, message, advice, **place)
 
 
 def is_excused(found: Finding, line: str) -> bool:
@@ -90,7 +100,7 @@ def tidied(findings: Iterable[Finding], documents: Sequence[Document]) -> list[F
     }
     pairs = ((unique[key], by_name.get(unique[key].file)) for key in sorted(unique))
     return [
-        _masked(each, document.mask if document else secrets.mask)
+        _masked(each, document.mask if document else mask)
         for each, document in pairs
         if not (document and each.rule == "S608" and _NO_INJECTION.search(document.line(each)))
     ]

@@ -13,9 +13,11 @@ from typing import Any
 from kernel_pool import notebook_file, safe_files
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.kernels import languages
+from kernel_pool.masking import covered, shapes
 from kernel_pool.result import Finding
+from kernel_pool.sdk import mask
 
-from . import magics, secrets
+from . import magics
 from .source import MAX_SIZE, Source, finding, is_python, normal
 
 ENDINGS = {**languages.ENDINGS, ".ipynb": "python"}
@@ -72,27 +74,24 @@ class Document:
         return lines[about.line - 1] if about.line and about.line <= len(lines) else ""
 
     @functools.cached_property
-    def found_secrets(self) -> dict[int | None, list[secrets.Secret]]:
+    def found_secrets(self) -> dict[int | None, list[shapes.Secret]]:
         in_shell = {each.cell for each in self.sources if each.language == "bash"}
-        return {
-            cell: [*secrets.find(text, bare=cell in in_shell)] for cell, text in self.texts.items()
-        }
+        return {cell: shapes.find(text, bare=cell in in_shell) for cell, text in self.texts.items()}
 
     def mask(self, text: str) -> str:
         """Out of its place, a secret may no longer look like one."""
-        for cell, found in self.found_secrets.items():
-            for each in found:
-                for value in re.findall(r"\S{4,}", self.texts[cell][each.start : each.end]):
-                    text = text.replace(value, secrets.MASK)
-        return secrets.mask(text)
+        return mask(text, self._secret_values)
+
+    @functools.cached_property
+    def _secret_values(self) -> tuple[str, ...]:
+        found = self.found_secrets.items()
+        values = (self.texts[cell][each.start : each.end] for cell, some in found for each in some)
+        return (*dict.fromkeys(value for value in values if len(value) >= 4),)
 
     @functools.cached_property
     def _lines(self) -> dict[int | None, list[str]]:
         spans = {cell: [each.span for each in found] for cell, found in self.found_secrets.items()}
-        return {
-            cell: secrets.covered(text, spans[cell], by_line=True).split("\n")
-            for cell, text in self.texts.items()
-        }
+        return {cell: covered(text, spans[cell]).split("\n") for cell, text in self.texts.items()}
 
 
 def language_named(name: str) -> str | None:

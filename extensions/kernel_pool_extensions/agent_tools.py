@@ -62,7 +62,7 @@ def register(tools: "Toolbox") -> None:
 
 
 def _told(repair: "Repair", tools: "Toolbox") -> str:
-    from kernel_pool_analysis.dynamic.quoting import masked
+    from kernel_pool.sdk import mask, secrets_of
 
-    text = masked(str(repair), tools.pool.hooks)
+    text = mask(str(repair), secrets_of(tools.pool))
     return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}\n[cut here]"

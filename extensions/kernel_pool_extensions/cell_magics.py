@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from kernel_pool.errors import InvalidRequest, KernelPoolError
 from kernel_pool.hooks import Cell, Reject
 from kernel_pool.result import Output
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session import AsyncSession
 from kernel_pool.tasks import in_thread
 from kernel_pool.terminal import inert, without_colour
-from kernel_pool_analysis.dynamic.quoting import masked
 
 T = TypeVar("T")
 Approve = Callable[[str], Any]
@@ -32,7 +32,7 @@ def flags_of(words: list[str], magic: str, known: Collection[str]) -> set[str]:
 
 def shown(text: str, session: AsyncSession) -> Output:
     """As plain text, whatever a model or a cell has put in it, and without secrets."""
-    text = inert(without_colour(masked(text, session._registry.hooks))).replace("\b", "\\b")
+    text = inert(without_colour(mask(text, secrets_of(session)))).replace("\b", "\\b")
     return {"output_type": "stream", "name": "stdout", "text": text.replace("\r", "\\r") + "\n"}
 
 

@@ -3,6 +3,7 @@ and output that comes after its cell has ended.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ _MAX_PENDING_SIZE = 64 * MIB
 _MAX_WIDGETS = 2000
 _MAX_HEARD = 64 * MIB  # that waits for slow hooks
 _OVERHEAD = 512
+_QUIET = 1  # seconds without more text, after which hooks let go of what they hold
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Asides:
         self._pending: dict[str, _Pending] = {}
         self._heard: asyncio.Queue[Message | list[_Pending]] = asyncio.Queue()
         self._size = self._dropped = 0
+        self._chain = masking.chain(session)
+        self._streaming: Message | None = None  # the parent of text not yet flushed
         self._asking = Tasks()
         self._task = asyncio.create_task(self._pass_on())
 
@@ -106,7 +110,7 @@ class Asides:
 
     async def _pass_on(self) -> None:
         while True:
-            item = await self._heard.get()
+            item = await self._next()
             if isinstance(item, list):
                 for pending in item:
                     self._give_up(pending)
@@ -122,14 +126,11 @@ class Asides:
         kind, content = message["msg_type"], message["content"]
         pending = self._pending.get(parent.get("msg_id") or "")
         if message["channel"] == "iopub" and kind != "status":
-            if raw := events.output_of(message):
-                if (output := await masking.output(self.session, raw)) is None:
-                    return
-                message = events.showing(message, output)
-            self._voice.publish(message["msg_type"], message["content"], parent, message)
+            await self._show(message, parent)
         elif pending is None:
             return
         elif kind == "status":
+            await self._flush()
             pending.wants_idle = content.get("execution_state") != "idle"
             self._voice.status("busy" if pending.wants_idle else "idle", pending.asked.header)
         elif pending.wants_reply and kind.endswith("_reply"):
@@ -139,6 +140,38 @@ class Asides:
             self._voice.reply(pending.asked, content, message)
         if pending and not (pending.wants_reply or pending.wants_idle):
             self._give_up(pending)
+
+    async def _show(self, message: Message, parent: Message) -> None:
+        raw = events.output_of(message)
+        is_text = message["msg_type"] == "stream"
+        if not is_text or parent != self._streaming:
+            await self._flush()
+        if self._chain.rejection or self._chain.findings:  # a hook broke, and gets another try
+            self._chain = masking.chain(self.session)
+        if raw is None:
+            message = await self._chain.on_comm(message)
+        else:
+            self._streaming = parent if is_text and self.session._hooks else None
+            if (output := await self._chain.on_output(raw)) is None or output.get("text") == "":
+                return
+            message = events.showing(message, output)
+        self._voice.publish(message["msg_type"], message["content"], parent, message)
+
+    async def _flush(self) -> None:
+        """Let through the text that hooks have held back in case more of it would come."""
+        if (parent := self._streaming) is not None:
+            self._streaming = None
+            for output in await self._chain.flush_output():
+                held = events.message_of(output)
+                self._voice.publish(held["msg_type"], held["content"], parent)
+
+    async def _next(self) -> Message | list[_Pending]:
+        if self._streaming is not None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_QUIET):
+                    return await self._heard.get()
+            await self._flush()
+        return await self._heard.get()
 
     def _give_up(self, pending: _Pending) -> None:
         """Say what is still owed. A widget sends nothing more until it has seen the idle status."""

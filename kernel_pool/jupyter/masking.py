@@ -6,19 +6,13 @@ from typing import Any
 from ..hook_chain import HookChain
 from ..hooks import Cell
 from ..kernels import events
-from ..result import Output
 from ..session import AsyncSession
 
 
-async def output(session: AsyncSession, raw: Output) -> Output | None:
-    """None if a required hook has broken."""
+def chain(session: AsyncSession) -> HookChain:
+    """The session's hooks, for output that belongs to no running cell."""
     cell = Cell("", session.language, len(session._transcript.cells), session.id)
-    chain = HookChain(session._hooks, cell, contextlib.nullcontext)
-    passed = await chain.on_output(raw)
-    if passed and passed["output_type"] == "stream":  # nothing says that more will come
-        held = "".join(each.get("text", "") for each in await chain.flush_output())
-        return {**passed, "text": passed["text"] + held}
-    return passed
+    return HookChain(session._hooks, cell, contextlib.nullcontext)
 
 
 async def bundle(session: AsyncSession, data: Any) -> dict[str, Any]:
@@ -27,7 +21,7 @@ async def bundle(session: AsyncSession, data: Any) -> dict[str, Any]:
         raw = events.checked_output({"output_type": "display_data", "data": data})
     except ValueError:
         return {}
-    return (await output(session, raw) or {}).get("data", {})
+    return (await chain(session).on_output(raw) or {}).get("data", {})
 
 
 async def text(session: AsyncSession, words: Any) -> str:

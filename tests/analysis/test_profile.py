@@ -8,10 +8,10 @@ import pytest
 
 import kernel_pool as kp
 from kernel_pool.cli.main import main
+from kernel_pool.sdk import mask
 from kernel_pool_analysis.dynamic.fitting import fit
 from kernel_pool_analysis.dynamic.growth import _applied, profile_growth
 from kernel_pool_analysis.dynamic.profiling import profile
-from kernel_pool_analysis.dynamic.quoting import masked
 from kernel_pool_analysis.dynamic.suite import profile_tests
 from support import PATIENCE, cell, kpool, notebook, succeeds, tool_python
 
@@ -370,7 +370,7 @@ def test_the_hook_neither_quotes_a_secret_nor_has_a_runner_quote_it(hooked):
 
 def test_a_secret_of_several_lines_leaves_the_rest_in_place():
     key = "-----BEGIN " + "PRIVATE KEY-----\n" + "Ab3d" * 16 + "\n-----END PRIVATE KEY-----"
-    assert masked(f"a\n{key}\nb", ()).split("\n") == ["a", "***", "***", "***", "b"]
+    assert mask(f"a\n{key}\nb", ()).split("\n") == ["a", "***", "***", "***", "b"]
 
 
 def test_the_hook_survives_what_cells_do(hooked):

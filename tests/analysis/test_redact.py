@@ -22,7 +22,7 @@ KEY = (
 MASKED = {
     f"id {AWS}, ": "id ***, ",
     f"\x1b[31m{GITHUB}\x1b[0m ": "\x1b[31m***\x1b[0m ",
-    f"{KEY}\n": "***\n",
+    f"{KEY}\n": "***\n" * 5,
     "DB_PASSWORD=" + "hunter22\n": "DB_PASSWORD=***\n",
     "{'api_key': '" + "f3a9c1e7b5d24680'} ": "{'api_key': '***'} ",
     "postgres://me:" + "s3cr3t@db/x ": "postgres://me:***@db/x ",

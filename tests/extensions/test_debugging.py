@@ -213,7 +213,7 @@ def test_a_model_sees_each_failure_and_its_answer_is_cut_to_size(pool):
 )
 def test_a_models_changes_are_taken_apart_and_add_up_to_its_code(rewritten, count):
     original = "a = 1\nb = 2\nc = 4"
-    changes = Changes(original, original, rewritten, "python")
+    changes = Changes(original, rewritten, "python")
     assert (len(changes.all), changes.applied(changes.all)) == (count, rewritten)
 
 

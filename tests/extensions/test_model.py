@@ -69,7 +69,7 @@ def test_bodies_that_are_no_completion_are_tried_again(pauses):
     ("script", "said"),
     [
         ([Status(500)] * 2, "answered 500.*2 tries"),
-        ([Status(401, f"bad key {KEY}\n\x1b]0;x")], r"bad key \[key\].*check KPOOL_MODEL_KEY"),
+        ([Status(401, f"bad key {KEY}\n\x1b]0;x")], r"bad key \*\*\*.*check KPOOL_MODEL_KEY"),
         ([Status(404)], "ends in /v1"),
         ([Status(429, retry_after=3600)], "asks for 3600 s"),
         ([Status(307, headers={"Location": "/v1/elsewhere"})], "redirects are not followed"),
@@ -135,7 +135,7 @@ def test_the_key_enters_no_sandbox_and_no_repr(monkeypatch):
         model = required(None, "this")
         code = ask(model).code("python")
     seen = kp.execute(code, policy=kp.Policy(sandbox="bubblewrap")).stdout
-    assert "PATH" in seen and "Bearer [key]" in seen
+    assert "PATH" in seen and "Bearer ***" in seen
     assert KEY not in seen + repr(model) + repr(model.chat("x"))
 
 

@@ -10,7 +10,7 @@ from kernel_pool.errors import InvalidRequest
 
 SUMMARY = "check files and projects without running them, and apply quality gates"
 
-NEEDS = ("radon", "regex", "sqlglot", "tree_sitter", "vulture")
+NEEDS = ("radon", "sqlglot", "tree_sitter", "vulture")
 _SETTINGS = ("fail_on", "max_complexity", "baseline", "exclude", "ignore", "types", "sql_dialect")
 
 

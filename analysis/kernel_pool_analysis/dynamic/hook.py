@@ -7,6 +7,7 @@ from typing import Any
 from kernel_pool.hooks import Cell, Finding
 from kernel_pool.result import Result
 from kernel_pool.runner.probes import NoAnswer
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
@@ -14,7 +15,6 @@ from . import probe, text
 from .covering import coverage_of
 from .models import Allocation, FunctionTime, LineTime
 from .profiling import MEASURES, checked_measures
-from .quoting import masked
 from .reading import Reading
 
 _INSTALLED = "profile.installed"
@@ -60,14 +60,14 @@ class Profiler:
             return [*usage, _finding("note", "its measurements were rolled back with it")]
         if trace.cell != _number(cell):  # as after %undo
             return usage
-        reading = Reading(trace, _root(session), hooks := session._registry.hooks)
-        found = self._findings(reading, _number(cell), cell.code, hooks, result.ok)
+        reading = Reading(trace, _root(session), secrets := secrets_of(session))
+        found = self._findings(reading, _number(cell), cell.code, secrets, result.ok)
         return usage + await in_thread(list, found)
 
     def _findings(
-        self, reading: Reading, number: int, code: str, hooks: Sequence[Any], ended_well: bool
+        self, reading: Reading, number: int, code: str, secrets: Sequence[str], ended_well: bool
     ) -> Iterator[Finding]:
-        pairs = zip(code.split("\n"), masked(code, hooks).split("\n"), strict=True)
+        pairs = zip(code.split("\n"), mask(code, secrets).split("\n"), strict=True)
         secret = {line for line, (written, shown) in enumerate(pairs, 1) if written != shown}
         tables = reading.tables(self._measure, ended_well)
 

@@ -15,6 +15,7 @@ from kernel_pool.runner import probes
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sandboxes.grants import sandbox_path
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
@@ -22,7 +23,6 @@ from . import probe, side_effects
 from .models import Profile
 from .probe import Trace
 from .programs import run_program
-from .quoting import masked
 from .reading import Reading
 from .subject import Piece, Show, Subject, checked_words, in_pool, load, shared
 
@@ -97,7 +97,7 @@ class _Job:
         about = {**shared(result), "language": language}
         if isinstance(trace, NoAnswer):
             return Profile(**about, notes=[f"there are no measurements: {trace}"])
-        reading = Reading(trace, subject.root, pool.hooks)
+        reading = Reading(trace, subject.root, secrets_of(pool))
         about |= reading.tables(first, result.ok)
         if "coverage" in measure:
             about["coverage"] = await in_thread(reading.coverage, settings, subject.path)
@@ -121,12 +121,12 @@ class _Job:
             return {}
         result, trace, _ = await self._run(pool, _MEMORY, None)
         if result.status != first.status:
-            ending = masked(result.message or "ok", pool.hooks)
+            ending = mask(result.message or "ok", secrets_of(pool))
             notes.append(f"the run that traced memory ended otherwise: {ending}")
         if isinstance(trace, NoAnswer):
             notes.append(f"there are no measurements of memory: {trace}")
             return {"runs": 2}
-        reading = Reading(trace, self.subject.root, pool.hooks)
+        reading = Reading(trace, self.subject.root, secrets_of(pool))
         tables = reading.tables(_MEMORY, ended_well=False)
         notes += reading.notes
         return {"runs": 2, **tables}

@@ -8,11 +8,11 @@ from typing import Any
 from kernel_pool.runner.coverage_data import DISPLACED
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.sandboxes.grants import host_path, sandbox_path
+from kernel_pool.sdk import mask
 
 from .covering import coverage_of
 from .models import Allocation, Coverage, FunctionTime, LineTime, Memory
 from .probe import Trace, TracedUnit
-from .quoting import masked
 
 _ROWS = 200
 _MB = 1 << 20
@@ -20,8 +20,8 @@ _Place = tuple[str | None, int | None, int]
 
 
 class Reading:
-    def __init__(self, trace: Trace, root: Path | None, hooks: Sequence[Any]) -> None:
-        self._trace, self._root, self._hooks = trace, root, hooks
+    def __init__(self, trace: Trace, root: Path | None, secrets: Sequence[str]) -> None:
+        self._trace, self._root, self._secrets = trace, root, secrets
         self.units = trace.units or []
         self.notes: list[str] = []
         self._texts: dict[_Place, str] = {}
@@ -99,7 +99,7 @@ class Reading:
 
     def _places(self, unit: TracedUnit, numbers: list[int]) -> list[_Place]:
         name, source = self.name_of(unit), (unit.shown or unit.source) if numbers else ""
-        texts = masked(source, self._hooks).split("\n")
+        texts = mask(source, self._secrets).split("\n")
         places = [(name, unit.cell, number + unit.offset) for number in numbers]
         for place in places:
             is_there = 0 < place[2] <= len(texts)

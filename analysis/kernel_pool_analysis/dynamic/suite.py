@@ -16,12 +16,12 @@ from kernel_pool.runner.coverage_data import DISPLACED
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sandboxes.grants import sandbox_path
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.terminal import without_colour
 
 from .models import FailedTest, Suite
 from .probe import Trace
 from .programs import run_program
-from .quoting import masked
 from .reading import Reading
 from .subject import Place, Show, checked_policy, checked_words, in_pool, shared
 
@@ -57,33 +57,33 @@ def profile_tests(
         "arguments": words,
         "expected": [sandbox_path(each) for each in settings.expected()],
     }
-    loaded: list[Any] = []
+    secrets: list[str] = []
 
     async def run(pool: AsyncPool, _: Show) -> tuple[Result, Trace | NoAnswer]:
-        loaded.extend(pool.hooks)
+        secrets.extend(secrets_of(pool))
         async with pool.session() as session:
             code = f"# the tests in {shlex.quote(str(target))!r}"
             return await run_program(session, code, order, None, None)
 
     result, trace = in_pool(place.opened(checked_policy(policy)), hooks, audit, run)
     if isinstance(trace, NoAnswer):
-        about = shared(result) | _verdict(result, Trace(), Counter(), words)
+        about = shared(result) | _verdict(result, Trace(), Counter(), words, secrets)
         return Suite(**about, notes=[f"there are no results: {trace}"])
     counts = Counter(outcome for _, outcome, _ in trace.tests)
-    reading = Reading(trace, root, loaded)
+    reading = Reading(trace, root, secrets)
     reading.units = [u for u in reading.units if not _TEST_FILE.search(reading.name_of(u) or "")]
     coverage = reading.coverage(settings, None)
     if trace.displaced and result.ok:
         reading.notes.append(f"some coverage may be missing, as {DISPLACED}")
     failures = [
         FailedTest(
-            name=masked(name, loaded)[:500], outcome=outcome, message=masked(why, loaded)[:500]
+            name=mask(name, secrets)[:500], outcome=outcome, message=mask(why, secrets)[:500]
         )
         for name, outcome, why in trace.tests
         if outcome in ("failed", "error")
     ]
     return Suite(
-        **shared(result) | _verdict(result, trace, counts, words),
+        **shared(result) | _verdict(result, trace, counts, words, secrets),
         runner=trace.runner,
         passed=counts["passed"],
         failed=counts["failed"],
@@ -102,7 +102,7 @@ def split_node(path: str | os.PathLike[str]) -> tuple[Path, str]:
 
 
 def _verdict(
-    result: Result, trace: Trace, counts: Counter[Any], words: list[str]
+    result: Result, trace: Trace, counts: Counter[Any], words: list[str], secrets: list[str]
 ) -> dict[str, Any]:
     bad = counts["failed"] + counts["error"]
     if not result.ok:
@@ -112,7 +112,7 @@ def _verdict(
         errors = [line for line in lines if re.search(r"^E |error: |^ERROR", line)]
         lines = [line for line in lines if re.search(r"\w\w", line)]  # not its row of dots
         said = (errors or lines or ["it gave no reason"])[-1].strip()
-        message = f"the tests did not run to their end: {masked(said, ())[:500]}"
+        message = f"the tests did not run to their end: {mask(said, secrets)[:500]}"
     elif bad:
         message = f"{bad} of {bad + counts['passed']} tests did not pass"
     elif counts["skipped"] and not counts["passed"]:

@@ -4,8 +4,8 @@ import os
 import re
 from dataclasses import dataclass
 
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session import AsyncSession
-from kernel_pool_analysis.dynamic.quoting import masked
 
 from ..debugging.failures import Failure, failure_of
 from ..model import Model, fenced
@@ -48,11 +48,11 @@ class Draft:
 
 async def draft(session: AsyncSession, request: str, model: Model, with_values: bool) -> Draft:
     """The first that runs, or else the last."""
-    language, hooks = session._engine.language.dialect, session._registry.hooks
+    language, secrets = session._engine.language.dialect, secrets_of(session)
     async with session._trial(offline=True) as branch:
         outline = await state.outline(branch, with_values)
-    chat = model.chat(_SYSTEM.format(_NAMES[language]))
-    question = f"The session has:\n{fenced(outline or 'nothing yet')}\n\n{masked(request, hooks)}"
+    chat = model.chat(_SYSTEM.format(_NAMES[language]), secrets=secrets)
+    question = f"The session has:\n{fenced(outline or 'nothing yet')}\n\n{request}"
     found = Draft("", Verdict(evidence=[Evidence("syntax", False, "the model wrote no code")]))
     for _ in range(_ROUNDS):
         if (code := (await chat.ask(question)).code(language)) is None:
@@ -65,7 +65,7 @@ async def draft(session: AsyncSession, request: str, model: Model, with_values: 
             if with_values or not found.failure
             else _bare(found.failure, code)
         )
-        question = f"That failed:\n{masked(why, hooks)}\nSend the corrected cell."
+        question = f"That failed:\n{mask(why, secrets)}\nSend the corrected cell."
     return found
 
 
@@ -80,7 +80,7 @@ async def _tried(session: AsyncSession, code: str, language: str) -> Draft:
             result = await branch.run(code, timeout=seconds)
             if failure := failure_of(result, language):
                 return [Evidence("runs", False, failure.headline)]
-            output = masked(result.stdout + (result.text or ""), branch._registry.hooks)
+            output = mask(result.stdout + (result.text or ""), secrets_of(branch))
             after = None if result.state_lost else await state.marks(branch, code)
             changes = _changed(before, after) + await _touched(branch)
             if len(branch._engine.companions) and code.lstrip().startswith("%%"):

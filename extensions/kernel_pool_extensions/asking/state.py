@@ -6,8 +6,8 @@ import re
 
 from pydantic import TypeAdapter, ValidationError
 
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session import AsyncSession
-from kernel_pool_analysis.dynamic.quoting import masked
 
 from ..debugging.scenes import tables_of
 from ..sending import cell_of, last_line, printed
@@ -77,9 +77,9 @@ async def outline(branch: AsyncSession, with_values: bool) -> str:
         }
     else:
         found = await _schemas_in_sql(branch, with_values)
-    hooks = branch._registry.hooks
+    secrets = secrets_of(branch)
     lines = (f"{name}: {text}" for name, text in [*(found or {}).items()][-_MOST:])
-    return "\n".join(masked(line, hooks)[:_LONGEST].replace("\n", " ") for line in lines)
+    return "\n".join(mask(line, secrets)[:_LONGEST].replace("\n", " ") for line in lines)
 
 
 async def marks(branch: AsyncSession, code: str) -> Marks | None:

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.sdk import mask
 from kernel_pool_analysis.documents import ENDINGS
-from kernel_pool_analysis.dynamic.quoting import masked
 
 from .. import worktree
 from ..model import Model, ModelFailed, Reply, fenced
@@ -25,12 +24,12 @@ Judge = Callable[[tuple[Change, ...]], Awaitable[Verdict]]
 
 
 async def described(
-    root: Path, description: str, terms: Terms, model: Model, judge: Judge, hooks: Sequence[Any]
+    root: Path, description: str, terms: Terms, model: Model, judge: Judge, secrets: Sequence[str]
 ) -> tuple[tuple[Change, ...], Verdict]:
     """The first that passes, or else the last."""
     names = [name for name in worktree.names(root) if not worktree.is_link(root, name)]
-    chat, last = model.chat(_SYSTEM), None
-    question = _question(root, names, description, terms, hooks)
+    chat, last = model.chat(_SYSTEM, secrets=secrets), None
+    question = _question(root, names, description, terms)
     for _ in range(_ROUNDS):
         reply = await chat.ask(question)
         try:
@@ -42,7 +41,7 @@ async def described(
                 break
             problem = last[1].feedback
         question = (
-            f"That was refused, and the files are as they were:\n{masked(problem, hooks)}\n"
+            f"That was refused, and the files are as they were:\n{mask(problem, secrets)}\n"
             "Send the whole change again, corrected."
         )
     if last is None:
@@ -50,9 +49,7 @@ async def described(
     return last
 
 
-def _question(
-    root: Path, names: list[str], description: str, terms: Terms, hooks: Sequence[Any]
-) -> str:
+def _question(root: Path, names: list[str], description: str, terms: Terms) -> str:
     """With the files in scope that have most words in common with the description."""
     words = set(re.findall(r"\w{3,}", description.lower()))
     draft, texts = Draft(root), {}
@@ -73,7 +70,7 @@ def _question(
     for name in sorted(texts, key=rank):
         if len(texts[name]) <= room:
             room -= len(texts[name])
-            parts.append(f"{name}\n{fenced(masked(texts[name], hooks))}")
+            parts.append(f"{name}\n{fenced(texts[name])}")
     if terms.scope.paths:
         parts.append(f"Change only {', '.join(terms.scope.paths)}.")
     return "\n\n".join([*parts, f"The change that is wanted: {description}"])

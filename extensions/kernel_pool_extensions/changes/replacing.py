@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool_analysis import secrets
 
 from ..model import Reply
 
@@ -29,8 +28,6 @@ class Replacement:
 
     def applied(self, text: str) -> str:
         """Raises InvalidRequest, in words for the model."""
-        if secrets.MASK in self.new:
-            raise InvalidRequest(f"{secrets.MASK} stands for a secret; leave its line alone")
         if not self.old.strip():
             if text.strip():
                 raise InvalidRequest("the part to search for is empty, but the file exists")

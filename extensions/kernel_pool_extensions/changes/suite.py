@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kernel_pool.masking import granted
 from kernel_pool.policy import Policy
 from kernel_pool.pool import AsyncPool
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.terminal import one_line
-from kernel_pool_analysis.dynamic.quoting import masked
 
 from ..verifier import Evidence
 from .copies import Copy, Ran, unpacked
@@ -36,7 +37,9 @@ async def tested(copy: Copy, terms: Terms, pool: AsyncPool, policy: Policy) -> E
     if copy.changed and (_named(ran, "failed") or _named(ran, "skipped") or ran.code == _NO_TESTS):
         before = await run(replace(copy, changed={}))
     passed, detail = judged(ran, terms, before)
-    return Evidence("tests", passed, one_line(masked(detail, pool.hooks)))
+    return Evidence(
+        "tests", passed, one_line(mask(detail, [*secrets_of(pool), *granted(policy.env)]))
+    )
 
 
 def _may_have_tests(copy: Copy) -> bool:

@@ -8,8 +8,10 @@ from pathlib import Path, PurePosixPath
 import yaml
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.masking import shapes
+from kernel_pool.sdk import mask
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis import documents, secrets
+from kernel_pool_analysis import documents
 
 from ..edits.space import syntax_error
 from ..texts import plain
@@ -90,7 +92,7 @@ def _malformed(suffix: str, text: str) -> str | None:
     try:
         _DATA.get(suffix, str)(text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        return " ".join(secrets.mask(str(error)).split())[:200]
+        return " ".join(mask(str(error)).split())[:200]
     return None
 
 
@@ -113,4 +115,4 @@ def _cells(text: str) -> tuple[str, str | None]:
 
 
 def _secrets(text: str) -> set[str]:
-    return {text[each.start : each.end] for each in secrets.find(text)}
+    return {text[each.start : each.end] for each in shapes.find(text)}

@@ -12,6 +12,7 @@ from kernel_pool import projects
 from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest, KernelPoolError, did_you_mean
 from kernel_pool.policy import Policy
+from kernel_pool.sdk import mask
 from kernel_pool_analysis.project.settings import tool_table
 
 from .. import worktree
@@ -169,7 +170,7 @@ class Workspace:
     def _add(
         self, description: str, changes: tuple[Change, ...], terms: Terms, *evidence: Evidence
     ) -> Modification:
-        description = description.strip().encode(errors="replace").decode()
+        description = mask(description.strip().encode(errors="replace").decode())
         return self._proposals.add(Modification(0, description, changes, terms, evidence))
 
     def _described(self, description: str, terms: Terms, model: "Model | None") -> Modification:
@@ -183,8 +184,7 @@ class Workspace:
             async def judge(changes: tuple[Change, ...]) -> Verdict:
                 return await validate(self.root, changes, terms, verifier)
 
-            hooks = verifier.pool.hooks
-            return await described(self.root, description, terms, chosen, judge, hooks)
+            return await described(self.root, description, terms, chosen, judge, verifier.secrets)
 
         changes, verdict = with_verifier(work, self._policy, self._pool)
         added = self._add(description, changes, terms)

@@ -9,12 +9,12 @@ from typing import Any, TextIO
 from pydantic import BaseModel
 
 from kernel_pool.cli import printing
+from kernel_pool.sdk import mask
 from kernel_pool.terminal import log_line, one_line
-from kernel_pool_analysis import secrets
 
 
 def text(said: object, stream: TextIO | None = None) -> None:
-    lines = secrets.mask(str(said)).split("\n")
+    lines = mask(str(said)).split("\n")
     printing.write(stream or sys.stdout, "".join(f"{log_line(line)}\n" for line in lines))
 
 

@@ -11,7 +11,7 @@ from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.facade import Session
 from kernel_pool.policy import Policy
-from kernel_pool_analysis import secrets
+from kernel_pool.sdk import mask
 
 from .. import texts
 from ..model import Model
@@ -82,7 +82,7 @@ def diagnose(traceback: str, code: str = "") -> Diagnosis:
     if not (isinstance(traceback, str) and isinstance(code, str)):
         raise InvalidRequest("give the traceback and the code as text")
     pasted = tracebacks.read(
-        secrets.mask(traceback) if len(traceback) <= tracebacks.MAX_SIZE else traceback
+        mask(traceback) if len(traceback) <= tracebacks.MAX_SIZE else traceback
     )
     found = diagnosis_of(texts.plain(code), pasted.failure, file=pasted.file)
     return found.model_copy(update={"source": pasted.source[:300] or found.source})

@@ -1,10 +1,10 @@
 """Puts the likely cause of a failure into words."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
-from kernel_pool_analysis.dynamic.quoting import masked
+from kernel_pool.sdk import mask
 
 from .failures import Failure
 from .proposals import imports, slips, spelling
@@ -85,9 +85,11 @@ _CAUSES = [
 ]
 
 
-def diagnosis_of(code: str, failure: Failure, hooks: Iterable[Any] = (), **place: Any) -> Diagnosis:
+def diagnosis_of(
+    code: str, failure: Failure, secrets: Sequence[str] = (), **place: Any
+) -> Diagnosis:
     """Nothing in it shows a secret."""
-    lines, line = masked(code, hooks).split("\n"), failure.line
+    lines, line = mask(code, secrets).split("\n"), failure.line
     if failure.is_syntax and not line and code:
         line = (slips.first_error(code, failure.language) or (None,))[0]
     line = min(line, len(lines)) if line and code else line
@@ -97,12 +99,12 @@ def diagnosis_of(code: str, failure: Failure, hooks: Iterable[Any] = (), **place
     return Diagnosis(
         language=failure.language,
         kind="SyntaxError" if failure.message == "Execution failed" else failure.kind,
-        message=masked(failure.message, hooks),
+        message=mask(failure.message, secrets),
         line=line,
         source=lines[line - 1].strip()[:300] if line and code else "",
         test=failure.test,
         values=failure.scene.values,
-        cause=masked(cause, hooks),
+        cause=mask(cause, secrets),
         **place,
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernel_pool.errors import CannotFork
 from kernel_pool.result import Result
+from kernel_pool.sdk import secrets_of
 from kernel_pool.session import AsyncSession
 from kernel_pool.tasks import in_thread
 from kernel_pool_analysis import magics
@@ -62,7 +63,7 @@ async def debug_cell(
     if whole == code:
         return Mended(repair, stage.rest_of(repair.code), cell=repair.code)
     assert repair.diagnosis
-    own = diagnosis_of(code, first, session._registry.hooks)
+    own = diagnosis_of(code, first, secrets_of(session))
     cause = repair.diagnosis.cause + f" (in {first.scene.place})" * bool(first.scene.place)
     diagnosis = own.model_copy(update={"values": own.values | failure.scene.values, "cause": cause})
     return _apart(repair.model_copy(update={"diagnosis": diagnosis}), definitions, code)
@@ -78,12 +79,12 @@ async def mend(
     report: Report = None,
     **place: Any,
 ) -> Repair:
-    hooks = stage.session._registry.hooks
-    diagnosis = await in_thread(lambda: diagnosis_of(code, failure, hooks, **place))
+    secrets = secrets_of(stage.session)
+    diagnosis = await in_thread(lambda: diagnosis_of(code, failure, secrets, **place))
     repairer = Repairer(stage, code, deadline, model, report)
     if found := await repairer.repair(failure):
         if diagnosis.line is None and (line := _first_change(code, found.code)):
-            located = diagnosis_of(code, replace(failure, line=line), hooks, **place)
+            located = diagnosis_of(code, replace(failure, line=line), secrets, **place)
             diagnosis = located.model_copy(
                 update={"cause": f"{located.cause}; this line is at fault"}
             )

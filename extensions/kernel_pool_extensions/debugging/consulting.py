@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kernel_pool_analysis.dynamic.quoting import masked
+from kernel_pool.sdk import mask, secrets_of
 
 from ..model import Model, ModelFailed, fenced
 from .causes import diagnosis_of
@@ -25,15 +25,14 @@ async def consult(repairer: "Repairer", model: Model, start: "Attempt") -> "Atte
     """The model sees no secret. Of a live session it sees no value, but for those in an error."""
     assert start.failure
     stage = repairer.stage
-    hooks, language = stage.session._registry.hooks, stage.language
-    diagnosis = diagnosis_of(start.code, start.failure, hooks)
+    secrets, language = secrets_of(stage.session), stage.language
+    diagnosis = diagnosis_of(start.code, start.failure, secrets)
     if not isinstance(stage, Script):
         diagnosis = diagnosis.model_copy(update={"values": {}})
-    shown = masked(start.code, hooks)
-    question = f"This code fails:\n{fenced(shown, language)}\n{diagnosis}"
-    if tests := masked(stage.tests, hooks)[:_OF_THE_TESTS]:
+    question = f"This code fails:\n{fenced(start.code, language)}\n{diagnosis}"
+    if tests := mask(stage.tests, secrets)[:_OF_THE_TESTS]:
         question += f"\nIt must pass these tests:\n{fenced(tests, language)}"
-    chat, why = model.chat(_SYSTEM), f"as {model.name} proposed"
+    chat, why = model.chat(_SYSTEM, secrets=secrets), f"as {model.name} proposed"
     for _ in range(_ROUNDS):
         try:
             reply = await chat.ask(question)
@@ -44,11 +43,11 @@ async def consult(repairer: "Repairer", model: Model, start: "Attempt") -> "Atte
             problem = "was cut off" if reply.cut_off else "had no code"
             question = f"That reply {problem}. Send only the corrected code, in one fenced block."
             continue
-        changes = Changes(start.code, shown, code, language)
+        changes = Changes(start.code, code, language)
         attempt = await repairer.judge(Proposal(changes.applied(changes.all), why), start)
         if attempt.verdict.ran:
             return await _narrowed(repairer, changes, start, attempt)
-        feedback = masked(attempt.verdict.feedback, hooks)
+        feedback = mask(attempt.verdict.feedback, secrets)
         question = f"That was refused:\n{feedback}\nSend the whole code again, corrected."
     repairer.notes.append(f"{model.name} proposed nothing that passed, in {_ROUNDS} replies")
     return None

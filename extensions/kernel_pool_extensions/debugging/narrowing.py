@@ -21,10 +21,9 @@ class Change:
 
 
 class Changes:
-    def __init__(self, original: str, shown: str, rewritten: str, language: str) -> None:
-        """`shown` is the original as the model saw it, line for line."""
+    def __init__(self, original: str, rewritten: str, language: str) -> None:
         self._lines, self._language = original.split("\n"), language
-        old, new = self._code_of(shown), self._code_of(rewritten)
+        old, new = self._code_of(original), self._code_of(rewritten)
         old_keys, new_keys = ([_key(text) for _, text in each] for each in (old, new))
         matcher = difflib.SequenceMatcher(None, old_keys, new_keys, autojunk=False)
         self.all: list[Change] = []

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
+from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session import AsyncSession
-from kernel_pool_analysis.dynamic.quoting import masked
 
 from ..sending import cell_of, last_line, printed
 from .failures import Failure, Scene
@@ -55,7 +55,7 @@ def without_secrets(scene: Scene, session: AsyncSession) -> Scene:
     values = {}
     for name, value in [*scene.values.items()][:12]:
         # With its name, by which a password is known.
-        shown = masked(f"{name} = {value[:4000]}", session._registry.hooks).partition(" = ")[2]
+        shown = mask(f"{name} = {value[:4000]}", secrets_of(session)).partition(" = ")[2]
         values[name[:100]] = shown if len(shown) <= 200 else f"{shown[:200]}…"
     return scene.model_copy(update={"values": values})
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.sdk import mask
 from kernel_pool.terminal import one_line
-from kernel_pool_analysis import secrets
 
 from .. import worktree
 from ..changes.copies import Copy
@@ -112,6 +112,6 @@ def _body(found: Modification, verdict: Verdict, result: PipelineResult, parent:
         "The pipeline, with each step in a sandbox:": "\n".join(map(str, result.steps)),
     }
     return "\n\n".join(
-        f"{heading}\n\n{fenced(secrets.mask(text)[:_LONGEST_SECTION], 'text')}"
+        f"{heading}\n\n{fenced(mask(text)[:_LONGEST_SECTION], 'text')}"
         for heading, text in sections.items()
     )

@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.masking import granted
 from kernel_pool.runner.secrets import Secrets
+from kernel_pool.sdk import mask
 from kernel_pool.terminal import one_line
-from kernel_pool_analysis.dynamic.quoting import masked
 
 from ..changes.copies import Copy
 from ..changes.draft import StrPath
 from ..changes.workspace import Approve, Workspace, is_approved
-from ..repos import credentials
 from ..verifier import Verifier, with_verifier
 from ..worktree import File
 from . import steps
@@ -144,10 +144,12 @@ class Pipeline:
         self, step: Step, copy: Copy, plan: StepResult, secrets: Secrets, verifier: Verifier
     ) -> StepResult:
         def clean(text: str) -> str:
-            return credentials.masked(masked(secrets.mask(text), verifier.pool.hooks))
+            return mask(text, known)
 
+        policy = step.policy(verifier.policy)
+        known = [*secrets.values.values(), *verifier.secrets, *granted(policy.env)]
         began = time.monotonic()
-        done = await perform(step, copy, verifier.pool, step.policy(verifier.policy))
+        done = await perform(step, copy, verifier.pool, policy)
         values = [each.strip().encode() for each in secrets.values.values() if each.strip()]
         for name in (n for n, file in done.files.items() if any(e in file.data for e in values)):
             done = replace(done, passed=False, detail=f"its output {name} holds a secret", files={})

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
+from kernel_pool.sdk import mask
+
 State = Literal[
     "proposed",
     "duplicate",
@@ -48,4 +50,4 @@ class Attempt(BaseModel):
         if state not in NEXT.get(self.state, ()):
             raise AssertionError(f"an attempt cannot go from {self.state} to {state}")
         self.trail.append(state)
-        self.detail = detail[:500]
+        self.detail = mask(detail)[:500]

@@ -4,14 +4,14 @@ import contextlib
 import hashlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernel_pool import machine
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.sdk import mask
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis.dynamic.quoting import masked
 
 from ..diffs import unified
 from ..model import Model, fenced
@@ -94,7 +94,7 @@ class Run:
         self._unsaved = []
 
     async def _run(self, verifier: Verifier, runner: AnyRunner) -> Evolution:
-        problem, bounds, hooks = self._problem, self._bounds, verifier.pool.hooks
+        problem, bounds, secrets = self._problem, self._bounds, verifier.secrets
         patience = bounds.timeout or verifier.policy.timeout or 86_400
         self._report(f"measuring {problem.program.name} as it is")
         gauge, held_out, baseline = await self._gauges(runner, patience)
@@ -106,7 +106,7 @@ class Run:
             self._number = self._runs.begin(problem.digest, baseline)
         limit = bounds.timeout or min(baseline.limit, patience)
         advice = problem.model and Advice(
-            problem.model, problem.model.budget(), hooks, self._goal, ()
+            problem.model, problem.model.budget(), secrets, self._goal(secrets), ()
         )
         plan = Plan(
             problem.program, gauge, baseline, problem.seed, problem.strategies, limit, advice
@@ -157,12 +157,11 @@ class Run:
         baseline = await baselines.measured(gauge, program, problem.seed, limit)
         return gauge, others[0] if others else None, baseline
 
-    @property
-    def _goal(self) -> str:
+    def _goal(self, secrets: Sequence[str]) -> str:
         """The model is shown no tests, since some are held out."""
         if (said := _GOALS.get(self._problem.layout.kind)) is None:
             return "The score is the share of its tests that pass, and it has a fault."
-        text = masked(next(iter(self._problem.layout.judges.values())), ())
+        text = mask(next(iter(self._problem.layout.judges.values())), secrets)
         return f"{said}:\n{fenced(text[:_MOST_SHOWN], 'python')}"
 
     def _ended(self, attempt: Attempt) -> None:

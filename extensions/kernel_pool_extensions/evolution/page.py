@@ -4,8 +4,8 @@ import html
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from kernel_pool.sdk import mask
 from kernel_pool.terminal import inert
-from kernel_pool_analysis import secrets
 
 if TYPE_CHECKING:
     from .results import Evolution
@@ -58,7 +58,7 @@ def _table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def _diff(diff: str) -> Iterator[str]:
-    for line in secrets.mask(diff).split("\n")[3:]:
+    for line in mask(diff).split("\n")[3:]:
         tag = {"+": "ins", "-": "del"}.get(line[:1], "span")
         yield f"<{tag}>{_safe(line)}</{tag}>\n"
 

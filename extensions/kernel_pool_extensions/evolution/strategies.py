@@ -5,10 +5,9 @@ import random
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool_analysis.dynamic.quoting import masked
+from kernel_pool.sdk import mask
 
 from ..changes.replacing import FORM, replacements
 from ..diffs import differences, lines_of
@@ -32,7 +31,7 @@ class Advice:
 
     model: Model
     budget: Budget
-    hooks: Sequence[Any]
+    secrets: Sequence[str]
     goal: str
     failures: Sequence[str]
 
@@ -93,9 +92,9 @@ async def llm(now: Situation) -> str | None:
     if program.has_blocks:
         parts.append("Change only the lines between the EVOLVE-BLOCK markers.")
     if advice.failures:
-        parts.append("\n- ".join(["How your last changes came out:", *advice.failures[-5:]]))
-    question = masked("\n\n".join(parts), advice.hooks)
-    reply = await advice.model.chat(_SYSTEM, advice.budget).ask(question)
+        said = "\n- ".join(["How your last changes came out:", *advice.failures[-5:]])
+        parts.append(mask(said, advice.secrets))
+    reply = await advice.model.chat(_SYSTEM, advice.budget, advice.secrets).ask("\n\n".join(parts))
     if found := [*replacements(reply)]:
         return functools.reduce(lambda code, each: each.applied(code), found, best.code)
     return reply.code("python" if program.is_python else program.name.rpartition(".")[2])

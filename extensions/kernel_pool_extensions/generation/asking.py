@@ -27,6 +27,7 @@ async def ask(
     task: str,
     claim: Claim,
     judge: Judge,
+    secrets: Sequence[str],
     *,
     budget: Budget | None = None,
     before: Sequence[Attempt] = (),
@@ -38,7 +39,7 @@ async def ask(
         "Reply with the whole code in one fenced block. Add no tests and no calls to show its use. "
         "It is run without a network, and checked."
     )
-    chat = model.chat(system, budget)
+    chat = model.chat(system, budget, secrets)
     # A third of the examples are kept back, so code that merely fits the others is found out.
     shown = claim.examples[: min(_SHOWN, len(claim.examples) - len(claim.examples) // 3)]
     question = "\n\n".join([task, *_checks(claim, shown, language)])

@@ -38,7 +38,7 @@ async def modify(
         f"Change this code:\n{fenced(code, language)}\n\n{request}\n\n"
         "Leave all else as it is, comments too."
     )
-    return _with_diff(await ask(model, language, task, claim, judge), code)
+    return _with_diff(await ask(model, language, task, claim, judge, verifier.secrets), code)
 
 
 async def fix(
@@ -79,7 +79,8 @@ async def fix(
         f"Fix these findings, and change nothing else. Do not silence them.\n{_listed(left, 50)}\n"
         f"{fenced(start, language)}"
     )
-    return _with_diff(await ask(model, language, task, claim, judge, before=attempts), code)
+    asked = await ask(model, language, task, claim, judge, verifier.secrets, before=attempts)
+    return _with_diff(asked, code)
 
 
 def findings_of(given: Any) -> list[Finding | str] | None:

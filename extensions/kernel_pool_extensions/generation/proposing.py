@@ -60,6 +60,7 @@ async def generate(verifier: Verifier, request: Request, sources: Sources) -> Ge
         "\n\n".join(filter(None, task)),
         request.claim,
         functools.partial(judge, verifier, request),
+        verifier.secrets,
         budget=sources.budget,
         before=attempts,
     )

@@ -79,7 +79,7 @@ async def translate(
     elif seen and seen.output and target == "sql":
         task += "\nEnd with a query that gives a row for each line that it prints."
     spoken = "JavaScript for Deno" if to.lower() in ("js", "javascript") else None
-    return await ask(model, target, task, Claim(), judge, spoken=spoken)
+    return await ask(model, target, task, Claim(), judge, verifier.secrets, spoken=spoken)
 
 
 async def _observe(

@@ -88,7 +88,7 @@ def _function(code: str, language: str, named: str | None) -> str | None:
 
 
 def _refuse_secrets(made: Entry, tags: Iterable[str]) -> None:
-    from kernel_pool_analysis import secrets
+    from kernel_pool.masking import shapes
 
     claim, is_shell = made.claim, made.language == "bash"
     parts = {
@@ -101,7 +101,7 @@ def _refuse_secrets(made: Entry, tags: Iterable[str]) -> None:
         "the output": claim.stdout,
     }
     for where, text in parts.items():
-        for secret in secrets.find(text or "", bare=is_shell):
+        for secret in shapes.find(text or "", bare=is_shell):
             why = f"there is {'' if secret.is_sure else 'what looks like '}{secret.kind} in {where}"
             verdict = Verdict(evidence=[Evidence("security", False, why)])
             raise Refused(f"not stored: {why}; read it from a variable instead", verdict)

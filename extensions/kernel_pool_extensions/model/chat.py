@@ -2,11 +2,15 @@
 
 import asyncio
 import importlib
-from dataclasses import dataclass
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from kernel_pool import plugins
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.masking import covered, spans
 
 from .failures import BudgetSpent, ModelFailed, TryAgain
 from .replies import Reply
@@ -17,6 +21,8 @@ if TYPE_CHECKING:
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 60
 _CHARACTERS_PER_TOKEN = 4
+_STAND_IN = re.compile(r"\*\*\*hidden\d+\*\*\*")
+_ABOUT_STAND_INS = "\n\nText such as ***hidden1*** stands for a secret. Copy it exactly as it is."
 
 
 @dataclass
@@ -46,18 +52,41 @@ class Budget:
 
 
 class Chat:
-    """Each question is sent with those before it and their answers. Ask one at a time."""
+    """Each question is sent with those before it and their answers. Ask one at a time.
 
-    def __init__(self, model: "Model", system: str, budget: Budget) -> None:
+    No secret is sent. Each goes as a numbered stand-in, and is put back in the reply, so that code
+    which the model rewrites stays whole. What is no part of the user's code, such as an error's
+    text, should be masked beforehand, or the model could write that secret into the code.
+    """
+
+    def __init__(self, model: "Model", system: str, budget: Budget, secrets: Sequence[str]) -> None:
         self.model, self.budget = model, budget
+        self._secrets = (*secrets, *model._secrets)
+        self._hidden: dict[str, str] = {}  # by stand-in
         self._turns = [_turn("system", system)]
 
     async def ask(self, text: str) -> Reply:
         """Raises `ModelFailed`, and then the question is no part of the conversation."""
-        turns = [*self._turns, _turn("user", text)]
+        turns = [*self._turns, _turn("user", await asyncio.to_thread(self._hide, text))]
         reply = await self._with_retries(turns)
         self._turns = [*turns, _turn("assistant", reply.text)]
-        return reply
+        whole = _STAND_IN.sub(lambda each: self._hidden.get(each[0], each[0]), reply.text)
+        return replace(reply, text=whole)
+
+    def _hide(self, text: str) -> str:
+        # What only looks like a stand-in keeps its own meaning.
+        self._hidden = {each: each for each in _STAND_IN.findall(text)} | self._hidden
+        names = {secret: name for name, secret in self._hidden.items()}
+        free = (f"***hidden{n}***" for n in itertools.count(1))
+
+        def stand_in(secret: str) -> str:
+            if secret not in names:
+                names[secret] = next(each for each in free if each not in self._hidden)
+                self._hidden[names[secret]] = secret
+            return names[secret]
+
+        found = spans(text, self._secrets)
+        return covered(text, found, stand_in) + _ABOUT_STAND_INS * bool(found)
 
     async def _with_retries(self, turns: list[dict[str, str]]) -> Reply:
         model = self.model

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ from .chat import Budget, Chat
 HOSTED = "https://api.openai.com/v1"
 
 _VARIABLES = {"name": "KPOOL_MODEL", "url": "KPOOL_MODEL_URL", "key": "KPOOL_MODEL_KEY"}
+_SHORTEST_SECRET = 8
 _RANGES = {
     "timeout": (0.001, 86_400),
     "retries": (0, 20),
@@ -78,9 +80,17 @@ class Model:
         """A fresh allowance, for several conversations that make up one piece of work."""
         return Budget(self.max_requests, self.max_tokens)
 
-    def chat(self, system: str, budget: Budget | None = None) -> Chat:
-        """A new conversation. It has a budget of its own unless it is given one to share."""
-        return Chat(self, system, budget or self.budget())
+    def chat(self, system: str, budget: Budget | None = None, secrets: Sequence[str] = ()) -> Chat:
+        """A new conversation. It has a budget of its own unless it is given one to share.
+
+        It is sent neither these `secrets` nor what looks like one.
+        """
+        return Chat(self, system, budget or self.budget(), secrets)
+
+    @property
+    def _secrets(self) -> tuple[str, ...]:
+        """Its key, unless that is a word such as "none" or "ollama", as local servers are given."""
+        return (self._key,) if self._key and len(self._key) >= _SHORTEST_SECRET else ()
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, url={self.url!r})"

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import httpx2
 import openai
 
+from kernel_pool.masking import covered, mask, spans
 from kernel_pool.terminal import one_line
 
 from .failures import ModelFailed, TryAgain
@@ -24,7 +25,6 @@ MAX_BYTES = 2 << 20
 
 _PLAIN_HEADERS = ("host", "accept", "content-type", "content-length", "user-agent")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_SHORTEST_SECRET = 8  # local servers are given words like "none" and "ollama"
 _REMEDIES = {
     401: "check KPOOL_MODEL_KEY",
     403: "check KPOOL_MODEL_KEY",
@@ -142,8 +142,8 @@ def _read(model: "Model", body: bytes) -> tuple[Reply, int]:
         cut_off = choice.get("finish_reason") in ("length", "content_filter")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise TryAgain(f"sent no chat completion: {_quoted(model, _complaint(body))}") from None
-    if model._key and len(model._key) >= _SHORTEST_SECRET:
-        text = text.replace(model._key, "[key]")  # a reply is on its way into a sandbox
+    # A reply is on its way into a sandbox. What merely looks like a secret is the model's own text.
+    text = covered(text, spans(text, model._secrets, by_shape=False))
     usage = document.get("usage")
     used = usage.get("total_tokens") if isinstance(usage, dict) else 0
     return Reply(without_thoughts(text), cut_off), used if type(used) is int and used > 0 else 0
@@ -151,6 +151,4 @@ def _read(model: "Model", body: bytes) -> tuple[Reply, int]:
 
 def _quoted(model: "Model", text: str) -> str:
     """The key goes before the text is cut, or a part of it could stay."""
-    if model._key:
-        text = text.replace(model._key, "[key]")
-    return one_line(text[:300])
+    return one_line(mask(text, [model._key] if model._key else ())[:300])

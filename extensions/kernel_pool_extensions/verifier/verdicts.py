@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from kernel_pool.result import Finding
+from kernel_pool.sdk import mask
 
 BEHAVIOUR = ("examples", "tests", "stdout", "equivalence", "fitness", "held-out")
 """The kinds of evidence that compare what code does with what it should do."""
@@ -18,9 +19,10 @@ class Evidence(BaseModel):
     passed: bool | None
     """None if the check could not be made."""
     detail: str = ""
+    """It is stored, printed and sent to models, so secrets in it are masked."""
 
     def __init__(self, kind: str, passed: bool | None, detail: str = "") -> None:
-        super().__init__(kind=kind, passed=passed, detail=detail)
+        super().__init__(kind=kind, passed=passed, detail=mask(detail))
 
 
 class Verdict(BaseModel):

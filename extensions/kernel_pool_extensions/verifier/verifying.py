@@ -10,6 +10,7 @@ from kernel_pool.arguments import check_cell
 from kernel_pool.blocking import Pool
 from kernel_pool.errors import CannotFork, InvalidRequest
 from kernel_pool.kernels import languages
+from kernel_pool.masking import granted, mask, secrets_of
 from kernel_pool.policy import Policy
 from kernel_pool.pool import AsyncPool
 from kernel_pool.session import AsyncSession
@@ -54,6 +55,11 @@ class Verifier:
         assert self._pool is not None
         return self._pool
 
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The values to mask in what its runs say."""
+        return (*(secrets_of(self._pool) if self._pool else ()), *granted(self.policy.env))
+
     async def verify(
         self,
         code: str,
@@ -86,9 +92,11 @@ class Verifier:
         if not verdict.ok:
             return verdict
         try:
-            return verdict.plus(*await (run(code) if run else self._run(code, language, claim)))
+            found = await (run(code) if run else self._run(code, language, claim))
         except CannotFork as error:
             return verdict.plus(Evidence("runs", None, f"it could not be tried: {error}"))
+        secrets = self.secrets
+        return verdict.plus(*(Evidence(e.kind, e.passed, mask(e.detail, secrets)) for e in found))
 
     async def observe(
         self,

@@ -1,0 +1,78 @@
+"""Keeps secrets out of what is saved, logged or sent to a model.
+
+`shapes` finds a secret by how it looks, and `known` by its value. Both read the text through
+`views`, which put together what colour codes and line breaks have split. `outputs` applies them to
+a cell's outputs as they come.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import InvalidRequest
+from . import known, shapes
+from .views import Span, colours_in, merged
+
+MASK = "***"
+SHORTEST = 6
+"""Of a value that the user has not named as a secret. A shorter one would be found everywhere."""
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+
+
+def mask(text: str, values: Iterable[str] = ()) -> str:
+    """The text with `***` in place of what looks like a secret, and of these `values`.
+
+    Each line keeps its number. To shorten a text, mask it first.
+    """
+    if not isinstance(text, str):
+        raise InvalidRequest(f"mask takes text, not {type(text).__name__}")
+    given = (*values,) if isinstance(values, Iterable) and not isinstance(values, str) else None
+    if given is None or not all(isinstance(each, str) for each in given):
+        raise InvalidRequest("the values to mask must be a list of texts")
+    return covered(text, spans(text, given))
+
+
+def secrets_of(owner: Any) -> tuple[str, ...]:
+    """The secret values that a pool or a session has been given, for `mask`.
+
+    They are the granted variables that are named like secrets, and the values of `redact`.
+    """
+    if hasattr(owner, "_portal"):  # the blocking form
+        owner = getattr(owner, "_pool", None) or owner._session
+    if not hasattr(owner, "_registry"):
+        raise InvalidRequest(
+            f"secrets_of takes a pool or a session on this machine, not {type(owner).__name__}"
+        )
+    of_hooks = (each for hook in owner._registry.hooks for each in getattr(hook, "_secrets", ()))
+    return (*dict.fromkeys([*of_hooks, *granted(owner.policy.env)]),)
+
+
+def granted(variables: Mapping[str, str | None]) -> Iterator[str]:
+    """The secrets among a policy's variables. The path of a key's file is none."""
+    for name, given in variables.items():
+        value = (os.environ.get(name) if given is None else given) or ""
+        is_path = os.path.isabs(value) and os.path.exists(value)
+        if len(value.strip()) >= SHORTEST and _SECRET_NAME.search(name) and not is_path:
+            yield value
+
+
+def spans(text: str, values: tuple[str, ...], *, by_shape: bool = True) -> list[Span]:
+    """Where the secrets are, in order and apart from each other."""
+    found = [each.span for each in shapes.find(text, partial=True)] if by_shape else []
+    return merged([*found, *(known.index(values).spans(text) if values else ())])
+
+
+def covered(text: str, where: Iterable[Span], cover: Callable[[str], str] | None = None) -> str:
+    """The text with each line of each span replaced, by `MASK` or by what `cover` makes of it."""
+    pieces, done = [], 0
+    for start, end in where:
+        lines = text[start:end].split("\n")
+        pieces += text[done:start], "\n".join(map(cover or _masked, lines))
+        done = end
+    return "".join([*pieces, text[done:]])
+
+
+def _masked(line: str) -> str:
+    """Its colour codes stay, or a colour that ends in it would run on."""
+    return MASK + colours_in(line)
