@@ -12,12 +12,12 @@ from typing import Any
 from . import frames, packets
 from .child import Child
 from .output import Output
-from .tracer import Tracer
 from .uplink import Uplink
 
 _LINGER = 0.004
 _PARENTS_KEPT = 256
 _RENEWAL = 5  # seconds, after which a kernel that a front end is using gets a new allowance
+_DISTANT = ("parent", "mirror", "watched")
 _STREAM_NAMES = ("stdout", "stderr")
 
 
@@ -45,7 +45,6 @@ class Channel:
         self.afterwards: Callable[[], None] | None = None
         """What waits for its end."""
         self.over_limit = False  # that is what ended it
-        self.tracer: Tracer | None = None
         self._link, self._on_packet = link, on_packet
         self._parents: dict[int, dict[str, Any]] = {}
         self._running = self._interrupt_wanted = False
@@ -60,9 +59,9 @@ class Channel:
 
     @property
     def is_distant(self) -> bool:
-        """Its socket must be watched: it may send a listener, or die while another's child."""
+        """Its socket must be watched: it may ask to be traced, or die while another's child."""
         starting = self.startup_log is not None
-        return self.parked or (starting and ("parent" in self.order or "mirror" in self.order))
+        return self.parked or (starting and any(map(self.order.__contains__, _DISTANT)))
 
     def forward(self, message: dict[str, Any], payload: bytes) -> bool:
         """Returns whether that begins a cell."""

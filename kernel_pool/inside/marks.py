@@ -10,26 +10,36 @@ UNSEEN, EXISTENCE, CONTENT = range(3)
 """How much the kernel learned of what was at a path before it wrote there."""
 HINT = "/.kpool-hint/"
 """A path below this is a word from the kernel to the tracer."""
-INTERRUPTED = "a signal broke into a watched file call; run it without --cache to be sure of it"
-"""The one doubt that is also about the run itself."""
+FIELDS = (
+    *("st_mode", "st_uid", "st_gid", "st_nlink", "st_mtime", "st_mtime_ns", "st_ctime"),
+    "st_ctime_ns",
+)
+"""Those of a file's status that count exactly if a notebook's own code reads them."""
+TAGS = "tags"
+"""A file's extended attributes, which count in the same way."""
 
 
-def mark(path: str) -> list[int] | None:
-    """Enough of a file's status to tell that it has not changed. None if there is no file."""
+def status(path: str) -> os.stat_result | None:
     try:
-        info = os.lstat(path)
+        return os.lstat(path)
     except OSError:
         return None
+
+
+def mark_of(info: os.stat_result | None) -> list[int] | None:
+    """Enough of a file's status to tell that it has not changed. None if there is no file."""
+    if info is None:
+        return None
     if stat.S_ISDIR(info.st_mode):
-        return [stat.S_IFDIR]
+        return [info.st_mode]
     return [info.st_mode, info.st_size, info.st_mtime_ns, info.st_ctime_ns]
 
 
 def listing(folder: str | int, only_packages: bool) -> str:
-    """A digest of its names. Bytecode does not count, since its source does."""
+    """A digest of its names and their kinds. Bytecode does not count, since its source does."""
     with os.scandir(folder) as entries:
         names = sorted(
-            os.fsencode(entry.name) + b"/" * entry.is_dir(follow_symlinks=False)
+            os.fsencode(entry.name) + (b"//" if entry.is_symlink() else b"/" * entry.is_dir())
             for entry in entries
             if (
                 entry.name.lower().endswith("-info")

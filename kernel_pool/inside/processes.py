@@ -53,7 +53,15 @@ def has_children() -> bool:
     return True
 
 
-def kill_descendants(spare: Callable[[int], bool] | None = None) -> None:
+def wait_for(pids: list[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+
+
+def kill_descendants(
+    spare: Callable[[int], bool] | None = None, wait: Callable[[list[int]], None] = wait_for
+) -> None:
     """Kill and reap all that is below this process, but for the children that are to be spared.
 
     Only direct children and their groups are signalled: their ids cannot be reused before we reap
@@ -67,9 +75,7 @@ def kill_descendants(spare: Callable[[int], bool] | None = None) -> None:
             time.sleep(0.001)  # a fork raced the scan
         for pid in doomed:
             kill_group(pid)
-        for pid in doomed:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, 0)
+        wait(doomed)
 
 
 def kill_group(child: int) -> None:
@@ -89,13 +95,13 @@ def die_like(returncode: int) -> None:
 
 
 class ChildWatch:
-    """A descriptor that becomes readable when a child ends."""
+    """A descriptor that becomes readable when a child ends, or a traced thread stops."""
 
     def __init__(self) -> None:
         self.fd, self._write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.siginterrupt(signal.SIGCHLD, False)  # or a call that a tracer holds would fail
+        signal.siginterrupt(signal.SIGCHLD, False)  # or a call that `notices` holds would fail
 
     def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):

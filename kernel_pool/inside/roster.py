@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import frames, notices, packets, processes, victims
+from . import frames, linux, notices, packets, processes, stops, tracer, victims
 from .branching.guard import Guard
 from .census import Census
 from .channel import Channel
@@ -21,7 +21,8 @@ from .files import Files
 from .isolation import Isolation
 from .kernels import Connection
 from .limits import Limits
-from .tracer import Tracer
+from .links import Links
+from .record import Record
 from .uplink import Uplink
 from .watchdog import Watchdog
 
@@ -46,7 +47,14 @@ class Roster:
         self.files = Files(os.getcwd(), watched=not request["folder"])
         self._census = Census(lambda: not all(each.child.pid for each in self.channels.values()))
         self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._census)
-        self.guard = Guard(self._census.owner)
+        self.guard = Guard()
+        self.stops = stops.Stops(self._decide)
+        self._watch: dict[str, Any] | None = request.get("watch")  # for every kernel
+        self._tracer: tracer.Tracer | None = None
+        if self._watch:
+            self._tracer = tracer.Tracer(self._watch)
+            self._tracer.links = Links(self._watch, root)
+        self._denial = stops.denial(isolation.plan)
         self.listeners: list[notices.Listener] = []
         self.on_all_ended: Callable[[], None] = lambda: None
         self._link, self._root, self._become_kernel = link, root, become_kernel
@@ -56,7 +64,11 @@ class Roster:
 
     def start(self, order: dict[str, Any]) -> None:
         """A new kernel, forked from this process."""
-        tracer = Tracer(order["trace"]) if order.get("trace") else None
+        if plan := order.get("trace") or self._watch:
+            order["watched"] = True
+            self._tracer = self._tracer or tracer.Tracer(plan)
+            if order.get("trace"):
+                self._tracer.records[order["id"]] = Record(plan)
         order["beside"] = bool(self.channels)
         self.has_forked |= order["beside"]
         if not self.channels:
@@ -69,17 +81,14 @@ class Roster:
                 listener.close()
             for transfer in self.files.transfers.values():
                 os.close(transfer.fd)
-            if tracer:
-                tracer.attach()
+            if self._denial:
+                linux.load_seccomp(self._denial)
+            if plan:
+                tracer.attach(plan, connection.requests)
             connection.order = order
             self._become_kernel(connection)
-            if tracer:
-                tracer.sign_off()
 
         if channel := self._open(order, None, lambda child: child.start(serve)):
-            channel.tracer = tracer
-            if tracer and (listener := tracer.attached()):
-                self.listeners.append(listener)
             self._enrol(channel)
             self.watchdog.begin_cell(channel.child.pid)
 
@@ -89,6 +98,11 @@ class Roster:
             self._refuse(order["id"], "its kernel has ended")
             return
         self.has_forked = True
+        if self._tracer and (record := self._tracer.records.get(parent.id)):
+            if order.get("trial"):  # what led to it, such as a model's answer, is not on record
+                record.doubt = "it tries code on a fork, as %fix and %%ask do"
+            is_own = order.get("own_record")
+            self._tracer.records[order["id"]] = record.successor() if is_own else record
         if not order.get("brief"):  # from now on, an orphan could be either kernel's
             self._census.scan()
             self._census.note_owners()
@@ -112,23 +126,47 @@ class Roster:
 
     def hear_socket(self, channel: Channel) -> None:
         """For a kernel that is starting or parked, which may not be our own child."""
+        if not channel.child.pid:  # it has told that first
+            channel.read(stderr_too=False)
+        if channel.child.closed:
+            return
         try:
             data, fds, _, _ = socket.recv_fds(channel.child.socket, 1, 1)
         except BlockingIOError:
             return
         except OSError:
             data, fds = b"", []
-        self.listeners += [self.guard.listen(fd, channel.child.pid) for fd in fds]
+        for fd in fds:
+            if data == notices.LISTEN:
+                self.listeners.append(self._listen(fd, channel.id))
+            elif not self.stops.seize(channel.child.pid, channel.id, fd) and self._tracer:
+                self._tracer.give_up(channel.id)
         if not data:
             self.end(
                 channel, "memory" if channel.parked and self.watchdog.out_of_memory() else None
             )
 
     def reap(self) -> None:
-        for pid, returncode in list(processes.reap()):
+        self.stops.serve()
+        while self.stops.ended:
+            pid, returncode = self.stops.ended.pop(0)
             for channel in [each for each in self.channels.values() if each.child.pid == pid]:
                 cause = "killed" if channel.exit_by else None
                 self.end(channel, "memory" if self.watchdog.out_of_memory() else cause, returncode)
+
+    def accesses(self, kernel: int, afresh: bool) -> dict[str, Any]:
+        """The report of a kernel's record. With `afresh` it gets a new one, and else none."""
+        records = self._tracer.records if self._tracer else {}
+        if not (record := records.pop(kernel, None)):
+            return {"doubt": "its kernel ended", "paths": {}}
+        if afresh:
+            records[kernel] = record.successor()
+        return record.report()
+
+    def links_followed(self, kernel: int) -> list[tuple[str, str, bool]] | None:
+        """See `Links.take`. None if they are not being watched."""
+        links = self._tracer.links if self._tracer else None
+        return links.take(kernel) if links else None
 
     def enforce(self, exceeded: str | None) -> None:
         if exceeded and (victim := victims.choose(self.channels.values(), self.watchdog)):
@@ -147,7 +185,8 @@ class Roster:
             self.end(channel, "killed")
             return
         channel.exit_by = exit_by
-        if any(not (each.parked or each.exit_by) for each in self.channels.values()):
+        is_a_run = channel.order.get("trace") or channel.order.get("own_record")
+        if not is_a_run and any(not (c.parked or c.exit_by) for c in self.channels.values()):
             channel.child.tell({"op": "leave"})
         if patience is not None and patience <= PATIENCE:  # a longer time is spent as a cell's is
             self.watchdog.let_run()
@@ -182,7 +221,22 @@ class Roster:
         if self._owns_all_pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(-1, signal.SIGKILL)
-        processes.kill_descendants()
+        processes.kill_descendants(wait=self.stops.wait_for)
+
+    def _decide(self, kernel: int, thread: int, call: int, arguments: list[int], tag: int) -> int:
+        if self._tracer:
+            self._tracer.see(kernel, thread, call, arguments)
+        return self.guard.decide(kernel, thread, call, arguments) if tag == stops.TO_GUARD else 0
+
+    def _listen(self, fd: int, first: int) -> notices.Listener:
+        """`first` is the kernel that loaded the filter, which its forks inherit."""
+
+        def decide(thread: int, call: int, arguments: list[int]) -> int:
+            pid = self._census.owner(thread)
+            owners = (each.id for each in self.channels.values() if each.child.pid == pid)
+            return self.guard.decide(next(owners, first), thread, call, arguments)
+
+        return notices.Listener(fd, decide)
 
     def _open(
         self, order: dict[str, Any], mark: bytes | None, make: Callable[[Child], None]
@@ -214,8 +268,11 @@ class Roster:
         self._census.add(pid)
         if channel.parked:
             self._census.parked.add(pid)
+        if pid in self.stops.kernel_of:  # a fork of one that is traced
+            self.stops.kernel_of[pid] = channel.id
         if order.get("trial"):
-            self.guard.admit(pid, [order["mirror"], order["scratch"], f"{order['scratch']}.value"])
+            own = [order["mirror"], order["scratch"], f"{order['scratch']}.value"]
+            self.guard.admit(channel.id, own)
 
     def _on_packet(self, channel: Channel, kind: int, payload: bytes) -> bool:
         if channel.id not in self.channels:
@@ -272,12 +329,13 @@ class Roster:
         elif not channel.parked:
             others = any(not (each.parked and each.child.pid) for each in self.channels.values())
             processes.kill_descendants(
-                spare=lambda child: census.owner(child) != pid if others else child in census.parked
+                lambda child: census.owner(child) != pid if others else child in census.parked,
+                self.stops.wait_for,
             )
 
     def _clear_away(self, channel: Channel) -> None:
         order = channel.order
-        self.guard.dismiss(channel.child.pid)
+        self.guard.dismiss(channel.id)
         if channel.parked and not order.get("read_only"):
             return
         shared = any(each.order["area"] == order["area"] for each in self.channels.values())

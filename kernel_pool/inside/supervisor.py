@@ -87,7 +87,7 @@ class Supervisor:
         ready = self._wait(channels)
         for listener in listeners:
             if listener.fd in ready:
-                listener.serve()
+                listener.serve(ready[listener.fd])
         for channel in channels:
             child = channel.child
             if not child.closed and (child.stdout in ready or child.stderr in ready):
@@ -140,7 +140,17 @@ class Supervisor:
                 waits.register(fd, select.POLLIN)
         if self._tunnels and has_room:
             self._tunnels.register(waits)
-        return dict(waits.poll(max(0.0, wake - now) * 1000))
+        ready = dict(waits.poll(max(0.0, wake - now) * 1000))
+        stops = self._roster.stops
+        # Traced calls come in bursts, and need none of the rest of a step.
+        while stops.kernel_of and [*ready] == [self._watch.fd] and now < wake:
+            self._watch.clear()
+            stops.serve()
+            if stops.ended:
+                return ready | dict(waits.poll(0))
+            now = time.monotonic()
+            ready = dict(waits.poll(max(0.0, wake - now) * 1000))
+        return ready
 
     def _sample(self, now: float) -> None:
         busy = any(channel.requested for channel in self._channels.values())
@@ -212,7 +222,7 @@ class Supervisor:
         elif op == "wake":
             roster.wake(channel)
         elif op == "release":
-            roster.guard.release(channel.child.pid)
+            roster.guard.release(channel.id)
 
     def _restart(self, old: Channel | None, order: dict[str, Any]) -> None:
         def start() -> None:
@@ -240,16 +250,19 @@ class Supervisor:
         elif op == "changed":
             answer(b"\0".join(map(os.fsencode, roster.files.changed())))
         elif op == "touched":
-            paths = roster.guard.touched(channel.child.pid) if channel else []
+            paths = roster.guard.touched(kernel)
             answer(b"\0".join(map(os.fsencode, paths)), None if channel else "it has ended")
         elif op == "private":
             answer(b"\0".join(map(os.fsencode, folders.list_private(self._root))))
-        elif op == "accesses" and channel and (tracer := channel.tracer):
+        elif op == "observe":
+            found = roster.files.observe(order)  # pyright: ignore[reportAttributeAccessIssue]
+            answer(frames.dump({**found, "links": roster.links_followed(kernel)}))
+        elif op == "accesses" and channel and not order.get("so_far"):
             # The kernel ends first, since that may write files too.
-            channel.afterwards = lambda: answer(frames.dump(tracer.report()))
+            channel.afterwards = lambda: answer(frames.dump(roster.accesses(kernel, afresh=False)))
             roster.close(channel, order.get("patience", PATIENCE))
         elif op == "accesses":
-            answer(frames.dump({"doubt": "its kernel ended", "paths": {}}))
+            answer(frames.dump(roster.accesses(kernel, afresh=bool(channel))))
         elif not order["name"] and not channel:
             answer(b"", "its kernel has ended")
         else:

@@ -3,9 +3,11 @@
 import errno
 import functools
 import json
+import platform
+import sys
 from typing import Any, NamedTuple
 
-from .base import CannotStart
+from .base import CannotStart, linux_version
 
 _INT = 0xFFFFFFFF  # the kernel reads only this much of an `int` argument, so only this is compared
 _AF_UNIX, _AF_INET, _AF_VSOCK = 1, 2, 40
@@ -34,9 +36,19 @@ def _equals(argument: int, value: int, mask: int = _INT) -> tuple[int | str, ...
     return (argument, "MASKED_EQ", mask, value)
 
 
+def lets_supervisor_trace() -> bool:
+    """If so, a sandbox leaves ptrace open, and its supervisor denies it to each kernel before any
+    cell runs (`inside/stops.py`). Elsewhere it is of no use, and before Linux 4.8 it gets round a
+    filter.
+    """
+    is_known = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+    return is_known and sys.maxsize > 1 << 32 and linux_version() >= (5, 7)
+
+
 ALWAYS = (
+    *_calls("" if lets_supervisor_trace() else "ptrace"),
     *_calls(
-        "add_key keyctl request_key ptrace process_vm_readv process_vm_writev kcmp pidfd_getfd "
+        "add_key keyctl request_key process_vm_readv process_vm_writev kcmp pidfd_getfd "
         "perf_event_open bpf userfaultfd io_uring_setup io_uring_enter io_uring_register syslog "
         "acct quotactl open_by_handle_at kexec_load kexec_file_load init_module finit_module "
         "delete_module swapon swapoff reboot"
@@ -130,7 +142,10 @@ def exported(built: Any) -> bytes:
 
 
 def profile(rules: tuple[Rule, ...]) -> str:
-    """The same as a Docker engine takes it, for one that has no profile of its own."""
+    """The same as a Docker engine takes it, for one that has no profile of its own.
+
+    It always denies ptrace, since its container may get no filter of ours.
+    """
     calls = [
         {
             "names": [_NUMBERED.get(call, call)],
@@ -141,6 +156,6 @@ def profile(rules: tuple[Rule, ...]) -> str:
                 for index, _, mask, value in when
             ],
         }
-        for call, when, error in rules
+        for call, when, error in dict.fromkeys((Rule("ptrace"), *rules))
     ]
     return json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": calls})

@@ -275,27 +275,74 @@ def test_when_unsure_it_runs(project, tmp_path):
     assert project.ran() == {"plain"}
 
 
-def test_signals_give_no_wrong_result_unannounced(project):
+def test_watching_alters_no_call(project):
     ticking = (
         "import os, signal\n"
         "signal.signal(signal.SIGALRM, lambda *_: None)\n"
-        "signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)\n"
-        "found = all(os.path.exists('ticking.py') for _ in range(50_000))\n"
-        "signal.setitimer(signal.ITIMER_REAL, 0)\n"
+        "signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)\n"
+        "print(sum(not os.path.exists('n.ipynb') for _ in range(5000)))\n"
+        "signal.setitimer(signal.ITIMER_REAL, 0);"
     )
-    project.write({"ticking.py": ticking})
-    project.add("own", ticking, "assert found")
-    project.add("passes", "import ticking")
-    project.add("fails", "import ticking; assert ticking.found")
+    jobs = "for i in $(seq 500); do sleep 0.001 & [ -e n.ipynb ] || echo missing; done | wc -l"
+    project.add("n", ticking, f"%%sh\n{jobs}")
+    assert [project.ran("-o", "../out"), project.ran()] == [{"n"}, set()]
+    assert printed(project.folder.parent / "out/n.ipynb").split() == ["0", "0"]
+
+
+def test_what_it_learned_of_a_file_s_status_counts(project):
+    project.write(dict.fromkeys(["key", "shared", "old", "new", "linked", "tagged", "box/a"], ""))
+    folder = project.folder
+    (folder / "key").chmod(0o600)
+    users = {
+        "mode": "import os; assert os.stat('key').st_mode & 0o777 == 0o600",
+        "by descriptor": "import os; os.fstat(os.open('key', 0))[0]",
+        "by a child": "!stat -c %a shared",
+        "of a folder": "!stat -c %a box",
+        "newest": "import os; max(['old', 'new'], key=os.path.getmtime)",
+        "time": "import pathlib; pathlib.Path('old').stat().st_mtime_ns",
+        "links": "import os; os.stat('linked').st_nlink",
+        "tags": "import os; os.listxattr('tagged')",
+    }
+    others = {
+        "content": "import os; os.path.isfile('old'), open('old').read(), open('linked').read()",
+        "own time": "import os; open('made', 'w').close(); os.path.getmtime('made')",
+    }
+    for name, code in (users | others).items():
+        project.add(name, code)
     project.ran()
-    assert project.ran() == {"own", "passes", "fails"}
-    for name, status, note in [
-        ("own", "passed", "it is never cached, as it uses signal.signal"),
-        ("passes", "passed", "it will run again, as a signal broke into"),
-        ("fails", "failed", "it may have failed only because a signal broke into"),
-    ]:
-        assert project.reports[name]["status"] == status
-        assert project.reports[name]["notes"][0].startswith(note)
+    assert project.ran() == set(), project.reports
+    (folder / "key").chmod(0o644)
+    (folder / "shared").chmod((folder / "shared").stat().st_mode ^ 0o020)
+    (folder / "box").chmod(0o711)
+    for name in ("old", "made"):
+        os.utime(folder / name, (1, 1))
+    os.link(folder / "linked", folder / "twin")
+    os.setxattr(folder / "tagged", "user.colour", b"red")
+    assert project.ran() == set(users) and project.reports["mode"]["status"] == "failed"
+
+
+def test_a_checkout_under_another_usual_umask_keeps_its_passes(tmp_path):
+    before = os.umask(0o022)
+    try:
+        for mask, runs in ((0o022, {"reads", "mode"}), (0o002, {"mode"})):
+            os.umask(mask)
+            project = Project(tmp_path / str(mask), "--cache-dir", tmp_path / "cache")
+            project.write({"data/a": ""})
+            project.add("reads", "import os; os.listdir('data'), open('data/a').read()")
+            project.add("mode", "import os; os.stat('data/a').st_mode")
+            assert project.ran() == runs
+    finally:
+        os.umask(before)
+
+
+def test_a_pass_that_went_back_to_a_checkpoint_has_all_its_files(project):
+    project.write({"before": "", "after": ""})
+    for name in ("before", "after"):
+        first, last = (f"open('{name}').read()" if name == n else "1" for n in ("before", "after"))
+        project.add(name, "%checkpoint", first, "%undo", last)
+    assert [project.ran(), project.ran()] == [{"before", "after"}, set()]
+    project.write({"before": "a", "after": "a"})
+    assert project.ran() == {"before", "after"}
 
 
 def test_an_old_kernel_is_not_traced(project, monkeypatch):
@@ -306,7 +353,7 @@ def test_an_old_kernel_is_not_traced(project, monkeypatch):
     )
     tracing.plan.cache_clear()
     assert project.ran() == project.ran() == {"a"}
-    assert project.reports["a"]["status"] == "passed" and "5.5" in project.reports["a"]["notes"][0]
+    assert project.reports["a"]["status"] == "passed" and "5.7" in project.reports["a"]["notes"][0]
 
 
 def test_no_cell_can_write_to_it(tmp_path):

@@ -1,4 +1,4 @@
-"""The system calls that change files, and seccomp filters on them.
+"""The system calls that change files, a few others, and seccomp filters on them.
 
 They are assembled here, since a host of another system or architecture cannot do it.
 """
@@ -15,7 +15,7 @@ from . import Refused
 
 NOTIFY = 0x7FC00000
 _ALLOW, _ERRNO = 0x7FFF0000, 0x50000
-_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_LOAD, _AND, _IF_EQUAL, _IF_ABOVE, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x35, 0x06
 _X32 = 0x40000000
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
@@ -85,6 +85,19 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "ioctl": (16, 29, []),
     "seccomp": (317, 277, []),
     "connect": (42, 203, []),
+    "ptrace": (101, 117, []),
+    "read": (0, 63, []),
+    "write": (1, 64, []),
+    "sendto": (44, 206, []),
+    "recvfrom": (45, 207, []),
+    "getrandom": (318, 278, []),
+    "epoll_wait": (232, None, []),
+    "epoll_pwait": (281, 22, []),
+    "epoll_pwait2": (441, 441, []),
+    "rt_sigtimedwait": (128, 137, []),
+    "semop": (65, 193, []),
+    "semtimedop": (220, 192, []),
+    "io_getevents": (208, 4, []),
 }
 OPEN_FLAGS = {"open": 1, "openat": 2}  # the argument that has them
 
@@ -95,34 +108,42 @@ class Rule(NamedTuple):
     argument: int | None = None
     mask: int = 0xFFFFFFFF
     equals: int | None = None
-    """What the masked argument must be. None stands for anything but 0."""
+    """What the masked argument must be. None stands for anything over `above`."""
+    above: int = 0
 
 
 def failing(error: int) -> int:
     return _ERRNO | error
 
 
+def is_known_machine() -> bool:
+    return os.uname().machine in ARCHITECTURES and struct.calcsize("P") == 8
+
+
 def number(call: str) -> int | None:
     machine = os.uname().machine
-    if machine not in ARCHITECTURES or struct.calcsize("P") != 8:
+    if not is_known_machine():
         raise Refused(f"writes cannot be confined on {machine}; use x86-64 or 64-bit Arm")
     numbers = CALLS[call][:2]
     return numbers[[*ARCHITECTURES].index(machine)]
 
 
-def program(rules: Iterable[Rule]) -> bytes:
-    """It also hides the calls whose arguments a filter cannot see."""
+def program(rules: Iterable[Rule], *, hiding: bool = True) -> bytes:
+    """With `hiding`, it also hides the calls whose arguments a filter cannot see."""
     missing = failing(errno.ENOSYS)
-    rules = [Rule("openat2", missing), Rule("io_uring_setup", missing), *rules]
+    if hiding:
+        rules = [Rule("openat2", missing), Rule("io_uring_setup", missing), *rules]
     known = [(found, rule) for rule in rules if (found := number(rule.call)) is not None]
     code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 0, 2, ARCHITECTURES[os.uname().machine])]
     code += [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _X32), (_RETURN, 0, 0, missing)]
     for found, rule in known:
         test = []
         if rule.argument is not None:
-            skips = (1, 0, 0) if rule.equals is None else (0, 1, rule.equals)
             test += [(_LOAD, 0, 0, 16 + 8 * rule.argument), (_AND, 0, 0, rule.mask)]
-            test.append((_IF_EQUAL, *skips))
+            if rule.equals is None:
+                test.append((_IF_ABOVE, 0, 1, rule.above))
+            else:
+                test.append((_IF_EQUAL, 0, 1, rule.equals))
         code += [(_LOAD, 0, 0, 0), (_IF_EQUAL, 0, len(test) + 1, found), *test]
         code.append((_RETURN, 0, 0, rule.action))
     code.append((_RETURN, 0, 0, _ALLOW))

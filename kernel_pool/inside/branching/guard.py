@@ -12,16 +12,15 @@ import os
 import re
 import socket
 import stat
-from collections.abc import Callable
 
-from .. import notices
+from .. import call_paths, linux, notices, stops
 from . import Refused, calls
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAX_MADE, _MAX_TOUCHED = 100_000, 10_000
 _OWN_DESCRIPTORS = re.compile(r"/dev/(std(in|out|err)$|fd/)|/proc/(thread-)?self/")
 
-_installed = False  # a process can have one listener, which its forks inherit
+_installed = False  # a fork inherits the filter
 
 
 def install(channel: socket.socket) -> None:
@@ -29,18 +28,21 @@ def install(channel: socket.socket) -> None:
     global _installed
     if _installed:
         return
-    rules = [
-        calls.Rule(name, calls.NOTIFY, calls.OPEN_FLAGS.get(name), _WRITING)
-        for name, (_, _, uses) in calls.CALLS.items()
-        if uses
-    ]
+    changes = [name for name, (_, _, uses) in calls.CALLS.items() if uses]
+
+    def program(action: int) -> bytes:
+        return calls.program(
+            calls.Rule(name, action, calls.OPEN_FLAGS.get(name), _WRITING) for name in changes
+        )
+
     try:
-        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 5):
+        if stops.enter(channel):
+            linux.load_seccomp(program(stops.TRACE | stops.TO_GUARD))
+        elif linux.version() < (5, 5):
             raise OSError(errno.ENOSYS, "it needs Linux 5.5, without gVisor")
-        notices.install(calls.number("seccomp") or 0, calls.program(rules), channel)
+        else:
+            notices.install(calls.number("seccomp") or 0, program(calls.NOTIFY), channel)
     except OSError as error:
-        if error.errno == errno.EBUSY:
-            raise Refused("its files are being watched already; run it without --cache") from None
         raise Refused(
             f"this sandbox cannot keep a loser's files apart ({error.strerror}); "
             "run the paths on forks instead, or use bubblewrap"
@@ -59,10 +61,9 @@ class _Path:
 
 
 class Guard:
-    """In the supervisor. Kernels go by their process ids."""
+    """In the supervisor. Kernels go by their channels' ids."""
 
-    def __init__(self, owner: Callable[[int], int | None]) -> None:
-        self._owner = owner
+    def __init__(self) -> None:
         self._paths: dict[int, _Path] = {}
         self._names: dict[int | None, str] = {}
 
@@ -70,14 +71,16 @@ class Guard:
         """`own` has its mirror, and then the other places that it may change."""
         self._paths[kernel] = _Path(own)
 
-    def listen(self, fd: int, kernel: int) -> notices.Listener:
+    def decide(self, kernel: int, thread: int, call: int, arguments: list[int]) -> int:
+        """The errno for a call of a kernel or its descendant, or 0 to let it go on."""
+        if not (path := self._paths.get(kernel)):
+            return 0
         self._names = self._names or {calls.number(name): name for name in calls.CALLS}
-
-        def decide(thread: int, call: int, arguments: list[int]) -> int:
-            path = self._paths.get(self._owner(thread) or kernel) if self._paths else None
-            return self._decide(path, thread, self._names[call], arguments) if path else 0
-
-        return notices.Listener(fd, decide, lambda: errno.EROFS)
+        name = self._names.get(call)
+        try:
+            return self._decide(path, thread, name, arguments) if name else 0
+        except OSError:
+            return errno.EROFS
 
     def touched(self, kernel: int) -> list[str]:
         return sorted(self._paths[kernel].touched) if kernel in self._paths else []
@@ -103,9 +106,9 @@ class Guard:
     def _decide(self, racer: _Path, thread: int, name: str, arguments: list[int]) -> int:
         source = None
         for use in calls.CALLS[name][2]:
-            text = "" if use.path is None else notices.text_at(thread, arguments[use.path])
+            text = "" if use.path is None else call_paths.text_at(thread, arguments[use.path])
             folder = None if use.folder is None else arguments[use.folder]
-            if not (path := _real(thread, notices.absolute(thread, text, folder), use.follows)):
+            if not (path := _real(thread, call_paths.absolute(thread, text, folder), use.follows)):
                 continue
             kind = use.kind
             if kind == "open":

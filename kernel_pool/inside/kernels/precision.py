@@ -1,8 +1,8 @@
-"""Keeps Python's habits from making a traced notebook depend on more than it uses.
+"""Tells the tracer what Python does that system calls do not show, or show as more than it is.
 
-Importing lists the notebook's folder, so any new file there would run it again. The runner sends
-this file's text to the kernel, so it imports nothing of ours. If any of it has no effect, the cost
-is only a needless run.
+Importing lists the notebook's folder, so any new file there would run it again. And every `stat`
+returns a file's times, though few programs use them. The runner sends this file's text to the
+kernel, so it imports nothing of ours.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import importlib.metadata
 import os
 import sys
+from collections.abc import Callable
 from importlib import machinery
 from typing import Any
 
@@ -50,9 +51,29 @@ def _find(path: str) -> _Finder:
     return _Finder(path, *loaders)
 
 
-def install(hint: str) -> None:
+def _tell_of_reads(field: str, say: Callable[[str], None]) -> None:
+    """Libraries read these fields for caches and copies, so only the notebook's code counts."""
+    read = vars(os.stat_result)[field].__get__
+
+    def told(info: os.stat_result) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name in ("getmtime", "getctime", "owner", "group") and caller.f_back:
+            caller = caller.f_back
+        place = caller.f_code.co_filename
+        is_ours = caller.f_globals.get("__name__", "").startswith(("kpool", "_kpool"))
+        if not (is_ours or place.startswith("<frozen") or _is_installed(place)):
+            say(f"{field} {info.st_dev} {info.st_ino}")
+        return read(info)
+
+    setattr(os.stat_result, field, property(told))
+
+
+def install(hint: str, fields: tuple[str, ...]) -> None:
     def say(word: str) -> None:
         os.access(hint + word, os.F_OK)
+
+    for field in fields:
+        _tell_of_reads(field, say)
 
     def audit(event: str, _: Any) -> None:
         """Two idioms look for a file, and go on in the same way whether or not it is there."""

@@ -12,12 +12,15 @@ from .keys import Key
 from .states import ABSENT, UNKNOWABLE, Doubt, States
 
 _WORTH_READING = 64 << 20  # of a file that was only looked at
+_DETAILS = (*marks.FIELDS, marks.TAGS)
 
 
 class Dependencies(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     files: dict[str, str] = {}
+    statuses: dict[str, tuple[list[str], str]] = {}
+    """For each that exists, the details that were read, and what `States.as_found` gave."""
     listings: list[tuple[str, str, str]] = []
     """(folder, kind, digest)"""
     preloaded: str = ""
@@ -37,6 +40,10 @@ class Dependencies(BaseModel):
                     for name, state in self.files.items()
                 )
                 and all(
+                    states.as_found(path_of(name), details, key.project) == state
+                    for name, (details, state) in self.statuses.items()
+                )
+                and all(
                     states.listing(path_of(n), kind) == state for n, kind, state in self.listings
                 )
                 and not preloads.overridden(folder, frozenset(self.preloaded.split()))
@@ -50,13 +57,7 @@ class _Report(BaseModel):
 
     doubt: str | None
     paths: dict[str, tuple[list[int] | None, int, bool, dict[str, str]]]
-
-
-def was_interrupted(report: bytes) -> bool:
-    try:
-        return _Report.model_validate_json(report).doubt == marks.INTERRUPTED
-    except ValueError:
-        return False
+    details: dict[str, list[str]] = {}
 
 
 def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]) -> Dependencies:
@@ -76,12 +77,16 @@ def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]
         shown = name.removeprefix("<project>/").replace("<project>", "its project")
         large = bool(before and before[1:] and before[1] > _WORTH_READING)
         state = states.of(path, by_status=large and seen < marks.CONTENT and not written)
-        if state == UNKNOWABLE:
+        details = [each for each in _DETAILS if each in report.details.get(path, ())]
+        rest = states.as_found(path, details, key.project)
+        if UNKNOWABLE in (state, rest):
             raise Doubt(f"it used {shown}, which is no file that can be read")
         # After the digest, so that no change can come between the two unseen.
-        if not _as_it_was(before, marks.mark(path), seen, written):
+        if not _as_it_was(before, marks.mark_of(marks.status(path)), seen, written):
             raise Doubt(f"{shown} changed after the notebook had looked at it")
         found.files[name] = state
+        if rest:
+            found.statuses[name] = (details, rest)
         if key.project and not found.rooted and seen and _names(key.project, path, state):
             found.rooted = key.project
         for kind, digest in listings.items() if state != ABSENT else ():

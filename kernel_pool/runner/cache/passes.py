@@ -35,12 +35,6 @@ from .states import Doubt, States
 KEPT_DAYS = 30
 
 _OURS = re.compile(r"[0-9a-f]{40}(\.outputs)?\.json")
-_UNWATCHABLE = re.compile(
-    # Trials need a seccomp listener, as the tracer does, and a process can have only one.
-    r"(?m)^\s*%(fix|%?ask)\b|\bkernel_pool\w*"
-    # A signal that Python handles makes a held call fail.
-    r"|\bsetitimer\b|\bsignal\.(signal|alarm)\b"
-)
 _METADATA = ("widgets", "language_info")
 
 
@@ -122,8 +116,6 @@ class Passes:
         try:
             if reason := why_never(job):
                 raise Doubt(reason)
-            if found := _UNWATCHABLE.search("\n".join(step.source for step in plan.steps)):
-                raise Doubt(f"it uses {found[0].strip()}, which cannot be watched")
             key = await self._keys.of(job, plan)
             with contextlib.suppress(OSError):  # whatever happens now, that pass is outdated
                 os.unlink(self._folder / f"{key.digest}.json")
@@ -133,8 +125,12 @@ class Passes:
             job.notices.append(f"is never cached, as {reason}")
             return None
         if job.language.dialect == "python":
-            code = as_cell("precision", f"install({marks.HINT!r})")
-            await session._run_aside(code, OWN_TIMEOUT, ours=True)
+            code = as_cell("precision", f"install({marks.HINT!r}, {marks.FIELDS!r})")
+            if not (done := await session._run_aside(code, OWN_TIMEOUT, ours=True)).ok:
+                job.notices.append(
+                    f"is not cached, as its Python cannot be watched: {done.message}"
+                )
+                return None
         template = None
         if preload.stages:
             template = await self._launcher.template(PYTHON, job.policy, preload)
@@ -143,8 +139,6 @@ class Passes:
     async def store(self, job: Job, plan: Plan, watch: Watch) -> None:
         """Call it when the session has ended. Only a pass is kept."""
         if job.status != "passed":
-            if dependencies.was_interrupted(watch.report):
-                job.notices.append(f"may have failed only because {marks.INTERRUPTED}")
             return
         try:
             await in_thread(self._store, job, plan, watch)

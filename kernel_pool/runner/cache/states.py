@@ -1,11 +1,14 @@
 """What is at a path now, as a short text that is the same in every checkout."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
+import re
 import stat
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from ... import safe_files
@@ -28,6 +31,7 @@ class States:
         self._memory = memory
         self._digests: dict[str, list[str]] = {}
         self._changed = False
+        self._umask = _umask()
         with (
             contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError),
             safe_files.open_regular(memory) as file,
@@ -51,6 +55,27 @@ class States:
             return ABSENT
         except (OSError, ValueError):
             return UNKNOWABLE
+
+    def as_found(self, path: str, details: Iterable[str], project: str | None) -> str:
+        """What else a notebook can have learned of a path: its mode, whose it is, and `details`.
+
+        A project's own folder is not of the checkout, so there only `details` count.
+        """
+        try:
+            if not (info := marks.status(path)):
+                return ""
+            exact = [
+                _tags(path) if name == marks.TAGS else str(getattr(info, name)) for name in details
+            ]
+        except (OSError, AttributeError):
+            return UNKNOWABLE
+        if path == project or stat.S_ISLNK(info.st_mode):
+            return " ".join(exact)
+        mode = info.st_mode & 0o777
+        if path.startswith(f"{project}/"):
+            # Checkouts differ in whether the group may write, so that counts only if unusual here.
+            mode ^= ~self._umask & stat.S_IWGRP
+        return " ".join([f"{mode:o}", "own" if info.st_uid == os.getuid() else "foreign", *exact])
 
     def listing(self, path: str, kind: str) -> str:
         try:
@@ -80,8 +105,28 @@ class States:
         return digest
 
 
+def _umask() -> int:
+    """`os.umask` would change it for a moment, under other threads."""
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+            return int(found[1], 8)
+    return 0o022
+
+
+def _tags(path: str) -> str:
+    """A digest of its extended attributes. The system's own labels go by where a file is."""
+    try:
+        names = sorted(name for name in os.listxattr(path) if not name.startswith("security."))
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        names = []
+    tags = [(name, os.getxattr(path, name)) for name in names]
+    return hashlib.sha256(repr(tags).encode()).hexdigest()[:32]
+
+
 def _rights(info: os.stat_result) -> str:
-    """The owner's alone, since the rest go by each machine's umask."""
+    """The owner's alone, which is all that counts for installed packages."""
     return stat.filemode(info.st_mode)[1:4]
 
 

@@ -1,0 +1,48 @@
+"""Reads the path that a held system call names, from the caller's memory and descriptors."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+
+AT_FDCWD = -100
+
+
+def absolute(thread: int, text: str, folder: int | None) -> str:
+    """A call's path, from the argument that holds its folder. Empty if it names no file."""
+    if text.startswith("/"):
+        return text
+    fd = AT_FDCWD if folder is None else ctypes.c_int(folder).value
+    if not (base := place(thread, fd)) or (not text and fd == AT_FDCWD):
+        return ""
+    return f"{base}/{text}"
+
+
+def place(thread: int, fd: int) -> str:
+    """Empty for a descriptor that is closed, or is of no file."""
+    try:
+        path = os.readlink(f"/proc/{thread}/{'cwd' if fd == AT_FDCWD else f'fd/{fd}'}")
+    except FileNotFoundError:
+        return ""
+    return path if path.startswith("/") else ""
+
+
+def text_at(thread: int, address: int, in_socket_address: bool = False) -> str:
+    if not 0 < address < 1 << 63:
+        return ""
+    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
+    try:
+        data = os.pread(memory, 256, address)
+        data = data if b"\0" in data else os.pread(memory, 4096, address)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return ""  # a bad address, at which the call will fail too
+    finally:
+        os.close(memory)
+    if in_socket_address:
+        data = data[2:110] if data[:2] == struct.pack("=H", socket.AF_UNIX) else b""
+    return os.fsdecode(data.partition(b"\0")[0])
