@@ -6,6 +6,7 @@ import re
 from mcp.server.mcpserver import Context
 
 from ..errors import InvalidRequest
+from ..service.names import CONNECTION
 
 SHARED = "shared:"
 _NAME = re.compile(rf"({SHARED})?[\w.-]{{1,64}}")
@@ -19,7 +20,11 @@ def client_of(context: Context) -> str | None:
     if chosen := request.query_params.get("client"):
         return tag(f"chosen {chosen}")
     given = request.headers.get("mcp-session-id")
-    return tag(given) if given else None
+    return of_connection(given) if given else None
+
+
+def of_connection(mcp_session: str) -> str:
+    return CONNECTION + tag(mcp_session)
 
 
 def tag(identity: str) -> str:
@@ -52,7 +57,7 @@ def short_name(name: str | None, client: str | None) -> str | None:
 
 def without_tags(message: str) -> str:
     """A message of the server, with names as the client spells them."""
-    return re.sub(r"@(stdio|[0-9a-f]{12})'", "'", message)
+    return re.sub(rf"@(stdio|({CONNECTION})?[0-9a-f]{{12}})'", "'", message)
 
 
 def owner_of(client: str | None) -> str:

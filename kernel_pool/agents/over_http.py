@@ -45,7 +45,7 @@ class _Route:
             return
         await self._handle(scope, receive, send)
         if request.method == "DELETE" and (given := request.headers.get("mcp-session-id")):
-            self._close_private(naming.tag(given))
+            self._close_private(naming.of_connection(given))
 
     def _close_private(self, client: str) -> None:
         self._jobs.abandon(naming.owner_of(client))

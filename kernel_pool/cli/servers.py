@@ -48,7 +48,9 @@ def run(
     async def serve() -> None:
         async with contextlib.AsyncExitStack() as stack:
             signals = stack.enter_context(_signals())
-            service = await stack.enter_async_context(running(pool, idle, arguments.allow_packages))
+            service = await stack.enter_async_context(
+                running(pool, port, idle, arguments.allow_packages)
+            )
             if door:
                 stream = sys.stderr if over_stdio else sys.stdout
                 await stack.enter_async_context(_gateway(service, door, chosen.hooks, stream))
@@ -103,9 +105,10 @@ async def _gateway(
 
     pool = service.sessions.pool
     with listen(door.port) as listener:
+        port = service.sessions.names.port = listener.getsockname()[1]
         await pool.wait_ready()
         async with serving(service, listener, door):
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+            url = f"http://127.0.0.1:{port}/"
             url += f"?token={door.token}" if door.shows_token else ""
             lines = reach(pool.policy, hooks, "a private folder for each session")
             print(f"kpool is serving at {url}", *lines, sep="\n", file=stream, flush=True)

@@ -32,7 +32,10 @@ class NewKernel(BaseModel):
 async def _kernel(id: str, connection: HTTPConnection) -> Channels:
     if found := connection.app.state.kernels.get(id):
         return found
-    raise NotFound("no kernel has that id; it may have been closed for being idle")
+    raise NotFound(
+        "no kernel has that id: if it was idle, or the server has restarted, its state is lost; "
+        "start another"
+    )
 
 
 TheKernel = Annotated[Channels, Depends(_kernel)]

@@ -30,6 +30,12 @@ def is_left_over(name: str) -> bool:
     return bool(found and found[1] == _place() and _birth(int(found[2])) != found[3])
 
 
+def is_running(name: str) -> bool:
+    """Whether the process that made this name is known to be alive."""
+    found = _NAME.match(name)
+    return bool(found and found[1] == _place() and _birth(int(found[2])) == found[3])
+
+
 def remove_left_over_folders(parent: str) -> None:
     with contextlib.suppress(OSError), os.scandir(parent) as entries:
         for entry in entries:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..pool import AsyncPool
 from ..tasks import Tasks
 from .jobs import Jobs
+from .names import Names
 from .sessions import Sessions
 
 _TO_COLLECT = 1  # seconds that a server which is stopping gives a client to fetch a result
@@ -20,7 +21,7 @@ class Service:
 
     async def drain(self, seconds: float) -> None:
         """Take no more work, and wait for what has been accepted."""
-        self.sessions.draining = True
+        self.sessions.begin_draining()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self._is_working():
@@ -33,9 +34,9 @@ class Service:
 
 @contextlib.asynccontextmanager
 async def running(
-    pool: AsyncPool, idle_timeout: float | None, allow_packages: bool
+    pool: AsyncPool, port: int | None, idle_timeout: float | None, allow_packages: bool
 ) -> AsyncIterator[Service]:
-    sessions, tasks = Sessions(pool, idle_timeout, allow_packages), Tasks()
+    sessions, tasks = Sessions(pool, Names(port), idle_timeout, allow_packages), Tasks()
     async with pool:
         tasks.start(sessions.cull_forever())
         try:

@@ -5,12 +5,13 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 
-from ..errors import InvalidRequest, PoolBusy
+from ..errors import InvalidRequest, KernelPoolError, PoolBusy
 from ..policy import Policy
 from ..pool import AsyncPool, check_same
 from ..session import AsyncSession
 from ..tasks import Tasks
 from .hosted import Hosted
+from .names import Names
 from .recent import Recent
 from .refusals import Draining, NotFound
 from .tightening import tightened
@@ -18,12 +19,15 @@ from .tightening import tightened
 _ID = re.compile(r"[0-9a-f]{16}")
 _FOR_A_CLOSE = 5  # seconds that a new session waits for the place of one that is closing
 _CULLED_KEPT = 1000
+_LOST = "ended when its server stopped or found it idle, and its state is lost"
 
 
 class Sessions:
-    def __init__(self, pool: AsyncPool, idle_timeout: float | None, allow_packages: bool) -> None:
+    def __init__(
+        self, pool: AsyncPool, names: Names, idle_timeout: float | None, allow_packages: bool
+    ) -> None:
         self.pool, self.idle_timeout, self.allow_packages = pool, idle_timeout, allow_packages
-        self.recent = Recent()
+        self.names, self.recent = names, Recent()
         self.draining = False
         self.culled = 0
         self._hosted: dict[str, Hosted] = {}
@@ -41,8 +45,11 @@ class Sessions:
     def find(self, key: str) -> Hosted:
         if found := self.get(key):
             return found
-        why = self._why_culled() if key in self._culled else "is not open"
-        hint = ", with a name that is not 16 hex digits" if _ID.fullmatch(key) else ""
+        why, hint = _LOST if self.names.is_lost(key) else "is not open", ""
+        if _ID.fullmatch(key):
+            why += ": if it was closed, or the server has restarted, its state is lost"
+            hint = ", with a name that is not 16 hex digits"
+        why = self._why_culled() if key in self._culled else why
         raise NotFound(f"the session {key[:128]!r} {why}; open another{hint}")
 
     async def open(
@@ -68,6 +75,7 @@ class Sessions:
         hosted.live._engine.why_closed = NotFound, "the session has been closed; open another"
         closing = hosted.live._begin_closing()
         if self._hosted.pop(hosted.live.id, None):
+            self.names.forget(hosted.live.name)
             self._ending.start(hosted.end())
         return closing
 
@@ -87,9 +95,16 @@ class Sessions:
                 elif time.time() - each.last_used > self.idle_timeout:
                     self._cull(each)
 
+    def begin_draining(self) -> None:
+        """The next server may start before this one has ended."""
+        self.draining = True
+        for each in self.all():
+            self.names.lose(each.live.name)
+
     async def close_all(self) -> None:
         self.draining = True
         for each in self.all():
+            self.names.let_go(each.live.name)
             self.close(each)
         await self._ending.wait()
 
@@ -112,18 +127,29 @@ class Sessions:
             ) from None
         if live.id not in self._hosted:
             self._hosted[live.id] = Hosted(live, self)
-            if name in self._culled:
-                del self._culled[name]
-                if live.parent is None:
-                    live._engine.loss = f"An earlier session of this name {self._why_culled()}"
+            if name is not None:
+                self._take_name(name, self._hosted[live.id])
         self._hosted[live.id].last_used = time.time()
         return self._hosted[live.id]
+
+    def _take_name(self, name: str, hosted: Hosted) -> None:
+        try:
+            why = self.names.take(name) and _LOST
+        except KernelPoolError:
+            self.close(hosted)
+            raise
+        if name in self._culled:
+            del self._culled[name]
+            why = self._why_culled()
+        if why and hosted.live.parent is None:
+            hosted.live._engine.loss = f"An earlier session of this name {why}"
 
     def _cull(self, hosted: Hosted) -> None:
         self.culled += 1
         self._culled |= dict.fromkeys(filter(None, (hosted.live.id, hosted.live.name)))
         while len(self._culled) > _CULLED_KEPT:
             del self._culled[next(iter(self._culled))]
+        self.names.let_go(hosted.live.name)
         self.close(hosted)
 
     def _why_culled(self) -> str:
