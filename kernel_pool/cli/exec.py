@@ -10,8 +10,8 @@ from .. import requirements, settings
 from ..errors import InvalidRequest
 from ..kernels import languages
 from ..pool import AsyncPool
-from ..result import Result
-from . import printing
+from ..result import Output, Result
+from . import printing, streams
 from .main import FAILED, OK
 from .text_files import read_code
 
@@ -34,15 +34,28 @@ def main(arguments: argparse.Namespace) -> int:
         ):
             with _about(arguments.file):
                 declared.check_python(session._engine.kernel.language_info.get("version"))
-            show = None if arguments.json else printing.show
+            show = None if arguments.json else _show
             return await session.run(code, stdin=arguments.stdin, on_output=show)
 
-    result = asyncio.run(execute())
+    try:
+        result = asyncio.run(execute())
+    except _Unread:
+        return OK  # the lost output decides the code
     if arguments.json:
         printing.document(result.model_dump_json())
     else:
         printing.summarise(result, result.ok)
     return OK if result.ok else FAILED
+
+
+class _Unread(Exception):
+    """Nothing takes the code's output any more, which would end an ordinary program too."""
+
+
+def _show(output: Output) -> None:
+    printing.show(output)
+    if streams.output_error():
+        raise _Unread
 
 
 @contextlib.contextmanager

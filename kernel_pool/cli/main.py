@@ -2,20 +2,31 @@
 
 import gc
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ..errors import InvalidRequest, KernelPoolError
 from ..terminal import one_line
+from . import streams
 from .parser import parse
 
 OK, FAILED, BAD_CALL, PLATFORM_FAILED = 0, 1, 2, 3
+READER_LEFT = 141  # as a shell reports SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  (None if it was closed)
+    with streams.lasting():
+        code = _run(argv)
+        if isinstance(error := streams.output_error(), BrokenPipeError):  # as in `kpool ... | head`
+            return code or READER_LEFT
+        if error:
+            print(f"kpool: cannot print: {error.strerror}; send it elsewhere", file=sys.stderr)
+            return max(code, PLATFORM_FAILED)
+        return code
+
+
+def _run(argv: Sequence[str] | None) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         if arguments.version:
@@ -35,11 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("kpool: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as in `kpool exec ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except OSError as error:  # such as a full disk, or no descriptors left
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         print(f"kpool: {one_line(str(error))}", file=sys.stderr)
         return PLATFORM_FAILED
 

@@ -120,6 +120,6 @@ def _grants(jobs: Sequence[Job]) -> list[str]:
         word
         for flag in denied
         if flag[0] not in exists or exists[flag[0]](flag[1])
-        if all(word.isprintable() for word in flag) and flag != ("--write", "/")
+        if all(word.isprintable() for word in flag)
         for word in flag
     ]
