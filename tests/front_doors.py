@@ -94,6 +94,7 @@ class Front:
         self.manager = KernelManager(kernel_name=name)
         self.manager.start_kernel(cwd=str(cwd), **options)
         self.client = self.manager.client()
+        self.client.session.session = uuid.uuid4().hex  # or its messages' ids are the manager's
         self.client.start_channels(hb=False)
         self.others = []
         """What came on iopub for no request that was being waited for."""

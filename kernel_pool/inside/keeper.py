@@ -22,6 +22,8 @@ from .frames import CONTROL_FD, FIRST_FILE_FD
 
 
 def main() -> None:
+    # Some front ends interrupt a kernel by a signal to all its descendants. bwrap inherits this.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     line = sys.stdin.buffer.readline()
     if not line.endswith(b"\n"):
         return
@@ -46,7 +48,7 @@ def _keep(plan: dict[str, Any]) -> None:
         return
     linux.become_subreaper()
     waits.register(processes.ChildWatch().fd, select.POLLIN)
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # ends the wait below, through the same descriptor
     if plan["folder"]:
         os.mkdir(plan["folder"], 0o700)

@@ -25,7 +25,7 @@ def main() -> None:
     os.dup2(2, 1)
     os.write(link_out, frames.GREETING)
     gc.disable()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the cells' programs
 
     def say(event: dict[str, Any]) -> None:
         os.write(link_out, frames.control(event))

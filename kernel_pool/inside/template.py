@@ -7,6 +7,7 @@ socket come the files of the session's cgroup.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
@@ -31,7 +32,7 @@ def main() -> None:
     control.set_inheritable(False)
     plan = json.loads(control.recv(frames.MAX_DATAGRAM))
     gc.disable()  # nothing to collect while importing, and the supervisor makes no cycles
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the cells' programs
     confinement = isolation.from_plan(plan["isolation"])
     try:
         confinement.prepare()
@@ -152,6 +153,9 @@ class Template:
         except OSError as error:
             if root:
                 report_failure(fds[0], error)
+            else:
+                with contextlib.suppress(OSError):
+                    os.write(fds[0], frames.dump(loading.Refusal(error).report))
             pid = None
         if pid != 0:
             for fd in fds:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,7 @@ def spec(language: Language, group: str | None, argv: list[str], pooled: bool) -
         "argv": argv,
         "display_name": f"{title} (kpool{f', {group}' if group else ''})",
         "language": language.kernelspec[2],
-        "interrupt_mode": "message" if sys.platform == "win32" else "signal",
+        "interrupt_mode": "message",  # VS Code would send a signal to every descendant
         "env": {},
         "metadata": metadata,
     }

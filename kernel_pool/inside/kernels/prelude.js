@@ -101,6 +101,9 @@
     return answer === "\x04" ? null : answer;
   };
 
+  // The relay interrupts by a message. A front end that signals every process would end Deno.
+  Deno.addSignalListener("SIGINT", () => {});
+
   // Without a listener, a timer that throws stalls the cell that is awaiting.
   for (const name of ["error", "unhandledrejection"]) {
     addEventListener(name, (event) => {
