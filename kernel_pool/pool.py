@@ -1,7 +1,6 @@
 """The pool: it hands out sessions, and owns every process behind them."""
 
 import asyncio
-import functools
 import os
 from collections.abc import Coroutine, Generator, Iterable
 from typing import Any, Self
@@ -167,8 +166,7 @@ class AsyncPool:
         self._check_open()
         if (stock := self._stocks.pop((language, key), None)) is None:
             policy = other or self.policy
-            start = functools.partial(self._launcher.start, language, policy, self._preload(policy))
-            stock = Stock(self.warm, start, self._launcher.discard)
+            stock = Stock(self.warm, self._launcher, language, policy, self._preload(policy))
         self._stocks[language, key] = stock
         for old in [each for each in self._stocks if each[1] is not None][:-_OTHER_STOCKS]:
             self._retiring.start(self._stocks.pop(old).close())
@@ -177,7 +175,8 @@ class AsyncPool:
     def _preload(self, policy: Policy) -> Preload:
         if not self.preload:
             return Preload(rehearse_after=0 if self.warm else 2)
-        return Preload((self.preload,), policy.workdir and str(policy.workdir.resolve()), 0)
+        folder = policy.workdir and str(policy.workdir.resolve())
+        return Preload((self.preload,), folder, rehearse_after=0, may_be_edited=True)
 
     async def _close(self) -> None:
         self._registry.admission.close()

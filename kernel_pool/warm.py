@@ -1,11 +1,15 @@
 """A stock of started kernels of one language, each handed out once."""
 
 import asyncio
+import functools
 from collections import deque
-from collections.abc import Awaitable, Callable
 
 from .errors import Closed
+from .kernels.family import Preload
 from .kernels.kernel import Kernel
+from .kernels.languages import Language
+from .kernels.launcher import Launcher
+from .policy import Policy
 from .tasks import Tasks
 
 _AFTER_DEATH = 0.5  # so that kernels which die at once do not keep a core busy
@@ -14,11 +18,11 @@ _AFTER_TAKE = 0.025  # the first cell of the kernel that was taken has the cores
 
 class Stock:
     def __init__(
-        self, size: int, start: Callable[[], Awaitable[Kernel]], discard: Callable[[Kernel], None]
+        self, size: int, launcher: Launcher, language: Language, policy: Policy, preload: Preload
     ) -> None:
         self._size = size
-        self._start = start
-        self._discard = discard
+        self._start = functools.partial(launcher.start, language, policy, preload)
+        self._discard, self._is_current = launcher.discard, launcher.is_current
         self._ready: deque[Kernel] = deque()
         self._tasks = Tasks()
         self._refilling: asyncio.Task[None] | None = None
@@ -28,13 +32,13 @@ class Stock:
         return len(self._ready)
 
     async def take(self) -> Kernel:
-        """A warm kernel that has just answered, or else a new one."""
+        """A warm kernel that is up to date and has just answered, or else a new one."""
         while self._ready:
             kernel = self._ready.popleft()
             kernel.on_exit = None
             self.refill(_AFTER_TAKE)
             try:
-                if await kernel.answers():
+                if await self._is_current(kernel) and await kernel.answers():
                     return kernel
             except BaseException:
                 self._discard(kernel)

@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import KernelStartError
 from ..inside import owner
 from ..result import SandboxInfo
-from ..sandboxes import choice
+from ..sandboxes import choice, shortages
 from ..sandboxes.base import CannotStart
 from ..sandboxes.cgroups import Cgroup
 from ..sandboxes.limits import Limits
@@ -16,8 +17,8 @@ from ..tasks import Tasks
 from .keeper import Keeper
 from .kernel import START_TIMEOUT, Kernel
 from .link import SocketLink
-from .orders import Order
 from .reports import UntestedIpykernel, refusal
+from .stamps import Basis
 from .supervisor import Supervisor
 from .template import Template, TemplateGone
 
@@ -38,13 +39,16 @@ class Preload:
     """Where to look for local modules."""
     rehearse_after: int | None = None
     """After so many forks, the template formats a traceback, which is slow only the first time."""
+    may_be_edited: bool = False
+    """Some of the modules may not be installed ones, so their files are to be watched."""
 
 
 class Family:
-    def __init__(self, order: Order, sandboxes: tuple[str, ...], bounds: Limits | None) -> None:
+    def __init__(self, basis: Basis, sandboxes: tuple[str, ...], bounds: Limits | None) -> None:
         """Try `sandboxes` in order. With `bounds`, the templates have a cgroup too."""
         self.callers = 0
-        self._order = order
+        self.on_session_end: Callable[[], None] = lambda: None
+        self._order, self._stamps = basis.order, basis.shared
         self._bounds = bounds
         self._name = owner.new_name()
         self._serial = itertools.count()
@@ -73,6 +77,12 @@ class Family:
             return not self._root.cancelled() and type(self._root.exception()) is UntestedIpykernel
         return self._root.result().alive
 
+    @property
+    def is_current(self) -> bool:
+        """Whether a new one would have the same mounts and modules."""
+        stamps = (self._stamps, *(each.sources for each in self._templates))
+        return not any(each and each.changed() for each in stamps)
+
     async def template(self, preload: Preload) -> Template:
         """Cancelling one caller does not disturb the others who wait for the same template."""
         task = self._extended.get(preload) if preload.stages else self._root
@@ -85,8 +95,9 @@ class Family:
         await task.result().rehearse(preload.rehearse_after)
         return task.result()
 
-    async def fork(self, template: Template, order: Order) -> Kernel:
-        """A kernel that is starting, in a cgroup of its own. `order` has this family's grants."""
+    async def fork(self, template: Template, basis: Basis) -> Kernel:
+        """A kernel that is starting, in a cgroup of its own. Its grants are this family's."""
+        order = basis.order
         if (
             self._cgroup
             and self._bounds
@@ -107,7 +118,7 @@ class Family:
             raise
         gaps = self._sandbox.unenforced + order.limits.unenforced(hard)
         sandbox = SandboxInfo(name=self._sandbox.name, unenforced=gaps)
-        supervisor = Supervisor(lambda listener: SocketLink(sock, listener), order, sandbox, proxy)
+        supervisor = Supervisor(lambda listener: SocketLink(sock, listener), basis, sandbox, proxy)
         supervisor.passed_over, supervisor.rank = self._refusals, cgroup.rank
         supervisor.expect_completions = lambda: self._tasks.start(template.rehearse_completion())
         self._sessions.add(supervisor)
@@ -115,6 +126,7 @@ class Family:
         async def clean_up() -> None:
             await supervisor.ended()
             self._sessions.discard(supervisor)
+            self.on_session_end()
             await cgroup.remove()
 
         self._cleaning.start(clean_up())
@@ -138,19 +150,22 @@ class Family:
     async def _launch(self, sandboxes: tuple[str, ...]) -> Template:
         for name in sandboxes:
             try:
-                template = await self._start_sandbox(name)
+                template = await self._start_sandbox(name, is_last=name == sandboxes[-1])
+                await self._until_ready(template)
             except CannotStart as error:
+                await self._end_sandbox()
+                if shortage := shortages.named_in(str(error)):
+                    raise shortage from None
+                shortages.check_now()
                 self._refusals[name] = str(error)
                 continue
-            try:
-                await self._until_ready(template)
             except Exception:
                 await self._end_sandbox()
                 raise
             return template
         raise NoSandbox(self._refusals)
 
-    async def _start_sandbox(self, name: str) -> Template:
+    async def _start_sandbox(self, name: str, is_last: bool) -> Template:
         sandbox, order = choice.forking(name), self._order
         plan = sandbox.plan(order.grants, [order.python, order.boot, "template"])
         if self._bounds:
@@ -165,9 +180,20 @@ class Family:
             async with asyncio.timeout(START_TIMEOUT):
                 await template.tell({**order.start, "isolation": plan.isolation})
                 await template.hear()
-        except (TemplateGone, TimeoutError):
+        except TimeoutError:
+            raise KernelStartError(
+                f"the {name} sandbox did not start in {START_TIMEOUT} s; try again when this "
+                "machine is less busy"
+            ) from None
+        except TemplateGone:
             await self._end_sandbox()
-            raise CannotStart(self._keeper.last_words) from None
+            words = self._keeper.last_words
+            if is_last or shortages.is_refusal(words) or shortages.named_in(words):
+                raise CannotStart(words) from None
+            raise KernelStartError(
+                f"the {name} sandbox failed as it started ({words}), perhaps for want of memory; "
+                "try again, or if it never starts here, choose another with --sandbox"
+            ) from None
         return template
 
     async def _extend(self, preload: Preload) -> Template:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import os
 import socket
@@ -9,10 +10,11 @@ import subprocess
 import sys
 
 from ..inside import folders
+from ..inside.frames import FIRST_FILE_FD
+from ..machine import cache_folder
 from ..sandboxes import cgroups
 from ..sandboxes.base import CannotStart, Plan, temporary_folder
 from .languages import BOOT
-from .packages import cache_folder
 
 _LOG_KEPT = 4096
 _KILL_AFTER = 10
@@ -25,9 +27,13 @@ class Keeper:
         It joins the cgroup that `doors` lead to. Those whose names begin with `name` are removed
         when it ends.
         """
+        if plan.files and 0 < os.sysconf("SC_OPEN_MAX") < (need := FIRST_FILE_FD + len(plan.files)):
+            raise OSError(errno.EMFILE, f"Too many open files: the sandbox needs at least {need}")
         self._folder = plan.folder
         self._log = b""
         self._loop = asyncio.get_running_loop()
+        parents = [str(parent.path) for parent in cgroups.parents()]
+        temporary = [temporary_folder(), str(cache_folder() / "packages")]
         self.control, theirs = socket.socketpair(type=kind)
         order = {
             "host": os.getpid(),
@@ -40,8 +46,8 @@ class Keeper:
             "on_standard_streams": kind == socket.SOCK_STREAM,
             "name": name,
             "doors": doors,
-            "cgroups": [str(parent.path) for parent in cgroups.parents()],
-            "temporary": [temporary_folder(), str(cache_folder() / "packages")],
+            "cgroups": parents,
+            "temporary": temporary,
         }
         try:
             with theirs:

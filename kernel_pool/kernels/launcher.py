@@ -1,16 +1,17 @@
 """Starts kernels, in the first sandbox that works of those that a policy allows."""
 
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ..errors import Closed, KernelStartError
 from ..policy import Policy
-from ..sandboxes import choice
+from ..sandboxes import choice, shortages
 from ..sandboxes.base import CannotStart
 from ..sandboxes.grants import check_paths
 from ..tasks import Tasks
-from . import orders, scripts
+from . import orders, scripts, sources
 from .families import Families
 from .family import NoSandbox, Preload
 from .kernel import Kernel
@@ -18,6 +19,7 @@ from .languages import BASH, BUILT_IN, IPYKERNEL, PYTHON, SQL, Language
 from .orders import Order
 from .packages import Added, Packages
 from .reports import UntestedIpykernel, refusal
+from .stamps import Basis, Stamps
 from .standalone import Standalone
 from .template import Template, TemplateGone
 
@@ -36,7 +38,7 @@ def policy_key(policy: Policy) -> str:
 
 class Launcher:
     def __init__(self) -> None:
-        self._orders: dict[tuple[object, ...], Order] = {}
+        self._orders: dict[tuple[object, ...], Basis] = {}
         self._families = Families()
         self._standalone = Standalone()
         self._packages = Packages(self._run_script)
@@ -50,15 +52,17 @@ class Launcher:
         """Start a template ahead of need. None if there will be none to fork from."""
 
         async def forking(names: tuple[str, ...]) -> Template | None:
-            order = await self._on_host(language, policy, preload)
-            return await self._families.template(order, names, _for(language, preload))
+            basis = await self._on_host(language, policy, preload)
+            return await self._families.template(basis, names, _for(language, preload))
 
         async def alone(name: str) -> None:
             if name == "docker":
-                await self._standalone.prepare_docker(await self._docker(language, policy, preload))
+                basis = await self._docker(language, policy, preload)
+                await self._standalone.prepare_docker(basis.order)
 
         try:
-            return (await self._in_first(policy, forking, alone))[0]
+            with shortages.named():
+                return (await self._in_first(policy, forking, alone))[0]
         except UntestedIpykernel:
             return None
         except TemplateGone:
@@ -70,19 +74,18 @@ class Launcher:
         async def forking(names: tuple[str, ...]) -> Kernel:
             try:
                 return await self._fork(language, policy, preload, names)
-            except TemplateGone:  # it was killed since its last use, so this builds another
+            except TemplateGone:  # it was killed or is out of date, so this builds another
                 return await self._fork(language, policy, preload, names)
 
         try:
-            kernel, refusals = await self._in_first(
-                policy, forking, lambda name: self._start_alone(language, policy, preload, name)
-            )
+            with shortages.named():
+                kernel, refusals = await self._in_first(
+                    policy, forking, lambda name: self._start_alone(language, policy, preload, name)
+                )
         except TemplateGone:
             raise self._gone() from None
         except KernelStartError as error:
-            if language in BUILT_IN or not str(error).startswith("the kernel did not start: it"):
-                raise
-            raise KernelStartError(f"{error}; if it lacks a file, grant that with --read") from None
+            raise _with_remedy(error, language) from None
         except UntestedIpykernel as version:
             if _is_news(f"ipykernel {version}"):
                 log.warning(
@@ -105,7 +108,17 @@ class Launcher:
     async def describe(self, language: Language, policy: Policy) -> tuple[Order, Added]:
         """What a sandbox on this host would be told. It fetches the policy's packages."""
         added = await self._packages.provide(policy)
-        return self._order(language, policy, Preload(), added), added
+        return self._order(language, policy, Preload(), added).order, added
+
+    async def is_current(self, kernel: Kernel) -> bool:
+        """Whether a kernel that started now would be given the same files and modules."""
+        basis = kernel.supervisor.basis
+        if kernel.sandbox.name != "docker":
+            return basis.is_current
+        try:
+            return basis.is_current and basis.image == await self._standalone.image_id(basis.order)
+        except CannotStart:
+            return False
 
     def discard(self, kernel: Kernel) -> None:
         """Close a kernel in the background."""
@@ -139,6 +152,8 @@ class Launcher:
                 found = await alone(names[-1])
             except CannotStart as error:
                 self._check_open()
+                if shortage := shortages.named_in(str(error)):
+                    raise shortage from None
                 refusals = {**refusals, names[-1]: str(error)}
             else:
                 if refusals and len(self._given_up) < _ORDERS_KEPT:
@@ -149,10 +164,19 @@ class Launcher:
     async def _fork(
         self, language: Language, policy: Policy, preload: Preload, names: tuple[str, ...]
     ) -> Kernel:
-        order = await self._on_host(language, policy, preload)
-        kernel, template = await self._families.fork(order, names, _for(language, preload))
+        basis, began = await self._on_host(language, policy, preload), time.time_ns()
+        kernel, template = await self._families.fork(basis, names, _for(language, preload))
         try:
             await self._started(kernel)
+            if language is PYTHON and preload.may_be_edited:
+                found = template.sources or await self._sources(kernel, template.began)
+                template.sources = found
+                kernel.supervisor.basis = basis.with_sources(found)
+                if template.began < began and found.changed():  # as it waited for its first fork
+                    self.discard(kernel)
+                    raise TemplateGone
+            elif language is IPYKERNEL and preload.may_be_edited:  # each imports them itself
+                kernel.supervisor.basis = basis.with_sources(await self._sources(kernel, began))
         except KernelStartError:
             if self._closed or not template.alive:
                 raise TemplateGone from None
@@ -163,22 +187,22 @@ class Launcher:
     async def _start_alone(
         self, language: Language, policy: Policy, preload: Preload, name: str
     ) -> Kernel:
-        modules = sum(_for(language, preload).stages, ())
+        modules, began = sum(_for(language, preload).stages, ()), time.time_ns()
         if name == "docker":
-            order = await self._docker(language, policy, preload)
-            await self._standalone.prepare_docker(order)
+            basis = await self._docker(language, policy, preload)
+            await self._standalone.prepare_docker(basis.order)
             self._check_open()
-            kernel, last_words = await self._standalone.start_docker(order, modules)
+            kernel, last_words = await self._standalone.start_docker(basis, modules)
         else:
-            order = await self._on_host(language, policy, preload)
-            kernel, last_words = self._standalone.start_registered(name, order, modules)
+            basis = await self._on_host(language, policy, preload)
+            kernel, last_words = self._standalone.start_registered(name, basis, modules)
         try:
             await self._started(kernel)
         except KernelStartError as error:
             self._check_open()
             check_paths(policy)
             if report := kernel.supervisor.report:
-                raise refusal(report, order.python) from None
+                raise refusal(report, basis.order.python) from None
             no_memory = kernel.exited and kernel.exited.cause == "memory"
             if not kernel.supervisor.isolated and not no_memory:
                 raise CannotStart(last_words()) from None
@@ -187,7 +211,17 @@ class Launcher:
                     f"{error}; if it ran out of memory, raise --memory"
                 ) from None
             raise
+        if language in (PYTHON, IPYKERNEL) and preload.may_be_edited:
+            found = await self._sources(kernel, began)
+            kernel.supervisor.basis = kernel.supervisor.basis.with_sources(found)
         return kernel
+
+    async def _sources(self, kernel: Kernel, read_since: int) -> Stamps:
+        try:
+            return Stamps((), await sources.of(kernel), read_since)
+        except BaseException:
+            self.discard(kernel)
+            raise
 
     async def _started(self, kernel: Kernel) -> None:
         try:
@@ -196,13 +230,13 @@ class Launcher:
             self.discard(kernel)
             raise
 
-    async def _docker(self, language: Language, policy: Policy, preload: Preload) -> Order:
+    async def _docker(self, language: Language, policy: Policy, preload: Preload) -> Basis:
         self._check_open()
         if not policy.image and (await self._standalone.daemon()).abilities.is_this_machine:
             return await self._on_host(language, policy, preload)
         return self._order(language, policy, preload, None)
 
-    async def _on_host(self, language: Language, policy: Policy, preload: Preload) -> Order:
+    async def _on_host(self, language: Language, policy: Policy, preload: Preload) -> Basis:
         self._check_open()
         try:
             added = await self._packages.provide(policy)
@@ -212,18 +246,23 @@ class Launcher:
 
     def _order(
         self, language: Language, policy: Policy, preload: Preload, added: Added | None
-    ) -> Order:
-        """For an image if `added` is None."""
+    ) -> Basis:
+        """For an image if `added` is None. It is worked out again when the host has changed."""
         modules = sum(preload.stages, ()) if language is IPYKERNEL else ()
         key = (language, policy_key(policy), modules, added)
-        if key not in self._orders:
-            if len(self._orders) >= _ORDERS_KEPT:
-                self._orders.clear()
-            self._orders[key] = (
-                orders.on_host(language, policy, modules, added)
-                if added
-                else orders.in_image(language, policy, modules)
-            )
+        if known := self._orders.get(key):
+            if known.is_current:
+                return known
+            known.check_links()
+        elif len(self._orders) >= _ORDERS_KEPT:
+            self._orders.clear()
+        began = time.time_ns()
+        order = (
+            orders.on_host(language, policy, modules, added)
+            if added
+            else orders.in_image(language, policy, modules)
+        )
+        self._orders[key] = Basis.of(order, began, on_host=bool(added))
         return self._orders[key]
 
     async def _run_script(self, policy: Policy, script: str) -> str | None:
@@ -245,6 +284,15 @@ class Launcher:
 
 def _for(language: Language, preload: Preload) -> Preload:
     return preload if language is PYTHON else Preload()
+
+
+def _with_remedy(error: KernelStartError, language: Language) -> KernelStartError:
+    if (said := str(error)).startswith("the kernel did not start"):
+        if shortage := shortages.named_in(said):
+            return shortage
+        if language not in BUILT_IN and said.startswith("the kernel did not start: it"):
+            return KernelStartError(f"{said}; if it lacks a file, grant that with --read")
+    return error
 
 
 def _announce(kernel: Kernel, refusals: dict[str, str]) -> None:

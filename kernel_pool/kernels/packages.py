@@ -21,11 +21,13 @@ from typing import Any
 from .. import requirements
 from ..errors import InvalidRequest, KernelStartError
 from ..inside import folders, owner
+from ..machine import cache_folder
 from ..policy import Policy
 from ..sandboxes import interpreter
 from ..tasks import Tasks, in_thread
 from . import indexes
 from .languages import BOOT, deno_program
+from .stamps import Stamps
 
 log = logging.getLogger("kernel_pool")
 
@@ -51,10 +53,6 @@ class Added:
         return replace(self, stamp=tuple(path.stat().st_ctime_ns for path in folders))
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "kpool"
-
-
 def uv() -> str:
     try:
         from uv import find_uv_bin
@@ -70,18 +68,21 @@ class Packages:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._tasks = Tasks()
-        self._provided: dict[tuple[object, ...], asyncio.Task[Added]] = {}
+        self._provided: dict[tuple[object, ...], tuple[asyncio.Task[Added], Stamps]] = {}
 
     async def provide(self, policy: Policy) -> Added:
         """Cancelling one caller does not disturb the others who wait for the same packages."""
         if not policy.packages:
             return Added()
         key = (policy.python, policy.packages, policy.sandbox)
-        task = self._provided.get(key)
-        if task is None or (task.done() and not _still_there(task)):
+        task, stamps = self._provided.get(key, (None, Stamps()))
+        if task is None or (task.done() and (stamps.changed() or not _still_there(task))):
             if len(self._provided) >= _KEPT:
                 self._provided.clear()
-            task = self._provided[key] = self._tasks.start(self._provide(policy))
+            sites = interpreter.inspect(policy.python or sys.executable).sites
+            stamps = Stamps((), [*sites, *filter(os.path.isabs, policy.packages)])
+            task = self._tasks.start(self._provide(policy))
+            self._provided[key] = task, stamps
         await asyncio.wait([task])
         if task.cancelled():
             raise KernelStartError("the pool closed while its packages were being fetched")

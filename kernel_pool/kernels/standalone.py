@@ -1,27 +1,30 @@
 """Starts sessions that share no template: in containers, and in other packages' sandboxes."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from ..errors import InvalidRequest
 from ..inside import frames, owner
 from ..result import SandboxInfo
-from ..sandboxes import choice
+from ..sandboxes import choice, git_tokens
 from ..sandboxes.base import CannotStart, Plan
 from ..sandboxes.cgroups import Cgroup
 from ..sandboxes.docker import config, images
 from ..sandboxes.docker.container import Container
-from ..sandboxes.docker.daemon import Daemon
+from ..sandboxes.docker.daemon import Daemon, explained
 from ..tasks import Tasks, in_thread
 from .keeper import Keeper
 from .kernel import Kernel
 from .link import Link, Listener, SocketLink
 from .orders import Order
 from .proxy import Proxy
+from .stamps import Basis
 from .supervisor import Supervisor
 
 _IMAGES_KEPT = 256
@@ -94,7 +97,22 @@ class Standalone:
                 self._daemon = daemon
         return daemon
 
-    async def prepare_docker(self, order: Order) -> tuple[config.Design, images.Image]:
+    async def image_id(self, order: Order) -> str | None:
+        """Of the image that the policy's name stands for now, if there is one."""
+        if os.path.isabs(order.python):
+            return None
+        name, api = order.policy.image or images.DEFAULT, (await self.daemon()).api
+
+        def look() -> str | None:
+            from docker.errors import NotFound
+
+            with explained(f"cannot look for the image {name}"), contextlib.suppress(NotFound):
+                return api.inspect_image(name)["Id"]
+
+        return await in_thread(look)
+
+    async def prepare_docker(self, order: Order) -> tuple[config.Design, images.Image, str | None]:
+        """The last is the id of the user's image, to which ours adds."""
         daemon, policy = await self.daemon(), order.policy
         own_root = os.path.isabs(order.python)
         design = config.design(
@@ -106,16 +124,18 @@ class Standalone:
             raise InvalidRequest(f"{files[0]} cannot be added to an image; put it on an index")
         else:
             key = (images.with_our_code, policy.image, policy.packages, daemon.name)
-        if key not in self._images:
+        named = await self.image_id(order)
+        if (named, key) not in self._images:
             if len(self._images) >= _IMAGES_KEPT:
                 self._images.clear()
-            self._images[key] = await in_thread(key[0], daemon.api, *key[1:])
-        return design, self._images[key]
+            self._images[named, key] = await in_thread(key[0], daemon.api, *key[1:])
+        return design, self._images[named, key], named
 
     async def start_docker(
-        self, order: Order, modules: tuple[str, ...]
+        self, basis: Basis, modules: tuple[str, ...]
     ) -> tuple[Kernel, Callable[[], str]]:
-        design, image = await self.prepare_docker(order)
+        order = basis.order
+        design, image, named = await self.prepare_docker(order)
         daemon = await self.daemon()
         command = [order.python, order.boot, "standalone"]
         description = design.container(image, daemon.name, command, order.split_variables()[0])
@@ -123,7 +143,7 @@ class Standalone:
         proxy = order.new_proxy(shared_loopback=False)
         supervisor = Supervisor(
             lambda listener: ContainerLink(daemon.api, description, listener),
-            order,
+            replace(basis, image=named),
             SandboxInfo(name="docker", unenforced=gaps),
             proxy,
         )
@@ -142,9 +162,11 @@ class Standalone:
         return Kernel(supervisor), lambda: container.last_words
 
     def start_registered(
-        self, name: str, order: Order, modules: tuple[str, ...]
+        self, name: str, basis: Basis, modules: tuple[str, ...]
     ) -> tuple[Kernel, Callable[[], str]]:
-        sandbox = choice.registered(name)
+        sandbox, order = choice.registered(name), basis.order
+        if order.grants.cleaned:
+            raise CannotStart(git_tokens.cannot_hide(order.grants.cleaned[0][0]))
         early = [f"{name}={value}" for name, value in order.split_variables()[0].items()]
         command = ["/usr/bin/env", "-i", *early, order.python, order.boot, "standalone"]
         argv, gaps = sandbox.command(order.grants, command), sandbox.unenforced(order.grants)
@@ -152,7 +174,7 @@ class Standalone:
         try:
             plan = Plan(argv, {"PATH": os.environ.get("PATH", os.defpath)}, {})
             keeper = Keeper(plan, cgroup.name, cgroup.doors, socket.SOCK_STREAM)
-        except CannotStart:
+        except (CannotStart, OSError):
             self._tasks.start(cgroup.remove())
             raise
         # The cgroup is a backstop here. The watchdog holds the exact limits.
@@ -160,7 +182,7 @@ class Standalone:
         info = SandboxInfo(name=name, unenforced=[*gaps, *order.limits.unenforced(hard)])
         proxy = order.new_proxy(shared_loopback=True)
         supervisor = Supervisor(
-            lambda listener: SocketLink(keeper.control, listener, greeted=False), order, info, proxy
+            lambda listener: SocketLink(keeper.control, listener, greeted=False), basis, info, proxy
         )
         supervisor.was_out_of_memory = cgroup.has_killed
 

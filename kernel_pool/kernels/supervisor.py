@@ -10,12 +10,16 @@ from ..result import SandboxInfo
 from . import events
 from .events import Event, Exited
 from .link import Link, Listener
-from .orders import Order
 from .proxy import Proxy
 from .reports import Report
+from .stamps import Basis
 
 CLOSE_TIMEOUT = 5
 _IDS = 1 << 16
+_ANEW = (
+    "Cells still run, so save what you need, and then open a new session "
+    "(in Jupyter, shut the kernel down and start it again)"
+)
 
 
 class Receiver(Protocol):
@@ -29,11 +33,12 @@ class Supervisor:
     def __init__(
         self,
         connect: Callable[[Listener], Link],
-        order: Order,
+        basis: Basis,
         sandbox: SandboxInfo,
         proxy: Proxy | None,
     ) -> None:
-        self.sandbox = sandbox
+        order = basis.order
+        self.sandbox, self.basis = sandbox, basis
         self.passed_over: dict[str, str] = {}
         """The sandboxes that were tried first, and why each failed."""
         self.grants = order.grants
@@ -51,6 +56,7 @@ class Supervisor:
         self.users = 0
         """The kernels that have not been closed."""
         self._next_id = 0
+        self._old_preload: str | None = None
         self._memory_mb = order.policy.memory_mb
         # The output, and a reply and an echo of the code, each of which may be as large.
         self.room = 4 * max(order.limits.output, frames.MIB) + 16 * frames.MIB
@@ -65,6 +71,21 @@ class Supervisor:
         number, self._next_id = self._next_id, self._next_id % (_IDS - 1) + 1
         self.kernels[number] = kernel
         return number
+
+    def note_restart(self) -> None:
+        """A user who restarts a kernel expects its modules as they are now."""
+        self._old_preload = self.basis.sources and self.basis.sources.changed()
+
+    def why_outdated(self) -> str | None:
+        """Why a cell that ran here may have used what the host has since replaced."""
+        if self.sandbox.name != "none" and (path := self.basis.held.changed()):
+            return (
+                f"{path} has been replaced or removed, and this session cannot see that. {_ANEW}. "
+                "To follow such changes, grant the folder that holds it"
+            )
+        if path := self._old_preload:
+            return f"{path} has changed, and the restart brought back the preloaded one. {_ANEW}"
+        return None
 
     async def close(self) -> None:
         """Returns when the sandbox's other processes are gone, and the supervisor is exiting."""

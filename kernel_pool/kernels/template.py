@@ -6,6 +6,7 @@ import json
 import os
 import select
 import socket
+import time
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 from ..errors import InvalidRequest
 from ..inside.frames import MAX_DATAGRAM
 from .reports import Report
+from .stamps import Stamps
 
 
 class TemplateGone(Exception):
@@ -23,6 +25,9 @@ class Template:
     def __init__(self, control: socket.socket) -> None:
         control.setblocking(False)
         self.report = Report(event="starting")
+        self.began = time.time_ns()
+        self.sources: Stamps | None = None
+        """The files of its preloads, once a fork has listed them."""
         self._control = control
         self._forks = 0
         self._rehearsed = self._completes = False

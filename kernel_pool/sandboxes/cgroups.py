@@ -5,6 +5,7 @@ They are made only beneath this process's own.
 
 import asyncio
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from ..inside import owner, processes
 from ..inside.frames import METERS
+from . import shortages
 from .limits import Limits
 
 _CONTROLLERS = ("memory", "pids", "cpu", "cpuacct")
@@ -42,7 +44,7 @@ def parents() -> tuple[Parent, ...]:
 def _parents() -> tuple[Parent, ...]:
     found = []
     for path, version, offered in _own_cgroups():
-        with contextlib.suppress(OSError):
+        with shortages.suppressed(errno.EAGAIN):  # which here means that none may be this deep
             if version == 2:
                 path, offered = _delegate(path)
             if wanted := frozenset(offered).intersection(_CONTROLLERS):
@@ -54,11 +56,10 @@ def _parents() -> tuple[Parent, ...]:
 
 
 def _own_cgroups() -> Iterator[tuple[Path, int, list[str]]]:
-    try:
+    memberships, mounts = [], []
+    with shortages.suppressed():
         memberships = Path("/proc/self/cgroup").read_text().splitlines()
         mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
-    except OSError:
-        return
     for _, names, own in (line.split(":", 2) for line in memberships):
         controllers = names.split(",") if names else []
         for _, _, _, root, point, *_, kind, _, options in mounts:
@@ -108,11 +109,14 @@ class Cgroup:
         """The controllers that hold its limits."""
         self._inner_ids: dict[str, int] = {}
         self._made: list[tuple[Path, Parent]] = []
-        for parent in parents():
-            with contextlib.suppress(OSError):
-                (parent.path / name).mkdir()
-                self._made.append((parent.path / name, parent))
-        self.limit(limits)
+        with contextlib.ExitStack() as on_failure:
+            for parent in parents():
+                with shortages.suppressed():
+                    (parent.path / name).mkdir()
+                    on_failure.callback((parent.path / name).rmdir)
+                    self._made.append((parent.path / name, parent))
+            self.limit(limits)
+            on_failure.pop_all()
 
     @property
     def doors(self) -> list[str]:
@@ -127,7 +131,7 @@ class Cgroup:
         for path, parent in self._made:
             for controller in parent.controllers:
                 # It fails for a quota above an ancestor's, say. The watchdog then steps in.
-                with contextlib.suppress(OSError):
+                with shortages.suppressed():
                     _set(path, controller, parent.version, limits)
                     self.hard.add(controller)
 

@@ -64,10 +64,14 @@ def remedy(name: str) -> str:
 
 
 def unavailable(refusals: dict[str, str]) -> SandboxUnavailable:
-    """Once a Docker engine has answered, its own words are the better guide."""
+    """A reason may have a remedy of its own, as do the words of a Docker engine that answered."""
     reasons = (
         f"{name}: {why}"
-        + ("" if name == "docker" and "engine: " not in why else f" ({remedy(name)})")
+        + (
+            ""
+            if "; " in why or (name == "docker" and "engine: " not in why)
+            else f" ({remedy(name)})"
+        )
         for name, why in refusals.items()
     )
     return SandboxUnavailable(

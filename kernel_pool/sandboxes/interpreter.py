@@ -5,6 +5,7 @@ Starting the interpreter would run the user's `.pth` files and `sitecustomize` o
 
 import ast
 import contextlib
+import functools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ..errors import InvalidRequest
+from . import shortages
 
 _SITE_FOLDERS = ("lib/python3*/site-packages", "lib/python3*/dist-packages")
 
@@ -27,12 +29,15 @@ class Interpreter:
     prefix: Path
     installed: tuple[Path, ...]
     """Its prefixes and its user site folder."""
-    editable: tuple[Path, ...]
-    """Source that `.pth` files and editable installs point to."""
     variables: tuple[tuple[str, str], ...]
     """What activating it would set."""
     sites: tuple[Path, ...]
     """The folders of its packages."""
+
+    @functools.cached_property
+    def editable(self) -> tuple[Path, ...]:
+        """Source that `.pth` files and editable installs point to."""
+        return tuple(dict.fromkeys(path for site in self.sites for path in _editable_paths(site)))
 
 
 def inspect(name: str) -> Interpreter:
@@ -61,12 +66,10 @@ def inspect(name: str) -> Interpreter:
             variables["PYTHONUSERBASE"] = str(user_base)
             installed.append(user_site)
             sites.append(user_site)
-    editable = (path for site in dict.fromkeys(sites) for path in _editable_paths(site))
     return Interpreter(
         executable,
         prefix,
         tuple(dict.fromkeys(installed)),
-        tuple(dict.fromkeys(editable)),
         tuple(variables.items()),
         tuple(dict.fromkeys(sites)),
     )
@@ -107,10 +110,9 @@ def _behind_shim(shim: Path) -> Path:
 
 
 def _read(path: Path) -> str:
-    try:
+    with shortages.suppressed():
         return path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    except OSError:
-        return ""
+    return ""
 
 
 def _venv_settings(prefix: Path) -> dict[str, str] | None:

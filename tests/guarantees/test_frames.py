@@ -13,6 +13,7 @@ from kernel_pool.kernels import orders
 from kernel_pool.kernels.kernel import Kernel
 from kernel_pool.kernels.languages import BASH
 from kernel_pool.kernels.link import SocketLink
+from kernel_pool.kernels.stamps import Basis
 from kernel_pool.kernels.supervisor import Supervisor
 from kernel_pool.result import SandboxInfo
 from support import PATIENCE, succeeds
@@ -93,7 +94,8 @@ def test_any_bytes_at_worst_close_the_link(parts, step):
         with theirs:
             supervisor = Supervisor(
                 lambda listener: SocketLink(ours, listener),
-                *(order, SandboxInfo(name="test"), order.new_proxy(shared_loopback=False)),
+                Basis.of(order, 0, on_host=False),
+                *(SandboxInfo(name="test"), order.new_proxy(shared_loopback=False)),
             )
             kernel, data = Kernel(supervisor), b"".join(parts)
             for at in range(0, len(data), step):

@@ -1,0 +1,147 @@
+"""Tells when something that an order, a template or a kernel was made from has changed."""
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import InvalidRequest
+from ..sandboxes import interpreter
+from ..sandboxes.grants import host_path, sandbox_path
+
+if TYPE_CHECKING:
+    from .orders import Order
+
+StrPath = str | os.PathLike[str]
+
+_UNKNOWN = (-1,)
+
+
+class Stamps:
+    """What some paths led to at one moment. They need not exist."""
+
+    def __init__(
+        self,
+        places: Iterable[StrPath] = (),
+        contents: Iterable[StrPath] = (),
+        read_since: int | None = None,
+    ) -> None:
+        """`places` change when they are made, removed or replaced, and `contents` also when they
+        are edited. One that was edited after `read_since` may have been read before that, so it
+        counts as changed.
+        """
+        self._seen = {(path, False): _stamp(path, False) for path in map(os.fspath, places)}
+        for path in map(os.fspath, contents):
+            self._seen[path, True] = _stamp(path, True)
+            if read_since is not None and read_since <= _changed_at(path) <= time.time_ns():
+                self._seen[path, True] = _UNKNOWN
+
+    def changed(self) -> str | None:
+        """The first path that has."""
+        for key, stamp in self._seen.items():
+            if _stamp(*key) != stamp:
+                return key[0]
+        return None
+
+
+def _stamp(path: str, with_content: bool) -> tuple[int, ...] | None:
+    try:
+        info = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    if with_content:
+        return info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns
+    return info.st_dev, info.st_ino
+
+
+def _changed_at(path: str) -> int:
+    try:
+        return os.stat(path).st_ctime_ns
+    except (OSError, ValueError):
+        return 0
+
+
+@dataclass(frozen=True)
+class Basis:
+    """An order, and the state of the host that it was worked out from."""
+
+    order: "Order"
+    shared: Stamps
+    """What every order with these grants depends on."""
+    named: Stamps
+    """The paths that the policy names."""
+    held: Stamps
+    """Those of them that a sandbox keeps as it found them."""
+    targets: dict[Path, Path]
+    """Where each grant led."""
+    variables: dict[str, str | None]
+    """The host's values of those that the policy passes on."""
+    sources: Stamps | None = None
+    """The files of the modules that a kernel has preloaded."""
+    image: str | None = None
+    """The id of a container's image."""
+
+    @classmethod
+    def of(cls, order: "Order", began: int, on_host: bool) -> "Basis":
+        """`began` is the time at which the order began to be worked out."""
+        policy, grants = order.policy, order.grants
+        mounts = [host_path(path) for path, *_ in grants.mounts]
+        files = [path for path in grants.depends_on if os.path.isfile(path)]
+        places = [*mounts, *(path for path, _ in grants.links), *grants.depends_on]
+        if on_host:
+            for found in map(interpreter.inspect, {order.python, policy.python or order.python}):
+                places.append(str(found.executable))
+                files += map(str, found.sites)
+        named = [*policy.read, *policy.write, *filter(None, [policy.workdir])]
+        held = [
+            path
+            for path in named
+            if str(path.resolve()) in mounts or not grants.covers(sandbox_path(path))
+        ]
+        return cls(
+            order,
+            Stamps(places, files, began),
+            Stamps(named, filter(os.path.isabs, policy.packages)),
+            Stamps(held),
+            {path: path.resolve() for path in (*policy.read, *policy.write)},
+            {name: os.environ.get(name) for name, text in policy.env.items() if text is None},
+        )
+
+    def with_sources(self, sources: Stamps) -> "Basis":
+        return replace(self, sources=sources)
+
+    @property
+    def is_current(self) -> bool:
+        return not (
+            self.shared.changed()
+            or self.named.changed()
+            or (self.sources and self.sources.changed())
+            or any(os.environ.get(name) != value for name, value in self.variables.items())
+        )
+
+    def check_links(self) -> None:
+        """Before the order is worked out again: a cell must not choose what the next is granted."""
+        grants = self.order.grants
+        for path, target in self.targets.items():
+            if (now := path.resolve()) == target or grants.access(sandbox_path(now)):
+                continue
+            for link in _links_to(path):
+                if grants.access(sandbox_path(link)):
+                    raise InvalidRequest(
+                        f"{path} now leads to {now}, by a link that a session could have made; "
+                        f"if you made it, grant {now} by that name"
+                    )
+
+
+def _links_to(path: Path) -> set[Path]:
+    """The symbolic links on the way to a path, by their real places."""
+    found: set[Path] = set()
+    pending = [path]
+    while pending:
+        for step in ((last := pending.pop()), *last.parents):
+            if step.is_symlink() and (link := step.parent.resolve() / step.name) not in found:
+                found.add(link)
+                pending.append(link.parent / link.readlink())
+    return found

@@ -1,0 +1,92 @@
+"""Tells a host that has run out of something from one that does not allow a sandbox.
+
+Only the second is a reason to try the next sandbox. The first passes, and is an error.
+"""
+
+import contextlib
+import errno
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import KernelStartError
+
+_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
+_NAMESPACES = "close some sandboxes, or raise the limits in /proc/sys/user"
+# As glibc, musl, Python and bubblewrap word them.
+_KINDS = (
+    (
+        "Too many open files|No file descriptors available",
+        "file descriptors",
+        "raise `ulimit -n`, or close some sessions",
+    ),
+    (
+        "Resource temporarily unavailable|can't start new thread",
+        "processes",
+        "end some, or raise `ulimit -u` or the limit of its cgroup",
+    ),
+    (
+        "Cannot allocate memory|Out of memory|MemoryError|failed to map segment",
+        "memory",
+        "free some, or raise `ulimit -v`",
+    ),
+    ("namespaces exceeded|Too many users", "namespaces", _NAMESPACES),
+    (
+        "No space left on device|[Qq]uota exceeded",
+        "disk space or namespaces",
+        f"make room in the temporary folder, {_NAMESPACES}",
+    ),
+)
+_REFUSAL = re.compile(
+    r"[Pp]ermission|not permitted|not implemented|[Nn]ot support|Invalid argument|Unknown option"
+    r"|Read-only file system|No such (file|device)|setuid|Exec format"
+)
+
+
+def named_in(words: str) -> KernelStartError | None:
+    """The error for the shortage that a failure's words tell of, if they tell of one."""
+    for pattern, what, remedy in _KINDS:
+        if re.search(pattern, words) and not ("namespaces" in what and _namespaces_are_off()):
+            return KernelStartError(f"this machine is short of {what} ({words}); {remedy}")
+    return None
+
+
+def is_refusal(words: str) -> bool:
+    """Whether a sandbox's last words say that this host does not allow it."""
+    gone = "Can't find source path" in words  # a granted path was removed just then
+    return bool(_REFUSAL.search(words) and not gone) or _namespaces_are_off()
+
+
+def check_now() -> None:
+    """Raise if no program can be started. Libraries that start one take that for a missing part."""
+    with named(), suppressed():
+        subprocess.run(["/bin/sh", "-c", ""], capture_output=True, input=b"", check=False)
+
+
+@contextlib.contextmanager
+def named() -> Iterator[None]:
+    """Give a shortage in this process its remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise named_in(str(error)) or error from None
+
+
+@contextlib.contextmanager
+def suppressed(*also: int) -> Iterator[None]:
+    """Pass over any OSError but a shortage, unless its number is given."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _ERRNOS and error.errno not in also:
+            raise
+
+
+def _namespaces_are_off() -> bool:
+    """A limit of 0 is how some hosts forbid them."""
+    for kind in ("user", "mnt", "pid", "net", "ipc", "uts"):
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/sys/user/max_{kind}_namespaces").read_text().strip() == "0":
+                return True
+    return False
