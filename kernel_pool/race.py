@@ -5,19 +5,25 @@ import contextlib
 import inspect
 import math
 import numbers
+import re
+import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from . import branches
 from .engine import Engine
 from .errors import InvalidRequest, KernelPoolError
-from .kernels.kernel import START_TIMEOUT
+from .kernels.kernel import START_TIMEOUT, Kernel
 from .result import Result
 from .tasks import in_thread
 from .values import get
 
 MAX_PATHS = 32
+
+_FILES = "kpool_files_request"  # which `Trial.answer` answers
 
 Select = Literal["fastest", "best", "all"]
 Score = Callable[[Result], Any] | str
@@ -96,8 +102,8 @@ class Contest:
             if rules.select == "all" and rules.score is None:
                 winner = next(iter(passed), None)
             value = await self._value(passed, winner)
-            if winner is not None:
-                await self._crown(winner)
+            others = [name for name in passed if rules.select == "all" and name != winner]
+            await self._crown(winner, others)
         finally:
             await self._clear_away()
         return Race(winner, {name: self._results[name] for name in rules.paths}, scores, value)
@@ -168,26 +174,54 @@ class Contest:
             raise InvalidRequest(f"the value of {name!r} is not JSON data, so it cannot be merged")
         return await get(self._racers[name], "_")
 
-    async def _crown(self, name: str) -> None:
-        """Once this has begun it is not cancelled, so that no file is left half written."""
-        winner = self._racers[name]
-        for other in self._racers.values():
-            if other is not winner:
-                branches.discard(other)
-        if self._rules.adopt and not self.can_adopt:
-            return
-        keeping = asyncio.ensure_future(_keep_files(winner))
+    async def _crown(self, winner: str | None, others: list[str]) -> None:
+        """Keep the files of the winner, and of these others.
+
+        Once this has begun it is not cancelled, so that no file is left half written.
+        """
+        names = [name for name in others if self._has_lasted(name)]
+        names += (
+            [] if winner is None else [winner]
+        )  # last, so that its open files are at their ends
+        for name, racer in self._racers.items():
+            if name not in names:
+                branches.discard(racer)
+        runs_again = winner if self._rules.adopt and not self.can_adopt else None
+        keeping = asyncio.ensure_future(self._keep_files(names, runs_again))
         try:
             await asyncio.shield(keeping)
         except asyncio.CancelledError:
             await asyncio.wait([keeping])
             raise
-        changed = (await winner.kernel.ask({"op": "changed"})).data.decode(errors="replace")
-        files = changed.split("\0")[:10_000] if changed else []
-        self._results[name] = self._results[name].model_copy(update={"files": files})
-        if self._rules.adopt:
-            self._engine.racers.remove(self._racers.pop(name))
-            branches.become(self._engine, winner)
+        if winner is not None and self._rules.adopt and self.can_adopt:
+            self._engine.racers.remove(adopted := self._racers.pop(winner))
+            branches.become(self._engine, adopted)
+
+    def _has_lasted(self, name: str) -> bool:
+        """One whose kernel has ended since its cell has no files to keep, so it has failed."""
+        if not any(each.kernel.exited for each in self._racers[name].family):
+            return True
+        told = {"status": "crashed", "message": "its kernel ended before its files were kept"}
+        self._results[name] = self._results[name].model_copy(update=told)
+        return False
+
+    async def _keep_files(self, names: list[str], runs_again: str | None) -> None:
+        trials = [
+            (name, each.kernel)
+            for name in self._rules.paths
+            for each in self._racers[name].family
+            if name in names and "trial" in each.kernel.confinement
+        ]
+        if len(trials) > 1:
+            await _refuse_a_clash(trials)
+        for name in (name for name in names if name != runs_again):
+            for kernel in (kernel for owner, kernel in trials if owner == name):
+                kernel.release()
+                await _ask_trial(name, kernel, "kpool_keep_request")
+            answer = await self._racers[name].kernel.ask({"op": "changed"})
+            changed = answer.data.decode(errors="replace")
+            files = changed.split("\0")[:10_000] if changed else []
+            self._results[name] = self._results[name].model_copy(update={"files": files})
 
     async def _clear_away(self) -> None:
         self._engine.racers.clear()
@@ -223,18 +257,43 @@ def _stop(racer: Engine) -> None:
             each.execution.kill()
 
 
-async def _keep_files(winner: Engine) -> None:
-    for kernel in (each.kernel for each in winner.family):
-        if "trial" not in kernel.confinement:
-            continue
+async def _refuse_a_clash(trials: list[tuple[str, Kernel]]) -> None:
+    """If two have changed one path differently, put each one's files aside and raise."""
+    listings = []
+    for name, kernel in trials:
+        doings = (await kernel.ask({"op": "doings"})).data.decode(errors="replace")
+        listings.append(await _ask_trial(name, kernel, _FILES, step="list", doings=doings))
+    found = await _ask_trial(*trials[0], _FILES, step="compare", listings=listings)
+    if not found:
+        return
+    try:
+        clashes = [
+            f"{trials[one][0][:40]!r} and {trials[other][0][:40]!r} both changed {path[:200]!r}"
+            for path, one, other in TypeAdapter(list[tuple[str, int, int]]).validate_python(found)
+        ]
+    except (ValueError, IndexError):
+        raise KernelPoolError("the files of the race's candidates could not be compared") from None
+    folder = f"kpool-clash-{secrets.token_hex(3)}"
+    for number, (name, kernel) in enumerate(trials, 1):
         kernel.release()
-        reply = None
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(START_TIMEOUT):
-                reply = await kernel.request("kpool_keep_request", {})
-        if reply is None or reply["content"].get("status") != "ok":
-            why = str(reply["content"].get("evalue"))[:300] if reply else "its kernel has ended"
-            raise KernelPoolError(f"the files of the race's winner could not be kept: {why}")
+        own = f"{folder}/{number}-{re.sub(r'[^A-Za-z0-9_.-]+', '_', name)[:40]}"
+        await _ask_trial(name, kernel, _FILES, step="set aside", folder=own)
+    raise InvalidRequest(
+        f"{'; '.join(clashes[:3])}{', and more' * (len(clashes) > 3)}. No change was kept, and "
+        f"each candidate's files are in {folder}, in the session's current folder. Give each "
+        "candidate files of its own, or use select='best'"
+    )
+
+
+async def _ask_trial(name: str, kernel: Kernel, request: str, **content: Any) -> Any:
+    reply = None
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(START_TIMEOUT):
+            reply = await kernel.request(request, content)
+    if reply is None or reply["content"].get("status") != "ok":
+        why = str(reply["content"].get("evalue"))[:300] if reply else "its kernel has ended"
+        raise KernelPoolError(f"the files of the candidate {name[:40]!r} could not be kept: {why}")
+    return reply["content"].get("found")
 
 
 async def _called(function: Callable[[Any], Any], argument: Any) -> Any:

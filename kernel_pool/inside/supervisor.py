@@ -252,6 +252,8 @@ class Supervisor:
         elif op == "touched":
             paths = roster.guard.touched(kernel)
             answer(b"\0".join(map(os.fsencode, paths)), None if channel else "it has ended")
+        elif op == "doings":
+            answer(frames.dump(roster.guard.doings(kernel)))
         elif op == "private":
             answer(b"\0".join(map(os.fsencode, folders.list_private(self._root))))
         elif op == "observe":

@@ -1,5 +1,8 @@
 """Races and merges."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
 import kernel_pool as kp
@@ -131,6 +134,109 @@ def test_the_winner_s_changes_are_those_that_the_cell_would_have_made(python):
     check += "os.path.relpath(os.readlink('link')), open('log').read()]"
     found = [["b", "db", "link", "log", "own"], 40, 0o700, "b", "before during after"]
     assert succeeds(python, check).value == found
+
+
+def contents(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in found}
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    (folder / "box").mkdir(parents=True)
+    for name in ("old", "other", "box/old"):
+        (folder / name).write_text("text")
+    return folder
+
+
+@pytest.mark.parametrize("adopt", [False, True])
+def test_all_keeps_the_files_of_every_success(open_session, project, tmp_path, adopt):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    session = open_session(workdir=project, write=[elsewhere])
+    succeeds(session, "import mmap, os; log = open('log', 'w'); print(0, file=log)")
+    succeeds(session, "file = open('other', 'r+b'); mapped = mmap.mmap(file.fileno(), 0)")
+    each = (
+        "os.makedirs('out', exist_ok=True); unflushed = open('out/{0}', 'w'); unflushed.write('{0}')\n"
+        f"open('{elsewhere}/{{0}}', 'w').close(); open('same', 'w').write('=')\n"
+        "os.rename('box', 'crate'); print('{0}', file=log)\n"
+    )
+    ends = {"a": "os.unlink('old')", "b": "mapped[0] = ord('n')", "c": "", "fails": "1 / 0"}
+    codes = {name: each.format(name) + end for name, end in ends.items()}
+    assert session.race(codes, select="all", adopt=adopt).winner == "a"
+    succeeds(session, "print(1, file=log, flush=True)")
+    found = contents(project)
+    assert sorted(found.pop("log").split("\n")) == ["", "0", "1", "a", "b", "c"]
+    kept = {"out/a": "a", "out/b": "b", "out/c": "c", "same": "=", "crate/old": "text"}
+    assert found == {**kept, "other": "next"} and sorted(contents(elsewhere)) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "path", "versions"),
+    [
+        ("open('new', 'w').write('1')", "open('new', 'w').write('2')", "new", ["1", "2"]),
+        ("open('old', 'a').write('!')", "open('old', 'a').write('!')", "old", ["text!"] * 2),
+        ("open('old', 'w').write('1')", "os.unlink('old')", "old", ["1"]),
+        ("shutil.rmtree('box')", "open('box/new', 'w').write('2')", "box", ["2"]),
+        ("open(f'{here}/new', 'w').write('1')", "open('new', 'w').write('2')", "new", ["1", "2"]),
+        ("mapped[0] = ord('n')", "mapped[1] = ord('a')", "other", ["next", "taxt"]),
+    ],
+)
+def test_all_refuses_a_clash_and_loses_nothing(pool, project, one, other, path, versions):
+    before = contents(project)
+    with pool.session(policy=kp.Policy(sandbox="bubblewrap", workdir=project)) as session:
+        succeeds(session, "import mmap, os, shutil; here = os.getcwd(); x = 0")
+        succeeds(session, "file = open('other', 'r+b'); mapped = mmap.mmap(file.fileno(), 0)")
+        codes = {"a": one, "b": other, "c": "x = 1; open('own', 'w').write('3')"}
+        with pytest.raises(kp.InvalidRequest, match=f"'a' and 'b' both changed '{path}'") as told:
+            session.race(codes, select="all", adopt=True)
+        assert session.get("x") == 0
+    (aside,) = project.glob("kpool-clash-*")
+    assert aside.name in str(told.value)
+    assert [text for _, text in sorted(contents(aside).items())] == [*versions, "3"]
+    assert {k: v for k, v in contents(project).items() if not k.startswith(aside.name)} == before
+
+
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [
+        ("python", "import sys; sys.dont_write_bytecode = False; import mine; open('{}', 'w')"),
+        ("bash", "touch {}"),
+        ("sql", "COPY (SELECT 1) TO '{}'"),
+        ("deno", "Deno.writeTextFileSync('{}', '')"),
+    ],
+    ids=["python", "bash", "sql", "deno"],
+)
+def test_what_a_kernel_writes_for_itself_is_no_clash(pool, language, code):
+    with pool.session(language) as session:
+        session.upload(b"", "mine.py")
+        race = session.race({name: code.format(name) for name in "ab"}, select="all", replay=True)
+        assert [each.files for each in race.results.values()] == [["a"], ["b"]]
+
+
+def test_a_candidate_cannot_make_one_file_under_two_names(python):
+    succeeds(python, "import os; here = os.getcwd()")
+    names = ["'new'", "f'{here}/new'"]
+    for order in (names, names[::-1]):
+        race = python.race({"a": "\n".join(f"open({name}, 'a').write('row')" for name in order)})
+        assert "Read-only" in race.results["a"].message
+
+
+@pytest.mark.parametrize("opener", ["session", "winner"])
+def test_an_adopted_winner_keeps_its_locks_on_a_database(pool, project, opener):
+    def rows():  # the last to close it removes its log
+        with contextlib.closing(sqlite3.connect(project / "db")) as other:
+            return other.execute("SELECT count(*) FROM t").fetchone()[0]
+
+    opening = "import sqlite3; db = sqlite3.connect('db', isolation_level=None)\n"
+    opening += "db.execute('PRAGMA journal_mode = WAL'); db.execute('CREATE TABLE t (a)')\n"
+    insert = "db.execute('INSERT INTO t VALUES (1)')"
+    with pool.session(policy=kp.Policy(sandbox="bubblewrap", workdir=project)) as session:
+        succeeds(session, opening * (opener == "session"))
+        assert session.race({"a": opening * (opener == "winner") + insert}, adopt=True).winner
+        for count in (2, 3):
+            succeeds(session, insert)
+            assert rows() == count
 
 
 def test_merge_copies_what_is_named_and_reports_conflicts(python):

@@ -21,6 +21,8 @@ Identity = tuple[int, int]
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_PATH
 _WATCHED = re.compile(rb"tfd:\s*(\d+)\s+events:\s*(\w+)")
 
+_LOCK = re.compile(rb"^lock:.* (POSIX|FLOCK) +\w+ +(READ|WRITE) .* (\d+) (\d+|EOF)$", re.MULTILINE)
+
 _cut: set[Identity] = set()  # the sockets that stand in for those which an earlier fork lost
 
 
@@ -39,6 +41,7 @@ class Descriptor:
         self.mode = info.st_mode
         self.is_file = stat.S_ISREG(info.st_mode) and self.path.startswith("/")
         self.offset = 0
+        self._locks: list[tuple[bytes, ...]] = []
         if self.is_file:
             with contextlib.suppress(OSError):
                 self.offset = os.lseek(fd, 0, os.SEEK_CUR)
@@ -61,6 +64,21 @@ class Descriptor:
             os.lseek(fd, self.offset, os.SEEK_SET)
         self.replace(fd)
         os.close(fd)
+
+    def note_locks(self) -> None:
+        """A fork, and the closing of any descriptor of the file, would lose them."""
+        self._locks = _LOCK.findall(processes.read_proc(f"/proc/self/fdinfo/{self.fd}"))
+
+    def lock_again(self) -> None:
+        """Take those that were noted, unless another process is in the way."""
+        for kind, access, start, end in self._locks:
+            how = fcntl.LOCK_NB | (fcntl.LOCK_SH if access == b"READ" else fcntl.LOCK_EX)
+            size = 0 if end == b"EOF" else int(end) - int(start) + 1
+            with contextlib.suppress(OSError):
+                if kind == b"FLOCK":
+                    fcntl.flock(self.fd, how)
+                else:
+                    fcntl.lockf(self.fd, how, size, int(start))
 
     def protect(self) -> None:
         try:

@@ -107,6 +107,8 @@ class Forker:
                 if survey and any(each.writes for each in survey.files):
                     libraries.flush_files()  # or both would write the rest
                     survey = descriptors.Survey(connection.ends, fds, pairs)
+                for each in survey.files if survey and order.get("trial") else ():
+                    each.note_locks()
                 left = self._kernel.left_behind(self._snapshots) + (survey.cut if survey else [])
                 facts["left"] = list(dict.fromkeys(left))[:_MAX_NAMED]
             if not order.get("brief"):

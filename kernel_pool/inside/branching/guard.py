@@ -58,6 +58,19 @@ class _Path:
         """New files and folders elsewhere."""
         self.touched: set[str] = set()
         """The real files whose copies it has changed, and those that it was kept from changing."""
+        self.appended: set[str] = set()
+        """The real files whose copies it has opened to append to."""
+
+    def note_append(self, path: str) -> None:
+        if path.startswith(self.own[0]) and len(self.appended) < _MAX_MADE:
+            self.appended.add(path.removeprefix(self.mirror))
+
+    def has_twin(self, path: str) -> bool:
+        """Whether it has made this file under its other name: in the mirror, or outside it."""
+        if path.startswith(self.own[0]):
+            real = path.removeprefix(self.mirror)
+            return real in self.made and os.path.isfile(real)
+        return not os.path.lexists(path) and os.path.isfile(self.mirror + path)
 
 
 class Guard:
@@ -84,6 +97,11 @@ class Guard:
 
     def touched(self, kernel: int) -> list[str]:
         return sorted(self._paths[kernel].touched) if kernel in self._paths else []
+
+    def doings(self, kernel: int) -> dict[str, list[str]]:
+        """What a kernel's mirror does not show."""
+        path = self._paths.get(kernel) or _Path([""])
+        return {"made": sorted(path.made), "appended": sorted(path.appended)}
 
     def release(self, kernel: int) -> None:
         """It has won."""
@@ -115,6 +133,8 @@ class Guard:
                 flags = arguments[calls.OPEN_FLAGS[name]]
                 if os.path.exists(path) and not os.path.isfile(path):
                     continue  # a device, a pipe, or a file with no name
+                if flags & os.O_APPEND and not flags & os.O_TRUNC:
+                    racer.note_append(path)
                 exclusive = "make" if flags & os.O_EXCL else "replace"
                 kind = exclusive if flags & os.O_CREAT else "change"
             is_allowed, real = self._allows(racer, kind, path), path.removeprefix(racer.mirror)
@@ -129,6 +149,8 @@ class Guard:
         return 0
 
     def _allows(self, racer: _Path, kind: str, path: str) -> bool:
+        if kind in ("make", "replace") and racer.has_twin(path):  # one of the two would be lost
+            return False
         if f"{path}/".startswith(racer.own):  # but for a link that stands in for a real file
             link = kind == "remove" and os.path.islink(path)
             return not (link and racer.mirror + os.readlink(path) == path)

@@ -11,6 +11,7 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Iterator
 
 from .. import linux
 from . import Refused
@@ -58,15 +59,19 @@ class Mapping:
         finally:
             os.close(fd)
 
-    def write_back(self) -> None:
-        """Of one that was made private: put what differs in its file, and share that again."""
-        with open(self.path, "r+b", 0) as file:
+    def differences(self) -> Iterator[tuple[int, bytes]]:
+        """Of one that was made private: each piece that its file lacks, and the place for it."""
+        with open(self.path, "rb", 0) as file:
             size = min(self.size, os.fstat(file.fileno()).st_size - self.offset)
             for at in range(0, size, _CHUNK):
                 data = ctypes.string_at(self.start + at, min(_CHUNK, size - at))
                 if data != os.pread(file.fileno(), len(data), self.offset + at):
-                    os.pwrite(file.fileno(), data, self.offset + at)
-            self.move_to(file.fileno(), mmap.MAP_SHARED)
+                    yield self.offset + at, data
+
+    def write_to(self, path: str) -> None:
+        with open(path, "r+b", 0) as file:
+            for at, data in self.differences():
+                os.pwrite(file.fileno(), data, at)
 
     def is_still_there(self, maps: bytes) -> bool:
         line = rb"^0*%x-0*%x \S+ \w+ %s " % (self.start, self.start + self.size, self.identity)

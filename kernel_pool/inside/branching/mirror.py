@@ -22,7 +22,7 @@ class Mirror:
 
     def __init__(self, root: str, folder: str, needed: Iterable[str] = ()) -> None:
         """The files that are `needed`, by their paths from the folder, always fit."""
-        self.root, self._folder = root, folder
+        self.root, self.folder = root, folder
         self._needed = [f"{folder}/{path}/" for path in needed]
         self._before: dict[str, tuple[int, ...]] = {}  # by real path
         self._stand_ins: set[str] = set()
@@ -34,7 +34,7 @@ class Mirror:
             for entry in _entries(up, _MAX_NEIGHBOURS) or ():
                 if not os.path.lexists(root + entry.path):
                     self._stand_in(entry.path)
-            self._note(up)
+            self.note(up)
 
     def copy_of(self, path: str) -> str | None:
         return self.root + path if path in self._before and path not in self._stand_ins else None
@@ -42,8 +42,11 @@ class Mirror:
     def original_of(self, path: str) -> str | None:
         return path[len(self.root) :] or "/" if f"{path}/".startswith(f"{self.root}/") else None
 
-    def apply(self) -> None:
-        """Make the same changes to the real files, in place, as the cell would have."""
+    def changes(self) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
+        """The real path and the mode of what has gone, and of what is new or has changed.
+
+        A path whose kind has changed is in both.
+        """
         now, pending = {}, [self.root]
         while pending:
             for entry in os.scandir(pending.pop()):
@@ -56,13 +59,16 @@ class Mirror:
             and path not in self._stand_ins
             and path != "/"
         ]
+        changed = ((path, mark[0]) for path, mark in now.items() if mark != self._before.get(path))
+        return gone, sorted(changed)
+
+    def apply(self) -> None:
+        """Make the same changes to the real files, in place, as the cell would have."""
+        gone, changed = self.changes()
         _remove(gone)
-        changed = sorted(
-            (path, mark[0]) for path, mark in now.items() if mark != self._before.get(path)
-        )
         for path, mode in changed:
             self._put(path, mode)
-        _remove([(path, mode) for path, mode in gone if path not in now])  # emptied by a move
+        _remove([each for each in gone if not os.path.lexists(self.root + each[0])])  # by a move
         for path, mode in reversed(changed):
             if stat.S_ISDIR(mode):
                 os.chmod(path, stat.S_IMODE(mode))
@@ -78,15 +84,18 @@ class Mirror:
         if stat.S_ISDIR(mode):
             os.makedirs(path, exist_ok=True)
         elif stat.S_ISLNK(mode):
+            target = os.readlink(copy)
+            has_moved = target in self._stand_ins and not os.path.lexists(self.root + target)
+            if has_moved and not os.path.lexists(target):  # another candidate has done the same
+                return
             if os.path.islink(path) or os.path.isfile(path):
                 os.unlink(path)
-            target = os.readlink(copy)
-            if target in self._stand_ins and not os.path.lexists(self.root + target):
-                shutil.move(target, path)  # its folder was renamed
+            if has_moved:  # its folder was renamed
+                shutil.move(target, path)
             else:
                 os.symlink(self.original_of(target) or target, path)
         elif stat.S_ISREG(mode):
-            if os.path.islink(path):
+            if os.path.islink(path) or (os.path.isfile(path) and not os.access(path, os.W_OK)):
                 os.unlink(path)
             try:
                 os.link(copy, path)  # for a new one, which SQLite then knows for the same
@@ -95,10 +104,10 @@ class Mirror:
 
     def _copy(self) -> None:
         room, size_left = MAX_ENTRIES, MAX_BYTES
-        top = _entries(self._folder, 10 * MAX_ENTRIES)
+        top = _entries(self.folder, 10 * MAX_ENTRIES)
         if top is None:
-            raise OSError(0, f"{self._folder} is unreadable, or has over {10 * room:,} entries")
-        self._note(self._folder)
+            raise OSError(0, f"{self.folder} is unreadable, or has over {10 * room:,} entries")
+        self.note(self.folder)
         pending, room = deque([top]), max(0, room - len(top))
         while pending:
             files = []
@@ -109,30 +118,31 @@ class Mirror:
                 most = 10 * MAX_ENTRIES if is_needed else room if wanted else -1
                 if entry.is_symlink():
                     os.symlink(os.readlink(path), copy)
-                    self._note(path)
+                    self.note(path)
                 elif entry.is_file():
                     files.append((0 if is_needed else entry.stat().st_size, path))
                 elif entry.is_dir() and (inside := _entries(path, most)) is not None:
                     room = max(0, room - len(inside))
                     pending.append(inside)
                     os.mkdir(copy)
-                    self._note(path)
+                    self.note(path)
                 else:
                     self._stand_in(path)
             for size, path in sorted(files):
                 if size <= size_left and os.access(path, os.R_OK):
                     size_left -= size
                     shutil.copy2(path, self.root + path)
-                    self._note(path)
+                    self.note(path)
                 else:
                     self._stand_in(path)
 
     def _stand_in(self, path: str) -> None:
         os.symlink(path, self.root + path)
         self._stand_ins.add(path)
-        self._note(path)
+        self.note(path)
 
-    def _note(self, path: str) -> None:
+    def note(self, path: str) -> None:
+        """Its copy, as it is now, counts as unchanged."""
         self._before[path] = _mark(self.root + path)
 
 

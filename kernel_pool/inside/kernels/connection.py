@@ -70,6 +70,9 @@ class Connection:
                 continue
             header = message["header"]
             message.update(msg_id=header["msg_id"], msg_type=header["msg_type"])
+            if message["msg_type"] == "kpool_files_request":
+                self._answer_for_trial(message)
+                continue
             message["buffers"] = [memoryview(buffer) for buffer in buffers]
             messages.append(message)
         return messages
@@ -85,6 +88,17 @@ class Connection:
         """See `Trial.keep`."""
         trial, self.trial = self.trial, None
         return trial.keep(folder) if trial else folder
+
+    def _answer_for_trial(self, request: Message) -> None:
+        """See `Trial.answer`."""
+        try:
+            found = self.trial.answer(request["content"]) if self.trial else None
+            content = {"status": "ok", "found": found}
+        except (OSError, ValueError) as error:
+            content = {"status": "error", "evalue": ascii(error)}
+        reply = {"channel": "shell", "header": {"msg_type": "kpool_files_reply"}, "metadata": {}}
+        reply.update(parent_header=request["header"], content=content)
+        self.writer.payload(packets.MESSAGE, frames.join(frames.dump(reply)))
 
     def scratch(self) -> str:
         """A folder that is this kernel's alone, and is removed when it ends."""
