@@ -46,6 +46,18 @@ class Merge:
     """The names that had another value in the receiving session."""
 
 
+@dataclass(frozen=True)
+class Look:
+    """What a Python kernel says of itself."""
+
+    rich: list[str]
+    """The rich kinds that it reads."""
+    has_magic: bool
+    """The user has loaded a magic of the name that was asked about."""
+    frames: list[str]
+    """For `sql`, the names of its tables."""
+
+
 def check_name(engine: Engine, name: Any, *, callable: bool = False) -> str:
     """A name is all of a request that a kernel may read as code."""
     language = engine.language
@@ -133,15 +145,27 @@ def _trusts(target: Engine, source: Engine) -> bool:
 
 async def readable_by(engine: Engine) -> list[str]:
     if engine.language.dialect == "python":
-        return (await look(engine, ""))[0]
+        return (await look(engine, "")).rich
     return ["parquet"] if engine.language is SQL else []
 
 
-async def look(engine: Engine, magic: str) -> tuple[list[str], bool]:
-    """The rich kinds that a Python kernel reads, and whether the user has loaded that magic."""
-    header = (await _ask(engine, Parcel({"op": "look", "magic": magic}))).header
-    told = header["rich"] if isinstance(header.get("rich"), list) else []
-    return [kind for kind in ("array", "parquet") if kind in told], header.get("has_magic") is True
+async def look(engine: Engine, magic: str) -> Look:
+    header = await inquire(engine, "look", magic=magic)
+    rich = [kind for kind in ("array", "parquet") if kind in texts(header, "rich")]
+    return Look(rich, header.get("has_magic") is True, texts(header, "frames"))
+
+
+async def inquire(
+    engine: Engine, op: str, values: Mapping[str, Any] | None = None, **header: Any
+) -> dict[str, Any]:
+    """The header of a kernel's reply, which is untrusted. Raises Unfit."""
+    request = parcel.pack(values or {}, ())._replace(header={"op": op, **header})
+    return (await _ask(engine, request)).header
+
+
+def texts(header: dict[str, Any], key: str) -> list[str]:
+    told = header.get(key)
+    return [each for each in told if isinstance(each, str)] if isinstance(told, list) else []
 
 
 async def take(engine: Engine, names: list[str], rich: list[str], **header: Any) -> Parcel:

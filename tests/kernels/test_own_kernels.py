@@ -182,9 +182,14 @@ def test_sql_values_of_every_kind(sql):
     assert succeeds(sql, "SELECT 1 a, 2 a").text.splitlines()[2].split() == ["1", "|", "2"]
 
 
-def test_sql_does_not_read_a_huge_result_to_its_end(sql):
-    result = succeeds(sql, "FROM range(1_000_000_000_000)")
-    assert result.text.endswith("(more than 10,000 rows, first 100 shown)") and result.value is None
+def test_sql_computes_every_row_of_a_result_that_it_shows_in_part(sql):
+    result = succeeds(sql, "FROM range(300_000)")
+    assert result.text.endswith("(300,000 rows, first 100 shown)") and result.value is None
+    late = "SELECT 1, CAST(if(range = 299_999, 'x', '1') AS INT) FROM range(300_000)"
+    for code in (late, f"{late}; SELECT 1", f"{late} ORDER BY range"):
+        assert sql.run(code).error.name == "ConversionException"
+    succeeds(sql, "CREATE SEQUENCE s; SELECT nextval('s') FROM range(20_000)")
+    assert succeeds(sql, "SELECT nextval('s') AS n").value == [{"n": 20_001}]
 
 
 def test_sql_reads_csv_parquet_json_and_sqlite(open_session, tmp_path):

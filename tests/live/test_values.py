@@ -189,6 +189,29 @@ def test_awkward_columns_and_labels_keep_their_meaning(open_session):
         sql.set("t", {"inner": frame})
 
 
+def test_nothing_is_lost_on_the_way_without_an_error(pool):
+    years = pandas.Series([1, 2], index=[2023, 2024], name="n")
+    with pool.session("deno") as deno, pool.session("sql") as sql:
+        for each in (deno, sql):
+            each.set("t", years)
+            assert each.get("t").to_dict("list") == {"index": [2023, 2024], "n": [1, 2]}
+        deno.set("price", decimal.Decimal("0.10"))
+        for session, value, why in (
+            (deno, pandas.DataFrame([[1, 2]], columns=["a", "a"]), "rename one"),
+            (deno, decimal.Decimal("12345678901234567.89"), "convert it with str"),
+            (sql, [{"n": 2**60 + 1}, {"n": 0.5}], "would lose digits"),
+        ):
+            with pytest.raises(kp.InvalidRequest, match=why):
+                session.set("v", value)
+        sql.set("t", [])
+        assert not sql.run("FROM t").ok
+        for kind in ("UBIGINT", "BIGNUM"):
+            succeeds(sql, f"CREATE TABLE {kind}_ AS FROM unnest([{2**63 + 1}, NULL]::{kind}[])")
+            assert int(sql.get(f"{kind}_").iloc[0, 0]) == 2**63 + 1
+        succeeds(sql, f"CREATE TABLE lists AS SELECT [{2**60 + 1}, NULL]")
+        assert sql.get("lists").iloc[0, 0] == [2**60 + 1, None]
+
+
 def test_python_calls_take_keywords_dotted_names_and_coroutines(python):
     succeeds(
         python, "import asyncio, time\nasync def twice(*, n): return await asyncio.sleep(0, 2 * n)"

@@ -69,11 +69,11 @@ class Encoder:
             pairs = [[self._encode(part, depth) for part in pair] for pair in value.items()]
             return {"$": "map", "v": pairs}
         if table := tables.pack(value, self._rich):
+            about = {"columns": [*table.columns], "orders": [*table.orders]}
             if isinstance(table, tables.Parquet):
-                return self._buffer("parquet", table.data, **{"as": table.kind})
+                return self._buffer("parquet", table.data, **{"as": table.kind}, **about)
             rows = [[self._encode(item, depth) for item in row] for row in table.rows]
-            labels = self._encode([*table.labels], depth)
-            return {"$": "rows", "columns": table.columns, "labels": labels, "v": rows}
+            return {"$": "rows", "labels": self._encode([*table.labels], depth), "v": rows, **about}
         for sequence in (list, tuple, set, frozenset):
             if isinstance(value, sequence):
                 items = [self._encode(item, depth) for item in value]
@@ -146,15 +146,8 @@ class Decoder:
             return _SEQUENCES[tag](self._decode(item, depth) for item in content)
         if tag == "map":
             return {_key(self._decode(k, depth)): self._decode(v, depth) for k, v in content}
-        if tag == "rows":
-            columns = [str(name) for name in document["columns"]]
-            rows = [[self._decode(item, depth) for item in row] for row in content]
-            labels = [*map(_key, self._decode(document.get("labels", []), depth))]
-            if any(len(row) != len(columns) for row in rows) or len(labels) > len(columns):
-                raise ValueError
-            return self._table(tables.Rows(columns, rows, labels))
-        if tag == "parquet":
-            return self._table(tables.Parquet(self._buffers[content], document.get("as")))
+        if tag in ("rows", "parquet"):
+            return self._table(self._read_table(document, depth))
         if tag == "array" and _NUMBERS.fullmatch(document["dtype"]):
             import numpy
 
@@ -165,6 +158,17 @@ class Decoder:
         if tag == "datetime":
             return _in_zone(dt.datetime.fromisoformat(content), document.get("zone"))
         return _LEAVES[tag](content)
+
+    def _read_table(self, document: Any, depth: int) -> tables.Parquet | tables.Rows:
+        columns, content = [str(name) for name in document.get("columns", ())], document["v"]
+        orders = [(str(name), [*map(str, each)]) for name, each in document.get("orders", ())]
+        if document["$"] == "parquet":
+            return tables.Parquet(self._buffers[content], document.get("as"), columns, orders)
+        rows = [[self._decode(item, depth) for item in row] for row in content]
+        labels = [*map(_key, self._decode(document.get("labels", []), depth))]
+        if any(len(row) != len(columns) for row in rows) or len(labels) > len(columns):
+            raise ValueError
+        return tables.Rows(columns, rows, labels, orders)
 
 
 def _key(value: Any) -> Any:

@@ -13,6 +13,8 @@ class Table extends Array {}
 // A Date has milliseconds and no zone, so one that is unchanged goes back as it came.
 const dates = new WeakMap();
 let taken = {};
+// For each name that a Python cell passed, its value as it came and Python's digest of that.
+const copies = new Map();
 
 const isRecord = (value) =>
   typeof value === "object" && value !== null &&
@@ -20,6 +22,19 @@ const isRecord = (value) =>
 
 const mapValues = (object, change) =>
   Object.fromEntries(Object.entries(object).map(([key, item]) => [key, change(item)]));
+
+function decodeTable(columns, rows) {
+  const twice = columns.find((name, n) => columns.indexOf(name) < n);
+  if (twice !== undefined) throw new Unfit(`two of its columns are named '${twice}'; rename one`);
+  const record = (row) => Object.fromEntries(row.map((item, n) => [columns[n], decode(item)]));
+  return Table.from(rows, record);
+}
+
+function exactly(decimal) {
+  const digits = (text) => text.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "");
+  if (digits(String(Number(decimal))) === digits(decimal)) return Number(decimal);
+  throw new Unfit(`a JavaScript number cannot hold ${decimal}; convert it with str or float`);
+}
 
 function decode(document) {
   if (typeof document !== "object" || document === null) return document;
@@ -32,7 +47,7 @@ function decode(document) {
     case "float":
       return { nan: NaN, inf: Infinity, "-inf": -Infinity }[content];
     case "decimal":
-      return Number(content);
+      return exactly(content);
     case "bytes":
       return Uint8Array.fromBase64(content);
     case "tuple":
@@ -61,10 +76,7 @@ function decode(document) {
       return Temporal.Duration.from({ seconds: s, microseconds: us });
     }
     case "rows":
-      return Table.from(
-        content,
-        (row) => Object.fromEntries(row.map((item, n) => [document.columns[n], decode(item)])),
-      );
+      return decodeTable(document.columns, content);
     case "uuid":
       return content;
   }
@@ -163,7 +175,28 @@ function look(name, what, getter) {
   }
 }
 
+/** As text, or null if it can no longer travel. */
+function content(getter) {
+  try {
+    return JSON.stringify(encode(getter()));
+  } catch {
+    return null;
+  }
+}
+
+function state(name, getter, current) {
+  const [given, origin] = copies.get(name) ?? [];
+  if (origin === undefined) return "missing";
+  if (origin === current) return "current";
+  return content(getter) === given ? "missing" : "own";
+}
+
 async function answer(header, values, access) {
+  if (header.op === "compare") {
+    const { current } = header;
+    const states = [...access].map(([name, [get]]) => [name, state(name, get, current[name])]);
+    return [{ states: Object.fromEntries(states) }, {}];
+  }
   if (header.op === "get") {
     return [
       {},
@@ -179,6 +212,9 @@ async function answer(header, values, access) {
     return [{}, { result: encode(await call([...values.arguments, ...options])) }];
   }
   taken = values;
+  for (const [name, origin] of Object.entries(header.origins ?? {})) {
+    copies.set(name, [content(() => values[name]), origin]);
+  }
   const constants = [];
   for (const [name, [get, set]] of access) {
     try {

@@ -8,7 +8,12 @@ from pathlib import Path
 from . import parcel
 
 _MODULE = f"(await import({json.dumps(Path(__file__).with_suffix('.js').as_uri())}))"
-_SECOND = {"get": "null", "set": "($_) => {{ {0} = $_ }}", "call": "($_) => {0}(...$_)"}
+_SECOND = {
+    "get": "null",
+    "compare": "null",
+    "set": "($_) => {{ {0} = $_ }}",
+    "call": "($_) => {0}(...$_)",
+}
 
 
 def code_for(path: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import hashlib
 import inspect
 import io
 import marshal
@@ -35,6 +36,8 @@ class PythonStore(Store):
         return tables.unpack(table, sys.maxsize)
 
     def answer(self, request: Parcel) -> Parcel:
+        if request.header["op"] == "digest":
+            return _digests(request.header["names"])
         if request.header["op"] != "look":
             return super().answer(request)
         known, name = _shell().magics_manager, request.header["magic"]
@@ -42,7 +45,9 @@ class PythonStore(Store):
         origin = getattr(magic, "spec", None) or getattr(magic, "__module__", "")
         origin = known.lazy_magics.get(name) if magic is None else str(origin)
         is_theirs = origin is not None and not origin.startswith("IPython.core.magics")
-        return Parcel({"rich": tables.readable(), "has_magic": is_theirs})
+        kinds, variables = tables.classes() if name == "sql" else (), _shell().user_ns.copy()
+        frames = [key for key, value in variables.items() if issubclass(type(value), kinds)]
+        return Parcel({"rich": tables.readable(), "has_magic": is_theirs, "frames": frames})
 
     def get(self, name: str) -> Any:
         if name not in (variables := _shell().user_ns):
@@ -81,6 +86,21 @@ class PythonStore(Store):
             return pickle.loads(data)
         except Exception as error:
             raise Unfit(f"it cannot be made here ({str(error)[:200]}); define its class") from None
+
+
+def _digests(names: list[str]) -> Parcel:
+    """Of the variables that exist. One that cannot travel has an empty digest."""
+    variables, digests, numbered = _shell().user_ns, {}, []
+    for name in (each for each in names if each in variables):
+        is_table = isinstance(value := variables[name], tables.classes())
+        try:
+            packed = parcel.pack({"": value}, ["parquet"] + ["array"] * (not is_table))
+            digests[name] = hashlib.sha256(packed.dump()).hexdigest()
+        except Unfit:
+            digests[name] = ""
+        if is_table and tables.has_numbers_for_labels(value):
+            numbered.append(name)
+    return Parcel({"digests": digests, "numbered": numbered})
 
 
 class _Pickler(pickle.Pickler):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import duckdb
 
 from . import Unfit, parcel
 from .as_text import text_of
+from .sql_copies import Copies
+from .sql_text import literal, quoted
 from .store import Missing, Store
 from .tables import Parquet, Rows
 
@@ -21,27 +23,39 @@ _NOT_PARQUET = re.compile(
 
 
 class SqlStore(Store):
-    def __init__(self, database: Any) -> None:
-        self._database = database
-        self._given: dict[str, tuple[Any, Any]] = {}  # what the database holds, and what that was
+    def __init__(self, database: Any, names_in: Callable[[str], dict[str, Any]]) -> None:
+        """`names_in(code)` tells which tables a cell will read and make."""
+        self._database, self._names_in = database, names_in
         self._from_records: set[str] = set()
+        self.copies = Copies(database)
         self.last_query: Any = None
         """The rows that ended the last cell, if it asked to keep them."""
-        self.last_changes = ""
-        """That cell's statements, but for its queries."""
+        self.last_written: set[str] = set()
+        """The tables and variables that it made or changed, in lower case."""
+        self.last_a_table: set[str] = set()
+        """The names that were written as tables since they were last written as variables."""
+
+    def answer(self, request: parcel.Parcel) -> parcel.Parcel:
+        if request.header["op"] == "survey":
+            found = self._names_in(request.unpack(self.table)["code"])
+            return parcel.Parcel({**found, "variables": [*self.copies.variables]})
+        if request.header["op"] == "compare":
+            return parcel.Parcel({"states": self.copies.compare(request.header["current"])})
+        return super().answer(request)
 
     def get(self, name: str) -> Any:
         key, last = name.lower(), self.last_query if self.header.get("alone") else None
-        if last is not None and key not in re.findall(r"\w+", self.last_changes.lower()):
+        if last is not None and key not in self.last_written:
             return self._export(last)
-        if held := self._variable(name):
-            if key in self._given and self._given[key][0] == held:
-                return self._given[key][1]
-            return self._scalar("getvariable(?)", [name])
-        with contextlib.suppress(duckdb.CatalogException):
-            table = self._database.sql(f"FROM {_quoted(name)}")
-            as_records = key in self._from_records and not self.header.get("as_tables")
-            return _rows(table).records() if as_records else self._export(table)
+        held = self.copies.variable(name)
+        if not held or key in self.last_a_table:
+            with contextlib.suppress(duckdb.CatalogException):
+                table = self._database.sql(f"FROM {quoted(name)}")
+                as_records = key in self._from_records and not self.header.get("as_tables")
+                return _rows(table).records() if as_records else self._export(table)
+        if held:
+            was, given, _ = self.copies.variables.get(key, (None, None, ""))
+            return given if was == held else self._scalar("getvariable(?)", [name])
         if last is not None:
             return self._export(last)
         known = "SELECT table_name FROM duckdb_tables() UNION SELECT name FROM duckdb_variables()"
@@ -50,19 +64,26 @@ class SqlStore(Store):
     def set(self, values: dict[str, Any]) -> None:
         if any(_holds_table(each) for each in values.values() if type(each) in _NESTED):
             raise Unfit("in SQL a table cannot be part of another value; set it by itself")
+        _check_distinct(values, "names")
         for name, value in values.items():
-            key = name.lower()
-            self._given.pop(key, None)
+            key, origin = name.lower(), self.header.get("origins", {}).get(name, "")
+            self.copies.variables.pop(key, None)
             self._from_records.discard(key)
+            self.last_a_table.discard(key)
             if rows := _as_rows(value):
                 self._from_records.add(key)
             with _explained(name):
+                self.copies.return_borrowed(name)
                 if rows or isinstance(value, (Parquet, Rows)):
-                    self._set_table(name, rows or value)
-                    self._all(f"RESET VARIABLE {_quoted(name)}")
+                    is_borrowed = name in self.header.get("borrowed", ())
+                    self._set_table(name, rows or value, is_borrowed)
+                    self.copies.add_table(name, origin, is_borrowed)
+                    if not is_borrowed:
+                        self._all(f"RESET VARIABLE {quoted(name)}")
                 else:
                     self._set_variable(name, value)
-                    self._given[key] = self._variable(name), value
+                    self.copies.drop_table(name)
+                    self.copies.add_variable(name, value, origin)
 
     def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         if _holds_table([arguments, keywords]):
@@ -70,8 +91,8 @@ class SqlStore(Store):
         listing = "SELECT function_type FROM duckdb_functions() WHERE lower(function_name) = ?"
         if not (kinds := {row[0] for row in self._all(listing, [name.split(".")[-1].lower()])}):
             raise Missing("function or macro", name)
-        places = [*["?"] * len(arguments), *(f"{_quoted(word)} := ?" for word in keywords)]
-        call = f"{'.'.join(map(_quoted, name.split('.')))}({', '.join(places)})"
+        places = [*["?"] * len(arguments), *(f"{quoted(word)} := ?" for word in keywords)]
+        call = f"{'.'.join(map(quoted, name.split('.')))}({', '.join(places)})"
         values = [*arguments, *keywords.values()]
         if kinds <= {"table", "table_macro", "pragma"}:
             return self._export(self._database.sql(f"FROM {call}", params=values))
@@ -86,13 +107,9 @@ class SqlStore(Store):
         value = result.fetchall()[0][0]
         return int(value) if is_integer and value is not None else value
 
-    def _variable(self, name: str) -> Any:
-        query = "SELECT type, value FROM duckdb_variables() WHERE lower(name) = lower(?)"
-        return self._all(query, [name])
-
     def _set_variable(self, name: str, value: Any) -> None:
         """With its own type where DuckDB has one that keeps it, and else as JSON or text."""
-        statement = f"SET VARIABLE {_quoted(name)} = "
+        statement = f"SET VARIABLE {quoted(name)} = "
         if type(value) is int and value.bit_length() > 126:
             self._all(f"{statement}CAST(? AS BIGNUM)", [str(value)])
             return
@@ -106,18 +123,28 @@ class SqlStore(Store):
         kind = "JSON" if isinstance(value, _NESTED) else "VARCHAR"
         self._all(f"{statement}CAST(? AS {kind})", [text_of(value)])
 
-    def _set_table(self, name: str, table: Parquet | Rows) -> None:
-        create = f"CREATE OR REPLACE TABLE {_quoted(name)} AS SELECT"
+    def _set_table(self, name: str, table: Parquet | Rows, is_temporary: bool) -> None:
         if isinstance(table, Parquet):
             with open(self.path, "wb") as file:
                 file.write(table.data)
-            self._all(f"{create} * FROM read_parquet(?)", [self.path])
+            source, parameters = "read_parquet(?)", [self.path]
         elif not table.columns:
             raise Unfit("a table needs a column")
         else:
-            columns = [[row[n] for row in table.rows] for n in range(len(table.columns))]
-            selected = ", ".join(f"unnest(?) AS {_quoted(each)}" for each in table.columns)
-            self._all(f"{create} {selected}", columns)
+            parameters = [[row[n] for row in table.rows] for n in range(len(table.columns))]
+            for column, cells in zip(table.columns, parameters):
+                _check_exact(column, cells)
+            source = f"(SELECT {', '.join(f'unnest(?) AS {quoted(c)}' for c in table.columns)})"
+        _check_distinct(table.columns, "columns")
+        enums = ", ".join(
+            f"CAST({quoted(column)} AS ENUM({literal(labels)[1:-1]})) AS {quoted(column)}"
+            for column, labels in table.orders
+        )
+        self._all(
+            f"CREATE OR REPLACE {'TEMP' * is_temporary} TABLE {quoted(name)} AS "
+            f"SELECT * {enums and f'REPLACE ({enums})'} FROM {source}",
+            parameters,
+        )
 
     def _export(self, table: Any) -> Parquet | Rows:
         kinds = [str(kind) for kind in table.types]
@@ -127,7 +154,7 @@ class SqlStore(Store):
         for whole in ("BIGINT", "DECIMAL(38, 0)", "VARCHAR"):
             casts = (whole if "HUGEINT" in kind and kind.isalpha() else None for kind in kinds)
             selected = (
-                f"{f'CAST(#{n} AS {cast})' if cast else f'#{n}'} AS {_quoted(column)}"
+                f"{f'CAST(#{n} AS {cast})' if cast else f'#{n}'} AS {quoted(column)}"
                 for n, (column, cast) in enumerate(zip(table.columns, casts), 1)
             )
             with contextlib.suppress(*[duckdb.ConversionException] * (whole != "VARCHAR")):
@@ -138,7 +165,26 @@ class SqlStore(Store):
 
 
 def _rows(table: Any) -> Rows:
-    return Rows(list(table.columns), table.fetchall())
+    rows = table.fetchall()
+    if any(huge := [str(kind) == "BIGNUM" for kind in table.types]):  # which come as text
+        rows = [[int(v) if is_huge and v else v for v, is_huge in zip(row, huge)] for row in rows]
+    return Rows(list(table.columns), rows)
+
+
+def _check_distinct(names: Iterable[str], what: str) -> None:
+    first: dict[str, str] = {}
+    for name in names:
+        if (other := first.setdefault(name.encode().lower().decode(), name)) != name:
+            raise Unfit(f"SQL cannot tell the {what} {other!r} and {name!r} apart; rename one")
+
+
+def _check_exact(column: str, cells: list[Any]) -> None:
+    has_long = any(type(cell) is int and abs(cell) > 2**53 for cell in cells)
+    if has_long and any(type(cell) is float for cell in cells):
+        raise Unfit(
+            f"the column {column!r} has floats, beside which its long integers would lose digits; "
+            "give it one type"
+        )
 
 
 def _holds_table(value: Any) -> bool:
@@ -165,10 +211,6 @@ def _as_rows(value: Any) -> Rows | None:
 
 def _same(one: Any, other: Any) -> bool:
     return one == other or parcel.pack({"": one}, ()) == parcel.pack({"": other}, ())
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 @contextlib.contextmanager

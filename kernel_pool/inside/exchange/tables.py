@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import io
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from . import Unfit
@@ -16,12 +16,22 @@ _FIRST_SAFE_ARROW = 15  # an earlier one unpickles what a file tells it to
 _BATCH = 4096
 _NOT_ARROW = (ImportError, ValueError, TypeError, NotImplementedError, OverflowError)
 _UNNAMED = "(values)"
+_KINDS = {
+    "pandas": ("DataFrame", "Series"),
+    "polars": ("DataFrame", "LazyFrame"),
+    "pyarrow": ("Table", "RecordBatch"),
+}
+
+Orders = Sequence[tuple[str, list[str]]]
+"""The columns of ordered categories, each with its labels from the least to the greatest."""
 
 
 class Parquet(NamedTuple):
     data: bytes
     kind: Any = None
     """What it was, if not a pandas DataFrame: "series", "arrow" or "polars"."""
+    columns: Sequence[str] = ()
+    orders: Orders = ()
 
 
 class Rows(NamedTuple):
@@ -29,8 +39,12 @@ class Rows(NamedTuple):
     rows: list[Any]
     labels: Sequence[Any] = ()
     """The names in a DataFrame's index, which is then the first columns."""
+    orders: Orders = ()
 
     def records(self) -> list[dict[str, Any]]:
+        if len({*self.columns}) < len(self.columns):
+            twice = next(name for name in self.columns if self.columns.count(name) > 1)
+            raise Unfit(f"two of its columns are named {twice!r}; rename one")
         return [dict(zip(self.columns, row)) for row in self.rows]
 
 
@@ -55,45 +69,88 @@ def _arrow_version() -> int:
     return 0
 
 
+def classes() -> tuple[type, ...]:
+    """Those of tables, in the libraries that are loaded."""
+    found = (getattr(sys.modules.get(lib), name, None) for lib in _KINDS for name in _KINDS[lib])
+    return tuple(each for each in found if isinstance(each, type))
+
+
+def has_numbers_for_labels(table: Any) -> bool:
+    """Whether its index becomes a column, though it may only be what a filter or a sort left."""
+    if not hasattr(type(table), "reset_index"):
+        return False
+    index = table.index
+    return index.names == [None] and index.dtype.kind in "iu" and not _only_counts(index)
+
+
+def _only_counts(index: Any) -> bool:
+    return index.names == [None] and index.equals(sys.modules["pandas"].RangeIndex(len(index)))
+
+
 def pack(value: Any, rich: Collection[str]) -> Parquet | Rows | None:
     """None if it is no table."""
     as_parquet, is_flat = "parquet" in rich, "array" not in rich  # only Python has an index
     if isinstance(value, (Parquet, Rows)):
         return value
-    pandas, arrow, polars = map(sys.modules.get, ("pandas", "pyarrow", "polars"))
-    if polars and isinstance(value, polars.DataFrame):
-        if not as_parquet or (is_flat and "Duration" in str(value.dtypes)):
-            return Rows(value.columns, value.rows())
-        value.write_parquet(buffer := io.BytesIO())
-        return Parquet(buffer.getvalue(), "polars")
-    if arrow and isinstance(value, arrow.Table):
-        if as_parquet and (not is_flat or _keeps(value, is_flat)):
-            return Parquet(_write(value), "arrow")
-        return Rows(value.column_names, list(zip(*(each.to_pylist() for each in value.columns))))
-    if not (pandas and isinstance(value, (pandas.DataFrame, pandas.Series))):
+    if not isinstance(value, classes()):
         return None
-    is_series = isinstance(value, pandas.Series)
-    frame: Any = (
-        value.to_frame(_UNNAMED if value.name is None else value.name) if is_series else value
-    )
-    index = frame.index
-    is_counter = index.names == [None] and index.dtype.kind in "iu"
-    if is_flat:
-        frame = frame.reset_index(drop=is_counter, allow_duplicates=True)
-        for place, kind in enumerate(map(str, frame.dtypes)):
-            if kind.startswith(("period", "interval")):
-                frame.isetitem(place, frame.iloc[:, place].astype("string"))
+    arrow, polars = map(sys.modules.get, ("pyarrow", "polars"))
+    if polars and isinstance(value, (polars.DataFrame, polars.LazyFrame)):
+        frame = value.collect() if isinstance(value, polars.LazyFrame) else value
+        enums = ((name, kind) for name, kind in frame.schema.items() if kind == polars.Enum)
+        orders = _of_text((name, kind.categories) for name, kind in enums)
+        if not as_parquet or (is_flat and "Duration" in str(frame.dtypes)):
+            return Rows(frame.columns, frame.rows(), (), orders)
+        frame.write_parquet(buffer := io.BytesIO())
+        return Parquet(buffer.getvalue(), "polars", frame.columns, orders)
+    if arrow and isinstance(value, (arrow.Table, arrow.RecordBatch)):
+        table = value if isinstance(value, arrow.Table) else arrow.Table.from_batches([value])
+        if as_parquet and (not is_flat or _keeps(table, is_flat)):
+            return Parquet(_write(table), "arrow", table.column_names)
+        return Rows(table.column_names, list(zip(*(each.to_pylist() for each in table.columns))))
+    return _pack_pandas(value, as_parquet, is_flat)
+
+
+def _pack_pandas(value: Any, as_parquet: bool, is_flat: bool) -> Parquet | Rows:
+    is_series = value.ndim == 1
+    frame = value.to_frame(_UNNAMED if value.name is None else value.name) if is_series else value
+    frame, orders = _flattened(frame) if is_flat else (frame, [])
     if as_parquet:
         with contextlib.suppress(*_NOT_ARROW):
             import pyarrow
 
             table = pyarrow.Table.from_pandas(frame, nthreads=1)
             if _keeps(table, is_flat):
-                return Parquet(_write(table), "series" if is_series else None)
-    labels = [] if is_flat or index.equals(pandas.RangeIndex(len(index))) else [*index.names]
+                kind = "series" if is_series else None
+                return Parquet(_write(table), kind, table.column_names, orders)
+    labels = [] if _only_counts(frame.index) else [*frame.index.names]
     frame = frame.reset_index(drop=not labels, allow_duplicates=True)
     cells = frame.astype(object).where(frame.notna(), None)
-    return Rows(list(map(str, frame.columns)), cells.to_numpy().tolist(), labels)
+    return Rows(list(map(str, frame.columns)), cells.to_numpy().tolist(), labels, orders)
+
+
+def _flattened(frame: Any) -> tuple[Any, Orders]:
+    """With its index as columns, and text for the kinds that only pandas has."""
+    index, columns, as_index = frame.index, frame.columns, sys.modules["pandas"].Index
+    is_repeated = all(  # as `set_index(..., drop=False)` leaves it
+        [*columns].count(name) == 1 and index.get_level_values(n).equals(as_index(frame[name]))
+        for n, name in enumerate(index.names)
+    )
+    frame = frame.reset_index(drop=_only_counts(index) or is_repeated, allow_duplicates=True)
+    orders = []
+    for place, (name, kind) in enumerate(zip(frame.columns, frame.dtypes)):
+        labels = getattr(kind, "categories", None)
+        if str(kind if labels is None else labels.dtype).startswith(("period", "interval")):
+            frame.isetitem(place, frame.iloc[:, place].astype("string"))
+            labels = None if labels is None else labels.astype("string")
+        if labels is not None and kind.ordered:
+            orders.append((str(name), labels))
+    return frame, _of_text(orders)
+
+
+def _of_text(orders: Iterable[tuple[str, Any]]) -> Orders:
+    listed = ((name, [*labels]) for name, labels in orders)
+    return [(name, labels) for name, labels in listed if {*map(type, labels)} == {str}]
 
 
 def _keeps(table: Any, is_flat: bool) -> bool:
@@ -174,8 +231,11 @@ def _convert(table: Any, kind: Any) -> Any:
 
     frame = table.to_pandas(use_threads=False)
     for place, column in enumerate(() if table.schema.pandas_metadata else table.columns):
-        if column.null_count and str(column.type) == "int64":  # as floats, they would lose digits
-            frame.isetitem(place, pandas.Int64Dtype().__from_arrow__(column))
+        exact = {"int64": pandas.Int64Dtype, "uint64": pandas.UInt64Dtype}.get(str(column.type))
+        if column.null_count and exact:  # as floats, they would lose digits
+            frame.isetitem(place, exact().__from_arrow__(column))
+        elif column.type.num_fields and "int64" in str(column.type):  # and so would those inside
+            frame.isetitem(place, pandas.Series(column.to_pylist(), dtype=object))
     if kind != "series":
         return frame
     series = frame.iloc[:, 0]

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sqlite3
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -13,11 +14,15 @@ from typing import Any, ClassVar
 import duckdb
 
 from ..branching import Refused
+from ..exchange import parcel
 from ..exchange.in_sql import SqlStore
-from . import sql_sqlite, sql_tables
+from . import sql_tables
 from .connection import Message
 from .driver import Driver
 from .language import CellError, LanguageKernel
+from .sql_csv import AmbiguousFile, CsvChecks
+from .sql_sqlite import SqliteFiles
+from .sql_survey import Surveyor, target_of
 from .words import completions, inspection, word_at
 
 _NAMES = """
@@ -34,8 +39,14 @@ _ABOUT = """
     SELECT concat(function_name, '(', array_to_string(parameters, ', '), ')', ': ' || description)
     FROM duckdb_functions() WHERE lower(function_name) = $1
 """
+_ENCODINGS = (
+    ". The file is not in the encoding that it is read in. DuckDB reads UTF-8, and "
+    "with read_csv(file, encoding = 'latin-1') or 'utf-16' most files "
+    "that Windows saves. Save any other as UTF-8, such as one in cp1252 that has € or curly quotes."
+)
 _WRITABLE_FILES = "SELECT path FROM duckdb_databases() WHERE path IS NOT NULL AND NOT readonly"
 _THREADS = "SELECT name, value FROM duckdb_settings() WHERE name IN ('threads', 'async_threads')"
+_FAILURES = (duckdb.Error, sqlite3.Error, OSError, AmbiguousFile)
 
 
 class SqlKernel(LanguageKernel):
@@ -50,10 +61,23 @@ class SqlKernel(LanguageKernel):
     database: Any
     store: SqlStore
 
+    def open(self, database: Any) -> None:
+        self.database, self._aside = database, database.cursor()
+        self._aside.execute("SET enable_progress_bar = false")
+        self.store = SqlStore(database, self._names_in)
+        self._surveyor = Surveyor(database, self._aside)
+        self._csv = CsvChecks(database, self._aside, self._surveyor)
+        self._sqlite = SqliteFiles(database)
+
     def exchange(self, path: str) -> None:
+        def serve() -> None:
+            if parcel.header_of(path)["op"] in ("get", "call"):
+                self._sqlite.refresh()
+            self.store.serve(path)
+
         try:
-            self._interruptibly(lambda: self.store.serve(path))
-        except (duckdb.Error, OSError) as error:
+            self._interruptibly(serve)
+        except _FAILURES as error:
             if self.interrupted:
                 raise CellError("KeyboardInterrupt", "the query was interrupted") from None
             raise _cell_error(error, 1) from None
@@ -65,8 +89,7 @@ class SqlKernel(LanguageKernel):
             statements = self.database.extract_statements(code)
         except duckdb.Error as error:
             raise _cell_error(error, 1) from None
-        changes = (each.query for each in statements if each.type.name != "SELECT")
-        self.store.last_changes = "\n".join(changes) if self.asked.get("kpool_keep") else ""
+        self.store.last_written.clear()
         position = 0
         for statement in statements:
             text = _unended(statement.query.strip())
@@ -75,9 +98,9 @@ class SqlKernel(LanguageKernel):
             position += len(text)
             try:
                 shown = self._interruptibly(lambda: self._execute(text, statement))  # noqa: B023
-            except (duckdb.Error, sqlite3.Error, OSError) as error:
+            except _FAILURES as error:
                 if not self.interrupted:
-                    raise _cell_error(error, first_line, text) from None
+                    raise self._explained(_cell_error(error, first_line, text)) from None
                 shown = None
             if self.interrupted:
                 raise CellError("KeyboardInterrupt", "the query was interrupted")
@@ -92,8 +115,18 @@ class SqlKernel(LanguageKernel):
 
     def _execute(self, text: str, statement: Any) -> tuple[dict[str, str], Any] | None:
         kind, self.store.last_query = statement.type.name, None
-        if kind in ("ATTACH", "LOAD") and sql_sqlite.handle(self.database, text):
+        if kind in ("ATTACH", "LOAD") and self._sqlite.handle(text):
+            self._note_changes(text, kind)
             return None
+        if kind not in ("DETACH", "TRANSACTION"):
+            self._sqlite.refresh()
+            self._csv.check(text)
+        shown = self._perform(text, kind)
+        if kind != "SELECT":
+            self._note_changes(text, kind)
+        return shown
+
+    def _perform(self, text: str, kind: str) -> tuple[dict[str, str], Any] | None:
         if kind == "EXPLAIN":
             plans = [row[-1] for row in self.database.execute(text).fetchall()]
             return {"text/plain": "\n".join(plans)}, None
@@ -104,6 +137,46 @@ class SqlKernel(LanguageKernel):
         if self.asked.get("kpool_keep"):
             relation = self.store.last_query = relation.materialize()
         return sql_tables.describe(relation)
+
+    def _note_changes(self, text: str, kind: str) -> None:
+        self._sqlite.ran(kind)
+        self._surveyor.ran(text, kind)
+        store = self.store
+        if (target := target_of(text)) and target.words != ["copy", "to"]:
+            store.last_written.add(name := target.name.lower())
+            is_variable = "variable" in target.words
+            (store.last_a_table.discard if is_variable else store.last_a_table.add)(name)
+            if {"temp", "temporary"} & {*target.words}:
+                store.copies.borrowed.discard(name)
+        if kind not in ("INSERT", "UPDATE", "DELETE"):
+            store.copies.tidy(after_transaction=kind == "TRANSACTION")
+
+    def _names_in(self, code: str) -> dict[str, Any]:
+        """The tables that a cell reads before it has made them, and the names that it makes."""
+        reads: list[str] = []
+        made: list[str] = []
+        compared: list[str] = []
+        with contextlib.suppress(duckdb.Error):  # the cell itself will show it
+            for statement in self.database.extract_statements(code):
+                query, target = self._surveyor.survey(statement.query), target_of(statement.query)
+                names = query.tables
+                if target and target.is_bare and target.is_read:
+                    names = [*names, target.name]
+                reads += [name for name in names if name.lower() not in map(str.lower, made)]
+                if query.compares_rows and not query.named & {"index", "level_0"}:
+                    compared += query.tables
+                if target and target.words[0] in ("create", "set"):
+                    made.append(target.name)
+        return {"reads": [*dict.fromkeys(reads)], "made": made, "compared": compared}
+
+    def _explained(self, error: CellError) -> CellError:
+        more = self._sqlite.explain(error.message)
+        if re.search(r"not (utf-8|latin-1) encoded|not support the encoding", error.message):
+            more = _ENCODINGS
+        first, newline, rest = error.message.partition("\n")
+        return CellError(
+            error.name, f"{first.rstrip('.') if more else first}{more}{newline}{rest}", error.line
+        )
 
     def _interruptibly(self, work: Callable[[], Any]) -> Any:
         """Do the work on a thread, which leaves this one free to take the signal."""
@@ -121,6 +194,7 @@ class SqlKernel(LanguageKernel):
             thread.join(0.02)
             if self.interrupted:  # again and again: DuckDB forgets one that comes between queries
                 self.database.interrupt()
+                self._aside.interrupt()
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
@@ -204,10 +278,11 @@ class SqlDriver(Driver):
         }
         if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
             settings["threads"] = threads
-        self.kernel.database = duckdb.connect(config=settings)
-        self.kernel.database.execute("SET enable_progress_bar = false")
-        self.kernel.database.execute("SET python_enable_replacements = false")
-        self.kernel.store = SqlStore(self.kernel.database)
+        sys.setrecursionlimit(10_000)  # the tree of a statement is as deep as its longest sum
+        database = duckdb.connect(config=settings)
+        database.execute("SET enable_progress_bar = false")
+        database.execute("SET python_enable_replacements = false")
+        self.kernel.open(database)
 
     def before_exit(self) -> None:
         self.kernel.database.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import values
 
-COUNTED_ROWS = 10_000  # a query is read no further than this
+HELD_ROWS = 10_000
 SHOWN_ROWS = 100
 VALUE_ROWS = 1_000
 _WIDEST_CELL = 200
@@ -18,15 +18,17 @@ _NUMERIC = ("INT", "DECIMAL", "DOUBLE", "FLOAT")
 
 def describe(relation: Any) -> tuple[dict[str, str], Any]:
     """A MIME bundle of a result, and its rows as a value if they are few."""
-    held = relation.limit(COUNTED_ROWS + 1).materialize()
+    held = relation.limit(HELD_ROWS + 1).materialize()
     count = len(held)
     names = list(relation.columns)
+    if count > HELD_ROWS:  # compute every value and keep none, since an error may lie in any row
+        every = ", ".join(f"bit_xor(hash(#{n}))" for n in range(1, len(names) + 1))
+        count = relation.aggregate(f"count(*), {every}").fetchall()[0][0]
     types = [str(kind) for kind in relation.types]
     # DuckDB spells the values: Python lacks some of its types, and prints others differently.
     rows = _fetch(held, "CAST(#{} AS VARCHAR)", len(names), SHOWN_ROWS)
     cells = [[_shorten(text) for text in row] for row in rows]
-    total = f"more than {COUNTED_ROWS:,}" if count > COUNTED_ROWS else f"{count:,}"
-    footer = f"{total} row{'' if count == 1 else 's'}"
+    footer = f"{count:,} row{'' if count == 1 else 's'}"
     if count > SHOWN_ROWS:
         footer += f", first {SHOWN_ROWS} shown"
     right = [any(word in kind for word in _NUMERIC) and kind != "INTERVAL" for kind in types]
