@@ -165,7 +165,9 @@ class Shared:
 
     async def after(self, made: dict[str, str], outputs: list[str]) -> None:
         names = [name for name in outputs if self._is_sql or name in self._followed]
-        self._see(made | (await self._digests(names))[0])
+        states = await self._states(dict.fromkeys(names, _GONE))  # Python's values are new
+        own = [name for name in names if states.get(name) == "own"]
+        self._see(made | (await self._digests(own))[0])
 
     async def _uses(self, code: str, passed: Passed, frames: list[str]) -> Uses:
         # The words only decide whether a problem stops this cell. Every copy is kept current.
