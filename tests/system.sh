@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Installs the programs that the tests need: bubblewrap, Docker, gVisor, Chromium and ShellCheck.
+# Installs the programs that the tests need: bubblewrap, Docker, gVisor, Chromium, ShellCheck and
+# Git LFS.
 set -euo pipefail
 
 missing=()
 for pair in bwrap:bubblewrap dockerd:docker.io runsc:runsc chromium:chromium \
-    shellcheck:shellcheck /usr/bin/python3:python3; do
+    shellcheck:shellcheck git-lfs:git-lfs /usr/bin/python3:python3; do
     PATH=$PATH:/usr/sbin command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
 done
 if ((${#missing[@]})) && command -v apt-get > /dev/null; then

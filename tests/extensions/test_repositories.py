@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from index import python_index, wheel
 from kernel_pool_extensions import NotApplied, Repository, deliver
 from kernel_pool_extensions.repos import depending
 from kernel_pool_extensions.repos import github as api
+from support import missing
 
 PIPELINE = """
 [tool.kpool.pipeline.tests]
@@ -318,3 +320,40 @@ def test_bad_calls_are_explained(tmp_path, canary, call, said):
     (repo.root / "out").symlink_to(canary.parent)
     with pytest.raises(kp.InvalidRequest, match=said):
         call(repo)
+
+
+def test_large_files_are_pushed_with_their_pointers_or_nothing_is(tmp_path, monkeypatch, canary):
+    if not shutil.which("git-lfs"):
+        missing("no git-lfs; run tests/system.sh")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    git(tmp_path, "lfs", "install", "--skip-repo")
+    git(tmp_path, "init", "--bare", bare := tmp_path / "far.git")
+    repo = Repository.clone(bare.as_uri(), tmp_path / "near")
+    repo.branch("main")
+    project(repo.root, {".gitattributes": "*.bin filter=lfs -text\n", "a.bin": "first"})
+    repo.commit("One")
+    project(repo.root, {"a.bin": "second"})
+    repo.commit("Two")
+    repo.push()
+    git(tmp_path, "clone", "--branch=main", bare.as_uri(), other := tmp_path / "other")
+    assert (other / "a.bin").read_text() == "second"
+    git(other, "checkout", "HEAD~")
+    assert (other / "a.bin").read_text() == "first"
+
+    project(repo.root, {"a.bin": "third", ".lfsconfig": "[lfs]\nallowincompletepush = true"})
+    before = git(bare, "rev-parse", "main")
+    repo.commit("Three")
+    shutil.rmtree(repo.root / ".git" / "lfs")
+    (repo.root / "a.bin").unlink()
+    with pytest.raises(kp.InvalidRequest, match="could not be uploaded, so nothing was pushed"):
+        repo.push()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "git").symlink_to(shutil.which("git"))
+    with monkeypatch.context() as patch, pytest.raises(kp.InvalidRequest, match="install git-lfs"):
+        patch.setenv("PATH", str(tmp_path / "bin"))
+        repo.push()
+    git(repo.root, "config", "lfs.customtransfer.x.path", f"touch {canary}")
+    with pytest.raises(kp.InvalidRequest, match="names a program"):
+        repo.push()
+    assert git(bare, "rev-parse", "main") == before

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool_analysis import secrets
+from kernel_pool.masking import MASK, mask
 
 TOKENS = ("GITHUB_TOKEN", "GH_TOKEN")
 _IN_A_URL = re.compile(r"(?i)(https?://)[^/\s]*@")
@@ -64,6 +64,5 @@ def token() -> str | None:
 
 
 def masked(text: str, *known: str | None) -> str:
-    for each in filter(None, (*known, *map(os.environ.get, TOKENS))):
-        text = text.replace(each.strip() or each, secrets.MASK)
-    return _IN_A_URL.sub(rf"\1{secrets.MASK}@", text)
+    text = mask(text, [*filter(None, (*known, *map(os.environ.get, TOKENS)))])
+    return _IN_A_URL.sub(rf"\1{MASK}@", text)

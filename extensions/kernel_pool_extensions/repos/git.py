@@ -21,17 +21,19 @@ _SETTINGS = (
     f"core.hooksPath={os.devnull} core.fsmonitor=false protocol.ext.allow=never "
     "submodule.recurse=false push.recurseSubmodules=no push.followTags=false gc.auto=0 "
     "maintenance.auto=false core.quotePath=false color.ui=false diff.ignoreSubmodules=dirty "
-    "diff.submodule=short diff.noprefix=false diff.mnemonicPrefix=false"
+    "diff.submodule=short diff.noprefix=false diff.mnemonicPrefix=false "
+    "lfs.allowincompletepush=false"
 ).split()
 # Those that choose another repository, as they are set inside a hook, or that log credentials.
 _DROPPED = re.compile(
     r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|PREFIX|NAMESPACE|\w*OBJECT_DIRECTOR\w+|TRACE\w*"
-    r"|CURL_VERBOSE|\w+_PATHSPECS)"
+    r"|LFS_SKIP_PUSH|CURL_VERBOSE|\w+_PATHSPECS)"
 )
 _NAMES_A_PROGRAM = re.compile(
     r"filter\..*\.(clean|smudge|process)|core\.(sshcommand|gitproxy|askpass|alternaterefscommand)"
     r"|credential\.(.*\.)?helper|gpg\.(.*\.)?(program|defaultkeycommand)|hook\..*\.command"
     r"|remote\..*\.(uploadpack|receivepack|vcs)"
+    r"|lfs\.(customtransfer\..*\.path|extension\..*\.(clean|smudge))"
 )
 _HARMLESS = re.compile(
     r"|store|cache|manager(-core)?|osxkeychain|wincred|libsecret"

@@ -15,7 +15,7 @@ from ..changes.draft import StrPath
 from ..changes.modification import Level, Modification, Scope
 from ..changes.workspace import Workspace
 from ..verifier import with_verifier
-from . import commits, credentials, describing
+from . import commits, credentials, describing, large_files
 from .credentials import Credential
 from .describing import Description
 from .git import Git, GitRefused
@@ -137,6 +137,7 @@ class Repository:
         git = Git(self.root, self._credential or _for_github(address, self._token))
         whole = f"refs/heads/{name}"
         flags = ("--quiet", "--no-verify", "--no-force", "--set-upstream")
+        large_files.upload(git, remote, address, whole)
         try:
             git("push", *flags, "--", remote, f"{whole}:{whole}")
         except GitRefused as error:
