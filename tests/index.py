@@ -66,6 +66,22 @@ def source_distribution(canary, url):
     return "built-1.0.tar.gz", tarball({f"built-1.0/{name}": text for name, text in files.items()})
 
 
+def guard(server, login):
+    """Have it refuse a request whose Authorization is not `login`."""
+
+    class Guarded(server.RequestHandlerClass):
+        def do_HEAD(self):
+            if self.headers.get("Authorization") == login:
+                return super().do_HEAD()
+            server.heard.append(self)
+            self.send_response(401)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return b""
+
+    server.RequestHandlerClass = Guarded
+
+
 @contextlib.contextmanager
 def python_index(*archives):
     pages = {}
@@ -86,5 +102,5 @@ def npm_registry(name, code, after_install):
         digest = base64.b64encode(hashlib.sha512(data).digest()).decode()
         about["dist"] = {"tarball": f"{server.url}/it.tgz", "integrity": f"sha512-{digest}"}
         listing = {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": about}}
-        pages[f"/{name}"] = json.dumps(listing).encode()
+        pages[f"/{name}"] = pages[f"/{name.replace('/', '%2f')}"] = json.dumps(listing).encode()
         yield server

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .. import requirements
 from ..errors import InvalidRequest, KernelStartError, SandboxUnavailable
+from ..kernels import indexes
 from ..kernels.languages import BASH, DENO, PYTHON, SQL
 from ..policy import Policy
 from ..pool import AsyncPool
@@ -34,6 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise InvalidRequest(f"{flag} cannot be {name!r}; write an image's name")
     files: dict[str, str] = {}
     listed = [_add(Path(name), files) for name in arguments.files]
+    settings = indexes.for_image("\n".join(files.values()).splitlines() if files else None)
     try:
         api = daemon.connect(timeout=3600)
     except CannotStart as error:
@@ -43,7 +45,13 @@ def main(arguments: argparse.Namespace) -> int:
         steps = [_KERNELS, *([[f"-r {name}" for name in listed]] if listed else [])]
         try:
             images.build(
-                api, base, steps, files, tag, lambda line: print(one_line(line), flush=True)
+                api,
+                base,
+                steps,
+                files,
+                settings,
+                tag,
+                lambda line: print(one_line(line), flush=True),
             )
         except CannotStart as error:
             raise KernelStartError(

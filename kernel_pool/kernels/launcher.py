@@ -33,7 +33,9 @@ _said: set[str] = set()
 
 def policy_key(policy: Policy) -> str:
     """Equal for policies whose kernels are the same. The timeout is kept by the host."""
-    return repr([value for name, value in policy if name != "timeout"])
+    return repr(
+        [getattr(policy, "_links", ()), *(value for name, value in policy if name != "timeout")]
+    )
 
 
 class Launcher:

@@ -79,8 +79,9 @@ class Packages:
         if task is None or (task.done() and (stamps.changed() or not _still_there(task))):
             if len(self._provided) >= _KEPT:
                 self._provided.clear()
-            sites = interpreter.inspect(policy.python or sys.executable).sites
-            stamps = Stamps((), [*sites, *filter(os.path.isabs, policy.packages)])
+            user = interpreter.inspect(policy.python or sys.executable)
+            wheels = filter(os.path.isabs, policy.packages)
+            stamps = Stamps((), [*user.sites, *wheels, *indexes.files(user.prefix)])
             task = self._tasks.start(self._provide(policy))
             self._provided[key] = task, stamps
         await asyncio.wait([task])
@@ -108,7 +109,7 @@ class Packages:
     async def _for_python(self, policy: Policy, wanted: list[str]) -> Path:
         user = interpreter.inspect(policy.python or sys.executable)
         installed = interpreter.distributions(user)
-        index = indexes.for_uv()
+        index = indexes.for_python(user.prefix)
         files = [Path(name) for name in wanted if os.path.isabs(name)]
         stamps = [(info.st_size, info.st_mtime_ns) for info in map(Path.stat, files)]
         choices = (index.public_variables, index.public_config)
@@ -118,7 +119,7 @@ class Packages:
         log.warning("kpool: fetching %s", indexes.without_passwords(", ".join(wanted)))
         if not any(name.startswith("ipykernel-") for name in installed):
             wanted = [*wanted, "ipykernel"]
-        read = [Path(uv()), *files, *index.folders()]
+        read = [Path(uv()), *files, *index.readable()]
 
         async def attempt(cache: Path, *flags: str, **grants: Any) -> str | None:
             with _staged(folder) as (target, keep):
@@ -130,9 +131,10 @@ class Packages:
                     keep()
                 return problem
 
-        trusting = {"env": index.variables, "read": [*read, *filter(None, [index.config])]}
+        logins, private = index.logins()
+        trusting = {"env": index.variables | logins, "read": [*read, *private]}
         problem = await attempt(cache_folder() / "uv", "--no-build", network=True, **trusting)
-        if problem and _NEEDS_A_BUILD.search(problem):
+        if problem and _NEEDS_A_BUILD.search(problem) and not index.has_token():
             # The same indexes, or a public package could take the place of a private one.
             with _staged(folder) as (scratch, _):
                 (scratch / "uv.toml").write_text(index.public_config, encoding="utf-8")
@@ -153,13 +155,21 @@ class Packages:
         if folder.exists():
             return folder
         log.warning("kpool: fetching %s", ", ".join(wanted))
+        npm, read = indexes.npm_settings(), [deno]
         passed = indexes.proxies() | indexes.for_deno()
         passed |= {"NO_COLOR": "1", "DENO_TLS_CA_STORE": "mozilla,system"}
+        if os.path.isfile(cert := os.path.abspath(os.path.expanduser(npm.pop("cafile", "")))):
+            passed["DENO_CERT"] = cert
+            read.append(cert)
+        passed["KPOOL_NPMRC"] = indexes.as_npmrc(npm)
+        # Without --allow-scripts, Deno runs nothing of a package's.
+        script = (
+            f'printf %s "$KPOOL_NPMRC" > ~/.npmrc; {shlex.join([deno, "cache", "-q", *wanted])}'
+        )
         with _staged(folder) as (target, keep):
             env = passed | {"DENO_DIR": str(target)}
-            sandbox = _fetching(policy, network=True, read=[deno], write=[target], env=env)
-            # Without --allow-scripts, Deno runs nothing of a package's.
-            if problem := await self._run(sandbox, shlex.join([deno, "cache", "-q", *wanted])):
+            sandbox = _fetching(policy, network=True, read=read, write=[target], env=env)
+            if problem := await self._run(sandbox, script):
                 raise _failure(wanted, problem)
             keep()
         return folder

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..errors import InvalidRequest
 from ..sandboxes import interpreter
 from ..sandboxes.grants import host_path, sandbox_path
+from . import indexes
 
 if TYPE_CHECKING:
     from .orders import Order
@@ -71,7 +72,7 @@ class Basis:
     shared: Stamps
     """What every order with these grants depends on."""
     named: Stamps
-    """The paths that the policy names."""
+    """The paths that the policy names, and the settings by which it gets packages."""
     held: Stamps
     """Those of them that a sandbox keeps as it found them."""
     targets: dict[Path, Path]
@@ -90,10 +91,12 @@ class Basis:
         mounts = [host_path(path) for path, *_ in grants.mounts]
         files = [path for path in grants.depends_on if os.path.isfile(path)]
         places = [*mounts, *(path for path, _ in grants.links), *grants.depends_on]
-        if on_host:
-            for found in map(interpreter.inspect, {order.python, policy.python or order.python}):
-                places.append(str(found.executable))
-                files += map(str, found.sites)
+        inputs: list[StrPath] = [*filter(os.path.isabs, policy.packages)]
+        for name in {order.python, policy.python or order.python} if on_host else ():
+            places.append(str((found := interpreter.inspect(name)).executable))
+            files += map(str, found.sites)
+            if policy.packages or policy.network or policy.allow_hosts:
+                inputs += indexes.files(found.prefix)
         named = [*policy.read, *policy.write, *filter(None, [policy.workdir])]
         held = [
             path
@@ -103,7 +106,7 @@ class Basis:
         return cls(
             order,
             Stamps(places, files, began),
-            Stamps(named, filter(os.path.isabs, policy.packages)),
+            Stamps(named, inputs),
             Stamps(held),
             {path: path.resolve() for path in (*policy.read, *policy.write)},
             {name: os.environ.get(name) for name, text in policy.env.items() if text is None},

@@ -19,6 +19,7 @@ from ..sandboxes.docker import config, images
 from ..sandboxes.docker.container import Container
 from ..sandboxes.docker.daemon import Daemon, explained
 from ..tasks import Tasks, in_thread
+from . import indexes
 from .keeper import Keeper
 from .kernel import Kernel
 from .link import Link, Listener, SocketLink
@@ -123,7 +124,8 @@ class Standalone:
         elif files := [name for name in policy.packages if os.path.isabs(name)]:
             raise InvalidRequest(f"{files[0]} cannot be added to an image; put it on an index")
         else:
-            key = (images.with_our_code, policy.image, policy.packages, daemon.name)
+            settings = tuple(indexes.for_image(policy.packages).items()) if policy.packages else ()
+            key = (images.with_our_code, policy.image, policy.packages, settings, daemon.name)
         named = await self.image_id(order)
         if (named, key) not in self._images:
             if len(self._images) >= _IMAGES_KEPT:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import os
 import re
@@ -38,6 +39,9 @@ class DenoRelay(Relay):
         heap = f"--max-old-space-size={max(connection.memory_limit >> 20, 64)}"
         flags = ",".join(filter(None, (heap, os.environ.get("DENO_V8_FLAGS"))))
         self.plan["env"]["DENO_V8_FLAGS"] = flags
+        if registries := os.environ.get("KPOOL_NPMRC"):
+            with contextlib.suppress(OSError), open(os.path.expanduser("~/.npmrc"), "x") as file:
+                file.write(registries)
         if fetched := self.plan.get("fetched"):
             _adopt(fetched, self.plan["may_fetch"])
         super().serve(connection, isolation)

@@ -96,7 +96,8 @@ def activate() -> None:
 
 def install(words: list[str]) -> None:
     arguments = [word for pair in _options(words) if pair[0] not in _OF_NO_USE for word in pair]
-    missing = [each for each in _requirements(arguments) if not _is_satisfied(each, set())]
+    named = [*_with_files_read(arguments)]
+    missing = [each for each in named if each[0] != "-" and not _is_satisfied(each, set())]
     uv = os.environ.get("KPOOL_UV")  # set only if the policy reaches any host
     if not missing and not (uv and {"-U", "--upgrade"} & set(arguments)):
         if not any(re.fullmatch(r"-q+|--quiet", word) for word in words):
@@ -107,13 +108,14 @@ def install(words: list[str]) -> None:
         remedy = "install a project's folder in the environment itself, outside kpool"
     if not uv:
         raise NotInstalled(f"the network is closed, so pip can reach no index; {remedy}")
-    from .. import installer
+    from .. import installer, pip_settings
 
     if shutil.which(uv):
-        status = installer.install(uv, _folder(), arguments)
+        status = installer.install(uv, _folder(), arguments, bool({"-i", "--index-url"} & {*named}))
     else:
         pip = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", _folder()]
-        status = subprocess.call([*pip, *arguments])
+        env = {pip_settings.variable(key): text for key, text in pip_settings.in_force().items()}
+        status = subprocess.call([*pip, *arguments], env={**os.environ, **env})
     if status and missing:
         raise NotInstalled(f"it could not be installed from this session; {remedy}")
     activate()
@@ -147,7 +149,8 @@ def _options(words: list[str]) -> Iterator[tuple[str, ...]]:
             yield (word,)
 
 
-def _requirements(words: list[str], folder: str = "", depth: int = 0) -> Iterator[str]:
+def _with_files_read(words: list[str], folder: str = "", depth: int = 0) -> Iterator[str]:
+    """The requirements, and the names of the options."""
     for name, *value in _options(words):
         if name in ("-r", "--requirement"):
             if depth > 16:
@@ -159,8 +162,8 @@ def _requirements(words: list[str], folder: str = "", depth: int = 0) -> Iterato
             for line in re.sub(r"\\\r?\n", " ", text).splitlines():
                 line = re.sub(r"(^|\s)#.*|\s--hash\S*", "", line).strip()
                 nested = shlex.split(line) if line.startswith("-") else [line] * bool(line)
-                yield from _requirements(nested, os.path.dirname(path), depth + 1)
-        elif not name.startswith("-"):
+                yield from _with_files_read(nested, os.path.dirname(path), depth + 1)
+        elif name:
             yield name
 
 

@@ -25,8 +25,11 @@ DEFAULT = "kpool:latest"
 INSIDE_IMAGE = "/opt/kpool"
 """Where the code that runs inside is, in a container that has no files of the host."""
 FETCHED = "/opt/kpool-deno"
+SETTINGS = "/opt/kpool-indexes"
+"""Where a build finds the host's settings for pip and npm."""
 
 Image = dict[str, Any]
+Files = tuple[tuple[str, bytes], ...]
 
 _REPOSITORY = "kpool-cache"
 _PIP = ("python3", "-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check")
@@ -45,7 +48,9 @@ def bare_root(
     return _cached(api, data, lambda tag: api.import_image_from_data(data, _REPOSITORY, tag))
 
 
-def with_our_code(api: Any, name: str | None, packages: Sequence[str], owner: str) -> Image:
+def with_our_code(
+    api: Any, name: str | None, packages: Sequence[str], settings: Files, owner: str
+) -> Image:
     """The user's image and one more layer, so that any image works with any version of kpool."""
     image = _find(api, name or DEFAULT)
     if image is None and name is None:
@@ -55,7 +60,7 @@ def with_our_code(api: Any, name: str | None, packages: Sequence[str], owner: st
         with daemon.explained(f"the image {name} is not here, and cannot be pulled"):
             _follow(api.pull(name, stream=True, decode=True), None)
             image = api.inspect_image(name)
-    base = _with_packages(api, image, packages) if packages else image
+    base = _with_packages(api, image, packages, dict(settings)) if packages else image
     sources = (path for path in INSIDE.rglob("*") if path.suffix in (".py", ".js", ".bash"))
     root = INSIDE_IMAGE.lstrip("/")
     data = archive({f"{root}/{p.relative_to(INSIDE).as_posix()}": p.read_bytes() for p in sources})
@@ -81,19 +86,30 @@ def build(
     base: str,
     steps: Sequence[Sequence[str]],
     included: Mapping[str, str],
+    settings: Mapping[str, bytes],
     tag: str,
     on_line: Callable[[str], None] | None,
     last_command: Sequence[str] = (),
 ) -> None:
-    """pip installs each step's requirements in a container. They may name the `included` files."""
+    """pip installs each step's requirements in a container. They may name the `included` files.
+
+    The files of `settings` give pip what the image's own settings leave open.
+    """
     # Newer pips refuse a distribution's Python without this, and older ones refuse the flag.
     dockerfile = f"FROM {base}\nUSER root\nARG PIP_BREAK_SYSTEM_PACKAGES=1\n"
-    files = {}
+    dockerfile += f"COPY settings {SETTINGS}\n"
+    files = {f"settings/{name}": data for name, data in settings.items()}
     for number, lines in enumerate(steps):
         texts = {**(included if number else {}), "all.txt": "\n".join(lines)}
         files |= {f"{number}/{name}": text.encode() for name, text in texts.items()}
         folder = f"/opt/kpool-requirements/{number}"
-        command = [*_PIP, "--requirement", f"{folder}/all.txt"]
+        command = [
+            "env",
+            f"XDG_CONFIG_DIRS={SETTINGS}:/etc/xdg",
+            *_PIP,
+            "--requirement",
+            f"{folder}/all.txt",
+        ]
         dockerfile += f"COPY {number} {folder}\nRUN {json.dumps(command)}\n"
     dockerfile += f"RUN {json.dumps(last_command)}\n" if last_command else ""
     context = io.BytesIO(archive({"Dockerfile": dockerfile.encode(), **files}))
@@ -129,17 +145,30 @@ def archive(files: Mapping[str, bytes], links: Mapping[str, str] | None = None) 
     return buffer.getvalue()
 
 
-def _with_packages(api: Any, image: Image, packages: Sequence[str]) -> Image:
+def _with_packages(
+    api: Any, image: Image, packages: Sequence[str], settings: Mapping[str, bytes]
+) -> Image:
     deno = sorted(filter(requirements.for_deno, packages))
     python = sorted({*packages} - {*deno})
 
     def make(tag: str) -> None:
         log.warning("kpool: adding %s to the image", ", ".join(packages))
-        fetch = ["env", f"DENO_DIR={FETCHED}", "DENO_TLS_CA_STORE=mozilla,system", "deno", "cache"]
-        last = [*fetch, *deno] if deno else []
-        build(api, image["Id"], [python] if python else [], {}, f"{_REPOSITORY}:{tag}", None, last)
+        fetch = ["env", f"DENO_DIR={FETCHED}", "DENO_TLS_CA_STORE=mozilla,system"]
+        if settings[".npmrc"]:
+            fetch[1:1] = ["-u", "NPM_CONFIG_REGISTRY", f"HOME={SETTINGS}"]
+        last = [*fetch, "deno", "cache", *deno] if deno else []
+        build(
+            api,
+            image["Id"],
+            [python] if python else [],
+            {},
+            settings,
+            f"{_REPOSITORY}:{tag}",
+            None,
+            last,
+        )
 
-    return _cached(api, repr((image["Id"], python, deno)).encode(), make)
+    return _cached(api, repr((image["Id"], python, deno, settings)).encode(), make)
 
 
 def _cached(api: Any, contents: bytes, make: Callable[[str], object]) -> Image:
