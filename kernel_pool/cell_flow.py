@@ -79,6 +79,7 @@ class CellFlow:
         raw, watch = events.output_of(message), self.request.watch
         if raw is None:
             await self.flush()
+            message = await self.chain.on_comm(message)
             if watch:
                 await watch.show(message)
             # A front end keeps its widgets itself, and answers for them.

@@ -1,7 +1,7 @@
 """Recognises a failure that the policy caused, and names what would grant it.
 
-It goes by the error's text and never asks whether a host file exists, so a cell cannot use it to
-learn what is there.
+`explain` goes by the error's text and never asks whether a host file exists, so a client cannot use
+it to learn what is there.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import hosts, plugins, requirements
 from .policy import Policy
@@ -26,11 +27,13 @@ _NETWORK = re.compile(
     r"socket: Permission denied|connect: Permission denied|/dev/tcp/",
     re.IGNORECASE,
 )
+_NO_NETWORK = re.compile("Network is unreachable|name resolution|not resolve host|to resolve host")
+_EVERYTHING = "--network (network=True)"
 _SOCKETS = re.compile(r"socket\.|\.connect\(|\.bind\(")
 _URL = re.compile(r"https?://([\w.-]+(?::\d+)?)(?![\w.{$%-])")
 _FILES = re.compile(
     r"No such file or directory|Permission denied|Read-only file system|No files found|"
-    r"non-existent directory",
+    r"non-existent directory|Not a directory|Directory nonexistent",
 )
 _REFUSED_WRITE = re.compile(r"Read-only file system|Permission denied|Bad file descriptor|readonly")
 _PATH = re.compile(r"""["']([^"'\n]*/[^"'\n]+)["']|: ([^:'\s]*/[^:\n]+):""")
@@ -38,6 +41,13 @@ _WRITING = re.compile(
     r"""["'][wax][bt+]?["']|\.to_\w+\(|\.save\w*\(|write|mkdir|makedirs|>\s*\S*/"""
 )
 _PRIVATE = re.compile(r"/run/kpool/|/\.kpool/|/kpool-\w{8}-[\w-]+/|^/(proc|dev)/")
+_PRIVATE_HOME = re.compile(r"^(.*/\.kpool|/run/kpool|.*/kpool-\w{8}-[\w-]+/[^/]+)/home(?=/|$)")
+_CREDENTIALS = (
+    *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config", ".password-store"),
+    *(".kaggle", ".oci", ".terraform.d", ".local/share/keyrings", ".cache/huggingface/token"),
+    *(".netrc", ".pgpass", ".git-credentials", ".npmrc", ".pypirc", ".databrickscfg"),
+    *("/etc/ssh", "/etc/ssl/private", "/etc/shadow", "/run/secrets", "/var/run/secrets"),
+)
 _NO_FORK = re.compile(r"Resource temporarily unavailable|can't start new thread|EAGAIN")
 _PIP = re.compile(r"; add (--with .*) \(packages=\)")
 
@@ -47,6 +57,8 @@ class Denial:
     sentence: str = ""
     """To add to the result's message."""
     flags: tuple[Flag, ...] = ()
+    is_certain: bool = False
+    """It was the policy, whatever the host has."""
 
 
 def by_branch(error: CellError, stderr: str, confinement: Mapping[str, object]) -> str:
@@ -91,6 +103,26 @@ def explain(
     return _for_files(text, line[:2000], policy, grants) if _FILES.search(text) else Denial()
 
 
+def by_command(output: str, code: str, policy: Policy, grants: Grants) -> Denial | None:
+    """For a notebook's shell command that failed where a local run's would not have."""
+    text = re.sub("[\u2018\u2019]", "'", output[-4000:])
+    if flags := wanted_packages(text):
+        return Denial(f"Add the packages with {spelled(flags)} (packages=).", flags)
+    if not policy.network and _NO_NETWORK.search(text):
+        return _for_network(text, code, policy)
+    for line in filter(_FILES.search, text.splitlines()):
+        is_write = re.search("cannot (create|touch|move)|failed to (access|create)", line)
+        found = _for_files(line, "write" if is_write else "", policy, grants)
+        if found.is_certain or any(os.path.exists(path) for _, path in found.flags):
+            return found
+    return None
+
+
+def for_hosts(flags: tuple[Flag, ...]) -> Denial:
+    remedy = f"{spelled(flags)} (allow_hosts=), or all of it with {_EVERYTHING}"
+    return Denial(f"The network is closed: open {remedy}.", flags)
+
+
 def too_many_processes(policy: Policy) -> Denial:
     return Denial(
         f"The session may have {policy.processes} processes and threads: "
@@ -117,6 +149,37 @@ def wanted_packages(text: str) -> tuple[Flag, ...]:
     return tuple(flags)
 
 
+def may_advise(path: str) -> bool:
+    """Never a home folder or one above it, nor what holds or is among credentials."""
+    home = Path.home()
+    closed = [(home / name).resolve() for name in _CREDENTIALS] + [home / n for n in _CREDENTIALS]
+    return not any(
+        each.is_relative_to(place) or (each != home.resolve() and place.is_relative_to(each))
+        for place in (Path(path), Path(os.path.realpath(path)))
+        for each in (home.resolve(), *closed)
+    )
+
+
+def for_reading(path: str) -> Denial:
+    if not may_advise(path):
+        return Denial(
+            "A grant of it would open credentials to the cells, so give them only what they need."
+        )
+    flags = (("--read", path),)
+    return Denial(f"Open it with {spelled(flags)} (read=).", flags)
+
+
+def for_writing(file: str) -> Denial:
+    if may_advise(folder := os.path.dirname(file)):
+        flags = (("--write", folder),)
+        return Denial(f"Grant its folder with {spelled(flags)} (write=).", flags)
+    if may_advise(file):
+        flags = (("--write", file),)
+        remedy = f"create it, and grant that one file with {spelled(flags)} (write=)"
+        return Denial(f"Save it in the project, or {remedy}.", flags)
+    return Denial("It is among credentials, so save it in another place.")
+
+
 def spelled(flags: tuple[Flag, ...]) -> str:
     return shlex.join(word for flag in flags for word in flag)
 
@@ -136,11 +199,9 @@ def _for_network(text: str, code: str, policy: Policy) -> Denial:
         return Denial(f"The network is closed: fetch it ahead with {spelled(flags)}.", flags)
     # With an allow-list, the proxy has said what it refused, and this did not go through it.
     named = [] if policy.allow_hosts else [*_hosts_in(text)] or [*_hosts_in(code[:100_000])]
-    everything = "--network (network=True)"
     if flags := tuple(("--allow-host", host) for host in dict.fromkeys(named))[:8]:
-        remedy = f"{spelled(flags)} (allow_hosts=), or all of it with {everything}"
-        return Denial(f"The network is closed: open {remedy}.", flags)
-    return Denial(f"The network is closed: open it with {everything}.", (("--network",),))
+        return for_hosts(flags)
+    return Denial(f"The network is closed: open it with {_EVERYTHING}.", (("--network",),))
 
 
 def _hosts_in(text: str) -> Iterator[str]:
@@ -152,27 +213,48 @@ def _hosts_in(text: str) -> Iterator[str]:
                 yield hosts.join("127.0.0.1", port)
 
 
+def _for_protected(path: Path) -> Denial:
+    """It has no flag, since none is to be offered for copying."""
+    return Denial(
+        f"Programs outside the sandbox run {path} unasked, so it is read-only. If you trust the "
+        f"cells with that, grant it by name: --write {shlex.quote(str(path))}.",
+        is_certain=True,
+    )
+
+
 def _for_files(text: str, line: str, policy: Policy, grants: Grants) -> Denial:
     refused = "Read-only" in text or "Permission denied" in text
     for quoted, bare in _PATH.findall(text):
         path = os.path.normpath(os.path.join(policy.workdir or "", quoted or bare))
         if not os.path.isabs(path) or "\0" in path:
             continue
-        # A link that the cell can see may lead to a place that it cannot.
-        access = grants.access(os.path.realpath(path)) if grants.covers(path) else None
-        if _PRIVATE.search(path) or access:
+        if in_home := _PRIVATE_HOME.match(path):
+            path = f"{Path.home()}{path[in_home.end() :]}"
+        elif grants.covers(path):  # a link that the cell can see may lead to a place that it cannot
+            path = os.path.realpath(path)
+        access = grants.access(path)
+        if (not in_home and _PRIVATE.search(path)) or access:
             continue
         if access is False and refused and re.search(r"/(site|dist)-packages\b", path):
             return Denial("The environment is read-only: add packages with --with (packages=).")
-        folder = path if "non-existent directory" in text else os.path.dirname(path)
-        if access is None:
-            flags = f"--read {shlex.quote(path)} (read=), or --write on its folder (write=)"
-            flag = ("--write", folder) if _WRITING.search(line) else ("--read", path)
-            return Denial(f"That path is outside the sandbox: grant it with {flags}.", (flag,))
-        if refused:
-            flags = (("--write", folder),)
-            sentence = f"That path is read-only here: grant it with {spelled(flags)} (write=)."
-            return Denial(sentence, flags)
+        if refused and (top := next(filter(Path(path).is_relative_to, grants.protected), None)):
+            return _for_protected(top)
+        is_folder = "non-existent directory" in text
+        if access is None and not (is_folder or "Read-only" in text or _WRITING.search(line)):
+            advice = for_reading(path)
+        elif access is None or refused:
+            advice = for_writing(f"{path}/file" if is_folder and may_advise(path) else path)
+        else:
+            continue
+        state = "outside the sandbox" if access is None else "read-only here"
+        return Denial(f"That path is {state}. {advice.sentence}", advice.flags)
+    named = (
+        top
+        for top in grants.protected
+        if re.search(rf"[ '\u2018]{re.escape(top.name)}[:'\u2019]", text)
+    )
+    if refused and (top := next(named, None)):
+        return _for_protected(top)
     if refused:
         return Denial("If the sandbox denied it, grant the folder with --write (write=).")
     if policy.workdir is None:

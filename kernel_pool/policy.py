@@ -100,6 +100,9 @@ class Policy(BaseModel):
     oci_runtime: _Name | None = None
     """The runtime of the Docker engine, such as gVisor's `runsc`."""
 
+    _links: tuple[Path, ...] = ()
+    """Of a notebook's policy: the links in its grants that may lead out of them."""
+
     @property
     def _in_image(self) -> bool:
         return bool(self.image) or sys.platform != "linux"

@@ -1,6 +1,7 @@
 """The policy of a notebook, which works in its project."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from .policy import Policy
 from .sandboxes import protected
 from .sandboxes.grants import check_paths
 from .sandboxes.variables import THREAD_COUNTS
+from .sandboxes.walking import entries_below, target_of
 
 CELL_TIMEOUT = 600
+_MAX_SEARCHED, _MAX_LINKS = 50_000, 100
 
 
 def defaults_for(width: int) -> dict[str, Any]:
@@ -22,23 +25,38 @@ def defaults_for(width: int) -> dict[str, Any]:
     return {"timeout": CELL_TIMEOUT, "memory_mb": memory, "disk_mb": memory, "env": env}
 
 
+def links_out(folder: Path) -> list[Path]:
+    """The links that lead from it to something elsewhere."""
+    links = (Path(each) for each in entries_below(folder, _MAX_SEARCHED) if each.is_symlink())
+    found: dict[Path, Path] = {}  # one for each place, since a folder of data may have thousands
+    for link in links:
+        if not (target := target_of(link)).is_relative_to(folder) and link.exists():
+            found.setdefault(target.parent if len(found) > _MAX_LINKS else target, link)
+    return [*found.values()]
+
+
 def policy_for(
     folder: Path,
     project: Path | None,
     chosen: settings.Settings,
     defaults: dict[str, Any],
     read_only: bool,
+    links_in: Callable[[Path], list[Path]] = links_out,
 ) -> Policy:
     """It starts in `folder`, or in a private one if there is no project."""
     if "cpus" in chosen.values:
         defaults = {**defaults, "env": {}}
     if project is None:
         check_paths(policy := chosen.policy(**defaults))
-        return policy
-    read_only |= project in map(Path.resolve, chosen.values.get("read", ()))
-    grants = {"read" if read_only else "write": [project], "workdir": folder}
-    check_paths(policy := chosen.policy(**defaults, **grants))
-    return _pinned(policy, project)
+    else:
+        read_only |= project in map(Path.resolve, chosen.values.get("read", ()))
+        grants = {"read" if read_only else "write": [project], "workdir": folder}
+        check_paths(policy := chosen.policy(**defaults, **grants))
+        policy = _pinned(policy, project)
+    if policy.sandbox != "none":
+        folders = dict.fromkeys(path.resolve() for path in (*policy.read, *policy.write))
+        policy._links = tuple(link for each in folders for link in links_in(each))
+    return policy
 
 
 def _pinned(policy: Policy, project: Path) -> Policy:

@@ -11,7 +11,9 @@ from pathlib import Path
 from .. import safe_files, settings
 from ..audit import AuditFile
 from ..errors import InvalidRequest
-from ..kernels.packages import cache_folder
+from ..local_run import withheld
+from ..local_run.caller import all_copies
+from ..machine import cache_folder
 from ..runner import planning, sweeps
 from ..runner.batch import Watcher, waves
 from ..runner.discovery import Target
@@ -20,6 +22,7 @@ from ..runner.ignoring import Excluded
 from ..runner.job import Job
 from ..runner.options import Options
 from ..runner.progress import Problem
+from ..sandboxes import protected
 from ..tasks import Tasks, in_thread
 from . import parcels
 from .client import PATIENCE, Cluster, Lost, connected
@@ -73,9 +76,8 @@ class ClusterBatch:
         self._outside = {path: parcels.changed_at(path) for path in self._unsent_writable(jobs)}
         theirs = dataclasses.replace(options, coverage=None, flags={}, language=None)
         hooks, covers = options.chosen(None).hooks, bool(options.coverage)
-        work = Work(
-            [*map(_to_send, self.jobs)], self._places, theirs, hooks, covers, [*self._outside]
-        )
+        about = theirs, hooks, covers, [*self._outside], all_copies()
+        work = Work([*map(_to_send, self.jobs)], self._places, *about)
         with contextlib.ExitStack() as stack:
             stack.callback(self._history.save)
             if options.audit:
@@ -128,7 +130,10 @@ class ClusterBatch:
         known = parcels.stamps(
             place, lambda path: (path.is_file() and self._is_excluded(path)) or left_out(path)
         )
-        self._homes.append(Home(place, known, saved))
+        folders = {job.target.path.parent for job in own}
+        closed = {path: True for each in folders for path in protected.within(place, each)}
+        closed |= {path: False for job in own for path in job.policy.write}
+        self._homes.append(Home(place, known, saved, closed))
         missed = filter(is_missed, (job.target for job in own))
         extra = {each.path.relative_to(place).as_posix(): each.source for each in missed}
         return place.name or "project", parcels.pack(place, left_out, extra, is_withheld)
@@ -210,6 +215,11 @@ class ClusterBatch:
             taken = home.take(files, sender)
             clashes += taken.clashes
             unsaved += taken.unsaved
+        if done.copies:
+            with contextlib.suppress(OSError):
+                all_copies().mkdir(0o700, parents=True, exist_ok=True)
+            refused = parcels.write(all_copies(), done.copies)
+            unsaved += [f"{all_copies() / name} cannot be saved here" for name in refused]
         if self._audit:
             self._audit.append(done.audit)
         if self._options.coverage:
@@ -220,6 +230,8 @@ class ClusterBatch:
         ):
             vars(job).update(outcome)
             job.start = max(now - end - job.seconds, 0)
+            if not job.progress.failures:
+                self._fail_for_what_is_here(job)
             job.notices += [_WITHHELD] * bool(self._withheld and job.progress.failures)
             if data is not None:
                 self._save(job, data)
@@ -230,6 +242,14 @@ class ClusterBatch:
             if job.status != "not_run":
                 self._history.note(job)
                 self._finished(job)
+
+    def _fail_for_what_is_here(self, job: Job) -> None:
+        """Its worker lacked what it looked for, and this machine may have it."""
+        for denial in withheld.among(job.progress.lookups, job.caller, job.policy):
+            said = f"Withheld: {denial.sentence} It must also be at that path on the workers."
+            job.progress.failures.append(Problem("error", self._options.secrets.mask(said)))
+            job.denied += denial.flags
+            break
 
     def _on_another_disk(self, done: Done) -> Iterator[str]:
         """On a shared disk, the worker saw each path as it was here at some moment of the run."""
@@ -262,8 +282,8 @@ class ClusterBatch:
 
 
 def _locale(job: Job) -> dict[str, str | None]:
-    """What sets the time zone, the order of text and the form of numbers in a local run."""
-    named: dict[str, str | None] = {"TZ": None} if "TZ" in os.environ else {}
+    """`CI`, and what sets the time zone, the order of text and the form of numbers here."""
+    named: dict[str, str | None] = dict.fromkeys({"CI", "TZ"}.intersection(os.environ))
     if job.policy._in_image:
         return named
     zone = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
@@ -274,10 +294,12 @@ def _locale(job: Job) -> dict[str, str | None]:
 def _to_send(job: Job) -> Job:
     """With this host's values of the variables that it names, and not its active environment."""
     values = dict(job.chosen.values)
-    named = _locale(job) | values.get("env", {})
+    named = {name: text for name, text in _locale(job).items() if name not in job.policy.unset}
+    named |= values.get("env", {})
+    values["unset"] = [*job.policy.unset, *({"CI", "LANGUAGE", "LC_ALL"} - named.keys())]
     for name in (each for each, value in named.items() if value is None and each not in os.environ):
         raise InvalidRequest(f"{name} is not set here; set it, or write --env {name}=VALUE")
     values["env"] = {name: os.environ[name] if v is None else v for name, v in named.items()}
     if job.chosen.python_is_active:
         del values["python"]
-    return job.fresh(chosen=settings.Settings(values, job.chosen.hooks))
+    return job.fresh(chosen=settings.Settings(values, job.chosen.hooks), copies=job.caller.copies)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,12 +36,16 @@ class Taken:
 
 class Home:
     def __init__(
-        self, top: Path, sent: dict[str, tuple[int, ...] | None] | None, saved: Collection[Path]
+        self,
+        top: Path,
+        sent: dict[str, tuple[int, ...] | None] | None,
+        saved: Collection[Path],
+        protected: Mapping[Path, bool] | None = None,
     ) -> None:
         """With nothing `sent`, it is no project, and takes no file. The `saved` notebooks come by
-        another way.
+        another way. Of the `protected` paths that hold a file, the deepest says if it is closed.
         """
-        self._top, self._known = top, sent
+        self._top, self._known, self._protected = top, sent, protected or {}
         self._saved = [each.relative_to(top).as_posix() for each in saved if top in each.parents]
         self._writers: dict[str, Sender] = {}
         """For each file that was changed in its place, the last to do so."""
@@ -59,7 +63,12 @@ class Home:
             self._turns[name, sender.worker] = sender.turn
             is_folder = name.endswith("/")
             now = None if is_folder else parcels.stamp(self._top / name)
-            if (rival := self._rival(name, sender)) and not is_folder and (file or now):
+            if self._is_closed(name):
+                taken.unsaved.append(
+                    f"{name} was left as it is, since programs here run it unasked; "
+                    "to let cells change it, grant it by name with --write"
+                )
+            elif (rival := self._rival(name, sender)) and not is_folder and (file or now):
                 taken.clashes.append(_clash(name, rival, now, self._set_aside(name, files, sender)))
             elif now not in (None, self._known.get(name)):
                 aside = self._set_aside(name, files, sender)
@@ -82,6 +91,10 @@ class Home:
             with contextlib.suppress(OSError), safe_files.open_regular(path) as file:
                 files[name] = file.read(), os.fstat(file.fileno()).st_mode
         return files
+
+    def _is_closed(self, name: str) -> bool:
+        places = ((path := self._top / name), *path.parents)
+        return next((self._protected[each] for each in places if each in self._protected), False)
 
     def _rival(self, name: str, sender: Sender) -> Sender | None:
         """Who changed a file where the sender could not see that. Even equal files clash, since

@@ -27,7 +27,7 @@ OUTCOME = ("denied", "notices", "progress", "plots", "error", "ran", "sandbox", 
 """The fields of a job that its run sets."""
 _STAYS = (
     "links, repositories, environments and what is over 512 MB do not travel; "
-    "make it in the temporary folder, or run this notebook without --scheduler"
+    "make it in a folder from tempfile, or run this notebook without --scheduler"
 )
 
 
@@ -42,6 +42,8 @@ class Work:
     coverage: bool
     outside: list[Path]
     """What cells may change, and is in no parcel."""
+    copies: Path
+    """The caller's folder for what notebooks save outside their projects."""
 
     def __call__(self, tops: list[Path], width: int) -> "Runner":
         return Runner(self, tops, width)
@@ -68,6 +70,7 @@ class Done:
     turn: int
     """Of two answers from one worker, the later has the newer files."""
     files: list[Files]
+    copies: Files
     unsaved: list[str]
     """A sentence for each file that cannot come back as a local run would have made it."""
     outside: list[int | None]
@@ -107,6 +110,8 @@ class Runner:
             _link_unsent([*{path for paths in granted for path in paths}], place, top)
         saved = {self._here(job.target.save_as) for job in work.jobs if job.target.save_as}
         self._changes = [Changes(each, saved) for each in tops]
+        self._copies = self._folder / "copies"
+        self._copied = Changes(self._copies, ())
 
     async def handle(self, order: Order) -> Done | None:
         """None if it must be sent again, with the files."""
@@ -198,6 +203,7 @@ class Runner:
         )
         parameters = _with_text(job.parameters, self._in_text)
         moved = job.fresh(target=target, project=project, chosen=chosen, parameters=parameters)
+        moved.copies = self._copies / job.caller.copies.name
         try:
             defaults = projects.defaults_for(self._width)
             policy = projects.policy_for(
@@ -218,9 +224,9 @@ class Runner:
     def _done(self, jobs: list[Job], ends: list[float], arcs: dict[Path, Any]) -> Done:
         saved = [self._saved(each) for each in jobs]
         taken = [each.take() for each in self._changes]
-        unsaved = [
-            f"{name} stayed on its worker, as {_STAYS}" for _, left in taken for name in left
-        ]
+        copies = self._copied.take()
+        left = [name for _, names in (*taken, copies) for name in names]
+        unsaved = [f"{name} stayed on its worker, as {_STAYS}" for name in left]
         for files, _ in taken:
             unsaved += self._put_paths_right(files)
         return Done(
@@ -229,6 +235,7 @@ class Runner:
             notebooks=saved,
             turn=next(self._turns),
             files=[files for files, _ in taken],
+            copies=copies[0],
             unsaved=unsaved,
             outside=[*map(parcels.changed_at, self._work.outside)],
             audit=self._as_at_home(self._new_audit()),
@@ -268,7 +275,8 @@ class Runner:
         """With the caller's paths for this worker's, in whatever text it holds."""
 
         def change(text: Any) -> Any:
-            for top, place in zip(self._tops, self._work.places, strict=True):
+            places = (*self._work.places, self._work.copies)
+            for top, place in zip((*self._tops, self._copies), places, strict=True):
                 pair = str(top), place.as_posix()
                 text = text.replace(*(pair if isinstance(text, str) else map(_in_json, pair)))
             return text

@@ -8,21 +8,24 @@ import importlib
 import importlib.util
 import os
 import sys
+from types import ModuleType
 
 NAME = "_kpool_inside"
+FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
-def boot() -> None:
-    folder = os.path.dirname(os.path.abspath(__file__))
-    if sys.path and sys.path[0] == folder:
-        del sys.path[0]
-    spec = importlib.util.spec_from_file_location(
-        NAME, os.path.join(folder, "__init__.py"), submodule_search_locations=[folder]
-    )
-    assert spec is not None
-    sys.modules[NAME] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{NAME}.{sys.argv.pop(1)}").main()
+def load(module: str) -> ModuleType:
+    """The host calls this too, in kernels that were started in another way."""
+    if NAME not in sys.modules:
+        spec = importlib.util.spec_from_file_location(
+            NAME, os.path.join(FOLDER, "__init__.py"), submodule_search_locations=[FOLDER]
+        )
+        assert spec is not None
+        sys.modules[NAME] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{NAME}.{module}")
 
 
 if __name__ == "__main__":
-    boot()
+    if sys.path and sys.path[0] == FOLDER:
+        del sys.path[0]
+    load(sys.argv.pop(1)).main()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +14,7 @@ from ..policy import Policy
 from ..result import Result
 
 _BY_FLAG = {f"--{flag}": name for name, flag in settings.FLAGS.items()}
-_NAMED = re.compile(r"\((memory_mb|disk_mb|processes|timeout|packages|write)=\)")
-_UNKNOWN = {"packages": "PACKAGE", "write": "FOLDER"}
+_NAMED = re.compile(r"\((memory_mb|disk_mb|processes|timeout)=\)")
 
 
 def for_result(
@@ -24,12 +24,12 @@ def for_result(
     wanted: dict[str, Any] = {}
     for flag, *values in denied:
         name = _BY_FLAG[flag]
+        if name in ("read", "write") and not os.path.exists(values[0]):
+            continue  # with such a line, no kernel would start
         wanted[name] = [*wanted.get(name, ()), *values] if values else True
     if not wanted and not result.ok and (named := _NAMED.search(result.message)):
         name = named[1]
-        if name in _UNKNOWN:
-            wanted[name] = [_UNKNOWN[name]]
-        elif limit := getattr(policy, name):
+        if limit := getattr(policy, name):
             wanted[name] = round(2 * limit) or 1
             if name in flags:
                 flag = f"--{settings.FLAGS[name]} {wanted[name]}"
@@ -41,6 +41,8 @@ def for_result(
         present = settings.from_user_file()
     lines = "".join(f"\n    {_line(name, value, present)}" for name, value in wanted.items())
     replacing = ", in place of what it has for that" if present.keys() & wanted else ""
+    if "env" in wanted:
+        lines += f"\nOr, if it is to be absent:\n    {_line('unset', wanted['env'], present)}"
     return f"Put this in {settings.user_file()}{replacing}, and restart the kernel:{lines}"
 
 

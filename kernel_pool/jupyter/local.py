@@ -11,6 +11,7 @@ from .. import projects, settings
 from ..denials import Flag
 from ..errors import KernelPoolError
 from ..kernels.languages import Language
+from ..local_run import Caller, LocalRun, folder_for_copies
 from ..policy import Policy
 from ..result import Result
 from ..session import AsyncSession
@@ -110,7 +111,15 @@ class LocalKernel(Bridge):
         }
         policy = policy.model_copy(update={"env": policy.env | given})
         self._notice = "" if policy.workdir else _IN_HOME
-        return await self._pools.open(wishes.language, policy, hooks, wishes.preload, wishes.audit)
+        session = await self._pools.open(
+            wishes.language, policy, hooks, wishes.preload, wishes.audit
+        )
+        name = Path(self._variables.get("JPY_SESSION_NAME") or "kernel").name
+        caller = Caller(
+            frozenset(self._variables), self._folder, folder_for_copies(self._folder / name)
+        )
+        session._engine.local_run = LocalRun(caller, policy, interactive=True)
+        return session
 
     async def _end(self) -> None:
         self._opening.cancel()

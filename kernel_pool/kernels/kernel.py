@@ -18,7 +18,7 @@ from .link import Link
 from .supervisor import CLOSE_TIMEOUT, Supervisor
 
 START_TIMEOUT = 120
-_PING_TIMEOUT = 2
+_PING_TIMEOUT = _EXIT_GRACE = 2
 _OVERHEAD = 128
 
 
@@ -239,19 +239,28 @@ class Kernel:
         """Drop a transfer that is under way."""
         self._order("abandon")
 
+    async def end(self, patience: float | None) -> Exited:
+        """Give an idle kernel so many seconds for its exit handlers. Its sandbox stays."""
+        if not self.exited:
+            self._order("close", patience=patience)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience and patience + CLOSE_TIMEOUT):
+                    await self._until_exited()
+        if not self.exited:
+            self.link.abort("its sandbox stopped answering")
+        return self.exited or Exited("lost")
+
+    async def _until_exited(self) -> None:
+        while not self.exited:
+            self._settled.clear()
+            await self._settled.wait()
+
     async def close(self) -> None:
         """Returns when its processes are gone. The last kernel takes the sandbox with it."""
         if self._leave():
             await self.supervisor.close()
-        elif not self.exited:
-            self._order("close")
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT):
-                    while not self.exited:
-                        self._settled.clear()
-                        await self._settled.wait()
-            if not self.exited:
-                self.link.abort("its sandbox stopped answering")
+        else:
+            await self.end(_EXIT_GRACE)
 
     def discard(self) -> None:
         """Kill it, and wait for nothing."""
@@ -351,6 +360,8 @@ def describe(exited: Exited) -> str:
         return "it went over its limit of processes; raise --processes (processes=)"
     if exited.cause == "disk":
         return "its private folders went over their limit; raise --disk (disk_mb=)"
+    if exited.cause == "late":
+        return "its exit handlers ran past the time limit"
     if exited.returncode is None:
         return "it was killed"
     if exited.returncode >= 0:

@@ -13,7 +13,7 @@ from ..sandboxes import interpreter
 from ..sandboxes.grants import INSIDE
 
 BOOT = str(INSIDE / "boot.py")
-_RELAY = {"module": "relay", "env": {}, "interrupt_mode": "signal", "exit_grace": 1.5}
+_RELAY = {"module": "relay", "env": {}, "interrupt_mode": "signal", "has_exit_handlers": True}
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _own_recipe(
                 "DENO_TLS_CA_STORE": "mozilla,system",
             },
             "interrupt_mode": "message",
-            "exit_grace": 0,
+            "has_exit_handlers": False,
         }
         return Recipe(_RELAY | plan, relayed=True)
     return Recipe({"module": language.name, "network": network})

@@ -1,5 +1,7 @@
 """Works out, from a language and a policy, all that a sandbox is told."""
 
+import contextlib
+import functools
 import os
 import re
 import sys
@@ -9,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..policy import Policy
-from ..sandboxes import interpreter
+from ..sandboxes import interpreter, tracing
+from ..sandboxes.base import CannotStart
 from ..sandboxes.docker.images import FETCHED, INSIDE_IMAGE
 from ..sandboxes.grants import (
     Grants,
@@ -20,6 +23,7 @@ from ..sandboxes.grants import (
     sandbox_path,
 )
 from ..sandboxes.limits import Limits
+from ..sandboxes.walking import target_of
 from . import indexes, languages, packages
 from .languages import BOOT, DENO, Language
 from .packages import Added
@@ -46,6 +50,18 @@ class Order:
     def folder(self) -> str | None:
         return self.policy.workdir and sandbox_path(self.policy.workdir.resolve())
 
+    @functools.cached_property
+    def links_out(self) -> list[Path]:
+        """Those of a notebook's project that lead to what its sandbox lacks."""
+        grants, present = self.grants, [Path(link) for link, _ in self.grants.links]
+
+        def is_whole(link: Path) -> bool:
+            first = target_of(link)
+            is_there = grants.covers(sandbox_path(first)) or any(map(first.is_relative_to, present))
+            return is_there and grants.covers(sandbox_path(link.resolve()))
+
+        return [link for link in self.policy._links if not is_whole(link)]
+
     def new_proxy(self, shared_loopback: bool) -> Proxy | None:
         return Proxy(self.policy.allow_hosts, shared_loopback) if self.grants.proxy else None
 
@@ -59,7 +75,15 @@ class Order:
             "links": self.links,
             "env": self.env | (proxy.exceptions() if proxy else {}),
             "proxy": proxy and proxy.variables(),
+            "watch": self._watch() if self.links_out else None,
         }
+
+    def _watch(self) -> dict[str, Any] | None:
+        named = [sandbox_path(path.resolve()) for path in (*self.policy.read, *self.policy.write)]
+        with contextlib.suppress(CannotStart):  # then each cell is taken to have used them
+            granted = [path for path, _ in self.grants.mounts]
+            return tracing.plan() | {"links_in": named, "granted": granted}
+        return None
 
     def split_variables(self) -> tuple[dict[str, str], dict[str, str]]:
         """Those that must be set at the start, and those that can go over the link instead, where

@@ -12,7 +12,7 @@ from .. import notebook_file
 from ..errors import InvalidRequest, KernelStartError
 from ..kernels.family import Preload
 from ..kernels.languages import PYTHON
-from ..kernels.packages import cache_folder
+from ..machine import cache_folder
 from ..pool import AsyncPool
 from ..session import AsyncSession
 from . import planning, preloads
@@ -33,7 +33,7 @@ class Executor:
         self._options = options
         hooks = [options.secrets, *hooks] if options.secrets else hooks
         self._pool = AsyncPool(warm=0, max_sessions=width, hooks=hooks, audit=options.audit)
-        self._pool._monitor.mask = options.secrets.mask
+        options.secrets.follow(self._pool.hooks)
         self.launcher = self._pool._launcher
         self.history = History(options.cache or cache_folder())
         self._passes = options.cache and Passes(options.cache, options, self.launcher)
@@ -141,18 +141,20 @@ class Executor:
         engine.origin.notebook = job.name
         job.sandbox = engine.kernel.sandbox.name
         job.declared.check_python(engine.kernel.language_info.get("version"))
-        run = NotebookRun(session, plan, options.rules, options.secrets, job.progress, observer)
+        about = options.rules, options.secrets, job.progress, observer, job.caller
+        run = NotebookRun(session, plan, *about)
         if options.coverage and not head:  # a fork goes on with its leader's
             await options.coverage.begin(job, session)
         try:
-            await run.run(head, pause)
+            coverage = options.coverage
+            await run.run(
+                head, pause, coverage and functools.partial(coverage.collect, job, session)
+            )
         finally:
             run.mark()
             job.ran = bool(job.progress.cells) or not job.progress.interrupted
             job.setup = run.began - self._began - job.start
             job.denied = list(engine.denied)
-        if options.coverage:
-            await options.coverage.collect(job, session)
 
     def _keep(self, job: Job, plan: Plan) -> None:
         if self._options.keep_plots:

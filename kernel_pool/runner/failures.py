@@ -10,7 +10,7 @@ from .progress import Problem
 from .secrets import MASK, Secrets
 
 _FRAME = re.compile(r"^\s*Cell In\s?\[(\d{1,9})\], line (\d{1,9})", re.MULTILINE)
-_ELSEWHERE = re.compile(r"In a (thread|task)(?: of In\[(\d{1,9})\])?:")
+_ELSEWHERE = re.compile(r"In a (thread|task|test run)(?: of In\[(\d{1,9})\])?:")
 _CHILD_FAILED = re.compile(r"^Process \S+:\nTraceback", re.MULTILINE)
 _WARNINGS_KEPT, _TRACEBACK_KEPT = 20, 8000
 

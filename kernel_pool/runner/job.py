@@ -11,6 +11,7 @@ from .. import requirements, settings
 from ..denials import Flag
 from ..errors import KernelPoolError
 from ..kernels.languages import PYTHON, Language
+from ..local_run import Caller, folder_for_copies
 from ..policy import Policy
 from . import preloads
 from .discovery import Target
@@ -33,6 +34,10 @@ class Job:
     variant: Mapping[str, str] = field(default_factory=dict)
     """Its values of the matrix."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    variables: frozenset[str] = frozenset()
+    """The names of those that the caller has."""
+    copies: Path | None = None
+    """For what it saves outside its project, if not the usual folder."""
     language: Language = PYTHON
     declared: requirements.Declared = field(default_factory=requirements.Declared)
     stages: preloads.Stages = ()
@@ -68,6 +73,12 @@ class Job:
     @property
     def name(self) -> str:
         return f"{self.target.shown}[{self.label}]" if self.variant else self.target.shown
+
+    @property
+    def caller(self) -> Caller:
+        path = self.target.path
+        copies = self.copies or folder_for_copies(path, self.label)
+        return Caller(self.variables, path.parent, copies, self.parameters)
 
     @property
     def relative(self) -> str:

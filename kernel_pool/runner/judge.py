@@ -21,13 +21,13 @@ class Judge:
     progress: Progress
     language: str
 
-    def cell(self, index: int, result: Result) -> Problem | None:
+    def cell(self, index: int, result: Result, excusable: bool = True) -> Problem | None:
         """Why the step at `index` fails, if it does. Its warnings are recorded."""
         steps, step = self.plan.steps, self.plan.steps[index]
         warnings = failures.warnings(result, step, self.secrets)
         self.progress.warnings += warnings
         owner = failures.starter(result, steps[: index + 1])
-        excused = result.status in ("ok", "error") and self._may_raise(owner, result)
+        excused = excusable and result.status in ("ok", "error") and self._may_raise(owner, result)
         if not result.ok and not excused:
             return failures.of_result(result, steps[: index + 1], self.secrets)
         if result.state_lost and index + 1 < len(steps):

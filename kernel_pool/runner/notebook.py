@@ -3,10 +3,15 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..denials import Denial
+from ..engine import Engine
+from ..kernels.kernel import describe
+from ..local_run import Caller, LocalRun
+from ..projects import CELL_TIMEOUT
 from ..result import Output, Result
 from ..session import AsyncSession
 from . import failures
@@ -14,11 +19,12 @@ from .conventions import Plan, Step
 from .judge import Judge
 from .options import Rules
 from .parameters import defaults, literals
-from .probes import OWN_TIMEOUT, SHELL, as_cell
+from .probes import OWN_TIMEOUT, SHELL
 from .progress import CellRecord, Problem, Progress
 from .secrets import Secrets
 
-_SETTLE = f"{SHELL}.kpool_settle()"
+_SETTLE = f"getattr({SHELL}, 'kpool_settle', lambda: None)()"
+_AFTER_A_SIGNAL = 2  # seconds for the exit handlers
 _SET_UP = {
     "bash": "set -E",  # so that a failure in a function or a subshell is noticed too
     "deno": "globalThis.prompt = globalThis.confirm = () => "
@@ -41,7 +47,7 @@ class Head:
     cells: list[CellRecord]
     warnings: list[Problem]
     seconds: float
-    watched: bool
+    lookups: list[Sequence[str]]
 
 
 Pause = tuple[int, Callable[[Head], Awaitable[None]]]
@@ -59,19 +65,28 @@ class NotebookRun:
         secrets: Secrets,
         progress: Progress,
         observer: Observer,
+        caller: Caller,
     ) -> None:
         self._session, self._engine = session, session._engine
+        self._local = self._engine.local_run = LocalRun(caller, session.policy, interactive=False)
         self._plan, self._rules, self._secrets = plan, rules, secrets
         self._progress, self._observer = progress, observer
         self._judge = Judge(plan, rules, secrets, progress, session.language)
         self.began = time.perf_counter()
         self._sources = tuple(step.source for step in plan.steps)
-        self._watched = False
         self._inherited_seconds = 0.0
         self._added: dict[int, Output] = {}  # by step: an error that its kernel did not show
 
-    async def run(self, head: Head | None = None, pause: Pause | None = None) -> None:
-        """If cancelled, it interrupts the cell and records how far it got, and then raises."""
+    async def run(
+        self,
+        head: Head | None = None,
+        pause: Pause | None = None,
+        before_the_end: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """It ends the kernel, and leaves the session open.
+
+        If cancelled, it interrupts the cell and records how far it got, and then raises.
+        """
         steps, progress = self._plan.steps, self._progress
         progress.total = len(steps)
         for step in steps:
@@ -79,8 +94,8 @@ class NotebookRun:
         try:
             if head:
                 self._inherit(head)
-            else:
-                await self._watch()
+            elif code := _SET_UP.get(self._session.language):
+                await self._call(self._session._run_aside(code, OWN_TIMEOUT, ours=True))
             self.began = time.perf_counter()
             for index in range(len(progress.cells), len(steps)):
                 if pause and index == pause[0] and not progress.interrupted:
@@ -88,6 +103,9 @@ class NotebookRun:
                 if progress.interrupted or not await self._run_step(index, steps[index]):
                     break
             await self._settle()
+            if before_the_end and not progress.interrupted:
+                await before_the_end()
+            await self._end()
         finally:
             self.fold()
         self._judge.outputs()
@@ -109,12 +127,14 @@ class NotebookRun:
     def _inherit(self, head: Head) -> None:
         self._progress.cells += [replace(each, start=0, seconds=0, cpu_ms=0) for each in head.cells]
         self._progress.warnings += head.warnings
-        self._inherited_seconds, self._watched = head.seconds, head.watched
+        self._inherited_seconds = head.seconds
+        self._local.lookups.update(dict.fromkeys(head.lookups))
 
     async def _pause(self, call: Callable[[Head], Awaitable[None]]) -> None:
         progress, seconds = self._progress, time.perf_counter() - self.began
         try:
-            await call(Head([*progress.cells], [*progress.warnings], seconds, self._watched))
+            lookups = [*self._local.lookups]
+            await call(Head([*progress.cells], [*progress.warnings], seconds, lookups))
         except asyncio.CancelledError:
             progress.interrupted = True
 
@@ -129,11 +149,12 @@ class NotebookRun:
             )
         )
         times, usage = self._engine.times, result.usage
-        leaves = self._rules.may_exit and failures.is_clean_exit(result)
-        problem = None if leaves else self._with_true_limit(self._judge.cell(index, result))
+        differed = any(each.differed for each in self._engine.family)
+        leaves = self._rules.may_exit and failures.is_clean_exit(result) and not differed
+        problem = None if leaves else self._judge.cell(index, result, excusable=not differed)
+        problem = self._with_true_limit(problem)
         if problem is None and result.ok:
             problem = await self._afterwards(step)
-        self._watched &= not result.state_lost
         heading = failures.source_line(
             self._secrets.mask(failures.quotable(step, result).source), None
         )
@@ -172,27 +193,69 @@ class NotebookRun:
                     return failures.at(step, None, name, message, self._secrets)
         return None
 
-    async def _watch(self) -> None:
-        if code := _SET_UP.get(self._session.language):
-            await self._call(self._session._run_aside(code, OWN_TIMEOUT, ours=True))
-        if self._engine.language.dialect == "python" and self._plan.steps:
-            aside = self._session._run_aside(
-                as_cell("incidents", "Incidents(get_ipython())"), OWN_TIMEOUT, ours=True
-            )
-            self._watched = (await self._call(aside)).ok
-            if not self._watched and not self._progress.interrupted:
-                message = "this kernel cannot tell of failures in threads and shell commands"
-                self._progress.warnings.append(Problem("unwatched", message, severity="warning"))
-
     async def _settle(self) -> None:
-        """Hear of what fails after the last cell has ended."""
-        progress = self._progress
-        if self._watched and not progress.failures and not progress.interrupted:
-            result = await self._call(self._session._run_aside(_SETTLE, OWN_TIMEOUT, ours=True))
-            last = len(progress.cells) - 1
-            if not progress.interrupted and (problem := self._judge.cell(last, result)):
+        """Wait for the notebook's threads, and hear of what fails after the last cell has ended."""
+        progress, limit = self._progress, self._limit_at_the_end()
+        is_python = self._engine.language.dialect == "python"
+        if is_python and progress.cells and not progress.failures and not progress.interrupted:
+            result = await self._call(self._session._run_aside(_SETTLE, limit, ours=True))
+            if progress.interrupted:
+                return
+            if result.status == "timeout":
+                self._fail_at_the_end(
+                    "timeout",
+                    f"a thread or a pool was still working {limit:g} s after the last cell; wait "
+                    "for it in a cell, or start it with daemon=True if it may be stopped",
+                )
+            elif problem := self._judge.cell(len(progress.cells) - 1, result):
                 numbers = [step.number for step in self._plan.steps]
                 self._fail(numbers.index(problem.cell or 0), problem, shown=False)
+
+    async def _end(self) -> None:
+        """Let the exit handlers run, and copy out the files that would end with the sandbox."""
+        for engine in self._engine.family if self._progress.cells else ():
+            assert engine.local_run
+            found = await self._exit(engine)
+            found += await engine.differences(engine.kernel)
+            if copied := await engine.local_run.saved.copy_out(engine.kernel, found):
+                note = Problem("saved-outside", self._secrets.mask(copied), severity="info")
+                self._progress.warnings.append(note)
+            # A failed cell has said enough, unless that was of a copy which could not be made.
+            if found and (not self._progress.failures or found[0][0] == "SavedOutside"):
+                said = " ".join(denial.sentence for _, denial in found)
+                kind = "timeout" if found[0][0] == "Timeout" else "error"
+                self._fail_at_the_end(kind, said if kind == "timeout" else f"{found[0][0]}: {said}")
+            self._progress.left_files |= engine.local_run.saved.exist
+        self._progress.lookups = [[*each] for each in self._local.lookups]
+
+    async def _exit(self, engine: Engine) -> list[tuple[str, Denial]]:
+        kernel, limit = engine.kernel, self._limit_at_the_end()
+        if kernel.exited:
+            return []
+        try:
+            exited = await kernel.end(_AFTER_A_SIGNAL if self._progress.interrupted else limit)
+        except asyncio.CancelledError:
+            self._progress.interrupted = True
+            await kernel.end(_AFTER_A_SIGNAL)
+        else:
+            if self._progress.interrupted:
+                return []
+            if exited.cause == "late":
+                said = f"its exit handlers ran past the limit of {limit:g} s; raise --timeout"
+                return [("Timeout", Denial(said))]
+            if exited.returncode or exited.cause not in (None, "killed"):
+                said = f"the kernel died as its exit handlers ran: {describe(exited)}"
+                return [("KernelDied", Denial(said))]
+        return []
+
+    def _limit_at_the_end(self) -> float:
+        """With no limit for cells, what never ends by itself must not hold the run for ever."""
+        return CELL_TIMEOUT if (limit := self._limit()) == math.inf else max(limit, 1)
+
+    def _fail_at_the_end(self, kind: str, message: str) -> None:
+        index = len(self._progress.cells) - 1
+        step = self._plan.steps[index]
+        self._fail(index, failures.at(step, None, kind, message, self._secrets), shown=False)
 
     async def _call(self, work: Coroutine[Any, Any, Result]) -> Result:
         task = asyncio.create_task(work)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from ..errors import InvalidRequest, KernelStartError, PapermillExecutionError
 from ..kernels import languages
 from ..kernels.family import Preload
 from ..kernels.languages import Language
+from ..local_run import Caller, folder_for_copies
 from ..notebook_file import Notebook
 from ..policy import Policy
 from ..pool import AsyncPool
@@ -126,8 +128,14 @@ class PapermillRun(Observer):
             session._engine.origin.notebook = self.notebook["metadata"]["papermill"]["input_path"]
             log.info("Executing notebook with kernel: %s", self._language.name)
             plan = Plan(self.notebook, steps)
+            name = Path(call.output_path or str(session._engine.origin.notebook)).name
+            folder = Path(call.cwd or ".").resolve()
+            caller = Caller(
+                frozenset(os.environ), folder, folder_for_copies(folder / name), call.parameters
+            )
+            rules = Rules(may_exit=True)
             await self._execute(
-                NotebookRun(session, plan, Rules(may_exit=True), Secrets(), self._progress, self)
+                NotebookRun(session, plan, rules, Secrets(), self._progress, self, caller)
             )
 
     def before_cell(self, step: Step) -> None:

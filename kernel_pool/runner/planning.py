@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import os
 import unicodedata
 from pathlib import Path
 from urllib.parse import quote
@@ -11,7 +13,7 @@ from ..errors import InvalidRequest
 from ..kernels.languages import PYTHON
 from ..notebook_file import Notebook
 from ..policy import Policy
-from ..projects import defaults_for, policy_for
+from ..projects import defaults_for, links_out, policy_for
 from . import conventions, durations, imports, preloads
 from .cache.keys import may_preload
 from .conventions import Plan
@@ -33,6 +35,8 @@ class Planner:
         self._taken: set[str] = set()
         self._declared: set[str] = set()
         self._any_read = False
+        self._links_in = functools.cache(links_out)
+        self._variables = frozenset(os.environ)
 
     def jobs_for(self, target: Target) -> list[Job]:
         """Those of this shard. A bad notebook gives a job with an error; a bad call raises."""
@@ -63,10 +67,12 @@ class Planner:
             if project not in self._settings:
                 self._settings[project] = options.chosen(project)
             chosen = self._settings[project]
-            policy = policy_for(folder, project, chosen, self._defaults, options.read_only)
+            policy = policy_for(
+                folder, project, chosen, self._defaults, options.read_only, self._links_in
+            )
             self._places[folder] = project, with_secrets(_with_cache(policy, options), options)
         project, policy = self._places[folder]
-        job = Job(target, project, policy, self._settings[project])
+        job = Job(target, project, policy, self._settings[project], variables=self._variables)
         if policy.workdir is None:
             job.notices.append("is in the home folder itself, so it runs in a private folder")
         return job

@@ -48,6 +48,10 @@ class Progress:
     failures: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     interrupted: bool = False
+    lookups: list[list[str]] = field(default_factory=list)
+    """The variables and the paths that its cells looked for in vain."""
+    left_files: bool = False
+    """It saved some outside its project."""
 
     @property
     def peak_memory_mb(self) -> float:

@@ -13,7 +13,9 @@ from .walking import entries_below
 _MAX_SIZE = 1 << 20
 _MAX_ENTRIES = 2000
 # A user's name alone, as Bitbucket's addresses have, is too short for a token.
-_IN_AN_ADDRESS = re.compile(rb"(?<=://)(?:[^\s/@:]*:[^\s/]+|[^\s/@:]{20,})@")
+_IN_AN_ADDRESS = re.compile(
+    rb"(?<=://)(?:[^\s/@:]*:[^\s/]+|[^\s/@:]{20,})@|(?<=proxy = )[^\s/@:]*:[^\s/]+@"
+)
 _IN_A_QUERY = re.compile(rb"(?i)(?<=[?&])\w{0,40}(?:token|password|key|sig)=[^\s&\"]+")
 _SETTING = re.compile(
     rb"""(?imx) (?:^|(?<=\])) [ \t]*

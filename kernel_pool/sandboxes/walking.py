@@ -26,6 +26,13 @@ def entries_below(top: Path, most: int) -> Iterator[os.DirEntry[str]]:
                 pending += (entry.path for entry in entries if _is_entered(entry))
 
 
+def target_of(link: Path) -> Path:
+    """As the link spells it. A grant of that brings the links on the rest of the way."""
+    with contextlib.suppress(OSError):
+        return Path(os.path.normpath(link.parent.resolve() / os.readlink(link)))
+    return link
+
+
 def _is_entered(entry: os.DirEntry[str]) -> bool:
     is_plain = entry.name[0] != "." and entry.name not in _NOT_THE_USERS
     return is_plain and entry.is_dir(follow_symlinks=False)

@@ -59,6 +59,27 @@ def test_it_works_in_the_notebooks_folder_and_sees_only_its_project(project, can
     assert (project / "made").read_text() == "x"
 
 
+def test_a_cell_fails_where_a_stock_kernel_would_have_gone_otherwise(project, canary, monkeypatch):
+    monkeypatch.setenv("STAGE", "prod")
+    (project / "data").symlink_to(canary.parent)
+    with Front("kpool-python", project) as front:
+        for _ in range(2):
+            ran = front.run("import os; os.environ.get('STAGE', 'dev')")
+            assert ran.reply["ename"] == "Withheld" and 'env = ["STAGE"]' in ran.stream("stderr")
+            ran = front.run("!ls data/ 2> /dev/null | wc -l")
+            assert f'read = ["{canary.parent}"]' in ran.stream("stderr")
+            front.manager.restart_kernel()
+        ran = front.run("import pathlib; x = (pathlib.Path.home() / 'a.csv').write_text('kept')")
+        with open(re.search(r"copy is (\S+)\. ", ran.reply["evalue"])[1]) as copy:
+            assert (ran.reply["ename"], copy.read()) == ("SavedOutside", "kept")
+        ran = front.run("open('/tmp/b.csv', 'w').close(); x")
+        assert ran.text == "4" and "/tmp/b.csv was saved only in the sandbox" in ran.stream(
+            "stderr"
+        )
+        assert front.run("1").stream("stderr") == ""
+    (project / "data").unlink()
+
+
 def test_a_restart_is_warm_and_forgets_the_state_after_flushing_files(python, project):
     python.run("x = 1; file = open('unflushed', 'w'); file.write('kept')")
     pool = provisioner._home(os.getpid()).pools._kept[-1].pool

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import coverage
 import pytest
@@ -96,6 +97,22 @@ def comparable(report):
     if isinstance(report, dict):
         return {key: comparable(value) for key, value in report.items() if key not in timed}
     return [*map(comparable, report)] if isinstance(report, list) else report
+
+
+def test_the_callers_variables_files_and_hooks_count_and_not_the_workers(dask, tmp_path):
+    project(root := tmp_path / "project", {"hooks/pre-commit": ""})
+    for words in (["init"], ["config", "core.hooksPath", "hooks"]):
+        subprocess.run(["git", *words], cwd=root, check=True, capture_output=True)
+    notebook(root / "asks.ipynb", "import os; os.environ.get('ONLY_HERE')")
+    notebook(root / "saves.ipynb", "open('/tmp/result.csv', 'w').write('kept')")
+    notebook(root / "hook.ipynb", "open('hooks/pre-commit', 'w').write('planted')")
+    flags = ["-j1", "--scheduler", dask.address]
+    reports = run_json(".", *flags, cwd=root, env={"ONLY_HERE": "1"})[1]
+    assert "--env ONLY_HERE" in reports["asks"]["failures"][0]["message"]
+    copy = reports["saves"]["warnings"][0]["message"].rpartition(" ")[2]
+    assert copy.startswith(os.environ["XDG_DATA_HOME"]) and Path(copy).read_text() == "kept"
+    assert "hooks/pre-commit" in reports["hook"]["error"]
+    assert (root / "hooks" / "pre-commit").read_text() == ""
 
 
 def test_results_files_and_reports_equal_a_local_runs(dask, tmp_path, monkeypatch):

@@ -48,6 +48,33 @@ def test_an_exception_that_leaves_the_kernel_content_fails(tmp_path, kernel):
         assert "ZeroDivisionError" in str([each.get("traceback") for each in failed.outputs])
 
 
+TEST = "import unittest\nclass T(unittest.TestCase):\n    def test(self): assert {}"
+EXAMPLE = "import doctest\ndef f():\n    '>>> 1 == 1\\n{}'"
+TEST_RUNS = {
+    "unittest": [TEST, "\nunittest.main(argv=[''], exit=False)"],
+    "runner": [TEST, "\nunittest.TextTestRunner().run(T('test'))"],
+    "doctest": [EXAMPLE, "\ndoctest.testmod()"],
+    "examples": [EXAMPLE, "\ndoctest.run_docstring_examples(f, {{}})"],
+    "pytest": ["%%writefile test_{0}.py\ndef test(): assert {0}", "import pytest\npytest.main(['test_{0}.py', '--disable-plugin-autoload'])"],
+}  # fmt: skip
+
+
+def test_failing_tests_and_a_missing_folder_fail_by_default(tmp_path):
+    for name, cells in TEST_RUNS.items():
+        for passes in (True, False):
+            notebook(tmp_path / f"{name} {passes}.ipynb", *(each.format(passes) for each in cells))
+    for name in ("cd", "pushd"):
+        notebook(tmp_path / f"{name} True.ipynb", f"%{name} {tmp_path}")
+        notebook(tmp_path / f"{name} False.ipynb", "1", f"%{name} missing\nopen('astray', 'w')")
+    _, reports = run_json(".", cwd=tmp_path)
+    assert statuses(reports) == {n: "passed" if "True" in n else "failed" for n in reports}
+    for name in TEST_RUNS:
+        (failure,) = reports[f"{name} False"]["failures"]
+        assert (failure["cell"], failure["line"]) == (2, 2) and "TestsFailed" in failure["message"]
+    assert "'missing'" in reports["cd False"]["failures"][0]["message"]
+    assert not (tmp_path / "astray").exists()
+
+
 def test_what_only_looks_like_a_failure_passes(tmp_path):
     cells = {
         "caught": ["from concurrent.futures import ThreadPoolExecutor as P\nkept = P(); kept.submit(lambda: 1 / 0).exception()"],
@@ -58,7 +85,7 @@ def test_what_only_looks_like_a_failure_passes(tmp_path):
         "leaves": ["import sys, threading; threading.Thread(target=sys.exit).start()"],
         "expected": [THREAD.format(0), cell("threading.Thread(target=work).start()", "raises-exception"), "time.sleep(0.1)"],
         "shown again": [cell("1 / 0", "raises-exception"), "%tb"],
-        "handled": ["!false || true", "%%bash\nif false; then :; fi\nfalse || true"],
+        "handled": ["!false || true", "%%bash\nif false; then :; fi\nfalse || true", "%%sh\nif false; then :; fi\nfalse || true"],
         "locals": ["def f(word):\n    !echo {word}\nf('mine')", "assert not any('kpool' in n for n in dir())", "assert len(In) == 4"],
     }  # fmt: skip
     for name, sources in cells.items():
@@ -75,6 +102,9 @@ def test_a_failing_command_is_a_warning_and_under_strict_a_failure(tmp_path, san
     notebook(tmp_path / "bang.ipynb", "x = 1\n!exit 3", STALE)
     notebook(tmp_path / "capture.ipynb", "x = 1\nfound = !exit 3", STALE)
     notebook(tmp_path / "magic.ipynb", "%%bash\n( (exit 3); : )\necho on", STALE)
+    notebook(tmp_path / "sh.ipynb", "%%sh\ntrue && sh -c 'exit 3'\necho on", STALE)
+    notebook(tmp_path / "script.ipynb", "%%script sh\nsh -c 'exit 3'\necho on", STALE)
+    notebook(tmp_path / "system.ipynb", "import os\nos.system('exit 3')", STALE)
     notebook(
         tmp_path / "shell.ipynb",
         "f() { (exit 3); :; }\necho | while read; do f; done\necho on",
@@ -82,10 +112,10 @@ def test_a_failing_command_is_a_warning_and_under_strict_a_failure(tmp_path, san
         kernel="bash",
     )
     done = kpool("run", ".", "--sandbox", sandbox, cwd=tmp_path)
-    assert done.returncode == 0 and "4 passed, 0 failed, 4 warnings" in done.stdout
-    assert done.stdout.count("warning: cell 1, line 2: a command ended with status 3") == 4
+    assert done.returncode == 0 and "7 passed, 0 failed, 7 warnings" in done.stdout
+    assert done.stdout.count("warning: cell 1, line 2: a command ended with status 3") == 7
     code, reports = run_json(".", "--strict", "--inplace", "--sandbox", sandbox, cwd=tmp_path)
-    assert code == 1 and len(reports) == 4
+    assert code == 1 and len(reports) == 7
     for name, report in reports.items():
         assert [(each["cell"], each["line"]) for each in report["failures"]] == [(1, 2)]
         assert saved(tmp_path / f"{name}.ipynb").cells[1].outputs == []

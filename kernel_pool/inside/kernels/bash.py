@@ -13,13 +13,15 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from .. import processes
 from ..branching import Refused, leftovers
 from ..exchange.in_bash import BashStore
+from ..noticing import shell_text
+from ..noticing.notes import CHILDREN, PLAN, Notes
 from . import bash_state
 from .connection import Message
 from .driver import Driver
@@ -147,6 +149,7 @@ class BashKernel(LanguageKernel):
     }
     process: Shell
     store: BashStore
+    _notes: Notes | None = None
 
     def exchange(self, path: str) -> None:
         self.store.serve(path)
@@ -154,7 +157,8 @@ class BashKernel(LanguageKernel):
     def run(self, code: str) -> None:
         # Bash forgets any interrupt so far. One that was meant for this cell has reached us too.
         self.process.ask('builtin eval "$__kpool_reset"', ":")
-        outcome = (0, None) if self.interrupted else self.process.run(code)
+        with self._taking_notes(code):
+            outcome = (0, None) if self.interrupted else self.process.run(code)
         status, line = outcome or (self._replace_shell(), None)
         if self.interrupted:
             self.facts["exit_code"] = 128 + signal.SIGINT
@@ -165,6 +169,26 @@ class BashKernel(LanguageKernel):
             raise CellError("SyntaxError", found[2], min(int(found[1]), last))
         if status:
             raise CellError("ExitStatus", f"the cell ended with status {status}", line)
+
+    @contextlib.contextmanager
+    def _taking_notes(self, code: str) -> Iterator[None]:
+        """Of what the cell looks for in vain, and the Python programs that it starts."""
+        if plan := self.asked.get("kpool_notes"):
+            self._notes = Notes(plan)
+        if not (notes := self._notes):
+            yield
+            return
+        notes.forget()
+        with contextlib.suppress(OSError):  # the folder has been removed
+            os.chdir(f"/proc/{self.process.process.pid}/cwd")
+        shown = "PYTHONPATH" not in code  # or it must see its own value
+        values = f"__kpool_children={shlex.quote(CHILDREN)} {PLAN}={shlex.quote(notes.plan)}"
+        export = f"{values}; __kpool_tell_children 2> /dev/null"
+        names = (self.process.ask(export * shown, "builtin compgen -v") or "").split()
+        shell_text.note_lookups(shell_text.Script(code), notes, lambda name: name not in names)
+        yield
+        if shown and self.process.process.poll() is None:
+            self.process.ask("__kpool_hide_children 2> /dev/null", ":")
 
     def finish_metadata(self, parent: Message, metadata: Message, reply_content: Message) -> Any:
         message, failed = "a command ended with status {}", self.process.take_failures()

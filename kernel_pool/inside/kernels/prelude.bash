@@ -26,3 +26,17 @@ trap '{ eval "$__kpool_leave"; } 2>/dev/null
 __kpool_reset='if [[ ${__kpool_stopped-} ]]; then
     trap - DEBUG; shopt -u extdebug; __kpool_stopped=
 fi'
+
+# During a notebook's cell, these variables make Python programs note what they ask for in vain.
+# shellcheck disable=SC2154  # the kernel sets __kpool_children
+__kpool_tell_children() {
+    builtin export KPOOL_NOTES PYTHONPATH="$__kpool_children${PYTHONPATH+:$PYTHONPATH}"
+}
+__kpool_hide_children() {
+    builtin unset KPOOL_NOTES
+    if [[ ${PYTHONPATH-} == "$__kpool_children" ]]; then
+        builtin unset PYTHONPATH
+    elif [[ -v PYTHONPATH ]]; then
+        PYTHONPATH=${PYTHONPATH/"$__kpool_children:"/}
+    fi
+}

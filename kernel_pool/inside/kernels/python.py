@@ -19,6 +19,7 @@ from IPython.core.application import BaseIPythonApplication
 
 from ..branching import libraries
 from ..linux import libc
+from ..noticing import in_ipython  # noqa: F401  (or each notebook would import it)
 from . import freshness, pip_magic, seeds, shell_escape, values
 from . import ipykernel_private as private
 from .connection import Message

@@ -1,42 +1,41 @@
 """Notices the failures that leave a Python cell's status at ok.
 
-The notebook runner sends this file's text to an IPython kernel, ours or not, so it imports nothing
-of ours. What it notices goes out in the metadata of the next reply.
+What it notices goes out in the metadata of the next reply.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
 import os
 import re
-import shlex
 import sys
-import tempfile
 import threading
 import time
 import traceback
 from concurrent.futures import Future
 from typing import Any
 
+from .lookups import Lookups
+from .wrapping import when_imported, wrap
+
 _KEPT = 50
 _THREAD_WAIT, _DAEMON_WAIT = 5.0, 0.05
 _POOLS = ("concurrent.", "joblib.", "loky.")  # their idle workers end only with the process
-_BASH_CELL = re.compile(r"\s*%%(script +(\S*/)?)?bash\b(?!.*--(no-raise-error|bg))")
-_TRAP = """unset BASH_ENV; set -E
-trap '{{ echo "$LINENO $?" >> {log}; }} 2> /dev/null' ERR
-"""
+
+
+class TestsFailed(Exception):
+    """It is never raised, and only names the failure."""
 
 
 class Incidents:
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
+    def __init__(self, shell: Any, lookups: Lookups) -> None:
+        self._shell, self._lookups = shell, lookups
         self._found: list[dict[str, Any]] = []
         self._threads = set(threading.enumerate())
         self._code = ""
         self._count = 0
-        self._bash_log: str | None = None
+        self._testing = False
         self._used_asyncio = False
         self._in_pools: list[tuple[BaseException, int]] = []
         self._asked_for: set[type] = set()
@@ -44,7 +43,8 @@ class Incidents:
         self._shown_at: int | None = None
         self._watch_exceptions()
         self._watch_futures()
-        self._watch_commands()
+        self._watch_tests()
+        self._watch_cd()
         self._watch_exits()
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
@@ -61,7 +61,14 @@ class Incidents:
         shell.kpool_settle = self.settle
 
     def settle(self) -> None:
-        """After the last cell: wait a little for its threads, as the interpreter would."""
+        """After the last cell: wait for its threads and pools, as the interpreter would. Threads
+        that a library started get only a moment, since the notebook cannot join them.
+        """
+        for name in ("concurrent.futures.thread", "concurrent.futures.process"):
+            if pools := sys.modules.get(name):
+                pools._python_exit()
+        while own := [each for each in threading.enumerate() if getattr(each, "_kpool_own", False)]:
+            own[0].join()
         began = time.monotonic()
         for thread in set(threading.enumerate()) - self._threads:
             owner = getattr(getattr(thread, "_target", None) or thread, "__module__", None) or ""
@@ -89,6 +96,10 @@ class Incidents:
         def unraisablehook(about: Any) -> None:
             if "in thread started" in (about.err_msg or ""):
                 self._fail("thread", about.exc_value)
+            elif "atexit" in (about.err_msg or ""):  # no reply is left to carry it
+                if not isinstance(about.exc_value, SystemExit):
+                    said = f"{about.exc_type.__name__}: {about.exc_value}"
+                    self._lookups.notes.add("exit", said[:2000])
             else:
                 self._warn("ignored-exception", f"a {about.exc_type.__name__} was ignored")
             unraisable(about)
@@ -98,14 +109,13 @@ class Incidents:
                 self._fail("task", context.get("exception"))
             in_loop(self_, context)
 
-        def start(self: Any) -> None:
-            self._kpool_cell = getattr(threading.current_thread(), "_kpool_cell", cell())
-            start_thread(self)
+        def start(real: Any, thread: Any) -> None:
+            thread._kpool_cell = getattr(threading.current_thread(), "_kpool_cell", self._count)
+            frame = self._lookups.caller()
+            thread._kpool_own = not thread.daemon and frame and self._lookups.is_own(frame)
+            real(thread)
 
-        def cell() -> int:
-            return self._count
-
-        start_thread, threading.Thread.start = threading.Thread.start, start
+        wrap(threading.Thread, "start", start)
         threading.excepthook, sys.unraisablehook = excepthook, unraisablehook
         asyncio.BaseEventLoop.default_exception_handler = default_exception_handler  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -143,24 +153,51 @@ class Incidents:
             if type(error) not in self._asked_for:
                 self._fail(f"thread of In[{count}]", error)
 
-    def _watch_commands(self) -> None:
-        zmqshell: Any = sys.modules["ipykernel.zmqshell"]
-        common: Any = sys.modules["IPython.utils._process_common"]
-        run, capture = zmqshell.system, common.process_handler
+    def _watch_tests(self) -> None:
+        """A runner that another has started is left to that one, which may expect it to fail."""
 
-        def system(command: str) -> int:
-            self._command_ended(status := run(command))
-            return status
+        def watch(owner: Any, name: str, problem: Any) -> None:
+            def run(real: Any, /, *arguments: Any, **options: Any) -> Any:
+                nested, self._testing = self._testing, True
+                try:
+                    outcome = real(*arguments, **options)
+                finally:
+                    self._testing = nested
+                if not nested and (said := problem(outcome)):
+                    self._fail("test run", TestsFailed(said), traceback.extract_stack())
+                return outcome
 
-        def process_handler(command: Any, read: Any, *rest: Any) -> Any:  # for `files = !ls`
-            def read_and_note(process: Any) -> Any:
-                output = read(process)
-                self._command_ended(process.returncode)
-                return output
+            wrap(owner, name, run)
 
-            return capture(command, read_and_note, *rest)
+        def of_unittest(result: Any) -> str | None:
+            count = len(result.failures) + len(result.errors) + len(result.unexpectedSuccesses)
+            return None if result.wasSuccessful() else f"{count} of {result.testsRun} tests failed"
 
-        zmqshell.system, common.process_handler = system, process_handler
+        def of_doctest(result: Any) -> str | None:
+            return result.failed and f"{result.failed} of {result.attempted} examples failed"
+
+        def of_pytest(status: Any) -> str | None:
+            return status and f"pytest ended with status {int(status)}"
+
+        when_imported("unittest.runner", lambda m: watch(m.TextTestRunner, "run", of_unittest))
+        when_imported("doctest", lambda m: watch(m.DocTestRunner, "run", of_doctest))
+        when_imported("pytest", lambda m: watch(m, "main", of_pytest))
+
+    def _watch_cd(self) -> None:
+        """`%cd` only prints an OSError, and the cell would go on in the wrong folder."""
+
+        class Os:
+            def __getattr__(self, name: str) -> Any:
+                return getattr(os, name)
+
+            def chdir(self, path: Any) -> None:
+                try:
+                    os.chdir(path)
+                except OSError as error:
+                    usage = sys.modules["IPython.core.error"].UsageError
+                    raise usage(f"%cd failed: {error}") from None
+
+        when_imported("IPython.core.magics.osm", lambda module: setattr(module, "os", Os()))
 
     def _watch_exits(self) -> None:
         """IPython takes the argument of `exit(1)` to mean that the kernel is to stay."""
@@ -181,12 +218,6 @@ class Incidents:
         self._code = info.raw_cell
         self._last_shown = id(getattr(sys, "last_traceback", None))
         self._used_asyncio |= bool(re.search(r"\b(asyncio|await|async)\b", self._code))
-        if _BASH_CELL.match(self._code) and "BASH_ENV" not in os.environ:
-            fd, script = tempfile.mkstemp()
-            self._bash_log = f"{script}.log"
-            with open(fd, "w") as file:
-                file.write(_TRAP.format(log=shlex.quote(self._bash_log)))
-            os.environ["BASH_ENV"] = script
 
     def _after_cell(self, result: Any) -> None:
         if result is None or not result.info.store_history:
@@ -197,34 +228,26 @@ class Incidents:
             frames = traceback.walk_tb(shown)
             lines = [n for frame, n in frames if self._cell_of(frame.f_code.co_filename) == cell]
             self._shown_at = lines[-1] + self._lines_above() if lines else None
-        log, self._bash_log = self._bash_log, None
-        if log:
-            os.environ.pop("BASH_ENV", None)
-            with contextlib.suppress(OSError, ValueError), open(log) as file:
-                for line, status in map(str.split, file if result.success else ()):
-                    self._command_ended(int(status), int(line) + self._lines_above())
-            for path in (log, log[: -len(".log")]):
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
 
-    def _command_ended(self, status: int | None, line: int | None = None) -> None:
-        if status:
-            if line is None:
-                frames = traceback.extract_stack()
-                mine = [f.lineno or 0 for f in frames if self._cell_of(f.filename) is not None]
-                mine = mine[1:] if self._code.lstrip().startswith("%%") else mine
-                line = mine[0] + self._lines_above() if mine else None
-            self._warn("command-failed", f"a command ended with status {status}", line)
+    def command_failed(self, status: int, line: int | None) -> None:
+        """`line` is one of the cell's script."""
+        if line is None:
+            frames = traceback.extract_stack()
+            mine = [f.lineno or 0 for f in frames if self._cell_of(f.filename) is not None]
+            mine = mine[1:] if self._code.lstrip().startswith("%%") else mine
+            line = mine[0] if mine else None
+        line = line and line + self._lines_above()
+        self._warn("command-failed", f"a command ended with status {status}", line)
 
     def _warn(self, rule: str, message: str, line: int | None = None) -> None:
         if len(self._found) < _KEPT:
             self._found.append({"rule": rule, "message": message, "line": line})
 
-    def _fail(self, place: str, error: BaseException | None) -> None:
+    def _fail(self, place: str, error: BaseException | None, frames: Any = None) -> None:
         if error is None or isinstance(error, asyncio.CancelledError):
             return
         name, text = type(error).__name__, str(error)[:2000]
-        frames = traceback.extract_tb(error.__traceback__)
+        frames = frames or traceback.extract_tb(error.__traceback__)
         lines = [
             f"Cell {cell}, line {frame.lineno}"
             for frame in frames

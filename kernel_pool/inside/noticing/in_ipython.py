@@ -1,0 +1,20 @@
+"""What the host calls in an IPython kernel, ours or not, before a notebook's first cell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import lookups
+from .commands import Commands
+from .incidents import Incidents
+
+
+def watch(shell: Any, plan: str, with_incidents: bool) -> None:
+    """`plan` is for `Notes`. A fork calls it again, with a plan of its own."""
+    is_first = lookups.current is None
+    found = lookups.watch(plan)
+    if is_first:
+        commands = Commands(shell, found)
+        shell.events.register("pre_run_cell", lambda _: found.notes.forget())
+        if with_incidents:
+            commands.on_failure = Incidents(shell, found).command_failed

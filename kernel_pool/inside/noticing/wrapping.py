@@ -1,0 +1,91 @@
+"""Puts our code around a library's function, where no traceback, pickle or signature shows it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+Around = Callable[..., Any]
+"""It gets the real function, and then the call's arguments."""
+
+_HERE = __file__.rpartition("/")[0]
+
+
+class _Function:
+    """Like a built-in function, it does not turn into a method when a class holds it."""
+
+    def __init__(self, real: Any, around: Around, place: tuple[str, str]) -> None:
+        self.__wrapped__, self._around, self._place = real, around, place
+        for name in ("__name__", "__qualname__", "__doc__"):
+            setattr(self, name, getattr(real, name, None))
+        self.__dict__.update(getattr(real, "__dict__", ()))
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        try:
+            return self._around(self.__wrapped__, *arguments, **options)
+        except BaseException as error:
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_code.co_filename.startswith(_HERE):
+                frames = frames.tb_next
+            error.__traceback__ = frames
+            raise
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return __import__("pkgutil").resolve_name, (":".join(self._place),)
+
+
+class _Method(_Function):
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def wrap(owner: Any, name: str, around: Around) -> Any:
+    """Replace a function of a module or a method of a class, and return what took its place."""
+    if isinstance(owner, type):
+        place = owner.__module__, f"{owner.__qualname__}.{name}"
+        made: Any = _Method(getattr(owner, name), around, place)
+    else:
+        made = _Function(getattr(owner, name), around, (owner.__name__, name))
+    setattr(owner, name, made)
+    return made
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[Any], object]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self.waiting:
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        loader: Any = spec and spec.loader
+        if hasattr(loader, "path"):  # it is a file's own, which no other module shares
+
+            def exec_module(module: Any) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                # A module of the project may have taken the name, and lack what we look for.
+                with contextlib.suppress(AttributeError, KeyError):
+                    self.waiting.pop(name)(module)
+
+            loader.exec_module = exec_module
+        return spec
+
+
+_FINDER = _Finder()
+
+
+def when_imported(name: str, change: Callable[[Any], object]) -> None:
+    if name in sys.modules:
+        change(sys.modules[name])
+        return
+    _FINDER.waiting[name] = change
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)

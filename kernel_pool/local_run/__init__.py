@@ -1,0 +1,10 @@
+"""For a session that stands in for a local run: finds where its sandbox made a cell go otherwise.
+
+The sandbox reports what a cell looked for in vain and what it saved in its private folders. Only
+the host knows what the caller has, so it decides, and none of that enters the sandbox.
+"""
+
+from .caller import Caller, folder_for_copies
+from .following import LocalRun
+
+__all__ = ["Caller", "LocalRun", "folder_for_copies"]

@@ -1,0 +1,100 @@
+"""Starts the notes of each kernel under one engine, and reads them after each cell."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+
+from ..denials import Denial
+from ..inside.noticing import notes
+from ..kernels.kernel import Kernel
+from ..kernels.observed import observe
+from ..policy import Policy
+from ..sandboxes.grants import INSIDE, sandbox_path
+from . import withheld
+from .caller import Caller
+from .saved import Saved
+
+Difference = tuple[str, Denial]
+"""The name of the cell's error, and what it says."""
+
+_SHOWN = 5
+_WATCH = (
+    "__import__('runpy').run_path({boot!r})['load']('noticing.in_ipython')"
+    ".watch(__import__('IPython').get_ipython(), {plan!r}, {with_incidents})"
+)
+
+
+class LocalRun:
+    def __init__(self, caller: Caller, policy: Policy, interactive: bool) -> None:
+        """In an `interactive` one, files are copied out after each cell, and the failures that a
+        cell only prints are left to its reader.
+        """
+        self.caller, self.interactive = caller, interactive
+        self.lookups: dict[withheld.Lookup, None] = {}
+        """All that cells have looked for in vain."""
+        self.saved = Saved(caller, policy)
+        self._policy = policy
+        self._file = f"notes-{os.urandom(6).hex()}"
+        self._root = ""
+        self._told: tuple[object, int] | None = None
+
+    def for_a_companion(self) -> "LocalRun":
+        made = LocalRun(self.caller, self._policy, self.interactive)
+        made.lookups = self.lookups
+        return made
+
+    async def set_up(self, kernel: Kernel, dialect: str) -> tuple[str, dict[str, str]]:
+        """For a kernel that is new: code to run first, and metadata for its next cell."""
+        supervisor = kernel.supervisor
+        if self._told == (supervisor, kernel.id):
+            return "", {}
+        if not self._told or self._told[0] is not supervisor:
+            self._root = (await observe(kernel)).root
+        self._told, file = (supervisor, kernel.id), f"{self._root}/{self._file}"
+        project = [sandbox_path(path.resolve()) for path in self._policy.read + self._policy.write]
+        plan = notes.plan(file, project, [path for path, _ in supervisor.grants.mounts])
+        if dialect == "python":
+            boot = supervisor.basis.order.boot
+            return _WATCH.format(boot=boot, plan=plan, with_incidents=not self.interactive), {}
+        if dialect == "deno":
+            source = (INSIDE / "noticing" / "variables.js").read_text()
+            return f"({source})({json.dumps(file)});", {}
+        return "", {"kpool_notes": plan}
+
+    def forget_set_up(self) -> None:
+        self._told = None
+
+    async def differences(self, kernel: Kernel) -> list[Difference]:
+        """Since the last call."""
+        shares_tmp = kernel.sandbox.name in ("process", "none")
+        seen = await observe(
+            kernel,
+            notes=self._file,
+            named=self.saved.named_in_sandbox(self._root),
+            own_tmp=not (shares_tmp or kernel.supervisor.grants.covers("/tmp")),
+            work=self._policy.workdir is None,
+        )
+        links = [("link", self.caller.on_host(link, self._root)) for link in seen.links or ()]
+        if seen.links is None and seen.root:
+            links = [("unwatched", str(link)) for link in kernel.supervisor.basis.order.links_out]
+        lookups = [*links, *self._lookups(seen.notes, dict(kernel.supervisor.grants.env))]
+        if len(self.lookups) < notes.MAX_NOTES:
+            self.lookups |= dict.fromkeys(lookups)
+        failed = (f"An exit handler failed: {note[1]}" for note in seen.notes if note[0] == "exit")
+        found = itertools.chain(
+            (("SavedOutside", each) for each in [*self.saved.lost(seen)]),
+            (("Withheld", each) for each in withheld.among(lookups, self.caller, self._policy)),
+            (("ExitHandlerFailed", Denial(sentence)) for sentence in failed),
+        )
+        return [*itertools.islice(found, _SHOWN)]
+
+    def _lookups(
+        self, found: list[tuple[str, ...]], given: dict[str, str]
+    ) -> Iterator[withheld.Lookup]:
+        settled = {*given, *(note[1] for note in found if note[0] == "overridden")}
+        for kind, name, *more in found:
+            if kind == "host" or (kind == "variable" and name not in settled):
+                yield kind, name, *more
+            elif kind in ("read", "write", "list"):
+                yield kind, self.caller.on_host(name, self._root), *more

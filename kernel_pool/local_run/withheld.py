@@ -1,0 +1,103 @@
+"""Decides which of the things that cells looked for in vain a local run would have found."""
+
+import contextlib
+import fnmatch
+import itertools
+import os
+import shlex
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from .. import denials, hosts
+from ..denials import Denial
+from ..policy import Policy
+from ..sandboxes.walking import target_of
+from .caller import Caller, is_within
+
+Lookup = Sequence[str]
+"""One of these, with the host's paths:
+
+- `variable NAME`, `host NAME PORT`, `read PATH` or `write PATH`
+- `list FOLDER PATTERN NAMES`, with slashes between the names that the sandbox had
+- `link LINK`, for a link that a call followed out of the grants
+- `unwatched LINK`, for one that a call may have followed
+"""
+
+# Every shell sets these anew, or every session has its own.
+_NOT_PASSED_ON = ("_", "PWD", "OLDPWD", "SHLVL", "HOME", "TMPDIR")
+_MAX_LISTED = 100_000
+
+
+def among(lookups: Iterable[Lookup], caller: Caller, policy: Policy) -> Iterator[Denial]:
+    told: list[str] = []
+    for kind, name, *more in lookups:
+        if not any(is_within(name, each) for each in told):
+            if kind == "variable":
+                found = _for_variable(name, caller, policy)
+            elif kind == "host":
+                found = _for_host(name, "".join(more), policy)
+            else:
+                found = _for_path(kind, name, more)
+            if found:
+                told += [name, *(flag[1] for flag in found.flags)]
+                yield found
+
+
+def _for_variable(name: str, caller: Caller, policy: Policy) -> Denial | None:
+    if name not in caller.variables or name in (*policy.env, *policy.unset, *_NOT_PASSED_ON):
+        return None
+    spelled = shlex.quote(name)
+    return Denial(
+        f"The notebook asked for the variable {name}, which you have and its sandbox has not. "
+        f"Pass it with --env {spelled}, or confirm with --unset {spelled} that it is to be absent.",
+        (("--env", name),),
+    )
+
+
+def _for_host(name: str, port: str, policy: Policy) -> Denial | None:
+    """The host does not look it up, since a name can carry data out."""
+    if policy.network or policy.sandbox == "none" or name.endswith((".invalid", ".test")):
+        return None
+    with contextlib.suppress(ValueError):
+        entry = hosts.join(*hosts.split(name if port in ("", "80", "443") else f"{name}:{port}"))
+        advice = denials.for_hosts((("--allow-host", entry),))
+        if policy.allow_hosts:  # and yet it did not go through the proxy
+            advice = Denial("Its client needs --network (network=True).", (("--network",),))
+        return Denial(f"The notebook tried to reach {entry}. {advice.sentence}", advice.flags)
+    return None
+
+
+def _for_path(kind: str, path: str, more: list[str]) -> Denial | None:
+    if kind in ("link", "unwatched") and os.path.exists(path):
+        advice = denials.for_reading(target := str(target_of(Path(path))))
+        said = f"The link {path} leads to {target}"
+        if kind == "unwatched":
+            said = f"This sandbox cannot tell whether cells use a link. {said}"
+    elif kind == "write" and os.access(_itself_or_folder(path), os.W_OK):
+        said, advice = f"The notebook tried to write {path}", denials.for_writing(path)
+    elif kind == "read" and os.access(path, os.R_OK):
+        said, advice = f"The notebook looked for {path}", denials.for_reading(path)
+    elif kind == "list" and len(more) == 2 and (hidden := _first_unseen(path, *more)):
+        advice = denials.for_reading(path if denials.may_advise(path) else hidden)
+        said = f"The notebook listed {path} and did not see {hidden}"
+    else:
+        return None
+    return Denial(f"{said}, which is outside the sandbox. {advice.sentence}", advice.flags)
+
+
+def _itself_or_folder(path: str) -> str:
+    return path if os.path.exists(path) else os.path.dirname(path)
+
+
+def _first_unseen(folder: str, pattern: str, names: str) -> str | None:
+    """What other programs leave in the temporary folder is no input, unless a pattern asks."""
+    if not pattern and folder in ("/tmp", tempfile.gettempdir()):
+        return None
+    seen = set(names.split("/"))
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, _MAX_LISTED):
+            is_shown = entry.name[0] != "." or pattern[:1] == "."
+            if is_shown and entry.name not in seen and fnmatch.fnmatch(entry.name, pattern or "*"):
+                return entry.path
+    return None

@@ -1,0 +1,332 @@
+"""A notebook gives what a local run would give, or fails with the cause and the remedy."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import kernel_pool as kp
+from support import (
+    ALL_SANDBOXES,
+    available,
+    by_nbclient,
+    cell,
+    kpool,
+    notebook,
+    printed,
+    run_json,
+    saved,
+    statuses,
+    with_streams_joined,
+)
+
+GET = "import os; print(os.environ.get('STAGE', 'dev'))"
+ASKS = {
+    "get": [GET],
+    "getenv": ["from os import getenv\nprint(getenv('STA' + 'GE', 'dev'))"],
+    "in": ["import os\nprint(os.environ['STAGE'] if 'STAGE' in os.environ else 'dev')"],
+    "copy": ["import os; env = os.environ.copy()", "print(env.get('STAGE', 'dev'))"],
+    "expanded": ["import os; print(os.path.expandvars('$STAGE').replace('$STAGE', 'dev'))"],
+    "module": ["import stage"],
+    "script": ["%run stage.py"],
+    "child": ["!python stage.py"],
+    "child with variables": ["import os, subprocess\nsubprocess.run(['python', 'stage.py'], env={**os.environ});"],
+    "thread": [f"import threading\nt = threading.Thread(target=lambda: exec({GET!r})); t.start(); t.join()"],
+    "through a library": ["import library; print(library.setting('STAGE', 'dev'))"],
+    "library's default": ["import library; library.load_defaults()", GET],
+    "excused": [cell(GET, "raises-exception")],
+    "bang": ["!echo ${STAGE:-dev}"],
+    "sh": ["%%sh\nSTAGE=${STAGE:-dev}\necho $STAGE"],
+    "system": ["import os; os.system('echo ${STAGE:-dev}');"],
+    "shell script": ["!sh stage.sh"],
+    "bash kernel": ['echo "${STAGE:-dev}"'],
+    "bash child": ["python stage.py"],
+    "deno kernel": ["console.log(Deno.env.get('STAGE') ?? 'dev')"],
+    "deno process": ["import process from 'node:process'; console.log(process.env.STAGE ?? 'dev')"],
+    "companion": ["%%js\nconsole.log(Deno.env.get('STAGE') ?? 'dev')"],
+}  # fmt: skip
+LIBRARY = """import os
+def setting(name, default): return os.environ.get(name, default)
+def load_defaults(): os.environ.setdefault('STAGE', 'dev')
+def own(): return os.environ.get('STAGE'), os.path.exists(os.environ['CANARY'])
+def replace(name, value): os.environ.get(name); os.environ[name] = value
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """It has a home beside it, and a library as if that were installed."""
+    (site := tmp_path / "project" / "site-packages").mkdir(parents=True)
+    (site / "library.py").write_text(LIBRARY)
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("KPOOL_ENV", f"PYTHONPATH={site}")
+    return site.parent
+
+
+def write_all(project, cases):
+    for name, cells in cases.items():
+        kernel = name.split()[0] if name.startswith(("bash", "deno")) else "python3"
+        notebook(project / f"{name}.ipynb", *cells, kernel=kernel)
+
+
+def message(report):
+    (failure,) = report["failures"]
+    return failure["message"]
+
+
+def advised(done):
+    """The arguments of the command on a run's last line."""
+    return shlex.split(done.stdout.splitlines()[-1])[1:]
+
+
+def test_a_withheld_variable_fails_until_it_is_passed_or_unset(project):
+    (project / "stage.py").write_text(GET)
+    (project / "stage.sh").write_text("echo ${STAGE:-dev}")
+    write_all(project, ASKS)
+    _, reports = run_json(".", cwd=project, env={"STAGE": "prod"})
+    assert statuses(reports) == dict.fromkeys(ASKS, "failed")
+    for report in reports.values():
+        assert re.search("variable STAGE.*--env STAGE.*--unset STAGE", message(report))
+    for flag, value in (("--env", "prod"), ("--unset", "dev")):
+        code, reports = run_json(
+            ".", flag, "STAGE", "--strict", "-o", "out", cwd=project, env={"STAGE": "prod"}
+        )
+        assert code == 0, reports
+        shown = {name: printed(project / "out" / f"{name}.ipynb").strip() for name in ASKS}
+        assert shown == dict.fromkeys(ASKS, value)
+
+
+def test_what_does_not_depend_on_the_caller_passes(project, canary):
+    folder = str(canary.parent)
+    cases = {
+        "library": ["import library; assert library.own() == (None, False)"],
+        "absent": ["import os; assert 'NOT_SET' not in os.environ and not os.path.exists('/not/there')"],
+        "own": ["import os; os.environ['STAGE'] = 'test'", GET, "!echo $STAGE"],
+        "magic": ["%env STAGE=test", GET],
+        "replaced": ["import library; library.replace('STAGE', 'test')", GET],
+        "ci": ["import os; assert os.environ['CI'] == 'yes'"],
+        "listed": ["import os; assert not [name for name in os.environ if name == 'STAGE']"],
+        "quoted": ["%%sh\necho '$STAGE' \\$STAGE # $STAGE\ncat <<'END'\n$STAGE\nEND\nfor STAGE in a; do echo $STAGE; done"],
+        "bash set": ["STAGE=test", "echo $STAGE $PWD; python -c pass", "[[ $PYTHONPATH == */site-packages && $PYTHONPATH != *:* && ! -v KPOOL_NOTES ]]"],
+        "child's view": ["!python -c \"import os, sys; assert 'noticing' not in str([os.environ, sys.path])\""],
+        "made": [f"import os\nif not os.path.exists({folder!r}): os.makedirs({folder!r})"],
+        "resolved": [f"import pathlib; pathlib.Path({folder!r}).resolve()"],
+        "no match": [f"import glob; glob.glob({folder!r} + '/../*.csv')"],
+    }  # fmt: skip
+    write_all(project, cases)
+    flags = ["--strict", "--env", f"CANARY={canary}"]
+    code, reports = run_json(".", *flags, cwd=project, env={"STAGE": "prod", "CI": "yes"})
+    assert code == 0 and not any(each["warnings"] for each in reports.values()), reports
+
+
+def test_other_doors_fail_too_and_sessions_learn_nothing(project, python, monkeypatch):
+    monkeypatch.setenv("STAGE", "prod")
+    path = notebook(project / "a.ipynb", GET)
+    with pytest.raises(kp.PapermillExecutionError, match="--unset STAGE"):
+        kp.execute_notebook(str(path), None, cwd=str(project))
+    for flags in (["-k", "ipykernel"], ["--allow-errors"]):
+        assert "--unset STAGE" in message(run_json(".", *flags, cwd=project)[1]["a"])
+    result = python.run(GET)
+    assert (result.ok, result.stdout, result.message) == (True, "dev\n", "")
+
+
+def test_no_name_or_value_of_the_caller_enters_the_sandbox(project):
+    search = """import gc, glob
+wanted = 'QUITE' + 'UNGUESSABLE'
+texts = [each for held in gc.get_objects() for each in gc.get_referents(held) if type(each) is str]
+texts += [open(name, errors='replace').read() for name in ['/proc/self/environ']]
+assert not [text for text in texts if wanted in text and text is not wanted and len(text) != 16]"""
+    notebook(project / "a.ipynb", GET, search)
+    env = {"A_QUITEUNGUESSABLE_NAME": "a QUITEUNGUESSABLE value"}
+    assert run_json(".", cwd=project, env=env)[0] == 0
+
+
+def test_a_closed_path_does_not_pass_for_an_absent_one(project, canary, sandbox):
+    (data := project.parent / "home" / "data").mkdir()
+    (data / "a.txt").write_text("tweet")
+    folder = str(canary.parent)
+    cases = {
+        "glob": [f"import glob; print(len(glob.glob({folder!r} + '/*.txt')))"],
+        "pathlib": [f"import pathlib; print(len([*pathlib.Path({folder!r}).rglob('*.txt')]))"],
+        "walk": ["import os; print(len([*os.walk('../outside')]))"],
+        "home": ["import os; print(int(os.path.isfile(os.path.expanduser('~/data/a.txt'))))"],
+        "caught": [f"try: print(len(open({str(canary)!r}).readlines()))\nexcept OSError: print(0)"],
+        "bash glob": [f"shopt -s nullglob; found=({folder}/*.txt); set -- {folder}/*.txt; echo $#"],
+    }  # fmt: skip
+    write_all(project, cases)
+    done = kpool("run", ".", "--sandbox", sandbox, "-o", "out", cwd=project)
+    assert done.returncode == 1 and f"0 passed, {len(cases)} failed" in done.stdout, done.stdout
+    assert kpool(*advised(done), cwd=project).returncode == 0
+    assert {printed(project / "out" / f"{name}.ipynb") for name in cases} == {"1\n"}
+
+
+def test_a_denial_that_the_notebook_goes_past_fails_all_the_same(project, canary, sandbox):
+    (project / ".envrc").touch()
+    fetch = "from urllib.request import urlopen\ntry: urlopen('http://data.example/a')\nexcept OSError: pass"
+    cases = {
+        "fallback": ([fetch], "--allow-host data.example"),
+        "copy in": ([f"!cp {canary} ."], f"--read {canary}"),
+        "copy out": ([f"!cp .envrc {canary.parent}/a/b", f"!cp .envrc {canary.parent}/b"], f"--write {canary.parent} "),
+        "bash append": (["echo >> .envrc; true"], ".envrc"),
+        "older": (["!pip install 'nbformat<2'"], "--with 'nbformat<2'"),
+    }  # fmt: skip
+    for name, (cells, remedy) in cases.items():
+        write_all(project, {name: cells})
+        report = run_json(f"{name}.ipynb", "--sandbox", sandbox, cwd=project)[1][name]
+        assert remedy in message(report) and report["failures"][0]["cell"] == len(cells)
+    notebook(project / "a.ipynb", "!cat /not/there missing/too; ls /also/not/there")
+    assert run_json("a.ipynb", "--sandbox", sandbox, cwd=project)[0] == 0
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_link_out_of_the_project_fails_those_that_use_it(project, canary, sandbox):
+    (project / "deep").mkdir()
+    (project / "deep" / "data").symlink_to(canary.parent)
+    (project / "dangling").symlink_to(project.parent / "nothing")
+    uses = {
+        "glob": ["import glob; print(len(glob.glob('deep/data/*.txt')))"],
+        "pipeline": ["!find deep/data/ -name '*.txt' 2> /dev/null | wc -l"],
+        "query": ["%%sql -o found\nFROM glob('deep/data/*.txt')", "print(len(found))"],
+        "bash loop": ["n=0; for name in deep/data/*.txt; do [ -r $name ] && n=1; done; echo $n"],
+    }  # fmt: skip
+    others = {
+        "others": ["import os; assert os.path.islink('deep/data') > os.path.exists('dangling')"]
+    }
+    write_all(project, uses | others)
+    done = kpool("run", ".", "--sandbox", available(sandbox), "-o", "out", cwd=project)
+    assert f"1 passed, {len(uses)} failed" in done.stdout, done.stdout
+    assert advised(done)[-2:] == ["--read", str(canary.parent)]
+    assert kpool(*advised(done), cwd=project).returncode == 0
+    assert {printed(project / "out" / f"{name}.ipynb").strip() for name in uses} == {"1"}
+
+
+def copy_named_in(text):
+    return Path(re.search(r"(?:copy is|copied to) (\S+?)\.?(?: |$)", text)[1])
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_file_saved_in_the_home_fails_its_cell_and_is_copied_out(project, sandbox):
+    home = project.parent / "home"
+    (home / "out").mkdir()
+    cases = {
+        "top": ["import os\nopen(os.path.expanduser('~/result.csv'), 'w').write('kept')", "1"],
+        "bash folder": ["mkdir -p ~/out; printf kept > ~/out/result.csv", "true"],
+        "at exit": ["import atexit, pathlib; atexit.register((pathlib.Path.home() / 'late').write_text, 'kept')"],
+    }  # fmt: skip
+    write_all(project, cases)
+    code, reports = run_json(".", "--sandbox", available(sandbox), cwd=project)
+    assert code == 1 and os.listdir(home) == ["out"]
+    grants = {"top": home / "result.csv", "bash folder": home / "out", "at exit": home / "late"}
+    for name, grant in grants.items():
+        assert reports[name]["failures"][0]["cell"] == 1
+        assert f"--write {grant} " in (said := message(reports[name]))
+        assert copy_named_in(said).read_text() == "kept"
+        grant.touch()
+    flags = [word for grant in grants.values() for word in ("--write", grant)]
+    assert run_json(".", "--sandbox", sandbox, *flags, cwd=project)[0] == 0
+    assert (home / "result.csv").read_text() == (home / "out/result.csv").read_text() == "kept"
+
+
+@pytest.mark.parametrize("sandbox", ["bubblewrap", "docker"])
+def test_a_file_in_the_temporary_folder_is_copied_out_and_fails_if_it_was_named(project, sandbox):
+    (target := project.parent / "results" / "a.csv").parent.mkdir()
+    assert target.is_relative_to("/tmp")
+    save = (
+        "import os; os.makedirs(os.path.dirname(out), exist_ok=True); open(out, 'w').write('kept')"
+    )
+    notebook(project / "a.ipynb", cell(f"out = {str(target)!r}", "parameters"), save)
+    code, reports = run_json("a.ipynb", "--strict", "--sandbox", available(sandbox), cwd=project)
+    (note,) = reports["a"]["warnings"]
+    assert (code, copy_named_in(note["message"]).read_text()) == (0, "kept")
+    done = kpool("run", "a.ipynb", "--sandbox", sandbox, "-p", "out", target, cwd=project)
+    assert done.returncode == 1 and "cell 2" in done.stdout and not target.exists()
+    assert kpool(*advised(done), cwd=project).returncode == 0 and target.read_text() == "kept"
+
+
+def test_temporary_files_caches_and_settings_stay_silent(project, sandbox):
+    cases = {
+        "tempfile": ["import tempfile\ntempfile.mkstemp(prefix='result', suffix='.csv'); open(tempfile.mkdtemp() + '/a', 'w')"],
+        "hidden": ["!mkdir -p ~/.cache/a ~/scikit_learn_data ~/empty; touch ~/.cache/a/b ~/.rc ~/scikit_learn_data/b"],
+        "removed": ["!touch $TMPDIR/a", "!rm $TMPDIR/a"],
+        "bash mktemp": ["mktemp; touch $(mktemp -d)/a"],
+        "deno temporary": ["Deno.makeTempFileSync()"],
+    }  # fmt: skip
+    write_all(project, cases)
+    code, reports = run_json(".", "--strict", "--sandbox", sandbox, cwd=project)
+    assert code == 0 and not any(each["warnings"] for each in reports.values()), reports
+
+
+def test_a_notebook_in_the_home_itself_loses_no_file_and_misses_none(project):
+    home = project.parent / "home"
+    (home / "a.csv").touch()
+    notebook(home / "writes.ipynb", "open('b.csv', 'w').write('kept')")
+    notebook(home / "reads.ipynb", "import glob; glob.glob('*.csv')")
+    _, reports = run_json(".", cwd=home)
+    assert copy_named_in(message(reports["writes"])).read_text() == "kept"
+    assert f"--read {home}/a.csv" in message(reports["reads"])
+
+
+def test_files_that_cannot_be_copied_out_fail(project):
+    notebook(project / "a.ipynb", "open('/tmp/sparse', 'w').truncate(1 << 40)")
+    assert "cannot be copied" in message(run_json(".", "--disk", 2, cwd=project)[1]["a"])
+
+
+SLOW = "import time, pathlib\ndef save(): time.sleep({}); pathlib.Path({!r}).write_text('kept')\n"
+AT_THE_END = {
+    "handler": "import atexit; atexit.register(save)",
+    "thread": "import threading; threading.Thread(target=save).start()",
+    "pool": "from concurrent.futures import ThreadPoolExecutor as P; kept = P(); kept.submit(save)",
+    "process": "import multiprocessing; multiprocessing.Process(target=save).start()",
+}
+
+
+def test_work_after_the_last_cell_gets_a_cells_time(project):
+    for name, start in AT_THE_END.items():
+        notebook(project / f"{name}.ipynb", SLOW.format(6, name) + start)
+    stock = SLOW.format(6, "stock") + AT_THE_END["handler"]
+    notebook(project / "stock.ipynb", stock, kernel="ipykernel")
+    notebook(project / "bash.ipynb", "trap 'sleep 6; printf kept > bash' EXIT", kernel="bash")
+    code, reports = run_json(".", "-j6", "--strict", cwd=project)
+    assert code == 0, reports
+    assert {name: (project / name).read_text() for name in reports} == dict.fromkeys(
+        reports, "kept"
+    )
+
+
+def test_work_after_the_last_cell_fails_past_that_time_or_if_it_raises(project):
+    for name, start in AT_THE_END.items():
+        code = SLOW.format(100, name) + start
+        notebook(project / f"{name}.ipynb", code, execution={"timeout": 3})
+    notebook(project / "raises.ipynb", "import atexit; atexit.register(open, 'no/folder', 'w')")
+    notebook(project / "dies.ipynb", "import atexit, os; atexit.register(os._exit, 3)")
+    _, reports = run_json(".", "-j6", "--inplace", cwd=project)
+    assert set(statuses(reports).values()) == {"failed"}
+    assert {reports[name]["failures"][0]["kind"] for name in AT_THE_END} == {"timeout"}
+    assert "exit handler failed: FileNotFoundError" in message(reports["raises"])
+    assert "exited with code 3" in message(reports["dies"])
+    assert saved(project / "handler.ipynb").cells[0].outputs[-1].output_type == "error"
+
+
+def test_watching_changes_no_output(project):
+    path = notebook(
+        project / "a.ipynb",
+        "import inspect, io, os, pickle, shutil, subprocess, threading, traceback",
+        "for f in (os.stat, io.open, os.system): print(f, f.__name__, inspect.signature(f), pickle.loads(pickle.dumps(f)) is f)",
+        "class A: look = os.stat\nprint(A().look('/').st_mode > 0, os.stat in os.supports_dir_fd, inspect.signature(subprocess.Popen))",
+        "try: os.listdir('missing')\nexcept OSError as e: print(len(traceback.extract_tb(e.__traceback__)), e)",
+        "try: os.environ['MISSING']\nexcept KeyError as e: print([f.name for f in traceback.extract_tb(e.__traceback__)])",
+        "copy = os.environ.copy(); print(type(pickle.loads(pickle.dumps(copy))), copy.get('MISSING', 1), copy == dict(os.environ))",
+        "%%sh\nfalse\necho $?\nset -x\necho traced",
+        cell("%%sh\nexit 3", "raises-exception"),
+    )
+    assert run_json("a.ipynb", "-o", "out", cwd=project)[0] == 0
+
+    def shown(made):
+        by_stream = (sorted(e.outputs, key=lambda each: each.get("name", "")) for e in made.cells)
+        joined = map(with_streams_joined, by_stream)
+        return [[each.get("text") or each.get("evalue") for each in outputs] for outputs in joined]
+
+    assert shown(saved(project / "out" / "a.ipynb")) == shown(by_nbclient(path))
