@@ -15,15 +15,21 @@ from ..engine import Engine
 from ..errors import CannotFork
 from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
+from ..sandboxes.base import CannotStart
 from ..session import AsyncSession
 from ..transcript import Transcript
+from . import clashes
 from .conventions import Plan
 from .job import Job
 from .notebook import Head
 from .probes import OWN_TIMEOUT, SHELL
+from .progress import Problem
 from .secrets import Secrets
 
 _OURS = ("cell", "joblib_", "pymp-")  # in the temporary folder, and harmless
+_REMEDY = (
+    "give each combination files of its own, named below the parameters cell, or leave out --share"
+)
 
 # Code for each language, by which only seeded generators draw the same numbers in every fork.
 _WATCH_SEEDS = {
@@ -54,6 +60,7 @@ class Sweep:
         self._stamp: object = None
         self._private: set[str] = set()
         self._sharers: set[Job] = set()
+        self._clashes = clashes.Clashes()
         self.head: Head | None = None
         self.decided = asyncio.Event()
         """It is clear while the leader is on its way to the parameters."""
@@ -101,7 +108,7 @@ class Sweep:
             return None
         try:
             await _watch(session._engine)
-        except CannotFork as reason:
+        except (CannotStart, CannotFork) as reason:
             self.give_up(job, str(reason))
             return None
         self._private = await _private(session._engine)
@@ -123,7 +130,8 @@ class Sweep:
             new = await _private(engine) - self._private
             if made := [name for name in new if not os.path.basename(name).startswith(_OURS)]:
                 raise CannotFork(f"they leave {min(made)} in the sandbox's private folders")
-        except CannotFork as reason:
+            await self._clashes.begin(engine)
+        except (CannotFork, clashes.Unwatched) as reason:
             self.give_up(job, str(reason))
             return
         self.head, self._stamp, self._transcript = head, plan.stamp, session._transcript.copy()
@@ -132,12 +140,20 @@ class Sweep:
         self.decided.set()
 
     async def check(self, job: Job, session: AsyncSession, secrets: Secrets) -> None:
-        """After its last cell."""
+        """After its last cell, fail a combination whose files clash. It ends the kernel."""
         if job not in self._sharers:
             return
         failures = job.progress.failures
         if any(each.kind == "out_of_memory" for each in failures):
             job.notices.append("had one limit of memory with the other combinations of --share")
+        try:
+            clash = await self._clashes.add(job.label, session._engine)
+        except clashes.Unwatched as reason:
+            message = f"its files may clash with another combination's, as {reason}"
+            failures += [] if failures else [Problem("clash", f"{message}; leave out --share")]
+            return
+        if clash:
+            failures.append(Problem("clash", secrets.mask(f"{clash}; {_REMEDY}")))
 
     def end(self, job: Job) -> None:
         if job is self._leader:  # it never reached its parameters
@@ -169,15 +185,15 @@ def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
 
 
 async def _watch(engine: Engine) -> None:
-    """Note the seeds of a new engine, of its forks, and of their companions."""
-    new_kernel = engine._new_kernel
+    """Note the files and the seeds of a new engine, of its forks, and of their companions."""
+    plan, new_kernel = clashes.plan(), engine._new_kernel
 
     async def watch_seeds(watched: Engine) -> None:
         if not await _succeeds(watched, _WATCH_SEEDS.get(watched.language.name)):
             raise CannotFork("its random generators cannot be watched")
 
     async def new_watched_kernel(language: Language) -> Kernel:
-        kernel = await new_kernel(language)
+        (kernel := await new_kernel(language)).restart(plan)
         try:
             await watch_seeds(engine.like(kernel, language))
         except BaseException:
@@ -185,12 +201,13 @@ async def _watch(engine: Engine) -> None:
             raise
         return kernel
 
+    await engine.restart(trace=plan)
     await watch_seeds(engine)
     engine._new_kernel = new_watched_kernel
 
 
 async def _fork(snapshot: Engine) -> Engine:
-    fork = await branches.copy(snapshot)
+    fork = await branches.copy(snapshot, own_record=True)
     with contextlib.ExitStack() as undo:
         undo.callback(branches.discard, fork)
         for each in fork.family:

@@ -177,6 +177,54 @@ def test_where_a_fork_would_differ_each_runs_on_its_own(tmp_path, above, below, 
     assert runs == 3 and why in notes(reports)
 
 
+RUN = "import atexit, os, subprocess, time, uuid; run = f'runs-{uuid.uuid4()}'; os.mkdir(run)"
+BOTH_BEGIN = """open(f'{run}/began-{n}', 'w').close()
+while len(os.listdir(run)) < 2: time.sleep(0.01)"""
+
+
+@pytest.mark.parametrize(
+    ("below", "jobs", "said"),
+    [
+        (["open(f'{run}/r', 'w').write(str(n))"], 1, "/r, and so did the combination n=1"),
+        ([BOTH_BEGIN, "!echo {n} >> {run}/r"], 2, "/r, and so did the combination n="),
+        (["open('part' + str(n), 'w'); os.replace(f'part{n}', f'{run}/r')"], 1, "/r, and so did"),
+        (["import tempfile; open(f'{tempfile.gettempdir()}/r', 'w')"], 1, "tmp/r, and so did"),
+        (["open(os.path.expanduser('~/r'), 'w')"], 1, "home/r, and so did"),
+        (["%%sql\nCOPY (SELECT 1) TO 'r.csv'"], 1, "r.csv, and so did"),
+        ([BOTH_BEGIN, "atexit.register(open, f'{run}/r', 'w')"], 2, "/r, and so did"),
+        (["os.path.exists(f'{run}/r') or open(f'{run}/r', 'w')"], 1, "/r, which the combination"),
+        (["open(f'{run}/{n}', 'w'); os.listdir(run)"], 1, "which the combination n=1 listed"),
+    ],
+    ids=["write", "at once", "move", "temporary", "home", "sql", "exit", "skip", "list"],
+)
+def test_combinations_that_use_one_file_fail(tmp_path, below, jobs, said):
+    _, _, reports = sweep(tmp_path, [RUN], below, "-j", jobs, values="1,2")
+    [message] = [
+        f["message"] for r in reports.values() for f in r["failures"] if f["kind"] == "clash"
+    ]
+    assert said in message and message.endswith("or leave out --share")
+
+
+def test_combinations_with_files_of_their_own_pass(tmp_path):
+    above = [RUN, COUNT, "with open('data', 'w') as file: file.write('shared')"]
+    above += [
+        "import sqlite3; (db := sqlite3.connect('db')).execute('CREATE TABLE t (a)'); db.close()"
+    ]
+    below = [
+        "import matplotlib.pyplot as plt; os.makedirs(f'{run}/plots', exist_ok=True)",
+        "plt.plot([n]); plt.savefig(f'{run}/plots/{n}.png'); plt.close()",
+        "%%bash\necho ignored > /dev/null; cat data > $(mktemp)",
+        "!cat data",
+        "sqlite3.connect('db').execute('SELECT * FROM t').fetchall()",
+        "%%sql\nSELECT 1",
+        "atexit.register(open, f'{run}/exit-{n}', 'w');",
+    ]
+    outputs, runs, reports = sweep(tmp_path, above, below, "-j", 3, "--strict")
+    assert (outputs, runs, notes(reports)) == (["shared"] * 3, 1, "")
+    assert set(statuses(reports).values()) == {"passed"}
+    assert len([*tmp_path.glob("runs-*/exit-*")]) == 3
+
+
 def test_a_failure_above_fails_each_combination(tmp_path):
     _, runs, reports = sweep(tmp_path, [COUNT, "1 / 0"], ["print(n)"], "-j", 2)
     assert runs == 3 and [each["failures"][0]["cell"] for each in reports.values()] == [2, 2, 2]
