@@ -27,6 +27,8 @@ def no_settings_of_the_developer(tmp_path_factory):
         # Never the developer's own engine.
         nowhere = f"unix://{tmp_path_factory.getbasetemp()}/no-engine"
         patch.setenv("DOCKER_HOST", os.environ.get("TEST_DOCKER_HOST", nowhere))
+        patch.setenv("PIP_CONFIG_FILE", os.devnull)
+        patch.setenv("NPM_CONFIG_USERCONFIG", os.devnull)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         # tests/prepare.sh lists the fonts there. A list that appeared in the middle of a run would
         # change the grants, and with them the template, of every later session.

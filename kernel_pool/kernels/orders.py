@@ -100,8 +100,9 @@ def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added:
     interpreters = [user]
     if not recipe.on_user_interpreter and str(user.executable) != sys.executable:
         interpreters.append(interpreter.inspect(sys.executable))
-    plan, fonts, env = dict(recipe.plan), font_caches(), {}
-    paths = [*recipe.paths, *fonts, *filter(None, (added.python, added.deno))]
+    plan, fonts = dict(recipe.plan), font_caches()
+    env, certificates = indexes.for_session(policy, user.prefix, language is DENO)
+    paths = [*recipe.paths, *fonts, *certificates, *filter(None, (added.python, added.deno))]
     if _reaches_out(policy):
         paths.append(Path(uv := packages.uv()))
         env["KPOOL_UV"] = uv
@@ -116,7 +117,6 @@ def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added:
             plan["packages"] = str(added.python)
     if added.deno and language is DENO:
         plan |= _fetched(str(added.deno), policy)
-        env |= indexes.for_deno()
     links = private_links(policy)
     start = {
         "kernel": plan,
@@ -132,6 +132,7 @@ def in_image(language: Language, policy: Policy, modules: tuple[str, ...]) -> Or
     recipe = languages.recipe_in_image(language, boot, policy.network, modules)
     links = {name: path for name, path in private_links(policy).items() if "fonts" not in name}
     fetched = _fetched(FETCHED, policy) if language is DENO else {}
+    env = indexes.for_session(policy, None, language is DENO)[0]
     return Order(
         policy,
         "python3",
@@ -140,7 +141,7 @@ def in_image(language: Language, policy: Policy, modules: tuple[str, ...]) -> Or
         Limits.of(policy, recipe.own_tasks),
         {"kernel": {**recipe.plan, **fetched}, "links": {}, "copies": {}},
         links,
-        {"KPOOL_UV": "uv"} if _reaches_out(policy) else {},
+        env | ({"KPOOL_UV": "uv"} if _reaches_out(policy) else {}),
     )
 
 
