@@ -330,8 +330,7 @@ class AsyncSession:
             request,
             perform or self._magics.perform,
         )
-        if hooks and not request.ours:
-            result = chain.masked(result)
+        result = result if request.ours else chain.masked(result)
         is_about_another = magic and chain.cell.code == code
         if kept and not is_about_another and result.status not in ("ok", "rejected"):
             self._failed = chain.cell.code, result.model_copy(update={"outputs": [], "stdout": ""})

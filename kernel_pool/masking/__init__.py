@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import InvalidRequest
-from . import known, shapes
 from .views import Span, colours_in, merged
 
 MASK = "***"
 SHORTEST = 6
 """Of a value that the user has not named as a secret. A shorter one would be found everywhere."""
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SECRET_NAME = "(?i)KEY|TOKEN|SECRET|PASSW|CREDENTIAL"
 
 
 def mask(text: str, values: Iterable[str] = ()) -> str:
@@ -53,12 +52,14 @@ def granted(variables: Mapping[str, str | None]) -> Iterator[str]:
     for name, given in variables.items():
         value = (os.environ.get(name) if given is None else given) or ""
         is_path = os.path.isabs(value) and os.path.exists(value)
-        if len(value.strip()) >= SHORTEST and _SECRET_NAME.search(name) and not is_path:
+        if len(value.strip()) >= SHORTEST and re.search(_SECRET_NAME, name) and not is_path:
             yield value
 
 
 def spans(text: str, values: tuple[str, ...], *, by_shape: bool = True) -> list[Span]:
     """Where the secrets are, in order and apart from each other."""
+    from . import known, shapes  # not at start-up, since most runs mask nothing
+
     found = [each.span for each in shapes.find(text, partial=True)] if by_shape else []
     return merged([*found, *(known.index(values).spans(text) if values else ())])
 

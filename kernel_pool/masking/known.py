@@ -37,11 +37,7 @@ class _Spellings:
         self.spellings = sorted(each for each in bare if len(each) >= SHORTEST)
         self._short = [each for each in self.spellings if len(each) < _PIECE]
         self._pieces = {piece for each in bare for piece in _pieces(each)}
-        for text in texts:  # with filler in it, a piece of the value itself is shorter
-            windows = (
-                View(text[at : at + _PIECE], filler).text for at in range(len(text) - _PIECE + 1)
-            )
-            self._pieces |= {each for each in windows if len(each) >= _PIECE - 2}
+        self._pieces.update(*(_without_filler(text, filler) for text in texts))
         self._seeds = {each[at : at + _SEED] for each in self._pieces for at in range(_STRIDE)}
 
     def spans(self, view: View) -> Iterator[Span]:
@@ -156,6 +152,13 @@ def _pieces(text: str) -> Iterator[str]:
     for at in range(len(text) - _RANDOM_PIECE + 1):
         if _is_telling(text, random, at, at + _RANDOM_PIECE):
             yield text[at : at + _RANDOM_PIECE]
+
+
+def _without_filler(text: str, filler: str) -> Iterator[str]:
+    """The pieces of a value that has filler in it, which are shorter than the others."""
+    windows = (text[at : at + _PIECE] for at in range(len(text) - _PIECE + 1))
+    bare = (View(each, filler).text for each in windows)
+    return (each for each in bare if len(each) >= _PIECE - 2)
 
 
 def _ends(text: str) -> Iterator[str]:

@@ -1,13 +1,12 @@
 """Masks a cell's outputs, widgets' state and results. `redact` and `--secret` are both this."""
 
 import weakref
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..result import Output, Result
 from ..tasks import in_thread
-from . import MASK, covered, known, shapes, spans
-from .views import Span, compiled
+from . import MASK, covered, spans
+from .views import LONGEST, Span, compiled
 
 if TYPE_CHECKING:
     from ..hooks import Cell
@@ -19,7 +18,6 @@ _WIRING = r"(?:model_id|method|buffer_paths|_(?:model|view)_(?:name|module|modul
 _WIDGET_ID = r"(?:IPY_MODEL_[0-9a-f]{32})\Z"
 
 
-@dataclass
 class _Stream:
     shown: str = ""
     """The end of what has gone by, as it came: the name or the start of a secret may be there."""
@@ -76,12 +74,14 @@ class Masker:
         stream.ends_masked = bool(inside) and inside[-1][1] == cut - start
         # A secret that has just gone by may go on, on this line or the next.
         recent = [first for first, last in found if cut - _CONTEXT < last and first < cut]
-        kept = max(0, cut - shapes.LONGEST, min([cut, *recent]) - _CONTEXT)
+        kept = max(0, cut - LONGEST, min([cut, *recent]) - _CONTEXT)
         stream.shown, stream.held = text[kept:cut], text[cut:]
         return said
 
     def _undecided(self, text: str, found: list[Span]) -> int:
-        skipped = max(0, len(text) - shapes.LONGEST)
+        from . import known, shapes
+
+        skipped = max(0, len(text) - LONGEST)
         tail = text[skipped:]
         half_a_colour = compiled(r"\x1b(?:\[[0-9;:]{0,40})?\Z").search(tail, len(tail) - 50)
         tail = tail[: half_a_colour.start()] if half_a_colour else tail
@@ -125,6 +125,9 @@ class Masker:
             return MASK if any(each.strip() == str(value) for each in self._secrets) else value
         if not isinstance(value, str) or len(value) < 3 or compiled(_WIDGET_ID).match(value):
             return value
+        return self._named(value, key)
+
+    def _named(self, value: str, key: Any) -> str:
         lead = f'{key}: "' if key and self._by_shape else ""  # its name may give it away
         found = self._spans(f'{lead}{value}"' if lead else value)
         size = len(lead)
@@ -133,7 +136,7 @@ class Masker:
     def _members(self, members: dict[Any, Any]) -> dict[Any, Any]:
         if isinstance(members.get("output_type"), str):  # in an Output widget
             return self._output(members)
-        if members.get("encoding") == "base64" and "path" in members:
+        if members.keys() == {"encoding", "path", "data"} and isinstance(members["path"], list):
             return members  # a saved widget's buffer, which was masked as it came
         masked = {
             self._data(name): item if compiled(_WIRING).match(str(name)) else self._data(item, name)

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 from .views import COLOUR, LINE_BREAK, Span, View, compiled
 
-LONGEST = 1 << 14
-
 _FORMATS = {
     "a private key": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
     r"(?=(?:\s|\\{1,2}[nr]|[\"'+,]){0,200}(?:[A-Za-z0-9+/]{16}|Proc-Type|Version))"

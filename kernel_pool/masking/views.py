@@ -10,6 +10,8 @@ Span = tuple[int, int]
 compiled = functools.cache(re.compile)
 """Patterns are compiled at their first use, since most runs mask nothing."""
 
+LONGEST = 1 << 14
+"""Of a secret that is followed from one write to the next."""
 COLOUR = r"\x1b\[[0-9;:]{0,40}[mK]"
 MARGIN = r"""\"'\\+|│┃"""
 """What printers put at the ends of a line that they break: quotes, signs and a table's rules."""

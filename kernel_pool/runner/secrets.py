@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import InvalidRequest
-from ..masking import MASK, covered, known
+from ..masking import MASK, covered
 from ..masking.outputs import Masker, joined
 from ..masking.views import merged
 from ..notebook_file import Notebook
 from ..result import Output
 
 __all__ = ["MASK", "Secrets"]
+
+_SHORTEST = 4
 
 
 class Secrets(Masker):
@@ -72,18 +74,19 @@ class Secrets(Masker):
                 notebook["metadata"][key] = self.mask(notebook["metadata"][key])
 
     def _whole(self, text: str) -> str:
-        return (
-            covered(text, merged(known.index(self._secrets).whole(text))) if self._secrets else text
-        )
+        if not self._secrets:
+            return text
+        from ..masking import known
+
+        return covered(text, merged(known.index(self._secrets).whole(text)))
 
 
 def _value(name: str) -> str:
     if (value := os.environ.get(name)) is None:
         shown = name.partition("=")[0]
         raise InvalidRequest(f"the secret {shown} is not set; set that variable, and give its name")
-    if 0 < len(value.strip()) < known.SHORTEST:
+    if 0 < len(value.strip()) < _SHORTEST:
         raise InvalidRequest(
-            f"the secret {name} has under {known.SHORTEST} characters, too few to hide; "
-            "use -p or --env"
+            f"the secret {name} has under {_SHORTEST} characters, too few to hide; use -p or --env"
         )
     return value
