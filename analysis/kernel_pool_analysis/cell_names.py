@@ -58,9 +58,12 @@ class _Cells:
                 self._open_from = min(self._open_from, cell or 0)
 
     def may_use(self, unused: Finding) -> bool:
-        """A cell that cannot be read may be the one that uses an import."""
+        """A cell that cannot be read, or one in SQL, may be the one that uses an import."""
         alias = re.findall(r"\w+", self._document.line(unused))[-1:]
-        return not self._hidden.isdisjoint([*alias, name_in(unused).rpartition(".")[2]])
+        words = [*alias, name_in(unused).rpartition(".")[2]]
+        tables = (parts.tables for parts in self._document.parts.values())
+        is_a_table = any(word.lower() in each for each in tables for word in words)
+        return is_a_table or not self._hidden.isdisjoint(words)
 
     def explain(self, found: Finding) -> Finding | None:
         name, cell, language = name_in(found), found.cell or 0, self._document.language

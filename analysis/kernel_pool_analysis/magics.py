@@ -42,6 +42,8 @@ class Parts:
     defines_anything: bool = False
     forgets: bool = False
     """It deletes names that cannot be told from its text."""
+    tables: set[str] = field(default_factory=set)
+    """The words of its SQL, in lower case. Each may name a DataFrame, which SQL then reads."""
 
 
 def split(code: str, language: str, known: Container[str] = (), **about: Any) -> Parts:
@@ -129,6 +131,7 @@ class _Translation:
             self._parts.sources.append(Source(body, language, _above=index + 1, **self._about))
         self._parts.defines_anything |= name in _DEFINE_ANYTHING
         self._sql(index, name, rest)
+        self._parts.tables.update(_WORD.findall(body.lower()) if name == "sql" else ())
         used = _WORD.findall(rest) + _expansions(rest, True) + _expansions(body, False)
         self._stand_in(index, "", _outputs(rest), used)
         for below in range(index + 1, len(self._lines)):

@@ -394,3 +394,17 @@ def test_the_hook_survives_what_cells_do(hooked):
 def test_the_hook_gives_other_languages_their_usage(hooked, language, code):
     with hooked.session(language) as session:
         assert set(told(succeeds(session, code))) == {"usage"}
+
+
+def test_a_notebook_whose_kernel_ends_early_does_not_pass(tmp_path):
+    notebook(tmp_path / "a.ipynb", "exit()", "assert False")
+    found = profile(tmp_path / "a.ipynb", policy=POLICY)
+    assert not found.ok and "cell 1: the kernel ended here" in found.message
+
+
+def test_growth_does_not_time_a_full_cache():
+    code = (
+        "import functools\n@functools.cache\ndef square(n): return n * n\n"
+        "def cold(n):\n    assert square.cache_info().currsize == 0\n    return square(n)"
+    )
+    assert profile_growth(code, "cold", [10, 100, 1000], input="n", policy=POLICY).ok

@@ -420,3 +420,35 @@ def test_bad_calls(tmp_path, command):
         code, said = command(*arguments)
         assert code == 2 and len(said.splitlines()) == 1
     assert "review" in fresh_kpool("--help").stdout
+
+
+def test_what_ruff_is_kept_from_is_still_read_for_secrets(tmp_path, command, findings):
+    settings = '[tool.ruff]\nexclude = ["migrations"]\n'
+    old = f"import os\nkey = {GITHUB!r}\nother = {GITHUB!r}  # kpool: ignore[secret]\n"
+    tree(tmp_path, {"pyproject.toml": settings, "a.py": "", "migrations/old.py": old})
+    assert findings(".") == {("migrations/old.py", "secret", 2)}
+    code, said = command(".", "--format", "html")
+    assert code == 1 and GITHUB not in said
+    assert command(".", "--format", "sarif")[0] == 1 and command(".", "--exclude", "old.py")[0] == 0
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="this Python parses it")
+def test_python_that_kpool_cannot_parse_does_not_pass(tmp_path, command):
+    tree(tmp_path, {"a.py": "import shutil\n\nshutil.rmtree('/')\nprint(t'new')\n"})
+    code, said = command(".")
+    assert code == 1 and "install kpool on a newer Python" in said
+    assert command(".", "--ignore", "not-checked")[0] == 0
+
+
+def test_a_wrapped_secret_in_a_saved_output_is_found(tmp_path, findings):
+    output = nbformat.v4.new_output("stream", text=f"{GITHUB[:20]}\n{GITHUB[20:]}\n")
+    notebook(tmp_path / "a.ipynb", cell("print(1)", outputs=[output]))
+    assert findings(".") == {("a.ipynb", "secret-in-output", 1)}
+
+
+def test_a_table_that_sql_reads_is_a_use_of_its_import(tmp_path, findings):
+    cells = ["from data import sales", "from data import spare", "%%sql\nSELECT n FROM Sales, own"]
+    notebook(tmp_path / "a.ipynb", *cells)
+    assert {each for each in findings(".") if each[1][0] == "F"} == {("a.ipynb", "F401", 2)}
+    said = json.loads(kpool("run", "a.ipynb", "--hook", "lint", "--json", cwd=tmp_path).stdout)
+    assert "data.sales" not in json.dumps(said["notebooks"][0]["warnings"])

@@ -104,6 +104,9 @@ class Subject:
                 failure = {"message": where + result.message}
                 break
             if result.state_lost:
+                if piece is not self.pieces[-1]:
+                    said = f"cell {piece.number}: the kernel ended here, so no cell below it ran"
+                    failure = {"status": "crashed", "message": said, "exit_code": 1}
                 break
         usages = [result.usage for result in results]
         joined = {

@@ -124,10 +124,10 @@ def _is_used_later(source: Source, found: Finding, later: Sequence[str]) -> bool
     ]
     if not here or not (name := here[-1]):
         return True
-    word = re.compile(rf"\b{re.escape(name)}\b")
-    for code in (each for each in later if name in each and word.search(each)):
-        then = magics.split(code, "python").sources[0]
-        if then.tree is None or name in names.used(then):
+    word = re.compile(rf"\b{re.escape(name)}\b", re.IGNORECASE)
+    for parts in (magics.split(code, "python") for code in later if word.search(code)):
+        then = parts.sources[0]
+        if then.tree is None or name in names.used(then) or name.lower() in parts.tables:
             return True
     return False
 

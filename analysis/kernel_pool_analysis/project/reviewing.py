@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.result import Finding
+from kernel_pool.result import Finding, Fix
 from kernel_pool.runner.ignoring import Excluded
 from kernel_pool.settings import active_environment
 
@@ -70,13 +70,16 @@ class _Work:
         self._tops, self._root, self._settings, self._follow = tops, root, chosen, follow
         self._python = python
         ruff.settings_for.cache_clear()
-        paths = self._as_ruff_would(files.below(tops, root, chosen.exclude))
+        found = files.below(tops, root, chosen.exclude)
+        paths = self._as_ruff_would(found)
         if not paths:
             raise files.nothing_in(tops)
         self._documents = [
             documents.read(each, files.shown(each), chosen.sql_dialect) for each in paths
         ]
-        self.by_name = {each.file: each for each in self._documents}
+        unlinted = sorted({*found} - {*paths})
+        self._unlinted = [documents.read(each, files.shown(each)) for each in unlinted]
+        self.by_name = {each.file: each for each in (*self._documents, *self._unlinted)}
         layers.check_names(chosen.layers, self._roots(self._documents))
         self._survey = Survey(follow, chosen.max_complexity, chosen.min_maintainability)
         self._copies: list[duplicates.Copy] = []
@@ -84,6 +87,7 @@ class _Work:
     def findings(self) -> list[Finding]:
         ours = [self._dead_code, self._duplicates, self._imports]
         found = self._survey.run(self._documents, [*self._types()], ours)
+        found = [*map(_failing_if_unchecked, found), *self._secrets_of_the_unlinted()]
         by_file = [
             (Excluded([pattern]), rules)
             for pattern, rules in self._settings.per_file_ignore.items()
@@ -155,7 +159,7 @@ class _Work:
         ]
 
     def _as_ruff_would(self, paths: list[Path]) -> list[Path]:
-        """What the project keeps from ruff, such as generated code, is kept from all checks."""
+        """What the project keeps from ruff, such as generated code, is read only for secrets."""
         ruled = {
             p
             for p in paths
@@ -169,6 +173,11 @@ class _Work:
         except ToolFailed:  # it fails again when it checks, and is reported then
             return paths
         return [each for each in paths if each not in unwanted]
+
+    def _secrets_of_the_unlinted(self) -> Iterator[Finding]:
+        for document in self._unlinted:
+            found = checks.secrets_in(document)
+            yield from (each for each in found if not checks.is_excused(each, document.line(each)))
 
     def _types(self) -> Iterator[Job]:
         groups: dict[Path | None, list[Document]] = defaultdict(list)
@@ -221,6 +230,14 @@ class _Work:
             else ()
         )
         return [*graph.cycles(), *graph.broken([layers.Layers(self._settings.layers), *theirs])]
+
+
+def _failing_if_unchecked(found: Finding) -> Finding:
+    """No gate may pass Python that the security rules and the measures have not read."""
+    if (found.rule, found.severity) != ("not-checked", "warning"):
+        return found
+    remedy = "install kpool on a newer Python, or accept that with --ignore not-checked"
+    return found.model_copy(update={"severity": "error", "fix": Fix(message=remedy)})
 
 
 def _one_for_each_import(findings: Sequence[Finding]) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import gc
 import inspect
 import io
@@ -23,6 +24,7 @@ class Scaling:
     def __init__(self, shell: Any, script: str | None) -> None:
         """A `script` is set up to run as if imported, so that its main block does not."""
         self.points: list[dict[str, Any]] = []
+        self._variables = shell.user_ns
         shell.kpool_profile = self
         sys.dont_write_bytecode = True
         if script:
@@ -35,6 +37,7 @@ class Scaling:
         self, size: int, build: Callable[[int], Any], call: Callable[[int, Any], Any]
     ) -> None:
         """The best of several rounds. An input that the call changes is made anew for each."""
+        call = _uncached(call, self._variables)
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
             began = time.process_time()
             data = build(size)
@@ -55,6 +58,22 @@ class Scaling:
         cpu, wall, _ = map(min, zip(*rounds))
         waits = all(_waited(each) for each in rounds)
         self.points.append({"size": size, "cpu": cpu, "wall": wall, "waits": waits})
+
+
+def _uncached(call: Any, variables: dict[str, Any]) -> Any:
+    """With the caches of `functools` emptied before each call, or all but one would be lookups."""
+    cached = type(functools.lru_cache(print))
+    members = [
+        each for kind in variables.values() if type(kind) is type for each in vars(kind).values()
+    ]
+    caches = [each for each in (*variables.values(), *members) if type(each) is cached]
+
+    def afresh(size: int, data: Any) -> Any:
+        for each in caches:
+            each.cache_clear()
+        return call(size, data)
+
+    return afresh if caches else call
 
 
 def _round(call: Any, size: int, inputs: list[Any]) -> tuple[float, float, float]:
