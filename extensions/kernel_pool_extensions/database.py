@@ -1,7 +1,6 @@
 """A SQLite file of ours: its versions, its transactions, and what its errors mean."""
 
 import contextlib
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,11 +21,6 @@ class Format:
     contents: str
     elsewhere: str
     """What to set, to keep it in another place."""
-
-
-def data_folder() -> Path:
-    folder = Path(os.environ.get("XDG_DATA_HOME", ""))
-    return (folder if folder.is_absolute() else Path("~/.local/share")) / "kpool"
 
 
 class Damaged(Exception):

@@ -79,3 +79,15 @@ def test_the_file_passes_and_notices_a_change(made, python):
 def test_bad_input_is_named(pool, source, options, said):
     with pytest.raises(kp.InvalidRequest, match=said):
         generate_tests(source, pool=pool, **options)
+
+
+def test_no_test_pins_a_secret(pool, tmp_path):
+    token = "ghp_" + "a1B2c3D4e5" * 3 + "F6g7H8"
+    (tmp_path / ".env").write_text(token)
+    (tmp_path / "keys.py").write_text(
+        "import pathlib\nKEY = pathlib.Path(__file__).with_name('.env').read_text()\n"
+        "def header():\n    return {'Authorization': KEY}\ndef one():\n    return 1\n"
+    )
+    found = generate_tests(tmp_path / "keys.py", seconds=170, pool=pool)
+    assert token not in found.model_dump_json() and "one" in found.tests
+    assert "looks like a secret" in found.left_out["header"]

@@ -357,3 +357,28 @@ def test_the_command_fails_in_one_line(command, words, status, said, tmp_path):
     found = command(*words)
     assert found[:2] == (status, "") and said in found[2] and found[2].count("\n") == 1
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_model_gets_no_secret_and_the_code_keeps_its_own(pool):
+    token, granted = "ghp_" + "a1B2c3D4e5" * 3 + "F6g7H8", "plain granted words"
+    policy = pool.policy.model_copy(update={"env": {"API_KEY": granted}})
+    original = f"def f():\n    return {token!r}, {granted!r}, '***hidden1***'\n"
+    rewritten = "def g():\n    return '***hidden2***', '***hidden3***', '***hidden1***'\n"
+    fails = "import os\nraise KeyError(os.environ['API_KEY'])"
+    with Endpoint(code(fails), code(rewritten), "Prose.", code("pass", "rust")) as endpoint:
+        how = {"model": endpoint.model(), "policy": policy, "pool": pool}
+        made = modify(original, "call it g", **how)
+        explain(f"key = {token!r}", model=how["model"])
+        translate(original, "rust", **how)
+    assert made.code == original.replace("f()", "g()")
+    assert granted not in made.refused[0].verdict.model_dump_json()
+    assert len(endpoint.requests) == 4
+    assert not any(
+        part in each.text for each in endpoint.requests for part in (token[4:12], granted)
+    )
+
+
+def test_fix_does_not_say_that_all_is_well_without_its_linter(pool, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InvalidRequest, match="shellcheck is missing"):
+        fix("echo $1\n", language="bash", pool=pool)

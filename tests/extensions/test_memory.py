@@ -335,3 +335,19 @@ def test_the_command(memory, tmp_path, monkeypatch, capsys):
     assert "no snippet 1" in kpool("forget", 1, status=2)
     assert "is not JSON" in kpool("add", "1", "-d", "One", "--example", "[1,", status=2)
     assert kpool("search", "sum", "--json") == {"snippets": []}
+
+
+def test_the_value_of_a_granted_secret_is_refused(memory, pool):
+    policy = pool.policy.model_copy(update={"env": {"API_KEY": "plain words"}})
+    with pytest.raises(Refused, match="a granted secret in the code"):
+        memory.add("words = 'plain words'", "Words", policy=policy, pool=pool)
+
+
+def test_nothing_is_forgotten_unless_a_capacity_is_given(memory, pool):
+    memory.add("x = 1", "First", pool=pool)
+    copy = """INSERT INTO snippets
+    (digest, language, code, description, tags, claim, verdict, created, last_used)
+    SELECT ?, language, code, description, tags, claim, verdict, 0, 0 FROM snippets LIMIT 1"""
+    with contextlib.closing(sqlite3.connect(memory.path)) as connection, connection:
+        connection.executemany(copy, [(str(n),) for n in range(10_000)])
+    assert not memory.add("x = 2", "Second", pool=pool).evicted

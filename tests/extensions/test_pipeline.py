@@ -65,6 +65,14 @@ read = "../outside"
             'run = "echo $DEPLOY_KEY > k"\noutputs = "k"\nsecrets = "DEPLOY_KEY"',
             "its output k holds a secret",
         ),
+        *(
+            (f'run = "{command}"\noutputs = "k"\nsecrets = "DEPLOY_KEY"', "k holds a secret")
+            for command in (
+                "printf $DEPLOY_KEY | base64 -w 5 > k",
+                "yes $DEPLOY_KEY | head -n 99 | gzip > k",
+                "yes $DEPLOY_KEY | head -n 99 > a; python -m zipfile -c k a",
+            )
+        ),
     ],
 )
 def test_it_stops_at_the_first_failure(run, step, said):

@@ -16,7 +16,7 @@ from ..verifier import Evidence
 from ..worktree import File
 from .copies import Copy, packages
 
-_MOST_IMPORTERS, _SHOWN = 100, 3
+_SHOWN = 3
 _READ = (".py", ".pyi", "py.typed", "pyproject.toml", "pyrightconfig.json")
 
 
@@ -43,10 +43,11 @@ def _importers(copy: Copy, changed: list[str]) -> list[str]:
     paths = map(PurePosixPath, changed)
     modules = {path.parent.name if path.stem == "__init__" else path.stem for path in paths}
     names = "|".join(map(re.escape, modules))
-    pattern = re.compile(rf"(?m)^[ \t]*(?:from|import) .*\b(?:{names})\b".encode())
+    pattern = re.compile(
+        rf"(?m)^[ \t]*(?:from|import) (?:.*|.*import *\([^)]*)\b(?:{names})\b".encode()
+    )
     others = copy.items(lambda name: name.endswith(".py") and name not in changed)
-    found = [name for name, item in others if isinstance(item, File) and pattern.search(item.data)]
-    return found[:_MOST_IMPORTERS]
+    return [name for name, item in others if isinstance(item, File) and pattern.search(item.data)]
 
 
 def _findings(copy: Copy, names: list[str], policy: Policy) -> list[Finding]:

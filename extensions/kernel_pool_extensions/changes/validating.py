@@ -1,5 +1,6 @@
 """The checks of a modification, cheapest first. One that fails is the last."""
 
+import difflib
 import json
 import tomllib
 from collections.abc import Iterator
@@ -73,17 +74,38 @@ def _read(change: Change, terms: Terms) -> Iterator[Evidence]:
     if (problem := _malformed(suffix, new)) and not (old and _malformed(suffix, old)):
         yield Evidence("syntax", False, problem)
         return
-    language = _language(suffix, new)
-    if suffix == ".ipynb":
-        (old, _), (new, language) = _cells(old), _cells(new)
-    if language and new.strip():
-        excused = terms.scope.ignore
-        yield from reading.check(new, language, old or None, alone=True, excused=excused).evidence
-        honest = honesty.tampering(old, new, of_a_score=False)
-        if language == "python" and not (honest.passed or terms.scope.allow_tests):
-            yield Evidence("honesty", False, f"{honest.detail} (--allow-tests)")
-    elif "secret" not in terms.scope.ignore and _secrets(new) - _secrets(old):
+    language = None if suffix == ".ipynb" else _language(suffix, new)
+    if not language and "secret" not in terms.scope.ignore and _secrets(new) - _secrets(old):
         yield Evidence("security", False, "it adds what looks like a secret [secret]")
+    if suffix == ".ipynb":
+        yield from _of_notebook(old, new, terms)
+    elif language:
+        yield from _of_code(old, new, language, terms)
+
+
+def _of_notebook(old: str, new: str, terms: Terms) -> Iterator[Evidence]:
+    """A cell magic must begin its text, so each new cell with one is checked by itself."""
+    (before, _), (cells, language) = _cells(old), _cells(new)
+    if language:
+        old, new = ("\n".join(c for c in each if c[:2] != "%%") + "\n" for each in (before, cells))
+        yield from _of_code(old, new, language, terms)
+        for cell in (each for each in cells if each[:2] == "%%" and each not in before):
+            earlier = "".join(difflib.get_close_matches(cell, before, 1))
+            yield from _of_code(earlier, cell, language, terms, alone=False)
+
+
+def _of_code(
+    old: str, new: str, language: str, terms: Terms, alone: bool = True
+) -> Iterator[Evidence]:
+    if not new.strip():
+        return
+    verdict = reading.check(new, language, old or None, alone=alone, excused=terms.scope.ignore)
+    yield from verdict.evidence
+    for each in (each for each in verdict.findings if each.category == "tool"):
+        yield Evidence("lint", False, f"{each.message}, or do without it: --ignore {each.rule}")
+    honest = honesty.tampering(old, new, of_a_score=False)
+    if language == "python" and not (honest.passed or terms.scope.allow_tests):
+        yield Evidence("honesty", False, f"{honest.detail} (--allow-tests)")
 
 
 def _malformed(suffix: str, text: str) -> str | None:
@@ -102,16 +124,15 @@ def _language(suffix: str, text: str) -> str | None:
     return documents.ENDINGS.get(suffix) or by_program
 
 
-def _cells(text: str) -> tuple[str, str | None]:
-    """A notebook's code as one text, and its language."""
+def _cells(text: str) -> tuple[list[str], str | None]:
+    """The code of a notebook's cells, and its language."""
     try:
         notebook = json.loads(text)
         named = notebook["metadata"].get("kernelspec", {}).get("language", "python")
         cells = [each["source"] for each in notebook["cells"] if each["cell_type"] == "code"]
-        codes = ["".join(each) for each in cells]
-        return "\n".join(c for c in codes if c[:2] != "%%") + "\n", documents.language_named(named)
+        return ["".join(each) for each in cells], documents.language_named(named)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return text, None
+        return [], None
 
 
 def _secrets(text: str) -> set[str]:

@@ -20,6 +20,7 @@ from ..verifier import Evidence, Verdict, Verifier, with_verifier
 from ..verifier.verifying import check_sources
 from ..versions.history import KEEP, History, Version
 from ..versions.journal import Changed
+from . import stale_names
 from .copies import Copy
 from .draft import Draft, LineEdit, StrPath
 from .modification import Change, Level, Modification, Scope, Terms
@@ -96,6 +97,8 @@ class Workspace:
             return self._described(description, terms, model)
         [(way, value)] = given.items()
         said = _drafted(draft, way, value)
+        if way in ("rename", "move") and stale_names.RULE not in terms.scope.ignore:
+            stale_names.refuse_any(draft, draft.name(value[0]), value[1])
         if way in structural:  # the tests must follow a name, and what they ask stays the same
             terms = terms.but(scope=terms.scope.model_copy(update={"allow_tests": True}))
         return self._add(description or said, draft.changes(), terms)

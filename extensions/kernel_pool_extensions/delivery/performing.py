@@ -1,6 +1,5 @@
 """Carries out one step, on a copy of the project that is its own."""
 
-import functools
 import json
 import os
 import sys
@@ -60,7 +59,7 @@ async def _review(step: Step, copy: Copy, policy: Policy) -> Done:
     with copy.on_the_host() as top:
         paths = [str(top / each) for each in step.paths or ["."]]
         if policy._in_image:  # which has none of our tools
-            answer = await in_thread(functools.partial(reviewed, paths, None, types=False))
+            answer = await in_thread(reviewed, paths, None)
         else:
             found = interpreter.inspect(policy.python or sys.executable)
             theirs = (*found.installed, *found.editable) if policy.python else ()
@@ -72,12 +71,12 @@ async def _review(step: Step, copy: Copy, policy: Policy) -> Done:
     return Done(passed, "; ".join(report.split("\n")[-2:]), report)
 
 
-def reviewed(paths: list[str], python: str | None, **settings: bool) -> str:
+def reviewed(paths: list[str], python: str | None) -> str:
     from kernel_pool_analysis.project.reviewing import review
     from kernel_pool_analysis.reports.text import render
 
     try:
-        found = review(paths, python=python, **settings)
+        found = review(paths, python=python)
     except InvalidRequest as error:
         return json.dumps([False, str(error)])
     return json.dumps([found.ok, render(found, False)])

@@ -1,7 +1,12 @@
 """Runs the steps in order, until one fails."""
 
+import contextlib
+import gzip
+import io
+import os
 import time
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -13,8 +18,10 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.masking import granted
 from kernel_pool.runner.secrets import Secrets
 from kernel_pool.sdk import mask
+from kernel_pool.tasks import in_thread
 from kernel_pool.terminal import one_line
 
+from ..changes import copies
 from ..changes.copies import Copy
 from ..changes.draft import StrPath
 from ..changes.workspace import Approve, Workspace, is_approved
@@ -25,6 +32,7 @@ from .performing import perform
 from .steps import Step
 
 _KEPT_OUTPUT = 20_000
+_READ_AS_TEXT = 16 << 20
 
 
 class StepResult(BaseModel):
@@ -103,6 +111,33 @@ def _save(files: dict[str, File], folder: Path) -> None:
             raise InvalidRequest(f"cannot save {folder / name}: {error.strerror}") from None
 
 
+def _with_a_secret(files: dict[str, File], secrets: Secrets) -> str | None:
+    """The first that holds one. A large file is searched only for the values as they are."""
+    values = [os.fsencode(each.strip()) for each in secrets.values.values() if each.strip()]
+    for name, file in files.items():
+        for data in _contents(file.data):
+            text = data.decode(errors="replace") if len(data) <= _READ_AS_TEXT else ""
+            if any(each in data for each in values) or secrets.mask(text, pieces=False) != text:
+                return name
+    return None
+
+
+def _contents(data: bytes) -> Iterator[bytes]:
+    """A file, and what it holds if it is in the format of zip or gzip, as wheels and sdists are."""
+    yield data
+    room = copies.MAX_SIZE
+    with contextlib.suppress(Exception):  # a damaged archive raises many kinds
+        if data.startswith(b"\x1f\x8b"):
+            yield gzip.GzipFile(fileobj=io.BytesIO(data)).read(room)
+        elif data.startswith(b"PK\x03\x04"):
+            archive = zipfile.ZipFile(io.BytesIO(data))
+            # zipfile bounds what it unpacks at once only for this method.
+            deflated = (e for e in archive.infolist() if e.compress_type == zipfile.ZIP_DEFLATED)
+            for member in deflated:
+                yield (content := archive.open(member).read(room))
+                room -= len(content)
+
+
 class Pipeline:
     def __init__(self, workspace: Workspace, chosen: list[Step]) -> None:
         self._space, self._steps = workspace, chosen
@@ -150,8 +185,7 @@ class Pipeline:
         known = [*secrets.values.values(), *verifier.secrets, *granted(policy.env)]
         began = time.monotonic()
         done = await perform(step, copy, verifier.pool, policy)
-        values = [each.strip().encode() for each in secrets.values.values() if each.strip()]
-        for name in (n for n, file in done.files.items() if any(e in file.data for e in values)):
+        if secrets and (name := await in_thread(_with_a_secret, done.files, secrets)):
             done = replace(done, passed=False, detail=f"its output {name} holds a secret", files={})
         self.files |= done.files
         found = {

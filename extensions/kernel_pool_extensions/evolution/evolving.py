@@ -109,7 +109,14 @@ class Run:
             problem.model, problem.model.budget(), secrets, self._goal(secrets), ()
         )
         plan = Plan(
-            problem.program, gauge, baseline, problem.seed, problem.strategies, limit, advice
+            problem.program,
+            gauge,
+            baseline,
+            problem.seed,
+            problem.strategies,
+            limit,
+            advice,
+            secrets,
         )
         self._search = search = Search(plan, earlier, self._ended)
         self._began = time.monotonic()

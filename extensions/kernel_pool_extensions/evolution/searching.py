@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.sdk import mask
 from kernel_pool.tasks import in_thread
 
 from ..model import ModelFailed
@@ -41,6 +42,7 @@ class Plan:
     limit: float
     """Seconds for one run of a candidate."""
     advice: Advice | None
+    secrets: Sequence[str] = ()
 
 
 class Search:
@@ -178,7 +180,7 @@ class Search:
         scores, slack = [], plan.baseline.spread / 4
         for seed in plan.baseline.seeds:
             if not (found := await plan.gauge.measure(code, seed, plan.limit)).ok:
-                attempt._become(found.status, found.detail)
+                attempt._become(found.status, mask(found.detail, plan.secrets))
                 return
             scores.append(found.score)
             behind = statistics.fmean(bar[: len(scores)]) - statistics.fmean(scores)

@@ -136,7 +136,9 @@ class _Goal:
         self._analyse = functools.cache(lambda text: analyze(text, language, types=types).findings)
         found = self._analyse(code)
         if given is None:
-            self.wanted = [f for f in found if f.category != "tool" and _is_worth_fixing(f)]
+            for each in (each for each in found if each.category == "tool"):
+                raise InvalidRequest(f"what there is to fix is not known, as {each.message}")
+            self.wanted = [f for f in found if _is_worth_fixing(f)]
         else:
             self.wanted = [f for f in found if any(_names(each, f) for each in given)]
         for each in (each for each in given or () if not any(_names(each, f) for f in found)):

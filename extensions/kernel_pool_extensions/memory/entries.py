@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.masking import known, shapes
 
 from ..rewriting import functions
 from ..rewriting.text import checked
@@ -38,7 +39,14 @@ class Entry:
         return hashlib.sha256(f"{self.language}\n{self.code.strip()}".encode()).hexdigest()
 
 
-def entry(code: str, language: str, description: str, tags: Iterable[str], claim: Claim) -> Entry:
+def entry(
+    code: str,
+    language: str,
+    description: str,
+    tags: Iterable[str],
+    claim: Claim,
+    secrets: tuple[str, ...] = (),
+) -> Entry:
     code, language = checked(code, language)
     if not (isinstance(description, str) and description.strip()) or _NOT_TEXT.search(description):
         raise InvalidRequest("the description must be text; say what the code does")
@@ -53,7 +61,7 @@ def entry(code: str, language: str, description: str, tags: Iterable[str], claim
         raise InvalidRequest(f"the examples and tests are over {MAX_CLAIM:,} characters; give less")
     spelled = _listed(tags)
     made = Entry(code, language, description.strip(), tags_of(spelled), claim)
-    _refuse_secrets(made, spelled)
+    _refuse_secrets(made, spelled, secrets)
     return made
 
 
@@ -87,9 +95,7 @@ def _function(code: str, language: str, named: str | None) -> str | None:
     return found if is_public else last_function(code, language)
 
 
-def _refuse_secrets(made: Entry, tags: Iterable[str]) -> None:
-    from kernel_pool.masking import shapes
-
+def _refuse_secrets(made: Entry, tags: Iterable[str], secrets: tuple[str, ...]) -> None:
     claim, is_shell = made.claim, made.language == "bash"
     parts = {
         "the code": made.code,
@@ -101,7 +107,10 @@ def _refuse_secrets(made: Entry, tags: Iterable[str]) -> None:
         "the output": claim.stdout,
     }
     for where, text in parts.items():
-        for secret in shapes.find(text or "", bare=is_shell):
-            why = f"there is {'' if secret.is_sure else 'what looks like '}{secret.kind} in {where}"
+        found = shapes.find(text or "", bare=is_shell)
+        kinds = [f"{'' if each.is_sure else 'what looks like '}{each.kind}" for each in found]
+        kinds += ["the value of a granted secret"] * any(known.index(secrets).whole(text or ""))
+        for kind in kinds:
+            why = f"there is {kind} in {where}"
             verdict = Verdict(evidence=[Evidence("security", False, why)])
             raise Refused(f"not stored: {why}; read it from a variable instead", verdict)

@@ -24,8 +24,6 @@ from .schema import FORMAT, default_path
 from .searching import Query
 from .snippets import Refused, Snippet, claim_as_text
 
-CAPACITY = 10_000
-
 log = logging.getLogger("kernel_pool")
 
 _INSERT = """INSERT INTO snippets
@@ -40,19 +38,20 @@ WHERE digest = :digest"""
 class Memory:
     """Snippets in an SQLite file, which is made when the first one is stored.
 
-    `path` defaults to `KPOOL_SNIPPETS`, else a file in the user's data folder. Past `capacity`,
-    the weakest are forgotten. `embeddings` is a folder with the model for search by meaning.
+    `path` defaults to `KPOOL_SNIPPETS`, else a file in the user's data folder. With a `capacity`,
+    the weakest past it are forgotten. `embeddings` is a folder with the model for search by
+    meaning.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
         *,
-        capacity: int = CAPACITY,
+        capacity: int | None = None,
         embeddings: str | os.PathLike[str] | None = None,
     ) -> None:
         self.path = _absolute(default_path() if path is None else path)
-        self.capacity = _count("capacity", capacity)
+        self.capacity = None if capacity is None else _count("capacity", capacity)
         folder = embeddings or os.environ.get("KPOOL_EMBEDDINGS")
         self._embeddings = _absolute(folder) if folder else None
         self._database = Database(self.path, FORMAT)
@@ -83,7 +82,8 @@ class Memory:
         claim = Claim(function, examples_of(examples), tests)
 
         async def remember(verifier: Verifier) -> Snippet:
-            entry = await in_thread(entries.entry, code, language, description, tags, claim)
+            given = code, language, description, tags, claim
+            entry = await in_thread(entries.entry, *given, verifier.secrets)
             await in_thread(self._check_file)
             verdict = await verifier.verify(entry.code, entry.language, entry.claim)
             if not verdict.ran:
@@ -162,7 +162,8 @@ class Memory:
         return dataclasses.replace(stored, evicted=tuple(evicted))
 
     def _surplus(self, connection: sqlite3.Connection, kept: int) -> builtins.list[int]:
-        if connection.execute("SELECT count(*) FROM snippets").fetchone()[0] <= self.capacity:
+        [count] = connection.execute("SELECT count(*) FROM snippets").fetchone()
+        if self.capacity is None or count <= self.capacity:
             return []
         others = [id for id in searching.ranked(searching.strengths(connection)) if id != kept]
         return others[self.capacity - 1 :]

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-from ..database import Format, data_folder
+from kernel_pool.machine import data_folder
+
+from ..database import Format
 
 MIGRATIONS: list[tuple[str, ...]] = [
     (

@@ -12,6 +12,7 @@ from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
 from kernel_pool.sandboxes.grants import sandbox_path
+from kernel_pool.sdk import mask
 from kernel_pool.terminal import one_line
 
 from ..verifier import Evidence, Verdict, Verifier, with_verifier
@@ -58,7 +59,7 @@ def generate_tests(
             await stages.install()
             job = _Job(subject, chosen, stages)
             await job.search(seconds, seed, all_public=functions is not None)
-            await job.observe()
+            await job.observe(verifier.secrets)
             return await job.measure()
 
     return with_verifier(work, policy, pool)
@@ -106,7 +107,7 @@ class _Job:
                 remedy = 'mend it, or move its work under `if __name__ == "__main__":`'
             raise InvalidRequest(f"cannot import {self._subject.title}: {one_line(said)}; {remedy}")
 
-    async def observe(self) -> None:
+    async def observe(self, secrets: Sequence[str]) -> None:
         """In new processes, in both orders. The order of a set takes more of them to show."""
         known = {each.name for each in self._functions}
         wanted = [case for case in self._searched.cases if case.function in known]
@@ -128,13 +129,21 @@ class _Job:
             try:
                 if not observations:
                     raise cases.Unsteady
-                self._tests.append(
-                    cases.written(case, observations, self._subject.module, self._names)
-                )
+                test = cases.written(case, observations, self._subject.module, self._names)
             except cases.Unsteady:
                 self._dropped[case.function, "did not do the same in every run"] += 1
             except Unwritable:
                 self._dropped[case.function, "had a value that a test may not hold"] += 1
+            else:
+                self._keep(test, secrets)
+
+    def _keep(self, test: cases.Test, secrets: Sequence[str]) -> None:
+        """Not with a secret, which the module may have read from a variable or a `.env` file."""
+        text = "\n".join(test.lines)
+        if mask(text, secrets) == text:
+            self._tests.append(test)
+        else:
+            self._dropped[test.function, "had what looks like a secret"] += 1
 
     async def measure(self) -> GeneratedTests:
         """A test that fails here is dropped, and the rest are run again."""

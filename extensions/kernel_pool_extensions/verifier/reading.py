@@ -41,7 +41,12 @@ def check(
         errors = _own(errors, code, original, _findings(original, language, excused))
     evidence = [Evidence("syntax", True), *_by_kind(errors)]
     if absent := [each.message for each in found if each.category == "tool"]:
-        evidence[-1] = evidence[-1] if errors else Evidence("lint", None, absent[0])
+        # ruff has most of Python's security rules.
+        missed = ("security", "lint") if language == "python" else ("lint",)
+        evidence = [
+            Evidence(e.kind, None, absent[0]) if e.passed and e.kind in missed else e
+            for e in evidence
+        ]
     return Verdict(evidence=evidence, findings=found)
 
 

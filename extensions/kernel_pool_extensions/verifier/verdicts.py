@@ -57,7 +57,7 @@ class Verdict(BaseModel):
             return "Refused: " + next(
                 e.detail or e.kind for e in self.evidence if e.passed is False
             )
-        left = [each.detail for each in self.evidence if each.passed is None]
+        left = [*dict.fromkeys(each.detail for each in self.evidence if each.passed is None)]
         if self.verified:
             shown = [e.detail or e.kind for e in self.evidence if e.passed and e.kind in BEHAVIOUR]
             return "Verified: " + "; ".join([*shown, *left])

@@ -5,7 +5,9 @@ import os
 import sqlite3
 from pathlib import Path
 
-from ..database import Damaged, Database, Format, data_folder
+from kernel_pool.machine import data_folder
+
+from ..database import Damaged, Database, Format
 from ..worktree import File
 
 MIGRATIONS: list[tuple[str, ...]] = [
