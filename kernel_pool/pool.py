@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine, Generator, Iterable
+from collections.abc import Awaitable, Coroutine, Generator, Iterable
 from typing import Any, Self
 
 from . import machine
@@ -166,7 +166,11 @@ class AsyncPool:
         self._check_open()
         if (stock := self._stocks.pop((language, key), None)) is None:
             policy = other or self.policy
-            stock = Stock(self.warm, self._launcher, language, policy, self._preload(policy))
+
+            def start() -> Awaitable[Kernel]:  # the folder of the preloads may be a link that moves
+                return self._launcher.start(language, policy, self._preload(policy))
+
+            stock = Stock(self.warm, self._launcher, start)
         self._stocks[language, key] = stock
         for old in [each for each in self._stocks if each[1] is not None][:-_OTHER_STOCKS]:
             self._retiring.start(self._stocks.pop(old).close())

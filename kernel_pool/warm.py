@@ -1,15 +1,12 @@
 """A stock of started kernels of one language, each handed out once."""
 
 import asyncio
-import functools
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 from .errors import Closed
-from .kernels.family import Preload
 from .kernels.kernel import Kernel
-from .kernels.languages import Language
 from .kernels.launcher import Launcher
-from .policy import Policy
 from .tasks import Tasks
 
 _AFTER_DEATH = 0.5  # so that kernels which die at once do not keep a core busy
@@ -18,10 +15,10 @@ _AFTER_TAKE = 0.025  # the first cell of the kernel that was taken has the cores
 
 class Stock:
     def __init__(
-        self, size: int, launcher: Launcher, language: Language, policy: Policy, preload: Preload
+        self, size: int, launcher: Launcher, start: Callable[[], Awaitable[Kernel]]
     ) -> None:
         self._size = size
-        self._start = functools.partial(launcher.start, language, policy, preload)
+        self._start = start
         self._discard, self._is_current = launcher.discard, launcher.is_current
         self._ready: deque[Kernel] = deque()
         self._tasks = Tasks()

@@ -15,7 +15,7 @@ from . import indexes
 if TYPE_CHECKING:
     from .orders import Order
 
-StrPath = str | os.PathLike[str]
+StrPath = str | Path
 
 _UNKNOWN = (-1,)
 
@@ -33,8 +33,8 @@ class Stamps:
         are edited. One that was edited after `read_since` may have been read before that, so it
         counts as changed.
         """
-        self._seen = {(path, False): _stamp(path, False) for path in map(os.fspath, places)}
-        for path in map(os.fspath, contents):
+        self._seen = {(path, False): _stamp(path, False) for path in map(str, places)}
+        for path in map(str, contents):
             self._seen[path, True] = _stamp(path, True)
             if read_since is not None and read_since <= _changed_at(path) <= time.time_ns():
                 self._seen[path, True] = _UNKNOWN
@@ -108,7 +108,7 @@ class Basis:
             Stamps(places, files, began),
             Stamps(named, inputs),
             Stamps(held),
-            {path: path.resolve() for path in (*policy.read, *policy.write)},
+            {path: path.resolve() for path in named},
             {name: os.environ.get(name) for name, text in policy.env.items() if text is None},
         )
 
