@@ -79,4 +79,4 @@ class Ask:
 async def _is_the_users(cell: Cell) -> bool:
     """They may have loaded another `%%ask`."""
     engine = cell.session._engine
-    return engine.language in (PYTHON, IPYKERNEL) and (await values.look(engine, "ask"))[1]
+    return engine.language in (PYTHON, IPYKERNEL) and (await values.look(engine, "ask")).has_magic
