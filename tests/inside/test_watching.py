@@ -71,6 +71,16 @@ PROGRAMS = {
         -errno.EAGAIN,
     ),
     "a write": ("written(200_000)", [200_000, True]),
+    "writes beside a thread that is often stopped": (
+        "done = threading.Event()\n"
+        "def other():\n"
+        "    while not done.is_set(): os.close(os.open('other', os.O_CREAT | os.O_WRONLY))\n"
+        "threading.Thread(target=other).start()\n"
+        "found = written(200_000)\n"
+        "done.set()\n"
+        "found",
+        [200_000, True],
+    ),
     "a large write": ("written(2_000_000)", [2_000_000, True]),
     "a handled signal still ends a wait": (
         "signal.signal(signal.SIGALRM, lambda *_: None)\n"
