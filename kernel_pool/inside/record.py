@@ -14,6 +14,7 @@ MAX_PATHS = 100_000
 
 _EFFECTS = {  # what it learns of the old file, whether it writes, and whether nothing old is left
     "look": (EXISTENCE, False, False),
+    "peek": (EXISTENCE, False, False),
     "tags": (EXISTENCE, False, False),
     "list": (EXISTENCE, False, False),
     "connect": (EXISTENCE, False, False),
@@ -96,7 +97,8 @@ class Record:
             del self._hints[thread]
         if not (access := self.note(path, UNSEEN)):
             return
-        self._first_looks[thread] = access if use == "look" and not access.seen else None
+        if use != "peek":  # the runner's own code peeks at each path that was not found
+            self._first_looks[thread] = access if use == "look" and not access.seen else None
         if use == "list":
             kind = "packages" if hint == "packages" else "all"
             if kind not in access.listings:

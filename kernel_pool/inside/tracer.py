@@ -20,7 +20,7 @@ from .record import Record, writes
 _EXCHANGE, _AT_SYMLINK_NOFOLLOW = 2, 0x100
 _MAX_HOPS = 40
 _OF_THE_NAME = {"peek", "read link", "make", "make link", "remove", "move", "replace"}
-_PLAINLY = {"peek": "look", "read link": "look", "make link": "make"}
+_PLAINLY = {"read link": "peek", "make link": "make"}
 
 
 def attach(plan: dict[str, Any], channel: socket.socket) -> None:
@@ -160,7 +160,7 @@ def _exactly(use: str, flags: int) -> tuple[str, bool]:
         use = _use_of_open(flags)
         return use, not (flags & os.O_NOFOLLOW or use == "make")
     if use in ("look", "touch") and flags & _AT_SYMLINK_NOFOLLOW:
-        return use, False
+        return "peek" if use == "look" else use, False
     return _PLAINLY.get(use, use), use not in _OF_THE_NAME
 
 

@@ -4,10 +4,13 @@ An adopted winner of a race is traced by the same means as a notebook under `--c
 """
 
 import errno
+import json
 
 import pytest
 
 import kernel_pool as kp
+from kernel_pool.kernels.orders import Order
+from kernel_pool.sandboxes import tracing
 from support import ALL_SANDBOXES, PATIENCE, available, succeeds
 
 PRELUDE = """
@@ -142,3 +145,34 @@ def test_a_traced_kernel_with_threads_and_children_ends_and_is_replaced(open_ses
     assert session.run("os._exit(3)").status == "crashed"
     session.rollback(saved)
     assert succeeds(session, "traced()").value is False
+
+
+def test_calls_through_a_link_to_nowhere_are_noted(open_session, tmp_path, canary, monkeypatch):
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "data").symlink_to(canary.parent)
+    (project / "near").symlink_to(".")
+    request = Order.session
+
+    def watched(order, *arguments):
+        granted = [path for path, _ in order.grants.mounts]
+        watch = tracing.plan() | {"links_in": [str(project)], "granted": granted}
+        return request(order, *arguments) | {"watch": watch}
+
+    monkeypatch.setattr(Order, "session", watched)
+    session = open_session(workdir=project)
+
+    def followed(code, by=session):
+        by.run(f"import glob, os\n{code}")
+        kernel = by._session._engine.kernel
+        answer = by._portal.call(lambda _: kernel.ask({"op": "observe"}))
+        return json.loads(answer.data)["links"]
+
+    link, away = str(project / "data"), str(canary.parent)
+    assert followed("os.lstat('data'), os.listdir('near'), os.symlink('/x', 'x'), open('x')") == []
+    assert followed("glob.glob('data/*.csv')") == [[link, away, False]]
+    session.restart()
+    assert followed("os.listdir(os.readlink('data'))") == [[link, away, False]]
+    with session.fork() as branch:
+        assert followed("!touch data/a", branch)[0] == [link, f"{away}/a", True]
+    assert followed("") == []

@@ -152,6 +152,8 @@ def test_the_files_that_it_wrote_must_still_be_there(project):
     not_the_same_twice = {
         "counter": "n = int(open('n').read()); open('n', 'w').write(str(n + 1))",
         "once": "import os; os.mkdir('once')",
+        "new picture": "import os, PIL.Image; assert not os.path.exists('b.png')\n"
+        "PIL.Image.new('L', (1, 1)).save('b.png')",
         "consumes": "import os; os.remove('input')",
     }
     project.write({"n": "0", "input": ""})
@@ -343,6 +345,21 @@ def test_a_pass_that_went_back_to_a_checkpoint_has_all_its_files(project):
     assert [project.ran(), project.ran()] == [{"before", "after"}, set()]
     project.write({"before": "a", "after": "a"})
     assert project.ran() == {"before", "after"}
+
+
+def test_it_runs_when_what_its_sandbox_lacks_appears_outside(project, tmp_path):
+    project.add("variable", "import os; os.environ.get('STAGE_OF_TEST', 'dev')")
+    project.add("file", f"import os; os.path.exists('{tmp_path}/outside.csv')")
+    project.add("link", "ls data/ || true", kernel="bash")
+    project.add("saves", "open('/tmp/saved by a cached notebook', 'w').write('a')")
+    project.add("alone", "1")
+    (project.folder / "data").symlink_to(tmp_path / "disk")
+    project.ran()
+    assert project.ran() == {"saves"}, project.reports
+    (tmp_path / "outside.csv").touch()
+    (tmp_path / "disk").mkdir()
+    assert project.ran(env={"STAGE_OF_TEST": "prod"}) == {"saves", "variable", "file", "link"}
+    assert {project.reports[name]["status"] for name in ("variable", "file", "link")} == {"failed"}
 
 
 def test_an_old_kernel_is_not_traced(project, monkeypatch):

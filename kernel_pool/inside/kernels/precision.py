@@ -10,9 +10,11 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import os
+import posix
 import sys
 from collections.abc import Callable
 from importlib import machinery
+from types import FrameType
 from typing import Any
 
 _INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
@@ -40,6 +42,10 @@ def _is_installed(path: str) -> bool:
     return any(part in path for part in _INSTALLED)
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("kpool", "_kpool"))
+
+
 def _find(path: str) -> _Finder:
     if _is_installed(path) or not os.path.isdir(path):
         raise ImportError
@@ -60,8 +66,7 @@ def _tell_of_reads(field: str, say: Callable[[str], None]) -> None:
         if caller.f_code.co_name in ("getmtime", "getctime", "owner", "group") and caller.f_back:
             caller = caller.f_back
         place = caller.f_code.co_filename
-        is_ours = caller.f_globals.get("__name__", "").startswith(("kpool", "_kpool"))
-        if not (is_ours or place.startswith("<frozen") or _is_installed(place)):
+        if not (_is_ours(caller) or place.startswith("<frozen") or _is_installed(place)):
             say(f"{field} {info.st_dev} {info.st_ino}")
         return read(info)
 
@@ -70,7 +75,7 @@ def _tell_of_reads(field: str, say: Callable[[str], None]) -> None:
 
 def install(hint: str, fields: tuple[str, ...]) -> None:
     def say(word: str) -> None:
-        os.access(hint + word, os.F_OK)
+        posix.access(hint + word, os.F_OK)  # the runner wraps those of `os`
 
     for field in fields:
         _tell_of_reads(field, say)
@@ -80,6 +85,8 @@ def install(hint: str, fields: tuple[str, ...]) -> None:
         if event in ("os.mkdir", "open"):
             with contextlib.suppress(ValueError):
                 caller = sys._getframe(1)
+                while _is_ours(caller) and caller.f_back:
+                    caller = caller.f_back
                 module = caller.f_globals.get("__name__", "").partition(".")[0]
                 if event == "open" and (module, caller.f_code.co_name) == ("PIL", "save"):
                     say("unlook")
@@ -104,4 +111,4 @@ def install(hint: str, fields: tuple[str, ...]) -> None:
     for module in list(sys.modules.values()):  # what the template loaded, before any tracing
         path = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(path, str) and not _is_installed(path):
-            os.access(path, os.F_OK)
+            posix.access(path, os.F_OK)

@@ -18,6 +18,7 @@ from ...inside import marks
 from ...kernels.family import Preload
 from ...kernels.languages import PYTHON
 from ...kernels.launcher import Launcher
+from ...local_run import withheld
 from ...sandboxes import tracing
 from ...sandboxes.base import CannotStart
 from ...session import AsyncSession
@@ -163,6 +164,8 @@ class Passes:
             return None
         if found.key != key.digest or found.progress.failures:
             return None
+        if any(withheld.among(found.progress.lookups, job.caller, job.policy)):
+            return None  # what it looked for in vain is there now, outside its sandbox
         if not found.dependencies.hold(key, self._states, job.policy.workdir):
             return None
         for name in (f"{key.digest}.json", f"{key.digest}.outputs.json"):
@@ -174,13 +177,15 @@ class Passes:
         return found
 
     def _store(self, job: Job, plan: Plan, watch: Watch) -> None:
+        if job.progress.left_files:
+            raise Doubt("it saved files outside its project")
         rests_on = dependencies.from_report(watch.report, watch.key, self._states, watch.preloaded)
         if any(
             self._secrets.mask(text, pieces=False) != text
-            for pair in rests_on.files.items()
-            for text in pair
+            for texts in (*rests_on.files.items(), *job.progress.lookups)
+            for text in texts
         ):
-            raise Doubt("a secret is in the name of one of its files")
+            raise Doubt("a secret is in the name of something that it looked for")
         metadata = plan.notebook["metadata"]
         kept = {
             "cells": [

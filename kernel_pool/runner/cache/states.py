@@ -69,7 +69,9 @@ class States:
             ]
         except (OSError, AttributeError):
             return UNKNOWABLE
-        if path == project or stat.S_ISLNK(info.st_mode):
+        if stat.S_ISLNK(info.st_mode):  # its target may be outside the sandbox, so on no record
+            return " ".join(["live" if os.path.exists(path) else "dangling", *exact])
+        if path == project:
             return " ".join(exact)
         mode = info.st_mode & 0o777
         if path.startswith(f"{project}/"):
