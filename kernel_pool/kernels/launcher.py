@@ -33,9 +33,7 @@ _said: set[str] = set()
 
 def policy_key(policy: Policy) -> str:
     """Equal for policies whose kernels are the same. The timeout is kept by the host."""
-    return repr(
-        [getattr(policy, "_links", ()), *(value for name, value in policy if name != "timeout")]
-    )
+    return repr([policy._links, *(value for name, value in policy if name != "timeout")])
 
 
 class Launcher:

@@ -1,5 +1,6 @@
 """Images, which are all that macOS, Windows and remote engines can run."""
 
+import io
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import pytest
 
 import base_image
 import kernel_pool as kp
+from index import npm_registry, python_index, wheel
 from support import certified, engine, fresh_kpool, notebook, printed, succeeds
 
 pytestmark = [pytest.mark.xdist_group("images"), pytest.mark.timeout(600)]
@@ -115,6 +117,41 @@ def test_a_kernelspec_is_looked_for_in_the_image(image):
 def test_packages_become_a_layer_of_the_image(image):
     policy = kp.Policy(image=image, packages=["pluggy"])
     assert kp.execute("import pluggy, idna", policy=policy).ok
+
+
+def test_a_layer_follows_the_hosts_indexes_and_gets_no_password(image, monkeypatch, tmp_path):
+    with (
+        engine() as api,
+        python_index(wheel("ours", "1.0", {"ours.py": "x = 3"})) as index,
+        npm_registry("@ours/seven", "module.exports = 7", "true") as registry,
+    ):
+        unset = b"FROM kpool:latest\nRUN : > /etc/pip.conf"
+        list(api.build(fileobj=io.BytesIO(unset), tag="kpool-test-unset", network_mode="none"))
+        (tmp_path / "npmrc").write_text(f"@ours:registry={registry.url}\n//x/:_authToken=tweet")
+        monkeypatch.setenv("NPM_CONFIG_USERCONFIG", str(tmp_path / "npmrc"))
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/simple")
+        policy = kp.Policy(image="kpool-test-unset", packages=["ours", "npm:@ours/seven"])
+        code = "import ours; ours.x, 'tweet' in open('/opt/kpool-indexes/.npmrc').read()"
+        assert kp.execute(code, policy=policy).value == [3, False]
+        code = 'import seven from "npm:@ours/seven"; seven'
+        assert kp.execute(code, "deno", policy=policy).value == 7
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://me:tweet@{index.place}/simple")
+        with pytest.raises(kp.InvalidRequest, match="puts in no image"):
+            kp.execute("1", policy=policy)
+
+
+def test_a_pool_follows_a_tag_to_its_new_image(image):
+    def build(stage):
+        text = f"FROM {image}\nENV STAGE={stage}".encode()
+        with engine() as api:
+            list(api.build(fileobj=io.BytesIO(text), tag="kpool-test-moving"))
+
+    build("old")
+    with kp.Pool(kp.Policy(image="kpool-test-moving")) as pool:
+        pool.wait_ready()
+        build("new")
+        assert succeeds(pool.session(), "import os; os.environ['STAGE']").value == "new"
 
 
 def test_a_remote_engine_uses_the_image_and_mounts_nothing(image, remote_engine, tmp_path):
