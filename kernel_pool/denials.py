@@ -8,7 +8,8 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,7 @@ _NETWORK = re.compile(
     re.IGNORECASE,
 )
 _NO_NETWORK = re.compile("Network is unreachable|name resolution|not resolve host|to resolve host")
+_NO_PROGRAM = re.compile(r": ([\w.+-]+): (?:command )?not found")
 _EVERYTHING = "--network (network=True)"
 _SOCKETS = re.compile(r"socket\.|\.connect\(|\.bind\(")
 _URL = re.compile(r"https?://([\w.-]+(?::\d+)?)(?![\w.{$%-])")
@@ -92,7 +94,7 @@ def explain(
     if _NO_FORK.search(text):
         return too_many_processes(policy)
     if re.search("No space left on device|File too large", text):
-        return Denial(f"The private folders hold {policy.disk_mb} MB: raise --disk (disk_mb=).")
+        return _for_disk(policy)
     if sandbox == "none":
         return Denial()
     refused = error.message == "[Errno 13] Permission denied" and _SOCKETS.search(error.traceback)
@@ -110,12 +112,28 @@ def by_command(output: str, code: str, policy: Policy, grants: Grants) -> Denial
         return Denial(f"Add the packages with {spelled(flags)} (packages=).", flags)
     if not policy.network and _NO_NETWORK.search(text):
         return _for_network(text, code, policy)
+    if _NO_FORK.search(text) or "No space left on device" in text:
+        return too_many_processes(policy) if _NO_FORK.search(text) else _for_disk(policy)
+    for name in _NO_PROGRAM.findall(text):
+        if denial := for_program(name, policy, grants.env):
+            return denial
     for line in filter(_FILES.search, text.splitlines()):
         is_write = re.search("cannot (create|touch|move)|failed to (access|create)", line)
         found = _for_files(line, "write" if is_write else "", policy, grants)
         if found.is_certain or any(os.path.exists(path) for _, path in found.flags):
             return found
     return None
+
+
+def for_program(name: str, policy: Policy, env: Iterable[tuple[str, str]] = ()) -> Denial | None:
+    """If the host has one that a notebook did not find. `env` has the sandbox's `PATH`."""
+    path = None if policy._in_image or "/" in name else shutil.which(name)
+    if not path or os.path.dirname(path) in dict(env).get("PATH", "").split(os.pathsep):
+        return None
+    folders = dict.fromkeys(map(os.path.dirname, (path, os.path.realpath(path))))
+    flags = tuple(("--read", folder) for folder in folders if may_advise(folder))
+    remedy = f"Open it with {spelled(flags)} (read=)." if flags else "Move it to another folder."
+    return Denial(f"The program {name} is {path}, which is outside the sandbox. {remedy}", flags)
 
 
 def for_hosts(flags: tuple[Flag, ...]) -> Denial:
@@ -182,6 +200,10 @@ def for_writing(file: str) -> Denial:
 
 def spelled(flags: tuple[Flag, ...]) -> str:
     return shlex.join(word for flag in flags for word in flag)
+
+
+def _for_disk(policy: Policy) -> Denial:
+    return Denial(f"The private folders hold {policy.disk_mb} MB: raise --disk (disk_mb=).")
 
 
 def _for_module(name: str, policy: Policy) -> str:

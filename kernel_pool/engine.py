@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
-from . import denials, safeguards
+from . import denials
 from .audit import Origin
 from .cell_flow import CellFlow, Request
 from .errors import Closed
@@ -17,18 +17,15 @@ from .hooks import Cell
 from .kernels import events
 from .kernels.kernel import Kernel, describe
 from .kernels.languages import Language
-from .local_run import LocalRun
 from .monitor import Monitor
 from .outcome import removal
 from .policy import Policy
-from .result import Finding, Result
+from .result import Result
+from .safeguards import Safeguards
 from .transcript import Transcript
 
 _DENIALS_KEPT = 64
 _SET_UP_TIMEOUT = 60
-_UNWATCHED = (
-    "this kernel cannot tell of withheld variables, nor of failures in threads and commands"
-)
 
 Perform = Callable[[CellFlow], Awaitable[None]]
 
@@ -61,10 +58,7 @@ class Engine:
         self.cells_run = 0
         self.denied: dict[denials.Flag, None] = {}
         """The flags that would have granted what its cells were refused."""
-        self.local_run: LocalRun | None = None
-        """Set if it stands in for one. A cell then fails if its sandbox made it go otherwise."""
-        self.differed = False
-        """That happened to the last cell, so no leave to raise an error excuses it."""
+        self.safeguards = Safeguards(policy, language.dialect, as_notebook)
         self.companions: dict[Language, Engine] = {}
         """For the cells of a Python session that are in other languages."""
         self.racers: list[Engine] = []
@@ -85,7 +79,6 @@ class Engine:
         self._cells: set[CellFlow] = set()  # the one that is running, and any that its hooks run
         self._stopping: asyncio.Task[None] | None = None
         self._reported: events.Exited | None = None
-        self._protected: safeguards.Protected | None = None
 
     @property
     def family(self) -> list["Engine"]:
@@ -98,8 +91,8 @@ class Engine:
         made.origin.notebook, made.denied = self.origin.notebook, self.denied.copy()
         if language is None:
             made._take_past(self)
-        elif self.local_run:
-            made.local_run = self.local_run.for_a_companion()
+        elif local_run := self.safeguards.local_run:
+            made.safeguards.local_run = local_run.for_a_companion()
         return made
 
     def take_over(self, other: "Engine") -> None:
@@ -230,16 +223,10 @@ class Engine:
         """Run the cell on this kernel, or `code` in its place."""
         kernel, request, outcome = await self.ready(), cell.request, cell.outcome
         if not request.ours and not (self.loss and self.as_notebook):
-            self.differed = False
-            if why := safeguards.exposed_token(kernel):
-                self.differed = True
-                await cell.fail("TokenExposed", why)
+            if not await self.safeguards.before(cell, kernel):
                 return
-            if not (self._protected and self.as_notebook):  # between cells, it is the user's turn
-                self._protected = safeguards.Protected(kernel, self.policy)
-            if self.local_run:
-                metadata |= await self._set_up(self.local_run, cell)
-                kernel = await self.ready()
+            metadata |= await self.safeguards.set_up(cell, kernel, self._run_ours)
+            kernel = await self.ready()
         if cell.interrupted:
             outcome.fail("interrupted", "the cell was interrupted before it began")
             return
@@ -273,75 +260,24 @@ class Engine:
                 f"It may have waited for what did not survive a fork: {', '.join(missing)}; "
                 "start that again in this session"
             )
-        found = [] if request.ours else await self.differences(kernel, not request.silent)
-        if not found and any(each.rule == "command-failed" for each in cell.chain.findings):
-            found = self._denied_to_a_command(cell, kernel)
+        found = await self.safeguards.after(cell, kernel)
         if not any(denial.flags for _, denial in found):
             self._explain(cell, execution, kernel)
-        await self._fail_for(cell, found, kernel)
+        await self.safeguards.fail(cell, kernel, found)
+        self.note_denied(flag for _, denial in found for flag in denial.flags)
         if self.loss and not request.ours:
             outcome.fields["state_lost"] = True
             outcome.note(self.loss)
             self.loss = None
 
-    async def differences(
-        self, kernel: Kernel, from_local_run: bool = True
-    ) -> list[tuple[str, denials.Denial]]:
-        """Why what has run since the last call may not pass: an error's name, and what it says."""
-        found = []
-        if why := kernel.supervisor.why_outdated():
-            found.append(("Outdated", denials.Denial(why)))
-        if self._protected and (change := await self._protected.change(kernel)):
-            found.append(("Protected", change))
-        if self.local_run and from_local_run:
-            found += await self.local_run.differences(kernel)
-        self._deny([flag for _, denial in found for flag in denial.flags])
-        return found
-
-    def _denied_to_a_command(
-        self, cell: CellFlow, kernel: Kernel
-    ) -> list[tuple[str, denials.Denial]]:
-        if cell.outcome.fields["status"] != "ok" or kernel.sandbox.name == "none":
-            return []
-        said = f"{cell.outcome.stream('stdout')[-2000:]}\n{cell.outcome.stream('stderr')[-2000:]}"
-        grants = kernel.supervisor.grants
-        if not (denial := denials.by_command(said, cell.chain.cell.code, self.policy, grants)):
-            return []
-        self._deny(denial.flags)
-        sentence = f"A command failed because of the sandbox. {denial.sentence}"
-        return [("Withheld", denials.Denial(sentence, denial.flags))]
-
-    async def _set_up(self, local_run: LocalRun, cell: CellFlow) -> dict[str, str]:
-        """Returns metadata for the cell."""
-        code, metadata = await local_run.set_up(self.kernel, self.language.dialect)
-        if code:
-            await self.execute(ours := self.aside(code, _SET_UP_TIMEOUT))
-            if ours.outcome.fields["status"] == "interrupted":
-                cell.interrupted = True
-                local_run.forget_set_up()
-            elif ours.outcome.fields["status"] != "ok":
-                cell.chain.findings.append(Finding(rule="unwatched", message=_UNWATCHED))
-        return metadata
-
-    async def _fail_for(
-        self, cell: CellFlow, found: list[tuple[str, denials.Denial]], kernel: Kernel
-    ) -> None:
-        copied = ""
-        if self.local_run and self.local_run.interactive and not cell.request.ours:
-            copied = await self.local_run.saved.copy_out(kernel, found)
-        if found:
-            self.differed, said = True, " ".join(denial.sentence for _, denial in found)
-            if cell.outcome.fields["status"] == "ok":
-                await cell.fail(found[0][0], said)
-            else:
-                cell.outcome.note(said)
-            if watch := cell.request.watch:
-                watch.denied += tuple(flag for _, denial in found for flag in denial.flags)
-        cell.outcome.note(copied)
-
-    def _deny(self, flags: Sequence[denials.Flag]) -> None:
+    def note_denied(self, flags: Iterable[denials.Flag]) -> None:
         if len(self.denied) < _DENIALS_KEPT:
             self.denied |= dict.fromkeys(flags)
+
+    async def _run_ours(self, code: str) -> str:
+        """Returns its status."""
+        await self.execute(cell := self.aside(code, _SET_UP_TIMEOUT))
+        return cell.outcome.fields["status"]
 
     def _send(
         self, cell: CellFlow, kernel: Kernel, code: str, stdin: str | None, metadata: dict[str, Any]
@@ -414,7 +350,7 @@ class Engine:
             outcome.note(denial.sentence)
         if cell.request.watch:
             cell.request.watch.denied = denial.flags
-        self._deny(denial.flags)
+        self.note_denied(denial.flags)
 
     def _take_past(self, other: "Engine") -> None:
         self.history, self.left_behind = other.history.copy(), other.left_behind

@@ -22,7 +22,8 @@ def defaults_for(width: int) -> dict[str, Any]:
     threads = str(max(1, machine.cores() // width))
     ours = width > 1 and not any(name in os.environ for name in THREAD_COUNTS)
     env = dict.fromkeys(THREAD_COUNTS, threads) if ours else {}
-    return {"timeout": CELL_TIMEOUT, "memory_mb": memory, "disk_mb": memory, "env": env}
+    limits = {"timeout": CELL_TIMEOUT, "memory_mb": memory, "disk_mb": memory, "output_mb": 64}
+    return {**limits, "env": env}
 
 
 def links_out(folder: Path) -> list[Path]:

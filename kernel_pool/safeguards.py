@@ -1,18 +1,102 @@
-"""Checks around each cell, for what a sandbox cannot keep from a cell by itself."""
+"""Checks around each cell, for what its sandbox cannot prevent and its kernel would call ok."""
 
 import shlex
+from collections.abc import Awaitable, Callable
 
+from . import denials
+from .cell_flow import CellFlow
 from .denials import Denial
 from .kernels.kernel import Kernel
 from .kernels.observed import observe
+from .local_run import LocalRun
 from .policy import Policy
+from .result import Finding
 from .sandboxes import git_tokens, protected
 from .sandboxes.grants import sandbox_path
 
+Faults = list[tuple[str, Denial]]
+"""Why a cell may not pass. Each has the name of an error, and what it says."""
+
 _LEAVE_ALL_WRITABLE = {"files", "read_only_inside_writable"}
+_UNWATCHED = "this kernel cannot tell of withheld variables, or of failures in threads and commands"
 
 
-def exposed_token(kernel: Kernel) -> str | None:
+class Safeguards:
+    """Those of one engine."""
+
+    def __init__(self, policy: Policy, dialect: str, as_notebook: bool) -> None:
+        self.local_run: LocalRun | None = None
+        """Set if it stands in for one. A cell then fails if its sandbox made it go otherwise."""
+        self.failed_last = False
+        """They failed the last cell, so that no leave to raise an error excuses it."""
+        self._policy, self._dialect, self._as_notebook = policy, dialect, as_notebook
+        self._protected: _Protected | None = None
+
+    async def before(self, cell: CellFlow, kernel: Kernel) -> bool:
+        """Whether the cell may run."""
+        self.failed_last = bool(why := _exposed_token(kernel))
+        if why:
+            await cell.fail("TokenExposed", why)
+        elif not (self._protected and self._as_notebook):  # or else the user has had a turn
+            self._protected = _Protected(kernel, self._policy)
+        return not why
+
+    async def set_up(
+        self, cell: CellFlow, kernel: Kernel, run: Callable[[str], Awaitable[str]]
+    ) -> dict[str, str]:
+        """Have a new kernel take notes. `run` runs our code. Returns metadata for the cell."""
+        if not self.local_run:
+            return {}
+        code, metadata = await self.local_run.set_up(kernel, self._dialect)
+        if (status := await run(code) if code else "ok") == "interrupted":
+            cell.interrupted = True
+            self.local_run.forget_set_up()
+        elif status != "ok":
+            cell.chain.findings.append(Finding(rule="unwatched", message=_UNWATCHED))
+        return metadata
+
+    async def after(self, cell: CellFlow, kernel: Kernel) -> Faults:
+        if cell.request.ours:
+            return []
+        found = await self.look(kernel, at_notes=not cell.request.silent)
+        outcome = cell.outcome
+        went_on = any(each.rule == "command-failed" for each in cell.chain.findings)
+        if went_on and not found and kernel.sandbox.name != "none":
+            said = "\n".join(outcome.stream(name)[-2000:] for name in ("stdout", "stderr"))
+            about = cell.chain.cell.code, self._policy, kernel.supervisor.grants
+            if denial := denials.by_command(said, *about):
+                sentence = f"A command failed because of the sandbox. {denial.sentence}"
+                found.append(("Withheld", Denial(sentence, denial.flags)))
+        return found
+
+    async def look(self, kernel: Kernel, at_notes: bool = True) -> Faults:
+        """For all that has run since the last look."""
+        found = []
+        if why := kernel.supervisor.why_outdated():
+            found.append(("Outdated", Denial(why)))
+        if self._protected and (change := await self._protected.change(kernel)):
+            found.append(("Protected", change))
+        if self.local_run and at_notes:
+            found += await self.local_run.differences(kernel)
+        return found
+
+    async def fail(self, cell: CellFlow, kernel: Kernel, found: Faults) -> None:
+        """Fail the cell for what was `found`, if anything. A front end's files are copied first."""
+        copied = ""
+        if self.local_run and self.local_run.interactive and not cell.request.ours:
+            copied = await self.local_run.saved.copy_out(kernel, found)
+        if found:
+            self.failed_last, said = True, " ".join(denial.sentence for _, denial in found)
+            if cell.outcome.fields["status"] == "ok":
+                await cell.fail(found[0][0], said)
+            else:
+                cell.outcome.note(said)
+            if watch := cell.request.watch:
+                watch.denied += tuple(flag for _, denial in found for flag in denial.flags)
+        cell.outcome.note(copied)
+
+
+def _exposed_token(kernel: Kernel) -> str | None:
     """Why no cell may run. git replaces its settings as it changes them, and Linux then drops the
     mount that covered them.
     """
@@ -27,7 +111,7 @@ def exposed_token(kernel: Kernel) -> str | None:
     return None
 
 
-class Protected:
+class _Protected:
     """The files that the host runs unasked, as they were at the last look."""
 
     def __init__(self, kernel: Kernel, policy: Policy) -> None:

@@ -94,7 +94,7 @@ class LocalRun:
     ) -> Iterator[withheld.Lookup]:
         settled = {*given, *(note[1] for note in found if note[0] == "overridden")}
         for kind, name, *more in found:
-            if kind == "host" or (kind == "variable" and name not in settled):
+            if kind in ("host", "program") or (kind == "variable" and name not in settled):
                 yield kind, name, *more
             elif kind in ("read", "write", "list"):
                 yield kind, self.caller.on_host(name, self._root), *more

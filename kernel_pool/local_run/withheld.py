@@ -18,7 +18,7 @@ from .caller import Caller, is_within
 Lookup = Sequence[str]
 """One of these, with the host's paths:
 
-- `variable NAME`, `host NAME PORT`, `read PATH` or `write PATH`
+- `variable NAME`, `program NAME`, `host NAME PORT`, `read PATH` or `write PATH`
 - `list FOLDER PATTERN NAMES`, with slashes between the names that the sandbox had
 - `link LINK`, for a link that a call followed out of the grants
 - `unwatched LINK`, for one that a call may have followed
@@ -35,6 +35,8 @@ def among(lookups: Iterable[Lookup], caller: Caller, policy: Policy) -> Iterator
         if not any(is_within(name, each) for each in told):
             if kind == "variable":
                 found = _for_variable(name, caller, policy)
+            elif kind == "program":
+                found = denials.for_program(name, policy)
             elif kind == "host":
                 found = _for_host(name, "".join(more), policy)
             else:

@@ -65,6 +65,8 @@ class Plan:
     execution: Execution = field(default_factory=Execution)
     stamp: object = None
     """Of its file, when that was read."""
+    is_kept: bool = False
+    """Its outputs will be saved."""
 
 
 def steps(notebook: Notebook, *, only_nbclient: bool = False) -> list[Step]:

@@ -33,6 +33,9 @@ class Judge:
         if result.state_lost and index + 1 < len(steps):
             message = "the kernel ended here, so the cells below would run without its state"
             return failures.at(step, None, "crashed", message, self.secrets)
+        if result.truncated and self.plan.is_kept:
+            message = "its output is too large to be saved whole; raise --max-output, or show less"
+            return failures.at(step, None, "output-cut", message, self.secrets)
         if excused:
             return None
         if self.language == "deno" and (found := _FAILED_TESTS.search(result.stdout)):

@@ -13,6 +13,7 @@ from ..kernels.kernel import describe
 from ..local_run import Caller, LocalRun
 from ..projects import CELL_TIMEOUT
 from ..result import Output, Result
+from ..safeguards import Faults
 from ..session import AsyncSession
 from . import failures
 from .conventions import Plan, Step
@@ -68,7 +69,8 @@ class NotebookRun:
         caller: Caller,
     ) -> None:
         self._session, self._engine = session, session._engine
-        self._local = self._engine.local_run = LocalRun(caller, session.policy, interactive=False)
+        self._local = LocalRun(caller, session.policy, interactive=False)
+        self._engine.safeguards.local_run = self._local
         self._plan, self._rules, self._secrets = plan, rules, secrets
         self._progress, self._observer = progress, observer
         self._judge = Judge(plan, rules, secrets, progress, session.language)
@@ -149,7 +151,7 @@ class NotebookRun:
             )
         )
         times, usage = self._engine.times, result.usage
-        differed = any(each.differed for each in self._engine.family)
+        differed = any(each.safeguards.failed_last for each in self._engine.family)
         leaves = self._rules.may_exit and failures.is_clean_exit(result) and not differed
         problem = None if leaves else self._judge.cell(index, result, excusable=not differed)
         problem = self._with_true_limit(problem)
@@ -214,10 +216,12 @@ class NotebookRun:
     async def _end(self) -> None:
         """Let the exit handlers run, and copy out the files that would end with the sandbox."""
         for engine in self._engine.family if self._progress.cells else ():
-            assert engine.local_run
+            local_run = engine.safeguards.local_run
+            assert local_run
             found = await self._exit(engine)
-            found += await engine.differences(engine.kernel)
-            if copied := await engine.local_run.saved.copy_out(engine.kernel, found):
+            found += await engine.safeguards.look(engine.kernel)
+            self._engine.note_denied(flag for _, denial in found for flag in denial.flags)
+            if copied := await local_run.saved.copy_out(engine.kernel, found):
                 note = Problem("saved-outside", self._secrets.mask(copied), severity="info")
                 self._progress.warnings.append(note)
             # A failed cell has said enough, unless that was of a copy which could not be made.
@@ -225,10 +229,10 @@ class NotebookRun:
                 said = " ".join(denial.sentence for _, denial in found)
                 kind = "timeout" if found[0][0] == "Timeout" else "error"
                 self._fail_at_the_end(kind, said if kind == "timeout" else f"{found[0][0]}: {said}")
-            self._progress.left_files |= engine.local_run.saved.exist
+            self._progress.left_files |= local_run.saved.exist
         self._progress.lookups = [[*each] for each in self._local.lookups]
 
-    async def _exit(self, engine: Engine) -> list[tuple[str, Denial]]:
+    async def _exit(self, engine: Engine) -> Faults:
         kernel, limit = engine.kernel, self._limit_at_the_end()
         if kernel.exited:
             return []

@@ -127,7 +127,7 @@ class PapermillRun(Observer):
             declared.check_python(session._engine.kernel.language_info.get("version"))
             session._engine.origin.notebook = self.notebook["metadata"]["papermill"]["input_path"]
             log.info("Executing notebook with kernel: %s", self._language.name)
-            plan = Plan(self.notebook, steps)
+            plan = Plan(self.notebook, steps, is_kept=True)
             name = Path(call.output_path or str(session._engine.origin.notebook)).name
             folder = Path(call.cwd or ".").resolve()
             caller = Caller(

@@ -130,7 +130,8 @@ def load(job: Job, options: Options) -> Plan:
     for step in steps:
         step.number = 0 if step.cell is injected else numbers[id(step.cell)]
         step.hidden = hidden if step.cell is injected else ""
-    return Plan(notebook, steps, conventions.execution(notebook), before)
+    is_kept = bool(job.target.save_as or options.cache)
+    return Plan(notebook, steps, conventions.execution(notebook), before, is_kept)
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:

@@ -163,7 +163,12 @@ def test_a_closed_path_does_not_pass_for_an_absent_one(project, canary, sandbox)
     assert {printed(project / "out" / f"{name}.ipynb") for name in cases} == {"1\n"}
 
 
-def test_a_denial_that_the_notebook_goes_past_fails_all_the_same(project, canary, sandbox):
+def test_a_denial_that_the_notebook_goes_past_fails_all_the_same(
+    project, canary, sandbox, monkeypatch
+):
+    (program := project.parent / "bin" / "chirp").parent.mkdir()
+    program.touch(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
     (project / ".envrc").touch()
     fetch = "from urllib.request import urlopen\ntry: urlopen('http://data.example/a')\nexcept OSError: pass"
     cases = {
@@ -171,13 +176,18 @@ def test_a_denial_that_the_notebook_goes_past_fails_all_the_same(project, canary
         "copy in": ([f"!cp {canary} ."], f"--read {canary}"),
         "copy out": ([f"!cp .envrc {canary.parent}/a/b", f"!cp .envrc {canary.parent}/b"], f"--write {canary.parent} "),
         "bash append": (["echo >> .envrc; true"], ".envrc"),
+        "runs": (["!chirp"], f"--read {program.parent}"),
+        "which": (["import shutil; shutil.which('chirp')"], f"--read {program.parent}"),
+        "asks": (["!command -v chirp || true"], f"--read {program.parent}"),
         "older": (["!pip install 'nbformat<2'"], "--with 'nbformat<2'"),
     }  # fmt: skip
     for name, (cells, remedy) in cases.items():
         write_all(project, {name: cells})
         report = run_json(f"{name}.ipynb", "--sandbox", sandbox, cwd=project)[1][name]
         assert remedy in message(report) and report["failures"][0]["cell"] == len(cells)
-    notebook(project / "a.ipynb", "!cat /not/there missing/too; ls /also/not/there")
+    notebook(
+        project / "a.ipynb", "!cat /not/there missing/too; ls /also/not/there; no-such-program"
+    )
     assert run_json("a.ipynb", "--sandbox", sandbox, cwd=project)[0] == 0
 
 
@@ -302,12 +312,28 @@ def test_work_after_the_last_cell_fails_past_that_time_or_if_it_raises(project):
         notebook(project / f"{name}.ipynb", code, execution={"timeout": 3})
     notebook(project / "raises.ipynb", "import atexit; atexit.register(open, 'no/folder', 'w')")
     notebook(project / "dies.ipynb", "import atexit, os; atexit.register(os._exit, 3)")
+    notebook(project / "trap.ipynb", "trap 'exit 3' EXIT", kernel="bash")
     _, reports = run_json(".", "-j6", "--inplace", cwd=project)
     assert set(statuses(reports).values()) == {"failed"}
     assert {reports[name]["failures"][0]["kind"] for name in AT_THE_END} == {"timeout"}
     assert "exit handler failed: FileNotFoundError" in message(reports["raises"])
     assert "exited with code 3" in message(reports["dies"])
     assert saved(project / "handler.ipynb").cells[0].outputs[-1].output_type == "error"
+
+
+def test_idle_workers_do_not_hold_up_the_end(project):
+    code = "from joblib import Parallel, delayed; Parallel(2)(delayed(abs)(n) for n in range(4))"
+    notebook(project / "passes.ipynb", code, execution={"timeout": 100})
+    notebook(project / "fails.ipynb", code, "1 / 0")
+    _, reports = run_json(".", "--strict", cwd=project)
+    assert statuses(reports) == {"passes": "passed", "fails": "failed"}
+
+
+def test_output_that_cannot_be_saved_whole_fails(project):
+    notebook(project / "a.ipynb", "print('x' * 100_000)")
+    assert run_json("a.ipynb", "--max-output", 0.01, cwd=project)[0] == 0
+    report = run_json("a.ipynb", "--max-output", 0.01, "-o", "out", cwd=project)[1]["a"]
+    assert "raise --max-output" in message(report)
 
 
 def test_watching_changes_no_output(project):

@@ -259,6 +259,8 @@ class BashDriver(Driver):
         if self._connection.leaves_others:
             self.kernel.process.ask("builtin trap - EXIT", ":")
         self.kernel.process.close()
+        if status := self.kernel.process.process.returncode:  # from its EXIT trap
+            processes.die_like(status)
 
     def folder(self) -> str:
         return os.readlink(f"/proc/{self.kernel.process.process.pid}/cwd")

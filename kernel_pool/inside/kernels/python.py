@@ -19,7 +19,7 @@ from IPython.core.application import BaseIPythonApplication
 
 from ..branching import libraries
 from ..linux import libc
-from ..noticing import in_ipython  # noqa: F401  (or each notebook would import it)
+from ..noticing import in_ipython, incidents  # noqa: F401  (or each notebook would import them)
 from . import freshness, pip_magic, seeds, shell_escape, values
 from . import ipykernel_private as private
 from .connection import Message
@@ -149,6 +149,7 @@ class PythonDriver(Driver):
     def before_exit(self) -> None:
         alone = not self._connection.leaves_others
         if alone:
+            incidents.finish_pools()
             atexit._run_exitfuncs()  # pyright: ignore[reportAttributeAccessIssue]
         libraries.flush_files()
         if alone:

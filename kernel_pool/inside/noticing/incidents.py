@@ -28,6 +28,13 @@ class TestsFailed(Exception):
     """It is never raised, and only names the failure."""
 
 
+def finish_pools() -> None:
+    """Wait for their work and end their workers, as the interpreter does before exit handlers."""
+    calls = threading._threading_atexits  # pyright: ignore[reportAttributeAccessIssue]
+    while calls:
+        calls.pop()()
+
+
 class Incidents:
     def __init__(self, shell: Any, lookups: Lookups) -> None:
         self._shell, self._lookups = shell, lookups
@@ -64,9 +71,7 @@ class Incidents:
         """After the last cell: wait for its threads and pools, as the interpreter would. Threads
         that a library started get only a moment, since the notebook cannot join them.
         """
-        for name in ("concurrent.futures.thread", "concurrent.futures.process"):
-            if pools := sys.modules.get(name):
-                pools._python_exit()
+        finish_pools()
         while own := [each for each in threading.enumerate() if getattr(each, "_kpool_own", False)]:
             own[0].join()
         began = time.monotonic()

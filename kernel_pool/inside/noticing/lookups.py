@@ -1,4 +1,4 @@
-"""Notes the variables, paths and hosts that the project's Python code looks for and does not find.
+"""Notes the variables, paths, programs and hosts that the project's Python code does not find.
 
 A library's lookup counts only if the project's code passed it that very name, path or address.
 """
@@ -38,6 +38,7 @@ class Lookups:
         self._watch_variables()
         self._watch_paths()
         when_imported("socket", self._watch_hosts)
+        when_imported("shutil", self._watch_programs)
 
     def is_own(self, frame: FrameType) -> bool:
         """Whether it runs a cell or a module of the project."""
@@ -160,6 +161,15 @@ class Lookups:
         builtins.open = wrap(io, "open", look)
         if shell := sys.modules.get("IPython.core.interactiveshell"):  # which a cell's `open` calls
             shell.io_open = builtins.open  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _watch_programs(self, shutil: Any) -> None:
+        def search(real: Any, cmd: Any, *rest: Any, **more: Any) -> Any:
+            found = real(cmd, *rest, **more)
+            if found is None and not (rest or more) and self._asker(lambda _: False):
+                self.notes.add("program", str(cmd))
+            return found
+
+        wrap(shutil, "which", search)
 
     def _watch_hosts(self, socket: Any) -> None:
         def find(real: Any, host: Any = None, port: Any = None, *rest: Any, **more: Any) -> Any:

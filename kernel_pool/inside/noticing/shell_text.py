@@ -34,6 +34,8 @@ class Script:
         """Those that it expands before it has set them."""
         self.paths: list[str] = []
         """Those that it tests for, or has the shell match, as they are spelled."""
+        self.programs: list[str] = []
+        """Those that it asks for with `command -v` or its like."""
         self.checked: list[tuple[int, int]] = []
         """Where each command begins and ends at whose failure `set -e` would stop."""
         self._assigned = set() if assigned is None else assigned
@@ -98,6 +100,8 @@ class Script:
             self._assigned.update(rest if command in _SETTERS else [command])
         if command == "printenv":
             self.variables += [name for name in rest if name not in self._assigned]
+        if command in ("which", "type", "hash") or (command == "command" and rest[:1] == ["-v"]):
+            self.programs += [word for word in rest if re.fullmatch(r"\w[\w.+-]*", word)]
         is_test = command in ("[", "[[", "test")
         self.paths += [word for word in rest if is_test or glob.has_magic(word)]
         self._follow(rest[0] if command in _RUNNERS and rest else command, command in _RUNNERS)
@@ -229,6 +233,9 @@ def note_lookups(script: Script, notes: Notes, lacks: Callable[[str], bool]) -> 
     """Call it before the script runs. `lacks` tells whether its shell lacks a variable."""
     for name in filter(lacks, dict.fromkeys(script.variables)):
         notes.add("variable", name)
+    for name in script.programs:
+        if not any(os.access(f"{folder}/{name}", os.X_OK) for folder in os.get_exec_path()):
+            notes.add("program", name)
     for word in script.paths:
         path = os.path.expanduser(re.sub(r"^\$HOME\b|^\$\{HOME\}", "~", re.sub("['\"]", "", word)))
         if path.startswith(("/", "../")) and not {*"$`\0"} & {*path}:
