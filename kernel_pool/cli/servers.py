@@ -49,7 +49,7 @@ def run(
         async with contextlib.AsyncExitStack() as stack:
             signals = stack.enter_context(_signals())
             service = await stack.enter_async_context(
-                running(pool, port, idle, arguments.allow_packages)
+                running(pool, idle, arguments.allow_packages, port)
             )
             if door:
                 stream = sys.stderr if over_stdio else sys.stdout

@@ -34,7 +34,7 @@ class Service:
 
 @contextlib.asynccontextmanager
 async def running(
-    pool: AsyncPool, port: int | None, idle_timeout: float | None, allow_packages: bool
+    pool: AsyncPool, idle_timeout: float | None, allow_packages: bool, port: int | None = None
 ) -> AsyncIterator[Service]:
     sessions, tasks = Sessions(pool, Names(port), idle_timeout, allow_packages), Tasks()
     async with pool:
