@@ -117,4 +117,5 @@ def execute(
     with Pool(policy, warm=0, hooks=hooks) as pool, pool.session(language) as session:
         if variables:
             pool._portal.call(lambda _: session._session._set_all(variables))
-        return session.run(code, timeout=timeout, stdin=stdin, on_output=on_output)
+        result = session.run(code, timeout=timeout, stdin=stdin, on_output=on_output)
+    return session._session._engine.with_its_end(result)

@@ -252,9 +252,8 @@ def _for_files(text: str, line: str, policy: Policy, grants: Grants) -> Denial:
             continue
         if in_home := _PRIVATE_HOME.match(path):
             path = f"{Path.home()}{path[in_home.end() :]}"
-        elif grants.covers(path):  # a link that the cell can see may lead to a place that it cannot
-            path = os.path.realpath(path)
-        access = grants.access(path)
+        # A link that the cell can see may lead to a place that it cannot.
+        access = grants.access(os.path.realpath(path)) if grants.covers(path) else None
         if (not in_home and _PRIVATE.search(path)) or access:
             continue
         if access is False and refused and re.search(r"/(site|dist)-packages\b", path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
@@ -24,8 +25,11 @@ from .result import Result
 from .safeguards import Safeguards
 from .transcript import Transcript
 
+log = logging.getLogger("kernel_pool")
+
 _DENIALS_KEPT = 64
 _SET_UP_TIMEOUT = 60
+_EXIT_LIMIT, _JUPYTERS_EXIT_LIMIT = 30, 5
 
 Perform = Callable[[CellFlow], Awaitable[None]]
 
@@ -70,6 +74,8 @@ class Engine:
         """What its state had before it was forked, and has no more."""
         self.loss: str | None = None
         """A loss of state that no result has told of yet."""
+        self.cut_short: str | None = None
+        """Why its exit handlers did not finish."""
         self.why_closed: tuple[type[Closed], str] = (
             Closed,
             "the session is closed; ask the pool for another",
@@ -91,8 +97,6 @@ class Engine:
         made.origin.notebook, made.denied = self.origin.notebook, self.denied.copy()
         if language is None:
             made._take_past(self)
-        elif local_run := self.safeguards.local_run:
-            made.safeguards.local_run = local_run.for_a_companion()
         return made
 
     def take_over(self, other: "Engine") -> None:
@@ -101,6 +105,19 @@ class Engine:
         self._take_past(other)
         old.discard()
 
+    @property
+    def _exit_limit(self) -> float:
+        """A front end's user is waiting for a restart, so that has as long as a stock kernel."""
+        is_jupyters = self.safeguards.local_run and self.safeguards.local_run.interactive
+        return _JUPYTERS_EXIT_LIMIT if is_jupyters else self.policy.timeout or _EXIT_LIMIT
+
+    def with_its_end(self, result: Result) -> Result:
+        """For the only cell of a session that has been closed."""
+        if not (result.ok and self.cut_short):
+            return result
+        failed = {"status": "timeout", "message": self.cut_short, "exit_code": 1}
+        return result.model_copy(update=failed)
+
     async def companion(self, language: Language) -> "Engine":
         if language not in self.companions:
             made = self.like(await self._confined(language), language)
@@ -108,6 +125,7 @@ class Engine:
                 await made.close()
                 self.check_open()
             self.companions[language] = made
+        self.safeguards.extend_to(self.companions[language].safeguards)
         return self.companions[language]
 
     async def ready(self) -> Kernel:
@@ -162,7 +180,14 @@ class Engine:
     async def close(self) -> None:
         self.closed = True
         others = (*self.companions.values(), *self.racers)
-        await asyncio.gather(*(each.close() for each in others), self.kernel.close())
+        kernel, was_alive = self.kernel, not self.kernel.exited
+        await asyncio.gather(*(each.close() for each in others), kernel.close(self._exit_limit))
+        if was_alive and kernel.exited and kernel.exited.cause == "late":
+            self.cut_short = (
+                f"its exit handlers ran past the limit of {self._exit_limit:g} s, and were killed; "
+                "raise --timeout (timeout=)"
+            )
+            log.warning("kpool: a session was closed, and %s", self.cut_short)
         if self._stopping:
             await self._stopping
 

@@ -32,6 +32,11 @@ class Safeguards:
         self._policy, self._dialect, self._as_notebook = policy, dialect, as_notebook
         self._protected: _Protected | None = None
 
+    def extend_to(self, companion: "Safeguards") -> None:
+        """A companion stands in for a local run if its session does."""
+        if self.local_run and not companion.local_run:
+            companion.local_run = self.local_run.for_a_companion()
+
     async def before(self, cell: CellFlow, kernel: Kernel) -> bool:
         """Whether the cell may run."""
         self.failed_last = bool(why := _exposed_token(kernel))
@@ -101,7 +106,7 @@ def _exposed_token(kernel: Kernel) -> str | None:
     mount that covered them.
     """
     if kernel.sandbox.name != "none":
-        for file, stamp in kernel.supervisor.grants.git_settings.items():
+        for file, stamp in kernel.supervisor.grants.searched.items():
             if git_tokens.stamp(file) != stamp and git_tokens.cleaned(file) is not None:
                 return (
                     f"{file} has changed since this sandbox started, so cells could now read the "

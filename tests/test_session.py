@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 import kernel_pool as kp
-from support import descendants, kill, saved, succeeds, wait_for
+from support import PATIENCE, descendants, kill, saved, succeeds, wait_for
 
 
 def test_output_arrives_while_the_cell_still_runs(open_session, tmp_path):
@@ -274,3 +274,13 @@ def test_a_closed_sessions_outputs_are_freed_without_the_collector():
         assert asyncio.run(main())
     finally:
         gc.enable()
+
+
+def test_exit_handlers_get_a_cells_time(tmp_path):
+    code = (
+        "import atexit, time\natexit.register(open, 'saved', 'w'); atexit.register(time.sleep, {});"
+    )
+    late = kp.execute(code.format(100), policy=kp.Policy(timeout=1), timeout=PATIENCE)
+    assert late.status == "timeout" and "exit handlers" in late.message
+    assert kp.execute(code.format(3), policy=kp.Policy(workdir=tmp_path)).ok
+    assert (tmp_path / "saved").exists()

@@ -96,6 +96,7 @@ class ClusterBatch:
         self._numbers = {job: index for index, job in enumerate(self.jobs)}
         self._watcher.planned(self.jobs)
         for job in self.jobs:
+            job.copies = job.caller.copies  # by its path here, wherever it runs
             self._history.apply(job)
             self._stamps[job.target.source] = planning.stamp(job.target.source)
             if job.error:
@@ -302,4 +303,4 @@ def _to_send(job: Job) -> Job:
     values["env"] = {name: os.environ[name] if v is None else v for name, v in named.items()}
     if job.chosen.python_is_active:
         del values["python"]
-    return job.fresh(chosen=settings.Settings(values, job.chosen.hooks), copies=job.caller.copies)
+    return job.fresh(chosen=settings.Settings(values, job.chosen.hooks))

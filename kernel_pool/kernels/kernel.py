@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -18,7 +20,8 @@ from .link import Link
 from .supervisor import CLOSE_TIMEOUT, Supervisor
 
 START_TIMEOUT = 120
-_PING_TIMEOUT = _EXIT_GRACE = 2
+EXIT_GRACE = 2
+_PING_TIMEOUT = 2
 _OVERHEAD = 128
 
 
@@ -239,28 +242,39 @@ class Kernel:
         """Drop a transfer that is under way."""
         self._order("abandon")
 
-    async def end(self, patience: float | None) -> Exited:
+    async def end(self, patience: float) -> Exited:
         """Give an idle kernel so many seconds for its exit handlers. Its sandbox stays."""
         if not self.exited:
             self._order("close", patience=patience)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience and patience + CLOSE_TIMEOUT):
-                    await self._until_exited()
-        if not self.exited:
-            self.link.abort("its sandbox stopped answering")
+        deadline, pings = time.monotonic() + patience, 0
+        while not self.exited:
+            try:
+                async with asyncio.timeout(CLOSE_TIMEOUT):
+                    if (pings := pings + 1) > 1:  # it is the supervisor that keeps the time
+                        await self.ask({"op": "look"})
+                    await self._until_exited(1)
+            except TimeoutError:
+                deadline = -math.inf
+            if time.monotonic() > deadline + CLOSE_TIMEOUT:
+                self.link.abort("its sandbox stopped answering")
+                break
         return self.exited or Exited("lost")
 
-    async def _until_exited(self) -> None:
-        while not self.exited:
-            self._settled.clear()
-            await self._settled.wait()
+    async def _until_exited(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self.exited:
+                    self._settled.clear()
+                    await self._settled.wait()
 
-    async def close(self) -> None:
+    async def close(self, patience: float = EXIT_GRACE) -> None:
         """Returns when its processes are gone. The last kernel takes the sandbox with it."""
-        if self._leave():
-            await self.supervisor.close()
-        else:
-            await self.end(_EXIT_GRACE)
+        is_last = self._leave()
+        try:
+            await self.end(patience)
+        finally:
+            if is_last:
+                await self.supervisor.close()
 
     def discard(self) -> None:
         """Kill it, and wait for nothing."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..denials import Denial
 from ..engine import Engine
-from ..kernels.kernel import describe
+from ..kernels.kernel import EXIT_GRACE, describe
 from ..local_run import Caller, LocalRun
 from ..projects import CELL_TIMEOUT
 from ..result import Output, Result
@@ -25,7 +25,6 @@ from .progress import CellRecord, Problem, Progress
 from .secrets import Secrets
 
 _SETTLE = f"getattr({SHELL}, 'kpool_settle', lambda: None)()"
-_AFTER_A_SIGNAL = 2  # seconds for the exit handlers
 _SET_UP = {
     "bash": "set -E",  # so that a failure in a function or a subshell is noticed too
     "deno": "globalThis.prompt = globalThis.confirm = () => "
@@ -216,8 +215,8 @@ class NotebookRun:
     async def _end(self) -> None:
         """Let the exit handlers run, and copy out the files that would end with the sandbox."""
         for engine in self._engine.family if self._progress.cells else ():
-            local_run = engine.safeguards.local_run
-            assert local_run
+            self._engine.safeguards.extend_to(engine.safeguards)
+            local_run = engine.safeguards.local_run or self._local
             found = await self._exit(engine)
             found += await engine.safeguards.look(engine.kernel)
             self._engine.note_denied(flag for _, denial in found for flag in denial.flags)
@@ -237,10 +236,10 @@ class NotebookRun:
         if kernel.exited:
             return []
         try:
-            exited = await kernel.end(_AFTER_A_SIGNAL if self._progress.interrupted else limit)
+            exited = await kernel.end(EXIT_GRACE if self._progress.interrupted else limit)
         except asyncio.CancelledError:
             self._progress.interrupted = True
-            await kernel.end(_AFTER_A_SIGNAL)
+            await kernel.end(EXIT_GRACE)
         else:
             if self._progress.interrupted:
                 return []

@@ -1,4 +1,4 @@
-"""Finds tokens in the git settings of granted folders, and makes copies that lack them."""
+"""Finds tokens in the settings of git and pip, and makes copies that lack them."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ _INCLUDED = re.compile(rb'(?im)^\s*(?:\[include.*\]\s*)?path\s*=\s*"?([^"\r\n]+?
 
 
 def settings_files(folders: Iterable[Path]) -> list[Path]:
-    """Those of the repositories at or near the top of these folders, and of their submodules."""
+    """git's, for the repositories at or near the top of these folders, and their submodules."""
     found: list[Path] = []
     for folder in folders:
         nested = (e.path for e in entries_below(folder, _MAX_ENTRIES) if e.name == ".git")

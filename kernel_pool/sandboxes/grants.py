@@ -45,16 +45,16 @@ class Grants:
     proxy: bool
     """There is an allow-list, which the host enforces over the link."""
     cleaned: tuple[tuple[str, bytes], ...] = ()
-    """(path, content) of git's settings without their tokens, to show in place of the real ones."""
+    """(path, content) of settings without their tokens, to show in place of the real ones."""
     protected: tuple[Path, ...] = field(default=(), compare=False)
     """The host runs these unasked. Those that exist, and are no links, are mounted read-only."""
-    git_settings: Mapping[Path, object] = field(default_factory=dict, compare=False)
-    """Those that were searched for tokens, each with a mark of its version."""
+    searched: Mapping[Path, object] = field(default_factory=dict, compare=False)
+    """The settings that were searched for tokens, each with a mark of its version."""
 
     @property
     def depends_on(self) -> tuple[str, ...]:
         """When one of these host paths changes, appears or goes, the grants may be others."""
-        return tuple(map(str, (*self.protected, *self.git_settings)))
+        return tuple(map(str, (*self.protected, *self.searched)))
 
     def access(self, path: str) -> bool | None:
         """Whether a real path is writable. None if it is not there at all."""
@@ -76,8 +76,7 @@ def grants_for(
         return spelled and _access(mounts, os.path.realpath(path)) is not None
 
     env = variables(policy, interpreters[0], visible)
-    editable = [path for each in interpreters for path in each.editable]
-    return _grants(policy, mounts, links, env, loopback, guarded, editable)
+    return _grants(policy, mounts, links, env, loopback, guarded, interpreters)
 
 
 def grants_in_image(policy: Policy, loopback: bool) -> Grants:
@@ -171,12 +170,12 @@ def _grants(
     env: dict[str, str],
     loopback: bool,
     guarded: list[Path],
-    editable: list[Path],
+    interpreters: Sequence[Interpreter],
 ) -> Grants:
     proxy = bool(policy.allow_hosts) and not policy.network
     outside = sorted(link for link in links.items() if _access(mounts, link[0]) is None)
     settings = tuple(sorted(env.items()))
-    files = {file: git_tokens.stamp(file) for file in _git_settings(policy, mounts, editable)}
+    files = {file: git_tokens.stamp(file) for file in _searched(policy, mounts, interpreters)}
     copies = ((sandbox_path(file), git_tokens.cleaned(file)) for file in files)
     return Grants(
         mounts,
@@ -191,15 +190,17 @@ def _grants(
     )
 
 
-def _git_settings(policy: Policy, mounts: Mounts, editable: list[Path]) -> list[Path]:
-    """Those that a cell could read, and that were not granted by name or with a writable `.git`."""
+def _searched(policy: Policy, mounts: Mounts, interpreters: Sequence[Interpreter]) -> list[Path]:
+    """The settings of git and pip that a cell could read, though they were not granted by name."""
+    editable = [path for each in interpreters for path in each.editable]
+    of_pip = _real(filter(os.path.isfile, (each.prefix / "pip.conf" for each in interpreters)))
     read, write = _real(policy.read), _real(policy.write)
     folders = dict.fromkeys([*read, *write, *_real(filter(None, [policy.workdir, *editable]))])
     tops = [folder for folder in folders if folders.keys().isdisjoint(folder.parents)]
     opened = [path for path in write if path.name == ".git"]
     return [
         file
-        for file in git_tokens.settings_files(tops + [f for f in folders if f.name == ".git"])
+        for file in (*git_tokens.settings_files(tops), *of_pip)
         if file not in folders and not _within(file, opened)
         if _access(mounts, sandbox_path(file)) is not None
     ]

@@ -1,6 +1,7 @@
 """A writable checkout gives cells neither its token nor a way to run code on the host."""
 
 import subprocess
+import venv
 
 import pytest
 
@@ -136,3 +137,14 @@ def test_a_token_is_found_in_each_spelling_and_each_repository(checkout, pool):
     with pool.session("bash", policy=policy) as session:
         said = succeeds(session, f"! grep -r {TOKEN} . && git config --list").stdout
     assert "=ssh://git@example.org/b\n" in said and "=git@example.org:b\n" in said
+
+
+def test_a_password_in_the_environments_pip_conf_is_hidden(tmp_path, pool):
+    venv.create(folder := tmp_path / "env", symlinks=True)
+    (folder / "pip.conf").write_text(
+        f"[global]\nindex-url = https://me:{TOKEN}@example.org/simple\n"
+    )
+    policy = kp.Policy(sandbox="bubblewrap", timeout=PATIENCE, python=folder)
+    with pool.session("bash", policy=policy) as session:
+        said = succeeds(session, f"cat {folder}/pip.conf").stdout
+    assert said == "[global]\nindex-url = https://example.org/simple\n"

@@ -75,7 +75,6 @@ def design(
     scratch = "/run/kpool" if grants.covers("/tmp") else "/tmp"
     in_image = [link for link in grants.links if own_root and not link[0].startswith("/tmp/")]
     mounts = dict(_mounts(grants, [link for link in grants.links if link not in in_image]))
-    mounts |= {path: (_saved(content), False) for path, content in grants.cleaned}
     user = _user(grants, engine)
     tmpfs = _TMPFS.format(*user, size=limits.disk, inodes=limits.disk // 4096 + 4096)
     host: dict[str, Any] = {
@@ -161,6 +160,7 @@ def _mounts(grants: Grants, links: list[tuple[str, str]]) -> Iterator[tuple[str,
     # Before Docker 25, a read-only mount leaves those below it writable.
     mounts += [(path, False) for path in _mount_points() if grants.access(path) is False]
     yield from ((path, (host_path(path), writable)) for path, writable in mounts)
+    yield from ((path, (_saved(content), False)) for path, content in grants.cleaned)
     for link, _ in links:
         real = os.path.realpath(link)
         if (writable := grants.access(real)) is not None:
