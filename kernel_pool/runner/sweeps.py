@@ -15,6 +15,7 @@ from ..engine import Engine
 from ..errors import CannotFork
 from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
+from ..local_run import LocalRun
 from ..sandboxes.base import CannotStart
 from ..session import AsyncSession
 from ..transcript import Transcript
@@ -58,6 +59,7 @@ class Sweep:
         self._snapshot: Engine | None = None
         self._transcript = Transcript(None)
         self._stamp: object = None
+        self._local_run: LocalRun | None = None
         self._private: set[str] = set()
         self._sharers: set[Job] = set()
         self._clashes = clashes.Clashes()
@@ -94,6 +96,8 @@ class Sweep:
             self._forking -= 1
             if not (self._waiting or self._forking):
                 self._drop()
+        for companion in fork.companions.values():  # the notebook's run sees only to new ones
+            companion.safeguards.local_run = self._local_run and self._local_run.for_a_companion()
         self._sharers.add(job)
         return fork, self._transcript.copy()
 
@@ -135,7 +139,7 @@ class Sweep:
             self.give_up(job, str(reason))
             return
         self.head, self._stamp, self._transcript = head, plan.stamp, session._transcript.copy()
-        self._leader = None
+        self._leader, self._local_run = None, engine.safeguards.local_run
         self._sharers.add(job)
         self.decided.set()
 

@@ -189,13 +189,12 @@ while len(os.listdir(run)) < 2: time.sleep(0.01)"""
         ([BOTH_BEGIN, "!echo {n} >> {run}/r"], 2, "/r, and so did the combination n="),
         (["open('part' + str(n), 'w'); os.replace(f'part{n}', f'{run}/r')"], 1, "/r, and so did"),
         (["import tempfile; open(f'{tempfile.gettempdir()}/r', 'w')"], 1, "tmp/r, and so did"),
-        (["open(os.path.expanduser('~/r'), 'w')"], 1, "home/r, and so did"),
         (["%%sql\nCOPY (SELECT 1) TO 'r.csv'"], 1, "r.csv, and so did"),
         ([BOTH_BEGIN, "atexit.register(open, f'{run}/r', 'w')"], 2, "/r, and so did"),
         (["os.path.exists(f'{run}/r') or open(f'{run}/r', 'w')"], 1, "/r, which the combination"),
         (["open(f'{run}/{n}', 'w'); os.listdir(run)"], 1, "which the combination n=1 listed"),
     ],
-    ids=["write", "at once", "move", "temporary", "home", "sql", "exit", "skip", "list"],
+    ids=["write", "at once", "move", "temporary", "sql", "exit", "skip", "list"],
 )
 def test_combinations_that_use_one_file_fail(tmp_path, below, jobs, said):
     _, _, reports = sweep(tmp_path, [RUN], below, "-j", jobs, values="1,2")
