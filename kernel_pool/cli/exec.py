@@ -35,7 +35,8 @@ def main(arguments: argparse.Namespace) -> int:
             with _about(arguments.file):
                 declared.check_python(session._engine.kernel.language_info.get("version"))
             show = None if arguments.json else _show
-            return await session.run(code, stdin=arguments.stdin, on_output=show)
+            result = await session.run(code, stdin=arguments.stdin, on_output=show)
+        return session._engine.with_its_end(result)
 
     try:
         result = asyncio.run(execute())
