@@ -140,9 +140,11 @@ class Supervisor:
                 waits.register(fd, select.POLLIN)
         if self._tunnels and has_room:
             self._tunnels.register(waits)
-        ready = dict(waits.poll(max(0.0, wake - now) * 1000))
-        stops = self._roster.stops
-        # Traced calls come in bursts, and need none of the rest of a step.
+        return self._poll(waits, now, wake)
+
+    def _poll(self, waits: select.poll, now: float, wake: float) -> dict[int, int]:
+        """It serves traced calls meanwhile. They come in bursts, and need no whole step."""
+        ready, stops = dict(waits.poll(max(0.0, wake - now) * 1000)), self._roster.stops
         while stops.kernel_of and [*ready] == [self._watch.fd] and now < wake:
             self._watch.clear()
             stops.serve()

@@ -107,8 +107,7 @@ class Forker:
                 if survey and any(each.writes for each in survey.files):
                     libraries.flush_files()  # or both would write the rest
                     survey = descriptors.Survey(connection.ends, fds, pairs)
-                for each in survey.files if survey and order.get("trial") else ():
-                    each.note_locks()
+                _note_locks(order, survey)
                 left = self._kernel.left_behind(self._snapshots) + (survey.cut if survey else [])
                 facts["left"] = list(dict.fromkeys(left))[:_MAX_NAMED]
             if not order.get("brief"):
@@ -202,6 +201,12 @@ class Forker:
             except ChildProcessError:
                 gone = pid
             self._snapshots.discard(gone)
+
+
+def _note_locks(order: dict[str, Any], survey: descriptors.Survey | None) -> None:
+    """A trial takes them on its copies, and on the real files if it is adopted."""
+    for each in survey.files if survey and order.get("trial") else ():
+        each.note_locks()
 
 
 def _wait_for(fd: int) -> None:

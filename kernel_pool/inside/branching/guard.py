@@ -61,8 +61,9 @@ class _Path:
         self.appended: set[str] = set()
         """The real files whose copies it has opened to append to."""
 
-    def note_append(self, path: str) -> None:
-        if path.startswith(self.own[0]) and len(self.appended) < _MAX_MADE:
+    def note_open(self, path: str, flags: int) -> None:
+        appends = flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND
+        if appends and path.startswith(self.own[0]) and len(self.appended) < _MAX_MADE:
             self.appended.add(path.removeprefix(self.mirror))
 
     def has_twin(self, path: str) -> bool:
@@ -133,8 +134,7 @@ class Guard:
                 flags = arguments[calls.OPEN_FLAGS[name]]
                 if os.path.exists(path) and not os.path.isfile(path):
                     continue  # a device, a pipe, or a file with no name
-                if flags & os.O_APPEND and not flags & os.O_TRUNC:
-                    racer.note_append(path)
+                racer.note_open(path, flags)
                 exclusive = "make" if flags & os.O_EXCL else "replace"
                 kind = exclusive if flags & os.O_CREAT else "change"
             is_allowed, real = self._allows(racer, kind, path), path.removeprefix(racer.mirror)

@@ -62,17 +62,9 @@ class _Report(BaseModel):
 
 def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]) -> Dependencies:
     """The sandbox must have ended. Raises Doubt."""
-    try:
-        report = _Report.model_validate_json(data)
-    except ValueError:
-        raise Doubt("the files that it used could not be listed") from None
-    if report.doubt:
-        raise Doubt(report.doubt[:200])
+    report = _checked(data, key)
     found = Dependencies(preloaded=" ".join(sorted(preloaded)))
-    granted = tuple(f"{mount.rstrip('/')}/" for mount in key.mounts)
     for path, (before, seen, written, listings) in sorted(report.paths.items()):
-        if not f"{path}/".startswith(granted) or os.path.normpath(path) != path or "\0" in path:
-            raise Doubt("the files that it used could not be listed")
         name = key.places.name_of(path)
         shown = name.removeprefix("<project>/").replace("<project>", "its project")
         large = bool(before and before[1:] and before[1] > _WORTH_READING)
@@ -89,11 +81,29 @@ def from_report(data: bytes, key: Key, states: States, preloaded: frozenset[str]
             found.statuses[name] = (details, rest)
         if key.project and not found.rooted and seen and _names(key.project, path, state):
             found.rooted = key.project
-        for kind, digest in listings.items() if state != ABSENT else ():
-            if states.listing(path, kind) != digest:
-                raise Doubt(f"the names in {shown} changed after the notebook had listed them")
-            found.listings.append((name, kind, digest))
+        if state != ABSENT:
+            _check_listings(states, path, listings, shown)
+            found.listings += ((name, kind, digest) for kind, digest in listings.items())
     return found
+
+
+def _checked(data: bytes, key: Key) -> _Report:
+    try:
+        report = _Report.model_validate_json(data)
+    except ValueError:
+        raise Doubt("the files that it used could not be listed") from None
+    if report.doubt:
+        raise Doubt(report.doubt[:200])
+    granted = tuple(f"{mount.rstrip('/')}/" for mount in key.mounts)
+    for path in report.paths:
+        if not f"{path}/".startswith(granted) or os.path.normpath(path) != path or "\0" in path:
+            raise Doubt("the files that it used could not be listed")
+    return report
+
+
+def _check_listings(states: States, path: str, listings: dict[str, str], shown: str) -> None:
+    if any(states.listing(path, kind) != digest for kind, digest in listings.items()):
+        raise Doubt(f"the names in {shown} changed after the notebook had listed them")
 
 
 def _names(project: str, path: str, state: str) -> bool:
