@@ -30,6 +30,7 @@ _NETWORK = re.compile(
 )
 _NO_NETWORK = re.compile("Network is unreachable|name resolution|not resolve host|to resolve host")
 _NO_PROGRAM = re.compile(r": ([\w.+-]+): (?:command )?not found")
+_COMPLAINT = re.compile(r"[a-z/][\w/.-]*: ")
 _EVERYTHING = "--network (network=True)"
 _SOCKETS = re.compile(r"socket\.|\.connect\(|\.bind\(")
 _URL = re.compile(r"https?://([\w.-]+(?::\d+)?)(?![\w.{$%-])")
@@ -107,7 +108,11 @@ def explain(
 
 def by_command(output: str, code: str, policy: Policy, grants: Grants) -> Denial | None:
     """For a notebook's shell command that failed where a local run's would not have."""
-    text = re.sub("[\u2018\u2019]", "'", output[-4000:])
+    text = output[-4000:]
+    if "Author identity unknown" in text and os.path.isfile(own := Path.home() / ".gitconfig"):
+        return for_reading(str(own))
+    if "not a git repository" in text and (found := _for_repository(grants)):
+        return found
     if flags := wanted_packages(text):
         return Denial(f"Add the packages with {spelled(flags)} (packages=).", flags)
     if not policy.network and _NO_NETWORK.search(text):
@@ -117,7 +122,13 @@ def by_command(output: str, code: str, policy: Policy, grants: Grants) -> Denial
     for name in _NO_PROGRAM.findall(text):
         if denial := for_program(name, policy, grants.env):
             return denial
-    for line in filter(_FILES.search, text.splitlines()):
+    return by_complaint(text, policy, grants)
+
+
+def by_complaint(output: str, policy: Policy, grants: Grants) -> Denial | None:
+    """For a program that said that it lacks a path which the host has, whatever its status."""
+    lines = re.sub("[\u2018\u2019]", "'", output[-4000:]).splitlines()
+    for line in (each for each in lines if _FILES.search(each) and _COMPLAINT.match(each)):
         is_write = re.search("cannot (create|touch|move)|failed to (access|create)", line)
         found = _for_files(line, "write" if is_write else "", policy, grants)
         if found.is_certain or any(os.path.exists(path) for _, path in found.flags):
@@ -200,6 +211,20 @@ def for_writing(file: str) -> Denial:
 
 def spelled(flags: tuple[Flag, ...]) -> str:
     return shlex.join(word for flag in flags for word in flag)
+
+
+def _for_repository(grants: Grants) -> Denial | None:
+    """A worktree's or a submodule's is outside its folder, and a Dask worker's is empty."""
+    for path in (each for each in grants.protected if each.name == ".git"):
+        with contextlib.suppress(OSError, ValueError):
+            if path.is_file():
+                named = (path.parent / path.read_text().removeprefix("gitdir:").strip()).resolve()
+                return for_reading(
+                    str(next((up for up in named.parents if up.name == ".git"), named))
+                )
+            if not any(path.iterdir()):
+                return Denial("The repository is not sent to Dask's workers; run this one locally.")
+    return None
 
 
 def _for_disk(policy: Policy) -> Denial:

@@ -13,6 +13,8 @@ from .sandboxes.variables import THREAD_COUNTS
 from .sandboxes.walking import entries_below, target_of
 
 CELL_TIMEOUT = 600
+FOR_RESULTS = ("PYTHONHASHSEED", "PYTHONWARNINGS", "SOURCE_DATE_EPOCH")
+"""Variables that no cell asks for, and that change what a notebook gives. They hold no secret."""
 _MAX_SEARCHED, _MAX_LINKS = 50_000, 100
 
 
@@ -22,6 +24,7 @@ def defaults_for(width: int) -> dict[str, Any]:
     threads = str(max(1, machine.cores() // width))
     ours = width > 1 and not any(name in os.environ for name in THREAD_COUNTS)
     env = dict.fromkeys(THREAD_COUNTS, threads) if ours else {}
+    env |= {name: os.environ[name] for name in FOR_RESULTS if name in os.environ}
     limits = {"timeout": CELL_TIMEOUT, "memory_mb": memory, "disk_mb": memory, "output_mb": 64}
     return {**limits, "env": env}
 
@@ -46,7 +49,8 @@ def policy_for(
 ) -> Policy:
     """It starts in `folder`, or in a private one if there is no project."""
     if "cpus" in chosen.values:
-        defaults = {**defaults, "env": {}}
+        env = {name: text for name, text in defaults["env"].items() if name not in THREAD_COUNTS}
+        defaults = {**defaults, "env": env}
     if project is None:
         check_paths(policy := chosen.policy(**defaults))
     else:

@@ -64,12 +64,16 @@ class Safeguards:
         if cell.request.ours:
             return []
         found = await self.look(kernel, at_notes=not cell.request.silent)
-        outcome = cell.outcome
-        went_on = any(each.rule == "command-failed" for each in cell.chain.findings)
-        if went_on and not found and kernel.sandbox.name != "none":
-            said = "\n".join(outcome.stream(name)[-2000:] for name in ("stdout", "stderr"))
-            about = cell.chain.cell.code, self._policy, kernel.supervisor.grants
-            if denial := denials.by_command(said, *about):
+        if self.local_run and not found and kernel.sandbox.name != "none":
+            said = "\n".join(cell.outcome.stream(name)[-2000:] for name in ("stdout", "stderr"))
+            about = self._policy, kernel.supervisor.grants
+            if any(each.rule == "command-failed" for each in cell.chain.findings):
+                denial = denials.by_command(said, cell.chain.cell.code, *about)
+            else:
+                denial = cell.outcome.fields["status"] == "ok" and denials.by_complaint(
+                    said, *about
+                )
+            if denial:
                 sentence = f"A command failed because of the sandbox. {denial.sentence}"
                 found.append(("Withheld", Denial(sentence, denial.flags)))
         return found

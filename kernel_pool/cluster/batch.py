@@ -14,6 +14,7 @@ from ..errors import InvalidRequest
 from ..local_run import withheld
 from ..local_run.caller import all_copies
 from ..machine import cache_folder
+from ..projects import FOR_RESULTS
 from ..runner import planning, sweeps
 from ..runner.batch import Watcher, waves
 from ..runner.discovery import Target
@@ -284,7 +285,9 @@ class ClusterBatch:
 
 def _locale(job: Job) -> dict[str, str | None]:
     """`CI`, and what sets the time zone, the order of text and the form of numbers here."""
-    named: dict[str, str | None] = dict.fromkeys({"CI", "TZ"}.intersection(os.environ))
+    named: dict[str, str | None] = dict.fromkeys(
+        {"CI", "TZ", *FOR_RESULTS}.intersection(os.environ)
+    )
     if job.policy._in_image:
         return named
     zone = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]

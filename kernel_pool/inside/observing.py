@@ -20,7 +20,14 @@ _CACHES = {
         *("scikit_learn_data", "nltk_data", "seaborn-data", "tensorflow_datasets"),
         *("gensim-data", "stanza_resources", "mne_data"),
     ),
-    "tmp": ("torchinductor_", "hsperfdata_", "ipykernel_", "joblib_", "node-compile-cache"),
+    "tmp": (
+        "torchinductor_",
+        "hsperfdata_",
+        "ipykernel_",
+        "joblib_",
+        "node-compile-cache",
+        "dask-",
+    ),
     "work": (),
 }
 _OF_BASH = ("cell", "cell.failed")

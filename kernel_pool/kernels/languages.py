@@ -13,7 +13,7 @@ from ..sandboxes import interpreter
 from ..sandboxes.grants import INSIDE
 
 BOOT = str(INSIDE / "boot.py")
-_RELAY = {"module": "relay", "env": {}, "interrupt_mode": "signal", "has_exit_handlers": True}
+_RELAY = {"module": "relay", "env": {}, "interrupt_mode": "signal", "exit_grace": 1.5}
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,8 @@ def _own_recipe(
         return Recipe({"module": "python"}, on_user_interpreter=True)
     if language is IPYKERNEL:
         argv = [*boot, "kernels.stock_launcher", "-f", "{connection_file}"]
-        return Recipe(_RELAY | {"module": "stock", "argv": argv, "preload": preload}, relayed=True)
+        stock = {"module": "stock", "argv": argv, "preload": preload, "exit_grace": None}
+        return Recipe(_RELAY | stock, relayed=True)
     if language is DENO:
         plan = {
             "module": "deno",
@@ -157,7 +158,7 @@ def _own_recipe(
                 "DENO_TLS_CA_STORE": "mozilla,system",
             },
             "interrupt_mode": "message",
-            "has_exit_handlers": False,
+            "exit_grace": 0,
         }
         return Recipe(_RELAY | plan, relayed=True)
     return Recipe({"module": language.name, "network": network})
@@ -196,4 +197,6 @@ def _kernelspec_recipe(language: Language, python: Path) -> Recipe:
         "env": spec["env"],
         "interrupt_mode": spec["interrupt_mode"],
     }
+    if spec.get("language") == "python":  # another kernel may never end by itself
+        plan["exit_grace"] = None
     return Recipe(_RELAY | plan, relayed=True, paths=paths)

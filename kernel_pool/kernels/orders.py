@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..sandboxes.grants import (
     font_caches,
     grants_for,
     grants_in_image,
+    plot_settings,
     private_links,
     sandbox_path,
 )
@@ -102,7 +104,14 @@ def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added:
         interpreters.append(interpreter.inspect(sys.executable))
     plan, fonts = dict(recipe.plan), font_caches()
     env, certificates = indexes.for_session(policy, user.prefix, language is DENO)
-    paths = [*recipe.paths, *fonts, *certificates, *filter(None, (added.python, added.deno))]
+    styles = plot_settings()
+    copies = {f"home/.cache/matplotlib/{path.name}": path for path in fonts}
+    copies |= {f"home/.config/matplotlib/{name}": path for name, path in styles.items()}
+    if styles:  # so that no template or cached pass outlives an edit
+        with contextlib.suppress(OSError):
+            plan["styles"] = [zlib.crc32(path.read_bytes()) for path in styles.values()]
+    paths = [*recipe.paths, *copies.values(), *certificates]
+    paths += filter(None, (added.python, added.deno))
     if _reaches_out(policy):
         paths.append(Path(uv := packages.uv()))
         env["KPOOL_UV"] = uv
@@ -121,7 +130,7 @@ def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added:
     start = {
         "kernel": plan,
         "links": {name: path for name, path in links.items() if name.endswith("fonts")},
-        "copies": {f"home/.cache/matplotlib/{path.name}": os.fspath(path) for path in fonts},
+        "copies": {name: os.fspath(path) for name, path in copies.items()},
     }
     limits = Limits.of(policy, recipe.own_tasks)
     return Order(policy, str(interpreters[-1].executable), BOOT, grants, limits, start, links, env)

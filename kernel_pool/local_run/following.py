@@ -92,9 +92,8 @@ class LocalRun:
     def _lookups(
         self, found: list[tuple[str, ...]], given: dict[str, str]
     ) -> Iterator[withheld.Lookup]:
-        settled = {*given, *(note[1] for note in found if note[0] == "overridden")}
         for kind, name, *more in found:
-            if kind in ("host", "program") or (kind == "variable" and name not in settled):
+            if kind in ("host", "program") or (kind == "variable" and name not in given):
                 yield kind, name, *more
             elif kind in ("read", "write", "list"):
                 yield kind, self.caller.on_host(name, self._root), *more

@@ -137,6 +137,14 @@ def font_caches() -> list[Path]:
     return sorted(Path(os.environ.get("MPLCONFIGDIR") or cache).glob("fontlist-*.json"))
 
 
+def plot_settings() -> dict[str, Path]:
+    """The user's `matplotlibrc` and styles, by their names in matplotlib's folder."""
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "matplotlib"
+    folder = Path(os.environ.get("MPLCONFIGDIR") or usual)
+    found = (*folder.glob("matplotlibrc"), *sorted(folder.glob("stylelib/*.mplstyle")))
+    return {path.relative_to(folder).as_posix(): path for path in found if path.is_file()}
+
+
 def _named(policy: Policy) -> tuple[list[Path], list[Path], list[Path]]:
     """What the policy grants for reading and for writing, and what is protected in the latter."""
     check_paths(policy)

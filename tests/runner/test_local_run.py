@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ from support import (
     run_json,
     saved,
     statuses,
+    tool_python,
     with_streams_joined,
 )
 
@@ -36,6 +39,12 @@ ASKS = {
     "thread": [f"import threading\nt = threading.Thread(target=lambda: exec({GET!r})); t.start(); t.join()"],
     "through a library": ["import library; print(library.setting('STAGE', 'dev'))"],
     "library's default": ["import library; library.load_defaults()", GET],
+    "in a copy": ["import os; env = os.environ.copy(); print(env['STAGE'] if 'STAGE' in env else 'dev')"],
+    "popped": ["import os; print(os.environ.pop('STAGE', 'dev'))"],
+    "worker": ["import os, joblib\nprint(*joblib.Parallel(2)([joblib.delayed(lambda: os.getenv('STAGE', 'dev'))()]))"],
+    "pydantic": ["from pydantic_settings import BaseSettings\nclass S(BaseSettings): stage: str = 'dev'\nprint(S().stage)"],
+    "click": ["import click\n@click.command()\n@click.option('--stage', envvar='STAGE', default='dev')\ndef main(stage): print(stage)\nmain([], standalone_mode=False)"],
+    "dash c": ["import subprocess; subprocess.run(['bash', '-c', 'echo ${STAGE:-dev}']);"],
     "excused": [cell(GET, "raises-exception")],
     "bang": ["!echo ${STAGE:-dev}"],
     "sh": ["%%sh\nSTAGE=${STAGE:-dev}\necho $STAGE"],
@@ -51,7 +60,6 @@ LIBRARY = """import os
 def setting(name, default): return os.environ.get(name, default)
 def load_defaults(): os.environ.setdefault('STAGE', 'dev')
 def own(): return os.environ.get('STAGE'), os.path.exists(os.environ['CANARY'])
-def replace(name, value): os.environ.get(name); os.environ[name] = value
 """
 
 
@@ -106,7 +114,12 @@ def test_what_does_not_depend_on_the_caller_passes(project, canary):
         "absent": ["import os; assert 'NOT_SET' not in os.environ and not os.path.exists('/not/there')"],
         "own": ["import os; os.environ['STAGE'] = 'test'", GET, "!echo $STAGE"],
         "magic": ["%env STAGE=test", GET],
-        "replaced": ["import library; library.replace('STAGE', 'test')", GET],
+        "patched": ["import pytest; pytest.MonkeyPatch().setenv('STAGE', 'test')", GET],
+        "deleted": ["import pytest; pytest.MonkeyPatch().delenv('STAGE', raising=False)", GET],
+        "dropped": ["import os; os.environ.pop('STAGE', None)", GET],
+        "cleared": ["import os; from unittest import mock\nwith mock.patch.dict(os.environ, clear=True): os.getenv('STAGE')"],
+        "pickled": ["import joblib\njoblib.Parallel(2)(joblib.delayed(lambda: open('made', 'w').close())() for _ in 'ab')"],
+        "dumped": ["import os, yaml; yaml.safe_dump(os.environ.copy());"],
         "ci": ["import os; assert os.environ['CI'] == 'yes'"],
         "listed": ["import os; assert not [name for name in os.environ if name == 'STAGE']"],
         "quoted": ["%%sh\necho '$STAGE' \\$STAGE # $STAGE\ncat <<'END'\n$STAGE\nEND\nfor STAGE in a; do echo $STAGE; done"],
@@ -176,6 +189,7 @@ def test_a_denial_that_the_notebook_goes_past_fails_all_the_same(
         "copy in": ([f"!cp {canary} ."], f"--read {canary}"),
         "copy out": ([f"!cp .envrc {canary.parent}/a/b", f"!cp .envrc {canary.parent}/b"], f"--write {canary.parent} "),
         "bash append": (["echo >> .envrc; true"], ".envrc"),
+        "piped": ([f"!find {canary.parent} | wc -l"], f"--read {canary.parent}"),
         "runs": (["!chirp"], f"--read {program.parent}"),
         "which": (["import shutil; shutil.which('chirp')"], f"--read {program.parent}"),
         "asks": (["!command -v chirp || true"], f"--read {program.parent}"),
@@ -325,8 +339,44 @@ def test_idle_workers_do_not_hold_up_the_end(project):
     code = "from joblib import Parallel, delayed; Parallel(2)(delayed(abs)(n) for n in range(4))"
     notebook(project / "passes.ipynb", code, execution={"timeout": 100})
     notebook(project / "fails.ipynb", code, "1 / 0")
+    pool = "import multiprocessing; kept = multiprocessing.Pool(1); kept.map(abs, [1])"
+    notebook(project / "stock.ipynb", code, pool, kernel="ipykernel", execution={"timeout": 100})
     _, reports = run_json(".", "--strict", cwd=project)
-    assert statuses(reports) == {"passes": "passed", "fails": "failed"}
+    assert statuses(reports) == {"passes": "passed", "fails": "failed", "stock": "passed"}
+
+
+def test_the_users_settings_for_plots_hashes_and_warnings_hold(project):
+    (folder := project.parent / "home" / "matplotlib").mkdir()
+    (folder / "matplotlibrc").write_text("figure.dpi: 33")
+    code = "import matplotlib; print(matplotlib.rcParams['figure.dpi'], hash('a'))"
+    for name in "ab":
+        notebook(project / f"{name}.ipynb", code)
+    notebook(project / "warns.ipynb", "import warnings; warnings.warn('a')")
+    env = {"MPLCONFIGDIR": str(folder), "PYTHONHASHSEED": "1", "PYTHONWARNINGS": "error"}
+    reports = run_json(".", "--inplace", cwd=project, env=env)[1]
+    assert statuses(reports) == {"a": "passed", "b": "passed", "warns": "failed"}
+    hashed = subprocess.check_output([sys.executable, "-c", "print(hash('a'))"], env=env, text=True)
+    assert printed(project / "a.ipynb").split()[1] == hashed.strip()
+    assert printed(project / "b.ipynb").split()[0] == "33.0"
+
+
+def test_the_oldest_python_is_watched_too(project, canary):
+    notebook(project / "path.ipynb", f"import pathlib; pathlib.Path({str(canary)!r}).exists()")
+    notebook(project / "variable.ipynb", GET)
+    notebook(project / "neither.ipynb", "import os; os.environ.pop('STAGE', None)", "%%sh\ntrue")
+    flags = ["--python", tool_python("conda"), "--strict"]
+    reports = run_json(".", *flags, cwd=project, env={"STAGE": "prod"})[1]
+    assert statuses(reports) == {"path": "failed", "variable": "failed", "neither": "passed"}
+
+
+def test_git_in_a_worktree_names_the_grant_that_it_needs(project):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+    for words in (["init"], ["commit", "--allow-empty", "-m", "a"], ["worktree", "add", "../tree"]):
+        subprocess.run(["git", *identity, *words], cwd=project, check=True, capture_output=True)
+    notebook(project.parent / "tree" / "a.ipynb", "!git --no-pager log")
+    done = kpool("run", ".", "--strict", cwd=project.parent / "tree")
+    assert advised(done)[-2:] == ["--read", str(project / ".git")]
+    assert kpool(*advised(done), cwd=project.parent / "tree").returncode == 0
 
 
 def test_output_that_cannot_be_saved_whole_fails(project):

@@ -80,8 +80,8 @@ class Relay(Kernel):
         if connection.leaves_others:
             return
         self.session.send(self._sockets["control"], "shutdown_request", {"restart": False})
-        if self.plan["has_exit_handlers"]:  # the supervisor bounds the wait
-            self.process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(self.plan["exit_grace"])
 
     def send_quietly(self, code: str, msg_id: str) -> None:
         content = {"code": code, "silent": True, "store_history": False, "allow_stdin": False}

@@ -14,8 +14,10 @@ from typing import Any
 
 from . import shell_text
 from .lookups import Lookups
+from .variables import peek
 from .wrapping import when_imported, wrap
 
+_SHELLS = ("sh", "dash", "bash")
 _TRAP = """unset BASH_ENV; set -E
 trap '{{ echo "$LINENO $?" >> {log}; }} 2> /dev/null' ERR
 """
@@ -39,11 +41,11 @@ class Commands:
     @contextlib.contextmanager
     def _running(self, text: Any) -> Iterator[shell_text.Script]:
         lookups, script = self._lookups, shell_text.Script(text if type(text) is str else "")
-        shell_text.note_lookups(script, lookups.notes, lookups.lacks)
+        shell_text.note_lookups(script, lookups.notes, lookups.variables.lacks)
         if "PYTHONPATH" not in script.text:
             yield script
             return
-        value = lookups.search_path()  # it must see its own, and not the one for children
+        value = peek("PYTHONPATH")  # it must see its own, and not the one for children
         os.unsetenv("PYTHONPATH") if value is None else os.putenv("PYTHONPATH", value)
         try:
             yield script
@@ -51,10 +53,10 @@ class Commands:
             lookups.tell_children()
 
     def _is_called_by_the_project(self) -> bool:
-        frame = self._lookups.caller()
+        frame = self._lookups.askers.caller()
         while frame and frame.f_globals.get("__name__") == "subprocess":
             frame = frame.f_back
-        return frame is not None and self._lookups.is_own(frame)
+        return self._lookups.askers.is_own(frame)
 
     def _bang(self, real: Any, command: str) -> int:
         with self._running(command):
@@ -83,8 +85,9 @@ class Commands:
 
     def _popen(self, real: Any, process: Any, /, *arguments: Any, **options: Any) -> None:
         env, text = options.get("env"), ""
-        if options.get("shell") and self._is_called_by_the_project():
-            text = arguments[0] if arguments else options.get("args")
+        command = arguments[0] if arguments else options.get("args")
+        if self._is_called_by_the_project():
+            text = command if options.get("shell") else _text_for_a_shell(command)
         if env is not None and "PYTHONPATH" not in str(text) and all(type(n) is str for n in env):
             whole = dict(env)
             search_path = whole.get("PYTHONPATH")
@@ -101,7 +104,7 @@ class Commands:
 
     def _script(self, real: Any, magics: Any, line: str, cell: str) -> Any:
         program, *options = line.split() or [""]
-        if os.path.basename(program) not in ("sh", "dash", "bash"):
+        if os.path.basename(program) not in _SHELLS:
             return real(magics, line, cell)
         with self._running(cell) as script:
             if not self.on_failure or {"--bg", "--no-raise-error"}.intersection(options):
@@ -120,6 +123,14 @@ class Commands:
                     for number, status in map(str.split, log):
                         self._ended(int(status), int(number))
         return None
+
+
+def _text_for_a_shell(command: Any) -> str:
+    """What a list of arguments has a shell run, if that is what it starts."""
+    words = [*map(str, command)] if isinstance(command, (list, tuple)) else []
+    if len(words) < 2 or os.path.basename(words[0]) not in _SHELLS:
+        return ""
+    return words[2] if words[1] == "-c" and words[2:] else shlex.join(["sh", words[1]])
 
 
 @contextlib.contextmanager

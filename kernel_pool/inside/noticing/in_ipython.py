@@ -9,6 +9,9 @@ from .commands import Commands
 from .incidents import Incidents
 
 
+async def _leave_them_to_the_supervisor() -> None: ...
+
+
 def watch(shell: Any, plan: str, with_incidents: bool) -> None:
     """`plan` is for `Notes`. A fork calls it again, with a plan of its own."""
     is_first = lookups.current is None
@@ -16,5 +19,7 @@ def watch(shell: Any, plan: str, with_incidents: bool) -> None:
     if is_first:
         commands = Commands(shell, found)
         shell.events.register("pre_run_cell", lambda _: found.notes.forget())
+        # As it shuts down, ipykernel kills its children for as long as a pool makes new ones.
+        shell.kernel._progressively_terminate_all_children = _leave_them_to_the_supervisor
         if with_incidents:
             commands.on_failure = Incidents(shell, found).command_failed

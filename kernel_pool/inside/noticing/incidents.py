@@ -116,8 +116,8 @@ class Incidents:
 
         def start(real: Any, thread: Any) -> None:
             thread._kpool_cell = getattr(threading.current_thread(), "_kpool_cell", self._count)
-            frame = self._lookups.caller()
-            thread._kpool_own = not thread.daemon and frame and self._lookups.is_own(frame)
+            askers = self._lookups.askers
+            thread._kpool_own = not thread.daemon and askers.is_own(askers.caller())
             real(thread)
 
         wrap(threading.Thread, "start", start)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 Around = Callable[..., Any]
@@ -17,41 +17,50 @@ _HERE = __file__.rpartition("/")[0]
 class _Function:
     """Like a built-in function, it does not turn into a method when a class holds it."""
 
-    def __init__(self, real: Any, around: Around, place: tuple[str, str]) -> None:
-        self.__wrapped__, self._around, self._place = real, around, place
-        for name in ("__name__", "__qualname__", "__doc__"):
-            setattr(self, name, getattr(real, name, None))
+    def __init__(self, real: Any, around: Around, module: str, name: str) -> None:
+        self.__wrapped__, self._around, self._place = real, around, f"{module}:{name}"
+        for each in ("__name__", "__qualname__", "__doc__"):
+            setattr(self, each, getattr(real, each, None))
         self.__dict__.update(getattr(real, "__dict__", ()))
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         try:
             return self._around(self.__wrapped__, *arguments, **options)
         except BaseException as error:
-            frames = error.__traceback__
-            while frames and frames.tb_frame.f_code.co_filename.startswith(_HERE):
-                frames = frames.tb_next
-            error.__traceback__ = frames
+            _drop_our_frames(error)
             raise
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
     def __reduce__(self) -> Any:
-        return __import__("pkgutil").resolve_name, (":".join(self._place),)
+        return __import__("pkgutil").resolve_name, (self._place,)
 
 
-class _Method(_Function):
-    def __get__(self, instance: Any, _: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+def _method(real: Any, around: Around) -> Any:
+    @functools.wraps(real)
+    def method(*arguments: Any, **options: Any) -> Any:
+        try:
+            return around(real, *arguments, **options)
+        except BaseException as error:
+            _drop_our_frames(error)
+            raise
+
+    return method
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_HERE):
+        frames = frames.tb_next
+    error.__traceback__ = frames
 
 
 def wrap(owner: Any, name: str, around: Around) -> Any:
     """Replace a function of a module or a method of a class, and return what took its place."""
-    if isinstance(owner, type):
-        place = owner.__module__, f"{owner.__qualname__}.{name}"
-        made: Any = _Method(getattr(owner, name), around, place)
-    else:
-        made = _Function(getattr(owner, name), around, (owner.__name__, name))
+    real = getattr(owner, name)
+    is_method = isinstance(owner, type)
+    made = _method(real, around) if is_method else _Function(real, around, owner.__name__, name)
     setattr(owner, name, made)
     return made
 
@@ -71,9 +80,8 @@ class _Finder:
             def exec_module(module: Any) -> None:
                 del loader.exec_module
                 loader.exec_module(module)
-                # A module of the project may have taken the name, and lack what we look for.
-                with contextlib.suppress(AttributeError, KeyError):
-                    self.waiting.pop(name)(module)
+                if change := self.waiting.pop(name, None):
+                    _apply(change, module)
 
             loader.exec_module = exec_module
         return spec
@@ -82,9 +90,15 @@ class _Finder:
 _FINDER = _Finder()
 
 
+def _apply(change: Callable[[Any], object], module: Any) -> None:
+    """Another version may lack what we look for, as may a project's module of that name."""
+    with contextlib.suppress(AttributeError):
+        change(module)
+
+
 def when_imported(name: str, change: Callable[[Any], object]) -> None:
     if name in sys.modules:
-        change(sys.modules[name])
+        _apply(change, sys.modules[name])
         return
     _FINDER.waiting[name] = change
     if _FINDER not in sys.meta_path:
