@@ -200,7 +200,8 @@ class AsyncSession:
         timeout: float | None = None,
         replay: bool = False,
     ) -> Race:
-        """Run each cell on a branch of its own. Only the winner's files are kept.
+        """Run each cell on a branch of its own. The winner's files are kept, and with
+        `select="all"` those of every success.
 
         `score` is a function of a `Result`, or an expression to run in the branch; the highest
         wins. `adopt` makes the winner's state this session's. `timeout` is for each path.

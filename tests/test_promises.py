@@ -32,6 +32,7 @@ MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandb
 INNER = re.compile(
     r"\.(\w*Session|Checkpoint|NotApplied|Refused|CallFailed|SandboxUnavailable)\.__init__"
     r"|^a \w+\.__init__"
+    r"|\.Grants\.(cleaned|protected|searched|depends_on)\b|\.Grants\.__init__\((cleaned|protected|searched)"
     r"|\.(Verdict\.(plus|unverified)|Scope\.allows|Model\.(budget|chat|hosted))\b"
     r"|_(analysis|extensions)\.\w+\.(check|before_cell|after_cell|on_\w+|flush_output)\b"
 )

@@ -1,5 +1,4 @@
 """A CSV file gives the clean file's result, or an error with the option that does."""
-# ruff: noqa: S608, RUF100
 
 import gzip
 import itertools

@@ -1,5 +1,4 @@
 """An attached SQLite file gives its current values, or an error that names the column."""
-# ruff: noqa: S608, RUF100
 
 import contextlib
 import sqlite3
