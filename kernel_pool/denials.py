@@ -1,15 +1,14 @@
 """Recognises a failure that the policy caused, and names what would grant it.
 
-`explain` goes by the error's text and never asks whether a host file exists, so a client cannot use
-it to learn what is there.
+It goes by the error's text and never asks whether a host file exists, so a client cannot use it to
+learn what is there.
 """
 
 import contextlib
 import os
 import re
 import shlex
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,9 +27,6 @@ _NETWORK = re.compile(
     r"socket: Permission denied|connect: Permission denied|/dev/tcp/",
     re.IGNORECASE,
 )
-_NO_NETWORK = re.compile("Network is unreachable|name resolution|not resolve host|to resolve host")
-_NO_PROGRAM = re.compile(r": ([\w.+-]+): (?:command )?not found")
-_COMPLAINT = re.compile(r"[a-z/][\w/.-]*: ")
 _EVERYTHING = "--network (network=True)"
 _SOCKETS = re.compile(r"socket\.|\.connect\(|\.bind\(")
 _URL = re.compile(r"https?://([\w.-]+(?::\d+)?)(?![\w.{$%-])")
@@ -71,8 +67,8 @@ def by_branch(error: CellError, stderr: str, confinement: Mapping[str, object]) 
     if "read_only" in confinement:
         return "This branch is read-only, and can write only in its temporary folder."
     return (
-        "A path of a race can change only small files below its current folder, by relative paths. "
-        "Elsewhere it can only make files, with names that no other path has taken."
+        "A race's candidate can change only small files below its current folder, by relative "
+        "paths. Elsewhere it can only make files, with names that no other candidate has taken."
     )
 
 
@@ -92,59 +88,24 @@ def explain(
         return Denial(sentence, (("--env", variable[1]),))
     if "sqlite_scanner extension" in text:
         return Denial("Read a SQLite file with ATTACH 'file' AS name.")
-    if _NO_FORK.search(text):
-        return too_many_processes(policy)
-    if re.search("No space left on device|File too large", text):
-        return _for_disk(policy)
+    if shortage := for_shortage(text, policy):
+        return shortage
     if sandbox == "none":
         return Denial()
     refused = error.message == "[Errno 13] Permission denied" and _SOCKETS.search(error.traceback)
     if not policy.network and (refused or _NETWORK.search(text)):
-        return _for_network(text, code, policy)
+        return for_network(text, code, policy)
     lines = code.split("\n")
     line = lines[error.line - 1] if error.line and 0 < error.line <= len(lines) else code
-    return _for_files(text, line[:2000], policy, grants) if _FILES.search(text) else Denial()
+    return for_files(text, bool(_WRITING.search(line[:2000])), policy, grants)
 
 
-def by_command(output: str, code: str, policy: Policy, grants: Grants) -> Denial | None:
-    """For a notebook's shell command that failed where a local run's would not have."""
-    text = output[-4000:]
-    if "Author identity unknown" in text and os.path.isfile(own := Path.home() / ".gitconfig"):
-        return for_reading(str(own))
-    if "not a git repository" in text and (found := _for_repository(grants)):
-        return found
-    if flags := wanted_packages(text):
-        return Denial(f"Add the packages with {spelled(flags)} (packages=).", flags)
-    if not policy.network and _NO_NETWORK.search(text):
-        return _for_network(text, code, policy)
-    if _NO_FORK.search(text) or "No space left on device" in text:
-        return too_many_processes(policy) if _NO_FORK.search(text) else _for_disk(policy)
-    for name in _NO_PROGRAM.findall(text):
-        if denial := for_program(name, policy, grants.env):
-            return denial
-    return by_complaint(text, policy, grants)
-
-
-def by_complaint(output: str, policy: Policy, grants: Grants) -> Denial | None:
-    """For a program that said that it lacks a path which the host has, whatever its status."""
-    lines = re.sub("[\u2018\u2019]", "'", output[-4000:]).splitlines()
-    for line in (each for each in lines if _FILES.search(each) and _COMPLAINT.match(each)):
-        is_write = re.search("cannot (create|touch|move)|failed to (access|create)", line)
-        found = _for_files(line, "write" if is_write else "", policy, grants)
-        if found.is_certain or any(os.path.exists(path) for _, path in found.flags):
-            return found
+def for_shortage(text: str, policy: Policy) -> Denial | None:
+    if _NO_FORK.search(text):
+        return too_many_processes(policy)
+    if re.search("No space left on device|File too large", text):
+        return Denial(f"The private folders hold {policy.disk_mb} MB: raise --disk (disk_mb=).")
     return None
-
-
-def for_program(name: str, policy: Policy, env: Iterable[tuple[str, str]] = ()) -> Denial | None:
-    """If the host has one that a notebook did not find. `env` has the sandbox's `PATH`."""
-    path = None if policy._in_image or "/" in name else shutil.which(name)
-    if not path or os.path.dirname(path) in dict(env).get("PATH", "").split(os.pathsep):
-        return None
-    folders = dict.fromkeys(map(os.path.dirname, (path, os.path.realpath(path))))
-    flags = tuple(("--read", folder) for folder in folders if may_advise(folder))
-    remedy = f"Open it with {spelled(flags)} (read=)." if flags else "Move it to another folder."
-    return Denial(f"The program {name} is {path}, which is outside the sandbox. {remedy}", flags)
 
 
 def for_hosts(flags: tuple[Flag, ...]) -> Denial:
@@ -181,12 +142,13 @@ def wanted_packages(text: str) -> tuple[Flag, ...]:
 def may_advise(path: str) -> bool:
     """Never a home folder or one above it, nor what holds or is among credentials."""
     home = Path.home()
-    closed = [(home / name).resolve() for name in _CREDENTIALS] + [home / n for n in _CREDENTIALS]
-    return not any(
-        each.is_relative_to(place) or (each != home.resolve() and place.is_relative_to(each))
-        for place in (Path(path), Path(os.path.realpath(path)))
-        for each in (home.resolve(), *closed)
-    )
+    closed = [each for name in _CREDENTIALS for each in (home / name, (home / name).resolve())]
+    for place in (Path(path), Path(os.path.realpath(path))):
+        is_a_home = home.resolve().is_relative_to(place) or str(place.parent) in ("/home", "/Users")
+        has_keys = any(place.is_relative_to(each) or each.is_relative_to(place) for each in closed)
+        if is_a_home or has_keys or not set(place.parts).isdisjoint(_CREDENTIALS):
+            return False
+    return True
 
 
 def for_reading(path: str) -> Denial:
@@ -213,24 +175,6 @@ def spelled(flags: tuple[Flag, ...]) -> str:
     return shlex.join(word for flag in flags for word in flag)
 
 
-def _for_repository(grants: Grants) -> Denial | None:
-    """A worktree's or a submodule's is outside its folder, and a Dask worker's is empty."""
-    for path in (each for each in grants.protected if each.name == ".git"):
-        with contextlib.suppress(OSError, ValueError):
-            if path.is_file():
-                named = (path.parent / path.read_text().removeprefix("gitdir:").strip()).resolve()
-                return for_reading(
-                    str(next((up for up in named.parents if up.name == ".git"), named))
-                )
-            if not any(path.iterdir()):
-                return Denial("The repository is not sent to Dask's workers; run this one locally.")
-    return None
-
-
-def _for_disk(policy: Policy) -> Denial:
-    return Denial(f"The private folders hold {policy.disk_mb} MB: raise --disk (disk_mb=).")
-
-
 def _for_module(name: str, policy: Policy) -> str:
     if not policy.python and (command := plugins.command_for_own_extra(name)):
         return f"Install it: {command}"
@@ -239,7 +183,7 @@ def _for_module(name: str, policy: Policy) -> str:
     return "If a package has it, add that with --with (packages=)."
 
 
-def _for_network(text: str, code: str, policy: Policy) -> Denial:
+def for_network(text: str, code: str, policy: Policy) -> Denial:
     found = re.search(r"could not fetch ((?:npm|jsr):\S+)", text)
     if found and requirements.for_deno(found[1]):
         flags = (("--with", found[1]),)
@@ -269,40 +213,47 @@ def _for_protected(path: Path) -> Denial:
     )
 
 
-def _for_files(text: str, line: str, policy: Policy, grants: Grants) -> Denial:
+def for_files(text: str, is_write: bool, policy: Policy, grants: Grants) -> Denial:
+    if not _FILES.search(text):
+        return Denial()
     refused = "Read-only" in text or "Permission denied" in text
-    for quoted, bare in _PATH.findall(text):
-        path = os.path.normpath(os.path.join(policy.workdir or "", quoted or bare))
-        if not os.path.isabs(path) or "\0" in path:
-            continue
-        if in_home := _PRIVATE_HOME.match(path):
-            path = f"{Path.home()}{path[in_home.end() :]}"
+    for path in _paths_in(text, policy):
         # A link that the cell can see may lead to a place that it cannot.
         access = grants.access(os.path.realpath(path)) if grants.covers(path) else None
-        if (not in_home and _PRIVATE.search(path)) or access:
-            continue
-        if access is False and refused and re.search(r"/(site|dist)-packages\b", path):
-            return Denial("The environment is read-only: add packages with --with (packages=).")
-        if refused and (top := next(filter(Path(path).is_relative_to, grants.protected), None)):
-            return _for_protected(top)
-        is_folder = "non-existent directory" in text
-        if access is None and not (is_folder or "Read-only" in text or _WRITING.search(line)):
-            advice = for_reading(path)
-        elif access is None or refused:
-            advice = for_writing(f"{path}/file" if is_folder and may_advise(path) else path)
-        else:
-            continue
-        state = "outside the sandbox" if access is None else "read-only here"
-        return Denial(f"That path is {state}. {advice.sentence}", advice.flags)
-    named = (
-        top
-        for top in grants.protected
-        if re.search(rf"[ '\u2018]{re.escape(top.name)}[:'\u2019]", text)
-    )
-    if refused and (top := next(named, None)):
+        if access is None or (refused and not access):
+            return _for_path(path, text, is_write or access is False, grants)
+    words = set(re.split(r"[\s:'\"]+", text))
+    if refused and (top := next((e for e in grants.protected if e.name in words), None)):
         return _for_protected(top)
     if refused:
         return Denial("If the sandbox denied it, grant the folder with --write (write=).")
     if policy.workdir is None:
         return Denial("The working folder is private: grant host files with --read or --workdir.")
     return Denial()
+
+
+def _paths_in(text: str, policy: Policy) -> Iterator[str]:
+    """As the host names them."""
+    for quoted, bare in _PATH.findall(text):
+        path = os.path.normpath(os.path.join(policy.workdir or "", quoted or bare))
+        if "\0" in path or not os.path.isabs(path):
+            continue
+        if in_home := _PRIVATE_HOME.match(path):
+            yield f"{Path.home()}{path[in_home.end() :]}"
+        elif not _PRIVATE.search(path):
+            yield path
+
+
+def _for_path(path: str, text: str, is_write: bool, grants: Grants) -> Denial:
+    """For one that is read-only, or that no grant holds."""
+    is_granted = grants.covers(path) and grants.covers(os.path.realpath(path))
+    if is_granted and re.search(r"/(site|dist)-packages\b", path):
+        return Denial("The environment is read-only: add packages with --with (packages=).")
+    if is_granted and (top := next(filter(Path(path).is_relative_to, grants.protected), None)):
+        return _for_protected(top)
+    if "non-existent directory" in text:
+        advice = for_writing(f"{path}/file" if may_advise(path) else path)
+    else:
+        advice = for_writing(path) if is_write or "Read-only" in text else for_reading(path)
+    state = "read-only here" if is_granted else "outside the sandbox"
+    return Denial(f"That path is {state}. {advice.sentence}", advice.flags)

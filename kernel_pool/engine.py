@@ -277,6 +277,11 @@ class Engine:
                 self.history.add(Step(code, stdin, request.timeout, execution.status))
         if execution.exited:
             self.check_open()
+        await self._conclude(cell, execution, kernel)
+
+    async def _conclude(self, cell: CellFlow, execution: Execution, kernel: Kernel) -> None:
+        """Fill in the cell's outcome, now that it has ended."""
+        outcome = cell.outcome
         missing = self.left_behind  # which a new kernel would forget
         self._carry_on(cell, execution, kernel)
         await self._record(cell, execution)
@@ -290,7 +295,7 @@ class Engine:
             self._explain(cell, execution, kernel)
         await self.safeguards.fail(cell, kernel, found)
         self.note_denied(flag for _, denial in found for flag in denial.flags)
-        if self.loss and not request.ours:
+        if self.loss and not cell.request.ours:
             outcome.fields["state_lost"] = True
             outcome.note(self.loss)
             self.loss = None

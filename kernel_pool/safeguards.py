@@ -3,12 +3,11 @@
 import shlex
 from collections.abc import Awaitable, Callable
 
-from . import denials
 from .cell_flow import CellFlow
 from .denials import Denial
 from .kernels.kernel import Kernel
 from .kernels.observed import observe
-from .local_run import LocalRun
+from .local_run import LocalRun, commands
 from .policy import Policy
 from .result import Finding
 from .sandboxes import git_tokens, protected
@@ -68,9 +67,9 @@ class Safeguards:
             said = "\n".join(cell.outcome.stream(name)[-2000:] for name in ("stdout", "stderr"))
             about = self._policy, kernel.supervisor.grants
             if any(each.rule == "command-failed" for each in cell.chain.findings):
-                denial = denials.by_command(said, cell.chain.cell.code, *about)
+                denial = commands.by_failure(said, cell.chain.cell.code, *about)
             else:
-                denial = cell.outcome.fields["status"] == "ok" and denials.by_complaint(
+                denial = cell.outcome.fields["status"] == "ok" and commands.by_complaint(
                     said, *about
                 )
             if denial:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import kernel_pool as kp
-from kernel_pool.kernels.packages import cache_folder
+from kernel_pool.machine import cache_folder
 from support import FORK_SERVER, PATIENCE, ROOT, SANDBOXES, available
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

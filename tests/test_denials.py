@@ -19,7 +19,20 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "..", "/", ".ssh", ".ssh/key", "keys", ".aws/config", ".local", "/etc"]
+    "name",
+    [
+        "",
+        "..",
+        "/",
+        ".ssh",
+        ".ssh/key",
+        "keys",
+        ".aws/config",
+        ".local",
+        "/etc",
+        "/home/other",
+        "/srv/.ssh",
+    ],
 )
 def test_no_grant_of_a_home_the_root_or_credentials_is_advised(home, name):
     path = str((home / name).absolute())

@@ -31,6 +31,7 @@ MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandb
 # Members that only our own packages use, and that the manual does not name.
 INNER = re.compile(
     r"\.(\w*Session|Checkpoint|NotApplied|Refused|CallFailed|SandboxUnavailable)\.__init__"
+    r"|\.Redact\.__init__\((by_shape|values\))"
     r"|^a \w+\.__init__"
     r"|\.Grants\.(cleaned|protected|searched|depends_on)\b|\.Grants\.__init__\((cleaned|protected|searched)"
     r"|\.(Verdict\.(plus|unverified)|Scope\.allows|Model\.(budget|chat|hosted))\b"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from .. import plugins, settings
 from ..errors import InvalidRequest
 from ..kernels import languages
-from ..kernels.packages import cache_folder
+from ..machine import cache_folder
 from ..runner.comparison import read_sanitizers
 from ..runner.options import Options, Rules
 from ..runner.parameters import sources

@@ -5,6 +5,7 @@ import fnmatch
 import itertools
 import os
 import shlex
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -36,7 +37,7 @@ def among(lookups: Iterable[Lookup], caller: Caller, policy: Policy) -> Iterator
             if kind == "variable":
                 found = _for_variable(name, caller, policy)
             elif kind == "program":
-                found = denials.for_program(name, policy)
+                found = for_program(name, policy)
             elif kind == "host":
                 found = _for_host(name, "".join(more), policy)
             else:
@@ -55,6 +56,17 @@ def _for_variable(name: str, caller: Caller, policy: Policy) -> Denial | None:
         f"Pass it with --env {spelled}, or confirm with --unset {spelled} that it is to be absent.",
         (("--env", name),),
     )
+
+
+def for_program(name: str, policy: Policy, search_path: str = "") -> Denial | None:
+    """If the host has one that a notebook did not find on its `search_path`."""
+    path = None if policy._in_image or "/" in name else shutil.which(name)
+    if not path or os.path.dirname(path) in search_path.split(os.pathsep):
+        return None
+    folders = dict.fromkeys(map(os.path.dirname, (path, os.path.realpath(path))))
+    flags = tuple(("--read", folder) for folder in folders if denials.may_advise(folder))
+    remedy = f"Open it with {denials.spelled(flags)} (read=)" if flags else "Move it elsewhere"
+    return Denial(f"The program {name} is {path}, which is outside the sandbox. {remedy}.", flags)
 
 
 def _for_host(name: str, port: str, policy: Policy) -> Denial | None:

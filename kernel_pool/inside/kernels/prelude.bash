@@ -28,7 +28,7 @@ __kpool_reset='if [[ ${__kpool_stopped-} ]]; then
 fi'
 
 # During a notebook's cell, these variables make Python programs note what they ask for in vain.
-# shellcheck disable=SC2154  # the kernel sets __kpool_children
+# shellcheck disable=SC2034,SC2154  # the kernel sets KPOOL_NOTES and __kpool_children
 __kpool_tell_children() {
     builtin export KPOOL_NOTES PYTHONPATH="$__kpool_children${PYTHONPATH+:$PYTHONPATH}"
 }
