@@ -20,9 +20,10 @@ EDGE = 0x85
 """In place of a signal, where a system call begins or ends."""
 # Places among the registers. NUMBER is the call's on x86-64, where RESULT holds it at first.
 RESULT, NUMBER, COUNTER = (10, 15, 16) if IS_X86 else (0, 8, 32)
+ARGUMENTS, STACK = ((14, 13, 12, 7), 19) if IS_X86 else ((0, 1, 2, 3), 31)
 
 _GET_MESSAGE, _GET_REGISTERS, _SET_REGISTERS, _SEIZE = 0x4201, 0x4204, 0x4205, 0x4206
-_GET_MASK, _SET_MASK, _GET_CALL = 0x420A, 0x420B, 0x420E
+_GET_MASK, _SET_MASK, _GET_CALL, _POKE = 0x420A, 0x420B, 0x420E, 5
 # Mark edges; follow fork, vfork and clone; stop for seccomp; kill the threads if we die.
 _OPTIONS = 1 | 2 | 4 | 8 | 0x80 | 0x100000
 _GENERAL, _ARM_CALL = 1, 0x404
@@ -76,6 +77,12 @@ def registers(thread: int) -> list[int]:
 def set_registers(thread: int, values: list[int]) -> None:
     _REGISTERS.pack_into(_buffer, 0, *values)
     _transfer(_SET_REGISTERS, thread, _GENERAL, _REGISTERS.size)
+
+
+def write(thread: int, address: int, data: bytes) -> None:
+    """Whole words of 8 bytes. A sandbox may not let its /proc be written."""
+    for n, (word,) in enumerate(struct.iter_unpack("=q", data)):
+        _ask(_POKE, thread, address + 8 * n, word)
 
 
 def fail_call(thread: int, error: int) -> None:

@@ -48,7 +48,7 @@ class Roster:
         self._census = Census(lambda: not all(each.child.pid for each in self.channels.values()))
         self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._census)
         self.guard = Guard()
-        self.stops = stops.Stops(self._decide)
+        self.stops = stops.Stops(self._decide, self.guard.adjust)
         self._watch: dict[str, Any] | None = request.get("watch")  # for every kernel
         self._tracer: tracer.Tracer | None = None
         if self._watch:

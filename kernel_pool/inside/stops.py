@@ -62,13 +62,21 @@ def enter(channel: socket.socket) -> bool:
 class Stops:
     """In the supervisor. It does all the waiting for processes, since stops come the same way."""
 
-    def __init__(self, decide: Callable[[int, int, int, list[int], int], int]) -> None:
-        """`decide(kernel, thread, call, arguments, tag)` returns an errno, or 0 to let it go on."""
+    def __init__(
+        self,
+        decide: Callable[[int, int, int, list[int], int], int],
+        adjust: Callable[[int, int, int, list[int]], Callable[[], None] | None],
+    ) -> None:
+        """`decide(kernel, thread, call, arguments, tag)` returns an errno, or 0 to let it go on.
+
+        `adjust` then gets the first four, and may return something to do when the call ends.
+        """
         self.ended: list[tuple[int, int]] = []
         """The id and return code of each process that has ended, for the caller to take."""
         self.kernel_of: dict[int, int] = {}
         """For each traced thread, the id of the kernel that it came from."""
-        self._decide = decide
+        self._decide, self._adjust = decide, adjust
+        self._after: dict[int, Callable[[], None]] = {}
         self._early: set[int] = set()  # seen before the one that started them had said so
         self._shields: shields.Shields | None = None
 
@@ -115,6 +123,7 @@ class Stops:
                 pass
         else:
             self.ended.append((thread, os.waitstatus_to_exitcode(status)))
+            self._after.pop(thread, None)
             if self.kernel_of.pop(thread, None) is not None and self._shields:
                 self._shields.forget(thread)
 
@@ -126,11 +135,7 @@ class Stops:
             self._meet(thread)
         how, delivered = ptrace.CONTINUE, 0
         if event == ptrace.SECCOMP:
-            call, arguments, tag = ptrace.held_call(thread)
-            if tag == _TO_SHIELD:
-                how = self._shields.at_call(thread, call, arguments)
-            elif error := self._decide(self.kernel_of[thread], thread, call, arguments, tag):
-                ptrace.fail_call(thread, error)
+            how = self._at_call(thread, self._shields)
         elif event in ptrace.BIRTHS:
             if (child := ptrace.newborn(thread)) in self._early:
                 self._early.remove(child)
@@ -140,10 +145,29 @@ class Stops:
             self._shields.call_off(thread)
             how = ptrace.LISTEN if number in _STOPPING else how  # it then waits for SIGCONT
         elif number == ptrace.EDGE:
-            how = self._shields.at_edge(thread)
+            how = self._at_edge(thread, self._shields)
         else:
             how, delivered = self._shields.at_signal(thread, number), number
         ptrace.resume(thread, how, delivered)
+
+    def _at_call(self, thread: int, shielded: shields.Shields) -> int:
+        call, arguments, tag = ptrace.held_call(thread)
+        if tag == _TO_SHIELD:
+            return shielded.at_call(thread, call, arguments)
+        kernel = self.kernel_of[thread]
+        if error := self._decide(kernel, thread, call, arguments, tag):
+            ptrace.fail_call(thread, error)
+        elif after := self._adjust(kernel, thread, call, arguments):
+            self._after[thread] = after
+            return ptrace.TO_NEXT_EDGE
+        return ptrace.CONTINUE
+
+    def _at_edge(self, thread: int, shielded: shields.Shields) -> int:
+        if not (after := self._after.pop(thread, None)):
+            return shielded.at_edge(thread)
+        with contextlib.suppress(OSError):  # it has been killed
+            after()
+        return ptrace.CONTINUE
 
     def _meet(self, thread: int) -> None:
         """The thread that started it is stopped until it has told us, so is still its relative."""

@@ -131,13 +131,8 @@ class Supervisor:
             waits.register(listener.fd or -1, select.POLLIN)
         has_room = len(link.pending) < _MAX_UNSENT or not self._connected
         for channel in channels:
-            child = channel.child
             wake = min(wake, channel.output.deadline() or wake, channel.exit_by or wake)
-            if child.requests.pending or channel.is_distant:
-                writing = select.POLLOUT if child.requests.pending else 0
-                waits.register(child.socket, writing | channel.is_distant * select.POLLIN)
-            for fd in channel.open_pipes if has_room else ():
-                waits.register(fd, select.POLLIN)
+            _register(channel, waits, has_room)
         if self._tunnels and has_room:
             self._tunnels.register(waits)
         return self._poll(waits, now, wake)
@@ -276,3 +271,12 @@ class Supervisor:
             except OSError as error:
                 roster.files.abandon(kernel)
                 answer(b"", error.strerror)
+
+
+def _register(channel: Channel, waits: select.poll, with_output: bool) -> None:
+    child = channel.child
+    if child.requests.pending or channel.is_distant:
+        writing = select.POLLOUT if child.requests.pending else 0
+        waits.register(child.socket, writing | channel.is_distant * select.POLLIN)
+    for fd in channel.open_pipes if with_output else ():
+        waits.register(fd, select.POLLIN)

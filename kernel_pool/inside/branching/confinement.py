@@ -16,7 +16,7 @@ import tempfile
 from typing import Any
 
 from .. import landlock, linux
-from . import Refused, calls, clashes, descriptors, guard, libraries, mappings
+from . import Refused, calls, clashes, descriptors, guard, libraries, mappings, stand_ins
 from .clashes import Change
 from .descriptors import Descriptor
 from .mappings import Mapping
@@ -116,7 +116,12 @@ class Trial:
         if order["trial"] == "offline":
             rule = calls.Rule("connect", calls.failing(errno.ENETUNREACH))
             linux.load_seccomp(calls.program([rule]))
-        guard.install(channel)
+        if not guard.install(channel) and (left_out := mirror.left_out()):
+            raise Refused(
+                f"{_printable(left_out[0])} does not fit in a candidate's copy of the current "
+                "folder, and with ptrace denied here a search of the folder would miss it; "
+                "change to a smaller folder first, or run the candidates on forks"
+            )
 
     def answer(self, request: dict[str, Any]) -> Any:
         """A step of the host's, for a race that is to keep the files of several candidates."""
@@ -251,9 +256,9 @@ class Trial:
 
 
 def _change(path: str) -> Change:
+    if target := stand_ins.target_of(path):
+        return Change("link", stand_ins.unmarked(target))
     mode = os.lstat(path).st_mode
-    if stat.S_ISLNK(mode):
-        return Change("link", os.readlink(path))
     return Change("folder", "", mode) if stat.S_ISDIR(mode) else Change("file", path, mode)
 
 

@@ -14,30 +14,30 @@ import socket
 import stat
 
 from .. import call_paths, linux, notices, stops
-from . import Refused, calls
+from . import Refused, calls, stand_ins
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAX_MADE, _MAX_TOUCHED = 100_000, 10_000
 _OWN_DESCRIPTORS = re.compile(r"/dev/(std(in|out|err)$|fd/)|/proc/(thread-)?self/")
 
-_installed = False  # a fork inherits the filter
+_installed: bool | None = None  # whether with ptrace. A fork inherits the filter
 
 
-def install(channel: socket.socket) -> None:
-    """In the kernel's process."""
+def install(channel: socket.socket) -> bool:
+    """In the kernel's process. Returns whether its stand-ins will look like the real things."""
     global _installed
-    if _installed:
-        return
+    if _installed is not None:
+        return _installed
     changes = [name for name, (_, _, uses) in calls.CALLS.items() if uses]
 
-    def program(action: int) -> bytes:
-        return calls.program(
-            calls.Rule(name, action, calls.OPEN_FLAGS.get(name), _WRITING) for name in changes
-        )
+    def program(action: int, *others: calls.Rule) -> bytes:
+        ours = (calls.Rule(name, action, calls.OPEN_FLAGS.get(name), _WRITING) for name in changes)
+        return calls.program([*ours, *others])
 
     try:
-        if stops.enter(channel):
-            linux.load_seccomp(program(stops.TRACE | stops.TO_GUARD))
+        if is_traced := stops.enter(channel):
+            looks = stand_ins.rules(stops.TRACE | stops.TO_NOTE)
+            linux.load_seccomp(program(stops.TRACE | stops.TO_GUARD, *looks))
         elif linux.version() < (5, 5):
             raise OSError(errno.ENOSYS, "it needs Linux 5.5, without gVisor")
         else:
@@ -47,12 +47,14 @@ def install(channel: socket.socket) -> None:
             f"this sandbox cannot keep a loser's files apart ({error.strerror}); "
             "run the paths on forks instead, or use bubblewrap"
         ) from None
-    _installed = True
+    _installed = is_traced
+    return is_traced
 
 
 class _Path:
     def __init__(self, own: list[str]) -> None:
         self.mirror = own[0]
+        self.stand_ins = stand_ins.StandIns(self.mirror)
         self.own = tuple(f"{path}/" for path in own)
         self.made: set[str] = set()
         """New files and folders elsewhere."""
@@ -89,12 +91,24 @@ class Guard:
         """The errno for a call of a kernel or its descendant, or 0 to let it go on."""
         if not (path := self._paths.get(kernel)):
             return 0
-        self._names = self._names or {calls.number(name): name for name in calls.CALLS}
-        name = self._names.get(call)
+        name = self._name(call)
         try:
             return self._decide(path, thread, name, arguments) if name else 0
         except OSError:
             return errno.EROFS
+
+    def adjust(
+        self, kernel: int, thread: int, call: int, arguments: list[int]
+    ) -> stand_ins.After | None:
+        """For a traced call that is to go on."""
+        if path := self._paths.get(kernel):
+            with contextlib.suppress(OSError):
+                return path.stand_ins.at_call(thread, self._name(call), arguments)
+        return None
+
+    def _name(self, call: int) -> str:
+        self._names = self._names or {calls.number(name): name for name in calls.CALLS}
+        return self._names.get(call, "")
 
     def touched(self, kernel: int) -> list[str]:
         return sorted(self._paths[kernel].touched) if kernel in self._paths else []
@@ -153,7 +167,7 @@ class Guard:
             return False
         if f"{path}/".startswith(racer.own):  # but for a link that stands in for a real file
             link = kind == "remove" and os.path.islink(path)
-            return not (link and racer.mirror + os.readlink(path) == path)
+            return not (link and racer.mirror + stand_ins.unmarked(os.readlink(path)) == path)
         if path in racer.made:
             return True
         claimed = any(path in other.made for other in self._paths.values())

@@ -10,6 +10,8 @@ import stat
 from collections import deque
 from collections.abc import Iterable
 
+from .stand_ins import MARK, target_of, unmarked
+
 MAX_ENTRIES, MAX_BYTES = 2000, 32 << 20
 _MAX_NEIGHBOURS = 256
 _NEVER_COPIED = {".git", ".venv", "venv", "node_modules", "__pycache__", ".ipynb_checkpoints"}
@@ -42,6 +44,17 @@ class Mirror:
     def original_of(self, path: str) -> str | None:
         return path[len(self.root) :] or "/" if f"{path}/".startswith(f"{self.root}/") else None
 
+    def left_out(self) -> list[str]:
+        """What is in the folder and did not fit, by its path from there."""
+        inside = (path for path in self._stand_ins if path.startswith(f"{self.folder}/"))
+        return sorted(
+            path[len(self.folder) + 1 :]
+            for path in inside
+            if os.path.basename(path) not in _NEVER_COPIED
+            and not self.root.startswith(f"{path}/")
+            and (os.path.isfile(path) or os.path.isdir(path))
+        )
+
     def changes(self) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
         """The real path and the mode of what has gone, and of what is new or has changed.
 
@@ -50,8 +63,8 @@ class Mirror:
         now, pending = {}, [self.root]
         while pending:
             for entry in os.scandir(pending.pop()):
-                now[entry.path[len(self.root) :]] = _mark(entry.path)
-                pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+                mark = now[entry.path[len(self.root) :]] = _mark(entry.path)
+                pending += [entry.path] if stat.S_ISDIR(mark[0]) else []
         gone = [
             (path, before[0])
             for path, before in sorted(self._before.items(), reverse=True)
@@ -84,7 +97,7 @@ class Mirror:
         if stat.S_ISDIR(mode):
             os.makedirs(path, exist_ok=True)
         elif stat.S_ISLNK(mode):
-            target = os.readlink(copy)
+            target = unmarked(os.readlink(copy))
             has_moved = target in self._stand_ins and not os.path.lexists(self.root + target)
             if has_moved and not os.path.lexists(target):  # another candidate has done the same
                 return
@@ -137,7 +150,7 @@ class Mirror:
                     self._stand_in(path)
 
     def _stand_in(self, path: str) -> None:
-        os.symlink(path, self.root + path)
+        os.symlink(MARK + path, self.root + path)
         self._stand_ins.add(path)
         self.note(path)
 
@@ -160,7 +173,9 @@ def _entries(folder: str, most: int) -> list[os.DirEntry[str]] | None:
 
 
 def _mark(path: str) -> tuple[int, ...]:
-    info = os.lstat(path)
+    if target := target_of(path):
+        return stat.S_IFLNK, hash(target)
+    info = os.stat(path)  # in a candidate, `lstat` would stop for the supervisor
     if stat.S_ISDIR(info.st_mode):
         return (info.st_mode,)
     return info.st_mode, info.st_ino, info.st_size, info.st_mtime_ns
