@@ -4,7 +4,8 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from .errors import InvalidRequest
 
@@ -21,6 +22,8 @@ class Declared:
     packages: tuple[str, ...] = ()
     python: str | None = None
     """The versions of Python that will do."""
+    uv: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The block's `[tool.uv]`, which is checked and not followed."""
 
     def check_python(self, version: object) -> None:
         """`version` is what the kernel says of itself."""
@@ -118,4 +121,7 @@ def _parse(block: str) -> Declared:
             checked(package)
         except ValueError:
             raise ValueError(f"{package[:200]!r} is not a requirement") from None
-    return Declared(tuple(packages), python)
+    uv = tool.get("uv", {}) if isinstance(tool := table.get("tool", {}), dict) else None
+    if not isinstance(uv, dict):
+        raise ValueError("tool.uv must be a table")
+    return Declared(tuple(packages), python, uv)

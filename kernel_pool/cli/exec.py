@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import requirements, settings
 from ..errors import InvalidRequest
-from ..kernels import languages
+from ..kernels import languages, project_indexes
 from ..pool import AsyncPool
 from ..result import Output, Result
 from . import printing, streams
@@ -25,7 +25,8 @@ def main(arguments: argparse.Namespace) -> int:
     dialect = languages.resolve(language or "python", policy._in_image).dialect
     with _about(arguments.file):
         declared = requirements.declared([code], dialect)
-    policy = policy._with_declared(declared)
+        policy = policy._with_declared(declared)
+        project_indexes.check_block(policy, declared)
 
     async def execute() -> Result:
         async with (

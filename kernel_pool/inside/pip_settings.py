@@ -94,11 +94,7 @@ def for_uv(
     With `has_main`, the command names the main index itself.
     """
     found, flags = dict(own), []
-    main, extra = settings.get("index-url"), settings.get("extra-index-url", "").split()
-    # uv stops at the first index that has a name, and asks the main one last.
-    if public := [each for each in extra if _is_public(each)]:
-        extra = [each for each in (*extra, main) if each and not _is_public(each)]
-        main = main and public[0]
+    main, extra = _with_the_public_last(settings)
     if not (has_main or own.get("UV_DEFAULT_INDEX") or own.get("UV_INDEX_URL")):
         if has_no_index(settings):
             flags, extra = ["--no-index"], []
@@ -120,7 +116,15 @@ def for_uv(
     return found, flags
 
 
-def _is_public(address: str) -> bool:
+def _with_the_public_last(settings: Mapping[str, str]) -> tuple[str | None, list[str]]:
+    """The main index and the others. uv asks the main one last, and stops at the first match."""
+    main, extra = settings.get("index-url"), settings.get("extra-index-url", "").split()
+    if public := [each for each in extra if is_public(each)]:
+        return main and public[0], [each for each in (*extra, main) if each and not is_public(each)]
+    return main, extra
+
+
+def is_public(address: str) -> bool:
     labels = (urlsplit(address).hostname or "").split(".")
     return "pypi" in labels and labels[-1] == "org"
 

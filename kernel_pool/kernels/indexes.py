@@ -26,7 +26,7 @@ from ..sandboxes.docker.images import SETTINGS
 
 Settings = dict[str, str]
 
-_PLACES = ("index-url", "extra-index-url", "find-links")
+PLACES = ("index-url", "extra-index-url", "find-links")
 _FOR_UV = re.compile(
     r"UV_(DEFAULT_INDEX|INDEX_URL|INDEX|EXTRA_INDEX_URL|FIND_LINKS|INSECURE_HOST|INDEX_STRATEGY|"
     r"EXCLUDE_NEWER|PRERELEASE|NATIVE_TLS|SYSTEM_CERTS|HTTP_TIMEOUT|TORCH_BACKEND)"
@@ -59,7 +59,7 @@ class Indexes:
         return {key: without_passwords(text) for key, text in pairs if key not in _PRIVATE}
 
     def places(self) -> list[str]:
-        return [place for key in _PLACES for place in self.settings.get(key, "").split()]
+        return [place for key in PLACES for place in self.settings.get(key, "").split()]
 
     def readable(self) -> list[Path]:
         """The folders of packages, and the certificate."""
@@ -125,7 +125,7 @@ def for_python(prefix: Path | str) -> Indexes:
     if host.get("UV_NO_INDEX", "0").lower() not in ("", "0", "false"):
         pips["no-index"] = given["no-index"] = "1"
     configs = [_read_uv_config(path) for path in _uv_configs() if path.is_file()]
-    layers = [_from_uv(_as_uv_config(own), Path.cwd()), *(each[2] for each in configs)]
+    layers = [from_uv(_as_uv_config(own), Path.cwd()), *(each[2] for each in configs)]
     layers.insert(1 if given.keys() & MAIN else len(layers), pips)
     # uv reads its own variables and one file itself.
     itself = [layers[0], *(each[2] for each in configs[:1])]
@@ -223,11 +223,11 @@ def _registries() -> Settings:
     return {key: without_passwords(text) for key, text in pairs if key.endswith("registry")}
 
 
-def npm_settings() -> Settings:
-    """The registries, their logins and the certificate."""
+def npm_settings(*projects: Path) -> Settings:
+    """The registries, their logins and the certificate, as they would be with a project's file."""
     found: Settings = {}
-    for path in filter(Path.is_file, _npmrcs()):
-        text = re.sub(r"\$\{(\w+)\??\}", lambda name: os.environ.get(name[1], ""), _text(path))
+    for path in filter(Path.is_file, (*_npmrcs(), *projects)):
+        text = re.sub(r"\$\{(\w+)\??\}", lambda name: os.environ.get(name[1], ""), text_of(path))
         for key, _, value in (line.partition("=") for line in text.splitlines()):
             found[key.strip()] = value.strip().strip("\"'")
     for name in sorted(os.environ, reverse=True):
@@ -272,7 +272,7 @@ def _absolute(settings: Settings, folder: Path = Path()) -> Settings:
     def whole(place: str) -> str:
         return place if "://" in place else os.path.abspath(folder / os.path.expanduser(place))
 
-    places = {key: " ".join(map(whole, settings[key].split())) for key in settings.keys() & _PLACES}
+    places = {key: " ".join(map(whole, settings[key].split())) for key in settings.keys() & PLACES}
     files = {key: whole(settings[key]) for key in settings.keys() & {"cert", "client-cert"}}
     return settings | places | files
 
@@ -289,10 +289,10 @@ def _uv_configs() -> list[Path]:
 
 def _read_uv_config(path: Path) -> tuple[Path, str, Settings]:
     """With its text, which has no password and no comment."""
-    text = _text(path)
+    text = text_of(path)
     try:
         table = tomllib.loads(text)
-        settings = _from_uv(table | table.get("pip", {}), path.parent)
+        settings = from_uv(table | table.get("pip", {}), path.parent)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InvalidRequest(f"cannot read {path} ({error}); correct it") from None
     return path, re.sub(r"(?m)^\s*#.*", "", without_passwords(text)), settings
@@ -311,7 +311,7 @@ def _as_uv_config(own: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _from_uv(table: dict[str, Any], folder: Path) -> Settings:
+def from_uv(table: dict[str, Any], folder: Path) -> Settings:
     main, extra, flat = [], [], []
     for index in table.get("index", ()):
         is_flat = index.get("format") == "flat"
@@ -340,7 +340,7 @@ def _netrc() -> Path:
     return Path(os.environ.get("NETRC") or Path.home() / ".netrc").absolute()
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:

@@ -25,7 +25,7 @@ from ..machine import cache_folder
 from ..policy import Policy
 from ..sandboxes import interpreter
 from ..tasks import Tasks, in_thread
-from . import indexes
+from . import indexes, project_indexes
 from .languages import BOOT, deno_program
 from .stamps import Stamps
 
@@ -74,6 +74,7 @@ class Packages:
         """Cancelling one caller does not disturb the others who wait for the same packages."""
         if not policy.packages:
             return Added()
+        project_indexes.check_project(policy)
         key = (policy.python, policy.packages, policy.sandbox)
         task, stamps = self._provided.get(key, (None, Stamps()))
         if task is None or (task.done() and (stamps.changed() or not _still_there(task))):

@@ -19,7 +19,7 @@ from ..sandboxes.docker import config, images
 from ..sandboxes.docker.container import Container
 from ..sandboxes.docker.daemon import Daemon, explained
 from ..tasks import Tasks, in_thread
-from . import indexes
+from . import indexes, project_indexes
 from .keeper import Keeper
 from .kernel import Kernel
 from .link import Link, Listener, SocketLink
@@ -124,6 +124,7 @@ class Standalone:
         elif files := [name for name in policy.packages if os.path.isabs(name)]:
             raise InvalidRequest(f"{files[0]} cannot be added to an image; put it on an index")
         else:
+            project_indexes.check_project(policy)
             settings = tuple(indexes.for_image(policy.packages).items()) if policy.packages else ()
             key = (images.with_our_code, policy.image, policy.packages, settings, daemon.name)
         named = await self.image_id(order)

@@ -223,3 +223,80 @@ def test_deno_follows_npmrc_and_its_token_stays_outside(pool, home, monkeypatch)
         main.heard.clear()
         code = 'import a from "npm:seven"; a'
         assert run(pool, code, "deno", allow_hosts=[main.place]) == 7 and main.heard
+
+
+INDEX = '[[tool.uv.index]]\nname = "inner"\nurl = "{url}"\n'
+EXPLICIT = INDEX + "explicit = true\n"
+PINNED = EXPLICIT + '[tool.uv.sources]\nOurs = {{ index = "inner" }}\n'
+
+
+@pytest.fixture
+def checkout(home, public, monkeypatch):
+    """The current folder is below it, and the user's own index is the public one."""
+    pip_conf(home, f"index-url = {public.url}/simple")
+    (home / "checkout/notebooks").mkdir(parents=True)
+    monkeypatch.chdir(home / "checkout/notebooks")
+    return home / "checkout"
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "remedy"),
+    [
+        ("uv.toml", 'index-url = "{url}"', "UV_DEFAULT_INDEX={url}"),
+        ("uv.toml", '[pip]\nextra-index-url = ["{url}"]', "UV_INDEX={url}"),
+        ("uv.toml", 'find-links = ["{url}"]', "UV_FIND_LINKS={url}"),
+        ("pyproject.toml", INDEX, "UV_INDEX={url}"),
+        ("pyproject.toml", PINNED, "UV_INDEX={url}"),
+        ("pyproject.toml", '[tool.uv.sources]\nours = {{ git = "{url}" }}', "'ours @ ADDRESS'"),
+    ],
+)
+def test_a_projects_own_index_is_refused(pool, checkout, public, private, file, text, remedy):
+    write(checkout / file, text.format(url=f"http://me:tweet@{private.place}/simple"))
+    with pytest.raises(kp.InvalidRequest, match=f"{file} would have uv look for ours") as caught:
+        run(pool, WHOSE, packages=["ours"])
+    assert str(caught.value).endswith(remedy.format(url=f"{private.url}/simple"))
+    assert public.heard == private.heard == []
+
+
+def test_a_project_may_name_an_index_that_is_unused_or_the_users_own(
+    pool, checkout, public, private, monkeypatch
+):
+    pinned = PINNED.format(url=f"{private.url}/simple/") + 'pytest = { index = "inner" }'
+    write(checkout / "pyproject.toml", pinned)
+    assert run(pool, "import common; 1", packages=["common"]) == 1
+    assert run(pool, "import pytest; 1", packages=["pytest"]) == 1  # which is installed
+    assert private.heard == []
+    monkeypatch.setenv("UV_INDEX", f"{private.url}/simple")
+    assert run(pool, WHOSE, packages=["ours"]) == "private"
+    assert asked(public) == {"common"}
+
+
+def test_a_blocks_own_index_is_refused(checkout, public, private):
+    block = 'dependencies = ["ours"]\n' + PINNED.format(url=f"{private.url}/simple")
+    lines = (f"# {line}" for line in ("/// script", *block.splitlines(), "///"))
+    write(script := checkout / "script.py", *lines, WHOSE)
+    command = [sys.executable, "-m", "kernel_pool", "exec", "-f", script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode and f"UV_INDEX={private.url}/simple" in done.stderr
+    assert public.heard == private.heard == []
+    env = {**os.environ, "UV_INDEX": f"{private.url}/simple"}
+    assert subprocess.check_output(command, env=env, text=True) == "'private'\n"
+
+
+def test_a_projects_own_registry_is_refused(pool, home, checkout):
+    with (
+        npm_registry("seven", "module.exports = 7", "true") as main,
+        npm_registry("@ours/eight", "module.exports = 8", "true") as scoped,
+    ):
+        write(home / ".npmrc", own := f"registry={main.url}")
+        write(checkout / ".npmrc", f"registry={scoped.url}")
+        with pytest.raises(kp.InvalidRequest, match=r"look for seven .* `registry=`"):
+            run(pool, "1", "deno", packages=["npm:seven@1"])
+        write(checkout / ".npmrc", line := f"@ours:registry={scoped.url}/")
+        with pytest.raises(kp.InvalidRequest, match=r"`@ours:registry=` to ~/\.npmrc"):
+            run(pool, "1", "deno", packages=["npm:@ours/eight"])
+        assert main.heard == scoped.heard == []
+        assert run(pool, 'import a from "npm:seven"; a', "deno", packages=["npm:seven"]) == 7
+        write(home / ".npmrc", own, line)
+        code = 'import b from "npm:@ours/eight"; b'
+        assert run(pool, code, "deno", packages=["npm:@ours/eight"]) == 8

@@ -103,9 +103,7 @@ def install(words: list[str]) -> None:
         if not any(re.fullmatch(r"-q+|--quiet", word) for word in words):
             print("Requirement already satisfied")
         return
-    remedy = f"add {' '.join(f'--with {shlex.quote(each)}' for each in missing)} (packages=)"
-    if any(each.startswith((".", "/")) and os.path.isdir(each) for each in missing):
-        remedy = "install a project's folder in the environment itself, outside kpool"
+    remedy = _remedy(missing)
     if not uv:
         raise NotInstalled(f"the network is closed, so pip can reach no index; {remedy}")
     from .. import installer, pip_settings
@@ -119,6 +117,12 @@ def install(words: list[str]) -> None:
     if status and missing:
         raise NotInstalled(f"it could not be installed from this session; {remedy}")
     activate()
+
+
+def _remedy(missing: list[str]) -> str:
+    if any(each.startswith((".", "/")) and os.path.isdir(each) for each in missing):
+        return "install a project's folder in the environment itself, outside kpool"
+    return f"add {' '.join(f'--with {shlex.quote(each)}' for each in missing)} (packages=)"
 
 
 def adopt(archive: str) -> None:
