@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import sys
 
@@ -96,6 +97,17 @@ def test_sigkill_of_the_host_leaves_nothing(sandbox, phase, tmp_path):
         wait_for(lambda: not running(family))
         assert list((tmp_path / "tmp").iterdir()) == cgroups_of(host.pid) == []
         wait_for(lambda: sandbox != "docker" or not containers_of(host.pid))
+
+
+def test_containers_are_removed_after_a_signal_to_every_descendant(tmp_path):
+    with host_in("forked", "docker", tmp_path) as (host, family):
+        (janitor,) = (each for each in running(family) if "janitor.py" in str(each.cmdline()))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            janitor.send_signal(number)
+        assert containers_of(host.pid)
+        host.kill()
+        wait_for(lambda: not containers_of(host.pid))
+        wait_for(lambda: not running([janitor]))
 
 
 def test_the_next_start_removes_the_folders_and_cgroups_of_a_dead_host(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ one that is still importing, and one whose input a fork of the host holds open.
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -33,6 +34,10 @@ def client(version: str, timeout: int) -> Any:
 
 
 def main(label: str, host: str, packages: str, version: str) -> None:
+    # An editor may signal every descendant of the host, and this one must outlast the host.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
     reader.start()
     # Windows has no fork, and there a virtual environment's launcher is our parent.
