@@ -221,11 +221,19 @@ def test_rows_that_are_no_data_must_be_left_out(sql, save, end, condition):
     assert answer(sql, f"{query} WHERE {condition}") == [3, 119]
 
 
-def test_a_total_is_found_at_the_end_of_a_long_file(sql, save):
-    content = LONG + "Total,30000\n"
+@pytest.mark.parametrize(("total", "below"), [(30_000, 0), (30_000, 5000), (35_000, 5000)])
+def test_a_total_is_found_anywhere_in_a_long_file(sql, save, total, below):
+    content = LONG + f"Total,{total}\n" + "b,1\n" * below
     for name in (save(content), save(gzip.compress(content.encode()), "csv.gz")):
         assert "total of the others" in refusal(sql, f"SELECT count(*) FROM '{name}'")
         succeeds(sql, f"FROM '{name}' LIMIT 5")
+        query = f"SELECT sum(n) FROM '{name}' WHERE tag IS DISTINCT FROM 'Total'"
+        assert answer(sql, query) == [30_000 + below]
+
+
+def test_a_row_that_is_only_named_total_is_data(sql, save):
+    name = save(LONG + "Total,7\n" + "b,1\n" * 5000)
+    assert answer(sql, f"SELECT sum(n) FROM '{name}'") == [35_007]
 
 
 def test_a_query_that_avoids_or_converts_the_column_runs(sql, save):

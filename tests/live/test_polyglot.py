@@ -30,6 +30,14 @@ def test_a_table_goes_through_sql_and_typescript_and_comes_back(python):
     assert succeeds(python, "[len(sales), len(made), len(one), two]").value == [1, 5, 1, 2]
 
 
+@pytest.mark.parametrize("day", ["'infinity'::DATE", "['-infinity'::DATE]", "DATE '12000-01-01'"])
+def test_a_date_that_python_cannot_hold_is_named(python, day):
+    result = python.run(f"%%sql -o t\nSELECT 1 AS n, {day} AS until")
+    assert "'until' has a date that Python cannot hold, such as infinity" in result.message
+    succeeds(python, f"%%sql -o t\nSELECT CAST({day} AS VARCHAR) AS until")
+    assert succeeds(python, "t.until[0].strip('[]')").value == day.split("'")[1]
+
+
 def total(session, table="t", options=""):
     (row,) = succeeds(session, f"%%sql {options}\nSELECT sum(n) AS n FROM {table}").value
     return row["n"]

@@ -225,8 +225,26 @@ def _convert(table: Any, kind: Any) -> Any:
         return importlib.import_module("polars").from_arrow(table)
     if kind == "arrow":
         return table
-    if not _installed("pandas"):
-        return table.to_pylist()
+    try:
+        return _to_pandas(table, kind) if _installed("pandas") else table.to_pylist()
+    except (ValueError, OverflowError):
+        _check_dates(table)
+        raise
+
+
+def _check_dates(table: Any) -> None:
+    for name, column in zip(table.column_names, table.columns):
+        try:
+            if "date" in str(column.type) or "timestamp" in str(column.type):
+                column.to_pylist()
+        except OverflowError:
+            raise Unfit(
+                f"its column {name[:100]!r} has a date that Python cannot hold, such as infinity "
+                "or a year past 9999; make that NULL, or cast the column to VARCHAR"
+            ) from None
+
+
+def _to_pandas(table: Any, kind: Any) -> Any:
     import pandas
 
     frame = table.to_pandas(use_threads=False)

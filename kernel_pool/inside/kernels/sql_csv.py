@@ -27,7 +27,6 @@ from .sql_survey import CsvRead, Survey, Surveyor
 SAMPLE_ROWS = 20_480  # DuckDB's own
 _KEPT = 256
 _MOST_NOTES = 3
-_TAIL = 4096
 _LONGEST_TITLE = 12
 _ALIASES = {
     **dict.fromkeys(("sep", "separator", "delimiter"), "delim"),
@@ -207,8 +206,7 @@ class Files:
             names, done = self._how.names, self._scanned or set()
             used = {n for n in self._columns if _uses(query, names[n].lower())}
             columns = [n for n in sorted(used - done) if self._needs_every_row(n)]
-            with_ends = self._scanned is None and any(map(self._ends_oddly, self.paths))
-            self._in_all += [*self._of_rows(self._rows(), columns, with_ends)]
+            self._in_all += [*self._of_rows(self._rows(), columns, self._scanned is None)]
             self._scanned = done | used
             yield from self._in_all
 
@@ -227,19 +225,6 @@ class Files:
                 if any(b'"' in chunk for chunk in iter(lambda: file.read(1 << 20), b"")):
                     return True
         return False
-
-    def _ends_oddly(self, path: str) -> bool:
-        """False if its last lines are sure to hold no total, remark or row of delimiters."""
-        if not self._is_plain(path):
-            return True
-        with open(path, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL))
-            lines = file.read().decode(errors="replace").splitlines()[1:]
-        rows = [line.split(self._how.delim) for line in lines if line]
-        return any(
-            not (row[0] and any(row[1:])) or any(re.fullmatch(_TOTAL, each) for each in row[:3])
-            for row in rows
-        )
 
     def _is_plain(self, path: str) -> bool:
         is_coded = self._given.keys() & {"compression", "encoding"}
@@ -409,13 +394,13 @@ class Files:
                     text = f"{how.names[n]} has {shown(example)}, and nothing says {unknown}."
                     yield Doubt(f"{text} Add {choices}.", "values", how.names[n])
 
-    def _of_rows(self, rows: str, columns: Iterable[int], with_ends: bool) -> Iterator[Doubt]:
+    def _of_rows(self, rows: str, columns: Iterable[int], with_odd: bool) -> Iterator[Doubt]:
         """One pass, for the values that their type would change, and the rows that are no data."""
         tests = [test for n in columns for test in self._tests(n)]
         labels = [n for n in self._columns[:3] if self._how.types[n] == "VARCHAR"][:2]
         is_total = " OR ".join(_matches(f"c{n}", _TOTAL) for n in labels) or "false"
-        odd = f"bool_or(c0 IS NULL OR {is_total} OR {self._is_note(3)})" if with_ends else "false"
-        if not tests and not with_ends:
+        odd = f"bool_or(c0 IS NULL OR {is_total} OR {self._is_note(3)})" if with_odd else "false"
+        if not tests and not with_odd:
             return
         firsts = "".join(f", min(if({condition}, c{n}, NULL))" for n, condition, _ in tests)
         ((count, has_odd_rows, *examples),) = self._all(
@@ -464,9 +449,20 @@ class Files:
         for (path, kind), (count, word, totals) in found.items():
             others, _, sums = found.get((path, "data"), (0, "", []))
             is_single = count == 1 and others > {"total": 0, "bare": 2}.get(kind, others)
+            if is_single and kind == "total" and numbers:
+                above = self._sums_above(rows, path, is_total, numbers)
+                totals, sums = [*totals, *totals], [*sums, *above]
             if is_single and any(map(_is_same_sum, totals, sums)):
                 yield from self._of_total(word if kind == "total" else "", labels)
                 return
+
+    def _sums_above(self, rows: str, path: str, is_total: str, numbers: list[str]) -> list[Any]:
+        """Rows may have been added below a total."""
+        query = f"""
+            WITH numbered AS (SELECT *, row_number() OVER () AS n FROM {rows} WHERE filename = ?)
+            SELECT {", ".join(f"sum({each})" for each in numbers)} FROM numbered
+            WHERE n < (SELECT min(n) FROM numbered WHERE {is_total}) HAVING count(*) > 1"""
+        return [each for row in self._all(query, path) for each in row]
 
     def _of_filler(self, kind: str, count: int, word: str) -> Iterator[Doubt]:
         is_note = kind == "note" and count <= _MOST_NOTES and self._given.get("comment") != ""
