@@ -1,4 +1,4 @@
-"""Recognises, by what it printed, a shell command that failed where a local run's would not have."""
+"""Recognises by its output a shell command that failed where a local run's would not have."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from ..denials import Denial
 from ..policy import Policy
 from ..sandboxes.grants import Grants
 from . import withheld
+from .caller import is_within
 
 _NO_NETWORK = re.compile("Network is unreachable|name resolution|not resolve host|to resolve host")
 _NO_PROGRAM = re.compile(r": ([\w.+-]+): (?:command )?not found")
@@ -38,7 +39,11 @@ def by_complaint(output: str, policy: Policy, grants: Grants) -> Denial | None:
     """For a program that said that it lacks a path which the host has, whatever its status."""
     for line in filter(_COMPLAINT.match, re.sub("[\u2018\u2019]", "'", output).splitlines()):
         found = denials.for_files(line, bool(_OF_A_WRITE.search(line)), policy, grants)
-        if found.is_certain or any(os.access(path, _ABLE[flag]) for flag, path in found.flags):
+        # What the user has made read-only is meant to refuse.
+        asked = (
+            each for each in found.flags if not any(is_within(each[1], p) for p in policy.read)
+        )
+        if found.is_certain or any(os.access(path, _ABLE[flag]) for flag, path in asked):
             return found
     return None
 

@@ -49,7 +49,7 @@ class Options:
     keep_plots: bool = False
     coverage: "Arcs | None" = None
     flags_only: bool = False
-    """No variable or file of settings adds to the flags."""
+    """No variable or file of settings adds to the flags, and it stands in for a run with none."""
 
     def chosen(self, project: Path | None) -> settings.Settings:
         if self.flags_only:

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 from .. import notebook_file, requirements, settings
 from ..errors import InvalidRequest, KernelStartError, PapermillExecutionError
-from ..kernels import languages
+from ..kernels import languages, project_indexes
 from ..kernels.family import Preload
 from ..kernels.languages import Language
 from ..local_run import Caller, folder_for_copies
@@ -114,6 +114,7 @@ class PapermillRun(Observer):
         steps = conventions.steps(self.notebook, only_nbclient=True)
         declared = requirements.declared((step.source for step in steps), self._language.dialect)
         policy, call = self._policy._with_declared(declared), self._call
+        project_indexes.check_block(policy, declared)
         async with AsyncPool(warm=0, hooks=self._hooks, audit=call.audit) as pool:
             try:
                 async with asyncio.timeout(call.start_timeout):

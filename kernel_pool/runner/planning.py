@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from .. import notebook_file, requirements, settings
 from ..errors import InvalidRequest
+from ..kernels import project_indexes
 from ..kernels.languages import PYTHON
 from ..notebook_file import Notebook
 from ..policy import Policy
@@ -36,7 +37,7 @@ class Planner:
         self._declared: set[str] = set()
         self._any_read = False
         self._links_in = functools.cache(links_out)
-        self._variables = frozenset(os.environ)
+        self._variables = frozenset(() if options.flags_only else os.environ)
 
     def jobs_for(self, target: Target) -> list[Job]:
         """Those of this shard. A bad notebook gives a job with an error; a bad call raises."""
@@ -86,6 +87,7 @@ class Planner:
         sources = [cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code"]
         job.declared = requirements.declared(sources, job.language.dialect)
         job.policy = job.policy._with_declared(job.declared)
+        project_indexes.check_block(job.policy, job.declared)
         conventions.execution(notebook)
         steps = conventions.steps(notebook)
         job.notices += [notice] if notice else []

@@ -166,7 +166,7 @@ def test_the_project_is_writable_and_its_git_folder_and_parent_are_not(tmp_path)
     project = tmp_path / "project"
     (project / ".git").mkdir(parents=True)
     (tmp_path / "secret").touch()
-    code = "touch ../made; touch ../.git/hook || echo no; cat ../../secret || echo no"
+    code = "exec 2> /dev/null; touch ../made; touch ../.git/hook || echo no; cat ../../secret || echo no"
     path = notebook(project / "docs/a.ipynb", code, kernel="bash")
     assert kpool("run", path, "--inplace", cwd=tmp_path).returncode == 0
     assert printed(path) == "no\nno\n" and (project / "made").exists()

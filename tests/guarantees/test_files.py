@@ -82,7 +82,8 @@ def test_git_and_the_environment_stay_read_only_in_a_writable_project(open_sessi
     session = open_session("bash", workdir=tmp_path, **grants)
     gaps = succeeds(session, "touch a/b/free; mv a/b/free moved").sandbox.unenforced
     attempts = ["touch .git/hook", "touch a/b/frozen/x", "touch env/bin/x", "mv .git old"]
-    outcomes = [session.run(attempt).ok for attempt in [*attempts, "mv a/b a/c", "mv env old2"]]
+    attempts += ["mv a/b a/c", "mv env old2"]
+    outcomes = [session.run(f"{each} && echo done").stdout == "done\n" for each in attempts]
     assert outcomes == ["read_only_inside_writable" in gaps] * 6
 
 

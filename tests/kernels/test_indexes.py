@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 
 import kernel_pool as kp
@@ -281,6 +282,21 @@ def test_a_blocks_own_index_is_refused(checkout, public, private):
     assert public.heard == private.heard == []
     env = {**os.environ, "UV_INDEX": f"{private.url}/simple"}
     assert subprocess.check_output(command, env=env, text=True) == "'private'\n"
+
+
+@pytest.mark.parametrize("command", ["run", "papermill"])
+def test_a_notebooks_own_index_is_refused(checkout, public, private, command):
+    block = 'dependencies = ["ours"]\n' + INDEX.format(url=f"{private.url}/simple")
+    code = "".join(f"# {line}\n" for line in ("/// script", *block.splitlines(), "///"))
+    about = {"kernelspec": {"name": "python3", "display_name": "Python", "language": "python"}}
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=about)
+    nbformat.write(notebook, "n.ipynb")
+    files = ["n.ipynb", *["out.ipynb"] * (command == "papermill")]
+    done = subprocess.run(
+        [sys.executable, "-m", "kernel_pool", command, *files], capture_output=True, text=True
+    )
+    assert done.returncode and f"UV_INDEX={private.url}/simple" in done.stdout + done.stderr
+    assert public.heard == private.heard == []
 
 
 def test_a_projects_own_registry_is_refused(pool, home, checkout):
