@@ -154,7 +154,8 @@ def may_advise(path: str) -> bool:
 def for_reading(path: str) -> Denial:
     if not may_advise(path):
         return Denial(
-            "A grant of it would open credentials to the cells, so give them only what they need."
+            "No grant is suggested, since it could open credentials to the cells. If they must "
+            "have a file there, name it yourself with --read."
         )
     flags = (("--read", path),)
     return Denial(f"Open it with {spelled(flags)} (read=).", flags)
@@ -163,11 +164,14 @@ def for_reading(path: str) -> Denial:
 def for_writing(file: str) -> Denial:
     if may_advise(folder := os.path.dirname(file)):
         flags = (("--write", folder),)
-        return Denial(f"Grant its folder with {spelled(flags)} (write=).", flags)
+        return Denial(f"Grant its folder, which must exist, with {spelled(flags)} (write=).", flags)
     if may_advise(file):
         flags = (("--write", file),)
-        remedy = f"create it, and grant that one file with {spelled(flags)} (write=)"
-        return Denial(f"Save it in the project, or {remedy}.", flags)
+        return Denial(
+            "Save it in the project, or in a folder of its own that you grant. If it is written "
+            f"in place, you can also create it and grant it alone, with {spelled(flags)} (write=).",
+            flags,
+        )
     return Denial("It is among credentials, so save it in another place.")
 
 

@@ -23,6 +23,7 @@ from .outcome import removal
 from .policy import Policy
 from .result import Result
 from .safeguards import Safeguards
+from .terminal import log_line
 from .transcript import Transcript
 
 log = logging.getLogger("kernel_pool")
@@ -106,10 +107,13 @@ class Engine:
         old.discard()
 
     @property
+    def _is_jupyters(self) -> bool:
+        return bool(self.safeguards.local_run and self.safeguards.local_run.interactive)
+
+    @property
     def _exit_limit(self) -> float:
         """A front end's user is waiting for a restart, so that has as long as a stock kernel."""
-        is_jupyters = self.safeguards.local_run and self.safeguards.local_run.interactive
-        return _JUPYTERS_EXIT_LIMIT if is_jupyters else self.policy.timeout or _EXIT_LIMIT
+        return _JUPYTERS_EXIT_LIMIT if self._is_jupyters else self.policy.timeout or _EXIT_LIMIT
 
     def with_its_end(self, result: Result) -> Result:
         """For the only cell of a session that has been closed."""
@@ -181,15 +185,23 @@ class Engine:
         self.closed = True
         others = (*self.companions.values(), *self.racers)
         kernel, was_alive = self.kernel, not self.kernel.exited
-        await asyncio.gather(*(each.close() for each in others), kernel.close(self._exit_limit))
+        await asyncio.gather(*(each.close() for each in others), self._close_kernel(kernel))
         if was_alive and kernel.exited and kernel.exited.cause == "late":
-            self.cut_short = (
-                f"its exit handlers ran past the limit of {self._exit_limit:g} s, and were killed; "
-                "raise --timeout (timeout=)"
-            )
+            remedy = "save in a cell" if self._is_jupyters else "raise --timeout (timeout=)"
+            limit = f"the limit of {self._exit_limit:g} s"
+            self.cut_short = f"its exit handlers ran past {limit}, and were killed; {remedy}"
             log.warning("kpool: a session was closed, and %s", self.cut_short)
         if self._stopping:
             await self._stopping
+
+    async def _close_kernel(self, kernel: Kernel) -> None:
+        try:
+            if self._is_jupyters:
+                await kernel.end(self._exit_limit)
+                if said := await self.safeguards.last_look(kernel):
+                    log.warning("kpool: as a kernel ended: %s", log_line(said))
+        finally:
+            await kernel.close(self._exit_limit)
 
     def check_open(self) -> None:
         if self.closed:

@@ -88,6 +88,12 @@ class Safeguards:
             found += await self.local_run.differences(kernel)
         return found
 
+    async def last_look(self, kernel: Kernel) -> str:
+        """Copy out what threads and exit handlers saved. It says what no cell is left to show."""
+        found = await self.look(kernel)
+        copied = await self.local_run.saved.copy_out(kernel, found) if self.local_run else ""
+        return " ".join(filter(None, (*(denial.sentence for _, denial in found), copied)))
+
     async def fail(self, cell: CellFlow, kernel: Kernel, found: Faults) -> None:
         """Fail the cell for what was `found`, if anything. A front end's files are copied first."""
         copied = ""

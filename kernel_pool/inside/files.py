@@ -10,8 +10,8 @@ import os
 import stat
 from typing import Any
 
-from . import observing
 from .frames import FILE_CHUNK
+from .observing import Observer
 
 _MAX_LISTED = 10_000
 
@@ -56,8 +56,7 @@ class Transfer:
 class Files:
     def __init__(self, folder: str, watched: bool) -> None:
         self._folder = folder
-        self._root = os.path.dirname(os.environ["HOME"])
-        self._saved: dict[str, Any] = {}  # what the host was last told of, and so may read
+        self._observer = Observer(os.path.dirname(os.environ["HOME"]))
         self._watched = watched
         self._seen = self._scan()
         self.transfers: dict[int, Transfer] = {}
@@ -69,9 +68,7 @@ class Files:
         return sorted(name for name, mark in self._seen.items() if before.get(name) != mark)
 
     def observe(self, order: dict[str, Any]) -> dict[str, Any]:
-        found = observing.observe(self._root, order)
-        self._saved = found.get("saved", self._saved)
-        return found
+        return self._observer.observe(order)
 
     def move(self, kernel: int, order: dict[str, Any], data: bytes, value_file: str) -> bytes:
         """Write or read a chunk. An order with no name is about the kernel's `value_file`."""
@@ -97,8 +94,8 @@ class Files:
             transfer.close()
 
     def _resolve(self, name: str) -> str:
-        if name in self._saved:
-            return name
+        if name in self._observer.saved:
+            return self._observer.saved[name]
         path = os.path.realpath(os.path.join(self._folder, name))
         if not path.startswith(self._folder.rstrip("/") + "/"):
             raise OSError(errno.EACCES, "it leads outside the working folder")

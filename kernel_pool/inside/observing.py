@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import Any
@@ -14,84 +15,107 @@ from .noticing import notes
 MAX_SAVED = 10_000
 
 _MAX_ENTRIES = 100_000
-# What libraries download or build for their own later use, under names that are not hidden.
+# The folders in which libraries keep what they download or build, under names that are not hidden.
 _CACHES = {
-    "home": (
-        *("scikit_learn_data", "nltk_data", "seaborn-data", "tensorflow_datasets"),
-        *("gensim-data", "stanza_resources", "mne_data"),
+    "home": re.compile(
+        r"scikit_learn_data|nltk_data|seaborn-data|tensorflow_datasets|gensim-data|"
+        r"stanza_resources|mne_data"
     ),
-    "tmp": (
-        "torchinductor_",
-        "hsperfdata_",
-        "ipykernel_",
-        "joblib_",
-        "node-compile-cache",
-        "dask-",
+    "tmp": re.compile(
+        r"(torchinductor_|hsperfdata_|ipykernel_|joblib_memmapping_|pytest-of-).+|"
+        r"node-compile-cache|dask-scratch-space(-\d+)?"
     ),
-    "work": (),
 }
 _OF_BASH = ("cell", "cell.failed")
+# As Python, mktemp and Deno name theirs, unless they are given a prefix. Python's notes tell those.
+_DRAWN = re.compile(r"tmp[a-z0-9_]{8}.*|tmp\.[A-Za-z0-9]{10}.*|[0-9a-f]{12,16}")
 
 
-def observe(root: str, order: dict[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {"root": root}
-    if "notes" in order:
-        private = (f"{root}/", *(["/tmp/"] if order["own_tmp"] else []))
-        # It does not lack what it has made by now.
-        found["notes"] = [
-            note
-            for note in notes.take(f"{root}/{order['notes']}")
-            if not (note[0] == "read" and note[-1].startswith(private) and os.path.exists(note[-1]))
-        ]
-        found["saved"] = dict(itertools.islice(_saved(root, order), MAX_SAVED + 1))
-    found["writable"] = [path for path in order.get("writable", ()) if _is_writable(path)]
-    return found
+class Observer:
+    def __init__(self, root: str) -> None:
+        self.saved: dict[str, str] = {}
+        """The files that the host was last told of, by the names that it has for them."""
+        self._root = root
+        self._temporary: set[str] = set()  # names
 
+    def observe(self, order: dict[str, Any]) -> dict[str, Any]:
+        found: dict[str, Any] = {"root": self._root}
+        if "notes" in order:
+            found["notes"] = [*self._notes(order)]
+            files = dict(itertools.islice(self._files(order), MAX_SAVED + 1))
+            self.saved = {os.fsencode(e).decode(errors="backslashreplace"): e for e in files}
+            found["saved"] = {name: files[path] for name, path in self.saved.items()}
+        found["writable"] = [path for path in order.get("writable", ()) if _is_writable(path)]
+        return found
 
-def _saved(root: str, order: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:
-    """All but hidden files, caches and temporary files, unless a parameter names them."""
-    tops = {f"{root}/home": "home", f"{root}/tmp": "tmp"}
-    with contextlib.suppress(OSError):
+    def _notes(self, order: dict[str, Any]) -> Iterator[list[str]]:
+        private = (f"{self._root}/", *(["/tmp/"] if order["own_tmp"] else []))
+        for note in notes.take(f"{self._root}/{order['notes']}"):
+            kind, last = note[0], note[-1]
+            if kind == "temporary" and len(self._temporary) < _MAX_ENTRIES:
+                self._temporary.add(last)
+            # It does not lack what it has made by now.
+            elif not (kind == "read" and last.startswith(private) and os.path.exists(last)):
+                yield note
+
+    def _tops(self, order: dict[str, Any]) -> dict[str, str]:
+        """The private folders, each with its kind."""
+        tops = {f"{self._root}/{name}": name for name in ("home", "tmp")}
         if order["own_tmp"]:
-            if os.path.samefile("/tmp", f"{root}/tmp"):
-                del tops[f"{root}/tmp"]
+            with contextlib.suppress(OSError):
+                if os.path.samefile("/tmp", f"{self._root}/tmp"):
+                    del tops[f"{self._root}/tmp"]
             tops["/tmp"] = "tmp"
-    if order["work"]:
-        tops[f"{root}/work"] = "work"
-    named, room = tuple(order["named"]), _MAX_ENTRIES
-    for top, kind in tops.items():
-        pending = [top]
-        while pending and room > 0:
-            with contextlib.suppress(OSError), os.scandir(folder := pending.pop()) as entries:
-                device = os.stat(folder).st_dev
-                for entry in entries:
+        if order["own_shm"]:
+            tops["/dev/shm"] = "shm"
+        if order["work"]:
+            tops[f"{self._root}/work"] = "work"
+        return tops
+
+    def _files(self, order: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:
+        """All but hidden files, caches and temporary files, unless a parameter names them."""
+        named, room = order["named"], _MAX_ENTRIES
+        ways = [f"{each}/" for each in (*named, *order["project"])]
+        for top, kind in self._tops(order).items():
+            pending = [top]
+            while pending and room > 0:
+                for entry, info in _own_entries(folder := pending.pop()):
                     room -= 1
-                    info = _status(entry)
-                    if info is None or info.st_dev != device or entry.path == root:  # or a grant
-                        continue
-                    is_named = any(f"{each}/".startswith(f"{entry.path}/") for each in named)
-                    if not is_named and _is_silent(entry.name, info, kind, folder == top):
+                    leads_there = any(each.startswith(f"{entry.path}/") for each in ways)
+                    is_below = entry.path.startswith(tuple(named))
+                    if not leads_there and (
+                        entry.path == self._root
+                        or self._is_temporary(entry.name, info)
+                        or _is_silent(entry.name, info, kind, folder == top, is_below)
+                    ):
                         continue
                     if stat.S_ISDIR(info.st_mode):
                         pending.append(entry.path)
                     elif stat.S_ISREG(info.st_mode):
                         yield entry.path, [info.st_ino, info.st_size, info.st_mtime_ns]
 
+    def _is_temporary(self, name: str, info: os.stat_result) -> bool:
+        """One that has been renamed is a result."""
+        is_private = not info.st_mode & 0o077
+        return name in self._temporary or (is_private and bool(_DRAWN.fullmatch(name)))
 
-def _status(entry: os.DirEntry[str]) -> os.stat_result | None:
-    with contextlib.suppress(OSError):
-        return entry.stat(follow_symlinks=False)
-    return None
+
+def _own_entries(folder: str) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
+    """Without the grants that are mounted there."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        device = os.stat(folder).st_dev
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if (info := entry.stat(follow_symlinks=False)).st_dev == device:
+                    yield entry, info
 
 
-def _is_silent(name: str, info: os.stat_result, kind: str, at_top: bool) -> bool:
-    if name[0] == "." or name == "__pycache__" or (at_top and name.startswith(_CACHES[kind])):
+def _is_silent(name: str, info: os.stat_result, kind: str, at_top: bool, is_named: bool) -> bool:
+    if at_top and kind in _CACHES and stat.S_ISDIR(info.st_mode) and _CACHES[kind].fullmatch(name):
         return True
-    if kind != "tmp" or info.st_mode & 0o077:
-        return kind == "tmp" and at_top and name in _OF_BASH
-    # Every language's temporary files are made for their owner alone, as all files may be.
-    os.umask(mask := os.umask(0o077))
-    return mask & 0o077 != 0o077 or name.startswith(("tmp", "pymp-")) or name in _OF_BASH
+    if name == "__pycache__" or (at_top and kind == "tmp" and name in _OF_BASH):
+        return True
+    return (kind == "shm" and not is_named) or (name[0] == "." and (at_top or not is_named))
 
 
 def _is_writable(path: str) -> bool:

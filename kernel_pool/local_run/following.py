@@ -35,6 +35,7 @@ class LocalRun:
         """All that cells have looked for in vain."""
         self.saved = Saved(caller, policy)
         self._policy = policy
+        self._project = [sandbox_path(path.resolve()) for path in (*policy.read, *policy.write)]
         self._file = f"notes-{os.urandom(6).hex()}"
         self._root = ""
         self._told: tuple[object, int] | None = None
@@ -52,8 +53,7 @@ class LocalRun:
         if not self._told or self._told[0] is not supervisor:
             self._root = (await observe(kernel)).root
         self._told, file = (supervisor, kernel.id), f"{self._root}/{self._file}"
-        project = [sandbox_path(path.resolve()) for path in self._policy.read + self._policy.write]
-        plan = notes.plan(file, project, [path for path, _ in supervisor.grants.mounts])
+        plan = notes.plan(file, self._project, [path for path, _ in supervisor.grants.mounts])
         if dialect == "python":
             boot = supervisor.basis.order.boot
             return _WATCH.format(boot=boot, plan=plan, with_incidents=not self.interactive), {}
@@ -72,7 +72,9 @@ class LocalRun:
             kernel,
             notes=self._file,
             named=self.saved.named_in_sandbox(self._root),
+            project=self._project,
             own_tmp=not (shares_tmp or kernel.supervisor.grants.covers("/tmp")),
+            own_shm=not (shares_tmp or kernel.supervisor.grants.covers("/dev/shm")),
             work=self._policy.workdir is None,
         )
         links = [("link", self.caller.on_host(link, self._root)) for link in seen.links or ()]
@@ -95,5 +97,7 @@ class LocalRun:
         for kind, name, *more in found:
             if kind in ("host", "program") or (kind == "variable" and name not in given):
                 yield kind, name, *more
-            elif kind in ("read", "write", "list"):
+            elif kind == "prefix" and len(name) > 2:
+                yield kind, name, *(each for each in given if each.startswith(name))
+            elif kind in ("read", "write", "append", "list"):
                 yield kind, self.caller.on_host(name, self._root), *more

@@ -52,7 +52,7 @@ class Saved:
             return await self._copy_all(kernel)
         except OSError as error:
             said = (
-                f"Files were saved only in the sandbox, and cannot be copied to "
+                f"Files were saved only in the sandbox, and some cannot be copied to "
                 f"{self._caller.copies}: {error.strerror}. Save them in the project, or in a "
                 "folder that tempfile makes if they are not to be kept."
             )
@@ -63,11 +63,16 @@ class Saved:
         saved = self._seen.saved
         new = [inside for inside, mark in saved.items() if self._copied.get(inside) != mark]
         room = self._policy.disk_mb * MIB
+        problems = [f"there are over {MAX_SAVED:,}"] * (len(new) > MAX_SAVED)
         for inside in new[:MAX_SAVED]:
             self._copied[inside] = saved[inside]
-            room -= await self._copy(kernel, inside, room)
-        if len(new) > MAX_SAVED:
-            raise OSError(0, f"there are over {MAX_SAVED:,}")
+            try:
+                room -= await self._copy(kernel, inside, room)
+            except OSError as error:  # the others may still be saved
+                problems.append(f"{self._on_host(inside)}: {error.strerror}")
+                room //= 2  # which bounds the time that sparse files can take
+        if problems:
+            raise OSError(0, problems[0])
         untold = [path for path in map(self._on_host, new) if not self._is_expected(path)]
         if len(untold) > 1:
             which, place = f"{untold[0]} and {len(untold) - 1:,} more were", self._caller.copies

@@ -19,7 +19,8 @@ from .caller import Caller, is_within
 Lookup = Sequence[str]
 """One of these, with the host's paths:
 
-- `variable NAME`, `program NAME`, `host NAME PORT`, `read PATH` or `write PATH`
+- `variable NAME`, `program NAME`, `host NAME PORT`, `read PATH`, `write PATH` or `append PATH`
+- `prefix START NAME...`, for the variables whose names start so, with those that the sandbox had
 - `list FOLDER PATTERN NAMES`, with slashes between the names that the sandbox had
 - `link LINK`, for a link that a call followed out of the grants
 - `unwatched LINK`, for one that a call may have followed
@@ -36,6 +37,9 @@ def among(lookups: Iterable[Lookup], caller: Caller, policy: Policy) -> Iterator
         if not any(is_within(name, each) for each in told):
             if kind == "variable":
                 found = _for_variable(name, caller, policy)
+            elif kind == "prefix":
+                names = sorted(e for e in caller.variables - {*more} if e.startswith(name))
+                found = next(filter(None, (_for_variable(e, caller, policy) for e in names)), None)
             elif kind == "program":
                 found = for_program(name, policy)
             elif kind == "host":
@@ -90,6 +94,8 @@ def _for_path(kind: str, path: str, more: list[str]) -> Denial | None:
             said = f"This sandbox cannot tell whether cells use a link. {said}"
     elif kind == "write" and os.access(_itself_or_folder(path), os.W_OK):
         said, advice = f"The notebook tried to write {path}", denials.for_writing(path)
+    elif kind == "append" and os.path.isfile(path):
+        said, advice = f"The notebook meant to add to {path}", denials.for_writing(path)
     elif kind == "read" and os.access(path, os.R_OK):
         said, advice = f"The notebook looked for {path}", denials.for_reading(path)
     elif kind == "list" and len(more) == 2 and (hidden := _first_unseen(path, *more)):

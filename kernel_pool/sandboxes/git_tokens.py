@@ -1,6 +1,7 @@
 """Finds tokens in the settings of git and pip, and makes copies that lack them."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -50,14 +51,16 @@ def cleaned(file: Path) -> bytes | None:
 def stamp(file: Path) -> tuple[int, ...] | None:
     with contextlib.suppress(OSError):
         info = os.stat(file)
-        return info.st_ino, info.st_size, info.st_mtime_ns
+        # git adds to a log in place, which leaves the mount over it.
+        is_a_log = "logs" in file.as_posix().partition("/.git/")[2].split("/")
+        return (info.st_ino,) if is_a_log else (info.st_ino, info.st_size, info.st_mtime_ns)
     return None
 
 
 def cannot_hide(file: str) -> str:
     """Why a sandbox that cannot show a cleaned copy does not start."""
     return (
-        f"it cannot hide the token in {file} from cells; move the token to a credential helper "
+        f"it cannot hide the token in {file} from cells; take it out of that file "
         "(in GitHub Actions, check out with persist-credentials: false), or use bubblewrap, or "
         f"show it to them with --read {shlex.quote(file)}"
     )
@@ -67,6 +70,12 @@ def _of_a_repository(folder: Path) -> Iterator[Path]:
     if os.path.isfile(folder / "config") and not folder.is_symlink():
         yield folder / "config"
         yield from folder.glob("config.worktree")
+        # `git pull ADDRESS` leaves its arguments in the reflog.
+        logs = (
+            folder / "logs" / "HEAD",
+            *itertools.islice(folder.glob("logs/refs/heads/**/*"), 200),
+        )
+        yield from (log for log in logs if _IN_AN_ADDRESS.search(_read(log)))
         yield from folder.glob("worktrees/*/config.worktree")
         for parent, below, files in os.walk(folder / "modules"):
             if "HEAD" in files:

@@ -6,6 +6,7 @@ A sandbox mounts them read-only. Where it cannot, the host notices a change to o
 import contextlib
 import os
 import subprocess
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ NAMES = (
 # The rest of a repository is data, which changes with every commit and fetch.
 _RUN_BY_GIT = ("config", "config.worktree", "commondir", "hooks")
 _GIT_TIMEOUT = 10
-_MAX_ENTRIES = 2000
+_MAX_ENTRIES = 10_000
 
 Marks = dict[str, tuple[int, ...]]
 
@@ -35,10 +36,15 @@ def within(folder: Path, workdir: Path | None = None) -> list[Path]:
 
 def marks(paths: Iterable[str], granted: Collection[str]) -> Marks:
     """The status of each file at or below these paths, but for the `granted` ones."""
+    return {file: mark for path in paths for file, mark in _marks(path, granted).items()}
+
+
+def _marks(top: str, granted: Collection[str]) -> Marks:
+    """In a very large folder, of the files nearest to its top."""
     found: Marks = {}
-    pending = [*paths]
+    pending = deque([top])
     while pending and len(found) < _MAX_ENTRIES:
-        if (path := pending.pop()) in granted:
+        if (path := pending.popleft()) in granted:
             continue
         with contextlib.suppress(OSError):
             if os.path.isdir(path) and not os.path.islink(path):

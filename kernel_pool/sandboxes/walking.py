@@ -7,14 +7,17 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-_NOT_THE_USERS = ("node_modules", "__pycache__", "site-packages")
+_NOT_THE_USERS = (
+    *("node_modules", "__pycache__", "site-packages", ".git", ".cache", ".direnv", ".pixi"),
+    *(".tox", ".nox", ".mypy_cache", ".ruff_cache", ".hypothesis"),
+)
 _MARKS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
 def entries_below(top: Path, most: int) -> Iterator[os.DirEntry[str]]:
     """Up to `most` entries, nearest first, of which one folder gives at most a tenth.
 
-    It follows no link, and enters no hidden folder or environment.
+    It follows no link, and enters no environment or folder of a tool's own.
     """
     pending, room = deque([str(top)]), most
     while pending and room > 0:
@@ -34,5 +37,4 @@ def target_of(link: Path) -> Path:
 
 
 def _is_entered(entry: os.DirEntry[str]) -> bool:
-    is_plain = entry.name[0] != "." and entry.name not in _NOT_THE_USERS
-    return is_plain and entry.is_dir(follow_symlinks=False)
+    return entry.name not in _NOT_THE_USERS and entry.is_dir(follow_symlinks=False)

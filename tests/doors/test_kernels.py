@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import nbformat
 import psutil
@@ -76,7 +77,10 @@ def test_a_cell_fails_where_a_stock_kernel_would_have_gone_otherwise(project, ca
         assert ran.text == "4" and "/tmp/b.csv was saved only in the sandbox" in ran.stream(
             "stderr"
         )
-        assert front.run("1").stream("stderr") == ""
+        late = "import atexit; atexit.register(pathlib.Path('/tmp/b.csv').write_text, 'late');"
+        assert front.run(late).stream("stderr") == ""
+    copy = Path(re.search(r"copied to (\S+)", ran.stream("stderr"))[1])
+    wait_for(lambda: copy.read_text() == "late")
     (project / "data").unlink()
 
 

@@ -70,9 +70,11 @@ def test_what_the_host_runs_is_read_only_or_its_change_fails_by_name(checkout, s
     assert (checkout / ".envrc").read_text() == "granted\n"
 
 
-def test_making_one_fails_by_name_and_the_users_own_edit_does_not(checkout, shell_in):
+def test_making_one_fails_by_name_and_the_users_own_edit_does_not(checkout, shell_in, monkeypatch):
     (checkout / ".github").mkdir()
     (checkout / ".envrc").touch()
+    monkeypatch.setattr("kernel_pool.sandboxes.protected._MAX_ENTRIES", 1)
+    (checkout / ".github" / "fills the limit").touch()
     with shell_in(checkout) as session:
         for code in ("mkdir .vscode; echo > .vscode/tasks.json", "ln -s a .pre-commit-config.yaml"):
             result = session.run(code)
@@ -129,6 +131,14 @@ def test_a_token_is_found_in_each_spelling_and_each_repository(checkout, pool):
     with (checkout / ".git/config").open("a") as file:
         file.write("\n".join(lines) + "\n")
     (checkout / ".git/more").write_text(lines[0])
+    git(
+        checkout,
+        "update-ref",
+        "-m",
+        f"pull https://me:{TOKEN}@example.org/",
+        "refs/heads/a/b",
+        "HEAD",
+    )
     git(checkout, "init", "vendor/nested")
     git(checkout, "init", "--bare", ".git/modules/libs/sub")
     for folder in ("vendor/nested", ".git/modules/libs/sub"):

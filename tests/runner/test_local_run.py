@@ -40,6 +40,8 @@ ASKS = {
     "through a library": ["import library; print(library.setting('STAGE', 'dev'))"],
     "library's default": ["import library; library.load_defaults()", GET],
     "in a copy": ["import os; env = os.environ.copy(); print(env['STAGE'] if 'STAGE' in env else 'dev')"],
+    "plain copy": ["import os; print({'STAGE': 'dev', **os.environ}['STAGE'])"],
+    "prefix": ["import os; print(*[v for k, v in os.environ.items() if k.startswith('STAG')] or ['dev'])"],
     "popped": ["import os; print(os.environ.pop('STAGE', 'dev'))"],
     "worker": ["import os, joblib\nprint(*joblib.Parallel(2)([joblib.delayed(lambda: os.getenv('STAGE', 'dev'))()]))"],
     "pydantic": ["from pydantic_settings import BaseSettings\nclass S(BaseSettings): stage: str = 'dev'\nprint(S().stage)"],
@@ -121,7 +123,7 @@ def test_what_does_not_depend_on_the_caller_passes(project, canary):
         "pickled": ["import joblib\njoblib.Parallel(2)(joblib.delayed(lambda: open('made', 'w').close())() for _ in 'ab')"],
         "dumped": ["import os, yaml; yaml.safe_dump(os.environ.copy());"],
         "ci": ["import os; assert os.environ['CI'] == 'yes'"],
-        "listed": ["import os; assert not [name for name in os.environ if name == 'STAGE']"],
+        "listed": ["import os; names = [*os.environ]", "assert 'STAGE' not in names"],
         "quoted": ["%%sh\necho '$STAGE' \\$STAGE # $STAGE\ncat <<'END'\n$STAGE\nEND\nfor STAGE in a; do echo $STAGE; done"],
         "bash set": ["STAGE=test", "echo $STAGE $PWD; python -c pass", "[[ $PYTHONPATH == */site-packages && $PYTHONPATH != *:* && ! -v KPOOL_NOTES ]]"],
         "child's view": ["!python -c \"import os, sys; assert 'noticing' not in str([os.environ, sys.path])\""],
@@ -166,6 +168,7 @@ def test_a_closed_path_does_not_pass_for_an_absent_one(project, canary, sandbox)
         "pathlib": [f"import pathlib; print(len([*pathlib.Path({folder!r}).rglob('*.txt')]))"],
         "walk": ["import os; print(len([*os.walk('../outside')]))"],
         "home": ["import os; print(int(os.path.isfile(os.path.expanduser('~/data/a.txt'))))"],
+        "query": [f"%%sql -o found\nFROM glob('{folder}/*.txt')", "print(len(found))"],
         "caught": [f"try: print(len(open({str(canary)!r}).readlines()))\nexcept OSError: print(0)"],
         "bash glob": [f"shopt -s nullglob; found=({folder}/*.txt); set -- {folder}/*.txt; echo $#"],
     }  # fmt: skip
@@ -190,6 +193,7 @@ def test_a_denial_that_the_notebook_goes_past_fails_all_the_same(
         "copy out": ([f"!cp .envrc {canary.parent}/a/b", f"!cp .envrc {canary.parent}/b"], f"--write {canary.parent} "),
         "bash append": (["echo >> .envrc; true"], ".envrc"),
         "piped": ([f"!find {canary.parent} | wc -l"], f"--read {canary.parent}"),
+        "searched": ([f"!find {project.parent} -name canary.txt 2> /dev/null | wc -l"], "did not see"),
         "runs": (["!chirp"], f"--read {program.parent}"),
         "which": (["import shutil; shutil.which('chirp')"], f"--read {program.parent}"),
         "asks": (["!command -v chirp || true"], f"--read {program.parent}"),
@@ -207,17 +211,17 @@ def test_a_denial_that_the_notebook_goes_past_fails_all_the_same(
 
 @pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
 def test_a_link_out_of_the_project_fails_those_that_use_it(project, canary, sandbox):
-    (project / "deep").mkdir()
-    (project / "deep" / "data").symlink_to(canary.parent)
+    (project / ".deep").mkdir()
+    (project / ".deep" / "data").symlink_to(canary.parent)
     (project / "dangling").symlink_to(project.parent / "nothing")
     uses = {
-        "glob": ["import glob; print(len(glob.glob('deep/data/*.txt')))"],
-        "pipeline": ["!find deep/data/ -name '*.txt' 2> /dev/null | wc -l"],
-        "query": ["%%sql -o found\nFROM glob('deep/data/*.txt')", "print(len(found))"],
-        "bash loop": ["n=0; for name in deep/data/*.txt; do [ -r $name ] && n=1; done; echo $n"],
+        "glob": ["import glob; print(len(glob.glob('.deep/data/*.txt')))"],
+        "pipeline": ["!find .deep/data/ -name '*.txt' 2> /dev/null | wc -l"],
+        "query": ["%%sql -o found\nFROM glob('.deep/data/*.txt')", "print(len(found))"],
+        "bash loop": ["n=0; for name in .deep/data/*.txt; do [ -r $name ] && n=1; done; echo $n"],
     }  # fmt: skip
     others = {
-        "others": ["import os; assert os.path.islink('deep/data') > os.path.exists('dangling')"]
+        "others": ["import os; assert os.path.islink('.deep/data') > os.path.exists('dangling')"]
     }
     write_all(project, uses | others)
     done = kpool("run", ".", "--sandbox", available(sandbox), "-o", "out", cwd=project)
@@ -268,6 +272,29 @@ def test_a_file_in_the_temporary_folder_is_copied_out_and_fails_if_it_was_named(
     done = kpool("run", "a.ipynb", "--sandbox", sandbox, "-p", "out", target, cwd=project)
     assert done.returncode == 1 and "cell 2" in done.stdout and not target.exists()
     assert kpool(*advised(done), cwd=project).returncode == 0 and target.read_text() == "kept"
+
+
+def test_no_result_passes_for_a_temporary_file_or_a_cache(project):
+    cases = {
+        "renamed": "import os, tempfile\nfd, name = tempfile.mkstemp(dir='/tmp'); os.write(fd, b'kept'); os.replace(name, '/tmp/model.bin')",
+        "like a cache": "open('/tmp/joblib_model.pkl', 'w').write('kept')",
+        "not text": "open(b'/tmp/caf\\xe9.csv', 'w').write('kept')",
+    }  # fmt: skip
+    write_all(project, {name: [code] for name, code in cases.items()})
+    notebook(project / "memory.ipynb", "open(out, 'w').write('kept')")
+    reports = run_json(".", "-p", "out", "/dev/shm/result.csv", "-o", "out", cwd=project)[1]
+    said = [message(reports["memory"]), *(reports[n]["warnings"][0]["message"] for n in cases)]
+    assert [copy_named_in(each).read_text() for each in said] == ["kept"] * 4
+
+
+def test_a_save_into_a_closed_folder_is_advised_as_a_write(project, canary):
+    notebook(
+        project / "pandas.ipynb", f"import pandas; pandas.DataFrame().to_csv('{canary.parent}/a')"
+    )
+    append = f"import os; os.makedirs('{canary.parent}'); open('{canary}', 'a+').close()"
+    notebook(project / "append.ipynb", append)
+    for report in run_json(".", cwd=project)[1].values():
+        assert f"--write {canary.parent} " in message(report) and "--read" not in message(report)
 
 
 def test_temporary_files_caches_and_settings_stay_silent(project, sandbox):

@@ -16,6 +16,7 @@ import duckdb
 from ..branching import Refused
 from ..exchange import parcel
 from ..exchange.in_sql import SqlStore
+from ..noticing.notes import Notes
 from . import sql_tables
 from .connection import Message
 from .driver import Driver
@@ -60,6 +61,7 @@ class SqlKernel(LanguageKernel):
     }
     database: Any
     store: SqlStore
+    _notes: Notes | None = None
 
     def open(self, database: Any) -> None:
         self.database, self._aside = database, database.cursor()
@@ -85,6 +87,8 @@ class SqlKernel(LanguageKernel):
             self.store.last_query = None
 
     def run(self, code: str) -> None:
+        if plan := self.asked.get("kpool_notes") or (self._notes and self._notes.plan):
+            self._notes = Notes(plan)
         try:
             statements = self.database.extract_statements(code)
         except duckdb.Error as error:
@@ -121,10 +125,19 @@ class SqlKernel(LanguageKernel):
         if kind not in ("DETACH", "TRANSACTION"):
             self._sqlite.refresh()
             self._csv.check(text)
+            self._note_patterns(text)
         shown = self._perform(text, kind)
         if kind != "SELECT":
             self._note_changes(text, kind)
         return shown
+
+    def _note_patterns(self, text: str) -> None:
+        if self._notes and re.search("glob|read_text|read_blob", text, re.IGNORECASE):
+            for argument in self._surveyor.survey(text).patterns:
+                with contextlib.suppress(LookupError):
+                    value = self._surveyor.value(argument)
+                    for pattern in value if isinstance(value, list) else [value]:
+                        self._notes.add_pattern(str(pattern))
 
     def _perform(self, text: str, kind: str) -> tuple[dict[str, str], Any] | None:
         if kind == "EXPLAIN":

@@ -89,6 +89,8 @@ class Survey:
     tables: list[str] = field(default_factory=list)
     """Those that it reads by a name with no schema."""
     files: list[CsvRead] = field(default_factory=list)
+    patterns: list[Tree] = field(default_factory=list)
+    """The arguments of the functions that give no rows, and no error, when no file matches."""
     named: set[str] = field(default_factory=set)
     """The columns that it takes as they are, in lower case like the next two."""
     converted: set[str] = field(default_factory=set)
@@ -240,6 +242,8 @@ class Surveyor:
             unnamed, options = _arguments(call, by_equals=True)
             if path := unnamed[0] if unnamed else options.get("path", options.get("paths")):
                 found.files.append(CsvRead(path, options))
+        elif name in ("glob", "read_text", "read_blob"):
+            found.patterns += _arguments(call)[0][:1]
         elif name in ("query", "query_table", "table_info", "pragma_table_info"):
             found.only_peeks = False
             with contextlib.suppress(LookupError):

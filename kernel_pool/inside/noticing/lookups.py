@@ -16,6 +16,8 @@ from .notes import PLAN, Notes, without_ours
 from .variables import Variables, peek
 from .wrapping import when_imported, wrap
 
+_SAVERS = ("to_", "save", "write", "dump")
+
 current: Lookups | None = None
 
 
@@ -24,12 +26,13 @@ class Lookups:
         self.notes = notes
         self.askers = Askers(notes.project)
         self.variables = Variables(
-            self.askers, lambda name: self.notes.add("variable", name), self.tell_children
+            self.askers, lambda *words: self.notes.add(*words), self.tell_children
         )
         self._noting: set[int] = set()  # the threads whose lookups are our own, for now
         self._watch_paths()
         when_imported("socket", self._watch_hosts)
         when_imported("shutil", self._watch_programs)
+        when_imported("tempfile", self._watch_temporary_files)
         for package in ("joblib.externals.loky", "loky"):
             when_imported(f"{package}.backend.fork_exec", self._watch_workers)
 
@@ -37,6 +40,19 @@ class Lookups:
         """`os.environ` does not show these."""
         for name, value in self.notes.for_children(peek("PYTHONPATH")).items():
             os.putenv(name, value)
+
+    def _watch_temporary_files(self, tempfile: Any) -> None:
+        """The supervisor knows the usual names, and is told of the others."""
+
+        def make(real: Any, /, *arguments: Any, **options: Any) -> Any:
+            made = real(*arguments, **options)
+            name = os.path.basename(os.fsdecode(made[1] if type(made) is tuple else made))
+            if not name.startswith("tmp"):
+                self.notes.add("temporary", name)
+            return made
+
+        wrap(tempfile, "_mkstemp_inner", make)
+        wrap(tempfile, "mkdtemp", make)
 
     def _watch_workers(self, module: Any) -> None:
         """joblib gives its workers the variables of `os.environ`, and so none of ours."""
@@ -58,6 +74,13 @@ class Lookups:
                     self._note("write" if {*"wax+"} & {*str(mode)} else "read", error.filename)
                 raise
 
+        def open_(real: Any, /, *arguments: Any, **options: Any) -> Any:
+            opened = look(real, *arguments, **options)
+            mode = arguments[1] if arguments[1:] else options.get("mode", "")
+            if "+" in mode and "a" in mode and arguments:  # it will read what was there
+                self._note("append", arguments[0])
+            return opened
+
         def list_(real: Any, /, *arguments: Any, **options: Any) -> Any:
             found = look(real, *arguments, **options)
             self._note("list", arguments[0] if arguments else options.get("path") or ".")
@@ -77,10 +100,10 @@ class Lookups:
         }
         made = {name: _wrap_in_os(name, around) for name, around in watched.items()}
         # `io.open` stays, or a function that holds the real one could not be pickled.
-        opener = wrap(builtins, "open", look)
+        opener = wrap(builtins, "open", open_)
         if shell := sys.modules.get("IPython.core.interactiveshell"):  # which a cell's `open` calls
             shell.io_open = opener  # pyright: ignore[reportAttributeAccessIssue]
-        when_imported("pathlib", lambda module: wrap(module.Path, "open", look))
+        when_imported("pathlib", lambda module: wrap(module.Path, "open", open_))
         # Some versions of pathlib have taken hold of the real functions.
         for module, holder in (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber")):
             kind = getattr(sys.modules.get(module), holder, None)
@@ -113,20 +136,24 @@ class Lookups:
         thread = _thread.get_ident()
         if thread in self._noting or not isinstance(named, (str, bytes, os.PathLike)):
             return
-        path = os.fsdecode(named)
+        path, below = os.fsdecode(named), []
 
         def is_it(each: Any) -> bool:
             """A folder that is missing takes what was to be below it along."""
             if type(each) is not str and not type(each).__module__.startswith("pathlib"):
                 return False
             passed = os.path.expanduser(str(each)[:4096].partition("\0")[0])
-            return passed == path or (kind == "read" and passed.startswith(f"{path}/"))
+            if kind == "read" and passed.startswith(f"{path}/"):
+                below.append(passed[len(path) :])
+            return passed == path or bool(below)
 
         self._noting.add(thread)
         try:
             if (real := self.notes.outside(path)) and self.askers.project_asks(is_it):
                 if kind == "list":
                     self.notes.add_listing(real, _pattern())
+                elif below and any(e.f_code.co_name.startswith(_SAVERS) for e in frames()):
+                    self.notes.add("write", real + below[0])  # as pandas first checks the folder
                 else:
                     self.notes.add(kind, real)
         finally:

@@ -13,6 +13,7 @@ CHILDREN = os.path.join(os.path.dirname(__file__), "children")
 MAX_NOTES = 10_000
 _MAX_SIZE, _MAX_NAMES = 4 << 20, 200
 _listdir = os.listdir  # as it is before it is watched
+_WILDCARDS = {*"*?["}
 _OF_THE_MACHINE = ("/proc/", "/dev/", "/sys/")
 
 
@@ -62,6 +63,19 @@ class Notes:
         except (OSError, ValueError):  # the current folder has gone, or it is no path
             return None
         return None if f"{real}/".startswith(self._as_on_the_host) else real
+
+    def add_pattern(self, pattern: str) -> None:
+        """For a path, with or without wildcards, that another language is about to look for."""
+        path = os.path.expanduser(pattern.partition("\0")[0])
+        if not path.startswith(("/", "../")):
+            return
+        while _WILDCARDS & {*(folder := os.path.dirname(path))}:
+            path = folder
+        if not _WILDCARDS & {*path}:
+            if (real := self.outside(path)) and not os.path.exists(real):
+                self.add("read", real)
+        elif real := self.outside(folder):
+            self.add_listing(real, os.path.basename(path))
 
     def add_listing(self, folder: str, pattern: str) -> None:
         names: list[str] = []

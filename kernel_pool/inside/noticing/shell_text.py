@@ -104,6 +104,8 @@ class Script:
             self.programs += [word for word in rest if re.fullmatch(r"\w[\w.+-]*", word)]
         is_test = command in ("[", "[[", "test")
         self.paths += [word for word in rest if is_test or glob.has_magic(word)]
+        if command == "find" and rest:
+            self.paths.append(f"{rest[0].rstrip('/')}/*")
         self._follow(rest[0] if command in _RUNNERS and rest else command, command in _RUNNERS)
         line.end(operator)
 
@@ -237,15 +239,9 @@ def note_lookups(script: Script, notes: Notes, lacks: Callable[[str], bool]) -> 
         if not any(os.access(f"{folder}/{name}", os.X_OK) for folder in os.get_exec_path()):
             notes.add("program", name)
     for word in script.paths:
-        path = os.path.expanduser(re.sub(r"^\$HOME\b|^\$\{HOME\}", "~", re.sub("['\"]", "", word)))
-        if path.startswith(("/", "../")) and not {*"$`\0"} & {*path}:
-            while glob.has_magic(folder := os.path.dirname(path)):
-                path = folder
-            if glob.has_magic(path):
-                if real := notes.outside(folder):
-                    notes.add_listing(real, os.path.basename(path))
-            elif (real := notes.outside(path)) and not os.path.exists(real):
-                notes.add("read", real)
+        path = re.sub(r"^\$HOME\b|^\$\{HOME\}", "~", re.sub("['\"]", "", word))
+        if not {*"$`"} & {*path}:
+            notes.add_pattern(path)
 
 
 def with_checks(script: Script, log: str) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 from .askers import Askers, frames
@@ -22,7 +23,7 @@ def peek(name: str) -> str | None:
 
 class Variables:
     def __init__(
-        self, askers: Askers, note: Callable[[str], None], on_search_path: Callable[[], None]
+        self, askers: Askers, note: Callable[[str, str], None], on_search_path: Callable[[], None]
     ) -> None:
         self._askers, self._note, self._on_search_path = askers, note, on_search_path
         self._missed: set[str] = set()  # by libraries, for their own sake
@@ -31,6 +32,7 @@ class Variables:
         self._is_compiling: Callable[[], bool] = bool
         self._watch_environ()
         self._watch_copies()
+        wrap(type(os.environ), "__iter__", self._list)
         when_imported("torch.compiler", self._hide_from_torch)
         when_imported("pydantic_settings", self._watch_pydantic)
         when_imported("click.core", self._watch_click)
@@ -48,7 +50,7 @@ class Variables:
         if caller and (caller.f_code.co_name == "delitem" or _only_pops(caller)):  # or monkeypatch
             self._removed.add(name)
         elif self._askers.project_asks(lambda each: type(each) is str and each == name):
-            self._note(name)
+            self._note("variable", name)
         elif caller:
             self._missed.add(name)
 
@@ -73,6 +75,22 @@ class Variables:
 
         os.environ.encodekey = encodekey
         wrap(type(os.environ), "__setitem__", put)
+
+    def _list(self, real: Any, environ: Any) -> Any:
+        """No lookup in a plain copy can be seen. So code that takes all the variables at once is
+        taken to ask for those that it spells out.
+        """
+        caller = self._askers.caller()
+        if caller and self._askers.is_own(caller) and not _is_calling(caller, "copy"):
+            codes = [*_with_inner(caller.f_code)]
+            constants = (each for code in codes for each in code.co_consts)
+            texts = [e for each in constants for e in (each if type(each) is tuple else [each])]
+            names = [text for text in texts if type(text) is str and text.isupper()]
+            self._declared([name for name in names if name.isidentifier()])
+            if any("startswith" in code.co_names for code in codes):
+                for name in names:
+                    self._note("prefix", name)
+        return real(environ)
 
     def _watch_copies(self) -> None:
         read = self._read
@@ -106,7 +124,7 @@ class Variables:
     def _declared(self, names: list[Any]) -> None:
         for name in names:
             if type(name) is str and self.lacks(name):
-                self._note(name)
+                self._note("variable", name)
 
     def _watch_pydantic(self, module: Any) -> None:
         """It reads all the variables at once, for the fields that a class declares."""
@@ -134,9 +152,22 @@ class Variables:
         wrap(module.Parameter, "resolve_envvar_value", find)
 
 
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    """With its comprehensions, and not the functions that it defines."""
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType) and each.co_name.startswith("<"):
+            yield from _with_inner(each)
+
+
+def _is_calling(frame: FrameType, name: str) -> bool:
+    within = itertools.takewhile(lambda each: each is not frame, frames())
+    return any(each.f_code.co_name == name for each in within)
+
+
 def _only_pops(frame: FrameType) -> bool:
     """Whether it is calling `os.environ.pop`, and will not use what that returns."""
-    if not any(each.f_back is frame and each.f_code.co_name == "pop" for each in frames()):
+    if not _is_calling(frame, "pop"):
         return False
     import dis
 
