@@ -302,7 +302,7 @@ class Engine:
                 f"It may have waited for what did not survive a fork: {', '.join(missing)}; "
                 "start that again in this session"
             )
-        found = await self.safeguards.after(cell, kernel)
+        found = await self.safeguards.after(cell, kernel, execution.summary.quiet)
         if not any(denial.flags for _, denial in found):
             self._explain(cell, execution, kernel)
         await self.safeguards.fail(cell, kernel, found)

@@ -59,10 +59,12 @@ class Safeguards:
             cell.chain.findings.append(Finding(rule="unwatched", message=_UNWATCHED))
         return metadata
 
-    async def after(self, cell: CellFlow, kernel: Kernel) -> Faults:
+    async def after(self, cell: CellFlow, kernel: Kernel, is_quiet: bool) -> Faults:
+        """If it `is_quiet`, the supervisor has no notes and no new files to tell of."""
         if cell.request.ours:
             return []
-        found = await self.look(kernel, at_notes=not cell.request.silent)
+        has_news = not is_quiet or kernel.supervisor.basis.order.links_out
+        found = await self.look(kernel, at_notes=bool(has_news) and not cell.request.silent)
         if self.local_run and not found and kernel.sandbox.name != "none":
             said = "\n".join(cell.outcome.stream(name)[-2000:] for name in ("stdout", "stderr"))
             about = self._policy, kernel.supervisor.grants
@@ -144,6 +146,8 @@ class _Protected:
     async def change(self, kernel: Kernel) -> Denial | None:
         """One since the last look, that a cell may have made."""
         before, self._marks = self._marks, protected.marks(self._paths, self._granted)
+        if before == self._marks:
+            return None
         changed = sorted({path for path, _ in before.items() ^ self._marks.items()})
         tops = {path: protected.holder(path, self._paths) for path in changed}
         if tops and self._mounts_hold:

@@ -56,7 +56,7 @@ class Transfer:
 class Files:
     def __init__(self, folder: str, watched: bool) -> None:
         self._folder = folder
-        self._observer = Observer(os.path.dirname(os.environ["HOME"]))
+        self.observer = Observer(os.path.dirname(os.environ["HOME"]))
         self._watched = watched
         self._seen = self._scan()
         self.transfers: dict[int, Transfer] = {}
@@ -66,9 +66,6 @@ class Files:
         """The files made or changed since the last call, if the folder is watched."""
         before, self._seen = self._seen, self._scan()
         return sorted(name for name, mark in self._seen.items() if before.get(name) != mark)
-
-    def observe(self, order: dict[str, Any]) -> dict[str, Any]:
-        return self._observer.observe(order)
 
     def move(self, kernel: int, order: dict[str, Any], data: bytes, value_file: str) -> bytes:
         """Write or read a chunk. An order with no name is about the kernel's `value_file`."""
@@ -94,8 +91,8 @@ class Files:
             transfer.close()
 
     def _resolve(self, name: str) -> str:
-        if name in self._observer.saved:
-            return self._observer.saved[name]
+        if name in self.observer.saved:
+            return self.observer.saved[name]
         path = os.path.realpath(os.path.join(self._folder, name))
         if not path.startswith(self._folder.rstrip("/") + "/"):
             raise OSError(errno.EACCES, "it leads outside the working folder")

@@ -37,16 +37,33 @@ class Observer:
         """The files that the host was last told of, by the names that it has for them."""
         self._root = root
         self._temporary: set[str] = set()  # names
+        self._told: dict[int, tuple[dict[str, Any], dict[str, str], dict[str, list[int]]]] = {}
 
-    def observe(self, order: dict[str, Any]) -> dict[str, Any]:
+    def observe(self, kernel: int, order: dict[str, Any]) -> dict[str, Any]:
         found: dict[str, Any] = {"root": self._root}
         if "notes" in order:
             found["notes"] = [*self._notes(order)]
-            files = dict(itertools.islice(self._files(order), MAX_SAVED + 1))
+            tops = self._tops(order)
+            files = self._listing(order, tops)
+            self._told[kernel] = order, tops, files
             self.saved = {os.fsencode(e).decode(errors="backslashreplace"): e for e in files}
             found["saved"] = {name: files[path] for name, path in self.saved.items()}
         found["writable"] = [path for path in order.get("writable", ()) if _is_writable(path)]
         return found
+
+    def is_quiet(self, kernel: int) -> bool:
+        """Whether the host would hear nothing new if it asked again, which spares it that."""
+        if kernel not in self._told:
+            return False
+        order, tops, files = self._told[kernel]
+        has_notes = os.access(f"{self._root}/{order['notes']}", os.F_OK)
+        return not has_notes and self._listing(order, tops) == files
+
+    def forget(self, kernel: int) -> None:
+        self._told.pop(kernel, None)
+
+    def _listing(self, order: dict[str, Any], tops: dict[str, str]) -> dict[str, list[int]]:
+        return dict(itertools.islice(self._files(order, tops), MAX_SAVED + 1))
 
     def _notes(self, order: dict[str, Any]) -> Iterator[list[str]]:
         private = (f"{self._root}/", *(["/tmp/"] if order["own_tmp"] else []))
@@ -66,17 +83,19 @@ class Observer:
                 if os.path.samefile("/tmp", f"{self._root}/tmp"):
                     del tops[f"{self._root}/tmp"]
             tops["/tmp"] = "tmp"
-        if order["own_shm"]:
+        if order["own_shm"] and any(each.startswith("/dev/shm") for each in order["named"]):
             tops["/dev/shm"] = "shm"
         if order["work"]:
             tops[f"{self._root}/work"] = "work"
         return tops
 
-    def _files(self, order: dict[str, Any]) -> Iterator[tuple[str, list[int]]]:
+    def _files(
+        self, order: dict[str, Any], tops: dict[str, str]
+    ) -> Iterator[tuple[str, list[int]]]:
         """All but hidden files, caches and temporary files, unless a parameter names them."""
         named, room = order["named"], _MAX_ENTRIES
         ways = [f"{each}/" for each in (*named, *order["project"])]
-        for top, kind in self._tops(order).items():
+        for top, kind in tops.items():
             pending = [top]
             while pending and room > 0:
                 for entry, info in _own_entries(folder := pending.pop()):

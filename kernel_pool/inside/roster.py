@@ -200,6 +200,7 @@ class Roster:
         if child.pid:
             self._kill(channel, is_dead=returncode is not None)
         self._census.remove(child.pid)
+        self.files.observer.forget(channel.id)
         channel.over_limit = cause not in (None, "killed", "late")
         channel.read(stderr_too=True)
         child.close()
@@ -316,7 +317,8 @@ class Roster:
     def _finish_cell(self, channel: Channel) -> dict[str, Any]:
         usage = {**self.watchdog.cell_usage(channel.child.pid), "live": self.watchdog.live_usage()}
         files = [] if channel.parked else self.files.changed()
-        return {"truncated": channel.finish_cell(), "files": files, **usage}
+        quiet = self.files.observer.is_quiet(channel.id)
+        return {"truncated": channel.finish_cell(), "files": files, "quiet": quiet, **usage}
 
     def _kill(self, channel: Channel, is_dead: bool) -> None:
         pid, census = channel.child.pid, self._census

@@ -254,7 +254,7 @@ class Supervisor:
         elif op == "private":
             answer(b"\0".join(map(os.fsencode, folders.list_private(self._root))))
         elif op == "observe":
-            found = roster.files.observe(order)
+            found = roster.files.observer.observe(kernel, order)
             answer(frames.dump({**found, "links": roster.links_followed(kernel)}))
         elif op == "accesses" and channel and not order.get("so_far"):
             # The kernel ends first, since that may write files too.

@@ -70,6 +70,8 @@ class Finished:
     peak_memory_mb: float = 0
     fork_refused: bool = False
     live: Live = Live()
+    quiet: bool = False
+    """It has observed nothing new since it was last asked."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,7 @@ def _control(event: dict[str, Any], buffers: list[bytes]) -> Event:
                 _amount(event.get("peak_memory_mb")),
                 _typed(event.get("fork_refused"), bool),
                 _live(event.get("live")),
+                event.get("quiet") is True,
             )
             if name == "finished":
                 return summary

@@ -169,8 +169,10 @@ class Launcher:
         try:
             await self._started(kernel)
             if language is PYTHON and preload.may_be_edited:
-                found = template.sources or await self._sources(kernel, template.began)
-                template.sources = found
+                if not (found := template.sources):
+                    found = template.sources = await self._sources(kernel, template.began)
+                    kernel.restart()  # listing its modules has copied their pages
+                    await self._started(kernel)
                 kernel.supervisor.basis = basis.with_sources(found)
                 if template.began < began and found.changed():  # as it waited for its first fork
                     self.discard(kernel)

@@ -36,7 +36,8 @@ def within(folder: Path, workdir: Path | None = None) -> list[Path]:
 
 def marks(paths: Iterable[str], granted: Collection[str]) -> Marks:
     """The status of each file at or below these paths, but for the `granted` ones."""
-    return {file: mark for path in paths for file, mark in _marks(path, granted).items()}
+    present = filter(os.path.lexists, paths)
+    return {file: mark for path in present for file, mark in _marks(path, granted).items()}
 
 
 def _marks(top: str, granted: Collection[str]) -> Marks:

@@ -29,6 +29,8 @@ class Variables:
         self._missed: set[str] = set()  # by libraries, for their own sake
         self._defaults: set[str] = set()  # those of them that a library has then set
         self._removed: set[str] = set()  # a local run would not have these by now either
+        # matplotlib asks for one thousands of times, and a look at the stack is not free.
+        self._spelled_by_libraries: dict[tuple[int, str], CodeType] = {}
         self._is_compiling: Callable[[], bool] = bool
         self._watch_environ()
         self._watch_copies()
@@ -53,14 +55,21 @@ class Variables:
             self._note("variable", name)
         elif caller:
             self._missed.add(name)
+            if name in (code := caller.f_code).co_consts:
+                self._spelled_by_libraries[id(code), name] = code
 
     def _watch_environ(self) -> None:
         encode = os.environ.encodekey
+        passing = (os.getenv.__code__.co_filename, type(os.environ).get.__code__.co_filename)
 
         def encodekey(name: str) -> Any:
             """Each lookup begins with this, which has returned before any KeyError is raised."""
-            if not self._is_compiling() and sys._getframe(1).f_code.co_name == "__getitem__":
-                self._read(name)
+            frame: Any = None if self._is_compiling() else sys._getframe(1)
+            if frame and frame.f_code.co_name == "__getitem__" and type(name) is str:
+                while frame.f_back and frame.f_code.co_filename in passing:
+                    frame = frame.f_back
+                if (id(frame.f_code), name) not in self._spelled_by_libraries:
+                    self._read(name)
             return encode(name)
 
         def put(real: Any, environ: Any, name: Any, value: Any) -> None:
