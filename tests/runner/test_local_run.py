@@ -137,6 +137,13 @@ def test_what_does_not_depend_on_the_caller_passes(project, canary):
     assert code == 0 and not any(each["warnings"] for each in reports.values()), reports
 
 
+def test_kpools_own_lookups_do_not_count_where_its_source_is_granted(project):
+    (project.parent / "home" / ".config" / "matplotlib").mkdir(parents=True)
+    code = "from kernel_pool.sandboxes import grants; grants.plot_settings()"
+    notebook(project / "a.ipynb", code)
+    assert run_json(".", "--read", kp.__path__[0], cwd=project)[0] == 0
+
+
 def test_other_doors_fail_too_and_sessions_learn_nothing(project, python, monkeypatch):
     monkeypatch.setenv("STAGE", "prod")
     path = notebook(project / "a.ipynb", GET)

@@ -27,7 +27,9 @@ class Askers:
         return frame is not None and self.is_own_module(frame.f_globals)
 
     def is_own_module(self, names: dict[str, Any]) -> bool:
-        is_main = names.get("__name__") == "__main__"
+        if (name := str(names.get("__name__"))).startswith("kernel_pool"):  # even in its checkout
+            return False
+        is_main = name == "__main__"
         if not isinstance(file := names.get("__file__"), str):
             return is_main
         is_near = is_main or file[:1] != "/" or file.startswith(self._project)
