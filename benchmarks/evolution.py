@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kernel_pool as kp
-from kernel_pool import machine, projects
+from kernel_pool import machine
+from kernel_pool.project import projects
 from kernel_pool_extensions import Workspace, evolve
 from report import SANDBOXES, describe_machine, print_table
 

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 from .lazy import exports as _exports
 
 if TYPE_CHECKING:
-    from .blocking import Pool, execute
-    from .checkpoints import Checkpoint
     from .errors import (
         CallFailed,
         CannotFork,
@@ -20,15 +18,17 @@ if TYPE_CHECKING:
         SandboxUnavailable,
         Unreachable,
     )
-    from .facade import Session
     from .papermill import execute_notebook
     from .policy import Policy
-    from .pool import AsyncPool
-    from .race import Race
+    from .pool.blocking import Pool, execute
+    from .pool.pool import AsyncPool
     from .remote import connect
     from .result import Finding, Result
-    from .session import AsyncSession
-    from .values import Merge
+    from .session.blocking import Session
+    from .session.checkpoints import Checkpoint
+    from .session.race import Race
+    from .session.session import AsyncSession
+    from .session.values import Merge
 
 __all__ = [
     "AsyncPool",
@@ -58,21 +58,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "blocking": "Pool execute",
-    "checkpoints": "Checkpoint",
+    "pool.blocking": "Pool execute",
+    "session.checkpoints": "Checkpoint",
     "errors": (
         "CallFailed CannotFork Closed Evicted InvalidRequest KernelPoolError "
         "KernelStartError PapermillExecutionError PoolBusy SandboxUnavailable Unreachable"
     ),
-    "facade": "Session",
+    "session.blocking": "Session",
     "papermill": "execute_notebook",
     "policy": "Policy",
-    "pool": "AsyncPool",
-    "race": "Race",
+    "pool.pool": "AsyncPool",
+    "session.race": "Race",
     "remote": "connect",
     "result": "Finding Result",
-    "session": "AsyncSession",
-    "values": "Merge",
+    "session.session": "AsyncSession",
+    "session.values": "Merge",
 }
 
 if not TYPE_CHECKING:

@@ -17,7 +17,7 @@ from pydantic import (
     field_validator,
 )
 
-from . import hosts, requirements
+from .formats import hosts, requirements
 
 
 def _not_empty(value: Any) -> Any:

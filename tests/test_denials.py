@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import kernel_pool as kp
-from kernel_pool import denials, settings
 from kernel_pool.jupyter import advice
+from kernel_pool.project import settings
+from kernel_pool.sandboxes import denials
 from support import PATIENCE, kpool, notebook
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import kernel_pool as kp
-from kernel_pool import hosts
+from kernel_pool.formats import hosts
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,11 @@ import sys
 from pathlib import Path
 
 import kernel_pool as kp
-from kernel_pool import plugins, pytest_plugin, settings
+from kernel_pool import plugins, pytest_plugin
 from kernel_pool.agents.server import build
 from kernel_pool.cli import parser
 from kernel_pool.gateway import cells, kernels, sessions, status, values
+from kernel_pool.project import settings
 from kernel_pool.service.running import running
 
 ROOT = Path(__file__).parent.parent

@@ -1,7 +1,7 @@
 import pytest
 
 import kernel_pool as kp
-from kernel_pool import requirements
+from kernel_pool.formats import requirements
 
 BLOCK = (
     '# /// script\n# requires-python = ">=3.9"\n# dependencies = [\n#   "a[b]>=1",\n#\n# ]\n# ///'

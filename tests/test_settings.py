@@ -1,7 +1,7 @@
 import pytest
 
 import kernel_pool as kp
-from kernel_pool import settings
+from kernel_pool.project import settings
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import notebook_file, safe_files
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import notebook_file, safe_files
 from kernel_pool.kernels import languages
 from kernel_pool.masking import covered, shapes
 from kernel_pool.result import Finding

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernel_pool.magics import hook_for
+from kernel_pool.session.magics import hook_for
 
 from .source import Source, is_python, normal
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernel_pool.errors import KernelPoolError
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 
 _SECONDS, _MEMORY_MB = 600, 4096
 

@@ -5,7 +5,7 @@ import logging
 import tomllib
 from pathlib import Path
 
-from kernel_pool import terminal
+from kernel_pool.formats import terminal
 
 
 def chosen(task_set, description):

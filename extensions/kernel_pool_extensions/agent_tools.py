@@ -7,8 +7,8 @@ from mcp.server.mcpserver import Context
 from pydantic import Field
 
 from kernel_pool import plugins
-from kernel_pool.arguments import check_cell
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.session.arguments import check_cell
 
 if TYPE_CHECKING:
     from kernel_pool.agents.toolbox import Toolbox

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
 from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool.formats.terminal import inert, without_colour
 from kernel_pool.hooks import Cell, Reject
 from kernel_pool.result import Output
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
-from kernel_pool.terminal import inert, without_colour
 
 T = TypeVar("T")
 Approve = Callable[[str], Any]

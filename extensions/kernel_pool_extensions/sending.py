@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from kernel_pool.runner import probes
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 
 _SECONDS = 30
 

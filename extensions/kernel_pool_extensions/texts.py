@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import safe_files
 
 from .diffs import differences
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import safe_files
 from kernel_pool.runner.ignoring import Ignored, is_environment
 
 MAX_SIZE = 16 << 20

@@ -7,16 +7,16 @@ from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult
 from pydantic import Field, ValidationError
 
-from ..arguments import check_cell
-from ..cell_flow import Request
 from ..errors import InvalidRequest
 from ..kernels.languages import BUILT_IN, IPYKERNEL
 from ..policy import Policy
-from ..pool import check_same
+from ..pool.pool import check_same
 from ..service import adding
 from ..service.hosted import Hosted
 from ..service.jobs import Job
 from ..service.refusals import Forbidden
+from ..session.arguments import check_cell
+from ..session.cell_flow import Request
 from . import naming
 from .reports import Reader
 from .toolbox import Toolbox

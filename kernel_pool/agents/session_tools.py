@@ -14,9 +14,10 @@ from mcp.types import (
 )
 from pydantic import Field
 
-from .. import notebook_file, transfer
 from ..errors import InvalidRequest
+from ..formats import notebook_file
 from ..service.rendering import image_kind
+from ..workdir import transfer
 from . import naming
 from .reports import MAX_IMAGE, MAX_TEXT
 from .toolbox import Toolbox

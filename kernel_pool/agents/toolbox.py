@@ -12,10 +12,10 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from ..errors import KernelPoolError, PoolBusy
-from ..pool import AsyncPool
+from ..pool.pool import AsyncPool
 from ..service.hosted import Hosted
 from ..service.running import Service
-from ..session import AsyncSession
+from ..session.session import AsyncSession
 from . import naming
 
 _FOR_A_TURN = 3  # seconds that a tool waits for a session's cells to end

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Sequence
 from typing import TextIO
 
+from ..formats.terminal import one_line
 from ..runner.job import Job
 from ..runner.reports import github, text
-from ..terminal import one_line
 
 
 class Display:

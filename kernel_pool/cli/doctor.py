@@ -12,12 +12,12 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .. import settings
 from ..errors import KernelPoolError, SandboxUnavailable
+from ..formats.terminal import one_line
 from ..policy import Policy
-from ..pool import AsyncPool
+from ..pool.pool import AsyncPool
+from ..project import settings
 from ..sandboxes import cgroups, choice, gaps
-from ..terminal import one_line
 from .main import OK, PLATFORM_FAILED
 
 _CELLS = {"python": "print(42)", "deno": "console.log(42)", "bash": "echo 42", "sql": "SELECT 42"}

@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import requirements, settings
 from ..errors import InvalidRequest
+from ..formats import requirements
 from ..kernels import languages, project_indexes
-from ..pool import AsyncPool
+from ..pool.pool import AsyncPool
+from ..project import settings
 from ..result import Output, Result
 from . import printing, streams
 from .main import FAILED, OK

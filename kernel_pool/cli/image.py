@@ -8,16 +8,16 @@ import sys
 import tomllib
 from pathlib import Path
 
-from .. import requirements
 from ..errors import InvalidRequest, KernelStartError, SandboxUnavailable
+from ..formats import requirements
+from ..formats.terminal import one_line
 from ..kernels import indexes
 from ..kernels.languages import BASH, DENO, PYTHON, SQL
 from ..policy import Policy
-from ..pool import AsyncPool
+from ..pool.pool import AsyncPool
 from ..sandboxes import docker
 from ..sandboxes.base import CannotStart
 from ..sandboxes.docker import daemon, images
-from ..terminal import one_line
 from .main import OK
 from .text_files import encoding_of
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import settings
 from ..errors import InvalidRequest, did_you_mean
+from ..formats.terminal import one_line
 from ..jupyter import specs
 from ..kernels import languages
 from ..kernels.languages import BUILT_IN, IPYKERNEL, Language
 from ..policy import Policy
-from ..pool import AsyncPool
+from ..pool.pool import AsyncPool
+from ..project import settings
 from ..sandboxes import interpreter
-from ..terminal import one_line
 from .kernel import wishes_of
 from .main import OK
 from .reach import reach

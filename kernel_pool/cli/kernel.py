@@ -11,12 +11,12 @@ from typing import Any
 
 import psutil
 
-from .. import settings
 from ..errors import InvalidRequest
 from ..jupyter.local import LocalKernel, Wishes
 from ..jupyter.pools import Pools
 from ..jupyter.sockets import Sockets
 from ..kernels import languages
+from ..project import settings
 from .main import OK
 from .parser import parse
 

@@ -3,8 +3,8 @@
 import argparse
 import json
 
+from ..formats.terminal import one_line
 from ..kernels import languages
-from ..terminal import one_line
 from .main import OK
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import InvalidRequest, KernelPoolError
-from ..terminal import one_line
+from ..formats.terminal import one_line
 from . import streams
 from .parser import parse
 

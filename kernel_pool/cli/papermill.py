@@ -9,14 +9,14 @@ import stat
 import sys
 from typing import Any, TextIO
 
-from .. import settings
 from ..errors import InvalidRequest, KernelStartError, PapermillExecutionError
+from ..formats.terminal import log_line, one_line
 from ..papermill import check_engine, with_names_filled_in, with_timeout
+from ..project import settings
 from ..runner import papermill_run
 from ..runner.destination import Destination
 from ..runner.papermill_run import Call, PapermillRun, log
 from ..runner.parameters import binding, sources
-from ..terminal import log_line, one_line
 from .main import FAILED, OK
 from .signals import run_until_signal
 

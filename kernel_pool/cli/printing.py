@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol, TextIO
 
+from ..formats.terminal import inert, inert_json, one_line, without_colour
 from ..result import CellError, Finding, Output
-from ..terminal import inert, inert_json, one_line, without_colour
 
 
 class Ended(Protocol):

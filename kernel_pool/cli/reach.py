@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+from ..formats.terminal import one_line
 from ..policy import Policy
-from ..terminal import one_line
 
 
 def reach(policy: Policy, hooks: Sequence[str], folder: str) -> list[str]:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from .. import cluster
 from ..errors import InvalidRequest, KernelPoolError
-from ..notebook_file import is_text
+from ..formats.notebook_file import is_text
+from ..formats.terminal import one_line
 from ..runner.batch import Batch
 from ..runner.destination import Destination
 from ..runner.discovery import Target, discover
@@ -19,7 +20,6 @@ from ..runner.job import Job
 from ..runner.options import Options
 from ..runner.reports import text
 from ..runner.reports.summary import Summary
-from ..terminal import one_line
 from .display import Display
 from .main import BAD_CALL, PLATFORM_FAILED
 from .run_options import options_from

@@ -8,10 +8,11 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .. import plugins, settings
+from .. import plugins
 from ..errors import InvalidRequest
 from ..kernels import languages
 from ..machine import cache_folder
+from ..project import settings
 from ..runner.comparison import read_sanitizers
 from ..runner.options import Options, Rules
 from ..runner.parameters import sources

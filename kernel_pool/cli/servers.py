@@ -11,9 +11,9 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from .. import settings
 from ..errors import InvalidRequest
-from ..pool import AsyncPool
+from ..pool.pool import AsyncPool
+from ..project import settings
 from ..service.running import Service, running
 from .reach import reach
 from .signals import handled

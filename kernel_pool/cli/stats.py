@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ..audit import FORMAT
 from ..errors import InvalidRequest
-from ..terminal import inert_json, one_line
+from ..formats.terminal import inert_json, one_line
+from ..session.audit import FORMAT
 from .main import OK
 from .text_files import encoding_of
 

@@ -3,8 +3,8 @@
 import codecs
 import sys
 
-from ..arguments import MAX_INPUT
 from ..errors import InvalidRequest
+from ..session.arguments import MAX_INPUT
 
 
 def encoding_of(start: bytes) -> str:

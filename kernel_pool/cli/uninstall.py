@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from ..formats.terminal import one_line
 from ..jupyter import specs
-from ..terminal import one_line
 from .install import prefix_of
 from .main import OK
 

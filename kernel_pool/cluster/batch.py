@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .. import safe_files, settings
-from ..audit import AuditFile
 from ..errors import InvalidRequest
+from ..formats import safe_files
 from ..local_run import withheld
 from ..local_run.caller import all_copies
 from ..machine import cache_folder
-from ..projects import FOR_RESULTS
+from ..project import settings
+from ..project.projects import FOR_RESULTS
 from ..runner import planning, sweeps
 from ..runner.batch import Watcher, waves
 from ..runner.discovery import Target
@@ -24,6 +24,7 @@ from ..runner.job import Job
 from ..runner.options import Options
 from ..runner.progress import Problem
 from ..sandboxes import protected
+from ..session.audit import AuditFile
 from ..tasks import Tasks, in_thread
 from . import parcels
 from .client import PATIENCE, Cluster, Lost, connected

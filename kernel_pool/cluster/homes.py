@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import safe_files
+from ..formats import safe_files
 from . import parcels
 from .parcels import Files
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import projects, safe_files, settings
 from ..errors import InvalidRequest
+from ..formats import safe_files
 from ..kernels import languages
+from ..project import projects, settings
 from ..runner import planning, sweeps
 from ..runner.executor import Executor
 from ..runner.job import Job

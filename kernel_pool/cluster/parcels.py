@@ -8,8 +8,8 @@ import tarfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from .. import safe_files
 from ..errors import InvalidRequest
+from ..formats import safe_files
 from ..runner.ignoring import is_environment
 
 MAX_SIZE, MAX_FILES = 512 << 20, 100_000

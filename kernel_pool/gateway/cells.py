@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from .. import cell_flow
-from ..arguments import MAX_INPUT
 from ..result import Result
 from ..service.jobs import Job
 from ..service.refusals import TooLarge
 from ..service.running import Service
+from ..session import cell_flow
+from ..session.arguments import MAX_INPUT
 from . import models
 from .context import TheService
 

@@ -10,12 +10,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
-from .. import notebook_file
 from ..errors import InvalidRequest
+from ..formats import notebook_file
 from ..policy import Policy
 from ..service.hosted import Hosted
 from ..service.refusals import NoFile
-from ..values import Merge
+from ..session.values import Merge
 from . import models
 from .context import TheService, TheSession
 

@@ -12,9 +12,9 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..monitor import Stats
 from ..service import carrying
 from ..service.running import Service
+from ..session.monitor import Stats
 from . import reference
 from .context import TheService
 from .sessions import shown_policy

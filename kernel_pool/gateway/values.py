@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 
 from ..errors import InvalidRequest
-from ..race import Race
 from ..result import Result
 from ..service import carrying
 from ..service.hosted import Hosted
 from ..service.jobs import within_limit
 from ..service.refusals import NotFound
+from ..session.race import Race
 from ..tasks import in_thread
 from . import models
 from .context import TheSession

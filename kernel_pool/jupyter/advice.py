@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .. import settings
-from ..denials import Flag
 from ..errors import InvalidRequest
 from ..policy import Policy
+from ..project import settings
 from ..result import Result
+from ..sandboxes.denials import Flag
 
 _BY_FLAG = {f"--{flag}": name for name, flag in settings.FLAGS.items()}
 _NAMED = re.compile(r"\((memory_mb|disk_mb|processes|timeout)=\)")

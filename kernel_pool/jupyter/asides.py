@@ -11,7 +11,7 @@ from ..inside.frames import MIB
 from ..kernels import events
 from ..kernels.events import Exited, Message
 from ..kernels.kernel import Kernel
-from ..session import AsyncSession
+from ..session.session import AsyncSession
 from ..tasks import Tasks
 from . import masking
 from .messages import Asked, Voice, refusal

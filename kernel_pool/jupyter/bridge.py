@@ -10,15 +10,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ..arguments import check_cell
-from ..cell_flow import CellFlow, Request, Watch
-from ..denials import Flag
 from ..errors import InvalidRequest, KernelPoolError, PoolBusy
 from ..inside.frames import MIB
 from ..kernels.events import Message
 from ..kernels.languages import IPYKERNEL, Language
 from ..result import Result
-from ..session import AsyncSession
+from ..sandboxes.denials import Flag
+from ..session.arguments import check_cell
+from ..session.cell_flow import CellFlow, Request, Watch
+from ..session.session import AsyncSession
 from . import masking
 from .asides import Asides
 from .messages import Asked, Send, Voice, failure, refusal

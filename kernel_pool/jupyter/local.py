@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import projects, settings
-from ..denials import Flag
 from ..errors import KernelPoolError
 from ..kernels.languages import Language
 from ..local_run import Caller, LocalRun, folder_for_copies
 from ..policy import Policy
+from ..project import projects, settings
 from ..result import Result
-from ..session import AsyncSession
+from ..sandboxes.denials import Flag
+from ..session.session import AsyncSession
 from . import advice
 from .bridge import Bridge
 from .pools import Pools

@@ -3,10 +3,10 @@
 import contextlib
 from typing import Any
 
-from ..hook_chain import HookChain
 from ..hooks import Cell
 from ..kernels import events
-from ..session import AsyncSession
+from ..session.hook_chain import HookChain
+from ..session.session import AsyncSession
 
 
 def chain(session: AsyncSession) -> HookChain:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ..kernels.languages import Language
 from ..kernels.launcher import policy_key
 from ..policy import Policy
-from ..pool import AsyncPool
-from ..session import AsyncSession
+from ..pool.pool import AsyncPool
+from ..session.session import AsyncSession
 from ..tasks import Tasks
 
 _KEPT = 4  # with no session

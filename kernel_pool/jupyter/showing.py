@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import KernelPoolError
 from ..kernels.events import Message
 from ..result import Finding, Result
-from ..session import AsyncSession
+from ..session.session import AsyncSession
 from . import masking
 from .messages import Asked, Voice, failure
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from .. import hosts, requirements
 from ..errors import InvalidRequest
+from ..formats import hosts, requirements
 from ..inside import pip_settings
 from ..inside.installer import normal
 from ..inside.pip_settings import LISTS, MAIN, local_path

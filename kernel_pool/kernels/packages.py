@@ -18,8 +18,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .. import requirements
 from ..errors import InvalidRequest, KernelStartError
+from ..formats import requirements
 from ..inside import folders, owner
 from ..machine import cache_folder
 from ..policy import Policy

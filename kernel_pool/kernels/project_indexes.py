@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import requirements
 from ..errors import InvalidRequest
+from ..formats import requirements
 from ..inside import pip_settings
 from ..inside.installer import normal
 from ..policy import Policy

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from .. import hosts
+from ..formats import hosts
 from ..inside import frames
 from ..inside.frames import ACK, CLOSE, DATA, END, OPEN
 from ..tasks import Tasks, in_thread

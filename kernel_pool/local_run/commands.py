@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from .. import denials
-from ..denials import Denial
 from ..policy import Policy
+from ..sandboxes import denials
+from ..sandboxes.denials import Denial
 from ..sandboxes.grants import Grants
 from . import withheld
 from .caller import is_within

@@ -5,11 +5,11 @@ import json
 import os
 from collections.abc import Iterator
 
-from ..denials import Denial
 from ..inside.noticing import notes
 from ..kernels.kernel import Kernel
 from ..kernels.observed import observe
 from ..policy import Policy
+from ..sandboxes.denials import Denial
 from ..sandboxes.grants import INSIDE, sandbox_path
 from . import withheld
 from .caller import Caller

@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import denials, safe_files, transfer
-from ..denials import Denial
+from ..formats import safe_files
 from ..inside.frames import MIB
 from ..inside.observing import MAX_SAVED
 from ..kernels.kernel import Kernel
 from ..kernels.observed import Observed
 from ..policy import Policy
+from ..sandboxes import denials
+from ..sandboxes.denials import Denial
+from ..workdir import transfer
 from .caller import Caller, is_within
 
 

@@ -10,9 +10,10 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from .. import denials, hosts
-from ..denials import Denial
+from ..formats import hosts
 from ..policy import Policy
+from ..sandboxes import denials
+from ..sandboxes.denials import Denial
 from ..sandboxes.walking import target_of
 from .caller import Caller, is_within
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 
 from ..errors import Closed, InvalidRequest, PoolBusy, Unreachable
-from ..facade import QUEUE_TIMEOUT
-from ..monitor import Stats
 from ..policy import Policy
+from ..session.blocking import QUEUE_TIMEOUT
+from ..session.monitor import Stats
 from .session import RemoteSession
 from .wire import Wire
 

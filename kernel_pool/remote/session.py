@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 from urllib.parse import quote
 
-from .. import notebook_file, transfer
-from ..arguments import check_cell, time_limit
 from ..errors import Closed, InvalidRequest, KernelPoolError
-from ..facade import QUEUE_TIMEOUT
+from ..formats import notebook_file
 from ..policy import Policy
-from ..race import Combine, Race, Rules, Score, Select
 from ..result import Output, Result
 from ..service import carrying
-from ..transfer import StrPath
-from ..values import Merge
+from ..session.arguments import check_cell, time_limit
+from ..session.blocking import QUEUE_TIMEOUT
+from ..session.race import Combine, Race, Rules, Score, Select
+from ..session.values import Merge
+from ..workdir import transfer
+from ..workdir.transfer import StrPath
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode

@@ -10,11 +10,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ..engine import Engine
 from ..errors import KernelPoolError
 from ..inside import marks
 from ..kernels.supervisor import Supervisor
 from ..sandboxes import tracing
+from ..session.engine import Engine
 
 
 class Unwatched(KernelPoolError):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import InvalidRequest
-from ..terminal import without_colour
+from ..formats.terminal import without_colour
 from .parameters.sources import read_text
 
 Sanitizer = tuple[re.Pattern[str], str]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import InvalidRequest
+from ..formats.notebook_file import Notebook
 from ..kernels import languages
 from ..kernels.languages import PYTHON, Language
-from ..notebook_file import Notebook
 
 _MARKER = re.compile(r"^[ \t]*(?:#+|//|--)[ \t]*((?:NBVAL|PYTEST_VALIDATE)_\w+)[ \t\r]*$", re.M)
 _CHECKS = {

@@ -9,10 +9,10 @@ from typing import Annotated
 import coverage
 from pydantic import BaseModel, Field
 
-from .. import safe_files
 from ..errors import InvalidRequest
+from ..formats import safe_files
 from ..sandboxes.grants import host_path, sandbox_path
-from ..session import AsyncSession
+from ..session.session import AsyncSession
 from . import probes
 from .coverage_settings import CoverageSettings
 from .job import Job

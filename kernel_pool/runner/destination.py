@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from .. import safe_files
 from ..errors import InvalidRequest
+from ..formats import safe_files
 
 
 class Destination:

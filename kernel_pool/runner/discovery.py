@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InvalidRequest
-from ..notebook_file import is_text
+from ..formats.notebook_file import is_text
 from .ignoring import Excluded, Ignored, is_environment
 
 MAX_DEPTH = 200

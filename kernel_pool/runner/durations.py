@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from .. import safe_files
+from ..formats import safe_files
 from .conventions import Step
 from .job import Job, digest
 

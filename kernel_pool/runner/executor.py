@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import notebook_file
 from ..errors import InvalidRequest, KernelStartError
+from ..formats import notebook_file
 from ..kernels.family import Preload
 from ..kernels.languages import PYTHON
 from ..machine import cache_folder
-from ..pool import AsyncPool
-from ..session import AsyncSession
+from ..pool.pool import AsyncPool
+from ..session.session import AsyncSession
 from . import planning, preloads
 from .cache.passes import Passes
 from .conventions import Plan

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from .. import safe_files
 from ..errors import InvalidRequest
+from ..formats import safe_files
 
 log = logging.getLogger("kernel_pool")
 

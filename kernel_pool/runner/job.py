@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from .. import requirements, settings
-from ..denials import Flag
 from ..errors import KernelPoolError
+from ..formats import requirements
 from ..kernels.languages import PYTHON, Language
 from ..local_run import Caller, folder_for_copies
 from ..policy import Policy
+from ..project import settings
+from ..sandboxes.denials import Flag
 from . import preloads
 from .discovery import Target
 from .progress import Progress

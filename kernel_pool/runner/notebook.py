@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..denials import Denial
-from ..engine import Engine
 from ..kernels.kernel import EXIT_GRACE, describe
 from ..local_run import Caller, LocalRun
-from ..projects import CELL_TIMEOUT
+from ..project.projects import CELL_TIMEOUT
 from ..result import Output, Result
-from ..safeguards import Faults
-from ..session import AsyncSession
+from ..sandboxes.denials import Denial
+from ..session.engine import Engine
+from ..session.safeguards import Faults
+from ..session.session import AsyncSession
 from . import failures
 from .conventions import Plan, Step
 from .judge import Judge

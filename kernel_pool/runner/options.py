@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import settings
 from ..kernels.languages import Language
+from ..project import settings
 from .comparison import Sanitizer
 from .secrets import Secrets
 

@@ -5,7 +5,7 @@ import os
 from datetime import UTC, datetime
 from typing import Any
 
-from ..notebook_file import Notebook
+from ..formats.notebook_file import Notebook
 
 MARKER = "papermill-error-cell-tag"
 _STYLE = "color:red; font-size:1.5em"

@@ -13,18 +13,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from .. import notebook_file, requirements, settings
 from ..errors import InvalidRequest, KernelStartError, PapermillExecutionError
+from ..formats import notebook_file, requirements
+from ..formats.notebook_file import Notebook
+from ..formats.terminal import log_line
 from ..kernels import languages, project_indexes
 from ..kernels.family import Preload
 from ..kernels.languages import Language
 from ..local_run import Caller, folder_for_copies
-from ..notebook_file import Notebook
 from ..policy import Policy
-from ..pool import AsyncPool
-from ..projects import defaults_for, policy_for
+from ..pool.pool import AsyncPool
+from ..project import settings
+from ..project.projects import defaults_for, policy_for
 from ..result import Output
-from ..terminal import log_line
 from . import conventions, papermill_record
 from .conventions import Plan, Step
 from .destination import Destination

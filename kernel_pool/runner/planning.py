@@ -8,13 +8,14 @@ import unicodedata
 from pathlib import Path
 from urllib.parse import quote
 
-from .. import notebook_file, requirements, settings
 from ..errors import InvalidRequest
+from ..formats import notebook_file, requirements
+from ..formats.notebook_file import Notebook
 from ..kernels import project_indexes
 from ..kernels.languages import PYTHON
-from ..notebook_file import Notebook
 from ..policy import Policy
-from ..projects import defaults_for, links_out, policy_for
+from ..project import settings
+from ..project.projects import defaults_for, links_out, policy_for
 from . import conventions, durations, imports, preloads
 from .cache.keys import may_preload
 from .conventions import Plan

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from .. import transfer
 from ..errors import KernelPoolError
 from ..inside.frames import MIB
 from ..sandboxes.grants import INSIDE
-from ..session import AsyncSession
+from ..session.session import AsyncSession
+from ..workdir import transfer
 
 SHELL = "__import__('IPython').get_ipython()"
 OWN_TIMEOUT = 60

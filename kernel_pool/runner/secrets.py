@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import InvalidRequest
+from ..formats.notebook_file import Notebook
 from ..masking import MASK, covered
 from ..masking.outputs import Masker, joined
 from ..masking.views import merged
-from ..notebook_file import Notebook
 from ..result import Output
 
 __all__ = ["MASK", "Secrets"]

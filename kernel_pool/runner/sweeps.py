@@ -9,16 +9,16 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .. import branches
-from ..checkpoints import left_behind
-from ..engine import Engine
 from ..errors import CannotFork
 from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
 from ..local_run import LocalRun
 from ..sandboxes.base import CannotStart
-from ..session import AsyncSession
-from ..transcript import Transcript
+from ..session import branches
+from ..session.checkpoints import left_behind
+from ..session.engine import Engine
+from ..session.session import AsyncSession
+from ..session.transcript import Transcript
 from . import clashes
 from .conventions import Plan
 from .job import Job

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .. import safe_files
+from ..formats import safe_files
 from .walking import entries_below
 
 _MAX_SIZE = 1 << 20

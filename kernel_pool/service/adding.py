@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from .. import requirements, transfer
 from ..errors import InvalidRequest, KernelStartError
+from ..formats import requirements
 from ..inside import boot
 from ..policy import Policy
 from ..tasks import in_thread
+from ..workdir import transfer
 from .hosted import Hosted
 from .sessions import Sessions
 from .tightening import tightened

@@ -4,12 +4,12 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Protocol
 
-from ..denials import Flag
 from ..errors import KernelPoolError, PoolBusy
 from ..jupyter.bridge import Bridge
 from ..kernels.events import Message
 from ..result import Result
-from ..session import AsyncSession
+from ..sandboxes.denials import Flag
+from ..session.session import AsyncSession
 
 if TYPE_CHECKING:
     from .jobs import Job

@@ -8,10 +8,10 @@ import os
 import time
 from typing import Any
 
-from ..arguments import time_limit
-from ..cell_flow import Request
 from ..errors import KernelPoolError
 from ..result import Output, Result
+from ..session.arguments import time_limit
+from ..session.cell_flow import Request
 from .hosted import Hosted
 from .refusals import Forbidden, NotFound
 from .sessions import Sessions

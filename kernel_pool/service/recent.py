@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any
 
 from ..result import Result
-from ..session import AsyncSession
+from ..session.session import AsyncSession
 from .rendering import Page
 
 _KEPT = 50

@@ -5,8 +5,8 @@ import json
 import re
 from dataclasses import dataclass
 
+from ..formats.terminal import inert
 from ..result import Output
-from ..terminal import inert
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _RETURNS = re.compile(r"(\r+)")

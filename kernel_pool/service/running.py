@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from ..pool import AsyncPool
+from ..pool.pool import AsyncPool
 from ..tasks import Tasks
 from .jobs import Jobs
 from .names import Names

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 
 from ..errors import InvalidRequest, KernelPoolError, PoolBusy
 from ..policy import Policy
-from ..pool import AsyncPool, check_same
-from ..session import AsyncSession
+from ..pool.pool import AsyncPool, check_same
+from ..session.session import AsyncSession
 from ..tasks import Tasks
 from .hosted import Hosted
 from .names import Names

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import requirements
+from ..formats import requirements
 from ..policy import Policy
 from ..sandboxes.grants import opens_more
 from .refusals import Forbidden

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 import kernel_pool as kp
-from kernel_pool.hook_chain import close_hooks, load_hooks
+from kernel_pool.session.hook_chain import close_hooks, load_hooks
 from kernel_pool_analysis import Guard, Lint, Types
 from support import descendants, notebook, run_json, running, succeeds
 

@@ -16,7 +16,8 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
 from front_doors import PLOT, Front, install
-from kernel_pool import provisioner, settings
+from kernel_pool import provisioner
+from kernel_pool.project import settings
 from support import PATIENCE, descendants, notebook, printed, running, saved, wait_for
 
 pytestmark = [pytest.mark.xdist_group("kernelspecs"), pytest.mark.usefixtures("kernelspecs")]

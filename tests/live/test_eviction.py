@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import kernel_pool as kp
-from kernel_pool.eviction import HALF_LIFE, Attention
+from kernel_pool.pool.eviction import HALF_LIFE, Attention
 from support import PATIENCE, succeeds, wait_for
 
 

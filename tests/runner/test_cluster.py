@@ -15,9 +15,10 @@ import coverage
 import pytest
 
 from checkouts import command, project, snapshot
-from kernel_pool import Policy, settings
+from kernel_pool import Policy
 from kernel_pool.cluster import batch, client, parcels
 from kernel_pool.cluster.homes import Home, Sender
+from kernel_pool.project import settings
 from kernel_pool.runner.job import Job
 from kernel_pool_extensions import Workspace, evolve
 from support import PATIENCE, cell, notebook, printed, run_json, saved, wait_for, web_server

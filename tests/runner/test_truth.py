@@ -10,8 +10,8 @@ import nbformat
 import pytest
 from junitparser import JUnitXml
 
-from kernel_pool import notebook_file
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import notebook_file
 from support import cell, kpool, notebook, printed, run_json, saved, statuses, wait_for
 
 STALE = cell("print('later')", outputs="stale")

@@ -116,7 +116,7 @@ def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
 
 def _sandbox(arguments: argparse.Namespace, target: str | Path) -> dict[str, Any]:
     """Code has the defaults of `kpool exec`, and a file those of `kpool run`."""
-    from kernel_pool import projects, settings
+    from kernel_pool.project import projects, settings
 
     from ..dynamic.subject import Place
 

@@ -70,7 +70,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _render(found: Any, arguments: argparse.Namespace) -> str:
     import json
 
-    from kernel_pool.terminal import inert_json
+    from kernel_pool.formats.terminal import inert_json
 
     from ..reports import page, sarif, text
 

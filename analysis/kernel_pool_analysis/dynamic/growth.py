@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.result import Result
 from kernel_pool.runner import probes
 from kernel_pool.sandboxes.grants import sandbox_path

@@ -8,7 +8,7 @@ from kernel_pool.hooks import Cell, Finding
 from kernel_pool.result import Result
 from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
 from . import probe, text

@@ -10,7 +10,7 @@ from kernel_pool.result import CellError
 from kernel_pool.runner import probes
 from kernel_pool.runner.coverage_data import Arc, LineNumber
 from kernel_pool.sandboxes.grants import INSIDE, sandbox_path
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 
 PROBE = f"{probes.SHELL}.kpool_profile"
 TRACING = ("arcs", "allocations", "stopwatch")

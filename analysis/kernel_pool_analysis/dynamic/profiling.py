@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.arguments import check_cell
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.result import Result
 from kernel_pool.runner import probes
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sandboxes.grants import sandbox_path
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.arguments import check_cell
+from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
 from . import probe, side_effects

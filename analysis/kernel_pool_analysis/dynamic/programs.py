@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from kernel_pool.cell_flow import CellFlow, Request
 from kernel_pool.result import Result
 from kernel_pool.runner.probes import NoAnswer, tell
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.cell_flow import CellFlow, Request
+from kernel_pool.session.session import AsyncSession
 
 from . import probe
 from .probe import Trace

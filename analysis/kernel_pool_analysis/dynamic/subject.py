@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernel_pool import notebook_file, requirements, settings
-from kernel_pool.arguments import MAX_INPUT, check_cell
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import notebook_file, requirements
 from kernel_pool.kernels import languages
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.blocking import Pool
+from kernel_pool.pool.pool import AsyncPool
+from kernel_pool.project import settings
 from kernel_pool.result import Output, Result, Usage
 from kernel_pool.runner import conventions
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.arguments import MAX_INPUT, check_cell
+from kernel_pool.session.session import AsyncSession
 
 from ..documents import ENDINGS
 

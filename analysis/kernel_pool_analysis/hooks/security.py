@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kernel_pool import settings
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.hooks import Cell, Finding
+from kernel_pool.project import settings
 from kernel_pool.result import Result
 from kernel_pool.tasks import in_thread
 

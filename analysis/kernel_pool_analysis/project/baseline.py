@@ -14,8 +14,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import safe_files
 from kernel_pool.result import Finding
 from kernel_pool.runner.destination import Destination
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.project.settings import active_environment
 from kernel_pool.result import Finding, Fix
 from kernel_pool.runner.ignoring import Excluded
-from kernel_pool.settings import active_environment
 
 from .. import checks, dead_code, documents, measures
 from ..documents import Document

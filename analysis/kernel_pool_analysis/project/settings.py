@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool.errors import InvalidRequest, did_you_mean, first_problem
-from kernel_pool.settings import read_toml
+from kernel_pool.project.settings import read_toml
 
 from ..folders import upwards
 

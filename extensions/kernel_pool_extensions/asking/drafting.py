@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 
 from ..debugging.failures import Failure, failure_of
 from ..model import Model, fenced

@@ -1,11 +1,11 @@
 """The hook `ask`, which answers `%%ask` and `%ask`."""
 
-from kernel_pool import values
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.hooks import Answer, Cell, Reject, Rewrite
 from kernel_pool.kernels.languages import IPYKERNEL, PYTHON
-from kernel_pool.magics import hook_for
-from kernel_pool.session import AsyncSession
+from kernel_pool.session import values
+from kernel_pool.session.magics import hook_for
+from kernel_pool.session.session import AsyncSession
 
 from ..cell_magics import Approve, answered, flags_of, is_approved, shown
 from ..model import Model, required

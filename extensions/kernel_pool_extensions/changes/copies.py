@@ -16,9 +16,9 @@ from pydantic import BaseModel
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.runner import probes
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
 from .. import sending, worktree

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from kernel_pool import notebook_file
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import notebook_file
 
 from .. import worktree
 from .draft import Draft

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kernel_pool.formats.terminal import one_line
 from kernel_pool.masking import granted
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.terminal import one_line
 
 from ..verifier import Evidence
 from .copies import Copy, Ran, unpacked

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kernel_pool import projects
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest, KernelPoolError, did_you_mean
 from kernel_pool.policy import Policy
+from kernel_pool.pool.blocking import Pool
+from kernel_pool.project import projects
 from kernel_pool.sdk import mask
 from kernel_pool_analysis.project.settings import tool_table
 

@@ -26,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins, projects, settings
-    from kernel_pool.blocking import Pool
+    from kernel_pool import plugins
+    from kernel_pool.pool.blocking import Pool
+    from kernel_pool.project import projects, settings
 
     plugins.require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
     from .. import texts

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import settings
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.terminal import log_line, one_line
+from kernel_pool.formats.terminal import log_line, one_line
+from kernel_pool.pool.blocking import Pool
+from kernel_pool.project import settings
 
 from .. import generation
 from ..generation import Generated, changing

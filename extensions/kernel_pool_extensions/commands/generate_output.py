@@ -5,8 +5,8 @@ import codecs
 import os
 from pathlib import Path
 
-from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import safe_files
 
 from . import printing
 

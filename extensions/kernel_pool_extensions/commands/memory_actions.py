@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import settings
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.terminal import log_line, one_line
+from kernel_pool.formats.terminal import log_line, one_line
+from kernel_pool.pool.blocking import Pool
+from kernel_pool.project import settings
 
 from ..memory import Memory, Refused, Snippet
 from ..memory.snippets import encoded

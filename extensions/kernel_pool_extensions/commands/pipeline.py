@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins, settings
+    from kernel_pool import plugins
+    from kernel_pool.project import settings
 
     for name in (each for each in _GRANTS if hasattr(arguments, each)):
         flag = settings.FLAGS[name]

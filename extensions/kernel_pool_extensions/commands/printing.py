@@ -9,8 +9,8 @@ from typing import Any, TextIO
 from pydantic import BaseModel
 
 from kernel_pool.cli import printing
+from kernel_pool.formats.terminal import log_line, one_line
 from kernel_pool.sdk import mask
-from kernel_pool.terminal import log_line, one_line
 
 
 def text(said: object, stream: TextIO | None = None) -> None:

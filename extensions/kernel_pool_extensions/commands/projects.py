@@ -12,7 +12,7 @@ from kernel_pool.cli.parser import add_monitoring_flags, add_policy_flags
 from kernel_pool.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from kernel_pool.blocking import Pool
+    from kernel_pool.pool.blocking import Pool
 
 NEEDS = ("httpx2", "radon", "regex", "rope", "ruff", "tomlkit", "unidiff")
 
@@ -89,8 +89,8 @@ def terms_of(arguments: argparse.Namespace, root: Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def pool_for(arguments: argparse.Namespace, root: Path, width: int = 1) -> Iterator["Pool"]:
     """It starts no process until it is used."""
-    from kernel_pool import projects, settings
-    from kernel_pool.blocking import Pool
+    from kernel_pool.pool.blocking import Pool
+    from kernel_pool.project import projects, settings
 
     chosen = settings.load(settings.given(arguments), root)
     with Pool(chosen.policy(**projects.defaults_for(width)), warm=0, hooks=chosen.hooks) as pool:

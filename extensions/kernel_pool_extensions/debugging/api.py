@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from kernel_pool.arguments import check_cell
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.facade import Session
 from kernel_pool.policy import Policy
+from kernel_pool.pool.blocking import Pool
 from kernel_pool.sdk import mask
+from kernel_pool.session.arguments import check_cell
+from kernel_pool.session.blocking import Session
 
 from .. import texts
 from ..model import Model

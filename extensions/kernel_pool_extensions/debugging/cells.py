@@ -7,7 +7,7 @@ from typing import Any
 from kernel_pool.errors import CannotFork
 from kernel_pool.result import Result
 from kernel_pool.sdk import secrets_of
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
 from kernel_pool_analysis import magics
 

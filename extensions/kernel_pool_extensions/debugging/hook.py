@@ -2,9 +2,9 @@
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.hooks import Answer, Cell, Finding, Fix, Reject, Rewrite
-from kernel_pool.magics import hook_for
 from kernel_pool.result import Output, Result
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.magics import hook_for
+from kernel_pool.session.session import AsyncSession
 
 from ..cell_magics import (
     Approve,

@@ -6,12 +6,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_pool import notebook_file, requirements
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import notebook_file, requirements
 from kernel_pool.kernels.languages import ending_for
 from kernel_pool.policy import Policy
 from kernel_pool.runner import conventions
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 from kernel_pool_analysis.documents import ENDINGS
 from kernel_pool_analysis.dynamic.subject import Place
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from json import dumps
 from pathlib import PurePosixPath
 
-from kernel_pool.cell_flow import CellFlow, Request
 from kernel_pool.result import Result
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.cell_flow import CellFlow, Request
+from kernel_pool.session.session import AsyncSession
 
 from .. import search
 from ..sending import cell_of, source_of

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.terminal import without_colour
+from kernel_pool.formats.terminal import without_colour
 
 from .failures import Failure, Scene
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.runner.batch import Batch
 from kernel_pool.runner.discovery import discover
 from kernel_pool.runner.job import Job

@@ -13,13 +13,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from kernel_pool import safe_files
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import safe_files
+from kernel_pool.formats.terminal import one_line
 from kernel_pool.masking import granted
 from kernel_pool.runner.secrets import Secrets
 from kernel_pool.sdk import mask
 from kernel_pool.tasks import in_thread
-from kernel_pool.terminal import one_line
 
 from ..changes import copies
 from ..changes.copies import Copy

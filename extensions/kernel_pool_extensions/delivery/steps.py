@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernel_pool import requirements
 from kernel_pool.errors import InvalidRequest, did_you_mean, first_problem
+from kernel_pool.formats import requirements
 from kernel_pool.policy import Policy
 from kernel_pool.sandboxes.grants import check_paths
 from kernel_pool.sandboxes.variables import THREAD_COUNTS

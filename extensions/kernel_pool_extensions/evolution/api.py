@@ -7,10 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import cluster, machine, projects
-from kernel_pool.blocking import Pool
+from kernel_pool import cluster, machine
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.policy import Policy
+from kernel_pool.pool.blocking import Pool
+from kernel_pool.project import projects
 
 from .. import texts
 from ..changes.copies import Copy

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernel_pool import projects
 from kernel_pool.cluster import parcels
 from kernel_pool.cluster.client import Cluster, Lost, connected
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
+from kernel_pool.project import projects
 from kernel_pool.tasks import in_thread
 
 from .runner import Layout, Measured, Runner, Trial

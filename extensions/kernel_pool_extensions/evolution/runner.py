@@ -9,12 +9,12 @@ from typing import Annotated, Literal, Protocol
 
 from pydantic import BaseModel, Field, ValidationError
 
-from kernel_pool import requirements
 from kernel_pool.errors import InvalidRequest
+from kernel_pool.formats import requirements
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.runner.probes import NoAnswer
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 
 from .. import search
 from ..texts import Saved

@@ -12,10 +12,10 @@ from pydantic import BaseModel, ValidationError
 from kernel_pool.kernels.family import Preload
 from kernel_pool.kernels.languages import PYTHON
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
+from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.result import Result
 from kernel_pool.runner import imports, preloads, probes
-from kernel_pool.session import QUEUE_TIMEOUT, AsyncSession
+from kernel_pool.session.session import QUEUE_TIMEOUT, AsyncSession
 
 from .. import sending
 from ..search import child

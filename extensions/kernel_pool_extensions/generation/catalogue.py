@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernel_pool import settings
 from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.project import settings
 from kernel_pool_analysis.source import normal
 
 from ..verifier import Claim, dialect_of, examples_of

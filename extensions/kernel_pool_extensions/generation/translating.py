@@ -9,7 +9,7 @@ from typing import Any
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.kernels import languages
 from kernel_pool.result import Result
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 
 from .. import comments
 from ..model import Model, fenced

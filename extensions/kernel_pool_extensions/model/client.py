@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from kernel_pool import settings
 from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool.project import settings
 
 from .chat import Budget, Chat
 

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import httpx2
 import openai
 
+from kernel_pool.formats.terminal import one_line
 from kernel_pool.masking import covered, mask, spans
-from kernel_pool.terminal import one_line
 
 from .failures import ModelFailed, TryAgain
 from .replies import Reply, without_thoughts

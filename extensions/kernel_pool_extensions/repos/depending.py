@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from tomlkit import TOMLDocument
 from tomlkit.exceptions import TOMLKitError
 
-from kernel_pool import requirements
 from kernel_pool.errors import InvalidRequest, KernelStartError
+from kernel_pool.formats import requirements
 from kernel_pool.runner import probes
 
 from ..changes.draft import Draft

@@ -22,7 +22,7 @@ from .git import Git, GitRefused
 from .github import GitHub, PullRequest, git_origin
 
 if TYPE_CHECKING:
-    from kernel_pool.blocking import Pool
+    from kernel_pool.pool.blocking import Pool
 
 
 class Repository:

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.kernels.languages import ending_for
 from kernel_pool.policy import Policy
+from kernel_pool.pool.blocking import Pool
 from kernel_pool.tasks import in_thread
 
 from ..diffs import unified

@@ -12,10 +12,10 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from kernel_pool.arguments import MAX_INPUT
 from kernel_pool.errors import InvalidRequest, KernelPoolError
 from kernel_pool.runner import probes
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.arguments import MAX_INPUT
+from kernel_pool.session.session import AsyncSession
 
 Shape = TypeVar("Shape", bound=BaseModel)
 

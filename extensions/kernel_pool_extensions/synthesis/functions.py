@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
+from kernel_pool.pool.blocking import Pool
 
 from ..verifier import Claim, Example, Verdict, Verifier, with_verifier
 from ..verifier.running import brief

@@ -5,10 +5,10 @@ import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kernel_pool.formats.terminal import inert
 from kernel_pool.runner import probes
 from kernel_pool.sandboxes.grants import INSIDE, sandbox_path
-from kernel_pool.session import AsyncSession
-from kernel_pool.terminal import inert
+from kernel_pool.session.session import AsyncSession
 
 from .answers import Answer
 from .subject import Subject

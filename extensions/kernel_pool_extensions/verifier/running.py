@@ -6,7 +6,7 @@ from typing import Any
 
 from kernel_pool.errors import CallFailed, InvalidRequest
 from kernel_pool.result import Result
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 
 from .claims import Claim, Example
 from .comparing import same

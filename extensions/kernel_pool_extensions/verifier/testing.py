@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kernel_pool.result import Result
 from kernel_pool.runner import probes
-from kernel_pool.session import AsyncSession
+from kernel_pool.session.session import AsyncSession
 
 from .. import sending
 from .running import brief, failure

@@ -6,14 +6,14 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from kernel_pool.arguments import check_cell
-from kernel_pool.blocking import Pool
 from kernel_pool.errors import CannotFork, InvalidRequest
 from kernel_pool.kernels import languages
 from kernel_pool.masking import granted, mask, secrets_of
 from kernel_pool.policy import Policy
-from kernel_pool.pool import AsyncPool
-from kernel_pool.session import AsyncSession
+from kernel_pool.pool.blocking import Pool
+from kernel_pool.pool.pool import AsyncPool
+from kernel_pool.session.arguments import check_cell
+from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
 from . import running, testing

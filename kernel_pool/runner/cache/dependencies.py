@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from ... import safe_files
+from ...formats import safe_files
 from ...inside import marks
 from .. import preloads
 from .keys import Key

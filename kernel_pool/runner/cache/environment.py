@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ... import safe_files
+from ...formats import safe_files
 from ...sandboxes.interpreter import Interpreter
 from .states import States
 

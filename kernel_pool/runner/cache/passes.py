@@ -12,8 +12,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from ... import safe_files
 from ...errors import InvalidRequest
+from ...formats import safe_files
 from ...inside import marks
 from ...kernels.family import Preload
 from ...kernels.languages import PYTHON
@@ -21,7 +21,7 @@ from ...kernels.launcher import Launcher
 from ...local_run import withheld
 from ...sandboxes import tracing
 from ...sandboxes.base import CannotStart
-from ...session import AsyncSession
+from ...session.session import AsyncSession
 from ...tasks import in_thread
 from ..conventions import Plan
 from ..job import Job

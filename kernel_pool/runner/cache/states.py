@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ... import safe_files
+from ...formats import safe_files
 from ...inside import marks
 
 ABSENT, UNKNOWABLE = "absent", "unknowable"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...errors import InvalidRequest, did_you_mean
-from ...notebook_file import Notebook
+from ...formats.notebook_file import Notebook
 from . import defaults, literals
 from .values import Default, Plain, typed
 

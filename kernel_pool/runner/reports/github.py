@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import notebook_file, safe_files
-from ...terminal import one_line
+from ...formats import notebook_file, safe_files
+from ...formats.terminal import one_line
 from ..job import Job
 from ..progress import Problem
 from . import text

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ...terminal import inert, one_line, without_colour
+from ...formats.terminal import inert, one_line, without_colour
 from ..job import Job
 from . import text
 from .summary import Summary

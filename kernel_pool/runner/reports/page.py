@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ...terminal import inert, without_colour
+from ...formats.terminal import inert, without_colour
 from ..job import Job
 from ..progress import CellRecord
 from . import text

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...errors import InvalidRequest
-from ...terminal import inert_json
+from ...formats.terminal import inert_json
 from ..job import Job
 from ..progress import Problem
 

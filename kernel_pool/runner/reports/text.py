@@ -1,6 +1,6 @@
 """A run in plain words. Every line is safe to print."""
 
-from ...terminal import log_line, one_line
+from ...formats.terminal import log_line, one_line
 from ..job import Job
 from ..progress import Problem
 from .summary import Summary

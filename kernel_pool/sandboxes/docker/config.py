@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ... import machine, safe_files
+from ... import machine
 from ...errors import InvalidRequest, did_you_mean
+from ...formats import safe_files
 from ...inside.frames import MIB
 from .. import seccomp
 from ..base import CannotStart

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from ... import requirements
+from ...formats import requirements
 from ..base import CannotStart
 from ..grants import INSIDE
 from . import daemon

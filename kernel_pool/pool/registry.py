@@ -1,0 +1,199 @@
+"""A pool's open sessions: their number, their names, their tree, and which must make room."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from ..errors import Closed, Evicted, InvalidRequest
+from ..session import branches
+from ..session.engine import Engine
+from ..session.monitor import Monitor
+from ..session.session import AsyncSession
+from ..session.transcript import Transcript
+from ..tasks import Tasks
+from .admission import Admission
+from .eviction import Attention
+
+_TICK = 0.25
+_FIRST_USE = 1.0  # for which a new session is waited for
+_REMEASURE = 1.5  # until a sandbox has told what the end of a branch freed
+_EVICTED_KEPT = 1000
+
+
+class Registry:
+    def __init__(
+        self,
+        hooks: Sequence[Any],
+        monitor: Monitor,
+        max_sessions: int,
+        max_checkpoints: int,
+        evict_above_mb: float | None,
+    ) -> None:
+        """With `evict_above_mb` None, nothing is evicted."""
+        self.hooks, self.max_checkpoints = hooks, max_checkpoints
+        self.sessions: dict[str, AsyncSession] = {}
+        """By id."""
+        self.admission = Admission(max_sessions)
+        self.tasks = Tasks()
+        self._monitor = monitor
+        self._most, self._most_mb = max_sessions, evict_above_mb
+        self._named: dict[str, asyncio.Future[AsyncSession | None]] = {}
+        self._attention: Attention[AsyncSession] = Attention()
+        self._evicted: deque[tuple[str, str]] = deque(maxlen=_EVICTED_KEPT)  # (name, why)
+        self._ticking: asyncio.TimerHandle | None = None
+        self._measured_by = 0.0
+        self._closed = False
+
+    async def named(self, name: str) -> AsyncSession | None:
+        """After None, the name is free until the caller next awaits."""
+        if not isinstance(name, str):
+            raise InvalidRequest(f"a session's name must be text, not {type(name).__name__}")
+        while name in self._named:  # open, or being opened by another caller
+            found = await asyncio.shield(self._named[name])
+            if found and not found.closed:
+                self.used(found)
+                return found
+        return None
+
+    async def open(
+        self,
+        start: Callable[[], Awaitable[Engine]],
+        timeout: float | None,
+        name: str | None = None,
+        transcript: Transcript | None = None,
+        ancestors: tuple[str, ...] = (),
+    ) -> AsyncSession:
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InvalidRequest(f"timeout is {timeout!r}; give seconds to wait, or None")
+        if name is None:
+            return await self._open(start, timeout, None, transcript, ancestors)
+        if await self.named(name):
+            raise InvalidRequest(f"a session named {name!r} is open; close it, or choose another")
+        opening = self._named[name] = asyncio.get_running_loop().create_future()
+        try:
+            session = await self._open(start, timeout, name, transcript, ancestors)
+        except BaseException:
+            del self._named[name]
+            opening.set_result(None)
+            raise
+        opening.set_result(session)
+        return session
+
+    async def adopt(self, engine: Engine, transcript: Transcript) -> AsyncSession:
+        """A session for a fork that is running already."""
+
+        async def start() -> Engine:
+            return engine
+
+        try:
+            return await self.open(start, None, None, transcript)
+        except BaseException:
+            branches.discard(engine)
+            raise
+
+    def release(self, session: AsyncSession) -> asyncio.Task[None]:
+        async def release() -> None:
+            try:
+                session._checkpoints.clear()
+                await session._engine.close()
+            finally:
+                del self.sessions[session.id]
+                self.admission.leave()
+
+        self._attention.remove(session)
+        if session.name is not None:
+            del self._named[session.name]
+        return self.tasks.start(release())
+
+    def memory_mb(self) -> float:
+        """Of all open sessions. Branches share a sandbox, which counts once."""
+        engines = (each._engine for each in self.sessions.values() if not each.closed)
+        sandboxes = {each.kernel.supervisor for engine in engines for each in engine.family}
+        return sum(each.live.memory_mb for each in sandboxes)
+
+    def used(self, session: AsyncSession) -> None:
+        if self._most_mb is not None:
+            self._attention.touch(session)
+
+    async def close(self) -> None:
+        self._closed = True
+        self.admission.close()
+        if self._ticking:
+            self._ticking.cancel()
+        await asyncio.gather(*(session.close() for session in list(self.sessions.values())))
+
+    async def _open(
+        self,
+        start: Callable[[], Awaitable[Engine]],
+        timeout: float | None,
+        name: str | None,
+        transcript: Transcript | None,
+        ancestors: tuple[str, ...],
+    ) -> AsyncSession:
+        asked = time.perf_counter()
+        leaving = self._make_room(wanted=1)
+        await self.admission.enter(None if leaving else timeout)
+        admitted = time.perf_counter()
+        try:
+            engine = await start()
+            if self._closed:
+                branches.discard(engine)
+                raise Closed("the pool is closed; make another")
+        except BaseException:
+            self.admission.leave()
+            raise
+        engine.origin.name = name
+        for record in [each for each in self._evicted if each[0] == name]:
+            self._evicted.remove(record)
+            engine.loss = None if ancestors else f"An earlier session of this name {record[1]}"
+        times, kernel = (admitted - asked, time.perf_counter() - admitted), engine.kernel
+        self._monitor.opened(engine.origin, kernel.sandbox.name, kernel.warm, *times, ancestors)
+        session = self.sessions[engine.id] = AsyncSession(engine, self, transcript, ancestors)
+        if self._most_mb is not None:
+            self._attention.add(session, (*ancestors, engine.id))
+            self._ticking = self._ticking or asyncio.get_running_loop().call_later(
+                _TICK, self._tick
+            )
+        return session
+
+    def _tick(self) -> None:
+        self._ticking = asyncio.get_running_loop().call_later(_TICK, self._tick)
+        self._make_room(wanted=0)
+        self._free_memory()
+
+    def _make_room(self, wanted: int) -> bool:
+        """Returns whether every caller, and `wanted` more, will then have a place."""
+        if self._most_mb is None:
+            return False
+        leaving = sum(each.closed for each in self.sessions.values())
+        short = self.admission.taken - leaving + self.admission.waiting + wanted - self._most
+        why = f"all {self._most} places were taken; pin it, or raise max_sessions"
+        return all(self._evict(why, spare=None) for _ in range(short))
+
+    def _free_memory(self) -> None:
+        used = self.memory_mb()
+        if self._most_mb and used > self._most_mb and time.monotonic() > self._measured_by:
+            why = f"the sessions held {used:.0f} MB of {self._most_mb}"
+            why += "; pin it, or raise max_memory_mb"
+            victim = self._evict(why, spare=self._attention.active)
+            if victim and victim._engine.kernel.supervisor.users > 1:
+                self._measured_by = time.monotonic() + _REMEASURE
+
+    def _evict(self, why: str, spare: AsyncSession | None) -> AsyncSession | None:
+        settled = time.monotonic() - _FIRST_USE
+        idle = (
+            each
+            for each in self.sessions.values()
+            if each._is_idle and each is not spare and (each._calls or each._opened < settled)
+        )
+        if victim := self._attention.least(idle):
+            why = f"was evicted while idle, and its state is lost, as {why}"
+            shown = "the session" if victim.name is None else f"the session {victim.name!r}"
+            victim._engine.why_closed = Evicted, f"{shown} {why}"
+            if victim.name is not None:
+                self._evicted.append((victim.name, why))
+            self._monitor.evicted(victim._engine.origin, why)
+            victim._begin_closing()
+        return victim

@@ -1,0 +1,184 @@
+"""Calls a session's hooks for one cell, in order and within their deadlines."""
+
+import asyncio
+import copy
+import dataclasses
+import inspect
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .. import plugins
+from ..errors import InvalidRequest
+from ..hooks import Answer, Cell, Reject, Rewrite
+from ..kernels import events
+from ..masking.outputs import Masker
+from ..result import Finding, Output, Result
+from ..tasks import in_thread
+
+log = logging.getLogger("kernel_pool")
+
+PHASES = ("before_cell", "on_output", "after_cell")
+DEFAULT_TIMEOUT = 10
+
+
+def load_hooks(given: Iterable[Any]) -> tuple[Any, ...]:
+    """Each is a hook, a class of hooks, or the entry-point name of either."""
+    hooks = []
+    for item in [given] if isinstance(given, str) else given:
+        hook = plugins.load(plugins.HOOKS, item, "hook") if isinstance(item, str) else item
+        if inspect.isclass(hook):
+            hook = hook()
+        if not any(callable(getattr(hook, phase, None)) for phase in PHASES):
+            raise InvalidRequest(f"{item!r} is not a hook; give it one of {', '.join(PHASES)}")
+        hooks.append(hook)
+    return tuple(hooks)
+
+
+async def close_hooks(hooks: Iterable[Any]) -> None:
+    for hook in hooks:
+        if close := getattr(hook, "on_close", None):
+            try:
+                async with asyncio.timeout(DEFAULT_TIMEOUT):
+                    await (close() if inspect.iscoroutinefunction(close) else in_thread(close))
+            except Exception as error:
+                log.warning("kpool: the hook %r did not close: %r", _name(hook), error)
+
+
+class HookChain:
+    def __init__(self, hooks: Sequence[Any], cell: Cell, lend: Callable[[bool], Any]) -> None:
+        """`lend(blocking)` is an async context manager that gives a hook the session."""
+        self.cell = cell
+        self.findings: list[Finding] = []
+        self.rejection: str | None = None
+        self.preface: list[Output] = []
+        """What the hooks that rewrote the cell have to show before it."""
+        self._hooks = list(hooks)
+        self._maskers = [hook for hook in hooks if isinstance(hook, Masker)]
+        self._lend = lend
+        self._withhold = False
+
+    @property
+    def has_after_cell(self) -> bool:
+        return bool(self._having("after_cell"))
+
+    async def before_cell(self) -> Answer | None:
+        """Stops at the first hook that answers or rejects."""
+        for hook in self._having("before_cell"):
+            answer = None
+            for item in await self._call(hook, "before_cell", (Finding, Rewrite, Answer, Reject)):
+                if isinstance(item, Rewrite):
+                    self.cell = dataclasses.replace(self.cell, code=item.code)
+                    self.preface += item.outputs
+                elif isinstance(item, Reject):
+                    self.rejection = item.message
+                elif isinstance(item, Answer):
+                    answer = item
+            if self.rejection is not None:
+                return None
+            if answer:
+                return answer
+        return None
+
+    async def on_output(self, output: Output) -> Output | None:
+        """None once a required hook has broken here: what it would have masked must not pass."""
+        return await self._through(self._having("on_output"), output)
+
+    async def flush_output(self) -> list[Output]:
+        """What the hooks have held back, each part having passed the hooks after its own."""
+        released: list[Output] = []
+        for hook in self._having("flush_output"):
+            later = [*itertools.dropwhile(lambda each, own=hook: each is not own, self._hooks)][1:]
+            for held in await self._call(hook, "flush_output", (dict,)):
+                passed = await self._through([h for h in later if hasattr(h, "on_output")], held)
+                released += filter(None, [passed])
+        return released
+
+    async def on_comm(self, message: events.Message) -> events.Message:
+        """The message, with no secret in it if it carries a widget's state and a hook masks."""
+        for hook in self._maskers if message["msg_type"].startswith("comm_") else ():
+            content, buffers = await in_thread(hook._comm, message["content"], message["buffers"])
+            message = {**message, "content": content, "buffers": buffers}
+        return message
+
+    def masked(self, result: Result) -> Result:
+        """A result's message, value and findings are no outputs, so `on_output` has missed them."""
+        for hook in self._maskers:
+            result = hook._result(result)
+        return result
+
+    async def after_cell(self, result: Result) -> list[Output]:
+        added = []
+        for hook in self._having("after_cell"):
+            items = await self._call(hook, "after_cell", (Finding, dict), result)
+            added += [item for item in items if isinstance(item, dict)]
+        return added
+
+    async def _through(self, hooks: list[Any], output: Output) -> Output | None:
+        for hook in hooks:
+            if self._withhold:
+                break
+            for changed in await self._call(hook, "on_output", (dict,), copy.deepcopy(output)):
+                output = changed
+        return None if self._withhold else output
+
+    def _having(self, phase: str) -> list[Any]:
+        return [hook for hook in self._hooks if hasattr(hook, phase)]
+
+    async def _call(
+        self, hook: Any, phase: str, allowed: tuple[type, ...], *extra: Any
+    ) -> list[Any]:
+        timeout = getattr(hook, "timeout", DEFAULT_TIMEOUT)
+        whole = phase in ("before_cell", "after_cell")
+        deadline = asyncio.timeout(timeout)
+        try:
+            async with deadline:
+                returned = await self._invoke(getattr(hook, phase), whole, extra)
+            many = isinstance(returned, list | tuple) and phase != "on_output"
+            items = list(returned) if many else [] if returned is None else [returned]
+            items = [_checked(item, allowed) for item in items]
+        except Exception as error:
+            log.debug("a hook broke", exc_info=True)
+            # The text of an exception could quote the output that the hook was there to mask.
+            detail = f": {error}" if whole else ""
+            problem = f"raised {type(error).__name__}{detail}"
+            self._broke(hook, phase, f"took over {timeout} s" if deadline.expired() else problem)
+            return []
+        self.findings += [item for item in items if isinstance(item, Finding)]
+        return items
+
+    async def _invoke(self, method: Any, with_session: bool, extra: tuple[Any, ...]) -> Any:
+        blocking = not inspect.iscoroutinefunction(method)
+
+        async def call(cell: Cell) -> Any:
+            return await (in_thread(method, cell, *extra) if blocking else method(cell, *extra))
+
+        if not with_session:
+            return await call(self.cell)
+        async with self._lend(blocking) as session:
+            return await call(dataclasses.replace(self.cell, session=session))
+
+    def _broke(self, hook: Any, phase: str, problem: str) -> None:
+        message = f"the hook {_name(hook)!r} {problem} in {phase}"
+        self._hooks = [other for other in self._hooks if other is not hook]
+        if getattr(hook, "required", False):
+            self.rejection = f"{message}, and it is required"
+            self._withhold |= hasattr(hook, "on_output")
+        else:
+            self.findings.append(Finding(rule="hook-failed", message=message))
+
+
+def _name(hook: Any) -> str:
+    return getattr(hook, "name", type(hook).__name__)
+
+
+def _checked(item: Any, allowed: tuple[type, ...]) -> Any:
+    if not isinstance(item, allowed):
+        names = ", ".join(kind.__name__ for kind in allowed)
+        raise TypeError(f"it returned {type(item).__name__}, not one of {names}")
+    if isinstance(item, Rewrite) and not isinstance(item.code, str):
+        raise TypeError("a Rewrite needs text")
+    if isinstance(item, Answer | Rewrite):
+        return dataclasses.replace(item, outputs=[*map(events.checked_output, item.outputs)])
+    return events.checked_output(item) if isinstance(item, dict) else item

@@ -1,0 +1,1 @@
+"""Private folders, and the files that go in and out of them."""
