@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from .remote import connect
     from .result import Finding, Result
     from .session.blocking import Session
-    from .session.checkpoints import Checkpoint
     from .session.race import Race
     from .session.session import AsyncSession
     from .session.values import Merge
+    from .state.checkpoints import Checkpoint
 
 __all__ = [
     "AsyncPool",
@@ -59,7 +59,7 @@ __all__ = [
 
 _HOMES = {
     "pool.blocking": "Pool execute",
-    "session.checkpoints": "Checkpoint",
+    "state.checkpoints": "Checkpoint",
     "errors": (
         "CallFailed CannotFork Closed Evicted InvalidRequest KernelPoolError "
         "KernelStartError PapermillExecutionError PoolBusy SandboxUnavailable Unreachable"

@@ -38,6 +38,8 @@ class Cell:
     a shallow copy, a rollback puts that back, and a restart empties it."""
     later: Sequence[str] | None = field(default=None, compare=False, repr=False)
     """The code of the cells to come, if a notebook is being run."""
+    magic: str | None = None
+    """The magic that the cell began with, such as "fix", if a hook is registered to answer it."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 COMMANDS = "kernel_pool.commands"
 HOOKS = "kernel_pool.hooks"
+MAGICS = "kernel_pool.magics"
 SANDBOXES = "kernel_pool.sandboxes"
 MCP_TOOLS = "kernel_pool.mcp_tools"
 

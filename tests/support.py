@@ -51,7 +51,7 @@ def available(sandbox):
 
 def container_of(session):
     with engine() as api:
-        return api.inspect_container(session._session._engine.kernel.link.container._id)
+        return api.inspect_container(session._session._state.main.kernel.link.container._id)
 
 
 def containers_of(pid):

@@ -59,7 +59,7 @@ def test_a_death_between_cells_is_told_with_the_next(pool):
     with pool.session() as session:
         succeeds(session, "x = 1")
         kill([process for process in descendants() - before if not process.children()])
-        wait_for(lambda: session._session._engine.kernel.exited)
+        wait_for(lambda: session._session._state.main.kernel.exited)
         result = succeeds(session, "'x' in globals()")
         assert (result.value, result.state_lost) == (False, True) and "SIGKILL" in result.message
         assert not succeeds(session, "1").state_lost
@@ -264,7 +264,7 @@ def test_a_closed_sessions_outputs_are_freed_without_the_collector():
         async with kp.AsyncPool(warm=0) as pool:
             async with pool.session() as session:
                 await session.run("print(1)")
-            kept = weakref.ref(session._transcript)
+            kept = weakref.ref(session._state.log)
             del session
             await asyncio.sleep(0)
             return kept() is None

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernel_pool.session.magics import hook_for
+from kernel_pool.session.magics import answered_by_a_hook
 
 from .source import Source, is_python, normal
 
@@ -50,7 +50,7 @@ def split(code: str, language: str, known: Container[str] = (), **about: Any) ->
     """`known` names hide magics that are written without `%`. `about` is for each `Source`."""
     lines = normal(code).split("\n")
     about["is_cell"] = True
-    if hook_for(code):  # none of it is code
+    if answered_by_a_hook(code):  # none of it is code
         lines = [""] * len(lines)
     ours = _blank_our_magics(
         lines, "--" if language == "sql" else "//" if language == "deno" else "#"

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from kernel_pool import plugins
+from kernel_pool import plugins, sdk
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.session.arguments import check_cell
+from kernel_pool.session.run import check_cell
 
 if TYPE_CHECKING:
     from kernel_pool.agents.toolbox import Toolbox
@@ -49,11 +49,11 @@ def register(tools: "Toolbox") -> None:
             dialect = dialect_of(language or "python")
             return _told(await programs.debug_text(job, code, dialect, tests or None), tools)
         live, result = await tools._when_idle(tools._find(context, session)), None
-        dialect_of(live._engine.language.dialect)
+        dialect_of(sdk.Details(live).dialect)
         if not code.strip():
-            if live._failed is None:
+            if (failure := sdk.Details(live).last_failure) is None:
                 raise InvalidRequest("no cell of that session has failed; give the code")
-            code, result = live._failed
+            code, result = failure
         if tests:
             code, result = f"{code.rstrip()}\n{tests}", None
         return _told(

@@ -1,10 +1,10 @@
 """What the hooks behind `%fix` and `%%ask` share: flags, replies, interrupts and approval."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest, KernelPoolError
 from kernel_pool.formats.terminal import inert, without_colour
 from kernel_pool.hooks import Cell, Reject
@@ -16,12 +16,6 @@ from kernel_pool.tasks import in_thread
 T = TypeVar("T")
 Approve = Callable[[str], Any]
 """Is shown what is proposed, and says whether to run it. It may be async."""
-
-_GLANCE = 0.1
-
-
-class Interrupted(Exception):
-    """The user has interrupted the cell."""
 
 
 def flags_of(words: list[str], magic: str, known: Collection[str]) -> set[str]:
@@ -46,21 +40,8 @@ async def is_approved(approve: Approve | None, text: str) -> bool:
 async def answered(cell: Cell, magic: str, work: Coroutine[Any, Any, T]) -> T | Reject:
     """What the work gives. Its failure, or an interrupt, rejects the cell."""
     try:
-        return await unless_interrupted(cell.session, work)
+        return await sdk.unless_interrupted(cell.session, work)
+    except sdk.Interrupted:
+        return Reject(f"{magic} was interrupted")
     except KernelPoolError as error:
         return Reject(str(error))
-    except Interrupted:
-        return Reject(f"{magic} was interrupted")
-
-
-async def unless_interrupted(session: AsyncSession, work: Coroutine[Any, Any, T]) -> T:
-    """An interrupt goes to the kernel, which is idle while a hook works."""
-    task, cells = asyncio.ensure_future(work), [*session._engine._cells]
-    try:
-        while not (await asyncio.wait([task], timeout=_GLANCE))[0]:
-            if any(each.interrupted for each in cells):
-                raise Interrupted
-        return task.result()
-    finally:
-        if task.cancel():
-            await asyncio.wait([task])

@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+from kernel_pool import sdk
 from kernel_pool.runner import probes
 from kernel_pool.session.session import AsyncSession
 
@@ -35,7 +36,7 @@ async def installed(session: AsyncSession, module: str) -> str:
 
 async def printed(session: AsyncSession, code: str) -> str:
     """By code of ours, in any language. It has passed the hooks that mask secrets."""
-    return (await session._run_aside(code, _SECONDS, ours=True)).stdout
+    return (await sdk.run_hidden(session, code, timeout=_SECONDS)).stdout
 
 
 def last_line(text: str) -> str:

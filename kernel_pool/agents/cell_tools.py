@@ -15,8 +15,7 @@ from ..service import adding
 from ..service.hosted import Hosted
 from ..service.jobs import Job
 from ..service.refusals import Forbidden
-from ..session.arguments import check_cell
-from ..session.cell_flow import Request
+from ..session.run import Request, check_cell
 from . import naming
 from .reports import Reader
 from .toolbox import Toolbox

@@ -67,7 +67,7 @@ def _for_state(tools: Toolbox) -> None:
     ) -> str:
         """Put a session's variables back as they were at a checkpoint, even after a crash."""
         live = await tools._when_idle(tools._find(context, session))
-        await live.rollback(found := live._checkpoints.find(checkpoint))
+        await live.rollback(found := live._context.checkpoints.find(checkpoint))
         return f"It is back at checkpoint {found.number}.{_without(found.left_behind)}"
 
     @tools.tool(destructive=True, open_world=reaches_out)
@@ -133,7 +133,7 @@ def _for_files(tools: Toolbox) -> None:
         """Read a file of a session's working folder: as text, as an image, or else as base64."""
         live = await tools._when_idle(tools._find(context, session))
         async with live._turn():
-            kernel = await live._engine.ready()
+            kernel = await live._state.ready()
             data = await transfer.download(kernel, path, MAX_FILE, "read it with code_execute")
         if (mime := image_kind(data)) and len(encoded := base64.b64encode(data)) <= MAX_IMAGE:
             image = ImageContent(type="image", data=encoded.decode(), mime_type=mime)

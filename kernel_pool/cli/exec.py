@@ -35,10 +35,10 @@ def main(arguments: argparse.Namespace) -> int:
             pool.session(language) as session,
         ):
             with _about(arguments.file):
-                declared.check_python(session._engine.kernel.language_info.get("version"))
+                declared.check_python(session._state.main.kernel.language_info.get("version"))
             show = None if arguments.json else _show
             result = await session.run(code, stdin=arguments.stdin, on_output=show)
-        return session._engine.with_its_end(result)
+        return session._with_its_end(result)
 
     try:
         result = asyncio.run(execute())

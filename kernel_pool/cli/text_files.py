@@ -4,7 +4,7 @@ import codecs
 import sys
 
 from ..errors import InvalidRequest
-from ..session.arguments import MAX_INPUT
+from ..session.run import MAX_INPUT
 
 
 def encoding_of(start: bytes) -> str:

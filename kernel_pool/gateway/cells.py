@@ -9,8 +9,8 @@ from ..result import Result
 from ..service.jobs import Job
 from ..service.refusals import TooLarge
 from ..service.running import Service
-from ..session import cell_flow
-from ..session.arguments import MAX_INPUT
+from ..session.run import MAX_INPUT
+from ..session.run import Request as CellRequest
 from . import models
 from .context import TheService
 
@@ -71,9 +71,7 @@ async def _start(service: Service, body: models.Execute, id: str | None) -> Job:
         if once:
             service.sessions.close(hosted)
         return started
-    request = cell_flow.Request(
-        body.timeout, body.stdin, None, atomic=body.atomic, replay=body.replay
-    )
+    request = CellRequest(body.timeout, body.stdin, None, atomic=body.atomic, replay=body.replay)
     return service.jobs.start(hosted, body.code, request, once=once, owner=_OWNER, id=id or "")
 
 

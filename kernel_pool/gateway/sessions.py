@@ -104,12 +104,12 @@ async def checkpoint(
 
 @router.delete("/{session}/checkpoints/{number}", status_code=204)
 async def release_checkpoint(hosted: TheSession, number: int) -> None:
-    hosted.live._checkpoints.find(number).release()
+    hosted.live._context.checkpoints.find(number).release()
 
 
 @router.post("/{session}/rollback", status_code=204)
 async def rollback(hosted: TheSession, body: models.Rollback | None = None) -> None:
-    await hosted.use().rollback(hosted.live._checkpoints.find(body and body.checkpoint))
+    await hosted.use().rollback(hosted.live._context.checkpoints.find(body and body.checkpoint))
 
 
 @router.post("/{session}/merge")

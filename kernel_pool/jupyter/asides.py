@@ -46,7 +46,7 @@ class Asides:
 
     def send(self, asked: Asked) -> None:
         """The kernel takes it when it can, and its answers come back in their own time."""
-        kernel = self.session._engine.kernel
+        kernel = self.session._state.main.kernel
         slim = dataclasses.replace(asked, content={}, metadata={}, buffers=[])
         pending = _Pending(slim, kernel, asked.kind.endswith("_request"))
         if len(self._pending) >= _MAX_PENDING:
@@ -81,7 +81,7 @@ class Asides:
             for comm in [*comms][:_MAX_WIDGETS] if isinstance(comms, dict) else ():
                 kernel.send("comm_msg", {"comm_id": comm, "data": {"method": "request_state"}})
 
-        if (kernel := self.session._engine.kernel).forked_python:
+        if (kernel := self.session._state.main.kernel).forked_python:
             kernel.overhear = self.overhear
             self._asking.start(ask())
 

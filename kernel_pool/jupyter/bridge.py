@@ -16,8 +16,7 @@ from ..kernels.events import Message
 from ..kernels.languages import IPYKERNEL, Language
 from ..result import Result
 from ..sandboxes.denials import Flag
-from ..session.arguments import check_cell
-from ..session.cell_flow import CellFlow, Request, Watch
+from ..session.run import CellRun, Request, Watch, check_cell
 from ..session.session import AsyncSession
 from . import masking
 from .asides import Asides
@@ -111,7 +110,7 @@ class Bridge(abc.ABC):
         if self._own:
             self._own.interrupted = True
         if self._asides:
-            self._asides.session._engine.interrupt()
+            self._asides.session._state.interrupt()
             self._asides.interrupt()
 
     def drop_queued(self) -> None:
@@ -158,9 +157,9 @@ class Bridge(abc.ABC):
         elif asked.kind in _FOR_THE_KERNEL:
             asides = await self._attached()
             session = asides.session
-            if session._engine.kernel.exited and not session._queued:
+            if session._state.main.kernel.exited and not session._queued:
                 async with session._turn():
-                    await session._engine.ready()
+                    await session._state.ready()
             asides.send(asked)
         else:
             self._answer(asked, _unknown(asked))
@@ -172,7 +171,7 @@ class Bridge(abc.ABC):
             check_cell(code)
             asides = await self._attached()
             session = asides.session
-            request = Request(session.policy.timeout, None, None, silent=silent)
+            request = Request(session.policy.timeout, silent=silent)
             result, told = await self._cell(asides, showing, str(code), request, asked)
             reply = await self._reply(session, asked, result, told, showing)
         except KernelPoolError as error:
@@ -201,13 +200,13 @@ class Bridge(abc.ABC):
             watch.room = session.policy.output_mb * MIB
         async with session._turn():
             showing.begin()
-            self._running, kernel = showing, session._engine.kernel
+            self._running, kernel = showing, session._state.main.kernel
             try:
                 stop = _stop_before_it_begins if showing.interrupted else None
                 result = await session._run(code, dataclasses.replace(request, watch=watch), stop)
             finally:
                 self._running = None
-            if session._engine.kernel is not kernel:  # it was rolled back
+            if session._state.main.kernel is not kernel:  # it was rolled back
                 asides.renew_widgets()
         self._count = watch.reply.get("execution_count") or showing.count or self._count
         advice = "" if request.silent else self.after_cell(code, result, watch.denied)
@@ -251,9 +250,9 @@ class Bridge(abc.ABC):
 
     def _type_in(self, asked: Asked) -> None:
         answer = {"status": "ok", "value": str(asked.content.get("value", ""))}
-        family = self._asides.session._engine.family if self._asides and self._own else ()
-        for engine in (each for each in family if each.execution):
-            engine.kernel.send("input_reply", answer, channel="stdin")
+        slots = self._asides.session._state.slots if self._asides and self._own else ()
+        for slot in (each for each in slots if each.execution):
+            slot.kernel.send("input_reply", answer, channel="stdin")
 
     def _answer(self, asked: Asked, content: Message) -> None:
         self.voice.answer(asked, content)
@@ -263,8 +262,8 @@ class Bridge(abc.ABC):
     def _why_no_debugger(self) -> str:
         if self.language is not IPYKERNEL:
             return "this kernel has no debugger; add one that has with `kpool install -l ipykernel`"
-        engine = self._asides and self._asides.session._engine
-        if engine and engine.kernel.sandbox.name == "process" and not engine.policy.network:
+        state = self._asides and self._asides.session._state
+        if state and state.main.kernel.sandbox.name == "process" and not state.policy.network:
             return "the debugger needs a port, which the process sandbox denies; use bubblewrap"
         hooks = self._asides.session._hooks if self._asides else ()
         if any(getattr(hook, "required", False) for hook in hooks):
@@ -275,7 +274,7 @@ class Bridge(abc.ABC):
         info = {"name": self.language.kernelspec[2]}
         banner = f"kpool: {self.language.description}"
         if self._asides:
-            kernel = self._asides.session._engine.kernel
+            kernel = self._asides.session._state.main.kernel
             info |= kernel.language_info
             banner += f", in the {kernel.sandbox.name} sandbox"
             if kernel.sandbox.unenforced:
@@ -307,7 +306,7 @@ def _for_kernel(asked: Asked, may_evaluate: bool) -> Message:
     return {"header": asked.header, "metadata": asked.metadata, "content": content}
 
 
-async def _stop_before_it_begins(cell: CellFlow) -> None:
+async def _stop_before_it_begins(cell: CellRun) -> None:
     cell.outcome.fail("interrupted", "the cell was interrupted before it began")
 
 

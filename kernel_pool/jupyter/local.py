@@ -118,7 +118,7 @@ class LocalKernel(Bridge):
         caller = Caller(
             frozenset(self._variables), self._folder, folder_for_copies(self._folder / name)
         )
-        session._engine.safeguards.local_run = LocalRun(caller, policy, interactive=True)
+        session._context.safeguards.local_run = LocalRun(caller, policy, interactive=True)
         return session
 
     async def _end(self) -> None:

@@ -11,7 +11,7 @@ from ..session.session import AsyncSession
 
 def chain(session: AsyncSession) -> HookChain:
     """The session's hooks, for output that belongs to no running cell."""
-    cell = Cell("", session.language, len(session._transcript.cells), session.id)
+    cell = Cell("", session.language, len(session._state.log.cells), session.id)
     return HookChain(session._hooks, cell, contextlib.nullcontext)
 
 

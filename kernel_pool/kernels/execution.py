@@ -3,31 +3,36 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from .events import Exited, Finished, Message
-from .kernel import Kernel
+from .kernel import Kernel, describe
 
 _KILL_AFTER = 1.0  # an interrupt that has had no effect
 _GIVE_UP_AFTER = 0.7  # a kill that has had no answer
 
 
-class Execution:
-    """Sends the cell when made. Call `pump`, and then `abandon` if that did not return."""
+@dataclass(frozen=True)
+class Code:
+    """What a kernel is asked to run, and how."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        code: str,
-        stdin: str | None,
-        silent: bool,
-        metadata: Message,
-        asked: Message | None = None,
-    ) -> None:
-        """With `stdin` None the kernel is told that nobody can answer a prompt, unless a front end
-        has `asked` for the cell. The kernel then gets that request's header and choices.
-        """
+    text: str
+    timeout: float | None
+    stdin: str | None
+    """All that it can read. With None, the kernel is told that nobody can answer a prompt."""
+    silent: bool
+    metadata: Message = field(default_factory=dict)
+    asked: Message | None = None
+    """A front end's request for the cell. The kernel gets its header and its choices."""
+
+
+class Execution:
+    """Sends the code when it is made. Read `next_message` to the end, or else call `abandon`."""
+
+    def __init__(self, kernel: Kernel, code: Code) -> None:
+        metadata, asked, stdin = code.metadata, code.asked, code.stdin
         self.reply: Message | None = None
         self.summary = Finished()
         self.exited: Exited | None = None
@@ -35,14 +40,14 @@ class Execution:
         self.wall_ms = 0.0
         self.times: dict[str, Any] = {}
         """When the kernel sent each sign of progress, under nbclient's names."""
-        self._kernel = kernel
+        self._kernel, self._timeout = kernel, code.timeout
         self._killed = self._idle = False
         self._timers: list[asyncio.TimerHandle] = []
         self._began = time.perf_counter()
         content = {
-            "code": code,
-            "silent": silent,
-            "store_history": not silent,
+            "code": code.text,
+            "silent": code.silent,
+            "store_history": not code.silent,
             "user_expressions": {},
             "allow_stdin": stdin is not None,
             "stop_on_error": False,
@@ -58,10 +63,10 @@ class Execution:
             kernel.exchange("execute_request", content, metadata, asked and asked["header"])
         )
 
-    def limit(self, timeout: float | None) -> None:
-        """From now."""
-        if timeout is not None:
-            self._later(timeout, self._time_out)
+    def start_clock(self) -> None:
+        """Count the time limit from now."""
+        if self._timeout is not None:
+            self._later(self._timeout, self._time_out)
 
     @property
     def answer(self) -> Message:
@@ -75,8 +80,38 @@ class Execution:
             return "stopped"
         return "ok" if self.answer.get("status") == "ok" else "error"
 
-    async def pump(self, emit: Callable[[Message], Awaitable[None]] | None) -> None:
-        """Pass each prompt and each iopub message but the status to `emit`, until the cell ends."""
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What one of our own kernels adds to its reply, such as the last expression's value."""
+        facts = self.reply and self.reply["metadata"].get("kpool")
+        return facts if isinstance(facts, dict) else {}
+
+    @property
+    def asked_to_exit(self) -> bool:
+        """IPython's `exit()` answers, and ends the kernel a moment later."""
+        with contextlib.suppress(TypeError, AttributeError):
+            payloads = self.answer.get("payload") or ()
+            return any(p.get("source") == "ask_exit" and not p.get("keepkernel") for p in payloads)
+        return False
+
+    @property
+    def lost_state(self) -> bool:
+        return bool(self.exited) or self.asked_to_exit or self.facts.get("state_lost") is True
+
+    @property
+    def failure(self) -> str:
+        """Why it did not succeed, in a few words that have passed no hook."""
+        if self.timed_out:
+            return f"it ran past its limit of {self._timeout:g} s"
+        if self.exited:
+            return f"the kernel died: {describe(self.exited)}"
+        if self.answer.get("status") != "error":
+            return "it ended its kernel"
+        first_line = self.answer["evalue"].strip().partition("\n")[0]
+        return f"{self.answer['ename']}: {first_line}"[:1000]
+
+    async def next_message(self) -> Message | None:
+        """The next prompt or iopub message other than a status. None once the cell has ended."""
         # After a kill the kernel is doomed, even if the cell managed to end first.
         while not self.exited and not (self._idle and not self._killed):
             event = await self._inbox.queue.get()
@@ -94,16 +129,23 @@ class Execution:
                 self._idle = event["content"].get("execution_state") == "idle"
                 state = "idle" if self._idle else "busy"
                 self.times[f"iopub.status.{state}"] = event["header"].get("date")
-            elif emit and (event["channel"] == "iopub" or event["msg_type"] == "input_request"):
+            elif event["channel"] == "iopub" or event["msg_type"] == "input_request":
                 if event["msg_type"] == "execute_input":
                     self.times["iopub.execute_input"] = event["header"].get("date")
                 if self._is_live:  # its limit is a rate, so only what is waiting here counts
                     self._inbox.give_back(event)
-                await emit(event)
+                return event
         self.wall_ms = round((time.perf_counter() - self._began) * 1000, 3)
         for timer in self._timers:
             timer.cancel()
         self._cleanup.close()
+        return None
+
+    async def drain(self) -> None:
+        """Wait for the cell to end, and drop its output."""
+        self._is_live = False
+        while await self.next_message():
+            pass
 
     def interrupt(self, *, insist: bool) -> None:
         """With `insist`, a cell that does not stop costs the kernel its life."""
@@ -121,7 +163,7 @@ class Execution:
     async def abandon(self) -> None:
         """Stop the cell and discard the rest of its output."""
         self.interrupt(insist=True)
-        await self.pump(None)
+        await self.drain()
 
     def _later(self, delay: float, action: Callable[[], Any]) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(delay, action))

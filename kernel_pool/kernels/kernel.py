@@ -8,8 +8,9 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import KernelStartError
 from ..inside import frames
@@ -23,6 +24,26 @@ START_TIMEOUT = 120
 EXIT_GRACE = 2
 _PING_TIMEOUT = 2
 _OVERHEAD = 128
+
+
+@dataclass(frozen=True)
+class ForkOptions:
+    """What kind of copy to make of a kernel."""
+
+    park: bool = False
+    """The copy runs no cell. It sleeps until it is woken or forked."""
+    brief: bool = False
+    """It sleeps for one atomic cell, as the original's own child."""
+    replacing: bool = False
+    """It is about to take the place of a kernel."""
+    read_only: bool = False
+    reseed: bool = False
+    trial: bool | Literal["offline"] = False
+    """It works on its own copy of the files. An offline one also has no network."""
+    needed: Sequence[str] = ()
+    """Files that a trial must be able to change, however large their folder is."""
+    own_record: bool = False
+    """The supervisor records the files that it uses apart from its original's."""
 
 
 class Inbox:
@@ -201,13 +222,13 @@ class Kernel:
             if self.overhear:
                 self.overhear(self, Exited("killed"))
 
-    def fork(self, **how: Any) -> "Kernel":
-        """A copy of this idle kernel, which is starting. `how` is for `inside/branching`."""
-        return self._relative("fork", {**how, "parent": self.id})
+    def fork(self, how: ForkOptions) -> "Kernel":
+        """A copy of this idle kernel, which is starting."""
+        return self._relative("fork", {**vars(how), "parent": self.id})
 
-    def beside(self, **how: Any) -> "Kernel":
+    def beside(self, how: ForkOptions) -> "Kernel":
         """A new kernel in the same sandbox, which is starting."""
-        return self._relative("start", how)
+        return self._relative("start", vars(how))
 
     def placeholder(self) -> "Kernel":
         """It has no process, and keeps the sandbox open."""
@@ -385,3 +406,9 @@ def describe(exited: Exited) -> str:
         return f"it was killed by {signal.Signals(number).name} (signal {number})"
     except ValueError:
         return f"it was killed by signal {number}"
+
+
+def removal(exited: Exited) -> str:
+    """A sentence on the private files that were removed to make room for a new kernel, if any."""
+    names = ", ".join(exited.removed[:5]) + (" and more" if exited.removed[5:] else "")
+    return f"To make room, its largest private files were removed: {names}" if names else ""

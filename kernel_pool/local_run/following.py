@@ -1,4 +1,4 @@
-"""Starts the notes of each kernel under one engine, and reads them after each cell."""
+"""Starts the notes of each kernel of a session, and reads them after each cell."""
 
 import itertools
 import json
@@ -40,7 +40,8 @@ class LocalRun:
         self._root = ""
         self._told: tuple[object, int] | None = None
 
-    def for_a_companion(self) -> "LocalRun":
+    def for_another_kernel(self) -> "LocalRun":
+        """It adds to the same `lookups`."""
         made = LocalRun(self.caller, self._policy, self.interactive)
         made.lookups = self.lookups
         return made

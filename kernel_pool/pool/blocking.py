@@ -10,8 +10,9 @@ from typing import Any, Self
 from ..errors import InvalidRequest
 from ..policy import Policy
 from ..result import Output, Result
-from ..session.blocking import QUEUE_TIMEOUT, Portal, Session
+from ..session.blocking import Portal, Session
 from ..session.monitor import Stats
+from ..session.session import QUEUE_TIMEOUT
 from .pool import AsyncPool
 
 
@@ -118,4 +119,4 @@ def execute(
         if variables:
             pool._portal.call(lambda _: session._session._set_all(variables))
         result = session.run(code, timeout=timeout, stdin=stdin, on_output=on_output)
-    return session._session._engine.with_its_end(result)
+    return session._session._with_its_end(result)

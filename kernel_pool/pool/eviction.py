@@ -38,18 +38,18 @@ class Attention(Generic[T]):
         self._records.pop(session, None)
         self.active = None if self.active is session else self.active
 
-    def touch(self, session: T) -> None:
+    def touch(self, session: T, uses: int = 1, at: float | None = None) -> None:
         if record := self._records.get(session):
-            self._fade()
-            record.score = min(record.score + 1, _MOST)
+            self._fade(at)
+            record.score = min(record.score + uses, _MOST)
             self.active, self._focus = session, record.lineage
 
     def least(self, sessions: Iterable[T]) -> T | None:
         self._fade()
         return min(sessions, key=lambda each: self._records[each].score, default=None)
 
-    def _fade(self) -> None:
-        now = self._clock()
+    def _fade(self, until: float | None = None) -> None:
+        now = self._clock() if until is None else max(until, self._faded)
         passed, self._faded = now - self._faded, now
         for record in self._records.values():
             related = not record.lineage.isdisjoint(self._focus)

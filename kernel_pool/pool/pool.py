@@ -16,15 +16,18 @@ from ..policy import Policy
 from ..sandboxes import choice
 from ..sandboxes.grants import check_paths
 from ..session.audit import AuditFile
-from ..session.engine import Engine
 from ..session.hook_chain import close_hooks, load_hooks
 from ..session.monitor import Monitor, SessionUse, Stats
+from ..session.run import Context
 from ..session.session import QUEUE_TIMEOUT, AsyncSession
+from ..state.log import CellLog
+from ..state.state import Slot, State
 from ..tasks import Tasks
 from .registry import Registry
 from .warm import Stock
 
 _OTHER_STOCKS = 4
+_LOG_SIZE = 32 << 20  # bytes of output that a session keeps for `to_notebook`
 
 
 class AsyncPool:
@@ -55,12 +58,12 @@ class AsyncPool:
         self.warm = _at_least(0, "warm", warm)
         self.max_sessions = _at_least(1, "max_sessions", max_sessions)
         self.hooks = load_hooks(hooks)
-        _at_least(1, "max_checkpoints", max_checkpoints)
+        self._max_checkpoints = _at_least(1, "max_checkpoints", max_checkpoints)
         memory = _eviction_limit(evict, max_memory_mb)
         self._monitor = Monitor(None if audit is None else AuditFile(audit))
         self._key = policy_key(self.policy)
         self._launcher = Launcher()
-        self._registry = Registry(self.hooks, self._monitor, max_sessions, max_checkpoints, memory)
+        self._registry = Registry(self.hooks, self._monitor, max_sessions, memory)
         self._stocks: dict[tuple[Language, object], Stock] = {}  # the latest used is last
         self._retiring = Tasks()
         self._closing: asyncio.Task[None] | None = None
@@ -156,9 +159,10 @@ class AsyncPool:
                 return await self._stock(wanted).take()
             return await self._launcher.start(wanted, policy, preload)
 
-        async def start() -> Engine:
-            kernel = await new_kernel(language)
-            return Engine(kernel, language, policy, new_kernel, as_notebook, self._monitor)
+        async def start() -> Context:
+            main = Slot(language, await new_kernel(language))
+            state = State([main], policy, new_kernel, CellLog(None if as_notebook else _LOG_SIZE))
+            return Context(state, self._monitor, self._max_checkpoints, as_notebook)
 
         return await self._registry.open(start, timeout, name)
 
@@ -236,13 +240,12 @@ def check_same(found: AsyncSession, language: str | None, policy: Policy | None)
 
 
 def _use(session: AsyncSession) -> SessionUse:
-    engine, parent = session._engine, session.parent
-    about = (engine.id, session.name, session.language, engine.kernel.sandbox.name)
-    busy = any(each.execution for each in (*engine.family, *engine.racers))
-    lives = [vars(each.kernel.supervisor.live) for each in engine.family]
+    state, parent = session._state, session.parent
+    about = (session.id, session.name, session.language, state.main.kernel.sandbox.name)
+    lives = [vars(slot.kernel.supervisor.live) for slot in state.slots]
     use = {key: sum(live[key] for live in lives) for key in lives[0]}
     tree = {"parent": parent and parent.id, "pinned": session.pinned}
-    return SessionUse(*about, busy, engine.cells_run, **use, **tree)
+    return SessionUse(*about, state.is_busy, session._context.cells_run, **use, **tree)
 
 
 def _eviction_limit(evict: bool, max_memory_mb: int | None) -> int | None:

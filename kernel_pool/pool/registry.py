@@ -7,11 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ..errors import Closed, Evicted, InvalidRequest
-from ..session import branches
-from ..session.engine import Engine
 from ..session.monitor import Monitor
+from ..session.run import Context
 from ..session.session import AsyncSession
-from ..session.transcript import Transcript
 from ..tasks import Tasks
 from .admission import Admission
 from .eviction import Attention
@@ -28,11 +26,10 @@ class Registry:
         hooks: Sequence[Any],
         monitor: Monitor,
         max_sessions: int,
-        max_checkpoints: int,
         evict_above_mb: float | None,
     ) -> None:
         """With `evict_above_mb` None, nothing is evicted."""
-        self.hooks, self.max_checkpoints = hooks, max_checkpoints
+        self.hooks = hooks
         self.sessions: dict[str, AsyncSession] = {}
         """By id."""
         self.admission = Admission(max_sessions)
@@ -41,6 +38,7 @@ class Registry:
         self._most, self._most_mb = max_sessions, evict_above_mb
         self._named: dict[str, asyncio.Future[AsyncSession | None]] = {}
         self._attention: Attention[AsyncSession] = Attention()
+        self._counted: dict[str, int] = {}  # by session, the calls that `_attention` knows of
         self._evicted: deque[tuple[str, str]] = deque(maxlen=_EVICTED_KEPT)  # (name, why)
         self._ticking: asyncio.TimerHandle | None = None
         self._measured_by = 0.0
@@ -53,27 +51,27 @@ class Registry:
         while name in self._named:  # open, or being opened by another caller
             found = await asyncio.shield(self._named[name])
             if found and not found.closed:
-                self.used(found)
+                self._count_uses()
+                self._attention.touch(found)
                 return found
         return None
 
     async def open(
         self,
-        start: Callable[[], Awaitable[Engine]],
+        start: Callable[[], Awaitable[Context]],
         timeout: float | None,
         name: str | None = None,
-        transcript: Transcript | None = None,
         ancestors: tuple[str, ...] = (),
     ) -> AsyncSession:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InvalidRequest(f"timeout is {timeout!r}; give seconds to wait, or None")
         if name is None:
-            return await self._open(start, timeout, None, transcript, ancestors)
+            return await self._open(start, timeout, None, ancestors)
         if await self.named(name):
             raise InvalidRequest(f"a session named {name!r} is open; close it, or choose another")
         opening = self._named[name] = asyncio.get_running_loop().create_future()
         try:
-            session = await self._open(start, timeout, name, transcript, ancestors)
+            session = await self._open(start, timeout, name, ancestors)
         except BaseException:
             del self._named[name]
             opening.set_result(None)
@@ -81,41 +79,37 @@ class Registry:
         opening.set_result(session)
         return session
 
-    async def adopt(self, engine: Engine, transcript: Transcript) -> AsyncSession:
+    async def adopt(self, context: Context) -> AsyncSession:
         """A session for a fork that is running already."""
 
-        async def start() -> Engine:
-            return engine
+        async def start() -> Context:
+            return context
 
         try:
-            return await self.open(start, None, None, transcript)
+            return await self.open(start, None)
         except BaseException:
-            branches.discard(engine)
+            context.state.discard()
             raise
 
     def release(self, session: AsyncSession) -> asyncio.Task[None]:
         async def release() -> None:
             try:
-                session._checkpoints.clear()
-                await session._engine.close()
+                await session._end()
             finally:
                 del self.sessions[session.id]
                 self.admission.leave()
 
         self._attention.remove(session)
+        self._counted.pop(session.id, None)
         if session.name is not None:
             del self._named[session.name]
         return self.tasks.start(release())
 
     def memory_mb(self) -> float:
         """Of all open sessions. Branches share a sandbox, which counts once."""
-        engines = (each._engine for each in self.sessions.values() if not each.closed)
-        sandboxes = {each.kernel.supervisor for engine in engines for each in engine.family}
+        states = (each._state for each in self.sessions.values() if not each.closed)
+        sandboxes = {slot.kernel.supervisor for state in states for slot in state.slots}
         return sum(each.live.memory_mb for each in sandboxes)
-
-    def used(self, session: AsyncSession) -> None:
-        if self._most_mb is not None:
-            self._attention.touch(session)
 
     async def close(self) -> None:
         self._closed = True
@@ -126,10 +120,9 @@ class Registry:
 
     async def _open(
         self,
-        start: Callable[[], Awaitable[Engine]],
+        start: Callable[[], Awaitable[Context]],
         timeout: float | None,
         name: str | None,
-        transcript: Transcript | None,
         ancestors: tuple[str, ...],
     ) -> AsyncSession:
         asked = time.perf_counter()
@@ -137,26 +130,38 @@ class Registry:
         await self.admission.enter(None if leaving else timeout)
         admitted = time.perf_counter()
         try:
-            engine = await start()
+            context = await start()
             if self._closed:
-                branches.discard(engine)
+                context.state.discard()
                 raise Closed("the pool is closed; make another")
         except BaseException:
             self.admission.leave()
             raise
-        engine.origin.name = name
+        main, context.origin.name = context.state.main, name
         for record in [each for each in self._evicted if each[0] == name]:
             self._evicted.remove(record)
-            engine.loss = None if ancestors else f"An earlier session of this name {record[1]}"
-        times, kernel = (admitted - asked, time.perf_counter() - admitted), engine.kernel
-        self._monitor.opened(engine.origin, kernel.sandbox.name, kernel.warm, *times, ancestors)
-        session = self.sessions[engine.id] = AsyncSession(engine, self, transcript, ancestors)
+            main.loss = None if ancestors else f"An earlier session of this name {record[1]}"
+        times, kernel = (admitted - asked, time.perf_counter() - admitted), main.kernel
+        self._monitor.opened(context.origin, kernel.sandbox.name, kernel.warm, *times, ancestors)
+        session = AsyncSession(context, self, ancestors)
+        self.sessions[session.id] = session
         if self._most_mb is not None:
-            self._attention.add(session, (*ancestors, engine.id))
+            self._count_uses()
+            self._attention.add(session, (*ancestors, session.id))
             self._ticking = self._ticking or asyncio.get_running_loop().call_later(
                 _TICK, self._tick
             )
         return session
+
+    def _count_uses(self) -> None:
+        """Tell `_attention` of the calls that sessions have had since it was last told."""
+        sessions = self.sessions.values() if self._most_mb is not None else ()
+        used = [each for each in sessions if each._calls > self._counted.get(each.id, 0)]
+        for each in sorted(used, key=lambda each: each._last_used):
+            if not each.closed:
+                new = each._calls - self._counted.get(each.id, 0)
+                self._counted[each.id] = each._calls
+                self._attention.touch(each, new, each._last_used)
 
     def _tick(self) -> None:
         self._ticking = asyncio.get_running_loop().call_later(_TICK, self._tick)
@@ -167,6 +172,7 @@ class Registry:
         """Returns whether every caller, and `wanted` more, will then have a place."""
         if self._most_mb is None:
             return False
+        self._count_uses()
         leaving = sum(each.closed for each in self.sessions.values())
         short = self.admission.taken - leaving + self.admission.waiting + wanted - self._most
         why = f"all {self._most} places were taken; pin it, or raise max_sessions"
@@ -177,8 +183,8 @@ class Registry:
         if self._most_mb and used > self._most_mb and time.monotonic() > self._measured_by:
             why = f"the sessions held {used:.0f} MB of {self._most_mb}"
             why += "; pin it, or raise max_memory_mb"
-            victim = self._evict(why, spare=self._attention.active)
-            if victim and victim._engine.kernel.supervisor.users > 1:
+            chosen = self._evict(why, spare=self._attention.active)
+            if chosen and chosen._state.main.kernel.supervisor.users > 1:
                 self._measured_by = time.monotonic() + _REMEASURE
 
     def _evict(self, why: str, spare: AsyncSession | None) -> AsyncSession | None:
@@ -186,14 +192,14 @@ class Registry:
         idle = (
             each
             for each in self.sessions.values()
-            if each._is_idle and each is not spare and (each._calls or each._opened < settled)
+            if each._is_idle and each is not spare and (each._calls or each._last_used < settled)
         )
-        if victim := self._attention.least(idle):
+        if chosen := self._attention.least(idle):
             why = f"was evicted while idle, and its state is lost, as {why}"
-            shown = "the session" if victim.name is None else f"the session {victim.name!r}"
-            victim._engine.why_closed = Evicted, f"{shown} {why}"
-            if victim.name is not None:
-                self._evicted.append((victim.name, why))
-            self._monitor.evicted(victim._engine.origin, why)
-            victim._begin_closing()
-        return victim
+            shown = "the session" if chosen.name is None else f"the session {chosen.name!r}"
+            chosen._state.why_closed = Evicted, f"{shown} {why}"
+            if chosen.name is not None:
+                self._evicted.append((chosen.name, why))
+            self._monitor.evicted(chosen._context.origin, why)
+            chosen._begin_closing()
+        return chosen

@@ -9,8 +9,8 @@ from pydantic import TypeAdapter
 
 from ..errors import Closed, InvalidRequest, PoolBusy, Unreachable
 from ..policy import Policy
-from ..session.blocking import QUEUE_TIMEOUT
 from ..session.monitor import Stats
+from ..session.session import QUEUE_TIMEOUT
 from .session import RemoteSession
 from .wire import Wire
 

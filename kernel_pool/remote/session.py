@@ -14,9 +14,9 @@ from ..formats import notebook_file
 from ..policy import Policy
 from ..result import Output, Result
 from ..service import carrying
-from ..session.arguments import check_cell, time_limit
-from ..session.blocking import QUEUE_TIMEOUT
 from ..session.race import Combine, Race, Rules, Score, Select
+from ..session.run import check_cell, time_limit
+from ..session.session import QUEUE_TIMEOUT
 from ..session.values import Merge
 from ..workdir import transfer
 from ..workdir.transfer import StrPath
@@ -156,7 +156,7 @@ class RemoteSession:
         replay: bool = False,
     ) -> Race:
         """Functions for `score` and `merge` run here."""
-        Rules(paths, select, score, merge, adopt, replay, hooked=False)
+        Rules(paths, select, score, merge, adopt, replay)
         body = {"paths": dict(paths), "select": select, "timeout": self._limit(timeout)}
         body |= {
             "score": callable(score) or score,
@@ -182,7 +182,7 @@ class RemoteSession:
         self, other: "RemoteSession", names: Iterable[str], *, overwrite: bool = True
     ) -> Merge:
         if not (isinstance(other, RemoteSession) and isinstance(names, Iterable)):
-            raise InvalidRequest("merge takes another session of the same pool, and then names")
+            raise InvalidRequest("merge(other, names): other must be another session of this pool")
         listed = [names] if isinstance(names, str) else [*names]
         body = {"other": other.id, "names": listed, "overwrite": bool(overwrite)}
         merged = self._call("POST", "/merge", body)

@@ -14,7 +14,7 @@ from ..errors import KernelPoolError
 from ..inside import marks
 from ..kernels.supervisor import Supervisor
 from ..sandboxes import tracing
-from ..session.engine import Engine
+from ..state.state import State
 
 
 class Unwatched(KernelPoolError):
@@ -55,14 +55,14 @@ class Clashes:
         self._fillers: dict[str, str] = {}  # of the new folders
         self._listers: dict[str, str] = {}
 
-    async def begin(self, leader: Engine) -> None:
+    async def begin(self, leader: State) -> None:
         """Call it when the shared cells have run. What they used is no combination's."""
-        self._shared = [each.kernel.supervisor for each in leader.family]
+        self._shared = [each.kernel.supervisor for each in leader.slots]
         self._new_folders = (await self._used(leader, so_far=True)).made
 
-    async def add(self, label: str, engine: Engine) -> str | None:
+    async def add(self, label: str, state: State) -> str | None:
         """End a combination's kernels, and say how it clashes with an earlier one."""
-        used = await self._used(engine)
+        used = await self._used(state)
         filled = {*map(posixpath.dirname, used.written | used.made)} & self._new_folders
         listed = used.listed & self._new_folders
         checks = (
@@ -85,9 +85,9 @@ class Clashes:
             users |= dict.fromkeys(paths - users.keys(), label)
         return found
 
-    async def _used(self, engine: Engine, so_far: bool = False) -> _Used:
+    async def _used(self, state: State, so_far: bool = False) -> _Used:
         used = _Used()
-        for kernel in (each.kernel for each in engine.family):
+        for kernel in (each.kernel for each in state.slots):
             report = _checked((await kernel.ask({"op": "accesses", "so_far": so_far})).data)
             granted = tuple(f"{path}/" for path, _ in kernel.supervisor.grants.mounts)
             is_shared = kernel.supervisor in self._shared

@@ -111,7 +111,7 @@ class Executor:
     async def _run_in_sweep(self, job: Job, observer: Observer, sweep: Sweep) -> None:
         plan = planning.load(job, self._options)
         fork = await sweep.branch(job, plan)
-        session = await self._pool._registry.adopt(*fork) if fork else (await self._open(job))[0]
+        session = await self._pool._registry.adopt(fork) if fork else (await self._open(job))[0]
         try:
             async with session:
                 place = await sweep.begin(job, plan, session)
@@ -137,10 +137,10 @@ class Executor:
         head: Head | None = None,
         pause: Pause | None = None,
     ) -> None:
-        engine, options = session._engine, self._options
-        engine.origin.notebook = job.name
-        job.sandbox = engine.kernel.sandbox.name
-        job.declared.check_python(engine.kernel.language_info.get("version"))
+        context, kernel, options = session._context, session._state.main.kernel, self._options
+        context.origin.notebook = job.name
+        job.sandbox = kernel.sandbox.name
+        job.declared.check_python(kernel.language_info.get("version"))
         about = options.rules, options.secrets, job.progress, observer, job.caller
         run = NotebookRun(session, plan, *about)
         if options.coverage and not head:  # a fork goes on with its leader's
@@ -154,7 +154,7 @@ class Executor:
             run.mark()
             job.ran = bool(job.progress.cells) or not job.progress.interrupted
             job.setup = run.began - self._began - job.start
-            job.denied = list(engine.denied)
+            job.denied = list(context.safeguards.denied)
 
     def _keep(self, job: Job, plan: Plan) -> None:
         if self._options.keep_plots:

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..kernels.kernel import EXIT_GRACE, describe
+from ..kernels.kernel import EXIT_GRACE, Kernel, describe
 from ..local_run import Caller, LocalRun
 from ..project.projects import CELL_TIMEOUT
 from ..result import Output, Result
 from ..sandboxes.denials import Denial
-from ..session.engine import Engine
+from ..session.run import OWN_TIMEOUT
 from ..session.safeguards import Faults
 from ..session.session import AsyncSession
 from . import failures
@@ -20,7 +20,7 @@ from .conventions import Plan, Step
 from .judge import Judge
 from .options import Rules
 from .parameters import defaults, literals
-from .probes import OWN_TIMEOUT, SHELL
+from .probes import SHELL
 from .progress import CellRecord, Problem, Progress
 from .secrets import Secrets
 
@@ -67,9 +67,9 @@ class NotebookRun:
         observer: Observer,
         caller: Caller,
     ) -> None:
-        self._session, self._engine = session, session._engine
+        self._session, self._context, self._state = session, session._context, session._state
         self._local = LocalRun(caller, session.policy, interactive=False)
-        self._engine.safeguards.local_run = self._local
+        self._context.safeguards.local_run = self._local
         self._plan, self._rules, self._secrets = plan, rules, secrets
         self._progress, self._observer = progress, observer
         self._judge = Judge(plan, rules, secrets, progress, session.language)
@@ -96,7 +96,7 @@ class NotebookRun:
             if head:
                 self._inherit(head)
             elif code := _SET_UP.get(self._session.language):
-                await self._call(self._session._run_aside(code, OWN_TIMEOUT, ours=True))
+                await self._call(self._session._run_hidden(code, OWN_TIMEOUT, internal=True))
             self.began = time.perf_counter()
             for index in range(len(progress.cells), len(steps)):
                 if pause and index == pause[0] and not progress.interrupted:
@@ -115,13 +115,13 @@ class NotebookRun:
 
     def fold(self) -> None:
         """Bring the notebook up to date. A later cell can change what an earlier one displayed."""
-        transcript, metadata = self._session._transcript, self._plan.notebook["metadata"]
-        for index, step in enumerate(self._plan.steps[: len(transcript.cells)]):
-            outputs = [*transcript.outputs(index), *filter(None, [self._added.get(index)])]
+        log, metadata = self._session._state.log, self._plan.notebook["metadata"]
+        for index, step in enumerate(self._plan.steps[: len(log.cells)]):
+            outputs = [*log.outputs(index), *filter(None, [self._added.get(index)])]
             step.cell.update(outputs=outputs, execution_count=index + 1)
         metadata.pop("widgets", None)
-        metadata.update(transcript.widget_metadata())
-        if info := self._engine.kernel.language_info:
+        metadata.update(log.widget_metadata())
+        if info := self._state.main.kernel.language_info:
             metadata["language_info"] = info
         self._secrets.mask_results(self._plan.notebook)
 
@@ -142,15 +142,15 @@ class NotebookRun:
     async def _run_step(self, index: int, step: Step) -> bool:
         """Whether to go on."""
         self._observer.before_cell(step)
-        self._engine.origin.cell, self._engine.later = step.number, self._sources[index + 1 :]
+        self._context.origin.cell, self._context.later = step.number, self._sources[index + 1 :]
         start = time.perf_counter() - self.began
         result = await self._call(
             self._session.run(
                 step.source, timeout=self._limit(), on_output=self._observer.on_output
             )
         )
-        times, usage = self._engine.times, result.usage
-        differed = any(each.safeguards.failed_last for each in self._engine.family)
+        times, usage = self._context.times, result.usage
+        differed = self._context.safeguards.failed_last
         leaves = self._rules.may_exit and failures.is_clean_exit(result) and not differed
         problem = None if leaves else self._judge.cell(index, result, excusable=not differed)
         problem = self._with_true_limit(problem)
@@ -179,7 +179,7 @@ class NotebookRun:
 
     async def _afterwards(self, step: Step) -> Problem | None:
         """Set the secrets and nbmake's mocks, and run its `post_cell_execute`."""
-        dialect = self._engine.language.dialect
+        dialect = self._state.main.language.dialect
         known = defaults.in_cell(step.source, dialect) if step.mocks else {}
         mocks = literals.assignments(step.mocks, known, dialect) if step.mocks else ""
         for name, code in (
@@ -188,8 +188,8 @@ class NotebookRun:
             ("post_cell_execute", step.afterwards),
         ):
             if code and not self._progress.interrupted:
-                aside = self._session._run_aside(code, self._limit(), ours=name == "secret")
-                if not (result := await self._call(aside)).ok:
+                hidden = self._session._run_hidden(code, self._limit(), internal=name == "secret")
+                if not (result := await self._call(hidden)).ok:
                     message = f"its {name} failed: {result.message}"
                     return failures.at(step, None, name, message, self._secrets)
         return None
@@ -197,9 +197,9 @@ class NotebookRun:
     async def _settle(self) -> None:
         """Wait for the notebook's threads, and hear of what fails after the last cell has ended."""
         progress, limit = self._progress, self._limit_at_the_end()
-        is_python = self._engine.language.dialect == "python"
+        is_python = self._state.main.language.dialect == "python"
         if is_python and progress.cells and not progress.failures and not progress.interrupted:
-            result = await self._call(self._session._run_aside(_SETTLE, limit, ours=True))
+            result = await self._call(self._session._run_hidden(_SETTLE, limit, internal=True))
             if progress.interrupted:
                 return
             if result.status == "timeout":
@@ -214,13 +214,13 @@ class NotebookRun:
 
     async def _end(self) -> None:
         """Let the exit handlers run, and copy out the files that would end with the sandbox."""
-        for engine in self._engine.family if self._progress.cells else ():
-            self._engine.safeguards.extend_to(engine.safeguards)
-            local_run = engine.safeguards.local_run or self._local
-            found = await self._exit(engine)
-            found += await engine.safeguards.look(engine.kernel)
-            self._engine.note_denied(flag for _, denial in found for flag in denial.flags)
-            if copied := await local_run.saved.copy_out(engine.kernel, found):
+        safeguards = self._context.safeguards
+        for slot in self._state.slots if self._progress.cells else ():
+            local_run = safeguards.local_run_of(slot) or self._local
+            found = await self._exit(slot.kernel)
+            found += await safeguards.look(slot)
+            safeguards.note_denied(flag for _, denial in found for flag in denial.flags)
+            if copied := await local_run.saved.copy_out(slot.kernel, found):
                 note = Problem("saved-outside", self._secrets.mask(copied), severity="info")
                 self._progress.warnings.append(note)
             # A failed cell has said enough, unless that was of a copy which could not be made.
@@ -231,8 +231,8 @@ class NotebookRun:
             self._progress.left_files |= local_run.saved.exist
         self._progress.lookups = [[*each] for each in self._local.lookups]
 
-    async def _exit(self, engine: Engine) -> Faults:
-        kernel, limit = engine.kernel, self._limit_at_the_end()
+    async def _exit(self, kernel: Kernel) -> Faults:
+        limit = self._limit_at_the_end()
         if kernel.exited:
             return []
         try:
@@ -266,7 +266,7 @@ class NotebookRun:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             self._progress.interrupted = True
-            self._engine.interrupt(insist=True)
+            self._state.interrupt(insist=True)
             return await task
 
     def _limit(self) -> float:
@@ -294,7 +294,7 @@ class NotebookRun:
         self._progress.failures.append(problem)
         cells = self._progress.cells
         cells[index] = replace(cells[index], status=problem.kind)
-        outputs = self._session._transcript.outputs(index)
+        outputs = self._session._state.log.outputs(index)
         if not (shown and any(output["output_type"] == "error" for output in outputs)):
             self._added[index] = failures.as_output(problem)
 

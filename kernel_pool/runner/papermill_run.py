@@ -126,11 +126,11 @@ class PapermillRun(Observer):
                 raise KernelStartError(
                     f"the kernel did not start in {call.start_timeout:g} s; raise --start-timeout"
                 ) from None
-            declared.check_python(session._engine.kernel.language_info.get("version"))
-            session._engine.origin.notebook = self.notebook["metadata"]["papermill"]["input_path"]
+            declared.check_python(session._state.main.kernel.language_info.get("version"))
+            session._context.origin.notebook = self.notebook["metadata"]["papermill"]["input_path"]
             log.info("Executing notebook with kernel: %s", self._language.name)
             plan = Plan(self.notebook, steps, is_kept=True)
-            name = Path(call.output_path or str(session._engine.origin.notebook)).name
+            name = Path(call.output_path or str(session._context.origin.notebook)).name
             folder = Path(call.cwd or ".").resolve()
             caller = Caller(
                 frozenset(os.environ), folder, folder_for_copies(folder / name), call.parameters

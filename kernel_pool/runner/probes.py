@@ -13,7 +13,6 @@ from ..session.session import AsyncSession
 from ..workdir import transfer
 
 SHELL = "__import__('IPython').get_ipython()"
-OWN_TIMEOUT = 60
 _MAX_SIZE = 64 * MIB
 # A lone surrogate, as from a file's name that is not UTF-8, would have all the data refused.
 _SAVE = (
@@ -30,18 +29,15 @@ class NoAnswer(KernelPoolError):
 
 async def tell(session: AsyncSession, code: str) -> None:
     """The code must define no name."""
-    engine = session._engine
     async with session._turn():
-        cell, times = engine.aside(code, OWN_TIMEOUT), engine.times
-        await engine.execute(cell)
-        engine.times = times
-    if not (result := cell.result(engine.kernel.sandbox)).ok:
-        raise NoAnswer(result.message[:300])
+        outcome = await session._context.run_internal(code)
+    if outcome.status != "ok":
+        raise NoAnswer(outcome.message[:300])
 
 
 async def ask(session: AsyncSession, expression: str, shape: type[Shape]) -> Shape:
     """Its value, as JSON in the kernel's parcel, to which the limits on output do not apply."""
-    kernel, data = await session._engine.ready(), io.BytesIO()
+    kernel, data = await session._state.ready(), io.BytesIO()
     try:
         path = await transfer.send(kernel, "", io.BytesIO())
         await tell(session, f"exec({_SAVE!r}, {{'path': {path!r}, 'data': {expression}}})")

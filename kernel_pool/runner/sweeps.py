@@ -3,27 +3,25 @@ combination. If a fork would not have all of their state, each combination runs 
 """
 
 import asyncio
-import contextlib
 import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 
 from ..errors import CannotFork
-from ..kernels.kernel import Kernel
+from ..kernels.kernel import ForkOptions, Kernel
 from ..kernels.languages import Language
-from ..local_run import LocalRun
 from ..sandboxes.base import CannotStart
-from ..session import branches
-from ..session.checkpoints import left_behind
-from ..session.engine import Engine
+from ..session.run import Context
 from ..session.session import AsyncSession
-from ..session.transcript import Transcript
+from ..state.log import CellLog
+from ..state.state import CHECKPOINT, Slot, State
+from ..workdir import trials
 from . import clashes
 from .conventions import Plan
 from .job import Job
 from .notebook import Head
-from .probes import OWN_TIMEOUT, SHELL
+from .probes import SHELL
 from .progress import Problem
 from .secrets import Secrets
 
@@ -56,10 +54,8 @@ class Sweep:
         self._forking = 0
         self._leader: Job | None = None
         self._was_led = False
-        self._snapshot: Engine | None = None
-        self._transcript = Transcript(None)
+        self._snapshot: Context | None = None
         self._stamp: object = None
-        self._local_run: LocalRun | None = None
         self._private: set[str] = set()
         self._sharers: set[Job] = set()
         self._clashes = clashes.Clashes()
@@ -79,7 +75,7 @@ class Sweep:
             self._leader, self._was_led = job, True
             self.decided.clear()
 
-    async def branch(self, job: Job, plan: Plan) -> tuple[Engine, Transcript] | None:
+    async def branch(self, job: Job, plan: Plan) -> Context | None:
         """A fork of the leader at its parameters, if there is one to be had."""
         if not (snapshot := self._snapshot):
             return None
@@ -96,10 +92,8 @@ class Sweep:
             self._forking -= 1
             if not (self._waiting or self._forking):
                 self._drop()
-        for companion in fork.companions.values():  # the notebook's run sees only to new ones
-            companion.safeguards.local_run = self._local_run and self._local_run.for_a_companion()
         self._sharers.add(job)
-        return fork, self._transcript.copy()
+        return fork
 
     async def begin(self, job: Job, plan: Plan, session: AsyncSession) -> int | None:
         """If it leads, the step before which it is to call `share`."""
@@ -107,39 +101,39 @@ class Sweep:
             return None
         place = next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)
         above = [step.cell["metadata"].get("tags", ()) for step in plan.steps[:place]]
-        if all("parameters" in tags for tags in above) or not session._engine.kernel.forks:
+        if all("parameters" in tags for tags in above) or not session._state.main.kernel.forks:
             self.give_up(job)
             return None
         try:
-            await _watch(session._engine)
+            await _watch(session._context)
         except (CannotStart, CannotFork) as reason:
             self.give_up(job, str(reason))
             return None
-        self._private = await _private(session._engine)
+        self._private = await trials.private(session._state.main.kernel)
         return place
 
     async def share(self, job: Job, plan: Plan, session: AsyncSession, head: Head) -> None:
         """Keep a snapshot of the leader for the others to fork, or give up."""
-        engine = session._engine
+        context, state = session._context, session._state
         try:
-            if session._checkpoints.latest or session._magics._atomic:
+            if context.checkpoints.latest or context.atomic_cells:
                 raise CannotFork("they use %checkpoint or %atomic, which does not reach a fork")
-            if engine.language.dialect == "bash" and not await _succeeds(engine, _RANDOM_IS_UNUSED):
+            if session.language == "bash" and not await _succeeds(context, _RANDOM_IS_UNUSED):
                 raise CannotFork("they use RANDOM, whose state does not reach a fork")
-            self._snapshot = snapshot = await branches.copy_live(engine, False, park=True)
-            if left := left_behind(snapshot):
+            snapshot = await state.fork(CHECKPOINT)
+            self._snapshot = context.for_fork(snapshot)
+            if left := snapshot.left_behind:
                 raise CannotFork(f"a fork would lose {left[0]}")
-            if files := [path for each in snapshot.family for path in each.kernel.ready.written]:
+            if files := [path for each in snapshot.slots for path in each.kernel.ready.written]:
                 raise CannotFork(f"they leave {files[0]} open for writing")
-            new = await _private(engine) - self._private
+            new = await trials.private(state.main.kernel) - self._private
             if made := [name for name in new if not os.path.basename(name).startswith(_OURS)]:
                 raise CannotFork(f"they leave {min(made)} in the sandbox's private folders")
-            await self._clashes.begin(engine)
+            await self._clashes.begin(state)
         except (CannotFork, clashes.Unwatched) as reason:
             self.give_up(job, str(reason))
             return
-        self.head, self._stamp, self._transcript = head, plan.stamp, session._transcript.copy()
-        self._leader, self._local_run = None, engine.safeguards.local_run
+        self.head, self._stamp, self._leader = head, plan.stamp, None
         self._sharers.add(job)
         self.decided.set()
 
@@ -151,7 +145,7 @@ class Sweep:
         if any(each.kind == "out_of_memory" for each in failures):
             job.notices.append("had one limit of memory with the other combinations of --share")
         try:
-            clash = await self._clashes.add(job.label, session._engine)
+            clash = await self._clashes.add(job.label, session._state)
         except clashes.Unwatched as reason:
             message = f"its files may clash with another combination's, as {reason}"
             failures += [] if failures else [Problem("clash", f"{message}; leave out --share")]
@@ -173,7 +167,7 @@ class Sweep:
     def _drop(self) -> None:
         snapshot, self._snapshot = self._snapshot, None
         if snapshot:
-            branches.discard(snapshot)
+            snapshot.state.discard()
 
 
 def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
@@ -188,48 +182,42 @@ def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
     return found
 
 
-async def _watch(engine: Engine) -> None:
-    """Note the files and the seeds of a new engine, of its forks, and of their companions."""
-    plan, new_kernel = clashes.plan(), engine._new_kernel
+async def _watch(context: Context) -> None:
+    """Record the files and the seeds of a new session, of its forks, and of their companions."""
+    state, plan, new_kernel = context.state, clashes.plan(), context.state.new_kernel
 
-    async def watch_seeds(watched: Engine) -> None:
-        if not await _succeeds(watched, _WATCH_SEEDS.get(watched.language.name)):
+    async def watch_seeds(watched: Context) -> None:
+        if not await _succeeds(watched, _WATCH_SEEDS.get(watched.state.main.language.name)):
             raise CannotFork("its random generators cannot be watched")
 
     async def new_watched_kernel(language: Language) -> Kernel:
         (kernel := await new_kernel(language)).restart(plan)
+        alone = State([Slot(language, kernel)], state.policy, new_kernel, CellLog(None))
         try:
-            await watch_seeds(engine.like(kernel, language))
+            await watch_seeds(context.for_fork(alone))
         except BaseException:
-            kernel.discard()
+            alone.discard()
             raise
         return kernel
 
-    await engine.restart(trace=plan)
-    await watch_seeds(engine)
-    engine._new_kernel = new_watched_kernel
+    await state.restart(trace=plan)
+    await watch_seeds(context)
+    state.new_kernel = new_watched_kernel
 
 
-async def _fork(snapshot: Engine) -> Engine:
-    fork = await branches.copy(snapshot, own_record=True)
-    with contextlib.ExitStack() as undo:
-        undo.callback(branches.discard, fork)
-        for each in fork.family:
-            code = _RENEW_UNSEEDED.get(each.language.name, "")
-            if not await _succeeds(each, code.format(seed=random.SystemRandom().uniform(-1, 1))):
+async def _fork(saved: Context) -> Context:
+    fork = saved.for_fork(await saved.state.fork(ForkOptions(own_record=True)))
+    try:
+        for slot in fork.state.slots:
+            code = _RENEW_UNSEEDED.get(slot.language.name, "")
+            seed = random.SystemRandom().uniform(-1, 1)
+            if not await _succeeds(fork, code.format(seed=seed), slot):
                 raise CannotFork("its random generators could not be given new seeds")
-        undo.pop_all()
+    except BaseException:
+        fork.state.discard()
+        raise
     return fork
 
 
-async def _succeeds(engine: Engine, code: str | None) -> bool:
-    if not code:
-        return True
-    await engine.execute(cell := engine.aside(code, OWN_TIMEOUT))
-    return cell.result(engine.kernel.sandbox).ok
-
-
-async def _private(engine: Engine) -> set[str]:
-    return set(
-        (await engine.kernel.ask({"op": "private"})).data.decode(errors="replace").split("\0")
-    )
+async def _succeeds(context: Context, code: str | None, slot: Slot | None = None) -> bool:
+    return not code or (await context.run_internal(code, slot=slot)).status == "ok"

@@ -1,5 +1,37 @@
-"""What hooks and other extensions may build on."""
+"""What hooks and other extensions may build on. `docs/reference/sdk.md` describes each name."""
 
-from ..masking import mask, secrets_of
+from typing import TYPE_CHECKING
 
-__all__ = ["mask", "secrets_of"]
+from ..lazy import exports as _exports
+
+if TYPE_CHECKING:
+    from ..masking import mask, secrets_of
+    from .sessions import (
+        Details,
+        Interrupted,
+        run_hidden,
+        run_through,
+        touched_files,
+        trial,
+        unless_interrupted,
+    )
+
+__all__ = [
+    "Details",
+    "Interrupted",
+    "mask",
+    "run_hidden",
+    "run_through",
+    "secrets_of",
+    "touched_files",
+    "trial",
+    "unless_interrupted",
+]
+
+_HOMES = {
+    ".masking": "mask secrets_of",
+    "sessions": "Details Interrupted run_hidden run_through touched_files trial unless_interrupted",
+}
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = _exports(__name__, _HOMES)

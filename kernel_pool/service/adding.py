@@ -23,29 +23,28 @@ async def add_packages(sessions: Sessions, hosted: Hosted, asked: Policy) -> Non
     new = set(policy.packages) - set(live.policy.packages) - hosted.added
     if not new:
         return
-    engine = live._engine
-    if not engine.kernel.forked_python or policy._in_image or any(map(requirements.for_deno, new)):
+    main = live._state.main
+    if not main.kernel.forked_python or policy._in_image or any(map(requirements.for_deno, new)):
         raise InvalidRequest(
             "only Python packages can join a Python session that is open; name a new session"
         )
     wanted = (*policy.packages, *sorted(hosted.added - set(policy.packages)))
     launcher = sessions.pool._launcher
     _, added = await launcher.describe(
-        engine.language, policy.model_copy(update={"packages": wanted})
+        main.language, policy.model_copy(update={"packages": wanted})
     )
     assert added.python is not None
     with tempfile.TemporaryFile() as archive:
         await in_thread(_pack, added.python, archive)
         async with live._turn():
             try:
-                path = await transfer.send(await engine.ready(), "", archive)
+                path = await transfer.send(await live._state.ready(), "", archive)
             except OSError as error:
                 raise KernelStartError(_failed(error.strerror)) from None
             module = f"__import__('sys').modules['{boot.NAME}.kernels.pip_magic']"
-            cell = engine.aside(f"{module}.adopt({path!r})", policy.timeout)
-            await engine.execute(cell)
-    if cell.outcome.fields["status"] != "ok":
-        raise KernelStartError(_failed(cell.outcome.fields["message"]))
+            done = await live._context.run_internal(f"{module}.adopt({path!r})", policy.timeout)
+    if done.status != "ok":
+        raise KernelStartError(_failed(done.message))
     hosted.added |= new
 
 

@@ -30,7 +30,7 @@ class Audience(Protocol):
 
 class Hosted(Bridge):
     def __init__(self, live: AsyncSession, sessions: "Sessions") -> None:
-        super().__init__(live._engine.language, self._publish)
+        super().__init__(live._state.main.language, self._publish)
         self.live = live
         self.audiences: list[Audience] = []
         self.last_used = time.time()

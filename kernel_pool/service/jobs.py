@@ -10,8 +10,7 @@ from typing import Any
 
 from ..errors import KernelPoolError
 from ..result import Output, Result
-from ..session.arguments import time_limit
-from ..session.cell_flow import Request
+from ..session.run import Request, time_limit
 from .hosted import Hosted
 from .refusals import Forbidden, NotFound
 from .sessions import Sessions
@@ -73,7 +72,7 @@ class Job:
     def stop(self) -> None:
         """As at a timeout. One that is still in the queue never runs."""
         if self.has_begun:
-            self.hosted.live._engine.interrupt(insist=True)
+            self.hosted.live._state.interrupt(insist=True)
         else:
             self.task.cancel()
 
@@ -86,7 +85,8 @@ class Job:
     def _finish(self, task: asyncio.Task[Result]) -> None:
         self.hosted.jobs.remove(self)
         if task.cancelled():
-            sandbox, why = self.hosted.live._engine.kernel.sandbox, "it was stopped before it began"
+            sandbox = self.hosted.live._state.main.kernel.sandbox
+            why = "it was stopped before it began"
             self.outcome = Result(status="interrupted", message=why, exit_code=1, sandbox=sandbox)
         elif (error := task.exception()) is None:
             self.outcome = task.result()

@@ -72,7 +72,7 @@ class Sessions:
 
     def close(self, hosted: Hosted) -> Awaitable[None]:
         """Its name is free at once. Await this to know that its processes are gone."""
-        hosted.live._engine.why_closed = NotFound, "the session has been closed; open another"
+        hosted.live._state.why_closed = NotFound, "the session has been closed; open another"
         closing = hosted.live._begin_closing()
         if self._hosted.pop(hosted.live.id, None):
             self.names.forget(hosted.live.name)
@@ -142,7 +142,7 @@ class Sessions:
             del self._culled[name]
             why = self._why_culled()
         if why and hosted.live.parent is None:
-            hosted.live._engine.loss = f"An earlier session of this name {why}"
+            hosted.live._state.main.loss = f"An earlier session of this name {why}"
 
     def _cull(self, hosted: Hosted) -> None:
         self.culled += 1

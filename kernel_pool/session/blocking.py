@@ -1,32 +1,29 @@
-"""The blocking form of a session. The behaviour is `AsyncSession`'s."""
+"""The blocking form of a session. Each method runs `AsyncSession`'s on the pool's thread."""
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import os
 import queue
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from ..errors import Closed, InvalidRequest
 from ..policy import Policy
 from ..result import Output, Result
+from ..workdir.transfer import StrPath
+from .session import AsyncSession
+from .values import Merge
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
-    from ..workdir.transfer import StrPath
-    from .checkpoints import Checkpoint
-    from .race import Combine, Race, Score, Select
-    from .session import AsyncSession
-    from .values import Merge
-
 T = TypeVar("T")
-
-QUEUE_TIMEOUT = 60
+P = ParamSpec("P")
 
 
 class Portal:
@@ -39,11 +36,11 @@ class Portal:
         self._open = True
         self._sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
 
-    def wrap(self, session: "AsyncSession") -> "Session":
-        """The same one each time."""
+    def wrap(self, session: AsyncSession) -> "Session":
+        """The blocking form of a session, which is the same object each time."""
         return self._sessions.setdefault(id(session), Session(session, self))
 
-    def open(self, start: Callable[[], Awaitable["AsyncSession"]]) -> "Session":
+    def open(self, start: Callable[[], Awaitable[AsyncSession]]) -> "Session":
         async def wrapped(_: object) -> Session:
             return self.wrap(await start())
 
@@ -105,45 +102,59 @@ class Portal:
                 raise InvalidRequest("an async hook cannot make blocking calls; use cell.session")
 
 
+def _blocking(
+    method: Callable[Concatenate[AsyncSession, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Session", P], T]:
+    @functools.wraps(method)
+    def call(self: "Session", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self._portal.call(lambda _: method(self._session, *arguments, **keywords))
+
+    return call
+
+
+def _opening(
+    method: Callable[Concatenate[AsyncSession, P], Awaitable[AsyncSession]],
+) -> Callable[Concatenate["Session", P], "Session"]:
+    """As `_blocking`, for a method that returns a new session."""
+
+    @functools.wraps(method)
+    def call(self: "Session", /, *arguments: P.args, **keywords: P.kwargs) -> "Session":
+        return self._portal.open(lambda: method(self._session, *arguments, **keywords))
+
+    return call
+
+
+def _shared(member: Any) -> Any:
+    return property(lambda self: member.fget(self._session), doc=member.__doc__)
+
+
 class Session:
     """Made by `Pool.session`. Safe to use from several threads, and inside a running loop."""
 
-    def __init__(self, session: "AsyncSession", portal: Portal) -> None:
+    def __init__(self, session: AsyncSession, portal: Portal) -> None:
         self._session = session
         self._portal = portal
 
-    @property
-    def id(self) -> str:
-        return self._session.id
+    id: str = _shared(AsyncSession.id)
+    name: str | None = _shared(AsyncSession.name)
+    language: str = _shared(AsyncSession.language)
+    policy: Policy = _shared(AsyncSession.policy)
+    closed: bool = _shared(AsyncSession.closed)
+    pinned: bool = _shared(AsyncSession.pinned)
+    read_only: bool = _shared(AsyncSession.read_only)
+    left_behind: tuple[str, ...] = _shared(AsyncSession.left_behind)
 
-    @property
-    def name(self) -> str | None:
-        return self._session.name
-
-    @property
-    def language(self) -> str:
-        return self._session.language
-
-    @property
-    def policy(self) -> Policy:
-        return self._session.policy
-
-    @property
-    def closed(self) -> bool:
-        return self._session.closed
-
-    @property
-    def pinned(self) -> bool:
-        return self._session.pinned
-
-    @property
-    def read_only(self) -> bool:
-        return self._session.read_only
-
-    @property
-    def left_behind(self) -> tuple[str, ...]:
-        """The threads, child processes and sockets that a fork or a rollback did not carry over."""
-        return self._session.left_behind
+    get = _blocking(AsyncSession.get)
+    set = _blocking(AsyncSession.set)
+    call = _blocking(AsyncSession.call)
+    fork = _opening(AsyncSession.fork)
+    checkpoint = _blocking(AsyncSession.checkpoint)
+    rollback = _blocking(AsyncSession.rollback)
+    race = _blocking(AsyncSession.race)
+    pin = _blocking(AsyncSession.pin)
+    interrupt = _blocking(AsyncSession.interrupt)
+    restart = _blocking(AsyncSession.restart)
+    upload = _blocking(AsyncSession.upload)
 
     @property
     def parent(self) -> "Session | None":
@@ -181,103 +192,27 @@ class Session:
             on_output,
         )
 
-    def get(self, name: str) -> Any:
-        """A copy of a variable, which must be plain data, an array or a table."""
-        return self._portal.call(lambda _: self._session.get(name))
-
-    def set(self, name: str, value: Any) -> None:
-        """Give a variable a copy of plain data, an array or a table."""
-        self._portal.call(lambda _: self._session.set(name, value))
-
-    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-        """Call a function of the session. If it fails, this raises `CallFailed`."""
-        return self._portal.call(lambda _: self._session.call(name, *arguments, **keywords))
-
-    def fork(
-        self,
-        *,
-        name: str | None = None,
-        read_only: bool = False,
-        reseed: bool = False,
-        replay: bool = False,
-        timeout: float | None = QUEUE_TIMEOUT,
-    ) -> "Session":
-        """A new session with a copy of this one's state. See `AsyncSession.fork`."""
-        return self._portal.open(
-            lambda: self._session.fork(
-                name=name, read_only=read_only, reseed=reseed, replay=replay, timeout=timeout
-            )
-        )
-
-    def checkpoint(self, *, replay: bool = False) -> "Checkpoint":
-        """Keep the present state, but for files, to go back to."""
-        return self._portal.call(lambda _: self._session.checkpoint(replay=replay))
-
-    def rollback(self, checkpoint: "Checkpoint") -> None:
-        """Go back, or forward, to one of this session's checkpoints. They all stay."""
-        self._portal.call(lambda _: self._session.rollback(checkpoint))
-
-    def race(
-        self,
-        paths: Mapping[str, str],
-        *,
-        select: "Select" = "fastest",
-        score: "Score | None" = None,
-        merge: "Combine" = False,
-        adopt: bool = False,
-        timeout: float | None = None,
-        replay: bool = False,
-    ) -> "Race":
-        """Run each cell on a branch of its own. See `AsyncSession.race`."""
-        return self._portal.call(
-            lambda _: self._session.race(
-                paths,
-                select=select,
-                score=score,
-                merge=merge,
-                adopt=adopt,
-                timeout=timeout,
-                replay=replay,
-            )
-        )
-
-    def merge(self, other: "Session", names: Iterable[str], *, overwrite: bool = True) -> "Merge":
+    def merge(self, other: "Session", names: Iterable[str], *, overwrite: bool = True) -> Merge:
         """Copy variables from `other`. See `AsyncSession.merge`."""
         source: Any = getattr(other, "_session", None)
         return self._portal.call(lambda _: self._session.merge(source, names, overwrite=overwrite))
-
-    def pin(self, pinned: bool = True) -> None:
-        """A pinned session is never evicted."""
-        self._portal.call(lambda _: self._session.pin(pinned))
-
-    def interrupt(self) -> None:
-        """Interrupt the running cell, as Ctrl-C would. It does nothing if none is running."""
-        self._portal.call(lambda _: self._session.interrupt())
-
-    def restart(self) -> None:
-        """Stop any running cell and start a new kernel. The working folder's files stay."""
-        self._portal.call(lambda _: self._session.restart())
 
     def close(self) -> None:
         """End the kernel and delete the private folders. A running cell raises `Closed`."""
         with contextlib.suppress(Closed):
             self._portal.call(lambda _: self._session.close())
 
-    def upload(self, source: "StrPath | bytes", name: "StrPath | None" = None) -> str:
-        """Put a host file, or bytes, in the working folder. Returns its name there."""
-        return self._portal.call(lambda _: self._session.upload(source, name))
-
     @overload
-    def download(self, name: "StrPath") -> bytes: ...
+    def download(self, name: StrPath) -> bytes: ...
     @overload
-    def download(self, name: "StrPath", to: "StrPath") -> Path: ...
-    def download(self, name: "StrPath", to: "StrPath | None" = None) -> bytes | Path:
+    def download(self, name: StrPath, to: StrPath) -> Path: ...
+    def download(self, name: StrPath, to: StrPath | None = None) -> bytes | Path:
         """A file of the working folder as bytes, or saved at `to`, a host file or folder."""
         if to is None:
             return self._portal.call(lambda _: self._session.download(name))
         return self._portal.call(lambda _: self._session.download(name, to))
 
-    def to_notebook(self, path: "StrPath | None" = None) -> "NotebookNode":
+    def to_notebook(self, path: StrPath | None = None) -> "NotebookNode":
         """The cells so far, with their outputs, also saved at `path` if one is given."""
         try:
             return self._portal.call(lambda _: self._session.to_notebook(path))

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from .. import plugins
@@ -21,6 +22,9 @@ log = logging.getLogger("kernel_pool")
 
 PHASES = ("before_cell", "on_output", "after_cell")
 DEFAULT_TIMEOUT = 10
+
+Lend = Callable[[bool], AbstractAsyncContextManager[Any]]
+"""Gives a hook the session for one call. The argument asks for the blocking form."""
 
 
 def load_hooks(given: Iterable[Any]) -> tuple[Any, ...]:
@@ -47,42 +51,44 @@ async def close_hooks(hooks: Iterable[Any]) -> None:
 
 
 class HookChain:
-    def __init__(self, hooks: Sequence[Any], cell: Cell, lend: Callable[[bool], Any]) -> None:
-        """`lend(blocking)` is an async context manager that gives a hook the session."""
+    def __init__(self, hooks: Sequence[Any], cell: Cell, lend: Lend) -> None:
         self.cell = cell
         self.findings: list[Finding] = []
         self.rejection: str | None = None
-        self.preface: list[Output] = []
-        """What the hooks that rewrote the cell have to show before it."""
         self._hooks = list(hooks)
         self._maskers = [hook for hook in hooks if isinstance(hook, Masker)]
         self._lend = lend
         self._withhold = False
 
-    @property
-    def has_after_cell(self) -> bool:
-        return bool(self._having("after_cell"))
+    def has(self, phase: str) -> bool:
+        return bool(self._having(phase))
 
-    async def before_cell(self) -> Answer | None:
-        """Stops at the first hook that answers or rejects."""
+    async def before_cell(self) -> tuple[bool, list[Output]]:
+        """Whether a hook answered for the cell, and the outputs that hooks want shown.
+
+        It stops at the first hook that answers or rejects.
+        """
+        outputs: list[Output] = []
         for hook in self._having("before_cell"):
             answer = None
             for item in await self._call(hook, "before_cell", (Finding, Rewrite, Answer, Reject)):
                 if isinstance(item, Rewrite):
                     self.cell = dataclasses.replace(self.cell, code=item.code)
-                    self.preface += item.outputs
+                    outputs += item.outputs
                 elif isinstance(item, Reject):
                     self.rejection = item.message
                 elif isinstance(item, Answer):
                     answer = item
             if self.rejection is not None:
-                return None
+                break
             if answer:
-                return answer
-        return None
+                shown = {"output_type": "execute_result", "data": {"text/plain": answer.text}}
+                text = [] if answer.text is None else [events.checked_output(shown)]
+                return True, [*outputs, *answer.outputs, *text]
+        return False, outputs
 
     async def on_output(self, output: Output) -> Output | None:
-        """None once a required hook has broken here: what it would have masked must not pass."""
+        """The output as the hooks leave it. None once a required one has broken, as it may mask."""
         return await self._through(self._having("on_output"), output)
 
     async def flush_output(self) -> list[Output]:

@@ -1,43 +1,112 @@
-"""`%checkpoint`, `%undo` and `%atomic`, on the first lines of a cell or on its last, and the way to
-the hooks behind `%fix` and `%%ask`.
+"""The magics that kpool answers on the host, whatever the kernel's language.
+
+`BUILT_IN` lists those that act on the state. `%%sql`, `%%js` and `%%ts` are in `polyglot.py`. Other
+packages add theirs, such as `%fix`, by naming a hook in the entry-point group `kernel_pool.magics`.
 """
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from ..errors import CannotFork, InvalidRequest
+from .. import plugins
+from ..errors import CallFailed, CannotFork, InvalidRequest
 from ..hooks import Cell, Reject
-from ..kernels import events
+from ..inside.exchange import Unfit
+from ..kernels.languages import IPYKERNEL, PYTHON
+from ..state import replay as replaying
+from ..state.checkpoints import Checkpoint
 from ..tasks import in_thread
-from . import branches, polyglot
-from .cell_flow import CellFlow
-from .checkpoints import Checkpoint, Checkpoints
-from .engine import Engine
+from . import polyglot
 from .hook_chain import load_hooks
+from .values import Values
 
-_ANY = re.compile(r"^[ \t]*%(checkpoint|undo|atomic)(?=\s|$)", re.MULTILINE)
-_LINE = re.compile(r"%(checkpoint|undo|atomic)(\s[^#]*)?(#.*)?")
+if TYPE_CHECKING:
+    from .run import CellRun, Context
+
 _NAME = re.compile(r"[^\W\d][\w.-]{0,63}")
 _COMMENTS = {"python": "#", "bash": "#", "deno": "//", "sql": "--"}
-_OF_A_HOOK = re.compile(r"\s*%(fix|%?ask)(?=\s|$)")
+_LEADING = re.compile(r"\s*%%?(\w+)(?=\s|$)")
 
 
-def hook_for(code: str) -> str | None:
-    """The name of the hook that answers this cell's magic."""
-    found = _OF_A_HOOK.match(code)
-    return found and ("debug" if found[1] == "fix" else "ask")
+@dataclasses.dataclass(frozen=True)
+class AtomicCells:
+    replay: bool
 
 
-async def with_hook(name: str, hooks: Sequence[Any]) -> list[Any]:
-    """That hook first: the session's own if it has one, and else one that is loaded now."""
-    own = [hook for hook in hooks if getattr(hook, "name", None) == name]
+async def _checkpoint(context: "Context", name: str, replay: bool) -> str:
+    if name and not _NAME.fullmatch(name):
+        raise InvalidRequest(f"{name[:80]!r} cannot name a checkpoint; use one word, or none")
+    made = await context.checkpoints.add(context.state, replay, name)
+    said = f"Checkpoint {made._name} is saved; %undo goes back to it."
+    return _with_missing(said, "It does not hold", made)
+
+
+async def _undo(context: "Context", name: str, replay: bool) -> str:
+    """The log stays, so that the session's notebook runs again the same way."""
+    if not context.checkpoints.latest:
+        raise InvalidRequest("there is no checkpoint to go back to; run %checkpoint first")
+    found = context.checkpoints.find(name)
+    await context.checkpoints.roll_back(context.state, found, keep_log=True)
+    said = f"The variables are as they were at checkpoint {found._name}. Files are not."
+    return _with_missing(said, "These did not survive", found)
+
+
+async def _atomic(context: "Context", word: str, replay: bool) -> str:
+    if word == "on":
+        replaying.check([context.state.main], replay)
+        context.atomic_cells = AtomicCells(replay)
+    elif word == "off":
+        context.atomic_cells = None
+    elif word:
+        raise InvalidRequest(f"it cannot use {word[:80]!r}; write on or off")
+    if context.atomic_cells:
+        return "Atomic cells are on: one that fails leaves the variables as they were."
+    return "Atomic cells are off."
+
+
+BUILT_IN: dict[str, Callable[["Context", str, bool], Awaitable[str]]] = {
+    "checkpoint": _checkpoint,
+    "undo": _undo,
+    "atomic": _atomic,
+}
+"""Each gets the rest of its line and whether that had `--replay`, and returns what to print."""
+
+_ANY = re.compile(rf"^[ \t]*%({'|'.join(BUILT_IN)})(?=\s|$)", re.MULTILINE)
+_LINE = re.compile(rf"%({'|'.join(BUILT_IN)})(\s[^#]*)?(#.*)?")
+
+
+def answered_by_a_hook(code: str) -> str | None:
+    """The name of the magic that the code begins with, if a package has a hook for it."""
+    found = _LEADING.match(code)
+    return found[1] if found and found[1] in plugins.names(plugins.MAGICS) else None
+
+
+async def with_answering_hook(
+    context: "Context", code: str, hooks: Sequence[Any]
+) -> tuple[str | None, Sequence[Any]]:
+    """The cell's magic if a hook answers it, and the hooks for the cell.
+
+    That hook comes first, so that the others see the code that it may put in the magic's place.
+    It is the session's own if it has one of that class.
+    """
+    if not (magic := answered_by_a_hook(code)) or await _is_the_users(context, magic):
+        return None, hooks
     try:
-        first = own or await in_thread(load_hooks, name)
+        kind = await in_thread(plugins.load, plugins.MAGICS, magic, "magic")
+        first = [hook for hook in hooks if isinstance(hook, kind)] or load_hooks([kind])
     except InvalidRequest as error:
         first = [_Missing(str(error))]
-    return [*first, *(hook for hook in hooks if hook not in own)]
+    return magic, [*first, *(hook for hook in hooks if hook not in first)]
+
+
+async def _is_the_users(context: "Context", magic: str) -> bool:
+    """Whether they have loaded an IPython magic of the same name, which then comes first."""
+    if context.state.main.language in (PYTHON, IPYKERNEL):
+        with contextlib.suppress(CallFailed, Unfit):
+            return (await Values(context).look(magic)).has_magic
+    return False
 
 
 @dataclasses.dataclass
@@ -48,86 +117,49 @@ class _Missing:
         return Reject(self.why)
 
 
-class Magics:
-    """Those of one session. They leave its notebook alone, which then runs again the same way."""
-
-    def __init__(self, engine: Engine, checkpoints: Checkpoints) -> None:
-        self._engine, self._checkpoints = engine, checkpoints
-        self._atomic = self._replay = False
-
-    async def perform(self, cell: CellFlow) -> None:
-        """Run any cell of the session."""
-        code = cell.chain.cell.code
-        if "%" not in code or not _ANY.search(code):
-            await self._run(cell, code)
+async def perform(cell: "CellRun") -> None:
+    """Run a cell that may have built-in magics on its first lines or on its last."""
+    if not _ANY.search(cell.code):
+        await _run(cell, cell.code)
+        return
+    comment = _COMMENTS.get(cell.state.main.language.dialect, "")
+    first, rest, last = _split(cell.code, comment)
+    for number, line in first:
+        if not await _obey(cell, number, line):
             return
-        comment = _COMMENTS.get(self._engine.language.dialect, "")
-        first, rest, last = _split(code, comment)
-        for number, line in first:
-            if not await self._obey(cell, number, line):
-                return
-        # A cell of magics alone still has a number.
-        await self._run(cell, rest if rest.strip() else comment and f"{comment} {first[0][1]}")
-        error = cell.outcome.fields.get("error")
-        if error and (stray := _ANY.search(rest)) and f"`%{stray[1]}` not found" in error.message:
-            cell.outcome.note(f"%{stray[1]} works only at the top of a cell, or on its last line")
-        if last and cell.outcome.fields["status"] == "ok":
-            await self._obey(cell, *last)
+    # A cell of magics alone still has a number.
+    await _run(cell, rest if rest.strip() else comment and f"{comment} {first[0][1]}")
+    error = cell.outcome.error
+    if error and (stray := _ANY.search(rest)) and f"`%{stray[1]}` not found" in error.message:
+        cell.outcome.note(f"%{stray[1]} works only at the top of a cell, or on its last line")
+    if last and cell.outcome.status == "ok":
+        await _obey(cell, *last)
 
-    async def _run(self, cell: CellFlow, code: str) -> None:
-        request = cell.request
-        if self._atomic and not (request.silent or request.atomic):
-            cell.request = dataclasses.replace(request, atomic=True, replay=self._replay)
-            try:
-                await polyglot.perform(self._engine, cell, code)
-            except CannotFork as error:
-                await cell.fail("UsageError", f"{_for_cells(error)}; or run %atomic off")
-        else:
-            await polyglot.perform(self._engine, cell, code)
-        if cell.outcome.fields.get("state_lost") and (latest := self._checkpoints.latest):
-            cell.outcome.note(f"%undo goes back to checkpoint {latest._name}")
 
-    async def _obey(self, cell: CellFlow, number: int, line: str) -> bool:
-        magic, *words = line[1:].partition("#")[0].split()
-        replay = "--replay" in words
-        word = " ".join(word for word in words if word != "--replay")
-        try:
-            if magic == "checkpoint":
-                said = await self._checkpoint(cell, word, replay)
-            elif magic == "undo":
-                said = await self._undo(word)
-            else:
-                said = self._set_atomic(word, replay)
-        except (InvalidRequest, CannotFork) as error:
-            await cell.fail("UsageError", f"%{magic}: {_for_cells(error)}", number)
-            return False
-        if not cell.request.silent:
-            output = {"output_type": "stream", "name": "stdout", "text": f"{said}\n"}
-            await cell.emit(events.message_of(output))
-        return True
+async def _run(cell: "CellRun", code: str) -> None:
+    request, every_cell = cell.request, cell.context.atomic_cells
+    if not (every_cell and cell.logged) or request.atomic:
+        await polyglot.perform(cell, code)
+        return
+    cell.request = dataclasses.replace(request, atomic=True, replay=every_cell.replay)
+    try:
+        await polyglot.perform(cell, code)
+    except CannotFork as error:
+        await cell.fail("UsageError", f"{_for_cells(error)}; or run %atomic off")
 
-    async def _checkpoint(self, cell: CellFlow, name: str, replay: bool) -> str:
-        if name and not _NAME.fullmatch(name):
-            raise InvalidRequest(f"{name[:80]!r} cannot name a checkpoint; use one word, or none")
-        made = await self._checkpoints.add(self._engine, cell.transcript, replay, name)
-        said = f"Checkpoint {made._name} is saved; %undo goes back to it."
-        return _with_missing(said, "It does not hold", made)
 
-    async def _undo(self, name: str) -> str:
-        await self._checkpoints.roll_back(self._engine, found := self._checkpoints.find(name))
-        said = f"The variables are as they were at checkpoint {found._name}. Files are not."
-        return _with_missing(said, "These did not survive", found)
-
-    def _set_atomic(self, word: str, replay: bool) -> str:
-        if word not in ("on", "off", ""):
-            raise InvalidRequest(f"it cannot use {word[:80]!r}; write on or off")
-        if word == "on":
-            branches.check([self._engine], replay)
-        if word:
-            self._atomic, self._replay = word == "on", replay
-        if self._atomic:
-            return "Atomic cells are on: one that fails leaves the variables as they were."
-        return "Atomic cells are off."
+async def _obey(cell: "CellRun", number: int, line: str) -> bool:
+    """Run one magic's line. Returns whether it succeeded."""
+    magic, *words = line[1:].partition("#")[0].split()
+    argument = " ".join(word for word in words if word != "--replay")
+    try:
+        said = await BUILT_IN[magic](cell.context, argument, "--replay" in words)
+    except (InvalidRequest, CannotFork) as error:
+        await cell.fail("UsageError", f"%{magic}: {_for_cells(error)}", number)
+        return False
+    if not cell.request.silent:
+        await cell.show({"output_type": "stream", "name": "stdout", "text": f"{said}\n"})
+    return True
 
 
 def _split(code: str, comment: str) -> tuple[list[tuple[int, str]], str, tuple[int, str] | None]:

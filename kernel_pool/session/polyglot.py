@@ -3,14 +3,17 @@
 import contextlib
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import CallFailed, InvalidRequest
 from ..inside.exchange import Unfit
 from ..kernels.languages import DENO, IPYKERNEL, PYTHON, SQL
+from ..state.state import Slot
 from . import atomic, values
-from .cell_flow import CellFlow
-from .engine import Engine
+from .values import Values
+
+if TYPE_CHECKING:
+    from .run import CellRun
 
 _MAGIC = re.compile(r"\s*%%(sql|js|ts)(?=\s|$)([^\n]*)")
 _OPTION = re.compile(r"\s*(-i|-o|--input|--output)(?:\s+|=)([^\s,-][^\s,]*(?:\s*,\s*[^\s,]+)*)")
@@ -41,56 +44,47 @@ class Uses:
     """The tables whose rows it compares as a whole."""
 
 
-async def perform(engine: Engine, cell: CellFlow, code: str) -> None:
-    """Run the code of any cell of a session, on the kernel that it is for."""
-    magic = _MAGIC.match(code) if engine.language in (PYTHON, IPYKERNEL) else None
+async def perform(cell: "CellRun", code: str) -> None:
+    """Run a cell's code on the kernel that it is for."""
+    python = Values(cell.context)
+    magic = _MAGIC.match(code) if python.slot.language in (PYTHON, IPYKERNEL) else None
     try:
-        look = await values.look(engine, magic[1]) if magic else None
+        look = await python.look(magic[1]) if magic else None
     except (CallFailed, Unfit) as error:
         await _fail(cell, error, None)
         return
     if magic is None or look is None or look.has_magic:
-        await atomic.run(cell, [engine], lambda: engine.execute(cell, code))
+        await atomic.execute(cell, code)
         return
-    companion = await engine.companion(SQL if magic[1] == "sql" else DENO)
+    companion = await cell.state.companion(SQL if magic[1] == "sql" else DENO)
     line = code.count("\n", 0, magic.start(1)) + 1
-
-    async def work() -> None:
-        await engine.execute(cell, f"# %%{magic[1]}")  # so that In[n] stays in step
-        if cell.outcome.fields["status"] == "ok":
-            cell.count = cell.transcript.cells[-1]["execution_count"]
-            cell.outcome.fields.pop("value", None)
+    async with atomic.undone_on_failure(cell, [python.slot, companion]):
+        await cell.execute(f"# %%{magic[1]}")  # so that In[n] stays in step
+        if cell.outcome.status == "ok":
+            cell.count, cell.outcome.value = cell.log.cells[-1]["execution_count"], None
             body = "\n" * (line - 1) + code[magic.end() :]
             try:
-                await _run(engine, companion, cell, body, _parse(magic[1], magic[2]), look)
+                await _run(cell, companion, body, _parse(magic[1], magic[2]), look)
             except (InvalidRequest, CallFailed, Unfit) as error:
                 await _fail(cell, error, line)
 
-    await atomic.run(cell, [engine, companion], work)
 
-
-async def _run(
-    engine: Engine,
-    companion: Engine,
-    cell: CellFlow,
-    body: str,
-    passed: Passed,
-    look: values.Look,
-) -> None:
+async def _run(cell: "CellRun", slot: Slot, body: str, passed: Passed, look: values.Look) -> None:
+    python, companion = Values(cell.context), Values(cell.context, slot)
     for name in (*passed.inputs, *passed.outputs):
-        for each in (engine, companion):
-            values.check_name(each, name)
-    shared = Shared(engine, companion)
+        for each in (python, companion):
+            values.check_name(each.slot.language, name)
+    await cell.state.ready(slot)  # replacing a dead kernel empties its memory
+    shared = Shared(python, companion)
     made = await shared.before(body, passed, look.frames)
-    await companion.execute(cell, body, kpool_keep=bool(passed.outputs))
-    engine.times, engine.denied = companion.times, engine.denied | companion.denied
-    if cell.outcome.fields.get("state_lost"):
-        cell.outcome.note(f"That is the {companion.language.name} kernel; Python's state is kept")
-    elif cell.outcome.fields["status"] == "ok":
+    await cell.execute(body, slot, kpool_keep=bool(passed.outputs))
+    if cell.outcome.state_lost:
+        cell.outcome.note(f"That is the {slot.language.name} kernel; Python's state is kept")
+    elif cell.outcome.status == "ok":
         if passed.outputs:
-            how = {"as_tables": True, "alone": len(passed.outputs) == 1}
-            taken = await values.take(companion, passed.outputs, look.rich, **how)
-            await values.give(engine, passed.outputs, taken)
+            alone = len(passed.outputs) == 1
+            taken = await companion.take(passed.outputs, look.rich, as_tables=True, alone=alone)
+            await python.give(passed.outputs, taken)
         await shared.after(made, passed.outputs)
 
 
@@ -104,27 +98,27 @@ class Shared:
     forks, rolls back and restarts with it.
     """
 
-    def __init__(self, python: Engine, companion: Engine) -> None:
+    def __init__(self, python: Values, companion: Values) -> None:
         self._python, self._companion = python, companion
-        self._is_sql = companion.language is SQL
+        self._is_sql = companion.slot.language is SQL
+        self._memory = companion.slot.memory
 
     @property
     def _followed(self) -> frozenset[str]:
         """The names that some cell has passed with `-i`."""
-        return self._companion.memory.get("followed", frozenset())
+        return self._memory.get("followed", frozenset())
 
     @property
     def _seen(self) -> dict[str, str]:
         """The digest of each Python value when the companion last took it, gave it or hid it."""
-        return self._companion.memory.get("seen", {})
+        return self._memory.get("seen", {})
 
     def _see(self, digests: dict[str, str]) -> None:
-        self._companion.memory["seen"] = self._seen | digests
+        self._memory["seen"] = self._seen | digests
 
     async def before(self, code: str, passed: Passed, frames: list[str]) -> dict[str, str]:
         """Returns the digests of the variables whose names the cell gives to something new."""
-        await self._companion.ready()
-        self._companion.memory["followed"] = self._followed.union(passed.inputs)
+        self._memory["followed"] = self._followed.union(passed.inputs)
         uses = await self._uses(code, passed, frames)
         returned = [name for name in passed.outputs if name in self._seen]  # never an old copy
         asked = [*dict.fromkeys((*passed.inputs, *uses.needed, *uses.kept, *uses.made, *returned))]
@@ -178,7 +172,7 @@ class Shared:
         known = [*dict.fromkeys((*self._valid(frames), *sorted(self._followed), *self._seen))]
         if not known:
             return Uses()
-        told = await values.inquire(self._companion, "survey", {"code": code})
+        told = await self._companion.inquire("survey", {"code": code})
         reads, made, compared, variables = (
             _matching(values.texts(told, key), known, frames)
             for key in ("reads", "made", "compared", "variables")
@@ -190,13 +184,13 @@ class Shared:
         valid = []
         for name in names:
             with contextlib.suppress(InvalidRequest):
-                valid.append(values.check_name(self._python, name))
+                valid.append(values.check_name(self._python.slot.language, name))
         return valid
 
     async def _digests(self, names: list[str]) -> tuple[dict[str, str], list[str]]:
         if not names:
             return {}, []
-        told = await values.inquire(self._python, "digest", names=names)
+        told = await self._python.inquire("digest", names=names)
         found = _mapping(told, "digests")
         digests = {name: str(found[name])[:_LONGEST_DIGEST] for name in names if name in found}
         return digests, values.texts(told, "numbered")
@@ -204,7 +198,7 @@ class Shared:
     async def _states(self, current: dict[str, str]) -> dict[str, Any]:
         if not current:
             return {}
-        told = await values.inquire(self._companion, "compare", names=[*current], current=current)
+        told = await self._companion.inquire("compare", names=[*current], current=current)
         return _mapping(told, "states")
 
     async def _give(self, names: list[str], digests: dict[str, str]) -> None:
@@ -213,10 +207,8 @@ class Shared:
         origins = {name: digests.get(name, "") for name in names}
         borrowed = [name for name in names if name not in self._followed]
         try:
-            taken = await values.take(
-                self._python, names, await values.readable_by(self._companion)
-            )
-            await values.give(self._companion, names, taken, origins=origins, borrowed=borrowed)
+            taken = await self._python.take(names, await self._companion.readable())
+            await self._companion.give(names, taken, origins=origins, borrowed=borrowed)
         except values.Absent:
             raise
         except Unfit as error:
@@ -265,9 +257,9 @@ def _parse(magic: str, line: str) -> Passed:
     return passed
 
 
-async def _fail(cell: CellFlow, error: Exception, line: int | None) -> None:
+async def _fail(cell: "CellRun", error: Exception, line: int | None) -> None:
     if isinstance(error, CallFailed):
-        cell.outcome.fields["state_lost"] = error.result.state_lost
+        cell.outcome.state_lost = error.result.state_lost
         if error.result.status != "error":
             cell.outcome.fail(error.result.status, str(error))
             return

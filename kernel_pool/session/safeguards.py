@@ -1,115 +1,149 @@
-"""Checks around each cell, for what its sandbox cannot prevent and its kernel would call ok."""
+"""Checks around each cell: what its sandbox denied, and faults that its kernel calls ok."""
 
 import shlex
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+from ..kernels.events import Finished
 from ..kernels.kernel import Kernel
+from ..kernels.languages import Language
 from ..kernels.observed import observe
 from ..local_run import LocalRun, commands
 from ..policy import Policy
-from ..result import Finding
-from ..sandboxes import git_tokens, protected
-from ..sandboxes.denials import Denial
+from ..result import CellError, Finding, Status
+from ..sandboxes import denials, git_tokens, protected
+from ..sandboxes.denials import Denial, Flag
 from ..sandboxes.grants import sandbox_path
-from .cell_flow import CellFlow
+from ..state.state import Slot
 
 Faults = list[tuple[str, Denial]]
-"""Why a cell may not pass. Each has the name of an error, and what it says."""
+"""Reasons to fail a cell. Each has the name of an error, and what that says."""
 
 _LEAVE_ALL_WRITABLE = {"files", "read_only_inside_writable"}
-_UNWATCHED = "this kernel cannot tell of withheld variables, or of failures in threads and commands"
+_DENIALS_KEPT = 64
+
+
+class Ended(NamedTuple):
+    """A cell as its kernel left it."""
+
+    code: str
+    status: Status
+    error: CellError | None
+    stdout: str
+    stderr: str
+    findings: Sequence[Finding]
+
+
+class Verdict(NamedTuple):
+    explanation: str
+    """What the policy denied, to add to the message of a cell that failed."""
+    fault_name: str
+    fault: str
+    """Why the cell must fail, if it must."""
+    copied: str
+    """Where the files that it saved outside the project have been copied."""
+    flags: tuple[Flag, ...]
+    """The flags that would have granted what it was refused."""
 
 
 class Safeguards:
-    """Those of one engine."""
+    """The checks for one session."""
 
-    def __init__(self, policy: Policy, dialect: str, as_notebook: bool) -> None:
+    def __init__(self, policy: Policy, as_notebook: bool) -> None:
         self.local_run: LocalRun | None = None
-        """Set if it stands in for one. A cell then fails if its sandbox made it go otherwise."""
+        """Set if the session stands in for a run outside a sandbox, as a notebook's does. A cell
+        then fails if its sandbox made it go differently."""
         self.failed_last = False
-        """They failed the last cell, so that no leave to raise an error excuses it."""
-        self._policy, self._dialect, self._as_notebook = policy, dialect, as_notebook
-        self._protected: _Protected | None = None
+        """The checks failed the last cell, so a tag that allows errors does not excuse it."""
+        self.denied: dict[Flag, None] = {}
+        """The flags that would have granted what the session's cells were refused."""
+        self._policy, self._as_notebook = policy, as_notebook
+        self._local_runs: dict[Language, LocalRun] = {}
+        self._protected: dict[Language, _Protected] = {}
 
-    def extend_to(self, companion: "Safeguards") -> None:
-        """A companion stands in for a local run if its session does."""
-        if self.local_run and not companion.local_run:
-            companion.local_run = self.local_run.for_a_companion()
+    def local_run_of(self, slot: Slot) -> LocalRun | None:
+        """Each kernel of the session is followed apart, as each has a sandbox of its own."""
+        if self.local_run and slot.language not in self._local_runs:
+            self._local_runs[slot.language] = self.local_run.for_another_kernel()
+        return self._local_runs.get(slot.language)
 
-    async def before(self, cell: CellFlow, kernel: Kernel) -> bool:
-        """Whether the cell may run."""
-        self.failed_last = bool(why := _exposed_token(kernel))
-        if why:
-            await cell.fail("TokenExposed", why)
-        elif not (self._protected and self._as_notebook):  # or else the user has had a turn
-            self._protected = _Protected(kernel, self._policy)
-        return not why
+    def note_denied(self, flags: Iterable[Flag]) -> None:
+        if len(self.denied) < _DENIALS_KEPT:
+            self.denied |= dict.fromkeys(flags)
 
-    async def set_up(
-        self, cell: CellFlow, kernel: Kernel, run: Callable[[str], Awaitable[str]]
-    ) -> dict[str, str]:
-        """Have a new kernel take notes. `run` runs our code. Returns metadata for the cell."""
-        if not self.local_run:
-            return {}
-        code, metadata = await self.local_run.set_up(kernel, self._dialect)
-        if (status := await run(code) if code else "ok") == "interrupted":
-            cell.interrupted = True
-            self.local_run.forget_set_up()
-        elif status != "ok":
-            cell.chain.findings.append(Finding(rule="unwatched", message=_UNWATCHED))
-        return metadata
+    def before(self, slot: Slot) -> str | None:
+        """Why no cell may run on this kernel, if none may."""
+        why = _exposed_token(slot.kernel)
+        self.failed_last = bool(why)
+        # Between the cells of a session, though not of a notebook's run, the user may edit files.
+        if not why and not (self._as_notebook and slot.language in self._protected):
+            self._protected[slot.language] = _Protected(slot.kernel, self._policy)
+        return why
 
-    async def after(self, cell: CellFlow, kernel: Kernel, is_quiet: bool) -> Faults:
-        """If it `is_quiet`, the supervisor has no notes and no new files to tell of."""
-        if cell.request.ours:
-            return []
-        has_news = not is_quiet or kernel.supervisor.basis.order.links_out
-        found = await self.look(kernel, at_notes=bool(has_news) and not cell.request.silent)
-        if self.local_run and not found and kernel.sandbox.name != "none":
-            said = "\n".join(cell.outcome.stream(name)[-2000:] for name in ("stdout", "stderr"))
-            about = self._policy, kernel.supervisor.grants
-            if any(each.rule == "command-failed" for each in cell.chain.findings):
-                denial = commands.by_failure(said, cell.chain.cell.code, *about)
-            else:
-                denial = cell.outcome.fields["status"] == "ok" and commands.by_complaint(
-                    said, *about
-                )
-            if denial:
-                sentence = f"A command failed because of the sandbox. {denial.sentence}"
-                found.append(("Withheld", Denial(sentence, denial.flags)))
-        return found
+    async def after(
+        self, slot: Slot, cell: Ended, summary: Finished, *, silent: bool, internal: bool
+    ) -> Verdict:
+        kernel, faults, copied = slot.kernel, [], ""
+        if not internal:
+            has_notes = not summary.quiet or kernel.supervisor.basis.order.links_out
+            faults = await self.look(slot, at_notes=bool(has_notes) and not silent)
+        if not internal and (local_run := self.local_run_of(slot)):
+            faults = faults or self._failed_commands(kernel, cell)
+            if local_run.interactive:
+                copied = await local_run.saved.copy_out(kernel, faults)
+        flags = tuple(flag for _, denial in faults for flag in denial.flags)
+        denial = None if flags else self._denial(kernel, cell, summary)
+        flags = denial.flags if denial else flags
+        self.note_denied(flags)
+        self.failed_last |= bool(faults)
+        name, fault = faults[0][0] if faults else "", " ".join(d.sentence for _, d in faults)
+        return Verdict(denial.sentence if denial else "", name, fault, copied, flags)
 
-    async def look(self, kernel: Kernel, at_notes: bool = True) -> Faults:
-        """For all that has run since the last look."""
-        found = []
+    async def look(self, slot: Slot, at_notes: bool = True) -> Faults:
+        """Check all that the kernel has run since the last look."""
+        found, kernel = [], slot.kernel
         if why := kernel.supervisor.why_outdated():
             found.append(("Outdated", Denial(why)))
-        if self._protected and (change := await self._protected.change(kernel)):
+        if (files := self._protected.get(slot.language)) and (change := await files.change(kernel)):
             found.append(("Protected", change))
-        if self.local_run and at_notes:
-            found += await self.local_run.differences(kernel)
+        if at_notes and (local_run := self.local_run_of(slot)):
+            found += await local_run.differences(kernel)
         return found
 
-    async def last_look(self, kernel: Kernel) -> str:
-        """Copy out what threads and exit handlers saved. It says what no cell is left to show."""
-        found = await self.look(kernel)
-        copied = await self.local_run.saved.copy_out(kernel, found) if self.local_run else ""
+    async def last_look(self, slot: Slot) -> str:
+        """Copy out what threads and exit handlers saved. Returns what no cell is left to show."""
+        found, local_run = await self.look(slot), self.local_run_of(slot)
+        copied = await local_run.saved.copy_out(slot.kernel, found) if local_run else ""
         return " ".join(filter(None, (*(denial.sentence for _, denial in found), copied)))
 
-    async def fail(self, cell: CellFlow, kernel: Kernel, found: Faults) -> None:
-        """Fail the cell for what was `found`, if anything. A front end's files are copied first."""
-        copied = ""
-        if self.local_run and self.local_run.interactive and not cell.request.ours:
-            copied = await self.local_run.saved.copy_out(kernel, found)
-        if found:
-            self.failed_last, said = True, " ".join(denial.sentence for _, denial in found)
-            if cell.outcome.fields["status"] == "ok":
-                await cell.fail(found[0][0], said)
-            else:
-                cell.outcome.note(said)
-            if watch := cell.request.watch:
-                watch.denied += tuple(flag for _, denial in found for flag in denial.flags)
-        cell.outcome.note(copied)
+    def _failed_commands(self, kernel: Kernel, cell: Ended) -> Faults:
+        """A fault if the output shows that a shell command failed because of the sandbox."""
+        if kernel.sandbox.name == "none":
+            return []
+        said = f"{cell.stdout[-2000:]}\n{cell.stderr[-2000:]}"
+        about = self._policy, kernel.supervisor.grants
+        if any(each.rule == "command-failed" for each in cell.findings):
+            denial = commands.by_failure(said, cell.code, *about)
+        else:
+            denial = cell.status == "ok" and commands.by_complaint(said, *about)
+        if not denial:
+            return []
+        sentence = f"A command failed because of the sandbox. {denial.sentence}"
+        return [("Withheld", Denial(sentence, denial.flags))]
+
+    def _denial(self, kernel: Kernel, cell: Ended, summary: Finished) -> Denial | None:
+        """What the policy denied. A cell that goes on regardless may make a later one fail."""
+        supervisor, error = kernel.supervisor, cell.status == "error" and cell.error
+        if supervisor.proxy and supervisor.proxy.refused:
+            return denials.by_proxy(supervisor.proxy.refused)
+        if error and (why := denials.by_branch(error, cell.stderr, kernel.confinement)):
+            return Denial(why)
+        if summary.fork_refused:
+            return denials.too_many_processes(self._policy)
+        if error:
+            about = self._policy, supervisor.grants, kernel.sandbox.name
+            return denials.explain(error, cell.code, cell.stderr, *about)
+        return Denial(flags=denials.wanted_packages(cell.stderr)) if cell.stderr else None
 
 
 def _exposed_token(kernel: Kernel) -> str | None:
@@ -141,11 +175,14 @@ class _Protected:
             or grants.access(sandbox_path(path)) is not False
         ]
         self._granted = {str(path.resolve()) for path in policy.write} if self._paths else set()
-        self._marks = protected.marks(self._paths, self._granted)
+        self._marks = self._look()
+
+    def _look(self) -> dict[str, Any]:
+        return protected.marks(self._paths, self._granted) if self._paths else {}
 
     async def change(self, kernel: Kernel) -> Denial | None:
-        """One since the last look, that a cell may have made."""
-        before, self._marks = self._marks, protected.marks(self._paths, self._granted)
+        """A change since the last look that a cell may have made."""
+        before, self._marks = self._marks, self._look()
         if before == self._marks:
             return None
         changed = sorted({path for path, _ in before.items() ^ self._marks.items()})

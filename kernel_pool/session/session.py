@@ -1,40 +1,37 @@
-"""A stateful conversation with one kernel."""
+"""`AsyncSession`: the public methods of a session. `run.py` has the path of each cell."""
 
 import asyncio
 import contextlib
-import functools
+import logging
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from ..errors import CallFailed, CannotFork, Closed, InvalidRequest
+from ..errors import CallFailed, Closed, InvalidRequest
 from ..formats import notebook_file
-from ..hooks import Cell
+from ..formats.terminal import log_line
 from ..inside.frames import MIB
+from ..kernels.kernel import ForkOptions
 from ..masking import secrets_of
 from ..policy import Policy
 from ..result import Result
+from ..state.checkpoints import Checkpoint
 from ..workdir import transfer
 from ..workdir.transfer import StrPath
-from . import branches, values
-from .arguments import check_cell, time_limit
-from .blocking import QUEUE_TIMEOUT, Portal
-from .cell_flow import CellFlow, OnOutput, Request
-from .checkpoints import Checkpoint, Checkpoints, left_behind
-from .engine import Engine, Perform
-from .hook_chain import HookChain
-from .magics import Magics, hook_for, with_hook
-from .race import Combine, Contest, Race, Rules, Score, Select
-from .transcript import Transcript
-from .values import Merge
+from .race import Combine, Race, Rules, Score, Select, run_race
+from .run import CellRun, Context, OnOutput, Perform, Request, check_cell, time_limit
+from .values import Merge, Values, check_name
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
     from ..pool.registry import Registry
 
-_TRANSCRIPT_SIZE = 32 * MIB
+log = logging.getLogger("kernel_pool")
+
+QUEUE_TIMEOUT = 60
+_EXIT_LIMIT, _JUPYTERS_EXIT_LIMIT = 30, 5  # seconds for exit handlers; Jupyter waits no longer
 _CALLS = {"deno": "{}(...[])", "bash": '{} "$@"', "sql": "SELECT {}()"}  # as hooks see a call
 
 
@@ -43,50 +40,44 @@ class AsyncSession:
 
     def __init__(
         self,
-        engine: Engine,
+        context: Context,
         registry: "Registry",
-        transcript: Transcript | None = None,
         ancestors: tuple[str, ...] = (),
         lender: "AsyncSession | None" = None,
     ) -> None:
-        """One with a `lender` is a hook's handle on that session."""
-        self._engine, self._registry, self._ancestors = engine, registry, ancestors
-        self._lender = lender
+        """With a `lender`, this is a hook's second handle on that session."""
+        self._context, self._state = context, context.state
+        self._registry, self._ancestors, self._lender = registry, ancestors, lender
         self._hooks: Sequence[Any] = () if lender else registry.hooks
         self._closing: asyncio.Future[None] | None = None
-        self._transcript = transcript or Transcript(
-            None if engine.as_notebook else _TRANSCRIPT_SIZE
-        )
-        self._checkpoints = lender._checkpoints if lender else Checkpoints(registry.max_checkpoints)
-        self._magics = Magics(engine, self._checkpoints)
         self._lock = asyncio.Lock()
         self._holder: asyncio.Task[Any] | None = None
         self._returned = self._pinned = False
-        self._failed: tuple[str, Result] | None = None  # the last cell that did, for %fix
-        self._opened = time.monotonic()
+        self._cut_short: str | None = None  # why its exit handlers did not finish
+        self._last_used = time.monotonic()
         self._calls = self._queued = self._attached = 0
-        if audit := engine._monitor.audit:
+        if audit := context.monitor.audit:
             audit.hide(secrets_of(self))
 
     @property
     def id(self) -> str:
-        return self._engine.id
+        return self._context.origin.session
 
     @property
     def name(self) -> str | None:
-        return self._engine.origin.name
+        return self._context.origin.name
 
     @property
     def language(self) -> str:
-        return self._engine.language.name
+        return self._state.main.language.name
 
     @property
     def policy(self) -> Policy:
-        return self._engine.policy
+        return self._state.policy
 
     @property
     def closed(self) -> bool:
-        return self._engine.closed or self._returned
+        return self._state.closed or self._returned
 
     @property
     def pinned(self) -> bool:
@@ -94,12 +85,12 @@ class AsyncSession:
 
     @property
     def read_only(self) -> bool:
-        return "read_only" in self._engine.kernel.confinement
+        return "read_only" in self._state.main.kernel.confinement
 
     @property
     def left_behind(self) -> tuple[str, ...]:
         """The threads, child processes and sockets that a fork or a rollback did not carry over."""
-        return left_behind(self._engine)
+        return self._state.left_behind
 
     @property
     def parent(self) -> "AsyncSession | None":
@@ -138,7 +129,7 @@ class AsyncSession:
     async def get(self, name: str) -> Any:
         """A copy of a variable, which must be plain data, an array or a table."""
         async with self._turn():
-            return await values.get(self._engine, name)
+            return await Values(self._context).get(name)
 
     async def set(self, name: str, value: Any) -> None:
         """Give a variable a copy of plain data, an array or a table."""
@@ -146,17 +137,14 @@ class AsyncSession:
 
     async def call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
         """Call a function of the session. If it fails, this raises `CallFailed`."""
-        engine, returned = self._engine, []
-        name = values.check_name(engine, name, callable=True)
+        name, returned = check_name(self._state.main.language, name, callable=True), []
 
-        async def perform(cell: CellFlow) -> None:
-            request = await values.prepare_call(engine, name, arguments, keywords)
-            returned.append(await values.call(engine, request, cell))
+        async def perform(cell: CellRun) -> None:
+            returned.append(await Values(self._context).call(cell, name, arguments, keywords))
 
         code = _CALLS.get(self.language, "{}(...)").format(name)
         async with self._turn():
-            request = Request(self.policy.timeout, None, None, silent=True)
-            result = await self._run(code, request, perform)
+            result = await self._run(code, Request(self.policy.timeout, silent=True), perform)
         if not (result.ok and returned and not result.state_lost):
             raise CallFailed(f"{name}: {result.message or 'a hook answered for it'}", result)
         return returned[0]
@@ -175,21 +163,24 @@ class AsyncSession:
         With `read_only` it cannot change files. With `reseed` its random numbers differ. `replay`
         lets a kernel that cannot fork run its cells again. `timeout` is for the pool's queue.
         """
-        how = {"read_only": bool(read_only), "reseed": bool(reseed)}
+        how = ForkOptions(read_only=bool(read_only), reseed=bool(reseed))
+
+        async def start() -> Context:
+            return self._context.for_fork(await self._state.fork(how, replay=replay))
+
         async with self._turn():
-            start = functools.partial(branches.copy_live, self._engine, replay, **how)
-            transcript, ancestors = self._owner._transcript.copy(), (*self._ancestors, self.id)
-            return await self._registry.open(start, timeout, name, transcript, ancestors)
+            return await self._registry.open(start, timeout, name, (*self._ancestors, self.id))
 
     async def checkpoint(self, *, replay: bool = False) -> Checkpoint:
-        """Keep the present state, but for files, to go back to."""
+        """Save the present state, apart from files, so that `rollback` can return to it."""
         async with self._turn():
-            return await self._checkpoints.add(self._engine, self._owner._transcript, replay)
+            return await self._context.checkpoints.add(self._state, replay)
 
     async def rollback(self, checkpoint: Checkpoint) -> None:
         """Go back, or forward, to one of this session's checkpoints. They all stay."""
         async with self._turn():
-            self._transcript = await self._checkpoints.roll_back(self._engine, checkpoint)
+            in_a_cell = self._lender is not None  # which is still adding to the log
+            await self._context.checkpoints.roll_back(self._state, checkpoint, keep_log=in_a_cell)
 
     async def race(
         self,
@@ -206,32 +197,14 @@ class AsyncSession:
         `select="all"` those of every success.
 
         `score` is a function of a `Result`, or an expression to run in the branch; the highest
-        wins. `adopt` makes the winner's state this session's. `timeout` is for each path.
+        wins. `adopt` makes the winner's state this session's. `timeout` is for each cell.
         """
-        rules = Rules(paths, select, score, merge, adopt, replay, bool(self._hooks))
+        rules = Rules(paths, select, score, merge, adopt, replay)
         for code in paths.values():
             check_cell(code)
-        request = Request(time_limit(timeout, self.policy), None, None)
-        racers: dict[str, AsyncSession] = {}
-
-        async def run_cell(name: str, engine: Engine, code: str, is_score: bool) -> Result:
-            if is_score:
-                return await racers[name]._run(code, request, kept=False)
-            racer = racers[name] = AsyncSession(engine, self._registry, self._transcript.copy())
-            racer._hooks, engine.origin.name = self._hooks, self.name
-            try:
-                return await racer._run(code, request)
-            finally:
-                racer._checkpoints.clear()
-
+        request = Request(time_limit(timeout, self.policy))
         async with self._turn():
-            contest = Contest(self._engine, rules, run_cell)
-            outcome = await contest.run()
-            if adopt and outcome.winner is not None and contest.can_adopt:
-                self._transcript = racers[outcome.winner]._transcript
-            elif adopt and outcome.winner is not None:
-                outcome.results[outcome.winner] = await self._run(paths[outcome.winner], request)
-            return outcome
+            return await run_race(self, rules, request)
 
     async def merge(
         self, other: "AsyncSession", names: Iterable[str], *, overwrite: bool = True
@@ -240,31 +213,31 @@ class AsyncSession:
         and is kept unless `overwrite`.
         """
         is_peer = isinstance(other, AsyncSession) and other._registry is self._registry
-        if not is_peer or other._engine is self._engine:
-            raise InvalidRequest("merge takes another session of the same pool, and then names")
+        if not is_peer or other._state is self._state:
+            raise InvalidRequest("merge(other, names): other must be another session of this pool")
         if not isinstance(names, Iterable):
             raise InvalidRequest(f"names must be a list of names, not {type(names).__name__}")
         listed = [names] if isinstance(names, str) else names
-        chosen = [*dict.fromkeys(values.check_name(self._engine, name) for name in listed)]
+        chosen = [*dict.fromkeys(check_name(self._state.main.language, name) for name in listed)]
         first, second = sorted((self, other), key=lambda each: each.id)  # or two could deadlock
         async with first._turn(), second._turn():
-            return await values.merge(self._engine, other._engine, chosen, overwrite)
+            return await Values(self._context).merge(Values(other._context), chosen, overwrite)
 
     async def pin(self, pinned: bool = True) -> None:
         """A pinned session is never evicted."""
-        self._engine.check_open()
+        self._state.check_open()
         self._owner._pinned = bool(pinned)
 
     async def interrupt(self) -> None:
         """Interrupt the running cell, as Ctrl-C would. It does nothing if none is running."""
-        self._engine.interrupt()
+        self._state.interrupt()
 
     async def restart(self) -> None:
         """Stop any running cell and start a new kernel. The working folder's files stay."""
-        self._engine.interrupt(insist=True)
+        self._state.interrupt(insist=True)
         async with self._turn():
-            self._magics = Magics(self._engine, self._checkpoints)
-            await self._engine.restart()
+            self._context.atomic_cells = None
+            await self._state.restart()
 
     async def close(self) -> None:
         """End the kernel and delete the private folders. A running cell raises `Closed`."""
@@ -275,7 +248,7 @@ class AsyncSession:
     async def upload(self, source: StrPath | bytes, name: StrPath | None = None) -> str:
         """Put a host file, or bytes, in the working folder. Returns its name there."""
         async with self._turn():
-            return await transfer.upload(await self._engine.ready(), source, name)
+            return await transfer.upload(await self._state.ready(), source, name)
 
     @overload
     async def download(self, name: StrPath) -> bytes: ...
@@ -284,7 +257,7 @@ class AsyncSession:
     async def download(self, name: StrPath, to: StrPath | None = None) -> bytes | Path:
         """A file of the working folder as bytes, or saved at `to`, a host file or folder."""
         async with self._turn():
-            kernel, limit = await self._engine.ready(), self.policy.disk_mb * MIB
+            kernel, limit = await self._state.ready(), self.policy.disk_mb * MIB
             if to is None:
                 return await transfer.download(kernel, name, limit)
             return await transfer.download_to(kernel, name, to, limit)
@@ -302,89 +275,92 @@ class AsyncSession:
 
     @property
     def _owner(self) -> "AsyncSession":
-        """No attribute holds it, or a closed session's outputs would wait for the collector."""
+        """A property, since a cycle would keep a closed session's outputs in memory."""
         return self._lender or self
 
     @property
     def _is_idle(self) -> bool:
         return not (self.closed or self._pinned or self._attached or self._queued)
 
-    def _begin_closing(self) -> asyncio.Future[None]:
-        if self._closing is None:
-            self._engine.closed = True
-            self._closing = self._registry.release(self)
-        return self._closing
-
     async def _run(
-        self, code: str, request: Request, perform: Perform | None = None, kept: bool = True
+        self, code: str, request: Request, perform: Perform | None = None, logged: bool = True
     ) -> Result:
-        """The caller has the turn. Our own code passes only the hooks that mask secrets."""
-        kept &= not request.silent
-        engine, number = self._engine, len(self._transcript.cells) + kept
-        cell = Cell(code, self.language, number, self.id, None, engine.memory, engine.later)
-        hooks = [hook for hook in self._hooks if not request.ours or getattr(hook, "_masks", False)]
-        magic = hook_for(code) if kept else None
-        if magic:  # it comes first, so that the others see the code that it may put in its place
-            hooks = await with_hook(magic, hooks)
-        chain = HookChain(hooks, cell, self._lend)
-        result = await engine.run(
-            chain,
-            self._transcript if kept else Transcript(None),
-            request,
-            perform or self._magics.perform,
-        )
-        result = result if request.ours else chain.masked(result)
-        is_about_another = magic and chain.cell.code == code
-        if kept and not is_about_another and result.status not in ("ok", "rejected"):
-            self._failed = chain.cell.code, result.model_copy(update={"outputs": [], "stdout": ""})
-        return result
+        """Run a cell. The caller must hold the turn."""
+        cell = CellRun(self._context, code, request, logged and not self._lender)
+        return await cell.run(self._hooks, self._lend, perform)
 
-    async def _run_aside(self, code: str, timeout: float | None, *, ours: bool) -> Result:
+    async def _run_hidden(self, code: str, timeout: float | None, *, internal: bool) -> Result:
         """Run code that is no cell of the notebook."""
         async with self._turn():
-            return await self._run(code, Request(timeout, None, None, silent=True, ours=ours))
+            return await self._run(code, Request(timeout, silent=True, internal=internal))
 
     @contextlib.asynccontextmanager
-    async def _trial(
-        self, *, offline: bool, needed: Sequence[str] = ()
-    ) -> AsyncIterator["AsyncSession"]:
-        """A branch whose changes to files are its own, and are dropped with it. It passes only the
-        hooks that guard or mask. A kernel that cannot fork runs its cells again, in the branch.
-        It can change the files that are `needed`, however large their folder is.
+    async def _trials(
+        self, count: int, how: ForkOptions, *, replay: bool, hooks: Sequence[Any]
+    ) -> AsyncIterator["list[AsyncSession]"]:
+        """Sessions on forks that end with the block. They take no place in the pool.
+
+        The caller must hold the turn as it enters.
         """
-        engine = self._engine
-        offline &= self.policy.network or bool(self.policy.allow_hosts)
-        async with self._turn():
-            if offline and not all(each.kernel.forks for each in engine.family):
-                raise CannotFork("its cells would have to run again, with the network open")
-            how = {"trial": "offline" if offline else True, "needed": [*needed]}
-            branch = await branches.copy_live(engine, True, **how)
-        engine.racers.append(branch)
-        trial = AsyncSession(branch, self._registry)
-        trial._hooks = [hook for hook in self._owner._hooks if _protects(hook)]
-        try:
-            yield trial
-        finally:
-            with contextlib.suppress(ValueError):
-                engine.racers.remove(branch)
-            branch.closed = True
-            trial._checkpoints.clear()
-            branches.discard(branch)
-            await asyncio.shield(branch.close())
+        async with self._state.trials(count, how, replay=replay) as forks:
+            made = [AsyncSession(self._context.for_fork(each), self._registry) for each in forks]
+            for each in made:
+                each._hooks, each._context.origin.name = hooks, self.name
+            try:
+                yield made
+            finally:
+                for each in made:
+                    each._context.checkpoints.clear()
 
     async def _set_all(self, variables: Mapping[Any, Any]) -> None:
         async with self._turn():
-            await values.put(self._engine, variables)
+            await Values(self._context).set(variables)
 
     def _notebook(self, path: StrPath | None) -> "NotebookNode":
-        engine = self._engine
-        notebook = self._transcript.to_notebook(engine.language, engine.kernel.language_info)
+        main = self._state.main
+        notebook = self._state.log.to_notebook(main.language, main.kernel.language_info)
         if path is not None:
             notebook_file.write(notebook, Path(path).parent.resolve() / Path(path).name)
         return notebook
 
+    def _begin_closing(self) -> asyncio.Future[None]:
+        if self._closing is None:
+            self._state.closed = True
+            self._closing = self._registry.release(self)
+        return self._closing
+
+    async def _end(self) -> None:
+        """Let the exit handlers run, and end every kernel."""
+        safeguards, state = self._context.safeguards, self._state
+        in_jupyter = bool(safeguards.local_run and safeguards.local_run.interactive)
+        limit = _JUPYTERS_EXIT_LIMIT if in_jupyter else self.policy.timeout or _EXIT_LIMIT
+        alive = [slot.kernel for slot in state.slots if not slot.kernel.exited]
+        self._context.checkpoints.clear()
+        try:
+            if in_jupyter:
+                await asyncio.gather(*(kernel.end(limit) for kernel in alive))
+            for slot in state.slots if in_jupyter else ():
+                if said := await safeguards.last_look(slot):
+                    log.warning("kpool: as a kernel ended: %s", log_line(said))
+        finally:
+            await state.close(limit)
+        if any(kernel.exited and kernel.exited.cause == "late" for kernel in alive):
+            remedy = "save in a cell" if in_jupyter else "raise --timeout (timeout=)"
+            self._cut_short = (
+                f"its exit handlers ran past the limit of {limit:g} s, and were killed; {remedy}"
+            )
+            log.warning("kpool: a session was closed, and %s", self._cut_short)
+
+    def _with_its_end(self, result: Result) -> Result:
+        """The result of a closed session's only cell, failed if the exit handlers were killed."""
+        if not (result.ok and self._cut_short):
+            return result
+        failed = {"status": "timeout", "message": self._cut_short, "exit_code": 1}
+        return result.model_copy(update=failed)
+
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
+        """Wait until the calls before this one have ended."""
         if self._holder is asyncio.current_task():
             raise InvalidRequest("on_output cannot wait for its own session; call it afterwards")
         self._queued += 1
@@ -392,7 +368,7 @@ class AsyncSession:
             async with self._lock:
                 if self._returned:
                     raise Closed("a hook may use the session only until it returns")
-                self._engine.check_open()
+                self._state.check_open()
                 self._holder = asyncio.current_task()
                 try:
                     yield
@@ -401,12 +377,14 @@ class AsyncSession:
         finally:
             self._queued -= 1
             self._calls += 1
-            self._registry.used(self)
+            self._last_used = time.monotonic()
 
     @contextlib.asynccontextmanager
     async def _lend(self, blocking: bool) -> AsyncIterator[Any]:
-        """A second handle on the kernel, for a hook, while this one holds the turn."""
-        lent = AsyncSession(self._engine, self._registry, None, self._ancestors, lender=self)
+        """A second handle on the session, for a hook, while this one holds the turn."""
+        from .blocking import Portal
+
+        lent = AsyncSession(self._context, self._registry, self._ancestors, lender=self)
         try:
             yield Portal(asyncio.get_running_loop()).wrap(lent) if blocking else lent
         finally:
@@ -414,7 +392,3 @@ class AsyncSession:
             if lent._holder:  # the hook ran out of time, and its thread is still waiting
                 lent._holder.cancel()
                 await asyncio.wait([lent._holder])
-
-
-def _protects(hook: object) -> bool:
-    return bool(getattr(hook, "required", False) or getattr(hook, "_masks", False))

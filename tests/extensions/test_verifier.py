@@ -3,6 +3,7 @@ import datetime
 import pytest
 
 import kernel_pool as kp
+from kernel_pool import sdk
 from kernel_pool_extensions.diffs import unified
 from kernel_pool_extensions.verifier import Claim, examples_of, honesty, same, with_verifier
 from support import PATIENCE, web_server
@@ -62,7 +63,7 @@ def test_a_candidate_changes_no_file_that_the_policy_would_let_it(pool, tmp_path
 
 def test_a_trial_has_the_state_but_not_the_network(open_session):
     async def fetch(session, offline):
-        async with session._trial(offline=offline) as trial:
+        async with sdk.trial(session, offline=offline) as trial:
             return await trial.run("urlopen(url).read()")
 
     with web_server({"/": b"hi"}) as server:

@@ -10,7 +10,7 @@ from support import succeeds, wait_for
 )
 def test_an_exit_handler_has_the_time_that_the_order_names(python, patience, seconds, cause):
     succeeds(python, f"import atexit, time; atexit.register(time.sleep, {seconds})")
-    kernel = python._session._engine.kernel
+    kernel = python._session._state.main.kernel
 
     async def close():
         kernel._order("close", patience=patience)

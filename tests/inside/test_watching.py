@@ -164,7 +164,7 @@ def test_calls_through_a_link_to_nowhere_are_noted(open_session, tmp_path, canar
 
     def followed(code, by=session):
         by.run(f"import glob, os\n{code}")
-        kernel = by._session._engine.kernel
+        kernel = by._session._state.main.kernel
         answer = by._portal.call(lambda _: kernel.ask({"op": "observe"}))
         return json.loads(answer.data)["links"]
 

@@ -34,7 +34,7 @@ def replies(language, setup, msg_type, contents):
     async def ask():
         async with kp.AsyncPool(warm=0) as pool, pool.session(language) as session:
             assert (await session.run(setup)).ok
-            kernel = session._engine.kernel
+            kernel = session._state.main.kernel
             return [(await kernel.request(msg_type, each))["content"] for each in contents]
 
     return asyncio.run(ask())

@@ -294,7 +294,7 @@ def test_a_fork_that_fails_leaves_the_session_as_it_was(open_session, monkeypatc
         for _ in range(9):
             session.fork()
     session.children[0].close()
-    monkeypatch.setattr("kernel_pool.session.branches.MAX_KERNELS", 2)
+    monkeypatch.setattr("kernel_pool.state.state.MAX_KERNELS", 2)
     with pytest.raises(kp.CannotFork, match="limit of 2 branches and checkpoints"):
         session.checkpoint()
     assert session.get("x") == 1

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from kernel_pool import sdk
 from kernel_pool.hooks import Cell, Finding
 from kernel_pool.result import Result
 from kernel_pool.runner.probes import NoAnswer
@@ -38,7 +39,7 @@ class Profiler:
         session: AsyncSession = cell.session
         if not _is_python(session):
             return
-        await session._engine.ready()  # replacing a dead kernel empties the memory
+        await session._state.ready()  # replacing a dead kernel empties the memory
         if not cell.memory.get(_INSTALLED):
             await probe.install_for_cells(session, _root(session))
             cell.memory[_INSTALLED] = True
@@ -116,13 +117,13 @@ def _times(count: int, noun: str) -> str:
 
 
 def _is_python(session: AsyncSession) -> bool:
-    return session._engine.language.dialect == "python"
+    return sdk.Details(session).dialect == "python"
 
 
 def _number(cell: Cell) -> int:
     """Under the notebook runner, its place in the file."""
-    engine = cell.session._engine
-    return (engine.origin.cell or 0) if engine.as_notebook else cell.number
+    place = sdk.Details(cell.session).notebook_cell
+    return cell.number if place is None else place
 
 
 def _root(session: AsyncSession) -> Path | None:

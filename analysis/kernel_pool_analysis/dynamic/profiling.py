@@ -15,7 +15,7 @@ from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sandboxes.grants import sandbox_path
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session.arguments import check_cell
+from kernel_pool.session.run import check_cell
 from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
 

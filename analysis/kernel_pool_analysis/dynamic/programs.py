@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from kernel_pool import sdk
 from kernel_pool.result import Result
 from kernel_pool.runner.probes import NoAnswer, tell
-from kernel_pool.session.cell_flow import CellFlow, Request
 from kernel_pool.session.session import AsyncSession
 
 from . import probe
@@ -22,13 +22,12 @@ async def run_program(
     await probe.install(session, ("program",), "Program(shell)")
     modules = [*map(probe.text_of, _MODULES)]
 
-    async def perform(cell: CellFlow) -> None:
-        whole = {**order, "modules": modules, "source": cell.chain.cell.code}
+    async def launcher(lent: AsyncSession, source: str) -> str:
+        whole = {**order, "modules": modules, "source": source}
         await tell(lent, f"{probe.PROBE}.order = {whole!r}")
-        await session._engine.execute(cell, f"{probe.PROBE}.run()")
+        return f"{probe.PROBE}.run()"
 
-    async with session._turn(), session._lend(False) as lent:
-        result = await session._run(code, Request(session.policy.timeout, stdin, show), perform)
+    result = await sdk.run_through(session, code, launcher, stdin=stdin, on_output=show)
     if result.status == "rejected" or result.state_lost:
         return result, NoAnswer("its kernel was killed" if result.state_lost else "it did not run")
     try:

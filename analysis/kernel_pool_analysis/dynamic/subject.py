@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.formats import notebook_file, requirements
 from kernel_pool.kernels import languages
@@ -16,7 +17,7 @@ from kernel_pool.pool.pool import AsyncPool
 from kernel_pool.project import settings
 from kernel_pool.result import Output, Result, Usage
 from kernel_pool.runner import conventions
-from kernel_pool.session.arguments import MAX_INPUT, check_cell
+from kernel_pool.session.run import MAX_INPUT, check_cell
 from kernel_pool.session.session import AsyncSession
 
 from ..documents import ENDINGS
@@ -83,7 +84,7 @@ class Subject:
 
     async def open(self, pool: AsyncPool) -> AsyncSession:
         session = await pool.session(self.language.name)
-        self.declared.check_python(session._engine.kernel.language_info.get("version"))
+        self.declared.check_python(sdk.Details(session).version)
         return session
 
     async def run_cells(

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from kernel_pool import sdk
 from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session.session import AsyncSession
 
@@ -48,8 +49,8 @@ class Draft:
 
 async def draft(session: AsyncSession, request: str, model: Model, with_values: bool) -> Draft:
     """The first that runs, or else the last."""
-    language, secrets = session._engine.language.dialect, secrets_of(session)
-    async with session._trial(offline=True) as branch:
+    language, secrets = sdk.Details(session).dialect, secrets_of(session)
+    async with sdk.trial(session) as branch:
         outline = await state.outline(branch, with_values)
     chat = model.chat(_SYSTEM.format(_NAMES[language]), secrets=secrets)
     question = f"The session has:\n{fenced(outline or 'nothing yet')}\n\n{request}"
@@ -74,7 +75,7 @@ async def _tried(session: AsyncSession, code: str, language: str) -> Draft:
 
     async def run(code: str) -> list[Evidence]:
         nonlocal output, changes, failure
-        async with session._trial(offline=True) as branch:
+        async with sdk.trial(session) as branch:
             before = await state.marks(branch, code)
             seconds = min(_TRIAL_SECONDS, session.policy.timeout or _TRIAL_SECONDS)
             result = await branch.run(code, timeout=seconds)
@@ -83,7 +84,7 @@ async def _tried(session: AsyncSession, code: str, language: str) -> Draft:
             output = mask(result.stdout + (result.text or ""), secrets_of(branch))
             after = None if result.state_lost else await state.marks(branch, code)
             changes = _changed(before, after) + await _touched(branch)
-            if len(branch._engine.companions) and code.lstrip().startswith("%%"):
+            if sdk.Details(branch).has_companions and code.lstrip().startswith("%%"):
                 changes.append("perhaps the state of another language's kernel")
         return [Evidence("runs", True, "it runs without error on a fork of the session")]
 
@@ -104,10 +105,9 @@ def _changed(before: state.Marks | None, after: state.Marks | None) -> list[str]
 
 async def _touched(branch: AsyncSession) -> list[str]:
     """The supervisor has seen each try at a file, also those that it refused."""
-    answer = await branch._engine.kernel.ask({"op": "touched"})
-    paths = answer.data.decode(errors="replace").split("\0") if answer.data else []
-    files = [f"the file {os.path.basename(each)}" for each in paths if not _CACHES.search(each)]
-    return ["perhaps any file"] if answer.problem else files
+    if (paths := await sdk.touched_files(branch)) is None:
+        return ["perhaps any file"]
+    return [f"the file {os.path.basename(each)}" for each in paths if not _CACHES.search(each)]
 
 
 def _bare(failure: Failure, code: str) -> str:

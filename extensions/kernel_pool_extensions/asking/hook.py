@@ -1,10 +1,8 @@
 """The hook `ask`, which answers `%%ask` and `%ask`."""
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.hooks import Answer, Cell, Reject, Rewrite
-from kernel_pool.kernels.languages import IPYKERNEL, PYTHON
-from kernel_pool.session import values
-from kernel_pool.session.magics import hook_for
 from kernel_pool.session.session import AsyncSession
 
 from ..cell_magics import Approve, answered, flags_of, is_approved, shown
@@ -36,7 +34,7 @@ class Ask:
         self._model, self._auto, self._values, self._approve = model, auto, values, approve
 
     async def before_cell(self, cell: Cell) -> Answer | Rewrite | Reject | None:
-        if hook_for(cell.code) != self.name or await _is_the_users(cell):
+        if cell.magic != "ask":
             return None
         return await answered(cell, "%%ask", self._answer(cell))
 
@@ -58,7 +56,7 @@ class Ask:
             raise InvalidRequest(f"{problem}; write %%ask, and below it what you want done")
         if len(request) > _LONGEST:
             raise InvalidRequest(f"the request is over {_LONGEST:,} characters; shorten it")
-        dialect_of(session._engine.language.dialect)
+        dialect_of(sdk.Details(session).dialect)
         model = required(self._model, "%%ask")
         found = await draft(session, request, model, self._values or "--values" in flags)
         said = shown(str(found), session)
@@ -74,9 +72,3 @@ class Ask:
             )
         cell.memory[self.name] = found
         return Answer(outputs=[shown(f"{found}\nNothing has run. %ask --yes runs it.", session)])
-
-
-async def _is_the_users(cell: Cell) -> bool:
-    """They may have loaded another `%%ask`."""
-    engine = cell.session._engine
-    return engine.language in (PYTHON, IPYKERNEL) and (await values.look(engine, "ask")).has_magic

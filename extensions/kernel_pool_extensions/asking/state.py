@@ -6,6 +6,7 @@ import re
 
 from pydantic import TypeAdapter, ValidationError
 
+from kernel_pool import sdk
 from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session.session import AsyncSession
 
@@ -62,7 +63,7 @@ UNION ALL SELECT 'variable', '', name, md5(value) FROM duckdb_variables()"""
 
 async def outline(branch: AsyncSession, with_values: bool) -> str:
     """A line for each name. It has no data unless `with_values`, and never a secret."""
-    language = branch._engine.language.dialect
+    language = sdk.Details(branch).dialect
     if language == "python":
         found = await _from_python(branch, f"schemas({with_values})")
     elif language == "deno":
@@ -84,7 +85,7 @@ async def outline(branch: AsyncSession, with_values: bool) -> str:
 
 async def marks(branch: AsyncSession, code: str) -> Marks | None:
     """None if the kernel did not tell."""
-    language = branch._engine.language.dialect
+    language = sdk.Details(branch).dialect
     if language == "python":
         return await _from_python(branch, f"marks({code!r})")
     if language == "deno":
@@ -109,13 +110,12 @@ async def _from_python(branch: AsyncSession, call: str) -> Marks | None:
 async def _from_deno(branch: AsyncSession, code: str, told: str) -> Marks | None:
     """What `let` and `const` have made cannot be listed, so the names come from the cells."""
     words: list[str] = []
-    for step in branch._engine.history.steps:
-        if not isinstance(step.work, str):
-            words += step.work.header.get("names", ()) if step.work.header["op"] == "set" else ()
-        elif not step.work.startswith("{\n  const "):  # one of ours
-            words += re.findall(
-                r"[A-Za-z_$][\w$]*", " ".join(map("".join, _DECLARED.findall(step.work)))
-            )
+    for code_or_name in sdk.Details(branch).replayed:
+        if re.fullmatch(r"[\w$]+", code_or_name):
+            words.append(code_or_name)
+        elif not code_or_name.startswith("{\n  const "):  # one of ours
+            declared = " ".join(map("".join, _DECLARED.findall(code_or_name)))
+            words += re.findall(r"[A-Za-z_$][\w$]*", declared)
     parts = {
         "names": json.dumps([*dict.fromkeys(words)]),
         "words": json.dumps([*{*re.findall(r"[\w$]+", code)}]),
@@ -137,7 +137,7 @@ async def _from_bash(branch: AsyncSession) -> dict[str, tuple[str, str]]:
 
 
 async def _rows(branch: AsyncSession, query: str) -> list[dict[str, object]] | None:
-    rows = (await branch._run_aside(query, branch.policy.timeout, ours=True)).value
+    rows = (await sdk.run_hidden(branch, query)).value
     return [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else None
 
 

@@ -14,6 +14,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
 from kernel_pool.pool.pool import AsyncPool
@@ -144,7 +145,7 @@ class Unpacked:
     ) -> Ran:
         """A shell command, or else pytest with the arguments, for the policy's timeout at most."""
         call = f"{self._module}.run({command!r}, {[*arguments]!r}, {[*watched]!r})"
-        result = await self.session._run_aside(call, self.session.policy.timeout, ours=True)
+        result = await sdk.run_hidden(self.session, call)
         if not result.ok:
             return Ran(output=result.stdout, problem=result.message or result.status)
         try:

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
 from kernel_pool.pool.blocking import Pool
 from kernel_pool.sdk import mask
-from kernel_pool.session.arguments import check_cell
 from kernel_pool.session.blocking import Session
+from kernel_pool.session.run import check_cell
 
 from .. import texts
 from ..model import Model
@@ -57,7 +58,7 @@ def debug(
             raise InvalidRequest(
                 "session takes a local Session, and a cell that holds its own tests"
             )
-        dialect_of(session._session._engine.language.dialect)
+        dialect_of(sdk.Details(session._session).dialect)
         cell = texts.plain(str(code))
         return session._portal.call(
             lambda _: debug_cell(session._session, cell, None, budget, chosen)

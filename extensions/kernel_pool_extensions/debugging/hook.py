@@ -1,19 +1,17 @@
 """The hook `debug`, which also answers `%fix`."""
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.hooks import Answer, Cell, Finding, Fix, Reject, Rewrite
 from kernel_pool.result import Output, Result
-from kernel_pool.session.magics import hook_for
 from kernel_pool.session.session import AsyncSession
 
 from ..cell_magics import (
     Approve,
-    Interrupted,
     answered,
     flags_of,
     is_approved,
     shown,
-    unless_interrupted,
 )
 from ..model import Model
 from ..texts import plain
@@ -46,30 +44,27 @@ class Debugger:
         self._model, self._approve = model, approve
 
     async def before_cell(self, cell: Cell) -> Answer | Rewrite | Reject | None:
-        cell.memory.pop("debug.magic", None)
-        if hook_for(cell.code) != self.name:
-            return None
-        cell.memory["debug.magic"] = cell.number
-        return await answered(cell, "%fix", self._fix(cell))
+        return await answered(cell, "%fix", self._fix(cell)) if cell.magic == "fix" else None
 
     async def after_cell(self, cell: Cell, result: Result) -> list[Finding | Output] | None:
-        is_fix = cell.memory.pop("debug.magic", None) == cell.number
+        is_fix = cell.magic == "fix"
         if is_fix or result.status not in _WORTH_A_LOOK or not _is_readable(cell.session):
             return None
         try:
             work = self._mended(cell, cell.code, result, self._budget or _AFTER_A_CELL)
-            mended = await unless_interrupted(cell.session, work)
-        except Interrupted:
+            mended = await sdk.unless_interrupted(cell.session, work)
+        except sdk.Interrupted:
             return None
         return _under_the_cell(mended.repair, cell)
 
     async def _fix(self, cell: Cell) -> Answer | Rewrite:
         session: AsyncSession = cell.session
         flags = flags_of(cell.code.split()[1:], "%fix", ["--yes"])
-        if session._owner._failed is None:
+        details = sdk.Details(session)
+        if details.last_failure is None:
             raise InvalidRequest("no cell has failed, so %fix has nothing to mend")
-        dialect_of(session._engine.language.dialect)
-        code, result = session._owner._failed
+        dialect_of(sdk.Details(session).dialect)
+        code, result = details.last_failure
         # What was shown is what runs, unless a cell has changed the state since.
         kept = cell.memory.get(self.name)
         is_current = kept and kept[:2] == (code, cell.number - 1) and kept[2].repair.fixed
@@ -85,7 +80,7 @@ class Debugger:
                 raise InvalidRequest(said["text"].rstrip())
             return Answer(outputs=[said])
         if "--yes" in flags or await is_approved(self._approve, said["text"]):
-            session._owner._failed = None
+            details.forget_failure()
             return Rewrite(mended.to_run, outputs=[] if is_current else [said])
         return Answer(
             outputs=[shown(f"{mended.repair}\nNothing has run. %fix --yes runs it.", session)]
@@ -100,7 +95,7 @@ class Debugger:
 
 
 def _is_readable(session: AsyncSession) -> bool:
-    return session._engine.language.dialect in ("python", "deno", "bash", "sql")
+    return sdk.Details(session).dialect in ("python", "deno", "bash", "sql")
 
 
 def _under_the_cell(repair: Repair, cell: Cell) -> list[Finding | Output]:
@@ -117,5 +112,7 @@ def _under_the_cell(repair: Repair, cell: Cell) -> list[Finding | Output]:
     )
     lines = [f"  {name} = {value}" for name, value in diagnosis.values.items()]
     lines.append(str(repair.model_copy(update={"diagnosis": None})))
-    lines += ["%fix --yes runs it."] * (repair.fixed and not cell.session._engine.as_notebook)
+    lines += ["%fix --yes runs it."] * (
+        repair.fixed and sdk.Details(cell.session).notebook_cell is None
+    )
     return [found, shown("\n".join(lines), cell.session)]

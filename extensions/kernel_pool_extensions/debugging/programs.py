@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.formats import notebook_file, requirements
 from kernel_pool.kernels.languages import ending_for
@@ -155,7 +156,7 @@ async def _mend_a_cell(
     job: Job, session: AsyncSession, steps: list[conventions.Step], allowed: bool, file: str
 ) -> Repair | None:
     """The first that fails, in place. None if none does."""
-    async with session._trial(offline=False) as run:
+    async with sdk.trial(session, offline=False) as run:
         for step in steps:
             result = await run.run(step.source)
             if not (result.ok or (result.status == "error" and (step.may_raise or allowed))):

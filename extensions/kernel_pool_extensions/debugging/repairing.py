@@ -132,6 +132,6 @@ class Repairer:
                     if self.left <= 0:
                         break
         except KernelPoolError as error:
-            self.stage.session._engine.check_open()
+            self.stage.session._state.check_open()
             self.notes.append(f"the search for a fault of logic broke off: {error}")
         return None

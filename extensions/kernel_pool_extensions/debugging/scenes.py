@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
+from kernel_pool import sdk
 from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session.session import AsyncSession
 
@@ -83,7 +84,7 @@ async def _deno(session: AsyncSession, line: str) -> Scene:
     ]
     scene = parsed(await printed(session, _IN_DENO % json.dumps(wanted[:30])))
     # What `let` and `const` have made cannot be listed.
-    earlier = (step.work for step in session._engine.history.steps if isinstance(step.work, str))
+    earlier = sdk.Details(session).replayed
     names = {name for cell in earlier for name in re.findall(r"(?<![\w$.])[\w$]{1,99}", cell)}
     return scene.model_copy(update={"names": sorted(names)[:_MOST]})
 
@@ -116,7 +117,7 @@ async def _sql(session: AsyncSession, code: str) -> Scene:
 
 async def tables_of(session: AsyncSession) -> dict[str, list[tuple[str, str]]]:
     """The name and type of each column."""
-    rows = (await session._run_aside(_IN_SQL, _SECONDS, ours=True)).value
+    rows = (await sdk.run_hidden(session, _IN_SQL, timeout=_SECONDS)).value
     tables: dict[str, list[tuple[str, str]]] = {}
     for row in rows if isinstance(rows, list) else ():
         if isinstance(row, dict):

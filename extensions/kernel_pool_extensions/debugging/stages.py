@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from json import dumps
 from pathlib import PurePosixPath
 
+from kernel_pool import sdk
 from kernel_pool.result import Result
-from kernel_pool.session.cell_flow import CellFlow, Request
 from kernel_pool.session.session import AsyncSession
 
 from .. import search
@@ -50,7 +50,7 @@ class Cell:
     """What goes above it in that file."""
 
     def __init__(self, session: AsyncSession, *, offline: bool = True) -> None:
-        self.session, self.language = session, session._engine.language.dialect
+        self.session, self.language = session, sdk.Details(session).dialect
         self.done = ""
         """The start of the cell, which has had its effect and is not to run again."""
         self._offline, self._needed = offline, []
@@ -62,7 +62,7 @@ class Cell:
         return "\n" * self.done.count("\n") + code[len(self.done) :]
 
     def branch(self) -> contextlib.AbstractAsyncContextManager[AsyncSession]:
-        return self.session._trial(offline=self._offline, needed=self._needed)
+        return sdk.trial(self.session, offline=self._offline, needs=self._needed)
 
     async def attempt(self, code: str, seconds: float) -> Showing:
         async with self.branch() as branch:
@@ -124,16 +124,14 @@ class Script(Cell):
     async def _run(self, branch: AsyncSession, code: str, seconds: float) -> Result:
         if self.language == "bash":
             name = f"BASH_ARGV0={shlex.quote(self.path)}"
-            await branch._run_aside(name, seconds, ours=True)
+            await sdk.run_hidden(branch, name, timeout=seconds)
         if self.language != "python":
             return await branch.run(code, timeout=seconds)
 
-        async def perform(cell: CellFlow) -> None:
-            call = f"run({self.path!r}, {cell.chain.cell.code!r})"
-            await branch._engine.execute(cell, cell_of("debugging/inside/script", call))
+        async def launcher(_: AsyncSession, source: str) -> str:
+            return cell_of("debugging/inside/script", f"run({self.path!r}, {source!r})")
 
-        async with branch._turn():
-            return await branch._run(code, Request(seconds, None, None), perform)
+        return await sdk.run_through(branch, code, launcher, timeout=seconds)
 
     async def _explained(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
         if self.language != "python":
@@ -192,8 +190,8 @@ class Tested(Script):
     async def _as_cells(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
         """Tests that name the file load it themselves. The others run after it."""
         if PurePosixPath(self.path).name in self.tests and self.language in _WRITE:
-            result = await branch._run_aside(
-                _WRITE[self.language](self.path, code), seconds, ours=True
+            result = await sdk.run_hidden(
+                branch, _WRITE[self.language](self.path, code), timeout=seconds
             )
         else:
             result = await self._run(branch, code, seconds)

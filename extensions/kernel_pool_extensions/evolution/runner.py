@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Protocol
 
 from pydantic import BaseModel, Field, ValidationError
 
+from kernel_pool import sdk
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.formats import requirements
 from kernel_pool.policy import Policy
@@ -129,7 +130,7 @@ class Runner:
     async def _by_tests(self, worker: AsyncSession, trial: Trial) -> Measured:
         program, began = self._layout.program, time.monotonic()
         try:
-            async with worker._trial(offline=False, needed=[program]) as branch:
+            async with sdk.trial(worker, offline=False, needs=[program]) as branch:
                 ran = await search.run_tests(branch, program, trial.code, trial.judge, trial.limit)
         except NoAnswer as error:
             return Measured(status="crashed", detail=str(error))

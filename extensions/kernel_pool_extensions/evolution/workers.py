@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from kernel_pool import sdk
 from kernel_pool.kernels.family import Preload
 from kernel_pool.kernels.languages import PYTHON
 from kernel_pool.policy import Policy
@@ -51,7 +53,7 @@ class Workers:
         """A worker in which anything is left, or that does not answer, serves no other."""
         async with self.worker() as worker:
             call = f"{self._forks}.run({self._scoring}.measure, {order!r}, {limit})"
-            running = asyncio.create_task(worker._run_aside(call, None, ours=True))
+            running = asyncio.create_task(sdk.run_hidden(worker, call, timeout=math.inf))
             found = Forked()
             try:
                 await asyncio.wait([running], timeout=limit + _GRACE)
@@ -80,7 +82,7 @@ class Workers:
     async def _take(self) -> tuple[AsyncSession, Any]:
         while self._idle:
             session, kernel = self._idle.pop()
-            if not (session.closed or kernel.exited) and session._engine.kernel is kernel:
+            if not (session.closed or kernel.exited) and session._state.main.kernel is kernel:
                 return session, kernel
             await session.close()
         if self._preload is None:
@@ -97,12 +99,12 @@ class Workers:
             if self._policy.workdir:  # which only tests need
                 await child.preload(session)
             else:
-                has_mounts = session._engine.kernel.sandbox.name not in ("process", "none")
+                has_mounts = sdk.Details(session).sandbox not in ("process", "none")
                 await probes.tell(session, f"{self._forks}.prepare({has_mounts})")
         except BaseException:
             await session.close()
             raise
-        return session, session._engine.kernel
+        return session, session._state.main.kernel
 
 
 def _read(result: Result) -> Forked:

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from kernel_pool.errors import InvalidRequest, KernelPoolError
 from kernel_pool.runner import probes
-from kernel_pool.session.arguments import MAX_INPUT
+from kernel_pool.session.run import MAX_INPUT
 from kernel_pool.session.session import AsyncSession
 
 Shape = TypeVar("Shape", bound=BaseModel)
@@ -98,7 +98,7 @@ async def preload(session: AsyncSession) -> None:
 
 
 async def _install(session: AsyncSession) -> None:
-    if (kernel := await session._engine.ready()) not in _installed:
+    if (kernel := await session._state.ready()) not in _installed:
         await probes.tell(session, f"exec({_INSTALL!r}, {{'texts': {_texts()!r}}})")
         _installed.add(kernel)
 

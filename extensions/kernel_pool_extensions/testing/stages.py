@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kernel_pool import sdk
 from kernel_pool.formats.terminal import inert
 from kernel_pool.runner import probes
 from kernel_pool.sandboxes.grants import INSIDE, sandbox_path
@@ -51,7 +52,7 @@ class Stages:
         }
         patience = seconds + (policy.timeout or 600)
         code = f"{_LAUNCHER}.run{(order, hash_seed, patience)!r}"
-        result = await self._session._run_aside(code, patience + 30, ours=True)
+        result = await sdk.run_hidden(self._session, code, timeout=patience + 30)
         if result.stderr:
             _log.debug("test generation, %s: %s", stage, inert(result.stderr))
         if not result.ok:

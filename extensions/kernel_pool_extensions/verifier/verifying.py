@@ -6,13 +6,14 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Sequence
 from typing import Any, TypeVar
 
+from kernel_pool import sdk
 from kernel_pool.errors import CannotFork, InvalidRequest
 from kernel_pool.kernels import languages
 from kernel_pool.masking import granted, mask, secrets_of
 from kernel_pool.policy import Policy
 from kernel_pool.pool.blocking import Pool
 from kernel_pool.pool.pool import AsyncPool
-from kernel_pool.session.arguments import check_cell
+from kernel_pool.session.run import check_cell
 from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
 
@@ -121,7 +122,7 @@ class Verifier:
             if self.policy.workdir is None:
                 yield session
             else:
-                async with session._trial(offline=False) as trial:
+                async with sdk.trial(session, offline=False) as trial:
                     yield trial
 
     async def _run(self, code: str, language: str, claim: Claim) -> list[Evidence]:

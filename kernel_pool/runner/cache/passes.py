@@ -21,12 +21,13 @@ from ...kernels.launcher import Launcher
 from ...local_run import withheld
 from ...sandboxes import tracing
 from ...sandboxes.base import CannotStart
+from ...session.run import OWN_TIMEOUT
 from ...session.session import AsyncSession
 from ...tasks import in_thread
 from ..conventions import Plan
 from ..job import Job
 from ..options import Options
-from ..probes import OWN_TIMEOUT, as_cell
+from ..probes import as_cell
 from ..progress import Progress
 from . import dependencies
 from .dependencies import Dependencies
@@ -60,11 +61,11 @@ class Watch:
 
     async def take_report(self, session: AsyncSession) -> None:
         """It ends the kernel."""
-        if session._engine.companions:
+        if session._state.companions:
             doubt = "its cells in other languages are not traced"
             self.report = json.dumps({"doubt": doubt, "paths": {}}).encode()
         else:
-            self.report = (await session._engine.kernel.ask({"op": "accesses"})).data
+            self.report = (await session._state.main.kernel.ask({"op": "accesses"})).data
 
 
 class Passes:
@@ -108,7 +109,7 @@ class Passes:
     ) -> Watch | None:
         """Call it before the first cell. None if this run cannot be kept."""
         self._found.clear()
-        kernel = session._engine.kernel
+        kernel = session._state.main.kernel
         if "read_only_inside_writable" in kernel.sandbox.unenforced and self._is_granted(job):
             raise InvalidRequest(
                 f"the {kernel.sandbox.name} sandbox cannot keep cells from writing to a cache in "
@@ -121,13 +122,13 @@ class Passes:
             with contextlib.suppress(OSError):  # whatever happens now, that pass is outdated
                 os.unlink(self._folder / f"{key.digest}.json")
             where = {"within": key.mounts, "without": ["/sys", *key.sites]}
-            await session._engine.restart(trace=tracing.plan() | where)
+            await session._state.restart(trace=tracing.plan() | where)
         except (Doubt, CannotStart) as reason:
             job.notices.append(f"is never cached, as {reason}")
             return None
         if job.language.dialect == "python":
             code = as_cell("precision", f"install({marks.HINT!r}, {marks.FIELDS!r})")
-            if not (done := await session._run_aside(code, OWN_TIMEOUT, ours=True)).ok:
+            if not (done := await session._run_hidden(code, OWN_TIMEOUT, internal=True)).ok:
                 job.notices.append(
                     f"is not cached, as its Python cannot be watched: {done.message}"
                 )

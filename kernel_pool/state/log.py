@@ -1,4 +1,4 @@
-"""A session's cells and their outputs, as a notebook would hold them."""
+"""The log of a session's cells and their outputs, as a notebook would hold them."""
 
 import copy
 import itertools
@@ -21,7 +21,7 @@ _CLIENT_STATE = ("_display_id_map", "widget_state", "widget_buffers", "comm_obje
 _DROPPED = {"output_type": "stream", "name": "stderr", "text": "[kpool: output no longer kept]\n"}
 
 
-class Transcript:
+class CellLog:
     """nbclient does the folding: display updates, `clear_output` and widgets. It takes a third of
     a second to import, so plain outputs are simply appended until a message needs it.
     """
@@ -35,8 +35,8 @@ class Transcript:
         self._client: Any = None
         self._widget_updates: dict[str, tuple[Message, Message]] = {}
 
-    def copy(self) -> "Transcript":
-        """For a branch. The two share the data of their outputs, which is never changed."""
+    def copy(self) -> "CellLog":
+        """A copy for a fork. The two share the data of their outputs, which is never changed."""
         other = copy.copy(self)
         other.cells = [
             {**cell, "outputs": [*map(copy.copy, cell["outputs"])]} for cell in self.cells
