@@ -1,4 +1,4 @@
-"""The examples in the manual run as written."""
+"""The examples in the manual run as written, and its links lead somewhere."""
 
 import os
 import re
@@ -11,9 +11,11 @@ import pytest
 
 from support import ROOT, kpool
 
+DOCS = ROOT / "docs"
+PAGES = sorted(DOCS.rglob("*.md"))
 EXAMPLES = [
     pytest.param(language, code, id=f"{page.name}-{number}")
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for page in [ROOT / "README.md", *PAGES]
     for number, (language, code) in enumerate(
         re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
     )
@@ -43,3 +45,36 @@ def test_example(language, code, tmp_path):
     env = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def prose(page):
+    return re.sub(r"(?ms)^(`{3,}).*?^\1$", "", page.read_text())
+
+
+def links(page):
+    """The file and the anchor that each relative link of a page leads to."""
+    for target in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        path, _, anchor = target.partition("#")
+        if "://" not in path:
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """The anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        f"{page.relative_to(ROOT)}: {target.name}#{anchor}"
+        for page in [*ROOT.glob("*.md"), *PAGES]
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
+
+
+def test_the_index_lists_every_page():
+    index = DOCS / "index.md"
+    assert not set(PAGES) - {index, *(target for target, _ in links(index))}

@@ -121,7 +121,7 @@ def of_the_surroundings():
         {name for path in paths for name in re.findall(r"KPOOL_[A-Z_]+", path.read_text())}
         for paths in (
             [*ROOT.glob("kernel_pool/**/*.py"), *ROOT.glob("*/kernel_pool_*/**/*.py")],
-            ROOT.glob("docs/*.md"),
+            ROOT.glob("docs/**/*.md"),
         )
     )
     yield from (f"${each}" for each in code & manual)

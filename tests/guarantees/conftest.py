@@ -1,4 +1,4 @@
-"""The guarantees of docs/security.md. `make test` runs them as root and as an ordinary user.
+"""The guarantees of docs/reference/security.md. `make test` runs them as root and as an ordinary user.
 
 Every probe aims at a file, a process or a loopback listener that its test made, and has a control:
 the same probe where it is allowed. Where a sandbox has a gap, the probe must succeed exactly when

@@ -1,4 +1,4 @@
-"""The tables of docs/security.md say what `unenforced` says, and older Landlocks behave as listed."""
+"""The tables of docs/reference/security.md say what `unenforced` says, and older Landlocks behave as listed."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from support import ROOT, available, succeeds
 
 ROWS = [
     [cell.strip() for cell in line.strip("|").split("|")]
-    for line in (ROOT / "docs" / "security.md").read_text().splitlines()
+    for line in (ROOT / "docs/reference/security.md").read_text().splitlines()
     if line.startswith("| ")
 ]
 

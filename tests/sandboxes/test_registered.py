@@ -1,4 +1,4 @@
-"""A sandbox from another package: the example in docs/sandboxes.md, installed for real."""
+"""A sandbox from another package: the example in docs/guides/sandboxes.md, installed for real."""
 
 import re
 
@@ -17,7 +17,9 @@ class Broken(Plain):
 
 @pytest.fixture(autouse=True)
 def installed(tmp_path, monkeypatch):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/sandboxes.md").read_text(), re.DOTALL)
+    example = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/sandboxes.md").read_text(), re.DOTALL
+    )
     (tmp_path / "my_sandbox.py").write_text(example[1] + BROKEN)
     info = tmp_path / "my_sandbox-1.dist-info"
     info.mkdir()
