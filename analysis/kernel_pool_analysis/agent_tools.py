@@ -18,7 +18,7 @@ from . import sandboxed
 from .commands.review import NEEDS
 
 if TYPE_CHECKING:
-    from kernel_pool.agents.toolbox import Toolbox
+    from kernel_pool.sdk import Toolbox
 
 _MAX_TEXT = 16_000
 

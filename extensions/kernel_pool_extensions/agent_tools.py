@@ -11,7 +11,7 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.session.run import check_cell
 
 if TYPE_CHECKING:
-    from kernel_pool.agents.toolbox import Toolbox
+    from kernel_pool.sdk import Toolbox
 
     from .debugging.reports import Repair
 
@@ -48,7 +48,7 @@ def register(tools: "Toolbox") -> None:
             job = programs.Job(Verifier(tools.pool), budget, None, None, time.monotonic())
             dialect = dialect_of(language or "python")
             return _told(await programs.debug_text(job, code, dialect, tests or None), tools)
-        live, result = await tools._when_idle(tools._find(context, session)), None
+        live, result = await tools.idle_session(context, session), None
         dialect_of(sdk.Details(live).dialect)
         if not code.strip():
             if (failure := sdk.Details(live).last_failure) is None:

@@ -2,17 +2,19 @@
 
 import hashlib
 import re
-
-from mcp.server.mcpserver import Context
+from typing import TYPE_CHECKING
 
 from ..errors import InvalidRequest
 from ..service.names import CONNECTION
+
+if TYPE_CHECKING:
+    from mcp.server.mcpserver import Context
 
 SHARED = "shared:"
 _NAME = re.compile(rf"({SHARED})?[\w.-]{{1,64}}")
 
 
-def client_of(context: Context) -> str | None:
+def client_of(context: "Context") -> str | None:
     """A tag for the caller. None if the protocol has not told one client from another."""
     request = context.request_context.request
     if request is None:

@@ -55,7 +55,7 @@ def _for_state(tools: Toolbox) -> None:
         """Keep a session's variables, but not its files, for code_rollback. Past 16 checkpoints,
         the one least recently used is dropped.
         """
-        live = await tools._when_idle(tools._find(context, session))
+        live = await tools.idle_session(context, session)
         made = await live.checkpoint(replay=replay)
         return f"Checkpoint {made.number} is saved.{_without(made.left_behind)}"
 
@@ -66,7 +66,7 @@ def _for_state(tools: Toolbox) -> None:
         checkpoint: Annotated[int | None, Field(description="Default: the latest.")] = None,
     ) -> str:
         """Put a session's variables back as they were at a checkpoint, even after a crash."""
-        live = await tools._when_idle(tools._find(context, session))
+        live = await tools.idle_session(context, session)
         await live.rollback(found := live._context.checkpoints.find(checkpoint))
         return f"It is back at checkpoint {found.number}.{_without(found.left_behind)}"
 
@@ -131,7 +131,7 @@ def _for_files(tools: Toolbox) -> None:
         offset: Annotated[int, Field(ge=0, description="The character to begin at.")] = 0,
     ) -> CallToolResult:
         """Read a file of a session's working folder: as text, as an image, or else as base64."""
-        live = await tools._when_idle(tools._find(context, session))
+        live = await tools.idle_session(context, session)
         async with live._turn():
             kernel = await live._state.ready()
             data = await transfer.download(kernel, path, MAX_FILE, "read it with code_execute")
@@ -155,7 +155,7 @@ def _for_files(tools: Toolbox) -> None:
         notebook = await live.to_notebook()
         data, count = notebook_file.serialize(notebook), len(notebook["cells"])
         if path:
-            await tools._when_idle(tools._find(context, session))
+            await tools.idle_session(context, session)
             said = f"Saved {count} cells as {await live.upload(data, path)}."
             return CallToolResult(content=[TextContent(type="text", text=said)])
         if len(data) > _MAX_NOTEBOOK:

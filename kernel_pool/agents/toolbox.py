@@ -4,12 +4,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
-
-from mcp.server import MCPServer
-from mcp.server.mcpserver import Context
-from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import KernelPoolError, PoolBusy
 from ..pool.pool import AsyncPool
@@ -17,6 +12,10 @@ from ..service.hosted import Hosted
 from ..service.running import Service
 from ..session.session import AsyncSession
 from . import naming
+
+if TYPE_CHECKING:  # `kernel_pool.sdk` offers this module also where mcp is not installed
+    from mcp.server import MCPServer
+    from mcp.server.mcpserver import Context
 
 _FOR_A_TURN = 3  # seconds that a tool waits for a session's cells to end
 
@@ -26,7 +25,7 @@ Tool = TypeVar("Tool", bound=Callable[..., Awaitable[Any]])
 class Toolbox:
     """An entry point of `kernel_pool.mcp_tools` is a function that is called with one of these."""
 
-    def __init__(self, server: MCPServer, service: Service) -> None:
+    def __init__(self, server: "MCPServer", service: Service) -> None:
         self._server, self._service = server, service
 
     @property
@@ -49,6 +48,9 @@ class Toolbox:
         open_world: bool = False,
     ) -> Callable[[Tool], Tool]:
         """Offer an async function under its own name. The agent reads a `KernelPoolError`."""
+        from mcp.server.mcpserver.exceptions import ToolError
+        from mcp.types import ToolAnnotations
+
         hints = ToolAnnotations(
             read_only_hint=read_only,
             destructive_hint=destructive,
@@ -72,11 +74,15 @@ class Toolbox:
 
         return offer
 
-    def session(self, context: Context, name: str) -> AsyncSession:
+    def session(self, context: "Context", name: str) -> AsyncSession:
         """The calling client's open session of that name."""
         return self._find(context, name).use()
 
-    def _find(self, context: Context, name: str) -> Hosted:
+    async def idle_session(self, context: "Context", name: str) -> AsyncSession:
+        """As `session`, but raise `PoolBusy` if a running cell does not end within seconds."""
+        return await self._when_idle(self._find(context, name))
+
+    def _find(self, context: "Context", name: str) -> Hosted:
         return self._service.sessions.find(naming.full_name(name, naming.client_of(context)))
 
     async def _when_idle(self, hosted: Hosted) -> AsyncSession:

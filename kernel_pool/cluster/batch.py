@@ -26,8 +26,8 @@ from ..runner.progress import Problem
 from ..sandboxes import protected
 from ..session.audit import AuditFile
 from ..tasks import Tasks, in_thread
-from . import parcels
-from .client import PATIENCE, Cluster, Lost, connected
+from . import WorkerLost, parcels
+from .client import PATIENCE, Cluster, connected
 from .homes import Home, Sender
 from .notebooks import Done, Order, Work
 
@@ -204,7 +204,7 @@ class ClusterBatch:
             if done is None:
                 order = dataclasses.replace(order, files=[each.so_far() for each in self._homes])
                 worker, done = await cluster.call(order, rank, worker)
-        except Lost as error:
+        except WorkerLost as error:
             for job in jobs:
                 job.error = error
                 self._finished(job)

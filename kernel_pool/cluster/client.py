@@ -14,16 +14,12 @@ import distributed
 from distributed.client import FutureCancelledError
 
 from ..errors import InvalidRequest, KernelPoolError, Unreachable
-from . import stations
+from . import WorkerLost, stations
 
 log = logging.getLogger("kernel_pool")
 
 PATIENCE = 20  # seconds, for the scheduler to answer
 _LOCAL = re.compile(r"(\w+://)?(localhost|127\.[\d.]+|\[::1\]):")
-
-
-class Lost(KernelPoolError):
-    """Each worker that took the task has died."""
 
 
 class Cluster:
@@ -47,7 +43,9 @@ class Cluster:
             )
             address, answer = await future
         except distributed.KilledWorker as error:
-            raise Lost(f"{error.allowed_failures + 1} workers died while they had it") from None
+            raise WorkerLost(
+                f"{error.allowed_failures + 1} workers died while they had it"
+            ) from None
         except (FutureCancelledError, OSError, RuntimeError):
             raise Unreachable("the scheduler has gone; start it, and run this again") from None
         if isinstance(answer, KernelPoolError):

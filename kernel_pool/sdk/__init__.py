@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING
 from ..lazy import exports as _exports
 
 if TYPE_CHECKING:
+    from ..agents.toolbox import Toolbox
+    from ..cluster import WorkerLost
     from ..masking import mask, secrets_of
+    from .cluster import on_cluster
     from .sessions import (
         Details,
         Interrupted,
@@ -19,7 +22,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Details",
     "Interrupted",
+    "Toolbox",
+    "WorkerLost",
     "mask",
+    "on_cluster",
     "run_hidden",
     "run_through",
     "secrets_of",
@@ -29,6 +35,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    ".agents.toolbox": "Toolbox",
+    ".cluster": "WorkerLost",
+    "cluster": "on_cluster",
     ".masking": "mask secrets_of",
     "sessions": "Details Interrupted run_hidden run_through touched_files trial unless_interrupted",
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import cluster, machine
+from kernel_pool import machine, plugins
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.policy import Policy
 from kernel_pool.pool.blocking import Pool
@@ -58,7 +58,7 @@ def evolve(
     if not isinstance(workspace, Workspace | None):
         raise InvalidRequest(f"workspace must be a Workspace, not {type(workspace).__name__}")
     if scheduler is not None:
-        cluster.require()
+        plugins.require_extra("dask", "--scheduler", "distributed")
     path = _file(program, "program")
     workspace = workspace or Workspace(project_of(path))
     kind, judges = _judges(path, evaluator, benchmark, tests, holdout)

@@ -1,0 +1,68 @@
+"""Runs an extension's tasks on the workers of a Dask cluster."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import cluster
+from ..cluster import parcels
+from ..policy import Policy
+from ..pool.pool import AsyncPool
+from ..project import projects
+from ..tasks import in_thread
+
+if TYPE_CHECKING:
+    from ..cluster.client import Cluster
+
+Start = Callable[[Path, AsyncPool, int], Callable[[Any], Awaitable[Any]]]
+
+
+@contextlib.asynccontextmanager
+async def on_cluster(
+    address: str, folder: Path, policy: Policy, start: Start
+) -> AsyncIterator["Cluster"]:
+    """Give each worker of a Dask scheduler a copy of `folder`, and a pool with `policy`.
+
+    Each worker calls `start(copy, pool, threads)` once, which returns the async function that
+    does its tasks. `await cluster.call(task)` gives a worker's address and its answer, or raises
+    `WorkerLost`. `start` and the tasks are pickled, and a task must hold no secret.
+    """
+    cluster.require()
+    from ..cluster.client import connected
+
+    env = {
+        name: os.environ.get(name) if text is None else text for name, text in policy.env.items()
+    }
+    opener = _Opener(start, policy.model_copy(update={"env": env}))
+    sent = [(folder.name, await in_thread(parcels.pack, folder, lambda _: False, {}))]
+    async with connected(address, sent, opener, None in policy.env.values()) as connection:
+        yield connection
+
+
+@dataclass(frozen=True)
+class _Opener:
+    start: Start
+    policy: Policy
+
+    def __call__(self, folders: list[Path], threads: int) -> "_Handler":
+        env = projects.defaults_for(threads)["env"] | self.policy.env
+        policy = self.policy.model_copy(update={"env": env})
+        pool = AsyncPool(policy, warm=0, max_sessions=2 * threads)
+        return _Handler(pool, self.start(folders[0], pool, threads))
+
+
+class _Handler:
+    def __init__(self, pool: AsyncPool, perform: Callable[[Any], Awaitable[Any]]) -> None:
+        self._pool, self._perform = pool, perform
+
+    async def handle(self, order: Any) -> Any:
+        return await self._perform(order)
+
+    def stop(self) -> None:
+        """An extension's task has nothing to save, so `close` is enough."""
+
+    async def close(self) -> None:
+        await self._pool.close()
