@@ -61,18 +61,25 @@ def sandbox(request):
 
 
 @pytest.fixture
-def open_session(pool, sandbox):
-    """Opens sessions in each sandbox in turn, and closes them after the test."""
-    opened = []
+def no_sessions_left(pool):
+    """Closes every session that the test opened in the shared pool, branches too."""
+    sessions = pool._pool._registry.sessions
+    before = set(sessions)
+    yield
+    for key, session in list(sessions.items()):
+        if key not in before:
+            pool._portal.wrap(session).close()
+
+
+@pytest.fixture
+def open_session(pool, sandbox, no_sessions_left):
+    """Opens sessions in each sandbox in turn. A module that needs only one overrides `sandbox`."""
 
     def open_one(language="python", **policy):
         chosen = kp.Policy(**{"sandbox": sandbox, "timeout": PATIENCE, **policy})
-        opened.append(pool.session(language, policy=chosen))
-        return opened[-1]
+        return pool.session(language, policy=chosen)
 
-    yield open_one
-    for session in opened:
-        session.close()
+    return open_one
 
 
 @pytest.fixture(scope="module")
@@ -92,9 +99,8 @@ def shared_session(pool):
 
 
 @pytest.fixture
-def python(pool):
-    with pool.session() as session:
-        yield session
+def python(pool, no_sessions_left):
+    return pool.session()
 
 
 @pytest.fixture
@@ -129,3 +135,25 @@ def logging_as_it_was():
     yield
     log.handlers[:] = handlers
     log.setLevel(level)
+
+
+# These two import late, so that the other tests run without the `server` extra.
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    from front_doors import plugin_in
+
+    return plugin_in(tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, site):
+    """One gateway for all the tests that leave it as they found it."""
+    from front_doors import gateway
+
+    folder = tmp_path_factory.mktemp("gateway")
+    for name in ("shared/locked", "seen"):
+        (folder / name).mkdir(parents=True)
+    flags = ["--hook", "watchful", "--write", "shared", "--read", "shared/locked", "--read", "seen"]
+    flags += ["--env", "GIVEN=s3cret", "--timeout", 100, "--origin", "https://kpool.example"]
+    with gateway(folder, *flags, env={"PYTHONPATH": str(site)}) as started:
+        yield started

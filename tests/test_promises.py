@@ -1,7 +1,7 @@
 """What was released stays: each public name, command, flag and route, and each stored format.
 
 `python tests/test_promises.py` adds what is new to public.txt. A line that the release's manual
-shows leaves it only with an upgrade step in the changelog. No file in formats/ may change. The two
+shows leaves it only with an upgrade step in the changelog. No file in samples/ may change. The two
 SQLite formats are opened in tests/extensions.
 """
 
@@ -26,7 +26,7 @@ from kernel_pool.service.running import running
 
 ROOT = Path(__file__).parent.parent
 PINNED = Path(__file__).with_name("public.txt")
-FORMATS = Path(__file__).with_name("formats")
+SAMPLES = Path(__file__).with_name("samples")
 MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandboxes kernel_pool.sdk kernel_pool_analysis kernel_pool_extensions"
 
 # Members that only our own packages use, and that the manual does not name.
@@ -183,7 +183,7 @@ def test_stored_files_of_the_first_formats_open(tmp_path, monkeypatch):
         ("baseline-v1.json", "baseline.json"),
     ]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        shutil.copy(FORMATS / sample, tmp_path / name)
+        shutil.copy(SAMPLES / sample, tmp_path / name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     chosen = settings.load({}, tmp_path)
     assert (chosen.policy(), chosen.hooks) == (
@@ -200,10 +200,10 @@ def test_stored_files_of_the_first_formats_open(tmp_path, monkeypatch):
     (tmp_path / "a.py").write_text("print(missing)\n")
     code, review = command("review", "a.py", "--baseline", "baseline.json", "--json", cwd=tmp_path)
     assert (code, review["in_baseline"]) == (0, 1)
-    code, said = command("stats", FORMATS / "audit-v1.jsonl", cwd=tmp_path)
+    code, said = command("stats", SAMPLES / "audit-v1.jsonl", cwd=tmp_path)
     assert code == 0 and "2 cells" in said and "ZeroDivisionError" in said
 
-    argv = json.loads((FORMATS / "kernelspec-v1.json").read_text())["argv"]
+    argv = json.loads((SAMPLES / "kernelspec-v1.json").read_text())["argv"]
     given = parser.parse(argv[argv.index("kernel") :])
     assert (given.language, given.memory_mb, given.hooks) == ("python", "512", ["lint"])
 

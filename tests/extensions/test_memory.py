@@ -18,7 +18,7 @@ from kernel_pool_extensions.memory import Memory, Refused, entries, schema
 from kernel_pool_extensions.verifier import Claim, Evidence, Example, Verdict
 from support import missing
 
-SAMPLE = Path(__file__).parents[1] / "formats/snippets-v1.sql"
+SAMPLE = Path(__file__).parents[1] / "samples/snippets-v1.sql"
 TOKEN = "ghp_" + "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
 # Taken before the fixtures move the cache, so that the model is downloaded only once.
 MODELS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"

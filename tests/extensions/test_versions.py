@@ -178,7 +178,7 @@ def test_the_first_format_opens_and_a_later_one_is_refused(tmp_path):
     space = Workspace(project(tmp_path, {"a.txt": "two\n"}))
     (tmp_path / "a.txt").chmod(0o644)
     schema.path_for(space.root).parent.mkdir(parents=True, exist_ok=True)
-    sql(space, (Path(__file__).parents[1] / "formats/versions-v1.sql").read_text())
+    sql(space, (Path(__file__).parents[1] / "samples/versions-v1.sql").read_text())
     assert space.rollback().id == 1 and holds(space) == {"a": "one\n"}
     assert space.proposal(1).verdict.ok and "+two" in space.proposal(1).diff
     [(run, problem)] = rows(space, "SELECT id, problem FROM runs")

@@ -12,6 +12,12 @@ SET_AND_SHOW = {
 }
 
 
+@pytest.fixture
+def sandbox():
+    """Nothing here depends on the sandbox. tests/guarantees has what does."""
+    return "bubblewrap"
+
+
 @pytest.mark.parametrize("language", SET_AND_SHOW)
 def test_undo_goes_back_to_the_checkpoint(open_session, language):
     session, (assign, show) = open_session(language), SET_AND_SHOW[language]

@@ -6,6 +6,12 @@ from support import notebook, printed, run_json, statuses, succeeds
 SALES = "import pandas; sales = pandas.DataFrame({'shop': ['a', 'b', 'a'], 'n': [1, 2, 4]})"
 
 
+@pytest.fixture
+def sandbox():
+    """Nothing here depends on the sandbox. tests/guarantees has what does."""
+    return "bubblewrap"
+
+
 def test_a_table_goes_through_sql_and_typescript_and_comes_back(python):
     succeeds(python, f"{SALES}; least = 2")
     query = (

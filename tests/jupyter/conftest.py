@@ -3,13 +3,8 @@ import os
 
 import pytest
 
-from front_doors import gateway, install, plugin_in
+from front_doors import install
 from kernel_pool import provisioner
-
-
-@pytest.fixture(scope="session")
-def site(tmp_path_factory):
-    return plugin_in(tmp_path_factory.mktemp("site"))
 
 
 @pytest.fixture(scope="module")
@@ -33,15 +28,3 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     (folder / ".git").mkdir()
     return folder
-
-
-@pytest.fixture(scope="session")
-def server(tmp_path_factory, site):
-    """One gateway for all the tests that leave it as they found it."""
-    folder = tmp_path_factory.mktemp("gateway")
-    for name in ("shared/locked", "seen"):
-        (folder / name).mkdir(parents=True)
-    flags = ["--hook", "watchful", "--write", "shared", "--read", "shared/locked", "--read", "seen"]
-    flags += ["--env", "GIVEN=s3cret", "--timeout", 100, "--origin", "https://kpool.example"]
-    with gateway(folder, *flags, env={"PYTHONPATH": str(site)}) as started:
-        yield started

@@ -11,6 +11,12 @@ from support import succeeds
 FOREVER = "import time; time.sleep(600)"
 
 
+@pytest.fixture
+def sandbox():
+    """Nothing here depends on the sandbox. tests/guarantees has what does."""
+    return "bubblewrap"
+
+
 def test_the_first_success_wins_and_the_rest_are_stopped(pool, python):
     python.set("x", 1)
     sessions = pool.stats().sessions

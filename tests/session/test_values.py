@@ -32,6 +32,12 @@ FUNCTIONS = {
 }
 
 
+@pytest.fixture
+def sandbox():
+    """Nothing here depends on the sandbox. tests/guarantees has what does."""
+    return "bubblewrap"
+
+
 @pytest.fixture(scope="module", params=LANGUAGES)
 def each(request, pool):
     with pool.session(request.param) as session:

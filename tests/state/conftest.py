@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def sandbox():
+    """Nothing here depends on the sandbox. tests/guarantees has what does."""
+    return "bubblewrap"
