@@ -17,8 +17,9 @@ import signal
 import sys
 from typing import Any
 
-from . import folders, landlock, linux, owner, processes
+from . import landlock, linux, owner, processes
 from .frames import CONTROL_FD, FIRST_FILE_FD
+from .workdir import folders
 
 
 def main() -> None:

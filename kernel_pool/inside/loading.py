@@ -10,7 +10,8 @@ import sys
 import tempfile
 from typing import Any
 
-from . import folders, kernels
+from . import kernels
+from .workdir import folders
 
 
 class Refusal(Exception):

@@ -9,7 +9,8 @@ import socket
 import sys
 import zlib
 
-from . import folders, processes
+from . import processes
+from .workdir import folders
 
 _NAME = re.compile(r"kpool-([0-9a-f]{8})-(\d+)-(\d+)(-|$)")
 

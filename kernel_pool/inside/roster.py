@@ -13,11 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import frames, linux, notices, packets, processes, stops, tracer, victims
-from .branching.guard import Guard
 from .census import Census
 from .channel import Channel
 from .child import Child
-from .files import Files
 from .isolation import Isolation
 from .kernels import Connection
 from .limits import Limits
@@ -25,6 +23,8 @@ from .links import Links
 from .record import Record
 from .uplink import Uplink
 from .watchdog import Watchdog
+from .workdir.guard import Guard
+from .workdir.transfer import Files
 
 PATIENCE = 2.0  # seconds for exit handlers and open files, unless the host names another time
 _MOST_BETWEEN_SAMPLES = 512 * frames.MIB

@@ -11,7 +11,7 @@ import select
 import time
 from typing import Any
 
-from . import folders, frames, linux, processes
+from . import frames, linux, processes
 from .branching import confinement
 from .channel import Channel
 from .isolation import Isolation
@@ -20,6 +20,7 @@ from .limits import Limits
 from .roster import PATIENCE, Roster
 from .tunnels import Tunnels
 from .uplink import Uplink
+from .workdir import folders
 
 _REPORT_EVERY = 0.25
 _MAX_UNSENT = frames.MIB  # past this the kernels' writes block until the host catches up

@@ -18,11 +18,12 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
-from . import folders, frames, isolation, linux, loading, processes
+from . import frames, isolation, linux, loading, processes
 from .kernels import Kernel
 from .limits import Limits
 from .supervisor import Supervisor
 from .uplink import report_failure
+from .workdir import folders
 
 _MAX_HANDLES = 16
 

@@ -9,10 +9,11 @@ import signal
 import time
 from typing import Any
 
-from . import folders, processes
+from . import processes
 from .census import Census
 from .frames import MIB
 from .limits import Limits
+from .workdir import folders
 
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
 _STATUS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem):\s*(\d+)", re.MULTILINE)

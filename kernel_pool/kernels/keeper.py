@@ -9,8 +9,8 @@ import socket
 import subprocess
 import sys
 
-from ..inside import folders
 from ..inside.frames import FIRST_FILE_FD
+from ..inside.workdir import folders
 from ..machine import cache_folder
 from ..sandboxes import cgroups
 from ..sandboxes.base import CannotStart, Plan, temporary_folder

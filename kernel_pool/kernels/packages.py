@@ -20,7 +20,8 @@ from typing import Any
 
 from ..errors import InvalidRequest, KernelStartError
 from ..formats import requirements
-from ..inside import folders, owner
+from ..inside import owner
+from ..inside.workdir import folders
 from ..machine import cache_folder
 from ..policy import Policy
 from ..sandboxes import interpreter

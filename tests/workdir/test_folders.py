@@ -1,6 +1,6 @@
 import os
 
-from kernel_pool.inside import folders
+from kernel_pool.inside.workdir import folders
 
 
 def test_removal_follows_no_link_and_stops_at_nothing(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import kernel_pool as kp
-from kernel_pool.inside.branching.mirror import MAX_BYTES, MAX_ENTRIES
+from kernel_pool.inside.workdir.mirror import MAX_BYTES, MAX_ENTRIES
 from support import ALL_SANDBOXES, PATIENCE, available, succeeds
 
 DEEP = ".venv/a/b/c/d/e/f/g"

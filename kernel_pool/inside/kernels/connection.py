@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import frames, packets
 from ..branching import descriptors
-from ..branching.confinement import Trial
+from ..workdir.trial import Trial
 
 Message = dict[str, Any]
 

@@ -14,7 +14,8 @@ import socket
 import stat
 
 from .. import call_paths, linux, notices, stops
-from . import Refused, calls, stand_ins
+from ..branching import Refused, calls
+from . import stand_ins
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAX_MADE, _MAX_TOUCHED = 100_000, 10_000

@@ -10,8 +10,8 @@ import os
 import stat
 from typing import Any
 
-from .frames import FILE_CHUNK
-from .observing import Observer
+from ..frames import FILE_CHUNK
+from ..observing import Observer
 
 _MAX_LISTED = 10_000
 

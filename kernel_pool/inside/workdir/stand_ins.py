@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable
 
 from .. import call_paths, ptrace
-from . import calls
+from ..branching import calls
 
 MARK = "/."
 """Before the real path, in the target of such a link."""
