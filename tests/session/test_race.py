@@ -64,7 +64,7 @@ def test_all_returns_each_result_and_can_merge_the_values(python, codes, merge, 
 @pytest.mark.parametrize(
     ("paths", "options", "why"),
     [
-        ({}, {}, "has 0 paths"),
+        ({}, {}, "1 to 32 candidates, not 0"),
         (["1"], {}, "mapping of names"),
         ({"a": 1}, {}, "code must be text"),
         ({str(n): "1" for n in range(33)}, {}, "1 to 32"),

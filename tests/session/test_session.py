@@ -217,7 +217,7 @@ def test_to_notebook_holds_what_a_front_end_would_show(python, tmp_path):
 
 
 def test_a_long_session_forgets_its_oldest_outputs(pool, monkeypatch):
-    monkeypatch.setattr("kernel_pool.session.session._TRANSCRIPT_SIZE", 25_000)
+    monkeypatch.setattr("kernel_pool.pool.pool._LOG_SIZE", 25_000)
     with pool.session() as session:
         for letter in "abcdef":
             succeeds(session, f"print('{letter}' * 10_000)")
