@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from .hooks.types import Types
     from .project.results import Review
     from .project.reviewing import review
+    from .sandboxed import review_in_sandbox
     from .snippets import Analysis, analyze
     from .source import Source
+    from .tools.pyright import check_types
 
 __all__ = [
     "Analysis",
@@ -33,10 +35,12 @@ __all__ = [
     "Suite",
     "Types",
     "analyze",
+    "check_types",
     "profile",
     "profile_growth",
     "profile_tests",
     "review",
+    "review_in_sandbox",
 ]
 
 _HOMES = {
@@ -51,8 +55,10 @@ _HOMES = {
     "hooks.types": "Types",
     "project.results": "Review",
     "project.reviewing": "review",
+    "sandboxed": "review_in_sandbox",
     "snippets": "Analysis analyze",
     "source": "Source",
+    "tools.pyright": "check_types",
 }
 
 if not TYPE_CHECKING:

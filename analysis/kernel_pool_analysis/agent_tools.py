@@ -4,7 +4,6 @@ An agent may be able to write the files and settings that are reviewed, so it ru
 """
 
 import functools
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +13,6 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
 from kernel_pool.tasks import in_thread
 
-from . import sandboxed
 from .commands.review import NEEDS
 
 if TYPE_CHECKING:
@@ -41,40 +39,24 @@ def register(tools: "Toolbox") -> None:
         return await _review(tools.pool.policy, path, is_folder=True)
 
 
-def report(path: str, everything: bool, confined: bool) -> str:
-    """As JSON, with the `text` or else an `error`.
-
-    With no sandbox around it, it is `confined` by following neither settings nor imports.
-    """
-    from .project.reviewing import review
-    from .reports import text
-
-    try:
-        found = review(path, isolated=True, types=False) if confined else review(path)
-    except InvalidRequest as error:
-        return json.dumps({"error": str(error)})
-    said = text.render(found, everything)
-    if not everything or len(said) > _MAX_TEXT:
-        said = text.render(found, more="review one file at a time to see them")
-    said += "Types and the project's settings are left out on this server.\n" * confined
-    return json.dumps({"text": said})
-
-
 async def _review(policy: Policy, name: str, is_folder: bool) -> str:
     plugins.require_extra("analysis", "a review", *NEEDS)
+    from . import review, review_in_sandbox
+
     folders = [each.resolve() for each in (policy.workdir, *policy.write, *policy.read) if each]
     path, top = _within(name, folders)
     if path.is_dir() != is_folder:
         other = "code_review_file" if is_folder else "code_review_project"
         raise InvalidRequest(f"{name} is {'not ' * is_folder}a folder; use {other}")
-    if policy._in_image:  # which has none of our tools
-        said = await in_thread(functools.partial(report, str(path), not is_folder, True))
+    note = ""
+    if policy._in_image:  # The image lacks our tools, so they run here and follow nothing.
+        found = await in_thread(functools.partial(review, path, isolated=True, types=False))
+        note = "Types and the project's settings are left out on this server.\n"
     else:
-        start = top if top.is_dir() else top.parent
-        said = await sandboxed.call(policy, folders, start, report, str(path), not is_folder, False)
-    if "error" in (answer := json.loads(said)):
-        raise InvalidRequest(answer["error"])
-    return answer["text"]
+        found = await review_in_sandbox([str(path)], [*dict.fromkeys([top, *folders])], policy)
+    if is_folder or len(report := found.to_text(everything=True)) > _MAX_TEXT:
+        report = found.to_text(more="review one file at a time to see them")
+    return report + note
 
 
 def _within(name: str, folders: list[Path]) -> tuple[Path, Path]:

@@ -18,7 +18,7 @@ from kernel_pool.result import Finding
 from kernel_pool.sdk import mask
 
 from . import magics
-from .source import MAX_SIZE, Source, finding, is_python, normal
+from .source import MAX_SIZE, Source, finding, is_python, normalize
 
 ENDINGS = {**languages.ENDINGS, ".ipynb": "python"}
 _CELL = re.compile(r"^# ?%%", re.MULTILINE)
@@ -50,7 +50,7 @@ class Document:
             self.refuse(f"it is over {MAX_SIZE >> 20} MB, so it is not checked; split it", number)
             return
         parts = magics.split(code, self.language, known, file=self.file, cell=number, **about)
-        self.texts[number] = normal(code)
+        self.texts[number] = normalize(code)
         if self.take(parts.sources):
             self.parts[number] = parts
 
@@ -112,7 +112,7 @@ def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
             data = _bytes(real, MAX_SIZE)
             text = _decode(data, document.language)
             document.is_utf8 = text.encode(errors="replace") in (data, data[3:])
-            document.texts[None] = text = normal(text)
+            document.texts[None] = text = normalize(text)
             if document.language == "python" and _CELL.search(text) and not is_python(text):
                 document.add_cell(None, text)  # a notebook as a script, with magics
             else:
@@ -166,4 +166,4 @@ def _read_notebook(document: Document, notebook: notebook_file.Notebook, dialect
         if cell["cell_type"] == "code" and document.language != "other" and cell["source"].strip():
             document.add_cell(number, cell["source"], dialect=dialect)
         else:
-            document.texts[number] = normal(cell["source"])
+            document.texts[number] = normalize(cell["source"])

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernel_pool.session.magics import answered_by_a_hook
 
-from .source import Source, is_python, normal
+from .source import Source, is_python, normalize
 
 _WITH_A_VALUE = {"timeit": "nrpv", "prun": "lsTD", "memit": "rtio", "lprun": "fmDTu", "debug": "b"}
 _STATEMENTS = {*_WITH_A_VALUE, "time", "mprun", "snakeviz", "pyinstrument"}
@@ -48,7 +48,7 @@ class Parts:
 
 def split(code: str, language: str, known: Container[str] = (), **about: Any) -> Parts:
     """`known` names hide magics that are written without `%`. `about` is for each `Source`."""
-    lines = normal(code).split("\n")
+    lines = normalize(code).split("\n")
     about["is_cell"] = True
     if answered_by_a_hook(code):  # none of it is code
         lines = [""] * len(lines)

@@ -39,7 +39,7 @@ def is_python(code: str) -> bool:
     return True
 
 
-def normal(text: str) -> str:
+def normalize(text: str) -> str:
     """With the line ends that every tool counts alike, and nothing that UTF-8 cannot hold."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text.encode(errors="replace").decode()

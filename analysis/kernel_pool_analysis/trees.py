@@ -1,18 +1,22 @@
 """Parses bash, JavaScript and TypeScript with tree-sitter, which goes on past errors."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tree_sitter import Language, Node, Parser
-
 if TYPE_CHECKING:
+    from tree_sitter import Language, Node
+
     from .source import Source
 
 JAVASCRIPT = (".js", ".mjs", ".cjs", ".jsx")
 
 
-def parse(source: "Source") -> Node:
+def parse(source: Source) -> Node:
+    from tree_sitter import Parser
+
     markup = (source.file or "").lower().endswith((*JAVASCRIPT, ".tsx"))
     name = "bash" if source.language == "bash" else "tsx" if markup else "typescript"
     return Parser(_grammar(name)).parse(source.code.encode()).root_node
@@ -20,6 +24,8 @@ def parse(source: "Source") -> Node:
 
 @functools.cache
 def _grammar(name: str) -> Language:
+    from tree_sitter import Language
+
     if name == "bash":
         import tree_sitter_bash
 
@@ -52,13 +58,13 @@ def above(node: Node) -> Iterator[Node]:
         each = each.parent
 
 
-def variables(source: "Source") -> set[str]:
+def variables(source: Source) -> set[str]:
     """Those that bash may set: all that it names, but to expand them."""
     nodes = (each for each in source._nodes if each.type in ("variable_name", "word"))
     return {text(each) for each in nodes if "expansion" not in each.parent.type}
 
 
-def declared(source: "Source") -> set[str]:
+def declared(source: Source) -> set[str]:
     """The names that a Deno cell leaves for those after it."""
     targets = []
     for node in (

@@ -6,8 +6,8 @@ import io
 import re
 import tokenize
 
-from kernel_pool_analysis import trees
-from kernel_pool_analysis.source import Source
+from kernel_pool_analysis import syntax
+from kernel_pool_analysis.syntax import Source
 
 _IN_SQL = re.compile(r"""'[^']*'|"[^"]*"|\$(\w*)\$.*?\$\1\$|(--[^\n]*|/\*.*?\*/)""", re.S)
 _FOR_TOOLS = re.compile(
@@ -37,7 +37,7 @@ def _as_written(code: str, language: str) -> list[str]:
         return [found[2] for found in _IN_SQL.finditer(code) if found[2]]
     tree = Source(code, language).tree
     if language != "python":
-        return [trees.text(node) for node in trees.below(tree) if node.type == "comment"]
+        return [syntax.text(node) for node in syntax.below(tree) if node.type == "comment"]
     found = []
     with contextlib.suppress(tokenize.TokenError, SyntaxError):  # those before the fault count
         for token in tokenize.generate_tokens(io.StringIO(code).readline):

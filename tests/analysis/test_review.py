@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 from kernel_pool.cli.main import main
-from kernel_pool_analysis import agent_tools, review
+from kernel_pool_analysis import review
 from support import cell, fresh_kpool, kpool, notebook
 
 GITHUB = "ghp_" + "aB3" * 12  # in pieces, so that a review of this file does not find it
@@ -198,7 +198,7 @@ def test_what_cannot_be_read_is_a_finding(tmp_path, command, findings):
 
 def test_a_deep_expression_costs_no_other_file_its_findings(tmp_path, monkeypatch):
     monkeypatch.chdir(tree(tmp_path, {"deep.py": f"[id{'.a' * 600}]", "!odd.py": "import os"}))
-    said = json.loads(agent_tools.report(".", everything=True, confined=True))["text"]
+    said = review(".", isolated=True, types=False).to_text(everything=True)
     assert said.startswith("!odd.py:1:8: warning") and "deep.py: error: it is nested" in said
 
 

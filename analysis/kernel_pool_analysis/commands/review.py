@@ -41,7 +41,6 @@ def main(arguments: argparse.Namespace) -> int:
     from ..documents import ENDINGS
     from ..project.baseline import is_baseline
     from ..project.reviewing import review
-    from ..reports import text
 
     destination = Destination(arguments.output or "-")
     if destination.path and destination.path.suffix.lower() in ENDINGS:
@@ -63,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         )
     destination.write(_render(found, arguments).encode(errors="backslashreplace"))
     if not destination.to_stdout:
-        print(text.render(found, arguments.all), end="")
+        print(found.to_text(arguments.all), end="")
     return 0 if found.ok else 1 if found.complete else 3
 
 
@@ -72,10 +71,10 @@ def _render(found: Any, arguments: argparse.Namespace) -> str:
 
     from kernel_pool.formats.terminal import inert_json
 
-    from ..reports import page, sarif, text
+    from ..reports import page, sarif
 
     if arguments.format == "json":
         return inert_json(json.dumps(found.model_dump(), indent=1)) + "\n"
     if arguments.format == "text":
-        return text.render(found, arguments.all)
+        return found.to_text(arguments.all)
     return inert_json(sarif.render(found)) if arguments.format == "sarif" else page.render(found)

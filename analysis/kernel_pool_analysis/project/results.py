@@ -66,6 +66,12 @@ class Review(Model):
     def ok(self) -> bool:
         return self.complete and all(gate.passed for gate in self.gates)
 
+    def to_text(self, everything: bool = False, more: str = "--all shows them") -> str:
+        """The report that `kpool review` prints. `more` says how to see findings left out of it."""
+        from ..reports import text
+
+        return text.render(self, everything, more)
+
 
 def mean(values: Sequence[float]) -> float | None:
     return round(statistics.fmean(values), 1) if values else None

@@ -22,7 +22,7 @@ _GATES = {
 }
 
 
-def render(review: Review, everything: bool = False, more: str = "--all shows them") -> str:
+def render(review: Review, everything: bool, more: str) -> str:
     shown = review.findings if everything else _chosen(review.findings)
     kept = {*map(id, shown)}
     lines = [line for each in review.findings if id(each) in kept for line in _lines(each)]

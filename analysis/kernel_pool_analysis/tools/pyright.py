@@ -22,7 +22,7 @@ from typing import Any
 from kernel_pool.result import Finding
 from kernel_pool.sandboxes import interpreter
 
-from ..documents import Document
+from ..documents import Document, read
 from ..source import Severity, Source, finding
 from . import programs, pyright_settings
 from .language_server import LanguageServer
@@ -139,6 +139,18 @@ def check(
             raise programs.ToolFailed(f"pyright checked only {seen} of {len(targets)} files")
         items = ((each, targets.get(Path(each["file"]))) for each in report["generalDiagnostics"])
         return [f for item, at in items if at for f in _findings(item, at, bool(settings))]
+
+
+def check_types(
+    folder: Path, files: Sequence[str], *, roots: Sequence[Path] = (), python: str | None = None
+) -> list[Finding]:
+    """Check Python files with pyright, and follow none of the settings in their `folder`.
+
+    Imports are looked up in `roots`, then among the packages of `python` that are not editable.
+    Raises KernelPoolError if pyright fails.
+    """
+    documents = [read(folder / name, name) for name in files]
+    return check(documents, roots or [folder], None, Packages.of(python, editable=False))
 
 
 class _Whole(Joined):

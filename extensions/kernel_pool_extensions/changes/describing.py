@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.sdk import mask
-from kernel_pool_analysis.documents import ENDINGS
+from kernel_pool_analysis.syntax import ENDINGS
 
 from .. import worktree
 from ..model import Model, ModelFailed, Reply, fenced

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from kernel_pool import KernelPoolError
 from kernel_pool.policy import Policy
 from kernel_pool.result import Finding
-from kernel_pool_analysis import documents
-from kernel_pool_analysis.tools import pyright
-from kernel_pool_analysis.tools.programs import ToolFailed
+from kernel_pool_analysis import check_types
 
 from ..verifier import Evidence
 from ..worktree import File
@@ -28,7 +27,7 @@ def check(copy: Copy, policy: Policy, ignore: Sequence[str]) -> Evidence:
     try:
         found = [each for each in _findings(copy, names, policy) if each.rule not in ignore]
         before = _findings(replace(copy, changed={}), names, policy) if found else []
-    except ToolFailed as error:
+    except KernelPoolError as error:
         return Evidence("types", False, f"its types could not be checked: {error}")
     known = Counter((each.file, each.rule) for each in before)
     said = {(each.file, each.message) for each in before}
@@ -51,14 +50,12 @@ def _importers(copy: Copy, changed: list[str]) -> list[str]:
 
 
 def _findings(copy: Copy, names: list[str], policy: Policy) -> list[Finding]:
-    installed = pyright.Packages.of(None if policy._in_image else policy.python, editable=False)
+    python = None if policy._in_image else policy.python
     with copy.on_the_host(lambda name: name.endswith(_READ)) as top:
-        read = [
-            documents.read(top / n, n) for n in names if n.endswith(".py") and (top / n).exists()
-        ]
+        files = [name for name in names if name.endswith(".py") and (top / name).exists()]
         starts = [(top / each).parent for each in packages(copy.names())]
-        roots = dict.fromkeys([top, top / "src", *starts])
-        found = pyright.check(read, [each for each in roots if each.is_dir()], None, installed)
+        roots = [each for each in dict.fromkeys([top, top / "src", *starts]) if each.is_dir()]
+        found = check_types(top, files, roots=roots, python=python)
     own = {PurePosixPath(name).parts[0].removesuffix(".py") for name in [*copy.names(), *names]}
     own |= {PurePosixPath(each).name for each in packages(copy.names())} | {""}
     return [each for each in found if each.severity != "info" or _lacks_one_of(each, own)]

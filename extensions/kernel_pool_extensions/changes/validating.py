@@ -12,7 +12,7 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.masking import shapes
 from kernel_pool.sdk import mask
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis import documents
+from kernel_pool_analysis import syntax
 
 from ..edits.space import syntax_error
 from ..texts import plain
@@ -69,7 +69,7 @@ def _read(change: Change, terms: Terms) -> Iterator[Evidence]:
     try:
         old, new = map(plain, change.texts)
     except InvalidRequest as error:
-        yield Evidence("syntax", False if suffix in documents.ENDINGS else None, str(error))
+        yield Evidence("syntax", False if suffix in syntax.ENDINGS else None, str(error))
         return
     if (problem := _malformed(suffix, new)) and not (old and _malformed(suffix, old)):
         yield Evidence("syntax", False, problem)
@@ -121,7 +121,7 @@ def _malformed(suffix: str, text: str) -> str | None:
 def _language(suffix: str, text: str) -> str | None:
     program = text.partition("\n")[0] if text.startswith("#!") and not suffix else ""
     by_program = "python" if "python" in program else "bash" if program.endswith("sh") else None
-    return documents.ENDINGS.get(suffix) or by_program
+    return syntax.ENDINGS.get(suffix) or by_program
 
 
 def _cells(text: str) -> tuple[list[str], str | None]:
@@ -130,7 +130,7 @@ def _cells(text: str) -> tuple[list[str], str | None]:
         notebook = json.loads(text)
         named = notebook["metadata"].get("kernelspec", {}).get("language", "python")
         cells = [each["source"] for each in notebook["cells"] if each["cell_type"] == "code"]
-        return ["".join(each) for each in cells], documents.language_named(named)
+        return ["".join(each) for each in cells], syntax.language_named(named)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return [], None
 

@@ -9,7 +9,7 @@ from kernel_pool.result import Result
 from kernel_pool.sdk import secrets_of
 from kernel_pool.session.session import AsyncSession
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis import magics
+from kernel_pool_analysis import syntax
 
 from ..diffs import unified
 from ..model import Model
@@ -143,14 +143,8 @@ def _carried_out(code: str, failure: Failure) -> str:
     """SQL runs a statement at a time, and those before the one that failed must not run twice."""
     if failure.language != "sql" or failure.is_syntax or not failure.line:
         return ""
-    from kernel_pool_analysis import sql
-
-    statements = sql.statements(magics.split(code, "sql").sources[0])
-    own = [
-        each.tokens
-        for each in statements
-        if each.tokens[0].line <= failure.line <= each.tokens[-1].line
-    ]
+    statements = syntax.sql_statements(syntax.cell_source(code, "sql"))
+    own = [tokens for tokens in statements if tokens[0].line <= failure.line <= tokens[-1].line]
     # Of several on that line, it is the first that has the word which the error is about.
     named = (
         tokens

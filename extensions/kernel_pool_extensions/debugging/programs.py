@@ -13,8 +13,8 @@ from kernel_pool.kernels.languages import ending_for
 from kernel_pool.policy import Policy
 from kernel_pool.runner import conventions
 from kernel_pool.session.session import AsyncSession
-from kernel_pool_analysis.documents import ENDINGS
 from kernel_pool_analysis.dynamic.subject import Place
+from kernel_pool_analysis.syntax import ENDINGS
 
 from .. import texts
 from ..diffs import unified

@@ -1,12 +1,11 @@
 """Carries out one step, on a copy of the project that is its own."""
 
-import json
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import kernel_pool_analysis as analysis
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.policy import Policy
 from kernel_pool.pool.pool import AsyncPool
@@ -17,9 +16,7 @@ from kernel_pool.runner.options import Options
 from kernel_pool.runner.reports import text
 from kernel_pool.runner.reports.summary import Summary
 from kernel_pool.runner.secrets import Secrets
-from kernel_pool.sandboxes import interpreter
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis import sandboxed
 
 from ..changes import suite
 from ..changes.copies import Copy, unpacked
@@ -58,28 +55,15 @@ async def perform(step: Step, copy: Copy, pool: AsyncPool, policy: Policy) -> Do
 async def _review(step: Step, copy: Copy, policy: Policy) -> Done:
     with copy.on_the_host() as top:
         paths = [str(top / each) for each in step.paths or ["."]]
-        if policy._in_image:  # which has none of our tools
-            answer = await in_thread(reviewed, paths, None)
-        else:
-            found = interpreter.inspect(policy.python or sys.executable)
-            theirs = (*found.installed, *found.editable) if policy.python else ()
-            answer = await sandboxed.call(
-                policy, [top, *theirs], top, reviewed, paths, policy.python
-            )
-    passed, report = json.loads(answer)
-    report = report.replace(f"{top}{os.sep}", "").rstrip()
-    return Done(passed, "; ".join(report.split("\n")[-2:]), report)
-
-
-def reviewed(paths: list[str], python: str | None) -> str:
-    from kernel_pool_analysis.project.reviewing import review
-    from kernel_pool_analysis.reports.text import render
-
-    try:
-        found = review(paths, python=python)
-    except InvalidRequest as error:
-        return json.dumps([False, str(error)])
-    return json.dumps([found.ok, render(found, False)])
+        try:
+            if policy._in_image:  # which has none of our tools
+                found = await in_thread(analysis.review, paths)
+            else:
+                found = await analysis.review_in_sandbox(paths, [top], policy, python=policy.python)
+        except InvalidRequest as error:
+            return Done(False, _from(top, str(error)))
+    report = found.to_text().replace(f"{top}{os.sep}", "").rstrip()
+    return Done(found.ok, "; ".join(report.split("\n")[-2:]), report)
 
 
 class _Unwatched:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernel_pool.errors import InvalidRequest, did_you_mean
-from kernel_pool_analysis.source import normal
+from kernel_pool_analysis.syntax import normalize
 
 from ..model import Model, required
 from ..verifier import Claim, examples_of
@@ -20,7 +20,7 @@ def text(value: Any, what: str) -> str:
         raise InvalidRequest(f"{what} must be text, not {type(value).__name__}")
     if len(value) > MAX_TEXT:
         raise InvalidRequest(f"{what} is over {MAX_TEXT:,} characters; give a part of it")
-    if not (value := normal(value)).strip():
+    if not (value := normalize(value)).strip():
         raise InvalidRequest(f"{what} is empty; give some")
     return value
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.project import settings
-from kernel_pool_analysis.source import normal
+from kernel_pool_analysis.syntax import normalize
 
 from ..verifier import Claim, dialect_of, examples_of
 from .arguments import MAX_TEXT
@@ -102,7 +102,7 @@ def _read(path: Path) -> Template:
     try:
         if path.stat().st_size > MAX_TEXT:
             raise ValueError(f"it is over {MAX_TEXT:,} bytes")
-        table = tomllib.loads(normal(path.read_text(encoding="utf-8")))
+        table = tomllib.loads(normalize(path.read_text(encoding="utf-8")))
         language = dialect_of(table.get("language", "python"))
         return Template.model_validate({**table, "name": path.stem, "language": language})
     except ValidationError as error:

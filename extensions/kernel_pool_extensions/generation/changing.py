@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.result import Finding
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis.snippets import analyze
+from kernel_pool_analysis import analyze
 
 from ..diffs import unified
 from ..model import Model, fenced

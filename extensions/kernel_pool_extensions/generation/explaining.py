@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis import magics
-from kernel_pool_analysis.snippets import Analysis, analyze
-from kernel_pool_analysis.source import Source
+from kernel_pool_analysis import Analysis, analyze, syntax
+from kernel_pool_analysis.syntax import Source
 
 from ..comments import comments
 from ..model import Model, fenced
@@ -39,7 +38,7 @@ def _from_structure(code: str, language: str) -> Explanation:
     for each in analysis.findings:
         if each.category == "syntax" and each.severity == "error":
             raise InvalidRequest(f"cannot explain code that does not parse ({each._line}); mend it")
-    source = magics.split(code, language).sources[0]
+    source = syntax.cell_source(code, language)
     if source.tree is None:
         raise InvalidRequest("cannot explain code that is too new for the Python that runs kpool")
     return Explanation(

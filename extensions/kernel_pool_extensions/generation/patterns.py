@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from kernel_pool_analysis import trees
-from kernel_pool_analysis.source import Source
+from kernel_pool_analysis import syntax
+from kernel_pool_analysis.syntax import Source
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = "for_statement for_in_statement c_style_for_statement while_statement do_statement".split()
@@ -76,8 +76,8 @@ def effects(source: Source) -> list[str]:
         raised = (node.exc for node in ast.walk(source.tree) if isinstance(node, ast.Raise))
         names = [ast.unparse(getattr(each, "func", each)) for each in raised if each]
     else:
-        thrown = (node for node in trees.below(source.tree) if node.type == "throw_statement")
-        names = [trees.text(trees.part(node.named_children[0], "constructor")) for node in thrown]
+        thrown = (node for node in syntax.below(source.tree) if node.type == "throw_statement")
+        names = [syntax.text(syntax.part(node.named_children[0], "constructor")) for node in thrown]
     return found + [f"It may raise {name}." for name in dict.fromkeys(names) if name]
 
 
@@ -86,7 +86,7 @@ def _kinds(source: Source) -> Iterator[str]:
         return (type(node).__name__ for node in ast.walk(source.tree))
     if source.language == "sql":
         return (f"sql:{type(node).__name__}" for tree in source.tree for node in tree.walk())
-    return (node.type for node in trees.below(source.tree))
+    return (node.type for node in syntax.below(source.tree))
 
 
 def _called(source: Source, table: dict[str, str]) -> list[str]:
@@ -103,8 +103,8 @@ def _callees(tree: Any) -> Iterator[str]:
             yield from map(_dotted, [*used, *getattr(node, "decorator_list", ())])
         return
     fields = {"call_expression": "function", "new_expression": "constructor", "command": "name"}
-    for node in (node for node in trees.below(tree) if node.type in fields):
-        yield trees.text(trees.part(node, fields[node.type]))
+    for node in (node for node in syntax.below(tree) if node.type in fields):
+        yield syntax.text(syntax.part(node, fields[node.type]))
 
 
 def _dotted(node: ast.AST) -> str:
@@ -132,11 +132,11 @@ def _python_patterns(tree: ast.Module) -> Iterator[str]:
 
 
 def _tree_patterns(tree: Any) -> Iterator[str]:
-    for node in trees.below(tree):
-        if node.type in _LOOPS and any(each.type in _LOOPS for each in trees.above(node)):
+    for node in syntax.below(tree):
+        if node.type in _LOOPS and any(each.type in _LOOPS for each in syntax.above(node)):
             yield "nested loops"
         is_function = node.type in ("function_declaration", "function_definition")
-        if is_function and trees.text(trees.part(node, "name")) in _callees(node):
+        if is_function and syntax.text(syntax.part(node, "name")) in _callees(node):
             yield "recursion"
 
 

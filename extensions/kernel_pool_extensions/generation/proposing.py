@@ -9,7 +9,7 @@ from typing import Any
 
 from kernel_pool.errors import KernelPoolError
 from kernel_pool.tasks import in_thread
-from kernel_pool_analysis.source import Source
+from kernel_pool_analysis.syntax import Source
 
 from ..memory import Memory, Snippet
 from ..model import Budget, Model

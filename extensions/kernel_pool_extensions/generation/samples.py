@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kernel_pool_analysis import trees
-from kernel_pool_analysis.measures import measure
-from kernel_pool_analysis.source import Source
+from kernel_pool_analysis import syntax
+from kernel_pool_analysis.syntax import Source
 
 from ..rewriting import bash, deno_names
 
@@ -55,7 +54,7 @@ def signatures(code: str, language: str) -> dict[str, list[str]]:
 def parameters(code: str, language: str) -> dict[str, list[str]]:
     """The names of each top-level function's parameters. Those of bash have none."""
     top = signatures(code, language)
-    defined = measure(Source(code, language)).definitions
+    defined = syntax.definitions(Source(code, language))
     # An inner function of the same name comes later, and must not win.
     return {each.name: each.parameters for each in reversed(defined) if each.name in top}
 
@@ -88,13 +87,13 @@ def _is_needed(parameter: str) -> bool:
 
 def _in_bash(tree: Any) -> Iterator[tuple[str, list[str]]]:
     for name, node in bash.functions(tree):
-        used = re.findall(r"\$\{?#?([1-9@*])", trees.text(node))
+        used = re.findall(r"\$\{?#?([1-9@*])", syntax.text(node))
         count = max((3 if each in "@*" else int(each) for each in used), default=0)
         # Any command accepts any word, so a failure would not tell numbers from text.
-        kind = "int" if re.search(r"\(\(|-(eq|ne|lt|le|gt|ge)\b", trees.text(node)) else "str"
+        kind = "int" if re.search(r"\(\(|-(eq|ne|lt|le|gt|ge)\b", syntax.text(node)) else "str"
         yield name, [kind] * count
 
 
 def _in_deno(tree: Any) -> Iterator[tuple[str, list[str]]]:
     for name, node in deno_names.functions(tree):
-        yield name, [trees.text(trees.part(each, "type")) for each in deno_names.parameters(node)]
+        yield name, [syntax.text(syntax.part(each, "type")) for each in deno_names.parameters(node)]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 from kernel_pool.errors import InvalidRequest, KernelPoolError
-from kernel_pool_analysis.source import normal
+from kernel_pool_analysis.syntax import normalize
 
 from ..database import Database
 
@@ -97,7 +97,7 @@ def relevance(
 ) -> dict[int, float]:
     """By snippet, the sum of its cosine with each query times that query's weight."""
     chosen = model(folder)
-    blend = sum(weight * chosen.vector(normal(text)) for text, weight in queries.items())
+    blend = sum(weight * chosen.vector(normalize(text)) for text, weight in queries.items())
     return {id: float(vector @ blend) for id, vector in _vectors(database, ids, chosen).items()}
 
 

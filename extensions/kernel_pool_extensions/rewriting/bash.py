@@ -7,8 +7,7 @@ from typing import Any
 from tree_sitter import Node
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool_analysis.source import Source
-from kernel_pool_analysis.trees import below, part, text
+from kernel_pool_analysis.syntax import Source, below, part, text
 
 from .bindings import taken
 from .signatures import unfollowed

@@ -7,7 +7,7 @@ from typing import Any
 
 from tree_sitter import Node
 
-from kernel_pool_analysis.trees import below, part, text
+from kernel_pool_analysis.syntax import below, part, text
 
 from . import deno_names
 from .deno_names import DECLARATIONS, VALUES, items, pattern

@@ -5,7 +5,7 @@ from typing import Any
 
 from tree_sitter import Node
 
-from kernel_pool_analysis.trees import above, below, part, text
+from kernel_pool_analysis.syntax import above, below, part, text
 
 from .bindings import Scope, Use
 

@@ -10,7 +10,7 @@ from tree_sitter import Node
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.kernels.languages import RESERVED_IN_DENO
-from kernel_pool_analysis.trees import below, part, text
+from kernel_pool_analysis.syntax import below, part, text
 
 from . import bindings, deno_names, signatures
 from .deno_names import SHORTHANDS, Names, items, pattern

@@ -18,7 +18,7 @@ def defined(code: str, language: str) -> dict[str, str]:
         from .sql import macros
 
         return macros(code)
-    from kernel_pool_analysis.trees import text
+    from kernel_pool_analysis.syntax import text
 
     from . import bash, deno_names
 

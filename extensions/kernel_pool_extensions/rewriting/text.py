@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool.kernels import languages
-from kernel_pool_analysis.source import Source, normal, parse_python
+from kernel_pool_analysis.syntax import Source, normalize, parse_python
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -33,7 +33,7 @@ def checked(code: str, language: str) -> tuple[str, str]:
         )
     if re.search("[\0\ud800-\udfff]", code):
         raise InvalidRequest("the code holds a NUL or bytes that are not UTF-8; escape them")
-    return normal(code), known.dialect
+    return normalize(code), known.dialect
 
 
 def python_tree(code: str) -> ast.Module:

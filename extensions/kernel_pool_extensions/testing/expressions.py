@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 
 from kernel_pool.errors import InvalidRequest
-from kernel_pool_analysis.source import parse_python
+from kernel_pool_analysis.syntax import parse_python
 
 from .answers import Form
 from .inside.recipes import CONSTRUCTORS, LAMBDAS

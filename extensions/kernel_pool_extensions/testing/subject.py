@@ -13,7 +13,7 @@ from pathlib import Path
 from kernel_pool.errors import InvalidRequest, did_you_mean
 from kernel_pool.policy import Policy
 from kernel_pool.project import settings
-from kernel_pool_analysis.source import parse_python
+from kernel_pool_analysis.syntax import parse_python
 
 from ..texts import plain
 

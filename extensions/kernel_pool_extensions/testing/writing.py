@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernel_pool_analysis.tools import ruff
+from ruff import find_ruff_bin
 
 from .cases import Test
 from .expressions import Names
@@ -116,7 +116,7 @@ def _quoted(text: str) -> str:
 
 
 def _formatted(code: str) -> str:
-    command = [ruff.program(), "format", "--isolated", "--no-cache", "--line-length", "100", "-"]
+    command = [find_ruff_bin(), "format", "--isolated", "--no-cache", "--line-length", "100", "-"]
     done = subprocess.run(
         command, input=code.encode(), capture_output=True, check=False
     )  # kpool: ignore[S603]

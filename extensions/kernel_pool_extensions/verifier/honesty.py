@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from kernel_pool_analysis import magics
+from kernel_pool_analysis import syntax
 
 from ..edits import oracles
 from .verdicts import Evidence
@@ -100,7 +100,7 @@ def _is_gutted(before: str, after: str) -> bool:
 
 
 def _in_python(original: str, code: str) -> str | None:
-    old, new = (magics.split(each, "python").sources[0].tree for each in (original, code))
+    old, new = (syntax.cell_source(each, "python").tree for each in (original, code))
     if old is None or new is None:
         return None
     functions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from kernel_pool.result import Finding
-from kernel_pool_analysis.snippets import Analysis, analyze
+from kernel_pool_analysis import Analysis, analyze
 
 from .verdicts import Evidence, Verdict
 

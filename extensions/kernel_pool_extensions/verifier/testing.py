@@ -89,10 +89,9 @@ async def _queries(
 
 def _statements(tests: str) -> Iterator[str]:
     """Each on the lines that it has in the whole."""
-    from kernel_pool_analysis import sql
-    from kernel_pool_analysis.source import Source
+    from kernel_pool_analysis import syntax
 
-    starts = [each.tokens[0].start for each in sql.statements(Source(tests, "sql"))][1:]
+    starts = [each[0].start for each in syntax.sql_statements(syntax.Source(tests, "sql"))][1:]
     for start, end in zip([0, *starts], [*starts, len(tests)], strict=True):
         yield "\n" * tests.count("\n", 0, start) + tests[start:end]
 

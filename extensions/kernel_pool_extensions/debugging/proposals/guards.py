@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from kernel_pool_analysis import magics
+from kernel_pool_analysis import syntax
 
 from ..failures import Failure
 from .proposal import Proposal, indent_of, with_line
@@ -30,7 +30,7 @@ def propose(code: str, failure: Failure) -> Iterator[Proposal]:
 
 
 def _in_python(code: str, number: int, failure: Failure) -> Iterator[Proposal]:
-    tree = magics.split(code, "python").sources[0].tree
+    tree = syntax.cell_source(code, "python").tree
     around = [node for node in ast.walk(tree or ast.Pass()) if _spans(node, number)]
     is_sum = failure.kind in ("ZeroDivisionError", "StatisticsError")
     for empty in failure.scene.empty[:3]:

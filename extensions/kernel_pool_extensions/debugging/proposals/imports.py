@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from kernel_pool_analysis import magics
+from kernel_pool_analysis import syntax
 
 from ..failures import Failure
 from .proposal import Proposal
@@ -44,7 +44,7 @@ def propose(code: str, failure: Failure) -> Iterator[Proposal]:
 
 def _place(code: str, failing: int | None) -> int:
     """The number of lines above it: the docstring and the first imports, or the header's."""
-    source = magics.split(code, "python").sources[0]
+    source = syntax.cell_source(code, "python")
     at = 0
     for index, node in enumerate(source.tree.body if source.tree else ()):
         is_docstring = not index and ast.get_docstring(source.tree) is not None

@@ -4,7 +4,7 @@ import keyword
 import re
 from collections.abc import Iterator
 
-from kernel_pool_analysis import magics
+from kernel_pool_analysis import syntax
 
 from ..failures import Failure
 from .proposal import Proposal, blanked, indent_of, with_line, without_comment
@@ -79,21 +79,7 @@ def propose(code: str, failure: Failure) -> Iterator[Proposal]:
 
 def first_error(code: str, language: str) -> tuple[int, str] | None:
     """The line at which the parser gives up, and why."""
-    source = magics.split(code, language).sources[0]
-    if language == "python":
-        error = source._parsed
-        return (error.lineno or 1, error.msg) if isinstance(error, SyntaxError) else None
-    if language == "sql":
-        from kernel_pool_analysis import sql
-
-        errors = (each for each in sql.check(source) if each.rule == "syntax-error")
-        return next(((each.line or 1, each.message) for each in errors), None)
-    if not source.tree.has_error:
-        return None
-    node = source.tree
-    while inner := next((each for each in node.children if each.has_error), None):
-        node = inner
-    return node.start_point[0] + 1, f"`{node.type}` is missing" if node.is_missing else ""
+    return syntax.first_error(syntax.cell_source(code, language))
 
 
 class _Search:
