@@ -101,14 +101,16 @@ class Policy(BaseModel):
     """The runtime of the Docker engine, such as gVisor's `runsc`."""
 
     _links: tuple[Path, ...] = ()
-    """Of a notebook's policy: the links in its grants that may lead out of them."""
+    """In a notebook's policy, the symbolic links in its grants that may lead out of them."""
 
     @property
     def _in_image(self) -> bool:
         return bool(self.image) or sys.platform != "linux"
 
     def _with_declared(self, declared: requirements.Declared) -> Self:
-        """With the network open, Deno fetches its own imports."""
+        """This policy with the packages that the code declares. With the network open, Deno fetches
+        its own.
+        """
         added = (p for p in declared.packages if not (self.network and requirements.for_deno(p)))
         return self.model_copy(update={"packages": tuple(dict.fromkeys([*self.packages, *added]))})
 

@@ -1,4 +1,4 @@
-"""What a local run would have had."""
+"""What a run outside a sandbox would have had: the caller's variables, folder and files."""
 
 import hashlib
 import os
@@ -18,15 +18,15 @@ _MAX_NAMED = 1000
 @dataclass(frozen=True)
 class Caller:
     variables: frozenset[str]
-    """Their names alone."""
+    """The names of the caller's environment variables, without their values."""
     folder: Path
-    """Where it would have started."""
+    """The folder in which a local run would have started."""
     copies: Path
     """A folder for the files that it would have saved outside its project."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
     def named_paths(self) -> list[str]:
-        """The places that its parameters could name."""
+        """The paths that a notebook's parameters could be naming."""
         texts = (text for text in _texts(self.parameters) if "/" in text and "\0" not in text)
         found = (os.path.normpath(self.folder / os.path.expanduser(text)) for text in texts)
         return [path for path in dict.fromkeys(found) if 1 < len(path) < 4096][:_MAX_NAMED]
@@ -42,7 +42,9 @@ class Caller:
 
 
 def folder_for_copies(notebook: Path, label: str = "") -> Path:
-    """It is the same for each run of a notebook, so a new copy replaces the old one."""
+    """The folder for a notebook's saved files. It is the same for each run, so new copies replace
+    old.
+    """
     digest = hashlib.sha256(os.fsencode(f"{notebook}\0{label}")).hexdigest()[:8]
     stem = re.sub(r"[^\w-]+", "-", notebook.stem, flags=re.ASCII)[:40]
     return all_copies() / f"{stem}-{digest}"

@@ -20,7 +20,7 @@ _ABLE = {"--read": os.R_OK, "--write": os.W_OK}
 
 
 def by_failure(output: str, code: str, policy: Policy, grants: Grants) -> Denial | None:
-    """For a cell in which a command ended with a status other than 0."""
+    """Explain a cell in which a command ended with a status other than 0."""
     if "Author identity unknown" in output and os.path.isfile(own := Path.home() / ".gitconfig"):
         return denials.for_reading(str(own))
     if "not a git repository" in output and (found := _for_repository(grants)):
@@ -36,7 +36,7 @@ def by_failure(output: str, code: str, policy: Policy, grants: Grants) -> Denial
 
 
 def by_complaint(output: str, policy: Policy, grants: Grants) -> Denial | None:
-    """For a program that said that it lacks a path which the host has, whatever its status."""
+    """Explain a program's complaint that it lacks a path which the host has, whatever its status."""
     for line in filter(_COMPLAINT.match, re.sub("[\u2018\u2019]", "'", output).splitlines()):
         found = denials.for_files(line, bool(_OF_A_WRITE.search(line)), policy, grants)
         # What the user has made read-only is meant to refuse.
@@ -49,7 +49,9 @@ def by_complaint(output: str, policy: Policy, grants: Grants) -> Denial | None:
 
 
 def _for_repository(grants: Grants) -> Denial | None:
-    """A worktree's or a submodule's is outside its folder, and a Dask worker's is empty."""
+    """Explain a missing git repository. A worktree's or a submodule's lies outside the granted
+    folder, and a Dask worker has none.
+    """
     for path in (each for each in grants.protected if each.name == ".git"):
         with contextlib.suppress(OSError, ValueError):
             if path.is_file():

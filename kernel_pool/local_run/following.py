@@ -27,8 +27,8 @@ _WATCH = (
 
 class LocalRun:
     def __init__(self, caller: Caller, policy: Policy, interactive: bool) -> None:
-        """In an `interactive` one, files are copied out after each cell, and the failures that a
-        cell only prints are left to its reader.
+        """If `interactive`, files are copied out after each cell, and failures that a cell only
+        prints are left to the person reading them.
         """
         self.caller, self.interactive = caller, interactive
         self.lookups: dict[withheld.Lookup, None] = {}
@@ -41,13 +41,13 @@ class LocalRun:
         self._told: tuple[object, int] | None = None
 
     def for_another_kernel(self) -> "LocalRun":
-        """It adds to the same `lookups`."""
+        """A follower for another kernel of the session, which adds to the same `lookups`."""
         made = LocalRun(self.caller, self._policy, self.interactive)
         made.lookups = self.lookups
         return made
 
     async def set_up(self, kernel: Kernel, dialect: str) -> tuple[str, dict[str, str]]:
-        """For a kernel that is new: code to run first, and metadata for its next cell."""
+        """If the kernel is new, the code that starts its notes, and metadata for its next cell."""
         supervisor = kernel.supervisor
         if self._told == (supervisor, kernel.id):
             return "", {}
@@ -67,7 +67,7 @@ class LocalRun:
         self._told = None
 
     async def differences(self, kernel: Kernel) -> list[Difference]:
-        """Since the last call."""
+        """How the cells since the last call went differently from a local run."""
         shares_tmp = kernel.sandbox.name in ("process", "none")
         seen = await observe(
             kernel,

@@ -34,7 +34,7 @@ class Saved:
         return [*self._named, *(f"{root}/home{rest}" for rest in below)]
 
     def lost(self, seen: Observed) -> Iterator[Denial]:
-        """For the new files that the user will look for in vain: one for each grant needed."""
+        """A denial for each grant that would have put new files where the user will look for them."""
         before, self._seen = self._seen.saved, seen
         told: set[Denial] = set()
         for inside, mark in seen.saved.items():
@@ -49,7 +49,9 @@ class Saved:
                 )
 
     async def copy_out(self, kernel: Kernel, failures: list[tuple[str, Denial]]) -> str:
-        """Copy those that the last look found, and say where to. Or else add to `failures`."""
+        """Copy out the files that the last look found, and say where to. A failure is added to
+        `failures`.
+        """
         try:
             return await self._copy_all(kernel)
         except OSError as error:
@@ -85,7 +87,7 @@ class Saved:
         return f"{which} saved only in the sandbox, and copied to {place}"
 
     async def _copy(self, kernel: Kernel, inside: str, room: int) -> int:
-        """Returns its size."""
+        """Copy one file to the host, and return its size."""
         target = self._copy_of(self._on_host(inside))
         self._caller.copies.mkdir(0o700, parents=True, exist_ok=True)
         safe_files.make_folder(target.parent)

@@ -64,7 +64,7 @@ def _for_variable(name: str, caller: Caller, policy: Policy) -> Denial | None:
 
 
 def for_program(name: str, policy: Policy, search_path: str = "") -> Denial | None:
-    """If the host has one that a notebook did not find on its `search_path`."""
+    """A denial if the host has a program that a notebook did not find on its `search_path`."""
     path = None if policy._in_image or "/" in name else shutil.which(name)
     if not path or os.path.dirname(path) in search_path.split(os.pathsep):
         return None
@@ -75,7 +75,7 @@ def for_program(name: str, policy: Policy, search_path: str = "") -> Denial | No
 
 
 def _for_host(name: str, port: str, policy: Policy) -> Denial | None:
-    """The host does not look it up, since a name can carry data out."""
+    """A denial for a network address. We do not resolve its name, since that could carry data out."""
     if policy.network or policy.sandbox == "none" or name.endswith((".invalid", ".test")):
         return None
     with contextlib.suppress(ValueError):
@@ -112,7 +112,9 @@ def _itself_or_folder(path: str) -> str:
 
 
 def _first_unseen(folder: str, pattern: str, names: str) -> str | None:
-    """What other programs leave in the temporary folder is no input, unless a pattern asks."""
+    """The first of these paths that a local run would have seen. What other programs leave in the
+    temporary folder counts only if a pattern asks for it.
+    """
     if not pattern and folder in ("/tmp", tempfile.gettempdir()):
         return None
     seen = set(names.split("/"))

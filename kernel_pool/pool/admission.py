@@ -45,7 +45,9 @@ class Admission:
             raise
 
     def leave(self) -> None:
-        """The place goes straight to the next in line, so a newcomer cannot take it first."""
+        """Give up a place. It goes straight to the next in line, so a newcomer cannot take it
+        first.
+        """
         while self._waiting:
             if not (turn := self._waiting.popleft()).done():
                 turn.set_result(None)

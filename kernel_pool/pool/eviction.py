@@ -23,14 +23,14 @@ class Attention(Generic[T]):
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.active: T | None = None
-        """The one that was used last."""
+        """The session that was used last."""
         self._records: dict[T, _Record] = {}
         self._focus: frozenset[str] = frozenset()
         self._clock = clock
         self._faded = clock()
 
     def add(self, session: T, lineage: Sequence[str]) -> None:
-        """`lineage` has its own id and its ancestors'."""
+        """`lineage` holds the ids of the session and of its ancestors."""
         self._records[session] = _Record(frozenset(lineage))
         self.touch(session)
 

@@ -144,9 +144,9 @@ class AsyncPool:
         notebook_preload: Preload | None = None,
         stock_key: object = None,
     ) -> AsyncSession:
-        """The notebook runner gives `notebook_preload`, and gets nbclient's conventions.
+        """Open a session. With a `notebook_preload` it follows nbclient's conventions.
 
-        Another policy than the pool's has warm kernels too if it comes with a `stock_key`.
+        Only the pool's own policy has warm kernels, unless another comes with a `stock_key`.
         """
         as_notebook = notebook_preload is not None
         is_stocked = not as_notebook and policy_key(policy) == self._key
@@ -230,7 +230,7 @@ class _Opening(Coroutine[Any, Any, AsyncSession]):
 
 
 def check_same(found: AsyncSession, language: str | None, policy: Policy | None) -> None:
-    """That an open session is what a caller asks for. None asks for nothing."""
+    """Raise unless an open session has this language and policy. None matches any."""
     wanted = language and languages.resolve(language, found.policy._in_image).name
     if wanted not in (None, found.language) or policy not in (None, found.policy):
         raise InvalidRequest(

@@ -31,7 +31,7 @@ class Registry:
         """With `evict_above_mb` None, nothing is evicted."""
         self.hooks = hooks
         self.sessions: dict[str, AsyncSession] = {}
-        """By id."""
+        """The open sessions, by id."""
         self.admission = Admission(max_sessions)
         self.tasks = Tasks()
         self._monitor = monitor
@@ -45,7 +45,7 @@ class Registry:
         self._closed = False
 
     async def named(self, name: str) -> AsyncSession | None:
-        """After None, the name is free until the caller next awaits."""
+        """The open session of this name. After None, the name is free until the caller next awaits."""
         if not isinstance(name, str):
             raise InvalidRequest(f"a session's name must be text, not {type(name).__name__}")
         while name in self._named:  # open, or being opened by another caller
@@ -106,7 +106,7 @@ class Registry:
         return self.tasks.start(release())
 
     def memory_mb(self) -> float:
-        """Of all open sessions. Branches share a sandbox, which counts once."""
+        """The memory that all open sessions hold. Branches share a sandbox, which counts once."""
         states = (each._state for each in self.sessions.values() if not each.closed)
         sandboxes = {slot.kernel.supervisor for state in states for slot in state.slots}
         return sum(each.live.memory_mb for each in sandboxes)
@@ -169,7 +169,9 @@ class Registry:
         self._free_memory()
 
     def _make_room(self, wanted: int) -> bool:
-        """Returns whether every caller, and `wanted` more, will then have a place."""
+        """Evict idle sessions. Returns whether each waiting caller, and `wanted` more, then has a
+        place.
+        """
         if self._most_mb is None:
             return False
         self._count_uses()

@@ -58,7 +58,11 @@ class Stock:
                 refilling.result()
 
     def refill(self, delay: float = 0) -> None:
-        """After a failure, the next call tries again; a caller meets the same failure itself."""
+        """Start kernels in the background until the stock is full.
+
+        A failure is not reported: the next call tries again, and a caller who needs a kernel meets
+        the same failure itself.
+        """
         if self._size and not self._closed and (not self._refilling or self._refilling.done()):
             self._refilling = self._tasks.start(self._refill(delay))
 

@@ -1,4 +1,4 @@
-"""The interfaces of a sandbox."""
+"""What a sandbox must provide, and the private folders that the built-in ones share."""
 
 import os
 import re
@@ -41,25 +41,25 @@ class Plan:
     argv: list[str]
     env: dict[str, str]
     isolation: dict[str, Any]
-    """Read by `inside/isolation.py`."""
+    """How each fork narrows its sandbox. `inside/isolation.py` reads it."""
     folder: str | None = None
     """A host folder that the keeper makes, and removes at the end."""
     files: list[bytes] = field(default_factory=list)
-    """Given to the command as descriptors, from `frames.FIRST_FILE_FD` on."""
+    """Contents that the command gets as open descriptors, numbered from `FIRST_FILE_FD`."""
     confinement: dict[str, Any] | None = None
     """Landlock rules and a seccomp filter for the keeper to apply first."""
     hard: frozenset[str] = frozenset()
-    """The limits that it holds with no cgroup: "disk", and "nproc" for that of processes."""
+    """The limits that the sandbox enforces without a cgroup: "disk", and "nproc" for processes."""
 
 
 class ForkingSandbox(Protocol):
-    """One that holds a template, of which each session is a fork."""
+    """A sandbox that holds a template kernel, of which each session is a fork."""
 
     name: str
     remedy: str
 
     def plan(self, grants: Grants, command: list[str]) -> Plan:
-        """Starts nothing. Raises CannotStart if a part is plainly missing."""
+        """Work out how to start the sandbox. Raises CannotStart if the host plainly lacks a part."""
         ...
 
     def unenforced(self, grants: Grants) -> list[str]: ...

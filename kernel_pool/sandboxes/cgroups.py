@@ -92,7 +92,7 @@ def _delegate(path: Path) -> tuple[Path, list[str]]:
 
 
 def _is_us(pid: int) -> bool:
-    """This process, or one that it started."""
+    """Whether the process is this one, or one that it started."""
     while pid != os.getpid():
         if not (fields := processes.stat_fields(pid)):
             return False
@@ -101,12 +101,12 @@ def _is_us(pid: int) -> bool:
 
 
 class Cgroup:
-    """One group in each hierarchy. Where none can be had it holds nothing and limits nothing."""
+    """One group in each hierarchy. If the host allows none, this object limits nothing."""
 
     def __init__(self, name: str, limits: Limits) -> None:
         self.name = name
         self.hard: set[str] = set()
-        """The controllers that hold its limits."""
+        """The controllers that enforce the group's limits."""
         self._inner_ids: dict[str, int] = {}
         self._made: list[tuple[Path, Parent]] = []
         with contextlib.ExitStack() as on_failure:
@@ -158,9 +158,8 @@ class Cgroup:
         return False
 
     def rank(self, scores: Mapping[int, int]) -> None:
-        """Set its processes' scores for the out-of-memory killer, by their ids in the sandbox.
-
-        None goes below our own.
+        """Set the out-of-memory scores of the group's processes, given by their ids in the sandbox.
+        No score goes below our own.
         """
         members = [
             pid

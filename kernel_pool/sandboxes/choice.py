@@ -18,7 +18,7 @@ def names() -> list[str]:
 
 
 def candidates(policy: Policy) -> tuple[str, ...]:
-    """In the order to try them."""
+    """The names of the sandboxes that the policy allows, in the order to try them."""
     name = policy.sandbox
     if name not in ("auto", *BUILT_IN) and name not in (known := names()):
         raise InvalidRequest(
@@ -38,7 +38,7 @@ def candidates(policy: Policy) -> tuple[str, ...]:
 
 @functools.cache
 def forking(name: str) -> ForkingSandbox:
-    """Imported only now, since they load on Linux alone."""
+    """The built-in sandbox of this name. Its module is imported late, as it loads only on Linux."""
     from .bubblewrap import Bubblewrap
     from .process import Process
     from .unconfined import Unconfined
@@ -64,7 +64,7 @@ def remedy(name: str) -> str:
 
 
 def unavailable(refusals: dict[str, str]) -> SandboxUnavailable:
-    """A reason may have a remedy of its own, as do the words of a Docker engine that answered."""
+    """The error for a host where no sandbox starts. Each reason gets a remedy, unless it has one."""
     reasons = (
         f"{name}: {why}"
         + (

@@ -55,14 +55,14 @@ _PIP = re.compile(r"; add (--with .*) \(packages=\)")
 @dataclass(frozen=True)
 class Denial:
     sentence: str = ""
-    """To add to the result's message."""
+    """The sentence to add to the result's message."""
     flags: tuple[Flag, ...] = ()
     is_certain: bool = False
-    """It was the policy, whatever the host has."""
+    """The policy caused the failure, whatever files the host has."""
 
 
 def by_branch(error: CellError, stderr: str, confinement: Mapping[str, object]) -> str:
-    """For a write that only its being a branch has refused."""
+    """Explain a write that failed only because the session is a read-only branch or a trial."""
     if not confinement or not _REFUSED_WRITE.search(f"{error.message[:2000]}\n{stderr[-2000:]}"):
         return ""
     if "read_only" in confinement:
@@ -122,7 +122,7 @@ def too_many_processes(policy: Policy) -> Denial:
 
 
 def by_proxy(refused: Mapping[str, str]) -> Denial:
-    """`refused` has the entries that the allow-list lacked, and the reason for each."""
+    """Explain connections that the proxy refused. `refused` maps each host to the reason."""
     flags = tuple(("--allow-host", entry) for entry in refused)
     reasons = "; ".join(refused.values())
     return Denial(
@@ -131,7 +131,7 @@ def by_proxy(refused: Mapping[str, str]) -> Denial:
 
 
 def wanted_packages(text: str) -> tuple[Flag, ...]:
-    """What a `pip install` that could not run has asked for."""
+    """The flags that would add the packages which a refused `pip install` asked for."""
     flags = []
     if found := _PIP.search(text[-2000:]):
         with contextlib.suppress(ValueError):
@@ -141,7 +141,9 @@ def wanted_packages(text: str) -> tuple[Flag, ...]:
 
 
 def may_advise(path: str) -> bool:
-    """Never a home folder or one above it, nor what holds or is among credentials."""
+    """Whether we may suggest granting this path. We never suggest a home folder, a folder above
+    one, or anything to do with credentials.
+    """
     home = Path.home()
     closed = [each for name in _CREDENTIALS for each in (home / name, (home / name).resolve())]
     for place in (Path(path), Path(os.path.realpath(path))):
@@ -210,7 +212,7 @@ def _hosts_in(text: str) -> Iterator[str]:
 
 
 def _for_protected(path: Path) -> Denial:
-    """It has no flag, since none is to be offered for copying."""
+    """Explain a write to a protected file. No flag comes with it, so that none is copied unread."""
     return Denial(
         f"Programs outside the sandbox run {path} unasked, so it is read-only. If you trust the "
         f"cells with that, grant it by name: --write {shlex.quote(str(path))}.",
@@ -238,7 +240,7 @@ def for_files(text: str, is_write: bool, policy: Policy, grants: Grants) -> Deni
 
 
 def _paths_in(text: str, policy: Policy) -> Iterator[str]:
-    """As the host names them."""
+    """The paths that an error mentions, as the host spells them."""
     for quoted, bare in _PATH.findall(text):
         path = os.path.normpath(os.path.join(policy.workdir or "", quoted or bare))
         if "\0" in path or not os.path.isabs(path):
@@ -250,7 +252,7 @@ def _paths_in(text: str, policy: Policy) -> Iterator[str]:
 
 
 def _for_path(path: str, text: str, is_write: bool, grants: Grants) -> Denial:
-    """For one that is read-only, or that no grant holds."""
+    """Explain a path that is read-only, or that no grant covers."""
     is_granted = grants.covers(path) and grants.covers(os.path.realpath(path))
     if is_granted and re.search(r"/(site|dist)-packages\b", path):
         return Denial("The environment is read-only: add packages with --with (packages=).")

@@ -28,7 +28,9 @@ _INCLUDED = re.compile(rb'(?im)^\s*(?:\[include.*\]\s*)?path\s*=\s*"?([^"\r\n]+?
 
 
 def settings_files(folders: Iterable[Path]) -> list[Path]:
-    """git's, for the repositories at or near the top of these folders, and their submodules."""
+    """The git settings of the repositories at or near the top of these folders, and of their
+    submodules.
+    """
     found: list[Path] = []
     for folder in folders:
         nested = (e.path for e in entries_below(folder, _MAX_ENTRIES) if e.name == ".git")
@@ -42,7 +44,7 @@ def settings_files(folders: Iterable[Path]) -> list[Path]:
 
 
 def cleaned(file: Path) -> bytes | None:
-    """Its content without the tokens, or None if it has none."""
+    """The file's content without its tokens, or None if it has none."""
     text = _read(file)
     clean = _IN_A_QUERY.sub(b"", _IN_AN_ADDRESS.sub(b"", _SETTING.sub(b"", text)))
     return None if clean == text else clean

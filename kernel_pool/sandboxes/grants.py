@@ -47,13 +47,15 @@ class Grants:
     cleaned: tuple[tuple[str, bytes], ...] = ()
     """(path, content) of settings without their tokens, to show in place of the real ones."""
     protected: tuple[Path, ...] = field(default=(), compare=False)
-    """The host runs these unasked. Those that exist, and are no links, are mounted read-only."""
+    """Files that the host's programs run on their own, such as git's hooks. Those that exist and
+    are not links are mounted read-only.
+    """
     searched: Mapping[Path, object] = field(default_factory=dict, compare=False)
     """The settings that were searched for tokens, each with a mark of its version."""
 
     @property
     def depends_on(self) -> tuple[str, ...]:
-        """When one of these host paths changes, appears or goes, the grants may be others."""
+        """The host paths that decide the grants. If one changes, they must be worked out again."""
         return tuple(map(str, (*self.protected, *self.searched)))
 
     def access(self, path: str) -> bool | None:
@@ -67,7 +69,9 @@ class Grants:
 def grants_for(
     policy: Policy, interpreters: Sequence[Interpreter], extra: Iterable[Path], loopback: bool
 ) -> Grants:
-    """The first interpreter is the user's, whose `PATH` and variables the session gets."""
+    """The grants for a policy. The first interpreter is the user's, and sets `PATH` and the other
+    variables.
+    """
     read, write, guarded = _named(policy)
     mounts, links = _layout([*read, *_needed(policy, interpreters, write), *extra], write)
 
@@ -80,7 +84,7 @@ def grants_for(
 
 
 def grants_in_image(policy: Policy, loopback: bool) -> Grants:
-    """Only what the policy names, since the image has the system and the interpreter."""
+    """The grants in a user's image: only what the policy names, as the image has the rest."""
     read, write, guarded = _named(policy)
     return _grants(policy, *_layout(read, write), image_variables(policy), loopback, guarded, [])
 
@@ -109,7 +113,7 @@ def check_paths(policy: Policy) -> None:
 
 
 def opens_more(policy: Policy, than: Policy) -> str | None:
-    """A path that the first names more freely than the second, as by leaving out a `read`."""
+    """A path that the first policy opens more widely than the second, if there is one."""
     first, second = (_layout(*_named(each)[:2])[0] for each in (policy, than))
     ranks = {None: 0, False: 1, True: 2}
     places = (path for path, _ in (*first, *second))

@@ -25,12 +25,12 @@ _SITE_FOLDERS = ("lib/python3*/site-packages", "lib/python3*/dist-packages")
 @dataclass(frozen=True)
 class Interpreter:
     executable: Path
-    """As named: following its link would leave a virtual environment."""
+    """The path as the user gave it, since following its link would leave a virtual environment."""
     prefix: Path
     installed: tuple[Path, ...]
-    """Its prefixes and its user site folder."""
+    """The interpreter's prefixes and its user site folder."""
     variables: tuple[tuple[str, str], ...]
-    """What activating it would set."""
+    """The variables that activating the environment would set."""
     sites: tuple[Path, ...]
     """The folders of its packages."""
 
@@ -41,7 +41,7 @@ class Interpreter:
 
 
 def inspect(name: str) -> Interpreter:
-    """`name` is an interpreter's path or command, or an environment's folder."""
+    """Describe an interpreter, given its path, its command, or its environment's folder."""
     executable = _locate(name)
     real = executable.resolve()
     base = real.parent.parent

@@ -12,14 +12,14 @@ from ..policy import Policy
 class Limits:
     memory: int
     tasks: int
-    """Processes and threads."""
+    """The most processes and threads at once."""
     cpus: float | None
     disk: int
     output: int
 
     @classmethod
     def of(cls, policy: Policy, own_tasks: int) -> Self:
-        """`own_tasks` are those that the kernel needs besides its first."""
+        """`own_tasks` is how many threads and processes the kernel itself needs, beyond its first."""
         return cls(
             policy.memory_mb * MIB,
             policy.processes + own_tasks,
@@ -32,13 +32,13 @@ class Limits:
         return replace(self, memory=self.memory + 64 * MIB, tasks=self.tasks + 16)
 
     def for_templates(self, sessions: int) -> Self:
-        """For templates and their supervisors, which hold uploads and output."""
+        """The limits for templates and their supervisors, which buffer uploads and output."""
         each = 16 * MIB + 2 * self.output + min(self.disk, self.memory)
         memory = self.memory + 512 * MIB + sessions * each
         return replace(self, memory=memory, tasks=self.tasks + 256 + 2 * sessions)
 
     def unenforced(self, hard: Collection[str]) -> list[str]:
-        """The limits that only the watchdog holds. `hard` names the means that there are."""
+        """The limits that only the watchdog enforces. `hard` names the stricter means that exist."""
         held = {
             "hard_memory_limit": "memory" in hard,
             "hard_process_limit": "pids" in hard or "nproc" in hard,

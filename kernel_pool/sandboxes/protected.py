@@ -23,7 +23,7 @@ Marks = dict[str, tuple[int, ...]]
 
 
 def within(folder: Path, workdir: Path | None = None) -> list[Path]:
-    """Those of a folder, and of the folders from it down to `workdir`. They need not exist."""
+    """The protected paths in a folder, and in each folder down to `workdir`. They need not exist."""
     if not folder.is_dir():
         return []
     folder = folder.resolve()
@@ -41,7 +41,7 @@ def marks(paths: Iterable[str], granted: Collection[str]) -> Marks:
 
 
 def _marks(top: str, granted: Collection[str]) -> Marks:
-    """In a very large folder, of the files nearest to its top."""
+    """The status of the files below a path. In a very large folder, only of those near its top."""
     found: Marks = {}
     pending = deque([top])
     while pending and len(found) < _MAX_ENTRIES:

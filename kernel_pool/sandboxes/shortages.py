@@ -66,7 +66,7 @@ def check_now() -> None:
 
 @contextlib.contextmanager
 def named() -> Iterator[None]:
-    """Give a shortage in this process its remedy."""
+    """Turn an OSError that is a shortage into an error with a remedy."""
     try:
         yield
     except OSError as error:
@@ -75,7 +75,7 @@ def named() -> Iterator[None]:
 
 @contextlib.contextmanager
 def suppressed(*also: int) -> Iterator[None]:
-    """Pass over any OSError but a shortage, unless its number is given."""
+    """Ignore any OSError but a shortage. The error numbers in `also` are ignored too."""
     try:
         yield
     except OSError as error:

@@ -53,7 +53,7 @@ def variables(
 
 
 def image_variables(policy: Policy) -> dict[str, str]:
-    """The image has its own `PATH`, and may lack the host's locale."""
+    """The variables in a user's image, which has its own `PATH` and may lack the host's locale."""
     env = {"LANG": "C.UTF-8", "USER": _user(), "LOGNAME": _user()}
     env |= {name: os.environ[name] for name in ("CI", "TZ") if name in os.environ}
     return _with_policy(env, policy)

@@ -30,7 +30,7 @@ def entries_below(top: Path, most: int) -> Iterator[os.DirEntry[str]]:
 
 
 def target_of(link: Path) -> Path:
-    """As the link spells it. A grant of that brings the links on the rest of the way."""
+    """The link's target, unresolved. Granting that path also grants the links beyond it."""
     with contextlib.suppress(OSError):
         return Path(os.path.normpath(link.parent.resolve() / os.readlink(link)))
     return link

@@ -29,7 +29,7 @@ class Origin:
 
 
 class AuditFile:
-    """It is opened once, and never through a link: a cell may have left one for the next run."""
+    """The open audit file. It is never opened through a link, which a cell may have planted."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -53,13 +53,13 @@ class AuditFile:
         self._prefix = "" if self._file.read(1) in (b"", b"\n") else "\n"  # after a cut-off line
 
     def hide(self, values: tuple[str, ...]) -> None:
-        """Mask these too, beside what looks like a secret."""
+        """Mask these values too, beside whatever looks like a secret."""
         if not {*values} <= {*self._secrets}:
             older = [each for each in self._secrets if each not in values][-_SECRETS_KEPT:]
             self._secrets = (*older, *values)
 
     def write(self, origin: Origin, code: str, result: Result) -> None:
-        """One write for each line, so that several processes can share a file."""
+        """Append a cell's record in one write, so that several processes can share the file."""
         error, code = result.error, mask(code, self._secrets)
         record = {
             "format": FORMAT,

@@ -28,7 +28,7 @@ Lend = Callable[[bool], AbstractAsyncContextManager[Any]]
 
 
 def load_hooks(given: Iterable[Any]) -> tuple[Any, ...]:
-    """Each is a hook, a class of hooks, or the entry-point name of either."""
+    """The hooks for these items. Each is a hook, a hook's class, or an entry point's name."""
     hooks = []
     for item in [given] if isinstance(given, str) else given:
         hook = plugins.load(plugins.HOOKS, item, "hook") if isinstance(item, str) else item
@@ -92,7 +92,9 @@ class HookChain:
         return await self._through(self._having("on_output"), output)
 
     async def flush_output(self) -> list[Output]:
-        """What the hooks have held back, each part having passed the hooks after its own."""
+        """The outputs that hooks have held back. Each goes through the hooks after the one that
+        held it.
+        """
         released: list[Output] = []
         for hook in self._having("flush_output"):
             later = [*itertools.dropwhile(lambda each, own=hook: each is not own, self._hooks)][1:]
@@ -102,14 +104,14 @@ class HookChain:
         return released
 
     async def on_comm(self, message: events.Message) -> events.Message:
-        """The message, with no secret in it if it carries a widget's state and a hook masks."""
+        """Mask the secrets in a widget's message, if any hook masks."""
         for hook in self._maskers if message["msg_type"].startswith("comm_") else ():
             content, buffers = await in_thread(hook._comm, message["content"], message["buffers"])
             message = {**message, "content": content, "buffers": buffers}
         return message
 
     def masked(self, result: Result) -> Result:
-        """A result's message, value and findings are no outputs, so `on_output` has missed them."""
+        """Mask the result's message, value and findings, which `on_output` never sees."""
         for hook in self._maskers:
             result = hook._result(result)
         return result

@@ -16,7 +16,7 @@ _SAMPLES_KEPT = 1024
 
 
 def _mask_record(record: logging.LogRecord) -> bool:
-    """Every handler then gets the masked line, also one of the user's."""
+    """Mask secrets in a log record, before any handler sees it."""
     if (masked := mask(said := record.getMessage())) != said:
         record.msg, record.args = masked, ()
     if record.exc_info:
@@ -29,7 +29,9 @@ log.addFilter(_mask_record)
 
 @dataclass(frozen=True)
 class Latency:
-    """`count` is of all time. The rest, in milliseconds, are of the latest 1,024."""
+    """How long something takes. `count` covers the pool's life. The other fields are milliseconds,
+    over the latest 1,024 times.
+    """
 
     count: int = 0
     p50: float = 0
@@ -39,7 +41,7 @@ class Latency:
 
 @dataclass(frozen=True)
 class SessionUse:
-    """As its sandbox last told, at most about a second ago."""
+    """What one session uses, as its sandbox reported at most about a second ago."""
 
     id: str
     name: str | None
@@ -58,7 +60,7 @@ class SessionUse:
 @dataclass(frozen=True)
 class Stats:
     sessions: int
-    """Open now."""
+    """The sessions that are open now."""
     waiting: int
     """Callers in the queue."""
     warm: int
@@ -67,7 +69,7 @@ class Stats:
     cold_starts: int
     """Sessions that found no warm kernel."""
     cells: dict[str, int]
-    """By status."""
+    """How many cells have ended with each status."""
     queue_wait_ms: Latency
     start_ms: Latency
     """From the end of the queue to a kernel that is ready."""
@@ -110,7 +112,7 @@ class Monitor:
         start: float,
         ancestors: tuple[str, ...],
     ) -> None:
-        """The times are in seconds."""
+        """Record a new session. `wait` and `start` are in seconds."""
         self.warm_hits += warm
         self.forks += bool(ancestors)
         self.cold_starts += not (warm or ancestors)

@@ -22,8 +22,10 @@ _DROPPED = {"output_type": "stream", "name": "stderr", "text": "[kpool: output n
 
 
 class CellLog:
-    """nbclient does the folding: display updates, `clear_output` and widgets. It takes a third of
-    a second to import, so plain outputs are simply appended until a message needs it.
+    """The cells and their outputs.
+
+    nbclient applies display updates, `clear_output` and widgets' messages. It takes a third of a
+    second to import, so plain outputs are simply appended until a message needs it.
     """
 
     def __init__(self, max_size: int | None) -> None:
@@ -64,7 +66,7 @@ class CellLog:
             self._client.clear_before_next_output = False
 
     def add(self, message: Message) -> None:
-        """Fold an iopub message into the latest cell."""
+        """Apply an iopub message to the latest cell."""
         output = output_of(message)
         if output is None and message["msg_type"] not in _FOLDED:
             return

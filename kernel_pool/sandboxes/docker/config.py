@@ -31,19 +31,19 @@ _TMPFS = "rw,exec,nosuid,nodev,uid={},gid={},size={size},nr_inodes={inodes}"
 @dataclass(frozen=True)
 class Design:
     config: dict[str, Any]
-    """All but the image, the labels, the command and its variables."""
+    """The container's settings, without the image, the labels, the command and its variables."""
     user: tuple[int, int]
     links: tuple[tuple[str, str], ...]
-    """For the image to hold, if it is made for this."""
+    """Symbolic links to build into the image, if the image is made for these grants."""
     isolation: dict[str, Any]
-    """Read by `inside/isolation.py`."""
+    """How the container narrows itself. `inside/isolation.py` reads it."""
     hard: frozenset[str]
     unenforced: list[str]
 
     def container(
         self, image: dict[str, Any], owner: str, command: list[str], env: dict[str, str]
     ) -> dict[str, Any]:
-        """`image` is as the engine describes it."""
+        """The request that creates a container. `image` is the engine's description of its image."""
         host = self.config["HostConfig"]
         taken = {*host["Tmpfs"], *(mount["Target"] for mount in host["Mounts"])}
         # A volume that the image declares would be a writable folder with no limit.
@@ -83,7 +83,6 @@ def design(
         "Init": False,  # as process 1, the supervisor is deaf to a cell's signals
         "ReadonlyRootfs": True,
         "CapDrop": ["ALL"],
-        "SecurityOpt": ["no-new-privileges"],
         "NetworkMode": _network(grants, engine, layered),
         "IpcMode": "private",
         "ShmSize": limits.disk,
@@ -95,22 +94,9 @@ def design(
         "ExtraHosts": ["kpool:127.0.0.1"],
         "LogConfig": {"Type": "none"},  # or the engine would write the link to its disk
         "Runtime": runtime or "",
+        **_resources(engine, memory, tasks, limits.cpus),
+        **_security(engine, user, has_mounts=bool(mounts)),
     }
-    if "memory" in engine.controllers:
-        host.update(Memory=max(memory, 6 * MIB), MemorySwap=max(memory, 6 * MIB))
-    if "pids" in engine.controllers:
-        host["PidsLimit"] = min(max(tasks, _TASKS_TO_START), 1 << 22)
-    if "cpu" in engine.controllers and limits.cpus:
-        host["NanoCpus"] = round(min(max(limits.cpus, 0.01), engine.cores) * 1e9)
-    if mounts and "selinux" in engine.security:
-        host["SecurityOpt"].append("label=disable")  # the other way is to relabel the user's files
-    if mounts and "userns" in engine.security:
-        host["UsernsMode"] = "host"
-    if engine.is_this_machine and user[0] == os.getuid() != 0:
-        host["GroupAdd"] = [str(group) for group in os.getgroups()]
-    if "seccomp" not in engine.security:
-        host["SecurityOpt"].append(f"seccomp={seccomp.profile(seccomp.CONTAINER)}")
-
     config = {
         "HostConfig": host,
         "User": "{}:{}".format(*user),
@@ -126,6 +112,31 @@ def design(
     }
     gaps = ["root_user"] if user[0] == 0 and "rootless" not in engine.security else []
     return Design(config, user, tuple(in_image), isolation, frozenset(hard), gaps)
+
+
+def _resources(engine: Abilities, memory: int, tasks: int, cpus: float | None) -> dict[str, int]:
+    """The limits that the engine can enforce, within the ranges that it accepts."""
+    found = {}
+    if "memory" in engine.controllers:
+        found.update(Memory=max(memory, 6 * MIB), MemorySwap=max(memory, 6 * MIB))
+    if "pids" in engine.controllers:
+        found["PidsLimit"] = min(max(tasks, _TASKS_TO_START), 1 << 22)
+    if "cpu" in engine.controllers and cpus:
+        found["NanoCpus"] = round(min(max(cpus, 0.01), engine.cores) * 1e9)
+    return found
+
+
+def _security(engine: Abilities, user: tuple[int, int], has_mounts: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"SecurityOpt": (options := ["no-new-privileges"])}
+    if has_mounts and "selinux" in engine.security:
+        options.append("label=disable")  # the other way is to relabel the user's files
+    if has_mounts and "userns" in engine.security:
+        found["UsernsMode"] = "host"
+    if engine.is_this_machine and user[0] == os.getuid() != 0:
+        found["GroupAdd"] = [str(group) for group in os.getgroups()]
+    if "seccomp" not in engine.security:
+        options.append(f"seccomp={seccomp.profile(seccomp.CONTAINER)}")
+    return found
 
 
 def _check(grants: Grants, runtime: str | None, engine: Abilities) -> None:
@@ -148,7 +159,7 @@ def _network(grants: Grants, engine: Abilities, layered: bool) -> str:
 
 
 def _own_filter() -> str | None:
-    """It narrows the engine's profile, and is the only one that gVisor applies."""
+    """Our own seccomp filter. It narrows the engine's profile, and gVisor applies no other."""
     try:
         return seccomp.program(seccomp.CONTAINER).hex()
     except CannotStart:
@@ -156,7 +167,7 @@ def _own_filter() -> str | None:
 
 
 def _mounts(grants: Grants, links: list[tuple[str, str]]) -> Iterator[tuple[str, tuple[str, bool]]]:
-    """(target, (source, writable)). In place of each link, what it leads to is mounted there."""
+    """Each mount as (target, (source, writable)). A link is replaced by a mount of its target."""
     mounts = [mount for mount in grants.mounts if mount[0] not in _FROM_THE_ENGINE]
     # Before Docker 25, a read-only mount leaves those below it writable.
     mounts += [(path, False) for path in _mount_points() if grants.access(path) is False]
@@ -196,7 +207,9 @@ def _mount_points() -> list[str]:
 
 
 def _user(grants: Grants, engine: Abilities) -> tuple[int, int]:
-    """Whoever runs kpool. For root, an ordinary user who can use all the grants, if any can."""
+    """The user that the container runs as: whoever runs kpool. For root it is an ordinary user who
+    can use all the grants, if there is one.
+    """
     if sys.platform == "win32":
         return NOBODY
     if "rootless" in engine.security:  # whose root is the ordinary user that runs it

@@ -22,11 +22,11 @@ _CONTROLLERS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuot
 @dataclass(frozen=True)
 class Abilities:
     shares_files: bool
-    """It can mount this machine's folders."""
+    """The engine can mount this machine's folders."""
     is_this_machine: bool
-    """It can also run this machine's programs."""
+    """The engine's containers can also run this machine's programs."""
     security: frozenset[str]
-    """Such as seccomp, rootless, selinux and userns."""
+    """The engine's security options, such as seccomp, rootless, selinux and userns."""
     controllers: frozenset[str]
     cores: int
     runtimes: tuple[str, ...]
@@ -61,7 +61,7 @@ def explained(action: str) -> Iterator[None]:
 
 
 def remove(api: Any, container: str) -> None:
-    """Returns when it is gone, whoever removes it."""
+    """Remove a container, and return once it is gone, even if someone else removes it."""
     from docker.errors import APIError
 
     with contextlib.suppress(CannotStart), explained("cannot remove a container"):
@@ -77,7 +77,7 @@ def remove(api: Any, container: str) -> None:
 
 
 class Daemon:
-    """It owns the containers that bear its `name`. A janitor removes them if this process dies."""
+    """An engine, and the containers labelled with `name`. A janitor removes them if we die."""
 
     def __init__(self) -> None:
         self.name = owner.new_name()

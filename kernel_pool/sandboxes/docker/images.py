@@ -39,7 +39,7 @@ _making: dict[str, threading.Lock] = {}
 def bare_root(
     api: Any, links: Iterable[tuple[str, str]], user: tuple[int, int], name: str
 ) -> Image:
-    """Only what a mount cannot give: symbolic links, and the user's name."""
+    """An image with only what mounts cannot provide: symbolic links, and the user's name."""
     files = {
         "etc/passwd": f"{name}:x:{user[0]}:{user[1]}::/tmp/.kpool/home:/bin/sh\n".encode(),
         "etc/group": f"{name}:x:{user[1]}:\n".encode(),
@@ -128,7 +128,7 @@ def build(
 
 
 def archive(files: Mapping[str, bytes], links: Mapping[str, str] | None = None) -> bytes:
-    """The same bytes for the same contents. All of it is root's, and all may read it."""
+    """A reproducible tar archive of these files, which root owns and anyone may read."""
     links = links or {}
     folders = {str(up) for name in (*files, *links) for up in PurePosixPath(name).parents}
     buffer = io.BytesIO()
