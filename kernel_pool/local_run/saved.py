@@ -34,7 +34,7 @@ class Saved:
         return [*self._named, *(f"{root}/home{rest}" for rest in below)]
 
     def lost(self, seen: Observed) -> Iterator[Denial]:
-        """A denial for each grant that would have put new files where the user will look for them."""
+        """A denial for each grant that would have put new files where the user expects them."""
         before, self._seen = self._seen.saved, seen
         told: set[Denial] = set()
         for inside, mark in seen.saved.items():

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from ..errors import Closed, Evicted, InvalidRequest
+from ..errors import Closed, Evicted, InvalidRequest, PoolBusy
 from ..session.monitor import Monitor
 from ..session.run import Context
 from ..session.session import AsyncSession
 from ..tasks import Tasks
-from .admission import Admission
 from .eviction import Attention
 
+MAX_WAITING = 10_000
 _TICK = 0.25
 _FIRST_USE = 1.0  # for which a new session is waited for
 _REMEASURE = 1.5  # until a sandbox has told what the end of a branch freed
@@ -45,7 +45,7 @@ class Registry:
         self._closed = False
 
     async def named(self, name: str) -> AsyncSession | None:
-        """The open session of this name. After None, the name is free until the caller next awaits."""
+        """The open session of this name. If None, the name is free until the next await."""
         if not isinstance(name, str):
             raise InvalidRequest(f"a session's name must be text, not {type(name).__name__}")
         while name in self._named:  # open, or being opened by another caller
@@ -205,3 +205,57 @@ class Registry:
             self._monitor.evicted(chosen._context.origin, why)
             chosen._begin_closing()
         return chosen
+
+
+class Admission:
+    """Bounds the number of open sessions, and serves those who wait in order."""
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._taken = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    @property
+    def taken(self) -> int:
+        return self._taken
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    async def enter(self, timeout: float | None) -> None:
+        if self._taken < self._places:
+            self._taken += 1
+            return
+        busy = f"all {self._places} sessions are in use"
+        if len(self._waiting) >= MAX_WAITING:
+            raise PoolBusy(f"{busy} and {MAX_WAITING:,} callers are waiting; raise max_sessions")
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        try:
+            async with asyncio.timeout(timeout):
+                await turn
+        except BaseException as error:
+            if turn in self._waiting:
+                self._waiting.remove(turn)
+            elif not turn.cancelled() and not turn.exception():
+                self.leave()  # the place came just as the caller gave up
+            if isinstance(error, TimeoutError):
+                remedy = "close some, or raise max_sessions or timeout"
+                raise PoolBusy(f"{busy} and none came free in {timeout:g} s; {remedy}") from None
+            raise
+
+    def leave(self) -> None:
+        """Give up a place. It goes straight to the next in line, so a newcomer cannot take it
+        first.
+        """
+        while self._waiting:
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+                return
+        self._taken -= 1
+
+    def close(self) -> None:
+        while self._waiting:
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_exception(Closed("the pool was closed while this call waited"))

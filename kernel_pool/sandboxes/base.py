@@ -59,7 +59,7 @@ class ForkingSandbox(Protocol):
     remedy: str
 
     def plan(self, grants: Grants, command: list[str]) -> Plan:
-        """Work out how to start the sandbox. Raises CannotStart if the host plainly lacks a part."""
+        """Work out how to start the sandbox. Raises CannotStart if the host lacks a part."""
         ...
 
     def unenforced(self, grants: Grants) -> list[str]: ...
@@ -80,3 +80,19 @@ def new_host_folder() -> str:
 
 def with_private_folders(grants: Grants, root: str) -> dict[str, str]:
     return {**dict(grants.env), "HOME": f"{root}/home", "TMPDIR": f"{root}/tmp"}
+
+
+class Unconfined:
+    """The `none` sandbox, for trusted code. It is used only when named."""
+
+    name = "none"
+    remedy = "check that the interpreter starts"
+
+    def plan(self, grants: Grants, command: list[str]) -> Plan:
+        folder = new_host_folder()
+        env = with_private_folders(grants, f"{folder}/template")
+        return Plan(command, env, {"by": "folders", "folder": folder}, folder)
+
+    def unenforced(self, grants: Grants) -> list[str]:
+        network = [] if grants.network else ["network"]
+        return ["files", *network, "host_processes", "privileges"]

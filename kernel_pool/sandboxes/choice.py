@@ -7,7 +7,7 @@ from .. import plugins
 from ..errors import InvalidRequest, SandboxUnavailable, did_you_mean
 from ..policy import Policy
 from . import docker
-from .base import ForkingSandbox, Sandbox
+from .base import ForkingSandbox, Sandbox, Unconfined
 
 FORKING = ("bubblewrap", "process", "none")
 BUILT_IN = ("bubblewrap", "process", "docker", "none")
@@ -41,7 +41,6 @@ def forking(name: str) -> ForkingSandbox:
     """The built-in sandbox of this name. Its module is imported late, as it loads only on Linux."""
     from .bubblewrap import Bubblewrap
     from .process import Process
-    from .unconfined import Unconfined
 
     return {box.name: box for box in (Bubblewrap(), Process(), Unconfined())}[name]
 
@@ -64,7 +63,7 @@ def remedy(name: str) -> str:
 
 
 def unavailable(refusals: dict[str, str]) -> SandboxUnavailable:
-    """The error for a host where no sandbox starts. Each reason gets a remedy, unless it has one."""
+    """The error for a host where no sandbox starts. Each reason comes with a remedy."""
     reasons = (
         f"{name}: {why}"
         + (

@@ -19,7 +19,7 @@ class Limits:
 
     @classmethod
     def of(cls, policy: Policy, own_tasks: int) -> Self:
-        """`own_tasks` is how many threads and processes the kernel itself needs, beyond its first."""
+        """`own_tasks` counts the extra threads and processes that the kernel itself needs."""
         return cls(
             policy.memory_mb * MIB,
             policy.processes + own_tasks,
@@ -38,7 +38,7 @@ class Limits:
         return replace(self, memory=memory, tasks=self.tasks + 256 + 2 * sessions)
 
     def unenforced(self, hard: Collection[str]) -> list[str]:
-        """The limits that only the watchdog enforces. `hard` names the stricter means that exist."""
+        """The limits that only the watchdog enforces. `hard` names the stricter means at hand."""
         held = {
             "hard_memory_limit": "memory" in hard,
             "hard_process_limit": "pids" in hard or "nproc" in hard,

@@ -23,7 +23,7 @@ Marks = dict[str, tuple[int, ...]]
 
 
 def within(folder: Path, workdir: Path | None = None) -> list[Path]:
-    """The protected paths in a folder, and in each folder down to `workdir`. They need not exist."""
+    """The protected paths in each folder from this one down to `workdir`, existing or not."""
     if not folder.is_dir():
         return []
     folder = folder.resolve()

@@ -58,7 +58,7 @@ _UNSEEN = (437, 425)  # openat2 and io_uring_setup, which an engine's own profil
 
 @functools.cache
 def plan() -> dict[str, Any]:
-    """The filter and the table of calls for a tracer. Raises CannotStart if the host cannot trace."""
+    """The filter and the table of calls for a tracer. Raises CannotStart if none can run."""
     if not lets_supervisor_trace():
         raise CannotStart("watching its files needs Linux 5.7, on x86-64 or 64-bit Arm")
     from ..inside import stops

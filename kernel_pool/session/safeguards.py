@@ -8,7 +8,7 @@ from ..kernels.events import Finished
 from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
 from ..kernels.observed import observe
-from ..local_run import LocalRun, commands
+from ..local_run import LocalRun, withheld
 from ..policy import Policy
 from ..result import CellError, Finding, Status
 from ..sandboxes import denials, git_tokens, protected
@@ -123,9 +123,9 @@ class Safeguards:
         said = f"{cell.stdout[-2000:]}\n{cell.stderr[-2000:]}"
         about = self._policy, kernel.supervisor.grants
         if any(each.rule == "command-failed" for each in cell.findings):
-            denial = commands.by_failure(said, cell.code, *about)
+            denial = withheld.by_failure(said, cell.code, *about)
         else:
-            denial = cell.status == "ok" and commands.by_complaint(said, *about)
+            denial = cell.status == "ok" and withheld.by_complaint(said, *about)
         if not denial:
             return []
         sentence = f"A command failed because of the sandbox. {denial.sentence}"

@@ -89,7 +89,7 @@ def test_the_queue_has_a_deadline_and_a_length(monkeypatch):
         with pool.session():
             with pytest.raises(kp.PoolBusy, match=r"none came free in 0\.05 s.*max_sessions"):
                 pool.session(timeout=0.05)
-            monkeypatch.setattr("kernel_pool.pool.admission.MAX_WAITING", 0)
+            monkeypatch.setattr("kernel_pool.pool.registry.MAX_WAITING", 0)
             with pytest.raises(kp.PoolBusy, match="callers are waiting"):
                 pool.session()
         pool.session(timeout=0).close()

@@ -43,7 +43,7 @@ class Design:
     def container(
         self, image: dict[str, Any], owner: str, command: list[str], env: dict[str, str]
     ) -> dict[str, Any]:
-        """The request that creates a container. `image` is the engine's description of its image."""
+        """The request that creates a container. `image` is as the engine describes it."""
         host = self.config["HostConfig"]
         taken = {*host["Tmpfs"], *(mount["Target"] for mount in host["Mounts"])}
         # A volume that the image declares would be a writable folder with no limit.
