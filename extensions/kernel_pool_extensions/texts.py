@@ -13,6 +13,7 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.formats import safe_files
 
 from .diffs import differences
+from .splicing import spliced_lines
 
 MAX_SIZE = 1 << 20
 _MARKS = {
@@ -52,12 +53,11 @@ def with_ends_of(saved: str, changed: str) -> str:
     if "\r" not in saved:
         return changed
     old, new = _LINE.findall(saved), _LINE.findall(changed)
-    lines, done = [], 0
+    edits = []
     for i1, i2, j1, j2 in differences([*map(plain, old)], new):
         ends = re.findall(r"\r\n?|\n", "".join(old[max(i1 - 2, 0) : max(i1, 1)])) or ["\n"]
-        lines += [*old[done:i1], *(each.replace("\n", ends[-1]) for each in new[j1:j2])]
-        done = i2
-    return "".join([*lines, *old[done:]])
+        edits.append((i1, i2, "".join(new[j1:j2]).replace("\n", ends[-1])))
+    return spliced_lines(old, edits)
 
 
 @dataclass(frozen=True)

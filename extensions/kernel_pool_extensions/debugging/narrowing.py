@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .proposals.proposal import blanked, indent_of, without_comment
+from ..splicing import indent_of
+from .proposals.proposal import blanked, without_comment
 
 _ALIKE, _MOST_PAIRS = 0.6, 400
 _GOES_ON = re.compile(r"\s*(?:[)\]}]|(?:else|elif|except|finally|fi|done|esac)\b)")

@@ -6,6 +6,7 @@ import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from ..splicing import Splice, spliced
 from .source import SIGN, Source, expressions_of
 
 _LARGEST = 1e30
@@ -48,13 +49,12 @@ def nudged(code: str, found: Sequence[Number], rng: random.Random) -> str:
 
 
 def with_values(code: str, found: Sequence[Number], values: Sequence[float]) -> str:
-    parts, done = [], 0
+    splices = []
     for number, value in zip(found, values, strict=True):
         if value != number.value and abs(value) < _LARGEST:
             text = repr(value) if value >= 0 or number.is_bare else f"({value!r})"
-            parts += code[done : number.start], text
-            done = number.end
-    return "".join([*parts, code[done:]])
+            splices.append(Splice(number.start, number.end, text))
+    return spliced(code, splices)
 
 
 def moved(value: float, step: float) -> float:

@@ -1,7 +1,6 @@
 """A program's text with its syntax tree, and edits to it that leave the rest of the text alone."""
 
 import ast
-import bisect
 import builtins
 import functools
 import re
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernel_pool.errors import InvalidRequest
+
+from ..splicing import Splice, Text
 
 MAX_SOURCE = 1 << 20
 MAX_DEPTH = 100
@@ -40,24 +41,17 @@ _STRENGTH = {
     **dict.fromkeys((ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.MatMult), PRODUCT),
     **dict.fromkeys((ast.USub, ast.UAdd, ast.Invert), SIGN),
 }
-_LINE_END = re.compile(r"\r\n|\r|\n")
 _OPERATOR = re.compile(r"#[^\r\n]*|(not\s+in|is\s+not|[a-z]+|[-+*/%@&|^<>=!]+)")
 
 
 @dataclass(frozen=True, slots=True)
-class Edit:
-    """Replaces the characters from `start` to `end` with `text`."""
+class Edit(Splice):
+    """A change that might repair a program."""
 
-    start: int
-    end: int
-    text: str
     cost: float
     """How unlikely the slip is that this undoes, as minus a logarithm: 2 is common, 10 is rare."""
     why: str
     """A few words on what it does."""
-
-    def applied(self, code: str) -> str:
-        return code[: self.start] + self.text + code[self.end :]
 
 
 def parse(code: str) -> ast.Module:
@@ -69,17 +63,14 @@ def parse(code: str) -> ast.Module:
         raise InvalidRequest(f"the code cannot be parsed: {error}; mend that first") from None
 
 
-class Source:
+class Source(Text):
     """Parse once, and ask for edits many times. Positions count the characters of `code`."""
 
     def __init__(self, code: str) -> None:
         if len(code) > MAX_SOURCE:
             raise InvalidRequest(f"the code is over {MAX_SOURCE:,} characters; give a smaller file")
-        self.code, self.tree = code, parse(code)
-        ends = list(_LINE_END.finditer(code))
-        self.newline = ends[0][0] if ends else "\n"
-        self._starts = [int(code.startswith("\ufeff")), *(end.end() for end in ends), len(code)]
-        self._ends = [*(end.start() for end in ends), len(code)]
+        super().__init__(code)
+        self.tree = parse(code)
         self.parents: dict[ast.AST, ast.AST] = {}
         self.statements: list[ast.stmt] = []
         self._adopt(self.tree, 0)
@@ -105,31 +96,6 @@ class Source:
             elif isinstance(node, ast.arg):
                 found.add(node.arg)
         return frozenset(found)
-
-    def offset(self, line: int, column: int) -> int:
-        """`column` counts bytes of UTF-8, as the syntax tree does."""
-        start = self._starts[line - 1]
-        head = self.code[start : start + column]
-        return start + (column if head.isascii() else len(head.encode()[:column].decode()))
-
-    def span(self, node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
-        last = node.end_lineno or node.lineno, node.end_col_offset or 0
-        return self.offset(node.lineno, node.col_offset), self.offset(*last)
-
-    def text(self, node: ast.expr | ast.stmt | ast.keyword) -> str:
-        start, end = self.span(node)
-        return self.code[start:end]
-
-    def line_at(self, offset: int) -> int:
-        return max(bisect.bisect_right(self._starts, offset, hi=len(self._ends)), 1)
-
-    def line_span(self, first: int, last: int) -> tuple[int, int]:
-        """These whole lines, without the last one's end."""
-        return self._starts[first - 1], self._ends[last - 1]
-
-    def before(self, node: ast.stmt) -> str:
-        """What precedes it on its line."""
-        return self.code[self._starts[node.lineno - 1] : self.span(node)[0]]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:

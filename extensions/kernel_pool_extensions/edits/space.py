@@ -9,6 +9,7 @@ import random
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 
+from ..splicing import spliced
 from . import reshaping, rewriting, statements, tokens
 from .kinds import Types
 from .scope import Region, Scope, is_callee, owners
@@ -142,13 +143,12 @@ class Space:
 def _joined(code: str, edits: list[Edit], cost: float) -> Edit | None:
     """None if they overlap."""
     edits = sorted(edits, key=lambda edit: edit.start)
-    text = edits[0].text
     for before, edit in itertools.pairwise(edits):
         if before.end > edit.start or before.start == edit.start:
             return None
-        text += code[before.end : edit.start] + edit.text
+    start, end = edits[0].start, edits[-1].end
     why = " and ".join(dict.fromkeys(edit.why for edit in edits))
-    return Edit(edits[0].start, edits[-1].end, text, cost, why)
+    return Edit(start, end, spliced(code, edits, start, end), cost, why)
 
 
 def _operators(site: Site) -> tuple:

@@ -15,6 +15,7 @@ from kernel_pool_analysis import analyze
 
 from ..diffs import unified
 from ..model import Model, fenced
+from ..splicing import Splice, Text, spliced
 from ..verifier import Claim, Evidence, Verdict, Verifier
 from .arguments import has_checks, without_model
 from .asking import ask
@@ -213,23 +214,20 @@ def _listed(findings: list[Finding], most: int) -> str:
 
 
 def _applied(code: str, findings: list[Finding]) -> tuple[str, list[Finding]]:
-    """A fix that touches another waits for the next pass."""
-    starts = [0, *(found.end() for found in re.finditer("\n", code)), len(code)]
-
-    def offset(line: int, column: int) -> int:
-        return min(starts[min(line, len(starts)) - 1] + column - 1, len(code))
-
-    taken: list[tuple[int, int, str]] = []
+    """Apply the findings' fixes. A fix that touches another waits for the next pass."""
+    offset = Text(code).character_offset
+    taken: list[Splice] = []
     applied = []
     for each in findings:
-        spans = [
-            (offset(edit.line, edit.column), offset(edit.end_line, edit.end_column), edit.text)
+        splices = [
+            Splice(
+                offset(edit.line, edit.column), offset(edit.end_line, edit.end_column), edit.text
+            )
             for edit in (each.fix.edits if each.fix else ())
         ]
-        if spans and not any(a <= d and c <= b for a, b, _ in spans for c, d, _ in taken):
-            taken += spans
+        if splices and not any(
+            a.start <= b.end and b.start <= a.end for a in splices for b in taken
+        ):
+            taken += splices
             applied.append(each)
-    taken.sort(key=lambda span: span[:2])
-    for start, end, text in reversed(taken):
-        code = code[:start] + text + code[end:]
-    return code, applied
+    return spliced(code, taken), applied

@@ -9,9 +9,10 @@ from tree_sitter import Node
 from kernel_pool.errors import InvalidRequest
 from kernel_pool_analysis.syntax import Source, below, part, text
 
+from ..splicing import Editor, Text
 from .bindings import taken
 from .signatures import unfollowed
-from .text import Edits, indent_unit, no_functions, sentence, syntax_tree
+from .text import indent_unit, no_functions, sentence, syntax_tree
 
 _NAME = re.compile(r"[^\W\d][\w:.-]*")
 _RESERVED = """case coproc do done elif else esac fi for function if in select then time until while
@@ -32,27 +33,27 @@ def functions(root: Node) -> Iterator[tuple[str, Node]]:
 def renamed(code: str, old: str, new: str) -> str:
     if not _NAME.fullmatch(new) or new in _RESERVED:
         raise InvalidRequest(f"{new!r:.80} cannot name a bash function; choose another name")
-    edits = Edits(code)
-    for start, name in _commands(syntax_tree(code, "bash")):
+    edits = Editor(code)
+    for start, name in _commands(code, syntax_tree(code, "bash")):
         if name == old:
-            edits.put(start, start + len(old.encode()), new)
+            edits.put(start, start + len(old), new)
         elif name == new:
             raise taken(new)
     return edits.result()
 
 
-def _commands(root: Node, offset: int = 0) -> set[tuple[int, str]]:
+def _commands(code: str, root: Node, offset: int = 0) -> set[tuple[int, str]]:
     """Each word that names a command or a function, with where it starts."""
-    found = set()
+    found, places = set(), Text(code)
     for node in below(root):
         words, holds_code = _naming(node)
         for word in words:
             is_quoted = word.type in ("string", "raw_string")
-            start, name = offset + word.start_byte + is_quoted, text(word)
+            start, name = offset + places.start(word) + is_quoted, text(word)
             name = name[1:-1] if is_quoted else name
             found.add((start, name))
             if is_quoted and holds_code and not offset:
-                found |= _commands(Source(name, "bash").tree, start)
+                found |= _commands(name, Source(name, "bash").tree, start)
     return found
 
 
@@ -73,7 +74,7 @@ def _naming(node: Node) -> tuple[list[Node], bool]:
 
 
 def added(code: str, what: Collection[str]) -> str:
-    root, edits, unit = syntax_tree(code, "bash"), Edits(code), indent_unit(code)
+    root, edits, unit = syntax_tree(code, "bash"), Editor(code), indent_unit(code)
     found = list(functions(root))
     if not found:
         raise no_functions()
@@ -96,10 +97,10 @@ def added(code: str, what: Collection[str]) -> str:
     return edits.result()
 
 
-def _document(edits: Edits, name: str, function: Node, work: Node) -> None:
-    above, before = function.prev_sibling, edits.before(function.start_byte)
+def _document(edits: Editor, name: str, function: Node, work: Node) -> None:
+    above, before = function.prev_sibling, edits.before(function)
     if above and above.type == "comment" and above.end_point[0] + 1 == function.start_point[0]:
-        is_beside_code = bool(edits.before(above.start_byte).strip())
+        is_beside_code = bool(edits.before(above).strip())
         if not (is_beside_code or text(above).startswith(("#!", "# shellcheck"))):
             return
     if before.strip():
@@ -108,32 +109,32 @@ def _document(edits: Edits, name: str, function: Node, work: Node) -> None:
     places = sorted((each for each in used if re.fullmatch("[1-9][0-9]?", each)), key=int)
     lines = [f"#   ${each}: TODO" for each in places + ["@"] * bool(used & {"@", "*"})]
     lines = [f"# {sentence(name)}", *["# Arguments:"] * bool(lines), *lines]
-    edits.insert(function.start_byte, "".join(f"{line}\n{before}" for line in lines))
+    edits.insert(edits.start(function), "".join(f"{line}\n{before}" for line in lines))
 
 
-def _log(edits: Edits, name: str, function: Node, unit: str) -> None:
+def _log(edits: Editor, name: str, function: Node, unit: str) -> None:
     """Only how many arguments it has, since nothing tells which of them is a password."""
     body: Any = part(function, "body")
     line = f'echo "{name} called with $# arguments" >&2'
     if not (body.type in ("compound_statement", "subshell") and text(body)[:2] != "(("):
-        edits.insert(body.start_byte, f"{{ {line}; ")
-        edits.insert(body.end_byte, "; }")
+        edits.insert(edits.start(body), f"{{ {line}; ")
+        edits.insert(edits.end(body), "; }")
         return
     first = next((each for each in body.named_children if each.type != "comment"), None)
     if not first or _LOGS.match(text(first)):
         return
     if re.search(r"\$\{?(\?|PIPESTATUS)", text(first)):  # it wants its caller's last status
         return
-    if edits.before(first.start_byte).strip():
-        edits.insert(first.start_byte, f"{line}; ")
+    if edits.before(first).strip():
+        edits.insert(edits.start(first), f"{line}; ")
         return
     opening = body.children[0]
     if (beside := opening.next_sibling).start_point[0] == opening.start_point[0]:
         opening = beside
-    edits.insert(opening.end_byte, f"\n{edits.margin(first) or unit}{line}")
+    edits.insert(edits.end(opening), f"\n{edits.indent(first) or unit}{line}")
 
 
-def _guard(edits: Edits, name: str, function: Node, unit: str) -> None:
+def _guard(edits: Editor, name: str, function: Node, unit: str) -> None:
     """By a function around it. `|| ...` would turn `set -e` off within it, and an ERR trap would
     replace the caller's.
     """
@@ -143,8 +144,8 @@ def _guard(edits: Edits, name: str, function: Node, unit: str) -> None:
         f'if ((status)); then echo "{name} failed with status $status" >&2; fi',
         'return "$status"',
     ]
-    margin = edits.margin(function)
+    margin = edits.indent(function)
     body = "".join(f"{margin}{unit}{line}\n" for line in lines)
-    edits.insert(function.start_byte, f"{name}() {{\n{body}{margin}}}\n\n{margin}")
+    edits.insert(edits.start(function), f"{name}() {{\n{body}{margin}}}\n\n{margin}")
     word: Any = part(function, "name")
-    edits.insert(word.end_byte, _INNER)
+    edits.insert(edits.end(word), _INNER)

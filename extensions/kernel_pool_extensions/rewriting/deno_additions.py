@@ -9,13 +9,15 @@ from tree_sitter import Node
 
 from kernel_pool_analysis.syntax import below, part, text
 
+from ..splicing import Editor
 from . import deno_names
 from .deno_names import DECLARATIONS, VALUES, items, pattern
-from .text import Edits, indent_unit, is_sensitive, no_functions, sentence, syntax_tree
+from .text import indent_unit, is_sensitive, no_functions, sentence, syntax_tree
 
-_Step = Callable[[Edits, str, Node], None]
+_Step = Callable[[Editor, str, Node], None]
 
 _LOGS = re.compile(r'(globalThis\.)?console\.error\("\S+ called')
+_NEW_LINE = re.compile(r"\n(?!\n)")
 _RETHROWS = re.compile(r"catch \((\w+)\) \{.*\bthrow \1;?\s*\}", re.DOTALL)
 
 
@@ -32,7 +34,7 @@ def added(code: str, what: Collection[str]) -> str:
 
 
 def _each_function(code: str, step: _Step) -> str:
-    edits, found = Edits(code), list(_functions(syntax_tree(code, "deno")))
+    edits, found = Editor(code), list(_functions(syntax_tree(code, "deno")))
     if not found:
         raise no_functions()
     for name, function in found:
@@ -74,11 +76,11 @@ def _parts(function: Node) -> tuple[Any, list[Node], list[Node]]:
     return body, head, rest
 
 
-def _end_of(node: Any) -> int:
-    """Past any comment that follows it on its line."""
+def _last_beside(node: Any) -> Node:
+    """The last comment that follows the node on its line, or else the node."""
     after = node.next_sibling
     is_beside = after and after.type == "comment" and after.start_point[0] == node.end_point[0]
-    return _end_of(after) if is_beside else node.end_byte
+    return _last_beside(after) if is_beside else node
 
 
 class _Style:
@@ -88,9 +90,9 @@ class _Style:
         is_hidden = any(use.binds and use.name == "console" for use in uses)
         self._report = f"{'globalThis.' * is_hidden}console.error"  # stdout stays as it was
 
-    def document(self, edits: Edits, name: str, function: Node) -> None:
+    def document(self, edits: Editor, name: str, function: Node) -> None:
         statement, comment = deno_names.statement_of(function), deno_names.comment_above(function)
-        is_shared = edits.before(statement.start_byte).strip() or (
+        is_shared = edits.before(statement).strip() or (
             function.parent
             and function.parent.type == "variable_declarator"
             and function.parent.prev_named_sibling
@@ -102,55 +104,56 @@ class _Style:
         lines += [f"@param {each} TODO" for each in _parameter_names(function)]
         if body.type != "statement_block" or _returns(body):
             lines.append("@returns TODO")
-        margin = edits.margin(statement)
+        margin = edits.indent(statement)
         stub = "".join(f"{margin} * {line}\n" for line in lines)
         is_directive = re.match(
             r"// *(@ts-|deno-|eslint-)", text(comment)
         )  # it is for the next line
         first = comment if comment and is_directive else statement
-        edits.insert(first.start_byte, f"/**\n{stub}{margin} */\n{margin}")
+        edits.insert(edits.start(first), f"/**\n{stub}{margin} */\n{margin}")
 
-    def open_body(self, edits: Edits, _: str, function: Node) -> None:
+    def open_body(self, edits: Editor, _: str, function: Node) -> None:
         """Makes the body a block whose braces have lines of their own."""
         body: Any = part(function, "body")
-        margin = edits.margin(function)
+        margin = edits.indent(function)
         inner = f"\n{margin}{self._unit}"
         if body.type != "statement_block":
-            edits.put(body.prev_sibling.end_byte, body.start_byte, "")
+            edits.put(edits.end(body.prev_sibling), edits.start(body), "")
             lead = "\n" + margin if body.prev_sibling.type == "comment" else " "
-            edits.insert(body.start_byte, f"{lead}{{{inner}return ")
-            edits.insert(body.end_byte, f";\n{margin}}}")
+            edits.insert(edits.start(body), f"{lead}{{{inner}return ")
+            edits.insert(edits.end(body), f";\n{margin}}}")
         elif statements := items(body):
             first: Any = statements[0]
             last = body.children[-2]
             if first.start_point[0] == body.start_point[0]:
-                edits.put(first.prev_sibling.end_byte, first.start_byte, inner)
+                edits.put(edits.end(first.prev_sibling), edits.start(first), inner)
             if last.end_point[0] == body.end_point[0]:
-                edits.put(last.end_byte, body.end_byte - 1, f"\n{margin}")
+                edits.put(edits.end(last), edits.end(body) - 1, f"\n{margin}")
 
-    def log(self, edits: Edits, name: str, function: Node) -> None:
+    def log(self, edits: Editor, name: str, function: Node) -> None:
         body, head, rest = _parts(function)
         if not rest or any(_LOGS.match(text(each)) for each in head):
             return
         shown = [f'{n}: "***"' if is_sensitive(n) else n for n in _parameter_names(function)]
         values = f", {{ {', '.join(shown)} }}" if shown else ""
         message = _quoted(f"{name} called{' with' * bool(shown)}")
-        line = f"\n{edits.margin(rest[0])}{self._report}({message}{values});"
-        edits.insert(_end_of(head[-1] if head else body.children[0]), line)
+        line = f"\n{edits.indent(rest[0])}{self._report}({message}{values});"
+        edits.insert(edits.end(_last_beside(head[-1] if head else body.children[0])), line)
 
-    def guard(self, edits: Edits, name: str, function: Node) -> None:
+    def guard(self, edits: Editor, name: str, function: Node) -> None:
         body, head, rest = _parts(function)
         is_handled = len(rest) == 1 and _RETHROWS.fullmatch(text(part(rest[0], "handler")))
         if not rest or is_handled or name.endswith(".constructor"):  # super() cannot be in a block
             return
-        margin, unit = edits.margin(rest[0]), self._unit
-        start, end = _end_of(head[-1] if head else body.children[0]), body.children[-2].end_byte
+        margin, unit = edits.indent(rest[0]), self._unit
+        start = edits.end(_last_beside(head[-1] if head else body.children[0]))
+        end = edits.end(body.children[-2])
         edits.insert(start, f"\n{margin}try {{")
         strings = [each for each in below(body) if each.type in ("template_string", "string")]
-        strings = [each for each in strings if each.start_point[0] != each.end_point[0]]
-        for at in edits.line_starts(start, end):
-            if not any(each.start_byte < at < each.end_byte for each in strings):
-                edits.insert(at, unit)
+        spans = [edits.span(each) for each in strings if each.start_point[0] != each.end_point[0]]
+        for line in _NEW_LINE.finditer(edits.code, start, end):
+            if not any(first < line.end() < last for first, last in spans):
+                edits.insert(line.end(), unit)
         report = f"{self._report}({_quoted(f'{name} failed:')}, error);"
         lines = ["} catch (error) {", unit + report, f"{unit}throw error;", "}"]
         edits.insert(end, "".join(f"\n{margin}{line}" for line in lines))

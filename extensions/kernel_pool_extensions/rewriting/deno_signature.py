@@ -12,10 +12,11 @@ from kernel_pool.errors import InvalidRequest
 from kernel_pool.kernels.languages import RESERVED_IN_DENO
 from kernel_pool_analysis.syntax import below, part, text
 
+from ..splicing import Editor
 from . import bindings, deno_names, signatures
 from .deno_names import SHORTHANDS, Names, items, pattern
 from .signatures import Adapted, Parameter, Parameters, unfollowed
-from .text import Edits, indent_unit, syntax_tree
+from .text import indent_unit, syntax_tree
 
 _IN_STRICT_MODE = "arguments eval implements interface package private protected public".split()
 _RESERVED = {*RESERVED_IN_DENO, *_IN_STRICT_MODE}
@@ -26,7 +27,7 @@ _WRITES = {"update_expression", "assignment_expression", "augmented_assignment_e
 
 def adapted(code: str, function: str, name: str, parameters: Parameters | None) -> Adapted:
     root = syntax_tree(code, "deno")
-    node, names, edits = dict(deno_names.functions(root))[function], Names(root), Edits(code)
+    node, names, edits = dict(deno_names.functions(root))[function], Names(root), Editor(code)
     given = deno_names.parameters(node)
     rest = [each for each in given if pattern(each).type == "rest_pattern"]
     old = [each for each in given if each not in rest]
@@ -43,13 +44,13 @@ def adapted(code: str, function: str, name: str, parameters: Parameters | None) 
             for call in reversed(_calls(names, node, function)):  # inner ones first
                 lists.update_call(call, positional)
         declared = [lists.parameter(each, old) for each in signature.parameters]
-        declared += [(lists.taken(each), each) for each in rest]
+        declared += [(edits.take(each), each) for each in rest]
         lists.put(part(node, "parameters") or given[0], declared)
     return Adapted(edits.result(), positional)
 
 
 def _rename(
-    names: Names, node: Node, old: str, new: str, signature: signatures.Signature, edits: Edits
+    names: Names, node: Node, old: str, new: str, signature: signatures.Signature, edits: Editor
 ) -> None:
     for each in (new, *signature.renames.values(), *signature.added):
         if not each.replace("$", "_").isidentifier() or each in _RESERVED:
@@ -119,11 +120,8 @@ def _line(node: Node) -> int:
 class _Lists:
     """Writes lists of parameters and arguments anew."""
 
-    def __init__(self, edits: Edits, unit: str) -> None:
+    def __init__(self, edits: Editor, unit: str) -> None:
         self._edits, self._unit = edits, unit
-
-    def taken(self, node: Node) -> str:
-        return self._edits.take(node.start_byte, node.end_byte)
 
     def update_call(self, arguments: Node, positional: Sequence[Parameter]) -> None:
         given = items(arguments)
@@ -134,19 +132,21 @@ class _Lists:
         acts = any(kinds & _ACTS for kinds in held) and sum(bool(k & _READS) for k in held) > 1
         if [*filter(None, new)] != given and (acts or any(kinds & _WRITES for kinds in held)):
             raise unfollowed(_line(arguments), "may depend on the order of its arguments")
-        self.put(arguments, [(self.taken(each) if each else "undefined", each) for each in new])
+        self.put(
+            arguments, [(self._edits.take(each) if each else "undefined", each) for each in new]
+        )
 
     def parameter(self, wanted: Parameter, old: Sequence[Node]) -> tuple[str, Node | None]:
         node = None if wanted.source is None else old[wanted.source]
         if node and not (wanted.annotation or wanted.default):
-            return self.taken(node), node
+            return self._edits.take(node), node
         annotation, default, mark = wanted.annotation, wanted.default, ""
         if node:
             kept = [part(node, "type"), part(node, "value")]
-            was, value = (self.taken(each) if each else "" for each in kept)
+            was, value = (self._edits.take(each) if each else "" for each in kept)
             annotation, default = annotation or was.lstrip(": "), default or value
             mark = "?" * (node.type == "optional_parameter" and not default)
-            self.taken(node)
+            self._edits.take(node)
         made = wanted.name + mark + f": {annotation}" * bool(annotation)
         made += f" = {default}" * bool(default)
         _check_parameter(made)
@@ -162,7 +162,7 @@ class _Lists:
         before, after = _comments(brackets)
         inner = ", ".join(made for made, _ in new)
         if before or after or (old and _line(old[0]) > _line(brackets)):
-            margin, lines = self._edits.margin(brackets), []
+            margin, lines = self._edits.indent(brackets), []
             for made, node in new:
                 comma = "" if node and pattern(node).type == "rest_pattern" else ","
                 lines += before.get(node, []) if node else []

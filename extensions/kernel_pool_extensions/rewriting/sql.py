@@ -9,6 +9,7 @@ from sqlglot.tokenizer_core import Token, TokenType
 
 from kernel_pool.errors import InvalidRequest
 
+from ..splicing import Editor
 from .bindings import taken
 from .text import unparsed
 
@@ -34,14 +35,13 @@ def macros(code: str) -> dict[str, str]:
 def renamed(code: str, old: str, new: str) -> str:
     if not new.isidentifier() or new.lower() in _DUCKDB.generator_class.RESERVED_KEYWORDS:
         raise InvalidRequest(f"{new!r:.80} cannot name a macro; choose another name")
-    pieces, done = [], 0
+    edits = Editor(code)
     for token in (each for tokens in _statements(code) for each in _functions(tokens)):
         if token.text.lower() == old.lower():
-            pieces += code[done : token.start], new
-            done = token.end + 1
+            edits.put(token.start, token.end + 1, new)
         elif token.text.lower() == new.lower():
             raise taken(new)
-    return "".join([*pieces, code[done:]])
+    return edits.result()
 
 
 def _statements(code: str) -> list[list[Token]]:

@@ -1,8 +1,6 @@
 """The code that a rewrite is given, and edits that leave the rest of it alone."""
 
 import ast
-import bisect
-import operator
 import re
 from typing import TYPE_CHECKING
 
@@ -16,7 +14,6 @@ if TYPE_CHECKING:
 MAX_CODE = 100_000  # characters
 MAX_DEPTH = 100  # libcst walks its trees by recursion
 
-_SPAN = operator.itemgetter(0, 1)
 _SENSITIVE = re.compile(r"pass(w|phr|$)|pwd|secret|token$|credential|auth(?!or)|.key$|cookie", re.I)
 
 
@@ -85,50 +82,6 @@ def sentence(name: str) -> str:
 def is_sensitive(parameter: str) -> bool:
     """By its name, its value does not belong in a log."""
     return bool(_SENSITIVE.search(parameter))
-
-
-class Edits:
-    """Replacements by tree-sitter's offsets, which count bytes. Those at one place keep order."""
-
-    def __init__(self, code: str) -> None:
-        self._data = code.encode()
-        self._edits: list[tuple[int, int, str]] = []
-
-    def put(self, start: int, end: int, text: str) -> None:
-        bisect.insort(self._edits, (start, end, text), key=_SPAN)
-
-    def insert(self, at: int, text: str) -> None:
-        self.put(at, at, text)
-
-    def replace(self, node: "Node", text: str) -> None:
-        self.put(node.start_byte, node.end_byte, text)
-
-    def take(self, start: int, end: int) -> str:
-        """That part as edited so far, to be put elsewhere. Its edits go with it."""
-        low = bisect.bisect_left(self._edits, (start, start), key=_SPAN)
-        high = bisect.bisect_right(self._edits, (end, end), key=_SPAN)
-        inner, self._edits[low:high] = self._edits[low:high], []
-        pieces = []
-        for first, last, text in inner:
-            pieces += self._data[start:first].decode(), text
-            start = last
-        return "".join([*pieces, self._data[start:end].decode()])
-
-    def result(self) -> str:
-        return self.take(0, len(self._data))
-
-    def before(self, offset: int) -> str:
-        """What its line holds before this offset."""
-        return self._data[self._data.rfind(b"\n", 0, offset) + 1 : offset].decode()
-
-    def margin(self, node: "Node") -> str:
-        """The indent of the line that it starts on."""
-        line = self.before(node.start_byte)
-        return line[: len(line) - len(line.lstrip())]
-
-    def line_starts(self, start: int, end: int) -> list[int]:
-        """Of the lines that start in this part and are not empty."""
-        return [each.end() for each in re.compile(rb"\n(?!\n)").finditer(self._data, start, end)]
 
 
 def indent_unit(code: str) -> str:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from kernel_pool_analysis import syntax
 
+from ...splicing import Editor, indent_of, with_line, with_lines_after
 from ..failures import Failure
-from .proposal import Proposal, indent_of, with_line
+from .proposal import Proposal
 
 _OF_EMPTY = re.compile(
     r"ZeroDivision|IndexError|StatisticsError|StopIteration|empty|zero-size|not enough values"
@@ -78,7 +79,7 @@ def _returning_early(
     while lines[at - 1].lstrip().startswith("#"):  # the comment belongs to what follows it
         at -= 1
     guard = [f"{indent}if {test}:", f"{indent}{indent[len(outer) :]}return {result}"]
-    return "\n".join([*lines[:at], *guard, *lines[at:]])
+    return with_lines_after(code, at, guard)
 
 
 def _as_a_choice(
@@ -91,15 +92,11 @@ def _as_a_choice(
     node = next(needing, None) or next(division, None)
     if node is None or node.lineno != node.end_lineno:
         return None
-    line = code.split("\n")[node.lineno - 1].encode()
-    choice = b"%s if %s else %s" % (
-        line[node.col_offset : node.end_col_offset],
-        test.encode(),
-        result.encode(),
-    )
-    choice = choice if getattr(statements[-1], "value", None) is node else b"(%s)" % choice
-    changed = line[: node.col_offset] + choice + line[node.end_col_offset :]
-    return with_line(code, node.lineno, changed.decode(errors="replace"))
+    edits = Editor(code)
+    choice = f"{edits.text(node)} if {test} else {result}"
+    is_whole = getattr(statements[-1], "value", None) is node
+    edits.replace(node, choice if is_whole else f"({choice})")
+    return edits.result()
 
 
 def _needs_items(node: ast.expr, empty: str) -> bool:

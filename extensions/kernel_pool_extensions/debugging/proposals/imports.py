@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from kernel_pool_analysis import syntax
 
+from ...splicing import with_lines_after
 from ..failures import Failure
 from .proposal import Proposal
 from .spelling import missing
@@ -36,10 +37,9 @@ def statements(code: str, failure: Failure) -> list[str]:
 
 
 def propose(code: str, failure: Failure) -> Iterator[Proposal]:
-    lines = code.split("\n")
     for statement in statements(code, failure)[:6]:
         at = _place(code, failure.line) if failure.language == "python" else code.startswith("#!")
-        yield Proposal("\n".join([*lines[:at], statement, *lines[at:]]), f"`{statement}` is added")
+        yield Proposal(with_lines_after(code, at, [statement]), f"`{statement}` is added")
 
 
 def _place(code: str, failing: int | None) -> int:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from .proposal import Proposal, blanked, with_line, without_comment
+from ...splicing import with_line
+from .proposal import Proposal, blanked, without_comment
 
 _KINDS = [
     "< <= > >=",

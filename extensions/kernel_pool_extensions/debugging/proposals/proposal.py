@@ -14,11 +14,6 @@ class Proposal:
     """What was changed, in words."""
 
 
-def with_line(code: str, number: int, text: str) -> str:
-    lines = code.split("\n")
-    return "\n".join([*lines[: number - 1], text, *lines[number:]])
-
-
 def without_comment(line: str, language: str) -> tuple[str, str]:
     """The code of a line, and the spaces and comment after it."""
     marks = re.finditer(f"{_STRING}|{COMMENT[language]}", line)
@@ -32,7 +27,3 @@ def blanked(line: str) -> str:
     return re.sub(
         _STRING, lambda found: found[0][0] + "_" * (len(found[0]) - 2) + found[0][0], line
     )
-
-
-def indent_of(line: str) -> str:
-    return line[: len(line) - len(line.lstrip())]

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from kernel_pool_analysis import syntax
 
+from ...splicing import indent_of, with_line, with_lines_after
 from ..failures import Failure
-from .proposal import Proposal, blanked, indent_of, with_line, without_comment
+from .proposal import Proposal, blanked, without_comment
 from .spelling import nearest
 
 _MOST_SLIPS, _MOST_PARSED, _OFFERED = 6, 4 << 20, 8  # the second is in characters
@@ -215,5 +216,5 @@ def _endings(code: str, language: str) -> Iterator[tuple[str, str]]:
             )
             if stop == len(lines) or not lines[stop].startswith(indent + end):
                 at = max([index, *(n for n in after if n < stop)]) + 1
-                changed = "\n".join([*lines[:at], indent + end, *lines[at:]])
+                changed = with_lines_after(code, at, [indent + end])
                 yield changed, f"line {at + 1}: `{end}` is added"

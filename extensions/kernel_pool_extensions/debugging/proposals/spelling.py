@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ...splicing import Splice, spliced, with_line
 from ..failures import Failure
-from .proposal import Proposal, blanked, with_line, without_comment
+from .proposal import Proposal, blanked, without_comment
 
 _TRIED = 4
 _FROM_ELSEWHERE = {
@@ -79,9 +80,8 @@ def propose(code: str, failure: Failure) -> Iterator[Proposal]:
             changes.insert(0, (meant, word, definitions))
         for old, new, places in (each for each in changes if each[2]):
             at = min(places, key=lambda place: abs(place[0] - (failure.line or 1)))[0]
-            line = code.split("\n")[at - 1]
-            for _, start in reversed([each for each in places if each[0] == at]):
-                line = line[:start] + new + line[start + len(old) :]
+            splices = (Splice(start, start + len(old), new) for n, start in places if n == at)
+            line = spliced(code.split("\n")[at - 1], splices)
             yield Proposal(with_line(code, at, line), f"line {at}: `{old}` becomes `{new}`")
 
 
