@@ -11,9 +11,10 @@ from pydantic import BaseModel, Field
 
 from ..errors import InvalidRequest
 from ..formats import safe_files
-from ..sandboxes.grants import host_path, sandbox_path
+from ..inside import sdk as inside
+from ..sandboxes.grants import host_path
+from ..session.loading import NoAnswer, load
 from ..session.session import AsyncSession
-from . import probes
 from .coverage_settings import CoverageSettings
 from .job import Job
 
@@ -23,7 +24,7 @@ DISPLACED = "a debugger, another tracer or a RecursionError stopped the tracing"
 
 
 class Traced(BaseModel):
-    """What `inside/kernels/arcs.py` reports."""
+    """What `inside/sdk/arcs.py` reports."""
 
     files: Annotated[dict[str, list[Arc]], Field(max_length=50_000)]
     displaced: bool
@@ -35,20 +36,23 @@ class Arcs:
 
     async def begin(self, job: Job, session: AsyncSession) -> None:
         if _is_measured(job):
-            call = f"Arcs({sandbox_path(job.project or Path())!r}).attach(get_ipython())"
             try:
-                await probes.tell(session, probes.as_cell("arcs", call))
-            except probes.NoAnswer as error:
+                code = await load(session, inside.__name__)
+                await code.call("arcs.trace_notebook", job.project)
+            except NoAnswer as error:
                 job.notices.append(f"cannot be traced for coverage: {error}")
 
     async def collect(self, job: Job, session: AsyncSession) -> None:
         if not _is_measured(job) or not job.project:
             return
         try:
-            traced = await probes.ask(session, f"{probes.SHELL}.kpool_arcs.report()", Traced)
-        except probes.NoAnswer as error:
-            reason = "its kernel was replaced" if "kpool_arcs" in str(error) else error
-            job.notices.append(f"adds nothing to the coverage: {reason}")
+            code = await load(session, inside.__name__)
+            traced = await code.call("arcs.report_notebook", shape=Traced | None)
+        except NoAnswer as error:
+            job.notices.append(f"adds nothing to the coverage: {error}")
+            return
+        if traced is None:
+            job.notices.append("adds nothing to the coverage: its kernel was replaced")
             return
         if traced.displaced:
             job.notices.append(f"has only part of its coverage, as {DISPLACED}")

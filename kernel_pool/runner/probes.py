@@ -1,14 +1,12 @@
 """Runs our own code in a Python kernel, unseen by hooks and the notebook, and reads its data."""
 
-import functools
 import io
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from ..errors import KernelPoolError
 from ..inside.frames import MIB
-from ..sandboxes.grants import INSIDE
+from ..session.loading import NoAnswer
 from ..session.session import AsyncSession
 from ..workdir import transfer
 
@@ -21,10 +19,6 @@ _SAVE = (
 )
 
 Shape = TypeVar("Shape", bound=BaseModel)
-
-
-class NoAnswer(KernelPoolError):
-    """The kernel failed to run our code, or sent what it would not have."""
 
 
 async def tell(session: AsyncSession, code: str) -> None:
@@ -47,11 +41,3 @@ async def ask(session: AsyncSession, expression: str, shape: type[Shape]) -> Sha
         raise NoAnswer(error.strerror) from None
     except ValidationError:
         raise NoAnswer("its data arrived malformed") from None
-
-
-@functools.cache
-def as_cell(module: str, call: str) -> str:
-    """Code for any IPython kernel, which runs one of our modules and defines no name."""
-    source = (INSIDE / "kernels" / f"{module}.py").read_text() + call
-    names = "{'__name__': 'kpool', 'get_ipython': get_ipython}"
-    return f"exec(compile({source!r}, '<kpool>', 'exec'), {names})"

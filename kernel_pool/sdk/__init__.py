@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from ..agents.toolbox import Toolbox
     from ..cluster import WorkerLost
     from ..masking import mask, secrets_of
+    from ..session.loading import LoadedCode, NoAnswer, load
     from .cluster import on_cluster
+    from .pytest_run import PytestOutcome, PytestReport, run_tests
     from .sessions import (
         Details,
         Interrupted,
@@ -22,11 +24,17 @@ if TYPE_CHECKING:
 __all__ = [
     "Details",
     "Interrupted",
+    "LoadedCode",
+    "NoAnswer",
+    "PytestOutcome",
+    "PytestReport",
     "Toolbox",
     "WorkerLost",
+    "load",
     "mask",
     "on_cluster",
     "run_hidden",
+    "run_tests",
     "run_through",
     "secrets_of",
     "touched_files",
@@ -38,6 +46,8 @@ _HOMES = {
     ".agents.toolbox": "Toolbox",
     ".cluster": "WorkerLost",
     "cluster": "on_cluster",
+    ".session.loading": "LoadedCode NoAnswer load",
+    "pytest_run": "PytestOutcome PytestReport run_tests",
     ".masking": "mask secrets_of",
     "sessions": "Details Interrupted run_hidden run_through touched_files trial unless_interrupted",
 }

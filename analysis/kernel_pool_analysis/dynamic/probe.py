@@ -58,7 +58,7 @@ class Trace(BaseModel):
 
 @functools.cache
 def text_of(module: str) -> str:
-    folder = INSIDE / "kernels" if module == "arcs" else Path(__file__).with_name("inside")
+    folder = INSIDE / "sdk" if module == "arcs" else Path(__file__).with_name("inside")
     return (folder / f"{module}.py").read_text(encoding="utf-8")
 
 

@@ -22,7 +22,7 @@ _log = logging.getLogger("kernel_pool")
 
 @functools.cache
 def _modules() -> dict[str, str]:
-    paths = [*sorted(Path(__file__).with_name("inside").glob("*.py")), INSIDE / "kernels/arcs.py"]
+    paths = [*sorted(Path(__file__).with_name("inside").glob("*.py")), INSIDE / "sdk/arcs.py"]
     return {path.stem: path.read_text(encoding="utf-8") for path in paths}
 
 

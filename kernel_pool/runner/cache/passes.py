@@ -21,13 +21,13 @@ from ...kernels.launcher import Launcher
 from ...local_run import withheld
 from ...sandboxes import tracing
 from ...sandboxes.base import CannotStart
-from ...session.run import OWN_TIMEOUT
+from ...sandboxes.grants import INSIDE
+from ...session.loading import NoAnswer, load
 from ...session.session import AsyncSession
 from ...tasks import in_thread
 from ..conventions import Plan
 from ..job import Job
 from ..options import Options
-from ..probes import as_cell
 from ..progress import Progress
 from . import dependencies
 from .dependencies import Dependencies
@@ -127,11 +127,11 @@ class Passes:
             job.notices.append(f"is never cached, as {reason}")
             return None
         if job.language.dialect == "python":
-            code = as_cell("precision", f"install({marks.HINT!r}, {marks.FIELDS!r})")
-            if not (done := await session._run_hidden(code, OWN_TIMEOUT, internal=True)).ok:
-                job.notices.append(
-                    f"is not cached, as its Python cannot be watched: {done.message}"
-                )
+            try:
+                precision = await load(session, INSIDE / "kernels" / "precision.py")
+                await precision.call("install", marks.HINT, marks.FIELDS)
+            except NoAnswer as error:
+                job.notices.append(f"is not cached, as its Python cannot be watched: {error}")
                 return None
         template = None
         if preload.stages:

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kernel_pool.inside.kernels.arcs import is_pausing, is_resuming, outside_of, project_file
+    from kernel_pool.inside.sdk.arcs import is_pausing, is_resuming, outside_of, project_file
 
     from .allocations import Allocations
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kernel_pool.inside.kernels.arcs import Arcs
+    from kernel_pool.inside.sdk.arcs import Arcs
 
     from .stopwatch import unit_of_file
 

@@ -12,7 +12,7 @@ from . import isolation, loading, probes, recipes
 from .isolation import Refused, Watch
 
 if TYPE_CHECKING:
-    from kernel_pool.inside.kernels.arcs import is_pausing, is_resuming
+    from kernel_pool.inside.sdk.arcs import is_pausing, is_resuming
 else:
     from .arcs import is_pausing, is_resuming
 

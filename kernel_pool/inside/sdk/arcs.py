@@ -1,7 +1,6 @@
 """Records which line follows which in a project's modules, as coverage.py's tracer does.
 
-The user's environment may have no coverage.py, and the host's may not run on its interpreter. This
-file is sent to a kernel as text, so it imports nothing of ours.
+The user's environment may have no coverage.py, and the host's may not run on its interpreter.
 """
 
 from __future__ import annotations
@@ -13,6 +12,8 @@ import threading
 from collections import defaultdict
 from types import CodeType, FrameType
 from typing import Any
+
+__all__ = ["Arcs", "credit", "is_pausing", "is_resuming", "outside_of", "project_file"]
 
 _RESUMABLE = 0x20 | 0x80 | 0x200  # the flags of generators and coroutines
 _RESUME, _YIELD, _YIELD_FROM = map(opcode.opmap.get, ("RESUME", "YIELD_VALUE", "YIELD_FROM"))
@@ -52,7 +53,7 @@ def is_pausing(frame: FrameType) -> bool:
 
 
 class Arcs:
-    """An arc is a pair of lines."""
+    """A tracer for the modules below `root`. An arc is a line and the line that ran next."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -61,11 +62,6 @@ class Arcs:
         self._trace = self._on_call
         self._started = self._displaced = False
 
-    def attach(self, shell: Any) -> None:
-        """For the rest of a kernel's life, and its forks'."""
-        shell.kpool_arcs = self
-        shell.events.register("pre_run_cell", lambda info: info.store_history and self.start())
-
     def start(self) -> None:
         self._displaced |= self._started and sys.gettrace() is not self._trace
         self._started = True
@@ -73,12 +69,12 @@ class Arcs:
         sys.settrace(self._trace)
 
     def add(self, path: str, arcs: list[tuple[int, int]]) -> None:
-        """Those that another tracer saw in its place."""
+        """Add the arcs that another tracer saw while it replaced this one."""
         for line, to in arcs:
             self._by_path.setdefault(path, defaultdict(set))[line].add(to)
 
     def report(self) -> dict[str, Any]:
-        """It stops the tracing. `displaced` says that something else had done so."""
+        """Stop tracing, and give each file's arcs. `displaced` says that it had been stopped."""
         displaced = self._displaced or (self._started and sys.gettrace() is not self._trace)
         sys.settrace(None)
         files = {
@@ -108,3 +104,24 @@ class Arcs:
                 arcs[last].add(outside)
 
         return on_line
+
+
+_notebook: list[Arcs] = []  # the tracer of `kpool run --coverage`, once it has begun
+
+
+def trace_notebook(root: str) -> None:
+    """Trace each cell for the rest of this kernel's life, and of its forks' lives."""
+    _notebook[:] = [tracer := Arcs(root)]
+    shell = sys.modules["IPython"].get_ipython()
+    shell.kpool_arcs = tracer
+    shell.events.register("pre_run_cell", lambda info: info.store_history and tracer.start())
+
+
+def report_notebook() -> dict[str, Any] | None:
+    return _notebook[0].report() if _notebook else None
+
+
+def credit(path: str, arcs: list[tuple[int, int]]) -> None:
+    """For a tracer that replaces that of `kpool run --coverage`: pass on what it has seen."""
+    for tracer in _notebook:
+        tracer.add(path, arcs)
