@@ -21,6 +21,7 @@ from .roster import PATIENCE, Roster
 from .tunnels import Tunnels
 from .uplink import Uplink
 from .workdir import folders
+from .workdir.transfer import Copy
 
 _REPORT_EVERY = 0.25
 _MAX_UNSENT = frames.MIB  # past this the kernels' writes block until the host catches up
@@ -267,8 +268,10 @@ class Supervisor:
             answer(b"", "its kernel has ended")
         else:
             value_file = f"{channel.order['scratch']}.value" if channel else ""
+            mirror = roster.guard.mirror_of(kernel)
+            copy = Copy(mirror, channel.child.pid) if mirror and channel else None
             try:
-                answer(roster.files.move(kernel, order, buffers[0], value_file))
+                answer(roster.files.move(kernel, order, buffers[0], value_file, copy))
             except OSError as error:
                 roster.files.abandon(kernel)
                 answer(b"", error.strerror)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ..cluster import WorkerLost
     from ..masking import mask, secrets_of
     from ..session.loading import LoadedCode, NoAnswer, load
+    from ..workdir.copies import File, private_folder, upload_files
     from .cluster import on_cluster
     from .pytest_run import PytestOutcome, PytestReport, run_tests
     from .sessions import (
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Details",
+    "File",
     "Interrupted",
     "LoadedCode",
     "NoAnswer",
@@ -33,6 +35,7 @@ __all__ = [
     "load",
     "mask",
     "on_cluster",
+    "private_folder",
     "run_hidden",
     "run_tests",
     "run_through",
@@ -40,11 +43,13 @@ __all__ = [
     "touched_files",
     "trial",
     "unless_interrupted",
+    "upload_files",
 ]
 
 _HOMES = {
     ".agents.toolbox": "Toolbox",
     ".cluster": "WorkerLost",
+    ".workdir.copies": "File private_folder upload_files",
     "cluster": "on_cluster",
     ".session.loading": "LoadedCode NoAnswer load",
     "pytest_run": "PytestOutcome PytestReport run_tests",

@@ -28,7 +28,7 @@ async def trial(
 
     An `offline` trial has no network. It can change the files that it `needs`, however large their
     folder is. Its cells pass only the hooks that are required or that mask secrets. A kernel that
-    cannot fork runs its cells again.
+    cannot fork runs its cells again. `upload` and `download` use its copy of the current folder.
     """
     policy = _checked(session).policy
     offline = offline and (policy.network or bool(policy.allow_hosts))

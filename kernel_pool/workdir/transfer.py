@@ -41,7 +41,7 @@ async def download_to(kernel: Kernel, name: StrPath, to: StrPath, limit: int) ->
 
 @contextlib.contextmanager
 def opened(source: StrPath | bytes, name: StrPath | None) -> Iterator[tuple[IO[bytes], str]]:
-    """What to upload, and its name in the working folder."""
+    """Open what is to be uploaded, and give it with its name in the working folder."""
     is_data = isinstance(source, bytes | bytearray | memoryview)
     if not is_data and not isinstance(source, str | os.PathLike):
         raise InvalidRequest(f"upload takes a path or bytes, not {type(source).__name__}")
@@ -59,7 +59,7 @@ def opened(source: StrPath | bytes, name: StrPath | None) -> Iterator[tuple[IO[b
 
 @contextlib.contextmanager
 def saving(name: str, to: StrPath) -> Iterator[tuple[IO[bytes], Path]]:
-    """The file takes its place only when it is whole."""
+    """Open the host file for a download. It replaces `to` only when it is whole."""
     target = Path(to, PurePosixPath(name).name) if os.path.isdir(to) else Path(to)
     partial = target.with_name(f".kpool-{os.urandom(6).hex()}")
     with _explained(f"download {name} to {target}"):
@@ -72,7 +72,10 @@ def saving(name: str, to: StrPath) -> Iterator[tuple[IO[bytes], Path]]:
 
 
 async def send(kernel: Kernel, name: str, file: IO[bytes]) -> str:
-    """Returns its path in the sandbox. With no name, it is the kernel's parcel. Raises OSError."""
+    """Send a file, and return its path in the sandbox. Raises OSError.
+
+    With no name, it becomes the kernel's value file.
+    """
     first = True
     while True:
         chunk = file.read(FILE_CHUNK)

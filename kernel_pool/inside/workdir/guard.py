@@ -1,4 +1,4 @@
-"""Keeps a path of a race from changing files that are not its own, until it has won.
+"""Keeps a trial from changing files that are not its own, until it wins a race.
 
 Landlock cannot be lifted from a winner that is adopted, so the supervisor decides each call. That
 stops mistakes, and not a cell that means harm: the sandbox is what confines.
@@ -25,7 +25,10 @@ _installed: bool | None = None  # whether with ptrace. A fork inherits the filte
 
 
 def install(channel: socket.socket) -> bool:
-    """In the kernel's process. Returns whether its stand-ins will look like the real things."""
+    """Have this kernel's calls that change files stop for the supervisor's `Guard`.
+
+    Returns whether that is done with ptrace, which `stand_ins` needs.
+    """
     global _installed
     if _installed is not None:
         return _installed
@@ -45,20 +48,22 @@ def install(channel: socket.socket) -> bool:
             notices.install(calls.number("seccomp") or 0, program(calls.NOTIFY), channel)
     except OSError as error:
         raise Refused(
-            f"this sandbox cannot keep a loser's files apart ({error.strerror}); "
-            "run the paths on forks instead, or use bubblewrap"
+            f"this sandbox cannot keep a candidate's files apart ({error.strerror}); "
+            "run the candidates on forks instead, or use bubblewrap"
         ) from None
     _installed = is_traced
     return is_traced
 
 
-class _Path:
+class _Guarded:
+    """What the guard knows about one trial."""
+
     def __init__(self, own: list[str]) -> None:
         self.mirror = own[0]
         self.stand_ins = stand_ins.StandIns(self.mirror)
         self.own = tuple(f"{path}/" for path in own)
         self.made: set[str] = set()
-        """New files and folders elsewhere."""
+        """The files and folders that it has made outside its own folders."""
         self.touched: set[str] = set()
         """The real files whose copies it has changed, and those that it was kept from changing."""
         self.appended: set[str] = set()
@@ -78,66 +83,70 @@ class _Path:
 
 
 class Guard:
-    """In the supervisor. Kernels go by their channels' ids."""
+    """The supervisor's part, which allows or refuses each call. `kernel` is a kernel's id."""
 
     def __init__(self) -> None:
-        self._paths: dict[int, _Path] = {}
+        self._trials: dict[int, _Guarded] = {}
         self._names: dict[int | None, str] = {}
 
     def admit(self, kernel: int, own: list[str]) -> None:
-        """`own` has its mirror, and then the other places that it may change."""
-        self._paths[kernel] = _Path(own)
+        """Guard a new trial. `own` has its mirror, and then the other paths that it may change."""
+        self._trials[kernel] = _Guarded(own)
 
     def decide(self, kernel: int, thread: int, call: int, arguments: list[int]) -> int:
         """The errno for a call of a kernel or its descendant, or 0 to let it go on."""
-        if not (path := self._paths.get(kernel)):
+        if not (trial := self._trials.get(kernel)):
             return 0
         name = self._name(call)
         try:
-            return self._decide(path, thread, name, arguments) if name else 0
+            return self._decide(trial, thread, name, arguments) if name else 0
         except OSError:
             return errno.EROFS
 
     def adjust(
         self, kernel: int, thread: int, call: int, arguments: list[int]
     ) -> stand_ins.After | None:
-        """For a traced call that is to go on."""
-        if path := self._paths.get(kernel):
+        """Adjust an allowed call so that a stand-in link looks like what it stands for."""
+        if trial := self._trials.get(kernel):
             with contextlib.suppress(OSError):
-                return path.stand_ins.at_call(thread, self._name(call), arguments)
+                return trial.stand_ins.at_call(thread, self._name(call), arguments)
         return None
 
     def _name(self, call: int) -> str:
         self._names = self._names or {calls.number(name): name for name in calls.CALLS}
         return self._names.get(call, "")
 
+    def mirror_of(self, kernel: int) -> str | None:
+        """None for a kernel that is not a trial, or is one no longer."""
+        return self._trials[kernel].mirror if kernel in self._trials else None
+
     def touched(self, kernel: int) -> list[str]:
-        return sorted(self._paths[kernel].touched) if kernel in self._paths else []
+        return sorted(self._trials[kernel].touched) if kernel in self._trials else []
 
     def doings(self, kernel: int) -> dict[str, list[str]]:
-        """What a kernel's mirror does not show."""
-        path = self._paths.get(kernel) or _Path([""])
-        return {"made": sorted(path.made), "appended": sorted(path.appended)}
+        """What a trial has done that its mirror does not show."""
+        trial = self._trials.get(kernel) or _Guarded([""])
+        return {"made": sorted(trial.made), "appended": sorted(trial.appended)}
 
     def release(self, kernel: int) -> None:
-        """It has won."""
-        if winner := self._paths.pop(kernel, None):
-            for other in self._paths.values():
+        """Stop guarding a trial that has won."""
+        if winner := self._trials.pop(kernel, None):
+            for other in self._trials.values():
                 other.made -= winner.made
 
     def dismiss(self, kernel: int) -> None:
-        """Remove what a dead loser made. A folder that another path made too is left to that."""
-        if loser := self._paths.pop(kernel, None):
-            alone = loser.made.difference(*(other.made for other in self._paths.values()))
+        """Remove what a loser made. A folder that another trial made too stays for that one."""
+        if loser := self._trials.pop(kernel, None):
+            alone = loser.made.difference(*(other.made for other in self._trials.values()))
             for path in sorted(alone, reverse=True):
                 with contextlib.suppress(OSError):
                     (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
     def dismiss_all(self) -> None:
-        for kernel in list(self._paths):
+        for kernel in list(self._trials):
             self.dismiss(kernel)
 
-    def _decide(self, racer: _Path, thread: int, name: str, arguments: list[int]) -> int:
+    def _decide(self, trial: _Guarded, thread: int, name: str, arguments: list[int]) -> int:
         source = None
         for use in calls.CALLS[name][2]:
             text = "" if use.path is None else call_paths.text_at(thread, arguments[use.path])
@@ -149,37 +158,37 @@ class Guard:
                 flags = arguments[calls.OPEN_FLAGS[name]]
                 if os.path.exists(path) and not os.path.isfile(path):
                     continue  # a device, a pipe, or a file with no name
-                racer.note_open(path, flags)
+                trial.note_open(path, flags)
                 exclusive = "make" if flags & os.O_EXCL else "replace"
                 kind = exclusive if flags & os.O_CREAT else "change"
-            is_allowed, real = self._allows(racer, kind, path), path.removeprefix(racer.mirror)
+            is_allowed, real = self._allows(trial, kind, path), path.removeprefix(trial.mirror)
             is_a_copy = real != path and kind != "make" and os.path.lexists(real)
-            if (is_a_copy or not is_allowed) and len(racer.touched) < _MAX_TOUCHED:
-                racer.touched.add(real)
+            if (is_a_copy or not is_allowed) and len(trial.touched) < _MAX_TOUCHED:
+                trial.touched.add(real)
             if not is_allowed:
                 return errno.EROFS
-            if source and kind == "replace" and not f"{path}/".startswith(racer.own):
-                racer.made.update(path + each[len(source) :] for each in _below(source))
+            if source and kind == "replace" and not f"{path}/".startswith(trial.own):
+                trial.made.update(path + each[len(source) :] for each in _below(source))
             source = path
         return 0
 
-    def _allows(self, racer: _Path, kind: str, path: str) -> bool:
-        if kind in ("make", "replace") and racer.has_twin(path):  # one of the two would be lost
+    def _allows(self, trial: _Guarded, kind: str, path: str) -> bool:
+        if kind in ("make", "replace") and trial.has_twin(path):  # one of the two would be lost
             return False
-        if f"{path}/".startswith(racer.own):  # but for a link that stands in for a real file
+        if f"{path}/".startswith(trial.own):  # but for a link that stands in for a real file
             link = kind == "remove" and os.path.islink(path)
-            return not (link and racer.mirror + stand_ins.unmarked(os.readlink(path)) == path)
-        if path in racer.made:
+            return not (link and trial.mirror + stand_ins.unmarked(os.readlink(path)) == path)
+        if path in trial.made:
             return True
-        claimed = any(path in other.made for other in self._paths.values())
+        claimed = any(path in other.made for other in self._trials.values())
         if claimed or os.path.lexists(path):
             if claimed and kind == "make" and not os.path.isfile(path):
-                racer.made.add(path)
+                trial.made.add(path)
             return kind == "make"  # which fails by itself
         if kind in ("make", "replace"):
-            if len(racer.made) >= _MAX_MADE:
+            if len(trial.made) >= _MAX_MADE:
                 return False
-            racer.made.add(path)
+            trial.made.add(path)
         return True
 
 

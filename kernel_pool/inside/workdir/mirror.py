@@ -1,4 +1,4 @@
-"""A copy of the current folder for one path of a race, and the way back for a winner's changes."""
+"""A copy of the current folder for one trial, and the way back for a winner's changes."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Mirror:
                 os.chmod(path, stat.S_IMODE(mode))
 
     def dissolve(self) -> None:
-        """Paths into it that the winner has kept then lead to the real files."""
+        """Replace the mirror by a link, so that a path which the winner kept still works."""
         shutil.rmtree(self.root, ignore_errors=True)
         with contextlib.suppress(OSError):
             os.symlink("/", self.root)
@@ -155,7 +155,7 @@ class Mirror:
         self.note(path)
 
     def note(self, path: str) -> None:
-        """Its copy, as it is now, counts as unchanged."""
+        """Count the copy of this real path, as it is now, as unchanged."""
         self._before[path] = _mark(self.root + path)
 
 
@@ -175,7 +175,7 @@ def _entries(folder: str, most: int) -> list[os.DirEntry[str]] | None:
 def _mark(path: str) -> tuple[int, ...]:
     if target := target_of(path):
         return stat.S_IFLNK, hash(target)
-    info = os.stat(path)  # in a candidate, `lstat` would stop for the supervisor
+    info = os.stat(path)  # in a trial, `lstat` would stop for the supervisor
     if stat.S_ISDIR(info.st_mode):
         return (info.st_mode,)
     return info.st_mode, info.st_ino, info.st_size, info.st_mtime_ns

@@ -1,4 +1,4 @@
-"""Shows a candidate the links that stand in for what its mirror lacks as the things themselves.
+"""A link stands in for each file or folder that a mirror lacks. This hides that it is a link.
 
 Programs that walk a tree pass over links. So the supervisor has a call that would not follow such a
 link follow it, and corrects its type in a folder's listing. Only `readlink` still tells.
@@ -16,7 +16,7 @@ from .. import call_paths, ptrace
 from ..branching import calls
 
 MARK = "/."
-"""Before the real path, in the target of such a link."""
+"""What comes before the real path in a stand-in's target, to tell it from other links."""
 
 _AT_SYMLINK_NOFOLLOW = 0x100
 # name: (the argument with its folder, with its path, with its flags; the flag)
@@ -45,7 +45,7 @@ def rules(action: int) -> list[calls.Rule]:
 
 
 def target_of(path: str) -> str | None:
-    """Of any link. In a candidate, `lstat` would not say that it is one."""
+    """A link's target, or None. In a trial, `lstat` would not say that a stand-in is a link."""
     try:
         return os.readlink(path)
     except OSError:
@@ -57,7 +57,7 @@ def unmarked(target: str) -> str:
 
 
 class StandIns:
-    """In the supervisor, for one mirror."""
+    """Adjusts the calls of one trial. It runs in the supervisor."""
 
     def __init__(self, mirror: str) -> None:
         self._inside = f"{mirror}/"

@@ -5,15 +5,23 @@ They happen inside the sandbox, so the host never opens a path that a cell could
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..frames import FILE_CHUNK
 from ..observing import Observer
 
 _MAX_LISTED = 10_000
+
+
+class Copy(NamedTuple):
+    """Where a trial's files are. Names are taken from the current folder of the process `pid`."""
+
+    mirror: str
+    pid: int
 
 
 class Transfer:
@@ -27,6 +35,8 @@ class Transfer:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._partial = f"{os.path.dirname(path)}/.kpool-{os.urandom(6).hex()}"
             self.fd = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            with contextlib.suppress(OSError):  # a script that is replaced stays executable
+                os.fchmod(self.fd, os.fstat(self.fd).st_mode | os.stat(path).st_mode & 0o111)
         else:
             self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
 
@@ -54,6 +64,8 @@ class Transfer:
 
 
 class Files:
+    """A sandbox's working folder: the transfers that are under way, and what has changed."""
+
     def __init__(self, folder: str, watched: bool) -> None:
         self._folder = folder
         self.observer = Observer(os.path.dirname(os.environ["HOME"]))
@@ -67,18 +79,24 @@ class Files:
         before, self._seen = self._seen, self._scan()
         return sorted(name for name, mark in self._seen.items() if before.get(name) != mark)
 
-    def move(self, kernel: int, order: dict[str, Any], data: bytes, value_file: str) -> bytes:
-        """Write or read a chunk. An order with no name is about the kernel's `value_file`."""
+    def move(
+        self, kernel: int, order: dict[str, Any], data: bytes, value_file: str, copy: Copy | None
+    ) -> bytes:
+        """Write or read a chunk. An order with no name is about the kernel's `value_file`.
+
+        A trial has a `copy` of its current folder, which takes the place of the working folder.
+        """
         writing, name = order["op"] == "write", order["name"]
         if order["first"]:
             self.abandon(kernel)
-            self.transfers[kernel] = Transfer(self._resolve(name) if name else value_file, writing)
+            path = self._resolve(name, copy, writing) if name else value_file
+            self.transfers[kernel] = Transfer(path, writing)
             if not name and not writing:
                 os.unlink(value_file)
         transfer = self.transfers[kernel]
         if writing:
             transfer.write(data, order["last"])
-            if name and transfer.done:
+            if name and transfer.done and not copy:
                 mark = _mark(os.fstat(transfer.fd))
                 self._seen[os.path.relpath(transfer.path, self._folder)] = mark
         data = os.fsencode(transfer.path) if writing else transfer.read()
@@ -90,11 +108,16 @@ class Files:
         if transfer := self.transfers.pop(kernel, None):
             transfer.close()
 
-    def _resolve(self, name: str) -> str:
+    def _resolve(self, name: str, copy: Copy | None, writing: bool) -> str:
         if name in self.observer.saved:
             return self.observer.saved[name]
-        path = os.path.realpath(os.path.join(self._folder, name))
-        if not path.startswith(self._folder.rstrip("/") + "/"):
+        path = os.path.join(os.readlink(f"/proc/{copy.pid}/cwd") if copy else self._folder, name)
+        if copy and writing:  # a link may lead to the real file, so it is replaced
+            path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            allowed = [copy.mirror]
+        else:
+            path, allowed = os.path.realpath(path), [self._folder, *([copy.mirror] if copy else [])]
+        if not any(path.startswith(each.rstrip("/") + "/") for each in allowed):
             raise OSError(errno.EACCES, "it leads outside the working folder")
         return path
 

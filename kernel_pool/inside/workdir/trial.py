@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import filecmp
 import hashlib
 import json
 import mmap
@@ -12,21 +13,30 @@ import shutil
 import socket
 import stat
 import tempfile
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import linux
 from ..branching import Refused, calls, descriptors, libraries, mappings
 from ..branching.descriptors import Descriptor
 from ..branching.mappings import Mapping
-from . import clashes, guard, stand_ins
-from .clashes import Change
+from . import guard, stand_ins
 from .mirror import Mirror
 
 _MAX_NAMED = 10
 
 
+class Change(NamedTuple):
+    """What a trial has done to one path."""
+
+    kind: str
+    """gone, folder, link, file, added (a file that was appended to), mapped or log."""
+    value: str = ""
+    """A link's target, where a file's new content is, or a digest of what a mapping changed."""
+    mode: int = 0
+
+
 class Trial:
-    """A path of a race, or code on trial. It works in a mirror of the current folder."""
+    """Moves this kernel, with its open files and mappings, into a mirror of its current folder."""
 
     def __init__(
         self,
@@ -72,19 +82,23 @@ class Trial:
             )
 
     def answer(self, request: dict[str, Any]) -> Any:
-        """A step of the host's, for a race that is to keep the files of several candidates."""
+        """List, compare or set aside its changes, for a race that keeps several trials' files."""
         if request["step"] == "list":
             self._list_changes(**json.loads(request["doings"]))
-            clashes.save(self._changes, listing := f"{self._scratch}/changes.json")
+            with open(listing := f"{self._scratch}/changes.json", "w") as file:
+                json.dump(self._changes, file)
             return listing
         if request["step"] == "compare":
-            found = clashes.find(request["listings"])
+            found = _clashes(request["listings"])
             return [(_printable(self._short(path)), *two) for path, *two in found[:_MAX_NAMED]]
         self._set_aside(f"{self._mirror.folder}/{request['folder']}")
         return None
 
     def keep(self, folder: str) -> str:
-        """It has won, and is free. Returns the real place of `folder`, its current one."""
+        """Apply the changes to the real files, and leave the mirror. The guard must have let go.
+
+        Returns the real path of `folder`, which is the kernel's current folder.
+        """
         mirror = self._mirror
         locked = self._settle()
         mirror.apply()
@@ -124,7 +138,7 @@ class Trial:
         return folder
 
     def _settle(self) -> list[Descriptor]:
-        """Flush, and return the open copies with their locks. Reading a copy ends those."""
+        """Flush the open copies, and return them with their locks, which reading a copy drops."""
         if self._locked is None:
             libraries.flush_files()
             copies = (each for each in descriptors.listing() if self._mirror.original_of(each.path))
@@ -134,7 +148,7 @@ class Trial:
         return self._locked
 
     def _spool(self, log: Descriptor, start: bytes = b"", is_open: bool = True) -> None:
-        """What is written to it from now on is added to the real file by `keep`."""
+        """Collect what is written to a log from now on, for `keep` to add to the real file."""
         fd, spool = tempfile.mkstemp(dir=self._scratch)
         with open(fd, "wb") as file:
             file.write(start)
@@ -225,3 +239,36 @@ def _printable(path: str) -> str:
 def _move(folder: str) -> None:
     os.chdir(folder)
     os.environ["PWD"] = folder
+
+
+def _clashes(listings: list[str]) -> list[tuple[str, int, int]]:
+    """Each path whose changes by two trials cannot both be kept, with their places in the list."""
+    by_path: dict[str, list[tuple[int, Change]]] = {}
+    for place, listing in enumerate(listings):
+        with open(listing) as file:
+            for path, change in json.load(file).items():
+                if "/__pycache__/" not in path:  # bytecode names the mirror, and any copy will do
+                    by_path.setdefault(path, []).append((place, Change(*change)))
+    found: dict[str, tuple[str, int, int]] = {}
+    for path, changes in sorted(by_path.items()):
+        first, change = changes[0]
+        for place, other in changes[1:]:
+            if not _agree(change, other):
+                found.setdefault(path, (path, first, place))
+        # What one has made in a folder needs that folder, which another may have taken away.
+        for place in (place for place, each in changes if each.kind != "gone"):
+            above = path
+            while (above := os.path.dirname(above)) != "/":
+                for taker, each in by_path.get(above, ()):
+                    if taker != place and each.kind != "folder":
+                        found.setdefault(above, (above, min(taker, place), max(taker, place)))
+    return list(found.values())
+
+
+def _agree(one: Change, other: Change) -> bool:
+    if (one.kind, one.mode) != (other.kind, other.mode):
+        return False
+    if one.kind == "file":
+        return filecmp.cmp(one.value, other.value, shallow=False)
+    # Each one's lines are added to a log. Of two equal appends, one would be lost.
+    return one.kind == "log" or (one.kind != "added" and one.value == other.value)

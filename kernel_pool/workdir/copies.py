@@ -1,0 +1,115 @@
+"""Puts chosen files of the host in a private folder: a session's, or a temporary one on the host.
+
+A trial copies a folder that its session can already see. These functions are for a folder of which
+a sandbox or a tool may see only a part, such as a project without its `.git` and its `.env`.
+"""
+
+import contextlib
+import hashlib
+import io
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from ..errors import InvalidRequest
+from ..tasks import in_thread
+from .transfer import checked
+
+if TYPE_CHECKING:
+    from ..session.session import AsyncSession
+
+_MTIME = 946_684_800  # a wheel cannot hold a file from before 1980
+_UNPACK_TIMEOUT = 600
+_UNPACK = """
+import os, tarfile
+os.makedirs(to, exist_ok=True)
+with tarfile.open(archive) as packed:
+    packed.extraction_filter = lambda member, _: member  # the host has checked the names
+    packed.extractall(to)
+os.remove(archive)
+"""
+
+
+@dataclass(frozen=True)
+class File:
+    """A regular file's content and permissions."""
+
+    data: bytes
+    mode: int = 0o644
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of its content."""
+        return hashlib.sha256(self.data).hexdigest()
+
+
+Entries = Iterable[tuple[str, File | str]]
+"""Relative paths, each with a file or with the target of a symbolic link."""
+
+
+@contextlib.contextmanager
+def private_folder(entries: Entries, name: str = "project") -> Iterator[Path]:
+    """A temporary folder of this `name` on the host, which holds the entries for the block."""
+    with contextlib.ExitStack() as stack:
+        # Not TemporaryDirectory, which may follow a link that a cell has left, to set its mode.
+        stack.callback(shutil.rmtree, temporary := tempfile.mkdtemp(prefix="kpool-"), True)
+        (top := Path(temporary).resolve() / checked(name)).mkdir()
+        for relative, entry in _links_last(entries):
+            (path := top / relative).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(entry, File):
+                path.write_bytes(entry.data)
+                path.chmod(entry.mode | 0o600)
+            else:
+                path.symlink_to(entry)
+        yield top
+
+
+async def upload_files(session: "AsyncSession", entries: Entries, to: str) -> None:
+    """Put the entries in `to`, a new folder in the working folder of a Python session."""
+    if session._state.main.language.dialect != "python":
+        raise InvalidRequest(f"upload_files needs a Python session, not {session.language}")
+    names = {"to": checked(to)}
+    with tempfile.TemporaryDirectory(prefix="kpool-") as temporary:
+        await in_thread(_pack, entries, archive := Path(temporary, "kpool-files.tar"))
+        names["archive"] = await session.upload(archive)
+    done = await session._run_hidden(f"exec({_UNPACK!r}, {names})", _UNPACK_TIMEOUT, internal=True)
+    if not done.ok:
+        raise InvalidRequest(f"cannot upload the files to {to}: {done.message}")
+
+
+def _pack(entries: Entries, path: Path) -> None:
+    with tarfile.open(path, "w") as archive:
+        for name, entry in _links_last(entries):
+            member = tarfile.TarInfo(name)
+            member.mtime = _MTIME
+            if isinstance(entry, File):
+                member.size, member.mode = len(entry.data), entry.mode | 0o600
+                archive.addfile(member, io.BytesIO(entry.data))
+            else:
+                member.type, member.linkname = tarfile.SYMTYPE, entry
+                archive.addfile(member)
+
+
+def _links_last(entries: Entries) -> Iterator[tuple[str, File | str]]:
+    """Nothing may be written through a link, so one whose place is taken is left out, and so is
+    one below another link.
+    """
+    links: list[tuple[PurePosixPath, str]] = []
+    taken: set[PurePosixPath] = set()
+    for name, entry in entries:
+        path = PurePosixPath(checked(name))
+        if isinstance(entry, File):
+            taken.update([path], () if path.parent in taken else path.parents)
+            yield str(path), entry
+        else:
+            links.append((path, entry))
+    made: set[PurePosixPath] = set()
+    for path, target in links:
+        if path not in taken and made.isdisjoint(path.parents):
+            taken.update([path], path.parents)
+            made.add(path)
+            yield str(path), target
