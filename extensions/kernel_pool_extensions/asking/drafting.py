@@ -9,11 +9,11 @@ from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.session.session import AsyncSession
 
 from ..debugging.failures import Failure, failure_of
-from ..model import Model, fenced
+from ..model import Model, Reply, fenced
 from ..verifier import Evidence, Verdict, Verifier
 from . import state
 
-_ROUNDS, _TRIAL_SECONDS, _PREVIEW, _LISTED = 3, 60, 1500, 10
+_TRIAL_SECONDS, _PREVIEW, _LISTED = 60, 1500, 10
 _NAMES = {"python": "Python", "deno": "TypeScript (Deno)", "bash": "bash", "sql": "SQL (DuckDB)"}
 _CACHES = re.compile(r"/__pycache__/|deno[^/]*/\w+_cache_v\d+(?:-shm|-wal|-journal)?$")
 _ASKED_FOR = ("destructive-sql",)  # the trial shows what it changes, and then it waits for a yes
@@ -55,18 +55,18 @@ async def draft(session: AsyncSession, request: str, model: Model, with_values: 
     chat = model.chat(_SYSTEM.format(_NAMES[language]), secrets=secrets)
     question = f"The session has:\n{fenced(outline or 'nothing yet')}\n\n{request}"
     found = Draft("", Verdict(evidence=[Evidence("syntax", False, "the model wrote no code")]))
-    for _ in range(_ROUNDS):
-        if (code := (await chat.ask(question)).code(language)) is None:
-            question = "That reply had no whole code. Send only the code, in one fenced block."
-            continue
+
+    async def objection(reply: Reply) -> str | None:
+        nonlocal found
+        if (code := reply.code(language)) is None:
+            return reply.why_no_code
         if (found := await _tried(session, code, language)).verdict.ok:
-            break
-        why = (
-            found.verdict.feedback
-            if with_values or not found.failure
-            else _bare(found.failure, code)
-        )
-        question = f"That failed:\n{mask(why, secrets)}\nSend the corrected cell."
+            return None
+        if found.failure and not with_values:
+            return _bare(found.failure, code)
+        return found.verdict.feedback
+
+    await chat.ask_until_accepted(question, objection)
     return found
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from kernel_pool.sdk import mask, secrets_of
 
-from ..model import Model, ModelFailed, fenced
+from ..model import ROUNDS, Model, ModelFailed, Reply, fenced
 from .causes import diagnosis_of
 from .narrowing import Changes
 from .proposals import Proposal
@@ -13,7 +13,7 @@ from .stages import Script
 if TYPE_CHECKING:
     from .repairing import Attempt, Repairer
 
-_ROUNDS, _MOST_NARROWED, _OF_THE_TESTS = 3, 8, 6000
+_MOST_NARROWED, _OF_THE_TESTS = 8, 6000
 _SYSTEM = (
     "You repair failing code with the smallest change that removes the cause. Do not catch or "
     "silence the error, remove work, or change a test or an assertion. Keep the comments. "
@@ -32,29 +32,31 @@ async def consult(repairer: "Repairer", model: Model, start: "Attempt") -> "Atte
     question = f"This code fails:\n{fenced(start.code, language)}\n{diagnosis}"
     if tests := mask(stage.tests, secrets)[:_OF_THE_TESTS]:
         question += f"\nIt must pass these tests:\n{fenced(tests, language)}"
-    chat, why = model.chat(_SYSTEM, secrets=secrets), f"as {model.name} proposed"
-    for _ in range(_ROUNDS):
-        try:
-            reply = await chat.ask(question)
-        except ModelFailed as error:
-            repairer.notes.append(str(error))
-            return None
+    accepted: list[tuple[Changes, Attempt]] = []
+
+    async def objection(reply: Reply) -> str | None:
         if (code := reply.code(language)) is None:
-            problem = "was cut off" if reply.cut_off else "had no code"
-            question = f"That reply {problem}. Send only the corrected code, in one fenced block."
-            continue
+            return reply.why_no_code
         changes = Changes(start.code, code, language)
-        attempt = await repairer.judge(Proposal(changes.applied(changes.all), why), start)
-        if attempt.verdict.ran:
-            return await _narrowed(repairer, changes, start, attempt)
-        feedback = mask(attempt.verdict.feedback, secrets)
-        question = f"That was refused:\n{feedback}\nSend the whole code again, corrected."
-    repairer.notes.append(f"{model.name} proposed nothing that passed, in {_ROUNDS} replies")
-    return None
+        proposal = Proposal(changes.applied(changes.all), f"as {model.name} proposed")
+        if not (attempt := await repairer.judge(proposal, start)).verdict.ran:
+            return attempt.verdict.feedback
+        accepted.append((changes, attempt))
+        return None
+
+    try:
+        await model.chat(_SYSTEM, secrets=secrets).ask_until_accepted(question, objection)
+    except ModelFailed as error:
+        repairer.notes.append(str(error))
+        return None
+    if not accepted:
+        repairer.notes.append(f"{model.name} proposed nothing that passed, in {ROUNDS} replies")
+        return None
+    return await _narrowed(repairer, start, *accepted[0])
 
 
 async def _narrowed(
-    repairer: "Repairer", changes: Changes, start: "Attempt", best: "Attempt"
+    repairer: "Repairer", start: "Attempt", changes: Changes, best: "Attempt"
 ) -> "Attempt":
     """Without each change that the fix can do without."""
     kept = changes.all

@@ -44,21 +44,22 @@ async def ask(
     shown = claim.examples[: min(_SHOWN, len(claim.examples) - len(claim.examples) // 3)]
     question = "\n\n".join([task, *_checks(claim, shown, language)])
     attempts = list(before)
-    for turn in range(ROUNDS):
-        try:
-            reply = await chat.ask(question)
-        except BudgetSpent as spent:
-            return Generated._of(attempts, language, str(spent))
+
+    async def objection(reply: Reply) -> str | None:
         code = reply.code(language)
-        verdict = await judge(code) if code else refusal("reply", _lacking(reply))
-        unseen = turn == 0 and len(shown) < len(claim.examples)
-        if code and verdict.ok and not unseen and _lists(code, language, claim.examples):
+        verdict = await judge(code) if code else refusal("reply", reply.why_no_code)
+        # The reason for a refusal may have shown the model the other examples.
+        has_seen_all = len(shown) == len(claim.examples) or len(attempts) > len(before)
+        if code and verdict.ok and has_seen_all and _lists(code, language, claim.examples):
             why = "it spells out every example, where a general rule is wanted"
             verdict = verdict.plus(Evidence("honesty", False, why))
         attempts.append(Attempt(source=f"model:{model.name}", code=code or "", verdict=verdict))
-        if verdict.ok:
-            break
-        question = f"That was refused:\n{verdict.feedback}\n\nReply with the whole code, corrected."
+        return None if verdict.ok else verdict.feedback
+
+    try:
+        await chat.ask_until_accepted(question, objection, ROUNDS)
+    except BudgetSpent as spent:
+        return Generated._of(attempts, language, str(spent))
     return Generated._of(attempts, language)
 
 
@@ -78,12 +79,6 @@ def _checks(claim: Claim, shown: Sequence[Example], language: str) -> Iterator[s
         yield "Examples, in Python's notation:\n" + "\n".join(calls)
     if claim.tests:
         yield f"These tests run after your code:\n{fenced(claim.tests, language)}"
-
-
-def _lacking(reply: Reply) -> str:
-    return (
-        "the reply was cut off before its code ended" if reply.cut_off else "the reply has no code"
-    )
 
 
 def _lists(code: str, language: str, examples: Sequence[Example]) -> bool:

@@ -4,13 +4,13 @@ import asyncio
 import importlib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from kernel_pool import plugins
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.masking import covered, spans
+from kernel_pool.masking import covered, mask, spans
 
 from .failures import BudgetSpent, ModelFailed, TryAgain
 from .replies import Reply
@@ -18,6 +18,10 @@ from .replies import Reply
 if TYPE_CHECKING:
     from .client import Model
 
+Judge = Callable[[Reply], Awaitable[str | None]]
+"""Checks a reply. It returns why the reply is refused, or None to accept it."""
+
+ROUNDS = 3
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 60
 _CHARACTERS_PER_TOKEN = 4
@@ -72,6 +76,20 @@ class Chat:
         self._turns = [*turns, _turn("assistant", reply.text)]
         whole = _STAND_IN.sub(lambda each: self._hidden.get(each[0], each[0]), reply.text)
         return replace(reply, text=whole)
+
+    async def ask_until_accepted(self, question: str, judge: Judge, rounds: int = ROUNDS) -> bool:
+        """Ask, have `judge` check the reply, tell the model why it was refused, and ask again.
+
+        Returns whether a reply was accepted within `rounds`. Raises `ModelFailed`.
+        """
+        for _ in range(rounds):
+            if (objection := await judge(await self.ask(question))) is None:
+                return True
+            question = (
+                f"That was refused, and is not kept:\n{mask(objection, self._secrets)}\n\n"
+                "Send your whole answer again, corrected, in the same form."
+            )
+        return False
 
     def _hide(self, text: str) -> str:
         # What only looks like a stand-in keeps its own meaning.

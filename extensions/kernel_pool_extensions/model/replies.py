@@ -41,6 +41,13 @@ class Reply:
         words = set(re.findall(r"\w+", longest))
         return next(block for block in reversed(blocks) if _is_a_version(block, longest, words))
 
+    @property
+    def why_no_code(self) -> str:
+        """What to tell the model when `code` finds none."""
+        if self.cut_off:
+            return "the reply was cut off before its code ended"
+        return "the reply has no code"
+
     def blocks(self, language: str) -> list[str]:
         """Every whole block that may be in this language, in order."""
         text = without_thoughts(self.text).replace("\r\n", "\n").removeprefix("\ufeff")
