@@ -46,7 +46,10 @@ async def trial(
 
 
 async def touched_files(trial: AsyncSession) -> list[str] | None:
-    """The files that a trial has changed or tried to change, or None if that cannot be told."""
+    """The existing files that a trial has changed, or was refused. Its new files are not listed.
+
+    It is None if the trial's kernel has ended, so that this cannot be told.
+    """
     async with _checked(trial)._turn():
         with contextlib.suppress(KernelPoolError):
             return (await trial._state.compare()).touched

@@ -71,7 +71,7 @@ class Slot:
 @dataclass(frozen=True)
 class Comparison:
     touched: list[str] | None
-    """The files that the trial changed, or tried to. None if its kernel ended too soon to tell."""
+    """The existing files that the trial changed or tried to. None if its kernel has ended."""
     clashes: list[tuple[str, "State", "State"]]
     """Each file that two of the trials changed differently, and those two."""
 

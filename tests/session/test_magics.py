@@ -72,3 +72,19 @@ def test_a_notebook_saved_on_our_kernel_runs_and_sweeps_with_them(tmp_path):
     code, reports = run_json("n.ipynb", "--matrix", "n=7,8", "-o", "out", cwd=tmp_path)
     assert (code, set(statuses(reports).values())) == (0, {"passed"})
     assert printed(tmp_path / "out" / "n.n=8.ipynb").splitlines()[1::2] == ["8", "1"]
+
+
+def test_a_package_registers_a_magic_and_the_users_own_comes_first(python, tmp_path, monkeypatch):
+    (info := tmp_path / "echoing-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: echoing\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[kernel_pool.magics]\necho2 = echoing:Echo\n")
+    (tmp_path / "echoing.py").write_text(
+        "from kernel_pool.hooks import Answer\n"
+        "class Echo:\n"
+        "    def before_cell(self, cell): return Answer(f'{cell.magic}: {cell.code.split()[-1]}')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert python.run("%%echo2\nhi").text == "echo2: hi"
+    assert python.run("'%%echo2'").value == "%%echo2"
+    python.run("get_ipython().register_magic_function(lambda line, cell: 'mine', 'cell', 'echo2')")
+    assert python.run("%%echo2\nhi").value == "mine"
