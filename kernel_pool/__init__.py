@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .pool.blocking import Pool, execute
     from .pool.pool import AsyncPool
     from .remote import connect
-    from .result import Finding, Result
+    from .result import CellError, Finding, Output, Result, SandboxInfo, Status, Usage
     from .session.blocking import Session
     from .session.race import Race
     from .session.session import AsyncSession
@@ -35,6 +35,7 @@ __all__ = [
     "AsyncSession",
     "CallFailed",
     "CannotFork",
+    "CellError",
     "Checkpoint",
     "Closed",
     "Evicted",
@@ -43,15 +44,19 @@ __all__ = [
     "KernelPoolError",
     "KernelStartError",
     "Merge",
+    "Output",
     "PapermillExecutionError",
     "Policy",
     "Pool",
     "PoolBusy",
     "Race",
     "Result",
+    "SandboxInfo",
     "SandboxUnavailable",
     "Session",
+    "Status",
     "Unreachable",
+    "Usage",
     "connect",
     "execute",
     "execute_notebook",
@@ -70,7 +75,7 @@ _HOMES = {
     "pool.pool": "AsyncPool",
     "session.race": "Race",
     "remote": "connect",
-    "result": "Finding Result",
+    "result": "CellError Finding Output Result SandboxInfo Status Usage",
     "session.session": "AsyncSession",
     "session.values": "Merge",
 }

@@ -82,14 +82,14 @@ class PapermillExecutionError(KernelPoolError):
 
 
 def first_problem(error: Any) -> tuple[str, Any, str]:
-    """Of pydantic's error: the field, the value that it was given, and the remedy."""
+    """The field, its value and the remedy, for the first problem in pydantic's ValidationError."""
     problem = error.errors()[0]
     remedy = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return str(problem["loc"][0]), problem["input"], remedy
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A suggestion to put after an unknown name, or nothing."""
+    """The text ` (did you mean 'x'?)` to put after an unknown word, or "" if none is near it."""
     import difflib
 
     near = difflib.get_close_matches(word.lower(), list(known), n=1)

@@ -9,9 +9,11 @@ from typing import Any
 def exports(
     package: str, homes: Mapping[str, str], extra: str = "", needs: tuple[str, ...] = ()
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`. `homes` has each module's names, parted by spaces.
+    """Make a package's `__getattr__` and `__dir__`, which import each public name on first use.
 
-    With an `extra`, a missing module gives the command that installs it. `needs` are checked first.
+    `homes` maps modules below the package to their names, parted by spaces. Each leading dot goes
+    up one level. With an `extra`, a missing module raises InvalidRequest with the command that
+    installs that extra. The modules in `needs` are checked first.
     """
     home_of = {name: module for module, names in homes.items() for name in names.split()}
     loaded = vars(sys.modules[package])

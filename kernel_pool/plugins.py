@@ -21,11 +21,15 @@ MCP_TOOLS = "kernel_pool.mcp_tools"
 
 
 def names(group: str) -> set[str]:
+    """The names of the entry points that installed packages offer in this group."""
     return set(_offered(group))
 
 
 def load(group: str, name: str, noun: str) -> Any:
-    """An entry point written `module:name [extra]` needs that extra of its distribution."""
+    """Import what an entry point names, or raise InvalidRequest, which calls it a `noun`.
+
+    An entry point written `module:name [extra]` needs that extra of its distribution.
+    """
     offered = _offered(group)
     if name not in offered:
         known = ", ".join(sorted(offered)) or "none"
@@ -42,7 +46,7 @@ def load(group: str, name: str, noun: str) -> Any:
         if isinstance(error, ModuleNotFoundError) and extras:
             from importlib.metadata import Distribution
 
-            command = install_command(Distribution.at(folder), extras.split(","))
+            command = install_command(extras, Distribution.at(folder))
             remedy = f"needs {error.name}; install it: {command}"
         else:
             remedy = f"cannot be loaded ({type(error).__name__}: {error}); reinstall its package"
@@ -74,12 +78,15 @@ def _entry_files(place: str, changed: int) -> list[tuple[str, str]]:
     return found
 
 
-def install_command(distribution: "Distribution", extras: list[str]) -> str:
-    """The command that adds extras, from wherever the distribution itself was installed."""
+def install_command(extra: str, distribution: "str | Distribution" = "kernel-pool") -> str:
+    """The pip command that adds an extra, from wherever its distribution was installed."""
     import json
     import shlex
+    from importlib.metadata import Distribution
 
-    requirement = f"{distribution.name}[{','.join(extras)}]"
+    if isinstance(distribution, str):
+        distribution = Distribution.from_name(distribution)
+    requirement = f"{distribution.name}[{extra}]"
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     if origin:
         system = f"{origin['vcs_info']['vcs']}+" if "vcs_info" in origin else ""
@@ -87,13 +94,12 @@ def install_command(distribution: "Distribution", extras: list[str]) -> str:
     return f"pip install {shlex.quote(requirement)}"
 
 
-def require_extra(extra: str, what: str, *modules: str) -> None:
+def require_extra(extra: str, what: str, *modules: str, distribution: str = "kernel-pool") -> None:
+    """Raise InvalidRequest if `what` lacks one of these modules, and say how to add the extra."""
     from importlib.util import find_spec
 
     for module in (name for name in modules if find_spec(name) is None):
-        from importlib.metadata import distribution
-
-        command = install_command(distribution("kernel-pool"), [extra])
+        command = install_command(extra, distribution)
         raise InvalidRequest(f"{what} needs {module}; install it: {command}")
 
 
@@ -107,5 +113,5 @@ def command_for_own_extra(module: str) -> str | None:
         return None
     for requirement in ours.requires or ():
         if found := re.match(rf"{re.escape(module)}(?![\w.-]).*extra == .(\w+)", requirement):
-            return install_command(ours, [found[1]])
+            return install_command(found[1], ours)
     return None

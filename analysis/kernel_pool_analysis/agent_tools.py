@@ -8,10 +8,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernel_pool import plugins
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest, Policy
+from kernel_pool.sdk import in_thread, require_extra
+from kernel_pool.sdk.project import in_image
 
 from .commands.review import NEEDS
 
@@ -40,7 +39,7 @@ def register(tools: "Toolbox") -> None:
 
 
 async def _review(policy: Policy, name: str, is_folder: bool) -> str:
-    plugins.require_extra("analysis", "a review", *NEEDS)
+    require_extra("analysis", "a review", *NEEDS)
     from . import review, review_in_sandbox
 
     folders = [each.resolve() for each in (policy.workdir, *policy.write, *policy.read) if each]
@@ -49,7 +48,7 @@ async def _review(policy: Policy, name: str, is_folder: bool) -> str:
         other = "code_review_file" if is_folder else "code_review_project"
         raise InvalidRequest(f"{name} is {'not ' * is_folder}a folder; use {other}")
     note = ""
-    if policy._in_image:  # The image lacks our tools, so they run here and follow nothing.
+    if in_image(policy):  # The image lacks our tools, so they run here and follow nothing.
         found = await in_thread(functools.partial(review, path, isolated=True, types=False))
         note = "Types and the project's settings are left out on this server.\n"
     else:

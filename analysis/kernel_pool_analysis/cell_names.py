@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from . import names
 from .documents import Document

@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from kernel_pool.masking.shapes import Secret
-from kernel_pool.result import Finding
-from kernel_pool.sdk import mask
+from kernel_pool import Finding
+from kernel_pool.sdk import Secret, mask
 
 from .documents import Document
 from .source import Source, finding, place_in

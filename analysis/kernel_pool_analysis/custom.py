@@ -3,9 +3,8 @@
 import functools
 from collections.abc import Callable, Iterable
 
-from kernel_pool import plugins
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.result import Finding
+from kernel_pool import Finding, InvalidRequest
+from kernel_pool.sdk import load_plugin, plugin_names
 
 from .source import Source, finding
 
@@ -17,9 +16,9 @@ Rule = Callable[[Source], Iterable[Finding] | None]
 @functools.cache
 def _installed() -> dict[str, Rule | InvalidRequest]:
     found: dict[str, Rule | InvalidRequest] = {}
-    for name in sorted(plugins.names(GROUP)):
+    for name in sorted(plugin_names(GROUP)):
         try:
-            found[name] = plugins.load(GROUP, name, "rule")
+            found[name] = load_plugin(GROUP, name, "rule")
         except InvalidRequest as error:
             found[name] = error
     return found

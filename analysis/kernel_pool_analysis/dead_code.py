@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from vulture import Vulture
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from .documents import Document
 from .names import FUNCTIONS, in_scope, last_name

@@ -1,26 +1,27 @@
 """A file, a notebook or a piece of code, taken apart into sources."""
 
 import functools
-import io
-import json
 import os
 import re
-import tokenize
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import notebook_file, safe_files
-from kernel_pool.kernels import languages
-from kernel_pool.masking import covered, shapes
-from kernel_pool.result import Finding
-from kernel_pool.sdk import mask
+from kernel_pool import Finding, InvalidRequest
+from kernel_pool.sdk import Secret, find_secrets, mask, mask_found, project
+from kernel_pool.sdk.project import (
+    MAX_NOTEBOOK_SIZE,
+    Notebook,
+    built_in_language,
+    open_regular,
+    parse_notebook,
+)
+from kernel_pool.sdk.text import read_text
 
 from . import magics
 from .source import MAX_SIZE, Source, finding, is_python, normalize
 
-ENDINGS = {**languages.ENDINGS, ".ipynb": "python"}
+ENDINGS = {**project.ENDINGS, ".ipynb": "python"}
 _CELL = re.compile(r"^# ?%%", re.MULTILINE)
 
 
@@ -35,7 +36,7 @@ class Document:
     sources: list[Source] = field(default_factory=list)
     parts: dict[int | None, magics.Parts] = field(default_factory=dict)
     """By cell, if it is made of cells."""
-    notebook: notebook_file.Notebook | None = None
+    notebook: Notebook | None = None
     is_utf8: bool = True
     problems: list[Finding] = field(default_factory=list)
     """Why all or some of it cannot be checked."""
@@ -74,9 +75,11 @@ class Document:
         return lines[about.line - 1] if about.line and about.line <= len(lines) else ""
 
     @functools.cached_property
-    def found_secrets(self) -> dict[int | None, list[shapes.Secret]]:
+    def found_secrets(self) -> dict[int | None, list[Secret]]:
         in_shell = {each.cell for each in self.sources if each.language == "bash"}
-        return {cell: shapes.find(text, bare=cell in in_shell) for cell, text in self.texts.items()}
+        return {
+            cell: find_secrets(text, bare=cell in in_shell) for cell, text in self.texts.items()
+        }
 
     def mask(self, text: str) -> str:
         """Out of its place, a secret may no longer look like one."""
@@ -90,12 +93,14 @@ class Document:
 
     @functools.cached_property
     def _lines(self) -> dict[int | None, list[str]]:
-        spans = {cell: [each.span for each in found] for cell, found in self.found_secrets.items()}
-        return {cell: covered(text, spans[cell]).split("\n") for cell, text in self.texts.items()}
+        found = self.found_secrets
+        return {
+            cell: mask_found(text, found[cell]).split("\n") for cell, text in self.texts.items()
+        }
 
 
 def language_named(name: str) -> str | None:
-    found = languages.built_in(name)
+    found = built_in_language(name)
     return found and found.dialect
 
 
@@ -105,9 +110,7 @@ def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
     try:
         real = Path(os.path.realpath(path))
         if path.suffix.lower() == ".ipynb":
-            _read_notebook(
-                document, notebook_file.parse(_bytes(real, notebook_file.MAX_SIZE)), dialect
-            )
+            _read_notebook(document, parse_notebook(_bytes(real, MAX_NOTEBOOK_SIZE)), dialect)
         else:
             data = _bytes(real, MAX_SIZE)
             text = _decode(data, document.language)
@@ -124,7 +127,7 @@ def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
 
 def _bytes(path: Path, limit: int) -> bytes:
     try:
-        with safe_files.open_regular(path) as file:
+        with open_regular(path) as file:
             size = os.fstat(file.fileno()).st_size
             if size > limit:
                 raise InvalidRequest(f"it is over {limit >> 20} MB; split it, or exclude it")
@@ -134,19 +137,16 @@ def _bytes(path: Path, limit: int) -> bytes:
 
 
 def _decode(data: bytes, language: str) -> str:
-    encoding = json.detect_encoding(data)  # by the byte-order mark, or the zeros of UTF-16
     try:
-        if language == "python" and encoding == "utf-8":
-            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        text = data.decode(encoding)
-    except (UnicodeError, SyntaxError, LookupError) as error:
+        text = read_text(data, python=language == "python", keep_ends=True)
+    except UnicodeError as error:
         raise InvalidRequest(f"it cannot be decoded ({error}); save it as UTF-8") from None
     if "\0" in text:
         raise InvalidRequest("it is not text; exclude it")
     return text
 
 
-def _read_notebook(document: Document, notebook: notebook_file.Notebook, dialect: str) -> None:
+def _read_notebook(document: Document, notebook: Notebook, dialect: str) -> None:
     tables = (notebook["metadata"].get(key) for key in ("kernelspec", "language_info"))
     spec, info = (table if isinstance(table, dict) else {} for table in tables)
     named = [

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernel_pool.session.magics import answered_by_a_hook
+from kernel_pool.sdk import answered_by_a_hook
 
 from .source import Source, is_python, normalize
 

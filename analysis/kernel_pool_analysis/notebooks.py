@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kernel_pool.masking import shapes
-from kernel_pool.result import Finding
+from kernel_pool import Finding
+from kernel_pool.sdk import find_secrets
 
 from .documents import Document
 from .source import finding
@@ -41,7 +41,7 @@ def _secrets(outputs: list[dict[str, Any]], where: str, **place: Any) -> Iterato
         if output.get("name") not in ("stdout", "stderr")
         for text in _texts(output)
     )
-    for secret in (found for text in (*streams, *others) for found in shapes.find(text)):
+    for secret in (found for text in (*streams, *others) for found in find_secrets(text)):
         message = f"{where} {'holds' if secret.is_sure else 'seems to hold'} {secret.kind}"
         advice = "clear the output, and replace the secret if this has been shared"
         severity = "error" if secret.is_sure else "warning"

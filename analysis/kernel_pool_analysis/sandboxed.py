@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernel_pool import AsyncPool, InvalidRequest, KernelPoolError, Policy
-from kernel_pool.sandboxes import interpreter
+from kernel_pool.sdk.project import inspect_python
 
 from .project.results import Review
 
@@ -25,7 +25,7 @@ async def review_in_sandbox(
     """
     start = folders[0] if folders[0].is_dir() else folders[0].parent
     if python:
-        environment = interpreter.inspect(python)
+        environment = inspect_python(python)
         folders = [*folders, *environment.installed, *environment.editable]
     policy = Policy.model_validate(
         {

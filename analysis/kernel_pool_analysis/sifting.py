@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from .cell_names import name_in
 from .documents import Document

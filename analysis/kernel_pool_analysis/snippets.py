@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from pydantic import computed_field
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.result import Finding
+from kernel_pool import Finding, InvalidRequest
 
 from . import measures
 from .documents import Document, language_named

@@ -14,7 +14,7 @@ from sqlglot import Dialect, exp
 from sqlglot.errors import ParseError, SqlglotError
 from sqlglot.tokenizer_core import Token, TokenType
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from .source import Source, finding, place_in
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from kernel_pool import machine
-from kernel_pool.result import Finding
+from kernel_pool import Finding
+from kernel_pool.sdk.project import cores
 
 from . import cell_names, checks, custom, measures, notebooks, security, sifting, trees
 from .checks import attempt
@@ -33,7 +33,7 @@ class Survey:
     ) -> list[Finding]:
         """Other `programs` start first. While all of those run, this thread does what is `ours`."""
         self._defaults = sifting.Defaults(documents)
-        with ThreadPoolExecutor(machine.cores() + 1, "kpool-review") as threads:
+        with ThreadPoolExecutor(cores() + 1, "kpool-review") as threads:
             try:
                 running = [
                     threads.submit(attempt, job) for job in (*programs, *self._jobs(documents))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kernel_pool.lazy import exports as _exports
+from kernel_pool.sdk import lazy_exports as _exports
 
 if TYPE_CHECKING:
     from .asking.hook import Ask

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from kernel_pool import plugins, sdk
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.session.run import check_cell
+from kernel_pool import InvalidRequest, sdk
+from kernel_pool.sdk import check_cell, require_extra
 
 if TYPE_CHECKING:
     from kernel_pool.sdk import Toolbox
@@ -34,7 +33,7 @@ def register(tools: "Toolbox") -> None:
         also looks for a small repair, runs that to verify it, and returns it as a diff. With tests
         it finds faults of logic too. It changes no session and no file.
         """
-        plugins.require_extra("extensions", "code_debug", "ruff", "radon", "regex")
+        require_extra("extensions", "code_debug", "ruff", "radon", "regex")
         from . import texts
         from .debugging import api, cells, programs
         from .verifier import Verifier, dialect_of

@@ -4,14 +4,10 @@ import inspect
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest, KernelPoolError
-from kernel_pool.formats.terminal import inert, without_colour
+from kernel_pool import AsyncSession, InvalidRequest, KernelPoolError, Output, sdk
 from kernel_pool.hooks import Cell, Reject
-from kernel_pool.result import Output
-from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session.session import AsyncSession
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import in_thread, mask, secrets_of
+from kernel_pool.sdk.text import inert, without_colour
 
 T = TypeVar("T")
 Approve = Callable[[str], Any]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool import InvalidRequest, KernelPoolError
 
 PATIENCE = 30  # seconds, for another process's transaction
 

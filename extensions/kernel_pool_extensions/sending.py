@@ -3,9 +3,8 @@
 import functools
 from pathlib import Path
 
-from kernel_pool import sdk
+from kernel_pool import AsyncSession, sdk
 from kernel_pool.runner import probes
-from kernel_pool.session.session import AsyncSession
 
 _SECONDS = 30
 

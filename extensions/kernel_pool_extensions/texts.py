@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import safe_files
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import open_regular, replace_file
 
 from .diffs import differences
 from .splicing import spliced_lines
@@ -26,7 +26,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 def read_bytes(path: Path, limit: int = MAX_SIZE) -> bytes:
     try:
-        with safe_files.open_regular(path.resolve()) as file:
+        with open_regular(path.resolve()) as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}; correct its name") from None
@@ -39,7 +39,7 @@ def overwrite(path: Path, before: bytes, after: bytes) -> None:
     if read_bytes(path, len(before) + MAX_SIZE) != before:
         raise InvalidRequest(f"{path} has changed meanwhile, and is left as it is; try again")
     try:
-        safe_files.replace(path.resolve(), after)
+        replace_file(path.resolve(), after)
     except OSError as error:
         raise InvalidRequest(f"cannot write {path}: {error.strerror}; apply the diff") from None
 

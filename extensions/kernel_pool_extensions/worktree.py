@@ -5,17 +5,14 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import safe_files
-from kernel_pool.runner.ignoring import Ignored, is_environment
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import open_regular, project_files, remove_file, replace_file
 
 MAX_SIZE = 16 << 20
 MAX_FILES = 50_000
-_MAX_DEPTH = 100
 # As file systems that ignore case, or Windows, would take it.
 _GIT = re.compile(r"(\.git|git~1)[. ]*(:.*)?", re.IGNORECASE)
 _LEFT_OUT = (".git", ".hg", ".tox", "__pycache__", "node_modules", ".ipynb_checkpoints")
@@ -55,7 +52,7 @@ def name_in(root: Path, path: str | os.PathLike[str]) -> str:
 
 def read(root: Path, name: str, limit: int = MAX_SIZE) -> File | None:
     try:
-        with safe_files.open_regular(root / name) as file:
+        with open_regular(root / name) as file:
             data, mode = file.read(limit + 1), os.fstat(file.fileno()).st_mode & 0o777
     except OSError as error:
         if error.errno == errno.ENOENT:
@@ -70,10 +67,10 @@ def write(root: Path, name: str, file: File | None) -> None:
     """At once or not at all. None removes it. Raises OSError."""
     path = root / name
     if file is None:
-        safe_files.remove(path)
+        remove_file(path)
         return
     before = int(path.stat().st_mtime) if path.is_file() else 0
-    safe_files.replace(path, file.data, file.mode, durable=True)
+    replace_file(path, file.data, file.mode, durable=True)
     # Python trusts its bytecode while a source's size and second are the same.
     if name.endswith(".py") and 0 <= before - int(path.stat().st_mtime) < 60:
         os.utime(path, (before + 1, before + 1))
@@ -93,7 +90,7 @@ def names(root: Path, despite: tuple[str, ...] = ()) -> list[str]:
     if Path.home().resolve().is_relative_to(root):
         raise InvalidRequest(f"{root} holds a home folder; move the code to a folder of its own")
     found = []
-    for path in _walk(root, Ignored.above(root), despite, 0):
+    for path in project_files(root, _LEFT_OUT, despite):
         found.append(path.relative_to(root).as_posix())
         if len(found) > MAX_FILES:
             raise InvalidRequest(f"{root} has over {MAX_FILES:,} files; add some to .gitignore")
@@ -102,22 +99,3 @@ def names(root: Path, despite: tuple[str, ...] = ()) -> list[str]:
 
 def is_link(root: Path, name: str) -> bool:
     return stat.S_ISLNK(os.lstat(root / name).st_mode)
-
-
-def _walk(here: Path, ignored: Ignored, despite: tuple[str, ...], depth: int) -> Iterator[Path]:
-    if depth > _MAX_DEPTH:
-        raise InvalidRequest(f"{here!s:.200} is over {_MAX_DEPTH} folders deep; ignore it")
-    ignored = ignored.within(here)
-    try:
-        entries = [each for each in os.scandir(here) if each.name not in _LEFT_OUT]
-    except OSError as error:
-        raise InvalidRequest(f"cannot list {here}: {error.strerror}; ignore it") from None
-    for entry in entries:
-        path = Path(entry.path)
-        if entry.is_dir(follow_symlinks=False):
-            if not (is_environment(path) or ignored.covers(path, quietly=True)):
-                yield from _walk(path, ignored, despite, depth + 1)
-        elif (entry.is_file() or entry.is_symlink()) and (
-            entry.name.endswith(despite) or not ignored.covers_file(path)
-        ):
-            yield path

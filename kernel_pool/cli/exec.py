@@ -12,9 +12,8 @@ from ..kernels import languages, project_indexes
 from ..pool.pool import AsyncPool
 from ..project import settings
 from ..result import Output, Result
-from . import printing, streams
+from . import console, streams
 from .main import FAILED, OK
-from .text_files import read_code
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -45,9 +44,9 @@ def main(arguments: argparse.Namespace) -> int:
     except _Unread:
         return OK  # the lost output decides the code
     if arguments.json:
-        printing.document(result.model_dump_json())
+        console.print_json(result.model_dump_json())
     else:
-        printing.summarise(result, result.ok)
+        console.print_outcome(result, result.ok)
     return OK if result.ok else FAILED
 
 
@@ -56,7 +55,7 @@ class _Unread(Exception):
 
 
 def _show(output: Output) -> None:
-    printing.show(output)
+    console.print_output(output)
     if streams.output_error():
         raise _Unread
 
@@ -75,4 +74,4 @@ def _code(arguments: argparse.Namespace) -> str:
     name = "-" if arguments.file is None else arguments.file
     if name.lower().endswith(".ipynb"):
         raise InvalidRequest(f"{name} is a notebook; use `kpool run {name}`")
-    return read_code(name, "give -f a file of code")
+    return console.read_code(name, "give -f a file of code")

@@ -11,6 +11,7 @@ from pathlib import Path
 from ..errors import InvalidRequest, KernelStartError, SandboxUnavailable
 from ..formats import requirements
 from ..formats.terminal import one_line
+from ..formats.text_file import read_text
 from ..kernels import indexes
 from ..kernels.languages import BASH, DENO, PYTHON, SQL
 from ..policy import Policy
@@ -19,7 +20,6 @@ from ..sandboxes import docker
 from ..sandboxes.base import CannotStart
 from ..sandboxes.docker import daemon, images
 from .main import OK
-from .text_files import encoding_of
 
 _KERNELS = ("deno>=2.9,<3", "duckdb>=2.0,<3", "ipykernel>=6.29,<7.5", "uv>=0.13,<1")
 _MAX_SIZE = 4 << 20
@@ -101,7 +101,7 @@ def _read(path: Path) -> str:
             data = file.read(_MAX_SIZE + 1)
         if len(data) > _MAX_SIZE:
             raise ValueError(f"it is over {_MAX_SIZE >> 20} MB")
-        return data.decode(encoding_of(data), "replace")
+        return read_text(data, errors="replace", keep_ends=True)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidRequest(

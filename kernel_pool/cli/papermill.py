@@ -10,11 +10,11 @@ import sys
 from typing import Any, TextIO
 
 from ..errors import InvalidRequest, KernelStartError, PapermillExecutionError
+from ..formats.safe_files import Destination
 from ..formats.terminal import log_line, one_line
 from ..papermill import check_engine, with_names_filled_in, with_timeout
 from ..project import settings
 from ..runner import papermill_run
-from ..runner.destination import Destination
 from ..runner.papermill_run import Call, PapermillRun, log
 from ..runner.parameters import binding, sources
 from .main import FAILED, OK

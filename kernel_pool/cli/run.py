@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 from .. import cluster
 from ..errors import InvalidRequest, KernelPoolError
 from ..formats.notebook_file import is_text
+from ..formats.safe_files import Destination
 from ..formats.terminal import one_line
 from ..runner.batch import Batch
-from ..runner.destination import Destination
 from ..runner.discovery import Target, discover
 from ..runner.job import Job
 from ..runner.options import Options

@@ -11,9 +11,9 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..formats.terminal import inert_json, one_line
+from ..formats.text_file import encoding_of
 from ..session.audit import FORMAT
 from .main import OK
-from .text_files import encoding_of
 
 _MAX_LINE = 1 << 20
 _MAX_GROUPS = 10_000
@@ -86,7 +86,7 @@ def _records(path: str) -> Iterator[dict[str, Any] | None]:
     try:
         with (
             open(path, "rb") as raw,
-            io.TextIOWrapper(raw, encoding_of(raw.peek(2)), "replace") as text,
+            io.TextIOWrapper(raw, encoding_of(raw.peek(4)), "replace") as text,
         ):
             while line := text.readline(_MAX_LINE):
                 if len(line) == _MAX_LINE:

@@ -14,12 +14,12 @@ from ..local_run import withheld
 from ..local_run.caller import all_copies
 from ..machine import cache_folder
 from ..project import settings
+from ..project.files import PathPatterns
 from ..project.projects import FOR_RESULTS
 from ..runner import planning, sweeps
 from ..runner.batch import Watcher, waves
 from ..runner.discovery import Target
 from ..runner.durations import History
-from ..runner.ignoring import Excluded
 from ..runner.job import Job
 from ..runner.options import Options
 from ..runner.progress import Problem
@@ -53,7 +53,7 @@ class ClusterBatch:
                 "the cache knows only this machine; leave out --cache, or --scheduler"
             )
         self._targets, self._options, self._watcher = targets, options, watcher
-        self._scheduler, self._excluded = scheduler, Excluded(exclude)
+        self._scheduler, self._excluded = scheduler, PathPatterns(exclude)
         self.jobs: list[Job] = []
         self._numbers: dict[Job, int] = {}
         self._places: list[Path] = []

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import InvalidRequest
 from ..formats import safe_files
-from ..runner.ignoring import is_environment
+from ..project.files import is_environment
 
 MAX_SIZE, MAX_FILES = 512 << 20, 100_000
 _LEFT_OUT = {"__pycache__", ".ipynb_checkpoints"}

@@ -6,12 +6,46 @@ Each path must be a real one. No link on the way is followed, and no FIFO is wai
 import contextlib
 import os
 import stat
+import sys
 from pathlib import Path
 from typing import BinaryIO
 
+from ..errors import InvalidRequest
+
+
+class Destination:
+    """A file that the user names for a result, or `-` for standard output.
+
+    Its place is checked and fixed at once, before a cell can point a link on the way elsewhere.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.to_stdout = name in ("-", "/dev/stdout")
+        self.path: Path | None = None
+        if self.to_stdout or name == os.devnull:
+            return
+        named = Path(name).expanduser()
+        self.path = path = named.parent.resolve() / named.name
+        nearest = next(up for up in path.parents if os.path.exists(up))
+        if os.path.lexists(path) and not (path.is_symlink() or path.is_file()):
+            raise InvalidRequest(f"{name or '.'} is not a regular file; name one")
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK) or nearest == Path("/dev"):
+            raise InvalidRequest(f"{name} cannot be made in {nearest}; name another place")
+
+    def write(self, data: bytes) -> None:
+        """Replace the file atomically. Raises InvalidRequest."""
+        if self.to_stdout:
+            sys.stdout.write(data.decode())
+            sys.stdout.flush()
+        elif self.path:
+            try:
+                replace(self.path, data)
+            except OSError as error:
+                raise InvalidRequest(f"cannot save {self.path}: {error.strerror}") from None
+
 
 def open_regular(path: Path) -> BinaryIO:
-    """Raises OSError."""
+    """Open a regular file to read, at a real path. Raises OSError, also for a link or a FIFO."""
     file = open(path, "rb", opener=lambda _, flags: _open_real(path, flags))  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
@@ -20,7 +54,10 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 def replace(path: Path, data: bytes, mode: int | None = None, durable: bool = False) -> None:
-    """Atomically, making its folders and keeping its owner and mode. Raises OSError."""
+    """Write a file atomically at a real path, and make its folders. Raises OSError.
+
+    It keeps its owner, and its mode unless one is given. `durable` waits for the disk.
+    """
     if os.open not in os.supports_dir_fd:
         _replace_by_name(path, data)
         return
@@ -32,7 +69,7 @@ def replace(path: Path, data: bytes, mode: int | None = None, durable: bool = Fa
 
 
 def remove(path: Path, is_folder: bool = False) -> None:
-    """A file, or a folder that is empty. Raises OSError."""
+    """Remove a file, or an empty folder, at a real path. Raises OSError."""
     drop = os.rmdir if is_folder else os.unlink
     if os.open not in os.supports_dir_fd:
         drop(_in_a_real_folder(path))
@@ -45,7 +82,7 @@ def remove(path: Path, is_folder: bool = False) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """With those above it. Raises OSError."""
+    """Make a folder and those above it. Raises OSError."""
     if os.open not in os.supports_dir_fd:
         _in_a_real_folder(path).mkdir(parents=True, exist_ok=True)
     else:

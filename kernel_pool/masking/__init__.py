@@ -8,10 +8,13 @@ a cell's outputs as they come.
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidRequest
 from .views import Span, colours_in, merged
+
+if TYPE_CHECKING:
+    from .shapes import Secret
 
 MASK = "***"
 SHORTEST = 6
@@ -19,24 +22,75 @@ SHORTEST = 6
 _SECRET_NAME = "(?i)KEY|TOKEN|SECRET|PASSW|CREDENTIAL"
 
 
-def mask(text: str, values: Iterable[str] = ()) -> str:
-    """The text with `***` in place of what looks like a secret, and of these `values`.
+def mask(
+    text: str,
+    values: Iterable[str] = (),
+    *,
+    by_shape: bool = True,
+    replace: Callable[[str], str] | None = None,
+) -> str:
+    """The text with `***` in place of these `values` and, with `by_shape`, of what looks secret.
 
-    Each line keeps its number. To shorten a text, mask it first.
+    `replace(secret)` gives something to put there instead of `***`. Each line keeps its number.
+    To shorten a text, mask it first.
     """
     if not isinstance(text, str):
         raise InvalidRequest(f"mask takes text, not {type(text).__name__}")
     given = (*values,) if isinstance(values, Iterable) and not isinstance(values, str) else None
     if given is None or not all(isinstance(each, str) for each in given):
         raise InvalidRequest("the values to mask must be a list of texts")
-    return covered(text, spans(text, given))
+    return covered(text, spans(text, given, by_shape=by_shape), replace)
+
+
+def find_secrets(
+    text: str, values: Iterable[str] = (), *, by_shape: bool = True, bare: bool = True
+) -> list["Secret"]:
+    """What looks like a secret in the text, in order, and then each place of one of `values`.
+
+    Unlike `mask`, it passes over mere pieces of a secret. For Python or TypeScript pass
+    `bare=False`: a value without quotes must then look random, since it is most often a name.
+    """
+    from . import known, shapes
+
+    found = shapes.find(text, bare=bare) if by_shape else []
+    places = merged(known.index(given).whole(text)) if (given := (*values,)) else []
+    return found + [shapes.Secret(*each, "the value of a granted secret", True) for each in places]
+
+
+def mask_found(text: str, secrets: Iterable["Secret"]) -> str:
+    """The text with `***` in place of these secrets, which `find_secrets` found in it."""
+    return covered(text, merged(each.span for each in secrets))
+
+
+def secret_variables(names: Iterable[str]) -> dict[str, str]:
+    """The values of these environment variables, checked as `--secret` checks them."""
+    from .known import SHORTEST
+
+    values = {}
+    for name in names:
+        if (value := os.environ.get(name)) is None:
+            shown = name.partition("=")[0]
+            raise InvalidRequest(
+                f"the secret {shown} is not set; set that variable, and give its name"
+            )
+        if 0 < len(value.strip()) < SHORTEST:
+            raise InvalidRequest(
+                f"the secret {name} has under {SHORTEST} characters, too few to hide; "
+                "use -p or --env"
+            )
+        values[name] = value
+    return values
 
 
 def secrets_of(owner: Any) -> tuple[str, ...]:
-    """The secret values that a pool or a session has been given, for `mask`.
+    """The secret values that a pool, a session or a policy has been given, for `mask`.
 
     They are the granted variables that are named like secrets, and the values of `redact`.
     """
+    from ..policy import Policy
+
+    if isinstance(owner, Policy):
+        return (*dict.fromkeys(granted(owner.env)),)
     if hasattr(owner, "_portal"):  # the blocking form
         owner = getattr(owner, "_pool", None) or owner._session
     if not hasattr(owner, "_registry"):

@@ -1,11 +1,13 @@
 """Masks a cell's outputs, widgets' state and results. `redact` and `--secret` are both this."""
 
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from ..errors import InvalidRequest
 from ..result import Output, Result
 from ..tasks import in_thread
-from . import MASK, covered, spans
+from . import MASK, SHORTEST, covered, granted, spans
 from .views import LONGEST, Span, compiled
 
 if TYPE_CHECKING:
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 _CONTEXT = 512
 _LARGE = 1 << 14
+_GRANTED_KEPT = 256
 # A front end finds a widget and its code by these, and a short secret could be in one by chance.
 _WIRING = r"(?:model_id|method|buffer_paths|_(?:model|view)_(?:name|module|module_version))\Z"
 _WIDGET_ID = r"(?:IPY_MODEL_[0-9a-f]{32})\Z"
@@ -180,6 +183,25 @@ class Masker:
         value = result.value if self._data(result.value) == result.value else None
         changed = {"message": self._text(result.message), "findings": findings, "value": value}
         return result.model_copy(update=changed)
+
+
+class MaskingHook(Masker):
+    """A hook that masks these `values`, whatever looks like a secret, and the granted variables
+    that are named like secrets.
+    """
+
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        self._given = (*values,)
+        if any(len(value.strip()) < SHORTEST for value in self._given):
+            raise InvalidRequest(
+                f"a value of under {SHORTEST} characters is too short to hide; leave it out"
+            )
+        super().__init__(self._given, by_shape=True)
+
+    async def before_cell(self, cell: "Cell") -> None:
+        if new := [each for each in granted(cell.session.policy.env) if each not in self._secrets]:
+            earlier = self._secrets[len(self._given) :][-_GRANTED_KEPT:]
+            self._secrets = (*self._given, *earlier, *new)
 
 
 def joined(text: Any) -> Any:

@@ -67,6 +67,11 @@ def load(flags: Mapping[str, Any], project: Path | None) -> Settings:
     return Settings(values, hooks, bool(active))
 
 
+def load_settings(arguments: object, project: Path | None) -> Settings:
+    """Merge a command's parsed policy flags with `KPOOL_*` and the project's and user's files."""
+    return load(given(arguments), project)
+
+
 def given(arguments: object) -> dict[str, Any]:
     """The policy flags among a command's parsed arguments."""
     return {name: value for name, value in vars(arguments).items() if name in FLAGS}

@@ -19,10 +19,10 @@ from ..formats import notebook_file
 from ..formats.terminal import one_line
 from ..pool.blocking import Pool
 from ..project import settings
+from ..project.files import Ignored
 from ..runner import planning
 from ..runner.discovery import target_for
 from ..runner.executor import Executor
-from ..runner.ignoring import Ignored
 from ..runner.job import Job
 from ..runner.notebook import Observer
 from ..runner.reports import text

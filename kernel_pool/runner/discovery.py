@@ -1,15 +1,13 @@
 """Finds the notebooks that a command line names, and where each is to be saved."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InvalidRequest
 from ..formats.notebook_file import is_text
-from .ignoring import Excluded, Ignored, is_environment
-
-MAX_DEPTH = 200
+from ..project.files import PathPatterns, find_files
 
 
 @dataclass(frozen=True)
@@ -33,12 +31,12 @@ def discover(
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InvalidRequest(f"{nearest} is not a writable folder; give -o another")
     targets: dict[Path, Target] = {}
-    excluded = Excluded(exclude)
+    excluded = PathPatterns(exclude)
     for named in paths:
         if not os.path.exists(named):
             raise InvalidRequest(f"{named} does not exist; name a notebook or a folder of them")
         top = Path(named)
-        for found in walk(top, (".ipynb",), out) if top.is_dir() else [top]:
+        for found in find_files(top, (".ipynb",), out) if top.is_dir() else [top]:
             if not excluded.covers(relative := _relative(found, named)):
                 target = target_for(found, out and out / relative, inplace)
                 targets.setdefault(target.path, target)
@@ -60,37 +58,6 @@ def target_for(found: Path, save_as: Path | None = None, inplace: bool = False) 
             raise InvalidRequest(f"{found} cannot hold outputs; use -o in place of --inplace")
         save_as = save_as and save_as.with_suffix(".ipynb")
     return Target(str(found), path, source, source if inplace else save_as)
-
-
-def walk(top: Path, endings: tuple[str, ...], out: Path | None = None) -> Iterator[Path]:
-    """Sorted, and not in `out`, hidden folders, environments or folders that git ignores."""
-    return _walk(top, endings, out, Ignored.above(top))
-
-
-def _walk(
-    folder: Path, endings: tuple[str, ...], out: Path | None, ignored: Ignored
-) -> Iterator[Path]:
-    if len(folder.parts) > MAX_DEPTH:
-        raise InvalidRequest(f"{str(folder)[:200]} is over {MAX_DEPTH} folders deep; ignore it")
-    ignored = ignored.within(real := folder.resolve())
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise InvalidRequest(f"cannot list {folder}: {error.strerror}; leave it out") from None
-    for entry in entries:
-        path = folder / entry.name
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir(follow_symlinks=False):
-            below = real / entry.name
-            if not (_holds_packages(path) or below == out or ignored.covers(below)):
-                yield from _walk(path, endings, out, ignored)
-        elif entry.name.lower().endswith(endings):
-            yield path
-
-
-def _holds_packages(folder: Path) -> bool:
-    return folder.name == "node_modules" or is_environment(folder)
 
 
 def _relative(found: Path, named: str) -> Path:

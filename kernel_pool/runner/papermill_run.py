@@ -16,6 +16,7 @@ from typing import Any, TextIO
 from ..errors import InvalidRequest, KernelStartError, PapermillExecutionError
 from ..formats import notebook_file, requirements
 from ..formats.notebook_file import Notebook
+from ..formats.safe_files import Destination
 from ..formats.terminal import log_line
 from ..kernels import languages, project_indexes
 from ..kernels.family import Preload
@@ -28,7 +29,6 @@ from ..project.projects import defaults_for, policy_for
 from ..result import Output
 from . import conventions, papermill_record
 from .conventions import Plan, Step
-from .destination import Destination
 from .notebook import NotebookRun, Observer
 from .options import Rules
 from .parameters import binding

@@ -1,19 +1,14 @@
 """Keeps the values of `--secret` out of all that a run writes."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import InvalidRequest
 from ..formats.notebook_file import Notebook
-from ..masking import MASK, covered
+from ..masking import MASK, find_secrets, mask_found, secret_variables
 from ..masking.outputs import Masker, joined
-from ..masking.views import merged
 from ..result import Output
 
 __all__ = ["MASK", "Secrets"]
-
-_SHORTEST = 4
 
 
 class Secrets(Masker):
@@ -24,7 +19,7 @@ class Secrets(Masker):
     timeout = None
 
     def __init__(self, names: Iterable[str] = ()) -> None:
-        self.__setstate__({"values": {name: _value(name) for name in names}})
+        self.__setstate__({"values": secret_variables(names)})
 
     def __getstate__(self) -> dict[str, Any]:
         """A cluster's workers are sent the values, and follow hooks of their own."""
@@ -48,7 +43,9 @@ class Secrets(Masker):
         masked, as suits the user's own code and the names of files.
         """
         if not pieces:
-            return self._whole(value)
+            if not self._secrets:
+                return value
+            return mask_found(value, find_secrets(value, self._secrets, by_shape=False))
         for each in self._maskers:
             value = each._data(value)
         return value
@@ -72,21 +69,3 @@ class Secrets(Masker):
                     cell["outputs"] = self.mask_outputs(cell["outputs"])
             for key in {"widgets", "papermill"} & set(notebook["metadata"]):
                 notebook["metadata"][key] = self.mask(notebook["metadata"][key])
-
-    def _whole(self, text: str) -> str:
-        if not self._secrets:
-            return text
-        from ..masking import known
-
-        return covered(text, merged(known.index(self._secrets).whole(text)))
-
-
-def _value(name: str) -> str:
-    if (value := os.environ.get(name)) is None:
-        shown = name.partition("=")[0]
-        raise InvalidRequest(f"the secret {shown} is not set; set that variable, and give its name")
-    if 0 < len(value.strip()) < _SHORTEST:
-        raise InvalidRequest(
-            f"the secret {name} has under {_SHORTEST} characters, too few to hide; use -p or --env"
-        )
-    return value

@@ -1,15 +1,28 @@
-"""What hooks and other extensions may build on. `docs/reference/sdk.md` describes each name."""
+"""What hooks and other extensions may build on. `docs/reference/sdk.md` describes each name.
+
+Three submodules hold the rest: `text`, `project` and `cli`.
+"""
 
 from typing import TYPE_CHECKING
 
-from ..lazy import exports as _exports
+from ..lazy import exports as lazy_exports
+from ..plugins import install_command, require_extra
+from ..plugins import load as load_plugin
+from ..plugins import names as plugin_names
 
 if TYPE_CHECKING:
     from ..agents.toolbox import Toolbox
     from ..cluster import WorkerLost
-    from ..masking import mask, secrets_of
+    from ..errors import did_you_mean, first_problem
+    from ..masking import MASK, find_secrets, mask, mask_found, secret_variables, secrets_of
+    from ..masking.outputs import MaskingHook
+    from ..masking.shapes import Secret
     from ..session.loading import LoadedCode, NoAnswer, load
+    from ..session.magics import answered_by_a_hook
+    from ..session.run import MAX_INPUT, check_cell
+    from ..tasks import in_thread
     from ..workdir.copies import File, private_folder, upload_files
+    from .blocking import run_async
     from .cluster import on_cluster
     from .pytest_run import PytestOutcome, PytestReport, run_tests
     from .sessions import (
@@ -23,22 +36,40 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "MASK",
+    "MAX_INPUT",
     "Details",
     "File",
     "Interrupted",
     "LoadedCode",
+    "MaskingHook",
     "NoAnswer",
     "PytestOutcome",
     "PytestReport",
+    "Secret",
     "Toolbox",
     "WorkerLost",
+    "answered_by_a_hook",
+    "check_cell",
+    "did_you_mean",
+    "find_secrets",
+    "first_problem",
+    "in_thread",
+    "install_command",
+    "lazy_exports",
     "load",
+    "load_plugin",
     "mask",
+    "mask_found",
     "on_cluster",
+    "plugin_names",
     "private_folder",
+    "require_extra",
+    "run_async",
     "run_hidden",
     "run_tests",
     "run_through",
+    "secret_variables",
     "secrets_of",
     "touched_files",
     "trial",
@@ -53,9 +84,16 @@ _HOMES = {
     "cluster": "on_cluster",
     ".session.loading": "LoadedCode NoAnswer load",
     "pytest_run": "PytestOutcome PytestReport run_tests",
-    ".masking": "mask secrets_of",
+    ".errors": "did_you_mean first_problem",
+    ".masking": "MASK find_secrets mask mask_found secret_variables secrets_of",
+    ".masking.outputs": "MaskingHook",
+    ".masking.shapes": "Secret",
+    ".session.magics": "answered_by_a_hook",
+    ".session.run": "MAX_INPUT check_cell",
+    ".tasks": "in_thread",
+    "blocking": "run_async",
     "sessions": "Details Interrupted run_hidden run_through touched_files trial unless_interrupted",
 }
 
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = _exports(__name__, _HOMES)
+    __getattr__, __dir__ = lazy_exports(__name__, _HOMES)

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernel_pool.cli.parser import add_monitoring_flags, add_policy_flags
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.cli import add_monitoring_flags, add_policy_flags
 
 if TYPE_CHECKING:
     from ..dynamic.models import Report
@@ -47,25 +47,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins
-    from kernel_pool.cli import printing
+    from kernel_pool.sdk import require_extra
+    from kernel_pool.sdk.cli import print_json, print_outcome, print_text
 
-    plugins.require_extra("analysis", "kpool profile", "coverage")
+    require_extra("analysis", "kpool profile", "coverage")
     from ..dynamic import text
 
     if arguments.top < 1:
         raise InvalidRequest(f"--top cannot be {arguments.top}: it should be 1 or more")
     report = _report(arguments)
     if arguments.json:
-        printing.document(report.model_dump_json())
+        print_json(report.model_dump_json())
     else:
-        printing.write(sys.stdout, f"{text.render(report, arguments.top)}\n")
-        printing.summarise(report, report.ok)
+        print_text(sys.stdout, f"{text.render(report, arguments.top)}\n")
+        print_outcome(report, report.ok)
     return 0 if report.ok else 1
 
 
 def _report(arguments: argparse.Namespace) -> "Report":
-    from kernel_pool.cli import printing
+    from kernel_pool.sdk.cli import print_output
 
     from ..dynamic.growth import profile_growth
     from ..dynamic.profiling import MEASURES, profile
@@ -89,14 +89,14 @@ def _report(arguments: argparse.Namespace) -> "Report":
         stdin=arguments.stdin,
         measure=MEASURES if arguments.measure is None else arguments.measure.split(","),
         once=arguments.once,
-        on_output=None if arguments.json else printing.show,
+        on_output=None if arguments.json else print_output,
         **_sandbox(arguments, target),
     )
 
 
 def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
     """A word is a file if there is one, or if it could hardly be code."""
-    from kernel_pool.cli.text_files import read_code
+    from kernel_pool.sdk.cli import read_code
 
     words: list[str] = arguments.paths
     if arguments.file is not None:
@@ -116,22 +116,20 @@ def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
 
 def _sandbox(arguments: argparse.Namespace, target: str | Path) -> dict[str, Any]:
     """Code has the defaults of `kpool exec`, and a file those of `kpool run`."""
-    from kernel_pool.project import projects, settings
+    from kernel_pool.sdk.cli import load_settings
+    from kernel_pool.sdk.project import defaults_for, find_project, policy_for
 
     from ..dynamic.subject import Place
 
-    flags = settings.given(arguments)
     if isinstance(target, str):
-        chosen = settings.load(flags, settings.find_project(Path.cwd()))
+        chosen = load_settings(arguments, find_project(Path.cwd()))
         policy = chosen.policy()
     else:
         if not os.path.exists(target):
             raise InvalidRequest(f"{target} does not exist; correct its name")
         place = Place.of(target.resolve())
-        chosen, defaults = settings.load(flags, place.root), projects.defaults_for(1)
-        policy = projects.policy_for(
-            place.folder, place.root, chosen, defaults, arguments.read_only
-        )
+        chosen, defaults = load_settings(arguments, place.root), defaults_for(1)
+        policy = policy_for(place.folder, place.root, chosen, defaults, arguments.read_only)
     return {"policy": policy, "hooks": chosen.hooks, "audit": arguments.audit}
 
 

@@ -5,8 +5,8 @@ import gc
 import sys
 from typing import Any
 
-from kernel_pool import plugins
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import require_extra
 
 SUMMARY = "check files and projects without running them, and apply quality gates"
 
@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    plugins.require_extra("analysis", "kpool review", *NEEDS)
-    from kernel_pool.runner.destination import Destination
+    require_extra("analysis", "kpool review", *NEEDS)
+    from kernel_pool.sdk.project import Destination
 
     from ..documents import ENDINGS
     from ..project.baseline import is_baseline
@@ -69,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _render(found: Any, arguments: argparse.Namespace) -> str:
     import json
 
-    from kernel_pool.formats.terminal import inert_json
+    from kernel_pool.sdk.text import inert_json
 
     from ..reports import page, sarif
 

@@ -7,12 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
-from kernel_pool.pool.pool import AsyncPool
-from kernel_pool.result import Result
+from kernel_pool import AsyncPool, InvalidRequest, Policy, Result
 from kernel_pool.runner import probes
-from kernel_pool.sandboxes.grants import sandbox_path
+from kernel_pool.sdk.project import sandbox_path
 
 from . import probe
 from .fitting import fit

@@ -4,13 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import sdk
+from kernel_pool import AsyncSession, Result, sdk
 from kernel_pool.hooks import Cell, Finding
-from kernel_pool.result import Result
 from kernel_pool.runner.probes import NoAnswer
-from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session.session import AsyncSession
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import in_thread, mask, secrets_of
 
 from . import probe, text
 from .covering import coverage_of

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from kernel_pool.result import CellError, Finding, SandboxInfo, Status, Usage
+from kernel_pool import CellError, Finding, SandboxInfo, Status, Usage
 
 
 class _Model(BaseModel):

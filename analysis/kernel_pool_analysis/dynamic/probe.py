@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from kernel_pool.result import CellError
+from kernel_pool import AsyncSession, CellError
 from kernel_pool.runner import probes
 from kernel_pool.runner.coverage_data import Arc, LineNumber
-from kernel_pool.sandboxes.grants import INSIDE, sandbox_path
-from kernel_pool.session.session import AsyncSession
+from kernel_pool.sandboxes.grants import INSIDE
+from kernel_pool.sdk.project import sandbox_path
 
 PROBE = f"{probes.SHELL}.kpool_profile"
 TRACING = ("arcs", "allocations", "stopwatch")

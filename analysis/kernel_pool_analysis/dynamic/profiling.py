@@ -6,18 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
-from kernel_pool.policy import Policy
-from kernel_pool.pool.pool import AsyncPool
-from kernel_pool.result import Result
+from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, Result
 from kernel_pool.runner import probes
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.runner.probes import NoAnswer
-from kernel_pool.sandboxes.grants import sandbox_path
-from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session.run import check_cell
-from kernel_pool.session.session import AsyncSession
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import check_cell, did_you_mean, in_thread, mask, secrets_of
+from kernel_pool.sdk.project import sandbox_path
 
 from . import probe, side_effects
 from .models import Profile

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from kernel_pool import sdk
-from kernel_pool.result import Result
+from kernel_pool import AsyncSession, Result, sdk
 from kernel_pool.runner.probes import NoAnswer, tell
-from kernel_pool.session.session import AsyncSession
 
 from . import probe
 from .probe import Trace

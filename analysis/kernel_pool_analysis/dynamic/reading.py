@@ -7,8 +7,8 @@ from typing import Any
 
 from kernel_pool.runner.coverage_data import DISPLACED
 from kernel_pool.runner.coverage_settings import CoverageSettings
-from kernel_pool.sandboxes.grants import host_path, sandbox_path
 from kernel_pool.sdk import mask
+from kernel_pool.sdk.project import host_path, sandbox_path
 
 from .covering import coverage_of
 from .models import Allocation, Coverage, FunctionTime, LineTime, Memory

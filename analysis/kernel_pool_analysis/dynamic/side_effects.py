@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from kernel_pool.policy import Policy
+from kernel_pool import Policy
 
 _MAX_ENTRIES = 200_000
 _CLOSED = (".git", "__pycache__")

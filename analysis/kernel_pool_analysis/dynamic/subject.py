@@ -1,24 +1,33 @@
 """What is to be measured: code, a script or a notebook, and the sandbox that it runs in."""
 
-import importlib.util
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import notebook_file, requirements
-from kernel_pool.kernels import languages
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.pool.pool import AsyncPool
-from kernel_pool.project import settings
-from kernel_pool.result import Output, Result, Usage
-from kernel_pool.runner import conventions
-from kernel_pool.session.run import MAX_INPUT, check_cell
-from kernel_pool.session.session import AsyncSession
+from kernel_pool import (
+    AsyncPool,
+    AsyncSession,
+    InvalidRequest,
+    Output,
+    Policy,
+    Pool,
+    Result,
+    Usage,
+    sdk,
+)
+from kernel_pool.sdk import MAX_INPUT, check_cell, project, run_async
+from kernel_pool.sdk.project import (
+    Declared,
+    Language,
+    find_project,
+    language_for,
+    notebook_steps,
+    read_notebook,
+    with_declared,
+)
+from kernel_pool.sdk.text import read_text
 
 from ..documents import ENDINGS
 
@@ -46,7 +55,7 @@ class Place:
     def of(cls, path: Path) -> "Place":
         """A notebook starts beside itself, and the rest where the caller is, if that is inside."""
         folder = path if path.is_dir() else path.parent
-        root = settings.find_project(folder)
+        root = find_project(folder)
         if root and path.suffix.lower() != ".ipynb":
             folder = Path.cwd() if Path.cwd().is_relative_to(root) else folder
         return cls(root, folder)
@@ -63,10 +72,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Subject:
-    language: languages.Language
+    language: Language
     pieces: Sequence[Piece]
     policy: Policy
-    declared: requirements.Declared
+    declared: Declared
     path: Path | None = None
     root: Path | None = None
 
@@ -143,9 +152,9 @@ def load(code: str | os.PathLike[str], language: str | None, policy: Policy | No
         check_cell(code)
         pieces, root = [Piece(1, code)], policy.workdir and policy.workdir.resolve()
     if language or not named:
-        named = languages.resolve(language or "python", policy._in_image)
-    declared = requirements.declared([piece.code for piece in pieces], named.dialect)
-    return Subject(named, pieces, policy._with_declared(declared), declared, path, root)
+        named = language_for(language or "python", policy)
+    declared = project.declared([piece.code for piece in pieces], named.dialect)
+    return Subject(named, pieces, with_declared(policy, declared), declared, path, root)
 
 
 def checked_policy(policy: Policy | None) -> Policy:
@@ -172,7 +181,7 @@ def in_pool(
     named = [hooks] if isinstance(hooks, str) else hooks
     hooks = [hook for hook in named if getattr(hook, "name", hook) != "profile"]  # one tracer only
     with Pool(policy, warm=0, hooks=hooks, audit=audit) as pool:
-        return pool._portal.call(lambda put: work(pool._pool, put), on_output)
+        return run_async(pool, work, on_output)
 
 
 def shared(result: Result) -> dict[str, Any]:
@@ -181,14 +190,13 @@ def shared(result: Result) -> dict[str, Any]:
     return {name: getattr(result, name) for name in names.split()}
 
 
-def _notebook(path: Path, policy: Policy) -> tuple[list[Piece], languages.Language]:
-    notebook = notebook_file.read(path)
-    allowed = conventions.execution(notebook).allow_errors
-    steps = conventions.steps(notebook)
+def _notebook(path: Path, policy: Policy) -> tuple[list[Piece], Language]:
+    notebook = read_notebook(path)
+    steps = notebook_steps(notebook)
     if not steps:
         raise InvalidRequest("it has no code to run; add a code cell")
-    pieces = [Piece(step.number, step.source, step.may_raise or allowed) for step in steps]
-    return pieces, conventions.language_of(notebook, policy._in_image)[0]
+    pieces = [Piece(step.number, step.source, step.may_raise) for step in steps]
+    return pieces, language_for(notebook, policy)
 
 
 def _text(path: Path) -> str:
@@ -197,8 +205,8 @@ def _text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_INPUT // 2:
             raise InvalidRequest(f"it is over {MAX_INPUT >> 21} MB; put its data in a file")
-        return importlib.util.decode_source(path.read_bytes())
+        return read_text(path, python=True)
     except OSError as error:
         raise InvalidRequest(f"{error.strerror}; give a file that can be read") from None
-    except (SyntaxError, UnicodeDecodeError):
+    except UnicodeError:
         raise InvalidRequest("it is not UTF-8; save it as UTF-8") from None

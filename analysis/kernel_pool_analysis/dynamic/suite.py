@@ -8,16 +8,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats.terminal import without_colour
-from kernel_pool.policy import Policy
-from kernel_pool.pool.pool import AsyncPool
-from kernel_pool.result import Result
+from kernel_pool import AsyncPool, InvalidRequest, Policy, Result
 from kernel_pool.runner.coverage_data import DISPLACED
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.runner.probes import NoAnswer
-from kernel_pool.sandboxes.grants import sandbox_path
 from kernel_pool.sdk import mask, secrets_of
+from kernel_pool.sdk.project import sandbox_path
+from kernel_pool.sdk.text import without_colour
 
 from .models import FailedTest, Suite
 from .probe import Trace

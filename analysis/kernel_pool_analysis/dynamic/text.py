@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernel_pool.formats.terminal import log_line, one_line
-from kernel_pool.result import Usage
+from kernel_pool import Usage
+from kernel_pool.sdk.text import log_line, one_line
 
 from .models import Coverage, FileCoverage, Growth, Profile, Report, Suite
 

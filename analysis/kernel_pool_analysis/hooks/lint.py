@@ -5,9 +5,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from kernel_pool import Result
 from kernel_pool.hooks import Cell, Finding
-from kernel_pool.result import Result
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import in_thread
 
 from .. import cell_names, checks, custom, magics, names
 from ..cell_names import name_in

@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool import InvalidRequest, Result
 from kernel_pool.hooks import Cell, Finding
-from kernel_pool.project import settings
-from kernel_pool.result import Result
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import did_you_mean, in_thread
+from kernel_pool.sdk.project import read_toml, user_file
 
 from .. import checks, security
 from ..documents import Document
@@ -134,8 +133,8 @@ def _refusal(name: str, blocked: Sequence[str], place: dict[str, Any]) -> Iterat
 
 def _settings() -> dict[str, Any]:
     """Never a project's, which a cell could rewrite."""
-    path, keys = settings.user_file(), ("severity", "blocked", "ignore")
-    if not isinstance(table := settings.read_toml(path).get("guard", {}), dict):
+    path, keys = user_file(), ("severity", "blocked", "ignore")
+    if not isinstance(table := read_toml(path).get("guard", {}), dict):
         raise InvalidRequest(f"guard in {path} is not a table; put its settings under [guard]")
     for key in (key for key in table if key not in keys):
         raise InvalidRequest(

@@ -5,10 +5,9 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from kernel_pool import Policy, Result
 from kernel_pool.hooks import Cell, Finding
-from kernel_pool.policy import Policy
-from kernel_pool.result import Result
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import in_thread
 
 from .. import checks, names
 from ..documents import Document

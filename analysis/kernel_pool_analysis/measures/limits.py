@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..names import FUNCTIONS
 from ..source import Severity, Source, finding

@@ -14,10 +14,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import safe_files
-from kernel_pool.result import Finding
-from kernel_pool.runner.destination import Destination
+from kernel_pool import Finding, InvalidRequest
+from kernel_pool.sdk.project import Destination, open_regular
 
 from ..documents import Document
 from ..tools.programs import ToolFailed
@@ -86,7 +84,7 @@ def fingerprint(finding: Finding, document: Document | None) -> str:
 
 def read(path: Path) -> Baseline:
     try:
-        with safe_files.open_regular(Path(os.path.realpath(path))) as file:
+        with open_regular(Path(os.path.realpath(path))) as file:
             data = json.loads(file.read(_MAX_SIZE))
         if not (isinstance(data, dict) and data.get("version", 0) > VERSION):
             return Baseline.model_validate(data)
@@ -101,7 +99,7 @@ def read(path: Path) -> Baseline:
 
 def is_baseline(path: Path) -> bool:
     """By its first line, which a merge conflict further down leaves alone."""
-    with contextlib.suppress(OSError), safe_files.open_regular(path.resolve()) as file:
+    with contextlib.suppress(OSError), open_regular(path.resolve()) as file:
         return bool(re.match(rb'\W*"version": \d+,.*"findings"', file.read(4096), re.DOTALL))
     return False
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..documents import Document
 from ..names import FUNCTIONS

@@ -4,9 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.runner.discovery import walk
-from kernel_pool.runner.ignoring import Excluded
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import PathPatterns, find_files
 
 from ..documents import ENDINGS
 
@@ -32,7 +31,7 @@ def named(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
 
 def below(tops: Sequence[Path], root: Path, exclude: Sequence[str]) -> list[Path]:
     """Sorted, and each once. `exclude` is as in a .gitignore at the root."""
-    excluded, found = Excluded(exclude), set()
+    excluded, found = PathPatterns(exclude), set()
     for path in (each for top in tops for each in _walk(top, root)):
         if not excluded.covers(Path(os.path.relpath(path, root))):
             found.add(path)
@@ -61,7 +60,7 @@ def _walk(top: Path, root: Path) -> Iterator[Path]:
     if not top.is_dir():
         yield top
         return
-    for path in walk(top, tuple(ENDINGS)):
+    for path in find_files(top, tuple(ENDINGS)):
         is_inside = not path.is_symlink() or Path(os.path.realpath(path)).is_relative_to(root)
         if is_inside and not path.name.lower().endswith(_MADE):
             yield path

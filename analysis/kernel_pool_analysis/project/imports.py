@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..documents import Document
 from ..names import FUNCTIONS, last_name

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 
 @dataclass(frozen=True)

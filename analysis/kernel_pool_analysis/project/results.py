@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import PrivateAttr, computed_field
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..documents import Document
 from ..measures import Definition, Metrics, Model

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.project.settings import active_environment
-from kernel_pool.result import Finding, Fix
-from kernel_pool.runner.ignoring import Excluded
+from kernel_pool import Finding, InvalidRequest
+from kernel_pool.hooks import Fix
+from kernel_pool.sdk.project import PathPatterns, active_environment
 
 from .. import checks, dead_code, documents, measures
 from ..documents import Document
@@ -89,7 +88,7 @@ class _Work:
         found = self._survey.run(self._documents, [*self._types()], ours)
         found = [*map(_failing_if_unchecked, found), *self._secrets_of_the_unlinted()]
         by_file = [
-            (Excluded([pattern]), rules)
+            (PathPatterns([pattern]), rules)
             for pattern, rules in self._settings.per_file_ignore.items()
         ]
 

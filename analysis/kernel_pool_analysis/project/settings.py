@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernel_pool.errors import InvalidRequest, did_you_mean, first_problem
-from kernel_pool.project.settings import read_toml
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean, first_problem
+from kernel_pool.sdk.project import read_toml
 
 from ..folders import upwards
 

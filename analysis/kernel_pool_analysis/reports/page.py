@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kernel_pool.formats.terminal import one_line
-from kernel_pool.result import Finding
+from kernel_pool import Finding
+from kernel_pool.sdk.text import one_line
 
 from ..project.results import Review
 from ..source import SEVERITIES

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from kernel_pool.result import Edit, Finding
+from kernel_pool import Finding
+from kernel_pool.hooks import Edit
 
 from ..documents import Document
 from ..project.baseline import fingerprint

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kernel_pool.formats.terminal import log_line, one_line
-from kernel_pool.result import Finding
+from kernel_pool import Finding
+from kernel_pool.sdk.text import log_line, one_line
 
 from ..project.results import Gate, Review
 from ..source import SEVERITIES

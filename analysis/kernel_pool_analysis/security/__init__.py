@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..source import Source
 

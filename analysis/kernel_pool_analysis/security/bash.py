@@ -8,7 +8,7 @@ from typing import Any
 
 from tree_sitter import Node
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..source import Source, finding
 from ..trees import below, part, text

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..source import Source, finding
 from ..trees import above, part, text

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..names import FUNCTIONS, in_scope
 from ..source import Source, finding

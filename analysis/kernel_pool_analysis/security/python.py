@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..names import last_name
 from ..source import Source, finding

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sqlglot import exp
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 
 from ..source import Source, finding
 from ..sql import Statement, place, statements

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import KernelStartError
-from kernel_pool.kernels.languages import deno_program
-from kernel_pool.result import Finding
+from kernel_pool import Finding, KernelStartError
+from kernel_pool.sdk.project import deno_program
 
 from .. import trees
 from ..source import Source, finding

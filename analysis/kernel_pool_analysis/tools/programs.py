@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import KernelPoolError
-from kernel_pool.result import Finding
+from kernel_pool import Finding, KernelPoolError
+from kernel_pool.sdk import install_command
 
 from ..source import finding
 
@@ -70,9 +70,4 @@ def answer(tool: str, output: str) -> Iterator[Any]:
 
 
 def missing(tool: str) -> ToolFailed:
-    from importlib.metadata import distribution
-
-    from kernel_pool.plugins import install_command
-
-    command = install_command(distribution("kernel-pool"), ["analysis"])
-    return ToolFailed(f"{tool} is missing; install it: {command}")
+    return ToolFailed(f"{tool} is missing; install it: {install_command('analysis')}")

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.result import Finding
-from kernel_pool.sandboxes import interpreter
+from kernel_pool import Finding
+from kernel_pool.sdk.project import inspect_python
 
 from ..documents import Document, read
 from ..source import Severity, Source, finding
@@ -60,7 +60,7 @@ class Packages:
         """Those of an interpreter or an environment, which is read and not run."""
         if python is None and os.name == "nt":
             return cls((Path(sysconfig.get_path("purelib")),), sysconfig.get_python_version())
-        found = interpreter.inspect(python or sys.executable)
+        found = inspect_python(python or sys.executable)
         named = re.search(r"python(3\.\d+)", " ".join(map(str, found.sites)))
         folders = found.sites + (found.editable if editable else ())
         return cls(folders, named[1] if named else sysconfig.get_python_version())

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.runner.ignoring import Excluded
+from kernel_pool.sdk.project import PathPatterns
 
 from ..documents import Document
 from ..folders import upwards
@@ -32,7 +32,7 @@ def included(documents: Sequence[Document], settings: Path) -> list[Document]:
     def matches(key: str, document: Document) -> bool:
         assert document.path
         listed = [os.path.normpath(each).replace(os.sep, "/") for each in _list(table, key)]
-        patterns = Excluded(["*" if each == "." else f"/{each}" for each in listed])
+        patterns = PathPatterns(["*" if each == "." else f"/{each}" for each in listed])
         return patterns.covers(Path(os.path.relpath(document.path, settings.parent)))
 
     chosen = [each for each in documents if not table.get("include") or matches("include", each)]

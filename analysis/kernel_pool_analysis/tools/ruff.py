@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.result import Edit, Finding, Fix
+from kernel_pool import Finding
+from kernel_pool.hooks import Edit, Fix
 
 from ..documents import Document
 from ..folders import upwards

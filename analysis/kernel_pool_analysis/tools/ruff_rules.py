@@ -1,6 +1,7 @@
 """Which of ruff's rules are used where a project chooses none, and how much each matters."""
 
-from kernel_pool.result import Finding, Fix
+from kernel_pool import Finding
+from kernel_pool.hooks import Fix
 
 from ..source import Severity
 

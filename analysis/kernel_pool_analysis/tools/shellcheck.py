@@ -5,7 +5,8 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.result import Edit, Finding, Fix
+from kernel_pool import Finding
+from kernel_pool.hooks import Edit, Fix
 
 from ..source import Severity, Source, finding
 from . import programs

@@ -4,9 +4,8 @@ import os
 import re
 from dataclasses import dataclass
 
-from kernel_pool import sdk
+from kernel_pool import AsyncSession, sdk
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session.session import AsyncSession
 
 from ..debugging.failures import Failure, failure_of
 from ..model import Model, Reply, fenced

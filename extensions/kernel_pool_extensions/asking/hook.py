@@ -1,9 +1,7 @@
 """The hook `ask`, which answers `%%ask` and `%ask`."""
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import AsyncSession, InvalidRequest, sdk
 from kernel_pool.hooks import Answer, Cell, Reject, Rewrite
-from kernel_pool.session.session import AsyncSession
 
 from ..cell_magics import Approve, answered, flags_of, is_approved, shown
 from ..model import Model, required

@@ -6,9 +6,8 @@ import re
 
 from pydantic import TypeAdapter, ValidationError
 
-from kernel_pool import sdk
+from kernel_pool import AsyncSession, sdk
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session.session import AsyncSession
 
 from ..debugging.scenes import tables_of
 from ..sending import cell_of, last_line, printed

@@ -14,13 +14,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
-from kernel_pool.pool.pool import AsyncPool
+from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, sdk
 from kernel_pool.runner import probes
-from kernel_pool.session.session import AsyncSession
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import in_thread
 
 from .. import sending, worktree
 from ..worktree import File

@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 from kernel_pool.sdk import mask
 from kernel_pool_analysis.syntax import ENDINGS
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from .. import worktree
 from ..diffs import lines_of

@@ -10,8 +10,9 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-from kernel_pool.errors import InvalidRequest, first_problem
-from kernel_pool.runner.ignoring import Excluded
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import first_problem
+from kernel_pool.sdk.project import PathPatterns
 
 from ..diffs import unified
 from ..texts import Saved
@@ -70,7 +71,7 @@ class Scope(_Checked):
     """Rules of the analysis that are not held against it."""
 
     def allows(self, name: str) -> bool:
-        return not self.paths or Excluded(self.paths).covers(Path(name))
+        return not self.paths or PathPatterns(self.paths).covers(Path(name))
 
 
 class Terms(_Checked):

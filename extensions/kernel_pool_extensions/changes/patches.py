@@ -15,7 +15,7 @@ from pathlib import Path
 from unidiff.errors import UnidiffParseError
 from unidiff.patch import Hunk, PatchedFile, PatchSet
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from .. import worktree
 from ..diffs import lines_of

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pydantic import BaseModel, ValidationError
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from ..database import Damaged, Database
 from ..verifier import Evidence, Verdict

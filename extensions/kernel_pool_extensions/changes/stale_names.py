@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import notebook_file
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import MAX_NOTEBOOK_SIZE, parse_notebook
 
 from .. import worktree
 from .draft import Draft
@@ -37,7 +37,7 @@ def _places(draft: Draft, module: PurePosixPath, dotted: str) -> Iterator[str]:
     for name in worktree.names(draft.root):
         if not name.endswith((".py", ".ipynb", *_SETTINGS)) or worktree.is_link(draft.root, name):
             continue
-        file = worktree.read(draft.root, name, notebook_file.MAX_SIZE)
+        file = worktree.read(draft.root, name, MAX_NOTEBOOK_SIZE)
         if not file or word.encode() not in file.data:
             continue
         if name.endswith(".ipynb"):
@@ -52,7 +52,7 @@ def _places(draft: Draft, module: PurePosixPath, dotted: str) -> Iterator[str]:
 
 def _in_notebook(name: str, data: bytes, imported: re.Pattern[str], word: str) -> Iterator[str]:
     try:
-        cells = notebook_file.parse(data)["cells"]
+        cells = parse_notebook(data)["cells"]
     except InvalidRequest:  # it does not run as it is
         return
     codes = {n: each["source"] for n, each in enumerate(cells, 1) if each["cell_type"] == "code"}

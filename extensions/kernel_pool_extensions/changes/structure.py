@@ -19,7 +19,8 @@ from rope.refactor.extract import ExtractMethod
 from rope.refactor.move import create_move
 from rope.refactor.rename import Rename
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean
 
 from .. import worktree
 from ..comments import comments

@@ -4,11 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernel_pool.formats.terminal import one_line
-from kernel_pool.masking import granted
-from kernel_pool.policy import Policy
-from kernel_pool.pool.pool import AsyncPool
+from kernel_pool import AsyncPool, Policy
 from kernel_pool.sdk import mask, secrets_of
+from kernel_pool.sdk.text import one_line
 
 from ..verifier import Evidence
 from .copies import Copy, Ran, unpacked
@@ -38,7 +36,7 @@ async def tested(copy: Copy, terms: Terms, pool: AsyncPool, policy: Policy) -> E
         before = await run(replace(copy, changed={}))
     passed, detail = judged(ran, terms, before)
     return Evidence(
-        "tests", passed, one_line(mask(detail, [*secrets_of(pool), *granted(policy.env)]))
+        "tests", passed, one_line(mask(detail, [*secrets_of(pool), *secrets_of(policy)]))
     )
 
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from kernel_pool import KernelPoolError
-from kernel_pool.policy import Policy
-from kernel_pool.result import Finding
+from kernel_pool import Finding, KernelPoolError, Policy
+from kernel_pool.sdk.project import in_image
 from kernel_pool_analysis import check_types
 
 from ..verifier import Evidence
@@ -50,7 +49,7 @@ def _importers(copy: Copy, changed: list[str]) -> list[str]:
 
 
 def _findings(copy: Copy, names: list[str], policy: Policy) -> list[Finding]:
-    python = None if policy._in_image else policy.python
+    python = None if in_image(policy) else policy.python
     with copy.on_the_host(lambda name: name.endswith(_READ)) as top:
         files = [name for name in names if name.endswith(".py") and (top / name).exists()]
         starts = [(top / each).parent for each in packages(copy.names())]

@@ -8,10 +8,8 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.masking import shapes
-from kernel_pool.sdk import mask
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import find_secrets, in_thread, mask
 from kernel_pool_analysis import syntax
 
 from ..edits.space import syntax_error
@@ -136,4 +134,4 @@ def _cells(text: str) -> tuple[list[str], str | None]:
 
 
 def _secrets(text: str) -> set[str]:
-    return {text[each.start : each.end] for each in shapes.find(text)}
+    return {text[each.start : each.end] for each in find_secrets(text)}

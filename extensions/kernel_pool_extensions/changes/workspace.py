@@ -8,11 +8,9 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError, did_you_mean
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.project import projects
-from kernel_pool.sdk import mask
+from kernel_pool import InvalidRequest, KernelPoolError, Policy, Pool
+from kernel_pool.sdk import did_you_mean, mask
+from kernel_pool.sdk.project import defaults_for
 from kernel_pool_analysis.project.settings import tool_table
 
 from .. import worktree
@@ -60,7 +58,7 @@ class Workspace:
         self.root = worktree.folder(root)
         check_sources(policy, pool)
         self._given = policy  # a search has defaults of its own
-        self._policy = policy or (None if pool else Policy(**projects.defaults_for(1)))
+        self._policy = policy or (None if pool else Policy(**defaults_for(1)))
         self._pool = pool
         self._checks: Mapping[str, Any] = {}
         """The level and the tests of a command's flags, for all that is proposed here."""

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from kernel_pool.cli.parser import add_monitoring_flags, add_policy_flags
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.cli import add_monitoring_flags, add_policy_flags
 
 SUMMARY = "say why a program fails, and find a repair that is verified by running it"
 
@@ -26,11 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins
-    from kernel_pool.pool.blocking import Pool
-    from kernel_pool.project import projects, settings
+    from kernel_pool import Pool
+    from kernel_pool.sdk import require_extra
+    from kernel_pool.sdk.cli import load_settings
+    from kernel_pool.sdk.project import defaults_for, find_project
 
-    plugins.require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
+    require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
     from .. import texts
     from ..debugging import api
     from . import printing
@@ -44,8 +45,8 @@ def main(arguments: argparse.Namespace) -> int:
         )
         if arguments.file == "-" or not data.startswith(b"#!"):
             return _diagnose(arguments, data)
-    chosen = settings.load(settings.given(arguments), settings.find_project(path.resolve().parent))
-    policy = chosen.policy(**projects.defaults_for(1) | {"memory_mb": 4096})
+    chosen = load_settings(arguments, find_project(path.resolve().parent))
+    policy = chosen.policy(**defaults_for(1) | {"memory_mb": 4096})
 
     hooks = [name for name in chosen.hooks if name != "debug"]
     with Pool(policy, warm=0, hooks=hooks, audit=arguments.audit) as pool:

@@ -60,9 +60,9 @@ def _search(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins
+    from kernel_pool.sdk import require_extra
 
-    plugins.require_extra("extensions", "kpool evolve", *NEEDS)
+    require_extra("extensions", "kpool evolve", *NEEDS)
     from . import evolve_actions
 
     return evolve_actions.run(arguments)

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import machine
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.runner.destination import Destination
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import Destination, cores
 
 from .. import texts, worktree
 from ..changes.modification import Scope
@@ -104,7 +103,7 @@ def _search(arguments: argparse.Namespace) -> int:
     names = ("strategy", "seed", "budget", "attempts", "resume", "scheduler")
     how = {name: getattr(arguments, name) for name in names}
     how["model"] = not arguments.no_model
-    with pool_for(arguments, root, machine.cores()) as pool:
+    with pool_for(arguments, root, cores()) as pool:
         space, progress = Workspace(root, pool=pool), _Progress()
         space._checks = terms
         limit = pool.policy.timeout if hasattr(arguments, "timeout") else None

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from kernel_pool.cli.parser import add_policy_flags
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.cli import add_policy_flags
 
 SUMMARY = "write, change, explain or translate code, and check it by running it"
 
@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins
+    from kernel_pool.sdk import require_extra
 
     action, words = _action(arguments.paths)
     called = f"kpool generate {action or 'PROMPT'}"
@@ -83,7 +83,7 @@ def main(arguments: argparse.Namespace) -> int:
     for flag in sorted({*_FLAGS, "output"}.difference(taken)):
         if getattr(arguments, flag) is not None:
             raise InvalidRequest(f"--{flag} does not apply to `{called}`; leave it out")
-    plugins.require_extra("extensions", "kpool generate", "jinja2", "libcst", "tree_sitter")
+    require_extra("extensions", "kpool generate", "jinja2", "libcst", "tree_sitter")
     from . import generate_actions
 
     return generate_actions.run(action, words, arguments)

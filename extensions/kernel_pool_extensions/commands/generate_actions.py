@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats.terminal import log_line, one_line
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.project import settings
+from kernel_pool import InvalidRequest, Pool
+from kernel_pool.sdk.cli import load_settings
+from kernel_pool.sdk.project import find_project
+from kernel_pool.sdk.text import log_line, one_line
 
 from .. import generation
 from ..generation import Generated, changing
@@ -32,7 +32,7 @@ def run(action: str, words: list[str], arguments: Arguments) -> int:
     if action == "explain":
         return _explain(words[0], arguments)
     generate_output.check(arguments)
-    chosen = settings.load(settings.given(arguments), settings.find_project(Path.cwd()))
+    chosen = load_settings(arguments, find_project(Path.cwd()))
     with Pool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool:
         outcome = _ACTIONS[action](words, arguments, pool)
     if outcome.code is not None and arguments.output is not None:

@@ -5,8 +5,8 @@ import codecs
 import os
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import safe_files
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import open_regular, replace_file
 
 from . import printing
 
@@ -29,11 +29,11 @@ def write(code: str, arguments: argparse.Namespace) -> None:
             with open(path, "xb") as file:
                 file.write(content)
             return
-        with safe_files.open_regular(path) as file:
+        with open_regular(path) as file:
             start = file.read(1 << 16)
         if start.partition(b"\n")[0].endswith(b"\r"):
             content = content.replace(b"\n", b"\r\n")
-        safe_files.replace(path, codecs.BOM_UTF8 * start.startswith(codecs.BOM_UTF8) + content)
+        replace_file(path, codecs.BOM_UTF8 * start.startswith(codecs.BOM_UTF8) + content)
     except OSError as error:
         printing.code(code)
         raise InvalidRequest(

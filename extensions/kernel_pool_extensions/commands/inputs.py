@@ -3,11 +3,12 @@
 import argparse
 import json
 import tomllib
+from pathlib import Path
 from typing import Any
 
-from kernel_pool.cli.text_files import read_code
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.kernels import languages
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.cli import read_code
+from kernel_pool.sdk.project import ENDINGS
 
 
 def read(name: str) -> str:
@@ -18,7 +19,7 @@ def read(name: str) -> str:
 
 
 def language_of(name: str, arguments: argparse.Namespace) -> str:
-    return arguments.language or languages.of_file(name) or "python"
+    return arguments.language or ENDINGS.get(Path(name).suffix.lower(), "python")
 
 
 def data(text: str, what: str, like: str) -> Any:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from kernel_pool.cli.parser import add_policy_flags
+from kernel_pool.sdk.cli import add_policy_flags
 
 SUMMARY = "keep code that has been run and checked, and search it"
 
@@ -44,9 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins
+    from kernel_pool.sdk import require_extra
 
-    plugins.require_extra("extensions", "kpool memory", "regex", "radon", "tree_sitter")
+    require_extra("extensions", "kpool memory", "regex", "radon", "tree_sitter")
     from . import memory_actions
 
     return memory_actions.run(arguments)

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats.terminal import log_line, one_line
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.project import settings
+from kernel_pool import InvalidRequest, Pool
+from kernel_pool.sdk.cli import load_settings
+from kernel_pool.sdk.project import find_project
+from kernel_pool.sdk.text import log_line, one_line
 
 from ..memory import Memory, Refused, Snippet
 from ..memory.snippets import encoded
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _add(memory: Memory, arguments: argparse.Namespace) -> int:
-    chosen = settings.load(settings.given(arguments), settings.find_project(Path.cwd()))
+    chosen = load_settings(arguments, find_project(Path.cwd()))
     file = "-" if arguments.code == "-" else arguments.file
     code = arguments.code if file is None else inputs.read(file)
     how = {"language": inputs.language_of(file or "", arguments), **inputs.checks(arguments)}

@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from .projects import NEEDS, approval, common, pool_for, root_of, sandboxes, steps
 
@@ -24,13 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins
-    from kernel_pool.project import settings
+    from kernel_pool.sdk import require_extra
 
     for name in (each for each in _GRANTS if hasattr(arguments, each)):
-        flag = settings.FLAGS[name]
+        flag = "allow-host" if name == "allow_hosts" else name
         raise InvalidRequest(f"a step has only the grants that it names; move --{flag} into it")
-    plugins.require_extra("extensions", "kpool pipeline", *NEEDS)
+    require_extra("extensions", "kpool pipeline", *NEEDS)
     from ..changes.workspace import Workspace
     from ..delivery.pipeline import run_pipeline
     from . import printing

@@ -8,19 +8,19 @@ from typing import Any, TextIO
 
 from pydantic import BaseModel
 
-from kernel_pool.cli import printing
-from kernel_pool.formats.terminal import log_line, one_line
 from kernel_pool.sdk import mask
+from kernel_pool.sdk.cli import print_json, print_text
+from kernel_pool.sdk.text import log_line, one_line
 
 
 def text(said: object, stream: TextIO | None = None) -> None:
     lines = mask(str(said)).split("\n")
-    printing.write(stream or sys.stdout, "".join(f"{log_line(line)}\n" for line in lines))
+    print_text(stream or sys.stdout, "".join(f"{log_line(line)}\n" for line in lines))
 
 
 def code(source: str) -> None:
     """With its control characters spelled out, and nothing masked."""
-    printing.write(sys.stdout, source)
+    print_text(sys.stdout, source)
 
 
 def remark(line: str) -> None:
@@ -29,7 +29,7 @@ def remark(line: str) -> None:
 
 def document(data: Any) -> None:
     """JSON, or plain data and models to make it from. No CI runner finds a command in it."""
-    printing.document(data if isinstance(data, str) else json.dumps(data, default=_as_data))
+    print_json(data if isinstance(data, str) else json.dumps(data, default=_as_data))
 
 
 def _as_data(value: object) -> object:

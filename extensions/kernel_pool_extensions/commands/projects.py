@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernel_pool.cli.parser import add_monitoring_flags, add_policy_flags
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.cli import add_monitoring_flags, add_policy_flags
 
 if TYPE_CHECKING:
-    from kernel_pool.pool.blocking import Pool
+    from kernel_pool import Pool
 
 NEEDS = ("httpx2", "radon", "regex", "rope", "ruff", "tomlkit", "unidiff")
 
@@ -89,9 +89,10 @@ def terms_of(arguments: argparse.Namespace, root: Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def pool_for(arguments: argparse.Namespace, root: Path, width: int = 1) -> Iterator["Pool"]:
     """It starts no process until it is used."""
-    from kernel_pool.pool.blocking import Pool
-    from kernel_pool.project import projects, settings
+    from kernel_pool import Pool
+    from kernel_pool.sdk.cli import load_settings
+    from kernel_pool.sdk.project import defaults_for
 
-    chosen = settings.load(settings.given(arguments), root)
-    with Pool(chosen.policy(**projects.defaults_for(width)), warm=0, hooks=chosen.hooks) as pool:
+    chosen = load_settings(arguments, root)
+    with Pool(chosen.policy(**defaults_for(width)), warm=0, hooks=chosen.hooks) as pool:
         yield pool

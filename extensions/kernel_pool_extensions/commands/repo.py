@@ -64,9 +64,9 @@ def _request(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kernel_pool import plugins
+    from kernel_pool.sdk import require_extra
 
-    plugins.require_extra("extensions", "kpool repo", *NEEDS)
+    require_extra("extensions", "kpool repo", *NEEDS)
     from . import repo_actions
 
     return repo_actions.run(arguments)

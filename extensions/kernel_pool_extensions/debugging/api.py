@@ -6,13 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.sdk import mask
-from kernel_pool.session.blocking import Session
-from kernel_pool.session.run import check_cell
+from kernel_pool import InvalidRequest, Policy, Pool, Session, sdk
+from kernel_pool.sdk import check_cell, mask
 
 from .. import texts
 from ..model import Model
@@ -60,8 +55,8 @@ def debug(
             )
         dialect_of(sdk.Details(session._session).dialect)
         cell = texts.plain(str(code))
-        return session._portal.call(
-            lambda _: debug_cell(session._session, cell, None, budget, chosen)
+        return sdk.run_async(
+            session, lambda live, _: debug_cell(live, cell, None, budget, chosen)
         ).repair
 
     async def work(verifier: Verifier) -> Repair:

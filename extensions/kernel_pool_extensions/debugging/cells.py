@@ -4,11 +4,8 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kernel_pool.errors import CannotFork
-from kernel_pool.result import Result
-from kernel_pool.sdk import secrets_of
-from kernel_pool.session.session import AsyncSession
-from kernel_pool.tasks import in_thread
+from kernel_pool import AsyncSession, CannotFork, Result
+from kernel_pool.sdk import in_thread, secrets_of
 from kernel_pool_analysis import syntax
 
 from ..diffs import unified

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from kernel_pool.result import Result
+from kernel_pool import Result
+from kernel_pool.sdk.text import headline
 
 _Words = Annotated[list[Annotated[str, Field(max_length=500)]], Field(max_length=20_000)]
 _SHELL_ERROR = re.compile(r"^(?:\S*): line (\d+): (.+)", re.MULTILINE)
@@ -84,6 +85,6 @@ def failure_of(result: Result, language: str) -> Failure | None:
     message = without_place(error.message[:4000])
     if error.name == "ExitStatus" and (last := result.stderr.strip().rpartition("\n")[2]):
         message = f"{last[:500]} (status {result.exit_code})"
-    remedy = result.message.removeprefix(error._headline.rstrip(".")).strip(". ")
+    remedy = result.message.removeprefix(headline(error).rstrip(".")).strip(". ")
     message += f"\n{remedy}" if remedy and remedy != result.message else ""
     return Failure(language, error.name, message, error.line)

@@ -1,10 +1,7 @@
 """The hook `debug`, which also answers `%fix`."""
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import AsyncSession, InvalidRequest, Output, Result, sdk
 from kernel_pool.hooks import Answer, Cell, Finding, Fix, Reject, Rewrite
-from kernel_pool.result import Output, Result
-from kernel_pool.session.session import AsyncSession
 
 from ..cell_magics import (
     Approve,

@@ -6,13 +6,18 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import notebook_file, requirements
-from kernel_pool.kernels.languages import ending_for
-from kernel_pool.policy import Policy
-from kernel_pool.runner import conventions
-from kernel_pool.session.session import AsyncSession
+from kernel_pool import AsyncSession, InvalidRequest, Policy, sdk
+from kernel_pool.sdk.project import (
+    MAX_NOTEBOOK_SIZE,
+    Step,
+    declared,
+    ending_for,
+    language_for,
+    notebook_steps,
+    read_notebook,
+    serialize_notebook,
+    with_declared,
+)
 from kernel_pool_analysis.dynamic.subject import Place
 from kernel_pool_analysis.syntax import ENDINGS
 
@@ -112,16 +117,16 @@ async def _debug(
 
 async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
     """Cell after cell is mended, and it is fixed once it runs from top to bottom."""
-    data = texts.read_bytes(path, notebook_file.MAX_SIZE)
-    notebook = notebook_file.read(path.resolve())
+    data = texts.read_bytes(path, MAX_NOTEBOOK_SIZE)
+    notebook = read_notebook(path.resolve())
     policy = Place.of(path.resolve()).opened(job.verifier.policy)
-    kernel = conventions.language_of(notebook, policy._in_image)[0]
-    steps = conventions.steps(notebook)
+    kernel = language_for(notebook, policy)
+    steps = notebook_steps(notebook)
     before = {step.number: step.source for step in steps}
     policy = _declared(policy, dialect_of(kernel.dialect), *before.values())
-    allowed, repairs = conventions.execution(notebook).allow_errors, []
+    repairs = []
     async with job.verifier.pool.session(kernel.name, policy=policy) as session:
-        while repair := await _mend_a_cell(job, session, steps, allowed, path.as_posix()):
+        while repair := await _mend_a_cell(job, session, steps, path.as_posix()):
             repairs.append(repair)
             if not repair.fixed:
                 break
@@ -140,7 +145,7 @@ async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
     if repair:
         left = {"fixed": False, "code": text, "diff": "", "suggestion": diff + repair.suggestion}
         return repair.model_copy(update=left | tried)
-    after = notebook_file.serialize(notebook)
+    after = serialize_notebook(notebook)
     if write:
         texts.overwrite(path, data, after)
     said = "; ".join(
@@ -153,13 +158,13 @@ async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
 
 
 async def _mend_a_cell(
-    job: Job, session: AsyncSession, steps: list[conventions.Step], allowed: bool, file: str
+    job: Job, session: AsyncSession, steps: list[Step], file: str
 ) -> Repair | None:
     """The first that fails, in place. None if none does."""
     async with sdk.trial(session, offline=False) as run:
         for step in steps:
             result = await run.run(step.source)
-            if not (result.ok or (result.status == "error" and (step.may_raise or allowed))):
+            if not (result.ok or (result.status == "error" and step.may_raise)):
                 break
         else:
             return None
@@ -202,4 +207,4 @@ def _opened(policy: Policy, files: list[Path], language: str) -> Policy:
 
 
 def _declared(policy: Policy, language: str, *codes: str) -> Policy:
-    return policy._with_declared(requirements.declared([*codes], language))
+    return with_declared(policy, declared([*codes], language))

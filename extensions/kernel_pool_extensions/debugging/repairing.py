@@ -4,8 +4,8 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
-from kernel_pool.errors import KernelPoolError
-from kernel_pool.tasks import in_thread
+from kernel_pool import KernelPoolError
+from kernel_pool.sdk import in_thread
 
 from ..model import Model
 from ..verifier import Evidence, Verdict, Verifier

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from kernel_pool import sdk
+from kernel_pool import AsyncSession, sdk
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.session.session import AsyncSession
 
 from ..sending import cell_of, last_line, printed
 from .failures import Failure, Scene

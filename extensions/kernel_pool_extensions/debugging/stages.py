@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from json import dumps
 from pathlib import PurePosixPath
 
-from kernel_pool import sdk
-from kernel_pool.result import Result
-from kernel_pool.session.session import AsyncSession
+from kernel_pool import AsyncSession, Result, sdk
 
 from .. import search
 from ..sending import cell_of, source_of

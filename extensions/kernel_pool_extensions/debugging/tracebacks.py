@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats.terminal import without_colour
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.text import without_colour
 
 from .failures import Failure, Scene
 

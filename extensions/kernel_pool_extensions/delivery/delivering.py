@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats.terminal import one_line
+from kernel_pool import InvalidRequest
 from kernel_pool.sdk import mask
+from kernel_pool.sdk.text import one_line
 
 from .. import worktree
 from ..changes.copies import Copy

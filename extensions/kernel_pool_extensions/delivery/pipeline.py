@@ -13,13 +13,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import safe_files
-from kernel_pool.formats.terminal import one_line
-from kernel_pool.masking import granted
-from kernel_pool.runner.secrets import Secrets
-from kernel_pool.sdk import mask
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import find_secrets, in_thread, mask, secret_variables, secrets_of
+from kernel_pool.sdk.project import replace_file
+from kernel_pool.sdk.text import one_line
 
 from ..changes import copies
 from ..changes.copies import Copy
@@ -106,18 +103,19 @@ def run_pipeline(
 def _save(files: dict[str, File], folder: Path) -> None:
     for name, file in files.items():
         try:
-            safe_files.replace(folder / name, file.data, file.mode)
+            replace_file(folder / name, file.data, file.mode)
         except OSError as error:
             raise InvalidRequest(f"cannot save {folder / name}: {error.strerror}") from None
 
 
-def _with_a_secret(files: dict[str, File], secrets: Secrets) -> str | None:
+def _with_a_secret(files: dict[str, File], secrets: dict[str, str]) -> str | None:
     """The first that holds one. A large file is searched only for the values as they are."""
-    values = [os.fsencode(each.strip()) for each in secrets.values.values() if each.strip()]
+    given = [each for each in secrets.values() if each.strip()]
+    values = [os.fsencode(each.strip()) for each in given]
     for name, file in files.items():
         for data in _contents(file.data):
             text = data.decode(errors="replace") if len(data) <= _READ_AS_TEXT else ""
-            if any(each in data for each in values) or secrets.mask(text, pieces=False) != text:
+            if any(each in data for each in values) or find_secrets(text, given, by_shape=False):
                 return name
     return None
 
@@ -156,7 +154,7 @@ class Pipeline:
             steps.check_grants(each, self._space.root)
         if dry_run:
             return PipelineResult(steps=results, dry_run=True)
-        secrets = Secrets({name for each in self._steps for name in each.secrets})
+        secrets = secret_variables({name for each in self._steps for name in each.secrets})
         if any(each.grants for each in results) and not is_approved(
             approve, "\n".join(map(str, results))
         ):
@@ -176,13 +174,13 @@ class Pipeline:
         return PipelineResult(steps=results)
 
     async def _perform(
-        self, step: Step, copy: Copy, plan: StepResult, secrets: Secrets, verifier: Verifier
+        self, step: Step, copy: Copy, plan: StepResult, secrets: dict[str, str], verifier: Verifier
     ) -> StepResult:
         def clean(text: str) -> str:
             return mask(text, known)
 
         policy = step.policy(verifier.policy)
-        known = [*secrets.values.values(), *verifier.secrets, *granted(policy.env)]
+        known = [*secrets.values(), *verifier.secrets, *secrets_of(policy)]
         began = time.monotonic()
         done = await perform(step, copy, verifier.pool, policy)
         if secrets and (name := await in_thread(_with_a_secret, done.files, secrets)):

@@ -9,11 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernel_pool.errors import InvalidRequest, did_you_mean, first_problem
-from kernel_pool.formats import requirements
-from kernel_pool.policy import Policy
-from kernel_pool.sandboxes.grants import check_paths
-from kernel_pool.sandboxes.variables import THREAD_COUNTS
+from kernel_pool import InvalidRequest, Policy
+from kernel_pool.sdk import did_you_mean, first_problem
+from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name
 from kernel_pool_analysis.project.settings import tool_table
 
 from ..repos.credentials import TOKENS
@@ -53,7 +51,7 @@ class Step(BaseModel):
             "the host": self.allow_hosts,
             "to read": self.read,
             "to write": self.write,
-            "the package": [each for each in self.packages if not requirements.is_by_name(each)],
+            "the package": [each for each in self.packages if not is_by_name(each)],
         }
         found = [f"{what} {each}" for what, items in named.items() for each in items]
         return ["the whole network"] * self.network + found

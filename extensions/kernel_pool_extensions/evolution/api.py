@@ -7,11 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import machine, plugins
-from kernel_pool.errors import InvalidRequest, did_you_mean
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.project import projects
+from kernel_pool import InvalidRequest, Policy, Pool
+from kernel_pool.sdk import did_you_mean, require_extra, run_async
+from kernel_pool.sdk.project import cores, defaults_for
 
 from .. import texts
 from ..changes.copies import Copy
@@ -58,7 +56,7 @@ def evolve(
     if not isinstance(workspace, Workspace | None):
         raise InvalidRequest(f"workspace must be a Workspace, not {type(workspace).__name__}")
     if scheduler is not None:
-        plugins.require_extra("dask", "--scheduler", "distributed")
+        require_extra("dask", "--scheduler", "distributed")
     path = _file(program, "program")
     workspace = workspace or Workspace(project_of(path))
     kind, judges = _judges(path, evaluator, benchmark, tests, holdout)
@@ -106,16 +104,17 @@ def _searched(
 ) -> Evolution:
     policy, pool = workspace._given, workspace._pool
     if not (policy or pool):
-        policy = Policy(**projects.defaults_for(machine.cores()))
+        policy = Policy(**defaults_for(cores()))
     runs = Runs(workspace._history.database)
     layout, granted = problem.layout, policy or (pool and pool.policy) or Policy()
     with (
         Copy(layout.top).on_the_host(granted=granted.read + granted.write) as top,
         contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen,
     ):
-        return chosen._portal.call(
-            lambda put: Run(problem, bounds, runs, put).run(
-                Verifier(chosen._pool, policy), top, scheduler
+        return run_async(
+            chosen,
+            lambda live, put: Run(problem, bounds, runs, put).run(
+                Verifier(live, policy), top, scheduler
             ),
             on_progress,
         )

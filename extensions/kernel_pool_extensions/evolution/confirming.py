@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict
 
-from kernel_pool.tasks import in_thread
+from kernel_pool.sdk import in_thread
 
 from ..verifier import Evidence, Verdict
 from .attempts import Attempt

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_pool import machine
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.sdk import mask
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import in_thread, mask
+from kernel_pool.sdk.project import cores
 
 from ..diffs import unified
 from ..model import Model, fenced
@@ -77,7 +76,7 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._save)
             if scheduler is None:
-                width = max(min(machine.cores(), _MOST_WORKERS, pool.max_sessions // 2), 1)
+                width = max(min(cores(), _MOST_WORKERS, pool.max_sessions // 2), 1)
                 runner = Runner(layout, copy, pool, policy, width)
                 stack.push_async_callback(runner.renew)
             else:

@@ -4,8 +4,8 @@ import html
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from kernel_pool.formats.terminal import inert
 from kernel_pool.sdk import mask
+from kernel_pool.sdk.text import inert
 
 if TYPE_CHECKING:
     from .results import Evolution

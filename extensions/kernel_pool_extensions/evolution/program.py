@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from ..diffs import differences, lines_of
 from ..edits.source import MAX_SOURCE, parse

@@ -9,13 +9,9 @@ from typing import Annotated, Literal, Protocol
 
 from pydantic import BaseModel, Field, ValidationError
 
-from kernel_pool import sdk
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats import requirements
-from kernel_pool.policy import Policy
-from kernel_pool.pool.pool import AsyncPool
+from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, sdk
 from kernel_pool.runner.probes import NoAnswer
-from kernel_pool.session.session import AsyncSession
+from kernel_pool.sdk.project import declared, with_declared
 
 from .. import search
 from ..texts import Saved
@@ -100,9 +96,7 @@ class Runner:
         self._layout, self._copy, self.width = layout, copy, width
         codes = [*layout.judges.values(), layout.saved.text]
         opened = {"read": (*policy.read, copy), "workdir": copy if layout.kind == "tests" else None}
-        policy = policy.model_copy(update=opened)._with_declared(
-            requirements.declared(codes, "python")
-        )
+        policy = with_declared(policy.model_copy(update=opened), declared(codes, "python"))
         self._workers = Workers(pool, policy, width, codes)
 
     async def run(self, trial: Trial) -> Measured:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import ValidationError
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from ..database import Damaged, Database
 from .attempts import Attempt

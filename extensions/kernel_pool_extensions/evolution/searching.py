@@ -14,9 +14,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.sdk import mask
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import in_thread, mask
 
 from ..model import ModelFailed
 from ..verifier import honesty, reading

@@ -6,7 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 from kernel_pool.sdk import mask
 
 from ..changes.replacing import FORM, replacements

@@ -10,14 +10,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from kernel_pool import sdk
+from kernel_pool import AsyncPool, AsyncSession, Policy, Result, sdk
 from kernel_pool.kernels.family import Preload
 from kernel_pool.kernels.languages import PYTHON
-from kernel_pool.policy import Policy
-from kernel_pool.pool.pool import AsyncPool
-from kernel_pool.result import Result
 from kernel_pool.runner import imports, preloads, probes
-from kernel_pool.session.session import QUEUE_TIMEOUT, AsyncSession
+from kernel_pool.session.session import QUEUE_TIMEOUT
 
 from .. import sending
 from ..search import child

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean
 from kernel_pool_analysis.syntax import normalize
 
 from ..model import Model, required

@@ -4,9 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
+from kernel_pool import InvalidRequest, Policy, Pool
 
 from ..memory import Memory
 from ..model import Model, required

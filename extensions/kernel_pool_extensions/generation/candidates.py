@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import in_thread
 
 from ..memory import Snippet
 from ..verifier import Claim, Evidence, Verdict, Verifier

@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
-from kernel_pool.project import settings
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean
+from kernel_pool.sdk.project import user_file
 from kernel_pool_analysis.syntax import normalize
 
 from ..verifier import Claim, dialect_of, examples_of
@@ -79,7 +80,7 @@ def list_templates(folder: Folder = None) -> list[Template]:
     """Those of `folder`, then the user's, then ours. The first of each name is the one."""
     if folder is not None and not (isinstance(folder, str | os.PathLike) and Path(folder).is_dir()):
         raise InvalidRequest(f"{folder} is not a folder; name one that holds templates")
-    folders = [*([Path(folder)] if folder else []), settings.user_file().with_name("templates")]
+    folders = [*([Path(folder)] if folder else []), user_file().with_name("templates")]
     found: dict[str, Template] = {}
     for template in (*(each for path in folders for each in _in_folder(path)), *_ours()):
         found.setdefault(template.name, template)

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.result import Finding
-from kernel_pool.tasks import in_thread
+from kernel_pool import Finding, InvalidRequest
+from kernel_pool.sdk import in_thread
+from kernel_pool.sdk.text import headline
 from kernel_pool_analysis import analyze
 
 from ..diffs import unified
@@ -143,8 +143,9 @@ class _Goal:
         else:
             self.wanted = [f for f in found if any(_names(each, f) for each in given)]
         for each in (each for each in given or () if not any(_names(each, f) for f in found)):
+            named = each if isinstance(each, str) else headline(each)
             raise InvalidRequest(
-                f"the analysis does not find {each if isinstance(each, str) else each._line} in "
+                f"the analysis does not find {named} in "
                 "this code, so it could not see it go; analyse it again, or use modify"
             )
         self._allowed = _tally(each for each in found if each not in self.wanted)
@@ -210,7 +211,7 @@ def _tally(findings: Iterable[Finding]) -> Counter[tuple[str, str]]:
 
 
 def _listed(findings: list[Finding], most: int) -> str:
-    return "; ".join(each._line.partition(": ")[2] for each in findings[:most])
+    return "; ".join(headline(each).partition(": ")[2] for each in findings[:most])
 
 
 def _applied(code: str, findings: list[Finding]) -> tuple[str, list[Finding]]:

@@ -3,8 +3,9 @@
 import ast
 from collections.abc import Iterator
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import in_thread
+from kernel_pool.sdk.text import headline
 from kernel_pool_analysis import Analysis, analyze, syntax
 from kernel_pool_analysis.syntax import Source
 
@@ -37,7 +38,9 @@ def _from_structure(code: str, language: str) -> Explanation:
     analysis = analyze(code, language, types=False)
     for each in analysis.findings:
         if each.category == "syntax" and each.severity == "error":
-            raise InvalidRequest(f"cannot explain code that does not parse ({each._line}); mend it")
+            raise InvalidRequest(
+                f"cannot explain code that does not parse ({headline(each)}); mend it"
+            )
     source = syntax.cell_source(code, language)
     if source.tree is None:
         raise InvalidRequest("cannot explain code that is too new for the Python that runs kpool")

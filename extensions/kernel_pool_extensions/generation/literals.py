@@ -9,8 +9,8 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.kernels.languages import RESERVED_IN_DENO
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import RESERVED_IN_DENO
 
 MAX_DEPTH = 20
 

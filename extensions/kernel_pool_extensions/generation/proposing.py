@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.errors import KernelPoolError
-from kernel_pool.tasks import in_thread
+from kernel_pool import KernelPoolError
+from kernel_pool.sdk import in_thread
 from kernel_pool_analysis.syntax import Source
 
 from ..memory import Memory, Snippet

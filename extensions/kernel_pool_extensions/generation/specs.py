@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean
 
 from ..verifier import Claim, Evidence, Verdict, Verifier, examples_of, running, testing
 from . import arguments

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.kernels import languages
-from kernel_pool.result import Result
-from kernel_pool.session.session import AsyncSession
+from kernel_pool import AsyncSession, InvalidRequest, Result
+from kernel_pool.sdk.project import built_in_language
 
 from .. import comments
 from ..model import Model, fenced
@@ -39,7 +37,7 @@ class _Seen:
 def target_named(name: Any) -> str:
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w+#. -]{0,29}", name)):
         raise InvalidRequest(f"{name!r:.80} is not the name of a language; write one like rust")
-    return found.dialect if (found := languages.built_in(name)) else name.strip().lower()
+    return found.dialect if (found := built_in_language(name)) else name.strip().lower()
 
 
 async def translate(
@@ -53,7 +51,7 @@ async def translate(
 ) -> Generated:
     """`inputs` are for `function`, or the last one. Other functions get made-up ones."""
     target = target_named(to)
-    runnable = languages.built_in(target) is not None
+    runnable = built_in_language(target) is not None
     seen = await _observe(verifier, code, language, function, inputs) if runnable else None
 
     async def run(candidate: str) -> list[Evidence]:

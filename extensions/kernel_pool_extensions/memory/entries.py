@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.masking import known, shapes
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import find_secrets
 
 from ..rewriting import functions
 from ..rewriting.text import checked
@@ -107,9 +107,8 @@ def _refuse_secrets(made: Entry, tags: Iterable[str], secrets: tuple[str, ...]) 
         "the output": claim.stdout,
     }
     for where, text in parts.items():
-        found = shapes.find(text or "", bare=is_shell)
+        found = find_secrets(text or "", secrets, bare=is_shell)
         kinds = [f"{'' if each.is_sure else 'what looks like '}{each.kind}" for each in found]
-        kinds += ["the value of a granted secret"] * any(known.index(secrets).whole(text or ""))
         for kind in kinds:
             why = f"there is {kind} in {where}"
             verdict = Verdict(evidence=[Evidence("security", False, why)])

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool import InvalidRequest, KernelPoolError
 from kernel_pool_analysis.syntax import normalize
 
 from ..database import Database

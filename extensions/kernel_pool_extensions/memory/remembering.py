@@ -11,11 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats.terminal import one_line
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest, Policy, Pool
+from kernel_pool.sdk import in_thread
+from kernel_pool.sdk.text import one_line
 
 from ..database import Database
 from ..verifier import Claim, Verdict, Verifier, examples_of, with_verifier

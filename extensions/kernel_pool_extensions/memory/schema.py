@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from kernel_pool.machine import data_folder
+from kernel_pool.sdk.project import data_folder
 
 from ..database import Format
 

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from kernel_pool import plugins
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import require_extra
 
 from ..database import Database
 from ..verifier import dialect_of
@@ -58,7 +58,7 @@ def search(
     queries = _weighted(query)
     if meaning:
         needed = ("numpy", "onnxruntime", "tokenizers", "huggingface_hub")
-        plugins.require_extra("embeddings", "search by meaning", *needed)
+        require_extra("embeddings", "search by meaning", *needed)
     relevance: dict[int, float] = defaultdict(float)
     with database.reading() as connection:
         known = strengths(connection, *filters)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 from kernel_pool.inside.exchange import Unfit
 from kernel_pool.inside.exchange.codec import Decoder, Encoder
 

@@ -8,9 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from kernel_pool import plugins
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.masking import covered, mask, spans
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import mask, require_extra
 
 from .failures import BudgetSpent, ModelFailed, TryAgain
 from .replies import Reply
@@ -103,8 +102,8 @@ class Chat:
                 self._hidden[names[secret]] = secret
             return names[secret]
 
-        found = spans(text, self._secrets)
-        return covered(text, found, stand_in) + _ABOUT_STAND_INS * bool(found)
+        hidden = mask(text, self._secrets, replace=stand_in)
+        return hidden + _ABOUT_STAND_INS * (hidden != text)
 
     async def _with_retries(self, turns: list[dict[str, str]]) -> Reply:
         model = self.model
@@ -113,7 +112,7 @@ class Chat:
                 f"the model {model.name!r} has neither an address nor a key; "
                 "set KPOOL_MODEL_URL for a server of your own, or KPOOL_MODEL_KEY for OpenAI's"
             )
-        plugins.require_extra("extensions", "a model", "openai")
+        require_extra("extensions", "a model", "openai")
         # The SDK takes a second to import, which other sessions on this loop should not wait for.
         wire = await asyncio.to_thread(importlib.import_module, f"{__package__}.wire")
         prompt_tokens = sum(_tokens(turn["content"]) for turn in turns)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
-from kernel_pool.project import settings
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean
+from kernel_pool.sdk.project import read_toml, user_file
 
 from .chat import Budget, Chat
 
@@ -109,8 +110,8 @@ def required(model: Model | None, what: str) -> Model:
 
 
 def _table() -> dict[str, Any]:
-    path = settings.user_file()
-    table = settings.read_toml(path).get("model", {})
+    path = user_file()
+    table = read_toml(path).get("model", {})
     if not isinstance(table, dict):
         raise InvalidRequest(f'model in {path} is not a table; write [model], then name = "..."')
     known = [*_VARIABLES, *_RANGES]

@@ -1,6 +1,6 @@
 """How asking a model fails. No message holds the key."""
 
-from kernel_pool.errors import KernelPoolError
+from kernel_pool import KernelPoolError
 
 
 class ModelFailed(KernelPoolError):

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import httpx2
 import openai
 
-from kernel_pool.formats.terminal import one_line
-from kernel_pool.masking import covered, mask, spans
+from kernel_pool.sdk import mask
+from kernel_pool.sdk.text import one_line
 
 from .failures import ModelFailed, TryAgain
 from .replies import Reply, without_thoughts
@@ -143,7 +143,7 @@ def _read(model: "Model", body: bytes) -> tuple[Reply, int]:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise TryAgain(f"sent no chat completion: {_quoted(model, _complaint(body))}") from None
     # A reply is on its way into a sandbox. What merely looks like a secret is the model's own text.
-    text = covered(text, spans(text, model._secrets, by_shape=False))
+    text = mask(text, model._secrets, by_shape=False)
     usage = document.get("usage")
     used = usage.get("total_tokens") if isinstance(usage, dict) else 0
     return Reply(without_thoughts(text), cut_off), used if type(used) is int and used > 0 else 0

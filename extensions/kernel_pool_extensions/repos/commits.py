@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from ..changes.modification import Change, git_mode
 from .git import Git

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.masking import MASK, mask
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import MASK, mask
 
 TOKENS = ("GITHUB_TOKEN", "GH_TOKEN")
 _IN_A_URL = re.compile(r"(?i)(https?://)[^/\s]*@")

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from tomlkit import TOMLDocument
 from tomlkit.exceptions import TOMLKitError
 
-from kernel_pool.errors import InvalidRequest, KernelStartError
-from kernel_pool.formats import requirements
+from kernel_pool import InvalidRequest, KernelStartError
 from kernel_pool.runner import probes
+from kernel_pool.sdk.project import is_by_name
 
 from ..changes.draft import Draft
 from ..verifier import Verifier
@@ -111,7 +111,7 @@ def _needed(document: TOMLDocument, text: str, written: list[str]) -> list[str]:
     listed = [e for name, items in lists_in(document).items() if name in _FOR_TESTS for e in items]
     needed = filter(None, map(requirement, [*written, *listed, *LINE.findall(text), "pytest"]))
     packages = (str(each) for each in needed if canonicalize_name(each.name) != own)
-    return [*dict.fromkeys(filter(requirements.is_by_name, packages))]
+    return [*dict.fromkeys(filter(is_by_name, packages))]
 
 
 def _save(draft: Draft, texts: dict[str, str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, ConfigDict
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from .. import worktree
 from ..texts import MAX_SIZE, Saved, plain

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool import InvalidRequest, KernelPoolError
 
 from . import credentials
 from .credentials import Credential

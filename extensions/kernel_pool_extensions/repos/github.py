@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import httpx2
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool import InvalidRequest, KernelPoolError
 
 from . import credentials
 

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterable
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from .git import Git, GitRefused
 

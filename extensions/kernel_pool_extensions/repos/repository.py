@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
-from kernel_pool.runner.ignoring import Excluded
+from kernel_pool import InvalidRequest, Policy
+from kernel_pool.sdk.project import PathPatterns
 
 from .. import worktree
 from ..changes.draft import StrPath
@@ -22,7 +21,7 @@ from .git import Git, GitRefused
 from .github import GitHub, PullRequest, git_origin
 
 if TYPE_CHECKING:
-    from kernel_pool.pool.blocking import Pool
+    from kernel_pool import Pool
 
 
 class Repository:
@@ -83,7 +82,7 @@ class Repository:
     def files(self, *patterns: str) -> list[str]:
         """All that git tracks or does not ignore. Patterns are as in a .gitignore."""
         found = self._git.listed("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        wanted = Excluded(patterns)
+        wanted = PathPatterns(patterns)
         there = {each for each in found if os.path.lexists(self.root / each)}
         return sorted(each for each in there if not patterns or wanted.covers(Path(each)))
 

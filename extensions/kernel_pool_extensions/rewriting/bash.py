@@ -6,7 +6,7 @@ from typing import Any
 
 from tree_sitter import Node
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 from kernel_pool_analysis.syntax import Source, below, part, text
 
 from ..splicing import Editor, Text

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 
 @dataclass(eq=False)

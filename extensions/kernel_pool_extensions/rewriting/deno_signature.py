@@ -8,8 +8,8 @@ from typing import Any
 
 from tree_sitter import Node
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.kernels.languages import RESERVED_IN_DENO
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import RESERVED_IN_DENO
 from kernel_pool_analysis.syntax import below, part, text
 
 from ..splicing import Editor

@@ -3,7 +3,8 @@
 import ast
 import re
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean
 
 from .text import python_tree, syntax_tree
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import libcst as cst
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 from kernel_pool_analysis.syntax import parse_python
 
 from .python_names import below

@@ -7,7 +7,7 @@ from typing import Any
 
 import libcst as cst
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from . import bindings, signatures
 from .python_lists import GROUPS, by_keyword, declared, laid_out, order_matters, with_children

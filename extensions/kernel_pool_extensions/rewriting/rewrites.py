@@ -8,11 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
-from kernel_pool.kernels.languages import ending_for
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.tasks import in_thread
+from kernel_pool import InvalidRequest, Policy, Pool
+from kernel_pool.sdk import did_you_mean, in_thread
+from kernel_pool.sdk.project import ending_for
 
 from ..diffs import unified
 from ..verifier import Claim, Evidence, Example, Verdict, Verifier, examples_of, same, with_verifier

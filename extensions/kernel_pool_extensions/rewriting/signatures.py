@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk import did_you_mean
 
 Parameters = Mapping[str, str] | Sequence[str]
 T = TypeVar("T")

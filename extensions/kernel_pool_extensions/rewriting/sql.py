@@ -7,7 +7,7 @@ from sqlglot import Dialect
 from sqlglot.errors import SqlglotError
 from sqlglot.tokenizer_core import Token, TokenType
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 from ..splicing import Editor
 from .bindings import taken

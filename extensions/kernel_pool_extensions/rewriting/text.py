@@ -4,8 +4,8 @@ import ast
 import re
 from typing import TYPE_CHECKING
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.kernels import languages
+from kernel_pool import InvalidRequest
+from kernel_pool.sdk.project import built_in_language
 from kernel_pool_analysis.syntax import Source, normalize, parse_python
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _SENSITIVE = re.compile(r"pass(w|phr|$)|pwd|secret|token$|credential|auth(?!or)|
 
 def checked(code: str, language: str) -> tuple[str, str]:
     """The code with plain line ends, and the language by its own name."""
-    known = languages.built_in(language) if isinstance(language, str) else None
+    known = built_in_language(language) if isinstance(language, str) else None
     if known is None:
         raise InvalidRequest(f"unknown language {language!r:.80}; use python, deno, bash or sql")
     if not isinstance(code, str):

@@ -12,10 +12,9 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool import AsyncSession, InvalidRequest, KernelPoolError
 from kernel_pool.runner import probes
-from kernel_pool.session.run import MAX_INPUT
-from kernel_pool.session.session import AsyncSession
+from kernel_pool.sdk import MAX_INPUT
 
 Shape = TypeVar("Shape", bound=BaseModel)
 

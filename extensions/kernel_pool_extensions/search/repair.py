@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from kernel_pool.session.session import AsyncSession
+from kernel_pool import AsyncSession
 
 from ..edits import Edit, Source, Space
 from ..edits.space import compiles

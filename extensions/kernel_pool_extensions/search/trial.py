@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kernel_pool.session.session import AsyncSession
+from kernel_pool import AsyncSession
 
 from .child import Ended, checked_path, started
 

@@ -8,9 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
+from kernel_pool import InvalidRequest, Policy, Pool
 
 from ..verifier import Claim, Example, Verdict, Verifier, with_verifier
 from ..verifier.running import brief

@@ -9,7 +9,7 @@ import math
 import warnings
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 from kernel_pool_analysis.syntax import parse_python
 
 from .answers import Form

@@ -8,12 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest
-from kernel_pool.formats.terminal import one_line
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.sandboxes.grants import sandbox_path
+from kernel_pool import InvalidRequest, Policy, Pool
 from kernel_pool.sdk import mask
+from kernel_pool.sdk.project import sandbox_path
+from kernel_pool.sdk.text import one_line
 
 from ..verifier import Evidence, Verdict, Verifier, with_verifier
 from . import cases, writing

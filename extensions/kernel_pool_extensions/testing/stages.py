@@ -5,11 +5,11 @@ import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernel_pool import sdk
-from kernel_pool.formats.terminal import inert
+from kernel_pool import AsyncSession, sdk
 from kernel_pool.runner import probes
-from kernel_pool.sandboxes.grants import INSIDE, sandbox_path
-from kernel_pool.session.session import AsyncSession
+from kernel_pool.sandboxes.grants import INSIDE
+from kernel_pool.sdk.project import sandbox_path
+from kernel_pool.sdk.text import inert
 
 from .answers import Answer
 from .subject import Subject

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_pool.errors import InvalidRequest, did_you_mean
-from kernel_pool.policy import Policy
-from kernel_pool.project import settings
+from kernel_pool import InvalidRequest, Policy
+from kernel_pool.sdk import did_you_mean
+from kernel_pool.sdk.project import find_project
 from kernel_pool_analysis.syntax import parse_python
 
 from ..texts import plain
@@ -107,7 +107,7 @@ def load(source: str | os.PathLike[str]) -> Subject:
     while base != base.parent and (depth > 0 or _is_package(base)):
         base, depth = base.parent, depth - 1
     top = base / path.relative_to(base).parts[0] if base != path.parent else base
-    root = settings.find_project(top)
+    root = find_project(top)
     parts = path.relative_to(base).with_suffix("").parts
     parts = parts[:-1] if parts[1:] and parts[-1] == "__init__" else parts
     by_path = parts[0] in _TAKEN or path.suffix != ".py" or not all(map(is_name, parts))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool.errors import InvalidRequest
+from kernel_pool import InvalidRequest
 
 MAX_EXAMPLES = 1000
 

@@ -4,9 +4,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from kernel_pool.errors import CallFailed, InvalidRequest
-from kernel_pool.result import Result
-from kernel_pool.session.session import AsyncSession
+from kernel_pool import AsyncSession, CallFailed, InvalidRequest, Result
 
 from .claims import Claim, Example
 from .comparing import same

@@ -4,9 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from kernel_pool.result import Result
+from kernel_pool import AsyncSession, Result
 from kernel_pool.runner import probes
-from kernel_pool.session.session import AsyncSession
 
 from .. import sending
 from .running import brief, failure

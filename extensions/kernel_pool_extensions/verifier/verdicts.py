@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from kernel_pool.result import Finding
+from kernel_pool import Finding
 from kernel_pool.sdk import mask
 
 BEHAVIOUR = ("examples", "tests", "stdout", "equivalence", "fitness", "held-out")

@@ -6,16 +6,9 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from kernel_pool import sdk
-from kernel_pool.errors import CannotFork, InvalidRequest
-from kernel_pool.kernels import languages
-from kernel_pool.masking import granted, mask, secrets_of
-from kernel_pool.policy import Policy
-from kernel_pool.pool.blocking import Pool
-from kernel_pool.pool.pool import AsyncPool
-from kernel_pool.session.run import check_cell
-from kernel_pool.session.session import AsyncSession
-from kernel_pool.tasks import in_thread
+from kernel_pool import AsyncPool, AsyncSession, CannotFork, InvalidRequest, Policy, Pool, sdk
+from kernel_pool.sdk import check_cell, in_thread, mask, run_async, secrets_of
+from kernel_pool.sdk.project import built_in_language
 
 from . import running, testing
 from .claims import Claim, examples_of
@@ -35,7 +28,7 @@ _DEFINITIONS = {
 
 def dialect_of(language: object) -> str:
     """python, deno, bash or sql, from any name of one."""
-    found = languages.built_in(language) if isinstance(language, str) else None
+    found = built_in_language(language) if isinstance(language, str) else None
     if found is None:
         raise InvalidRequest(
             f"code in {language!r:.80} cannot be run; use python, deno, bash or sql"
@@ -59,7 +52,7 @@ class Verifier:
     @property
     def secrets(self) -> tuple[str, ...]:
         """The values to mask in what its runs say."""
-        return (*(secrets_of(self._pool) if self._pool else ()), *granted(self.policy.env))
+        return (*(secrets_of(self._pool) if self._pool else ()), *secrets_of(self.policy))
 
     async def verify(
         self,
@@ -164,7 +157,7 @@ def with_verifier(
     """It blocks, also inside a running loop. With no `pool`, it has one for this call."""
     check_sources(policy, pool)
     with contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen:
-        return chosen._portal.call(lambda _: work(Verifier(chosen._pool, policy)))
+        return run_async(chosen, lambda live, _: work(Verifier(live, policy)))
 
 
 def check_sources(policy: object, pool: object) -> None:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from kernel_pool.errors import InvalidRequest, KernelPoolError
+from kernel_pool import InvalidRequest, KernelPoolError
 
 from .. import worktree
 from ..database import Database

@@ -5,7 +5,7 @@ import os
 import sqlite3
 from pathlib import Path
 
-from kernel_pool.machine import data_folder
+from kernel_pool.sdk.project import data_folder
 
 from ..database import Damaged, Database, Format
 from ..worktree import File

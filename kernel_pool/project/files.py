@@ -1,24 +1,79 @@
-"""What a walk of a project leaves out: environments, what git ignores and what `--exclude` names.
+"""Finds a project's files, leaving out environments and what git ignores.
 
 git itself is not asked: a checkout's settings can make it run a program.
 """
 
 import contextlib
-import json
 import logging
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from ..errors import InvalidRequest
 from ..formats import safe_files
+from ..formats.text_file import read_text
 
 log = logging.getLogger("kernel_pool")
 
 _MAX_SIZE = 1 << 20
+MAX_DEPTH = 200
+
+
+def find_files(top: Path, endings: tuple[str, ...], out: Path | None = None) -> Iterator[Path]:
+    """The files below `top` with these lower-case endings, sorted, as `kpool run` finds notebooks.
+
+    It skips hidden names, environments, `node_modules`, folders that git ignores, and `out`.
+    """
+
+    def is_wanted(entry: os.DirEntry[str], real: Path, ignored: Ignored) -> bool:
+        if entry.name.startswith("."):
+            return False
+        if not entry.is_dir(follow_symlinks=False):
+            return entry.name.lower().endswith(endings)
+        is_skipped = entry.name == "node_modules" or real == out or is_environment(real)
+        return not (is_skipped or ignored.covers(real))
+
+    return _walk(top, Ignored.above(top), is_wanted)
+
+
+def project_files(
+    root: Path, skip: Container[str] = (".git",), keep: tuple[str, ...] = ()
+) -> Iterator[Path]:
+    """The files and links below `root` that git does not ignore, hidden ones included.
+
+    It skips environments and the names in `skip`. A file with an ending in `keep` counts even if
+    git ignores it, unless git ignores its folder.
+    """
+
+    def is_wanted(entry: os.DirEntry[str], real: Path, ignored: Ignored) -> bool:
+        if entry.name in skip:
+            return False
+        if entry.is_dir(follow_symlinks=False):
+            return not (is_environment(real) or ignored.covers(real, quietly=True))
+        is_file = entry.is_file() or entry.is_symlink()
+        return is_file and (entry.name.endswith(keep) or not ignored.covers_file(real))
+
+    return _walk(root, Ignored.above(root), is_wanted)
+
+
+def _walk(
+    folder: Path, ignored: "Ignored", is_wanted: "Callable[[os.DirEntry[str], Path, Ignored], bool]"
+) -> Iterator[Path]:
+    if len(folder.parts) > MAX_DEPTH:
+        raise InvalidRequest(f"{str(folder)[:200]} is over {MAX_DEPTH} folders deep; ignore it")
+    ignored = ignored.within(real := folder.resolve())
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InvalidRequest(f"cannot list {folder}: {error.strerror}; leave it out") from None
+    for entry in (each for each in entries if is_wanted(each, real / each.name, ignored)):
+        if entry.is_dir(follow_symlinks=False):
+            yield from _walk(folder / entry.name, ignored, is_wanted)
+        else:
+            yield folder / entry.name
 
 
 def is_environment(folder: Path) -> bool:
@@ -67,8 +122,7 @@ class Ignored:
 
     def _with(self, base: Path, path: Path) -> Self:
         with contextlib.suppress(OSError), safe_files.open_regular(path) as file:
-            data = file.read(_MAX_SIZE)
-            lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+            lines = read_text(file.read(_MAX_SIZE), errors="replace").splitlines()
             # `out/*` and `out/**` leave the folder itself alone, and what it holds may come back.
             folders = [
                 f"{line.rstrip().rstrip('*')}*/" if line.rstrip().endswith(("/*", "/**")) else line
@@ -79,13 +133,14 @@ class Ignored:
         return self
 
 
-class Excluded:
-    """Patterns as in a .gitignore file."""
+class PathPatterns:
+    """Patterns as in a .gitignore file. A malformed one raises InvalidRequest."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns and _patterns(map(_from_here, patterns), strict=True)
 
     def covers(self, relative: Path, is_folder: bool = False) -> bool:
+        """Whether the patterns match this path, which is relative to the folder they are for."""
         patterns: Any = self._patterns
         return bool(patterns) and patterns.match_file(
             _normal(relative.as_posix()) + "/" * is_folder
