@@ -1,26 +1,18 @@
 """A source file as text with plain line ends, and the way back to the form that it was saved in."""
 
-import codecs
-import io
-import json
 import re
-import tokenize
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk.project import open_regular, replace_file
+from kernel_pool.sdk.text import encode_like, encoding_of, read_text
 
 from .diffs import differences
 from .splicing import spliced_lines
 
 MAX_SIZE = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
@@ -65,27 +57,27 @@ class Saved:
     data: bytes
     text: str
     """With its own line ends, and no byte-order mark."""
-    _encoding: str
-    _mark: bytes
+    _is_python: bool
 
     @classmethod
     def of(cls, data: bytes, name: object) -> Self:
-        mark = next((each for each in _MARKS if data.startswith(each)), b"")
-        encoding = _MARKS.get(mark) or json.detect_encoding(data)
+        is_python = str(name).lower().endswith(".py")
         try:
-            if not mark and str(name).lower().endswith(".py") and encoding == "utf-8":
-                encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-            text = data[len(mark) :].decode(encoding)
-        except (UnicodeError, SyntaxError, LookupError):
+            text = read_text(data, python=is_python, keep_ends=True)
+        except UnicodeError:
             raise InvalidRequest(f"{name} is not UTF-8; save it as UTF-8") from None
         if "\0" in text:
             raise InvalidRequest(f"{name} is not text; give a source file")
-        return cls(data, text, encoding, mark)
+        return cls(data, text, is_python)
+
+    @property
+    def encoding(self) -> str:
+        return encoding_of(self.data, self._is_python)
 
     def encoded(self, text: str) -> bytes:
         try:
-            return self._mark + text.encode(self._encoding)
+            return encode_like(self.data, text, python=self._is_python)
         except UnicodeError:
             raise InvalidRequest(
-                f"the change cannot be saved as {self._encoding}; use UTF-8"
+                f"the change cannot be saved as {self.encoding}; use UTF-8"
             ) from None

@@ -1,6 +1,7 @@
 """The tools for a session's state and its files."""
 
 import base64
+import contextlib
 import json
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ from pydantic import Field
 
 from ..errors import InvalidRequest
 from ..formats import notebook_file
+from ..formats.text_file import encoding_of, read_text
 from ..service.rendering import image_kind
 from ..workdir import transfer
 from . import naming
@@ -166,12 +168,11 @@ def _for_files(tools: Toolbox) -> None:
 
 
 def _as_text(data: bytes) -> tuple[str, list[str]]:
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    try:
-        if "\0" not in (text := data.decode("utf-16" if wide else "utf-8-sig")):
-            return text, []
-    except UnicodeDecodeError:
-        pass
+    # Without its mark, UTF-16 cannot be told from binary data.
+    if encoding_of(data) in ("utf-8", "utf-8-sig", "utf-16"):
+        with contextlib.suppress(UnicodeError):
+            if "\0" not in (text := read_text(data, keep_ends=True)):
+                return text, []
     return base64.b64encode(data).decode(), [f"[{len(data):,} bytes that are not UTF-8, as base64]"]
 
 

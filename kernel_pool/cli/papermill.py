@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from ..errors import InvalidRequest, KernelStartError, PapermillExecutionError
 from ..formats.safe_files import Destination
 from ..formats.terminal import log_line, one_line
+from ..formats.text_file import read_text
 from ..papermill import check_engine, with_names_filled_in, with_timeout
 from ..project import settings
 from ..runner import papermill_run
@@ -102,12 +103,12 @@ def _parameters(arguments: argparse.Namespace, source: str, output: str) -> dict
         found["PAPERMILL_OUTPUT_PATH"] = output
     for encoded in arguments.parameters_base64:
         try:
-            text = base64.b64decode(encoded).decode("utf-8-sig")
+            text = read_text(base64.b64decode(encoded))
         except ValueError:
             raise InvalidRequest("-b is not UTF-8 text in base64; encode it again") from None
         found |= sources.as_yaml_types(text, "-b")
     for path in arguments.parameters_file:
-        found |= sources.as_yaml_types(sources.read_text(path), path)
+        found |= sources.as_yaml_types(sources.read_file(path), path)
     for text in arguments.parameters_yaml:
         found |= sources.as_yaml_types(text, "-y")
     found |= {name: _guess(value) for name, value in arguments.parameters}

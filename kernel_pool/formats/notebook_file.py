@@ -1,5 +1,6 @@
 """Reads and saves notebook files."""
 
+import codecs
 import contextlib
 import json
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from . import safe_files
+from .text_file import read_text
 
 Notebook = dict[str, Any]
 
@@ -47,7 +49,7 @@ def read(path: Path) -> Notebook:
 
 def parse(data: bytes, ending: str | None = None) -> Notebook:
     """`ending` is that of a text notebook."""
-    if not data.removeprefix(b"\xef\xbb\xbf").strip():
+    if not data.removeprefix(codecs.BOM_UTF8).strip():
         raise InvalidRequest("it is empty; restore it or leave it out")
     try:
         return _checked(_from_text(data, ending) if ending else _from_json(data))
@@ -88,7 +90,7 @@ def _from_json(data: bytes) -> Any:
     try:
         document = json.loads(data)  # which also knows byte-order marks and UTF-16
     except ValueError as error:
-        _refuse_what_git_left(data.decode(json.detect_encoding(data), "replace"))
+        _refuse_what_git_left(read_text(data, errors="replace"))
         raise InvalidRequest(
             f"it is not valid JSON ({error}); restore it or leave it out"
         ) from None
@@ -109,7 +111,7 @@ def _from_text(data: bytes, ending: str) -> Any:
             "a text notebook needs jupytext; install it: pip install 'kernel-pool[jupytext]'"
         ) from None
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        text = read_text(data)
     except UnicodeError:
         raise InvalidRequest("it is not in UTF-8; save it so") from None
     _refuse_what_git_left(text)

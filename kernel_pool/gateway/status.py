@@ -1,7 +1,5 @@
 """The routes that say how the server is doing."""
 
-import base64
-import hashlib
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +10,8 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..formats.page import html_page
+from ..formats.text_file import read_text
 from ..service import carrying
 from ..service.running import Service
 from ..session.monitor import Stats
@@ -76,25 +76,13 @@ async def reference_page(request: Request) -> Response:
 
 
 def _file(name: str) -> str:
-    return Path(__file__).with_name(name).read_text("utf-8")
+    return read_text(Path(__file__).with_name(name))
 
 
 def _page(title: str, body: str, script: str) -> Response:
-    """It loads nothing, and can run no script but its own."""
-    style = _file("page.css")
-    hashes = [
-        base64.b64encode(hashlib.sha256(t.encode()).digest()).decode() for t in (script, style)
-    ]
-    rules = (
-        f"default-src 'none'; script-src 'sha256-{hashes[0]}'; style-src 'sha256-{hashes[1]}'; "
-        "img-src data:; connect-src 'self'; frame-ancestors 'none'; base-uri 'none'"
-    )
-    page = (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
-        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
-        f'<style>{style}</style>{body}<script type="module">{script}</script></html>'
-    )
-    return HTMLResponse(page, headers={"content-security-policy": rules})
+    # A browser obeys this one rule only in a header. The page itself has the others.
+    headers = {"content-security-policy": "frame-ancestors 'none'"}
+    return HTMLResponse(html_page(title, [body], _file("page.css"), script), headers=headers)
 
 
 class _Collector:

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 from ..errors import InvalidRequest
 from ..formats import hosts, requirements
+from ..formats.text_file import read_text
 from ..inside import pip_settings
 from ..inside.installer import normal
 from ..inside.pip_settings import LISTS, MAIN, local_path
@@ -342,6 +343,6 @@ def _netrc() -> Path:
 
 def text_of(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return read_text(path, errors="replace")
     except OSError as error:
         raise InvalidRequest(f"cannot read {path} ({error.strerror}); correct it") from None

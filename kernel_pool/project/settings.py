@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from .. import plugins
 from ..errors import InvalidRequest, did_you_mean, first_problem
 from ..formats import requirements
+from ..formats.text_file import read_text
 from ..policy import Policy
 from ..sandboxes import protected
 
@@ -226,6 +227,6 @@ def read_toml(path: Path) -> dict[str, Any]:
     if not os.path.isfile(path):
         return {}
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(read_text(path))
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"cannot read {path} ({error}); correct it") from None

@@ -17,6 +17,7 @@ from ..cli.run_options import options_from
 from ..errors import InvalidRequest, KernelPoolError
 from ..formats import notebook_file
 from ..formats.terminal import one_line
+from ..formats.text_file import read_text
 from ..pool.blocking import Pool
 from ..project import settings
 from ..project.files import Ignored
@@ -175,5 +176,5 @@ def _has_header(path: Path) -> bool:
     if path.suffix.lower() != ".py":
         return True
     with path.open("rb") as file:
-        start = b"\n" + file.read(4096).removeprefix(b"\xef\xbb\xbf")
-    return not path.name.startswith("test_") and (b"\n# %%" in start or b"\n# jupyter:" in start)
+        start = "\n" + read_text(file.read(4096), errors="replace")
+    return not path.name.startswith("test_") and ("\n# %%" in start or "\n# jupyter:" in start)

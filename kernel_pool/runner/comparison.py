@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..formats.terminal import without_colour
-from .parameters.sources import read_text
+from .parameters.sources import read_file
 
 Sanitizer = tuple[re.Pattern[str], str]
 
@@ -39,7 +39,7 @@ _CHANGEABLE = [
 
 def read_sanitizers(path: str) -> list[Sanitizer]:
     """nbval's file: pairs of a `regex:` line and a `replace:` line, among any others."""
-    lines, found = [*read_text(path).split("\n"), ""], []
+    lines, found = [*read_file(path).split("\n"), ""], []
     for index, line in enumerate(lines):
         if not line.startswith("regex:"):
             continue

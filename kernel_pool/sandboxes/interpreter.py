@@ -17,6 +17,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ..errors import InvalidRequest
+from ..formats.text_file import read_text
 from . import shortages
 
 _SITE_FOLDERS = ("lib/python3*/site-packages", "lib/python3*/dist-packages")
@@ -110,8 +111,8 @@ def _behind_shim(shim: Path) -> Path:
 
 
 def _read(path: Path) -> str:
-    with shortages.suppressed():
-        return path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    with shortages.suppressed(), contextlib.suppress(UnicodeError):
+        return read_text(path, errors="surrogateescape")
     return ""
 
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, overload
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import InvalidRequest, KernelPoolError
+from ..formats.text_file import read_text
 from ..inside import sdk as inside
 from ..sandboxes.grants import sandbox_path
 from ..workdir import transfer
@@ -146,7 +147,7 @@ def _find(code: str | os.PathLike[str]) -> _Package:
         name = _SDK
     sources = {f"{name}.__init__": ""} if path.is_dir() else {}
     for module, file in sorted(files.items()):
-        text = importlib.util.decode_source(file.read_bytes())
+        text = read_text(file, python=True)
         sources[f"{name}.{module}".rstrip(".")] = _IMPORTS_THE_SDK.sub(rf"\1{_SDK}", text)
     return _Package(name, sources)
 

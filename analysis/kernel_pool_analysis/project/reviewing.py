@@ -11,6 +11,7 @@ from typing import Any
 from kernel_pool import Finding, InvalidRequest
 from kernel_pool.hooks import Fix
 from kernel_pool.sdk.project import PathPatterns, active_environment
+from kernel_pool.sdk.text import read_text
 
 from .. import checks, dead_code, documents, measures
 from ..documents import Document
@@ -209,7 +210,7 @@ class _Work:
 
     def _dead_code(self) -> Iterable[Finding]:
         declared = (self._root / name for name in ("pyproject.toml", "setup.cfg") if self._follow)
-        texts = (path.read_text("utf-8", "replace") for path in declared if os.path.isfile(path))
+        texts = (read_text(path, errors="replace") for path in declared if os.path.isfile(path))
         words = [word for text in texts for word in re.findall(r"\w+", text.replace("-", "_"))]
         is_installed = len([*upwards(self._root)]) < len(self._root.parts)
         is_library = (

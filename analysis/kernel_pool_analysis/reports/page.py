@@ -1,6 +1,5 @@
 """A review as one page, with no script and nothing to fetch."""
 
-import html
 import itertools
 import os
 from collections import Counter, defaultdict
@@ -8,13 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kernel_pool import Finding
-from kernel_pool.sdk.text import one_line
+from kernel_pool.sdk.text import html_page, html_text, one_line, read_text
 
 from ..project.results import Review
 from ..source import SEVERITIES
 from . import text
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _WORST_FIRST = SEVERITIES[::-1]
 _BARS, _LISTED, _OPEN = 10, 5000, 12
 _RANKS = (
@@ -30,25 +28,19 @@ Bars = Mapping[str, Mapping[str, float]]
 
 
 def render(review: Review) -> str:
-    style = Path(__file__).with_suffix(".css").read_text("utf-8")
-    title = _safe(f"Review of {Path(review.root).name}")
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>{title}</title><style>{style}</style><h1>{title}</h1>",
-            *_verdict(review),
-            f'<div class="tiles">{"".join(_tiles(review))}</div>',
-            f'<div class="charts">{"".join(_charts(review))}</div>',
-            *_findings(review),
-            "</html>\n",
-        ]
-    )
+    title = one_line(f"Review of {Path(review.root).name}")
+    body = [
+        f"<h1>{_safe(title)}</h1>",
+        *_verdict(review),
+        f'<div class="tiles">{"".join(_tiles(review))}</div>',
+        f'<div class="charts">{"".join(_charts(review))}</div>',
+        *_findings(review),
+    ]
+    return html_page(title, body, read_text(Path(__file__).with_suffix(".css")))
 
 
 def _safe(value: object) -> str:
-    return html.escape(one_line(str(value)))
+    return html_text(one_line(str(value)))
 
 
 def _name(review: Review, file: str) -> str:

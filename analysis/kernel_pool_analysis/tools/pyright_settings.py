@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernel_pool.sdk.project import PathPatterns
+from kernel_pool.sdk.text import read_text
 
 from ..documents import Document
 from ..folders import upwards
@@ -66,7 +67,7 @@ def extending(path: Path, defaults: Mapping[str, Any]) -> dict[str, Any]:
 def _table(path: Path) -> Mapping[str, Any] | None:
     """If it is broken, pyright is left to say so."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = read_text(path)
         if path.suffix == ".toml":
             return tomllib.loads(text).get("tool", {}).get("pyright")
         for _ in range(2):  # a comment may stand between a comma and its bracket

@@ -12,6 +12,7 @@ from typing import Any
 
 from kernel_pool import Finding
 from kernel_pool.hooks import Edit, Fix
+from kernel_pool.sdk.text import read_text
 
 from ..documents import Document
 from ..folders import upwards
@@ -141,7 +142,7 @@ def _ignored(settings: Path, depth: int = 0) -> Iterator[str]:
 def _table(path: Path) -> Mapping[str, Any] | None:
     """If it is broken, ruff is left to say so."""
     try:
-        whole = tomllib.loads(path.read_text("utf-8-sig")) if os.path.isfile(path) else {}
+        whole = tomllib.loads(read_text(path)) if os.path.isfile(path) else {}
         return whole.get("tool", {}).get("ruff") if path.name == "pyproject.toml" else whole
     except (OSError, ValueError, AttributeError, RecursionError):
         return {}

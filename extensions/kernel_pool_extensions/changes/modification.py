@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import first_problem
 from kernel_pool.sdk.project import PathPatterns
+from kernel_pool.sdk.text import read_text
 
 from ..diffs import unified
 from ..texts import Saved
@@ -191,7 +192,7 @@ def _faults(change: Change, terms: Terms) -> Iterator[str]:
 
 
 def _judging(name: str, file: File | None) -> object:
-    text = file.data.decode("utf-8-sig", "replace") if file else ""
+    text = read_text(file.data, errors="replace", keep_ends=True) if file else ""
     if Path(name).name == "setup.cfg":
         return re.findall(r"(?ms)^\[tool:pytest\].*?(?=^\[|\Z)", text)
     if Path(name).name == "pyrightconfig.json":

@@ -6,7 +6,6 @@ with other line ends, is given the file's encoding and ends.
 
 import codecs
 import contextlib
-import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,6 +15,7 @@ from unidiff.errors import UnidiffParseError
 from unidiff.patch import Hunk, PatchedFile, PatchSet
 
 from kernel_pool import InvalidRequest
+from kernel_pool.sdk.text import encoding_of, read_text
 
 from .. import worktree
 from ..diffs import lines_of
@@ -31,8 +31,8 @@ _BYTES = "latin-1"  # one character for each
 def apply(draft: Draft, diff: str | bytes) -> None:
     if not isinstance(diff, str | bytes) or len(diff) > MAX_SIZE:
         raise InvalidRequest(f"a diff is text of at most {MAX_SIZE >> 20} MB; give one")
-    if isinstance(diff, bytes) and (encoding := json.detect_encoding(diff))[:5] != "utf-8":
-        diff = diff.decode(encoding, "replace")
+    if isinstance(diff, bytes) and not encoding_of(diff).startswith("utf-8"):
+        diff = read_text(diff, errors="replace", keep_ends=True)
     data = diff if isinstance(diff, bytes) else diff.encode(errors="replace")
     text = data.removeprefix(codecs.BOM_UTF8).decode(_BYTES)
     if "\n" not in text or re.search(r"(?m)^(\+\+\+ |diff ).*\r$", text):  # its own ends
@@ -82,7 +82,7 @@ def _exactly(draft: Draft, name: str, patch: PatchedFile) -> bool:
     file = draft.file(name)
     assert file
     with contextlib.suppress(InvalidRequest):
-        if Saved.of(file.data, name)._encoding != "utf-8":
+        if not Saved.of(file.data, name).encoding.startswith("utf-8"):
             return False
     if b"\r" in file.data and not all(hunk.source_length for hunk in patch):
         return False  # no line of the diff shows whether it has the file's ends

@@ -66,14 +66,15 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _diagnose(arguments: argparse.Namespace, data: bytes) -> int:
-    import json
+
+    from kernel_pool.sdk.text import read_text
 
     from ..debugging.api import diagnose
     from . import printing
 
     if arguments.test or arguments.save:
         raise InvalidRequest("a traceback has nothing to test or write; give the program's file")
-    found = diagnose(data.decode(json.detect_encoding(data), "replace"))
+    found = diagnose(read_text(data, errors="replace"))
     document = {"fixed": False, "code": "", "diff": "", "diagnosis": found.model_dump()}
     printing.either(arguments.json, document, found)
     return 0

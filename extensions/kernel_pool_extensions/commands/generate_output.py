@@ -1,12 +1,12 @@
 """The file that `kpool generate --output` writes."""
 
 import argparse
-import codecs
 import os
 from pathlib import Path
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk.project import open_regular, replace_file
+from kernel_pool.sdk.text import encode_like, read_text
 
 from . import printing
 
@@ -22,18 +22,18 @@ def check(arguments: argparse.Namespace) -> None:
 
 
 def write(code: str, arguments: argparse.Namespace) -> None:
-    """A file that is replaced keeps its line ends and its BOM. If it fails, the code is printed."""
-    path, content = Path(os.path.realpath(arguments.output)), code.encode()
+    """A file that is replaced keeps its line ends and encoding. On failure the code is printed."""
+    path = Path(os.path.realpath(arguments.output))
     try:
         if not (arguments.force and path.exists()):
             with open(path, "xb") as file:
-                file.write(content)
+                file.write(code.encode())
             return
         with open_regular(path) as file:
             start = file.read(1 << 16)
-        if start.partition(b"\n")[0].endswith(b"\r"):
-            content = content.replace(b"\n", b"\r\n")
-        replace_file(path, codecs.BOM_UTF8 * start.startswith(codecs.BOM_UTF8) + content)
+        first_line = read_text(start, errors="replace", keep_ends=True).partition("\n")[0]
+        text = code.replace("\n", "\r\n") if first_line.endswith("\r") else code
+        replace_file(path, encode_like(start, text))
     except OSError as error:
         printing.code(code)
         raise InvalidRequest(

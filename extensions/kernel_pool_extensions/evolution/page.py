@@ -1,23 +1,18 @@
 """A search's report as one page."""
 
-import html
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from kernel_pool.sdk import mask
-from kernel_pool.sdk.text import inert
+from kernel_pool.sdk.text import html_page, html_table, html_text
 
 if TYPE_CHECKING:
     from .results import Evolution
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
-:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse; margin: 1rem 3rem 1rem 0; display: inline-table }
-th, td { padding: .2rem .8rem; border-bottom: 1px solid #8884; text-align: right }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
-pre { overflow: auto; padding: .8rem; background: #8881 }
+body { max-width: 52rem }
+table { width: auto; margin: 1rem 3rem 1rem 0; display: inline-table }
+tr > :not(:first-child) { text-align: right }
 ins { background: #2a63; text-decoration: none } del { background: #d443; text-decoration: none }
 svg { width: 100%; fill: currentColor; font-size: 12px } circle { fill: #8887 }
 .best { fill: none; stroke: #27c; stroke-width: 2 } .axis { fill: none; stroke: #888 }
@@ -27,17 +22,14 @@ _MOST_DOTS = 3000
 
 
 def render(run: "Evolution") -> str:
-    title = _safe(f"Evolution of {run.program}")
+    title = f"Evolution of {run.program}"
     scores = [(name, f"{before:.6g}", f"{after:.6g}") for name, before, after in run._rows]
     efforts = [(name, each.attempts, each.records) for name, each in run.strategies.items()]
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-        f"<p><b>{_safe(run._outcome)}</b></p>",
-        *(f"<p>{_safe(each)}</p>" for each in run.notes),
-        _table(("", "Before", "After"), scores) if scores else "",
+        f"<h1>{html_text(title)}</h1>",
+        f"<p><b>{html_text(run._outcome)}</b></p>",
+        *(f"<p>{html_text(each)}</p>" for each in run.notes),
+        _table(("", "Before", "After"), scores),
         "<h2>Fitness</h2>",
         *_plot(run),
         f"<h2>Change</h2><pre>{''.join(_diff(run.diff))}</pre>" if run.diff else "",
@@ -45,22 +37,17 @@ def render(run: "Evolution") -> str:
         _table(("Strategy", "Attempts", "New bests"), efforts),
         _table(("State", "Attempts"), run.states.items()),
     ]
-    return "\n".join([*parts, "</html>\n"])
+    return html_page(title, parts, _STYLE)
 
 
-def _safe(value: object) -> str:
-    return html.escape(inert(str(value)))
-
-
-def _table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = ("".join(f"<td>{_safe(each)}" for each in row) for row in rows)
-    return f"<table><tr><th>{'<th>'.join(heads)}<tr>{'<tr>'.join(lines)}</table>"
+def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    return html_table(headings, (map(html_text, row) for row in rows))
 
 
 def _diff(diff: str) -> Iterator[str]:
     for line in mask(diff).split("\n")[3:]:
         tag = {"+": "ins", "-": "del"}.get(line[:1], "span")
-        yield f"<{tag}>{_safe(line)}</{tag}>\n"
+        yield f"<{tag}>{html_text(line)}</{tag}>\n"
 
 
 def _plot(run: "Evolution") -> Iterator[str]:

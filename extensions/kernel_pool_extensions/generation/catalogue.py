@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import did_you_mean
 from kernel_pool.sdk.project import user_file
-from kernel_pool_analysis.syntax import normalize
+from kernel_pool.sdk.text import read_text
 
 from ..verifier import Claim, dialect_of, examples_of
 from .arguments import MAX_TEXT
@@ -103,7 +103,7 @@ def _read(path: Path) -> Template:
     try:
         if path.stat().st_size > MAX_TEXT:
             raise ValueError(f"it is over {MAX_TEXT:,} bytes")
-        table = tomllib.loads(normalize(path.read_text(encoding="utf-8")))
+        table = tomllib.loads(read_text(path))
         language = dialect_of(table.get("language", "python"))
         return Template.model_validate({**table, "name": path.stem, "language": language})
     except ValidationError as error:

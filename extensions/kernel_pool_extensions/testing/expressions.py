@@ -14,7 +14,7 @@ from kernel_pool_analysis.syntax import parse_python
 
 from .answers import Form
 from .inside.recipes import CONSTRUCTORS, LAMBDAS
-from .subject import Subject, is_name, read_text
+from .subject import Subject, is_name, read_source
 
 _CLASS_MAKERS = ("namedtuple", "NamedTuple", "Enum", "IntEnum", "Flag", "make_dataclass")
 _OURS = "pytest math asyncio itertools re sys types importlib result raised capsys instance SOURCE"
@@ -83,7 +83,7 @@ class Names:
             return ""
         stems = [Path(folder, *parts) for folder in self._subject.folders]
         paths = [path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py"))]
-        return next((read_text(path) for path in paths if path.is_file()), "")
+        return next((read_source(path) for path in paths if path.is_file()), "")
 
 
 def _class_made_by(node: ast.AST) -> list[str]:

@@ -1,7 +1,6 @@
 """The module that tests are wanted for: its text, its functions, and how it is imported."""
 
 import ast
-import importlib.util
 import keyword
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean
 from kernel_pool.sdk.project import find_project
+from kernel_pool.sdk.text import read_text
 from kernel_pool_analysis.syntax import parse_python
 
 from ..texts import plain
@@ -101,7 +101,7 @@ def load(source: str | os.PathLike[str]) -> Subject:
     if not isinstance(source, str | os.PathLike):
         raise InvalidRequest(f"source must be a path or text, not {type(source).__name__}")
     path = Path(source).resolve()
-    tree = _parsed(text := read_text(path), os.fspath(source))
+    tree = _parsed(text := read_source(path), os.fspath(source))
     depth = max((n.level for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)), default=0)
     base = path.parent
     while base != base.parent and (depth > 0 or _is_package(base)):
@@ -129,16 +129,16 @@ def _is_package(folder: Path) -> bool:
     return is_name(folder.name) and (folder / "__init__.py").is_file()
 
 
-def read_text(path: Path) -> str:
+def read_source(path: Path) -> str:
     if not path.is_file():
         raise InvalidRequest(f"{path} is not a file; give a Python file, or source text")
     try:
         if path.stat().st_size > MAX_SOURCE:
             raise InvalidRequest(f"{path} is over 1 MB; give a smaller module")
-        return importlib.util.decode_source(path.read_bytes())
+        return read_text(path, python=True)
     except OSError as error:
         raise InvalidRequest(f"{path}: {error.strerror}; give a file that can be read") from None
-    except (SyntaxError, UnicodeDecodeError):
+    except UnicodeError:
         raise InvalidRequest(f"{path} is not UTF-8; save it as UTF-8") from None
 
 

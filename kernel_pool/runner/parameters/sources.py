@@ -1,11 +1,11 @@
 """Reads parameters from YAML and JSON, keeping each scalar as it was written."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from ...errors import InvalidRequest
+from ...formats.text_file import read_text
 from .values import Nothing, Plain
 
 MAX_SIZE = 1 << 20
@@ -15,14 +15,14 @@ MAX_VALUES = 100_000
 _TOO_DEEP = f"it is nested past {MAX_DEPTH} levels"
 
 
-def read_text(path: str) -> str:
+def read_file(path: str) -> str:
     """A small file that the command line names, which may be a pipe."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_SIZE + 1)
         if len(data) > MAX_SIZE:
             raise InvalidRequest(f"{path} is over {MAX_SIZE >> 20} MB; make it smaller")
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        return read_text(data)
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}; correct the path") from None
     except UnicodeError:
@@ -30,7 +30,7 @@ def read_text(path: str) -> str:
 
 
 def read(path: str) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_file(path)
     try:
         values = parse(text)
     except ValueError as error:

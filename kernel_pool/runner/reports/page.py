@@ -5,25 +5,24 @@ images, in which a browser runs no script.
 """
 
 import heapq
-import html
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ...formats.terminal import inert, without_colour
+from ...formats.page import html_page, html_table, html_text
+from ...formats.text_file import read_text
 from ..job import Job
 from ..progress import CellRecord
 from . import text
 from .summary import Summary
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'"
 _ROWS, _SEGMENTS = 10, 200
 
 
 def render(summary: Summary) -> bytes:
     jobs = summary.jobs
     verdict = "Stopped" if summary.ending else "Failed" if summary.exit_code else "Passed"
-    ending = f" ({_text(summary.ending[1])})" if summary.ending else ""
+    ending = f" ({html_text(summary.ending[1])})" if summary.ending else ""
     sections = {
         "Failures": _failures(job for job in jobs if job.error or job.progress.failures),
         "Timeline": _timeline(summary),
@@ -32,37 +31,28 @@ def render(summary: Summary) -> bytes:
         "Warnings and notes": _notes(jobs),
         "Plots": _plots(jobs),
     }
-    body = "".join(
-        f"<section><h2>{title}</h2>\n{content}</section>\n"
-        for title, parts in sections.items()
-        if (content := "\n".join(parts))
-    )
-    page = f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{verdict}: kpool run</title>
-<style>{Path(__file__).with_name("page.css").read_text()}</style>
-<header class="{verdict.lower()}"><h1>{verdict}</h1><p>{text.totals(summary)}{ending}</p></header>
-{body}</html>
-"""
-    return page.encode()
+    header = f"<h1>{verdict}</h1><p>{text.totals(summary)}{ending}</p>"
+    body = [f'<header class="{verdict.lower()}">{header}</header>']
+    for title, parts in sections.items():
+        if content := "\n".join(parts):
+            body.append(f"<section><h2>{title}</h2>\n{content}</section>")
+    style = read_text(Path(__file__).with_suffix(".css"))
+    return html_page(f"{verdict}: kpool run", body, style).encode()
 
 
 def _failures(jobs: Iterable[Job]) -> Iterator[str]:
     for job in jobs:
         lines = [*filter(None, [job.error]), *text.failures(job)]
-        yield f"<article><h3>{_text(job.name)}</h3><pre>{_lines(map(str, lines))}</pre>"
+        yield f"<article><h3>{html_text(job.name)}</h3><pre>{_lines(map(str, lines))}</pre>"
         for trace in filter(None, (each.traceback for each in job.progress.failures)):
-            yield f"<details><summary>Traceback</summary><pre>{_text(trace)}</pre></details>"
+            yield f"<details><summary>Traceback</summary><pre>{html_text(trace)}</pre></details>"
         yield "</article>"
 
 
 def _lines(lines: Iterable[str]) -> str:
     kinds = {"+ ": "added", "- ": "removed"}
     return "\n".join(
-        f'<span class="{kinds.get(line[:2], "")}">{_text(line)}</span>' for line in lines
+        f'<span class="{kinds.get(line[:2], "")}">{html_text(line)}</span>' for line in lines
     )
 
 
@@ -73,9 +63,9 @@ def _timeline(summary: Summary) -> Iterator[str]:
     for job in jobs:
         bar = _bar(job.start / end, job.seconds / end, job.status, _cells(job)) if job.ran else ""
         status = f'<span class="{job.status}">{job.status.replace("_", " ")}</span>'
-        rows.append((_text(job.name), status, _seconds(job.seconds) if job.ran else "", bar))
+        rows.append((html_text(job.name), status, _seconds(job.seconds) if job.ran else "", bar))
     axis = f'<div class="axis"><span>0 s</span><span>{_seconds(end)}</span></div>'
-    yield from _table(("Notebook", "Status", "Time", axis), rows)
+    yield html_table(("Notebook", "Status", "Time", axis), rows)
 
 
 def _cells(job: Job) -> str:
@@ -111,19 +101,19 @@ def _ranking(
     rows = [
         (
             _place(job, cell.cell),
-            f"<code>{_text(cell.source)}</code>",
+            f"<code>{html_text(cell.source)}</code>",
             spell(amount),
             _bar(0, amount / (top[0][0] or 1), "plain"),
         )
         for amount, cell, job in top
     ]
-    return _table(("Cell", "Starts with", heading, ""), rows)
+    yield html_table(("Cell", "Starts with", heading, ""), rows)
 
 
 def _notes(jobs: Iterable[Job]) -> Iterator[str]:
     for job in jobs:
         if lines := text.notes(job):
-            yield f"<h3>{_text(job.name)}</h3><pre>{_lines(lines)}</pre>"
+            yield f"<h3>{html_text(job.name)}</h3><pre>{_lines(lines)}</pre>"
 
 
 def _plots(jobs: Iterable[Job]) -> Iterator[str]:
@@ -136,26 +126,16 @@ def _plots(jobs: Iterable[Job]) -> Iterator[str]:
             )
 
 
-def _table(headings: Iterable[str], rows: list[tuple[str, str, str, str]]) -> Iterator[str]:
-    if rows:
-        yield f"<table><tr>{''.join(f'<th>{each}</th>' for each in headings)}</tr>"
-        yield from (f"<tr>{''.join(f'<td>{each}</td>' for each in row)}</tr>" for row in rows)
-        yield "</table>"
-
-
 def _bar(left: float, width: float, kind: str, inside: str = "") -> str:
     return f'<div class="bar {kind}" style="left:{left:.2%};width:{width:.2%}">{inside}</div>'
 
 
 def _place(job: Job, cell: int) -> str:
     return (
-        f"{_text(job.name)}, {f'cell {cell}' if cell else 'parameters'}" + " (cached)" * job.cached
+        f"{html_text(job.name)}, {f'cell {cell}' if cell else 'parameters'}"
+        + " (cached)" * job.cached
     )
 
 
 def _seconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
-
-
-def _text(words: str) -> str:
-    return html.escape(inert(without_colour(words)))
