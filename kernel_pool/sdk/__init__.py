@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ..workdir.copies import File, private_folder, upload_files
     from .blocking import run_async
     from .cluster import on_cluster
+    from .preloaded import session_for
     from .pytest_run import PytestOutcome, PytestReport, run_tests
     from .sessions import (
         Details,
@@ -71,6 +72,7 @@ __all__ = [
     "run_through",
     "secret_variables",
     "secrets_of",
+    "session_for",
     "touched_files",
     "trial",
     "unless_interrupted",
@@ -78,6 +80,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "preloaded": "session_for",
     ".agents.toolbox": "Toolbox",
     ".cluster": "WorkerLost",
     ".workdir.copies": "File private_folder upload_files",

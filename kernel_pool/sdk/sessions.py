@@ -127,6 +127,11 @@ class Details:
         return self._main.kernel.sandbox.name
 
     @property
+    def kernel_died(self) -> bool:
+        """Whether the kernel has died since the last cell, so that its variables are lost."""
+        return bool(self._main.kernel.exited or self._main.loss)
+
+    @property
     def has_companions(self) -> bool:
         """Whether it has started a kernel for `%%sql`, `%%js` or `%%ts` cells."""
         return bool(self._context.state.companions)

@@ -163,7 +163,11 @@ def test_other_languages_have_their_usage_and_say_so():
 
 
 def test_forged_data_is_refused():
-    forged = "get_ipython().kpool_profile.report = lambda: {'units': [{'arcs': 'x'}]}"
+    forged = (
+        "import sys\n"
+        "[ours] = [m for n, m in sys.modules.items() if n[:6] == '_kpool' and n[-6:] == '.cells']\n"
+        "ours.report = lambda: {'units': [{'arcs': 'x'}]}"
+    )
     found = profile(forged, policy=POLICY)
     assert found.ok and found.lines == [] and "malformed" in found.notes[0]
 

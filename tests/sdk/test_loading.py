@@ -29,13 +29,14 @@ def in_a_fork(kind):
     def work(fork):
         fork.send(fork.receive() + 1)
         if kind == "greedy":
+            fork.limit_memory(50)
             bytearray(200 << 20)
         if kind == "orphan" and os.fork():
             os._exit(3)
         if kind in ("hang", "orphan"):
             time.sleep(600)
 
-    fork, heard = Fork(work, detached=True, memory_mb=50), []
+    fork, heard = Fork(work, detached=True), []
     fork.send(1)
     heard.append(fork.receive(60))
     try:

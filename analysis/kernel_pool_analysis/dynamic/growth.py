@@ -3,13 +3,11 @@
 import ast
 import os
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from kernel_pool import AsyncPool, InvalidRequest, Policy, Result
-from kernel_pool.runner import probes
-from kernel_pool.sdk.project import sandbox_path
+from kernel_pool import AsyncPool, InvalidRequest, Policy, Result, sdk
 
 from . import probe
 from .fitting import fit
@@ -23,10 +21,6 @@ class _Timing(BaseModel):
     cpu: probe.Amount
     wall: probe.Amount
     waits: bool
-
-
-class _Timings(BaseModel):
-    points: Annotated[list[_Timing], Field(min_length=1, max_length=1)]
 
 
 def profile_growth(
@@ -54,20 +48,20 @@ def profile_growth(
 
     async def run(pool: AsyncPool, _: Show) -> Result:
         async with await subject.open(pool) as session:
-            script = subject.script and sandbox_path(subject.script)
-            await probe.install(session, ("scaling",), f"Scaling(shell, {script!r})")
+            inside = await sdk.load(session, probe.INSIDE)
+            await inside.call("scaling.prepare", subject.script)
+            measure = inside.expression("scaling.measure")
             result = await subject.run_cells(session, None, None)
             for size in sizes if result.ok else ():
-                step = await session.run(f"{probe.PROBE}.measure({size}, {functions})")
+                step = await session.run(f"{measure}({size}, {functions})")
                 if not step.ok:
                     # Its line is one of our cell, and would be taken for one of the user's file.
                     error = step.error and step.error.model_copy(update={"line": None})
                     message = f"at n = {size}: {step.message}"
                     return step.model_copy(update={"message": message, "error": error})
                 try:
-                    last = f"{{'points': {probe.PROBE}.points[-1:]}}"
-                    timings.extend((await probes.ask(session, last, _Timings)).points)
-                except probes.NoAnswer:
+                    timings.append(await inside.call("scaling.take_timing", shape=_Timing))
+                except sdk.NoAnswer:
                     lost = f"at n = {size}: the kernel ended, and its times with it"
                     return step.model_copy(update={"status": "crashed", "message": lost})
             return result

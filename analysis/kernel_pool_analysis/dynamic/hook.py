@@ -6,7 +6,6 @@ from typing import Any
 
 from kernel_pool import AsyncSession, Result, sdk
 from kernel_pool.hooks import Cell, Finding
-from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sdk import in_thread, mask, secrets_of
 
 from . import probe, text
@@ -15,7 +14,6 @@ from .models import Allocation, FunctionTime, LineTime
 from .profiling import MEASURES, checked_measures
 from .reading import Reading
 
-_INSTALLED = "profile.installed"
 _PATIENCE = 200_000  # lines, after which tracing memory as well would keep people waiting
 _SHOWN = 3
 
@@ -36,23 +34,25 @@ class Profiler:
         session: AsyncSession = cell.session
         if not _is_python(session):
             return
-        await session._state.ready()  # replacing a dead kernel empties the memory
-        if not cell.memory.get(_INSTALLED):
-            await probe.install_for_cells(session, _root(session))
-            cell.memory[_INSTALLED] = True
         patience = _PATIENCE if "time" in self._measure else None
         await probe.arm(
-            session, _number(cell), cell.code, self._measure, adds_up=False, patience=patience
+            session,
+            _root(session),
+            _number(cell),
+            cell.code,
+            self._measure,
+            adds_up=False,
+            patience=patience,
         )
 
     async def after_cell(self, cell: Cell, result: Result) -> list[Finding]:
         session: AsyncSession = cell.session
         usage = [_finding("usage", text.used(result.usage))] if result.usage.wall_ms else []
-        if not _is_python(session) or not cell.memory.get(_INSTALLED) or result.state_lost:
+        if not _is_python(session) or result.state_lost:
             return usage
         try:
-            trace = await probe.trace(session)
-        except NoAnswer as error:
+            trace = await probe.trace_of_cells(session)
+        except sdk.NoAnswer as error:
             return [*usage, _finding("note", f"there are no measurements: {error}")]
         if result.rolled_back:
             return [*usage, _finding("note", "its measurements were rolled back with it")]

@@ -1,20 +1,19 @@
-"""Sends the code of `inside/` to a kernel, and gives the shapes of what may come back."""
+"""Has the tracers of `inside/` measure cells and programs, and checks what they report."""
 
-import functools
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from kernel_pool import AsyncSession, CellError
-from kernel_pool.runner import probes
-from kernel_pool.runner.coverage_data import Arc, LineNumber
-from kernel_pool.sandboxes.grants import INSIDE
-from kernel_pool.sdk.project import sandbox_path
+from kernel_pool import AsyncSession, CellError, Result, sdk
 
-PROBE = f"{probes.SHELL}.kpool_profile"
-TRACING = ("arcs", "allocations", "stopwatch")
+from .subject import Show
 
+INSIDE = f"{__package__}.inside"
+DISPLACED = "a debugger, another tracer or a RecursionError stopped the tracing"
+_UNSAVED = "the program ended before it could save them"
+
+LineNumber = Annotated[int, Field(gt=-(1 << 24), lt=1 << 24)]
 Amount = Annotated[float, Field(ge=0, lt=1e15)]
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Name = Annotated[str, Field(max_length=4096)]
@@ -29,7 +28,7 @@ class TracedUnit(BaseModel):
     offset: LineNumber
     source: _Source
     shown: _Source
-    arcs: list[Arc]
+    arcs: list[tuple[LineNumber, LineNumber]]
     functions: list[tuple[str, LineNumber, _Count, Amount, Amount]] = []
     lines: list[tuple[LineNumber, _Count, Amount]] = []
     allocations: list[tuple[LineNumber, Amount]] = []
@@ -56,28 +55,9 @@ class Trace(BaseModel):
     tests: list[tuple[str, Literal["passed", "failed", "error", "skipped"], _Name]] = []
 
 
-@functools.cache
-def text_of(module: str) -> str:
-    folder = INSIDE / "sdk" if module == "arcs" else Path(__file__).with_name("inside")
-    return (folder / f"{module}.py").read_text(encoding="utf-8")
-
-
-async def install(session: AsyncSession, modules: tuple[str, ...], call: str) -> None:
-    """Run the modules and then `call`, in a namespace of their own. Raises NoAnswer."""
-    load = "for text in texts: exec(compile(text, '<kpool>', 'exec'), globals())"
-    texts = [*map(text_of, modules), call]
-    names = f"{{'__name__': 'kpool', 'shell': {probes.SHELL}, 'texts': {texts!r}}}"
-    await probes.tell(session, f"exec({load!r}, {names})")
-
-
-async def install_for_cells(session: AsyncSession, root: Path | None) -> None:
-    """With no `root`, the modules in the private working folder are the user's."""
-    folder = repr(sandbox_path(root)) if root else "os.path.realpath(shell.starting_dir)"
-    await install(session, (*TRACING, "cells"), f"Cells(shell, {folder})")
-
-
 async def arm(
     session: AsyncSession,
+    root: Path | None,
     number: int,
     code: str,
     measure: frozenset[str],
@@ -86,9 +66,46 @@ async def arm(
     patience: int | None = None,
 ) -> None:
     """Have the next cell measured. With `adds_up`, its data joins that of the cells before."""
-    how: tuple[Any, ...] = "time" in measure, "memory" in measure, patience, adds_up
-    await probes.tell(session, f"{PROBE}.arm{(number, code[:200], *how)!r}")
+    how = {"number": number, "mark": code[:200], "patience": patience, "adds_up": adds_up}
+    how |= {"timed": "time" in measure, "memory": "memory" in measure}
+    await (await sdk.load(session, INSIDE)).call("cells.arm", root, how)
 
 
-async def trace(session: AsyncSession) -> Trace:
-    return await probes.ask(session, f"{PROBE}.report()", Trace)
+async def trace_of_cells(session: AsyncSession) -> Trace:
+    return await (await sdk.load(session, INSIDE)).call("cells.report", shape=Trace)
+
+
+async def run_program(
+    session: AsyncSession, code: str, order: dict[str, Any], stdin: str | None, show: Show | None
+) -> tuple[Result, Trace | sdk.NoAnswer]:
+    """Run a script or a test suite as one cell. Hooks and the audit see `code`, its source."""
+    inside = await sdk.load(session, INSIDE)
+
+    async def launcher(lent: AsyncSession, source: str) -> str:
+        await (await sdk.load(lent, INSIDE)).call("program.prepare", {**order, "source": source})
+        return f"{inside.expression('program.run')}()"
+
+    result = await sdk.run_through(session, code, launcher, stdin=stdin, on_output=show)
+    if result.status == "rejected" or result.state_lost:
+        why = "its kernel was killed" if result.state_lost else "it did not run"
+        return result, sdk.NoAnswer(why)
+    try:
+        trace = await inside.call("program.report", shape=Trace)
+    except sdk.NoAnswer as error:
+        return _as_it_ended(result, Trace()), error
+    return _as_it_ended(result, trace), sdk.NoAnswer(_UNSAVED) if trace.units is None else trace
+
+
+def _as_it_ended(result: Result, trace: Trace) -> Result:
+    """The kernel knows only of the line of ours that started the program."""
+    line = trace.error and trace.error.line
+    changes: dict[str, Any] = {
+        "error": result.error and result.error.model_copy(update={"line": line}),
+        "message": result.message.removesuffix(". Its state is kept"),
+    }
+    if result.status == "error" and (status := trace.status):
+        changes["exit_code"] = status if status > 0 else 128 - status
+        if status < 0:
+            changes |= {"status": "crashed", "error": None}
+            changes["message"] = f"the program was ended by signal {-status}"
+    return result.model_copy(update=changes)

@@ -6,17 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, Result
-from kernel_pool.runner import probes
+from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, Result, sdk
 from kernel_pool.runner.coverage_settings import CoverageSettings
-from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sdk import check_cell, did_you_mean, in_thread, mask, secrets_of
-from kernel_pool.sdk.project import sandbox_path
 
 from . import probe, side_effects
 from .models import Profile
-from .probe import Trace
-from .programs import run_program
+from .probe import Trace, run_program
 from .reading import Reading
 from .subject import Piece, Show, Subject, checked_words, in_pool, load, shared
 
@@ -89,7 +85,7 @@ class _Job:
             notes.append(f"tracing memory inflates these times; it ran only once, as {why_once}")
         result, trace, began = await self._run(pool, first, show)
         about = {**shared(result), "language": language}
-        if isinstance(trace, NoAnswer):
+        if isinstance(trace, sdk.NoAnswer):
             return Profile(**about, notes=[f"there are no measurements: {trace}"])
         reading = Reading(trace, subject.root, secrets_of(pool))
         about |= reading.tables(first, result.ok)
@@ -117,7 +113,7 @@ class _Job:
         if result.status != first.status:
             ending = mask(result.message or "ok", secrets_of(pool))
             notes.append(f"the run that traced memory ended otherwise: {ending}")
-        if isinstance(trace, NoAnswer):
+        if isinstance(trace, sdk.NoAnswer):
             notes.append(f"there are no measurements of memory: {trace}")
             return {"runs": 2}
         reading = Reading(trace, self.subject.root, secrets_of(pool))
@@ -127,7 +123,7 @@ class _Job:
 
     async def _run(
         self, pool: AsyncPool, measure: frozenset[str], show: Show | None
-    ) -> tuple[Result, Trace | NoAnswer, int]:
+    ) -> tuple[Result, Trace | sdk.NoAnswer, int]:
         """The result, the trace or why there is none, and the time at which it began."""
         subject = self.subject
         async with await subject.open(pool) as session:
@@ -135,8 +131,8 @@ class _Job:
             if not subject.script:
                 return *await self._run_cells(session, measure, show), began
             order = {
-                "script": sandbox_path(subject.script),
-                "root": subject.root and sandbox_path(subject.root),
+                "script": subject.script,
+                "root": subject.root,
                 "arguments": self.arguments,
                 "timed": "time" in measure,
                 "memory": "memory" in measure,
@@ -146,21 +142,22 @@ class _Job:
 
     async def _run_cells(
         self, session: AsyncSession, measure: frozenset[str], show: Show | None
-    ) -> tuple[Result, Trace | NoAnswer]:
-        problems: list[NoAnswer] = []
+    ) -> tuple[Result, Trace | sdk.NoAnswer]:
+        problems: list[sdk.NoAnswer] = []
 
         async def arm(piece: Piece) -> None:
             try:
-                await probe.arm(session, piece.number, piece.code, measure, adds_up=True)
-            except NoAnswer as error:
+                await probe.arm(
+                    session, self.subject.root, piece.number, piece.code, measure, adds_up=True
+                )
+            except sdk.NoAnswer as error:
                 problems.append(error)
 
-        await probes.tell(session, "__import__('sys').dont_write_bytecode = True")
-        await probe.install_for_cells(session, self.subject.root)
+        await (await sdk.load(session, probe.INSIDE)).call("cells.write_no_bytecode")
         result = await self.subject.run_cells(session, self.stdin, show, arm)
         if result.state_lost:
-            return result, NoAnswer("they were lost with the kernel")
+            return result, sdk.NoAnswer("they were lost with the kernel")
         try:
-            return result, problems[0] if problems else await probe.trace(session)
-        except NoAnswer as error:
+            return result, problems[0] if problems else await probe.trace_of_cells(session)
+        except sdk.NoAnswer as error:
             return result, error

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kernel_pool.runner.coverage_data import DISPLACED
 from kernel_pool.runner.coverage_settings import CoverageSettings
 from kernel_pool.sdk import mask
 from kernel_pool.sdk.project import host_path, sandbox_path
 
 from .covering import coverage_of
 from .models import Allocation, Coverage, FunctionTime, LineTime, Memory
-from .probe import Trace, TracedUnit
+from .probe import DISPLACED, Trace, TracedUnit
 
 _ROWS = 200
 _MB = 1 << 20

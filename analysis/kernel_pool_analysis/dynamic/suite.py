@@ -8,17 +8,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import AsyncPool, InvalidRequest, Policy, Result
-from kernel_pool.runner.coverage_data import DISPLACED
+from kernel_pool import AsyncPool, InvalidRequest, Policy, Result, sdk
 from kernel_pool.runner.coverage_settings import CoverageSettings
-from kernel_pool.runner.probes import NoAnswer
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.sdk.project import sandbox_path
 from kernel_pool.sdk.text import without_colour
 
 from .models import FailedTest, Suite
-from .probe import Trace
-from .programs import run_program
+from .probe import DISPLACED, Trace, run_program
 from .reading import Reading
 from .subject import Place, Show, checked_policy, checked_words, in_pool, shared
 
@@ -48,22 +44,22 @@ def profile_tests(
         raise InvalidRequest(f"{os.fspath(path)} is in no project; move the tests to a folder")
     settings = CoverageSettings(root)
     order = {
-        "tests": sandbox_path(target),
+        "tests": target,
         "node": node,
-        "root": sandbox_path(root),
+        "root": root,
         "arguments": words,
-        "expected": [sandbox_path(each) for each in settings.expected()],
+        "expected": [*settings.expected()],
     }
     secrets: list[str] = []
 
-    async def run(pool: AsyncPool, _: Show) -> tuple[Result, Trace | NoAnswer]:
+    async def run(pool: AsyncPool, _: Show) -> tuple[Result, Trace | sdk.NoAnswer]:
         secrets.extend(secrets_of(pool))
         async with pool.session() as session:
             code = f"# the tests in {shlex.quote(str(target))!r}"
             return await run_program(session, code, order, None, None)
 
     result, trace = in_pool(place.opened(checked_policy(policy)), hooks, audit, run)
-    if isinstance(trace, NoAnswer):
+    if isinstance(trace, sdk.NoAnswer):
         about = shared(result) | _verdict(result, Trace(), Counter(), words, secrets)
         return Suite(**about, notes=[f"there are no results: {trace}"])
     counts = Counter(outcome for _, outcome, _ in trace.tests)

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from kernel_pool import AsyncSession, Result, sdk
 
 from .. import search
-from ..sending import cell_of, source_of
+from ..sending import cell_of
 from ..verifier import Evidence, testing
 from . import scenes
 from .failures import Failure, failure_of, without_place
@@ -156,7 +156,8 @@ class Tested(Script):
         return search.Case(code, self.path, self._test_path, tests, seconds)
 
     async def _by_pytest(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
-        describer = source_of("debugging/inside/scene")
+        scene = await sdk.load(branch, f"{__package__}.inside.scene")
+        describer = scene.expression("describe")
         trial = await search.run_tests(branch, self.path, code, self._test_path, seconds, describer)
         count = sum(each.status != "skipped" for each in trial.tests)
         if trial.ok or not trial.failures:

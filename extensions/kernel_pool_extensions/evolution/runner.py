@@ -10,8 +10,6 @@ from typing import Annotated, Literal, Protocol
 from pydantic import BaseModel, Field, ValidationError
 
 from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, sdk
-from kernel_pool.runner.probes import NoAnswer
-from kernel_pool.sdk.project import declared, with_declared
 
 from .. import search
 from ..texts import Saved
@@ -96,8 +94,7 @@ class Runner:
         self._layout, self._copy, self.width = layout, copy, width
         codes = [*layout.judges.values(), layout.saved.text]
         opened = {"read": (*policy.read, copy), "workdir": copy if layout.kind == "tests" else None}
-        policy = with_declared(policy.model_copy(update=opened), declared(codes, "python"))
-        self._workers = Workers(pool, policy, width, codes)
+        self._workers = Workers(pool, policy.model_copy(update=opened), width, codes)
 
     async def run(self, trial: Trial) -> Measured:
         layout = self._layout
@@ -112,7 +109,7 @@ class Runner:
             "kind": layout.kind,
             "top": str(self._copy),
             "start": layout.start,
-            "data": data,
+            "data": data.decode("latin-1"),
         }
         order |= {"program": layout.program, "judge": trial.judge, "seed": trial.seed}
         order["watch"] = trial.watch
@@ -126,7 +123,7 @@ class Runner:
         try:
             async with sdk.trial(worker, offline=False, needs=[program]) as branch:
                 ran = await search.run_tests(branch, program, trial.code, trial.judge, trial.limit)
-        except NoAnswer as error:
+        except sdk.NoAnswer as error:
             return Measured(status="crashed", detail=str(error))
         for each in ran.failures:
             if each.status == "hung" or each.error == "Crashed" or each.name == trial.judge:
@@ -140,7 +137,7 @@ def _read(forked: Forked, limit: float) -> Measured:
     if (ended := forked.ended) is None:
         return Measured(status="timed_out", detail=f"it ran for over {limit:.3g} s")
     with contextlib.suppress(ValidationError):
-        return Measured.model_validate_json(forked.answer)
+        return Measured.model_validate(forked.answer)
     if isinstance(ended, int):
         ended = f"its process ended with {'signal' if ended < 0 else 'exit code'} {abs(ended)}"
     return Measured(

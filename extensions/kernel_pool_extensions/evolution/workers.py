@@ -8,23 +8,19 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from kernel_pool import AsyncPool, AsyncSession, Policy, Result, sdk
-from kernel_pool.kernels.family import Preload
-from kernel_pool.kernels.languages import PYTHON
-from kernel_pool.runner import imports, preloads, probes
-from kernel_pool.session.session import QUEUE_TIMEOUT
+from kernel_pool import AsyncPool, AsyncSession, Policy, sdk
 
-from .. import sending
-from ..search import child
+from .. import search
 
+_INSIDE = f"{__package__}.inside"
 _NOISY = {"antigravity", "this"}  # to import them is to run them
 _GRACE = 3  # seconds
 
 
 class Forked(BaseModel):
-    answer: str = ""
+    answer: Any = None
     ended: int | str | None = None
     """The fork's exit code, or what became of its worker. None if the time was up."""
     clean: bool = False
@@ -35,27 +31,22 @@ class Workers:
 
     def __init__(self, pool: AsyncPool, policy: Policy, count: int, codes: Sequence[str]) -> None:
         """What the `codes` import is loaded ahead, if it is safe to fork."""
-        self._pool, self._policy = pool, policy
-        found = frozenset().union(*(imports.preloadable([code]) for code in codes))
-        self._libraries = tuple(name for name in imports.SAFE_TO_FORK if name in found)
+        self._pool, self._policy, self._codes = pool, policy, codes
         named = re.findall(r"(?m)^(?:import|from) +([\w.]+)", "\n".join(codes))
         standard = sys.stdlib_module_names - _NOISY
         self._modules = [name for name in named if name.partition(".")[0] in standard]
-        self._preload: Preload | None = None
-        self._idle: list[tuple[AsyncSession, Any]] = []
+        self._idle: list[AsyncSession] = []
         self._free = asyncio.Semaphore(count)
-        self._scoring = self._forks = ""
 
     async def measure(self, order: dict[str, Any], limit: float) -> Forked:
-        """A worker in which anything is left, or that does not answer, serves no other."""
+        """A worker in which anything is left, or that does not answer, is not used again."""
         async with self.worker() as worker:
-            call = f"{self._forks}.run({self._scoring}.measure, {order!r}, {limit})"
-            running = asyncio.create_task(sdk.run_hidden(worker, call, timeout=math.inf))
+            running = asyncio.create_task(_measured(worker, order, limit))
             found = Forked()
             try:
                 await asyncio.wait([running], timeout=limit + _GRACE)
                 if running.done():
-                    found = _read(running.result())
+                    found = running.result()
             finally:
                 if not found.clean:
                     running.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -65,47 +56,42 @@ class Workers:
     @contextlib.asynccontextmanager
     async def worker(self) -> AsyncIterator[AsyncSession]:
         async with self._free:
-            session, kernel = await self._take()
+            session = await self._take()
             try:
                 yield session
             finally:
-                self._idle.append((session, kernel))
+                self._idle.append(session)
 
     async def close(self) -> None:
-        """Those that are needed after this are new."""
+        """Close the idle workers. Later candidates get new ones."""
         idle, self._idle = self._idle, []
-        await asyncio.gather(*(session.close() for session, _ in idle))
+        await asyncio.gather(*(session.close() for session in idle))
 
-    async def _take(self) -> tuple[AsyncSession, Any]:
+    async def _take(self) -> AsyncSession:
         while self._idle:
-            session, kernel = self._idle.pop()
-            if not (session.closed or kernel.exited) and session._state.main.kernel is kernel:
-                return session, kernel
+            session = self._idle.pop()
+            if not (session.closed or sdk.Details(session).kernel_died):
+                return session
             await session.close()
-        if self._preload is None:
-            stages = (self._libraries,) if self._libraries else ()
-            self._preload = await preloads.usable(self._pool._launcher, self._policy, stages)
-        session = await self._pool._open(
-            PYTHON, self._policy, QUEUE_TIMEOUT, notebook_preload=self._preload
-        )
+        session = await sdk.session_for(self._pool, self._policy, self._codes)
         try:
             await session.pin()
-            self._forks = await sending.installed(session, "evolution/inside/forks")
-            self._scoring = await sending.installed(session, "evolution/inside/scoring")
-            await probes.tell(session, f"{self._scoring}.prepare({self._modules!r})")
+            inside = await sdk.load(session, _INSIDE)
+            await inside.call("scoring.prepare", self._modules)
             if self._policy.workdir:  # which only tests need
-                await child.preload(session)
+                await search.preload(session)
             else:
                 has_mounts = sdk.Details(session).sandbox not in ("process", "none")
-                await probes.tell(session, f"{self._forks}.prepare({has_mounts})")
+                await inside.call("forks.prepare", has_mounts)
         except BaseException:
             await session.close()
             raise
-        return session, session._state.main.kernel
+        return session
 
 
-def _read(result: Result) -> Forked:
+async def _measured(worker: AsyncSession, order: dict[str, Any], limit: float) -> Forked:
     try:
-        return Forked.model_validate_json(result.stdout if result.ok else "")
-    except ValidationError:
-        return Forked(ended=result.message or "its score arrived malformed")
+        inside = await sdk.load(worker, _INSIDE)
+        return await inside.call("forks.run", order, limit, shape=Forked, timeout=math.inf)
+    except sdk.NoAnswer as error:
+        return Forked(ended=str(error))

@@ -14,7 +14,7 @@ from kernel_pool import AsyncSession
 
 from ..edits import Edit, Source, Space
 from ..edits.space import compiles
-from .child import Child, Ended, checked_path, started
+from .child import Ended, Worker, checked_path, started
 from .frontier import Entry, Frontier
 from .judging import Behaviour, Candidate, rank, untidiness
 from .suspicion import Survey, ranked, units
@@ -70,19 +70,23 @@ async def search(
     order |= {"text": case.code[shift:], "units": units(source, shift)}
     order |= {"cpus": math.ceil(session.policy.cpus or 0)}
     files = {test_path: case.test_code, path: case.code}
-    async with started(session, "searching", files, **order) as child:
+    async with started(session, "searching", files, **order) as worker:
         with contextlib.suppress(Ended):
-            if survey := await child.ask(None, Survey, deadline):
-                run = _Search(child, source, deadline, report)
+            if survey := await worker.ask(None, Survey, deadline):
+                run = _Search(worker, source, deadline, report)
                 async for found in run.suggestions(survey, path == test_path):
                     yield found
 
 
 class _Search:
     def __init__(
-        self, child: Child, source: Source, deadline: float, report: Callable[[str], object] | None
+        self,
+        worker: Worker,
+        source: Source,
+        deadline: float,
+        report: Callable[[str], object] | None,
     ) -> None:
-        self._child, self._source, self._report = child, source, report
+        self._worker, self._source, self._report = worker, source, report
         self._deadline, self._reported = deadline, time.monotonic()
         self._span = deadline - time.monotonic()
         self._shift = int(source.code.startswith("\ufeff"))
@@ -126,7 +130,7 @@ class _Search:
             edits.append([*self._splice(entry.edit), entry.level])
         left = max(stop - time.monotonic(), 0.01)
         order = {"edits": edits, "seconds": min(_SLICE, left), "grace": max(left - _SLICE, 0.2)}
-        if not (screened := await self._child.ask(order, _Screened, self._deadline + 2)):
+        if not (screened := await self._worker.ask(order, _Screened, self._deadline + 2)):
             raise Ended("it stopped answering")
         begun = entries[: screened.begun]
         self._tried += sum(entry.level == 0 for entry in begun)
@@ -158,7 +162,7 @@ class _Search:
             self._witness = self._witness or fresh[0].edit
             order = {"witness": self._splice(self._witness), "seconds": min(left / 2, 4)}
             order["edits"] = [self._splice(each.edit) for each in fresh]
-            vetted = await self._child.ask(order, _Vetted, self._deadline + 2)
+            vetted = await self._worker.ask(order, _Vetted, self._deadline + 2)
             behaviours = {each.job: each for each in vetted.results} if vetted else {}
             for job, each in enumerate(fresh):
                 each.behaviour, each.is_vetted = behaviours.get(job), True

@@ -72,14 +72,14 @@ async def run_tests(
     `seconds` is for the whole run. A test may take half of the time that is left, or once one has
     hung, a quarter of a second.
 
-    `describer` is the source of a module whose `describe(error, path)` returns plain data. It runs
-    in the sandbox, on the first failed assertion and on the first exception of any other kind.
+    `describer` is a `LoadedCode.expression` for a function `(error, path)` that returns plain data.
+    It is called on the first failed assertion, and on the first exception of any other kind.
     """
     path, test_path = checked_path(path), checked_path(test_path)
     order = {"path": path, "test_path": test_path, "seconds": seconds}
-    async with started(session, "trial", {path: code}, describer=describer, **order) as child:
+    async with started(session, "trial", {path: code}, describer=describer, **order) as worker:
         try:
-            trial = await child.ask(None, Trial, time.monotonic() + seconds + _GRACE)
+            trial = await worker.ask(None, Trial, time.monotonic() + seconds + _GRACE)
         except Ended as end:
             crash = Outcome(name=test_path, status="failed", error="Crashed", message=str(end))
             return Trial(tests=(crash,))

@@ -54,7 +54,9 @@ class Seen(_Model):
 
 class Answer(_Model):
     failure: _Text | None = None
-    """The stage's process gave no answer."""
+    """Why the stage's process gave no answer."""
+    log: _Text = ""
+    """The end of its standard error."""
 
 
 class Searched(Answer):

@@ -53,9 +53,7 @@ def generate_tests(
     async def work(verifier: Verifier) -> GeneratedTests:
         opened = subject.opened(verifier.policy)
         async with verifier.pool.session("python", policy=opened) as session:
-            stages = Stages(session, subject)
-            await stages.install()
-            job = _Job(subject, chosen, stages)
+            job = _Job(subject, chosen, Stages(session, subject))
             await job.search(seconds, seed, all_public=functions is not None)
             await job.observe(verifier.secrets)
             return await job.measure()

@@ -4,10 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from kernel_pool import AsyncSession, Result
-from kernel_pool.runner import probes
+from kernel_pool import AsyncSession, Result, sdk
 
-from .. import sending
 from .running import brief, failure
 from .verdicts import Evidence
 
@@ -49,14 +47,14 @@ async def tested(
 
 
 async def _in_python(session: AsyncSession, tests: str, mark: str) -> str:
-    module = await sending.installed(session, "verifier/inside/cases")
+    cases = await sdk.load(session, f"{__package__}.inside.cases")
     imports = re.findall(r"(?m)^from +(\w+) +import[ (\n]+(\w+)", tests)
     for name, alias in re.findall(r"(?m)^import +(\w+)(?: +as +(\w+))?", tests):
         imports += [(name, each) for each in re.findall(rf"\b{alias or name}\.(\w+)", tests)]
     if imports:
-        await probes.tell(session, f"{module}.stand_in({imports!r}, {probes.SHELL}.user_ns)")
+        await cases.call("stand_in", imports)
     names = re.findall(r"(?m)^(?:(?:async +)?def|class) +(\w+)", tests)
-    run = f"await {module}.run({names!r}, globals())"
+    run = f"await {cases.expression('run')}({names!r}, globals())"
     return f"{_STARTS_A_RUNNER.sub('pass', tests)}\n{run}\nprint({mark!r})"
 
 

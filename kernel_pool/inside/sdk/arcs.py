@@ -113,7 +113,6 @@ def trace_notebook(root: str) -> None:
     """Trace each cell for the rest of this kernel's life, and of its forks' lives."""
     _notebook[:] = [tracer := Arcs(root)]
     shell = sys.modules["IPython"].get_ipython()
-    shell.kpool_arcs = tracer
     shell.events.register("pre_run_cell", lambda info: info.store_history and tracer.start())
 
 

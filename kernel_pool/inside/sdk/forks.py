@@ -31,19 +31,13 @@ _GLANCE = 0.1  # seconds between looks at whether the worker has ended
 class Fork:
     """Starts `work(fork)` in a forked worker. Both sides can then `send` and `receive` messages.
 
-    The parent must call `end`. With `memory_mb`, the worker gets a MemoryError once it has taken
-    that much more. A `detached` worker has a process group of its own, no input or output, and none
-    of the kernel's connections; use that when the parent is a kernel. Messages are JSON, unless
-    they are `pickled`, which lets the worker run code in its parent.
+    The parent must call `end`. A `detached` worker has a process group of its own, no input or
+    output, and none of the kernel's connections; use that when the parent is a kernel. Messages are
+    JSON, unless they are `pickled`, which lets the worker run code in its parent.
     """
 
     def __init__(
-        self,
-        work: Callable[[Fork], object],
-        *,
-        memory_mb: int | None = None,
-        detached: bool = False,
-        pickled: bool = False,
+        self, work: Callable[[Fork], object], *, detached: bool = False, pickled: bool = False
     ) -> None:
         # The functions are looked up now, since the work may replace those of a module.
         self._dumps, self._loads = (
@@ -59,8 +53,9 @@ class Fork:
         if not self._pid:
             self._socket, theirs = theirs, self._socket
         theirs.close()
+        self._socket.setblocking(True)  # whatever default timeout the user's code has set
         if not self._pid:
-            self._work(work, memory_mb)
+            self._work(work)
 
     def send(self, message: Any) -> None:
         """Raises OSError if the other side has ended. A worker's own forks send nothing."""
@@ -95,6 +90,15 @@ class Fork:
             while True:
                 yield self.receive(deadline - time.monotonic())
 
+    @staticmethod
+    def limit_memory(megabytes: int) -> None:
+        """In a worker: beyond this much more it gets a MemoryError, and the kernel lives on."""
+        with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as file:
+            limit = int(file.read().split()[5]) * resource.getpagesize() + (megabytes << 20)
+            hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
     def fileno(self) -> int:
         """Lets `select` wait for several workers. Then read all that has come, by `messages(0)`."""
         return self._socket.fileno()
@@ -111,13 +115,11 @@ class Fork:
             self._socket.close()
         return self._exit_code
 
-    def _work(self, work: Callable[[Fork], object], memory_mb: int | None) -> None:
+    def _work(self, work: Callable[[Fork], object]) -> None:
         leave, exit_code = os._exit, 1
         try:
             if self._detached:
                 _detach(self._socket.fileno())
-            if memory_mb:
-                _limit_memory(memory_mb)
             work(self)
             exit_code = 0
         except BaseException:
@@ -150,15 +152,6 @@ class Fork:
             return bool(self._pid and os.waitid(os.P_PID, self._pid, flags))
         except ChildProcessError:
             return True
-
-
-def _limit_memory(megabytes: int) -> None:
-    """A greedy worker gets a MemoryError before the sandbox's limit ends the whole kernel."""
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as file:
-        limit = int(file.read().split()[5]) * resource.getpagesize() + (megabytes << 20)
-        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def _detach(kept: int) -> None:

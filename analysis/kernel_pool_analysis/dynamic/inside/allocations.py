@@ -8,6 +8,8 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from kernel_pool.sdk.inside import FILENAME
+
 if TYPE_CHECKING:
     from .stopwatch import Line, Unit
 
@@ -127,7 +129,7 @@ class Allocations:
             size, frames = block[1:3]
             place: Place = None, 0
             for name, number in frames:  # the innermost first
-                if name == "<kpool>" or name in self.units:
+                if name == FILENAME or name in self.units:
                     place = self.units.get(name), number
                     break
             found[place] = found.get(place, 0) + size * (stride if size < _LARGE else 1)

@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .allocations import Allocations
-    from .stopwatch import Stopwatch, Unit, unit_of_file
+from kernel_pool.sdk.inside import arcs
+
+from .allocations import Allocations
+from .stopwatch import Stopwatch, Unit, unit_of_file
 
 _TIMED = ("<timed exec>", "<timed eval>")  # what `%%time` calls the rest of its cell
+_installed: list[Cells] = []
+
+
+def arm(root: str | None, how: dict[str, Any]) -> None:
+    """Measure the next cell. With no `root`, the user's modules are in the working folder."""
+    if not _installed:
+        shell = sys.modules["IPython"].get_ipython()
+        _installed.append(Cells(shell, root or os.path.realpath(shell.starting_dir)))
+    _installed[0].arm(**how)
+
+
+def report() -> dict[str, Any]:
+    return _installed[0].report() if _installed else {}
+
+
+def write_no_bytecode() -> None:
+    sys.dont_write_bytecode = True
 
 
 class Cells:
@@ -23,7 +43,6 @@ class Cells:
         self._settings: tuple[bool, bool, int | None] = False, False, None
         self._number, self._code, self._depth = 0, "", 0
         self._adds_up = False
-        shell.kpool_profile = self
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
         cache, show = shell.compile.cache, shell.showtraceback
@@ -57,9 +76,8 @@ class Cells:
         self._stop(memory_too=True)
         watch, self._watch, self._armed, self._depth = self._watch, None, None, 0
         found = {**watch.report(), "cell": self._number} if watch else {}
-        if arcs := getattr(self._shell, "kpool_arcs", None):  # of `--coverage`, which stood aside
-            for unit in (each for each in found.get("units", ()) if each["file"]):
-                arcs.add(unit["file"], unit["arcs"])
+        for unit in (each for each in found.get("units", ()) if each["file"]):
+            arcs.credit(unit["file"], unit["arcs"])
         return found
 
     def _before(self, info: Any) -> None:

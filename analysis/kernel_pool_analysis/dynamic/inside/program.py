@@ -13,70 +13,62 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from .allocations import Allocations
-    from .stopwatch import Stopwatch, Unit, unit_of_file
-    from .testing import run_tests
+from kernel_pool.sdk.inside import FILENAME, python_command
 
-_BOOT = """import sys
-if sys.path[0] == '': del sys.path[0]
-import json
-with open(sys.argv[1]) as file: order = json.load(file)
-names = {'__name__': 'kpool'}
-for text in order['modules']: exec(compile(text, '<kpool>', 'exec'), names)
-names['be_the_child'](order)"""
+from .allocations import Allocations
+from .stopwatch import Stopwatch, Unit, unit_of_file
+
+_orders: list[dict[str, Any]] = []
+_started: list[tuple[Any, str]] = []  # the child, and the path of its report
 
 
-class Program:
-    """The kernel's side."""
+def prepare(order: dict[str, Any]) -> None:
+    _orders[:] = [order]
 
-    def __init__(self, shell: Any) -> None:
-        shell.kpool_profile = self
-        self._child: Any = None
-        self._path = ""
-        self.order: dict[str, Any] = {}
 
-    def run(self) -> None:
-        """If the program fails, so does the cell, with its error."""
-        import subprocess
-        import tempfile
+def run() -> None:
+    """In the kernel. If the program fails, so does the cell, with the program's error."""
+    import subprocess  # not at the top, or the child could not import a module of the same name
+    import tempfile
 
-        order, folder = self.order, tempfile.mkdtemp()
-        self._path = f"{folder}/report.json"
-        with open(f"{folder}/order.json", "w") as file:
-            json.dump({**order, "report": self._path, "scratch": folder}, file)
-        # In a group of its own, it gets each interrupt once.
-        command = [sys.executable, "-B", "-c", _BOOT, file.name]
-        self._child = subprocess.Popen(command, start_new_session=True)
-        try:
-            status = self._child.wait()
-        except KeyboardInterrupt:
-            self._child.send_signal(signal.SIGINT)
-            raise _rendered("KeyboardInterrupt", "", []) from None
-        if error := self._read().get("error"):
-            raise _rendered(error["name"], error["message"], error["traceback"].splitlines())
-        if status < 0:
-            raise _rendered("Crashed", f"the program was ended by signal {-status}", [])
-        if status and "script" in order:
-            raise _rendered("SystemExit", str(status), [])
+    order, folder = _orders.pop(), tempfile.mkdtemp()
+    order |= {"report": f"{folder}/report.json", "scratch": folder}
+    python, *words = python_command(f"{__name__}.be_the_child", order)
+    # In a group of its own, it gets each interrupt once.
+    child = subprocess.Popen([python, "-B", *words], start_new_session=True)
+    _started[:] = [(child, order["report"])]
+    try:
+        status = child.wait()
+    except KeyboardInterrupt:
+        child.send_signal(signal.SIGINT)
+        raise _rendered("KeyboardInterrupt", "", []) from None
+    if error := _read(order["report"]).get("error"):
+        raise _rendered(error["name"], error["message"], error["traceback"].splitlines())
+    if status < 0:
+        raise _rendered("Crashed", f"the program was ended by signal {-status}", [])
+    if status and "script" in order:
+        raise _rendered("SystemExit", str(status), [])
 
-    def report(self) -> dict[str, Any]:
-        """A program that ignored the interrupt is asked for its data, and then killed."""
-        import subprocess
 
-        for patience, insist in ((1, self._child.terminate), (10, self._child.kill)):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(patience)
-                break
-            insist()
-        return {**self._read(), "status": self._child.wait()}
+def report() -> dict[str, Any]:
+    """In the kernel. A program that ignored the interrupt is asked for its data, then killed."""
+    import subprocess
 
-    def _read(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError), open(self._path) as file:
-            return json.load(file)
-        return {}
+    child, path = _started.pop()
+    for patience, insist in ((1, child.terminate), (10, child.kill)):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(patience)
+            break
+        insist()
+    return {**_read(path), "status": child.wait()}
+
+
+def _read(path: str) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError), open(path) as file:
+        return json.load(file)
+    return {}
 
 
 def _rendered(name: str, message: str, lines: list[str]) -> Exception:
@@ -84,7 +76,8 @@ def _rendered(name: str, message: str, lines: list[str]) -> Exception:
     return type(name, (Exception,), {"_render_traceback_": lambda _: lines})(message)
 
 
-def be_the_child(order: dict[str, Any]) -> None:
+def be_the_child(order: dict[str, Any]) -> Any:
+    """In the new interpreter. Returns what to exit with."""
     pid, saving = os.getpid(), threading.Lock()
     sys.stdout.reconfigure(line_buffering=True)  # pyright: ignore[reportAttributeAccessIssue]
     os.register_at_fork(after_in_child=_leave_a_fork_alone)
@@ -104,7 +97,11 @@ def be_the_child(order: dict[str, Any]) -> None:
         signal.signal(signal.SIGTERM, on_terminate)
         return save
 
-    sys.exit((_run_script if "script" in order else run_tests)(order, saver))
+    if "script" in order:
+        return _run_script(order, saver)
+    from .testing import run_tests
+
+    return run_tests(order, saver)
 
 
 def _leave_a_fork_alone() -> None:
@@ -164,7 +161,7 @@ def _described(error: BaseException, path: str) -> dict[str, Any]:
     import traceback
 
     whole = traceback.TracebackException.from_exception(error)
-    whole.stack[:] = [frame for frame in whole.stack if frame.filename != "<kpool>"]
+    whole.stack[:] = [frame for frame in whole.stack if frame.filename != FILENAME]
     lines = [frame.lineno for frame in whole.stack if frame.filename == path]
     if not lines and isinstance(error, SyntaxError):
         lines = [error.lineno]

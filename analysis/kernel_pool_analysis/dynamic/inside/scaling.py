@@ -18,46 +18,50 @@ from typing import Any
 
 _BATCH, _ENOUGH, _BUILDING = 0.004, 0.5, 0.02  # seconds of the processor
 _ROUNDS, _MOST_CALLS = 5, 1 << 16
+_timings: list[dict[str, Any]] = []
 
 
-class Scaling:
-    def __init__(self, shell: Any, script: str | None) -> None:
-        """A `script` is set up to run as if imported, so that its main block does not."""
-        self.points: list[dict[str, Any]] = []
-        self._variables = shell.user_ns
-        shell.kpool_profile = self
-        sys.dont_write_bytecode = True
-        if script:
-            sys.argv = [script]
-            sys.path.insert(0, os.path.dirname(script))
-            sys.modules["__profiled__"] = shell.user_module
-            shell.user_ns.update(__name__="__profiled__", __file__=script)
+def prepare(script: str | None) -> None:
+    """Set a `script` up to run as if it were imported, so that its main block does not."""
+    sys.dont_write_bytecode = True
+    if script:
+        sys.argv = [script]
+        sys.path.insert(0, os.path.dirname(script))
+        sys.modules["__profiled__"] = _shell().user_module
+        _shell().user_ns.update(__name__="__profiled__", __file__=script)
 
-    def measure(
-        self, size: int, build: Callable[[int], Any], call: Callable[[int, Any], Any]
-    ) -> None:
-        """The best of several rounds. An input that the call changes is made anew for each."""
-        call = _uncached(call, self._variables)
-        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-            began = time.process_time()
-            data = build(size)
-            building = time.process_time() - began
-            before = _contents(data)
-            rounds = [_round(call, size, [data])]
-            is_reusable = before is not None and before == _contents(data)
-            affordable = int(_BUILDING / max(building, 2e-6)) + 1
-            most = _MOST_CALLS if is_reusable else affordable
-            spent, calls = _cost(rounds[0]), 1
-            while len(rounds) <= _ROUNDS and spent < _ENOUGH:
-                calls = min(most, int(_BATCH / max(_cost(rounds[-1]), 1e-8)) + 1)
-                # Several where they are cheap, or the processor would learn a small one by heart.
-                new = min(calls, affordable - is_reusable)
-                inputs = [build(size) for _ in range(new)] or [data]
-                rounds.append(_round(call, size, (inputs * (calls // len(inputs) + 1))[:calls]))
-                spent += _cost(rounds[-1]) * calls
-        cpu, wall, _ = map(min, zip(*rounds))
-        waits = all(_waited(each) for each in rounds)
-        self.points.append({"size": size, "cpu": cpu, "wall": wall, "waits": waits})
+
+def measure(size: int, build: Callable[[int], Any], call: Callable[[int, Any], Any]) -> None:
+    """The best of several rounds. An input that the call changes is made anew for each."""
+    call = _uncached(call, _shell().user_ns)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        began = time.process_time()
+        data = build(size)
+        building = time.process_time() - began
+        before = _contents(data)
+        rounds = [_round(call, size, [data])]
+        is_reusable = before is not None and before == _contents(data)
+        affordable = int(_BUILDING / max(building, 2e-6)) + 1
+        most = _MOST_CALLS if is_reusable else affordable
+        spent, calls = _cost(rounds[0]), 1
+        while len(rounds) <= _ROUNDS and spent < _ENOUGH:
+            calls = min(most, int(_BATCH / max(_cost(rounds[-1]), 1e-8)) + 1)
+            # Several where they are cheap, or the processor would learn a small one by heart.
+            new = min(calls, affordable - is_reusable)
+            inputs = [build(size) for _ in range(new)] or [data]
+            rounds.append(_round(call, size, (inputs * (calls // len(inputs) + 1))[:calls]))
+            spent += _cost(rounds[-1]) * calls
+    cpu, wall, _ = map(min, zip(*rounds))
+    waits = all(_waited(each) for each in rounds)
+    _timings.append({"cpu": cpu, "wall": wall, "waits": waits})
+
+
+def take_timing() -> dict[str, Any]:
+    return _timings.pop()
+
+
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython()
 
 
 def _uncached(call: Any, variables: dict[str, Any]) -> Any:

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from kernel_pool.inside.sdk.arcs import is_pausing, is_resuming, outside_of, project_file
+from kernel_pool.sdk.inside import arcs
 
+if TYPE_CHECKING:
     from .allocations import Allocations
 
 _MAX_SOURCE = 2 << 20
@@ -34,7 +34,7 @@ class Unit:
 
 
 def unit_of_file(name: str, root: str | None) -> Unit | None:
-    if not (path := project_file(name, root)):
+    if not (path := arcs.project_file(name, root)):
         return None
     try:
         with open(path, "rb") as file:
@@ -61,7 +61,7 @@ class Line:
 class Function:
     def __init__(self, unit: Unit, code: CodeType) -> None:
         self.unit, self.name = unit, getattr(code, "co_qualname", code.co_name)
-        self.entry = Line(unit, outside_of(code))
+        self.entry = Line(unit, arcs.outside_of(code))
         self.lines = {self.entry.number: self.entry}
         self.calls, self.total = 0, 0.0
         self.is_cell = unit.cell is not None and code.co_name == "<module>"
@@ -164,7 +164,7 @@ class Stopwatch:
         clock = time.perf_counter if self._timed else int
         step, overhead = int(self._timed), self._overhead
         by_name: dict[str, Any] = self._by_name
-        memory = self.memory
+        memory, is_pausing, is_resuming = self.memory, arcs.is_pausing, arcs.is_resuming
         stack: list[Any] = []
         open_calls: set[Function] = set()
         here = nowhere = Line(None, 0)

@@ -1,28 +1,22 @@
-"""Runs a function in a fork of the kernel, and then ends all that it has started.
-
-A session's own `fork` costs twice as much, since its copy must be a whole kernel.
-"""
+"""Measures each candidate in a fork of the kernel, and then ends all that it has started."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import gc
-import json
 import os
-import select
 import shutil
 import signal
-import stat
-import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Callable
 from typing import Any
 
+from kernel_pool.sdk.inside import Fork
+
+from .scoring import measure
+
 _SUBREAPER = 36
-_LONGEST_ANSWER = 1 << 16
 _PATIENCE = 1  # seconds for the processes that are left to end
 
 _private: list[str] = []
@@ -39,63 +33,24 @@ def prepare(has_mounts: bool) -> None:
     gc.freeze()  # or each fork would copy the pages that a collection touches
 
 
-def run(work: Callable[[Any], Any], order: Any, seconds: float) -> None:
-    """Prints JSON: the `answer` or how it `ended`, and whether this sandbox is still `clean`."""
-    folder, (ours, theirs) = tempfile.mkdtemp(), os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        pid = os.fork()
-    if not pid:
-        _in_the_fork(work, order, folder, theirs)
-    os.close(theirs)
-    answer = _line(ours, pid, time.monotonic() + seconds)
-    os.close(ours)
-    with contextlib.suppress(OSError):
-        os.kill(-pid, signal.SIGKILL)
-    os.kill(pid, signal.SIGKILL)
-    ended = None if answer is None else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+def run(order: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """Gives the `answer` or how the fork `ended`, and whether this sandbox is still `clean`."""
+    folder = tempfile.mkdtemp()
+
+    def work(parent: Fork) -> None:
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        parent.send(measure(order))
+
+    worker, answer, is_late = Fork(work, detached=True), None, False
+    try:
+        answer = next(worker.messages(seconds), None)
+    except TimeoutError:
+        is_late = True
+    exit_code = worker.end()
     are_gone = _end_the_rest()
     shutil.rmtree(folder, ignore_errors=True)
-    text = answer.decode(errors="replace") if answer else ""
-    print(
-        json.dumps({"answer": text, "ended": ended, "clean": are_gone and _files() == _untouched})
-    )
-
-
-def _in_the_fork(work: Callable[[Any], Any], order: Any, folder: str, out: int) -> None:
-    dumps, write, leave, process = json.dumps, os.write, os._exit, os.getpid()
-    try:
-        os.setsid()
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for descriptor in {*map(int, os.listdir("/dev/fd"))} - {out, nowhere}:
-            with contextlib.suppress(OSError):  # it must not speak for the kernel
-                if descriptor < 3 or not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                    os.dup2(nowhere, descriptor, descriptor < 3)
-        sys.stdin = sys.stdout = sys.stderr = open(os.devnull, "r+")  # noqa: SIM115
-        os.environ["TMPDIR"] = tempfile.tempdir = folder
-        answer = dumps(work(order)).encode() + b"\n"
-        if os.getpid() == process:  # and not a copy that it has forked
-            write(out, answer)
-    finally:
-        leave(1)
-
-
-def _line(descriptor: int, pid: int, deadline: float) -> bytes | None:
-    """None if the time is up. A child of the fork may hold the pipe open after it has ended."""
-    heard, waits = b"", select.poll()
-    waits.register(descriptor, select.POLLIN)
-    while not heard.endswith(b"\n") and len(heard) < _LONGEST_ANSWER:
-        if (left := deadline - time.monotonic()) < 0:
-            return None
-        if waits.poll(min(left, 0.1) * 1000):
-            if not (data := os.read(descriptor, _LONGEST_ANSWER)):
-                break
-            heard += data
-        elif os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            break
-    return heard
+    is_clean = are_gone and _files() == _untouched
+    return {"answer": answer, "ended": None if is_late else exit_code, "clean": is_clean}
 
 
 def _end_the_rest() -> bool:

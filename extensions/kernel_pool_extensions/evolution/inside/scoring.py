@@ -122,7 +122,7 @@ def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
     with contextlib.suppress(FileNotFoundError):
         os.remove(program)
     with open(program, "wb") as file:
-        file.write(order["data"])
+        file.write(order["data"].encode("latin-1"))
     start = os.path.dirname(program)
     while start != top and os.path.exists(os.path.join(start, "__init__.py")):
         start = os.path.dirname(start)

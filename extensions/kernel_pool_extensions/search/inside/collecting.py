@@ -12,6 +12,8 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
+from kernel_pool.sdk.inside import PytestRun
+
 from .forks import alarm
 from .plain import Test, defines_tests, run_case
 
@@ -31,23 +33,7 @@ def collect(
     errors: list[BaseException] = []
     used = []
 
-    class Plugin:
-        @pytest.hookimpl(hookwrapper=True)
-        def pytest_load_initial_conftests(self, early_config: Any, args: list[str]) -> Any:
-            known = early_config.known_args_namespace
-            if hasattr(known, "numprocesses"):
-                args.append("-n0")
-            if hasattr(known, "no_cov"):
-                known.no_cov = True
-                args.append("--no-cov")
-            if raised := (yield).excinfo:
-                errors.append(getattr(raised[1], "cause", raised[1]))
-
-        def pytest_exception_interact(self, call: Any) -> None:
-            error = call.excinfo.value
-            is_wrapped = type(error).__name__ == "CollectError"
-            errors.append((is_wrapped and error.__cause__) or error)
-
+    class HandOver:
         @pytest.hookimpl(tryfirst=True)
         def pytest_runtestloop(self, session: Any) -> bool:
             alarm(0)
@@ -62,7 +48,9 @@ def collect(
     alarm(seconds)
     try:
         with contextlib.redirect_stderr(said):
-            pytest.main([*quiet, *words, os.path.relpath(path)], [Plugin()])
+            PytestRun(on_error=errors.append).run(
+                [*quiet, *words, os.path.relpath(path)], HandOver()
+            )
     except BaseException as error:
         errors.append(error)
     finally:

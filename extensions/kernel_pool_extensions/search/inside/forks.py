@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import mmap
-import os
-import resource
 import select
 import signal
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from kernel_pool.sdk.inside import Fork
 
 CRASHED, STALLED = "crashed", "stalled"
 _IDLE = -1
@@ -28,15 +27,6 @@ def hang(*_: Any) -> bool:
 def shared_numbers(count: int) -> Any:
     """Floats, at first zero, that later forks share."""
     return memoryview(mmap.mmap(-1, 8 * max(count, 1))).cast("d")
-
-
-def limit_memory(megabytes: int) -> None:
-    """Beyond this much more, an allocation raises MemoryError."""
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as file:
-        limit = int(file.read().split()[5]) * resource.getpagesize() + (megabytes << 20)
-        resource.setrlimit(
-            resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1])
-        )
 
 
 def alarm(seconds: float) -> None:
@@ -65,7 +55,7 @@ class Batch:
         # Two workers may race for the counter. Then a job is done twice, but none is left out.
         self._next = shared_numbers(1)
         self._jobs, self._deadlines = shared_numbers(workers), shared_numbers(workers)
-        self._running: dict[int, tuple[int, int, bytearray]] = {}
+        self._running: dict[Fork, int] = {}
         self._slot, self._last_start = 0, 0.0
         self.results: dict[int, Any] = {}
 
@@ -85,42 +75,31 @@ class Batch:
         while self._running:
             ready = select.select(list(self._running), [], [], 0.05)[0]
             now = time.monotonic()
-            for pipe, (slot, _, heard) in list(self._running.items()):
-                if pipe in ready:
-                    heard += (data := os.read(pipe, 1 << 16))
-                    if not data:
-                        self._end(pipe, CRASHED)
+            for worker, slot in list(self._running.items()):
+                if worker in ready:
+                    with contextlib.suppress(TimeoutError):  # so it is still at work
+                        for job, result in worker.messages(0):
+                            self.results[job] = result
+                        self._end(worker, CRASHED)
                 elif now > min(self._deadlines[slot], self._last_start + grace):
-                    self._end(pipe, STALLED)
+                    self._end(worker, STALLED)
         return self.results
 
     def _start(self, slot: int) -> None:
-        self._jobs[slot], self._deadlines[slot] = _IDLE, float("inf")
-        pipe, mouth = os.pipe()
-        if pid := os.fork():
-            os.close(mouth)
-            self._running[pipe] = slot, pid, bytearray()
-            return
-        try:
+        def work(parent: Fork) -> None:
             self._slot = slot
-            with open(mouth, "w") as out:
-                while (job := self.begun) < self._count and time.monotonic() < self._last_start:
-                    self._jobs[slot], self._next[0] = job, job + 1
-                    if (result := self._work(job)) is not None:
-                        out.write(json.dumps([job, result]) + "\n")
-                        out.flush()
-                self._jobs[slot] = _IDLE
-        finally:
-            os._exit(0)
+            while (job := self.begun) < self._count and time.monotonic() < self._last_start:
+                self._jobs[slot], self._next[0] = job, job + 1
+                if (result := self._work(job)) is not None:
+                    parent.send([job, result])
+            self._jobs[slot] = _IDLE
 
-    def _end(self, pipe: int, why: str) -> None:
-        slot, pid, heard = self._running.pop(pipe)
-        os.kill(pid, signal.SIGKILL)
-        status = os.waitpid(pid, 0)[1]
-        os.close(pipe)
-        self.results.update(map(json.loads, heard.split(b"\n")[:-1]))
+        self._jobs[slot], self._deadlines[slot] = _IDLE, float("inf")
+        self._running[Fork(work)] = slot
+
+    def _end(self, worker: Fork, why: str) -> None:
+        slot, exit_code = self._running.pop(worker), worker.end()
         if (job := int(self._jobs[slot])) != _IDLE:
-            by_timer = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGVTALRM
-            self.results.setdefault(job, STALLED if by_timer else why)
+            self.results.setdefault(job, STALLED if exit_code == -signal.SIGVTALRM else why)
             if self.begun < self._count and time.monotonic() < self._last_start:
                 self._start(slot)

@@ -7,8 +7,10 @@ import os
 import warnings
 from typing import Any
 
+from kernel_pool.sdk.inside import Fork
+
 from .collecting import collect, repeatable, suits_pytest
-from .forks import limit_memory, within
+from .forks import within
 from .fuel import Tank
 from .plain import Script, Test
 from .screen import Screen, prepare_timers
@@ -20,14 +22,14 @@ _MOST_WORKERS = 4
 _MEGABYTES_A_WORKER = 256
 
 
-def serve(order: dict[str, Any], link: Any) -> None:
+def serve(order: dict[str, Any], parent: Fork) -> None:
     path, patience = order["test_path"], order["seconds"] / 4
-    limit_memory(order["memory"] // 2)
+    parent.limit_memory(order["memory"] // 2)
     failures: list[BaseException] = []
 
     def use(tests: list[Test]) -> None:
         try:
-            _serve(Swapped(order, tests), order, link)
+            _serve(Swapped(order, tests), order, parent)
         except BaseException as error:  # pytest would swallow it
             failures.append(error)
 
@@ -44,13 +46,13 @@ def serve(order: dict[str, Any], link: Any) -> None:
     if failures:
         raise failures[0]
     forget_project()
-    _serve(Rerun(order), order, link)
+    _serve(Rerun(order), order, parent)
 
 
-def _serve(subject: Any, order: dict[str, Any], link: Any) -> None:
+def _serve(subject: Any, order: dict[str, Any], parent: Fork) -> None:
     """It never returns."""
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, order["cpus"] or _MOST_WORKERS)
-    limit_memory(min(_MEGABYTES_A_WORKER, order["memory"] // (2 * workers)))
+    parent.limit_memory(min(_MEGABYTES_A_WORKER, order["memory"] // (2 * workers)))
     warnings.simplefilter("ignore")
     gc.freeze()
     surveyed = survey(subject, order["seconds"] / 5, workers)
@@ -58,13 +60,13 @@ def _serve(subject: Any, order: dict[str, Any], link: Any) -> None:
     subject.load()
     prepare_timers()
     screen = Screen(subject, surveyed, workers)
-    link.send(_merged([part for parts in surveyed for part in parts]))
+    parent.send(_merged([part for parts in surveyed for part in parts]))
     while True:
-        request = link.receive()
+        request = parent.receive()
         if "witness" in request:
-            link.send(vet(screen, request, workers))
+            parent.send(vet(screen, request, workers))
         else:
-            link.send(screen.batch(request["edits"], request["seconds"], request["grace"]))
+            parent.send(screen.batch(request["edits"], request["seconds"], request["grace"]))
 
 
 def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:

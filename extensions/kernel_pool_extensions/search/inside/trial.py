@@ -12,8 +12,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from kernel_pool.sdk.inside import Fork, PytestRun
+
 from .collecting import collect, suits_pytest
-from .forks import CRASHED, Batch, Hung, alarm, limit_memory, shared_numbers, within
+from .forks import CRASHED, Batch, Hung, alarm, shared_numbers, within
 from .plain import Script, Test, is_skip
 
 _FIRST_FRAMES, _LAST_FRAMES, _LOCALS = 4, 6, 12
@@ -24,9 +26,9 @@ _AFTER_A_HANG = 0.25  # seconds for each test, once the run is known to have fai
 Outcome = dict[str, Any]
 
 
-def serve(order: dict[str, Any], link: Any) -> None:
-    limit_memory(order["memory"] * 2 // 3)
-    link.send({"tests": _Run(order).outcomes()})
+def serve(order: dict[str, Any], parent: Fork) -> None:
+    parent.limit_memory(order["memory"] * 2 // 3)
+    parent.send({"tests": _Run(order).outcomes()})
 
 
 class _Run:
@@ -80,10 +82,15 @@ class _Run:
     def _run_items(self, items: list[Any]) -> None:
         import pytest
 
-        outcome: Outcome = {}
-        limit, describe = [0.0], self._outcome
+        failures: list[Outcome] = []
+        limit = [0.0]
 
-        class Plugin:
+        def describe(error: BaseException) -> None:
+            """At once, while the test's fixtures still stand."""
+            if not failures:
+                failures.append(self._outcome(error))
+
+        class Deadline:
             @pytest.hookimpl(hookwrapper=True)
             def pytest_runtest_setup(self) -> Any:
                 theirs = signal.getitimer(signal.ITIMER_REAL)[0]  # pytest-timeout's
@@ -94,23 +101,23 @@ class _Run:
             def pytest_runtest_makereport(self, call: Any) -> Any:
                 if call.excinfo:
                     alarm(0)
-                report = (yield).get_result()
-                if report.failed and outcome["status"] in ("passed", "skipped"):
-                    error = call.excinfo and call.excinfo.value
-                    outcome.update(describe(error or AssertionError(report.longreprtext)))
-                elif report.skipped and outcome["status"] == "passed":
-                    outcome["status"] = "skipped"
+                yield
 
         def run(number: int, seconds: float) -> Outcome:
-            outcome.clear()
-            outcome["status"], limit[0] = "passed", seconds
+            failures.clear()
+            limit[0] = seconds
             item, following = items[number], items[number + 1 : number + 2] or [None]
             item.ihook.pytest_runtest_protocol(item=item, nextitem=following[0])
             alarm(0)
-            return outcome
+            status, why = tests.outcomes.pop(item.nodeid, ("passed", ""))
+            if status in ("passed", "skipped"):
+                return {"status": status}
+            describe(AssertionError(why))  # as for a test that was expected to fail, and passed
+            return failures[0]
 
-        if items:
-            items[0].config.pluginmanager.register(Plugin())
+        tests = PytestRun(on_error=describe)
+        for plugin in (tests, Deadline()) if items else ():
+            items[0].config.pluginmanager.register(plugin)
         self._run_each([item.nodeid for item in items], run)
 
     def _run_each(self, names: list[str], run: Callable[[int, float], Outcome]) -> None:
@@ -156,10 +163,9 @@ class _Run:
         return outcome
 
     def _scene(self, error: BaseException) -> str:
-        names: dict[str, Any] = {"__name__": "kpool"}
         with contextlib.suppress(Exception, Hung), within(min(3, self._left() / 3)):
-            exec(compile(self._describer, "<kpool>", "exec"), names)  # kpool: ignore[S102]
-            text = json.dumps(names["describe"](error, self._program))
+            describe = eval(self._describer, {})  # kpool: ignore[S307]
+            text = json.dumps(describe(error, self._program))
             return text if len(text) <= _LONGEST_SCENE else ""
         return ""
 

@@ -1,1 +1,1 @@
-"""Runs in the sandbox, on the user's interpreter, as a package that `launcher.py` unpacks."""
+"""The part of test generation that runs in the sandbox. `launcher.py` is the way in."""

@@ -6,26 +6,22 @@ it, where a made-up argument must not name a file to be deleted.
 
 from __future__ import annotations
 
-import contextlib
 import io
 import mmap
 import os
-import pickle
-import resource
-import select
 import signal
 import struct
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any
+
+from kernel_pool.sdk.inside import Fork
 
 Send = Callable[[Any], None]
 
 SLOW, HUNGRY, DEEP = "takes too long", "takes too much memory", "recurses too deeply"
 _HEAD = struct.Struct("qqq")
-_OUR_FAULT = 99
 _EFFECTS = {
     **dict.fromkeys(("socket", "urllib", "webbrowser"), "uses the network"),
     **dict.fromkeys(("os", "shutil", "tempfile", "subprocess"), "uses files or processes"),
@@ -53,56 +49,23 @@ class Progress:
 
 
 def in_fork(work: Callable[[Send], None], until: float, memory_mb: int) -> tuple[list[Any], str]:
-    """What `work` sent, and why it ended early if it did. It is killed at `until`."""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            os.close(reading)
-            _limit_memory(memory_mb)
-            with open(writing, "wb") as pipe:
-                work(lambda message: (pipe.write(pickle.dumps(message)), pipe.flush())[1])
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc(file=sys.__stderr__)
-        finally:
-            os._exit(_OUR_FAULT)
-    os.close(writing)
-    data, is_late = io.BytesIO(), False
-    while not (is_late := not select.select([reading], [], [], _left(until))[0]):
-        if not data.write(os.read(reading, 1 << 16)):
-            break
-    os.close(reading)
-    if is_late:
-        os.kill(child, signal.SIGKILL)
-    status = os.waitpid(child, 0)[1]
-    return _messages(data), SLOW if is_late else _ending(status)
+    """Gives what `work` sent, and why it ended early if it did. It is killed at `until`."""
 
+    def limited(parent: Fork) -> None:
+        parent.limit_memory(memory_mb)
+        work(parent.send)
 
-def _left(until: float) -> float:
-    return max(0, until - time.monotonic())
-
-
-def _ending(status: int) -> str:
-    if os.WIFSIGNALED(status) and os.WTERMSIG(status) in (signal.SIGPROF, signal.SIGALRM):
-        return SLOW
-    return "ends the process" if status else ""
-
-
-def _messages(data: io.BytesIO) -> list[Any]:
-    found = []
-    data.seek(0)
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            found.append(pickle.load(data))
-    return found
-
-
-def _limit_memory(memory_mb: int) -> None:
-    """So that a greedy call gets a MemoryError before the sandbox's limit ends the kernel."""
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as file:
-        limit = int(file.read().split()[0]) * resource.getpagesize() + (memory_mb << 20)
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    worker, messages = Fork(limited, pickled=True), []
+    try:
+        for message in worker.messages(until - time.monotonic()):
+            messages.append(message)
+    except TimeoutError:
+        return messages, SLOW
+    finally:
+        exit_code = worker.end()
+    if -exit_code in (signal.SIGPROF, signal.SIGALRM):
+        return messages, SLOW
+    return messages, "ends the process" if exit_code else ""
 
 
 def allow(seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""Runs in the kernel: unpacks the other modules, and starts a new interpreter for each stage.
+"""Runs in the kernel, and starts a new interpreter for each stage.
 
 Only a new one can have another hash seed, and the kernel then never imports the user's code.
 """
@@ -6,6 +6,7 @@ Only a new one can have another hash seed, and the kernel then never imports the
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -14,65 +15,53 @@ import sys
 import tempfile
 from typing import Any
 
-_START = (
-    "import json, sys; order = json.load(open(sys.argv.pop())); sys.path[:] = order['sys_path']; "
-    "from kpool_testing.stages import main; main(order)"
-)
+from kernel_pool.sdk.inside import python_command
+
 _SOLVER_WORK = "3000000"  # a limit on work repeats, where one on time does not
 
 
-class Launcher:
-    def __init__(self, modules: dict[str, str], source: str | None) -> None:
-        self._scratch = os.path.realpath(tempfile.mkdtemp())
-        # Hypothesis takes constants from every module that is not in a folder of tests.
-        self._ours = os.path.join(self._scratch, "tests")
-        os.makedirs(f"{self._ours}/kpool_testing")
-        for name, text in modules.items():
-            _write(f"{self._ours}/kpool_testing/{name}.py", text)
-        self._place: dict[str, Any] = {}
-        if source is not None:
-            os.mkdir(folder := f"{self._scratch}/source")
-            _write(f"{folder}/subject.py", source)
-            self._place = {"file": f"{folder}/subject.py", "paths": [folder], "start": folder}
-        self.answer: dict[str, Any] = {}
+def run(order: dict[str, Any], hash_seed: int, patience: float) -> dict[str, Any]:
+    """The stage's answer, which has a `failure` if the process gave none."""
+    scratch = os.path.realpath(tempfile.mkdtemp())
+    known = [path for path in sys.path if path and path != os.getcwd()]
+    order |= {"scratch": scratch, "answer": f"{scratch}/answer", "sys_path": known}
+    start = None
+    if order["file"] is None:
+        start = _folder_with(order["source"])
+        order |= {"file": f"{start}/subject.py", "paths": [start]}
+    added = {
+        "PYTHONHASHSEED": str(hash_seed),
+        "CROSSHAIR_SMT_RLIMIT": _SOLVER_WORK,
+        "HYPOTHESIS_STORAGE_DIRECTORY": scratch,
+        "PYTHONUTF8": "1",
+    }
+    with open(f"{scratch}/said", "w+b") as said:
+        process = subprocess.Popen(
+            python_command(f"{__package__}.stages.main", order),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=said,
+            cwd=start,
+            env={**os.environ, **added},
+            start_new_session=True,
+        )
+        failure = _wait(process, patience)
+        said.seek(max(0, said.seek(0, os.SEEK_END) - 2000))
+        log = said.read().decode(errors="replace").strip()
+    try:
+        with open(order["answer"], encoding="ascii") as file:
+            return {**json.load(file), "log": log}
+    except (OSError, ValueError):
+        return {"failure": f"{failure}: {log.splitlines()[-1]}" if log else failure, "log": log}
 
-    def run(self, order: dict[str, Any], hash_seed: int, patience: float) -> None:
-        """It sets `answer`, which has a `failure` if the process gave none."""
-        scratch = tempfile.mkdtemp(dir=self._scratch)
-        known = [path for path in sys.path if path and path != os.getcwd()]
-        order = {**order, **self._place, "scratch": scratch, "answer": f"{scratch}/answer"}
-        _write(f"{scratch}/order", json.dumps({**order, "sys_path": [*known, self._ours]}))
-        added = {
-            "PYTHONHASHSEED": str(hash_seed),
-            "CROSSHAIR_SMT_RLIMIT": _SOLVER_WORK,
-            "HYPOTHESIS_STORAGE_DIRECTORY": scratch,
-            "PYTHONUTF8": "1",
-        }
-        with open(f"{scratch}/said", "w+b") as said:
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    "import sys; del sys.path[0]; " + _START,
-                    f"{scratch}/order",
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=said,
-                cwd=order.get("start"),
-                env={**os.environ, **added},
-                start_new_session=True,
-            )
-            failure = _wait(process, patience)
-            said.seek(max(0, said.seek(0, os.SEEK_END) - 2000))
-            last = said.read().decode(errors="replace").strip()
-        try:
-            with open(order["answer"], encoding="ascii") as file:
-                self.answer = json.load(file)
-        except (OSError, ValueError):
-            self.answer = {"failure": f"{failure}: {last.splitlines()[-1]}" if last else failure}
-        if last:
-            print(last, file=sys.stderr)
+
+@functools.lru_cache(1)
+def _folder_with(source: str) -> str:
+    """A folder in which the source text is `subject.py`."""
+    folder = os.path.realpath(tempfile.mkdtemp())
+    with open(f"{folder}/subject.py", "w", encoding="utf-8") as file:
+        file.write(source)
+    return folder
 
 
 def _wait(process: subprocess.Popen[bytes], patience: float) -> str:
@@ -84,8 +73,3 @@ def _wait(process: subprocess.Popen[bytes], patience: float) -> str:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-def _write(path: str, text: str) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text)

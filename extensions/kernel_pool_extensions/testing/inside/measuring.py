@@ -7,7 +7,9 @@ import os
 from typing import Any
 
 import coverage
-import pytest
+import pytest  # noqa: F401  (before the counting starts)
+
+from kernel_pool.sdk.inside import PytestRun
 
 
 def measure(order: dict[str, Any]) -> dict[str, Any]:
@@ -15,13 +17,7 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
     path, report = (os.path.join(order["scratch"], name) for name in ("test_kpool.py", "report"))
     with open(path, "w", encoding="utf-8") as file:
         file.write(order["code"])
-    passed, failed = [], []
-
-    class Plugin:
-        def pytest_runtest_logreport(self, report: Any) -> None:
-            if not report.passed or report.when == "call":
-                (passed if report.passed else failed).append(report.nodeid.rpartition("::")[2])
-
+    tests = PytestRun()
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     os.environ.pop("PYTEST_ADDOPTS", None)
     counter = coverage.Coverage(
@@ -30,13 +26,16 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
     words = ["-q", "--tb=line", "--assert=plain", "--noconftest", "-p", "no:cacheprovider"]
     counter.start()
     if order["code"]:
-        pytest.main([*words, "-c", os.devnull, "--rootdir", order["scratch"], path], [Plugin()])
+        tests.run([*words, "-c", os.devnull, "--rootdir", order["scratch"], path])
     counter.stop()
     counter.get_data().add_arcs({order["file"]: [(-1, -1)]})  # in case nothing of it ran
     counter.json_report([order["file"]], outfile=report)
     with open(report, encoding="utf-8") as file:
         counted = next(iter(json.load(file)["files"].values()))
     names = ("executed_lines", "missing_lines", "executed_branches", "missing_branches")
+    statuses = {name.rpartition("::")[2]: status for name, (status, _) in tests.outcomes.items()}
+    passed = [name for name, status in statuses.items() if status == "passed"]
+    failed = [name for name, status in statuses.items() if status != "passed"]
     return {"passed": passed, "failed": failed, **{name: counted[name] for name in names}}
 
 

@@ -6,6 +6,7 @@ import faulthandler
 import importlib.util
 import json
 import os
+import sys
 import time
 import traceback
 import warnings
@@ -15,7 +16,7 @@ from . import loading
 
 
 def main(order: dict[str, Any]) -> None:
-    began = time.monotonic()
+    began, sys.path[:] = time.monotonic(), order["sys_path"]
     warnings.simplefilter("ignore")
     faulthandler.disable()
     loading.open_paths(order)

@@ -6,15 +6,12 @@ import ast
 import re
 import sys
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from kernel_pool.sdk.inside import arcs as tracing
 
 from . import isolation, loading, probes, recipes
 from .isolation import Refused, Watch
-
-if TYPE_CHECKING:
-    from kernel_pool.inside.sdk.arcs import is_pausing, is_resuming
-else:
-    from .arcs import is_pausing, is_resuming
 
 Goal = tuple[int, int]
 """A branch from a line to another, or 0 and a line."""
@@ -145,7 +142,7 @@ class Bench:
                     counted[name] = is_own and "-packages/" not in name
                 return count if counted[name] else None
             outside = -code.co_firstlineno
-            last = frame.f_lineno if is_resuming(frame) else outside
+            last = frame.f_lineno if tracing.is_resuming(frame) else outside
 
             def on_line(frame: FrameType, event: str, _: Any) -> None:
                 nonlocal last
@@ -155,7 +152,7 @@ class Bench:
                     if left[0] < 0:
                         watch.why = LONG
                         raise Refused
-                elif event == "return" and not is_pausing(frame):
+                elif event == "return" and not tracing.is_pausing(frame):
                     add((last, outside))
 
             return on_line

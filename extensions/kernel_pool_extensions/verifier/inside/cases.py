@@ -11,9 +11,12 @@ import types
 import unittest
 from typing import Any
 
+from kernel_pool.sdk.inside import PytestRun
 
-def stand_in(imports: list[tuple[str, str]], space: dict[str, Any]) -> None:
+
+def stand_in(imports: list[tuple[str, str]]) -> None:
     """Tests may import the code from a file that is not here. A pair is a module and a name."""
+    space = sys.modules["IPython"].get_ipython().user_ns
     for name, member in imports:
         if member in space and name not in sys.modules and not importlib.util.find_spec(name):
             vars(sys.modules.setdefault(name, types.ModuleType(name))).update(space)
@@ -50,18 +53,8 @@ def _needs_pytest(test: Any) -> bool:
 
 
 def _by_pytest(tests: dict[str, Any], names: list[str], space: dict[str, Any]) -> None:
-    import pytest
-
     errors: list[BaseException] = []
-    passed: list[str] = []
-
-    class Listener:
-        def pytest_exception_interact(self, call: Any) -> None:
-            errors.append(call.excinfo.value)
-
-        def pytest_runtest_logreport(self, report: Any) -> None:
-            passed.extend([report.nodeid] * (report.passed and report.when == "call"))
-
+    pytest = PytestRun(on_error=errors.append)
     given = sys.modules["_kpool_given"] = types.ModuleType("_kpool_given")
     vars(given).update({name: space[name] for name in names if name in space}, **tests)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -69,8 +62,8 @@ def _by_pytest(tests: dict[str, Any], names: list[str], space: dict[str, Any]) -
         with open(path := os.path.join(folder, "test_given.py"), "w") as file:
             file.write("from _kpool_given import *\n")
         flags = ["-qqx", "--tb=no", "--capture=no", "--assert=plain", "-pno:faulthandler"]
-        code = pytest.main([*flags, f"--rootdir={folder}", path], [Listener()])
+        code = pytest.run([*flags, f"--rootdir={folder}", path])
     if errors and isinstance(errors[0], Exception):
         raise errors[0]
-    if errors or code or not passed:
+    if errors or code or all(status != "passed" for status, _ in pytest.outcomes.values()):
         raise AssertionError(errors[0] if errors else "pytest passed no test")
