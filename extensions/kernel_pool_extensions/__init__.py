@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .changes.workspace import NotApplied, Workspace
     from .debugging.api import debug, diagnose
     from .debugging.hook import Debugger
-    from .debugging.reports import Diagnosis, Repair
+    from .debugging.results import Diagnosis, Repair
     from .delivery.delivering import deliver
     from .delivery.pipeline import run_pipeline
     from .evolution.api import evolve
@@ -78,7 +78,7 @@ _HOMES = {
     "changes.workspace": "NotApplied Workspace",
     "debugging.api": "debug diagnose",
     "debugging.hook": "Debugger",
-    "debugging.reports": "Diagnosis Repair",
+    "debugging.results": "Diagnosis Repair",
     "delivery.delivering": "deliver",
     "delivery.pipeline": "run_pipeline",
     "evolution.api": "evolve",

@@ -12,7 +12,7 @@ from kernel_pool.sdk import check_cell, require_extra
 if TYPE_CHECKING:
     from kernel_pool.sdk import Toolbox
 
-    from .debugging.reports import Repair
+    from .debugging.results import Repair
 
 _MAX_TEXT = 16_000
 

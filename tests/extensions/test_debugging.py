@@ -9,7 +9,7 @@ from kernel_pool_extensions import Debugger, debug, diagnose
 from kernel_pool_extensions.debugging import programs
 from kernel_pool_extensions.debugging.failures import Failure
 from kernel_pool_extensions.debugging.narrowing import Changes
-from kernel_pool_extensions.debugging.proposals import slips, spelling
+from kernel_pool_extensions.debugging.proposals import names, syntax_errors
 from support import PATIENCE, kpool, notebook, succeeds
 
 STATE = """
@@ -123,13 +123,13 @@ def test_the_hook_in_the_other_languages(language, setup, cell, values, shown):
     ],
 )
 def test_slips_of_syntax(language, broken, mended):
-    assert next(slips.propose(broken, Failure(language, "SyntaxError", ""))).code == mended
+    assert next(syntax_errors.propose(broken, Failure(language, "SyntaxError", ""))).code == mended
 
 
 def test_what_is_near_enough_to_be_a_slip():
-    assert spelling.nearest("x", ["y", "X"]) == ["X"]
-    assert spelling.nearest("sales_2023", ["sales_2024", "sale_2023"]) == ["sale_2023"]
-    assert spelling.nearest("fro", ["from", "for"]) == ["for", "from"]
+    assert names.nearest("x", ["y", "X"]) == ["X"]
+    assert names.nearest("sales_2023", ["sales_2024", "sale_2023"]) == ["sale_2023"]
+    assert names.nearest("fro", ["from", "for"]) == ["for", "from"]
 
 
 def test_a_fault_of_logic_in_a_file_as_windows_saves_it(tmp_path):

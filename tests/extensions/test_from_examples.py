@@ -5,8 +5,7 @@ import pytest
 
 import kernel_pool as kp
 from kernel_pool_extensions import from_examples
-from kernel_pool_extensions.synthesis.checking import checked
-from kernel_pool_extensions.synthesis.functions import propose
+from kernel_pool_extensions.synthesis.api import checked, propose
 from kernel_pool_extensions.synthesis.problem import Deadline
 
 # The last row of each is not shown to the search.

@@ -14,7 +14,7 @@ import pytest
 
 from kernel_pool.cli.main import main
 from kernel_pool.errors import InvalidRequest, KernelPoolError
-from kernel_pool_extensions.memory import Memory, Refused, entries, schema
+from kernel_pool_extensions.memory import Memory, Refused, entries, snippets
 from kernel_pool_extensions.verifier import Claim, Evidence, Example, Verdict
 from support import missing
 
@@ -195,13 +195,13 @@ def test_version_one_of_the_format_is_read_and_written(tmp_path):
 
 
 def test_a_migration_is_made_whole_or_not_at_all(shelf, monkeypatch):
-    first, step = schema.MIGRATIONS, "ALTER TABLE snippets ADD COLUMN more"
+    first, step = snippets.MIGRATIONS, "ALTER TABLE snippets ADD COLUMN more"
     before = shelf.path.read_bytes()
-    monkeypatch.setitem(vars(schema.FORMAT), "migrations", [*first, (step, "nonsense")])
+    monkeypatch.setitem(vars(snippets.FORMAT), "migrations", [*first, (step, "nonsense")])
     with pytest.raises(KernelPoolError):
         shelf.list()
     assert shelf.path.read_bytes() == before
-    monkeypatch.setitem(vars(schema.FORMAT), "migrations", [*first, (step,)])
+    monkeypatch.setitem(vars(snippets.FORMAT), "migrations", [*first, (step,)])
     assert len(shelf.list()) == len(SHELF)
     assert rows(shelf.path, "PRAGMA user_version") == [(len(first) + 1,)]
 

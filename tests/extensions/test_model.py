@@ -114,7 +114,7 @@ def test_what_is_meant_for_openai_goes_to_no_other_address(monkeypatch):
 
 def test_the_default_address_alone_takes_openais_key(monkeypatch):
     with Endpoint("ok") as endpoint:
-        monkeypatch.setattr("kernel_pool_extensions.model.client.HOSTED", endpoint.url)
+        monkeypatch.setattr("kernel_pool_extensions.model.chat.HOSTED", endpoint.url)
         monkeypatch.delenv("OPENAI_API_KEY", raising=False)
         with pytest.raises(InvalidRequest, match="neither an address nor a key"):
             ask(Model("hosted"))

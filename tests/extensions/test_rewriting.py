@@ -7,9 +7,8 @@ import pytest
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool_extensions.rewriting import adapt, add
-from kernel_pool_extensions.rewriting.functions import chosen
-from kernel_pool_extensions.rewriting.rewrites import ADDITIONS, adapted, added
-from kernel_pool_extensions.rewriting.text import checked
+from kernel_pool_extensions.rewriting.api import ADDITIONS, adapted, added, chosen
+from kernel_pool_extensions.rewriting.parsing import checked
 from support import succeeds
 
 

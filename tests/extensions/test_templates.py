@@ -2,8 +2,7 @@ import pytest
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool_extensions.generation import generate, list_templates
-from kernel_pool_extensions.generation.catalogue import Template, _ours
-from kernel_pool_extensions.generation.matching import close_templates
+from kernel_pool_extensions.generation.catalogue import Template, _ours, close_templates
 
 AWKWARD = 'a\'b"c""" \\ $(echo x) `echo y` ${z} {{ 7 * 7 }} */ --\n\té\u2028\'; x'
 # The text is also put in a comment, from which it must not get out.

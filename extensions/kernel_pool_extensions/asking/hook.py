@@ -1,12 +1,128 @@
-"""The hook `ask`, which answers `%%ask` and `%ask`."""
+"""The hook behind `%%ask`. A model writes a cell, which is tried on a fork and then shown."""
+
+import os
+import re
+from dataclasses import dataclass
 
 from kernel_pool import AsyncSession, InvalidRequest, sdk
 from kernel_pool.hooks import Answer, Cell, Reject, Rewrite
+from kernel_pool.sdk import mask, secrets_of
 
 from ..cell_magics import Approve, answered, flags_of, is_approved, shown
-from ..model import Model, required
-from ..verifier import dialect_of
-from .drafting import Draft, draft
+from ..debugging.failures import Failure, failure_of
+from ..model import Model, Reply, fenced, required
+from ..verifier import Evidence, Verdict, Verifier, dialect_of
+from . import inventory
+
+_TRIAL_SECONDS, _PREVIEW, _LISTED = 60, 1500, 10
+_NAMES = {"python": "Python", "deno": "TypeScript (Deno)", "bash": "bash", "sql": "SQL (DuckDB)"}
+_CACHES = re.compile(r"/__pycache__/|deno[^/]*/\w+_cache_v\d+(?:-shm|-wal|-journal)?$")
+_ASKED_FOR = ("destructive-sql",)  # the trial shows what it changes, and then it waits for a yes
+_SYSTEM = (
+    "You write one notebook cell in {}. Use the session's names as they are listed, and do not "
+    "define them again. Change nothing that exists unless you are asked to. Show the result. "
+    "Reply with only the code, in one fenced block."
+)
+
+
+@dataclass(frozen=True)
+class Draft:
+    code: str
+    verdict: Verdict
+    output: str = ""
+    """Of its trial."""
+    changes: tuple[str, ...] = ()
+    """What exists already and was changed by the trial, or may have been."""
+    failure: Failure | None = None
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.verdict.ran and not self.changes
+
+    def __str__(self) -> str:
+        lines = [self.code.rstrip(), "", self.verdict.summary]
+        lines += [f"On the fork it gave:\n{self.output}"] * bool(self.output)
+        if self.verdict.ran:
+            listed = ", ".join(self.changes[:_LISTED]) + " and more" * (len(self.changes) > _LISTED)
+            lines.append(f"It changes {listed or 'no existing variable, table or file'}.")
+        return "\n".join(lines).lstrip("\n")
+
+
+async def draft(session: AsyncSession, request: str, model: Model, with_values: bool) -> Draft:
+    """The first that runs, or else the last."""
+    language, secrets = sdk.Details(session).dialect, secrets_of(session)
+    async with sdk.trial(session) as branch:
+        outline = await inventory.outline(branch, with_values)
+    chat = model.chat(_SYSTEM.format(_NAMES[language]), secrets=secrets)
+    question = f"The session has:\n{fenced(outline or 'nothing yet')}\n\n{request}"
+    found = Draft("", Verdict(evidence=[Evidence("syntax", False, "the model wrote no code")]))
+
+    async def objection(reply: Reply) -> str | None:
+        nonlocal found
+        if (code := reply.code(language)) is None:
+            return reply.why_no_code
+        if (found := await _tried(session, code, language)).verdict.ok:
+            return None
+        if found.failure and not with_values:
+            return _bare(found.failure, code)
+        return found.verdict.feedback
+
+    await chat.ask_until_accepted(question, objection)
+    return found
+
+
+async def _tried(session: AsyncSession, code: str, language: str) -> Draft:
+    output, changes, failure = "", [], None
+
+    async def run(code: str) -> list[Evidence]:
+        nonlocal output, changes, failure
+        async with sdk.trial(session) as branch:
+            before = await inventory.marks(branch, code)
+            seconds = min(_TRIAL_SECONDS, session.policy.timeout or _TRIAL_SECONDS)
+            result = await branch.run(code, timeout=seconds)
+            if failure := failure_of(result, language):
+                return [Evidence("runs", False, failure.headline)]
+            output = mask(result.stdout + (result.text or ""), secrets_of(branch))
+            after = None if result.state_lost else await inventory.marks(branch, code)
+            changes = _changed(before, after) + await _touched(branch)
+            if sdk.Details(branch).has_companions and code.lstrip().startswith("%%"):
+                changes.append("perhaps the state of another language's kernel")
+        return [Evidence("runs", True, "it runs without error on a fork of the session")]
+
+    verdict = await Verifier(None).verify(code, language, run=run, excused=_ASKED_FOR)
+    shown = output.rstrip()[:_PREVIEW] + "…" * (len(output) > _PREVIEW)
+    return Draft(code, verdict, shown, tuple(changes), failure)
+
+
+def _changed(before: inventory.Marks | None, after: inventory.Marks | None) -> list[str]:
+    if before is None or after is None:
+        return ["perhaps any variable, as they could not be compared"]
+    return [
+        f"`{name}`" if after.get(name, "") != mark else f"perhaps `{name}`"
+        for name, mark in before.items()
+        if mark is None or after.get(name) != mark
+    ]
+
+
+async def _touched(branch: AsyncSession) -> list[str]:
+    """The supervisor has seen each try at a file, also those that it refused."""
+    if (paths := await sdk.touched_files(branch)) is None:
+        return ["perhaps any file"]
+    return [f"the file {os.path.basename(each)}" for each in paths if not _CACHES.search(each)]
+
+
+def _bare(failure: Failure, code: str) -> str:
+    """A message can quote data, so only the quotes that the code has too are passed on."""
+    quoted = re.findall(r"""["'`]([^"'`\n]{1,80})["'`]|^(\w+) is not defined""", failure.message)
+    about = [
+        word
+        for word in dict.fromkeys(map("".join, quoted))
+        if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", code)
+    ]
+    where = f" at line {failure.line}" * bool(failure.line)
+    kind = failure.kind if re.fullmatch(r"\w{1,60}", failure.kind) else "an error"
+    return f"{kind}{where}" + f", about {', '.join(map(repr, about[:3]))}" * bool(about)
+
 
 _LONGEST = 20_000
 

@@ -2,19 +2,20 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from kernel_pool import InvalidRequest, Pool
 from kernel_pool.sdk.cli import load_settings
-from kernel_pool.sdk.project import find_project
-from kernel_pool.sdk.text import log_line, one_line
+from kernel_pool.sdk.project import find_project, open_regular, replace_file
+from kernel_pool.sdk.text import encode_like, log_line, one_line, read_text
 
 from .. import generation
 from ..generation import Generated, changing
 from ..verifier import Verdict, dialect_of
-from . import generate_output, inputs, printing
+from . import inputs, printing
 
 Arguments = argparse.Namespace
 
@@ -31,12 +32,12 @@ def run(action: str, words: list[str], arguments: Arguments) -> int:
         return _templates(arguments)
     if action == "explain":
         return _explain(words[0], arguments)
-    generate_output.check(arguments)
+    _check_output(arguments)
     chosen = load_settings(arguments, find_project(Path.cwd()))
     with Pool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool:
         outcome = _ACTIONS[action](words, arguments, pool)
     if outcome.code is not None and arguments.output is not None:
-        generate_output.write(outcome.code, arguments)
+        _write_output(outcome.code, arguments)
     if arguments.json:
         printing.document(
             {**outcome.document, "ok": outcome.code is not None, "code": outcome.code}
@@ -264,3 +265,33 @@ def _findings(name: str, source: str) -> list[Any]:
         return not isinstance(file, str) or source == "-" or whole.endswith(f"/{file.lstrip('/')}")
 
     return list(filter(is_here, found))
+
+
+def _check_output(arguments: argparse.Namespace) -> None:
+    """Before the work, so that none is lost."""
+    if (name := arguments.output) is None:
+        return
+    if os.path.isdir(name) or not Path(name).parent.is_dir():
+        raise InvalidRequest(f"--output cannot be {name!r}; name a file in a folder that exists")
+    if os.path.lexists(name) and not arguments.force:
+        raise InvalidRequest(f"{name} exists; choose another name, or add --force to replace it")
+
+
+def _write_output(code: str, arguments: argparse.Namespace) -> None:
+    """A file that is replaced keeps its line ends and encoding. On failure the code is printed."""
+    path = Path(os.path.realpath(arguments.output))
+    try:
+        if not (arguments.force and path.exists()):
+            with open(path, "xb") as file:
+                file.write(code.encode())
+            return
+        with open_regular(path) as file:
+            start = file.read(1 << 16)
+        first_line = read_text(start, errors="replace", keep_ends=True).partition("\n")[0]
+        text = code.replace("\n", "\r\n") if first_line.endswith("\r") else code
+        replace_file(path, encode_like(start, text))
+    except OSError as error:
+        printing.code(code)
+        raise InvalidRequest(
+            f"cannot write {arguments.output}: {error.strerror}; choose another --output"
+        ) from None

@@ -12,10 +12,10 @@ from kernel_pool.sdk import check_cell, mask
 from .. import texts
 from ..model import Model
 from ..verifier import Verifier, dialect_of, with_verifier
-from . import programs, tracebacks
-from .causes import diagnosis_of
+from . import diagnosing, programs
 from .cells import debug_cell
-from .reports import Diagnosis, Repair
+from .diagnosing import diagnosis_of
+from .results import Diagnosis, Repair
 
 BUDGET = 60
 
@@ -77,8 +77,8 @@ def diagnose(traceback: str, code: str = "") -> Diagnosis:
     """
     if not (isinstance(traceback, str) and isinstance(code, str)):
         raise InvalidRequest("give the traceback and the code as text")
-    pasted = tracebacks.read(
-        mask(traceback) if len(traceback) <= tracebacks.MAX_SIZE else traceback
+    pasted = diagnosing.read(
+        mask(traceback) if len(traceback) <= diagnosing.MAX_SIZE else traceback
     )
     found = diagnosis_of(texts.plain(code), pasted.failure, file=pasted.file)
     return found.model_copy(update={"source": pasted.source[:300] or found.source})

@@ -11,11 +11,11 @@ from kernel_pool_analysis import syntax
 from ..diffs import unified
 from ..model import Model
 from ..verifier import Verdict
-from . import scenes
-from .causes import diagnosis_of
+from . import failures
+from .diagnosing import diagnosis_of
 from .failures import Failure, failure_of
 from .repairing import Repairer
-from .reports import Repair
+from .results import Repair
 from .stages import Cell, Report
 
 
@@ -120,7 +120,7 @@ def unbroken(code: str, verdict: Verdict) -> Repair:
 async def _looked_at(stage: Cell, code: str, failure: Failure) -> Failure:
     try:
         async with stage.branch() as branch:
-            return await scenes.with_scene(branch, code, failure)
+            return await failures.with_scene(branch, code, failure)
     except CannotFork:  # which the verifier will say
         return failure
 

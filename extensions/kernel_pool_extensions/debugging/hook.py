@@ -15,7 +15,7 @@ from ..texts import plain
 from ..verifier import dialect_of
 from .api import BUDGET, checked_budget, chosen_model
 from .cells import Mended, debug_cell
-from .reports import Repair
+from .results import Repair
 
 _AFTER_A_CELL = 10
 _WORTH_A_LOOK = ("error", "timeout", "out_of_memory", "crashed")

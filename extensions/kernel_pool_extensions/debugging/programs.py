@@ -27,7 +27,7 @@ from ..model import Model
 from ..texts import Saved
 from ..verifier import Evidence, Verdict, Verifier, dialect_of
 from .cells import debug_cell, mend, unbroken
-from .reports import Repair
+from .results import Repair
 from .stages import Report, Script, Tested
 
 _HAS_TESTS = re.compile(r"^(?:async )?def test|^class \w+\(.*TestCase\)", re.MULTILINE)

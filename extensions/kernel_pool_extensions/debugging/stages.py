@@ -13,9 +13,9 @@ from kernel_pool import AsyncSession, Result, sdk
 from .. import search
 from ..sending import cell_of
 from ..verifier import Evidence, testing
-from . import scenes
+from . import failures
 from .failures import Failure, failure_of, without_place
-from .proposals import Proposal, operators
+from .proposals import Proposal, logic
 
 Report = Callable[[str], object] | None
 
@@ -79,7 +79,7 @@ class Cell:
     async def search(self, code: str, seconds: float, report: Report) -> AsyncGenerator[Proposal]:
         """For faults of logic, which only a test or an assertion can show."""
         if self.language != "python":
-            for each in operators.propose(code, self.language) if self.tests else ():
+            for each in logic.other_operators(code, self.language) if self.tests else ():
                 yield each
         elif case := self._case(self._prelude + code, seconds):
             async with (
@@ -106,7 +106,7 @@ class Cell:
         return await branch.run(self.rest_of(code), timeout=seconds)
 
     async def _explained(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
-        return await scenes.with_scene(branch, code, failure)
+        return await failures.with_scene(branch, code, failure)
 
 
 class Script(Cell):
@@ -134,7 +134,7 @@ class Script(Cell):
     async def _explained(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
         if self.language != "python":
             return await super()._explained(branch, code, failure)
-        failure = await scenes.with_scene(branch, code, failure, self.path)
+        failure = await failures.with_scene(branch, code, failure, self.path)
         return replace(failure, line=failure.scene.line)
 
 
@@ -171,10 +171,10 @@ class Tested(Script):
         first = min(trial.failures, key=lambda each: each.error == "AssertionError")
         own = [each for each in first.frames if each.file == self.path]
         last = (own or first.frames or [None])[-1]
-        scene = scenes.parsed(first.scene)
+        scene = failures.parsed(first.scene)
         if last and not (own and scene.values):
             scene = scene.model_copy(update={"values": last.locals})
-        scene = scenes.without_secrets(scene, self.session)
+        scene = failures.without_secrets(scene, self.session)
         kind = "timeout" if first.status == "hung" else first.error
         message = without_place(first.message)
         recurs = len(own) > len({each.function for each in own})
@@ -207,7 +207,7 @@ class Tested(Script):
                 line=line and int(line[1]),
                 test=self._test_path,
             )
-        failure = await scenes.with_scene(branch, code, failure)
+        failure = await failures.with_scene(branch, code, failure)
         return Showing([Evidence("tests", False, _in_a_line(failure))], failure)
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 
 from ..splicing import spliced
-from . import reshaping, rewriting, statements, tokens
+from . import extending, reshaping, statements, tokens
 from .kinds import Types
 from .scope import Region, Scope, is_callee, owners
 from .site import Site
@@ -22,10 +22,10 @@ _OF_A_VALUE = (
     *(reshaping.boundaries, reshaping.swaps, reshaping.unwrappings, reshaping.omissions),
     *(reshaping.regroupings, reshaping.wrappings, reshaping.slices, reshaping.arguments),
     *(reshaping.filters, reshaping.added_filter, reshaping.renamings),
-    *(rewriting.replacements, rewriting.conditions, rewriting.extensions, rewriting.limits),
-    *(rewriting.applications, rewriting.fallbacks),
+    *(extending.replacements, extending.conditions, extending.extensions, extending.limits),
+    *(extending.applications, extending.fallbacks),
 )
-_OF_A_TARGET = (tokens.attributes, reshaping.swaps, reshaping.slices, rewriting.targets)
+_OF_A_TARGET = (tokens.attributes, reshaping.swaps, reshaping.slices, extending.targets)
 _OF_A_CALLEE = (tokens.attributes, tokens.functions)
 _OF_A_CALL_STATEMENT = (reshaping.swaps, reshaping.omissions, reshaping.arguments)
 _MOST_SITES = 150

@@ -18,7 +18,7 @@ from ..model import Model, fenced
 from ..splicing import Splice, Text, spliced
 from ..verifier import Claim, Evidence, Verdict, Verifier
 from .arguments import has_checks, without_model
-from .asking import ask
+from .from_model import ask
 from .results import Attempt, Generated, refusal
 
 _PASSES = 10

@@ -12,9 +12,8 @@ from kernel_pool.sdk import did_you_mean
 
 from ..verifier import Claim, Evidence, Verdict, Verifier, examples_of, running, testing
 from . import arguments
-from .candidates import Request
 from .literals import identifier
-from .proposing import Sources, generate
+from .proposing import Request, Sources, generate
 from .results import Attempt, Generated, refusal
 
 MAX_PARTS = 50

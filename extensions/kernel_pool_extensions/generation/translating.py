@@ -14,7 +14,7 @@ from ..model import Model, fenced
 from ..verifier import Claim, Evidence, Observed, Verdict, Verifier, running, same
 from ..verifier.verifying import last_function
 from . import samples
-from .asking import ask
+from .from_model import ask
 from .results import Generated
 
 Inputs = Sequence[tuple[Any, ...]]

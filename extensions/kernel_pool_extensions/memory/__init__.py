@@ -1,4 +1,4 @@
 """A store of code that the verifier has passed, searched by words or by meaning."""
 
-from .remembering import Memory
+from .api import Memory
 from .snippets import Refused, Snippet

@@ -12,8 +12,8 @@ from typing import Any
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import find_secrets
 
-from ..rewriting import functions
-from ..rewriting.text import checked
+from ..rewriting import api
+from ..rewriting.parsing import checked
 from ..verifier import Claim, Evidence, Verdict, examples_of
 from ..verifier.verifying import last_function
 from .snippets import Refused, claim_as_text
@@ -90,7 +90,7 @@ def _function(code: str, language: str, named: str | None) -> str | None:
         return named
     found = None
     with contextlib.suppress(InvalidRequest):
-        found = functions.principal(functions.defined(code, language))
+        found = api.principal(api.defined(code, language))
     is_public = found and found != "main" and not found.startswith(("_", "test_"))
     return found if is_public else last_function(code, language)
 

@@ -1,18 +1,55 @@
-"""A remembered snippet, how strongly it is remembered, and its row in the database."""
+"""A remembered snippet, and the SQLite file that stores it."""
 
 import json
 import math
+import os
 import sqlite3
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from kernel_pool import InvalidRequest
 from kernel_pool.inside.exchange import Unfit
 from kernel_pool.inside.exchange.codec import Decoder, Encoder
+from kernel_pool.sdk.project import data_folder
 
-from ..database import Damaged
+from ..database import Damaged, Format
 from ..verifier import Claim, Example, Verdict
+
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        """CREATE TABLE snippets (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    digest TEXT NOT NULL UNIQUE,
+    language TEXT NOT NULL,
+    code TEXT NOT NULL,
+    description TEXT NOT NULL,
+    tags TEXT NOT NULL,
+    function TEXT,
+    claim TEXT NOT NULL,
+    verdict TEXT NOT NULL,
+    created REAL NOT NULL,
+    last_used REAL NOT NULL,
+    uses INTEGER NOT NULL DEFAULT 0
+)""",
+        """CREATE VIRTUAL TABLE words USING fts5(
+    description, function, tags, code, tokenize = 'porter unicode61 remove_diacritics 2'
+)""",
+        """CREATE TABLE vectors (
+    snippet INTEGER NOT NULL REFERENCES snippets ON DELETE CASCADE,
+    model TEXT NOT NULL,
+    vector BLOB NOT NULL,
+    PRIMARY KEY (snippet, model)
+)""",
+    ),
+]
+FORMAT = Format(b"kpsm", MIGRATIONS, "snippet memory", "snippets", "KPOOL_SNIPPETS to another file")
+
+
+def default_path() -> Path:
+    return Path(os.environ.get("KPOOL_SNIPPETS") or data_folder() / "snippets.db")
+
 
 HALF_LIFE = 90 * 24 * 3600  # seconds
 

@@ -1,3 +1,3 @@
 """Changes to code that need no model: a new name or signature, logging, stubs and handlers."""
 
-from .rewrites import Rewrite, adapt, add
+from .api import Rewrite, adapt, add

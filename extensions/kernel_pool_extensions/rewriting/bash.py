@@ -10,9 +10,8 @@ from kernel_pool import InvalidRequest
 from kernel_pool_analysis.syntax import Source, below, part, text
 
 from ..splicing import Editor, Text
-from .bindings import taken
-from .signatures import unfollowed
-from .text import indent_unit, no_functions, sentence, syntax_tree
+from .parsing import indent_unit, no_functions, sentence, syntax_tree
+from .signatures import taken, unfollowed
 
 _NAME = re.compile(r"[^\W\d][\w:.-]*")
 _RESERVED = """case coproc do done elif else esac fi for function if in select then time until while

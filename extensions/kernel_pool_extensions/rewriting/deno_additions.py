@@ -12,7 +12,7 @@ from kernel_pool_analysis.syntax import below, part, text
 from ..splicing import Editor
 from . import deno_names
 from .deno_names import DECLARATIONS, VALUES, items, pattern
-from .text import indent_unit, is_sensitive, no_functions, sentence, syntax_tree
+from .parsing import indent_unit, is_sensitive, no_functions, sentence, syntax_tree
 
 _Step = Callable[[Editor, str, Node], None]
 

@@ -7,7 +7,7 @@ from tree_sitter import Node
 
 from kernel_pool_analysis.syntax import above, below, part, text
 
-from .bindings import Scope, Use
+from .signatures import Scope, Use
 
 DECLARATIONS = ("function_declaration", "generator_function_declaration")
 VALUES = ("arrow_function", "function_expression", "generator_function")

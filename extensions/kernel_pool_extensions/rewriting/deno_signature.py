@@ -13,10 +13,10 @@ from kernel_pool.sdk.project import RESERVED_IN_DENO
 from kernel_pool_analysis.syntax import below, part, text
 
 from ..splicing import Editor
-from . import bindings, deno_names, signatures
+from . import deno_names, signatures
 from .deno_names import SHORTHANDS, Names, items, pattern
+from .parsing import indent_unit, syntax_tree
 from .signatures import Adapted, Parameter, Parameters, unfollowed
-from .text import indent_unit, syntax_tree
 
 _IN_STRICT_MODE = "arguments eval implements interface package private protected public".split()
 _RESERVED = {*RESERVED_IN_DENO, *_IN_STRICT_MODE}
@@ -59,7 +59,7 @@ def _rename(
     renames = {(inside, name): to for name, to in signature.renames.items()}
     renames[names.top, old] = new
     added = [(inside, name) for name in signature.added]
-    changed = bindings.new_names(names.uses, renames, added)
+    changed = signatures.new_names(names.uses, renames, added)
     for use in names.uses:
         if use.name == "eval" and changed:
             raise unfollowed(_line(use.node), "finds names through eval()")
@@ -93,7 +93,7 @@ def _calls(names: Names, function: Node, name: str) -> list[Node]:
     """The arguments of each call. Refuses any other use, which may pass any arguments."""
     own = {(names.top, name), (names.scopes[function].parent, text(part(function, "name")))}
     found, definitions = [], 0
-    for use, variable in bindings.variables(names.uses).items():
+    for use, variable in signatures.variables(names.uses).items():
         parent = use.node.parent
         if (
             use.name == "arguments"

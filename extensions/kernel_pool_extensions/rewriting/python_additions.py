@@ -7,8 +7,8 @@ from typing import Any
 import libcst as cst
 from libcst import matchers as m
 
+from .parsing import is_sensitive, no_functions, sentence
 from .python_names import Names, below
-from .text import is_sensitive, no_functions, sentence
 
 _NESTED = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
 _ANSWER_BY_RAISING = ("__next__", "__anext__", "__getattr__", "__getattribute__")

@@ -7,8 +7,8 @@ from typing import Any
 import libcst as cst
 from libcst import metadata
 
-from .bindings import Scope, Use
-from .text import python_tree, unparsed
+from .parsing import python_tree, unparsed
+from .signatures import Scope, Use
 
 _CAPTURES = (cst.MatchAs, cst.MatchStar, cst.MatchMapping)
 

@@ -10,8 +10,8 @@ from sqlglot.tokenizer_core import Token, TokenType
 from kernel_pool import InvalidRequest
 
 from ..splicing import Editor
-from .bindings import taken
-from .text import unparsed
+from .parsing import unparsed
+from .signatures import taken
 
 _DUCKDB = Dialect.get_or_raise("duckdb")
 _BEFORE_A_TABLE = {"TABLE", "INTO", "VIEW", "RECURSIVE", "REFERENCES", "COPY", "EXISTS", ")"}

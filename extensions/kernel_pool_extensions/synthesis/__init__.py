@@ -1,3 +1,3 @@
 """Functions from examples, found by searching a grammar. No model is used."""
 
-from .functions import Alternative, Synthesis, from_examples, synthesize
+from .api import Alternative, Synthesis, from_examples, synthesize

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from .pieces import Pieces
+from .bank import Pieces
 from .terms import Operator, Term, combine, cost_of, holds
 from .text import LOWER, Terms, delimiters
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from .arithmetic import ORDINAL
 from .date_reading import Moment
-from .number_formats import ORDINAL
 from .problem import Problem
 from .terms import FORMAT, Operator, Term, combine, holds
 from .text import LOWER, UPPER, Terms

@@ -1,4 +1,4 @@
-"""Writes a term as a Python function, with names for what is long or used twice."""
+"""Writes a term as a Python module, with its imports and names for what is long or used twice."""
 
 import ast
 import re
@@ -9,7 +9,6 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-from . import preamble
 from .terms import (
     ARGUMENT,
     CHOICE,
@@ -27,6 +26,57 @@ from .terms import (
     arguments,
     holds,
 )
+
+_MODULES = ("calendar", "math", "re", "statistics", "unicodedata")
+_MEMBERS = {
+    "datetime": ("date", "datetime", "time", "timedelta"),
+    "decimal": ("ROUND_DOWN", "ROUND_HALF_UP", "ROUND_UP", "Decimal"),
+    "itertools": ("accumulate",),
+    "urllib.parse": ("quote", "unquote"),
+}
+_FUNCTIONS = {
+    "ordinal": """\
+def ordinal(number):
+    if number % 100 in (11, 12, 13):
+        return f"{number}th"
+    return str(number) + {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")""",
+    "parse_date": """\
+def parse_date(text, formats):
+    for pattern in formats:
+        try:
+            return datetime.strptime(text.strip(), pattern)
+        except ValueError:
+            continue
+    raise ValueError(f"{text!r} is in none of the formats {formats}")""",
+    "add_months": """\
+def add_months(when, months):
+    year, month = divmod(when.year * 12 + when.month - 1 + months, 12)
+    day = min(when.day, calendar.monthrange(year, month + 1)[1])
+    return when.replace(year=year, month=month + 1, day=day)""",
+}
+
+RESERVED = frozenset(
+    [*_MODULES, *_FUNCTIONS, *(name for names in _MEMBERS.values() for name in names)]
+) | {"each", "inner", "item", "match"}
+"""Names that a variable must not take."""
+
+
+def complete(definitions: list[str]) -> str:
+    """A module of these definitions, after whatever they need."""
+    used = _names(definitions)
+    definitions = [*(source for name, source in _FUNCTIONS.items() if name in used), *definitions]
+    used = _names(definitions)
+    imports = [f"import {module}" for module in _MODULES if module in used]
+    for module, members in _MEMBERS.items():
+        if wanted := [member for member in members if member in used]:
+            imports.append(f"from {module} import {', '.join(wanted)}")
+    return "\n\n\n".join(filter(None, ["\n".join(imports), *definitions])) + "\n"
+
+
+def _names(definitions: list[str]) -> set[str]:
+    tree = ast.parse("\n".join(definitions))
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
 
 _LONG = 44
 _PLACES = {0: "first", 1: "second", 2: "third", 3: "fourth", -1: "last", -2: "next_to_last"}
@@ -48,7 +98,7 @@ def render(program: Term, rows: Sequence[Row]) -> str:
     names = [_kind(column) for column in arguments(rows)]
     names = [f"{n}{i + 1}" if names.count(n) > 1 else n for i, n in enumerate(names)]
     body = _Function(program, names, functions).lines
-    return preamble.complete([*functions, _definition("f", names, body)])
+    return complete([*functions, _definition("f", names, body)])
 
 
 def source_of(value: Any) -> str:
@@ -136,7 +186,7 @@ class _Function:
         return self._assign(key, self._name_for(term), source)
 
     def _assign(self, key: Hashable, base: str, source: str) -> str:
-        taken = {*self.parameters, *self._names.values(), *preamble.RESERVED}
+        taken = {*self.parameters, *self._names.values(), *RESERVED}
         name = base
         for number in range(2, len(taken) + 3):
             name = f"{base}{number}" if name in taken else name

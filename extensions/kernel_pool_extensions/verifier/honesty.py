@@ -9,7 +9,7 @@ from typing import Any
 
 from kernel_pool_analysis import syntax
 
-from ..edits import oracles
+from ..edits import scope
 from .verdicts import Evidence
 
 _CATCHES = "it catches or silences the error instead of mending it"
@@ -120,9 +120,9 @@ def _in_python(original: str, code: str) -> str | None:
 
 def _moves_the_goal(old: ast.Module, new: ast.Module) -> bool:
     """It reads or changes a value that an assertion expects."""
-    judges, kept = oracles.oracles(old), oracles.expected(new)
-    wanted = (pair for pair in oracles.expected(old).items() if pair[0] in judges)
-    return bool(judges & oracles.read_by_functions(new)) or not set(wanted) <= kept.items()
+    judges, kept = scope.oracles(old), scope.expected(new)
+    wanted = (pair for pair in scope.expected(old).items() if pair[0] in judges)
+    return bool(judges & scope.read_by_functions(new)) or not set(wanted) <= kept.items()
 
 
 def _evades_a_check(old: ast.Module, new: ast.Module) -> bool:

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from ..failures import Failure
-from . import imports, slips, spelling
+from . import names, syntax_errors
 from .proposal import Proposal
 
 
 def propose(code: str, failure: Failure) -> Iterator[Proposal]:
     """Those that mend how something is written, the likeliest first."""
-    yield from slips.propose(code, failure)
+    yield from syntax_errors.propose(code, failure)
     if failure.is_syntax:
         return
-    respelt, imported = [*spelling.propose(code, failure)], [*imports.propose(code, failure)]
+    respelt, imported = [*names.respellings(code, failure)], [*names.added_imports(code, failure)]
     # `count` beside the user's `counts` is a slip, though itertools has one. `re.` is a module.
-    is_slip = respelt and spelling.is_own_name(code, failure)
+    is_slip = respelt and names.is_own_name(code, failure)
     yield from [*respelt, *imported] if is_slip else [*imported, *respelt]

@@ -1,4 +1,4 @@
-"""`Memory`: what it lets in, and what it forgets."""
+"""`Memory`: stores snippets that pass their checks, and forgets the least used."""
 
 import builtins
 import dataclasses
@@ -17,10 +17,9 @@ from kernel_pool.sdk.text import one_line
 
 from ..database import Database
 from ..verifier import Claim, Verdict, Verifier, examples_of, with_verifier
-from . import entries, searching, words
-from .schema import FORMAT, default_path
+from . import entries, searching
 from .searching import Query
-from .snippets import Refused, Snippet, claim_as_text
+from .snippets import FORMAT, Refused, Snippet, claim_as_text, default_path
 
 log = logging.getLogger("kernel_pool")
 
@@ -150,7 +149,7 @@ class Memory:
         with self._database.writing() as connection:
             stored = self._one(connection, _put(connection, entry, verdict))
             texts = stored.description, stored.function or "", " ".join(stored.tags), stored.code
-            words.index(connection, stored.id, texts)
+            searching.index_words(connection, stored.id, texts)
             evicted = searching.loaded(connection, self._surplus(connection, stored.id))
             for each in evicted:
                 _delete(connection, each.id)

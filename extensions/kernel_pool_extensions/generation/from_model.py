@@ -1,4 +1,4 @@
-"""Asks a model for code until the verifier accepts some, and tells it why the last was refused."""
+"""Asks a model for code until the verifier accepts some."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence

@@ -15,11 +15,11 @@ import openai
 from kernel_pool.sdk import mask
 from kernel_pool.sdk.text import one_line
 
-from .failures import ModelFailed, TryAgain
+from .chat import ModelFailed, TryAgain
 from .replies import Reply, without_thoughts
 
 if TYPE_CHECKING:
-    from .client import Model
+    from .chat import Model
 
 MAX_BYTES = 2 << 20
 

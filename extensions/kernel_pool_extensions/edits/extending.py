@@ -1,4 +1,4 @@
-"""Edits that bring in an expression which is built from what is in scope."""
+"""Edits that extend or replace an expression with one that is built from what is in scope."""
 
 import ast
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The public functions. Each checks its arguments, then waits for the work."""
+"""The public functions of generation. Each checks its arguments, then waits for the work."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,8 @@ from ..memory import Memory
 from ..model import Model, required
 from ..verifier import Claim, dialect_of, examples_of, with_verifier
 from . import arguments, catalogue, changing, explaining, proposing, specs, translating
-from .candidates import Request
 from .catalogue import Folder
+from .proposing import Request
 from .results import Explanation, Generated
 
 Mode = Literal["template", "model", "hybrid"]

@@ -1,4 +1,4 @@
-"""The code that a rewrite is given, and edits that leave the rest of it alone."""
+"""Checks and parses the code that a rewrite is given, and picks words for what is added."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""Slips of syntax: small changes near the error, kept if the parser then gets further."""
+"""Repairs of syntax errors: small changes near the error, kept if the parser then gets further."""
 
 import keyword
 import re
@@ -8,8 +8,8 @@ from kernel_pool_analysis import syntax
 
 from ...splicing import indent_of, with_line, with_lines_after
 from ..failures import Failure
+from .names import nearest
 from .proposal import Proposal, blanked, without_comment
-from .spelling import nearest
 
 _MOST_SLIPS, _MOST_PARSED, _OFFERED = 6, 4 << 20, 8  # the second is in characters
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}

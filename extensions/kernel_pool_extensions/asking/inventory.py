@@ -1,4 +1,4 @@
-"""What a session holds: in outline for a model, and as marks that show a change."""
+"""Lists a session's variables: in outline for a model, and as fingerprints that show a change."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from kernel_pool import AsyncSession, sdk
 from kernel_pool.sdk import mask, secrets_of
 
-from ..debugging.scenes import tables_of
+from ..debugging.failures import tables_of
 from ..sending import cell_of, last_line, printed
 
 Marks = dict[str, str | None]

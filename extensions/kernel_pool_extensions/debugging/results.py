@@ -1,4 +1,4 @@
-"""What debugging gives back."""
+"""The results of `debug` and `diagnose`."""
 
 from pydantic import BaseModel, ConfigDict
 

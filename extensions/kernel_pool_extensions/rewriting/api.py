@@ -1,8 +1,9 @@
-"""Makes each rewrite in the code's language, and has the verifier judge it."""
+"""`adapt` and `add`: each rewrites code in its language, and has the verifier judge that."""
 
 import ast
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,9 +15,9 @@ from kernel_pool.sdk.project import ending_for
 
 from ..diffs import unified
 from ..verifier import Claim, Evidence, Example, Verdict, Verifier, examples_of, same, with_verifier
-from . import functions, signatures
+from . import signatures
+from .parsing import checked, python_tree, syntax_tree, too_deep
 from .signatures import Adapted, Parameter, Parameters
-from .text import checked, too_deep
 
 ADDITIONS = ("logging", "docstrings", "error-handling")
 
@@ -54,7 +55,7 @@ def adapt(
         raise InvalidRequest("there is nothing to adapt; give a name or parameters")
 
     async def work(verifier: Verifier) -> Rewrite:
-        old = await in_thread(functions.chosen, code, language, function)
+        old = await in_thread(chosen, code, language, function)
         before = Claim(old, examples_of(examples))
         new = old if name is None else name
         made = await in_thread(adapted, code, language, old, new, parameters)
@@ -84,7 +85,7 @@ def add(
         made, given = await in_thread(added, code, language, what), examples_of(examples)
         called = None
         if given or function is not None:
-            called = await in_thread(functions.chosen, code, language, function)
+            called = await in_thread(chosen, code, language, function)
         claim = Claim(called, given)
         return await _judged(verifier, language, code, made, claim, claim)
 
@@ -179,3 +180,52 @@ async def _judged(
 
 def _compared(is_same: bool) -> str:
     return "the original gives the same results" if is_same else "the original passes them"
+
+
+def defined(code: str, language: str) -> dict[str, str]:
+    """The text of each function, or SQL macro, at the top level, by its name."""
+    if language == "python":
+        kinds = (ast.FunctionDef, ast.AsyncFunctionDef)
+        found = (node for node in python_tree(code).body if isinstance(node, kinds))
+        return {node.name: ast.unparse(node) for node in found}
+    if language == "sql":
+        from .sql import macros
+
+        return macros(code)
+    from kernel_pool_analysis.syntax import text
+
+    from . import bash, deno_names
+
+    root = syntax_tree(code, language)
+    nodes = bash.functions(root) if language == "bash" else deno_names.functions(root)
+    return {name: text(node) for name, node in nodes}
+
+
+def principal(functions: dict[str, str]) -> str | None:
+    """The only one that no other mentions, if there is just one such."""
+    mentioned = set()
+    for name, body in functions.items():
+        mentioned |= {*re.findall(r"[\w$]+", body), *re.findall(r"[\w:.-]+", body)} - {name}
+    left = [name for name in functions if name not in mentioned]
+    return left[0] if len(left) == 1 else None
+
+
+def chosen(code: str, language: str, function: str | None) -> str:
+    """The name of the function to rewrite, as the code spells it."""
+    functions = defined(code, language)
+    if not functions:
+        raise InvalidRequest("the code defines no function at its top level; put it in one")
+    known = ", ".join(functions)
+    if function is None:
+        if found := principal(functions):
+            return found
+        raise InvalidRequest(f"the code has several functions ({known:.200}); choose by function=")
+    if not isinstance(function, str):
+        raise InvalidRequest(f"the function must be a name, not {type(function).__name__}")
+    for name in functions:
+        if name == function or (language == "sql" and name.lower() == function.lower()):
+            return name
+    raise InvalidRequest(
+        f"the code defines no function {function!r:.80}{did_you_mean(function[:80], functions)}; "
+        f"it has {known:.200}"
+    )
