@@ -1,176 +1,53 @@
-"""What was released stays: each public name, command, flag and route, and each stored format.
+"""What was promised stays: each name, flag and route that the manual shows, and each stored format.
 
-`python tests/test_promises.py` adds what is new to public.txt. A line that the release's manual
-shows leaves it only with an upgrade step in the changelog. No file in samples/ may change. The two
-SQLite formats are opened in tests/extensions.
+tests/public.txt lists the former. No file in samples/ may change. The two SQLite samples are opened
+in tests/extensions.
 """
 
-import argparse
-import asyncio
-import dataclasses
-import importlib
-import inspect
 import json
-import re
 import shutil
-import sys
 from pathlib import Path
 
+import pytest
+
 import kernel_pool as kp
-from kernel_pool import plugins, pytest_plugin
-from kernel_pool.agents.server import build
 from kernel_pool.cli import parser
-from kernel_pool.gateway import cells, kernels, sessions, status, values
 from kernel_pool.project import settings
-from kernel_pool.service.running import running
+from public_surface import Everything, Manual, pinned, surface
+from source_tree import public_modules
 
-ROOT = Path(__file__).parent.parent
-PINNED = Path(__file__).with_name("public.txt")
 SAMPLES = Path(__file__).with_name("samples")
-MODULES = "kernel_pool kernel_pool.hooks kernel_pool.papermill kernel_pool.sandboxes kernel_pool.sdk kernel_pool_analysis kernel_pool_extensions"
-
-# Members that only our own packages use, and that the manual does not name.
-INNER = re.compile(
-    r"\.(\w*Session|Checkpoint|NotApplied|Refused|CallFailed|SandboxUnavailable)\.__init__"
-    r"|\.Redact\.__init__\((by_shape|values\))"
-    r"|^a \w+\.__init__"
-    r"|\.Grants\.(cleaned|protected|searched|depends_on)\b|\.Grants\.__init__\((cleaned|protected|searched)"
-    r"|\.(Verdict\.(plus|unverified)|Scope\.allows|Model\.(budget|chat|hosted))\b"
-    r"|_(analysis|extensions)\.\w+\.(check|before_cell|after_cell|on_\w+|flush_output)\b"
-)
 
 
-def of_a_function(name, function):
-    """An argument's place counts if it can be given by that, and so does its being needed."""
-    yield name
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.name not in ("self", "cls") and not each.name.startswith("_"):
-            is_needed = each.default is each.empty and "VAR" not in each.kind.name
-            yield f"{name}({each.name}{'' if is_needed else '='})" + f" at {place}" * (
-                each.kind < each.VAR_POSITIONAL
-            )
+@pytest.fixture(scope="module")
+def shown():
+    return surface(Manual.current())
 
 
-def of_a_class(name, kind):
-    yield name
-    fields = [*getattr(kind, "model_fields", ())]
-    fields += (
-        [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else ()
-    )
-    yield from (f"{name}.{each}" for each in fields if not each.startswith("_"))
-    for base in filter(is_ours, kind.__mro__):
-        if issubclass(base, Exception):
-            set_here = re.findall(r"self\.([a-z]\w*)(?=[\w., ]* = )", inspect.getsource(base))
-            yield from (f"{name}.{each}" for each in set_here)
-        for member, value in [*vars(base).items()]:
-            function = getattr(value, "__func__", value)
-            is_shown = member[0] != "_" and not member.startswith("model_")
-            if inspect.isfunction(function) and (is_shown or (member == "__init__" and not fields)):
-                yield from of_a_function(f"{name}.{member}", function)
-            elif is_shown and isinstance(value, property):
-                yield f"{name}.{member}"
+def test_all_that_is_pinned_exists():
+    gone = set.union(*pinned()) - surface(Everything())
+    assert not sorted(gone), "these were promised, and must stay"
 
 
-def of_what_they_give(public):
-    """The types that users get and never import. They go by their bare names, so they may move."""
-    seen, waiting = set(public), list(public)
-    while waiting:
-        for module, hint in hints(waiting.pop()):
-            for word in re.findall(r"\b[A-Z]\w+", str(hint)):
-                kind = named(word, sys.modules[module])
-                if inspect.isclass(kind) and is_ours(kind) and kind not in seen:
-                    seen.add(kind), waiting.append(kind)
-                    yield from of_a_class(f"a {word}", kind)
+def test_all_that_is_pinned_is_in_the_manual(shown):
+    assert not sorted(set.union(*pinned()) - shown), "the manual must go on showing these"
 
 
-def is_ours(kind):
-    return kind.__module__.startswith("kernel_pool")
+def test_all_that_the_manual_shows_is_pinned(shown):
+    new = shown - set.union(*pinned())
+    assert not sorted(new), "to promise these for good, run `python tests/public_surface.py`"
 
 
-def named(word, module):
-    """Also what the module imports only for the type checker."""
-    if word in vars(module):
-        return vars(module)[word]
-    found = re.search(rf"(?m)^ +from (\S+) import .*\b{word}\b", inspect.getsource(module))
-    return found and getattr(importlib.import_module(found[1], module.__package__), word)
+def test_each_name_in_an_all_is_in_the_manual(shown):
+    names = {f"{module}.{name}" for module, names in public_modules().items() for name in names}
+    assert not sorted(names - shown), "document these, or take them out of `__all__`"
 
 
-def hints(value):
-    """Of its fields, and of what it or its methods return."""
-    if not inspect.isclass(value):
-        yield value.__module__, value.__annotations__.get("return")
-        return
-    for base in filter(is_ours, value.__mro__):
-        found = inspect.get_annotations(base)
-        for name, member in vars(base).items():
-            function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-            if inspect.isfunction(function):
-                found[name] = function.__annotations__.get("return")
-        for name, hint in found.items():
-            if name[0] != "_" and not INNER.search(f".{value.__name__}.{name}"):
-                yield base.__module__, hint
-
-
-def of_the_surroundings():
-    """Settings, pytest's options, and the variables that both the manual and the code name."""
-    yield from (f"setting {each}" for each in settings._BY_SPELLING)
-    yield from (
-        f"pytest {e}" for e in re.findall(r'"(--[\w-]+)"', inspect.getsource(pytest_plugin))
-    )
-    code, manual = (
-        {name for path in paths for name in re.findall(r"KPOOL_[A-Z_]+", path.read_text())}
-        for paths in (
-            [*ROOT.glob("kernel_pool/**/*.py"), *ROOT.glob("*/kernel_pool_*/**/*.py")],
-            ROOT.glob("docs/**/*.md"),
-        )
-    )
-    yield from (f"${each}" for each in code & manual)
-
-
-def of_a_command(name, command):
-    yield name
-    for action in command._actions:
-        yield from (
-            f"{name} {flag}" for flag in action.option_strings if flag not in ("-h", "--help")
-        )
-        if isinstance(action, argparse._SubParsersAction):
-            for word, inner in action.choices.items():
-                yield from of_a_command(f"{name} {word}", inner)
-
-
-async def of_the_servers():
-    modules = (cells, sessions, values, kernels, status)
-    routes = (route for module in modules for route in module.router.routes)
-    found = [
-        f"{method} {e.path}" for e in routes for method in getattr(e, "methods", ["WEBSOCKET"])
-    ]
-    async with running(kp.AsyncPool(warm=0), None, False) as service:
-        for tool in await build(service).list_tools():
-            found += [
-                f"MCP {tool.name}",
-                *(f"MCP {tool.name}({e})" for e in tool.input_schema["properties"]),
-            ]
-    return found
-
-
-def surface():
-    found = {*of_a_command("kpool", parser._parser([])), *asyncio.run(of_the_servers())}
-    found |= {f"hook {name}" for name in plugins.names(plugins.HOOKS)}
-    public = []
-    for module in map(importlib.import_module, MODULES.split()):
-        for name in module.__all__:
-            value, whole = getattr(module, name), f"{module.__name__}.{name}"
-            describe = of_a_class if inspect.isclass(value) else of_a_function
-            found |= {*describe(whole, value)} if callable(value) else {whole}
-            public += [value] * callable(value)
-    found |= {*of_what_they_give(public), *of_the_surroundings()}
-    return {each for each in found if not INNER.search(each)}
-
-
-def test_nothing_public_has_gone_and_nothing_is_public_unnoticed():
-    pinned, found = set(PINNED.read_text().splitlines()), surface()
-    assert not pinned - found, "these were released, and must stay"
-    assert not found - pinned, "if these are to be public for good, run this file"
+def test_a_member_counts_only_in_code_and_beside_its_owner():
+    pages = ["A `Policy` has `cpus`, and a timeout. `kpool exec --stdin`", "`memory_mb`, `--json`"]
+    found = surface(Manual(pages))
+    assert {"kernel_pool.Policy", "Policy.cpus", "kpool exec --stdin"} <= found
+    assert not {"Policy.timeout", "Policy.memory_mb", "kpool exec --json"} & found
 
 
 def test_stored_files_of_the_first_formats_open(tmp_path, monkeypatch):

@@ -6,5 +6,3 @@ the host knows what the caller has, so it decides, and none of that enters the s
 
 from .caller import Caller, folder_for_copies
 from .following import LocalRun
-
-__all__ = ["Caller", "LocalRun", "folder_for_copies"]

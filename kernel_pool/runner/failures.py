@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..masking import MASK
 from ..result import Output, Result
 from .conventions import Step
 from .progress import Problem
-from .secrets import MASK, Secrets
+from .secrets import Secrets
 
 _FRAME = re.compile(r"^\s*Cell In\s?\[(\d{1,9})\], line (\d{1,9})", re.MULTILINE)
 _ELSEWHERE = re.compile(r"In a (thread|task|test run)(?: of In\[(\d{1,9})\])?:")

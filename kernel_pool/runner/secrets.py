@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..formats.notebook_file import Notebook
-from ..masking import MASK, find_secrets, mask_found, secret_variables
+from ..masking import find_secrets, mask_found, secret_variables
 from ..masking.outputs import Masker, joined
 from ..result import Output
-
-__all__ = ["MASK", "Secrets"]
 
 
 class Secrets(Masker):
