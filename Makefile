@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv --quiet
 
-.PHONY: setup demo system prepare test lint bench pins clean
+.PHONY: setup demo check style types quick bubblewrap lint system prepare test bench pins clean
 
 setup: .venv/.installed
 
@@ -19,11 +19,31 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/kpool run notebooks/ --python .venv
 
-lint: setup
+# What to run before a commit. It needs no root, Docker or browser.
+check: bubblewrap setup
+	$(MAKE) --no-print-directory --jobs 3 --output-sync style types quick
+
+style: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
+
+types: setup
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
+
+quick: bubblewrap setup
+	$(BIN)/pytest --quiet -m quick --numprocesses 2 --dist loadfile
+
+bubblewrap:
+	@command -v bwrap > /dev/null || { \
+		echo "The tests need Linux and bubblewrap. Install it, as with: sudo apt install bubblewrap"; \
+		echo "Without it, you can still run: make style types"; exit 1; }
+	@bwrap --unshare-user --ro-bind / / true || { \
+		echo "bubblewrap cannot start here. For the remedy, run: make setup && $(BIN)/kpool doctor"; \
+		exit 1; }
+
+# The review needs ShellCheck, so it is not part of `check`.
+lint: style types
 	$(BIN)/kpool review . --no-types
 
 system:
@@ -32,6 +52,7 @@ system:
 prepare: setup system
 	tests/prepare.sh
 
+# Everything, as CI runs it.
 test:
 	$(MAKE) --no-print-directory --jobs 3 lint prepare
 	tests/engine.sh tests/run.sh

@@ -12,6 +12,18 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`-m quick` runs a test in bubblewrap only, since the other sandboxes need more of the host."""
+    if config.option.markexpr == "quick":
+        cases = ((item, getattr(item, "callspec", None)) for item in items)
+        items[:] = [
+            item
+            for item, case in cases
+            if not case or case.params.get("sandbox", "bubblewrap") == "bubblewrap"
+        ]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_settings_of_the_developer(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -65,6 +65,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
+@pytest.mark.quick
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = [
         f"{page.relative_to(ROOT)}: {target.name}#{anchor}"
@@ -75,6 +76,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
     assert not broken
 
 
+@pytest.mark.quick
 def test_the_index_lists_every_page():
     index = DOCS / "index.md"
     assert not set(PAGES) - {index, *(target for target, _ in links(index))}

@@ -16,6 +16,8 @@ from kernel_pool.project import settings
 from public_surface import Everything, Manual, pinned, surface
 from source_tree import public_modules
 
+pytestmark = pytest.mark.quick
+
 SAMPLES = Path(__file__).with_name("samples")
 
 

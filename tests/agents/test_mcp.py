@@ -95,6 +95,7 @@ def handle_in(text):
     return re.search(r'handle="(\w+)"', text)[1]
 
 
+@pytest.mark.quick
 def test_the_tools_and_their_annotations(agent, server):
     def hints(of):
         return {tool.name: tool.annotations for tool in of.portal.call(of.client.list_tools).tools}

@@ -90,6 +90,7 @@ for each in range(3):
         ("sql", "SELECT '{{1}}';\nSELEC 1", 2),
     ],
 )
+@pytest.mark.quick
 def test_a_syntax_error_is_one_finding(language, code, line):
     (found,) = analyze(code, language, types=False).findings
     assert (found.rule, found.severity, found.line) == ("syntax-error", "error", line)
@@ -112,6 +113,7 @@ def test_a_syntax_error_is_one_finding(language, code, line):
         ("sql", "WITH x AS (SELECT 1) SELECT 2", "sql-unused-cte", None),
     ],
 )
+@pytest.mark.quick
 def test_lint_and_its_fixes(language, code, rule, fixed):
     (found,) = analyze(code, language, types=False).findings
     assert found.rule == rule

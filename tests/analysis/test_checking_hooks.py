@@ -27,6 +27,7 @@ def found(session, code, **options):
     return [each.rule for each in session.run(code, **options).findings]
 
 
+@pytest.mark.quick
 def test_lint_knows_the_session(hooked):
     session = hooked("lint")
     for code in (

@@ -53,6 +53,7 @@ def by_place(rows):
 
 
 @pytest.mark.parametrize("where", ["bubblewrap", "process", "python3.9"])
+@pytest.mark.quick
 def test_a_script_has_every_measure(project, where):
     flags = ["--python", tool_python("conda")] if where == "python3.9" else ["--sandbox", where]
     words = ["script.py", "a", "--json", "--stdin", "in", *flags, "--", "-x"]

@@ -74,6 +74,7 @@ def test_ordinary_text_is_not_held_back_and_what_is_held_is_bounded():
     assert shown[:4] == chunks[:4] and len(shown[4]) > 80_000 and "".join(shown) == "".join(chunks)
 
 
+@pytest.mark.quick
 def test_no_part_of_a_result_has_the_secret(pool, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "plain words")
     with pool.session(policy=pool.policy.model_copy(update={"env": {"MY_TOKEN": None}})) as session:

@@ -98,6 +98,7 @@ def test_a_project_in_four_languages(tmp_path, findings):
     }
 
 
+@pytest.mark.quick
 def test_notebooks(tmp_path, findings):
     def ran(source, count, outputs=()):
         made = cell(
@@ -196,6 +197,7 @@ def test_what_cannot_be_read_is_a_finding(tmp_path, command, findings):
     assert command(".")[0] == 1
 
 
+@pytest.mark.quick
 def test_a_deep_expression_costs_no_other_file_its_findings(tmp_path, monkeypatch):
     monkeypatch.chdir(tree(tmp_path, {"deep.py": f"[id{'.a' * 600}]", "!odd.py": "import os"}))
     said = review(".", isolated=True, types=False).to_text(everything=True)

@@ -17,6 +17,7 @@ from support import kpool, notebook
         ("sql", "SELECT 42 AS n", " n\n--\n42\n(1 row)\n"),
     ],
 )
+@pytest.mark.quick
 def test_each_language(language, code, shown):
     done = kpool("exec", "-l", language, code, "--stdin", "in")
     assert (done.returncode, done.stdout, done.stderr) == (0, shown, "")

@@ -26,6 +26,7 @@ from support import (
 )
 
 
+@pytest.mark.quick
 def test_without_a_destination_no_notebook_is_written(tmp_path):
     path = notebook(tmp_path / "a.ipynb", "print(1)")
     before = path.read_bytes()

@@ -116,6 +116,7 @@ def test_the_callers_variables_files_and_hooks_count_and_not_the_workers(dask, t
     assert (root / "hooks" / "pre-commit").read_text() == ""
 
 
+@pytest.mark.quick
 def test_results_files_and_reports_equal_a_local_runs(dask, tmp_path, monkeypatch):
     def run(*flags):
         shutil.rmtree(root := tmp_path / "project", ignore_errors=True)

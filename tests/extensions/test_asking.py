@@ -38,6 +38,7 @@ def test_without_a_model_it_says_so_in_a_line(live):
     assert result.status == "rejected" and result.message.startswith("%%ask needs a model: set")
 
 
+@pytest.mark.quick
 def test_code_is_shown_and_waits_and_the_model_sees_no_data(python, endpoint):
     succeeds(python, STATE)
     endpoint.script += [code("int(people[0]['name'])"), code("oldest = people[-1]['age']; oldest")]

@@ -52,6 +52,7 @@ def live(pool):
         ("x = 1; y", None, "no name `y`"),
     ],
 )
+@pytest.mark.quick
 def test_a_cell_is_mended_from_the_live_state(live, cell, fixed, cause):
     repair = debug(cell, session=live)
     assert (repair.fixed, repair.code) == (fixed is not None, fixed or cell)

@@ -34,6 +34,7 @@ def crossings(levels, limit):  # für Pegel
         ("] > limit", "] > count"),
     ],
 )
+@pytest.mark.quick
 def test_a_slip_is_undone_by_one_edit(right, wrong):
     broken = PROGRAM.replace(right, wrong)
     line = PROGRAM[: PROGRAM.index(right)].count("\n") + 1

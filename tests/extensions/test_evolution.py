@@ -267,6 +267,7 @@ def test_effort_shifts_to_the_strategy_that_pays():
     assert 75 < chosen[-100:].count("a") < 100
 
 
+@pytest.mark.quick
 def test_the_chance_is_students():
     for count, t, p in [(2, 6.314, 0.05), (3, 6.965, 0.01), (8, 4.785, 0.001), (25, -1.711, 0.95)]:
         centred = [n - (count - 1) / 2 for n in range(count)]

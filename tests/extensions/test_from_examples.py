@@ -45,6 +45,7 @@ def proposed(examples):
 
 
 @pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.quick
 def test_three_rows_give_a_rule_that_holds_for_the_fourth(kind, shared_session):
     *shown, (arguments, result) = ROWS[kind]
     session = shared_session("bubblewrap")

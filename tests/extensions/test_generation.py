@@ -45,6 +45,7 @@ def reasons(result):
     return [each.verdict.feedback for each in result.refused]
 
 
+@pytest.mark.quick
 def test_the_model_is_told_why_and_tries_again(pool):
     table = "def square(n):\n    return {3: 9, 4: 16, 12: 144}[n]"
     script = [

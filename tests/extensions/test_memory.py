@@ -63,6 +63,7 @@ def shelf(memory):
     return memory
 
 
+@pytest.mark.quick
 def test_code_is_stored_with_its_evidence_and_never_with_less(memory, pool):
     code = "def _inner(x):\n    return x\n\ndef same(x):\n    return _inner(x)\n"
     values = [datetime.date(2024, 2, 29), {1: (b"\0", math.inf)}, 2**80]

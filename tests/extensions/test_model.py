@@ -41,6 +41,7 @@ def settings_file(tmp_path, monkeypatch):
     return tmp_path / "kpool" / "config.toml"
 
 
+@pytest.mark.quick
 def test_a_conversation_is_sent_whole_with_the_key():
     with Endpoint("<think>hm</think>\none", "two") as endpoint:
         assert ask(endpoint.model(key=KEY), "a", "b \udc80") == Reply("two")

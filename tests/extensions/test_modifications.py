@@ -25,6 +25,7 @@ def text_of(space, name):
     return (space.root / name).read_text()
 
 
+@pytest.mark.quick
 def test_gits_own_diff_gives_the_tree_that_git_had(tmp_path):
     files = {"long.txt": "".join(f"{n}\n" for n in range(40)), "gone.txt": "x\n", "end.txt": "a\nb"}
     files |= {"old name é.txt": "some text\n" * 9, "run.txt": "x\n", "dos.txt": "a\r\nb\r\n"}

@@ -75,6 +75,7 @@ read = "../outside"
         ),
     ],
 )
+@pytest.mark.quick
 def test_it_stops_at_the_first_failure(run, step, said):
     result = run(f'\n[one]\n{step}\n[two]\nrun = "true"', approve=True)
     assert (

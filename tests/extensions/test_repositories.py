@@ -95,6 +95,7 @@ def test_a_change_that_fails_goes_nowhere_and_a_retry_opens_one_request(server, 
         delivered("    return extra + price")
 
 
+@pytest.mark.quick
 def test_files_branches_and_commits_by_the_command(server, repo):
     def run(*words, **options):
         status, said = command("repo", *words, cwd=repo.root / "src", **options)

@@ -46,6 +46,7 @@ RENAMES = [
 
 
 @pytest.mark.parametrize(("language", "marked"), RENAMES)
+@pytest.mark.quick
 def test_a_rename_follows_scopes(language, marked):
     before, after = (marked.replace("F", name).replace(f"{name}ROM", "FROM") for name in "fg")
     assert renamed(before, language, "f", "g") == after

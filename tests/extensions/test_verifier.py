@@ -24,6 +24,7 @@ def verify(pool, *arguments, policy=None, **options):
 
 
 @pytest.mark.parametrize("language", DOUBLES)
+@pytest.mark.quick
 def test_right_code_is_verified_and_wrong_code_is_refused(pool, language):
     code, tests = DOUBLES[language]
     claim = Claim(examples=examples_of([(2, 4)]), tests=tests)

@@ -54,6 +54,7 @@ def sql(space, statement):
         connection.executescript(statement)
 
 
+@pytest.mark.quick
 def test_versions_are_a_tree_and_each_comes_back_whole(space):
     (space.root / "b.txt").chmod(0o751)
     original = snapshot(space.root)

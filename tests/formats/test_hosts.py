@@ -3,6 +3,8 @@ import pytest
 import kernel_pool as kp
 from kernel_pool.formats import hosts
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("given", "kept"),

@@ -3,6 +3,8 @@ import pytest
 import kernel_pool as kp
 from kernel_pool.formats import requirements
 
+pytestmark = pytest.mark.quick
+
 BLOCK = (
     '# /// script\n# requires-python = ">=3.9"\n# dependencies = [\n#   "a[b]>=1",\n#\n# ]\n# ///'
 )

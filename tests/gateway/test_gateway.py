@@ -33,6 +33,7 @@ def start(server, code, **more):
     return server.call("POST", "/api/cells", body, params={"after": 0, "wait": 60})["id"]
 
 
+@pytest.mark.quick
 def test_every_route_but_healthz_wants_the_token(server):
     kernel, session = server.kernel(), server.call("POST", "/api/sessions")["id"]
     described = server.call("GET", "/openapi.json")["paths"]

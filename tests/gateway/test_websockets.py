@@ -27,6 +27,7 @@ def kernel(server):
     server.http.delete(f"/api/kernels/{made}")
 
 
+@pytest.mark.quick
 def test_the_life_of_a_kernel(server):
     specs = server.call("GET", "/api/kernelspecs")
     assert specs["default"] == "kpool-python"

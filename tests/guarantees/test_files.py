@@ -17,6 +17,7 @@ READ = {
 
 
 @pytest.mark.parametrize("language", READ)
+@pytest.mark.quick
 def test_a_host_file_is_closed_until_granted(open_session, language, canary):
     granted = canary.with_name("granted.txt")
     granted.write_text("tweet")
@@ -53,6 +54,7 @@ def test_no_road_leads_to_a_host_file(open_session, canary, tmp_path):
     assert looked.ok == ("file_metadata" in looked.sandbox.unenforced)
 
 
+@pytest.mark.quick
 def test_writes_stay_inside_the_writable_grants(open_session, canary, tmp_path):
     for name in ("readable", "writable"):
         (tmp_path / name).mkdir()

@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import pytest
+
 from support import PATIENCE, succeeds
 
 PRELUDE = """
@@ -17,6 +19,7 @@ def sees(mark):
 """
 
 
+@pytest.mark.quick
 def test_two_sessions_share_nothing(open_session):
     one, two = open_session(), open_session()
     mark = f"{PATIENCE}.{int.from_bytes(os.urandom(3))}"

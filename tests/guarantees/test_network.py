@@ -36,6 +36,7 @@ def reached(session, listeners):
 
 
 @pytest.mark.parametrize("language", ["python", "ipykernel"])
+@pytest.mark.quick
 def test_no_listener_hears_a_closed_sandbox(open_session, listeners, language):
     """The unmodified kernel needs TCP for itself, and so has other rules."""
     session = open_session(language)

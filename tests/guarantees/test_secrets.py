@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import pytest
+
 import kernel_pool as kp
 from support import PATIENCE, succeeds
 
@@ -25,6 +27,7 @@ for fd in range(1024):
 """
 
 
+@pytest.mark.quick
 def test_a_variable_and_a_descriptor_stay_with_the_host(sandbox, canary, monkeypatch):
     secret = os.urandom(8).hex()
     monkeypatch.setenv("CANARY", secret)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from kernel_pool.inside import frames, packets
 from kernel_pool.inside.output import Output
 
+pytestmark = pytest.mark.quick
+
 PARTS = st.lists(st.binary(max_size=20), min_size=1, max_size=3)
 
 

@@ -52,6 +52,7 @@ def widget_named(ran, model):
     return next(c for c in ran.of("comm_open") if c["data"]["state"]["_model_name"] == model)
 
 
+@pytest.mark.quick
 def test_it_works_in_the_notebooks_folder_and_sees_only_its_project(project, canary):
     (folder := project / "deep").mkdir()
     with Front("kpool-python", folder) as front:

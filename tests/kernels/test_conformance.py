@@ -149,12 +149,14 @@ def once_started(action):
 
 
 @not_crossed
+@pytest.mark.quick
 def test_state_is_kept_between_cells_and_not_between_sessions(used, cells, open_session):
     succeeds(used, cells["define"])
     assert succeeds(used, cells["use"]).stdout == "42\n"
     assert open_session(used.language).run(cells["use"]).status == "error"
 
 
+@pytest.mark.quick
 def test_output_is_apart_whole_and_under_its_own_cell(used, cells):
     for _ in range(10):
         lines = succeeds(used, cells["lines"].replace("{count}", "100"))

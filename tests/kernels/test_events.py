@@ -10,6 +10,8 @@ from kernel_pool.inside import frames
 from kernel_pool.kernels import events
 from support import succeeds
 
+pytestmark = pytest.mark.quick
+
 KEYS = [
     "name",
     "text",

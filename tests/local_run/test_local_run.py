@@ -92,6 +92,7 @@ def advised(done):
     return shlex.split(done.stdout.splitlines()[-1])[1:]
 
 
+@pytest.mark.quick
 def test_a_withheld_variable_fails_until_it_is_passed_or_unset(project):
     (project / "stage.py").write_text(GET)
     (project / "stage.sh").write_text("echo ${STAGE:-dev}")

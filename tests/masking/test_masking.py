@@ -63,6 +63,7 @@ SPLITS = {
 
 
 @pytest.mark.parametrize("how", SPLITS)
+@pytest.mark.quick
 def test_a_split_value_is_masked_whole(how):
     for width in range(1, len(CANARY)):
         text = f"Before: {SPLITS[how](parts(CANARY, width))}\nAfter"
@@ -79,6 +80,7 @@ def test_a_split_value_is_masked_whole(how):
 @pytest.mark.parametrize(
     "token", [GITHUB, OPENAI, JWT, "hf_" + BODY[:34], f"Bearer {BODY}"], ids=len
 )
+@pytest.mark.quick
 def test_a_split_token_is_known_by_its_form(how, token):
     for width in range(10, 80):
         masked = mask(f"Before: {SPLITS[how](parts(token, width))}\nAfter")
@@ -86,6 +88,7 @@ def test_a_split_token_is_known_by_its_form(how, token):
         assert not shows(masked, size=8), (width, masked)
 
 
+@pytest.mark.quick
 def test_a_value_is_masked_in_each_spelling():
     value = f"{BODY[:9]} é'<\"\\&/+{BODY[9:18]}"
     spellings = [

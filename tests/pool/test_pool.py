@@ -15,6 +15,7 @@ def leaves(processes):
     return [process for process in running(processes) if not process.children()]
 
 
+@pytest.mark.quick
 def test_the_example_of_the_manual():
     assert kp.execute("print(6 * 7)", language="python").stdout == "42\n"
     with kp.Pool(kp.Policy(timeout=30, memory_mb=512), preload=["json"], warm=2) as pool:
@@ -33,6 +34,7 @@ def test_languages_have_other_names_in_any_case(pool, name, language):
         assert session.language == language
 
 
+@pytest.mark.quick
 def test_warm_kernels_refill_and_are_never_reused():
     with kp.Pool(warm=2) as pool:
         for _ in range(4):

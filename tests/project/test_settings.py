@@ -3,6 +3,8 @@ import pytest
 import kernel_pool as kp
 from kernel_pool.project import settings
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def places(tmp_path, monkeypatch):

@@ -39,6 +39,7 @@ def test_it_has_the_members_of_a_local_pool(remote, pool, python):
                 assert parameters(getattr(ours, name)) == parameters(method), name
 
 
+@pytest.mark.quick
 def test_cells_state_and_branches(remote, tmp_path):
     remote.wait_ready()
     session, outputs = remote.session(), []

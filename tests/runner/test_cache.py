@@ -56,6 +56,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+@pytest.mark.quick
 def test_a_notebook_runs_again_when_what_it_used_changes(tmp_path, sandbox):
     project = Project(tmp_path, "--sandbox", available(sandbox))
     files = {

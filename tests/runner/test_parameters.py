@@ -27,6 +27,7 @@ SHOW = {
 }  # fmt: skip
 
 
+@pytest.mark.quick
 def test_a_value_takes_the_type_of_its_default_in_each_language(tmp_path):
     for language in LANGUAGES:
         cells = cell(DEFAULTS[language], "parameters"), SHOW[language]

@@ -45,6 +45,7 @@ def run(tmp_path_factory):
 pytestmark = pytest.mark.xdist_group("reports")
 
 
+@pytest.mark.quick
 def test_json(run):
     report = json.loads(run[1].stdout)
     assert (report["format"], report["ok"], report["exit_code"]) == (1, False, 2)
@@ -61,6 +62,7 @@ def test_json(run):
     assert [each["peak_memory_mb"] > 190 for each in hungry["cells"]] == [False, True]
 
 
+@pytest.mark.quick
 def test_junit(run):
     (suite,) = JUnitXml.fromfile(str(run[0] / "out/j.xml"))
     assert (suite.tests, suite.failures, suite.errors, suite.skipped) == (5, 3, 1, 0)

@@ -12,6 +12,7 @@ import kernel_pool as kp
 from support import fresh_kpool, kpool, notebook
 
 
+@pytest.mark.quick
 def test_auto_prefers_bubblewrap_and_has_nothing_to_say():
     done = fresh_kpool("exec", "1", "--json")
     assert json.loads(done.stdout)["sandbox"] == {"name": "bubblewrap", "unenforced": []}

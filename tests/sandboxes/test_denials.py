@@ -35,6 +35,7 @@ def home(tmp_path, monkeypatch):
         "/srv/.ssh",
     ],
 )
+@pytest.mark.quick
 def test_no_grant_of_a_home_the_root_or_credentials_is_advised(home, name):
     path = str((home / name).absolute())
     assert denials.for_reading(path).flags == ()

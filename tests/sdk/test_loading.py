@@ -75,6 +75,7 @@ def in_a_session(test, language="python"):
 
 
 @pytest.mark.parametrize("language", ["python", "ipykernel"])
+@pytest.mark.quick
 def test_loaded_code_follows_forks_and_outlasts_a_restart(package, language):
     async def test(session):
         names = (await session.run("sorted(n for n in dir() if n[0] != '_')")).text

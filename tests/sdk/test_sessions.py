@@ -20,6 +20,7 @@ def hooked(python):
     return with_hooks
 
 
+@pytest.mark.quick
 def test_a_hook_tries_a_cell_on_a_fork_and_nothing_of_the_trial_stays(hooked):
     class Rehearse:
         timeout = PATIENCE

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from kernel_pool.service.rendering import Page, image_kind
 
+pytestmark = pytest.mark.quick
+
 
 def page_of(*chunks):
     page = Page()

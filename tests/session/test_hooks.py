@@ -39,6 +39,7 @@ def mask(cell, output):
     return json.loads(json.dumps(output).replace("hunter2", "***"))
 
 
+@pytest.mark.quick
 def test_hooks_run_in_order_and_see_each_rewrite(with_hooks):
     async def second(cell):
         return [Finding(rule="saw", message=cell.code), Rewrite(f"{cell.code} * 10")]
@@ -51,6 +52,7 @@ def test_hooks_run_in_order_and_see_each_rewrite(with_hooks):
     assert session.to_notebook().cells[0].source == "1"
 
 
+@pytest.mark.quick
 def test_a_hook_can_answer_or_reject_and_then_nothing_runs(with_hooks):
     note = {"output_type": "stream", "name": "stdout", "text": "note\n"}
     verdicts = {"a = 1": Answer("answered", [note]), "b = 1": Reject("not allowed")}

@@ -19,6 +19,7 @@ def sandbox():
 
 
 @pytest.mark.parametrize("language", SET_AND_SHOW)
+@pytest.mark.quick
 def test_undo_goes_back_to_the_checkpoint(open_session, language):
     session, (assign, show) = open_session(language), SET_AND_SHOW[language]
     succeeds(session, assign.format(111))

@@ -12,6 +12,7 @@ def sandbox():
     return "bubblewrap"
 
 
+@pytest.mark.quick
 def test_a_table_goes_through_sql_and_typescript_and_comes_back(python):
     succeeds(python, f"{SALES}; least = 2")
     query = (

@@ -17,6 +17,7 @@ def sandbox():
     return "bubblewrap"
 
 
+@pytest.mark.quick
 def test_the_first_success_wins_and_the_rest_are_stopped(pool, python):
     python.set("x", 1)
     sessions = pool.stats().sessions

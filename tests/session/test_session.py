@@ -13,6 +13,7 @@ import kernel_pool as kp
 from support import PATIENCE, descendants, kill, saved, succeeds, wait_for
 
 
+@pytest.mark.quick
 def test_output_arrives_while_the_cell_still_runs(open_session, tmp_path):
     code = (
         "import os, time\nprint('unflushed', end='')\n"
@@ -28,6 +29,7 @@ def test_output_arrives_while_the_cell_still_runs(open_session, tmp_path):
     assert [output["output_type"] for output in seen] == ["stream", "display_data"]
 
 
+@pytest.mark.quick
 def test_calls_on_one_session_run_in_order():
     async def main():
         async with kp.AsyncPool(warm=0) as pool, pool.session() as session:

@@ -57,6 +57,7 @@ def table():
     )
 
 
+@pytest.mark.quick
 def test_plain_data_comes_back_intact(each):
     for value in PLAIN:
         each.set("v", value)
@@ -68,6 +69,7 @@ def test_plain_data_comes_back_intact(each):
         each.download("ran")
 
 
+@pytest.mark.quick
 def test_calls(each):
     assert each.call("join", HOSTILE, 2**70) == f"{HOSTILE}|{2**70}"
     with pytest.raises(kp.CallFailed, match=r"^fail: ") as caught:

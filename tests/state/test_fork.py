@@ -25,6 +25,7 @@ logging.basicConfig(level='INFO', format='%(message)s')
 USE = "data.append(step()); next(numbers), data, database.execute('SELECT n FROM t').fetchone()[0]"
 
 
+@pytest.mark.quick
 def test_a_branch_has_the_state_and_goes_its_own_way(python):
     succeeds(python, STATE)
     branch = python.fork()
@@ -35,6 +36,7 @@ def test_a_branch_has_the_state_and_goes_its_own_way(python):
     assert [cell.source for cell in python.to_notebook().cells] == [STATE, USE]
 
 
+@pytest.mark.quick
 def test_forks_can_fork_and_outlive_their_parents(python):
     line = [python]
     for depth in range(20):

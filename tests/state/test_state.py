@@ -7,6 +7,8 @@ from kernel_pool.kernels.kernel import ForkOptions
 from kernel_pool.state.state import BRANCH, CHECKPOINT
 from support import succeeds, wait_for
 
+pytestmark = pytest.mark.quick
+
 
 def on_loop(session, work):
     return session._portal.call(lambda _: work)

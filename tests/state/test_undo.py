@@ -22,6 +22,7 @@ COUNTERS = {
 
 
 @pytest.mark.parametrize("language", COUNTERS)
+@pytest.mark.quick
 def test_a_session_goes_back_and_forward_to_any_checkpoint(open_session, language):
     session, (start, step, _) = open_session(language), COUNTERS[language]
     saved = []

@@ -7,6 +7,7 @@ from kernel_pool import sdk
 
 
 @pytest.mark.parametrize("language", ["python", "bash"])
+@pytest.mark.quick
 def test_an_upload_to_a_trial_stays_in_its_copy(open_session, tmp_path, language):
     (tmp_path / "run.sh").write_text("echo old")
     (tmp_path / "run.sh").chmod(0o755)

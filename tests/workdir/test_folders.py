@@ -1,6 +1,10 @@
 import os
 
+import pytest
+
 from kernel_pool.inside.workdir import folders
+
+pytestmark = pytest.mark.quick
 
 
 def test_removal_follows_no_link_and_stops_at_nothing(tmp_path):
