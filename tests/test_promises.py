@@ -85,8 +85,3 @@ def test_stored_files_of_the_first_formats_open(tmp_path, monkeypatch):
     argv = json.loads((SAMPLES / "kernelspec-v1.json").read_text())["argv"]
     given = parser.parse(argv[argv.index("kernel") :])
     assert (given.language, given.memory_mb, given.hooks) == ("python", "512", ["lint"])
-
-
-if __name__ == "__main__":
-    lines = surface().union(PINNED.read_text().splitlines())
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines)))
