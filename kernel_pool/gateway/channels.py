@@ -14,8 +14,7 @@ from typing import Any
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ..errors import PoolBusy
-from ..inside.frames import MIB
-from ..kernels.events import Message
+from ..inside.protocol import MIB, Message
 from ..service.hosted import Hosted
 from ..service.sessions import Sessions
 from ..tasks import Tasks

@@ -9,8 +9,7 @@ from typing import Any
 from jupyter_client.jsonutil import json_default
 from pydantic_core import from_json
 
-from ..inside.frames import MIB
-from ..kernels.events import Message
+from ..inside.protocol import MIB, Message
 
 V1 = "v1.kernel.websocket.jupyter.org"
 MAX_RELAYED = 10 * MIB - 4096

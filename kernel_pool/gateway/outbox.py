@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ..kernels.events import Message
+from ..inside.protocol import Message
 from .frames import Packed
 
 

@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import frames, packets
+from . import packets, protocol
 from .child import Child
 from .output import Output
+from .protocol import Key
 from .uplink import Uplink
 
 _LINGER = 0.004
 _PARENTS_KEPT = 256
 _RENEWAL = 5  # seconds, after which a kernel that a front end is using gets a new allowance
-_DISTANT = ("parent", "mirror", "watched")
 _STREAM_NAMES = ("stdout", "stderr")
 
 
@@ -25,16 +25,21 @@ class Channel:
     def __init__(
         self,
         child: Child,
-        order: dict[str, Any],
+        setup: protocol.Setup,
         link: Uplink,
         limit: int,
         on_packet: Callable[[Channel, int, bytes], bool],
+        is_fork: bool,
     ) -> None:
         """`on_packet` hears of BORN, READY and DONE. It says whether to pass on the last."""
-        self.id: int = order["id"]
+        self.id = setup.id
         self.child = child
-        self.order = order
-        self.parked: bool = order.get("park", False)
+        self.setup = setup
+        self.is_fork = is_fork
+        self.is_traced = False
+        self.is_recorded = setup.options.own_record
+        """The files that it uses are recorded apart from those of other kernels."""
+        self.parked = setup.options.park
         self.output = Output(limit, self._send_text, self._send_output)
         self.open_pipes = {child.stdout, child.stderr}
         self.startup_log: bytearray | None = bytearray()
@@ -54,14 +59,16 @@ class Channel:
     @property
     def can_exit(self) -> bool:
         """It is idle, and may have files to flush."""
-        has_run = bool(self.cell) or "parent" in self.order
+        has_run = bool(self.cell) or self.is_fork
         return has_run and not (self.requested or self.parked or self.startup_log is not None)
 
     @property
     def is_distant(self) -> bool:
         """Its socket must be watched: it may ask to be traced, or die while another's child."""
         starting = self.startup_log is not None
-        return self.parked or (starting and any(map(self.order.__contains__, _DISTANT)))
+        return self.parked or (
+            starting and (self.is_fork or self.is_traced or bool(self.setup.mirror))
+        )
 
     def forward(self, message: dict[str, Any], payload: bytes) -> bool:
         """Returns whether that begins a cell."""
@@ -73,13 +80,13 @@ class Channel:
         if begins := header["msg_type"] == "execute_request":
             self._read_stderr()
             self.output.finish(self.cell)
-            self.child.feed(message["metadata"].get("kpool_stdin", "").encode())
+            self.child.feed(message["metadata"].get(Key.STDIN, "").encode())
             self.cell = tag
             self.requested = True
             self._renew_at = None
-        if "kpool_live" in message["metadata"] and (begins or not self.requested):
+        if Key.LIVE in message["metadata"] and (begins or not self.requested):
             self._renew_at = self._renew_at or time.monotonic() + _RENEWAL
-        self.child.requests.pending += frames.encode(frames.MESSAGE, 0, payload)
+        self.child.requests.pending += protocol.encode(protocol.MESSAGE, 0, payload)
         return begins
 
     def interrupt(self) -> None:
@@ -167,10 +174,10 @@ class Channel:
                 self._link.held_until = time.monotonic() + _LINGER
                 self._deliver_interrupt()
             if payload and (kind != packets.DONE or self._on_packet(self, kind, payload)):
-                self._link.send(frames.MESSAGE, self.id, payload)
+                self._link.send(protocol.MESSAGE, self.id, payload)
 
     def _send_output(self, payload: bytes) -> None:
-        self._link.send(frames.OUTPUT, self.id, payload)
+        self._link.send(protocol.OUTPUT, self.id, payload)
 
     def _send_text(self, stream: int, tag: int, text: str) -> None:
         self._serial += 1
@@ -181,4 +188,4 @@ class Channel:
             "metadata": {},
             "content": {"name": _STREAM_NAMES[stream], "text": text},
         }
-        self._send_output(frames.join(frames.dump(message)))
+        self._send_output(protocol.join(protocol.dump(message)))

@@ -8,9 +8,8 @@ import os
 import socket
 import traceback
 from collections.abc import Callable
-from typing import Any
 
-from . import frames, linux, packets
+from . import linux, packets, protocol
 from .kernels import Connection
 
 
@@ -29,31 +28,31 @@ class Child:
         self._fed = self.closed = False
         os.set_blocking(self.stdout, False)
         os.set_blocking(self.stderr, False)
-        self.requests = frames.Outbox(self.socket.fileno())
-        self.packets = packets.Reader(self.mark, limit + frames.MAX_REQUEST)
+        self.requests = protocol.Outbox(self.socket.fileno())
+        self.packets = packets.Reader(self.mark, limit + protocol.MAX_REQUEST)
 
-    def start(self, serve: Callable[[Connection], None]) -> None:
+    def start(self, setup: protocol.Setup, serve: Callable[[Connection], None]) -> None:
         """Fork a process that calls `serve` with its standard streams leading to us."""
         try:
             self.pid = os.fork()
             if self.pid == 0:
-                self._serve(serve)
+                self._serve(setup, serve)
         finally:
             self._let_go()
 
-    def branch_from(self, parent: Child, order: dict[str, Any]) -> None:
+    def branch_from(self, parent: Child, setup: protocol.Setup) -> None:
         """Ask another kernel to fork. The fork tells its `pid` in a packet."""
         try:
             parent.requests.flush()
             if parent.requests.pending:
                 raise BlockingIOError("its kernel has stopped reading")
             ends = [self._theirs.fileno(), self._stdin, self._their_stdout, self._their_stderr]
-            socket.send_fds(parent.socket, [frames.control(order)], ends)
+            socket.send_fds(parent.socket, [protocol.control(setup)], ends)
         finally:
             self._let_go()
 
-    def tell(self, order: dict[str, Any]) -> None:
-        self.requests.pending += frames.control(order)
+    def tell(self, order: protocol.Wake | protocol.Leave) -> None:
+        self.requests.pending += protocol.control(order)
         self.requests.flush()
 
     def feed(self, data: bytes) -> None:
@@ -75,7 +74,7 @@ class Child:
         for fd in (self.stdout, self.stderr, self._stdin):
             os.close(fd)
 
-    def _serve(self, serve: Callable[[Connection], None]) -> None:
+    def _serve(self, setup: protocol.Setup, serve: Callable[[Connection], None]) -> None:
         try:
             os.setsid()
             linux.set_dumpable(True)
@@ -85,7 +84,7 @@ class Child:
             os.close(self._their_stderr)
             gc.enable()
             writer = packets.Writer(self._their_stdout, self.mark)
-            serve(Connection(self._theirs, writer, self._limit))
+            serve(Connection(self._theirs, writer, self._limit, setup))
             os._exit(0)
         except BaseException:
             os.write(2, traceback.format_exc().encode())

@@ -15,11 +15,37 @@ import resource
 import select
 import signal
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import landlock, linux, owner, processes
-from .frames import CONTROL_FD, FIRST_FILE_FD
 from .workdir import folders
+
+CONTROL_FD = 3  # where a template finds its socket to the host
+FIRST_FILE_FD = 100  # where a sandbox's command finds its files, one after another
+
+
+class Job(NamedTuple):
+    """The one line that the host sends. It never enters a sandbox, so it is not in `protocol`."""
+
+    host: int
+    """The host's process id."""
+    control: int
+    """The descriptor that leads from the command to the host."""
+    on_standard_streams: bool
+    """The command gets `control` as its input and output, and not as CONTROL_FD."""
+    argv: list[str]
+    env: dict[str, str]
+    folder: str | None
+    files: list[str]
+    """The content of each, in hexadecimal."""
+    confinement: dict[str, Any] | None
+    name: str
+    """The names of the sandbox's cgroups begin with it."""
+    doors: list[str]
+    """The files that the command writes to in order to join its cgroup."""
+    cgroups: list[str]
+    temporary: list[str]
+    """These two list the folders in which earlier hosts may have left something."""
 
 
 def main() -> None:
@@ -28,66 +54,66 @@ def main() -> None:
     line = sys.stdin.buffer.readline()
     if not line.endswith(b"\n"):
         return
-    plan = json.loads(line)
+    job = Job(*json.loads(line))
     try:
-        _keep(plan)
+        _keep(job)
     finally:
         processes.kill_descendants()
-        if plan["folder"]:
-            folders.remove(plan["folder"])
-        for parent in plan["cgroups"]:
-            owner.remove_cgroups(parent, plan["name"])
+        if job.folder:
+            folders.remove(job.folder)
+        for parent in job.cgroups:
+            owner.remove_cgroups(parent, job.name)
 
 
-def _keep(plan: dict[str, Any]) -> None:
+def _keep(job: Job) -> None:
     waits = select.poll()
     waits.register(0, select.POLLIN)
     with contextlib.suppress(OSError):
         # A fork of the host holds our input open, so watch the host itself too.
-        waits.register(linux.process_handle(plan["host"]), select.POLLIN)
-    if os.getppid() != plan["host"]:
+        waits.register(linux.process_handle(job.host), select.POLLIN)
+    if os.getppid() != job.host:
         return
     linux.become_subreaper()
     waits.register(processes.ChildWatch().fd, select.POLLIN)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # ends the wait below, through the same descriptor
-    if plan["folder"]:
-        os.mkdir(plan["folder"], 0o700)
+    if job.folder:
+        os.mkdir(job.folder, 0o700)
     if os.fork() == 0:
-        _execute(plan)
-    os.close(plan["control"])
-    for parent in plan["temporary"]:
+        _execute(job)
+    os.close(job.control)
+    for parent in job.temporary:
         owner.remove_left_over_folders(parent)
-    for parent in plan["cgroups"]:
+    for parent in job.cgroups:
         owner.remove_cgroups(parent, None)
     waits.poll()
 
 
-def _execute(plan: dict[str, Any]) -> None:
+def _execute(job: Job) -> None:
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         signal.set_wakeup_fd(-1)
-        for door in plan["doors"]:
+        for door in job.doors:
             with open(door, "w") as file:
                 file.write("0")
-        places = (0, 1) if plan["on_standard_streams"] else (CONTROL_FD,)
+        places = (0, 1) if job.on_standard_streams else (CONTROL_FD,)
         for fd in places:
-            os.dup2(plan["control"], fd)
-        if plan["control"] not in places:
-            os.close(plan["control"])
-        for number, text in enumerate(plan["files"], FIRST_FILE_FD):
+            os.dup2(job.control, fd)
+        if job.control not in places:
+            os.close(job.control)
+        for number, text in enumerate(job.files, FIRST_FILE_FD):
             fd = linux.memory_file("plan")
             os.write(fd, bytes.fromhex(text))
             os.lseek(fd, 0, os.SEEK_SET)
             os.dup2(fd, number)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if confinement := plan["confinement"]:
+        if confinement := job.confinement:
             linux.drop_privileges()
             landlock.restrict_files(confinement["abi"], confinement["rules"])
             linux.load_seccomp(bytes.fromhex(confinement["seccomp"]))
-        os.execvpe(plan["argv"][0], plan["argv"], plan["env"])
+        os.execvpe(job.argv[0], job.argv, job.env)
     except OSError as error:
-        print(f"cannot start {plan['argv'][0]}: {error}", file=sys.stderr, flush=True)
+        print(f"cannot start {job.argv[0]}: {error}", file=sys.stderr, flush=True)
     finally:
         os._exit(127)

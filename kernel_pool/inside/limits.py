@@ -7,24 +7,23 @@ import os
 import re
 import resource
 from collections.abc import Sequence
-from typing import Any
 
 from . import processes
-from .frames import METERS
+from .protocol import METERS, SessionPlan
 
 _SPARE_ADDRESSES = 4 << 30  # for what allocators and thread stacks reserve and never touch
 _SPARE_TASKS = 4096
 
 
 class Limits:
-    def __init__(self, request: dict[str, Any], handles: Sequence[tuple[str, int]]) -> None:
+    def __init__(self, plan: SessionPlan, handles: Sequence[tuple[str, int]]) -> None:
         """`handles` are the cgroup's open files, by role."""
-        self.memory: int = request["memory"]
-        self.tasks: int = request["tasks"]
-        self.cpus: float | None = request["cpus"]
-        self.disk: int = request["disk"]
-        self.hard: list[str] = request["hard"]
-        self._only_private: bool = request["only_private"]
+        self.memory = plan.memory
+        self.tasks = plan.tasks
+        self.cpus = plan.cpus
+        self.disk = plan.disk
+        self.hard = plan.hard
+        self._only_private = plan.only_private
         self._handles = handles
         self._meters = dict(handles)
 

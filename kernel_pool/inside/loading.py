@@ -8,23 +8,24 @@ import shutil
 import site
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
-from . import kernels
+from . import kernels, protocol
 from .workdir import folders
 
 
 class Refusal(Exception):
-    """There will be no kernel. `report` tells the host why."""
+    """There will be no kernel. `event` tells the host why."""
 
     def __init__(self, error: BaseException, module: str | None = None) -> None:
-        self.report = {
-            "event": "untested" if isinstance(error, kernels.UntestedVersion) else "failed",
-            "error": type(error).__name__,
-            "message": str(error)[:500],
-            "missing": getattr(error, "name", None) if isinstance(error, ImportError) else None,
-            "module": module,
-        }
+        self.event = protocol.Refused(
+            error=type(error).__name__,
+            message=str(error)[:500],
+            missing=error.name if isinstance(error, ImportError) else None,
+            module=module,
+            untested=isinstance(error, kernels.UntestedVersion),
+        )
 
 
 def make_folders(root: str, links: dict[str, str], copies: dict[str, str]) -> None:
@@ -65,7 +66,7 @@ class Preloader:
         if path is None:
             self.names.add(name)
 
-    def load(self, modules: list[str], folder: str | None) -> None:
+    def load(self, modules: Sequence[str], folder: str | None) -> None:
         if not modules:
             return
         finder: Any = self

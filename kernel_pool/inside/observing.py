@@ -8,9 +8,9 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from typing import Any
 
 from .noticing import notes
+from .protocol import Observe, Observed
 
 MAX_SAVED = 10_000
 
@@ -37,37 +37,36 @@ class Observer:
         """The files that the host was last told of, by the names that it has for them."""
         self._root = root
         self._temporary: set[str] = set()  # names
-        self._told: dict[int, tuple[dict[str, Any], dict[str, str], dict[str, list[int]]]] = {}
+        self._told: dict[int, tuple[Observe, dict[str, str], dict[str, list[int]]]] = {}
 
-    def observe(self, kernel: int, order: dict[str, Any]) -> dict[str, Any]:
-        found: dict[str, Any] = {"root": self._root}
-        if "notes" in order:
-            found["notes"] = [*self._notes(order)]
-            tops = self._tops(order)
-            files = self._listing(order, tops)
-            self._told[kernel] = order, tops, files
-            self.saved = {os.fsencode(e).decode(errors="backslashreplace"): e for e in files}
-            found["saved"] = {name: files[path] for name, path in self.saved.items()}
-        found["writable"] = [path for path in order.get("writable", ()) if _is_writable(path)]
-        return found
+    def observe(self, kernel: int, order: Observe) -> Observed:
+        found = Observed(self._root, saved={}, writable=[*filter(_is_writable, order.writable)])
+        if not order.notes:
+            return found
+        noted, tops = [*map(tuple, self._notes(order))], self._tops(order)
+        files = self._listing(order, tops)
+        self._told[kernel] = order, tops, files
+        self.saved = {os.fsencode(e).decode(errors="backslashreplace"): e for e in files}
+        marks = {name: str(files[path]) for name, path in self.saved.items()}
+        return found._replace(notes=noted, saved=marks)
 
     def is_quiet(self, kernel: int) -> bool:
         """Whether the host would hear nothing new if it asked again, which spares it that."""
         if kernel not in self._told:
             return False
         order, tops, files = self._told[kernel]
-        has_notes = os.access(f"{self._root}/{order['notes']}", os.F_OK)
+        has_notes = os.access(f"{self._root}/{order.notes}", os.F_OK)
         return not has_notes and self._listing(order, tops) == files
 
     def forget(self, kernel: int) -> None:
         self._told.pop(kernel, None)
 
-    def _listing(self, order: dict[str, Any], tops: dict[str, str]) -> dict[str, list[int]]:
+    def _listing(self, order: Observe, tops: dict[str, str]) -> dict[str, list[int]]:
         return dict(itertools.islice(self._files(order, tops), MAX_SAVED + 1))
 
-    def _notes(self, order: dict[str, Any]) -> Iterator[list[str]]:
-        private = (f"{self._root}/", *(["/tmp/"] if order["own_tmp"] else []))
-        for note in notes.take(f"{self._root}/{order['notes']}"):
+    def _notes(self, order: Observe) -> Iterator[list[str]]:
+        private = (f"{self._root}/", *(["/tmp/"] if order.own_tmp else []))
+        for note in notes.take(f"{self._root}/{order.notes}"):
             kind, last = note[0], note[-1]
             if kind == "temporary" and len(self._temporary) < _MAX_ENTRIES:
                 self._temporary.add(last)
@@ -75,26 +74,24 @@ class Observer:
             elif not (kind == "read" and last.startswith(private) and os.path.exists(last)):
                 yield note
 
-    def _tops(self, order: dict[str, Any]) -> dict[str, str]:
+    def _tops(self, order: Observe) -> dict[str, str]:
         """The private folders, each with its kind."""
         tops = {f"{self._root}/{name}": name for name in ("home", "tmp")}
-        if order["own_tmp"]:
+        if order.own_tmp:
             with contextlib.suppress(OSError):
                 if os.path.samefile("/tmp", f"{self._root}/tmp"):
                     del tops[f"{self._root}/tmp"]
             tops["/tmp"] = "tmp"
-        if order["own_shm"] and any(each.startswith("/dev/shm") for each in order["named"]):
+        if order.own_shm and any(each.startswith("/dev/shm") for each in order.named):
             tops["/dev/shm"] = "shm"
-        if order["work"]:
+        if order.work:
             tops[f"{self._root}/work"] = "work"
         return tops
 
-    def _files(
-        self, order: dict[str, Any], tops: dict[str, str]
-    ) -> Iterator[tuple[str, list[int]]]:
+    def _files(self, order: Observe, tops: dict[str, str]) -> Iterator[tuple[str, list[int]]]:
         """All but hidden files, caches and temporary files, unless a parameter names them."""
-        named, room = order["named"], _MAX_ENTRIES
-        ways = [f"{each}/" for each in (*named, *order["project"])]
+        named, room = order.named, _MAX_ENTRIES
+        ways = [f"{each}/" for each in (*named, *order.project)]
         for top, kind in tops.items():
             pending = [top]
             while pending and room > 0:

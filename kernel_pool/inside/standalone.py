@@ -11,9 +11,8 @@ import os
 import signal
 import sys
 import tempfile
-from typing import Any
 
-from . import frames, isolation, limits, linux, loading
+from . import isolation, limits, linux, loading, protocol
 from .supervisor import Supervisor
 from .uplink import report_failure
 
@@ -23,47 +22,44 @@ def main() -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
-    os.write(link_out, frames.GREETING)
+    os.write(link_out, protocol.GREETING)
     gc.disable()
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the cells' programs
 
-    def say(event: dict[str, Any]) -> None:
-        os.write(link_out, frames.control(event))
-
-    plan = _first_frame(link_in)
-    request = plan["session"]
-    os.environ.update(plan["env"])
+    start = _first_order(link_in)
+    plan, build = start.session, start.build
+    os.environ.update(start.env)
     try:
-        root = plan["isolation"].get("folder") or tempfile.mkdtemp(prefix="kpool-")
-        confinement = isolation.Standalone({**plan["isolation"], "folder": root})
+        root = start.isolation.get("folder") or tempfile.mkdtemp(prefix="kpool-")
+        confinement = isolation.Standalone({**start.isolation, "folder": root})
         confinement.prepare()
-        loading.make_folders(root, {**plan["links"], **request["links"]}, plan["copies"])
+        loading.make_folders(root, {**build.links, **plan.links}, build.copies)
     except OSError as error:
         sys.exit(f"cannot isolate a session: {error}")
-    say({"event": "isolated", "namespaces_open": linux.can_unshare()})
+    os.write(link_out, protocol.control(protocol.Isolated(linux.can_unshare())))
     try:
         loading.move_in(root, None, {})
-        kernel = loading.build(plan["kernel"])
-        loading.Preloader(kernel).load(plan["modules"], request["folder"])
+        kernel = loading.build(build.kernel)
+        loading.Preloader(kernel).load(start.modules, plan.folder)
     except loading.Refusal as refusal:
-        say({"event": "refused", "report": refusal.report})
+        os.write(link_out, protocol.control(refusal.event))
         return
     gc.freeze()
     try:
-        loading.move_in(root, request["folder"], request["env"])
-        metered = plan["isolation"].get("meters")
-        bounds = limits.Limits(request, limits.container_meters() if metered else [])
-        Supervisor((link_in, link_out), kernel, confinement, root, request, bounds).run()
+        loading.move_in(root, plan.folder, plan.env)
+        metered = start.isolation.get("meters")
+        bounds = limits.Limits(plan, limits.container_meters() if metered else [])
+        Supervisor((link_in, link_out), kernel, confinement, root, plan, bounds).run()
     except Exception as error:
         report_failure(link_out, f"its supervisor failed: {error!r}")
     finally:
         os._exit(0)
 
 
-def _first_frame(fd: int) -> Any:
+def _first_order(fd: int) -> protocol.StartAlone:
     """The host sends nothing more until the kernel is ready."""
-    decoder = frames.Decoder(frames.MAX_REQUEST)
+    decoder = protocol.Decoder(protocol.MAX_REQUEST)
     while data := os.read(fd, 65536):
         for frame in decoder.feed(data):
-            return frames.load(frame.payload)[0]
+            return protocol.unpack(frame.payload)[0]
     sys.exit(0)

@@ -1,8 +1,6 @@
 """The process that builds a kernel once and forks it for each session.
 
-It runs no cell. The host sends it JSON datagrams, each with a socket: a `session` request forks
-a supervisor on that socket, and an `extend` request forks a template with more imports. After the
-socket come the files of the session's cgroup.
+It runs no cell. The host sends it a `protocol.TemplateOrder` in each datagram.
 """
 
 from __future__ import annotations
@@ -16,11 +14,14 @@ import signal
 import socket
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from . import frames, isolation, linux, loading, processes
+from . import isolation, linux, loading, processes, protocol
+from .keeper import CONTROL_FD
 from .kernels import Kernel
 from .limits import Limits
+from .protocol import ForkSession, ForkTemplate
 from .supervisor import Supervisor
 from .uplink import report_failure
 from .workdir import folders
@@ -29,27 +30,28 @@ _MAX_HANDLES = 16
 
 
 def main() -> None:
-    control = socket.socket(fileno=frames.CONTROL_FD)
+    control = socket.socket(fileno=CONTROL_FD)
     control.set_inheritable(False)
-    plan = json.loads(control.recv(frames.MAX_DATAGRAM))
+    start: protocol.StartTemplate
+    start = protocol.order_from(json.loads(control.recv(protocol.MAX_DATAGRAM)))
     gc.disable()  # nothing to collect while importing, and the supervisor makes no cycles
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the cells' programs
-    confinement = isolation.from_plan(plan["isolation"])
+    confinement = isolation.from_plan(start.isolation)
     try:
         confinement.prepare()
         _try_isolation(confinement)
     except OSError as error:
         sys.exit(f"cannot isolate a session: {error}")
-    control.send(frames.dump({"event": "isolated"}))
+    control.send(_datagram(protocol.Isolated()))
 
     root = confinement.root("template")
-    loading.make_folders(root, plan["links"], plan["copies"])
+    loading.make_folders(root, start.build.links, start.build.copies)
     os.chdir(f"{root}/work")
     try:
-        kernel = loading.build(plan["kernel"])
+        kernel = loading.build(start.build.kernel)
     except loading.Refusal as refusal:
         _refuse(control, refusal)
-    Template(control, confinement, kernel, plan["links"]).serve([], None)
+    Template(control, confinement, kernel, start.build.links).serve([], None)
 
 
 def _try_isolation(confinement: isolation.Isolation) -> None:
@@ -59,7 +61,7 @@ def _try_isolation(confinement: isolation.Isolation) -> None:
     pid = confinement.fork()
     if pid == 0:
         try:
-            confinement.enter(root, frames.MIB)
+            confinement.enter(root, protocol.MIB)
             confinement.confine_kernel()
             os.write(write_end, b"ok")
         except Exception as error:
@@ -74,8 +76,12 @@ def _try_isolation(confinement: isolation.Isolation) -> None:
         raise OSError(answer)
 
 
+def _datagram(event: protocol.TemplateEvent) -> bytes:
+    return protocol.dump(protocol.document_of(event))
+
+
 def _refuse(control: socket.socket, refusal: loading.Refusal) -> NoReturn:
-    control.send(frames.dump(refusal.report))
+    control.send(_datagram(refusal.event))
     os._exit(1)
 
 
@@ -107,9 +113,9 @@ class Template:
         self._links = links
         self._preloader = loading.Preloader(kernel)
         self._seed: dict[str, bytes | None] = {}
-        self._children: dict[int, str | None] = {}  # pid: the folder to remove when it ends
+        self._children: dict[int, str] = {}  # pid: the folder to remove when it ends
 
-    def serve(self, modules: list[str], folder: str | None) -> NoReturn:
+    def serve(self, modules: Sequence[str], folder: str | None) -> NoReturn:
         preloader = self._preloader
         try:
             preloader.load(modules, folder)
@@ -123,30 +129,36 @@ class Template:
         waits = select.poll()
         waits.register(watch.fd, select.POLLIN)
         waits.register(self._control, select.POLLIN)
-        ready = {"event": "ready", "names": sorted(preloader.names), "noisy": preloader.noisy}
-        self._control.send(frames.dump({**ready, "uncompiled": _uncompiled()}))
+        ready = protocol.TemplateReady(frozenset(preloader.names), preloader.noisy, _uncompiled())
+        self._control.send(_datagram(ready))
         while True:
             for fd, _ in waits.poll():
                 if fd == watch.fd:
                     watch.clear()
                     self._reap()
                     continue
-                data, fds, _, _ = socket.recv_fds(self._control, frames.MAX_DATAGRAM, _MAX_HANDLES)
+                data, fds, _, _ = socket.recv_fds(
+                    self._control, protocol.MAX_DATAGRAM, _MAX_HANDLES
+                )
                 if not data:
                     os._exit(0)
-                if fds:
-                    self._fork(json.loads(data), fds, watch)
+                order: protocol.TemplateOrder = protocol.order_from(json.loads(data))
+                if not isinstance(order, protocol.Rehearse):
+                    if fds:  # Linux drops them if we have too many open
+                        self._fork(order, fds, watch)
                     continue
-                if json.loads(data)["op"] == "rehearse":
+                if order.what == "failure":
                     self._kernel.rehearse_failure()
                 else:
                     self._kernel.rehearse_completion()
                 _settle(bool(modules))
 
-    def _fork(self, request: dict[str, Any], fds: list[int], watch: processes.ChildWatch) -> None:
+    def _fork(
+        self, order: ForkSession | ForkTemplate, fds: list[int], watch: processes.ChildWatch
+    ) -> None:
         for fd in fds:
             os.set_inheritable(fd, False)
-        root = self._confinement.root(request["name"]) if request["op"] == "session" else None
+        root = self._confinement.root(order.name) if isinstance(order, ForkSession) else ""
         try:
             with warnings.catch_warnings():  # about BLAS threads, which handle a fork themselves
                 warnings.simplefilter("ignore", DeprecationWarning)
@@ -156,38 +168,39 @@ class Template:
                 report_failure(fds[0], error)
             else:
                 with contextlib.suppress(OSError):
-                    os.write(fds[0], frames.dump(loading.Refusal(error).report))
+                    os.write(fds[0], _datagram(loading.Refusal(error).event))
             pid = None
         if pid != 0:
             for fd in fds:
                 os.close(fd)
             if pid:
-                self._children[pid] = root if self._confinement.folders_on_host else None
+                self._children[pid] = root if self._confinement.folders_on_host else ""
             return
         try:
             watch.close()
             self._control.close()
-            if root is None:
+            if isinstance(order, ForkTemplate):
                 self._control = socket.socket(fileno=fds[0])
-                self.serve(request["modules"], request["folder"])
-            self._become_supervisor(request, root, *fds)
+                self.serve(order.modules, order.folder)
+            self._become_supervisor(order, root, *fds)
             os._exit(0)
         finally:
             os._exit(1)
 
-    def _become_supervisor(self, request: dict[str, Any], root: str, link: int, *fds: int) -> None:
+    def _become_supervisor(self, order: ForkSession, root: str, link: int, *fds: int) -> None:
+        plan = order.session
         try:
-            self._confinement.enter(root, request["disk"])
+            self._confinement.enter(root, plan.disk)
             os.setsid()
             folders.write_seed(f"{root}/home", self._seed)
-            folders.make_private(root, {**self._links, **request["links"]})
-            loading.move_in(root, request["folder"], request["env"])
+            folders.make_private(root, {**self._links, **plan.links})
+            loading.move_in(root, plan.folder, plan.env)
         except OSError as error:
             report_failure(link, error)
             return
         try:
-            limits = Limits(request, list(zip(request["handles"], fds)))
-            Supervisor((link, link), self._kernel, self._confinement, root, request, limits).run()
+            limits = Limits(plan, list(zip(order.handles, fds)))
+            Supervisor((link, link), self._kernel, self._confinement, root, plan, limits).run()
         except Exception as error:
             report_failure(link, f"its supervisor failed: {error!r}")
         finally:

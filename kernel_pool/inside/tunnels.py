@@ -10,15 +10,15 @@ import select
 import socket
 from collections.abc import Callable
 
-from . import frames
-from .frames import ACK, CLOSE, DATA, END, OPEN
+from . import protocol
+from .protocol import ACK, CLOSE, DATA, END, OPEN
 
 
 class _Stream:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
-        self.outbox = frames.Outbox(sock.fileno())
-        self.credit = frames.TUNNEL_WINDOW
+        self.outbox = protocol.Outbox(sock.fileno())
+        self.credit = protocol.TUNNEL_WINDOW
         self.reading = True
         self.closing = False
 
@@ -35,7 +35,7 @@ class Tunnels:
         self._serial = 0
 
     def register(self, waits: select.poll) -> None:
-        if len(self._streams) < frames.MAX_TUNNELS:
+        if len(self._streams) < protocol.MAX_TUNNELS:
             waits.register(self._listener, select.POLLIN)
         for stream in self._streams.values():
             wanted = select.POLLIN if stream.reading and stream.credit else 0
@@ -52,10 +52,10 @@ class Tunnels:
                 sock = self._listener.accept()[0]
                 self._serial += 1
                 self._streams[self._serial] = _Stream(sock)
-                self._send(frames.tunnel(self._serial, OPEN))
+                self._send(protocol.tunnel(self._serial, OPEN))
 
     def from_host(self, payload: bytes) -> None:
-        number, op, data = frames.untunnel(payload)
+        number, op, data = protocol.untunnel(payload)
         stream = self._streams[number]
         if op == ACK:
             stream.credit += int.from_bytes(data, "big")
@@ -89,7 +89,7 @@ class Tunnels:
             data = b""
         stream.credit -= len(data)
         stream.reading = bool(data)
-        self._send(frames.tunnel(number, DATA if data else END, data))
+        self._send(protocol.tunnel(number, DATA if data else END, data))
 
     def _flush(self, number: int, stream: _Stream) -> None:
         outbox = stream.outbox
@@ -100,6 +100,6 @@ class Tunnels:
                 self._streams.pop(number).sock.close()
         elif outbox.broken:
             stream.reading = False
-            self._send(frames.tunnel(number, CLOSE))  # the host answers in kind
+            self._send(protocol.tunnel(number, CLOSE))  # the host answers in kind
         elif written := before - len(outbox.pending):
-            self._send(frames.tunnel(number, ACK, written.to_bytes(4, "big")))
+            self._send(protocol.tunnel(number, ACK, written.to_bytes(4, "big")))

@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from collections.abc import Sequence
-from typing import Any
 
-from . import frames
+from . import protocol
 
 
 def report_failure(link: int, problem: object) -> None:
     """Tell the host why it has no supervisor."""
     with contextlib.suppress(OSError):
-        os.write(link, frames.control({"event": "failed", "message": str(problem)}))
+        os.write(link, protocol.control(protocol.Exited("lost", log=str(problem))))
 
 
-class Uplink(frames.Outbox):
+class Uplink(protocol.Outbox):
     def __init__(self, from_host: int, to_host: int) -> None:
         """The two descriptors may be one."""
         super().__init__(to_host)
@@ -25,11 +23,11 @@ class Uplink(frames.Outbox):
         self.from_host = from_host
         self.held_until = 0.0
         """A quick cell's messages reach the host together, so that it wakes once."""
-        self._decoder = frames.Decoder(frames.MAX_REQUEST)
+        self._decoder = protocol.Decoder(protocol.MAX_REQUEST)
         # As large as a pipe can be, and private: shared, a kernel could write to it.
-        self._scratch = mmap.mmap(-1, frames.MIB, flags=mmap.MAP_PRIVATE)
+        self._scratch = mmap.mmap(-1, protocol.MIB, flags=mmap.MAP_PRIVATE)
 
-    def receive(self) -> list[frames.Frame] | None:
+    def receive(self) -> list[protocol.Frame] | None:
         """None when the host has closed the link."""
         data = self.drain(self.from_host)
         return None if data == b"" else self._decoder.feed(data or b"")
@@ -44,11 +42,11 @@ class Uplink(frames.Outbox):
             return b""
 
     def send(self, kind: int, kernel: int, payload: bytes) -> None:
-        self.pending += frames.encode(kind, kernel, payload)
+        self.pending += protocol.encode(kind, kernel, payload)
 
-    def control(self, kernel: int, buffers: Sequence[bytes] = (), **event: Any) -> None:
+    def report(self, kernel: int, event: protocol.Event) -> None:
         self.held_until = 0
-        self.send(frames.CONTROL, kernel, frames.join(frames.dump(event), buffers))
+        self.send(protocol.CONTROL, kernel, protocol.pack(event))
 
     def disown(self) -> None:
         """In a fork."""

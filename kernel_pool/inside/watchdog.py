@@ -7,12 +7,11 @@ import os
 import re
 import signal
 import time
-from typing import Any
 
 from . import processes
-from .census import Census
-from .frames import MIB
 from .limits import Limits
+from .process_tree import ProcessTree
+from .protocol import MIB, Finished, Live
 from .workdir import folders
 
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
@@ -37,12 +36,12 @@ class CellUse:
 class Watchdog:
     """The limits are for a whole sandbox, however many kernels it has."""
 
-    def __init__(self, limits: Limits, root: str, tmpfs: list[str], census: Census) -> None:
+    def __init__(self, limits: Limits, root: str, tmpfs: list[str], tree: ProcessTree) -> None:
         """`tmpfs` has a path on each file system in memory that the session can write to."""
         self._limits = limits
         self._root = root
         self._tmpfs = tmpfs
-        self._census = census
+        self._tree = tree
         self._throttled = bool(limits.cpus) and "cpu" not in limits.hard
         self._cells: dict[int, CellUse] = {}  # by their kernel's process id
         self._high_water: dict[int, int] = {}
@@ -64,7 +63,7 @@ class Watchdog:
         self._repeats = (self._repeats[0] + _anonymous(pid), self._repeats[1])
 
     def begin_cell(self, kernel: int) -> None:
-        own = _cpu_of(kernel) if self._census.awake > 1 else None
+        own = _cpu_of(kernel) if self._tree.awake > 1 else None
         self._cells[kernel] = CellUse(self._cpu_ms, self._limits.refusals(), own)
         self._interrupted = False
 
@@ -84,33 +83,33 @@ class Watchdog:
         self._settled_at = None if put_off or self._throttled else used
         return used is not None and used == before
 
-    def cell_usage(self, kernel: int) -> dict[str, Any]:
-        """It ends the cell's account."""
+    def cell_usage(self, kernel: int) -> Finished:
+        """What the kernel's cell used. This ends the cell's account."""
         refusals = self._limits.refusals()
         cell = self._cells.pop(kernel, None) or CellUse(self._cpu_ms, refusals, None)
         used = self._cpu_ms - cell.cpu_ms if cell.own_ms is None else _cpu_of(kernel) - cell.own_ms
-        return {
-            "cpu_ms": round(max(0.0, used), 3),
-            "peak_memory_mb": round(cell.peak / MIB, 1),
-            "fork_refused": refusals > cell.refusals,
-        }
+        return Finished(
+            cpu_ms=round(max(0.0, used), 3),
+            peak_memory_mb=round(cell.peak / MIB, 1),
+            fork_refused=refusals > cell.refusals,
+            live=self.live_usage(),
+        )
 
-    def live_usage(self) -> dict[str, float]:
-        memory = round(self._memory / MIB, 1)
-        return {"cpu_ms": round(self._cpu_ms), "memory_mb": memory, "processes": self._tasks}
+    def live_usage(self) -> Live:
+        return Live(round(self._cpu_ms), round(self._memory / MIB, 1), self._tasks)
 
     def memory_left(self) -> int:
         return self._limits.memory - self._memory
 
     def size_of(self, kernel: int) -> int:
         """The memory of a kernel's processes, shared or not, when it was last measured."""
-        return sum(size for pid, size in self._sizes.items() if self._census.owner(pid) == kernel)
+        return sum(size for pid, size in self._sizes.items() if self._tree.owner(pid) == kernel)
 
     def sample(self, *, rescan: bool) -> str | None:
         """Measure, and return "memory", "processes" or "disk" if that limit is passed."""
         limits = self._limits
         if rescan:
-            self._census.scan()
+            self._tree.scan()
         cpu_before = self._cpu_ms
         self._measure(at_leisure=rescan)
         if self.out_of_memory() or self._memory > limits.memory:
@@ -130,7 +129,7 @@ class Watchdog:
         cell = self._cells.get(kernel)
         quick = cell and time.monotonic() < cell.began + _QUICK
         counted = self._limits.cpu_ms() if quick else None
-        if counted is not None and self._census.running() == {kernel}:
+        if counted is not None and self._tree.running() == {kernel}:
             self._memory = _anonymous(kernel) + max(0, -self._repeats[0]) + self._in_tmpfs()
             if self._memory <= self._limits.memory:
                 self._note_peak(self._memory)
@@ -157,7 +156,7 @@ class Watchdog:
             return folders.shrink([self._root], limits.disk // 2)
         if cause != "memory" or not self._tmpfs:
             return []
-        held = sum(_proportional(pid)[0] for pid in self._census.ours)
+        held = sum(_proportional(pid)[0] for pid in self._tree.ours)
         room = max((limits.memory - held) // 4, limits.memory - held - _ROOM_TO_RESTART)
         spare = limits.memory // 16 if held else 0  # then small files are not what filled it
         return folders.shrink(self._tmpfs, room) if self._in_tmpfs() > max(room, spare) else []
@@ -168,14 +167,14 @@ class Watchdog:
 
     def _measure(self, at_leisure: bool) -> None:
         ticks = spike = 0
-        tasks = len(self._census.parked)
+        tasks = len(self._tree.parked)
         own, mapped = {}, []
         high_water = {}
         exact = True
-        for pid in self._census.running():
+        for pid in self._tree.running():
             fields = processes.stat_fields(pid)
             if not fields:
-                self._census.ours.discard(pid)
+                self._tree.ours.discard(pid)
                 continue
             found = _STATUS.findall(processes.read_proc(f"/proc/{pid}/status"))
             sizes = {name: int(size) << 10 for name, size in found}
@@ -205,13 +204,13 @@ class Watchdog:
         Finding those pages is slow, so it gets a twentieth of the time, unless near the limit.
         """
         totals, began = (sum(own), sum(mapped)), time.monotonic()
-        branched = len(self._census.kernels) > 1  # then a plain sum is often far past the limit
+        branched = len(self._tree.kernels) > 1  # then a plain sum is often far past the limit
         due = began > self._next_share or (len(own) != self._sharers and not branched)
         rough = sum(totals) - branched * sum(self._repeats) + self._in_tmpfs()
         if len(own) < 2 and not branched:
             self._repeats, self._sharers = (0, 0), 0
         elif rough > self._limits.memory or (at_leisure and due):
-            private, shared = map(sum, zip((0, 0), *map(_proportional, self._census.ours)))
+            private, shared = map(sum, zip((0, 0), *map(_proportional, self._tree.ours)))
             self._repeats = (totals[0] - private, totals[1] - shared) if private else (0, 0)
             self._next_share = began + 20 * (time.monotonic() - began)
             self._sharers = len(own)
@@ -242,7 +241,7 @@ class Watchdog:
 
     def _pause(self, paused: bool) -> None:
         if paused or self._paused:
-            for pid in self._census.running():
+            for pid in self._tree.running():
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
         self._paused = paused

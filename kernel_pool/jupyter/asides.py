@@ -7,9 +7,9 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
-from ..inside.frames import MIB
-from ..kernels import events
-from ..kernels.events import Exited, Message
+from ..inside import protocol
+from ..inside.protocol import MIB, Exited, Message
+from ..kernels import outputs
 from ..kernels.kernel import Kernel
 from ..session.session import AsyncSession
 from ..tasks import Tasks
@@ -62,7 +62,7 @@ class Asides:
             return
         if asked.kind == "complete_request" and kernel.forked_python:
             kernel.supervisor.expect_completions()
-        kernel.overhear = self.overhear
+        kernel.overheard_by(self.overhear)
         kernel.send(
             asked.kind,
             asked.content,
@@ -82,7 +82,7 @@ class Asides:
                 kernel.send("comm_msg", {"comm_id": comm, "data": {"method": "request_state"}})
 
         if (kernel := self.session._state.main.kernel).forked_python:
-            kernel.overhear = self.overhear
+            kernel.overheard_by(self.overhear)
             self._asking.start(ask())
 
     def interrupt(self) -> None:
@@ -142,7 +142,7 @@ class Asides:
             self._give_up(pending)
 
     async def _show(self, message: Message, parent: Message) -> None:
-        raw = events.output_of(message)
+        raw = protocol.output_of(message)
         is_text = message["msg_type"] == "stream"
         if not is_text or parent != self._streaming:
             await self._flush()
@@ -154,7 +154,7 @@ class Asides:
             self._streaming = parent if is_text and self.session._hooks else None
             if (output := await self._chain.on_output(raw)) is None or output.get("text") == "":
                 return
-            message = events.showing(message, output)
+            message = outputs.showing(message, output)
         self._voice.publish(message["msg_type"], message["content"], parent, message)
 
     async def _flush(self) -> None:
@@ -162,7 +162,7 @@ class Asides:
         if (parent := self._streaming) is not None:
             self._streaming = None
             for output in await self._chain.flush_output():
-                held = events.message_of(output)
+                held = outputs.message_of(output)
                 self._voice.publish(held["msg_type"], held["content"], parent)
 
     async def _next(self) -> Message | list[_Pending]:

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import InvalidRequest, KernelPoolError, PoolBusy
-from ..inside.frames import MIB
-from ..kernels.events import Message
+from ..inside.protocol import MIB, Message
 from ..kernels.languages import IPYKERNEL, Language
 from ..result import Result
 from ..sandboxes.denials import Flag

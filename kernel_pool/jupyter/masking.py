@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from ..hooks import Cell
-from ..kernels import events
+from ..kernels import outputs
 from ..session.hook_chain import HookChain
 from ..session.session import AsyncSession
 
@@ -18,7 +18,7 @@ def chain(session: AsyncSession) -> HookChain:
 async def bundle(session: AsyncSession, data: Any) -> dict[str, Any]:
     """Data by MIME type, as in a help page."""
     try:
-        raw = events.checked_output({"output_type": "display_data", "data": data})
+        raw = outputs.checked_output({"output_type": "display_data", "data": data})
     except ValueError:
         return {}
     return (await chain(session).on_output(raw) or {}).get("data", {})

@@ -9,8 +9,7 @@ from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 
 from ..errors import InvalidRequest
-from ..inside.frames import MIB
-from ..kernels.events import Message
+from ..inside.protocol import MIB, Key, Message
 
 Send = Callable[[Message], None]
 """It never waits. The message names its `channel`."""
@@ -53,11 +52,11 @@ class Asked:
         if (size := len(text) + sum(map(len, buffers))) > MAX_MESSAGE:
             raise InvalidRequest(f"it is over {MAX_MESSAGE // MIB} MB; put the data in a file")
         # Keys like these give orders to the sandbox.
-        metadata = {key: value for key, value in metadata.items() if not key.startswith("kpool")}
+        metadata = {key: value for key, value in metadata.items() if not key.startswith(Key.OURS)}
         header = {"session": "", "username": "", "version": "5.3", **header}
         if (channel := message.get("channel") or "shell") not in ("shell", "control", "stdin"):
             raise InvalidRequest("its channel must be shell, control or stdin")
-        return cls(channel, header, content, {**metadata, "kpool_live": 1}, buffers, respond, size)
+        return cls(channel, header, content, {**metadata, Key.LIVE: 1}, buffers, respond, size)
 
 
 def _is_field(value: Any) -> bool:
@@ -105,7 +104,7 @@ class Voice:
         self, channel: str, kind: str, content: Message, parent: Message, like: Message
     ) -> Message:
         told = like.get("metadata", {}).items()
-        metadata = {key: value for key, value in told if not key.startswith("kpool")}
+        metadata = {key: value for key, value in told if not key.startswith(Key.OURS)}
         message = self.session.msg(kind, content, metadata=metadata)
         message["header"]["version"] = "5.3"
         message.update(parent_header=parent, channel=channel, buffers=like.get("buffers") or [])

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..errors import KernelPoolError
-from ..kernels.events import Message
+from ..inside.protocol import Message
 from ..result import Finding, Result
 from ..session.session import AsyncSession
 from . import masking

@@ -10,7 +10,7 @@ import zmq.asyncio
 from jupyter_client.session import Session
 
 from ..errors import InvalidRequest, KernelStartError
-from ..kernels.events import Message
+from ..inside.protocol import Message
 from ..tasks import Tasks
 from .messages import MAX_MESSAGE, Send
 

@@ -53,7 +53,7 @@ class Families:
         if self._closed:
             raise Closed("the pool is closed")
         order = basis.order
-        plan = order.start["kernel"]
+        plan = order.build.kernel
         # Added packages run code in the template, which must then be under the limits too.
         bounds = order.limits if "packages" in plan else None
         key = (sandboxes, order.python, order.grants, json.dumps(plan), bounds)

@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import KernelStartError
-from ..inside import owner
+from ..inside import owner, protocol
 from ..result import SandboxInfo
 from ..sandboxes import choice, shortages
 from ..sandboxes.base import CannotStart
@@ -16,11 +17,9 @@ from ..sandboxes.limits import Limits
 from ..tasks import Tasks
 from .keeper import Keeper
 from .kernel import START_TIMEOUT, Kernel
-from .link import SocketLink
-from .reports import UntestedIpykernel, refusal
+from .link import SocketLink, Supervisor
 from .stamps import Basis
-from .supervisor import Supervisor
-from .template import Template, TemplateGone
+from .template import Template, TemplateGone, UntestedIpykernel, refusal
 
 
 class NoSandbox(Exception):
@@ -111,7 +110,9 @@ class Family:
         try:
             with cgroup.opened() as handles:
                 roles = [role for role, _ in handles]
-                request = {"op": "session", **order.session(hard, proxy), "handles": roles}
+                request = protocol.ForkSession(
+                    os.urandom(4).hex(), order.session(hard, proxy), roles
+                )
                 sock = await template.fork(request, socket.SOCK_STREAM, *(fd for _, fd in handles))
         except BaseException:
             self._cleaning.start(cgroup.remove())
@@ -178,7 +179,7 @@ class Family:
         self._templates.append(template)
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                await template.tell({**order.start, "isolation": plan.isolation})
+                await template.tell(protocol.StartTemplate(order.build, plan.isolation))
                 await template.hear()
         except TimeoutError:
             raise KernelStartError(
@@ -198,7 +199,7 @@ class Family:
 
     async def _extend(self, preload: Preload) -> Template:
         parent = await self.template(Preload(preload.stages[:-1], preload.folder))
-        request = {"op": "extend", "modules": preload.stages[-1], "folder": preload.folder}
+        request = protocol.ForkTemplate(preload.stages[-1], preload.folder)
         control = await parent.fork(request, socket.SOCK_SEQPACKET)
         template = Template(control)
         self._templates.append(template)
@@ -213,15 +214,15 @@ class Family:
     async def _until_ready(self, template: Template) -> None:
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                report = await template.hear()
+                event = await template.hear()
         except TimeoutError:
             raise KernelStartError(f"the kernel did not start in {START_TIMEOUT} s") from None
         except TemplateGone:
             raise KernelStartError(
                 "the kernel died while it started; check that its packages and preloads load"
             ) from None
-        if report.event != "ready":
-            raise refusal(report, self._order.python)
+        if isinstance(event, protocol.Refused):
+            raise refusal(event, self._order.python)
 
 
 def _is_alive(task: asyncio.Task[Template]) -> bool:

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 
-from ..inside.frames import FIRST_FILE_FD
+from ..inside.keeper import FIRST_FILE_FD, Job
 from ..inside.workdir import folders
 from ..machine import cache_folder
 from ..sandboxes import cgroups
@@ -35,20 +35,20 @@ class Keeper:
         parents = [str(parent.path) for parent in cgroups.parents()]
         temporary = [temporary_folder(), str(cache_folder() / "packages")]
         self.control, theirs = socket.socketpair(type=kind)
-        order = {
-            "host": os.getpid(),
-            "control": theirs.fileno(),
-            "argv": plan.argv,
-            "env": plan.env,
-            "folder": plan.folder,
-            "files": [content.hex() for content in plan.files],
-            "confinement": plan.confinement,
-            "on_standard_streams": kind == socket.SOCK_STREAM,
-            "name": name,
-            "doors": doors,
-            "cgroups": parents,
-            "temporary": temporary,
-        }
+        job = Job(
+            host=os.getpid(),
+            control=theirs.fileno(),
+            argv=plan.argv,
+            env=plan.env,
+            folder=plan.folder,
+            files=[content.hex() for content in plan.files],
+            confinement=plan.confinement,
+            on_standard_streams=kind == socket.SOCK_STREAM,
+            name=name,
+            doors=doors,
+            cgroups=parents,
+            temporary=temporary,
+        )
         try:
             with theirs:
                 self._process = subprocess.Popen(
@@ -72,7 +72,7 @@ class Keeper:
         os.set_blocking(self._output.fileno(), False)
         self._loop.add_reader(self._output, self._read_log)
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.write(json.dumps(order).encode() + b"\n")
+            self._lifeline.write(json.dumps(job).encode() + b"\n")
 
     @property
     def last_words(self) -> str:

@@ -1,84 +1,57 @@
-"""One kernel in a sandbox, at the level of Jupyter messages."""
+"""One kernel in a sandbox, at the level of Jupyter messages, and one cell that runs on it."""
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any
 
 from ..errors import KernelStartError
-from ..inside import frames
+from ..inside import protocol
+from ..inside.protocol import Answer, Exited, Finished, ForkOptions, Key, Message, Observed
 from ..result import SandboxInfo
-from . import events
-from .events import Answer, Event, Exited, Message
-from .link import Link
-from .supervisor import CLOSE_TIMEOUT, Supervisor
+from .link import CLOSE_TIMEOUT, Inbox, Link, Mailbox, Supervisor, untrusted_json
 
 START_TIMEOUT = 120
 EXIT_GRACE = 2
 _PING_TIMEOUT = 2
-_OVERHEAD = 128
+_KILL_AFTER = 1.0  # an interrupt that has had no effect
+_GIVE_UP_AFTER = 0.7  # a kill that has had no answer
 
-
-@dataclass(frozen=True)
-class ForkOptions:
-    """What kind of copy to make of a kernel."""
-
-    park: bool = False
-    """The copy runs no cell. It sleeps until it is woken or forked."""
-    brief: bool = False
-    """It sleeps for one atomic cell, as the original's own child."""
-    replacing: bool = False
-    """It is about to take the place of a kernel."""
-    read_only: bool = False
-    reseed: bool = False
-    trial: bool | Literal["offline"] = False
-    """It works on its own copy of the files. An offline one also has no network."""
-    needed: Sequence[str] = ()
-    """Files that a trial must be able to change, however large their folder is."""
-    own_record: bool = False
-    """The supervisor records the files that it uses apart from its original's."""
-
-
-class Inbox:
-    """What a kernel says in answer to one request, up to its idle status or its death."""
-
-    def __init__(self, room: int) -> None:
-        self.queue: asyncio.Queue[Event] = asyncio.Queue()
-        self.room = room
-        self.complete = False
-
-    def give_back(self, message: Message) -> None:
-        self.room += message["size"] + _OVERHEAD
+Overhearer = Callable[["Kernel", Message | Exited], None]
 
 
 class Kernel:
     def __init__(self, supervisor: Supervisor) -> None:
-        """The first of a sandbox starts by itself. For others, see `fork` and `beside`."""
+        """A sandbox's first kernel starts by itself. For others, see `fork` and `beside`."""
         self.supervisor = supervisor
-        self.forks = self.forked_python = self.warm = self.was_ready = False
-        self.confinement: dict[str, Any] = {}
-        """`read_only` and `trial`, which a restart keeps."""
-        self.ready = events.Ready({})
-        self.exited: Exited | None = None
-        self.on_exit: Callable[[], None] | None = None
-        self.overhear: Callable[[Kernel, Message | Exited], None] | None = None
-        """Gets the messages that no exchange is waiting for, and hears of its end."""
-        self.id = supervisor.enrol(self)
-        supervisor.users += 1
-        self._closed = False
+        self.mailbox = Mailbox(supervisor)
+        self.forks = self.forked_python = self.warm = False
+        self.read_only_area = ""
+        """Names the one folder in which a read-only kernel can write. A restart keeps it."""
+        self.trial: protocol.TrialMode = False
+        """It works on its own copy of the files, also after a restart."""
         self._session = os.urandom(8).hex()
         self._serial = itertools.count(1)
-        self._settled = asyncio.Event()  # ready, or dead
-        self._inboxes: dict[str, Inbox] = {}
-        self._cell: Inbox | None = None
-        self._asked: dict[int, asyncio.Future[Answer]] = {}
+
+    @property
+    def id(self) -> int:
+        return self.mailbox.id
+
+    @property
+    def ready(self) -> protocol.Ready:
+        return self.mailbox.ready
+
+    @property
+    def exited(self) -> Exited | None:
+        return self.mailbox.exited
 
     @property
     def link(self) -> Link:
@@ -99,13 +72,13 @@ class Kernel:
 
     async def settled(self) -> None:
         """Wait until it is ready or dead."""
-        await self._settled.wait()
+        await self.mailbox.settled.wait()
 
     async def started(self) -> None:
         try:
-            if not self._settled.is_set():  # every cell asks, and a timer is not free
+            if not self.mailbox.settled.is_set():  # every cell asks, and a timer is not free
                 async with asyncio.timeout(START_TIMEOUT):
-                    await self._settled.wait()
+                    await self.mailbox.settled.wait()
         except TimeoutError:
             self.link.abort(f"it did not answer in {START_TIMEOUT} s")
         if self.exited:
@@ -139,7 +112,7 @@ class Kernel:
             "metadata": metadata or {},
             "content": content,
         }
-        self.link.send(frames.MESSAGE, self.id, message, buffers)
+        self.link.send(protocol.MESSAGE, self.id, protocol.join(protocol.dump(message), buffers))
         return header["msg_id"]
 
     @contextlib.contextmanager
@@ -151,22 +124,21 @@ class Kernel:
         header: dict[str, Any] | None = None,
     ) -> Iterator[Inbox]:
         """Send a request, and collect what answers it. Only one cell may run at a time."""
-        inbox = Inbox(self.supervisor.room)
+        mailbox, inbox = self.mailbox, Inbox(self.supervisor.room)
         msg_id = self.send(msg_type, content, metadata=metadata, header=header)
-        self._inboxes[msg_id] = inbox
+        mailbox.inboxes[msg_id] = inbox
         if msg_type == "execute_request":
-            self._cell = inbox
-        if self.exited:
-            self._deliver(inbox, self.exited, 0)
+            mailbox.cell = inbox
+        if mailbox.exited:
+            mailbox.deliver(inbox, mailbox.exited)
         try:
             yield inbox
         finally:
-            del self._inboxes[msg_id]
-            if self._cell is inbox:
-                self._cell = None
-            while self.overhear and msg_type == "execute_request" and not inbox.queue.empty():
-                if isinstance(late := inbox.queue.get_nowait(), dict):
-                    self.overhear(self, late)
+            del mailbox.inboxes[msg_id]
+            if mailbox.cell is inbox:
+                mailbox.cell = None
+            while mailbox.overhear and msg_type == "execute_request" and not inbox.queue.empty():
+                mailbox.deliver(None, inbox.queue.get_nowait())
 
     async def request(self, msg_type: str, content: dict[str, Any]) -> Message | None:
         """The reply to a request other than execute, or None if the kernel died."""
@@ -181,7 +153,7 @@ class Kernel:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PING_TIMEOUT):
                 # Its supervisor can see that in a third of the time that waking it would take.
-                if self.forked_python and (await self.ask({"op": "look"})).data == b"asleep":
+                if self.forked_python and (await self.ask(protocol.Ping())).data == protocol.ASLEEP:
                     return True
                 return await self.request("kernel_info_request", {}) is not None
         return False
@@ -197,16 +169,43 @@ class Kernel:
             while not inbox.complete:
                 await inbox.queue.get()
 
+    def overheard_by(self, overhear: Overhearer) -> None:
+        """Have `overhear` get the messages that no exchange waits for, and the kernel's end."""
+        self.mailbox.overhear = functools.partial(overhear, self)
+
+    def order(self, order: protocol.Order) -> None:
+        """Give the supervisor an order about this kernel, and wait for nothing."""
+        self.link.send(protocol.CONTROL, self.id, protocol.pack(order))
+
+    async def ask(self, question: protocol.Question) -> Answer:
+        """The supervisor's answer. If the sandbox has ended, that is the answer's `problem`."""
+        number, answers = next(self._serial), self.mailbox.answers
+        if self.lost:
+            return Answer(number, "the sandbox has ended", b"")
+        future = answers[number] = asyncio.get_running_loop().create_future()
+        try:
+            self.link.send(protocol.CONTROL, self.id, protocol.pack(question, number))
+            return await future
+        finally:
+            del answers[number]
+
+    async def observe(self, question: protocol.Observe) -> Observed:
+        """The answer is empty if the sandbox has gone, which fails the cell in any case."""
+        answer = await self.ask(question)
+        with contextlib.suppress(ValueError):
+            return protocol.checker(Observed)(untrusted_json(answer.data))
+        return Observed()
+
     def interrupt(self) -> None:
-        self._order("interrupt")
+        self.order(protocol.Interrupt())
 
     def interrupt_callback(self) -> None:
         """Interrupt what it does outside a cell, such as a widget's callback."""
         if self.forked_python:
-            self._order("signal")
+            self.order(protocol.Interrupt(callback=True))
 
     def kill(self) -> None:
-        self._order("kill")
+        self.order(protocol.Kill())
 
     def restart(self, trace: dict[str, Any] | None = None) -> None:
         """Replace the kernel and keep the sandbox's files. Await `started` before the next cell.
@@ -214,65 +213,56 @@ class Kernel:
         With a tracer's plan, the supervisor notes which files the new one uses.
         """
         if not self.lost:
-            number = self.supervisor.enrol(self)
-            self._order("restart", id=number, trace=trace, **self.confinement)
-            del self.supervisor.kernels[self.id]
-            self.id, self.exited = number, None
-            self._settled.clear()
-            if self.overhear:
-                self.overhear(self, Exited("killed"))
+            old = self.id
+            self.mailbox.renew()
+            order = protocol.Restart(self._start(ForkOptions())._replace(trace=trace))
+            self.link.send(protocol.CONTROL, old, protocol.pack(order))
+            if self.mailbox.overhear:
+                self.mailbox.overhear(Exited("killed"))
 
     def fork(self, how: ForkOptions) -> "Kernel":
         """A copy of this idle kernel, which is starting."""
-        return self._relative("fork", {**vars(how), "parent": self.id})
+        made = self._relative(how)
+        made.order(protocol.Fork(self.id, made._start(how)))
+        return made
 
     def beside(self, how: ForkOptions) -> "Kernel":
         """A new kernel in the same sandbox, which is starting."""
-        return self._relative("start", vars(how))
+        made = self._relative(how)
+        made.order(made._start(how))
+        return made
 
     def placeholder(self) -> "Kernel":
-        """It has no process, and keeps the sandbox open."""
-        made = self._relative(None, {})
-        made.exited = Exited("killed")
+        """A kernel with no process, which keeps the sandbox open."""
+        made = self._relative(ForkOptions())
+        made.mailbox.exited = Exited("killed")
         return made
 
     def wake(self) -> None:
         """Have a snapshot run cells. Await `started`."""
         if not self.exited:
-            self._settled.clear()
-            self._order("wake")
+            self.mailbox.settled.clear()
+            self.order(protocol.Wake())
 
     def release(self) -> None:
-        """It has won its race, and may change files."""
-        self.confinement.pop("trial", None)
-        self._order("release")
-
-    async def ask(self, order: dict[str, Any], data: bytes = b"") -> Answer:
-        """Give the supervisor an order that it answers."""
-        number = next(self._serial)
-        if self.lost:
-            return Answer(number, b"", "the sandbox has ended")
-        future = self._asked[number] = asyncio.get_running_loop().create_future()
-        try:
-            self.link.send(frames.CONTROL, self.id, {**order, "ask": number}, [data])
-            return await future
-        finally:
-            del self._asked[number]
+        """Let a trial that has won change the real files."""
+        self.trial = False
+        self.order(protocol.Release())
 
     def abandon_file(self) -> None:
         """Drop a transfer that is under way."""
-        self._order("abandon")
+        self.order(protocol.AbandonFile())
 
     async def end(self, patience: float) -> Exited:
         """Give an idle kernel so many seconds for its exit handlers. Its sandbox stays."""
         if not self.exited:
-            self._order("close", patience=patience)
+            self.order(protocol.Close(patience))
         deadline, pings = time.monotonic() + patience, 0
         while not self.exited:
             try:
                 async with asyncio.timeout(CLOSE_TIMEOUT):
                     if (pings := pings + 1) > 1:  # it is the supervisor that keeps the time
-                        await self.ask({"op": "look"})
+                        await self.ask(protocol.Ping())
                     await self._until_exited(1)
             except TimeoutError:
                 deadline = -math.inf
@@ -285,8 +275,8 @@ class Kernel:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not self.exited:
-                    self._settled.clear()
-                    await self._settled.wait()
+                    self.mailbox.settled.clear()
+                    await self.mailbox.settled.wait()
 
     async def close(self, patience: float = EXIT_GRACE) -> None:
         """Returns when its processes are gone. The last kernel takes the sandbox with it."""
@@ -303,86 +293,24 @@ class Kernel:
         if self._leave():
             self.link.hang_up()
 
-    def hear(self, event: Event, size: int) -> None:
-        if isinstance(event, Answer):
-            if (future := self._asked.get(event.id)) and not future.done():
-                future.set_result(event)
-        elif self.exited:
-            return
-        elif isinstance(event, events.Ready):
-            self.ready, self.was_ready = event, True
-            self._settled.set()
-        elif isinstance(event, Exited):
-            self._on_exited(event)
-        elif isinstance(event, dict) and event["parent_header"] is not None:
-            self._deliver(self._inboxes.get(event["parent_header"].get("msg_id", "")), event, size)
-        else:
-            self._deliver(self._cell, event, size)
-
-    def lose(self, exited: Exited) -> None:
-        if not self.exited:
-            self._on_exited(exited)
-        self._fail_questions()
-
-    def _order(self, op: str, **details: Any) -> None:
-        self.link.send(frames.CONTROL, self.id, {"op": op, **details})
-
-    def _relative(self, op: str | None, how: dict[str, Any]) -> "Kernel":
+    def _relative(self, how: ForkOptions) -> "Kernel":
         made = Kernel(self.supervisor)
         made.forks, made.forked_python = self.forks, self.forked_python
-        made.ready = events.Ready(self.language_info)
-        if area := self.confinement.get("read_only") or (how.get("read_only") and made._session):
-            made.confinement["read_only"] = area
-        elif how.get("trial"):  # one that is read-only has no files to lose
-            made.confinement["trial"] = how["trial"]
+        made.mailbox.ready = protocol.Ready(self.language_info)
+        made.read_only_area = self.read_only_area or (made._session if how.read_only else "")
+        made.trial = False if made.read_only_area else how.trial  # it then has no files to lose
         if self.lost:
-            made._on_exited(Exited("lost", log="its sandbox has ended"))
-        elif op:
-            unconfined = {"read_only": None, "trial": False}
-            made._order(op, id=made.id, **how | unconfined | made.confinement)
+            made.mailbox.put(Exited("lost", log="its sandbox has ended"))
         return made
+
+    def _start(self, how: ForkOptions) -> protocol.Start:
+        confined = how._replace(read_only=bool(self.read_only_area), trial=self.trial)
+        return protocol.Start(self.id, confined, self.read_only_area)
 
     def _leave(self) -> bool:
         """Returns whether no kernel of the sandbox is wanted any more."""
-        if not self._closed:
-            self._closed = True
-            self.supervisor.users -= 1
-            if self.exited:
-                self._forget()
+        self.mailbox.close()
         return not self.supervisor.users
-
-    def _forget(self) -> None:
-        self.supervisor.kernels.pop(self.id, None)
-        self._fail_questions()
-
-    def _fail_questions(self) -> None:
-        for number, future in self._asked.items():
-            if not future.done():
-                future.set_result(Answer(number, b"", "the sandbox has ended"))
-
-    def _deliver(self, inbox: Inbox | None, event: Event, size: int) -> None:
-        if inbox is None:
-            if self.overhear and isinstance(event, dict):
-                self.overhear(self, event)
-            return
-        inbox.room -= size + _OVERHEAD
-        if inbox.room < 0 and not isinstance(event, Exited):
-            self.link.abort("its sandbox broke the protocol: far more output than the limit")
-            return
-        inbox.complete |= isinstance(event, events.Finished | Exited)
-        inbox.queue.put_nowait(event)
-
-    def _on_exited(self, event: Exited) -> None:
-        self.exited = event
-        self._settled.set()
-        for inbox in self._inboxes.values():
-            self._deliver(inbox, event, 0)
-        if self.overhear:
-            self.overhear(self, event)
-        if self.on_exit:
-            self.on_exit()
-        if self._closed:
-            self._forget()
 
 
 def describe(exited: Exited) -> str:
@@ -412,3 +340,176 @@ def removal(exited: Exited) -> str:
     """A sentence on the private files that were removed to make room for a new kernel, if any."""
     names = ", ".join(exited.removed[:5]) + (" and more" if exited.removed[5:] else "")
     return f"To make room, its largest private files were removed: {names}" if names else ""
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a kernel is asked to run, and how."""
+
+    text: str
+    timeout: float | None
+    stdin: str | None
+    """All that it can read. With None, the kernel is told that nobody can answer a prompt."""
+    silent: bool
+    metadata: Message = field(default_factory=dict)
+    asked: Message | None = None
+    """A front end's request for the cell. The kernel gets its header and its choices."""
+
+
+class Execution:
+    """One cell on a kernel: its deadline, its interrupts and how it ended.
+
+    It sends the code when it is made. Read `next_message` to the end, or else call `abandon`.
+    """
+
+    def __init__(self, kernel: Kernel, code: Code) -> None:
+        metadata, asked, stdin = code.metadata, code.asked, code.stdin
+        self.reply: Message | None = None
+        self.summary = Finished()
+        self.exited: Exited | None = None
+        self.timed_out = self.interrupted = False
+        self.wall_ms = 0.0
+        self.times: dict[str, Any] = {}
+        """When the kernel sent each sign of progress, under nbclient's names."""
+        self._kernel, self._timeout = kernel, code.timeout
+        self._killed = self._idle = False
+        self._timers: list[asyncio.TimerHandle] = []
+        self._began = time.perf_counter()
+        content = {
+            "code": code.text,
+            "silent": code.silent,
+            "store_history": not code.silent,
+            "user_expressions": {},
+            "allow_stdin": stdin is not None,
+            "stop_on_error": False,
+        }
+        self._is_live = asked is not None
+        if asked:
+            content |= asked["content"]
+            metadata = {**asked["metadata"], **metadata}
+        elif stdin is not None:
+            metadata = {**metadata, Key.STDIN: stdin}
+        self._cleanup = contextlib.ExitStack()
+        self._inbox = self._cleanup.enter_context(
+            kernel.exchange("execute_request", content, metadata, asked and asked["header"])
+        )
+
+    def start_clock(self) -> None:
+        """Count the time limit from now."""
+        if self._timeout is not None:
+            self._later(self._timeout, self._time_out)
+
+    @property
+    def answer(self) -> Message:
+        """The reply's content, which is empty if there was none."""
+        return self.reply["content"] if self.reply else {}
+
+    @property
+    def status(self) -> str:
+        """ok, error, or stopped for one that did not run to its own end."""
+        if self.reply is None or self.interrupted:
+            return "stopped"
+        return "ok" if self.answer.get("status") == "ok" else "error"
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What one of our own kernels adds to its reply, such as the last expression's value."""
+        facts = self.reply and self.reply["metadata"].get(Key.FACTS)
+        return facts if isinstance(facts, dict) else {}
+
+    @property
+    def asked_to_exit(self) -> bool:
+        """IPython's `exit()` answers, and ends the kernel a moment later."""
+        with contextlib.suppress(TypeError, AttributeError):
+            payloads = self.answer.get("payload") or ()
+            return any(p.get("source") == "ask_exit" and not p.get("keepkernel") for p in payloads)
+        return False
+
+    @property
+    def lost_state(self) -> bool:
+        return bool(self.exited) or self.asked_to_exit or self.facts.get("state_lost") is True
+
+    @property
+    def failure(self) -> str:
+        """Why it did not succeed, in a few words that have passed no hook."""
+        if self.timed_out:
+            return f"it ran past its limit of {self._timeout:g} s"
+        if self.exited:
+            return f"the kernel died: {describe(self.exited)}"
+        if self.answer.get("status") != "error":
+            return "it ended its kernel"
+        first_line = self.answer["evalue"].strip().partition("\n")[0]
+        return f"{self.answer['ename']}: {first_line}"[:1000]
+
+    async def next_message(self) -> Message | None:
+        """The next prompt or iopub message other than a status. None once the cell has ended."""
+        # After a kill the kernel is doomed, even if the cell managed to end first.
+        while not self.exited and not (self._idle and not self._killed):
+            event = await self._inbox.queue.get()
+            if isinstance(event, Exited):
+                self.exited = event
+                self.summary = self.summary if self._idle else event.summary
+            elif isinstance(event, Finished):
+                self.summary = event
+            elif not isinstance(event, dict):
+                continue
+            elif event["msg_type"] == "execute_reply":
+                self.reply = event
+                self.times["shell.execute_reply"] = event["header"].get("date")
+            elif event["msg_type"] == "status":
+                self._idle = event["content"].get("execution_state") == "idle"
+                state = "idle" if self._idle else "busy"
+                self.times[f"iopub.status.{state}"] = event["header"].get("date")
+            elif event["channel"] == "iopub" or event["msg_type"] == "input_request":
+                if event["msg_type"] == "execute_input":
+                    self.times["iopub.execute_input"] = event["header"].get("date")
+                if self._is_live:  # its limit is a rate, so only what is waiting here counts
+                    self._inbox.give_back(event)
+                return event
+        self.wall_ms = round((time.perf_counter() - self._began) * 1000, 3)
+        for timer in self._timers:
+            timer.cancel()
+        self._cleanup.close()
+        return None
+
+    async def drain(self) -> None:
+        """Wait for the cell to end, and drop its output."""
+        self._is_live = False
+        while await self.next_message():
+            pass
+
+    def interrupt(self, *, insist: bool) -> None:
+        """With `insist`, a cell that does not stop costs the kernel its life."""
+        if not self._inbox.complete:
+            self.interrupted = True
+            self._kernel.interrupt()
+            if insist:
+                self._later(_KILL_AFTER, self._kill)
+
+    def kill(self) -> None:
+        """Interrupt it, for a kernel that is not worth waiting for."""
+        self.interrupted |= not self._inbox.complete
+        self._kill()
+
+    async def abandon(self) -> None:
+        """Stop the cell and discard the rest of its output."""
+        self.interrupt(insist=True)
+        await self.drain()
+
+    def _later(self, delay: float, action: Callable[[], Any]) -> None:
+        self._timers.append(asyncio.get_running_loop().call_later(delay, action))
+
+    def _time_out(self) -> None:
+        # A slow reader of the output does not make a finished cell late.
+        self.timed_out = not self._inbox.complete
+        self.interrupt(insist=True)
+
+    def _kill(self) -> None:
+        if not self._inbox.complete:
+            self._killed = True
+            self._kernel.kill()
+            self._later(_GIVE_UP_AFTER, self._give_up)
+
+    def _give_up(self) -> None:
+        if not self._kernel.exited:
+            self._kernel.link.abort("its sandbox stopped answering")

@@ -18,10 +18,9 @@ from .kernel import Kernel
 from .languages import BASH, BUILT_IN, IPYKERNEL, PYTHON, SQL, Language
 from .orders import Order
 from .packages import Added, Packages
-from .reports import UntestedIpykernel, refusal
 from .stamps import Basis, Stamps
 from .standalone import Standalone
-from .template import Template, TemplateGone
+from .template import Template, TemplateGone, UntestedIpykernel, refusal
 
 log = logging.getLogger("kernel_pool")
 
@@ -122,7 +121,7 @@ class Launcher:
 
     def discard(self, kernel: Kernel) -> None:
         """Close a kernel in the background."""
-        kernel.on_exit = None
+        kernel.mailbox.on_exit = None
         kernel.link.hang_up()
         self._closing.start(kernel.close())
 
@@ -203,8 +202,8 @@ class Launcher:
         except KernelStartError as error:
             self._check_open()
             check_paths(policy)
-            if report := kernel.supervisor.report:
-                raise refusal(report, basis.order.python) from None
+            if refused := kernel.supervisor.refused:
+                raise refusal(refused, basis.order.python) from None
             no_memory = kernel.exited and kernel.exited.cause == "memory"
             if not kernel.supervisor.isolated and not no_memory:
                 raise CannotStart(last_words()) from None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..inside.protocol import Build, SessionPlan
 from ..policy import Policy
 from ..sandboxes import interpreter, tracing
 from ..sandboxes.base import CannotStart
@@ -42,8 +43,7 @@ class Order:
     boot: str
     grants: Grants
     limits: Limits
-    start: dict[str, Any]
-    """How to build the kernel, and what its home holds."""
+    build: Build
     links: dict[str, str]
     env: dict[str, str]
     """For the session only, so they do not change how the kernel itself loads."""
@@ -67,18 +67,18 @@ class Order:
     def new_proxy(self, shared_loopback: bool) -> Proxy | None:
         return Proxy(self.policy.allow_hosts, shared_loopback) if self.grants.proxy else None
 
-    def session(self, hard: Collection[str], proxy: Proxy | None) -> dict[str, Any]:
+    def session(self, hard: Collection[str], proxy: Proxy | None) -> SessionPlan:
         """What a supervisor needs. `hard` names the means that already hold its limits."""
-        return {
+        return SessionPlan(
             **vars(self.limits),
-            "hard": sorted(hard),
-            "only_private": not any(writable for _, writable in self.grants.mounts),
-            "folder": self.folder,
-            "links": self.links,
-            "env": self.env | (proxy.exceptions() if proxy else {}),
-            "proxy": proxy and proxy.variables(),
-            "watch": self._watch() if self.links_out else None,
-        }
+            hard=sorted(hard),
+            only_private=not any(writable for _, writable in self.grants.mounts),
+            folder=self.folder,
+            links=self.links,
+            env=self.env | (proxy.exceptions() if proxy else {}),
+            proxy=proxy and proxy.variables(),
+            watch=self._watch() if self.links_out else None,
+        )
 
     def _watch(self) -> dict[str, Any] | None:
         named = [sandbox_path(path.resolve()) for path in (*self.policy.read, *self.policy.write)]
@@ -127,13 +127,13 @@ def on_host(language: Language, policy: Policy, modules: tuple[str, ...], added:
     if added.deno and language is DENO:
         plan |= _fetched(str(added.deno), policy)
     links = private_links(policy)
-    start = {
-        "kernel": plan,
-        "links": {name: path for name, path in links.items() if name.endswith("fonts")},
-        "copies": {name: os.fspath(path) for name, path in copies.items()},
-    }
+    build = Build(
+        plan,
+        links={name: path for name, path in links.items() if name.endswith("fonts")},
+        copies={name: os.fspath(path) for name, path in copies.items()},
+    )
     limits = Limits.of(policy, recipe.own_tasks)
-    return Order(policy, str(interpreters[-1].executable), BOOT, grants, limits, start, links, env)
+    return Order(policy, str(interpreters[-1].executable), BOOT, grants, limits, build, links, env)
 
 
 def in_image(language: Language, policy: Policy, modules: tuple[str, ...]) -> Order:
@@ -148,7 +148,7 @@ def in_image(language: Language, policy: Policy, modules: tuple[str, ...]) -> Or
         boot,
         grants_in_image(policy, recipe.relayed),
         Limits.of(policy, recipe.own_tasks),
-        {"kernel": {**recipe.plan, **fetched}, "links": {}, "copies": {}},
+        Build({**recipe.plan, **fetched}, links={}, copies={}),
         links,
         env | ({"KPOOL_UV": "uv"} if _reaches_out(policy) else {}),
     )

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from ..formats import hosts
-from ..inside import frames
-from ..inside.frames import ACK, CLOSE, DATA, END, OPEN
+from ..inside import protocol
+from ..inside.protocol import ACK, CLOSE, DATA, END, OPEN
 from ..tasks import Tasks, in_thread
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class _Tunnel:
         self._received = bytearray()
         self._ended = False
         self._patience: asyncio.Timeout | None = None
-        self._credit = frames.TUNNEL_WINDOW
+        self._credit = protocol.TUNNEL_WINDOW
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
 
     def take(self, op: int, data: bytes) -> None:
@@ -70,8 +70,8 @@ class _Tunnel:
             self._readable.set()
             if op == END and self._patience and not self._patience.expired():
                 self._patience.reschedule(asyncio.get_running_loop().time() + _AFTER_END)
-        if max(self._credit, len(self._received)) > frames.TUNNEL_WINDOW:
-            raise frames.FrameError("a tunnel went past its window")
+        if max(self._credit, len(self._received)) > protocol.TUNNEL_WINDOW:
+            raise protocol.ProtocolError("a tunnel went past its window")
 
     async def read(self) -> bytes:
         while not self._received and not self._ended:
@@ -122,13 +122,13 @@ class Proxy:
         return {"NO_PROXY": own, "no_proxy": own, "NODE_USE_ENV_PROXY": "1"}
 
     def on_frame(self, payload: bytes) -> None:
-        """Raises FrameError for what no honest supervisor sends."""
-        number, op, data = frames.untunnel(payload)
+        """Raises ProtocolError for what no honest supervisor sends."""
+        number, op, data = protocol.untunnel(payload)
         tunnel = self._tunnels.get(number)
         if op == OPEN:
-            if tunnel or len(self._tunnels) >= frames.MAX_TUNNELS:
-                raise frames.FrameError("a tunnel was opened twice, or too many were")
-            tunnel = _Tunnel(lambda op, data: self.send(frames.tunnel(number, op, data)))
+            if tunnel or len(self._tunnels) >= protocol.MAX_TUNNELS:
+                raise protocol.ProtocolError("a tunnel was opened twice, or too many were")
+            tunnel = _Tunnel(lambda op, data: self.send(protocol.tunnel(number, op, data)))
             self._tunnels[number] = tunnel
             tunnel.task = self._tasks.start(self._serve(tunnel))
             tunnel.task.add_done_callback(lambda _: self._tunnels.pop(number).send(CLOSE, b""))

@@ -1,6 +1,6 @@
 """Runs a command of our own in a bash kernel, with no session around it."""
 
-from .events import Exited
+from ..inside.protocol import Exited
 from .kernel import Kernel, describe
 
 _KEPT = 2000

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import InvalidRequest
-from ..inside import frames, owner
+from ..inside import owner, protocol
 from ..result import SandboxInfo
 from ..sandboxes import choice, git_tokens
 from ..sandboxes.base import CannotStart, Plan
@@ -22,11 +22,10 @@ from ..tasks import Tasks, in_thread
 from . import indexes, project_indexes
 from .keeper import Keeper
 from .kernel import Kernel
-from .link import Link, Listener, SocketLink
+from .link import Link, Listener, SocketLink, Supervisor
 from .orders import Order
 from .proxy import Proxy
 from .stamps import Basis
-from .supervisor import Supervisor
 
 _IMAGES_KEPT = 256
 
@@ -221,11 +220,6 @@ def _tell(
     hard: Collection[str],
     isolation: dict[str, Any],
 ) -> None:
-    plan = {
-        **order.start,
-        "isolation": isolation,
-        "env": order.split_variables()[1],
-        "modules": modules,
-        "session": order.session(hard, proxy),
-    }
-    supervisor.link.send(frames.CONTROL, 0, plan)
+    env, session = order.split_variables()[1], order.session(hard, proxy)
+    start = protocol.StartAlone(order.build, isolation, env, modules, session)
+    supervisor.link.send(protocol.CONTROL, 0, protocol.pack(start))

@@ -1,20 +1,23 @@
-"""The host's handle on a template process."""
+"""The host's handle on a template process, and the errors that its refusals mean."""
 
 import asyncio
 import contextlib
 import json
-import os
 import select
 import socket
 import time
-from typing import Any
 
-from pydantic import ValidationError
-
-from ..errors import InvalidRequest
-from ..inside.frames import MAX_DATAGRAM
-from .reports import Report
+from ..errors import InvalidRequest, KernelStartError
+from ..inside import protocol
+from ..inside.protocol import MAX_DATAGRAM, ForkSession, ForkTemplate, Refused, Rehearse
+from .link import untrusted_json
 from .stamps import Stamps
+
+_KERNELS_NEED = ("ipykernel", "jupyter_client", "zmq", "tornado", "duckdb", "deno")
+
+
+class UntestedIpykernel(Exception):
+    """Our forked kernel was not tested on this ipykernel. The text is its version."""
 
 
 class TemplateGone(Exception):
@@ -24,7 +27,7 @@ class TemplateGone(Exception):
 class Template:
     def __init__(self, control: socket.socket) -> None:
         control.setblocking(False)
-        self.report = Report(event="starting")
+        self.report = protocol.TemplateReady()
         self.began = time.time_ns()
         self.sources: Stamps | None = None
         """The files of its preloads, once a fork has listed them."""
@@ -41,16 +44,18 @@ class Template:
         waits.register(self._control, select.POLLIN)
         return not waits.poll(0)
 
-    async def hear(self) -> Report:
+    async def hear(self) -> protocol.TemplateEvent:
         try:
             data = await asyncio.get_running_loop().sock_recv(self._control, MAX_DATAGRAM)
-            self.report = Report.model_validate_json(data)
-        except (OSError, ValidationError):
+            event = protocol.parse_datagram(data, untrusted_json)
+        except (OSError, ValueError):
             raise TemplateGone from None
-        return self.report
+        if isinstance(event, protocol.TemplateReady):
+            self.report = event
+        return event
 
-    async def tell(self, request: dict[str, Any], *fds: int) -> None:
-        data = json.dumps(request).encode()
+    async def tell(self, order: protocol.StartTemplate | protocol.TemplateOrder, *fds: int) -> None:
+        data = json.dumps(protocol.document_of(order)).encode()  # a path need not be UTF-8
         if len(data) > MAX_DATAGRAM:
             raise InvalidRequest("the policy names too many paths; grant their folders instead")
         while True:
@@ -65,22 +70,46 @@ class Template:
     async def rehearse(self, after_forks: int | None) -> None:
         if not self._rehearsed and after_forks is not None and self._forks >= after_forks:
             self._rehearsed = True
-            await self.tell({"op": "rehearse"})
+            await self.tell(Rehearse("failure"))
 
     async def rehearse_completion(self) -> None:
         if not self._completes:
             self._completes = True
-            await self.tell({"op": "rehearse_completion"})
+            await self.tell(Rehearse("completion"))
 
-    async def fork(self, request: dict[str, Any], kind: int, *fds: int) -> socket.socket:
+    async def fork(self, order: ForkSession | ForkTemplate, kind: int, *fds: int) -> socket.socket:
         """Ask for a fork, and return our end of its socket. The fork ends when that closes."""
         self._forks += 1
         ours, theirs = socket.socketpair(type=kind)
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.callback(ours.close)
-            await self.tell({**request, "name": os.urandom(4).hex()}, theirs.fileno(), *fds)
+            await self.tell(order, theirs.fileno(), *fds)
             on_failure.pop_all()
         return ours
 
     def close(self) -> None:
         self._control.close()
+
+
+def refusal(refused: Refused, python: str) -> Exception:
+    """The error for a kernel that was not built. `python` is a bare name if it is an image's."""
+    if refused.untested:
+        return UntestedIpykernel(refused.message[:40])
+    in_image = "/" not in python
+    where = "the image" if in_image else python
+    problem = f"{refused.error[:100]}: {refused.message[:500]}"
+    if refused.module:
+        return InvalidRequest(
+            f"cannot preload {refused.module[:200]} ({problem}); install it for {where}, "
+            "or take it out of preload"
+        )
+    if in_image and refused.missing in _KERNELS_NEED:
+        return KernelStartError(
+            f"the image has no {refused.missing}; add the kernels with `kpool image build --base`"
+        )
+    if refused.missing == "ipykernel":
+        return KernelStartError(
+            f"{python} has no ipykernel; install it ({python} -m pip install ipykernel), "
+            "or name another interpreter with --python"
+        )
+    return KernelStartError(f"the kernel did not start on {where}: {problem}")

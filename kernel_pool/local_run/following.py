@@ -3,11 +3,11 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..inside.noticing import notes
+from ..inside.protocol import Key, Observe
 from ..kernels.kernel import Kernel
-from ..kernels.observed import observe
 from ..policy import Policy
 from ..sandboxes.denials import Denial
 from ..sandboxes.grants import INSIDE, sandbox_path
@@ -52,7 +52,7 @@ class LocalRun:
         if self._told == (supervisor, kernel.id):
             return "", {}
         if not self._told or self._told[0] is not supervisor:
-            self._root = (await observe(kernel)).root
+            self._root = (await kernel.observe(Observe())).root
         self._told, file = (supervisor, kernel.id), f"{self._root}/{self._file}"
         plan = notes.plan(file, self._project, [path for path, _ in supervisor.grants.mounts])
         if dialect == "python":
@@ -61,7 +61,7 @@ class LocalRun:
         if dialect == "deno":
             source = (INSIDE / "noticing" / "variables.js").read_text()
             return f"({source})({json.dumps(file)});", {}
-        return "", {"kpool_notes": plan}
+        return "", {Key.NOTES: plan}
 
     def forget_set_up(self) -> None:
         self._told = None
@@ -69,8 +69,7 @@ class LocalRun:
     async def differences(self, kernel: Kernel) -> list[Difference]:
         """How the cells since the last call went differently from a local run."""
         shares_tmp = kernel.sandbox.name in ("process", "none")
-        seen = await observe(
-            kernel,
+        question = Observe(
             notes=self._file,
             named=self.saved.named_in_sandbox(self._root),
             project=self._project,
@@ -78,7 +77,8 @@ class LocalRun:
             own_shm=not (shares_tmp or kernel.supervisor.grants.covers("/dev/shm")),
             work=self._policy.workdir is None,
         )
-        links = [("link", self.caller.on_host(link, self._root)) for link in seen.links or ()]
+        seen = await kernel.observe(question)
+        links = [("link", self.caller.on_host(link, self._root)) for link, *_ in seen.links or ()]
         if seen.links is None and seen.root:
             links = [("unwatched", str(link)) for link in kernel.supervisor.basis.order.links_out]
         lookups = [*links, *self._lookups(seen.notes, dict(kernel.supervisor.grants.env))]
@@ -93,7 +93,7 @@ class LocalRun:
         return [*itertools.islice(found, _SHOWN)]
 
     def _lookups(
-        self, found: list[tuple[str, ...]], given: dict[str, str]
+        self, found: Iterable[tuple[str, ...]], given: dict[str, str]
     ) -> Iterator[withheld.Lookup]:
         for kind, name, *more in found:
             if kind in ("host", "program") or (kind == "variable" and name not in given):

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats import safe_files
-from ..inside.frames import MIB
 from ..inside.observing import MAX_SAVED
+from ..inside.protocol import MIB, Observed
 from ..kernels.kernel import Kernel
-from ..kernels.observed import Observed
 from ..policy import Policy
 from ..sandboxes import denials
 from ..sandboxes.denials import Denial

@@ -242,7 +242,7 @@ def check_same(found: AsyncSession, language: str | None, policy: Policy | None)
 def _use(session: AsyncSession) -> SessionUse:
     state, parent = session._state, session.parent
     about = (session.id, session.name, session.language, state.main.kernel.sandbox.name)
-    lives = [vars(slot.kernel.supervisor.live) for slot in state.slots]
+    lives = [slot.kernel.supervisor.live._asdict() for slot in state.slots]
     use = {key: sum(live[key] for live in lives) for key in lives[0]}
     tree = {"parent": parent and parent.id, "pinned": session.pinned}
     return SessionUse(*about, state.is_busy, session._context.cells_run, **use, **tree)

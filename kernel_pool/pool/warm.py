@@ -32,7 +32,7 @@ class Stock:
         """A warm kernel that is up to date and has just answered, or else a new one."""
         while self._ready:
             kernel = self._ready.popleft()
-            kernel.on_exit = None
+            kernel.mailbox.on_exit = None
             self.refill(_AFTER_TAKE)
             try:
                 if await self._is_current(kernel) and await kernel.answers():
@@ -84,7 +84,7 @@ class Stock:
                 self._discard(kernel)
                 raise
             kernel.warm = True
-            kernel.on_exit = lambda kernel=kernel: self._replace(kernel)
+            kernel.mailbox.on_exit = lambda kernel=kernel: self._replace(kernel)
             self._ready.append(kernel)
 
     def _replace(self, kernel: Kernel) -> None:

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict
 
 from ..errors import KernelPoolError
 from ..inside import marks
-from ..kernels.supervisor import Supervisor
+from ..inside.protocol import ListAccesses
+from ..kernels.link import Supervisor
 from ..sandboxes import tracing
 from ..state.state import State
 
@@ -88,7 +89,7 @@ class Clashes:
     async def _used(self, state: State, so_far: bool = False) -> _Used:
         used = _Used()
         for kernel in (each.kernel for each in state.slots):
-            report = _checked((await kernel.ask({"op": "accesses", "so_far": so_far})).data)
+            report = _checked((await kernel.ask(ListAccesses(so_far))).data)
             granted = tuple(f"{path}/" for path, _ in kernel.supervisor.grants.mounts)
             is_shared = kernel.supervisor in self._shared
             for path, (before, seen, written, listings) in report.paths.items():

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from ..inside.frames import MIB
+from ..inside.protocol import MIB
 from ..session.loading import NoAnswer
 from ..session.session import AsyncSession
 from ..workdir import transfer

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..errors import CannotFork
-from ..kernels.kernel import ForkOptions, Kernel
+from ..inside.protocol import ForkOptions
+from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
 from ..sandboxes.base import CannotStart
 from ..session.run import Context

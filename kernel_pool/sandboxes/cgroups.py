@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..inside import owner, processes
-from ..inside.frames import METERS
+from ..inside.protocol import METERS
 from . import shortages
 from .limits import Limits
 

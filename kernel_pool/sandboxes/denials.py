@@ -61,11 +61,11 @@ class Denial:
     """The policy caused the failure, whatever files the host has."""
 
 
-def by_branch(error: CellError, stderr: str, confinement: Mapping[str, object]) -> str:
+def by_branch(error: CellError, stderr: str, read_only: bool) -> str:
     """Explain a write that failed only because the session is a read-only branch or a trial."""
-    if not confinement or not _REFUSED_WRITE.search(f"{error.message[:2000]}\n{stderr[-2000:]}"):
+    if not _REFUSED_WRITE.search(f"{error.message[:2000]}\n{stderr[-2000:]}"):
         return ""
-    if "read_only" in confinement:
+    if read_only:
         return "This branch is read-only, and can write only in its temporary folder."
     return (
         "A race's candidate can change only small files below its current folder, by relative "

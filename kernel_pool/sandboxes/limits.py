@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ..inside.frames import MIB
+from ..inside.protocol import MIB
 from ..policy import Policy
 
 

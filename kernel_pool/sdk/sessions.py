@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Seque
 from typing import Any, TypeVar
 
 from ..errors import CannotFork, InvalidRequest, KernelPoolError
-from ..kernels.kernel import ForkOptions
+from ..inside.protocol import ForkOptions
 from ..result import Result
 from ..session.run import CellRun, OnOutput, Request, check_cell, time_limit
 from ..session.session import AsyncSession

@@ -5,8 +5,8 @@ import time
 from typing import TYPE_CHECKING, Protocol
 
 from ..errors import KernelPoolError, PoolBusy
+from ..inside.protocol import Message
 from ..jupyter.bridge import Bridge
-from ..kernels.events import Message
 from ..result import Result
 from ..sandboxes.denials import Flag
 from ..session.session import AsyncSession

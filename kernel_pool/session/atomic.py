@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import KernelPoolError
-from ..kernels.kernel import ForkOptions
+from ..inside.protocol import ForkOptions
 from ..state.state import Slot, State
 
 if TYPE_CHECKING:

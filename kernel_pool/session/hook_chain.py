@@ -13,7 +13,8 @@ from typing import Any
 from .. import plugins
 from ..errors import InvalidRequest
 from ..hooks import Answer, Cell, Reject, Rewrite
-from ..kernels import events
+from ..inside import protocol
+from ..kernels.outputs import checked_output
 from ..masking.outputs import Masker
 from ..result import Finding, Output, Result
 from ..tasks import in_thread
@@ -83,7 +84,7 @@ class HookChain:
                 break
             if answer:
                 shown = {"output_type": "execute_result", "data": {"text/plain": answer.text}}
-                text = [] if answer.text is None else [events.checked_output(shown)]
+                text = [] if answer.text is None else [checked_output(shown)]
                 return True, [*outputs, *answer.outputs, *text]
         return False, outputs
 
@@ -103,7 +104,7 @@ class HookChain:
                 released += filter(None, [passed])
         return released
 
-    async def on_comm(self, message: events.Message) -> events.Message:
+    async def on_comm(self, message: protocol.Message) -> protocol.Message:
         """Mask the secrets in a widget's message, if any hook masks."""
         for hook in self._maskers if message["msg_type"].startswith("comm_") else ():
             content, buffers = await in_thread(hook._comm, message["content"], message["buffers"])
@@ -188,5 +189,5 @@ def _checked(item: Any, allowed: tuple[type, ...]) -> Any:
     if isinstance(item, Rewrite) and not isinstance(item.code, str):
         raise TypeError("a Rewrite needs text")
     if isinstance(item, Answer | Rewrite):
-        return dataclasses.replace(item, outputs=[*map(events.checked_output, item.outputs)])
-    return events.checked_output(item) if isinstance(item, dict) else item
+        return dataclasses.replace(item, outputs=[*map(checked_output, item.outputs)])
+    return checked_output(item) if isinstance(item, dict) else item

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import CallFailed, InvalidRequest
 from ..inside.exchange import Unfit
+from ..inside.protocol import Key
 from ..kernels.languages import DENO, IPYKERNEL, PYTHON, SQL
 from ..state.state import Slot
 from . import atomic, values
@@ -77,7 +78,7 @@ async def _run(cell: "CellRun", slot: Slot, body: str, passed: Passed, look: val
     await cell.state.ready(slot)  # replacing a dead kernel empties its memory
     shared = Shared(python, companion)
     made = await shared.before(body, passed, look.frames)
-    await cell.execute(body, slot, kpool_keep=bool(passed.outputs))
+    await cell.execute(body, slot, {Key.KEEP_ROWS: bool(passed.outputs)})
     if cell.outcome.state_lost:
         cell.outcome.note(f"That is the {slot.language.name} kernel; Python's state is kept")
     elif cell.outcome.status == "ok":

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import InvalidRequest
-from ..kernels.kernel import ForkOptions
+from ..inside.protocol import ForkOptions
 from ..result import Result
 from ..state.state import State
 from ..tasks import Tasks, in_thread

@@ -14,9 +14,10 @@ from typing import Any
 
 from ..errors import CannotFork, InvalidRequest
 from ..hooks import Cell
-from ..kernels import events
-from ..kernels.execution import Code, Execution
-from ..kernels.kernel import Kernel, describe, removal
+from ..inside import protocol
+from ..inside.protocol import Key
+from ..kernels import outputs
+from ..kernels.kernel import Code, Execution, Kernel, describe, removal
 from ..policy import Policy
 from ..result import CellError, Finding, Output, Result, Status, Usage
 from ..sandboxes.denials import Flag
@@ -48,11 +49,11 @@ Perform = Callable[["CellRun"], Awaitable[None]]
 class Watch:
     """How a Jupyter front end follows a cell."""
 
-    show: Callable[[events.Message], Awaitable[None]]
+    show: Callable[[protocol.Message], Awaitable[None]]
     """Gets each message of the cell. Its outputs have passed the hooks."""
-    overhear: Callable[[Kernel, events.Message | events.Exited], None]
+    overhear: Callable[[Kernel, protocol.Message | protocol.Exited], None]
     """Gets what the kernel says after the cell, which has not passed the hooks."""
-    asked: events.Message | None = None
+    asked: protocol.Message | None = None
     """The execute request, if the front end itself sent the cell."""
     room: float = math.inf
     """How many more bytes of its outputs may be kept."""
@@ -163,7 +164,7 @@ class CellRun:
         """The execution count to show, where a companion kernel has another."""
         self._interrupts = self.state.interrupts
         self._raw_error: str | None = None  # its name, before the hooks saw it
-        self._streaming: events.Message | None = None  # the parent of text that hooks may hold
+        self._streaming: protocol.Message | None = None  # the parent of text that hooks may hold
 
     @property
     def interrupted(self) -> bool:
@@ -241,9 +242,11 @@ class CellRun:
         if self.outcome.state_lost and (latest := self.context.checkpoints.latest):
             self.outcome.note(f"%undo goes back to checkpoint {latest._name}")
 
-    async def execute(self, code: str, slot: Slot | None = None, **metadata: Any) -> None:
+    async def execute(
+        self, code: str, slot: Slot | None = None, metadata: dict[str, Any] | None = None
+    ) -> None:
         """Run `code` as this cell, on the main kernel unless a companion's `slot` is given."""
-        slot = slot or self.state.main
+        slot, metadata = slot or self.state.main, metadata or {}
         if not await self._prepare(slot, metadata):
             return
         kernel, left_behind = slot.kernel, slot.left_behind
@@ -303,11 +306,11 @@ class CellRun:
         if proxy := kernel.supervisor.proxy:
             proxy.refused.clear()
         if self.snapshot:
-            metadata["kpool_snapshot"] = self.snapshot.main.kernel.id
+            metadata[Key.SNAPSHOT] = self.snapshot.main.kernel.id
         if watch:
-            kernel.overhear = watch.overhear
+            kernel.overheard_by(watch.overhear)
         elif not self.context.as_notebook:
-            metadata["kpool_terse"] = True
+            metadata[Key.TERSE] = True
         stdin = "" if request.stdin is None and not self.context.as_notebook else request.stdin
         return Code(code, request.timeout, stdin, request.silent, metadata, watch and watch.asked)
 
@@ -315,7 +318,7 @@ class CellRun:
         try:
             await self.state.finish_fork(snapshot)
         except CannotFork:
-            self.sent = snapshot.main.kernel.was_ready  # if so, it died later, and the cell runs
+            self.sent = snapshot.main.kernel.mailbox.was_ready  # if so, the cell runs
             if not self.sent:
                 raise
 
@@ -323,7 +326,7 @@ class CellRun:
 
     async def show(self, output: Output) -> None:
         """Add an output that no kernel sent."""
-        await self._take(events.message_of(output))
+        await self._take(outputs.message_of(output))
 
     async def fail(self, name: str, message: str, line: int | None = None) -> None:
         """Fail the cell with an error that no kernel raised."""
@@ -331,12 +334,12 @@ class CellRun:
         await self.show({"output_type": "error", **error})
         self.outcome.record_error(self.outcome.shown_error or error, line)
 
-    async def _take(self, message: events.Message) -> None:
-        if message["metadata"].get("kpool_truncated"):
+    async def _take(self, message: protocol.Message) -> None:
+        if message["metadata"].get(Key.TRUNCATED):
             self.outcome.truncated = True
         if self.count and message["msg_type"] == "execute_result":
             message["content"]["execution_count"] = self.count
-        raw = events.output_of(message)
+        raw = protocol.output_of(message)
         if raw and raw["output_type"] == "stream":
             self._streaming = message["parent_header"]
         else:
@@ -351,12 +354,12 @@ class CellRun:
                 self.state.interrupt(insist=True)
             if output is None or output.get("text") == "":
                 return
-            message = events.showing(message, output)
+            message = outputs.showing(message, output)
         if raw["output_type"] == "error":
             self._raw_error = raw["ename"]
         await self._deliver(message, output or raw)
 
-    async def _take_other(self, message: events.Message) -> None:
+    async def _take_other(self, message: protocol.Message) -> None:
         """Pass on a message that is no output, such as a widget's or a prompt."""
         watch = self.request.watch
         if self.hooks:
@@ -372,9 +375,9 @@ class CellRun:
         if self.hooks and (parent := self._streaming) is not None:
             self._streaming = None
             for output in await self.hooks.flush_output():
-                await self._deliver(events.message_of(output) | {"parent_header": parent}, output)
+                await self._deliver(outputs.message_of(output) | {"parent_header": parent}, output)
 
-    async def _deliver(self, message: events.Message, output: Output) -> None:
+    async def _deliver(self, message: protocol.Message, output: Output) -> None:
         if watch := self.request.watch:
             await watch.show(message)
             watch.room -= message.get("size", 0)
@@ -391,7 +394,7 @@ class CellRun:
     def _keep_a_kernel(self, slot: Slot, execution: Execution) -> None:
         """Replace a kernel that has ended, unless a snapshot will, or it was only a trial's."""
         if execution.exited or execution.asked_to_exit:
-            is_done_with = self.request.atomic or "trial" in slot.kernel.confinement
+            is_done_with = self.request.atomic or slot.kernel.trial
             if not (execution.exited and is_done_with):
                 slot.replace_kernel()
             slot.reported = execution.exited
@@ -406,8 +409,8 @@ class CellRun:
         if watch:
             watch.reply = {**reply, "execution_count": count}
         self.outcome.record_reply(execution, await self._error_in(reply), not as_notebook)
-        if not (as_notebook or (watch and watch.asked)):  # so there is no pager
-            for page in events.pages(reply):
+        if reply.get("payload") and not (as_notebook or (watch and watch.asked)):  # no pager
+            for page in outputs.pages(reply):
                 await self.show(page)
         if as_notebook and execution.reply:
             await self._take_incidents(execution.reply)
@@ -426,19 +429,19 @@ class CellRun:
         seen = await self.hooks.on_output(output) if self.hooks else output
         return seen if seen and seen["output_type"] == "error" else None
 
-    async def _take_incidents(self, reply: events.Message) -> None:
+    async def _take_incidents(self, reply: protocol.Message) -> None:
         """Fail a cell that its kernel calls ok, for an error that it showed or that a thread met.
 
         Lesser incidents become findings.
         """
-        errors, warnings = events.incidents(reply)
+        errors, warnings = outputs.incidents(reply)
         self.findings += [Finding(**warning) for warning in warnings]
         if reply["content"].get("status") != "ok":
             return
         if errors and not self.outcome.shown_error:
             await self.show(errors[0])
         if self.outcome.shown_error and self.code.split()[:1] != ["%tb"]:
-            line = reply["metadata"].get("kpool_shown_at")
+            line = reply["metadata"].get(Key.SHOWN_AT)
             self.outcome.record_error(self.outcome.shown_error, line)
 
     # 5. Safeguards say what the sandbox denied, and fail a cell that went wrong for that.
@@ -552,7 +555,7 @@ class Outcome:
     def record_reply(self, execution: Execution, error: Output | None, exit_is_ok: bool) -> None:
         """`error` is the failure that the reply reports, as the hooks let it be seen."""
         summary, facts = execution.summary, execution.facts
-        self.files = summary.files
+        self.files = [*summary.files]
         self.truncated |= summary.truncated
         self.state_lost |= execution.lost_state
         self.usage = Usage(
@@ -597,7 +600,7 @@ class Outcome:
         if exited:
             self.note(removal(exited))
 
-    def _is_out_of_memory(self, exited: events.Exited | None) -> bool:
+    def _is_out_of_memory(self, exited: protocol.Exited | None) -> bool:
         if exited and exited.cause == "memory":
             return True
         if exited and exited.cause is None and exited.returncode:

@@ -4,10 +4,9 @@ import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..kernels.events import Finished
+from ..inside.protocol import Finished, Observe
 from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
-from ..kernels.observed import observe
 from ..local_run import LocalRun, withheld
 from ..policy import Policy
 from ..result import CellError, Finding, Status
@@ -136,7 +135,9 @@ class Safeguards:
         supervisor, error = kernel.supervisor, cell.status == "error" and cell.error
         if supervisor.proxy and supervisor.proxy.refused:
             return denials.by_proxy(supervisor.proxy.refused)
-        if error and (why := denials.by_branch(error, cell.stderr, kernel.confinement)):
+        read_only = bool(kernel.read_only_area)
+        is_confined = read_only or kernel.trial
+        if error and is_confined and (why := denials.by_branch(error, cell.stderr, read_only)):
             return Denial(why)
         if summary.fork_refused:
             return denials.too_many_processes(self._policy)
@@ -189,7 +190,7 @@ class _Protected:
         tops = {path: protected.holder(path, self._paths) for path in changed}
         if tops and self._mounts_hold:
             asked = {sandbox_path(top): top for top in tops.values()}
-            writable = (await observe(kernel, writable=[*asked])).writable
+            writable = (await kernel.observe(Observe(writable=[*asked]))).writable
             closed = [] if writable is None else [asked[p] for p in asked if p not in writable]
             changed = [path for path in changed if tops[path] not in closed]
         if not changed:

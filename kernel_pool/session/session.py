@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from ..errors import CallFailed, Closed, InvalidRequest
 from ..formats import notebook_file
 from ..formats.terminal import log_line
-from ..inside.frames import MIB
-from ..kernels.kernel import ForkOptions
+from ..inside.protocol import MIB, ForkOptions
 from ..masking import secrets_of
 from ..policy import Policy
 from ..result import Result
@@ -85,7 +84,7 @@ class AsyncSession:
 
     @property
     def read_only(self) -> bool:
-        return "read_only" in self._state.main.kernel.confinement
+        return bool(self._state.main.kernel.read_only_area)
 
     @property
     def left_behind(self) -> tuple[str, ...]:

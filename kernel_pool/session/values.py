@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import CallFailed, InvalidRequest
 from ..inside.exchange import Unfit, parcel, tables
 from ..inside.exchange.parcel import Parcel
-from ..inside.frames import MIB
+from ..inside.protocol import MIB, Key
 from ..kernels.languages import BASH, BUILT_IN, DENO, RESERVED_IN_DENO, SQL, Language
 from ..state.state import Slot
 from ..tasks import in_thread
@@ -167,7 +167,7 @@ class Values:
     def _trusts(self, source: "Values") -> bool:
         """Whether the source could run code here anyway, so that a pickle from it is no harm."""
         ours, theirs = self.slot.kernel, source.slot.kernel
-        is_held = "read_only" in theirs.confinement and "read_only" not in ours.confinement
+        is_held = theirs.read_only_area and not ours.read_only_area
         return ours.supervisor is theirs.supervisor and ours.forked_python and not is_held
 
     async def _ask(self, request: Parcel) -> Parcel:
@@ -198,7 +198,7 @@ class Values:
         kernel, data = await cell.state.ready(self.slot), io.BytesIO()
         try:
             path = await transfer.send(kernel, "", io.BytesIO(request.dump()))
-            await cell.execute("", self.slot, kpool_parcel=path)
+            await cell.execute("", self.slot, {Key.VALUE_FILE: path})
             if cell.outcome.status != "ok" or cell.outcome.state_lost:
                 return None
             await transfer.fetch(kernel, "", data, self._policy.disk_mb * MIB)

@@ -7,7 +7,7 @@ from collections import deque
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ..kernels.events import Message, output_of
+from ..inside.protocol import Message, output_of
 from ..kernels.languages import Language
 from ..result import Output
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from ..errors import CannotFork
 from ..inside.exchange import Unfit, parcel
 from ..inside.exchange.parcel import Parcel
-from ..inside.frames import MIB
-from ..kernels.execution import Code
+from ..inside.protocol import MIB, Key
+from ..kernels.kernel import Code
 from ..workdir import transfer
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ async def _execute(state: "State", slot: "Slot", code: Code, expected: str) -> b
 
 async def _send_values(state: "State", slot: "Slot", step: Step, request: Parcel) -> None:
     path = await transfer.send(slot.kernel, "", io.BytesIO(request.dump()))
-    code = dataclasses.replace(step.code, metadata={"kpool_parcel": path})
+    code = dataclasses.replace(step.code, metadata={Key.VALUE_FILE: path})
     if await _execute(state, slot, code, step.status):
         reply = io.BytesIO()
         await transfer.fetch(slot.kernel, "", reply, state.policy.disk_mb * MIB)

@@ -12,9 +12,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import CannotFork, Closed
-from ..kernels.events import Exited
-from ..kernels.execution import Code, Execution
-from ..kernels.kernel import EXIT_GRACE, START_TIMEOUT, ForkOptions, Kernel, describe, removal
+from ..inside.protocol import Exited, ForkOptions, Key
+from ..kernels.kernel import (
+    EXIT_GRACE,
+    START_TIMEOUT,
+    Code,
+    Execution,
+    Kernel,
+    describe,
+    removal,
+)
 from ..kernels.languages import Language
 from ..policy import Policy
 from ..workdir import trials
@@ -218,7 +225,7 @@ class State:
     @property
     def trial_kernels(self) -> list[Kernel]:
         """Its kernels that work on their own copy of the files."""
-        return [slot.kernel for slot in self.slots if "trial" in slot.kernel.confinement]
+        return [slot.kernel for slot in self.slots if slot.kernel.trial]
 
     async def _finish_copy(self, made: "State", slot: Slot) -> None:
         kernel, limit = slot.kernel, max(self.policy.timeout or 0, START_TIMEOUT)
@@ -287,7 +294,7 @@ class State:
             raise
         finally:
             slot.execution = None
-            if not slot.kernel.forks and "kpool_parcel" not in code.metadata:
+            if not slot.kernel.forks and Key.VALUE_FILE not in code.metadata:
                 slot.history.add_code(code, execution.status)
         if execution.exited:
             self.check_open()
@@ -360,8 +367,9 @@ class State:
         if self.closed:
             await kernel.close()
             self.check_open()
-        if confinement := self.main.kernel.confinement:
-            kernel.confinement = confinement.copy()
+        main = self.main.kernel
+        if main.read_only_area or main.trial:
+            kernel.read_only_area, kernel.trial = main.read_only_area, main.trial
             kernel.restart()
         return kernel
 

@@ -5,10 +5,10 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from ..errors import InvalidRequest
-from ..inside.frames import FILE_CHUNK
+from ..inside.protocol import FILE_CHUNK, ReadFile, WriteFile
 from ..kernels.kernel import Kernel
 
 StrPath = str | os.PathLike[str]
@@ -18,7 +18,7 @@ _RAISE_THE_LIMIT = "raise disk_mb"
 
 async def upload(kernel: Kernel, source: StrPath | bytes, name: StrPath | None) -> str:
     with opened(source, name) as (file, name):
-        if kernel.confinement.get("read_only"):
+        if kernel.read_only_area:
             raise OSError(0, "the branch is read-only; upload to its parent")
         await send(kernel, name, file)
     return name
@@ -80,9 +80,7 @@ async def send(kernel: Kernel, name: str, file: IO[bytes]) -> str:
     while True:
         chunk = file.read(FILE_CHUNK)
         last = len(chunk) < FILE_CHUNK
-        path = await _ask(
-            kernel, {"op": "write", "name": name, "first": first, "last": last}, chunk
-        )
+        path = await _ask(kernel, WriteFile(name, first, last, chunk))
         if last:
             return path[:4096].decode(errors="replace")
         first = False
@@ -93,7 +91,7 @@ async def fetch(
 ) -> None:
     size = 0
     while True:
-        chunk = await _ask(kernel, {"op": "read", "name": name, "first": size == 0})
+        chunk = await _ask(kernel, ReadFile(name, first=size == 0))
         size += len(chunk)
         if size > limit:  # a sparse file can be far larger than the disk that holds it
             kernel.abandon_file()
@@ -103,9 +101,9 @@ async def fetch(
             return
 
 
-async def _ask(kernel: Kernel, order: dict[str, Any], data: bytes = b"") -> bytes:
+async def _ask(kernel: Kernel, order: ReadFile | WriteFile) -> bytes:
     try:
-        reply = await kernel.ask(order, data)
+        reply = await kernel.ask(order)
     except BaseException:
         kernel.abandon_file()
         raise

@@ -8,15 +8,15 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ..errors import KernelPoolError
+from ..inside import protocol
 from ..kernels.kernel import START_TIMEOUT, Kernel
 
-_FILES = "kpool_files_request"  # which `Trial.answer` answers, inside the sandbox
 _MAX_FILES = 10_000
 
 
 async def touched(kernels: Sequence[Kernel]) -> list[str] | None:
     """The files that these changed or tried to change. None if one of them has ended."""
-    answers = [await kernel.ask({"op": "touched"}) for kernel in kernels]
+    answers = [await kernel.ask(protocol.ListTouched()) for kernel in kernels]
     if any(answer.problem for answer in answers):
         return None
     return [path for answer in answers for path in _paths(answer.data)]
@@ -24,21 +24,21 @@ async def touched(kernels: Sequence[Kernel]) -> list[str] | None:
 
 async def changed(kernel: Kernel) -> list[str]:
     """The files that are new or changed in its sandbox's private working folder."""
-    return _paths((await kernel.ask({"op": "changed"})).data)[:_MAX_FILES]
+    return _paths((await kernel.ask(protocol.ListChanged())).data)[:_MAX_FILES]
 
 
 async def private(kernel: Kernel) -> set[str]:
     """What lies in the private folders of its sandbox."""
-    return {*_paths((await kernel.ask({"op": "private"})).data)}
+    return {*_paths((await kernel.ask(protocol.ListPrivate())).data)}
 
 
 async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
     """Each path that two of these changed differently, with their places in `kernels`."""
     listings = []
     for kernel in kernels:
-        doings = (await kernel.ask({"op": "doings"})).data.decode(errors="replace")
-        listings.append(await _request(kernel, _FILES, step="list", doings=doings))
-    answer = await _request(kernels[0], _FILES, step="compare", listings=listings)
+        doings = (await kernel.ask(protocol.ListDoings())).data.decode(errors="replace")
+        listings.append(await _request(kernel, protocol.ListChanges(doings)))
+    answer = await _request(kernels[0], protocol.CompareChanges(listings))
     with contextlib.suppress(ValueError):
         found = TypeAdapter(list[tuple[str, int, int]]).validate_python(answer or [])
         if all(place in range(len(kernels)) for _, *places in found for place in places):
@@ -49,20 +49,24 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
 async def keep(kernel: Kernel) -> None:
     """Apply its changes to the real files, which it may change from now on."""
     kernel.release()
-    await _request(kernel, "kpool_keep_request")
+    await _request(kernel, None)
 
 
 async def set_aside(kernel: Kernel, folder: str) -> None:
     """Save the files that it changed in `folder`, below the session's current folder."""
     kernel.release()
-    await _request(kernel, _FILES, step="set aside", folder=folder)
+    await _request(kernel, protocol.SetAside(folder))
 
 
 def _paths(data: bytes) -> list[str]:
     return data.decode(errors="replace").split("\0") if data else []
 
 
-async def _request(kernel: Kernel, request: str, **content: Any) -> Any:
+async def _request(kernel: Kernel, order: protocol.TrialOrder | None) -> Any:
+    """With no order, the trial keeps its files."""
+    request, content = protocol.KEEP_REQUEST, {}
+    if order is not None:
+        request, content = protocol.FILES_REQUEST, {"order": protocol.document_of(order)}
     reply = None
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(START_TIMEOUT):

@@ -8,31 +8,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernel_pool as kp
-from kernel_pool.inside import frames
+from kernel_pool.inside import protocol
 from kernel_pool.kernels import orders
 from kernel_pool.kernels.kernel import Kernel
 from kernel_pool.kernels.languages import BASH
-from kernel_pool.kernels.link import SocketLink
+from kernel_pool.kernels.link import SocketLink, Supervisor
 from kernel_pool.kernels.stamps import Basis
-from kernel_pool.kernels.supervisor import Supervisor
 from kernel_pool.result import SandboxInfo
 from support import PATIENCE, succeeds
 
 # A preload runs before the supervisor does, so it can stand in for a cell that has taken that over.
 TAKE_OVER = """
 import os, sys
-Roster = sys.modules['_kpool_inside.roster'].Roster
-honest = Roster._finish_cell
+KernelTable = sys.modules['_kpool_inside.kernel_table'].KernelTable
+honest = KernelTable._finish_cell
 def finish(self, channel):
     if os.path.exists(path := os.path.expanduser('~/send')):
         self._link.pending += open(path, 'rb').read()
     return honest(self, channel)
-Roster._finish_cell = finish
+KernelTable._finish_cell = finish
 """
 BAD = {
     "is over": b"\xff\xff\xff\xff\0\0\1",
-    "EOF while parsing": frames.encode(frames.CONTROL, 0, frames.join(b"{")),
-    "opened a tunnel": frames.encode(frames.TUNNEL, 0, frames.tunnel(1, frames.OPEN)),
+    "EOF while parsing": protocol.encode(protocol.CONTROL, 0, protocol.join(b"{")),
+    "opened a tunnel": protocol.encode(protocol.TUNNEL, 0, protocol.tunnel(1, protocol.OPEN)),
 }
 
 VALUES = st.recursive(
@@ -42,41 +41,43 @@ VALUES = st.recursive(
     ),
     max_leaves=3,
 )
-LIVE = {"cpu_ms": 1, "memory_mb": 1, "processes": 1}
-SUMMARY = {"truncated": False, "files": [], "cpu_ms": 1, "peak_memory_mb": 1, "fork_refused": False}
-HONEST = [
-    {"event": "ready", "language_info": {}, "left": ["a"], "written": []},
-    {"event": "ranks", "scores": [[2, 10]]},
-    {"event": "isolated", "namespaces_open": True},
-    {"event": "refused", "report": {"event": "failed"}},
-    {"event": "usage", "live": LIVE},
-    {"event": "answer", "id": 1, "message": None},
-    {"event": "finished", **SUMMARY, "live": LIVE},
-    {"event": "exited", **SUMMARY, "live": LIVE, "cause": None, "log": "", "removed": []},
-    {
-        "channel": "iopub",
-        "header": {"msg_type": "stream"},
-        "parent_header": {},
-        "metadata": {},
-        "content": {},
-    },
+LIVE = protocol.Live(1, 1, 1)
+EVENTS = [
+    protocol.Ready({}, ("a",)),
+    protocol.Ranks([(2, 10)]),
+    protocol.Isolated(True),
+    protocol.Refused("ImportError", "", None, None, False),
+    LIVE,
+    protocol.Answer(1, None, None),
+    protocol.Finished(live=LIVE),
+    protocol.Exited(None),
 ]
+MESSAGE = {
+    "channel": "iopub",
+    "header": {"msg_type": "stream"},
+    "parent_header": {},
+    "metadata": {},
+    "content": {},
+}
 
 
 @st.composite
 def spoiled(draw):
-    """An honest document with one member replaced."""
-    document = dict(draw(st.sampled_from(HONEST)))
-    document[draw(st.sampled_from(sorted(document)))] = draw(VALUES)
-    kind = frames.CONTROL if "event" in document else draw(st.integers(1, 2))
-    return frames.encode(kind, 0, frames.join(json.dumps(document).encode()))
+    """An honest event or message with one member replaced."""
+    if event := draw(st.sampled_from([*EVENTS, None])):
+        event = event._replace(**{draw(st.sampled_from(event._fields)): draw(VALUES)})
+        kind, document = protocol.CONTROL, protocol.document_of(event)
+    else:
+        kind = draw(st.integers(1, 2))
+        document = {**MESSAGE, draw(st.sampled_from(sorted(MESSAGE))): draw(VALUES)}
+    return protocol.encode(kind, 0, protocol.join(json.dumps(document).encode()))
 
 
 FRAMES = st.one_of(
     st.binary(max_size=24),
-    st.builds(frames.encode, st.integers(0, 4), st.integers(0, 1), st.binary(max_size=24)),
+    st.builds(protocol.encode, st.integers(0, 4), st.integers(0, 1), st.binary(max_size=24)),
     st.builds(
-        lambda *parts: frames.encode(frames.TUNNEL, 0, frames.tunnel(*parts)),
+        lambda *parts: protocol.encode(protocol.TUNNEL, 0, protocol.tunnel(*parts)),
         *(st.integers(1, 2), st.integers(0, 5), st.binary(max_size=24)),
     ),
     spoiled(),
@@ -113,8 +114,7 @@ def test_a_bad_frame_ends_only_its_own_session(sandbox, tmp_path):
     send = "import os, pathlib; pathlib.Path('~/send').expanduser().write_bytes({!r})"
     with kp.Pool(policy, preload=["take_over"], warm=0) as pool:
         neighbour, session = pool.session(), pool.session()
-        harmless = frames.join(frames.dump({"event": "usage", "live": LIVE}))
-        succeeds(neighbour, f"mine = 42; {send.format(frames.encode(frames.CONTROL, 0, harmless))}")
+        succeeds(neighbour, f"mine = 42; {send.format(protocol.control(LIVE))}")
         for complaint, data in BAD.items():
             result = session.run(send.format(data))
             assert (result.status, result.state_lost) == ("crashed", True)

@@ -4,11 +4,11 @@ An adopted winner of a race is traced by the same means as a notebook under `--c
 """
 
 import errno
-import json
 
 import pytest
 
 import kernel_pool as kp
+from kernel_pool.inside.protocol import Observe
 from kernel_pool.kernels.orders import Order
 from kernel_pool.sandboxes import tracing
 from support import ALL_SANDBOXES, PATIENCE, available, succeeds
@@ -157,7 +157,7 @@ def test_calls_through_a_link_to_nowhere_are_noted(open_session, tmp_path, canar
     def watched(order, *arguments):
         granted = [path for path, _ in order.grants.mounts]
         watch = tracing.plan() | {"links_in": [str(project)], "granted": granted}
-        return request(order, *arguments) | {"watch": watch}
+        return request(order, *arguments)._replace(watch=watch)
 
     monkeypatch.setattr(Order, "session", watched)
     session = open_session(workdir=project)
@@ -165,14 +165,13 @@ def test_calls_through_a_link_to_nowhere_are_noted(open_session, tmp_path, canar
     def followed(code, by=session):
         by.run(f"import glob, os\n{code}")
         kernel = by._session._state.main.kernel
-        answer = by._portal.call(lambda _: kernel.ask({"op": "observe"}))
-        return json.loads(answer.data)["links"]
+        return by._portal.call(lambda _: kernel.observe(Observe())).links
 
     link, away = str(project / "data"), str(canary.parent)
     assert followed("os.lstat('data'), os.listdir('near'), os.symlink('/x', 'x'), open('x')") == []
-    assert followed("glob.glob('data/*.csv')") == [[link, away, False]]
+    assert followed("glob.glob('data/*.csv')") == [(link, away, False)]
     session.restart()
-    assert followed("os.listdir(os.readlink('data'))") == [[link, away, False]]
+    assert followed("os.listdir(os.readlink('data'))") == [(link, away, False)]
     with session.fork() as branch:
-        assert followed("!touch data/a", branch)[0] == [link, f"{away}/a", True]
+        assert followed("!touch data/a", branch)[0] == (link, f"{away}/a", True)
     assert followed("") == []

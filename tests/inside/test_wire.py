@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernel_pool.inside import frames, packets
+from kernel_pool.inside import packets, protocol
 from kernel_pool.inside.output import Output
 
 pytestmark = pytest.mark.quick
@@ -16,17 +16,17 @@ PARTS = st.lists(st.binary(max_size=20), min_size=1, max_size=3)
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 65535), PARTS)), st.integers(1, 30))
 def test_frames_survive_any_cutting(sent, step):
-    data = b"".join(frames.encode(k, i, frames.join(p[0], p[1:])) for k, i, p in sent)
-    decoder = frames.Decoder(1000)
+    data = b"".join(protocol.encode(k, i, protocol.join(p[0], p[1:])) for k, i, p in sent)
+    decoder = protocol.Decoder(1000)
     found = [f for at in range(0, len(data), step) for f in decoder.feed(data[at : at + step])]
-    assert [(f.kind, f.kernel, frames.split(f.payload)) for f in found] == [
+    assert [(f.kind, f.kernel, protocol.split(f.payload)) for f in found] == [
         (kind, kernel, (parts[0], parts[1:])) for kind, kernel, parts in sent
     ]
 
 
 def test_an_oversized_frame_is_refused_by_its_header():
-    with pytest.raises(frames.FrameError, match="1001 bytes is over 1000"):
-        frames.Decoder(1000).feed(frames.encode(frames.MESSAGE, 0, bytes(1001))[:7])
+    with pytest.raises(protocol.ProtocolError, match="1001 bytes is over 1000"):
+        protocol.Decoder(1000).feed(protocol.encode(protocol.MESSAGE, 0, bytes(1001))[:7])
 
 
 def written(write):

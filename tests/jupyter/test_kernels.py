@@ -293,7 +293,7 @@ def test_bad_messages_are_refused_and_the_kernel_goes_on(python):
     assert python.ask("kpool_keep")["ename"] == "NotImplementedError"
     assert python.ask("debug", "control", command="initialize")["success"] is False
     message = python.client.session.msg("execute_request", {"code": "'forged' in dir()"})
-    message["metadata"] = {"kpool_parcel": "/nowhere", "kpool_snapshot": 9}
+    message["metadata"] = {"kpool_value_file": "/nowhere", "kpool_snapshot": 9}
     python.client.shell_channel.send(message)
     assert python.collect(message["msg_id"]).text == "False"
 

@@ -3,7 +3,7 @@
 import pytest
 
 import kernel_pool as kp
-from kernel_pool.kernels.kernel import ForkOptions
+from kernel_pool.inside.protocol import ForkOptions
 from kernel_pool.state.state import BRANCH, CHECKPOINT
 from support import succeeds, wait_for
 

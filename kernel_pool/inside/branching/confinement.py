@@ -7,9 +7,9 @@ import os
 import socket
 import sys
 import tempfile
-from typing import Any
 
 from .. import landlock, linux
+from ..protocol import Setup
 from ..workdir.trial import Trial
 from . import Refused, calls, mappings
 from .descriptors import Descriptor
@@ -21,22 +21,22 @@ _SET_FILE_FLAGS = (0x40086602, 0x401C5820)  # as `chattr` does
 _read_only = False  # each fork inherits that, and Landlock stacks only 16 layers
 
 
-def confine_new(order: dict[str, Any], channel: socket.socket) -> Trial | None:
+def confine_new(setup: Setup, channel: socket.socket) -> Trial | None:
     """For a kernel that has inherited nothing."""
     try:
-        return confine(order, channel, [], [])
+        return confine(setup, channel, [], [])
     except (Refused, OSError) as error:
         os.write(2, str(error).encode(errors="replace"))
         os._exit(1)
 
 
 def confine(
-    order: dict[str, Any], channel: socket.socket, files: list[Descriptor], shared: list[Mapping]
+    setup: Setup, channel: socket.socket, files: list[Descriptor], shared: list[Mapping]
 ) -> Trial | None:
     """`files` and `shared` are what this process has inherited. It must have one thread."""
-    if order.get("read_only") and not _read_only:
-        _forbid_writes(order["area"], files, shared)
-    return Trial(order, channel, files, shared) if order.get("trial") else None
+    if setup.options.read_only and not _read_only:
+        _forbid_writes(setup.area, files, shared)
+    return Trial(setup, channel, files, shared) if setup.options.trial else None
 
 
 def _forbid_writes(area: str, files: list[Descriptor], shared: list[Mapping]) -> None:

@@ -7,16 +7,22 @@ import os
 import select
 import signal
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import frames, packets
+from .. import packets, protocol
+from ..protocol import MAX_NAMED, ForkOptions, Ready, Setup, Wake
 from . import Refused, confinement, descriptors, leftovers, libraries, mappings, splitting
 
 if TYPE_CHECKING:
     from ..kernels.connection import Connection
 
-_MAX_NAMED = 20
-_REQUESTS, _STDOUT, _STDERR = 0, 2, 3  # of an order's four "fds", which follow `Connection.ends`
+_REQUESTS, _STDOUT, _STDERR = 0, 2, 3  # of `ForkOrder.fds`
+
+
+class ForkOrder(NamedTuple):
+    setup: Setup
+    fds: list[int]
+    """The copy's lines to the supervisor, in the order of `Connection.ends`."""
 
 
 class Forkable:
@@ -40,7 +46,7 @@ class Forkable:
     def detach(self) -> None:
         """In the copy, at once."""
 
-    def revive(self, order: dict[str, Any]) -> None:
+    def revive(self, options: ForkOptions) -> None:
         """In the copy, before its first cell. A snapshot may never get there."""
 
 
@@ -49,13 +55,13 @@ class Forker:
         self._kernel, self._connection = kernel, connection
         self._snapshots: set[int] = set()  # brief ones, which are our children
         self._parked = False
-        self._orders: list[dict[str, Any]] = []
+        self._orders: list[ForkOrder | Wake] = []
         self.latest: int | None = None
         """The id of the last brief snapshot that was made."""
 
     def fork(
         self,
-        order: dict[str, Any],
+        order: ForkOrder,
         pairs: list[tuple[int, int]],
         watched: Mapping[int, Mapping[int, int]],
     ) -> bool:
@@ -66,69 +72,55 @@ class Forker:
         wakeup = signal.set_wakeup_fd(-1)  # from Python 3.12, a fork would forget it
         is_copy = self._fork_once(order, pairs, watched)
         while self._parked:
-            order = self._next_order()
-            if order["op"] == "wake":
+            if isinstance(later := self._next_order(), Wake):
                 self._parked = False
-                self._revive(self._connection.order, {})
+                self._revive(Ready({}))
             else:
-                self._fork_once(order, pairs, watched)
+                self._fork_once(later, pairs, watched)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         return is_copy
 
-    def _next_order(self) -> dict[str, Any]:
+    def _next_order(self) -> ForkOrder | Wake:
         connection = self._connection
         while not self._orders:
             _wait_for(connection.requests.fileno())
-            self._orders += [each for each in connection.receive() if each["channel"] == "kpool"]
+            self._orders += [each for each in connection.receive() if not isinstance(each, dict)]
             if connection.closed:
                 os._exit(0)
         return self._orders.pop(0)
 
     def _fork_once(
         self,
-        order: dict[str, Any],
+        order: ForkOrder,
         pairs: list[tuple[int, int]],
         watched: Mapping[int, Mapping[int, int]],
     ) -> bool:
-        fds, awake, is_copy = order["fds"], not self._parked, False
-        connection, survey = self._connection, None
-        facts: dict[str, Any] = {}
+        fds, awake, is_copy = order.fds, not self._parked, False
+        survey, ready = None, Ready({})
         try:
             if len(fds) < 4:
                 raise Refused("it has too many open files; close some")
             self._reap()
             if awake:
                 self._kernel.pause()
-            lines = (0, 1, 2, connection.requests.fileno(), connection.writer.fd)
-            own = (*lines, *fds, *watched, *(fd for pair in pairs for fd in pair))
-            if not descriptors.has_only(own):
-                survey = descriptors.Survey(connection.ends, fds, pairs)
+            survey = self._survey(order, pairs, watched)
             if awake:
-                if survey and any(each.writes for each in survey.files):
-                    libraries.flush_files()  # or both would write the rest
-                    survey = descriptors.Survey(connection.ends, fds, pairs)
-                _note_locks(order, survey)
                 left = self._kernel.left_behind(self._snapshots) + (survey.cut if survey else [])
-                facts["left"] = list(dict.fromkeys(left))[:_MAX_NAMED]
-            if not order.get("brief"):
+                ready = Ready({}, tuple(dict.fromkeys(left))[:MAX_NAMED])
+            if not order.setup.options.brief:
                 is_copy = splitting.fork_orphan()
             elif pid := splitting.fork():
-                self._see_off(pid, order, facts)
+                self._see_off(pid, order, ready)
             else:
                 is_copy = True
         except Exception as error:
             with contextlib.suppress(OSError, IndexError):
                 os.write(fds[_STDERR], _reason(error))
         if is_copy:
-            announced = bool(order.get("brief"))
             with _or_exit(fds[_STDERR]):
-                if announced and not survey:  # it holds nothing open, and may never be needed
-                    _wait_for(fds[_REQUESTS])
-                elif not survey and self._is_plain(order):  # its first cell can be on its way
-                    self._announce(os.getpid(), order, self._kernel.language_info(), facts)
-                    announced = True
-                survey = survey or descriptors.Survey(connection.ends, fds, pairs)
-            self._become_copy(order, survey, watched, None if announced else facts)
+                is_announced = self._announce_early(order, survey, ready)
+                survey = survey or descriptors.Survey(self._connection.ends, fds, pairs)
+            self._become_copy(order, survey, watched, None if is_announced else ready)
             return True
         for fd in fds:
             os.close(fd)
@@ -136,63 +128,94 @@ class Forker:
             self._kernel.resume()
         return False
 
-    def _see_off(self, pid: int, order: dict[str, Any], facts: dict[str, Any]) -> None:
+    def _survey(
+        self, order: ForkOrder, pairs: list[tuple[int, int]], watched: Iterable[int]
+    ) -> descriptors.Survey | None:
+        """What the kernel has open, before the fork. None if cells have opened nothing."""
+        connection = self._connection
+        lines = (0, 1, 2, connection.requests.fileno(), connection.writer.fd)
+        own = (*lines, *order.fds, *watched, *(fd for pair in pairs for fd in pair))
+        if descriptors.has_only(own):
+            return None
+        survey = descriptors.Survey(connection.ends, order.fds, pairs)
+        if self._parked:
+            return survey
+        if any(each.writes for each in survey.files):
+            libraries.flush_files()  # or both would write the rest
+            survey = descriptors.Survey(connection.ends, order.fds, pairs)
+        # A trial takes the locks on its copies, and on the real files if it is adopted.
+        for each in survey.files if order.setup.options.trial else ():
+            each.note_locks()
+        return survey
+
+    def _see_off(self, pid: int, order: ForkOrder, ready: Ready) -> None:
         """A brief snapshot stays our child, and we announce it, which saves a fork."""
         self._snapshots.add(pid)
-        self.latest = order["id"]
+        self.latest = order.setup.id
         os.setpgid(pid, pid)
-        self._announce(pid, order, {}, facts)
+        self._announce(pid, order, ready)
 
-    def _is_plain(self, order: dict[str, Any]) -> bool:
-        is_special = any(map(order.get, ("park", "read_only", "trial")))
-        return self._kernel.sure_to_start and not (is_special or mappings.may_write_shared())
+    def _announce_early(
+        self, order: ForkOrder, survey: descriptors.Survey | None, ready: Ready
+    ) -> bool:
+        """In the copy. Returns whether the supervisor has now been told that it is ready."""
+        options = order.setup.options
+        if options.brief:
+            if not survey:  # it holds nothing open, and may never be needed
+                _wait_for(order.fds[_REQUESTS])
+            return True
+        is_special = survey or options.park or options.read_only or options.trial
+        if is_special or not self._kernel.sure_to_start or mappings.may_write_shared():
+            return False
+        # Its first cell can be on its way while the rest is done.
+        self._announce(
+            os.getpid(), order, ready._replace(language_info=self._kernel.language_info())
+        )
+        return True
 
-    def _announce(
-        self, pid: int, order: dict[str, Any], language_info: Any, facts: dict[str, Any]
-    ) -> None:
-        writer = packets.Writer(order["fds"][_STDOUT], self._connection.writer.mark)
+    def _announce(self, pid: int, order: ForkOrder, ready: Ready) -> None:
+        writer = packets.Writer(order.fds[_STDOUT], self._connection.writer.mark)
         writer.payload(packets.BORN, b"%d" % pid, more=True)
-        event = {"event": "ready", "language_info": language_info, **facts}
-        writer.payload(packets.READY, frames.join(frames.dump(event)))
+        writer.payload(packets.READY, protocol.pack(ready))
 
     def _become_copy(
         self,
-        order: dict[str, Any],
+        order: ForkOrder,
         survey: descriptors.Survey,
         watched: Mapping[int, Mapping[int, int]],
-        facts: dict[str, Any] | None,
+        ready: Ready | None,
     ) -> None:
-        """`facts` is None if it has been announced."""
-        connection = self._connection
-        complaints = os.dup(order["fds"][_STDERR])
+        """`ready` is None if the copy has been announced."""
+        connection, options = self._connection, order.setup.options
+        complaints = os.dup(order.fds[_STDERR])
         with _or_exit(complaints):
-            ends = [descriptors.identity(fd) for fd in order["fds"]]
+            ends = [descriptors.identity(fd) for fd in order.fds]
             survey.renew(watched)
-            connection.renew(order, ends)
-            self._snapshots, self._orders, self._parked = set(), [], bool(order.get("park"))
+            connection.renew(order.setup, ends)
+            self._snapshots, self._orders, self._parked = set(), [], options.park
             self._kernel.detach()
-            if facts is not None:
+            if ready:
                 connection.writer.payload(packets.BORN, b"%d" % os.getpid())
-                confined = order.get("read_only") or order.get("trial")
+                confined = options.read_only or options.trial
                 shared = mappings.shared() if confined or mappings.may_write_shared() else []
                 mappings.copy_memory(shared)
                 written = [each.path for each in survey.files if each.writes]
                 written += [each.path for each in shared if each.writes and not each.is_memory]
-                facts["written"] = written[:_MAX_NAMED]
+                ready = ready._replace(written=tuple(written[:MAX_NAMED]))
                 connection.trial = confinement.confine(
-                    order, connection.requests, survey.files, shared
+                    order.setup, connection.requests, survey.files, shared
                 )
             if not self._parked:
-                self._revive(order, facts)
-            elif facts is not None:
-                connection.ready({}, **facts)
+                self._revive(ready)
+            elif ready:
+                connection.ready(ready)
         os.close(complaints)
 
-    def _revive(self, order: dict[str, Any], facts: dict[str, Any] | None) -> None:
+    def _revive(self, ready: Ready | None) -> None:
         with _or_exit(2):
-            self._kernel.revive(order)
-        if facts is not None:
-            self._connection.ready(self._kernel.language_info(), **facts)
+            self._kernel.revive(self._connection.setup.options)
+        if ready:
+            self._connection.ready(ready._replace(language_info=self._kernel.language_info()))
 
     def _reap(self) -> None:
         for pid in list(self._snapshots):
@@ -201,12 +224,6 @@ class Forker:
             except ChildProcessError:
                 gone = pid
             self._snapshots.discard(gone)
-
-
-def _note_locks(order: dict[str, Any], survey: descriptors.Survey | None) -> None:
-    """A trial takes them on its copies, and on the real files if it is adopted."""
-    for each in survey.files if survey and order.get("trial") else ():
-        each.note_locks()
 
 
 def _wait_for(fd: int) -> None:

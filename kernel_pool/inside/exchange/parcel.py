@@ -9,13 +9,13 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from .. import frames
+from .. import protocol
 from . import Unfit, tables
 from .codec import Decoder, Encoder
 
-MAX_JSON = 64 * frames.MIB
-_MAX_HEADER = frames.MIB
-_MAX_BUFFERS = 9000  # `frames.split` takes 10,000 parts
+MAX_JSON = 64 * protocol.MIB
+_MAX_HEADER = protocol.MIB
+_MAX_BUFFERS = 9000  # `protocol.split` takes 10,000 parts
 
 
 class Parcel(NamedTuple):
@@ -24,7 +24,7 @@ class Parcel(NamedTuple):
     buffers: tuple[bytes, ...] = ()
 
     def dump(self) -> bytes:
-        return frames.join(json.dumps(self.header).encode(), [self.values, *self.buffers])
+        return protocol.join(json.dumps(self.header).encode(), [self.values, *self.buffers])
 
     def unpack(
         self,
@@ -66,7 +66,7 @@ def combine(parcels: Mapping[str, Parcel]) -> Parcel:
 
 def load(data: bytes) -> Parcel:
     try:
-        header, (values, *buffers) = frames.split(data)
+        header, (values, *buffers) = protocol.split(data)
     except ValueError:
         raise Unfit("it arrived malformed") from None
     return Parcel(_object(header, _MAX_HEADER), values, tuple(buffers))

@@ -22,6 +22,7 @@ from ..branching import Refused, leftovers
 from ..exchange.in_bash import BashStore
 from ..noticing import shell_text
 from ..noticing.notes import CHILDREN, PLAN, Notes
+from ..protocol import ForkOptions, Key
 from . import bash_state
 from .connection import Message
 from .driver import Driver
@@ -173,7 +174,7 @@ class BashKernel(LanguageKernel):
     @contextlib.contextmanager
     def _taking_notes(self, code: str) -> Iterator[None]:
         """Of what the cell looks for in vain, and the Python programs that it starts."""
-        if plan := self.asked.get("kpool_notes"):
+        if plan := self.asked.get(Key.NOTES):
             self._notes = Notes(plan)
         if not (notes := self._notes):
             yield
@@ -197,7 +198,7 @@ class BashKernel(LanguageKernel):
             for line, status in (failed.items() if reply_content["status"] == "ok" else ())
         ]
         metadata = super().finish_metadata(parent, metadata, reply_content)
-        return {**metadata, "kpool_incidents": incidents}
+        return {**metadata, Key.INCIDENTS: incidents}
 
     def _replace_shell(self) -> int:
         status = self.process.process.returncode
@@ -251,7 +252,7 @@ class BashDriver(Driver):
     starts_children = True
 
     def after_fork(self) -> None:
-        kernel, first = self.kernel, not self._connection.order.get("beside")
+        kernel, first = self.kernel, not self._connection.setup.beside
         kernel.process = Shell(tempfile.gettempdir() if first else self._connection.scratch())
         kernel.store = BashStore(lambda *words: kernel.process.ask(*words), kernel.run)
 
@@ -282,10 +283,10 @@ class BashDriver(Driver):
         jobs = leftovers.children(shell.process.pid, ())
         return jobs + [f"the descriptor {fd}" for fd in shell.descriptors()]
 
-    def revive(self, order: dict[str, Any]) -> None:
+    def revive(self, options: ForkOptions) -> None:
         self.kernel.process.disown()
         self.kernel.process = Shell(self._connection.scratch())
-        temporary = os.environ["TMPDIR"] if order.get("read_only") else None
+        temporary = os.environ["TMPDIR"] if options.read_only else None
         self.kernel.process.restore(self._state, temporary)
         for each, limits in self._limits.items():
             if limits != resource.getrlimit(each):

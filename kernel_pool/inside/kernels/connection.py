@@ -8,11 +8,11 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import frames, packets
+from .. import packets, protocol
 from ..branching import descriptors
+from ..branching.forking import ForkOrder
+from ..protocol import Key, Message
 from ..workdir.trial import Trial
-
-Message = dict[str, Any]
 
 _ROOM_FOR_FDS = socket.CMSG_SPACE(16)
 _UNCOUNTED = {"status", "execute_input"}
@@ -20,18 +20,19 @@ _UNCOUNTED = {"status", "execute_input"}
 
 def is_terse(request: Message) -> bool:
     """Its sender has no use for the busy status, or for the echo of its code."""
-    return "kpool_terse" in request["metadata"]
+    return Key.TERSE in request["metadata"]
 
 
 class Connection:
-    def __init__(self, requests: socket.socket, writer: packets.Writer, limit: int) -> None:
+    def __init__(
+        self, requests: socket.socket, writer: packets.Writer, limit: int, setup: protocol.Setup
+    ) -> None:
         requests.setblocking(False)
         self.requests = requests
         self.writer = writer
         self.closed = False
         self.memory_limit = 0  # the session's, in bytes
-        self.order: dict[str, Any] = {}
-        """How the supervisor wanted this kernel to start."""
+        self.setup = setup
         self.trial: Trial | None = None
         self.leaves_others = False
         """It is to exit while others go on, which may need what its exit handlers would remove."""
@@ -42,13 +43,10 @@ class Connection:
         self.ends = [descriptors.identity(fd) for fd in (requests.fileno(), 0, 1, 2)]
         self._limit = limit
         self._fds: list[int] = []
-        self._decoder = frames.Decoder(frames.MAX_REQUEST)
+        self._decoder = protocol.Decoder(protocol.MAX_REQUEST)
 
-    def receive(self) -> list[Message]:
-        """The requests that have arrived. It sets `closed` when the supervisor wants us to exit.
-
-        The supervisor's own orders are on the channel "kpool".
-        """
+    def receive(self) -> list[Message | ForkOrder | protocol.Wake]:
+        """The requests that have arrived. It sets `closed` when the supervisor wants us to exit."""
         try:
             data, extra, _, _ = self.requests.recvmsg(65536, _ROOM_FOR_FDS, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
@@ -60,28 +58,31 @@ class Connection:
             self._fds += array.array("i", fds)
         messages = []
         for frame in self._decoder.feed(data):
-            message, buffers = frames.load(frame.payload)
-            if frame.kind == frames.CONTROL:
-                if message["op"] == "leave":
+            if frame.kind == protocol.CONTROL:
+                order = protocol.unpack(frame.payload)[0]
+                if isinstance(order, protocol.Setup):
+                    messages.append(ForkOrder(order, self._fds[:4]))
+                    del self._fds[:4]
+                elif isinstance(order, protocol.Leave):
                     self.leaves_others = True
-                    continue
-                fds = [self._fds.pop(0) for _ in self._fds[: 4 * (message["op"] == "fork")]]
-                messages.append({**message, "channel": "kpool", "msg_type": "", "fds": fds})
+                else:
+                    messages.append(order)
                 continue
+            message, buffers = protocol.load(frame.payload)
             header = message["header"]
             message.update(msg_id=header["msg_id"], msg_type=header["msg_type"])
-            if message["msg_type"] == "kpool_files_request":
+            if message["msg_type"] == protocol.FILES_REQUEST:
                 self._answer_for_trial(message)
                 continue
             message["buffers"] = [memoryview(buffer) for buffer in buffers]
             messages.append(message)
         return messages
 
-    def renew(self, order: dict[str, Any], ends: list[tuple[int, int]]) -> None:
+    def renew(self, setup: protocol.Setup, ends: list[tuple[int, int]]) -> None:
         """In a branch, whose descriptors now lead elsewhere. Unread orders were its parent's."""
-        self.order, self.ends, self.closed = order, ends, False
+        self.setup, self.ends, self.closed = setup, ends, False
         self.requests.setblocking(False)
-        self._decoder = frames.Decoder(frames.MAX_REQUEST)
+        self._decoder = protocol.Decoder(protocol.MAX_REQUEST)
         self._fds = []
 
     def keep_trial(self, folder: str) -> str:
@@ -92,22 +93,22 @@ class Connection:
     def _answer_for_trial(self, request: Message) -> None:
         """See `Trial.answer`."""
         try:
-            found = self.trial.answer(request["content"]) if self.trial else None
+            order = protocol.order_from(request["content"]["order"])
+            found = self.trial.answer(order) if self.trial else None
             content = {"status": "ok", "found": found}
         except (OSError, ValueError) as error:
             content = {"status": "error", "evalue": ascii(error)}
-        reply = {"channel": "shell", "header": {"msg_type": "kpool_files_reply"}, "metadata": {}}
+        reply = {"channel": "shell", "header": {"msg_type": protocol.FILES_REPLY}, "metadata": {}}
         reply.update(parent_header=request["header"], content=content)
-        self.writer.payload(packets.MESSAGE, frames.join(frames.dump(reply)))
+        self.writer.payload(packets.MESSAGE, protocol.join(protocol.dump(reply)))
 
     def scratch(self) -> str:
         """A folder that is this kernel's alone, and is removed when it ends."""
-        os.makedirs(self.order["scratch"], 0o700, exist_ok=True)
-        return self.order["scratch"]
+        os.makedirs(self.setup.scratch, 0o700, exist_ok=True)
+        return self.setup.scratch
 
-    def ready(self, language_info: Any, **facts: Any) -> None:
-        event = {"event": "ready", "language_info": language_info, **facts}
-        self.writer.payload(packets.READY, frames.join(frames.dump(event)))
+    def ready(self, event: protocol.Ready) -> None:
+        self.writer.payload(packets.READY, protocol.pack(event))
 
     def started(self) -> None:
         """In place of the busy status of a terse request. Only the supervisor hears it."""
@@ -121,16 +122,16 @@ class Connection:
         document = {key: message[key] for key in ("header", "parent_header", "metadata", "content")}
         document["channel"] = channel
         parts = [bytes(buffer) for buffer in buffers]
-        limit = self._limit if kind == packets.OUTPUT else max(self._limit, frames.MIB)
+        limit = self._limit if kind == packets.OUTPUT else max(self._limit, protocol.MIB)
         # Text is measured before it is packed, which would copy it twice more.
         packed = b"" if _text_size(document["content"]) > limit else pack(document)
         if not packed or len(packed) + sum(map(len, parts)) > limit:
             document["content"] = _shorten(document["content"], limit // 4)
             if message["header"]["msg_type"] != "execute_input":
-                document["metadata"] = {**document["metadata"], "kpool_truncated": True}
+                document["metadata"] = {**document["metadata"], Key.TRUNCATED: True}
             packed, parts = pack(document), []
         more = self.is_direct and (channel == "shell" or (kind == packets.STARTED and self.echoes))
-        self.writer.payload(kind, frames.join(packed, parts), more=more)
+        self.writer.payload(kind, protocol.join(packed, parts), more=more)
 
 
 def _kind(channel: str, message: Message) -> int:

@@ -16,6 +16,7 @@ import zmq
 
 from ..exchange import in_deno
 from ..isolation import Isolation
+from ..protocol import Key
 from . import deno_errors, values
 from .connection import Connection, Message
 from .relay import Relay
@@ -76,7 +77,7 @@ class DenoRelay(Relay):
 
     def explain(self, request: Message, reply: Message) -> None:
         content = reply["content"]
-        facts = reply["metadata"]["kpool"] = {"value": self._value}
+        facts = reply["metadata"][Key.FACTS] = {"value": self._value}
         uncaught, self._uncaught, self._value = self._uncaught, None, None
         if uncaught and content["status"] == "ok":
             content.update(uncaught, status="error")

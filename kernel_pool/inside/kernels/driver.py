@@ -21,8 +21,9 @@ from typing import Any
 import tornado.platform.asyncio  # noqa: F401  (or each fork would import it)
 from tornado.ioloop import IOLoop
 
-from ..branching.forking import Forkable, Forker
+from ..branching.forking import Forkable, Forker, ForkOrder
 from ..isolation import Isolation
+from ..protocol import KEEP_REQUEST, Key, Ready, Wake
 from . import Kernel
 from . import ipykernel_private as private
 from .connection import Connection, Message, is_terse
@@ -49,12 +50,12 @@ class Driver(Kernel, Forkable):
             session=self._session, iopub_socket="iopub", stdin_socket="stdin", log=log, **options
         )
         private.adapt(self.kernel, self._ask, self._abort_queued)
-        self._queue: deque[Message] = deque()
+        self._queue: deque[Message | ForkOrder] = deque()
         self._answers: deque[Message] = deque()
         self._comm_tasks: set[asyncio.Task[None]] = set()
         self._busy = False
         self._interrupts = _Interrupts()
-        self._fork_order: Message | None = None
+        self._fork_order: ForkOrder | None = None
 
     def language_info(self) -> Any:
         return self.kernel.language_info
@@ -86,7 +87,7 @@ class Driver(Kernel, Forkable):
             stream.writer = connection.writer
         signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to children
         if self.sure_to_start:  # then the first cell is on its way while the rest is done
-            connection.ready(self.kernel.language_info)
+            connection.ready(Ready(self.kernel.language_info))
 
         selector = selectors.EpollSelector()
         self._loop = loop = asyncio.SelectorEventLoop(selector)
@@ -104,7 +105,7 @@ class Driver(Kernel, Forkable):
         # One task for all cells, so that context variables last from each to the next.
         dispatcher = loop.create_task(self._dispatch_forever())
         if not self.sure_to_start:
-            connection.ready(self.kernel.language_info)
+            connection.ready(Ready(self.kernel.language_info))
         forker = self._forker = Forker(self, connection)
         pairs = [(wakeup.fileno(), waker.fileno()), private.self_pipe(loop)]
         while True:
@@ -128,17 +129,24 @@ class Driver(Kernel, Forkable):
 
     def _receive(self) -> None:
         for message in self._connection.receive():
-            if message["channel"] == "stdin":
+            if isinstance(message, Wake):  # only a parked kernel waits for that
+                continue
+            if isinstance(message, ForkOrder):
+                self._enqueue(message)
+            elif message["channel"] == "stdin":
                 self._answers.append(message)
             elif self._busy and private.CONCURRENT_COMMS and message["msg_type"] in _COMM_TYPES:
                 task = self._loop.create_task(self._handle_beside_cell(message))
                 self._comm_tasks.add(task)
                 task.add_done_callback(self._comm_tasks.discard)
             else:
-                self._queue.append(message)
-                self._arrived.set()
+                self._enqueue(message)
         if self._connection.closed:
             self._loop.stop()
+
+    def _enqueue(self, request: Message | ForkOrder) -> None:
+        self._queue.append(request)
+        self._arrived.set()
 
     async def _dispatch_forever(self) -> None:
         while True:
@@ -148,7 +156,7 @@ class Driver(Kernel, Forkable):
                     self._arrived.clear()
                     await self._arrived.wait()
                 message = self._queue.popleft()
-                if message["channel"] == "kpool":
+                if isinstance(message, ForkOrder):
                     self._fork_order = message
                     self._loop.stop()
                     await asyncio.sleep(0)
@@ -191,10 +199,10 @@ class Driver(Kernel, Forkable):
 
     async def _handle(self, message: Message) -> None:
         handler = self.kernel.shell_handlers.get(message["msg_type"])
-        snapshot = message["metadata"].get("kpool_snapshot")  # the host did not wait for it
+        snapshot = message["metadata"].get(Key.SNAPSHOT)  # the host did not wait for it
         if message.get("aborted") or snapshot not in (None, self._forker.latest):
             self._reply(message, status="aborted")
-        elif message["msg_type"] == "kpool_keep_request":
+        elif message["msg_type"] == KEEP_REQUEST:
             self.moved(self._connection.keep_trial(self.folder()))
             self._reply(message, status="ok")
         elif handler and inspect.isawaitable(outcome := handler("shell", [], message)):
@@ -219,10 +227,11 @@ class Driver(Kernel, Forkable):
 
     def _abort_queued(self) -> None:
         for message in self._queue:
-            message["aborted"] = message["msg_type"] == "execute_request"
+            if isinstance(message, dict):
+                message["aborted"] = message["msg_type"] == "execute_request"
 
     def _ask(self, prompt: str, parent: Message, password: bool) -> str:
-        if "kpool_stdin" in parent["metadata"]:
+        if Key.STDIN in parent["metadata"]:
             line = sys.__stdin__.readline() if sys.__stdin__ else ""
             if not line:
                 raise EOFError("EOF when reading a line")

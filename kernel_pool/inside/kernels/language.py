@@ -7,6 +7,7 @@ from typing import Any
 
 from ipykernel.kernelbase import Kernel
 
+from ..protocol import Key
 from .connection import Message
 
 
@@ -45,7 +46,7 @@ class LanguageKernel(Kernel):
         handler = signal.signal(signal.SIGINT, self._on_interrupt)
         try:
             self.asked = request_metadata(self)
-            if path := self.asked.get("kpool_parcel"):
+            if path := self.asked.get(Key.VALUE_FILE):
                 self.exchange(path)
             else:
                 self.run(code)
@@ -66,7 +67,7 @@ class LanguageKernel(Kernel):
         self.interrupted = True
 
     def finish_metadata(self, parent: Message, metadata: Message, reply_content: Message) -> Any:
-        return {**metadata, "kpool": self.facts}
+        return {**metadata, Key.FACTS: self.facts}
 
 
 def request_metadata(kernel: Any) -> Message:

@@ -20,6 +20,7 @@ from IPython.core.application import BaseIPythonApplication
 from ..branching import libraries
 from ..linux import libc
 from ..noticing import in_ipython, incidents  # noqa: F401  (or each notebook would import them)
+from ..protocol import ForkOptions, Key
 from . import freshness, pip_magic, seeds, shell_escape, values
 from . import ipykernel_private as private
 from .connection import Message
@@ -37,7 +38,7 @@ class PythonKernel(IPythonKernel):
 
     async def do_execute(self, *arguments: Any, **options: Any) -> Any:
         self.outcome = None
-        if path := request_metadata(self).get("kpool_parcel"):
+        if path := request_metadata(self).get(Key.VALUE_FILE):
             from ..exchange import in_python
 
             options["code"] = in_python.code_for(path)
@@ -65,7 +66,7 @@ class PythonKernel(IPythonKernel):
         outcome, self.outcome = self.outcome, None
         if outcome is not None:
             error = outcome.error_before_exec or outcome.error_in_exec
-            facts = metadata["kpool"] = {"value": values.plain(outcome.result)}
+            facts = metadata[Key.FACTS] = {"value": values.plain(outcome.result)}
             if error is not None:
                 facts["line"] = self._line(error, outcome)
             if isinstance(error, SystemExit):
@@ -165,12 +166,12 @@ class PythonDriver(Driver):
     def left_behind(self, snapshots: Iterable[int]) -> list[str]:
         return super().left_behind([*snapshots, *(each._pid for each in libraries.trackers())])
 
-    def revive(self, order: dict[str, Any]) -> None:
+    def revive(self, options: ForkOptions) -> None:
         libraries.forget_children()
         private.stop_script_thread(self.kernel.shell, in_copy=True)
         private.forget_executor(self._loop)
         random.setstate(self._random)
-        if order.get("reseed"):
+        if options.reseed:
             seeds.renew_all()
 
 

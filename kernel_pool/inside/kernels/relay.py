@@ -19,6 +19,7 @@ from jupyter_client.connect import write_connection_file
 
 from .. import packets, processes
 from ..isolation import Isolation
+from ..protocol import KEEP_REPLY, KEEP_REQUEST, Key, Ready
 from . import Kernel
 from .connection import Connection, Message
 from .streams import pack, parent_of
@@ -43,7 +44,7 @@ class Relay(Kernel):
         """Called once the kernel answers, before the first cell."""
 
     def explain(self, request: Message, reply: Message) -> None:
-        """Add to a reply what the kernel leaves out, in `reply["metadata"]["kpool"]`."""
+        """Add to a reply what the kernel leaves out, in `reply["metadata"][Key.FACTS]`."""
 
     def code_for_parcel(self, path: str) -> str:
         raise NotImplementedError
@@ -74,7 +75,7 @@ class Relay(Kernel):
         for source in (*self._sockets.values(), self._watch.fd, connection.requests.fileno()):
             self.waits.register(source, zmq.POLLIN)
         self.prepare()
-        connection.ready(info.get("language_info", {}))
+        connection.ready(Ready(info.get("language_info", {})))
         while not connection.closed:
             self._step()
         if connection.leaves_others:
@@ -162,7 +163,8 @@ class Relay(Kernel):
                 self._watch.clear()
             elif source == self.connection.requests.fileno():
                 for message in self.connection.receive():
-                    self.to_kernel(message)
+                    if isinstance(message, dict):  # it is never asked to fork
+                        self.to_kernel(message)
             elif isinstance(source, int):
                 self.on_readable(source)
         for channel in self._sockets:
@@ -190,14 +192,14 @@ class Relay(Kernel):
             self.connection.keep_trial(os.getcwd())
         except OSError as error:
             content = {"status": "error", "evalue": str(error)}
-        self.send("shell", self.session.msg("kpool_keep_reply", content, request))
+        self.send("shell", self.session.msg(KEEP_REPLY, content, request))
 
     def to_kernel(self, message: Message) -> None:
-        if message["msg_type"] == "kpool_keep_request":
+        if message["msg_type"] == KEEP_REQUEST:
             self._keep(message)
             return
         if message["msg_type"] == "execute_request":
-            if path := message["metadata"].get("kpool_parcel"):
+            if path := message["metadata"].get(Key.VALUE_FILE):
                 message["content"]["code"] = self.code_for_parcel(path)
             self.cell = message
             self._reply = self._idle = None
@@ -212,7 +214,7 @@ class Relay(Kernel):
                 message["msg_type"] in ("status", "execute_input")
             ):
                 return  # of set-up code
-        if cell and channel == "stdin" and "kpool_stdin" in cell["metadata"]:
+        if cell and channel == "stdin" and Key.STDIN in cell["metadata"]:
             answer = {"value": _read_line(), "status": "ok"}
             self.session.send(self._sockets["stdin"], "input_reply", answer, message)
         elif cell and message["msg_type"] == "execute_reply":

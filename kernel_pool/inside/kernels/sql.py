@@ -17,6 +17,7 @@ from ..branching import Refused
 from ..exchange import parcel
 from ..exchange.in_sql import SqlStore
 from ..noticing.notes import Notes
+from ..protocol import ForkOptions, Key
 from . import sql_tables
 from .connection import Message
 from .driver import Driver
@@ -87,7 +88,7 @@ class SqlKernel(LanguageKernel):
             self.store.last_query = None
 
     def run(self, code: str) -> None:
-        if plan := self.asked.get("kpool_notes") or (self._notes and self._notes.plan):
+        if plan := self.asked.get(Key.NOTES) or (self._notes and self._notes.plan):
             self._notes = Notes(plan)
         try:
             statements = self.database.extract_statements(code)
@@ -147,7 +148,7 @@ class SqlKernel(LanguageKernel):
         asks = kind == "SELECT" or re.search(r"\breturning\b", text, re.IGNORECASE)
         if relation is None or (not asks and relation.columns in (["Count"], ["Success"])):
             return None
-        if self.asked.get("kpool_keep"):
+        if self.asked.get(Key.KEEP_ROWS):
             relation = self.store.last_query = relation.materialize()
         return sql_tables.describe(relation)
 
@@ -325,7 +326,7 @@ class SqlDriver(Driver):
             with contextlib.suppress(duckdb.Error):  # at the limit of processes
                 self.kernel.database.execute(f"SET {name} = {int(value)}")
 
-    def revive(self, order: dict[str, Any]) -> None:
+    def revive(self, options: ForkOptions) -> None:
         os.makedirs(f"{self._connection.scratch()}/duckdb", exist_ok=True)
         fd = os.open(self._connection.scratch(), os.O_RDONLY)
         os.dup2(fd, self._spills, inheritable=False)

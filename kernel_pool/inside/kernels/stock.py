@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from ..exchange import in_python
+from ..protocol import Key
 from . import values
 from .connection import Message
 from .relay import Relay
@@ -34,7 +35,7 @@ class StockRelay(Relay):
 
     def explain(self, request: Message, reply: Message) -> None:
         content = reply["content"]
-        facts = reply["metadata"]["kpool"] = {}
+        facts = reply["metadata"][Key.FACTS] = {}
         shown, self.shown = self.shown, None
         if shown and len(shown) <= values.MAX_TEXT:
             facts["value"] = values.plain(_literal(shown))

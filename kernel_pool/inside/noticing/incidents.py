@@ -16,6 +16,7 @@ import traceback
 from concurrent.futures import Future
 from typing import Any
 
+from ..protocol import Key
 from .lookups import Lookups
 from .wrapping import when_imported, wrap
 
@@ -62,7 +63,7 @@ class Incidents:
             if arguments[-1].get("status") != "ok":  # its own error may be one that is allowed
                 self._found = [each for each in found if "ename" in each]
             line, self._shown_at = self._shown_at, None
-            return {**finish(*arguments), "kpool_incidents": found, "kpool_shown_at": line}
+            return {**finish(*arguments), Key.INCIDENTS: found, Key.SHOWN_AT: line}
 
         shell.kernel.finish_metadata = finish_metadata
         shell.kpool_settle = self.settle

@@ -9,10 +9,10 @@ import contextlib
 import errno
 import os
 import stat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..frames import FILE_CHUNK
 from ..observing import Observer
+from ..protocol import FILE_CHUNK, ReadFile, WriteFile
 
 _MAX_LISTED = 10_000
 
@@ -80,22 +80,22 @@ class Files:
         return sorted(name for name, mark in self._seen.items() if before.get(name) != mark)
 
     def move(
-        self, kernel: int, order: dict[str, Any], data: bytes, value_file: str, copy: Copy | None
+        self, kernel: int, order: ReadFile | WriteFile, value_file: str, copy: Copy | None
     ) -> bytes:
         """Write or read a chunk. An order with no name is about the kernel's `value_file`.
 
         A trial has a `copy` of its current folder, which takes the place of the working folder.
         """
-        writing, name = order["op"] == "write", order["name"]
-        if order["first"]:
+        writing, name = isinstance(order, WriteFile), order.name
+        if order.first:
             self.abandon(kernel)
             path = self._resolve(name, copy, writing) if name else value_file
             self.transfers[kernel] = Transfer(path, writing)
             if not name and not writing:
                 os.unlink(value_file)
         transfer = self.transfers[kernel]
-        if writing:
-            transfer.write(data, order["last"])
+        if isinstance(order, WriteFile):
+            transfer.write(order.data, order.last)
             if name and transfer.done and not copy:
                 mark = _mark(os.fstat(transfer.fd))
                 self._seen[os.path.relpath(transfer.path, self._folder)] = mark

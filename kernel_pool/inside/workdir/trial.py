@@ -19,6 +19,7 @@ from .. import linux
 from ..branching import Refused, calls, descriptors, libraries, mappings
 from ..branching.descriptors import Descriptor
 from ..branching.mappings import Mapping
+from ..protocol import CompareChanges, ListChanges, Setup, TrialOrder
 from . import guard, stand_ins
 from .mirror import Mirror
 
@@ -40,16 +41,16 @@ class Trial:
 
     def __init__(
         self,
-        order: dict[str, Any],
+        setup: Setup,
         channel: socket.socket,
         files: list[Descriptor],
         shared: list[Mapping],
     ) -> None:
-        os.makedirs(order["scratch"], 0o700, exist_ok=True)
-        folder, self._scratch = os.getcwd(), order["scratch"]
+        os.makedirs(setup.scratch, 0o700, exist_ok=True)
+        folder, self._scratch = os.getcwd(), setup.scratch
         self._changes: dict[str, Change] = {}
         self._locked: list[Descriptor] | None = None
-        self._mirror = mirror = Mirror(order["mirror"], folder, order.get("needed", ()))
+        self._mirror = mirror = Mirror(setup.mirror, folder, setup.options.needed)
         self._spooled: list[tuple[Descriptor, str]] = []
         self._protected: list[tuple[Descriptor, tuple[int, int]]] = []
         # These have the parent's offsets, which must not stay behind what a winner has added.
@@ -71,7 +72,7 @@ class Trial:
                 each.lock_again()
         _move(mirror.root + folder)
         linux.forbid_new_privileges()
-        if order["trial"] == "offline":
+        if setup.options.trial == "offline":
             rule = calls.Rule("connect", calls.failing(errno.ENETUNREACH))
             linux.load_seccomp(calls.program([rule]))
         if not guard.install(channel) and (left_out := mirror.left_out()):
@@ -81,17 +82,17 @@ class Trial:
                 "change to a smaller folder first, or run the candidates on forks"
             )
 
-    def answer(self, request: dict[str, Any]) -> Any:
+    def answer(self, order: TrialOrder) -> Any:
         """List, compare or set aside its changes, for a race that keeps several trials' files."""
-        if request["step"] == "list":
-            self._list_changes(**json.loads(request["doings"]))
+        if isinstance(order, ListChanges):
+            self._list_changes(**json.loads(order.doings))
             with open(listing := f"{self._scratch}/changes.json", "w") as file:
                 json.dump(self._changes, file)
             return listing
-        if request["step"] == "compare":
-            found = _clashes(request["listings"])
+        if isinstance(order, CompareChanges):
+            found = _clashes([*order.listings])
             return [(_printable(self._short(path)), *two) for path, *two in found[:_MAX_NAMED]]
-        self._set_aside(f"{self._mirror.folder}/{request['folder']}")
+        self._set_aside(f"{self._mirror.folder}/{order.folder}")
         return None
 
     def keep(self, folder: str) -> str:

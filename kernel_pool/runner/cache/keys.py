@@ -124,7 +124,7 @@ class Keys:
             or name in os.environ
             or name in job.chosen.values.get("env", ())
         }
-        kernel = {name: value for name, value in order.start["kernel"].items() if name != "stamp"}
+        kernel = {name: value for name, value in order.build.kernel.items() if name != "stamp"}
         chosen = {name: value for name, value in job.chosen.values.items() if name != "env"}
         around = [job.target.path, chosen, job.chosen.hooks, variables, order.links, kernel]
         parts = [

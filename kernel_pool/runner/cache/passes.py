@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict
 from ...errors import InvalidRequest
 from ...formats import safe_files
 from ...inside import marks
+from ...inside.protocol import ListAccesses
 from ...kernels.family import Preload
 from ...kernels.languages import PYTHON
 from ...kernels.launcher import Launcher
@@ -65,7 +66,7 @@ class Watch:
             doubt = "its cells in other languages are not traced"
             self.report = json.dumps({"doubt": doubt, "paths": {}}).encode()
         else:
-            self.report = (await session._state.main.kernel.ask({"op": "accesses"})).data
+            self.report = (await session._state.main.kernel.ask(ListAccesses())).data
 
 
 class Passes:

@@ -13,7 +13,7 @@ from typing import Any
 from ... import machine
 from ...errors import InvalidRequest, did_you_mean
 from ...formats import safe_files
-from ...inside.frames import MIB
+from ...inside.protocol import MIB
 from .. import seccomp
 from ..base import CannotStart
 from ..grants import Grants, host_path

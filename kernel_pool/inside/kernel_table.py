@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import shutil
 import signal
@@ -12,14 +11,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import frames, linux, notices, packets, processes, stops, tracer, victims
-from .census import Census
+from . import linux, notices, oom, packets, processes, protocol, stops, tracer
 from .channel import Channel
 from .child import Child
 from .isolation import Isolation
 from .kernels import Connection
 from .limits import Limits
 from .links import Links
+from .process_tree import ProcessTree
 from .record import Record
 from .uplink import Uplink
 from .watchdog import Watchdog
@@ -27,16 +26,16 @@ from .workdir.guard import Guard
 from .workdir.transfer import Files
 
 PATIENCE = 2.0  # seconds for exit handlers and open files, unless the host names another time
-_MOST_BETWEEN_SAMPLES = 512 * frames.MIB
+_MOST_BETWEEN_SAMPLES = 512 * protocol.MIB
 
 
-class Roster:
+class KernelTable:
     def __init__(
         self,
         link: Uplink,
         isolation: Isolation,
         root: str,
-        request: dict[str, Any],
+        plan: protocol.SessionPlan,
         limits: Limits,
         become_kernel: Callable[[Connection], None],
         starts_children: bool,
@@ -44,12 +43,12 @@ class Roster:
         self._starts_children = starts_children
         self.channels: dict[int, Channel] = {}
         self.has_forked = False
-        self.files = Files(os.getcwd(), watched=not request["folder"])
-        self._census = Census(lambda: not all(each.child.pid for each in self.channels.values()))
-        self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._census)
+        self.files = Files(os.getcwd(), watched=not plan.folder)
+        self._tree = ProcessTree(lambda: not all(each.child.pid for each in self.channels.values()))
+        self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._tree)
         self.guard = Guard()
         self.stops = stops.Stops(self._decide, self.guard.adjust)
-        self._watch: dict[str, Any] | None = request.get("watch")  # for every kernel
+        self._watch = plan.watch  # for every kernel
         self._tracer: tracer.Tracer | None = None
         if self._watch:
             self._tracer = tracer.Tracer(self._watch)
@@ -58,19 +57,18 @@ class Roster:
         self.listeners: list[notices.Listener] = []
         self.on_all_ended: Callable[[], None] = lambda: None
         self._link, self._root, self._become_kernel = link, root, become_kernel
-        self._limit: int = request["output"]
+        self._limit = plan.output
         self._owns_all_pids = os.getpid() == 1 and not isolation.folders_on_host
-        self._ranks = victims.Ranks(self._census, link) if "memory" in limits.hard else None
+        self._ranks = oom.Ranks(self._tree, link) if "memory" in limits.hard else None
 
-    def start(self, order: dict[str, Any]) -> None:
-        """A new kernel, forked from this process."""
-        if plan := order.get("trace") or self._watch:
-            order["watched"] = True
+    def start(self, order: protocol.Start) -> None:
+        """Start an empty kernel, as a fork of this process."""
+        if plan := order.trace or self._watch:
             self._tracer = self._tracer or tracer.Tracer(plan)
-            if order.get("trace"):
-                self._tracer.records[order["id"]] = Record(plan)
-        order["beside"] = bool(self.channels)
-        self.has_forked |= order["beside"]
+            if order.trace:
+                self._tracer.records[order.id] = Record(plan)
+        setup = self._setup(order, beside=bool(self.channels))
+        self.has_forked |= setup.beside
         if not self.channels:
             self.watchdog.forget_kills()
 
@@ -85,34 +83,35 @@ class Roster:
                 linux.load_seccomp(self._denial)
             if plan:
                 tracer.attach(plan, connection.requests)
-            connection.order = order
             self._become_kernel(connection)
 
-        if channel := self._open(order, None, lambda child: child.start(serve)):
+        if channel := self._open(setup, None, lambda child: child.start(setup, serve)):
+            channel.is_traced = bool(plan)
+            channel.is_recorded |= bool(order.trace)
             self._enrol(channel)
             self.watchdog.begin_cell(channel.child.pid)
 
-    def fork(self, order: dict[str, Any]) -> None:
-        """A copy of the kernel `order["parent"]`, forked by that kernel."""
-        if not (parent := self.channels.get(order["parent"])):
-            self._refuse(order["id"], "its kernel has ended")
+    def fork(self, order: protocol.Fork) -> None:
+        """Have a kernel make a copy of itself."""
+        setup = self._setup(order.copy, beside=False)
+        if not (parent := self.channels.get(order.parent)):
+            self._refuse(setup.id, "its kernel has ended")
             return
-        self.has_forked = True
+        self.has_forked, options = True, setup.options
         if self._tracer and (record := self._tracer.records.get(parent.id)):
-            if order.get("trial"):  # what led to it, such as a model's answer, is not on record
+            if options.trial:  # what led to it, such as a model's answer, is not on record
                 record.doubt = "it tries code on a fork, as %fix and %%ask do"
-            is_own = order.get("own_record")
-            self._tracer.records[order["id"]] = record.successor() if is_own else record
-        if not order.get("brief"):  # from now on, an orphan could be either kernel's
-            self._census.scan()
-            self._census.note_owners()
-        self._open(order, parent.child.mark, lambda child: child.branch_from(parent.child, order))
+            self._tracer.records[setup.id] = record.successor() if options.own_record else record
+        if not options.brief:  # from now on, an orphan could be either kernel's
+            self._tree.scan()
+            self._tree.note_owners()
+        self._open(setup, parent.child, lambda child: child.branch_from(parent.child, setup))
 
     def wake(self, channel: Channel) -> None:
         channel.parked, channel.startup_log = False, bytearray()
-        self._census.parked.discard(channel.child.pid)
+        self._tree.parked.discard(channel.child.pid)
         self.watchdog.note_fork(channel.child.pid)
-        channel.child.tell({"op": "wake"})
+        channel.child.tell(protocol.Wake())
 
     def begin_cell(self, channel: Channel) -> None:
         self.watchdog.begin_cell(channel.child.pid)
@@ -169,15 +168,15 @@ class Roster:
         return links.take(kernel) if links else None
 
     def enforce(self, exceeded: str | None) -> None:
-        if exceeded and (victim := victims.choose(self.channels.values(), self.watchdog)):
-            self.end(victim, exceeded)
+        if exceeded and (chosen := oom.choose(self.channels.values(), self.watchdog)):
+            self.end(chosen, exceeded)
 
-    def close(self, channel: Channel, patience: float | None = PATIENCE) -> None:
+    def close(self, channel: Channel, patience: float = PATIENCE) -> None:
         """End a kernel, after `patience` seconds for its exit handlers if it can run them.
 
-        None is no limit. A second call can only shorten the time.
+        A second call can only shorten the time.
         """
-        exit_by = math.inf if patience is None else time.monotonic() + patience
+        exit_by = time.monotonic() + patience
         if channel.exit_by:
             channel.exit_by = min(channel.exit_by, exit_by)
             return
@@ -185,10 +184,10 @@ class Roster:
             self.end(channel, "killed")
             return
         channel.exit_by = exit_by
-        is_a_run = channel.order.get("trace") or channel.order.get("own_record")
-        if not is_a_run and any(not (c.parked or c.exit_by) for c in self.channels.values()):
-            channel.child.tell({"op": "leave"})
-        if patience is not None and patience <= PATIENCE:  # a longer time is spent as a cell's is
+        others_go_on = any(not (each.parked or each.exit_by) for each in self.channels.values())
+        if others_go_on and not channel.is_recorded:
+            channel.child.tell(protocol.Leave())
+        if patience <= PATIENCE:  # a longer time is spent as a cell's is
             self.watchdog.let_run()
         channel.child.ask_to_exit()
 
@@ -199,22 +198,20 @@ class Roster:
             return
         if child.pid:
             self._kill(channel, is_dead=returncode is not None)
-        self._census.remove(child.pid)
+        self._tree.remove(child.pid)
         self.files.observer.forget(channel.id)
         channel.over_limit = cause not in (None, "killed", "late")
         channel.read(stderr_too=True)
         child.close()
         self._clear_away(channel)
-        if not self._census.awake:
+        if not self._tree.awake:
             self.on_all_ended()
         log = bytes(channel.startup_log or b"").decode(errors="replace")
         removed = self.watchdog.make_room(cause)[:100]
         if cause == "memory":
             self.watchdog.forget_kills()
-        summary = {**self._finish_cell(channel), "removed": removed, "log": log}
-        self._link.control(
-            channel.id, event="exited", returncode=returncode, cause=cause, **summary
-        )
+        summary = self._finish_cell(channel)
+        self._link.report(channel.id, protocol.Exited(cause, returncode, log, summary, removed))
         if channel.afterwards:
             channel.afterwards()
 
@@ -233,47 +230,45 @@ class Roster:
         """`first` is the kernel that loaded the filter, which its forks inherit."""
 
         def decide(thread: int, call: int, arguments: list[int]) -> int:
-            pid = self._census.owner(thread)
+            pid = self._tree.owner(thread)
             owners = (each.id for each in self.channels.values() if each.child.pid == pid)
             return self.guard.decide(next(owners, first), thread, call, arguments)
 
         return notices.Listener(fd, decide)
 
+    def _setup(self, order: protocol.Start, beside: bool) -> protocol.Setup:
+        area = f"{self._root}/read-only-{order.area}" if order.area else f"{self._root}/scratch"
+        mirror = f"{self._root}/trial-{os.urandom(4).hex()}" if order.options.trial else ""
+        return protocol.Setup(order.id, order.options, area, f"{area}/{order.id}", mirror, beside)
+
     def _open(
-        self, order: dict[str, Any], mark: bytes | None, make: Callable[[Child], None]
+        self, setup: protocol.Setup, parent: Child | None, make: Callable[[Child], None]
     ) -> Channel | None:
-        """It fills in the order's folders. A read-only kernel may write only in its `area`."""
-        area = f"read-only-{order['read_only']}" if order.get("read_only") else "scratch"
-        order.update(area=f"{self._root}/{area}", scratch=f"{self._root}/{area}/{order['id']}")
-        if order.get("trial"):
-            order["mirror"] = f"{self._root}/trial-{os.urandom(4).hex()}"
         child = None
         try:
-            child = Child(self._limit, mark)
+            child = Child(self._limit, parent and parent.mark)
             make(child)
         except OSError as error:
             if child:
                 child.close()
-            self._refuse(order["id"], error.strerror or str(error))
+            self._refuse(setup.id, error.strerror or str(error))
             return None
-        self.channels[order["id"]] = Channel(child, order, self._link, self._limit, self._on_packet)
-        return self.channels[order["id"]]
+        channel = Channel(child, setup, self._link, self._limit, self._on_packet, bool(parent))
+        self.channels[setup.id] = channel
+        return channel
 
     def _refuse(self, kernel: int, reason: str) -> None:
-        usage = {**self.watchdog.cell_usage(0), "live": self.watchdog.live_usage()}
-        summary = {"truncated": False, "files": [], "removed": [], **usage}
-        self._link.control(kernel, event="exited", returncode=1, cause=None, log=reason, **summary)
+        self._link.report(kernel, protocol.Exited(None, 1, reason, self.watchdog.cell_usage(0)))
 
     def _enrol(self, channel: Channel) -> None:
-        pid, order = channel.child.pid, channel.order
-        self._census.add(pid)
+        pid, setup = channel.child.pid, channel.setup
+        self._tree.add(pid)
         if channel.parked:
-            self._census.parked.add(pid)
+            self._tree.parked.add(pid)
         if pid in self.stops.kernel_of:  # a fork of one that is traced
             self.stops.kernel_of[pid] = channel.id
-        if order.get("trial"):
-            own = [order["mirror"], order["scratch"], f"{order['scratch']}.value"]
-            self.guard.admit(channel.id, own)
+        if setup.options.trial:
+            self.guard.admit(channel.id, [setup.mirror, setup.scratch, f"{setup.scratch}.value"])
 
     def _on_packet(self, channel: Channel, kind: int, payload: bytes) -> bool:
         if channel.id not in self.channels:
@@ -285,15 +280,15 @@ class Roster:
         elif kind == packets.DONE:
             self._link.held_until = 0
             self._link.flush()  # the host reads that while we measure
-            if self._census.awake > 1:  # while it can still be told whose its children are
-                self._census.scan()
+            if self._tree.awake > 1:  # while it can still be told whose its children are
+                self._tree.scan()
             self.enforce(self.watchdog.end_cell(channel.child.pid))
             if not channel.child.closed:
-                self._link.control(channel.id, event="finished", **self._finish_cell(channel))
+                self._link.report(channel.id, self._finish_cell(channel))
         return not channel.child.closed
 
     def _born(self, channel: Channel, pid: int) -> None:
-        if channel.child.pid or pid in self._census.kernels or not self._census.holds(pid):
+        if channel.child.pid or pid in self._tree.kernels or not self._tree.holds(pid):
             self.end(channel, None)
             return
         channel.child.pid = pid
@@ -302,28 +297,28 @@ class Roster:
             self.watchdog.note_fork(pid)
 
     def _ready(self, channel: Channel, payload: bytes) -> None:
-        if channel.order.get("trial"):
+        if channel.setup.options.trial:
             self.hear_socket(channel)
         if channel.child.closed:
             return
         channel.startup_log = None
         if self.has_forked:
             self.rank(in_haste=True)
-        self._link.send(frames.CONTROL, channel.id, payload)
+        self._link.send(protocol.CONTROL, channel.id, payload)
         self._link.flush()
         if not channel.parked:
             self.watchdog.sample(rescan=self._starts_children)  # the first cell's baseline
 
-    def _finish_cell(self, channel: Channel) -> dict[str, Any]:
-        usage = {**self.watchdog.cell_usage(channel.child.pid), "live": self.watchdog.live_usage()}
+    def _finish_cell(self, channel: Channel) -> protocol.Finished:
+        usage = self.watchdog.cell_usage(channel.child.pid)
         files = [] if channel.parked else self.files.changed()
         quiet = self.files.observer.is_quiet(channel.id)
-        return {"truncated": channel.finish_cell(), "files": files, "quiet": quiet, **usage}
+        return usage._replace(truncated=channel.finish_cell(), files=files, quiet=quiet)
 
     def _kill(self, channel: Channel, is_dead: bool) -> None:
-        pid, census = channel.child.pid, self._census
+        pid, tree = channel.child.pid, self._tree
         if self.channels and not channel.parked:
-            census.scan()
+            tree.scan()
         if not is_dead:
             processes.kill_group(pid)
         if not self.channels:
@@ -331,20 +326,20 @@ class Roster:
         elif not channel.parked:
             others = any(not (each.parked and each.child.pid) for each in self.channels.values())
             processes.kill_descendants(
-                lambda child: census.owner(child) != pid if others else child in census.parked,
+                lambda child: tree.owner(child) != pid if others else child in tree.parked,
                 self.stops.wait_for,
             )
 
     def _clear_away(self, channel: Channel) -> None:
-        order = channel.order
+        setup = channel.setup
         self.guard.dismiss(channel.id)
-        if channel.parked and not order.get("read_only"):
+        if channel.parked and not setup.options.read_only:
             return
-        shared = any(each.order["area"] == order["area"] for each in self.channels.values())
+        shared = any(each.setup.area == setup.area for each in self.channels.values())
         # Unlike our own removal, this cannot be led astray by a kernel that is still running.
-        for path in (order["scratch"] if shared else order["area"], order.get("mirror")):
+        for path in (setup.scratch if shared else setup.area, setup.mirror):
             if path and os.path.lexists(path):
                 with contextlib.suppress(RecursionError):
                     shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):
-            os.unlink(f"{order['scratch']}.value")
+            os.unlink(f"{setup.scratch}.value")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from . import processes
-from .census import Census
+from . import processes, protocol
 from .channel import Channel
+from .process_tree import ProcessTree
 from .uplink import Uplink
 from .watchdog import Watchdog
 
@@ -36,22 +36,22 @@ def _is_dying(pid: int) -> bool:
 class Ranks:
     """Steers the out-of-memory killer to running cells, and away from snapshots."""
 
-    def __init__(self, census: Census, link: Uplink) -> None:
-        self._census, self._link = census, link
+    def __init__(self, tree: ProcessTree, link: Uplink) -> None:
+        self._tree, self._link = tree, link
         self._scores: dict[int | None, int] = {}
         self._by_host = False  # outside a container, /proc is read-only here
 
     def update(self, channels: Collection[Channel]) -> None:
-        census = self._census
+        tree = self._tree
         scores: dict[int | None, int] = {}
         for each in channels:
-            busy = each.requested or census.awake == 1
+            busy = each.requested or tree.awake == 1
             scores[each.child.pid] = _SNAPSHOT if each.parked else _BUSY if busy else _IDLE
         changed = {pid: score for pid, score in scores.items() if self._scores.get(pid) != score}
         self._scores = scores
         if not changed:
             return
-        owners = {pid: census.owner(pid) for pid in census.ours}
+        owners = {pid: tree.owner(pid) for pid in tree.ours}
         wanted = [(pid, changed[owner]) for pid, owner in owners.items() if owner in changed]
         for pid, score in () if self._by_host else wanted:
             try:
@@ -62,4 +62,4 @@ class Ranks:
             except OSError:
                 self._by_host = True
         if self._by_host and wanted:
-            self._link.control(0, event="ranks", scores=wanted)
+            self._link.report(0, protocol.Ranks(wanted))

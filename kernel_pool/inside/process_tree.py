@@ -10,7 +10,7 @@ from . import processes
 _MAX_DEPTH = 64
 
 
-class Census:
+class ProcessTree:
     """Kernels go by their process ids. Each leads a process group."""
 
     def __init__(self, expecting: Callable[[], bool]) -> None:
