@@ -10,16 +10,37 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "kpool"
+    """The folder for what kpool can make again, such as installed packages."""
+    return _real(_user_folder("cache", ".cache", os.environ.get("XDG_CACHE_HOME")))
 
 
 def data_folder() -> Path:
-    named = Path(os.environ.get("XDG_DATA_HOME", ""))
-    return (named if named.is_absolute() else Path.home() / ".local" / "share").resolve() / "kpool"
+    """The folder for what kpool keeps for the user, such as saved files and snippets."""
+    named = os.environ.get("XDG_DATA_HOME", "")
+    return _real(_user_folder("data", ".local/share", named if os.path.isabs(named) else None))
+
+
+def config_folder() -> Path:
+    """The folder of the user's own settings."""
+    return _user_folder("config", ".config", os.environ.get("XDG_CONFIG_HOME"))
+
+
+def _user_folder(kind: str, as_on_linux: str, named: str | None) -> Path:
+    """On every system, a folder that is named or is in Linux's place goes before the native one."""
+    folder = Path(named or Path.home() / as_on_linux, "kpool")
+    if named or os.path.lexists(folder):
+        return folder
+    from platformdirs import PlatformDirs
+
+    return Path(getattr(PlatformDirs("kpool", appauthor=False), f"user_{kind}_dir"))
+
+
+def _real(folder: Path) -> Path:
+    return folder.parent.resolve() / folder.name
 
 
 def cores() -> int:
-    """Those that this process may run on, less what its container's quota withholds."""
+    """How many cores this process may use, given its affinity and its container's quota."""
     count = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -32,6 +53,7 @@ def cores() -> int:
 
 
 def memory_mb() -> int:
+    """The memory of this machine, or its container's limit if that is lower."""
     if sys.platform == "win32":
         import psutil
 

@@ -5,13 +5,12 @@ import functools
 import os
 import re
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import InvalidRequest, did_you_mean
 
 if TYPE_CHECKING:
-    from importlib.metadata import Distribution
+    from importlib.metadata import Distribution, EntryPoint
 
 COMMANDS = "kernel_pool.commands"
 HOOKS = "kernel_pool.hooks"
@@ -37,44 +36,41 @@ def load(group: str, name: str, noun: str) -> Any:
             f"unknown {noun} {name!r}{did_you_mean(name, offered)}; "
             f"install the package that has it (installed {noun}s: {known})"
         )
-    value, folder = offered[name]
-    target, _, extras = value.replace(" ", "").rstrip("]").partition("[")
-    module, _, member = target.partition(":")
+    point = offered[name]
     try:
-        return functools.reduce(getattr, filter(None, member.split(".")), import_module(module))
+        return point.load()
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and extras:
-            from importlib.metadata import Distribution
-
-            command = install_command(extras, Distribution.at(folder))
+        if isinstance(error, ModuleNotFoundError) and point.extras and point.dist:
+            command = install_command(",".join(point.extras), point.dist)
             remedy = f"needs {error.name}; install it: {command}"
         else:
             remedy = f"cannot be loaded ({type(error).__name__}: {error}); reinstall its package"
         raise InvalidRequest(f"the {noun} {name!r} {remedy}") from None
 
 
-def _offered(group: str) -> dict[str, tuple[str, str]]:
-    """Each one's value, and its distribution's folder. `importlib.metadata` would take longer over
-    this than all the rest of `kpool --help`.
-    """
-    found: dict[str, tuple[str, str]] = {}
-    section = re.compile(rf"^\[{re.escape(group)}\]\s*$(.*?)(?=^\[|\Z)", re.MULTILINE | re.DOTALL)
-    for place in sys.path:
+def installed_stamp() -> str:
+    """A text that changes when a package is installed or removed, or `sys.path` is changed."""
+    stamps = []
+    for folder in sys.path:
         with contextlib.suppress(OSError):
-            for folder, text in _entry_files(place or ".", os.stat(place or ".").st_mtime_ns):
-                lines = "".join(section.findall(text)) if group in text else ""
-                for name, value in re.findall(r"(?m)^ *([^#=\s]+) *= *(.*\S)", lines):
-                    found.setdefault(name, (value, folder))
-    return found
+            stamps.append((folder, os.stat(folder or ".").st_mtime_ns))
+    return repr(stamps)
 
 
-@functools.lru_cache(64)
-def _entry_files(place: str, changed: int) -> list[tuple[str, str]]:
-    found = []
-    for name in (e for e in sorted(os.listdir(place)) if e.endswith((".dist-info", ".egg-info"))):
-        folder = os.path.join(place, name)
-        with contextlib.suppress(OSError), open(f"{folder}/entry_points.txt", "rb") as file:
-            found.append((folder, file.read().decode(errors="replace")))
+def _offered(group: str) -> dict[str, "EntryPoint"]:
+    return _entry_points(installed_stamp()).get(group, {})
+
+
+@functools.lru_cache(1)
+def _entry_points(stamp: str) -> dict[str, dict[str, "EntryPoint"]]:
+    """The entry points of all packages, by group and name. They are read once for each stamp."""
+    from importlib.metadata import distributions
+
+    found: dict[str, dict[str, EntryPoint]] = {}
+    for distribution in distributions():
+        with contextlib.suppress(OSError, ValueError, TypeError):  # one damaged file hides no other
+            for point in distribution.entry_points:
+                found.setdefault(point.group, {}).setdefault(point.name, point)
     return found
 
 

@@ -1,14 +1,17 @@
-"""The commands and their flags. It imports little, so that `--help` is quick."""
+"""Parses a command line. It imports little, so that `--help` is quick."""
 
 import argparse
+import contextlib
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+from .. import plugins
 from ..errors import InvalidRequest
+from ..formats.terminal import one_line
+from .flags import COMMANDS, VALUE_MARK, add_notebook_flags, unmarked
 
 _TAKE_A_PAIR = ("-p", "--parameter", "--parameters", "-r", "--parameters_raw")
-_MARK = "\0"
 # What Jupyter's clients add to a Python kernel's argv.
 _FOR_IPYKERNEL = re.compile(r"--[A-Z]\w*\.\w")
 
@@ -26,7 +29,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     after: list[str] = []
     if "--" in rest and hasattr(arguments, "paths"):
         rest, after = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
-    for word in map(_unmarked, rest):
+    for word in map(unmarked, rest):
         if not word.startswith("-") and hasattr(arguments, "paths"):
             arguments.paths.append(word)
             continue
@@ -45,28 +48,20 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def parse_for_pytest(words: Sequence[str]) -> argparse.Namespace:
-    """The flags of `kpool run` that pytest has no equal of."""
+    """Parse those flags of `kpool run` for which pytest has none of its own."""
     parser = _Parser(prog="kpool run", add_help=False, allow_abbrev=False)
-    _add_notebook_flags(parser)
+    add_notebook_flags(parser)
     return parser.parse_args(_with_values_marked(words))
 
 
 def _with_values_marked(words: Sequence[str]) -> list[str]:
-    """argparse would take a parameter's value for a flag if it began with a dash."""
     marked = list(words)
     for index in range(len(marked) - 2):  # a value has its mark by the time that this reaches it
         if marked[index] == "--":
             break
         if marked[index] in _TAKE_A_PAIR:
-            marked[index + 2] = _MARK + marked[index + 2]
+            marked[index + 2] = VALUE_MARK + marked[index + 2]
     return marked
-
-
-def _unmarked(word: str) -> str:
-    return word.removeprefix(_MARK)
-
-
-_PAIR: dict[str, Any] = {"nargs": 2, "metavar": ("NAME", "VALUE"), "type": _unmarked}
 
 
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
@@ -79,92 +74,31 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
+    named = next((word for word in words if not word.startswith("-")), None)
+
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    execute = command("exec", "run one piece of code in a new sandbox")
-    source = execute.add_mutually_exclusive_group(required=True)
-    source.add_argument("code", nargs="?", metavar="CODE", help="the code, or - to read it")
-    source.add_argument("-f", "--file", help="a file that holds the code")
-    execute.add_argument(
-        "-l", "--language", metavar="LANG", help="default: by the file's ending, else python"
-    )
-    execute.add_argument("--stdin", metavar="TEXT", help="what the code reads as its input")
-    execute.add_argument("--json", action="store_true", help="print the result as JSON")
-    add_monitoring_flags(execute)
-    add_policy_flags(execute)
-
-    run = command("run", "run notebooks, and folders of them")
-    run.add_argument("paths", nargs="+", metavar="PATH")
-    _add_batch_flags(run)
-    _add_notebook_flags(run)
-
-    papermill = command("papermill", "run one notebook, with papermill's arguments")
-    _add_papermill_flags(papermill)
-    add_monitoring_flags(papermill)
-    add_policy_flags(papermill, project=True)
-
-    install = command("install", "register sandboxed kernels with Jupyter")
-    install.add_argument(
-        "-l",
-        "--language",
-        action="append",
-        metavar="LANG",
-        help="default: python, deno, bash and sql; ipykernel has the debugger",
-    )
-    _add_place_flags(install)
-    install.add_argument(
-        "--standalone", action="store_true", help="for a Jupyter in another environment"
-    )
-    _add_kernel_flags(install)
-
-    _add_place_flags(command("uninstall", "remove the kernels that `kpool install` registered"))
-
-    kernel = command("kernel", "be one Jupyter kernel; this is what a kernelspec runs")
-    kernel.add_argument("-f", "--f", dest="file", required=True, help="the connection file")
-    kernel.add_argument("-l", "--language", metavar="LANG", default="python")
-    _add_kernel_flags(kernel)
-
-    serve = command("serve", "serve kernels over HTTP, to Jupyter, programs and agents")
-    _add_server_flags(serve, port="default: 8877; 0 takes a free one", idle="3600")
-
-    mcp = command("mcp", "serve agents by the Model Context Protocol, on the standard streams")
-    _add_server_flags(mcp, port="also run the gateway, so that people can attach", idle="none")
-
-    listing = command("languages", "list the languages and their other names")
-    listing.add_argument("--json", action="store_true", help="print the list as JSON")
-
-    doctor = command("doctor", "start each sandbox and kernel, and say what is enforced here")
-    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
-    add_monitoring_flags(doctor, audit=False)
-    add_policy_flags(doctor)
-
-    stats = command("stats", "sum up an audit file, and group its failures")
-    stats.add_argument("file", metavar="FILE", help="what --audit wrote")
-    stats.add_argument("--json", action="store_true", help="print the summary as JSON")
-
-    summary = "build a Docker image with the four kernels and your packages"
-    actions = command("image", summary).add_subparsers(metavar="ACTION", required=True)
-    build = actions.add_parser("build", help=summary, description=summary, allow_abbrev=False)
-    build.add_argument(
-        "files", nargs="*", metavar="FILE", help="a requirements file or a pyproject.toml"
-    )
-    build.add_argument("-t", "--tag", metavar="NAME", help="default: kpool:latest")
-    build.add_argument("--base", metavar="IMAGE", help="default: python's slim image")
-
-    named = next((word for word in words if not word.startswith("-")), None)
-    if named not in commands.choices and "--version" not in words:
-        for name, offered in _offered_commands(commands.choices, named):
-            offered.add_arguments(added := command(name, offered.SUMMARY))
-            added.set_defaults(main=offered.main)
+    # Adding every command's flags takes long, so that is done only when there are no words at all.
+    for name, (summary, add_flags) in COMMANDS.items():
+        added = command(name, summary)
+        if name == named or not words:
+            add_flags(added)
+    if named in COMMANDS or "--version" in words:
+        return parser
+    if words and not named:
+        for name, summary in _offered_summaries().items():
+            command(name, summary)
+        return parser
+    for name, offered in _offered_commands(named):
+        offered.add_arguments(added := command(name, offered.SUMMARY))
+        added.set_defaults(main=offered.main)
     return parser
 
 
-def _offered_commands(taken: Collection[str], named: str | None) -> Iterator[tuple[str, Any]]:
-    """Those of other packages. One that is broken is in nobody's way until it is named."""
-    from .. import plugins
-
-    names = sorted(plugins.names(plugins.COMMANDS).difference(taken))
+def _offered_commands(named: str | None) -> Iterator[tuple[str, Any]]:
+    """The commands of other packages, or just the named one. A broken one raises only if named."""
+    names = sorted(plugins.names(plugins.COMMANDS).difference(COMMANDS))
     for name in [named] if named and named in names else names:
         try:
             yield name, plugins.load(plugins.COMMANDS, name, "command")
@@ -173,160 +107,24 @@ def _offered_commands(taken: Collection[str], named: str | None) -> Iterator[tup
                 raise
 
 
-def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("which notebooks, and how many at once").add_argument
-    add("-j", "--jobs", type=int, metavar="N", help="default: the cores; 1 keeps the order")
-    add("--exclude", action="append", default=[], metavar="PATTERN", help="as in .gitignore")
-    add("--scheduler", metavar="ADDRESS", help="run them on the workers of this Dask scheduler")
-    add("--shard", metavar="I/N", help="run the Ith of N parts")
-    add("--share", action="store_true", help="run the cells above a matrix's parameters once")
-    add("--separate", dest="share", action="store_false", help="run all cells each time (default)")
-    add("-x", "--fail-fast", action="store_true", help="stop at the first that fails")
-    group = parser.add_argument_group("results")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("-o", "--output", metavar="DIR", help="save the notebooks under this folder")
-    add("--inplace", action="store_true", help="save each notebook over itself")
-    group.add_argument("--junit", metavar="FILE", help="write JUnit XML")
-    group.add_argument("--report", metavar="FILE", help="write an HTML page")
-    group.add_argument("--json", action="store_true", help="print the results as JSON")
-    group.add_argument(
-        "--coverage", action="store_true", help="write .coverage for the project's modules"
-    )
+def _offered_summaries() -> dict[str, str]:
+    """The lines that `kpool --help` shows for the commands of other packages.
 
-
-def _add_notebook_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("parameters").add_argument
-    many: dict[str, Any] = {"action": "append", "default": []}
-    add("-p", "--parameter", **_PAIR, **many, help="typed like its default")
-    add("-f", "--parameters-file", metavar="FILE", **many, help="YAML or JSON")
-    add("--matrix", metavar="NAME=A,B", **many, help="run every combination")
-    add("--secret", metavar="NAME", **many, help="pass this variable, and hide its value")
-    add = parser.add_argument_group("what passes").add_argument
-    add("-k", "--kernel", help="use this kernel, whatever the notebooks name")
-    add("--strict", action="store_true", help="fail on warnings, such as a failed shell command")
-    add("--allow-errors", action="store_true", help="let any cell raise")
-    add(
-        "--expect-saved-errors", action="store_true", help="let a cell raise what it was saved with"
-    )
-    add("--check-outputs", action="store_true", help="compare with the saved outputs")
-    add("--sanitize-with", metavar="FILE", **many, help="nbval's rules for that comparison")
-    add("--notebook-timeout", type=float, metavar="SECONDS", help="for all of a notebook's cells")
-    add("--cache", action="store_true", help="skip those whose last pass still holds")
-    add("--cache-dir", metavar="DIR", help="the same, with the cache in this folder")
-    add_monitoring_flags(parser)
-    add_policy_flags(parser, project=True)
-
-
-def _add_papermill_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    many: dict[str, Any] = {"action": "append", "default": []}
-    switch = argparse.BooleanOptionalAction
-    add("input_path", nargs="?", metavar="IN", help="a notebook, or - to read it")
-    add("output_path", nargs="?", metavar="OUT", help="where to save it, or - to print it")
-    add("-p", "--parameters", **_PAIR, **many, help="a number, True, False, None or else text")
-    add("-r", "--parameters_raw", **_PAIR, **many, help="always text")
-    add("-f", "--parameters_file", metavar="FILE", **many, help="YAML or JSON")
-    add("-y", "--parameters_yaml", metavar="YAML", **many)
-    add("-b", "--parameters_base64", metavar="BASE64", **many, help="of YAML")
-    for name in ("input-path", "output-path", "paths"):
-        add(f"--inject-{name}", action="store_true", help="as PAPERMILL_*_PATH")
-    add("--help-notebook", action="store_true", help="list its parameters")
-    add("--prepare-only", action="store_true", help="inject the parameters, and run nothing")
-    add("--prepare-execute", dest="prepare_only", action="store_false", help=argparse.SUPPRESS)
-    add("-k", "--kernel", help="use this kernel, whatever the notebook names")
-    add("-l", "--language", help="write the parameters in this language")
-    add("--engine", help="only nbclient")
-    add("--cwd", metavar="DIR", help="start here (default: the current folder)")
-    add("--execution-timeout", type=float, metavar="SECONDS", help="for each cell")
-    add("--start-timeout", "--start_timeout", type=float, metavar="SECONDS")
-    add("--request-save-on-cell-execute", action=switch, default=True, help="save as it goes")
-    add("--autosave-cell-every", type=float, default=30, metavar="SECONDS", help="0 for never")
-    add("--report-mode", action=switch, default=False, help="hide the code")
-    add("--progress-bar", action=switch, help="on a terminal")
-    add("--log-output", action=switch, default=False, help="show the cells' text")
-    add("--stdout-file", metavar="FILE")
-    add("--stderr-file", metavar="FILE")
-    add("--log-level", choices=("NOTSET", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
-    add("--version", action="store_true", default=argparse.SUPPRESS, help="print the version")
-
-
-def _add_place_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--name", help="of this set of kernels, as in kpool-NAME-python")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--sys-prefix", action="store_true", help="in this environment, not for this user")
-    add("--prefix", metavar="DIR", help="in the environment at this folder")
-
-
-def _add_kernel_flags(parser: argparse.ArgumentParser) -> None:
-    _add_preload_flag(parser)
-    add_monitoring_flags(parser)
-    add_policy_flags(parser, project=True)
-
-
-def _add_server_flags(parser: argparse.ArgumentParser, port: str, idle: str) -> None:
-    add = parser.add_argument_group("gateway").add_argument
-    add("--port", type=int, metavar="N", help=port)
-    add("--token", help="default: KPOOL_TOKEN, else a new one")
-    add("--origin", action="append", default=[], metavar="URL", help="that a proxy serves it at")
-    add("--max-request", type=float, default=32, metavar="MB", help="default: 32")
-    add("--drain", type=float, default=30, metavar="SECONDS", help="for cells at SIGTERM: 30")
-    group = parser.add_argument_group("sessions")
-    add = group.add_argument
-    add("--max-sessions", type=int, default=128, metavar="N", help="default: 128")
-    add("--idle-timeout", default=idle, metavar="SECONDS", help=f"then it is closed: {idle}")
-    add("--warm", type=int, default=1, metavar="N", help="kernels kept ready: 1")
-    _add_preload_flag(group)
-    add("--allow-packages", action="store_true", help="let clients add packages from your index")
-    add_monitoring_flags(parser)
-    add_policy_flags(parser)
-
-
-def _add_preload_flag(parser: Any) -> None:
-    parser.add_argument(
-        "--preload", action="append", default=[], metavar="MODULE", help="import it ahead"
-    )
-
-
-def add_monitoring_flags(parser: argparse.ArgumentParser, audit: bool = True) -> None:
-    parser.add_argument(
-        "-v", "--verbose", action="count", default=0, help="log each session and cell; -vv for more"
-    )
-    if audit:
-        parser.add_argument("--audit", metavar="FILE", help="add a line of JSON for each cell")
-
-
-def add_policy_flags(
-    parser: argparse.ArgumentParser, project: bool = False, writes: bool = True
-) -> None:
-    """Their values are checked by `settings`, as those from any other source are. A command that
-    drops all that its code writes passes `writes=False`, and may give `--write` another meaning.
+    They are kept in the cache, since importing `importlib.metadata` takes half as long again as all
+    the rest of `--help`. Only this text is kept there: no code is ever found through it.
     """
-    group = parser.add_argument_group("policy", argument_default=argparse.SUPPRESS)
-    add = group.add_argument
-    add("--sandbox", metavar="NAME", help="auto, bubblewrap, process, docker or none")
-    add("--timeout", metavar="SECONDS", help="for each cell, or none")
-    add("--memory", dest="memory_mb", metavar="MB", help="for each session")
-    add("--cpus", metavar="N", help="cores' worth of time for each session")
-    add("--processes", metavar="N", help="and threads, for each session")
-    add("--disk", dest="disk_mb", metavar="MB", help="the size of the private folders")
-    add("--max-output", dest="output_mb", metavar="MB", help="kept for each cell")
-    add("--network", action="store_true", help="open the network")
-    add("--allow-host", dest="allow_hosts", action="append", metavar="HOST", help="open one host")
-    add("--read", action="append", metavar="PATH", help="let the code read this path")
-    if writes:
-        add("--write", action="append", metavar="PATH", help="let the code change this path")
-    if project:
-        add("--read-only", action="store_true", default=False, help="the project is not writable")
-    add("--workdir", metavar="DIR", help="start in this folder")
-    add("--env", action="append", metavar="NAME[=VALUE]", help="pass or set a variable")
-    add(
-        "--unset",
-        action="append",
-        metavar="NAME",
-        help="confirm that the cells are not to have this variable",
-    )
-    add("--python", metavar="PATH", help="an interpreter or environment (default: the active one)")
-    add("--with", dest="packages", action="append", metavar="PACKAGE", help="add a package to it")
-    add("--image", metavar="NAME", help="run in this Docker image")
-    add("--oci-runtime", metavar="NAME", help="Docker's runtime, such as runsc")
-    add("--hook", dest="hooks", action="append", metavar="NAME", help="attach a hook")
+    import json
+
+    from .. import machine
+    from ..formats import safe_files
+
+    stamp, path = plugins.installed_stamp(), None
+    with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError):
+        with safe_files.open_regular(path := machine.cache_folder() / "commands.json") as file:
+            kept = dict(json.load(file)[stamp])
+        return {one_line(name): one_line(kept[name]) for name in kept if name not in COMMANDS}
+    summaries = {name: offered.SUMMARY for name, offered in _offered_commands(None)}
+    if path:
+        with contextlib.suppress(OSError):
+            safe_files.replace(path, json.dumps({stamp: summaries}).encode())
+    return summaries

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .. import plugins
+from .. import machine, plugins
 from ..errors import InvalidRequest, did_you_mean, first_problem
 from ..formats import requirements
 from ..formats.text_file import read_text
@@ -83,8 +83,8 @@ def checked_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def user_file() -> Path:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return folder / "kpool" / "config.toml"
+    """The path of the user's own settings, whether or not the file exists."""
+    return machine.config_folder() / "config.toml"
 
 
 def from_user_file() -> dict[str, Any]:
@@ -223,7 +223,14 @@ def _is_file(file: Path, item: Any) -> bool:
     return isinstance(item, str) and "." in item and os.path.isfile(_beside(file, item))
 
 
+def tool_table(root: Path, name: str) -> dict[str, Any]:
+    """The table `[tool.NAME]` of a project's pyproject.toml, or an empty one."""
+    tools = read_toml(root / "pyproject.toml").get("tool")
+    return table if isinstance(tools, dict) and isinstance(table := tools.get(name), dict) else {}
+
+
 def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file's tables, or none if there is no such file. Raises InvalidRequest."""
     if not os.path.isfile(path):
         return {}
     try:

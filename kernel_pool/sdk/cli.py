@@ -9,7 +9,7 @@ from ..lazy import exports as _exports
 
 if TYPE_CHECKING:
     from ..cli.console import print_json, print_outcome, print_output, print_text, read_code
-    from ..cli.parser import add_monitoring_flags, add_policy_flags
+    from ..cli.flags import add_monitoring_flags, add_policy_flags
     from ..project.settings import Settings, load_settings
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 
 _HOMES = {
     "..cli.console": "print_json print_outcome print_output print_text read_code",
-    "..cli.parser": "add_monitoring_flags add_policy_flags",
+    "..cli.flags": "add_monitoring_flags add_policy_flags",
     "..project.settings": "Settings load_settings",
 }
 

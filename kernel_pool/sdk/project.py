@@ -19,7 +19,7 @@ from ..machine import cores, data_folder
 from ..policy import Policy
 from ..project.files import PathPatterns, find_files, project_files
 from ..project.projects import defaults_for, policy_for
-from ..project.settings import active_environment, find_project, read_toml, user_file
+from ..project.settings import active_environment, find_project, read_toml, tool_table, user_file
 from ..runner import conventions
 from ..runner.conventions import Step
 from ..sandboxes.grants import check_paths, host_path, sandbox_path
@@ -68,6 +68,7 @@ __all__ = [
     "run_notebooks",
     "sandbox_path",
     "serialize_notebook",
+    "tool_table",
     "user_file",
     "with_declared",
 ]

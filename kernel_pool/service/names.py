@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..errors import KernelPoolError
 from ..inside import owner
+from ..machine import data_folder
 
 CONNECTION = "conn-"
 """Begins the tag of an MCP client that will have another when it comes back."""
@@ -23,9 +24,8 @@ _ENDED = "ended"
 class Names:
     def __init__(self, port: int | None) -> None:
         """A server follows an earlier one on its port, or, with no fixed port, in its folder."""
-        data = Path(os.environ.get("XDG_DATA_HOME", ""))
         self.port = port or 0
-        self._root = (data if data.is_absolute() else Path.home() / ".local/share") / "kpool/names"
+        self._root = data_folder() / "names"
         self._by_port, self._folder, self._owner = bool(port), _digest(os.getcwd()), owner.tag()
         self._ours: dict[str, Path] = {}
         self._prune()

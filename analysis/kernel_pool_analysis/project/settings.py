@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import did_you_mean, first_problem
-from kernel_pool.sdk.project import read_toml
+from kernel_pool.sdk.project import tool_table
 
 from ..folders import upwards
 
@@ -47,11 +47,6 @@ def find_root(paths: Sequence[Path]) -> Path:
             break
     ours = (each for each in projects if "review" in tool_table(each, "kpool"))
     return next(ours, projects[0] if projects else common)
-
-
-def tool_table(root: Path, name: str) -> Mapping[str, Any]:
-    tools = read_toml(root / "pyproject.toml").get("tool")
-    return table if isinstance(tools, dict) and isinstance(table := tools.get(name), dict) else {}
 
 
 def load(root: Path | None, given: Mapping[str, Any]) -> Settings:

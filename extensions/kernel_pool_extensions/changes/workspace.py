@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernel_pool import InvalidRequest, KernelPoolError, Policy, Pool
 from kernel_pool.sdk import did_you_mean, mask
-from kernel_pool.sdk.project import defaults_for
-from kernel_pool_analysis.project.settings import tool_table
+from kernel_pool.sdk.project import defaults_for, tool_table
 
 from .. import worktree
 from ..verifier import Evidence, Verdict, Verifier, with_verifier

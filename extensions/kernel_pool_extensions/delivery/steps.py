@@ -11,8 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean, first_problem
-from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name
-from kernel_pool_analysis.project.settings import tool_table
+from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name, tool_table
 
 from ..repos.credentials import TOKENS
 
