@@ -21,13 +21,13 @@ T = TypeVar("T")
 _FOR_ITS_MESSAGE = 2  # seconds, for a shutdown_request that has been sent to arrive
 
 
-class _Home:
+class _KernelThread:
     """The thread that all kernels live on. Jupyter's blocking clients stop their loop between
     calls, so it cannot be theirs. When the process ends, the sandboxes' links close and end them.
     """
 
     def __init__(self) -> None:
-        from .jupyter.pools import Pools
+        from .jupyter.local import Pools
 
         self.pools: Pools = Pools(warm=1)
         self.loop = asyncio.SelectorEventLoop()
@@ -35,13 +35,13 @@ class _Home:
 
 
 @functools.cache
-def _home(pid: int) -> _Home:
+def _kernel_thread(pid: int) -> _KernelThread:
     """A forked process has none of its parent's threads."""
-    return _Home()
+    return _KernelThread()
 
 
-async def _at_home(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    running = asyncio.run_coroutine_threadsafe(work(), _home(os.getpid()).loop)
+async def _on_kernel_thread(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    running = asyncio.run_coroutine_threadsafe(work(), _kernel_thread(os.getpid()).loop)
     return await asyncio.shield(asyncio.wrap_future(running))
 
 
@@ -57,21 +57,25 @@ class Provisioner(LocalProvisioner):
         return self._launched
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
-        from .cli.kernel import wishes_of_spec
+        from .cli.kernel import options_of_spec
         from .jupyter.local import LocalKernel
         from .jupyter.sockets import Sockets
 
-        wishes = wishes_of_spec(self.kernel_spec.argv)
+        options = options_of_spec(self.kernel_spec.argv)
         self.cwd = folder = Path(kwargs.get("cwd") or Path.cwd()).resolve()
 
         async def launch() -> None:
             if self._sockets and self._sockets.info != self.connection_info:
                 await self._close_sockets()
             self._sockets = self._sockets or Sockets(self.connection_info)
-            about = (kwargs.get("env", os.environ), self._sockets, _home(os.getpid()).pools)
-            self._kernel = LocalKernel(wishes, folder, *about, before=self._kernel)
+            about = (
+                kwargs.get("env", os.environ),
+                self._sockets,
+                _kernel_thread(os.getpid()).pools,
+            )
+            self._kernel = LocalKernel(options, folder, *about, before=self._kernel)
 
-        await _at_home(launch)
+        await _on_kernel_thread(launch)
         self._launched = True
         return self.connection_info
 
@@ -80,7 +84,7 @@ class Provisioner(LocalProvisioner):
 
     async def wait(self) -> int | None:
         if self._kernel:
-            await _at_home(self._kernel.stopped.wait)
+            await _on_kernel_thread(self._kernel.stopped.wait)
         self._launched = False
         return 0
 
@@ -91,7 +95,7 @@ class Provisioner(LocalProvisioner):
             elif self._kernel and signum:
                 self._kernel.shut_down()
 
-        await _at_home(deliver)
+        await _on_kernel_thread(deliver)
 
     async def kill(self, restart: bool = False) -> None:
         await self.send_signal(signal.SIGTERM)
@@ -111,7 +115,7 @@ class Provisioner(LocalProvisioner):
                 await self._close_sockets()
 
         if await self.poll() is None:
-            await _at_home(stopped)
+            await _on_kernel_thread(stopped)
 
     async def cleanup(self, restart: bool = False) -> None:
         async def clean_up() -> None:
@@ -121,7 +125,7 @@ class Provisioner(LocalProvisioner):
             if not restart or self.connection_info.get("transport") != "tcp":
                 await self._close_sockets()
 
-        await _at_home(clean_up)
+        await _on_kernel_thread(clean_up)
         await super().cleanup(restart)
 
     async def _close_sockets(self) -> None:

@@ -19,9 +19,9 @@ import kernel_pool as kp
 from kernel_pool import plugins, pytest_plugin
 from kernel_pool.agents.server import build
 from kernel_pool.cli import parser
-from kernel_pool.gateway import cells, kernels, sessions, status, values
+from kernel_pool.gateway import cells, kernels, sessions, status
 from kernel_pool.project import settings
-from kernel_pool.service.running import running
+from kernel_pool.service.service import running
 from source_tree import PACKAGES, ROOT, public_modules
 
 PINNED = ROOT / "tests" / "public.txt"
@@ -195,7 +195,7 @@ def of_a_command(manual, words, command):
 
 
 def of_the_routes(manual):
-    for module in (cells, sessions, values, kernels, status):
+    for module in (cells, sessions, kernels, status):
         for route in module.router.routes:
             path = re.sub(r"\{.*?\}", "{}", route.path)
             for method in getattr(route, "methods", ["GET"]):

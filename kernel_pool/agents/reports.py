@@ -6,10 +6,10 @@ from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 
 from ..errors import KernelPoolError
 from ..result import Result
-from ..service.jobs import Job
 from ..service.rendering import Image, Page
+from ..service.service import Job
+from .toolbox import MAX_TEXT
 
-MAX_TEXT = 8000
 MAX_IMAGES = 4
 MAX_IMAGE = 1_400_000  # characters of base64
 _MAX_LISTED = 20

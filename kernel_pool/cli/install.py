@@ -17,7 +17,7 @@ from ..policy import Policy
 from ..pool.pool import AsyncPool
 from ..project import settings
 from ..sandboxes import interpreter
-from .kernel import wishes_of
+from .kernel import options_of
 from .main import OK
 from .reach import reach
 
@@ -26,11 +26,11 @@ def main(arguments: argparse.Namespace) -> int:
     chosen = [*dict.fromkeys(map(_language, arguments.language or ()))]
     chosen = chosen or [each for each in BUILT_IN if each is not IPYKERNEL]
     names = [specs.name_of(language, arguments.name) for language in chosen]
-    wishes = wishes_of(arguments, "python")
-    policy, hooks = wishes.read(Path.cwd(), None)
+    options = options_of(arguments, "python")
+    policy, hooks = options.read(Path.cwd(), None)
     # Its variables need only be set where Jupyter runs.
     checked = policy.model_copy(update={"env": {}})
-    AsyncPool(checked, hooks=hooks, preload=wishes.preload)._launcher.check(checked)
+    AsyncPool(checked, hooks=hooks, preload=options.preload)._launcher.check(checked)
     prefix = prefix_of(arguments)
     pooled = not arguments.standalone and _is_beside_jupyter(prefix)
     flags = [*_flags(arguments)]
@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
         specs.install(name, language, specs.spec(language, arguments.name, argv, pooled), prefix)
 
     print(one_line(f"Installed {', '.join(names)} in {specs.folder(prefix)}"))
-    project = f"the notebook's project, {'read-only' if wishes.read_only else 'writable'}"
+    project = f"the notebook's project, {'read-only' if options.read_only else 'writable'}"
     for line in reach(policy, hooks, project):
         print(line)
     print(one_line(f"Settings in {settings.user_file()} add to this at each start or restart."))

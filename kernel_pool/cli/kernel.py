@@ -12,8 +12,7 @@ from typing import Any
 import psutil
 
 from ..errors import InvalidRequest
-from ..jupyter.local import LocalKernel, Wishes
-from ..jupyter.pools import Pools
+from ..jupyter.local import LocalKernel, Pools, SpecOptions
 from ..jupyter.sockets import Sockets
 from ..kernels import languages
 from ..project import settings
@@ -24,21 +23,23 @@ _LOOK_EVERY = 1  # seconds
 
 
 def main(arguments: argparse.Namespace) -> int:
-    asyncio.run(_serve(wishes_of(arguments, arguments.language), _connection(arguments.file)))
+    asyncio.run(_serve(options_of(arguments, arguments.language), _connection(arguments.file)))
     return OK
 
 
-def wishes_of(arguments: argparse.Namespace, language: str) -> Wishes:
+def options_of(arguments: argparse.Namespace, language: str) -> SpecOptions:
     flags = settings.given(arguments)
     resolved = languages.resolve(language, "image" in flags)
-    return Wishes(resolved, flags, arguments.read_only, tuple(arguments.preload), arguments.audit)
+    return SpecOptions(
+        resolved, flags, arguments.read_only, tuple(arguments.preload), arguments.audit
+    )
 
 
-def wishes_of_spec(argv: Sequence[str]) -> Wishes:
+def options_of_spec(argv: Sequence[str]) -> SpecOptions:
     if "kernel" not in argv:
         raise InvalidRequest("this kernelspec does not run `kpool kernel`; run `kpool install`")
     arguments = parse(argv[argv.index("kernel") :])
-    return wishes_of(arguments, arguments.language)
+    return options_of(arguments, arguments.language)
 
 
 def _connection(name: str) -> dict[str, Any]:
@@ -52,9 +53,9 @@ def _connection(name: str) -> dict[str, Any]:
     return info
 
 
-async def _serve(wishes: Wishes, info: dict[str, Any]) -> None:
+async def _serve(options: SpecOptions, info: dict[str, Any]) -> None:
     loop, sockets, pools = asyncio.get_running_loop(), Sockets(info), Pools(warm=0)
-    kernel = LocalKernel(wishes, Path.cwd(), os.environ, sockets, pools)
+    kernel = LocalKernel(options, Path.cwd(), os.environ, sockets, pools)
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(kernel.interrupt))
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(kernel.shut_down))
     watching = asyncio.create_task(_follow_client(kernel))

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, TextIO
 from ..errors import InvalidRequest
 from ..pool.pool import AsyncPool
 from ..project import settings
-from ..service.running import Service, running
+from ..service.service import Service, running
 from .reach import reach
 from .signals import handled
 
 if TYPE_CHECKING:
-    from ..gateway.server import Door
+    from ..gateway.server import Access
 
 GATEWAY_MODULES = ("fastapi", "uvicorn", "websockets", "prometheus_client", "mcp")
 _DESCRIPTORS = 16384
@@ -32,7 +32,7 @@ def run(
     chosen = settings.load(settings.given(arguments), settings.find_project(Path.cwd()))
     idle = None if arguments.idle_timeout.lower() == "none" else _number(arguments, "idle_timeout")
     drain = _number(arguments, "drain", least=0)
-    door = None if port is None else _door(arguments, port)
+    access = None if port is None else _access(arguments, port)
     for name, least in (("max_sessions", 1), ("warm", 0)):
         _number(arguments, name, least)
     pool = AsyncPool(
@@ -51,14 +51,14 @@ def run(
             service = await stack.enter_async_context(
                 running(pool, idle, arguments.allow_packages, port)
             )
-            if door:
+            if access:
                 stream = sys.stderr if over_stdio else sys.stdout
-                await stack.enter_async_context(_gateway(service, door, chosen.hooks, stream))
+                await stack.enter_async_context(_gateway(service, access, chosen.hooks, stream))
             waits: list[asyncio.Future[Any]] = [asyncio.ensure_future(signals.get())]
             if over_stdio:
-                from ..agents import over_stdio as agent
+                from ..agents.server import serve_stdio
 
-                waits.append(asyncio.ensure_future(agent.serve(service)))
+                waits.append(asyncio.ensure_future(serve_stdio(service)))
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             if waits[0].done():  # a second signal does not wait for the cells
                 ends = [*map(asyncio.ensure_future, (service.drain(drain), signals.get()))]
@@ -83,9 +83,9 @@ def _number(arguments: argparse.Namespace, name: str, least: float | None = None
     raise InvalidRequest(f"--{name.replace('_', '-')} cannot be {given!r}: give a number {wanted}")
 
 
-def _door(arguments: argparse.Namespace, port: int) -> "Door":
+def _access(arguments: argparse.Namespace, port: int) -> "Access":
     from ..gateway.guard import checked_origin
-    from ..gateway.server import Door
+    from ..gateway.server import Access
 
     token = os.environ.get("KPOOL_TOKEN") or None if arguments.token is None else arguments.token
     if token is not None and not (
@@ -94,22 +94,22 @@ def _door(arguments: argparse.Namespace, port: int) -> "Door":
         raise InvalidRequest("a token is one word of ASCII; leave it out to have one made")
     origins = tuple(map(checked_origin, arguments.origin))
     size = int(_number(arguments, "max_request") * (1 << 20))
-    return Door(port, token or secrets.token_hex(24), origins, size, shows_token=token is None)
+    return Access(port, token or secrets.token_hex(24), origins, size, shows_token=token is None)
 
 
 @contextlib.asynccontextmanager
 async def _gateway(
-    service: Service, door: "Door", hooks: list[str], stream: TextIO
+    service: Service, access: "Access", hooks: list[str], stream: TextIO
 ) -> AsyncIterator[None]:
     from ..gateway.server import listen, serving
 
     pool = service.sessions.pool
-    with listen(door.port) as listener:
+    with listen(access.port) as listener:
         port = service.sessions.names.port = listener.getsockname()[1]
         await pool.wait_ready()
-        async with serving(service, listener, door):
+        async with serving(service, listener, access):
             url = f"http://127.0.0.1:{port}/"
-            url += f"?token={door.token}" if door.shows_token else ""
+            url += f"?token={access.token}" if access.shows_token else ""
             lines = reach(pool.policy, hooks, "a private folder for each session")
             print(f"kpool is serving at {url}", *lines, sep="\n", file=stream, flush=True)
             yield

@@ -26,10 +26,10 @@ from ..runner.progress import Problem
 from ..sandboxes import protected
 from ..session.audit import AuditFile
 from ..tasks import Tasks, in_thread
-from . import WorkerLost, parcels
-from .client import PATIENCE, Cluster, connected
-from .homes import Home, Sender
+from . import WorkerLost, shipping
+from .connection import PATIENCE, Cluster, connected
 from .notebooks import Done, Order, Work
+from .shipping import Home, Sender
 
 _MOST_NAMED = 3
 _APART = "give each run a file of its own, or use -j 1, which runs them in order"
@@ -75,7 +75,7 @@ class ClusterBatch:
         places = dict.fromkeys(job.project or job.target.path for job in jobs)
         self._places = [each for each in places if places.keys().isdisjoint(each.parents)]
         sent = [await in_thread(self._parcel, place, jobs) for place in self._places]
-        self._outside = {path: parcels.changed_at(path) for path in self._unsent_writable(jobs)}
+        self._outside = {path: shipping.changed_at(path) for path in self._unsent_writable(jobs)}
         theirs = dataclasses.replace(options, coverage=None, flags={}, language=None)
         hooks, covers = options.chosen(None).hooks, bool(options.coverage)
         about = theirs, hooks, covers, [*self._outside], all_copies()
@@ -115,7 +115,7 @@ class ClusterBatch:
         if not place.is_dir():
             self._homes.append(Home(place, None, ()))
             top, extra = place.parent, {place.name: own[0].target.source}
-            return top.name or "project", parcels.pack(top, lambda _: True, extra)
+            return top.name or "project", shipping.pack(top, lambda _: True, extra)
 
         def left_out(path: Path) -> bool:
             """The workers have their own."""
@@ -130,7 +130,7 @@ class ClusterBatch:
             """By the walk of the project, so that it has to be added."""
             return not target.source.is_relative_to(place) or self._is_excluded(target.path.parent)
 
-        known = parcels.stamps(
+        known = shipping.stamps(
             place, lambda path: (path.is_file() and self._is_excluded(path)) or left_out(path)
         )
         folders = {job.target.path.parent for job in own}
@@ -139,7 +139,7 @@ class ClusterBatch:
         self._homes.append(Home(place, known, saved, closed))
         missed = filter(is_missed, (job.target for job in own))
         extra = {each.path.relative_to(place).as_posix(): each.source for each in missed}
-        return place.name or "project", parcels.pack(place, left_out, extra, is_withheld)
+        return place.name or "project", shipping.pack(place, left_out, extra, is_withheld)
 
     def _is_excluded(self, path: Path) -> bool:
         """A pattern for notebooks only says that they are not to be run."""
@@ -221,7 +221,7 @@ class ClusterBatch:
         if done.copies:
             with contextlib.suppress(OSError):
                 all_copies().mkdir(0o700, parents=True, exist_ok=True)
-            refused = parcels.write(all_copies(), done.copies)
+            refused = shipping.write(all_copies(), done.copies)
             unsaved += [f"{all_copies() / name} cannot be saved here" for name in refused]
         if self._audit:
             self._audit.append(done.audit)
@@ -257,7 +257,7 @@ class ClusterBatch:
     def _on_another_disk(self, done: Done) -> Iterator[str]:
         """On a shared disk, the worker saw each path as it was here at some moment of the run."""
         for (path, before), seen in zip(self._outside.items(), done.outside, strict=True):
-            if before and seen and not before <= seen <= (parcels.changed_at(path) or seen):
+            if before and seen and not before <= seen <= (shipping.changed_at(path) or seen):
                 yield (
                     f"its worker has a {path} of its own, so what it wrote there is not here; "
                     "write in the project, or on a disk that the workers share with this machine"

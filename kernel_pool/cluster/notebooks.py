@@ -21,8 +21,8 @@ from ..runner.job import Job
 from ..runner.notebook import Observer
 from ..runner.options import Options
 from ..tasks import Tasks, in_thread
-from . import parcels
-from .parcels import Changes, Files
+from . import shipping
+from .shipping import Changes, Files
 
 OUTCOME = ("denied", "notices", "progress", "plots", "error", "ran", "sandbox", "seconds", "setup")
 """The fields of a job that its run sets."""
@@ -120,7 +120,7 @@ class Runner:
             if order.files is None:
                 return None
             for top, files, changes in zip(self._tops, order.files, self._changes, strict=True):
-                parcels.write(top, files)
+                shipping.write(top, files)
                 changes.take()
         self._stage = order.stage + order.alone
         jobs, ends = [self._moved(each) for each in order.jobs], {}
@@ -238,7 +238,7 @@ class Runner:
             files=[files for files, _ in taken],
             copies=copies[0],
             unsaved=unsaved,
-            outside=[*map(parcels.changed_at, self._work.outside)],
+            outside=[*map(shipping.changed_at, self._work.outside)],
             audit=self._as_at_home(self._new_audit()),
             arcs=arcs,
         )

@@ -1,4 +1,4 @@
-"""A kernel of Jupyter's API: a view of a session, with its clients' WebSockets."""
+"""The WebSockets of a Jupyter kernel. A client that reconnects gets the messages that it missed."""
 
 import asyncio
 import contextlib
@@ -6,27 +6,119 @@ import itertools
 import os
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
+from websockets.http11 import Request
+from websockets.protocol import State
 
 from ..errors import PoolBusy
 from ..inside.protocol import MIB, Message
-from ..service.hosted import Hosted
-from ..service.sessions import Sessions
+from ..service.sessions import Hosted, Sessions
 from ..tasks import Tasks
-from . import frames, receipts
+from . import frames
 from .frames import Packed
-from .outbox import Outbox
+
+EXTENSION = "kpool.receipts"
+_SIZE = 8  # uvicorn's own pings have 4 bytes
 
 MAX_CONNECTIONS = 32
 AWAY_FOR = 900  # seconds that messages are kept for a client whose connection has ended
 _MAX_AWAY = 8
 _ROOM = 32 * MIB
 _TO_FLUSH = 2  # seconds, for a kernel's last messages
+
+
+class ReceiptProtocol(WebSocketsSansIOProtocol):
+    """An application finds it among the scope's extensions, and sends with a `receipt` number."""
+
+    on_receipt: Callable[[int], None] | None = None
+
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if scope := getattr(self, "scope", None):
+            scope["extensions"][EXTENSION] = self
+
+    def handle_pong(self, event: Frame) -> None:
+        if len(event.data) == _SIZE and self.on_receipt:
+            self.on_receipt(int.from_bytes(event.data))
+        else:
+            super().handle_pong(event)
+
+    async def send(self, message: Any) -> None:
+        if "receipt" in message:
+            await self.writable.wait()
+            if self.conn.state is State.OPEN and not self.disconnected:
+                self.conn.send_ping(message["receipt"].to_bytes(_SIZE))
+        await super().send(message)
+
+
+class Outbox:
+    def __init__(self, room: int, note: Callable[[str, Message], Packed]) -> None:
+        """`note(text, parent)` makes the message that stands for those which had no room."""
+        self.left_at: float | None = None
+        """When its connection ended, if it has none."""
+        self._room, self._note = room, note
+        self._waiting: deque[Packed] = deque()
+        self._sent: deque[tuple[int, Packed]] = deque()  # with no receipt yet
+        self._size = 0
+        self._numbers = itertools.count(1)
+        self._filled = asyncio.Event()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting
+
+    def put(self, message: Packed) -> None:
+        self._waiting.append(message)
+        self._size += message.size
+        if self._size > self._room:
+            self._make_room()
+        self._filled.set()
+
+    async def take(self) -> tuple[int, Packed]:
+        """The next message, with the number for its receipt."""
+        while not self._waiting:
+            self._filled.clear()
+            await self._filled.wait()
+        self._sent.append((next(self._numbers), self._waiting.popleft()))
+        return self._sent[-1]
+
+    def received(self, number: int) -> None:
+        while self._sent and self._sent[0][0] <= number:
+            self._size -= self._sent.popleft()[1].size
+
+    def hang_up(self) -> None:
+        """What has no receipt will be sent again."""
+        self.left_at = time.monotonic()
+        while self._sent:
+            self._waiting.appendleft(self._sent.pop()[1])
+
+    def _make_room(self) -> None:
+        """The oldest outputs go first. Without its replies and statuses a client would hang."""
+        goal = self._room * 3 // 4
+        while self._sent and self._size > goal:
+            self._size -= self._sent.popleft()[1].size
+        for only_outputs in (True, False):
+            kept: deque[Packed] = deque()
+            noted: set[object] = set()
+            for each in self._waiting:
+                is_output = each.channel == "iopub" and each.kind != "status"
+                if self._size <= goal or (only_outputs and not is_output):
+                    kept.append(each)
+                    continue
+                self._size -= each.size
+                if only_outputs and (cell := each.parent.get("msg_id")) not in noted:
+                    noted.add(cell)
+                    kept.append(self._note("output was left out, as it was not read", each.parent))
+                    self._size += kept[-1].size
+            self._waiting = kept
 
 
 @dataclass
@@ -54,7 +146,7 @@ class Channels:
         self._dismissed = asyncio.Event()
         self._tasks = Tasks()
         table[self.id] = self
-        hosted.audiences.append(self)
+        hosted.viewers.append(self)
 
     @property
     def connections(self) -> int:
@@ -78,8 +170,8 @@ class Channels:
 
     def dismiss(self) -> None:
         self._table.pop(self.id, None)
-        if self in self.hosted.audiences:
-            self.hosted.audiences.remove(self)
+        if self in self.hosted.viewers:
+            self.hosted.viewers.remove(self)
         self._dismissed.set()
 
     async def shut_down(self) -> None:
@@ -95,7 +187,7 @@ class Channels:
         client.is_relay = socket.headers.get("user-agent", "").startswith("Tornado/")
         protocol = frames.V1 if frames.V1 in socket.scope["subprotocols"] else None
         client.is_relay &= protocol is None
-        link: receipts.Protocol = socket.scope["extensions"][receipts.EXTENSION]
+        link: ReceiptProtocol = socket.scope["extensions"][EXTENSION]
         tasks: list[asyncio.Task[Any]] = []
 
         def hang_up() -> None:
@@ -114,7 +206,7 @@ class Channels:
                     self._read(socket, protocol, client),
                     _write(socket, protocol, client.outbox),
                 )
-                tasks += map(asyncio.create_task, (*work, self._last_words(client)))
+                tasks += map(asyncio.create_task, (*work, self._flush_at_the_end(client)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             hang_up()
@@ -155,7 +247,7 @@ class Channels:
             client.outbox.put(self._note(f"left out {problem}", packed.parent))
 
     def _note(self, text: str, parent: Message) -> Packed:
-        return Packed.of(self.hosted.voice.note_of(text, parent))
+        return Packed.of(self.hosted.outgoing.note_of(text, parent))
 
     async def _read(self, socket: WebSocket, protocol: str | None, client: _Client) -> None:
         def respond(message: Message) -> None:
@@ -172,7 +264,7 @@ class Channels:
     def _asked_to_shut_down(self, restart: bool) -> None:
         self._tasks.start(self.hosted.restart() if restart else self.shut_down())
 
-    async def _last_words(self, client: _Client) -> None:
+    async def _flush_at_the_end(self, client: _Client) -> None:
         await self._dismissed.wait()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TO_FLUSH):

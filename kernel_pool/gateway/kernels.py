@@ -10,12 +10,12 @@ from ..errors import KernelPoolError, PoolBusy
 from ..jupyter import specs
 from ..kernels import languages
 from ..kernels.languages import BUILT_IN, PYTHON, Language
-from ..service.hosted import Hosted
 from ..service.refusals import NotFound
-from ..service.running import Service
+from ..service.service import Service
+from ..service.sessions import Hosted
 from .channels import Channels
-from .context import TheService
 from .guard import response_for
+from .sessions import TheService
 
 router = APIRouter(tags=["Jupyter"])
 
@@ -76,7 +76,7 @@ async def start_kernel(
 ) -> dict[str, Any]:
     name = (body and body.name) or specs.name_of(PYTHON)
     language, existing = _meaning(name, service)
-    if existing and len(existing.audiences) >= _MAX_VIEWS:
+    if existing and len(existing.viewers) >= _MAX_VIEWS:
         raise PoolBusy(f"{_MAX_VIEWS} kernels are attached to this session; shut some down")
     hosted = existing or await service.sessions.open(language.name)
     kernel = Channels(name, hosted, service.sessions, not existing, connection.app.state.kernels)

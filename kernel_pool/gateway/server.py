@@ -17,10 +17,12 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from ..agents import over_http
+from ..agents.server import mounted
 from ..errors import InvalidRequest, KernelPoolError
-from ..service.running import Service
-from . import cells, kernels, models, receipts, sessions, status, values
+from ..service.methods import Body
+from ..service.service import Service
+from . import cells, kernels, sessions, status
+from .channels import ReceiptProtocol
 from .guard import Guard, response_for
 
 _TO_FLUSH = 3  # seconds, for the last answers when it stops
@@ -31,8 +33,16 @@ _ABOUT = (
 )
 
 
+class Failure(Body):
+    error: str
+    """The name of the Python API's exception."""
+    message: str
+
+
 @dataclass(frozen=True)
-class Door:
+class Access:
+    """How clients reach the gateway."""
+
     port: int
     token: str
     origins: tuple[str, ...]
@@ -65,11 +75,11 @@ def application(service: Service, mcp: ASGIApp) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": {"model": models.Failure}},
+        responses={"4XX": {"model": Failure}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service, app.state.kernels, app.state.questions = service, {}, {}
-    for module in (cells, sessions, values, kernels, status):
+    for module in (cells, sessions, kernels, status):
         app.include_router(module.router)
     app.router.add_route("/mcp", mcp, include_in_schema=False)  # pyright: ignore[reportArgumentType]
     for kind in (KernelPoolError, RequestValidationError, HTTPException, Exception):
@@ -108,12 +118,12 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(service: Service, listener: socket.socket, door: Door) -> AsyncIterator[None]:
-    async with over_http.mounted(service, door.max_request) as mcp:
+async def serving(service: Service, listener: socket.socket, access: Access) -> AsyncIterator[None]:
+    async with mounted(service, access.max_request) as mcp:
         config = uvicorn.Config(
-            Guard(application(service, mcp), door.token, door.origins, door.max_request),
-            ws=receipts.Protocol,
-            ws_max_size=door.max_request,
+            Guard(application(service, mcp), access.token, access.origins, access.max_request),
+            ws=ReceiptProtocol,
+            ws_max_size=access.max_request,
             ws_ping_timeout=None,  # a client may be too busy to read
             ws_per_message_deflate=False,
             lifespan="off",

@@ -1,36 +1,84 @@
-"""The routes of sessions: their life, their branches and their files."""
+"""The routes of sessions: opening and closing them, their methods, and their files."""
 
 import contextlib
+import inspect
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+import fastapi
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import FileResponse
+from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
 from ..errors import InvalidRequest
 from ..formats import notebook_file
 from ..policy import Policy
-from ..service.hosted import Hosted
+from ..service.methods import Body, Method
 from ..service.refusals import NoFile
-from ..session.values import Merge
-from . import models
-from .context import TheService, TheSession
+from ..service.service import Service
+from ..service.sessions import Hosted
+from ..session.session import AsyncSession
+from ..state.checkpoints import Checkpoint
+from .guard import AnyText
 
 router = APIRouter(prefix="/api/sessions", tags=["Sessions"])
 
 _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string"}}}}
 
 
+Rich = Annotated[str, Query(description="What the client can read of `array,parquet`.")]
+
+
+class NewSession(Body):
+    language: str | None = None
+    """Python, unless named."""
+    name: str | None = None
+    """If a session of this name is open, that is the answer."""
+    policy: Policy | None = None
+    """The fields of the server's policy to tighten."""
+
+
+class SessionInfo(Body):
+    id: str
+    name: str | None
+    language: str
+    policy: Policy
+    """Without its variables' values."""
+    parent: str | None
+    children: list[str]
+    busy: bool
+    pinned: bool
+    read_only: bool
+    left_behind: list[str]
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    return connection.app.state.service
+
+
+TheService = Annotated[Service, Depends(_service)]
+
+
+async def _session(
+    session: Annotated[str, fastapi.Path(description="Its id or its name.")], service: TheService
+) -> Hosted:
+    return service.sessions.find(session)
+
+
+TheSession = Annotated[Hosted, Depends(_session)]
+
+
 def shown_policy(policy: Policy) -> Policy:
     return policy.model_copy(update={"env": dict.fromkeys(policy.env)})
 
 
-def _info(hosted: Hosted) -> models.SessionInfo:
+def _info(hosted: Hosted) -> SessionInfo:
     live = hosted.live
-    return models.SessionInfo(
+    return SessionInfo(
         id=live.id,
         name=live.name,
         language=live.language,
@@ -45,21 +93,19 @@ def _info(hosted: Hosted) -> models.SessionInfo:
 
 
 @router.get("")
-async def list_sessions(service: TheService) -> list[models.SessionInfo]:
+async def list_sessions(service: TheService) -> list[SessionInfo]:
     """Those of every door."""
     return [*map(_info, service.sessions.all())]
 
 
 @router.post("", status_code=201)
-async def open_session(
-    service: TheService, body: models.NewSession | None = None
-) -> models.SessionInfo:
-    body = body or models.NewSession()
+async def open_session(service: TheService, body: NewSession | None = None) -> SessionInfo:
+    body = body or NewSession()
     return _info(await service.sessions.open(body.language, body.name, body.policy))
 
 
 @router.get("/{session}")
-async def get_session(hosted: TheSession) -> models.SessionInfo:
+async def get_session(hosted: TheSession) -> SessionInfo:
     return _info(hosted)
 
 
@@ -69,54 +115,71 @@ async def close_session(hosted: TheSession, service: TheService) -> None:
     await service.sessions.close(hosted)
 
 
-@router.post("/{session}/interrupt", status_code=204)
-async def interrupt_session(hosted: TheSession) -> None:
-    hosted.interrupt()
+def route(function: Callable[..., Any]) -> None:
+    """Give a method of `AsyncSession` its route. `service/methods.py` says how it is called."""
+    method = Method(function)
+    model = method.body_model()
+    creates = method.opens_session or method.returns is Checkpoint
+    status = 204 if method.returns is type(None) else 201 if creates else 200
+
+    async def endpoint(
+        hosted: Hosted, service: Service, body: Body | None = None, rich: str = "", **in_path: str
+    ) -> Any:
+        fields = dict(body or model()) | in_path if model else in_path
+        sessions = service.sessions
+        given = await method.receive(hosted.live, fields, lambda key: sessions.find(key).use())
+        result = await sessions.call(hosted, method, given)
+        if method.opens_session:
+            return _info(result)
+        if status == 204:
+            return None
+        return AnyText(await method.answer(result, given.arguments, rich.split(",")), status)
+
+    setattr(endpoint, "__signature__", _route_signature(method, model))  # noqa: B010
+    router.add_api_route(
+        f"/{{session}}/{method.path}",
+        endpoint,
+        methods=[method.verb],
+        name=method.name,
+        description=method.about,
+        status_code=status,
+        response_model=SessionInfo if method.opens_session else method.answer_type,
+    )
 
 
-@router.post("/{session}/restart", status_code=204)
-async def restart_session(hosted: TheSession) -> None:
-    """Start a new kernel. The files stay."""
-    await hosted.restart()
+def _route_signature(method: Method, model: type[Body] | None) -> inspect.Signature:
+    """What FastAPI is to read from a request for this method."""
+
+    def taking(name: str, annotation: Any, **default: Any) -> inspect.Parameter:
+        kind = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(name, kind, annotation=annotation, **default)
+
+    taken = [taking("hosted", TheSession), taking("service", TheService)]
+    taken += [taking(name, str) for name in method.in_path]
+    if model and any(field.is_required() for field in model.model_fields.values()):
+        taken.append(taking("body", model))
+    elif model:
+        taken.append(taking("body", model | None, default=None))
+    if method.returns is Any:
+        taken.append(taking("rich", Rich, default=""))
+    return inspect.Signature(taken)
 
 
-@router.post("/{session}/pin", status_code=204)
-async def pin(hosted: TheSession, body: models.Pin | None = None) -> None:
-    """A pinned session is not closed for being idle."""
-    await hosted.live.pin(body is None or body.pinned)
-
-
-@router.post("/{session}/fork", status_code=201)
-async def fork(
-    hosted: TheSession, service: TheService, body: models.Fork | None = None
-) -> models.SessionInfo:
-    """A new session with a copy of this one's state."""
-    return _info(await service.sessions.fork(hosted, **dict(body or models.Fork())))
-
-
-@router.post("/{session}/checkpoints", status_code=201)
-async def checkpoint(
-    hosted: TheSession, body: models.Replay | None = None
-) -> models.CheckpointInfo:
-    made = await hosted.use().checkpoint(replay=bool(body and body.replay))
-    return models.CheckpointInfo(number=made.number, left_behind=[*made.left_behind])
+route(AsyncSession.get)
+route(AsyncSession.set)
+route(AsyncSession.call)
+route(AsyncSession.fork)
+route(AsyncSession.checkpoint)
+route(AsyncSession.rollback)
+route(AsyncSession.merge)
+route(AsyncSession.pin)
+route(AsyncSession.interrupt)
+route(AsyncSession.restart)
 
 
 @router.delete("/{session}/checkpoints/{number}", status_code=204)
 async def release_checkpoint(hosted: TheSession, number: int) -> None:
-    hosted.live._context.checkpoints.find(number).release()
-
-
-@router.post("/{session}/rollback", status_code=204)
-async def rollback(hosted: TheSession, body: models.Rollback | None = None) -> None:
-    await hosted.use().rollback(hosted.live._context.checkpoints.find(body and body.checkpoint))
-
-
-@router.post("/{session}/merge")
-async def merge(hosted: TheSession, service: TheService, body: models.Merge) -> Merge:
-    """Copy variables from another session."""
-    other = service.sessions.find(body.other).use()
-    return await hosted.use().merge(other, body.names, overwrite=body.overwrite)
+    hosted.control.find_checkpoint(number).release()
 
 
 @router.get("/{session}/notebook", response_model=dict[str, Any])

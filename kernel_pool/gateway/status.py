@@ -12,12 +12,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..formats.page import html_page
 from ..formats.text_file import read_text
-from ..service import carrying
-from ..service.running import Service
+from ..service import methods
+from ..service.service import Service
 from ..session.monitor import Stats
 from . import reference
-from .context import TheService
-from .sessions import shown_policy
+from .sessions import TheService, shown_policy
 
 router = APIRouter(tags=["Server"])
 
@@ -43,7 +42,7 @@ async def describe(service: TheService) -> dict[str, Any]:
         "warm": pool.warm,
         "max_sessions": pool.max_sessions,
         "hooks": [getattr(hook, "name", type(hook).__name__) for hook in pool.hooks],
-        "rich": carrying.readable(),
+        "rich": methods.readable(),
     }
 
 

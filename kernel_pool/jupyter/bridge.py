@@ -15,12 +15,20 @@ from ..inside.protocol import MIB, Message
 from ..kernels.languages import IPYKERNEL, Language
 from ..result import Result
 from ..sandboxes.denials import Flag
-from ..session.run import CellRun, Request, Watch, check_cell
+from ..session.control import Control
+from ..session.run import Request, Watch, check_cell
 from ..session.session import AsyncSession
-from . import masking
-from .asides import Asides
-from .messages import Asked, Send, Voice, failure, refusal
-from .showing import Showing
+from .messages import (
+    CellView,
+    Incoming,
+    Outgoing,
+    Send,
+    failure,
+    masked_bundle,
+    masked_text,
+    refusal,
+)
+from .side_messages import SideMessages
 
 log = logging.getLogger("kernel_pool")
 
@@ -29,7 +37,7 @@ _MAX_QUEUED_SIZE = 128 * MIB
 _COMMS = ("comm_open", "comm_msg", "comm_close")
 _QUESTIONS = ("complete", "inspect", "history", "is_complete", "comm_info")
 _FOR_THE_KERNEL = (*_COMMS, *(f"{name}_request" for name in _QUESTIONS))
-_STRAGGLERS = 0.03  # "Run all" sends its cells one by one, and the first can fail that soon
+_FOR_LATE_CELLS = 0.03  # "Run all" sends its cells one by one, and the first can fail that soon
 
 
 class Bridge(abc.ABC):
@@ -37,14 +45,14 @@ class Bridge(abc.ABC):
 
     def __init__(self, language: Language, publish: Send) -> None:
         self.language = language
-        self.voice = Voice(publish)
-        self._queue: deque[Asked] = deque()
+        self.outgoing = Outgoing(publish)
+        self._queue: deque[Incoming] = deque()
         self._queued_size = 0
-        self._doomed = 0  # so many at the head of the queue came behind a cell that failed
+        self._to_abort = 0  # so many at the head of the queue came behind a cell that failed
         self._worker: asyncio.Task[None] | None = None
-        self._asides: Asides | None = None
-        self._own: Showing | None = None  # the front end's cell that is running, or waiting to
-        self._running: Showing | None = None
+        self._side: SideMessages | None = None
+        self._own: CellView | None = None  # the front end's cell that is running, or waiting to
+        self._running: CellView | None = None
         self._count = 0
 
     @abc.abstractmethod
@@ -68,28 +76,28 @@ class Bridge(abc.ABC):
     def receive(self, message: Message, respond: Send, shut_down: Callable[[bool], None]) -> None:
         """`shut_down(restart)` is called if that is what the message asks for."""
         try:
-            asked = Asked.of(message, respond)
+            asked = Incoming.of(message, respond)
         except InvalidRequest as error:
-            self.voice.note(f"a message was refused: {error}", {})
+            self.outgoing.note(f"a message was refused: {error}", {})
             return
         if asked.channel == "stdin":
-            self._type_in(asked)
+            self._pass_input(asked)
         elif asked.kind == "shutdown_request":
             content = {"status": "ok", "restart": asked.content.get("restart") is True}
             self._answer(asked, content)
-            self.voice.publish("shutdown_reply", content, asked.header)
+            self.outgoing.publish("shutdown_reply", content, asked.header)
             shut_down(content["restart"])
         elif asked.kind == "interrupt_request":
             self.interrupt()
             self._answer(asked, {"status": "ok"})
-        elif asked.channel == "control" and (self._asides or asked.kind != "kernel_info_request"):
+        elif asked.channel == "control" and (self._side or asked.kind != "kernel_info_request"):
             self._control(asked)
-        elif asked.kind in _COMMS and self._running and self._asides:
-            self._asides.send(asked)  # a cell may be awaiting it
+        elif asked.kind in _COMMS and self._running and self._side:
+            self._side.send(asked)  # a cell may be awaiting it
         elif error := self.why_refuse():
             told = failure(type(error).__name__, str(error))
-            self.voice.status("busy", asked.header)
-            self.voice.publish("error", told, asked.header)
+            self.outgoing.status("busy", asked.header)
+            self.outgoing.publish("error", told, asked.header)
             self._answer(asked, {"status": "error", **told, "execution_count": self._count})
         else:
             self._queue.append(asked)
@@ -97,49 +105,49 @@ class Bridge(abc.ABC):
             if not self.has_work:
                 self._worker = asyncio.create_task(self._work())
 
-    async def run(self, session: AsyncSession, code: str, request: Request) -> Result:
-        """A cell that came by another door. Front ends see it as they see another client's."""
-        showing = Showing(self.voice, code, None)
+    async def run(self, code: str, request: Request) -> Result:
+        """Run a cell from HTTP or MCP. Front ends see it as they see another client's."""
+        view = CellView(self.outgoing, code, None)
         try:
-            return (await self._cell(self._attach(session), showing, code, request, None))[0]
+            return (await self._cell(await self._attached(), view, code, request, None))[0]
         finally:
-            showing.end()
+            view.end()
 
     def interrupt(self) -> None:
         if self._own:
             self._own.interrupted = True
-        if self._asides:
-            self._asides.session._state.interrupt()
-            self._asides.interrupt()
+        if self._side:
+            self._side.control.interrupt()
+            self._side.interrupt()
 
     def drop_queued(self) -> None:
         """The cells that are waiting will be answered as aborted."""
-        self._doomed = len(self._queue)
+        self._to_abort = len(self._queue)
 
     async def close(self) -> None:
         self._queue.clear()
         if self._worker:
             self._worker.cancel()
             await asyncio.wait([self._worker])
-        if self._asides:
-            await self._asides.close()
+        if self._side:
+            await self._side.close()
 
-    async def _attached(self) -> Asides:
+    async def _attached(self) -> SideMessages:
         return self._attach(await self.session())
 
-    def _attach(self, session: AsyncSession) -> Asides:
-        self._asides = self._asides or Asides(session, self.voice)
-        return self._asides
+    def _attach(self, session: AsyncSession) -> SideMessages:
+        self._side = self._side or SideMessages(Control(session), self.outgoing)
+        return self._side
 
     async def _work(self) -> None:
         while self._queue:
             asked = self._queue.popleft()
             self._queued_size -= asked.size
-            doomed, self._doomed = self._doomed > 0, max(0, self._doomed - 1)
+            is_aborted, self._to_abort = self._to_abort > 0, max(0, self._to_abort - 1)
             try:
                 if asked.kind != "execute_request":
                     await self._other(asked)
-                elif doomed:
+                elif is_aborted:
                     self._answer(asked, {"status": "aborted", "execution_count": self._count})
                 else:
                     await self._execute(asked)
@@ -148,93 +156,101 @@ class Bridge(abc.ABC):
                     log.exception("kpool: a %s failed", asked.kind)
                 self._answer(asked, refusal(type(error).__name__, str(error)))
 
-    async def _other(self, asked: Asked) -> None:
+    async def _other(self, asked: Incoming) -> None:
         if asked.kind == "kernel_info_request":
             with contextlib.suppress(KernelPoolError):  # the first cell will tell of it
                 await self._attached()
             self._answer(asked, self._info())
         elif asked.kind in _FOR_THE_KERNEL:
-            asides = await self._attached()
-            session = asides.session
-            if session._state.main.kernel.exited and not session._queued:
-                async with session._turn():
-                    await session._state.ready()
-            asides.send(asked)
+            side = await self._attached()
+            await side.control.replace_dead_kernel()
+            side.send(asked)
         else:
             self._answer(asked, _unknown(asked))
 
-    async def _execute(self, asked: Asked) -> None:
+    async def _execute(self, asked: Incoming) -> None:
         code, silent = asked.content.get("code"), asked.content.get("silent") is True
-        showing = self._own = Showing(self.voice, code if isinstance(code, str) else "", asked)
+        view = self._own = CellView(self.outgoing, code if isinstance(code, str) else "", asked)
         try:
             check_cell(code)
-            asides = await self._attached()
-            session = asides.session
-            request = Request(session.policy.timeout, silent=silent)
-            result, told = await self._cell(asides, showing, str(code), request, asked)
-            reply = await self._reply(session, asked, result, told, showing)
+            side = await self._attached()
+            request = Request(side.control.session.policy.timeout, silent=silent)
+            result, told = await self._cell(side, view, str(code), request, asked)
+            reply = await self._reply(side.control, asked, result, told, view)
         except KernelPoolError as error:
-            showing.refuse(error)
-            reply = {"status": "error", **(showing.error or {})}
+            view.refuse(error)
+            reply = {"status": "error", **(view.error or {})}
         finally:
             self._own = None
         if reply["status"] != "ok" and asked.content.get("stop_on_error", True) and not silent:
             waiting = -1
             while waiting < len(self._queue):
                 waiting = len(self._queue)
-                await asyncio.sleep(_STRAGGLERS)
+                await asyncio.sleep(_FOR_LATE_CELLS)
             self.drop_queued()
-        metadata = {"started": showing.started, "status": reply["status"]}
-        self.voice.reply(asked, {**reply, "execution_count": self._count}, {"metadata": metadata})
-        showing.end()
+        metadata = {"started": view.started, "status": reply["status"]}
+        self.outgoing.reply(
+            asked, {**reply, "execution_count": self._count}, {"metadata": metadata}
+        )
+        view.end()
 
     async def _cell(
-        self, asides: Asides, showing: Showing, code: str, request: Request, asked: Asked | None
+        self,
+        side: SideMessages,
+        view: CellView,
+        code: str,
+        request: Request,
+        asked: Incoming | None,
     ) -> tuple[Result, Message]:
         """The result, and the content of the kernel's reply."""
-        session = asides.session
-        watch = Watch(functools.partial(showing.show, session), asides.overhear)
+        control = side.control
+        watch = Watch(functools.partial(view.show, control), side.overhear)
         if asked:
-            watch.asked = _for_kernel(asked, may_evaluate=not session._hooks)
-            watch.room = session.policy.output_mb * MIB
-        async with session._turn():
-            showing.begin()
-            self._running, kernel = showing, session._state.main.kernel
-            try:
-                stop = _stop_before_it_begins if showing.interrupted else None
-                result = await session._run(code, dataclasses.replace(request, watch=watch), stop)
-            finally:
+            watch.asked = _for_kernel(asked, may_evaluate=not control.hooks)
+            watch.room = control.session.policy.output_mb * MIB
+        kernel = control.kernel
+
+        def begin() -> bool:
+            nonlocal kernel
+            view.begin()
+            self._running, kernel = view, control.kernel
+            return not view.interrupted
+
+        try:
+            result = await control.run(code, dataclasses.replace(request, watch=watch), begin)
+        finally:
+            if self._running is view:
                 self._running = None
-            if session._state.main.kernel is not kernel:  # it was rolled back
-                asides.renew_widgets()
-        self._count = watch.reply.get("execution_count") or showing.count or self._count
+        if control.kernel is not kernel:  # it was rolled back
+            side.renew_widgets()
+        self._count = watch.reply.get("execution_count") or view.count or self._count
         advice = "" if request.silent else self.after_cell(code, result, watch.denied)
-        showing.explain(result, advice)
+        view.explain(result, advice)
         return result, watch.reply
 
     async def _reply(
-        self, session: AsyncSession, asked: Asked, result: Result, told: Message, showing: Showing
+        self, control: Control, asked: Incoming, result: Result, told: Message, view: CellView
     ) -> Message:
         # `sys.exit(0)` is ok to us, but the kernel's error goes on, for the client to judge.
-        if showing.error and (not result.ok or told.get("status") == "error"):
-            return {"status": "error", **showing.error}
+        if view.error and (not result.ok or told.get("status") == "error"):
+            return {"status": "error", **view.error}
         payload = [each for each in _typed(told.get("payload"), list) if isinstance(each, dict)]
         for each in payload:
             if "data" in each:
-                each["data"] = await masking.bundle(session, each["data"])
+                each["data"] = await masked_bundle(control, each["data"])
             if "text" in each:
-                each["text"] = await masking.text(session, each["text"])
+                each["text"] = await masked_text(control, each["text"])
         expressions = _typed(told.get("user_expressions"), dict)
-        if session._hooks:
+        if control.hooks:
             refused = refusal("Rejected", "hooks do not see user_expressions; use a cell")
             expressions = dict.fromkeys(
                 _typed(asked.content.get("user_expressions"), dict), refused
             )
         return {"status": "ok", "payload": payload, "user_expressions": expressions}
 
-    def _control(self, asked: Asked) -> None:
-        if asked.kind == "debug_request" and self._asides and not self._why_no_debugger():
-            self._asides.send(asked)
+    def _control(self, asked: Incoming) -> None:
+        if asked.kind == "debug_request" and self._side and not self._why_no_debugger():
+            self._side.send(asked)
         elif asked.kind == "debug_request":
             about = {
                 "request_seq": asked.content.get("seq"),
@@ -247,38 +263,37 @@ class Bridge(abc.ABC):
         else:
             self._answer(asked, _unknown(asked))
 
-    def _type_in(self, asked: Asked) -> None:
-        answer = {"status": "ok", "value": str(asked.content.get("value", ""))}
-        slots = self._asides.session._state.slots if self._asides and self._own else ()
-        for slot in (each for each in slots if each.execution):
-            slot.kernel.send("input_reply", answer, channel="stdin")
+    def _pass_input(self, asked: Incoming) -> None:
+        if self._side and self._own:
+            self._side.control.send_input(str(asked.content.get("value", "")))
 
-    def _answer(self, asked: Asked, content: Message) -> None:
-        self.voice.answer(asked, content)
+    def _answer(self, asked: Incoming, content: Message) -> None:
+        self.outgoing.answer(asked, content)
         if self._running:
-            self.voice.status("busy", self._running.parent)
+            self.outgoing.status("busy", self._running.parent)
 
     def _why_no_debugger(self) -> str:
         if self.language is not IPYKERNEL:
             return "this kernel has no debugger; add one that has with `kpool install -l ipykernel`"
-        state = self._asides and self._asides.session._state
-        if state and state.main.kernel.sandbox.name == "process" and not state.policy.network:
+        if not self._side:
+            return ""
+        control = self._side.control
+        if control.kernel.sandbox.name == "process" and not control.session.policy.network:
             return "the debugger needs a port, which the process sandbox denies; use bubblewrap"
-        hooks = self._asides.session._hooks if self._asides else ()
-        if any(getattr(hook, "required", False) for hook in hooks):
+        if any(getattr(hook, "required", False) for hook in control.hooks):
             return "the debugger would run code that a required hook had not seen"
         return ""
 
     def _info(self) -> Message:
         info = {"name": self.language.kernelspec[2]}
         banner = f"kpool: {self.language.description}"
-        if self._asides:
-            kernel = self._asides.session._state.main.kernel
+        if self._side:
+            kernel = self._side.control.kernel
             info |= kernel.language_info
             banner += f", in the {kernel.sandbox.name} sandbox"
             if kernel.sandbox.unenforced:
                 banner += f", which does not enforce: {', '.join(kernel.sandbox.unenforced)}"
-            if folders := self._asides.session.policy.write:
+            if folders := self._side.control.session.policy.write:
                 banner += f". It can change {', '.join(map(str, folders))}"
         debugs = not self._why_no_debugger()
         return {
@@ -294,7 +309,7 @@ class Bridge(abc.ABC):
         }
 
 
-def _for_kernel(asked: Asked, may_evaluate: bool) -> Message:
+def _for_kernel(asked: Incoming, may_evaluate: bool) -> Message:
     given = asked.content
     silent = given.get("silent") is True
     content = {
@@ -305,11 +320,7 @@ def _for_kernel(asked: Asked, may_evaluate: bool) -> Message:
     return {"header": asked.header, "metadata": asked.metadata, "content": content}
 
 
-async def _stop_before_it_begins(cell: CellRun) -> None:
-    cell.outcome.fail("interrupted", "the cell was interrupted before it began")
-
-
-def _unknown(asked: Asked) -> Message:
+def _unknown(asked: Incoming) -> Message:
     return refusal("NotImplementedError", f"this kernel does not take {asked.kind}")
 
 

@@ -1,33 +1,97 @@
-"""The kernel of a kernelspec: a session in its notebook's project, behind ZeroMQ."""
+"""The kernel of a kernelspec: a session in the project of its notebook, behind ZeroMQ."""
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import KernelPoolError
+from ..errors import InvalidRequest, KernelPoolError
 from ..kernels.languages import Language
+from ..kernels.launcher import policy_key
 from ..local_run import Caller, LocalRun, folder_for_copies
 from ..policy import Policy
+from ..pool.pool import AsyncPool
 from ..project import projects, settings
 from ..result import Result
 from ..sandboxes.denials import Flag
+from ..session.control import Control
 from ..session.session import AsyncSession
-from . import advice
+from ..tasks import Tasks
 from .bridge import Bridge
-from .pools import Pools
 from .sockets import Sockets
+
+_KEPT = 4  # with no session
+_MAX_SESSIONS = 10_000
 
 _IN_HOME = (
     "This notebook is in your home folder itself, which is never opened to a kernel, so it works "
     "in a private folder that a restart empties. Move it to a folder of its own."
 )
 
+_BY_FLAG = {f"--{flag}": name for name, flag in settings.FLAGS.items()}
+_NAMED = re.compile(r"\((memory_mb|disk_mb|processes|timeout)=\)")
+
+
+@dataclass(eq=False)
+class _Kept:
+    pool: AsyncPool
+    key: object
+    callers: int = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self.callers or self.pool._registry.sessions)
+
+
+class Pools:
+    """The notebooks of a project share one, until its settings change."""
+
+    def __init__(self, warm: int) -> None:
+        self._warm = warm
+        self._kept: list[_Kept] = []  # the latest used is last
+        self._closing = Tasks()
+
+    async def open(
+        self,
+        language: Language,
+        policy: Policy,
+        hooks: Sequence[str],
+        preload: Sequence[str],
+        audit: str | None,
+    ) -> AsyncSession:
+        key = (policy_key(policy.model_copy(update={"workdir": None})), [*hooks], [*preload], audit)
+        kept = next((each for each in self._kept if each.key == key), None)
+        if kept is None:
+            about = {"hooks": hooks, "preload": preload, "audit": audit, "warm": self._warm}
+            pool = AsyncPool(policy, max_sessions=_MAX_SESSIONS, **about)
+            kept = _Kept(pool, key)
+        self._kept = [*(each for each in self._kept if each is not kept), kept]
+        kept.callers += 1
+        try:
+            self.tidy()
+            return await kept.pool._open(language, policy, None, stock_key=policy.workdir or "")
+        finally:
+            kept.callers -= 1
+
+    def tidy(self) -> None:
+        idle = [each for each in self._kept if each.idle]
+        for each in idle[:-_KEPT]:
+            self._kept.remove(each)
+            self._closing.start(each.pool.close())
+
+    async def close(self) -> None:
+        while self._kept:
+            self._closing.start(self._kept.pop().pool.close())
+        await self._closing.wait()
+
 
 @dataclass(frozen=True)
-class Wishes:
+class SpecOptions:
     """What a kernelspec's command line says."""
 
     language: Language
@@ -48,7 +112,7 @@ class LocalKernel(Bridge):
 
     def __init__(
         self,
-        wishes: Wishes,
+        options: SpecOptions,
         folder: Path,
         variables: Mapping[str, str],
         sockets: Sockets,
@@ -58,9 +122,9 @@ class LocalKernel(Bridge):
         """`variables` are those that Jupyter would have given its process. It runs no cell until
         the one `before` it has ended.
         """
-        super().__init__(wishes.language, sockets.publish)
+        super().__init__(options.language, sockets.publish)
         self.stopped = asyncio.Event()
-        self._wishes, self._folder, self._variables = wishes, folder, variables
+        self._options, self._folder, self._variables = options, folder, variables
         self._sockets, self._pools = sockets, pools
         self._earlier = before and before._ending
         self._ending: asyncio.Task[None] | None = None
@@ -100,25 +164,25 @@ class LocalKernel(Bridge):
     def after_cell(self, code: str, result: Result, denied: tuple[Flag, ...]) -> str:
         notice, self._notice = self._notice, ""
         policy = self._opening.result().policy
-        said = advice.for_result(result, denied, policy, self._wishes.flags)
+        said = advice_for(result, denied, policy, self._options.flags)
         return "\n".join(filter(None, (said, notice)))
 
     async def _open(self) -> AsyncSession:
-        wishes, project = self._wishes, settings.find_project(self._folder)
-        policy, hooks = wishes.read(self._folder, project)
+        options, project = self._options, settings.find_project(self._folder)
+        policy, hooks = options.read(self._folder, project)
         given = {
             name: self._variables.get(name) for name, text in policy.env.items() if text is None
         }
         policy = policy.model_copy(update={"env": policy.env | given})
         self._notice = "" if policy.workdir else _IN_HOME
         session = await self._pools.open(
-            wishes.language, policy, hooks, wishes.preload, wishes.audit
+            options.language, policy, hooks, options.preload, options.audit
         )
         name = Path(self._variables.get("JPY_SESSION_NAME") or "kernel").name
         caller = Caller(
             frozenset(self._variables), self._folder, folder_for_copies(self._folder / name)
         )
-        session._context.safeguards.local_run = LocalRun(caller, policy, interactive=True)
+        Control(session).compare_with(LocalRun(caller, policy, interactive=True))
         return session
 
     async def _end(self) -> None:
@@ -126,8 +190,47 @@ class LocalKernel(Bridge):
         await asyncio.wait([self._opening])
         closing = None
         with contextlib.suppress(asyncio.CancelledError, KernelPoolError):
-            closing = self._opening.result()._begin_closing()
+            closing = Control(self._opening.result()).begin_closing()
         await self.close()
         if waits := [each for each in (closing, self._earlier) if each]:
             await asyncio.wait(waits)
         self._pools.tidy()
+
+
+def advice_for(
+    result: Result, denied: tuple[Flag, ...], policy: Policy, flags: Mapping[str, Any]
+) -> str:
+    """`flags` are the kernelspec's own, which no setting overrides."""
+    wanted: dict[str, Any] = {}
+    for flag, *values in denied:
+        name = _BY_FLAG[flag]
+        if name in ("read", "write") and not os.path.exists(values[0]):
+            continue  # with such a line, no kernel would start
+        wanted[name] = [*wanted.get(name, ()), *values] if values else True
+    if not wanted and not result.ok and (named := _NAMED.search(result.message)):
+        name = named[1]
+        if limit := getattr(policy, name):
+            wanted[name] = round(2 * limit) or 1
+            if name in flags:
+                flag = f"--{settings.FLAGS[name]} {wanted[name]}"
+                return f"This kernel has its own limit: run `kpool install` again with {flag}."
+    if not wanted:
+        return ""
+    present: dict[str, Any] = {}
+    with contextlib.suppress(InvalidRequest):
+        present = settings.from_user_file()
+    lines = "".join(f"\n    {_line(name, value, present)}" for name, value in wanted.items())
+    replacing = ", in place of what it has for that" if present.keys() & wanted else ""
+    if "env" in wanted:
+        lines += f"\nOr, if it is to be absent:\n    {_line('unset', wanted['env'], present)}"
+    return f"Put this in {settings.user_file()}{replacing}, and restart the kernel:{lines}"
+
+
+def _line(name: str, value: Any, present: Mapping[str, Any]) -> str:
+    if name == "env":  # a value there may be a secret, and must not land in the notebook
+        kept = present.get(name, {}).items()
+        value = [*(key if text is None else f"{key}=..." for key, text in kept), *value]
+    elif isinstance(value, list):
+        value = [*map(str, present.get(name, ())), *value]
+    value = [*dict.fromkeys(value)] if isinstance(value, list) else value
+    return f"{name} = {json.dumps(value, ensure_ascii=False)}"

@@ -1,22 +1,22 @@
 """A session of a gateway. Each method is that of `Session`, as a request."""
 
 import contextlib
+import functools
 import inspect
 import os
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast, overload
 from urllib.parse import quote
 
 from ..errors import Closed, InvalidRequest, KernelPoolError
 from ..formats import notebook_file
 from ..policy import Policy
 from ..result import Output, Result
-from ..service import carrying
+from ..service.methods import CheckpointInfo, Method, pack, readable, timeout_to_send, unpack
 from ..session.race import Combine, Race, Rules, Score, Select
-from ..session.run import check_cell, time_limit
-from ..session.session import QUEUE_TIMEOUT
+from ..session.run import check_cell
+from ..session.session import QUEUE_TIMEOUT, AsyncSession
 from ..session.values import Merge
 from ..workdir import transfer
 from ..workdir.transfer import StrPath
@@ -26,13 +26,16 @@ if TYPE_CHECKING:
 
     from .pool import RemotePool
 
-_POLL = 20
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_POLL = 20  # seconds that one request waits for news of a cell
 
 
 class RemoteCheckpoint:
-    def __init__(self, session: "RemoteSession", number: int, left_behind: list[str]) -> None:
-        self.number, self.left_behind = number, tuple(left_behind)
-        self._session = session
+    def __init__(self, session: "RemoteSession", info: CheckpointInfo) -> None:
+        self.number, self.left_behind = info.number, tuple(info.left_behind)
+        self._session, self._session_id = session, session.id
 
     def release(self) -> None:
         with contextlib.suppress(Closed):
@@ -42,6 +45,27 @@ class RemoteCheckpoint:
         return f"<Checkpoint {self.number}>"
 
 
+def _remote(
+    function: Callable[Concatenate[AsyncSession, P], Awaitable[T]],
+) -> Callable[Concatenate["RemoteSession", P], T]:
+    """A method of `AsyncSession` as a request. `service/methods.py` says how it travels."""
+    method = Method(function)
+
+    @functools.wraps(function)
+    def call(self: "RemoteSession", /, *arguments: P.args, **keywords: P.kwargs) -> Any:
+        given = method.signature.bind(*arguments, **keywords).arguments
+        path, body = method.request(self, given, self._pool._rich)
+        if method.opens_session:
+            return self._pool._open(
+                f"{self._path}/{path}", body, given.get("timeout", QUEUE_TIMEOUT)
+            )
+        rich = _rich() if method.returns is Any else None
+        result = method.result(self._call(method.verb, f"/{path}", body, rich=rich), self.policy)
+        return RemoteCheckpoint(self, result) if isinstance(result, CheckpointInfo) else result
+
+    return call
+
+
 class RemoteSession:
     def __init__(self, pool: "RemotePool", info: dict[str, Any], policy: Policy) -> None:
         self.id: str = info["id"]
@@ -49,7 +73,17 @@ class RemoteSession:
         self.language: str = info["language"]
         self.read_only: bool = info["read_only"]
         self.policy = policy
-        self._pool, self._wire, self._path = pool, pool._wire, f"/api/sessions/{self.id}"
+        self._pool, self._http, self._path = pool, pool._http, f"/api/sessions/{self.id}"
+
+    get = _remote(AsyncSession.get)
+    set = _remote(AsyncSession.set)
+    call = _remote(AsyncSession.call)
+    fork = cast(Callable[..., "RemoteSession"], _remote(AsyncSession.fork))
+    checkpoint = _remote(AsyncSession.checkpoint)
+    rollback = _remote(AsyncSession.rollback)
+    merge: Callable[..., Merge] = _remote(AsyncSession.merge)
+    pin = _remote(AsyncSession.pin)
+    restart = _remote(AsyncSession.restart)
 
     @property
     def closed(self) -> bool:
@@ -86,15 +120,18 @@ class RemoteSession:
         if inspect.iscoroutinefunction(on_output):
             raise InvalidRequest("on_output must be a plain function")
         handle = os.urandom(12).hex()
-        body = {"id": handle, "session": self.id, "code": code, "stdin": stdin}
-        body |= {
-            "timeout": self._limit(timeout),
+        body = {
+            "id": handle,
+            "session": self.id,
+            "code": code,
+            "stdin": stdin,
+            "timeout": timeout_to_send(timeout, self.policy),
             "atomic": bool(atomic),
             "replay": bool(replay),
         }
         after = 0 if on_output else None
         try:
-            state = self._wire.insist("POST", "/api/cells", body, _POLL, after=after)
+            state = self._http.call_with_retries("POST", "/api/cells", body, _POLL, after=after)
             while True:
                 if on_output:
                     for output in state["outputs"]:
@@ -102,47 +139,13 @@ class RemoteSession:
                 if state["result"]:
                     return Result.model_validate(state["result"])
                 after = state["next"] if on_output else None
-                state = self._wire.insist("GET", f"/api/cells/{handle}", None, _POLL, after=after)
+                state = self._http.call_with_retries(
+                    "GET", f"/api/cells/{handle}", None, _POLL, after=after
+                )
         except BaseException:
             with contextlib.suppress(KernelPoolError):
-                self._wire.call("DELETE", f"/api/cells/{handle}")
+                self._http.call("DELETE", f"/api/cells/{handle}")
             raise
-
-    def get(self, name: str) -> Any:
-        return self._value(self._call("GET", f"/values/{_quoted(name)}", rich=_rich()), "get")
-
-    def set(self, name: str, value: Any) -> None:
-        body = carrying.pack(value, self._pool._rich, f"set {name!r}")
-        self._call("PUT", f"/values/{_quoted(name)}", body)
-
-    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-        packed = carrying.pack([[*arguments], keywords], self._pool._rich, f"call {name!r}")
-        given = dict(zip(("arguments", "keywords"), packed["value"], strict=True))
-        body = {"name": name, **given, "buffers": packed["buffers"]}
-        return self._value(self._call("POST", "/call", body, rich=_rich()), "call")
-
-    def fork(
-        self,
-        *,
-        name: str | None = None,
-        read_only: bool = False,
-        reseed: bool = False,
-        replay: bool = False,
-        timeout: float | None = QUEUE_TIMEOUT,
-    ) -> "RemoteSession":
-        how = {"read_only": bool(read_only), "reseed": bool(reseed), "replay": bool(replay)}
-        return self._pool._open(f"{self._path}/fork", {"name": name, **how}, timeout)
-
-    def checkpoint(self, *, replay: bool = False) -> RemoteCheckpoint:
-        made = self._call("POST", "/checkpoints", {"replay": bool(replay)})
-        return RemoteCheckpoint(self, made["number"], made["left_behind"])
-
-    def rollback(self, checkpoint: RemoteCheckpoint) -> None:
-        if not isinstance(checkpoint, RemoteCheckpoint) or checkpoint._session.id != self.id:
-            raise InvalidRequest(
-                f"{checkpoint!r:.80} is not a checkpoint of this session; use its checkpoint()"
-            )
-        self._call("POST", "/rollback", {"checkpoint": checkpoint.number})
 
     def race(
         self,
@@ -157,47 +160,32 @@ class RemoteSession:
     ) -> Race:
         """Functions for `score` and `merge` run here."""
         Rules(paths, select, score, merge, adopt, replay)
-        body = {"paths": dict(paths), "select": select, "timeout": self._limit(timeout)}
-        body |= {
+        body = {
+            "paths": dict(paths),
+            "select": select,
             "score": callable(score) or score,
             "merge": "by_name" if callable(merge) else merge,
+            "adopt": bool(adopt),
+            "timeout": timeout_to_send(timeout, self.policy),
+            "replay": bool(replay),
         }
-        body |= {"adopt": bool(adopt), "replay": bool(replay)}
         answer = self._call("POST", "/race", body, rich=_rich())
         while callable(score) and "question" in answer:
             path = f"/race/{answer['question']}"
             try:
                 given = score(Result.model_validate(answer["result"]))
-                encoded = carrying.pack(given, (), "send the score")["value"]
+                encoded = pack({"score": given}, (), "send the score")["score"]
             except BaseException:
                 self._call("DELETE", path)
                 raise
             answer = self._call("POST", path, {"score": encoded})
         results = {name: Result.model_validate(each) for name, each in answer["results"].items()}
-        scores = self._value({"value": answer["scores"], "buffers": []}, "race")
-        value = self._value(answer, "race")
+        scores, value = unpack(answer, ["scores", "value"], self.policy, "race").values()
         return Race(answer["winner"], results, scores, merge(value) if callable(merge) else value)
-
-    def merge(
-        self, other: "RemoteSession", names: Iterable[str], *, overwrite: bool = True
-    ) -> Merge:
-        if not (isinstance(other, RemoteSession) and isinstance(names, Iterable)):
-            raise InvalidRequest("merge(other, names): other must be another session of this pool")
-        listed = [names] if isinstance(names, str) else [*names]
-        body = {"other": other.id, "names": listed, "overwrite": bool(overwrite)}
-        merged = self._call("POST", "/merge", body)
-        return Merge(merged["copied"], merged["conflicts"])
-
-    def pin(self, pinned: bool = True) -> None:
-        """A pinned session is not closed for being idle."""
-        self._call("POST", "/pin", {"pinned": bool(pinned)})
 
     def interrupt(self) -> None:
         with contextlib.suppress(Closed):
             self._call("POST", "/interrupt")
-
-    def restart(self) -> None:
-        self._call("POST", "/restart")
 
     def close(self) -> None:
         with contextlib.suppress(Closed):
@@ -216,7 +204,7 @@ class RemoteSession:
     def download(self, name: StrPath, to: StrPath) -> Path: ...
     def download(self, name: StrPath, to: StrPath | None = None) -> bytes | Path:
         name = transfer.checked(name)
-        with self._wire.stream(
+        with self._http.stream(
             "GET", f"{self._path}/files/{quote(name, errors='replace')}"
         ) as answer:
             if to is None:
@@ -229,7 +217,7 @@ class RemoteSession:
         """Only while it is open."""
         import nbformat
 
-        with self._wire.stream("GET", f"{self._path}/notebook") as answer:
+        with self._http.stream("GET", f"{self._path}/notebook") as answer:
             notebook: Any = nbformat.from_dict(notebook_file.parse(answer.read()))
         if path is not None:
             notebook_file.write(notebook, Path(path).parent.resolve() / Path(path).name)
@@ -242,7 +230,7 @@ class RemoteSession:
         self.close()
 
     def _call(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        return self._wire.call(method, f"{self._path}{path}", body, **query)
+        return self._http.call(method, f"{self._path}{path}", body, **query)
 
     def _info(self) -> dict[str, Any]:
         """Empty once it is closed."""
@@ -255,22 +243,9 @@ class RemoteSession:
         found = []
         for each in filter(None, ids):
             with contextlib.suppress(Closed):
-                found.append(self._pool._wrap(self._wire.call("GET", f"/api/sessions/{each}")))
+                found.append(self._pool._wrap(self._http.call("GET", f"/api/sessions/{each}")))
         return found
-
-    def _limit(self, timeout: float | None) -> float | None:
-        """JSON has no infinity, and the server is to refuse it if the session has a limit."""
-        return time_limit(timeout, self.policy) or (self.policy.timeout and sys.float_info.max)
-
-    def _value(self, answer: dict[str, Any], action: str) -> Any:
-        return carrying.unpack(answer["value"], answer["buffers"], self.policy.memory_mb, action)
 
 
 def _rich() -> str:
-    return ",".join(carrying.readable())
-
-
-def _quoted(name: str) -> str:
-    if not isinstance(name, str):
-        raise InvalidRequest(f"a name must be text, not {type(name).__name__}")
-    return quote(name, safe="", errors="replace").replace(".", "%2E")
+    return ",".join(readable())

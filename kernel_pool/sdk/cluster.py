@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import cluster
-from ..cluster import parcels
+from ..cluster import shipping
 from ..policy import Policy
 from ..pool.pool import AsyncPool
 from ..project import projects
 from ..tasks import in_thread
 
 if TYPE_CHECKING:
-    from ..cluster.client import Cluster
+    from ..cluster.connection import Cluster
 
 Start = Callable[[Path, AsyncPool, int], Callable[[Any], Awaitable[Any]]]
 
@@ -31,13 +31,13 @@ async def on_cluster(
     `WorkerLost`. `start` and the tasks are pickled, and a task must hold no secret.
     """
     cluster.require()
-    from ..cluster.client import connected
+    from ..cluster.connection import connected
 
     env = {
         name: os.environ.get(name) if text is None else text for name, text in policy.env.items()
     }
     opener = _Opener(start, policy.model_copy(update={"env": env}))
-    sent = [(folder.name, await in_thread(parcels.pack, folder, lambda _: False, {}))]
+    sent = [(folder.name, await in_thread(shipping.pack, folder, lambda _: False, {}))]
     async with connected(address, sent, opener, None in policy.env.values()) as connection:
         yield connection
 

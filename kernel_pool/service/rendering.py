@@ -1,12 +1,17 @@
-"""Outputs as plain text, with the images beside it."""
+"""Outputs as plain text with images beside it, for agents and for the status page."""
 
 import base64
+import itertools
 import json
 import re
+import time
+from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 from ..formats.terminal import inert
-from ..result import Output
+from ..result import Output, Result
+from ..session.session import AsyncSession
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _RETURNS = re.compile(r"(\r+)")
@@ -17,6 +22,10 @@ _SIGNATURES = {
 }
 _AS_TEXT = ("text/markdown", "text/plain", "text/latex", "text/html")
 _ONLY_A_NAME = re.compile(r"<[\w.]+ (object|at 0x)[^\n]*>")
+
+_KEPT = 50
+_TEXT = 2000
+_IMAGE = 400_000
 
 
 @dataclass(frozen=True)
@@ -111,3 +120,33 @@ def _as_text(bundle: dict[str, str]) -> str:
     texts += [json.dumps(bundle["application/json"])] if "application/json" in bundle else []
     telling = (text for text in texts if not _ONLY_A_NAME.fullmatch(text))
     return next(telling, texts[0] if texts else f"[{', '.join(bundle)}]")
+
+
+class Recent:
+    def __init__(self) -> None:
+        self._cells: deque[dict[str, Any]] = deque(maxlen=_KEPT)
+        self._numbers = itertools.count(1)
+
+    def add(self, session: AsyncSession, code: str, result: Result) -> None:
+        outputs = result.outputs
+        page = Page(each_at_most=_TEXT)
+        for output in outputs if len(outputs) <= 20 else [*outputs[:10], *outputs[-10:]]:
+            page.add(output)
+        small = (image for image in page.images if len(image.data) <= _IMAGE)
+        cell = {
+            "number": next(self._numbers),
+            "time": time.time(),
+            "session": session.id,
+            "name": session.name,
+            "language": session.language,
+            "code": code[:_TEXT].encode(errors="replace").decode(),
+            "status": result.status,
+            "message": result.message[:_TEXT],
+            "wall_ms": result.usage.wall_ms,
+            "text": page.text[-_TEXT:],
+            "images": [{"mime": each.mime, "data": each.data} for each in small][-1:],
+        }
+        self._cells.append(cell)
+
+    def after(self, number: int) -> list[dict[str, Any]]:
+        return [cell for cell in self._cells if cell["number"] > number]

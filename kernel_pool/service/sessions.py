@@ -1,25 +1,129 @@
 """The sessions of a server: found by id or name, bounded, and closed when idle."""
 
 import asyncio
+import functools
+import inspect
 import re
+import tarfile
+import tempfile
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
-from ..errors import InvalidRequest, KernelPoolError, PoolBusy
+from ..errors import InvalidRequest, KernelPoolError, KernelStartError, PoolBusy
+from ..formats import requirements
+from ..inside.protocol import Message
+from ..jupyter.bridge import Bridge
 from ..policy import Policy
 from ..pool.pool import AsyncPool, check_same
+from ..result import Result
+from ..sandboxes.denials import Flag
+from ..session.control import Control
 from ..session.session import AsyncSession
-from ..tasks import Tasks
-from .hosted import Hosted
+from ..tasks import Tasks, in_thread
+from .methods import Method
 from .names import Names
-from .recent import Recent
-from .refusals import Draining, NotFound
-from .tightening import tightened
+from .refusals import Draining, NotFound, narrowed
+from .rendering import Recent
+
+if TYPE_CHECKING:
+    from .service import Job
+
+
+MAX_CALLS = 64
 
 _ID = re.compile(r"[0-9a-f]{16}")
 _FOR_A_CLOSE = 5  # seconds that a new session waits for the place of one that is closing
 _CULLED_KEPT = 1000
+_CLOSED = "the session has been closed; open another"
 _LOST = "ended when its server stopped or found it idle, and its state is lost"
+
+
+class Viewer(Protocol):
+    """What passes a session's Jupyter messages on to front ends."""
+
+    @property
+    def connections(self) -> int: ...
+
+    def publish(self, message: Message) -> None: ...
+
+    def dismiss(self) -> None:
+        """The session has closed."""
+
+
+class Hosted(Bridge):
+    """A session of a server. Any client may reach it, and many front ends may watch it."""
+
+    def __init__(self, live: AsyncSession, sessions: "Sessions") -> None:
+        self.live, self.control = live, Control(live)
+        super().__init__(self.control.language, self._publish)
+        self.viewers: list[Viewer] = []
+        self.last_used = time.time()
+        self.jobs: list[Job] = []
+        """Its cells from HTTP and MCP that have not ended."""
+        self.added: set[str] = set()
+        """The packages that joined it after its start."""
+        self._sessions = sessions
+        self._attach(live)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.control.calls or self.jobs or self.has_work)
+
+    @property
+    def watched(self) -> bool:
+        return any(each.connections for each in self.viewers)
+
+    async def session(self) -> AsyncSession:
+        self.last_used = time.time()
+        return self.live
+
+    def why_refuse(self) -> KernelPoolError | None:
+        return self._sessions.why_closed() or super().why_refuse()
+
+    def use(self) -> AsyncSession:
+        """For a call that has to wait for its turn."""
+        self._sessions.check_open()
+        if max(self.control.calls, len(self.jobs)) >= MAX_CALLS:
+            raise PoolBusy(f"{MAX_CALLS} calls are waiting for this session; let them finish")
+        self.last_used = time.time()
+        return self.live
+
+    def after_cell(self, code: str, result: Result, denied: tuple[Flag, ...]) -> str:
+        self.last_used = time.time()
+        self._sessions.recent.add(self.live, code, result)
+        return ""
+
+    async def restart(self) -> None:
+        self.drop_queued()
+        for job in self.jobs:
+            job.stop()
+        await self.live.restart()
+        self._count = 0
+
+    async def end(self) -> None:
+        """The session is closing. A cell that was running says so before its front ends go."""
+        await self.live.close()
+        if self._worker:
+            self._queue.clear()
+            await asyncio.wait([self._worker], timeout=1)
+        await self.close()
+        self.outgoing.status("dead", {})
+        for each in [*self.viewers]:
+            each.dismiss()
+
+    def _publish(self, message: Message) -> None:
+        for each in self.viewers:
+            each.publish(message)
+
+
+# The methods that do not wait for the session's turn, and what a server calls for each.
+_AT_ONCE: dict[str, Callable[..., Any]] = {
+    "interrupt": Hosted.interrupt,
+    "restart": Hosted.restart,
+    "pin": lambda hosted, pinned: hosted.live.pin(pinned),
+}
 
 
 class Sessions:
@@ -56,7 +160,7 @@ class Sessions:
         self, language: str | None, name: str | None = None, asked: Policy | None = None
     ) -> Hosted:
         """A new session, or the live one of that name or id."""
-        policy = asked and tightened(self.pool.policy, asked, self.allow_packages)
+        policy = asked and narrowed(self.pool.policy, asked, self.allow_packages)
         if name is not None and _ID.fullmatch(name):
             check_same((found := self.find(name)).live, language, policy)
             return found
@@ -64,16 +168,21 @@ class Sessions:
             lambda wait: self.pool.session(language, name=name, policy=policy, timeout=wait), name
         )
 
-    async def fork(self, parent: Hosted, name: str | None, **how: bool) -> Hosted:
-        if name is not None and _ID.fullmatch(name):
+    async def call(self, hosted: Hosted, method: Method, given: inspect.BoundArguments) -> Any:
+        """Call a method of a session for a client. A session that it opens comes as a `Hosted`."""
+        if instead := _AT_ONCE.get(method.name):
+            outcome = instead(hosted, *given.args, **given.kwargs)
+            return outcome and await outcome
+        call = functools.partial(method.function, hosted.use(), *given.args, **given.kwargs)
+        if not method.opens_session:
+            return await call()
+        if (name := given.arguments["name"]) is not None and _ID.fullmatch(name):
             raise InvalidRequest(f"{name!r} looks like a session's id; choose another name")
-        live = parent.use()
-        return await self._host(lambda wait: live.fork(name=name, timeout=wait, **how), name)
+        return await self._host(lambda wait: call(timeout=wait), name)
 
     def close(self, hosted: Hosted) -> Awaitable[None]:
         """Its name is free at once. Await this to know that its processes are gone."""
-        hosted.live._state.why_closed = NotFound, "the session has been closed; open another"
-        closing = hosted.live._begin_closing()
+        closing = hosted.control.begin_closing((NotFound, _CLOSED))
         if self._hosted.pop(hosted.live.id, None):
             self.names.forget(hosted.live.name)
             self._ending.start(hosted.end())
@@ -142,7 +251,7 @@ class Sessions:
             del self._culled[name]
             why = self._why_culled()
         if why and hosted.live.parent is None:
-            hosted.live._state.main.loss = f"An earlier session of this name {why}"
+            hosted.control.report_loss(f"An earlier session of this name {why}")
 
     def _cull(self, hosted: Hosted) -> None:
         self.culled += 1
@@ -154,3 +263,43 @@ class Sessions:
 
     def _why_culled(self) -> str:
         return f"was closed after {self.idle_timeout:g} s idle, and its state is lost"
+
+
+async def add_packages(sessions: Sessions, hosted: Hosted, asked: Policy) -> None:
+    """They are fetched as for a new session, and copied to where `%pip` would put them."""
+    live = hosted.use()
+    policy = narrowed(live.policy, asked, sessions.allow_packages)
+    new = set(policy.packages) - set(live.policy.packages) - hosted.added
+    if not new:
+        return
+    is_python = hosted.control.kernel.forked_python and not any(map(requirements.for_deno, new))
+    if not is_python or policy._in_image:
+        raise InvalidRequest(
+            "only Python packages can join a Python session that is open; name a new session"
+        )
+    wanted = (*policy.packages, *sorted(hosted.added - set(policy.packages)))
+    launcher = sessions.pool._launcher
+    _, added = await launcher.describe(
+        hosted.language, policy.model_copy(update={"packages": wanted})
+    )
+    assert added.python is not None
+    with tempfile.TemporaryFile() as archive:
+        await in_thread(_pack, added.python, archive)
+        try:
+            done = await hosted.control.add_packages(archive)
+        except OSError as error:
+            raise KernelStartError(_failed(error.strerror)) from None
+    if done.status != "ok":
+        raise KernelStartError(_failed(done.message))
+    hosted.added |= new
+
+
+def _pack(folder: Path, archive: IO[bytes]) -> None:
+    """A build may have left links. They are stored as links, and not followed."""
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.add(folder, ".")
+    archive.seek(0)
+
+
+def _failed(why: str | None) -> str:
+    return f"the packages could not be copied in ({why}); name a new session, which needs no copy"

@@ -8,9 +8,8 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ..errors import Closed, InvalidRequest
 from ..policy import Policy
@@ -105,11 +104,19 @@ class Portal:
 def _blocking(
     method: Callable[Concatenate[AsyncSession, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Session", P], T]:
+    """The blocking form of a method. A `Session` among its arguments is passed as the async one."""
+
     @functools.wraps(method)
     def call(self: "Session", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return self._portal.call(lambda _: method(self._session, *arguments, **keywords))
+        named = {name: _unwrapped(value) for name, value in keywords.items()}
+        bound = functools.partial(method, self._session, *map(_unwrapped, arguments), **named)
+        return self._portal.call(lambda _: bound())
 
     return call
+
+
+def _unwrapped(argument: Any) -> Any:
+    return argument._session if isinstance(argument, Session) else argument
 
 
 def _opening(
@@ -151,10 +158,12 @@ class Session:
     checkpoint = _blocking(AsyncSession.checkpoint)
     rollback = _blocking(AsyncSession.rollback)
     race = _blocking(AsyncSession.race)
+    merge: Callable[..., Merge] = _blocking(AsyncSession.merge)
     pin = _blocking(AsyncSession.pin)
     interrupt = _blocking(AsyncSession.interrupt)
     restart = _blocking(AsyncSession.restart)
     upload = _blocking(AsyncSession.upload)
+    download = _blocking(AsyncSession.download)
 
     @property
     def parent(self) -> "Session | None":
@@ -192,25 +201,10 @@ class Session:
             on_output,
         )
 
-    def merge(self, other: "Session", names: Iterable[str], *, overwrite: bool = True) -> Merge:
-        """Copy variables from `other`. See `AsyncSession.merge`."""
-        source: Any = getattr(other, "_session", None)
-        return self._portal.call(lambda _: self._session.merge(source, names, overwrite=overwrite))
-
     def close(self) -> None:
         """End the kernel and delete the private folders. A running cell raises `Closed`."""
         with contextlib.suppress(Closed):
             self._portal.call(lambda _: self._session.close())
-
-    @overload
-    def download(self, name: StrPath) -> bytes: ...
-    @overload
-    def download(self, name: StrPath, to: StrPath) -> Path: ...
-    def download(self, name: StrPath, to: StrPath | None = None) -> bytes | Path:
-        """A file of the working folder as bytes, or saved at `to`, a host file or folder."""
-        if to is None:
-            return self._portal.call(lambda _: self._session.download(name))
-        return self._portal.call(lambda _: self._session.download(name, to))
 
     def to_notebook(self, path: StrPath | None = None) -> "NotebookNode":
         """The cells so far, with their outputs, also saved at `path` if one is given."""

@@ -157,10 +157,11 @@ class AsyncSession:
         replay: bool = False,
         timeout: float | None = QUEUE_TIMEOUT,
     ) -> "AsyncSession":
-        """A new session with a copy of this one's state, in the same sandbox.
+        """A new session with a copy of this one's state. The two share a sandbox and its files.
 
         With `read_only` it cannot change files. With `reseed` its random numbers differ. `replay`
-        lets a kernel that cannot fork run its cells again. `timeout` is for the pool's queue.
+        lets a kernel that cannot fork, such as Deno's, run its cells again, which may change files
+        again. `timeout` is for the pool's queue.
         """
         how = ForkOptions(read_only=bool(read_only), reseed=bool(reseed))
 
@@ -171,12 +172,16 @@ class AsyncSession:
             return await self._registry.open(start, timeout, name, (*self._ancestors, self.id))
 
     async def checkpoint(self, *, replay: bool = False) -> Checkpoint:
-        """Save the present state, apart from files, so that `rollback` can return to it."""
+        """Save the present state, apart from files, so that `rollback` can return to it. Past
+        the pool's limit, 16 by default, the checkpoint that was unused for longest is dropped.
+
+        `replay` lets a kernel that cannot fork, such as Deno's, run its cells again.
+        """
         async with self._turn():
             return await self._context.checkpoints.add(self._state, replay)
 
     async def rollback(self, checkpoint: Checkpoint) -> None:
-        """Go back, or forward, to one of this session's checkpoints. They all stay."""
+        """Go back, or forward, to a checkpoint of this session, even after a crash. All stay."""
         async with self._turn():
             in_a_cell = self._lender is not None  # which is still adding to the log
             await self._context.checkpoints.roll_back(self._state, checkpoint, keep_log=in_a_cell)
@@ -223,7 +228,7 @@ class AsyncSession:
             return await Values(self._context).merge(Values(other._context), chosen, overwrite)
 
     async def pin(self, pinned: bool = True) -> None:
-        """A pinned session is never evicted."""
+        """A pinned session is never evicted, and a server does not close it for being idle."""
         self._state.check_open()
         self._owner._pinned = bool(pinned)
 

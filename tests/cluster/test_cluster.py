@@ -16,8 +16,8 @@ import pytest
 
 from checkouts import command, project, snapshot
 from kernel_pool import Policy
-from kernel_pool.cluster import batch, client, parcels
-from kernel_pool.cluster.homes import Home, Sender
+from kernel_pool.cluster import batch, connection, shipping
+from kernel_pool.cluster.shipping import Home, Sender
 from kernel_pool.project import settings
 from kernel_pool.runner.job import Job
 from kernel_pool_extensions import Workspace, evolve
@@ -271,7 +271,7 @@ def test_a_file_that_two_workers_change_fails_the_run_and_each_version_is_kept(d
 
 def test_a_removal_does_not_lose_what_another_worker_wrote(tmp_path):
     project(tmp_path, {"a": "old", "b": "old"})
-    home, new = Home(tmp_path, parcels.stamps(tmp_path, lambda _: False), ()), (b"new", 0o644)
+    home, new = Home(tmp_path, shipping.stamps(tmp_path, lambda _: False), ()), (b"new", 0o644)
     assert not home.take({"a": None, "b": new}, Sender("first", "one", 0, 0)).clashes
     assert len(home.take({"a": new, "b": None}, Sender("second", "two", 0, 0)).clashes) == 2
     assert [(tmp_path / each).read_text() for each in ("a.from-worker", "b")] == ["new", "new"]
@@ -457,10 +457,10 @@ def test_what_comes_back_stays_in_the_project_and_out_of_git_and_environments(tm
     ]
     before = snapshot(tmp_path)
     assert (
-        parcels.write(root, dict.fromkeys(names, (b"x", 0o644))) == names
+        shipping.write(root, dict.fromkeys(names, (b"x", 0o644))) == names
         and snapshot(tmp_path) == before
     )
-    parcels.unpack(parcels.pack(root, lambda _: False, {}), tmp_path / "copy")
+    shipping.unpack(shipping.pack(root, lambda _: False, {}), tmp_path / "copy")
     assert sorted(os.listdir(tmp_path / "copy")) == ["a.txt", "link"]
 
 
@@ -473,7 +473,7 @@ def test_what_comes_back_stays_in_the_project_and_out_of_git_and_environments(tm
     ],
 )
 def test_a_run_that_cannot_begin_says_why(tmp_path, monkeypatch, flags, code, said):
-    monkeypatch.setattr(client, "PATIENCE", 0)
+    monkeypatch.setattr(connection, "PATIENCE", 0)
     status, text = command(
         "run", notebook(tmp_path / "a.ipynb", "1"), "--scheduler", *flags, cwd=tmp_path
     )

@@ -15,7 +15,7 @@ from websockets.exceptions import InvalidStatus
 import kernel_pool as kp
 from front_doors import TOKEN, Socket, gateway
 from kernel_pool.cli.main import main
-from kernel_pool.service.hosted import MAX_CALLS
+from kernel_pool.service.sessions import MAX_CALLS
 from support import PATIENCE, descendants, running, wait_for
 
 pytestmark = pytest.mark.xdist_group("gateway")

@@ -10,8 +10,8 @@ from jupyter_server.services.kernels.connection import base as jupyters
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from front_doors import TOKEN, Ran, Socket, flaky_line, jupyter, request
+from kernel_pool.gateway.channels import Outbox
 from kernel_pool.gateway.frames import V1, Packed
-from kernel_pool.gateway.outbox import Outbox
 from support import PATIENCE, wait_for
 
 pytestmark = pytest.mark.xdist_group("gateway")

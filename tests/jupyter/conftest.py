@@ -19,8 +19,8 @@ def kernelspecs(tmp_path_factory, site):
         install("-l", "python", "--name", "hooked", "--hook", "watchful", "--max-output", 0.1)
         install("-l", "python", "--name", "alone", "--standalone")
         yield
-        home = provisioner._home(os.getpid())
-        asyncio.run_coroutine_threadsafe(home.pools.close(), home.loop).result()
+        thread = provisioner._kernel_thread(os.getpid())
+        asyncio.run_coroutine_threadsafe(thread.pools.close(), thread.loop).result()
 
 
 @pytest.fixture(scope="module")

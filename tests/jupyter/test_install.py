@@ -7,7 +7,7 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 
 from front_doors import install
-from kernel_pool.cli.kernel import wishes_of_spec
+from kernel_pool.cli.kernel import options_of_spec
 from kernel_pool.cli.main import main
 from kernel_pool.kernels import languages
 from support import tool_python
@@ -43,9 +43,9 @@ def test_it_keeps_the_policy_and_says_what_the_kernels_reach(tmp_path, capsys, m
         assert fact in said
     assert "s3cret" not in said
     monkeypatch.chdir("/")
-    wishes = wishes_of_spec(KernelSpecManager().get_kernel_spec("kpool-sql").argv)
-    policy, _ = wishes.read(tmp_path, tmp_path)
-    assert (wishes.language.name, wishes.preload, policy.write) == ("sql", ("json",), ())
+    options = options_of_spec(KernelSpecManager().get_kernel_spec("kpool-sql").argv)
+    policy, _ = options.read(tmp_path, tmp_path)
+    assert (options.language.name, options.preload, policy.write) == ("sql", ("json",), ())
     assert (policy.read, policy.env) == ((tmp_path, tmp_path / "my {data}"), {"KEY": "s3cret"})
     assert (policy.memory_mb, policy.timeout, policy.allow_hosts) == (300, None, ("example.org",))
 

@@ -88,7 +88,7 @@ def test_a_cell_fails_where_a_stock_kernel_would_have_gone_otherwise(project, ca
 
 def test_a_restart_is_warm_and_forgets_the_state_after_flushing_files(python, project):
     python.run("x = 1; file = open('unflushed', 'w'); file.write('kept')")
-    pool = provisioner._home(os.getpid()).pools._kept[-1].pool
+    pool = provisioner._kernel_thread(os.getpid()).pools._kept[-1].pool
     wait_for(lambda: all(pool._stocks.values()))
     hits = pool.stats().warm_hits
     python.manager.restart_kernel()

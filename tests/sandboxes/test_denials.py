@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import kernel_pool as kp
-from kernel_pool.jupyter import advice
+from kernel_pool.jupyter import local
 from kernel_pool.project import settings
 from kernel_pool.sandboxes import denials
 from support import PATIENCE, kpool, notebook
@@ -60,7 +60,7 @@ def test_a_path_in_the_private_home_is_advised_by_the_hosts_name(python):
 def test_jupyter_is_given_no_line_with_a_placeholder(python):
     result = python.run("import not_installed_anywhere")
     assert "(packages=)" in result.message
-    assert advice.for_result(result, (), kp.Policy(timeout=PATIENCE), {}) == ""
+    assert local.advice_for(result, (), kp.Policy(timeout=PATIENCE), {}) == ""
 
 
 def test_a_project_cannot_grant_itself_what_the_host_runs(tmp_path, caplog):

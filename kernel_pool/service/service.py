@@ -1,4 +1,4 @@
-"""Cells that go on while their client is away, and are kept for it to come back to."""
+"""`Service`: the sessions of a server, and the cells that run on while their client is away."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,18 @@ import dataclasses
 import logging
 import os
 import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import KernelPoolError
+from ..pool.pool import AsyncPool
 from ..result import Output, Result
-from ..session.run import Request, time_limit
-from .hosted import Hosted
-from .refusals import Forbidden, NotFound
-from .sessions import Sessions
+from ..session.run import Request
+from ..tasks import Tasks
+from .names import Names
+from .refusals import NotFound, within_limit
+from .sessions import Hosted, Sessions
 
 log = logging.getLogger("kernel_pool")
 
@@ -21,13 +25,7 @@ KEPT_FOR = 900
 _MOST = 1000
 _MOST_SIZE = 128 << 20
 
-
-def within_limit(hosted: Hosted, timeout: float | None) -> float | None:
-    """A client's timeout cannot be longer than the session's."""
-    most = hosted.live.policy.timeout
-    if most and timeout and timeout > most:
-        raise Forbidden(f"this timeout would loosen the session's policy; ask for {most:g} at most")
-    return time_limit(timeout, hosted.live.policy)
+_TO_COLLECT = 1  # seconds that a server which is stopping gives a client to fetch a result
 
 
 class Job:
@@ -45,12 +43,12 @@ class Job:
         self._news = asyncio.Event()
         hosted.jobs.append(self)
         request = dataclasses.replace(request, on_output=self._add)
-        self.task = asyncio.create_task(hosted.run(hosted.live, code, request))
+        self.task = asyncio.create_task(hosted.run(code, request))
         self.task.add_done_callback(self._finish)
 
     @property
     def has_begun(self) -> bool:
-        return self.hosted.live._holder is self.task
+        return self.hosted.control.has_turn(self.task)
 
     async def wait(self, seconds: float | None, outputs_seen: int | None = None) -> None:
         """Until it ends, or has more outputs than were seen."""
@@ -72,7 +70,7 @@ class Job:
     def stop(self) -> None:
         """As at a timeout. One that is still in the queue never runs."""
         if self.has_begun:
-            self.hosted.live._state.interrupt(insist=True)
+            self.hosted.control.interrupt(insist=True)
         else:
             self.task.cancel()
 
@@ -85,7 +83,7 @@ class Job:
     def _finish(self, task: asyncio.Task[Result]) -> None:
         self.hosted.jobs.remove(self)
         if task.cancelled():
-            sandbox = self.hosted.live._state.main.kernel.sandbox
+            sandbox = self.hosted.control.kernel.sandbox
             why = "it was stopped before it began"
             self.outcome = Result(status="interrupted", message=why, exit_code=1, sandbox=sandbox)
         elif (error := task.exception()) is None:
@@ -109,7 +107,9 @@ class Jobs:
     ) -> Job:
         try:
             hosted.use()
-            request = dataclasses.replace(request, timeout=within_limit(hosted, request.timeout))
+            request = dataclasses.replace(
+                request, timeout=within_limit(hosted.live.policy, request.timeout)
+            )
         except KernelPoolError:
             if once:
                 self._sessions.close(hosted)
@@ -158,3 +158,36 @@ class Jobs:
             ):
                 del self._jobs[key]
                 count, size = count - 1, size - each.size
+
+
+@dataclass(frozen=True)
+class Service:
+    sessions: Sessions
+    jobs: Jobs
+
+    async def drain(self, seconds: float) -> None:
+        """Take no more work, and wait for what has been accepted."""
+        self.sessions.begin_draining()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._is_working():
+                    await asyncio.sleep(0.02)
+
+    def _is_working(self) -> bool:
+        busy = any(each.busy for each in self.sessions.all())
+        return busy or self.jobs.awaiting_collection(_TO_COLLECT)
+
+
+@contextlib.asynccontextmanager
+async def running(
+    pool: AsyncPool, idle_timeout: float | None, allow_packages: bool, port: int | None = None
+) -> AsyncIterator[Service]:
+    sessions, tasks = Sessions(pool, Names(port), idle_timeout, allow_packages), Tasks()
+    async with pool:
+        tasks.start(sessions.cull_forever())
+        try:
+            yield Service(sessions, Jobs(sessions))
+        finally:
+            tasks.cancel()
+            await sessions.close_all()
+            await tasks.wait()

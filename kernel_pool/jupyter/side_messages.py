@@ -11,10 +11,9 @@ from ..inside import protocol
 from ..inside.protocol import MIB, Exited, Message
 from ..kernels import outputs
 from ..kernels.kernel import Kernel
-from ..session.session import AsyncSession
+from ..session.control import Control
 from ..tasks import Tasks
-from . import masking
-from .messages import Asked, Voice, refusal
+from .messages import Incoming, Outgoing, masked_bundle, refusal
 
 _MAX_PENDING = 1000
 _MAX_PENDING_SIZE = 64 * MIB
@@ -26,27 +25,27 @@ _QUIET = 1  # seconds without more text, after which hooks let go of what they h
 
 @dataclass
 class _Pending:
-    asked: Asked
+    asked: Incoming
     kernel: Kernel
     wants_reply: bool
     wants_idle: bool = True
 
 
-class Asides:
-    def __init__(self, session: AsyncSession, voice: Voice) -> None:
-        self.session = session
-        self._voice = voice
+class SideMessages:
+    def __init__(self, control: Control, outgoing: Outgoing) -> None:
+        self.control = control
+        self._outgoing = outgoing
         self._pending: dict[str, _Pending] = {}
         self._heard: asyncio.Queue[Message | list[_Pending]] = asyncio.Queue()
         self._size = self._dropped = 0
-        self._chain = masking.chain(session)
+        self._chain = control.hook_chain()
         self._streaming: Message | None = None  # the parent of text not yet flushed
         self._asking = Tasks()
         self._task = asyncio.create_task(self._pass_on())
 
-    def send(self, asked: Asked) -> None:
+    def send(self, asked: Incoming) -> None:
         """The kernel takes it when it can, and its answers come back in their own time."""
-        kernel = self.session._state.main.kernel
+        kernel = self.control.kernel
         slim = dataclasses.replace(asked, content={}, metadata={}, buffers=[])
         pending = _Pending(slim, kernel, asked.kind.endswith("_request"))
         if len(self._pending) >= _MAX_PENDING:
@@ -54,7 +53,7 @@ class Asides:
         self._pending[asked.header["msg_id"]] = pending
         is_full = sum(each.asked.size for each in self._pending.values()) > _MAX_PENDING_SIZE
         if is_full:
-            self._voice.note(
+            self._outgoing.note(
                 "a message was dropped, as the kernel is busy and has too many", asked.header
             )
         if kernel.exited or is_full:
@@ -81,7 +80,7 @@ class Asides:
             for comm in [*comms][:_MAX_WIDGETS] if isinstance(comms, dict) else ():
                 kernel.send("comm_msg", {"comm_id": comm, "data": {"method": "request_state"}})
 
-        if (kernel := self.session._state.main.kernel).forked_python:
+        if (kernel := self.control.kernel).forked_python:
             kernel.overheard_by(self.overhear)
             self._asking.start(ask())
 
@@ -119,7 +118,9 @@ class Asides:
             parent = item["parent_header"] or {}
             await self._take(item, parent)
             if self._dropped and self._heard.empty():
-                self._voice.note(f"{self._dropped:,} messages came too fast for the hooks", parent)
+                self._outgoing.note(
+                    f"{self._dropped:,} messages came too fast for the hooks", parent
+                )
                 self._dropped = 0
 
     async def _take(self, message: Message, parent: Message) -> None:
@@ -132,12 +133,12 @@ class Asides:
         elif kind == "status":
             await self._flush()
             pending.wants_idle = content.get("execution_state") != "idle"
-            self._voice.status("busy" if pending.wants_idle else "idle", pending.asked.header)
+            self._outgoing.status("busy" if pending.wants_idle else "idle", pending.asked.header)
         elif pending.wants_reply and kind.endswith("_reply"):
             if pending.asked.kind == "inspect_request":
-                content["data"] = await masking.bundle(self.session, content.get("data"))
+                content["data"] = await masked_bundle(self.control, content.get("data"))
             pending.wants_reply = False
-            self._voice.reply(pending.asked, content, message)
+            self._outgoing.reply(pending.asked, content, message)
         if pending and not (pending.wants_reply or pending.wants_idle):
             self._give_up(pending)
 
@@ -147,15 +148,15 @@ class Asides:
         if not is_text or parent != self._streaming:
             await self._flush()
         if self._chain.rejection or self._chain.findings:  # a hook broke, and gets another try
-            self._chain = masking.chain(self.session)
+            self._chain = self.control.hook_chain()
         if raw is None:
             message = await self._chain.on_comm(message)
         else:
-            self._streaming = parent if is_text and self.session._hooks else None
+            self._streaming = parent if is_text and self.control.hooks else None
             if (output := await self._chain.on_output(raw)) is None or output.get("text") == "":
                 return
             message = outputs.showing(message, output)
-        self._voice.publish(message["msg_type"], message["content"], parent, message)
+        self._outgoing.publish(message["msg_type"], message["content"], parent, message)
 
     async def _flush(self) -> None:
         """Let through the text that hooks have held back in case more of it would come."""
@@ -163,7 +164,7 @@ class Asides:
             self._streaming = None
             for output in await self._chain.flush_output():
                 held = outputs.message_of(output)
-                self._voice.publish(held["msg_type"], held["content"], parent)
+                self._outgoing.publish(held["msg_type"], held["content"], parent)
 
     async def _next(self) -> Message | list[_Pending]:
         if self._streaming is not None:
@@ -179,6 +180,6 @@ class Asides:
         if self._pending.get(asked.header["msg_id"]) is pending:
             del self._pending[asked.header["msg_id"]]
             if pending.wants_reply:
-                self._voice.reply(asked, refusal("KernelDied", "the kernel gave no answer"))
+                self._outgoing.reply(asked, refusal("KernelDied", "the kernel gave no answer"))
             if pending.wants_idle:
-                self._voice.status("idle", asked.header)
+                self._outgoing.status("idle", asked.header)

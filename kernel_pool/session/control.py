@@ -1,0 +1,108 @@
+"""`Control`: what Jupyter's bridge and the servers do with a session beyond its public methods.
+
+They use no private member of a session but through this class.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+from ..errors import Closed
+from ..hooks import Cell
+from ..inside import boot
+from ..kernels.kernel import Kernel
+from ..kernels.languages import Language
+from ..local_run import LocalRun
+from ..result import Result
+from ..state.checkpoints import Checkpoint
+from ..workdir import transfer
+from .hook_chain import HookChain
+from .run import CellRun, Outcome, Request
+from .session import AsyncSession
+
+
+class Control:
+    def __init__(self, session: AsyncSession) -> None:
+        self.session = session
+        self._context, self._state = session._context, session._state
+
+    @property
+    def language(self) -> Language:
+        return self._state.main.language
+
+    @property
+    def kernel(self) -> Kernel:
+        """The main kernel. A restart or a rollback replaces it."""
+        return self._state.main.kernel
+
+    @property
+    def hooks(self) -> Sequence[Any]:
+        return self.session._hooks
+
+    @property
+    def calls(self) -> int:
+        """How many calls are running, or waiting for their turn."""
+        return self.session._queued
+
+    def has_turn(self, task: asyncio.Task[Any]) -> bool:
+        return self.session._holder is task
+
+    def hook_chain(self) -> HookChain:
+        """The session's hooks, for output that belongs to no running cell."""
+        cell = Cell("", self.session.language, len(self._state.log.cells), self.session.id)
+        return HookChain(self.hooks, cell, contextlib.nullcontext)
+
+    async def run(self, code: str, request: Request, begin: Callable[[], bool]) -> Result:
+        """Run a cell. `begin` is called when its turn comes, and returns False to interrupt it."""
+        async with self.session._turn():
+            return await self.session._run(code, request, None if begin() else _interrupt_early)
+
+    def interrupt(self, *, insist: bool = False) -> None:
+        """With `insist`, a kernel that does not stop is killed."""
+        self._state.interrupt(insist=insist)
+
+    def send_input(self, text: str) -> None:
+        """Answer the running cell's `input()`."""
+        for slot in (each for each in self._state.slots if each.execution):
+            slot.kernel.send("input_reply", {"status": "ok", "value": text}, channel="stdin")
+
+    async def replace_dead_kernel(self) -> None:
+        """If a call is under way, that will do it."""
+        if self.kernel.exited and not self.calls:
+            async with self.session._turn():
+                await self._state.ready()
+
+    def find_checkpoint(self, number: int | None) -> Checkpoint:
+        """The checkpoint with this number, or else the latest."""
+        return self._context.checkpoints.find(number)
+
+    async def download(self, name: str, limit: int, remedy: str) -> bytes:
+        """A file of at most `limit` bytes. The error for a larger one ends with `remedy`."""
+        async with self.session._turn():
+            return await transfer.download(await self._state.ready(), name, limit, remedy)
+
+    async def add_packages(self, archive: IO[bytes]) -> Outcome:
+        """Unpack a tar file of Python packages where `%pip` would put them."""
+        async with self.session._turn():
+            path = await transfer.send(await self._state.ready(), "", archive)
+            module = f"__import__('sys').modules['{boot.NAME}.kernels.pip_magic']"
+            code = f"{module}.adopt({path!r})"
+            return await self._context.run_internal(code, self.session.policy.timeout)
+
+    def compare_with(self, local_run: LocalRun) -> None:
+        """Have a cell say so when it would have done otherwise outside the sandbox."""
+        self._context.safeguards.local_run = local_run
+
+    def report_loss(self, why: str) -> None:
+        """Have the next result say that the state was lost, and why."""
+        self._state.main.loss = why
+
+    def begin_closing(self, error: tuple[type[Closed], str] | None = None) -> asyncio.Future[None]:
+        """Close it at once; the future tells when its processes are gone. Calls raise `error`."""
+        self._state.why_closed = error or self._state.why_closed
+        return self.session._begin_closing()
+
+
+async def _interrupt_early(cell: CellRun) -> None:
+    cell.outcome.fail("interrupted", "the cell was interrupted before it began")
