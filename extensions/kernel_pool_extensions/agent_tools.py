@@ -34,7 +34,6 @@ def register(tools: "Toolbox") -> None:
         it finds faults of logic too. It changes no session and no file.
         """
         require_extra("extensions", "code_debug", "ruff", "radon", "regex")
-        from . import texts
         from .debugging import api, cells, programs
         from .verifier import Verifier, dialect_of
 
@@ -48,16 +47,13 @@ def register(tools: "Toolbox") -> None:
             dialect = dialect_of(language or "python")
             return _told(await programs.debug_text(job, code, dialect, tests or None), tools)
         live, result = await tools.idle_session(context, session), None
-        dialect_of(sdk.Details(live).dialect)
         if not code.strip():
             if (failure := sdk.Details(live).last_failure) is None:
                 raise InvalidRequest("no cell of that session has failed; give the code")
             code, result = failure
         if tests:
             code, result = f"{code.rstrip()}\n{tests}", None
-        return _told(
-            (await cells.debug_cell(live, texts.plain(code), result, budget, None)).repair, tools
-        )
+        return _told((await cells.debug_cell(live, code, result, budget, None)).repair, tools)
 
 
 def _told(repair: "Repair", tools: "Toolbox") -> str:

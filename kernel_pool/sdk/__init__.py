@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         trial,
         unless_interrupted,
     )
+    from .values import decode_value, encode_value
 
 __all__ = [
     "MASK",
@@ -52,7 +53,9 @@ __all__ = [
     "WorkerLost",
     "answered_by_a_hook",
     "check_cell",
+    "decode_value",
     "did_you_mean",
+    "encode_value",
     "find_secrets",
     "first_problem",
     "in_thread",
@@ -95,6 +98,7 @@ _HOMES = {
     ".session.run": "MAX_INPUT check_cell",
     ".tasks": "in_thread",
     "blocking": "run_async",
+    "values": "decode_value encode_value",
     "sessions": "Details Interrupted run_hidden run_through touched_files trial unless_interrupted",
 }
 

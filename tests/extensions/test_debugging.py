@@ -167,6 +167,28 @@ def test_a_misspelt_key_under_tests_and_an_operator_in_bash(pool):
     assert "-ge 18" in debug(program, "bash", tests=tests, budget=170, pool=pool).code
 
 
+@pytest.mark.parametrize(
+    ("name", "program", "tests"),
+    [
+        ("adult.sh", '#!/bin/bash\n[ "$1" -gt 18 ]\n', "set -e\n./adult.sh 18\n./adult.sh 19"),
+        (
+            "adult.ts",
+            "export const adult = (age) => age > 18;\n",
+            'import { adult } from "./adult.ts";\nif (!adult(18) || adult(17)) throw new Error();',
+        ),
+    ],
+)
+def test_tests_that_load_the_file_get_each_candidate(pool, tmp_path, name, program, tests):
+    (tmp_path / "pyproject.toml").touch()
+    path, test_path = tmp_path / name, tmp_path / f"test_{name}"
+    path.write_text(program)
+    path.chmod(0o755)
+    test_path.write_text(tests)
+    repair = debug(path, tests=test_path, budget=170, pool=pool)
+    assert repair.code == program.replace("-gt", "-ge").replace("> 18", ">= 18")
+    assert path.read_text() == program
+
+
 def test_a_notebook_is_mended_cell_after_cell(pool, tmp_path, monkeypatch):
     cells = ["def half(n):\n    return nn / 2\n\nstart = 4", "half(start)", "print(strat)"]
     path = notebook(

@@ -4,20 +4,19 @@ import hashlib
 import json
 import re
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from kernel_pool import AsyncSession, sdk
 from kernel_pool.sdk import mask, secrets_of
 
-from ..debugging.failures import tables_of
-from ..sending import cell_of, last_line, printed
+from ..inspecting import last_json, printed, python_answer, sql_rows, sql_tables
 
 Marks = dict[str, str | None]
 """None for a value whose change cannot be told."""
 
 _MOST, _LONGEST = 200, 1500
 _TEXTS = TypeAdapter(Marks)
-_INVENTORY = "asking/inside/inventory"
+_INVENTORY = f"{__package__}.inside.inventory"
 _IN_DENO = """{
   const found = {}, { createHash } = await import("node:crypto");
   const outline = (value, deep) => Array.isArray(value)
@@ -64,7 +63,7 @@ async def outline(branch: AsyncSession, with_values: bool) -> str:
     """A line for each name. It has no data unless `with_values`, and never a secret."""
     language = sdk.Details(branch).dialect
     if language == "python":
-        found = await _from_python(branch, f"schemas({with_values})")
+        found = await _from_python(branch, "schemas", with_values)
     elif language == "deno":
         sample = ' + " = " + Deno.inspect(value, { iterableLimit: 3 })' * with_values
         found = await _from_deno(branch, "", f"outline(value, false){sample}")
@@ -86,7 +85,7 @@ async def marks(branch: AsyncSession, code: str) -> Marks | None:
     """None if the kernel did not tell."""
     language = sdk.Details(branch).dialect
     if language == "python":
-        return await _from_python(branch, f"marks({code!r})")
+        return await _from_python(branch, "marks", code)
     if language == "deno":
         return await _from_deno(branch, code, "mark(value, name)")
     if language == "sql":
@@ -95,15 +94,8 @@ async def marks(branch: AsyncSession, code: str) -> Marks | None:
     return {name: hashlib.sha256(repr(each).encode()).hexdigest() for name, each in found} or None
 
 
-def _parsed(text: str) -> Marks | None:
-    try:
-        return _TEXTS.validate_json(last_line(text))
-    except ValidationError:
-        return None
-
-
-async def _from_python(branch: AsyncSession, call: str) -> Marks | None:
-    return _parsed(await printed(branch, cell_of(_INVENTORY, f"print('\\n' + json.dumps({call}))")))
+async def _from_python(branch: AsyncSession, function: str, argument: object) -> Marks | None:
+    return last_json(await python_answer(branch, _INVENTORY, function, argument), _TEXTS)
 
 
 async def _from_deno(branch: AsyncSession, code: str, told: str) -> Marks | None:
@@ -120,7 +112,7 @@ async def _from_deno(branch: AsyncSession, code: str, told: str) -> Marks | None
         "words": json.dumps([*{*re.findall(r"[\w$]+", code)}]),
         "told": told,
     }
-    return _parsed(await printed(branch, _IN_DENO % parts))
+    return last_json(await printed(branch, _IN_DENO % parts), _TEXTS)
 
 
 async def _from_bash(branch: AsyncSession) -> dict[str, tuple[str, str]]:
@@ -135,22 +127,17 @@ async def _from_bash(branch: AsyncSession) -> dict[str, tuple[str, str]]:
     }
 
 
-async def _rows(branch: AsyncSession, query: str) -> list[dict[str, object]] | None:
-    rows = (await sdk.run_hidden(branch, query)).value
-    return [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else None
-
-
 async def _schemas_in_sql(branch: AsyncSession, with_values: bool) -> Marks:
     found: Marks = {}
-    for name, columns in [*(await tables_of(branch)).items()][-_MOST:]:
+    for name, columns in [*(await sql_tables(branch)).items()][-_MOST:]:
         quoted = '"' + name.replace('"', '""') + '"'
-        rows = f" = {await _rows(branch, f'FROM {quoted} LIMIT 3')}" if with_values else ""
+        rows = f" = {await sql_rows(branch, f'FROM {quoted} LIMIT 3')}" if with_values else ""
         found[name] = f"table ({', '.join(map(' '.join, columns))}){rows}"
     return found
 
 
 async def _marks_in_sql(branch: AsyncSession) -> Marks | None:
-    if (objects := await _rows(branch, _OBJECTS)) is None:
+    if (objects := await sql_rows(branch, _OBJECTS)) is None:
         return None
     found: Marks = {}
     for each in objects:
@@ -159,7 +146,7 @@ async def _marks_in_sql(branch: AsyncSession) -> Marks | None:
             query = (
                 f"FROM {each.get('id')} AS kpool_row SELECT count(*), sum(hash(kpool_row))::TEXT"
             )
-            if (contents := await _rows(branch, query)) is None:
+            if (contents := await sql_rows(branch, query)) is None:
                 return None
             mark += str(contents)
         found[name] = f"{found.get(name, '')}{mark}"

@@ -53,10 +53,8 @@ def debug(
             raise InvalidRequest(
                 "session takes a local Session, and a cell that holds its own tests"
             )
-        dialect_of(sdk.Details(session._session).dialect)
-        cell = texts.plain(str(code))
         return sdk.run_async(
-            session, lambda live, _: debug_cell(live, cell, None, budget, chosen)
+            session, lambda live, _: debug_cell(live, str(code), None, budget, chosen)
         ).repair
 
     async def work(verifier: Verifier) -> Repair:

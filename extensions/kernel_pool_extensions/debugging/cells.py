@@ -10,6 +10,7 @@ from kernel_pool_analysis import syntax
 
 from ..diffs import unified
 from ..model import Model
+from ..texts import plain
 from ..verifier import Verdict
 from . import failures
 from .diagnosing import diagnosis_of
@@ -41,6 +42,7 @@ async def debug_cell(
 ) -> Mended:
     """`result` is that of the cell's run. Without one, it is run on a fork first."""
     stage, deadline = Cell(session, offline=offline), time.monotonic() + budget
+    code = plain(code)
     failure = result and failure_of(result, stage.language)
     if result and failure:
         stage.done = "" if result.rolled_back else _carried_out(code, failure)

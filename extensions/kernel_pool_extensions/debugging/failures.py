@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter
 
 from kernel_pool import AsyncSession, Result, sdk
 from kernel_pool.sdk import mask, secrets_of
 from kernel_pool.sdk.text import headline
 
-from ..sending import cell_of, last_line, printed
+from ..inspecting import last_json, printed, python_answer, sql_tables
 
 _Words = Annotated[list[Annotated[str, Field(max_length=500)]], Field(max_length=20_000)]
 _SHELL_ERROR = re.compile(r"^(?:\S*): line (\d+): (.+)", re.MULTILINE)
@@ -94,7 +94,7 @@ def failure_of(result: Result, language: str) -> Failure | None:
     return Failure(language, error.name, message, error.line)
 
 
-_SECONDS, _MOST = 20, 3000
+_MAX_NAMES = 3000
 _IN_DENO = """{
   const scene = { values: {}, empty: [], known: Object.getOwnPropertyNames(globalThis) };
   const owners = [];
@@ -112,8 +112,7 @@ _IN_DENO = """{
         if (/^[a-z_$][\\w$]{0,99}$/i.test(name)) members.add(name);
   console.log(JSON.stringify({ ...scene, members: [...members] }));
 }"""
-_IN_SQL = """SELECT table_name AS owner, column_name AS name, data_type AS type
-FROM duckdb_columns() WHERE NOT internal LIMIT 1000"""
+_SCENE = TypeAdapter(Scene)
 
 
 async def with_scene(
@@ -143,15 +142,13 @@ def without_secrets(scene: Scene, session: AsyncSession) -> Scene:
 
 
 def parsed(text: str) -> Scene:
-    try:
-        return Scene.model_validate_json(last_line(text))
-    except ValidationError:
-        return Scene()
+    return last_json(text, _SCENE) or Scene()
 
 
 async def _python(session: AsyncSession, failure: Failure, file: str | None) -> Scene:
-    ask = f"print(); print(json.dumps(describe(sys.last_value, {file!r})))"
-    scene = parsed(await printed(session, cell_of("debugging/inside/scene", ask)))
+    scene = parsed(
+        await python_answer(session, f"{__package__}.inside.scene", "of_last_error", file)
+    )
     kind = "KeyboardInterrupt" if failure.kind == "timeout" else failure.kind
     return scene if scene.error and scene.error[0] == kind else Scene()
 
@@ -167,7 +164,7 @@ async def _deno(session: AsyncSession, line: str) -> Scene:
     # What `let` and `const` have made cannot be listed.
     earlier = sdk.Details(session).replayed
     names = {name for cell in earlier for name in re.findall(r"(?<![\w$.])[\w$]{1,99}", cell)}
-    return scene.model_copy(update={"names": sorted(names)[:_MOST]})
+    return scene.model_copy(update={"names": sorted(names)[:_MAX_NAMES]})
 
 
 async def _bash(session: AsyncSession, line: str) -> Scene:
@@ -176,7 +173,7 @@ async def _bash(session: AsyncSession, line: str) -> Scene:
     lists = ["compgen -v", "compgen -A function; compgen -c", "compgen -f; compgen -G '*/*'"]
     values = [f'[[ -v {name} ]] && printf %s "{name}=${{{name}[*]}}"' for name in used[:12]]
     code = "".join(
-        f"{{ {each}; }} | head -{_MOST * 2} || :; printf '\\0'\n" for each in lists + values
+        f"{{ {each}; }} | head -{_MAX_NAMES * 2} || :; printf '\\0'\n" for each in lists + values
     )
     parts = (await printed(session, code)).split("\0")
     if len(parts) < len(lists):
@@ -184,24 +181,18 @@ async def _bash(session: AsyncSession, line: str) -> Scene:
     names, known, files = ([w for w in each.split("\n") if 0 < len(w) < 200] for each in parts[:3])
     pairs = (each.partition("=") for each in parts[3:] if each)
     found = {name: repr(value) for name, _, value in pairs}
-    return Scene(names=names[:_MOST], known=known[: 2 * _MOST], files=files[:_MOST], values=found)
+    return Scene(
+        names=names[:_MAX_NAMES],
+        known=known[: 2 * _MAX_NAMES],
+        files=files[:_MAX_NAMES],
+        values=found,
+    )
 
 
 async def _sql(session: AsyncSession, code: str) -> Scene:
-    tables = await tables_of(session)
+    tables = await sql_tables(session)
     words = {*re.findall(r"\w+", code.lower())}
     named = {table: columns for table, columns in tables.items() if table.lower() in words}
     values = {table: ", ".join(map(" ".join, columns)) for table, columns in named.items()}
     keys = [name for columns in (named or tables).values() for name, _ in columns]
     return Scene(values=values, names=[*tables], keys=keys)
-
-
-async def tables_of(session: AsyncSession) -> dict[str, list[tuple[str, str]]]:
-    """The name and type of each column."""
-    rows = (await sdk.run_hidden(session, _IN_SQL, timeout=_SECONDS)).value
-    tables: dict[str, list[tuple[str, str]]] = {}
-    for row in rows if isinstance(rows, list) else ():
-        if isinstance(row, dict):
-            owner, name, kind = (str(row.get(key))[:200] for key in ("owner", "name", "type"))
-            tables.setdefault(owner, []).append((name, kind))
-    return tables

@@ -11,8 +11,6 @@ from ..cell_magics import (
     shown,
 )
 from ..model import Model
-from ..texts import plain
-from ..verifier import dialect_of
 from .api import BUDGET, checked_budget, chosen_model
 from .cells import Mended, debug_cell
 from .results import Repair
@@ -60,7 +58,6 @@ class Debugger:
         details = sdk.Details(session)
         if details.last_failure is None:
             raise InvalidRequest("no cell has failed, so %fix has nothing to mend")
-        dialect_of(sdk.Details(session).dialect)
         code, result = details.last_failure
         # What was shown is what runs, unless a cell has changed the state since.
         kept = cell.memory.get(self.name)
@@ -84,9 +81,7 @@ class Debugger:
         )
 
     async def _mended(self, cell: Cell, code: str, result: Result, budget: float) -> Mended:
-        mended = await debug_cell(
-            cell.session, plain(code), result, budget, chosen_model(self._model)
-        )
+        mended = await debug_cell(cell.session, code, result, budget, chosen_model(self._model))
         cell.memory[self.name] = code, cell.number, mended
         return mended
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..splicing import indent_of
+from ..splicing import indent_of, spliced_lines
 from .proposals.proposal import blanked, without_comment
 
 _ALIKE, _MOST_PAIRS = 0.6, 400
@@ -37,17 +37,18 @@ class Changes:
             self.all += _taken_apart(old[i1:i2], texts, after)
 
     def applied(self, changes: Sequence[Change]) -> str:
-        slots = [[line] for line in self._lines] + [[]]
-        for change in reversed(changes):  # so that what is added before one line keeps its order
+        edits = []
+        for change in changes:
             added = [*change.lines]
             for index in change.replaces:
                 line = self._lines[index]
                 comment = without_comment(line, self._language)[1]
-                slots[index] = [indent_of(line) + comment.lstrip()] if comment.strip() else []
                 if index == change.at and added:
-                    added[0], slots[index] = added[0] + comment, []
-            slots[change.at][:0] = added
-        return "\n".join(line for slot in slots for line in slot)
+                    added[0], comment = added[0] + comment, ""
+                left = f"{indent_of(line)}{comment.lstrip()}\n" if comment.strip() else ""
+                edits.append((index, index + 1, left))
+            edits.append((change.at, change.at, "".join(f"{line}\n" for line in added)))
+        return spliced_lines([f"{line}\n" for line in self._lines], edits).removesuffix("\n")
 
     def _code_of(self, text: str) -> list[tuple[int, str]]:
         lines = (without_comment(line, self._language)[0] for line in text.split("\n"))

@@ -132,7 +132,8 @@ class Repairer:
                     if self.left <= 0:
                         break
         except KernelPoolError as error:
-            self.stage.session._state.check_open()
+            if self.stage.session.closed:
+                raise
             self.notes.append(f"the search for a fault of logic broke off: {error}")
         return None
 

@@ -5,14 +5,12 @@ import re
 import shlex
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
-from json import dumps
 from pathlib import PurePosixPath
 
 from kernel_pool import AsyncSession, Result, sdk
 
 from .. import search
-from ..sending import cell_of
-from ..verifier import Evidence, testing
+from ..verifier import Evidence, dialect_of, testing
 from . import failures
 from .failures import Failure, failure_of, without_place
 from .proposals import Proposal, logic
@@ -23,10 +21,6 @@ _LIVE_NAMES = (
     "globals().update(each for each in __import__('IPython').get_ipython().user_ns.items() "
     "if not each[0].startswith('__'))\n"
 )
-_WRITE = {
-    "bash": lambda path, code: f"printf %s {shlex.quote(code)} > {shlex.quote(path)}",
-    "deno": lambda path, code: f"Deno.writeTextFileSync({dumps(path)}, {dumps(code)})",
-}
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class Cell:
     """What goes above it in that file."""
 
     def __init__(self, session: AsyncSession, *, offline: bool = True) -> None:
-        self.session, self.language = session, sdk.Details(session).dialect
+        self.session, self.language = session, dialect_of(sdk.Details(session).dialect)
         self.done = ""
         """The start of the cell, which has had its effect and is not to run again."""
         self._offline, self._needed = offline, []
@@ -126,8 +120,10 @@ class Script(Cell):
         if self.language != "python":
             return await branch.run(code, timeout=seconds)
 
+        script = await sdk.load(branch, f"{__package__}.inside.script")
+
         async def launcher(_: AsyncSession, source: str) -> str:
-            return cell_of("debugging/inside/script", f"run({self.path!r}, {source!r})")
+            return f"{script.expression('run')}({self.path!r}, {source!r})"
 
         return await sdk.run_through(branch, code, launcher, timeout=seconds)
 
@@ -188,13 +184,12 @@ class Tested(Script):
 
     async def _as_cells(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
         """Tests that name the file load it themselves. The others run after it."""
-        if PurePosixPath(self.path).name in self.tests and self.language in _WRITE:
-            result = await sdk.run_hidden(
-                branch, _WRITE[self.language](self.path, code), timeout=seconds
-            )
+        failure = None
+        if PurePosixPath(self.path).name in self.tests and self.language != "sql":
+            await branch.upload(code.encode(errors="replace"), self.path)
         else:
-            result = await self._run(branch, code, seconds)
-        if (failure := failure_of(result, self.language)) is None:
+            failure = failure_of(await self._run(branch, code, seconds), self.language)
+        if failure is None:
             evidence, result = await testing.tested(branch, self.language, self.tests, seconds)
             if evidence.passed is not False:
                 return Showing([evidence])

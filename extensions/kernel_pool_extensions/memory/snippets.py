@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernel_pool import InvalidRequest
-from kernel_pool.inside.exchange import Unfit
-from kernel_pool.inside.exchange.codec import Decoder, Encoder
+from kernel_pool.sdk import decode_value, encode_value
 from kernel_pool.sdk.project import data_folder
 
 from ..database import Damaged, Format
@@ -104,10 +103,9 @@ def strength_of(row: sqlite3.Row, now: float) -> float:
 
 def encoded(examples: tuple[Example, ...]) -> list[Any]:
     """As JSON data, in the form in which values travel to a sandbox. Tables become rows."""
-    encode = Encoder(rich=()).encode
     try:
-        return [[encode([*each.arguments]), encode(each.result)] for each in examples]
-    except Unfit as error:
+        return [[encode_value([*each.arguments]), encode_value(each.result)] for each in examples]
+    except InvalidRequest as error:
         raise InvalidRequest(f"an example cannot be stored: {error}") from None
 
 
@@ -117,7 +115,6 @@ def claim_as_text(claim: Claim) -> str:
 
 
 def from_row(row: sqlite3.Row, now: float) -> Snippet:
-    decode = Decoder([], _as_rows).decode
     try:
         claim = json.loads(row["claim"])
         return Snippet(
@@ -127,7 +124,9 @@ def from_row(row: sqlite3.Row, now: float) -> Snippet:
             description=row["description"],
             tags=tuple(json.loads(row["tags"])),
             function=row["function"],
-            examples=tuple(Example(tuple(decode(a)), decode(r)) for a, r in claim["examples"]),
+            examples=tuple(
+                Example(tuple(decode_value(a)), decode_value(r)) for a, r in claim["examples"]
+            ),
             tests=claim["tests"],
             setup=claim["setup"],
             verdict=Verdict.model_validate_json(row["verdict"]),
@@ -136,9 +135,5 @@ def from_row(row: sqlite3.Row, now: float) -> Snippet:
             uses=row["uses"],
             strength=strength_of(row, now),
         )
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, Unfit):
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise Damaged(f"snippet {row['id']} cannot be read") from None
-
-
-def _as_rows(table: Any) -> list[dict[str, Any]]:
-    return table.records()

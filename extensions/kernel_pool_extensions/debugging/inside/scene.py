@@ -59,6 +59,10 @@ _brief.maxstring = _brief.maxother = 2000  # the host masks secrets, and then cu
 _brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 8
 
 
+def of_last_error(file: str | None) -> dict[str, Any]:
+    return describe(sys.last_value, file)
+
+
 def describe(error: BaseException, file: str | None = None) -> dict[str, Any]:
     """`file` holds the code that is being debugged. Without one, it is the outermost cell."""
     steps = [step for step in traceback.walk_tb(error.__traceback__) if _is_the_users(step[0])]
