@@ -46,12 +46,10 @@ class Examined:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    flags = settings.given(arguments)
-    policy = settings.load(flags, settings.find_project(Path.cwd())).policy(cpus=1, timeout=120)
+    chosen_settings = settings.load_settings(arguments, settings.find_project(Path.cwd()))
+    policy = chosen_settings.policy(cpus=1, timeout=120)
     tried = choice.candidates(policy)
-    everything = policy.sandbox == "auto" and not (policy.image or policy.oci_runtime)
-    names = [name for name in choice.names() if name != "none"] if everything else tried
-    names = [name for name in names if sys.platform == "linux" or name == "docker"]
+    names = _sandboxes_to_examine(policy)
     if not arguments.verbose:  # the report says it all
         logging.getLogger("kernel_pool").setLevel(logging.ERROR)
     found = [asyncio.run(_examine(policy.model_copy(update={"sandbox": n}))) for n in names]
@@ -67,6 +65,15 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"\nCells run in {chosen.name}." if chosen else "\nNo cell can run here.")
     working = chosen and all(isinstance(outcome, float) for outcome in chosen.kernels.values())
     return OK if working else PLATFORM_FAILED
+
+
+def _sandboxes_to_examine(policy: Policy) -> list[str]:
+    """All that this system could have, unless the policy asks for one kind."""
+    if policy.sandbox == "auto" and not (policy.image or policy.oci_runtime):
+        names = [name for name in choice.names() if name != "none"]
+    else:
+        names = choice.candidates(policy)
+    return [name for name in names if sys.platform == "linux" or name == "docker"]
 
 
 async def _examine(policy: Policy) -> Examined:

@@ -12,13 +12,12 @@ from ..kernels import languages, project_indexes
 from ..pool.pool import AsyncPool
 from ..project import settings
 from ..result import Output, Result
-from . import console, streams
-from .main import FAILED, OK
+from . import console
+from .main import FAILED, OK, output_error
 
 
 def main(arguments: argparse.Namespace) -> int:
-    flags = settings.given(arguments)
-    chosen = settings.load(flags, settings.find_project(Path.cwd()))
+    chosen = settings.load_settings(arguments, settings.find_project(Path.cwd()))
     code = _code(arguments)
     language = arguments.language or languages.of_file(arguments.file or "")
     policy = chosen.policy()
@@ -56,7 +55,7 @@ class _Unread(Exception):
 
 def _show(output: Output) -> None:
     console.print_output(output)
-    if streams.output_error():
+    if output_error():
         raise _Unread
 
 

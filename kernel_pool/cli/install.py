@@ -1,4 +1,4 @@
-"""`kpool install`."""
+"""`kpool install` and `kpool uninstall`."""
 
 import argparse
 import importlib.util
@@ -17,9 +17,9 @@ from ..policy import Policy
 from ..pool.pool import AsyncPool
 from ..project import settings
 from ..sandboxes import interpreter
+from .console import reach
 from .kernel import options_of
 from .main import OK
-from .reach import reach
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -109,3 +109,18 @@ def _words(name: str, value: Any) -> list[str]:
     if name not in Policy.model_fields or isinstance(value, tuple):
         return [*map(str, value)]
     return ["none" if value is None else str(value)]
+
+
+def uninstall(arguments: argparse.Namespace) -> int:
+    """With no place named, it looks in the user's folder and in this environment."""
+    named = prefix_of(arguments)
+    prefixes = [named] if named else [None, sys.prefix]
+    removed = [place for prefix in prefixes for place in specs.uninstall(arguments.name, prefix)]
+    for place in removed:
+        print(one_line(f"Removed {place}"))
+    if not removed:
+        places = " or ".join(str(specs.folder(prefix)) for prefix in prefixes)
+        print(one_line(f"No such kernels are in {places}"))
+    if others := [name for prefix in prefixes for name in specs.installed(prefix)]:
+        print(one_line(f"Still installed: {', '.join(others)}"))
+    return OK

@@ -17,7 +17,7 @@ from ..papermill import check_engine, with_names_filled_in, with_timeout
 from ..project import settings
 from ..runner import papermill_run
 from ..runner.papermill_run import Call, PapermillRun, log
-from ..runner.parameters import binding, sources
+from ..runner.parameters import binding, values
 from .main import FAILED, OK
 from .signals import run_until_signal
 
@@ -106,11 +106,11 @@ def _parameters(arguments: argparse.Namespace, source: str, output: str) -> dict
             text = read_text(base64.b64decode(encoded))
         except ValueError:
             raise InvalidRequest("-b is not UTF-8 text in base64; encode it again") from None
-        found |= sources.as_yaml_types(text, "-b")
+        found |= values.as_yaml_types(text, "-b")
     for path in arguments.parameters_file:
-        found |= sources.as_yaml_types(sources.read_file(path), path)
+        found |= values.as_yaml_types(values.read_file(path), path)
     for text in arguments.parameters_yaml:
-        found |= sources.as_yaml_types(text, "-y")
+        found |= values.as_yaml_types(text, "-y")
     found |= {name: _guess(value) for name, value in arguments.parameters}
     return found | dict(arguments.parameters_raw)
 

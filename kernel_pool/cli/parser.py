@@ -120,8 +120,8 @@ def _offered_summaries() -> dict[str, str]:
 
     stamp, path = plugins.installed_stamp(), None
     with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError):
-        with safe_files.open_regular(path := machine.cache_folder() / "commands.json") as file:
-            kept = dict(json.load(file)[stamp])
+        path = machine.cache_folder() / "commands.json"
+        kept = dict(json.loads(safe_files.read(path))[stamp])
         return {one_line(name): one_line(kept[name]) for name in kept if name not in COMMANDS}
     summaries = {name: offered.SUMMARY for name, offered in _offered_commands(None)}
     if path:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -14,13 +15,12 @@ from ..errors import InvalidRequest, KernelPoolError
 from ..formats.notebook_file import is_text
 from ..formats.safe_files import Destination
 from ..formats.terminal import one_line
-from ..runner.batch import Batch
+from ..runner.batch import Batch, Watcher
 from ..runner.discovery import Target, discover
 from ..runner.job import Job
 from ..runner.options import Options
-from ..runner.reports import text
-from ..runner.reports.summary import Summary
-from .display import Display
+from ..runner.reports import github, text
+from ..runner.reports.text import Summary
 from .main import BAD_CALL, PLATFORM_FAILED
 from .run_options import options_from
 from .signals import run_until_signal
@@ -85,7 +85,7 @@ def _conclude(
 
 
 def _batch(
-    arguments: argparse.Namespace, targets: list[Target], options: Options, display: Display
+    arguments: argparse.Namespace, targets: list[Target], options: Options, display: Watcher
 ) -> "Batch | ClusterBatch":
     if (address := arguments.scheduler) is None:
         return Batch(targets, options, display)
@@ -123,3 +123,44 @@ def _grants(jobs: Sequence[Job]) -> list[str]:
         if all(word.isprintable() for word in flag)
         for word in flag
     ]
+
+
+class Display(Watcher):
+    """A line for each notebook as it ends. A terminal also shows those that are running."""
+
+    def __init__(self, out: TextIO) -> None:
+        self.began = False
+        self._out = out
+        self._total = self._done = 0
+        self._running: dict[Job, None] = {}
+        self._live = out.isatty()
+
+    def planned(self, jobs: Sequence[Job]) -> None:
+        self.began, self._total = True, len(jobs)
+
+    def running(self, job: Job) -> None:
+        self._running[job] = None
+        self._draw()
+
+    def finished(self, job: Job) -> None:
+        self._running.pop(job, None)
+        self._done += 1
+        self.clear()
+        lines = [f"[{self._done:{len(str(self._total))}}/{self._total}] {text.headline(job)}"]
+        lines += [f"    {line}" for line in text.details(job)]
+        lines += github.annotations(job) if github.is_listening() else ()
+        print("\n".join(lines), file=self._out, flush=True)
+        self._draw()
+
+    def clear(self) -> None:
+        if self._live:
+            print("\r\x1b[K", end="", file=self._out, flush=True)
+
+    def _draw(self) -> None:
+        if self._live:
+            cells = (
+                f"{job.target.path.name} {len(job.progress.cells) + 1}/{job.progress.total}"
+                for job in self._running
+            )
+            line = one_line(", ".join(cells))[: shutil.get_terminal_size().columns - 1]
+            print(f"\r\x1b[K{line}", end="", file=self._out, flush=True)

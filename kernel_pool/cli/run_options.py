@@ -15,9 +15,8 @@ from ..machine import cache_folder
 from ..project import settings
 from ..runner.comparison import read_sanitizers
 from ..runner.options import Options, Rules
-from ..runner.parameters import sources
 from ..runner.parameters.binding import MAX_COMBINATIONS
-from ..runner.parameters.values import Plain
+from ..runner.parameters.values import Plain, read_parameters
 from ..runner.secrets import Secrets
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
         raise InvalidRequest(f"--notebook-timeout cannot be {limit:g}: give seconds above 0")
     parameters = {}
     for path in arguments.parameters_file:
-        parameters |= sources.read(path)
+        parameters |= read_parameters(path)
     parameters |= {name: Plain(value) for name, value in arguments.parameter}
     matrix, secrets = _matrix(arguments.matrix), Secrets(arguments.secret)
     for name in set(matrix).intersection(name for name, _ in arguments.parameter):

@@ -1,4 +1,4 @@
-"""Runs one pool behind the gateway, the MCP server on the standard streams, or both."""
+"""`kpool serve` and `kpool mcp`: one pool behind the gateway, the MCP server, or both."""
 
 import argparse
 import asyncio
@@ -11,25 +11,47 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from .. import plugins
+from ..agents import CELL_TIMEOUT
 from ..errors import InvalidRequest
 from ..pool.pool import AsyncPool
 from ..project import settings
 from ..service.service import Service, running
-from .reach import reach
+from . import servers
+from .console import reach
+from .main import OK
 from .signals import handled
 
 if TYPE_CHECKING:
     from ..gateway.server import Access
 
-GATEWAY_MODULES = ("fastapi", "uvicorn", "websockets", "prometheus_client", "mcp")
+DEFAULT_PORT = 8877
+_GATEWAY_MODULES = ("fastapi", "uvicorn", "websockets", "prometheus_client", "mcp")
 _DESCRIPTORS = 16384
 
 
-def run(
+def serve(arguments: argparse.Namespace) -> int:
+    plugins.require_extra("gateway", "`kpool serve`", *servers._GATEWAY_MODULES)
+    port = DEFAULT_PORT if arguments.port is None else arguments.port
+    servers._run(arguments, port, timeout=None, over_stdio=False)
+    return OK
+
+
+def mcp(arguments: argparse.Namespace) -> int:
+    plugins.require_extra("mcp", "`kpool mcp`", "mcp")
+    if arguments.port is not None:
+        plugins.require_extra("gateway", "`kpool mcp --port`", *servers._GATEWAY_MODULES)
+    elif arguments.token is not None or arguments.origin:
+        raise InvalidRequest("--token and --origin are for the gateway; add --port")
+    servers._run(arguments, arguments.port, timeout=CELL_TIMEOUT, over_stdio=True)
+    return OK
+
+
+def _run(
     arguments: argparse.Namespace, port: int | None, *, timeout: float | None, over_stdio: bool
 ) -> None:
     """`timeout` is for a cell, unless the settings give one."""
-    chosen = settings.load(settings.given(arguments), settings.find_project(Path.cwd()))
+    chosen = settings.load_settings(arguments, settings.find_project(Path.cwd()))
     idle = None if arguments.idle_timeout.lower() == "none" else _number(arguments, "idle_timeout")
     drain = _number(arguments, "drain", least=0)
     access = None if port is None else _access(arguments, port)
@@ -45,7 +67,7 @@ def run(
     )
     _allow_descriptors()
 
-    async def serve() -> None:
+    async def run_servers() -> None:
         async with contextlib.AsyncExitStack() as stack:
             signals = stack.enter_context(_signals())
             service = await stack.enter_async_context(
@@ -70,7 +92,7 @@ def run(
             for each in (each for each in waits if not each.cancelled()):
                 each.result()
 
-    asyncio.run(serve())
+    asyncio.run(run_servers())
 
 
 def _number(arguments: argparse.Namespace, name: str, least: float | None = None) -> float:

@@ -19,10 +19,9 @@ from ..project.projects import FOR_RESULTS
 from ..runner import planning, sweeps
 from ..runner.batch import Watcher, waves
 from ..runner.discovery import Target
-from ..runner.durations import History
-from ..runner.job import Job
+from ..runner.job import Job, Problem
 from ..runner.options import Options
-from ..runner.progress import Problem
+from ..runner.planning import History
 from ..sandboxes import protected
 from ..session.audit import AuditFile
 from ..tasks import Tasks, in_thread

@@ -53,6 +53,12 @@ def open_regular(path: Path) -> BinaryIO:
     return file
 
 
+def read(path: Path, limit: int = -1) -> bytes:
+    """The bytes of a regular file at a real path, or its first `limit`. Raises OSError."""
+    with open_regular(path) as file:
+        return file.read(limit)
+
+
 def replace(path: Path, data: bytes, mode: int | None = None, durable: bool = False) -> None:
     """Write a file atomically at a real path, and make its folders. Raises OSError.
 

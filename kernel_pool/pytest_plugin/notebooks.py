@@ -157,8 +157,7 @@ class NotebookItem(pytest.Item):
 def new_pool(config: pytest.Config) -> Pool:
     """For the `kernel` fixture. Its sessions have private folders, as those of the API do."""
     arguments = _arguments(config)
-    flags = settings.given(arguments)
-    chosen = settings.load(flags, settings.find_project(config.rootpath))
+    chosen = settings.load_settings(arguments, settings.find_project(config.rootpath))
     return Pool(chosen.policy(), hooks=chosen.hooks, audit=arguments.audit)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from .. import machine
 from ..kernels.family import Preload
@@ -17,7 +17,9 @@ from .notebook import Observer
 from .options import Options
 
 
-class Watcher(Protocol):
+class Watcher:
+    """Is told how a batch is going. This one does nothing about it."""
+
     def planned(self, jobs: Sequence[Job]) -> None: ...
 
     def running(self, job: Job) -> None:

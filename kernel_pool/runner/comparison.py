@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import InvalidRequest
 from ..formats.terminal import without_colour
-from .parameters.sources import read_file
+from .parameters.values import read_file
 
 Sanitizer = tuple[re.Pattern[str], str]
 

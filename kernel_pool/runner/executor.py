@@ -18,10 +18,10 @@ from ..session.session import AsyncSession
 from . import planning, preloads
 from .cache.passes import Passes
 from .conventions import Plan
-from .durations import History
 from .job import Job, Plot
 from .notebook import Head, NotebookRun, Observer, Pause
 from .options import Options
+from .planning import History
 from .sweeps import Sweep
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")

@@ -15,13 +15,13 @@ from ..sandboxes.denials import Denial
 from ..session.run import OWN_TIMEOUT
 from ..session.safeguards import Faults
 from ..session.session import AsyncSession
-from . import failures
+from . import judge
 from .conventions import Plan, Step
+from .job import CellRecord, Problem, Progress
 from .judge import Judge
 from .options import Rules
-from .parameters import defaults, literals
+from .parameters import binding, defaults
 from .probes import SHELL
-from .progress import CellRecord, Problem, Progress
 from .secrets import Secrets
 
 _SETTLE = f"getattr({SHELL}, 'kpool_settle', lambda: None)()"
@@ -151,14 +151,12 @@ class NotebookRun:
         )
         times, usage = self._context.times, result.usage
         differed = self._context.safeguards.failed_last
-        leaves = self._rules.may_exit and failures.is_clean_exit(result) and not differed
+        leaves = self._rules.may_exit and judge.is_clean_exit(result) and not differed
         problem = None if leaves else self._judge.cell(index, result, excusable=not differed)
         problem = self._with_true_limit(problem)
         if problem is None and result.ok:
             problem = await self._afterwards(step)
-        heading = failures.source_line(
-            self._secrets.mask(failures.quotable(step, result).source), None
-        )
+        heading = judge.source_line(self._secrets.mask(judge.quotable(step, result).source), None)
         seconds = time.perf_counter() - self.began - start
         status = problem.kind if problem else "ok"
         self._progress.cells.append(
@@ -181,7 +179,7 @@ class NotebookRun:
         """Set the secrets and nbmake's mocks, and run its `post_cell_execute`."""
         dialect = self._state.main.language.dialect
         known = defaults.in_cell(step.source, dialect) if step.mocks else {}
-        mocks = literals.assignments(step.mocks, known, dialect) if step.mocks else ""
+        mocks = binding.assignments(step.mocks, known, dialect) if step.mocks else ""
         for name, code in (
             ("secret", step.hidden),
             ("mock", mocks),
@@ -191,7 +189,7 @@ class NotebookRun:
                 hidden = self._session._run_hidden(code, self._limit(), internal=name == "secret")
                 if not (result := await self._call(hidden)).ok:
                     message = f"its {name} failed: {result.message}"
-                    return failures.at(step, None, name, message, self._secrets)
+                    return judge.problem_at(step, None, name, message, self._secrets)
         return None
 
     async def _settle(self) -> None:
@@ -258,7 +256,7 @@ class NotebookRun:
     def _fail_at_the_end(self, kind: str, message: str) -> None:
         index = len(self._progress.cells) - 1
         step = self._plan.steps[index]
-        self._fail(index, failures.at(step, None, kind, message, self._secrets), shown=False)
+        self._fail(index, judge.problem_at(step, None, kind, message, self._secrets), shown=False)
 
     async def _call(self, work: Coroutine[Any, Any, Result]) -> Result:
         task = asyncio.create_task(work)
@@ -296,7 +294,7 @@ class NotebookRun:
         cells[index] = replace(cells[index], status=problem.kind)
         outputs = self._session._state.log.outputs(index)
         if not (shown and any(output["output_type"] == "error" for output in outputs)):
-            self._added[index] = failures.as_output(problem)
+            self._added[index] = judge.as_output(problem)
 
     def mark(self) -> None:
         """Say in the notebook which cells failed, and which were not reached."""

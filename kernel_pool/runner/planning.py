@@ -1,30 +1,38 @@
-"""Reads the notebooks, and makes a job of each run that is asked for."""
+"""Reads the notebooks, makes a job of each run that is asked for, and estimates its time."""
 
 import contextlib
 import dataclasses
 import functools
+import json
+import math
 import os
+import re
 import unicodedata
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
 from ..errors import InvalidRequest
-from ..formats import notebook_file, requirements
+from ..formats import notebook_file, requirements, safe_files
 from ..formats.notebook_file import Notebook
 from ..kernels import project_indexes
 from ..kernels.languages import PYTHON
 from ..policy import Policy
 from ..project import settings
 from ..project.projects import defaults_for, links_out, policy_for
-from . import conventions, durations, imports, preloads
+from . import conventions, imports, preloads
 from .cache.keys import may_preload
-from .conventions import Plan
+from .conventions import Plan, Step
 from .discovery import Target
 from .job import Job, digest
 from .options import Options
-from .parameters import binding, literals
+from .parameters import binding
 
 _LONGEST_LABEL = 100
+_KEPT = 20_000
+_SLEEP = re.compile(r"\bsleep[( ]\s*(\d{1,5}(?:\.\d+)?)")
+_HEAVY = re.compile(r"\b(?:import|from) (pandas|matplotlib|seaborn|scipy|sklearn|torch|tensorflow)")
 
 
 class Planner:
@@ -95,7 +103,7 @@ class Planner:
         job.notices += [] if steps else ["has no code to run"]
         job.progress.total = len(steps)
         job.code_digest = digest("\0".join(sources))
-        job.expected_seconds, job.timed = durations.estimate(steps)
+        job.expected_seconds, job.timed = _estimate(steps)
 
     def _variants(self, job: Job, notebook: Notebook) -> list[Job]:
         options, dialect = self._options, job.language.dialect
@@ -177,7 +185,7 @@ def _cell_sources(job: Job, notebook: Notebook, options: Options) -> tuple[str, 
         return "", ""
     hidden = binding.with_types(secrets, known)
     shown = binding.cell_source(job.parameters, known, dialect, hidden)
-    return shown, literals.assignments(hidden, known, dialect)
+    return shown, binding.assignments(hidden, known, dialect)
 
 
 def with_secrets(policy: Policy, options: Options) -> Policy:
@@ -200,3 +208,68 @@ def _labelled(job: Job) -> Path:
     if len(label) > _LONGEST_LABEL:
         label = f"{label[: _LONGEST_LABEL - 17]}~{digest(label)}"
     return job.target.save_as.with_suffix(f".{label}.ipynb")
+
+
+def _estimate(steps: Sequence[Step]) -> tuple[float, bool]:
+    """Seconds, and whether they come from the times saved in it and not from its looks."""
+    if saved := sum(seconds for step in steps for seconds in _saved_seconds(step)):
+        return saved, True
+    code = "\n".join(step.source for step in steps)
+    asleep = sum(map(float, _SLEEP.findall(code)))
+    return asleep + 0.5 * len(set(_HEAVY.findall(code))) + 0.02 * len(steps), False
+
+
+def _saved_seconds(step: Step) -> Iterator[float]:
+    """By papermill, nbclient or JupyterLab."""
+    metadata = step.cell["metadata"]
+    with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
+        if "papermill" in metadata:
+            seconds = float(metadata["papermill"]["duration"])
+        else:
+            times = (metadata["execution"][f"iopub.status.{state}"] for state in ("busy", "idle"))
+            busy, idle = map(datetime.fromisoformat, times)
+            seconds = (idle - busy).total_seconds()
+        if 0 < seconds < math.inf:
+            yield seconds
+
+
+class History:
+    """The times of earlier passes. It only orders a run, so any trouble with it is ignored."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "durations.json"
+        self._known = self._read()
+        self._new: dict[str, float] = {}
+
+    def apply(self, job: Job) -> None:
+        for key in _history_keys(job):
+            if key in self._known:
+                job.expected_seconds, job.timed = self._known[key], True
+                return
+
+    def note(self, job: Job) -> None:
+        """Its set-up is left out: whichever starts first waits for the template."""
+        if job.status == "passed":
+            self._new |= dict.fromkeys(
+                _history_keys(job), round(max(job.seconds - job.setup, 0.001), 3)
+            )
+
+    def save(self) -> None:
+        if self._new:
+            old = [pair for pair in self._read().items() if pair[0] not in self._new]
+            latest = dict([*old, *self._new.items()][-_KEPT:])
+            with contextlib.suppress(OSError):
+                safe_files.replace(self._path, json.dumps(latest).encode())
+
+    def _read(self) -> dict[str, float]:
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
+            kept = json.loads(safe_files.read(self._path, 4 << 20))
+            return {key: float(value) for key, value in kept.items()}
+        return {}
+
+
+def _history_keys(job: Job) -> list[str]:
+    """By its code, and failing that by its name, for one that has been edited."""
+    project = job.project.name if job.project else ""
+    names = (f"{job.code_digest} {job.label}", f"{project}/{job.relative} {job.label}")
+    return [digest(name) for name in names]

@@ -1,29 +1,35 @@
-"""`--share`: runs the cells above a notebook's parameters once, and forks there for each
-combination. If a fork would not have all of their state, each combination runs on its own.
+"""`--share`: runs the cells above a notebook's parameters once, and forks for each combination.
+
+If a fork would not have all the state of those cells, each combination runs on its own.
 """
 
 import asyncio
 import os
+import posixpath
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..errors import CannotFork
-from ..inside.protocol import ForkOptions
+from ..inside import marks
+from ..inside.protocol import ForkOptions, ListAccesses
 from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
+from ..kernels.link import Supervisor
+from ..sandboxes import tracing
 from ..sandboxes.base import CannotStart
 from ..session.run import Context
 from ..session.session import AsyncSession
 from ..state.log import CellLog
 from ..state.state import CHECKPOINT, Slot, State
 from ..workdir import trials
-from . import clashes
+from .cache.states import Accesses, Doubt
 from .conventions import Plan
-from .job import Job
+from .job import Job, Problem
 from .notebook import Head
 from .probes import SHELL
-from .progress import Problem
 from .secrets import Secrets
 
 _OURS = ("cell", "joblib_", "pymp-")  # in the temporary folder, and harmless
@@ -59,7 +65,7 @@ class Sweep:
         self._stamp: object = None
         self._private: set[str] = set()
         self._sharers: set[Job] = set()
-        self._clashes = clashes.Clashes()
+        self._clashes = Clashes()
         self.head: Head | None = None
         self.decided = asyncio.Event()
         """It is clear while the leader is on its way to the parameters."""
@@ -131,7 +137,7 @@ class Sweep:
             if made := [name for name in new if not os.path.basename(name).startswith(_OURS)]:
                 raise CannotFork(f"they leave {min(made)} in the sandbox's private folders")
             await self._clashes.begin(state)
-        except (CannotFork, clashes.Unwatched) as reason:
+        except (CannotFork, Doubt) as reason:
             self.give_up(job, str(reason))
             return
         self.head, self._stamp, self._leader = head, plan.stamp, None
@@ -147,7 +153,7 @@ class Sweep:
             job.notices.append("had one limit of memory with the other combinations of --share")
         try:
             clash = await self._clashes.add(job.label, session._state)
-        except clashes.Unwatched as reason:
+        except Doubt as reason:
             message = f"its files may clash with another combination's, as {reason}"
             failures += [] if failures else [Problem("clash", f"{message}; leave out --share")]
             return
@@ -185,7 +191,7 @@ def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
 
 async def _watch(context: Context) -> None:
     """Record the files and the seeds of a new session, of its forks, and of their companions."""
-    state, plan, new_kernel = context.state, clashes.plan(), context.state.new_kernel
+    state, plan, new_kernel = context.state, _tracer_plan(), context.state.new_kernel
 
     async def watch_seeds(watched: Context) -> None:
         if not await _succeeds(watched, _WATCH_SEEDS.get(watched.state.main.language.name)):
@@ -222,3 +228,95 @@ async def _fork(saved: Context) -> Context:
 
 async def _succeeds(context: Context, code: str | None, slot: Slot | None = None) -> bool:
     return not code or (await context.run_internal(code, slot=slot)).status == "ok"
+
+
+@dataclass
+class _Used:
+    """Real paths. Only `made` and `listed` hold folders."""
+
+    written: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)
+    made: set[str] = field(default_factory=set)
+    listed: set[str] = field(default_factory=set)
+
+
+def _tracer_plan() -> dict[str, Any]:
+    """For a kernel's tracer. Raises CannotStart."""
+    return tracing.plan() | {"within": ["/"], "without": ["/proc", "/sys"]}
+
+
+class Clashes:
+    """Its methods raise Doubt."""
+
+    def __init__(self) -> None:
+        self._shared: list[Supervisor] = []
+        self._new_folders: set[str] = set()
+        self._writers: dict[str, str] = {}  # each path's first, by its label
+        self._readers: dict[str, str] = {}
+        self._fillers: dict[str, str] = {}  # of the new folders
+        self._listers: dict[str, str] = {}
+
+    async def begin(self, leader: State) -> None:
+        """Call it when the shared cells have run. What they used is no combination's."""
+        self._shared = [each.kernel.supervisor for each in leader.slots]
+        self._new_folders = (await self._used(leader, so_far=True)).made
+
+    async def add(self, label: str, state: State) -> str | None:
+        """End a combination's kernels, and say how it clashes with an earlier one."""
+        used = await self._used(state)
+        filled = {*map(posixpath.dirname, used.written | used.made)} & self._new_folders
+        listed = used.listed & self._new_folders
+        checks = (
+            (used.written, self._writers, "it wrote {0}, and so did the combination {1}"),
+            (used.written, self._readers, "it wrote {0}, which the combination {1} looked for"),
+            (used.read, self._writers, "it looked for {0}, which the combination {1} wrote"),
+            (filled, self._listers, "it wrote in {0}, which the combination {1} listed"),
+            (listed, self._fillers, "it listed {0}, in which the combination {1} wrote"),
+        )
+        found = None
+        for paths, others, words in checks:
+            if not found and (both := paths & others.keys()):
+                found = words.format(min(both), others[min(both)])
+        for paths, users in (
+            (used.written, self._writers),
+            (used.read, self._readers),
+            (filled, self._fillers),
+            (listed, self._listers),
+        ):
+            users |= dict.fromkeys(paths - users.keys(), label)
+        return found
+
+    async def _used(self, state: State, so_far: bool = False) -> _Used:
+        used = _Used()
+        for kernel in (each.kernel for each in state.slots):
+            report = Accesses.parse((await kernel.ask(ListAccesses(so_far))).data)
+            granted = tuple(f"{path}/" for path, _ in kernel.supervisor.grants.mounts)
+            is_shared = kernel.supervisor in self._shared
+            for path, (before, seen, written, listings) in report.paths.items():
+                is_granted = path.startswith(granted)
+                if _is_a_device(path) or not (is_granted or (is_shared and not _is_a_cache(path))):
+                    continue
+                if path in report.folders:
+                    used.made.update([path] * written)
+                    used.listed.update([path] * bool(listings))
+                elif written and not (is_granted and _is_unchanged(path, before)):
+                    used.written.add(path)
+                elif seen or written:
+                    used.read.add(path)
+        return used
+
+
+def _is_unchanged(path: str, before: list[int] | None) -> bool:
+    """SQLite, for one, opens a file for writing in order to read it."""
+    return before is not None and "\0" not in path and marks.mark_of(marks.status(path)) == before
+
+
+def _is_a_device(path: str) -> bool:
+    return path.startswith("/dev/") and not path.startswith("/dev/shm/")
+
+
+def _is_a_cache(path: str) -> bool:
+    """The caches and settings in the private home, which local runs would share as well. What
+    `%pip install` adds there is meant for one run.
+    """
+    return "/home/." in path and "/home/.kpool/packages/" not in path

@@ -123,25 +123,17 @@ async def run_notebooks(
     Each gets its project and what `policy` grants. No settings are read, as they could grant more.
     `secrets` names variables to pass and to mask, as `--secret` does.
     """
-    from ..runner.batch import Batch
+    from ..runner.batch import Batch, Watcher
     from ..runner.discovery import discover
     from ..runner.options import Options
     from ..runner.reports import text
-    from ..runner.reports.summary import Summary
+    from ..runner.reports.text import Summary
     from ..runner.secrets import Secrets
 
     flags = policy.model_dump(exclude_defaults=True) | {"timeout": policy.timeout}
     options = Options(flags, secrets=Secrets(secrets), fail_fast=True, flags_only=True)
-    batch = Batch(discover(paths, None, False), options, _Unwatched())
+    batch = Batch(discover(paths, None, False), options, Watcher())
     await batch.run()
     summary = Summary(batch.jobs, sum(job.seconds for job in batch.jobs))
     lines = (line for job in batch.jobs for line in (text.headline(job), *text.details(job)))
     return NotebookResults(not summary.exit_code, {**summary.counts}, "\n".join(lines))
-
-
-class _Unwatched:
-    def planned(self, jobs: object) -> None: ...
-
-    def running(self, job: object) -> None: ...
-
-    def finished(self, job: object) -> None: ...

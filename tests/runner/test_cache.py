@@ -7,7 +7,7 @@ import sys
 import nbformat
 import pytest
 
-from kernel_pool.runner.cache import environment
+from kernel_pool.runner.cache import keys
 from kernel_pool.sandboxes import tracing
 from support import ALL_SANDBOXES, available, cell, kpool, notebook, printed, run_json, saved
 
@@ -38,16 +38,16 @@ def our_packages():
 @pytest.fixture(autouse=True)
 def our_packages_are_read_once(monkeypatch, our_packages):
     """No test changes them, and looking at each of their files is a third of a short run."""
-    read = environment.of_site
+    read = keys.site_lines
 
-    def of_site(site, *rest):
+    def site_lines(site, *rest):
         if not site.is_relative_to(sys.prefix):
             return read(site, *rest)
         if site not in our_packages:
             our_packages[site] = [*read(site, *rest)]
         return our_packages[site]
 
-    monkeypatch.setattr(environment, "of_site", of_site)
+    monkeypatch.setattr(keys, "site_lines", site_lines)
 
 
 @pytest.fixture

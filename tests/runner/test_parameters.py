@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kernel_pool.cli.parser import parse
 from kernel_pool.errors import InvalidRequest
-from kernel_pool.runner.parameters import defaults, literals, sources
+from kernel_pool.runner.parameters import binding, defaults, values
 from kernel_pool.runner.parameters.values import Plain, typed
 from kernel_pool.runner.secrets import Secrets
 from support import LANGUAGES, cell, kpool, notebook, printed, run_json, saved, succeeds
@@ -56,7 +56,7 @@ def test_no_text_becomes_code(pool, language):
     @settings(max_examples=20)
     @given(st.lists(pieces, max_size=12).map("".join))
     def check(text):
-        succeeds(session, literals.assignments({"v": text}, {}, language))
+        succeeds(session, binding.assignments({"v": text}, {}, language))
         result = succeeds(session, ask)
         if language == "bash":
             assert base64.b64decode(result.stdout).decode() == text
@@ -66,7 +66,7 @@ def test_no_text_becomes_code(pool, language):
     with pool.session(language) as session:
         check()
         with pytest.raises(InvalidRequest, match="variable's name"):
-            literals.assignments({"v = 1; w": 1}, {}, language)
+            binding.assignments({"v = 1; w": 1}, {}, language)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_typing(dialect, source, text, code):
             typed(Plain(text), known["v"])
     else:
         value = typed(Plain(text), known["v"])
-        assert literals.assignments({"v": value}, known, dialect) == f"{code}\n"
+        assert binding.assignments({"v": value}, known, dialect) == f"{code}\n"
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_typing(dialect, source, text, code):
 )
 def test_spellings_of_a_file(tmp_path, data):
     (tmp_path / "p").write_bytes(data)
-    assert sources.read(str(tmp_path / "p")) == {"zip": "01234", "name": "café"}
+    assert values.read_parameters(str(tmp_path / "p")) == {"zip": "01234", "name": "café"}
 
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(20))
@@ -140,7 +140,7 @@ BAD_FILES = {
 def test_a_bad_file_is_refused(tmp_path, words):
     (tmp_path / "p").write_bytes(BAD_FILES[words])
     with pytest.raises(InvalidRequest, match=words):
-        sources.read(str(tmp_path / "p"))
+        values.read_parameters(str(tmp_path / "p"))
 
 
 @pytest.mark.parametrize("value", ["-p", "--"])

@@ -1,5 +1,8 @@
-"""The key of a pass: a digest of all that is known of a run before it starts."""
+"""The key of a pass: a digest of its code, its settings and all that is installed for it."""
 
+import base64
+import contextlib
+import csv
 import dataclasses
 import functools
 import hashlib
@@ -7,24 +10,26 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...formats import safe_files
 from ...kernels.launcher import Launcher
 from ...sandboxes import interpreter
 from ...sandboxes.grants import INSIDE
+from ...sandboxes.interpreter import Interpreter
 from ...sandboxes.variables import THREAD_COUNTS
 from ...tasks import in_thread
 from ..conventions import Plan
 from ..job import Job
-from ..options import Options
-from . import environment
+from ..options import Options, Rules
 from .states import Doubt, States
 
 FORMAT = 1
 _READ_AT_START = {"IPYTHONDIR", "PYTHONSTARTUP", "PYTHONHOME", "LD_PRELOAD", "LD_LIBRARY_PATH"}
 _WATCHABLE = ("auto", "bubblewrap", "process", "docker")
+_NEVER_RUN = (".pyi", ".h", ".hpp", ".pxd", ".pyx", ".pyc", ".map")
 
 
 class Places:
@@ -96,34 +101,17 @@ class Keys:
 
     async def of(self, job: Job, plan: Plan) -> Key:
         """Raises Doubt."""
-        for folder in self._import_folders(job):
-            if any(os.path.exists(folder / f"{name}customize.py") for name in ("site", "user")):
-                raise Doubt(f"the start-up code in {folder} runs before its files can be watched")
+        imported_from = self._import_folders(job)
+        _check_no_start_up_code(imported_from)
         order, added = await self._launcher.describe(job.language, job.policy)
         which = (job.policy.python, added.python, job.project)
         if which not in self._environments:
             self._environments[which] = await in_thread(self._environment, *which)
         folders, sites, installed = self._environments[which]
         rules = self._options.rules
-        cells = [
-            (s.number == 0, s.source, s.may_raise, s.check_output, s.mocks, s.afterwards)
-            for s in plan.steps
-        ]
-        compared = [
-            step.saved
-            for step in plan.steps
-            if rules.check_outputs or rules.expect_saved_errors or step.check_output
-        ]
-        code = json.dumps(cells, ensure_ascii=False)
+        code, compared = _code_and_outputs(plan, rules)
         places = Places(folders, code)
-        # The default limits and thread counts go by the machine, and are left out.
-        variables = {
-            name: self._secrets.get(name, value)
-            for name, value in order.grants.env
-            if name not in THREAD_COUNTS
-            or name in os.environ
-            or name in job.chosen.values.get("env", ())
-        }
+        variables = self._variables(job, order.grants.env)
         kernel = {name: value for name, value in order.build.kernel.items() if name != "stamp"}
         chosen = {name: value for name, value in job.chosen.values.items() if name != "env"}
         around = [job.target.path, chosen, job.chosen.hooks, variables, order.links, kernel]
@@ -136,11 +124,17 @@ class Keys:
             [self._options.read_only, job.label, job.policy.packages, job.declared.python],
             places.portable(json.dumps(around, default=str, ensure_ascii=False, sort_keys=True)),
             installed,
-            [environment.importable(path) for path in self._import_folders(job)],
+            [_importable(path) for path in imported_from],
         ]
         project = job.project and str(job.project)
         mounts = tuple(path for path, _ in order.grants.mounts)
         return Key(_digest([json.dumps(parts, sort_keys=True)]), project, places, mounts, sites)
+
+    def _variables(self, job: Job, env: Iterable[tuple[str, str]]) -> dict[str, str]:
+        """The variables that count. The default thread counts go by the machine, so they do not."""
+        chosen = {*os.environ, *job.chosen.values.get("env", ())}
+        left_out = set(THREAD_COUNTS) - chosen
+        return {name: self._secrets.get(name, text) for name, text in env if name not in left_out}
 
     def _import_folders(self, job: Job) -> list[Path]:
         """Those outside the environment, where the kernel looked before it could be watched."""
@@ -171,13 +165,28 @@ class Keys:
         portable = Places(folders).portable
         for site in sites:
             if site not in self._sites:
-                self._sites[site] = _digest(environment.of_site(site, self._states, portable))
+                self._sites[site] = _digest(site_lines(site, self._states, portable))
         parts = [self._sites[site] for site in sites]
-        parts += (
-            line for each in (user, own) for line in environment.of_interpreter(each, self._states)
-        )
-        parts += (self._states.of(str(path)) for path in environment.files_below(INSIDE.parent))
+        parts += (line for each in (user, own) for line in _interpreter_lines(each, self._states))
+        parts += (self._states.of(str(path)) for path in _files_below(INSIDE.parent))
         return folders, tuple(map(os.path.realpath, sites)), _digest(parts)
+
+
+def _check_no_start_up_code(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        if any(os.path.exists(folder / f"{name}customize.py") for name in ("site", "user")):
+            raise Doubt(f"the start-up code in {folder} runs before its files can be watched")
+
+
+def _code_and_outputs(plan: Plan, rules: Rules) -> tuple[str, list[object]]:
+    """The cells to run, as JSON, and those saved outputs that decide whether they pass."""
+    cells = [
+        (s.number == 0, s.source, s.may_raise, s.check_output, s.mocks, s.afterwards)
+        for s in plan.steps
+    ]
+    compares_all = rules.check_outputs or rules.expect_saved_errors
+    compared = [step.saved for step in plan.steps if compares_all or step.check_output]
+    return json.dumps(cells, ensure_ascii=False), [*compared]
 
 
 @functools.lru_cache(maxsize=64)
@@ -187,3 +196,89 @@ def _real(path: Path) -> str:
 
 def _digest(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).hexdigest()[:40]
+
+
+def _interpreter_lines(interpreter: Interpreter, states: States) -> Iterator[str]:
+    program = interpreter.executable.resolve()
+    base = program.parent.parent
+    for path in (program, *sorted(base.glob("lib/libpython3*.so.*")), Path("/etc/os-release")):
+        yield states.of(os.path.realpath(path))
+    yield from sorted(path.name for path in interpreter.prefix.glob("conda-meta/*.json"))
+
+
+def site_lines(site: Path, states: States, portable: Callable[[str], str]) -> Iterator[str]:
+    """Installers record a digest of each file, so only those that were edited since are read."""
+    owned = {"__pycache__", "bin"}  # scripts name their interpreter's path
+    names = sorted(os.listdir(site))
+    for name in names:
+        if name.endswith(".dist-info"):
+            with contextlib.suppress(OSError, csv.Error):
+                yield from _of_distribution(site, name, owned, states, portable)
+    for name in names:
+        if name not in owned:
+            for path in _files_below(site / name):
+                yield f"{path.relative_to(site)} {_content(path, states, portable)}"
+
+
+def _importable(folder: Path) -> list[str]:
+    """The names in a folder on `sys.path` that could replace a module, or add one."""
+    with contextlib.suppress(OSError):
+        return [
+            name
+            for name in sorted(os.listdir(folder))
+            if name.endswith((".py", ".so", "-info"))
+            or os.path.exists(f"{folder}/{name}/__init__.py")
+        ]
+    return []
+
+
+def _files_below(top: Path) -> Iterator[Path]:
+    if not top.is_dir():
+        yield top
+    for folder, folders, files in os.walk(top):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        yield from (Path(folder, name) for name in sorted(files))
+
+
+def _of_distribution(
+    site: Path, name: str, owned: set[str], states: States, portable: Callable[[str], str]
+) -> Iterator[str]:
+    with safe_files.open_regular(Path(os.path.realpath(site / name / "RECORD"))) as file:
+        installed = os.fstat(file.fileno()).st_mtime_ns
+        rows = csv.reader(file.read().decode(errors="replace").splitlines())
+    own = (f"{name}/", "../", "bin/")  # these name the place of the install
+    rows = [row for row in rows if len(row) == 3 and row[1] and not row[0].startswith(own)]
+    owned.update((name, *(row[0].partition("/")[0] for row in rows)))
+    for row in rows:
+        if "/" not in row[0] and _names_places(row[0]):
+            row[1:] = _content(site / row[0], states, portable), ""
+    yield "\n".join([name, *sorted(map(",".join, rows))])
+    prefix = f"{site}/"
+    for path, digest, size in rows:
+        if size and not path.endswith(_NEVER_RUN) and "/tests/" not in path:
+            try:
+                info = os.stat(prefix + path)
+                if info.st_mtime_ns > installed or str(info.st_size) != size:
+                    yield from _unless_intact(site / path, digest, states)
+            except OSError:
+                yield f"{path} is missing"
+
+
+def _unless_intact(path: Path, recorded: str, states: States) -> Iterator[str]:
+    state = states.of(os.path.realpath(path))
+    with contextlib.suppress(ValueError):
+        if state.endswith(base64.urlsafe_b64decode(f"{recorded.partition('=')[2]}==").hex()[:32]):
+            return
+    yield state
+
+
+def _names_places(name: str) -> bool:
+    return name.endswith((".pth", ".egg-link")) or name.startswith("__editable__")
+
+
+def _content(path: Path, states: States, portable: Callable[[str], str]) -> str:
+    if _names_places(path.name):
+        with contextlib.suppress(OSError), safe_files.open_regular(path.resolve()) as file:
+            text = portable(file.read(1 << 20).decode(errors="replace"))
+            return hashlib.sha256(text.encode()).hexdigest()
+    return states.of(os.path.realpath(path))

@@ -10,18 +10,45 @@ import stat
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
 
 from ...formats import safe_files
 from ...inside import marks
 
 ABSENT, UNKNOWABLE = "absent", "unknowable"
+UNLISTED = "the files that it used could not be listed"
 
 _SETTLED_NS = 2_000_000_000  # a younger file could change again within one tick of its clock
 _KEPT = 200_000
 
 
 class Doubt(Exception):
-    """This pass cannot be trusted later. The text says why."""
+    """There is no sure record of what a run depended on. The message says why."""
+
+
+class Accesses(BaseModel):
+    """The files that a kernel used, as its tracer reports them."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    doubt: str | None
+    paths: dict[str, tuple[list[int] | None, int, bool, dict[str, str]]]
+    """For each: its status before, how much of it was seen, if it was written, and its listings."""
+    details: dict[str, list[str]] = {}
+    folders: set[str] = set()
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Raises Doubt if the report is malformed, or if the tracer may have missed something."""
+        try:
+            report = cls.model_validate_json(data)
+        except ValueError:
+            raise Doubt(UNLISTED) from None
+        if report.doubt:
+            raise Doubt(report.doubt[:200])
+        return report
 
 
 class States:
@@ -32,11 +59,9 @@ class States:
         self._digests: dict[str, list[str]] = {}
         self._changed = False
         self._umask = _umask()
-        with (
-            contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError),
-            safe_files.open_regular(memory) as file,
-        ):
-            self._digests = {path: [str(a), str(b)] for path, (a, b) in json.load(file).items()}
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
+            kept = json.loads(safe_files.read(memory))
+            self._digests = {path: [str(a), str(b)] for path, (a, b) in kept.items()}
 
     def of(self, path: str, *, by_status: bool = False) -> str:
         """`by_status` spares reading a file, but holds only until the next checkout."""

@@ -1,17 +1,22 @@
-"""Decides which parameters a notebook takes, and puts them in it."""
+"""Decides which parameters a notebook takes, and writes them in it as its language's literals."""
 
 import itertools
+import json
+import keyword
+import math
 import re
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...errors import InvalidRequest, did_you_mean
 from ...formats.notebook_file import Notebook
-from . import defaults, literals
+from . import defaults
 from .values import Default, Plain, typed
 
 MAX_COMBINATIONS = 1000
 INJECTED = "injected-parameters"
+COMMENTS = {"python": "#", "deno": "//", "bash": "#", "sql": "--"}
 
 
 def declared(notebook: Notebook, dialect: str) -> dict[str, Default]:
@@ -27,7 +32,7 @@ def taken(notebook: Notebook, dialect: str, names: Iterable[str]) -> dict[str, D
         cells = [c for c in notebook["cells"] if c["cell_type"] == "code"]
         sources = [c["source"] for c in cells if INJECTED not in c["metadata"].get("tags", ())]
         own = {name for source in sources for name in defaults.in_cell(source, dialect)}
-        comment = re.escape(literals.COMMENTS.get(dialect, "#"))
+        comment = re.escape(COMMENTS.get(dialect, "#"))
         code = re.sub(rf"(?m)(^|\s){comment}.*", "", "\n".join(sources))
         words = set(re.findall(r"\w+", code)) - own
         known = {name: Default(name, None, "") for name in names if name in words}
@@ -63,7 +68,7 @@ def cell_source(
     dialect: str,
     secrets: Iterable[str] = (),
 ) -> str:
-    code, comment = literals.assignments(values, known, dialect), literals.COMMENTS[dialect]
+    code, comment = assignments(values, known, dialect), COMMENTS[dialect]
     notes = (f"{comment} {name} is a secret, and is set out of sight\n" for name in secrets)
     return f"{comment} Parameters\n{code}{''.join(notes)}"
 
@@ -91,3 +96,106 @@ def _tagged(notebook: Notebook, tag: str) -> int | None:
 
 def _same(one: str, other: str) -> bool:
     return one.lower() == other.lower()
+
+
+def assignments(values: Mapping[str, Any], defaults: Mapping[str, Default], dialect: str) -> str:
+    if dialect not in COMMENTS:
+        raise InvalidRequest(
+            f"parameters cannot be written in {dialect}; use Python, Deno, bash or SQL"
+        )
+    write = {"python": _python, "deno": _deno, "bash": _bash, "sql": _sql}[dialect]
+    lines = []
+    for name, value in values.items():
+        if not _is_name(name, dialect):
+            raise InvalidRequest(f"{name!r} cannot be a variable's name in {dialect}; rename it")
+        try:
+            lines.append(write(name, value, defaults[name].form if name in defaults else None))
+        except ValueError as error:
+            raise InvalidRequest(f"the parameter {name!r} {error}") from None
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _is_name(name: object, dialect: str) -> bool:
+    if not isinstance(name, str):
+        return False
+    if dialect == "python":
+        return all(part.isidentifier() and not keyword.iskeyword(part) for part in name.split("."))
+    plain = name.replace("$", "_") if dialect == "deno" else name
+    return plain.isidentifier() and (dialect != "bash" or name.isascii())
+
+
+def _python(name: str, value: Any, form: str | None) -> str:
+    text = _python_value(value)
+    return f"{name} = {form}({text})" if form and value is not None else f"{name} = {text}"
+
+
+def _python_value(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{_python_value(key)}: {_python_value(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_python_value, value))}]"
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f"float('{float(value)}')"
+    if value is None or isinstance(value, int):
+        return repr(value if value is None or isinstance(value, bool) else int(value))
+    escaped = str(value).encode("unicode_escape").decode().replace('"', '\\"')
+    return f'"{escaped}"'
+
+
+def _deno(name: str, value: Any, form: str | None) -> str:
+    # A later cell may declare a name again, but only with the same keyword.
+    return f"{'var' if form is None else form} {name} = {_deno_value(value)};".lstrip()
+
+
+def _deno_value(value: Any) -> str:
+    if isinstance(value, dict):
+        keys = ('["__proto__"]' if key == "__proto__" else json.dumps(str(key)) for key in value)
+        pairs = (
+            f"{key}: {_deno_value(item)}" for key, item in zip(keys, value.values(), strict=True)
+        )
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_deno_value, value))}]"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    return json.dumps(value, default=str)
+
+
+def _bash(name: str, value: Any, form: str | None) -> str:
+    if isinstance(value, dict):
+        pairs = (f"[{_bash_word(key)}]={_bash_word(item)}" for key, item in value.items())
+        return f"unset {name}; declare -A {name}=({' '.join(pairs)})"
+    if isinstance(value, list | tuple):
+        return f"{name}=({' '.join(_bash_word(item) or shlex.quote('') for item in value)})"
+    return f"{name}={_bash_word(value)}"
+
+
+def _bash_word(value: Any) -> str:
+    if isinstance(value, bool | dict | list | tuple):
+        value = json.dumps(value, default=str)
+    if "\0" in (text := "" if value is None else str(value)):
+        raise ValueError("holds a NUL, which bash cannot; remove it")
+    if re.search("[\r\udc80-\udcff]", text):  # these would not come through a cell's file
+        return "$'" + "".join(f"\\x{b:02x}" for b in text.encode(errors="surrogateescape")) + "'"
+    return "" if value is None else shlex.quote(text)
+
+
+def _sql(name: str, value: Any, form: str | None) -> str:
+    text = f"CAST({_sql_value(value)} AS {form})" if form else _sql_value(value)
+    return f'SET VARIABLE "{name}" = {text};'
+
+
+def _sql_value(value: Any) -> str:
+    if isinstance(value, dict):
+        keys = (str(key).replace("'", "''") for key in value)
+        pairs = (f"'{k}': {_sql_value(item)}" for k, item in zip(keys, value.values(), strict=True))
+        return f"{{{', '.join(pairs)}}}" if value else "MAP {}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_sql_value, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"'{value}'::DOUBLE"
+    if value is None or isinstance(value, int | float):
+        return json.dumps(value)
+    parts = re.split("([\0\r])", str(value).replace("'", "''"))
+    return " || ".join(f"chr({ord(p)})" if p in ("\0", "\r") else f"'{p}'" for p in parts)

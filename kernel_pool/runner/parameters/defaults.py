@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from . import sources
-from .values import Default, guess, kind_of
+from .values import Default, guess, kind_of, parse
 
 _SAMPLES: dict[str, Any] = {
     **dict.fromkeys(("str", "string"), ""),
@@ -188,6 +187,6 @@ def _literal(text: str, quotes: str) -> Any:
         return False
     if text.startswith(("[", "{")):
         with contextlib.suppress(ValueError):
-            return guess(sources.parse(text))
+            return guess(parse(text))
         return [] if text.startswith("[") else {}
     return "" if text.startswith(tuple(quotes)) else None

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ...formats import notebook_file, safe_files
 from ...formats.terminal import one_line
-from ..job import Job
-from ..progress import Problem
+from ..job import Job, Problem
 from . import text
 
 _MOST = 10  # of each level, for one notebook
@@ -51,8 +50,9 @@ def _line_in_file(job: Job, problem: Problem) -> int | None:
     """Jupyter writes each line of a cell on a line of the file."""
     if not problem.cell or not problem.source:
         return None
-    with contextlib.suppress(OSError), safe_files.open_regular(job.target.source) as file:
-        lines = file.read(notebook_file.MAX_SIZE).decode(errors="replace").split("\n")
+    with contextlib.suppress(OSError):
+        data = safe_files.read(job.target.source, notebook_file.MAX_SIZE)
+        lines = data.decode(errors="replace").split("\n")
         if notebook_file.is_text(job.target.source):
             return next((n for n, line in enumerate(lines, 1) if problem.source in line), None)
         starts = [n for n, line in enumerate(lines, 1) if line.startswith('   "source": ')]

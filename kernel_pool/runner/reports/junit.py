@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from ...formats.terminal import inert, one_line, without_colour
 from ..job import Job
 from . import text
-from .summary import Summary
+from .text import Summary
 
 
 def render(summary: Summary) -> bytes:

@@ -11,10 +11,9 @@ from pathlib import Path
 
 from ...formats.page import html_page, html_table, html_text
 from ...formats.text_file import read_text
-from ..job import Job
-from ..progress import CellRecord
+from ..job import CellRecord, Job
 from . import text
-from .summary import Summary
+from .text import Summary
 
 _ROWS, _SEGMENTS = 10, 200
 
