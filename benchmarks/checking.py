@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import kernel_pool as kp
-from kernel_pool_analysis.tools import pyright, ruff, ruff_rules
+from kernel_pool_analysis.tools import pyright, ruff
 from report import describe_machine
 from sessions import Stock
 
@@ -96,7 +96,7 @@ def review(folder):
         (folder.parent / "peer" / name).write_text(text)
     for name in PACKAGES:
         shutil.copytree(folder / name, folder.parent / "peer" / name)
-    rules = ",".join([*ruff_rules.FAULTS, *ruff_rules.STYLE, *ruff_rules.SECURITY])
+    rules = ",".join([*ruff.FAULTS, *ruff.STYLE, *ruff.SECURITY])
     python = [sys.executable, "-P", "-m"]
     tools = [
         [ruff.program(), "check", "--isolated", "--no-cache", "--select", rules, *PACKAGES],

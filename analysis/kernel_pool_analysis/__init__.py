@@ -11,14 +11,13 @@ if TYPE_CHECKING:
     from .dynamic.profiling import profile
     from .dynamic.suite import profile_tests
     from .hooks.lint import Lint
-    from .hooks.redact import Redact
-    from .hooks.security import Guard, Security
+    from .hooks.security import Guard, Redact, Security
     from .hooks.types import Types
     from .project.results import Review
     from .project.reviewing import review
-    from .sandboxed import review_in_sandbox
-    from .snippets import Analysis, analyze
+    from .project.sandboxed import review_in_sandbox
     from .source import Source
+    from .survey import Analysis, analyze
     from .tools.pyright import check_types
 
 __all__ = [
@@ -50,14 +49,13 @@ _HOMES = {
     "dynamic.profiling": "profile",
     "dynamic.suite": "profile_tests",
     "hooks.lint": "Lint",
-    "hooks.redact": "Redact",
-    "hooks.security": "Guard Security",
+    "hooks.security": "Guard Redact Security",
     "hooks.types": "Types",
     "project.results": "Review",
     "project.reviewing": "review",
-    "sandboxed": "review_in_sandbox",
-    "snippets": "Analysis analyze",
+    "project.sandboxed": "review_in_sandbox",
     "source": "Source",
+    "survey": "Analysis analyze",
     "tools.pyright": "check_types",
 }
 

@@ -1,20 +1,24 @@
 """What reviews and hooks share: our own checks of a source, and the tidying of all findings."""
 
+import ast
+import functools
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
-from kernel_pool import Finding
-from kernel_pool.sdk import Secret, mask
+from kernel_pool import Finding, InvalidRequest
+from kernel_pool.sdk import load_plugin, mask, plugin_names
 
 from .documents import Document
+from .notebooks import name_in
 from .source import Source, finding, place_in
 from .tools.programs import ToolFailed, missing
 
 log = logging.getLogger("kernel_pool")
 
-_EXCUSE = re.compile(
+_SUPPRESSION = re.compile(
     r"(?:#|//|--)\s*(?:noqa\b(?::\s*([\w-]+(?:[,\s]+[\w-]+)*))?|kpool: ignore\b(?:\[([^]]*)\])?)",
     re.IGNORECASE,
 )
@@ -23,6 +27,14 @@ _MAX_MESSAGE = 400
 _NO_INJECTION = re.compile(
     r"""^\s*(print|input|raise \w+|log\w*\.\w+)\(f?["']"""
     r"""|^[^{]*\{[^{}]*["'](\?|%s)["'][^{}]*\}[^{]*$"""
+)
+
+_RULES = "kernel_pool.rules"
+
+Rule = Callable[[Source], Iterable[Finding] | None]
+
+_REPEATS_RUFF = re.compile(
+    "report(UndefinedVariable|UnboundVariable|Unused(Import|Variable|Expression))"
 )
 
 
@@ -36,12 +48,11 @@ def attempt(check: Callable[[], Iterable[Finding]], source: Source | None = None
         return [missing(str(error.name)).as_finding()]
     except RecursionError:
         message = "it is nested too deeply to check; split its longest expression"
-        found = [finding("syntax", "unreadable", "error", message)]
-        return source._located(found) if source else found
+        found = finding("syntax", "unreadable", "error", message)
     except Exception as error:  # one odd file must not cost the findings of all others
         log.debug("a check broke", exc_info=True)
-        found = [ToolFailed(f"a check of kpool's own broke: {error!r:.200}").as_finding()]
-        return source._located(found) if source else found
+        found = ToolFailed(f"a check of kpool's own broke: {error!r:.200}").as_finding()
+    return source._located([found]) if source else [found]
 
 
 def python_syntax(source: Source, by_ruff: Iterable[Finding]) -> list[Finding]:
@@ -56,25 +67,20 @@ def python_syntax(source: Source, by_ruff: Iterable[Finding]) -> list[Finding]:
     return [finding("syntax", "not-checked", "warning", message, line=error.lineno)]
 
 
-def secrets_in(document: Document) -> list[Finding]:
-    return [
-        _of_secret(each, file=document.file, cell=cell, **place_in(text, each.start))
-        for cell, text in document.texts.items()
-        for each in document.found_secrets[cell]
-    ]
-
-
-def _of_secret(secret: Secret, **place: Any) -> Finding:
-    """It does not hold the value."""
+def secrets_in(document: Document) -> Iterator[Finding]:
+    """A finding for each secret in the code. No finding holds the secret's value."""
     advice = "read it from a variable, and replace it if this has been shared"
-    message = f"{'this is' if secret.is_sure else 'this looks like'} {secret.kind}"
-    severity = "error" if secret.is_sure else "warning"
-    return finding("security", "secret", severity, message, advice, **place)
+    for cell, text in document.texts.items():
+        for secret in document.found_secrets[cell]:
+            message = f"{'this is' if secret.is_sure else 'this looks like'} {secret.kind}"
+            severity = "error" if secret.is_sure else "warning"
+            place = {"file": document.file, "cell": cell, **place_in(text, secret.start)}
+            yield finding("security", "secret", severity, message, advice, **place)
 
 
-def is_excused(found: Finding, line: str) -> bool:
+def is_suppressed(found: Finding, line: str) -> bool:
     """By a comment, in any of the languages. ruff objects to a `noqa` of rules that it lacks."""
-    lists = ("".join(each) for each in _EXCUSE.findall(line) if found.category != "tool")
+    lists = ("".join(each) for each in _SUPPRESSION.findall(line) if found.category != "tool")
     return any(not listed or found.rule in re.split(r"[,\s]+", listed) for listed in lists)
 
 
@@ -112,3 +118,101 @@ def _masked(found: Finding, mask: Callable[[str], str]) -> Finding:
     fixed = (found.fix.message, *(each.text for each in found.fix.edits)) if found.fix else ()
     fix = found.fix if all(mask(text) == text for text in fixed) else None
     return found.model_copy(update={"message": message, "fix": fix})
+
+
+@functools.cache
+def _installed_rules() -> dict[str, Rule | InvalidRequest]:
+    found: dict[str, Rule | InvalidRequest] = {}
+    for name in sorted(plugin_names(_RULES)):
+        try:
+            found[name] = load_plugin(_RULES, name, "rule")
+        except InvalidRequest as error:
+            found[name] = error
+    return found
+
+
+def custom_rules(source: Source) -> list[Finding]:
+    """In the source's own places. A rule that breaks is reported as a tool that does is."""
+    found = []
+    for name, rule in _installed_rules().items():
+        if isinstance(rule, InvalidRequest):
+            found.append(ToolFailed(str(rule)).as_finding())
+        elif source.language != "python" or source.tree:
+            try:
+                found += [_as_custom(each) for each in rule(source) or ()]
+            except Exception as error:
+                message = f"the rule {name!r} raised {error!r:.200}; mend or uninstall it"
+                found.append(ToolFailed(message).as_finding())
+    return found
+
+
+def _as_custom(item: object) -> Finding:
+    if not isinstance(item, Finding):
+        raise TypeError(f"it gave a {type(item).__name__}, not a Finding")
+    return item if item.category else item.model_copy(update={"category": "custom"})
+
+
+def without_repeats(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """pyright says again what ruff has, and says one thing once for each overload."""
+
+    def line(each: Finding) -> tuple[object, ...]:
+        return each.file, each.cell, each.line
+
+    said = {line(f) for f in findings if re.match(r"[FB]\d", f.rule) or f.category == "notebook"}
+    mismatched = {line(f) for f in findings if f.rule == "reportArgumentType"}
+    broken = {(f.file, f.cell) for f in findings if f.rule == "syntax-error"}
+    seen = set()
+    for each in findings:
+        key = (*line(each), each.column, each.rule)
+        is_repeat = (bool(_REPEATS_RUFF.fullmatch(each.rule)) and line(each) in said) or key in seen
+        is_repeat |= each.message.startswith("No overloads") and line(each) in mismatched
+        if each.category != "types" or not (is_repeat or (each.file, each.cell) in broken):
+            seen.add(key)
+            yield each
+
+
+class FalseAlarms:
+    """For the Python files of a project that has chosen no rules of its own."""
+
+    def __init__(self, documents: Sequence[Document]) -> None:
+        self._sources = [s for each in documents for s in each.sources if s.language == "python"]
+
+    @functools.cached_property
+    def _passed_on(self) -> set[tuple[str, str]]:
+        """The last part of a module's name, and a name that is imported from it."""
+        nodes = (node for each in self._sources for node in each._nodes)
+        imports = (node for node in nodes if type(node) is ast.ImportFrom)
+        return {((n.module or "").rpartition(".")[2], e.name) for n in imports for e in n.names}
+
+    def is_false(self, found: Finding, source: Source) -> bool:
+        if found.rule == "F401":
+            return self._is_wanted(found, source)
+        if found.rule == "B018":
+            return _may_be_for_its_effect(found, source)
+        line = source.lines[(found.line or 1) - 1] if found.rule in ("S301", "N802") else ""
+        # What has just been pickled can be trusted, and a method's name may be its base's choice.
+        return ".dumps(" in line if found.rule == "S301" else line[:1].isspace()
+
+    def _is_wanted(self, found: Finding, source: Source) -> bool:
+        """By the modules that import it from here, or to see if it is installed."""
+        module = PurePosixPath(source.file or "").stem
+        words = re.findall(r"\w+", source.lines[(found.line or 1) - 1][(found.column or 1) - 1 :])
+        names = {name_in(found).rpartition(".")[2], *words[:1], "*"}
+        is_taken = any((module, name) in self._passed_on for name in names)
+        is_old_name = "DeprecationWarning" in source.code and "def " not in source.code
+        return module == "__init__" or is_taken or is_old_name or _is_within(ast.Try, found, source)
+
+
+def _may_be_for_its_effect(found: Finding, source: Source) -> bool:
+    """Reading a property may do something, and a test may want an expression to raise."""
+    here = (n.value for n in source._nodes if type(n) is ast.Expr and n.lineno == found.line)
+    for expression in here:
+        match expression:
+            case ast.Attribute() | ast.BinOp(op=ast.Div() | ast.FloorDiv(), right=ast.Constant(0)):
+                return True
+    return _is_within(ast.Try, found, source) or _is_within(ast.With, found, source)
+
+
+def _is_within(kind: type, found: Finding, source: Source) -> bool:
+    blocks: Iterator[Any] = (node for node in source._nodes if type(node) is kind)
+    return any(each.lineno <= (found.line or 0) <= each.end_lineno for each in blocks)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any, Literal
@@ -33,7 +34,7 @@ def check(
     used, exported = set(mentioned), set()
     vulture = Vulture()
     for source in sources:
-        vulture.code, vulture.noqa_lines = source.lines, _NoComments()
+        vulture.code, vulture.noqa_lines = source.lines, defaultdict(tuple)  # `noqa` counts later
         try:
             vulture.visit(source.tree)
         except (RecursionError, SyntaxError):  # reported where it is measured
@@ -51,13 +52,6 @@ def check(
         yield from source._located(_unused(source, used, public))
 
 
-class _NoComments(dict[str, Any]):
-    """`noqa` is applied to all findings alike, later."""
-
-    def __missing__(self, _: str) -> tuple[()]:
-        return ()
-
-
 def _unreachable(source: Source, items: Iterable[Any]) -> Iterator[Finding]:
     for item in items:
         lines = "\n".join(source.lines[item.first_lineno - 1 : item.last_lineno]).strip()
@@ -65,14 +59,8 @@ def _unreachable(source: Source, items: Iterable[Any]) -> Iterator[Finding]:
         if item.message.startswith("unreachable code after") and not re.match(
             r"(yield|assert|raise|pass)\b", lines
         ):
-            yield finding(
-                "dead-code",
-                "unreachable",
-                "warning",
-                item.message,
-                "remove it",
-                line=item.first_lineno,
-            )
+            message, line = item.message, item.first_lineno
+            yield finding("dead-code", "unreachable", "warning", message, "remove it", line=line)
 
 
 def _imported(source: Source) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
-from .source import Source
+from .source import Source, below, part, text
 
 OF_IPYTHON = frozenset(
     "display get_ipython In Out exit quit _ __ ___ _i _ii _iii _dh _ih _oh".split()
@@ -83,3 +84,34 @@ def bound_by(node: ast.AST) -> str | None:
 def last_name(node: ast.AST) -> str:
     """`b`, of both `b` and `a.b`. Other expressions have none."""
     return getattr(node, "attr", getattr(node, "id", ""))
+
+
+def left_by(source: Source) -> set[str]:
+    """The names that a cell of Python, bash or Deno may leave for the cells after it."""
+    if source.language == "python":
+        return defined(source).keys() | deleted(source)
+    return _set_by_bash(source) if source.language == "bash" else _declared_in_deno(source)
+
+
+def _set_by_bash(source: Source) -> set[str]:
+    """Those that bash may set: all that it names, but to expand them."""
+    nodes = (each for each in source._nodes if each.type in ("variable_name", "word"))
+    return {text(each) for each in nodes if "expansion" not in each.parent.type}
+
+
+def _declared_in_deno(source: Source) -> set[str]:
+    """The names that a Deno cell leaves for those after it."""
+    targets = []
+    for node in (
+        each.named_children[-1] if _is_export(each) else each for each in source.tree.named_children
+    ):
+        inner = [node, *node.named_children]
+        targets += [each for each in inner if each.type == "import_clause"]
+        targets += filter(None, (part(each, "name") for each in inner))
+        targets += (part(each, "left") for each in inner if each.type == "assignment_expression")
+    named = (each for target in targets for each in below(target))
+    return {text(each) for each in named if "identifier" in each.type}
+
+
+def _is_export(node: Any) -> bool:
+    return node.type == "export_statement" and bool(node.named_children)

@@ -5,12 +5,16 @@ import functools
 import re
 import threading
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_pool import Finding
 from kernel_pool.hooks import Fix
+
+if TYPE_CHECKING:
+    from tree_sitter import Language, Node
+
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
@@ -18,6 +22,9 @@ MAX_SIZE = 2 << 20
 
 _NAME = "<kpool analysis>"
 _PARSING = threading.Lock()  # Python 3.11 keeps one count of depth for all threads' parsers
+
+JAVASCRIPT = (".js", ".mjs", ".cjs", ".jsx")
+
 warnings.filterwarnings("ignore", module=re.escape(_NAME))
 
 
@@ -86,9 +93,7 @@ class Source:
             from .sql import statements
 
             return [each.tree for each in statements(self) if each.tree]
-        from .trees import parse
-
-        return parse(self)
+        return _parse_tree(self)
 
     @functools.cached_property
     def lines(self) -> list[str]:
@@ -164,3 +169,47 @@ def finding(
 
 def place_in(text: str, offset: int) -> dict[str, Any]:
     return {"line": text.count("\n", 0, offset) + 1, "column": offset - text.rfind("\n", 0, offset)}
+
+
+def _parse_tree(source: Source) -> "Node":
+    from tree_sitter import Parser
+
+    markup = (source.file or "").lower().endswith((*JAVASCRIPT, ".tsx"))
+    name = "bash" if source.language == "bash" else "tsx" if markup else "typescript"
+    return Parser(_grammar(name)).parse(source.code.encode()).root_node
+
+
+@functools.cache
+def _grammar(name: str) -> "Language":
+    from tree_sitter import Language
+
+    if name == "bash":
+        import tree_sitter_bash
+
+        return Language(tree_sitter_bash.language())
+    import tree_sitter_typescript
+
+    return Language(getattr(tree_sitter_typescript, f"language_{name}")())
+
+
+def text(node: "Node | None") -> str:
+    return (node.text or b"").decode(errors="replace") if node else ""
+
+
+def part(node: "Node", name: str) -> "Node | None":
+    return node.child_by_field_name(name)
+
+
+def below(node: "Node") -> "Iterator[Node]":
+    """It and all that it holds."""
+    waiting = [node]
+    while waiting:
+        yield (each := waiting.pop())
+        waiting += reversed(each.named_children)
+
+
+def above(node: "Node") -> "Iterator[Node]":
+    each = node.parent
+    while each:
+        yield each
+        each = each.parent

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from . import magics
 from .documents import ENDINGS, language_named
-from .source import Source, normalize, parse_python
-from .trees import above, below, part, text
+from .source import Source, above, below, normalize, parse_python, part, text
 
 if TYPE_CHECKING:
     from sqlglot.tokenizer_core import Token

@@ -2,7 +2,7 @@ import pytest
 from radon.metrics import mi_visit
 
 import kernel_pool as kp
-from kernel_pool_analysis import analyze, custom
+from kernel_pool_analysis import analyze, checks
 
 GITHUB = "ghp_" + "aB3" * 12  # in pieces, so that a review of this file does not find it
 RANDOM = "Zq8rT2m" + "Lp9xvAb12"
@@ -343,8 +343,8 @@ def test_the_documented_custom_rule_and_a_broken_one(tmp_path, monkeypatch, requ
         "[kernel_pool.rules]\nno-inplace = house_rules:no_inplace\nbroken = house_rules:broken\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    custom._installed.cache_clear()
-    request.addfinalizer(custom._installed.cache_clear)
+    checks._installed_rules.cache_clear()
+    request.addfinalizer(checks._installed_rules.cache_clear)
     (found,) = analyze("\n%time df.dropna(inplace=True)", known=["df"], types=False).findings
     assert (found.rule, found.category, found.line, found.column) == ("no-inplace", "custom", 2, 17)
     assert rules("df.dropna(inplace=True)  # kpool: ignore[no-inplace]", known=["df"]) == []

@@ -42,7 +42,7 @@ class Checker:
             each.model_copy(update={"cell": cell.number})
             for each in found
             if not checks.is_ignored(each, self._ignore)
-            if not (self.heeds_comments and checks.is_excused(each, document.line(each)))
+            if not (self.heeds_comments and checks.is_suppressed(each, document.line(each)))
         ]
         return [*found, *self._verdict(found)]
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from kernel_pool import Result
 from kernel_pool.hooks import Cell, Finding
-from kernel_pool.sdk import in_thread
+from kernel_pool.sdk import in_thread, run_hidden
 
-from .. import cell_names, checks, custom, magics, names
-from ..cell_names import name_in
+from .. import checks, magics, names, notebooks
 from ..documents import Document
+from ..notebooks import name_in
 from ..source import Source
 from ..tools import ruff
 from .base import Checker, first_part
@@ -39,7 +39,7 @@ class Lint(Checker):
         cell.memory[self.name] = known | present
         own = document.own[0]
         absent = (each for each in found if each.rule != "F821" or name_in(each) not in present)
-        return [*filter(None, (_with_the_future(each, own, cell.later) for each in absent))]
+        return [*filter(None, (_given_later_cells(each, own, cell.later) for each in absent))]
 
     async def after_cell(self, cell: Cell, result: Result) -> None:
         parts = first_part(cell)
@@ -51,9 +51,7 @@ class Lint(Checker):
             is_kept = result.ok and not result.state_lost and "%timeit" not in cell.code
             cell.memory[self.name] = known.union(names.defined(source)) if is_kept else known
         elif source.language == "bash" and not (result.state_lost or result.rolled_back):
-            from .. import trees
-
-            cell.memory[self.name] = known | trees.variables(source)
+            cell.memory[self.name] = known | names.left_by(source)
 
     def on_close(self) -> None:
         ruff.SERVER.close()
@@ -62,7 +60,7 @@ class Lint(Checker):
 def _lint(document: Document, known: frozenset[str], later: Sequence[str] | None) -> list[Finding]:
     found = []
     for source in (each for each in document.sources if not each._is_fragment):
-        found += checks.attempt(functools.partial(custom.check, source), source)
+        found += checks.attempt(functools.partial(checks.custom_rules, source), source)
         if source.language != "python":
             kept = known if document.language == "bash" else frozenset()
             found += checks.attempt(functools.partial(_other, source, kept))
@@ -106,7 +104,7 @@ def _in_session(
     for each in _python(source):
         name, line = name_in(each), each.line or 0
         if each.rule == "F821":
-            is_false = known is None or name in known or cell_names.is_of_ipython(name)
+            is_false = known is None or name in known or notebooks.is_of_ipython(name)
         elif each.rule == "F401" and not names.is_deferred(source, line):
             is_false = later is None or _is_used_later(source, each, later)
         else:  # the last expression is shown
@@ -132,7 +130,9 @@ def _is_used_later(source: Source, found: Finding, later: Sequence[str]) -> bool
     return False
 
 
-def _with_the_future(found: Finding, source: Source, later: Sequence[str] | None) -> Finding | None:
+def _given_later_cells(
+    found: Finding, source: Source, later: Sequence[str] | None
+) -> Finding | None:
     """A function may use a name that a cell is yet to define."""
     if found.rule != "F821":
         return found
@@ -142,13 +142,12 @@ def _with_the_future(found: Finding, source: Source, later: Sequence[str] | None
         return found.model_copy(update=changes) if is_deferred else found
     coming = (magics.split(code, "python").sources[0] for code in later if name in code)
     if any(name in names.defined(each) for each in coming):
-        return None if is_deferred else cell_names.used_above(found, "a later cell")
+        return None if is_deferred else notebooks.used_above(found, "a later cell")
     return found
 
 
 async def _among_the_variables(cell: Cell, wanted: set[str]) -> set[str]:
     asked = sorted(wanted)[:_MAX_ASKED]
-    result = await cell.session._run_aside(
-        _ASK.format(json.dumps(asked, ensure_ascii=False)), _ASK_SECONDS, ours=True
-    )
+    code = _ASK.format(json.dumps(asked, ensure_ascii=False))
+    result = await run_hidden(cell.session, code, timeout=_ASK_SECONDS, internal=True)
     return wanted.intersection(result.stdout.split()) | wanted.difference(asked)

@@ -8,13 +8,13 @@ from typing import Any
 
 from kernel_pool import InvalidRequest, Result
 from kernel_pool.hooks import Cell, Finding
-from kernel_pool.sdk import did_you_mean, in_thread
+from kernel_pool.sdk import MaskingHook, did_you_mean, in_thread
 from kernel_pool.sdk.project import read_toml, user_file
 
 from .. import checks, security
 from ..documents import Document
 from ..security import python
-from ..security.aliases import Aliases, Resolver
+from ..security.python import Aliases, Resolver
 from ..source import Severity, Source, finding
 from ..tools import ruff
 from .base import Checker, read, words
@@ -46,7 +46,7 @@ class Security(Checker):
         ruff.SERVER.close()
 
     def _check(self, document: Document, memory: Mapping[str, Aliases]) -> list[Finding]:
-        found = checks.secrets_in(document)
+        found = [*checks.secrets_in(document)]
         for source in document.sources:
             earlier = memory.get(source.language, {}) if security.shares(source) else {}
             check = functools.partial(self._python, source, earlier)
@@ -56,9 +56,11 @@ class Security(Checker):
         return found
 
     def _python(self, source: Source, aliases: Aliases) -> list[Finding]:
-        spelled = python.Spelled(source, aliases)
-        by_ruff = [each for each in ruff.SERVER.check(spelled.code) if each.category == "security"]
-        return [*spelled.taken_back(by_ruff), *python.check(source, dict(aliases))]
+        unaliased = python.Unaliased(source, aliases)
+        by_ruff = [
+            each for each in ruff.SERVER.check(unaliased.code) if each.category == "security"
+        ]
+        return [*unaliased.mapped_back(by_ruff), *python.check(source, dict(aliases))]
 
 
 class Guard(Security):
@@ -93,11 +95,11 @@ class Guard(Security):
         return super()._check(document, memory) + loaded
 
     def _python(self, source: Source, aliases: Aliases) -> list[Finding]:
-        spelled = python.Spelled(source, aliases)
-        by_ruff = ruff.check_despite_comments(spelled.code)
+        unaliased = python.Unaliased(source, aliases)
+        by_ruff = ruff.check_despite_comments(unaliased.code)
         if source.tree is None:  # what cannot be read cannot be let through
             return checks.python_syntax(source, by_ruff)
-        unsafe = spelled.taken_back(each for each in by_ruff if each.category == "security")
+        unsafe = unaliased.mapped_back(each for each in by_ruff if each.category == "security")
         return [
             *unsafe,
             *python.check(source, dict(aliases)),
@@ -144,3 +146,13 @@ def _settings() -> dict[str, Any]:
         if (text := os.environ.get(f"KPOOL_GUARD_{key.upper()}")) is not None:
             table[key] = text if key == "severity" else text.replace(",", " ").split()
     return table
+
+
+class Redact(MaskingHook):
+    """Masks what looks like a secret, these `values`, and granted variables named like secrets."""
+
+    name = "redact"
+    timeout = 60
+
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        super().__init__(words(values, "values"))

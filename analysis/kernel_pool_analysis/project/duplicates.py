@@ -56,14 +56,11 @@ def find(documents: Sequence[Document]) -> list[Copy]:
 def _of_lines(sources: Sequence[Source], taken: set[tuple[Source, int]]) -> Iterator[Copy]:
     seen: dict[tuple[str, ...], tuple[Source, int, int]] = {}
     for source in sources:
-        numbers, texts = _telling(source, taken)
+        numbers, texts = _comparable_lines(source, taken)
         run: Copy | None = None
         for at in range(len(texts) - LINES + 1):
-            window, first, last = (
-                tuple(texts[at : at + LINES]),
-                numbers[at],
-                numbers[at + LINES - 1],
-            )
+            window = tuple(texts[at : at + LINES])
+            first, last = numbers[at], numbers[at + LINES - 1]
             other, other_first, other_last = seen.setdefault(window, (source, first, last))
             if (other is source and other_last >= first) or len({*window}) < LINES - 2:
                 continue
@@ -75,7 +72,9 @@ def _of_lines(sources: Sequence[Source], taken: set[tuple[Source, int]]) -> Iter
         yield from filter(None, [run])
 
 
-def _telling(source: Source, taken: set[tuple[Source, int]]) -> tuple[list[int], list[str]]:
+def _comparable_lines(
+    source: Source, taken: set[tuple[Source, int]]
+) -> tuple[list[int], list[str]]:
     """Its lines but for comments, brackets, and what is declared rather than done."""
     quiet = {line for first, last in _declarations(source) for line in range(first, last + 1)}
     quiet |= {line for line in range(len(source.lines) + 1) if (source, line) in taken}

@@ -9,16 +9,54 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from kernel_pool import Finding
+from kernel_pool import Finding, InvalidRequest
 
 from ..documents import Document
 from ..names import FUNCTIONS, last_name
-from ..source import Source, finding
-from ..trees import part, text
-from .layers import Layers
+from ..source import Source, finding, part, text
 
 _SCRIPT_ENDINGS = ("", ".ts", ".js", ".tsx", ".jsx", ".mts", ".mjs", "/index.ts", "/index.js")
+
+
+@dataclass(frozen=True)
+class Layers:
+    """From the top down. Modules that are joined by `|` share a layer and may not meet."""
+
+    levels: Sequence[str]
+    container: str = ""
+    allowed: Sequence[str] = ()
+
+    def place(self, module: str) -> tuple[int, str] | None:
+        members = (
+            (level, f"{self.container}.{name}".strip("."))
+            for level, names in enumerate(self.levels)
+            for name in re.findall(r"[\w.]+", names)
+        )
+        inside = [each for each in members if f"{module}.".startswith(f"{each[1]}.")]
+        return max(inside, key=lambda each: len(each[1]), default=None)
+
+
+def contracts(table: Mapping[str, Any]) -> Iterator[Layers]:
+    """Those of import-linter's that are about layers."""
+    for contract in _listed(table, "contracts"):
+        if (levels := _listed(contract, "layers")) and contract.get("type") == "layers":
+            allowed = [*map(str, _listed(contract, "ignore_imports"))]
+            for container in _listed(contract, "containers") or [""]:
+                yield Layers([*map(str, levels)], str(container), allowed)
+
+
+def _listed(table: Any, key: str) -> list[Any]:
+    return value if isinstance(table, dict) and isinstance(value := table.get(key), list) else []
+
+
+def check_names(levels: Sequence[str], roots: Sequence[Path]) -> None:
+    """A misspelt one would forbid nothing."""
+    for name in (name for level in levels for name in re.findall(r"[\w.]+", level)):
+        places = (root.joinpath(*name.split(".")) for root in roots)
+        if not any(os.path.isdir(each) or os.path.isfile(f"{each}.py") for each in places):
+            raise InvalidRequest(f"the layer {name} is no module in {roots[0]}; correct `layers`")
 
 
 @dataclass(frozen=True)
@@ -49,7 +87,7 @@ class Graph:
         self._imports = {each: [*self._read(each)] for each in files.values()}
 
     def cycles(self) -> Iterator[Finding]:
-        """One for each knot of modules, with its shortest way round."""
+        """One for each group of modules, with its shortest way round."""
         edges = {
             each: {
                 i.target: i
@@ -58,22 +96,14 @@ class Graph:
             }
             for each, imports in self._imports.items()
         }
-        for knot in _knots(edges):
-            first = min(knot, key=lambda each: each.file or "")
-            way = _way_round(first, edges, knot)
-            message = f"these import each other: {' -> '.join(map(self._label, [*way, first]))}"
-            message += f", in a knot of {len(knot)}" if len(knot) > len(way) else ""
+        for group in _cyclic_groups(edges):
+            first = min(group, key=lambda each: each.file or "")
+            cycle = _shortest_cycle(first, edges, group)
+            message = f"these import each other: {' -> '.join(map(self._label, [*cycle, first]))}"
+            message += f", in a knot of {len(group)}" if len(group) > len(cycle) else ""
             advice = "move what they share into a module of its own"
-            line = edges[first][way[1]].line
-            yield finding(
-                "architecture",
-                "import-cycle",
-                "warning",
-                message,
-                advice,
-                file=first.file,
-                line=line,
-            )
+            place = {"file": first.file, "line": edges[first][cycle[1]].line}
+            yield finding("architecture", "import-cycle", "warning", message, advice, **place)
 
     def broken(self, rules: Iterable[Layers]) -> Iterator[Finding]:
         for layers, (each, names) in itertools.product(rules, self._names.items()):
@@ -87,21 +117,14 @@ class Graph:
     ) -> Iterator[Finding]:
         for each in self._imports[document]:
             other, arrow = layers.place(each.name), f"{module} -> {each.name}"
-            if not other or other == own or any(fnmatch.fnmatch(arrow, e) for e in layers.excused):
+            if not other or other == own or any(fnmatch.fnmatch(arrow, e) for e in layers.allowed):
                 continue
             if other[0] < own[0] or (other[0] == own[0] and "|" in layers.levels[own[0]]):
                 where = "above" if other[0] < own[0] else "beside"
                 message = f"`{own[1]}` may not import `{other[1]}`, which is {where} it"
                 advice = "pass in what it needs, or move that to a lower layer"
-                yield finding(
-                    "architecture",
-                    "layer-broken",
-                    "error",
-                    message,
-                    advice,
-                    file=document.file,
-                    line=each.line,
-                )
+                place = {"file": document.file, "line": each.line}
+                yield finding("architecture", "layer-broken", "error", message, advice, **place)
 
     def _label(self, document: Document) -> str:
         return (
@@ -185,7 +208,7 @@ def _statements(tree: ast.Module) -> Iterator[tuple[ast.Import | ast.ImportFrom,
 Edges = Mapping[Document, Mapping[Document, Import]]
 
 
-def _knots(edges: Edges) -> Iterator[set[Document]]:
+def _cyclic_groups(edges: Edges) -> Iterator[set[Document]]:
     """The strongly connected components, by Kosaraju's method."""
     order, seen = [], set()
     for start in (each for each in edges if each not in seen):
@@ -202,20 +225,20 @@ def _knots(edges: Edges) -> Iterator[set[Document]]:
         for target in targets:
             importers[target].append(each)
     for start in (each for each in reversed(order) if each in seen):
-        knot, waiting = set(), [start]
+        group, waiting = set(), [start]
         while waiting:
             if (each := waiting.pop()) in seen:
                 seen.remove(each)
-                knot.add(each)
+                group.add(each)
                 waiting += importers[each]
-        if len(knot) > 1:
-            yield knot
+        if len(group) > 1:
+            yield group
 
 
-def _way_round(first: Document, edges: Edges, knot: set[Document]) -> list[Document]:
-    ways, seen = deque([[first]]), {first}
-    while first not in edges[(way := ways.popleft())[-1]]:
-        steps = [each for each in edges[way[-1]] if each in knot and each not in seen]
+def _shortest_cycle(first: Document, edges: Edges, group: set[Document]) -> list[Document]:
+    routes, seen = deque([[first]]), {first}
+    while first not in edges[(cycle := routes.popleft())[-1]]:
+        steps = [each for each in edges[cycle[-1]] if each in group and each not in seen]
         seen.update(steps)
-        ways += ([*way, each] for each in steps)
-    return way
+        routes += ([*cycle, each] for each in steps)
+    return cycle

@@ -96,20 +96,9 @@ def gates(
             count = sum((each.rule, each.severity) == (rule, "error") for each in own)
             yield Gate(name=name, limit=limit, value=count, passed=not count)
     if (most := settings.max_duplicated) is not None:
-        allowed = max(most, (before and before.duplicated) or 0)
-        yield Gate(
-            name="max_duplicated",
-            limit=most,
-            value=totals.duplicated,
-            passed=totals.duplicated <= allowed,
-        )
-    if (least := settings.min_documented) is not None and totals.documented is not None:
-        allowed = (
-            least if not before or before.documented is None else min(least, before.documented)
-        )
-        yield Gate(
-            name="min_documented",
-            limit=least,
-            value=totals.documented,
-            passed=totals.documented >= allowed,
-        )
+        share, allowed = totals.duplicated, max(most, (before and before.duplicated) or 0)
+        yield Gate(name="max_duplicated", limit=most, value=share, passed=share <= allowed)
+    if (least := settings.min_documented) is not None and (share := totals.documented) is not None:
+        earlier = before.documented if before else None
+        allowed = least if earlier is None else min(least, earlier)
+        yield Gate(name="min_documented", limit=least, value=share, passed=share >= allowed)

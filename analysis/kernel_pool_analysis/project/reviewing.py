@@ -10,20 +10,23 @@ from typing import Any
 
 from kernel_pool import Finding, InvalidRequest
 from kernel_pool.hooks import Fix
-from kernel_pool.sdk.project import PathPatterns, active_environment
+from kernel_pool.sdk.project import PathPatterns, active_environment, find_files, tool_table
 from kernel_pool.sdk.text import read_text
 
 from .. import checks, dead_code, documents, measures
-from ..documents import Document
-from ..folders import upwards
+from ..documents import ENDINGS, Document
 from ..survey import Job, Survey
-from ..tools import pyright, pyright_settings, ruff
-from ..tools.programs import ToolFailed
-from . import baseline, duplicates, files, imports, layers, results, settings
+from ..tools import pyright, ruff
+from ..tools.programs import ToolFailed, upwards
+from . import baseline, duplicates, imports, results, settings
 from .results import File, Review, Totals
 
 StrPath = str | os.PathLike[str]
 _MOST_COMPLEX = 10
+
+MAX_FILES = 20_000
+_KINDS = ".py, .ipynb, .js, .ts, .sh or .sql"
+_MADE = (".min.js", ".bundle.js", "_pb2.py", "_pb2_grpc.py")
 
 
 def review(
@@ -40,7 +43,7 @@ def review(
     packages the code imports. `isolated` follows none of the project's settings, for any tool.
     `write_baseline` saves today's findings in the `baseline` file first.
     """
-    tops = files.named([paths] if isinstance(paths, str | os.PathLike) else [*paths])
+    tops = _named_paths([paths] if isinstance(paths, str | os.PathLike) else [*paths])
     root = settings.find_root(tops) if not isolated else Path(os.path.commonpath(tops))
     root = root if root.is_dir() else root.parent
     chosen = settings.load(None if isolated else root, given)
@@ -48,17 +51,17 @@ def review(
     if write_baseline and not path:
         raise InvalidRequest("there is no baseline to write; name its file with --baseline")
     before = baseline.read(path) if path and not write_baseline else None
-    work = _Work(tops, root, chosen, python, not isolated)
-    findings, totals = work.findings(), work.totals()
+    reviewer = _Reviewer(tops, root, chosen, python, not isolated)
+    findings, totals = reviewer.findings(), reviewer.totals()
     new = findings
     if path:
-        entries = baseline.entries(findings, work.by_name, path)
+        entries = baseline.entries(findings, reviewer.by_name, path)
         before = before or baseline.save(path, entries, tops, totals.duplicated, totals.documented)
         new = before.new(entries)
-    return work.result(new, len(findings) - len(new), totals, before)
+    return reviewer.result(new, len(findings) - len(new), totals, before)
 
 
-class _Work:
+class _Reviewer:
     def __init__(
         self,
         tops: list[Path],
@@ -70,17 +73,18 @@ class _Work:
         self._tops, self._root, self._settings, self._follow = tops, root, chosen, follow
         self._python = python
         ruff.settings_for.cache_clear()
-        found = files.below(tops, root, chosen.exclude)
+        found = _files_below(tops, root, chosen.exclude)
         paths = self._as_ruff_would(found)
         if not paths:
-            raise files.nothing_in(tops)
-        self._documents = [
-            documents.read(each, files.shown(each), chosen.sql_dialect) for each in paths
-        ]
+            where = ", ".join(map(_shown, tops))
+            raise InvalidRequest(
+                f"no {_KINDS} file is left in {where}; name others, or exclude fewer"
+            )
+        self._documents = [documents.read(each, _shown(each), chosen.sql_dialect) for each in paths]
         unlinted = sorted({*found} - {*paths})
-        self._unlinted = [documents.read(each, files.shown(each)) for each in unlinted]
+        self._unlinted = [documents.read(each, _shown(each)) for each in unlinted]
         self.by_name = {each.file: each for each in (*self._documents, *self._unlinted)}
-        layers.check_names(chosen.layers, self._roots(self._documents))
+        imports.check_names(chosen.layers, self._roots(self._documents))
         self._survey = Survey(follow, chosen.max_complexity, chosen.min_maintainability)
         self._copies: list[duplicates.Copy] = []
 
@@ -151,23 +155,13 @@ class _Work:
 
     @functools.cached_property
     def _definitions(self) -> list[measures.Definition]:
-        return [
-            d
-            for parts in self._survey.measured.values()
-            for part in parts
-            for d in part.definitions
-        ]
+        parts = (part for some in self._survey.measured.values() for part in some)
+        return [each for part in parts for each in part.definitions]
 
     def _as_ruff_would(self, paths: list[Path]) -> list[Path]:
         """What the project keeps from ruff, such as generated code, is read only for secrets."""
-        ruled = {
-            p
-            for p in paths
-            if self._follow
-            and p.suffix == ".py"
-            and not p.is_symlink()
-            and ruff.settings_for(p.parent)
-        }
+        python = (p for p in paths if self._follow and p.suffix == ".py" and not p.is_symlink())
+        ruled = {path for path in python if ruff.settings_for(path.parent)}
         try:
             unwanted = ruled - ruff.wanted(self._tops) if ruled else set()
         except ToolFailed:  # it fails again when it checks, and is reported then
@@ -177,18 +171,20 @@ class _Work:
     def _secrets_of_the_unlinted(self) -> Iterator[Finding]:
         for document in self._unlinted:
             found = checks.secrets_in(document)
-            yield from (each for each in found if not checks.is_excused(each, document.line(each)))
+            yield from (
+                each for each in found if not checks.is_suppressed(each, document.line(each))
+            )
 
     def _types(self) -> Iterator[Job]:
         groups: dict[Path | None, list[Document]] = defaultdict(list)
-        find = functools.cache(pyright_settings.find)
+        find = functools.cache(pyright.settings_for)
         for each in self._documents if self._settings.types else ():
             if each.language == "python" and each.sources and each.path:
                 groups[find(each.path.parent) if self._follow else None].append(each)
         for found, group in groups.items():
             named = [each for each in group if each.path in self._tops]
             if found:
-                group = [*dict.fromkeys([*pyright_settings.included(group, found), *named])]
+                group = [*dict.fromkeys([*pyright.included(group, found), *named])]
             packages = pyright.Packages.of(self._environment())
             yield functools.partial(pyright.check, group, self._roots(group), found, packages)
 
@@ -224,12 +220,8 @@ class _Work:
 
     def _imports(self) -> Iterable[Finding]:
         graph = imports.Graph(self._documents, self._root)
-        theirs = (
-            layers.contracts(settings.tool_table(self._root, "importlinter"))
-            if self._follow
-            else ()
-        )
-        return [*graph.cycles(), *graph.broken([layers.Layers(self._settings.layers), *theirs])]
+        theirs = imports.contracts(tool_table(self._root, "importlinter") if self._follow else {})
+        return [*graph.cycles(), *graph.broken([imports.Layers(self._settings.layers), *theirs])]
 
 
 def _failing_if_unchecked(found: Finding) -> Finding:
@@ -249,3 +241,50 @@ def _one_for_each_import(findings: Sequence[Finding]) -> Iterator[Finding]:
                 continue
             said.add(package)
         yield each
+
+
+def _named_paths(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """Each in its real folder."""
+    found = []
+    for name in paths:
+        path = Path(os.path.abspath(name))
+        if not os.path.exists(path):
+            raise InvalidRequest(f"{os.fspath(name)} does not exist; name a file or a folder")
+        if not path.is_dir() and path.suffix.lower() not in ENDINGS:
+            raise InvalidRequest(f"{os.fspath(name)} cannot be reviewed; name a {_KINDS} file")
+        found.append(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+    if not found:
+        raise InvalidRequest("there is nothing to review; name a file or a folder")
+    return found
+
+
+def _files_below(tops: Sequence[Path], root: Path, exclude: Sequence[str]) -> list[Path]:
+    """Sorted, and each once. `exclude` is as in a .gitignore at the root."""
+    excluded, found = PathPatterns(exclude), set()
+    for path in (each for top in tops for each in _walk(top, root)):
+        if not excluded.covers(Path(os.path.relpath(path, root))):
+            found.add(path)
+        if len(found) > MAX_FILES:
+            raise InvalidRequest(f"there are over {MAX_FILES:,} files; name fewer, or exclude some")
+    return sorted(
+        path
+        for path in found
+        if path in tops or not path.is_symlink() or path.resolve() not in found
+    )
+
+
+def _shown(path: Path) -> str:
+    """From the current folder, if it is in that."""
+    here = Path.cwd()
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+
+
+def _walk(top: Path, root: Path) -> Iterator[Path]:
+    """A link is followed only within the project."""
+    if not top.is_dir():
+        yield top
+        return
+    for path in find_files(top, tuple(ENDINGS)):
+        is_inside = not path.is_symlink() or Path(os.path.realpath(path)).is_relative_to(root)
+        if is_inside and not path.name.lower().endswith(_MADE):
+            yield path

@@ -12,7 +12,7 @@ from kernel_pool import InvalidRequest
 from kernel_pool.sdk import did_you_mean, first_problem
 from kernel_pool.sdk.project import tool_table
 
-from ..folders import upwards
+from ..tools.programs import upwards
 
 
 class Settings(BaseModel):

@@ -10,8 +10,7 @@ from tree_sitter import Node
 
 from kernel_pool import Finding
 
-from ..source import Source, finding
-from ..trees import below, part, text
+from ..source import Source, below, finding, part, text
 from . import check_text
 
 UNKNOWN = "\0"

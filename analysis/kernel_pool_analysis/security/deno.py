@@ -7,8 +7,7 @@ from tree_sitter import Node
 
 from kernel_pool import Finding
 
-from ..source import Source, finding
-from ..trees import above, part, text
+from ..source import Source, above, finding, part, text
 from . import check_text
 from .bash import UNKNOWN, Problem, is_vital
 
@@ -58,12 +57,8 @@ def _call(node: Node, name: str, given: list[Node], values: list[str]) -> Proble
     first = values[0]
     is_timer = name in ("setTimeout", "setInterval") and first != UNKNOWN
     if (name in _EVALUATE and (name == "eval" or UNKNOWN in values[-1])) or is_timer:
-        return (
-            "code-injection",
-            "error",
-            f"`{name}` runs text as code",
-            "parse it, or call a function",
-        )
+        message = f"`{name}` runs text as code"
+        return "code-injection", "error", message, "parse it, or call a function"
     if UNKNOWN in _script(name, given, values):
         message = "the shell runs whatever is put into this command"
         return "shell-injection", "error", message, "pass the arguments as a list, with no shell"

@@ -12,8 +12,7 @@ from typing import Any
 from kernel_pool import Finding, KernelStartError
 from kernel_pool.sdk.project import deno_program
 
-from .. import trees
-from ..source import Source, finding
+from ..source import JAVASCRIPT, Source, above, finding
 from . import programs
 
 # They are about Deno's own conventions, and much of what is reviewed is for Node or a browser.
@@ -64,7 +63,7 @@ def _is_an_object(source: Source) -> bool:
 
 def _ending(source: Source) -> str:
     name = (source.file or "").lower()
-    return ".jsx" if name.endswith(trees.JAVASCRIPT) else ".tsx" if name.endswith(".tsx") else ".ts"
+    return ".jsx" if name.endswith(JAVASCRIPT) else ".tsx" if name.endswith(".tsx") else ".ts"
 
 
 def _depends_on_later_cells(item: dict[str, Any], source: Source) -> bool:
@@ -72,7 +71,7 @@ def _depends_on_later_cells(item: dict[str, Any], source: Source) -> bool:
         return False
     start = item["range"]["start"]["bytePos"]
     node = source.tree.descendant_for_byte_range(start, start + 1)
-    return not any(each.type in _SCOPES for each in trees.above(node))
+    return not any(each.type in _SCOPES for each in above(node))
 
 
 def _syntax_error(text: str) -> Finding:

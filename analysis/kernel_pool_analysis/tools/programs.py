@@ -16,6 +16,8 @@ from ..source import finding
 TIMEOUT = 900
 _PASSED = ("PATH", "HOME", "TMPDIR", "TEMP", "TMP", "SYSTEMROOT", "USERPROFILE", "XDG_CONFIG_HOME")
 
+_INSTALLED = ("site-packages", "dist-packages", "node_modules")
+
 
 class ToolFailed(KernelPoolError):
     def as_finding(self) -> Finding:
@@ -71,3 +73,11 @@ def answer(tool: str, output: str) -> Iterator[Any]:
 
 def missing(tool: str) -> ToolFailed:
     return ToolFailed(f"{tool} is missing; install it: {install_command('analysis')}")
+
+
+def upwards(folder: Path) -> Iterator[Path]:
+    """It and those above it. An installed package is no part of the project around it."""
+    for each in (folder, *folder.parents):
+        if each.name in _INSTALLED:
+            return
+        yield each

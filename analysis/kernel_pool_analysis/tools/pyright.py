@@ -14,18 +14,21 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernel_pool import Finding
-from kernel_pool.sdk.project import inspect_python
+from kernel_pool.sdk.project import PathPatterns, inspect_python
+from kernel_pool.sdk.text import read_text
 
 from ..documents import Document, read
 from ..source import Severity, Source, finding
-from . import programs, pyright_settings
+from . import programs
 from .language_server import LanguageServer
+from .programs import upwards
 
 _OFF_BY_DEFAULT = (
     "MissingModuleSource UnusedExpression InvalidStringEscapeSequence UndefinedVariable "
@@ -48,6 +51,8 @@ _DOUBTFUL = (
     "reportIncompatible",
 )
 _TEXT = re.compile(r"""(?<=[\[ ])b?'(?:\\.|[^'\\])*'(?=[],])""")  # in a `Literal[...]`
+
+_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/|,(?=\s*[]}])', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ def check(
 ) -> list[Finding]:
     """`roots` are where the project's own imports begin."""
     if settings:
-        pyright_settings.check_include(settings)
+        check_include(settings)
     with tempfile.TemporaryDirectory(prefix="kpool-") as name:
         folder, texts = Path(name).resolve(), {}
         targets: dict[Path, Joined] = {}
@@ -162,7 +167,7 @@ def _settings(path: Path | None, roots: Sequence[Path], packages: Packages) -> d
     ours = {"pythonVersion": packages.version, "extraPaths": [*map(str, roots)], "exclude": []}
     if path is None:
         return {**_DEFAULTS, **ours}
-    return pyright_settings.extending(path, ours)
+    return extending(path, ours)
 
 
 def _findings(item: dict[str, Any], joined: Joined, chosen: bool) -> list[Finding]:
@@ -203,3 +208,66 @@ def _default_severity(rule: str, message: str) -> Severity | None:
         return None
     is_doubtful = is_union or rule.startswith(_DOUBTFUL) or "on all code paths" in message
     return "info" if is_doubtful else "warning"
+
+
+def settings_for(folder: Path) -> Path | None:
+    for each in upwards(folder):
+        for path in (each / "pyrightconfig.json", each / "pyproject.toml"):
+            if os.path.isfile(path) and _table(path) is not None:
+                return path
+    return None
+
+
+def included(documents: Sequence[Document], settings: Path) -> list[Document]:
+    """Those that the settings cover. pyright would apply its `exclude` to files only."""
+    table = _table(settings) or {}
+
+    def matches(key: str, document: Document) -> bool:
+        assert document.path
+        listed = [os.path.normpath(each).replace(os.sep, "/") for each in _list(table, key)]
+        patterns = PathPatterns(["*" if each == "." else f"/{each}" for each in listed])
+        return patterns.covers(Path(os.path.relpath(document.path, settings.parent)))
+
+    chosen = [each for each in documents if not table.get("include") or matches("include", each)]
+    return [each for each in chosen if not (matches("exclude", each) or matches("ignore", each))]
+
+
+def check_include(settings: Path) -> None:
+    for name in _list(_table(settings) or {}, "include"):
+        if "*" not in name and not os.path.exists(settings.parent / name):
+            problem = f"pyright is to include {name}, which does not exist"
+            raise programs.ToolFailed(f"{problem}; correct {settings}")
+
+
+def extending(path: Path, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings for a folder of ours that build on the project's."""
+    ours = dict(defaults)
+    table, folder = _table(path) or {}, path.parent
+    # Their file is not the one that pyright starts from, so what it assumes of the root is said.
+    paths = [folder, *(folder / each for each in _list(table, "extraPaths")), folder / "src"]
+    ours |= {"extends": str(path), "extraPaths": [*map(str, paths)]}
+    if "stubPath" not in table and (folder / "typings").is_dir():
+        ours["stubPath"] = str(folder / "typings")
+    if "pythonVersion" in table:
+        del ours["pythonVersion"]
+    venvs = folder / str(table.get("venvPath", "."))
+    if "venv" in table and (venvs / str(table["venv"])).is_dir():
+        ours |= {"venvPath": str(venvs), "venv": table["venv"]}
+    return ours
+
+
+def _table(path: Path) -> Mapping[str, Any] | None:
+    """If it is broken, pyright is left to say so."""
+    try:
+        text = read_text(path)
+        if path.suffix == ".toml":
+            return tomllib.loads(text).get("tool", {}).get("pyright")
+        for _ in range(2):  # a comment may stand between a comma and its bracket
+            text = _COMMENT.sub(lambda found: found[1] or "", text)
+        return dict(json.loads(text))
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        return {}
+
+
+def _list(table: Mapping[str, Any], key: str) -> list[str]:
+    return [*map(str, listed)] if isinstance(listed := table.get(key), list) else []

@@ -11,7 +11,7 @@ from pathlib import Path
 from kernel_pool import AsyncPool, InvalidRequest, KernelPoolError, Policy
 from kernel_pool.sdk.project import inspect_python
 
-from .project.results import Review
+from .results import Review
 
 _SECONDS, _MEMORY_MB, _OUTPUT_MB = 600, 4096, 256
 
@@ -61,7 +61,7 @@ async def review_in_sandbox(
 
 def _as_json(paths: list[str], python: str | None) -> str:
     """The review, or the text of its refusal. This runs in the sandbox."""
-    from .project.reviewing import review
+    from .reviewing import review
 
     try:
         return json.dumps(review(paths, python=python).model_dump())

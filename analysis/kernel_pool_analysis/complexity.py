@@ -1,4 +1,4 @@
-"""Concrete ways to make a complex Python function simpler."""
+"""The findings for code that is too complex."""
 
 import ast
 import functools
@@ -6,15 +6,55 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..names import FUNCTIONS, bound_by, in_scope
-from .python import decisions
+from kernel_pool import Finding
+
+from .measures import Definition, Measured, Metrics, decisions
+from .names import FUNCTIONS, bound_by, in_scope
+from .source import Severity, Source, finding
+
+NOTABLE, HIGH = 10, 20
+"""radon's ranks C and D begin above these."""
+UNMAINTAINABLE = 10
 
 _BLOCKS = (ast.If, ast.For, ast.AsyncFor, ast.While, ast.Try, ast.With, ast.AsyncWith, ast.Match)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _MOST = 3
 
 
-def suggest(function: Any) -> list[str]:
+def too_complex(source: Source, measured: Measured, limit: int | None) -> Iterator[Finding]:
+    """Above a project's own `limit` it is an error, and below that only of interest."""
+    bar = NOTABLE if limit is None else min(NOTABLE, limit)
+    for each in measured.definitions:
+        if each.kind != "class" and each.complexity > bar:
+            severity: Severity = "warning" if limit is None and each.complexity > HIGH else "info"
+            what = "the top-level code" if each.kind == "top-level" else f"`{each.name}`"
+            message = f"{what} has a complexity of {each.complexity}"
+            if limit is not None and each.complexity > limit:
+                severity, message = "error", f"{message}, over the limit of {limit}"
+            place = {"file": each.file, "cell": each.cell, "line": each.line}
+            advice = "; ".join(_suggestions(source, each)) or "split it into smaller functions"
+            yield finding("complexity", "too-complex", severity, message, advice, **place)
+
+
+def hard_to_maintain(file: str | None, metrics: Metrics, least: float | None) -> Iterator[Finding]:
+    index, bar = metrics.maintainability, UNMAINTAINABLE if least is None else least
+    if index is not None and index < bar:
+        message = f"its maintainability index is {index:g}, under {bar:g}"
+        severity, advice = "info" if least is None else "error", "split it into smaller files"
+        yield finding("maintainability", "hard-to-maintain", severity, message, advice, file=file)
+
+
+def _suggestions(source: Source, definition: Definition) -> list[str]:
+    if source.language != "python" or source._above:
+        return []
+    if definition.kind == "top-level":
+        return _simplifications(source.tree)
+    return _simplifications(
+        next(n for n in source._nodes if type(n) in FUNCTIONS and n.lineno == definition.line)
+    )
+
+
+def _simplifications(function: Any) -> list[str]:
     """`function` may also be a module."""
     nodes = [*in_scope(function)]
     ways = (
