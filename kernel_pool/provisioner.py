@@ -36,7 +36,7 @@ class _KernelThread:
 
 @functools.cache
 def _kernel_thread(pid: int) -> _KernelThread:
-    """A forked process has none of its parent's threads."""
+    """This process's thread for kernels. A forked process has none of its parent's threads."""
     return _KernelThread()
 
 
@@ -46,7 +46,7 @@ async def _on_kernel_thread(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
 
 class Provisioner(LocalProvisioner):
-    """The base class chooses the ports and writes the connection file."""
+    """Starts kernels from warm pools. The base class picks the ports and writes their file."""
 
     _kernel: "LocalKernel | None" = None
     _sockets: "Sockets | None" = None
@@ -104,7 +104,7 @@ class Provisioner(LocalProvisioner):
         await self.send_signal(signal.SIGTERM)
 
     async def shutdown_requested(self, restart: bool = False) -> None:
-        """The manager would look again only after a tenth of a second."""
+        """Wait for the kernel to stop, since Jupyter would poll only every tenth of a second."""
 
         async def stopped() -> None:
             assert self._kernel is not None

@@ -1,4 +1,4 @@
-"""What a model is told of a cell: short, and with a way to the rest."""
+"""What an agent is told about a cell: a short text, and the call that reads the rest."""
 
 import time
 
@@ -17,7 +17,7 @@ _MAX_LINE = 1500
 
 
 class Reader:
-    """A client's place in a cell's output."""
+    """Remembers how much of a cell's output a client has read."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -25,7 +25,7 @@ class Reader:
         self._rendered = self._read = 0
 
     def news(self) -> CallToolResult:
-        """What it has not been told yet. If that is long, its head and its tail."""
+        """The output that the client has not read yet. If that is long, its head and its tail."""
         text, start = self._text(), self._read
         self._read, end = self._page.settled, len(text)
         start = min(start, self._read)

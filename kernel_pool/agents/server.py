@@ -37,7 +37,7 @@ _MAX_CLIENTS = 1000
 
 class _Strict(MCPServer):
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
-        """The SDK ignores a misspelt argument, and refuses the null that models send for none."""
+        """Refuse a misspelt argument, and take null for "not given". The MCP SDK does neither."""
         for tool in (each for each in await self.list_tools() if each.name == name):
             known = tool.input_schema.get("properties", {})
             for key in (key for key in arguments if key not in known):
@@ -63,14 +63,14 @@ def build(service: Service, usual_timeout: float | None = None) -> MCPServer:
 
 
 async def serve_stdio(service: Service) -> None:
-    """Until the client closes its end."""
+    """Serve one client on the standard streams, until it closes its end."""
     lowlevel = build(service)._lowlevel_server
     async with stdio_server(stdin=_lines()) as (reading, writing):
         await lowlevel.run(reading, writing, lowlevel.create_initialization_options())
 
 
 def _lines() -> Any:
-    """The SDK's own reader cannot be cancelled, so the server could not end at a signal."""
+    """The lines of standard input. The MCP SDK's own reader cannot be cancelled at a signal."""
     source = open(os.dup(0), "rb", buffering=0)  # noqa: SIM115  (a thread may be left reading it)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)  # no hook or child may take the client's messages
@@ -103,6 +103,8 @@ async def mounted(service: Service, max_request: int) -> AsyncIterator[ASGIApp]:
 
 
 class _Route:
+    """The gateway's `/mcp`. The gateway's guard has checked each request."""
+
     def __init__(self, service: Service, handle: ASGIApp) -> None:
         self._sessions, self._jobs, self._handle = service.sessions, service.jobs, handle
 

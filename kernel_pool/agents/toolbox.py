@@ -44,7 +44,7 @@ class Toolbox:
 
     @property
     def pool(self) -> AsyncPool:
-        """Its `policy` has the folders that the server was given."""
+        """The server's pool. Its `policy` has the folders that the server was given."""
         return self._service.sessions.pool
 
     @property
@@ -137,7 +137,7 @@ class Toolbox:
         return self._service.sessions.find(full_name(name, client_of(context)))
 
     async def _when_idle(self, hosted: Hosted) -> AsyncSession:
-        """A call that waited for a long cell would outlast its client's patience."""
+        """The session, once its cells have ended. A client would not wait for a long cell."""
         if hosted.jobs:
             await asyncio.wait([job.task for job in hosted.jobs], timeout=_FOR_A_TURN)
         if running := [job for job in hosted.jobs if not job.task.done()]:
@@ -166,7 +166,7 @@ def _tool_signature(method: Method) -> inspect.Signature:
 
 
 def client_of(context: "Context") -> str | None:
-    """A tag for the caller. None if the protocol has not told one client from another."""
+    """A tag for the calling client. None if the protocol does not tell clients apart."""
     request = context.request_context.request
     if request is None:
         return "stdio"
@@ -185,7 +185,7 @@ def tag(identity: str) -> str:
 
 
 def full_name(name: str, client: str | None) -> str:
-    """The server's name for it. No client can spell another's, as it may not write `@`."""
+    """The server's name for a client's session. `name` has no `@`, so it is never another's."""
     if not _NAME.fullmatch(name):
         raise InvalidRequest(
             f"{name[:80]!r} cannot name a session; use up to 64 letters, digits, '_', '.' and '-'"
@@ -201,7 +201,7 @@ def full_name(name: str, client: str | None) -> str:
 
 
 def short_name(name: str | None, client: str | None) -> str | None:
-    """As this client knows it. None if it is not for this client to know."""
+    """A session's name as this client spells it. None if the session is another client's."""
     if name and name.startswith(SHARED) and _NAME.fullmatch(name):
         return name
     short, _, owner = (name or "").rpartition("@")
@@ -214,5 +214,5 @@ def without_tags(message: str) -> str:
 
 
 def owner_of(client: str | None) -> str:
-    """Of its cells' handles."""
+    """The owner under which the handles of this client's cells are kept."""
     return f"mcp {client}"

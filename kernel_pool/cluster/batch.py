@@ -28,7 +28,7 @@ from ..tasks import Tasks, in_thread
 from . import WorkerLost, shipping
 from .connection import PATIENCE, Cluster, connected
 from .notebooks import Done, Order, Work
-from .shipping import Home, Sender
+from .shipping import LocalProject, Sender
 
 _MOST_NAMED = 3
 _APART = "give each run a file of its own, or use -j 1, which runs them in order"
@@ -59,21 +59,21 @@ class ClusterBatch:
         self._history, self._began = History(cache_folder()), time.perf_counter()
         self._stamps: dict[Path, object] = {}
         self._audit: AuditFile | None = None
-        self._homes: list[Home] = []
+        self._projects: list[LocalProject] = []
         self._withheld: set[Path] = set()
         self._outside: dict[Path, int | None] = {}
-        """What cells may change and is in no parcel, and when it had last changed."""
+        """The paths that cells may change and that were not sent, and when each last changed."""
         self._last: str | None = None
         self._stopping = asyncio.Event()
 
     async def run(self) -> None:
-        """If cancelled, it saves the running notebooks as far as they got."""
+        """Run the notebooks. If this is cancelled, those running are saved as far as they got."""
         options, jobs = self._options, self._plan()
         if not jobs:
             return
         places = dict.fromkeys(job.project or job.target.path for job in jobs)
         self._places = [each for each in places if places.keys().isdisjoint(each.parents)]
-        sent = [await in_thread(self._parcel, place, jobs) for place in self._places]
+        sent = [await in_thread(self._archive, place, jobs) for place in self._places]
         self._outside = {path: shipping.changed_at(path) for path in self._unsent_writable(jobs)}
         theirs = dataclasses.replace(options, coverage=None, flags={}, language=None)
         hooks, covers = options.chosen(None).hooks, bool(options.coverage)
@@ -106,18 +106,18 @@ class ClusterBatch:
         planning.choose_preloads(jobs, self._options)
         return jobs
 
-    def _parcel(self, place: Path, jobs: list[Job]) -> tuple[str, bytes]:
-        """A notebook that has no project goes alone."""
+    def _archive(self, place: Path, jobs: list[Job]) -> tuple[str, bytes]:
+        """The name and the archive of a project, or of a notebook that has none."""
         own = [job for job in jobs if (job.project or job.target.path).is_relative_to(place)]
         granted = {path for job in own for path in (*job.policy.read, *job.policy.write)}
         saved = [job.target.save_as for job in self.jobs if job.target.save_as]
         if not place.is_dir():
-            self._homes.append(Home(place, None, ()))
+            self._projects.append(LocalProject(place, None, ()))
             top, extra = place.parent, {place.name: own[0].target.source}
             return top.name or "project", shipping.pack(top, lambda _: True, extra)
 
         def left_out(path: Path) -> bool:
-            """The workers have their own."""
+            """Whether the path is granted and excluded, so that the workers use their own."""
             is_granted = any(place in up.parents for up in granted & {path, *path.parents})
             return is_granted and self._is_excluded(path)
 
@@ -126,7 +126,7 @@ class ClusterBatch:
             return path in self._withheld
 
         def is_missed(target: Target) -> bool:
-            """By the walk of the project, so that it has to be added."""
+            """Whether the walk of the project misses the notebook, so that it has to be added."""
             return not target.source.is_relative_to(place) or self._is_excluded(target.path.parent)
 
         known = shipping.stamps(
@@ -135,13 +135,13 @@ class ClusterBatch:
         folders = {job.target.path.parent for job in own}
         closed = {path: True for each in folders for path in protected.within(place, each)}
         closed |= {path: False for job in own for path in job.policy.write}
-        self._homes.append(Home(place, known, saved, closed))
+        self._projects.append(LocalProject(place, known, saved, closed))
         missed = filter(is_missed, (job.target for job in own))
         extra = {each.path.relative_to(place).as_posix(): each.source for each in missed}
         return place.name or "project", shipping.pack(place, left_out, extra, is_withheld)
 
     def _is_excluded(self, path: Path) -> bool:
-        """A pattern for notebooks only says that they are not to be run."""
+        """Whether --exclude keeps a file here. A pattern for notebooks only stops their running."""
         path = path.parent if path.suffix == ".ipynb" else path
         shown = path.relative_to(Path.cwd()) if Path.cwd() in path.parents else None
         return bool(shown and self._excluded.covers(shown, path.is_dir()))
@@ -153,12 +153,12 @@ class ClusterBatch:
         return sorted(outside | {*filter(self._is_excluded, named)})
 
     def _stages(self, jobs: list[Job]) -> list[list[list[Job]]]:
-        """Each has the orders that may run at one time, and sees the files of those before it."""
+        """Each stage has orders that may run at once, and sees the files of the earlier stages."""
         stages = [self._orders(wave) for wave in waves(jobs)]
         return [[e] for stage in stages for e in stage] if self._options.jobs == 1 else stages
 
     def _orders(self, jobs: list[Job]) -> list[list[Job]]:
-        """The longest first. The combinations that share their first cells stay together."""
+        """Group jobs into orders, the longest first. Jobs that share their first cells are one."""
         shared = sweeps.find(jobs) if self._options.share else {}
         groups: dict[object, list[Job]] = {}
         for job in jobs:
@@ -197,11 +197,13 @@ class ClusterBatch:
                 await tasks.wait()
 
     async def _perform(self, cluster: Cluster, jobs: list[Job], order: Order, rank: int) -> None:
-        """The worker that ran the last stage by itself has all of its files already."""
+        """Run an order. A worker that ran the last stage alone is preferred, as it has
+        the files.
+        """
         try:
             worker, done = await cluster.call(order, rank, self._last if order.alone else None)
             if done is None:
-                order = dataclasses.replace(order, files=[each.so_far() for each in self._homes])
+                order = dataclasses.replace(order, files=[each.so_far() for each in self._projects])
                 worker, done = await cluster.call(order, rank, worker)
         except WorkerLost as error:
             for job in jobs:
@@ -213,8 +215,8 @@ class ClusterBatch:
 
     def _take(self, jobs: list[Job], sender: Sender, done: Done) -> None:
         clashes, unsaved = [], [*done.unsaved, *self._on_another_disk(done)]
-        for home, files in zip(self._homes, done.files, strict=True):
-            taken = home.take(files, sender)
+        for project, files in zip(self._projects, done.files, strict=True):
+            taken = project.take(files, sender)
             clashes += taken.clashes
             unsaved += taken.unsaved
         if done.copies:
@@ -246,7 +248,7 @@ class ClusterBatch:
                 self._finished(job)
 
     def _fail_for_what_is_here(self, job: Job) -> None:
-        """Its worker lacked what it looked for, and this machine may have it."""
+        """Fail a job that looked for a path which its worker lacked and this machine may have."""
         for denial in withheld.among(job.progress.lookups, job.caller, job.policy):
             said = f"Withheld: {denial.sentence} It must also be at that path on the workers."
             job.progress.failures.append(Problem("error", self._options.secrets.mask(said)))
@@ -254,7 +256,10 @@ class ClusterBatch:
             break
 
     def _on_another_disk(self, done: Done) -> Iterator[str]:
-        """On a shared disk, the worker saw each path as it was here at some moment of the run."""
+        """A sentence for each writable path that is not on a disk which the worker shares.
+
+        On a shared disk, the worker saw each path as it was here at some moment of the run.
+        """
         for (path, before), seen in zip(self._outside.items(), done.outside, strict=True):
             if before and seen and not before <= seen <= (shipping.changed_at(path) or seen):
                 yield (
@@ -296,7 +301,7 @@ def _locale(job: Job) -> dict[str, str | None]:
 
 
 def _to_send(job: Job) -> Job:
-    """With this host's values of the variables that it names, and not its active environment."""
+    """The job with this host's values of the variables that it names, and no active Python."""
     values = dict(job.chosen.values)
     named = {name: text for name, text in _locale(job).items() if name not in job.policy.unset}
     named |= values.get("env", {})

@@ -29,8 +29,8 @@ PATIENCE = 20  # seconds, for the scheduler to answer
 _LOCAL = re.compile(r"(\w+://)?(localhost|127\.[\d.]+|\[::1\]):")
 
 
-class Service(Protocol):
-    """Made on each worker, from the folders of the parcels and its number of threads."""
+class Handler(Protocol):
+    """Does a run's tasks on one worker. An `Opener` makes it from folders and a thread count."""
 
     async def handle(self, order: Any) -> Any: ...
 
@@ -40,25 +40,27 @@ class Service(Protocol):
     async def close(self) -> None: ...
 
 
-Opener = Callable[[list[Path], int], Service]
+Opener = Callable[[list[Path], int], Handler]
 
 
-class Station(WorkerPlugin):
-    """The scheduler sends it once to each worker, also to one that joins later. It holds the
-    secrets, so that no task does.
+class RunPlugin(WorkerPlugin):
+    """A run's part of a worker: its copies of the folders, and a thread that does its tasks.
+
+    The scheduler sends it once to each worker, also to one that joins later. It holds the secrets,
+    so that no task does.
     """
 
     def __init__(self, name: str, sent: Sequence[tuple[str, bytes]], opener: Opener) -> None:
-        """Each parcel comes with the name for its folder."""
+        """`sent` has the name and the archive of each folder."""
         self.name, self._sent, self._opener = name, sent, opener
         self._version = version("kernel-pool")
 
     def setup(self, worker: Any) -> None:
-        """It cannot fail, which would end a worker that is starting."""
-        self._home, self._width = worker.local_directory, worker.state.nthreads
+        """Start the thread. This must not fail, since that would end a worker that is starting."""
+        self._local_directory, self._width = worker.local_directory, worker.state.nthreads
         self._guard, self._is_closed = threading.Lock(), False
         self._folder: Path | None = None
-        self._service: Service | None = None
+        self._handler: Handler | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="kpool", daemon=True)
         self._thread.start()
@@ -70,29 +72,31 @@ class Station(WorkerPlugin):
         with self._guard:
             if self._is_closed:
                 raise KernelPoolError("the run has ended")
-            service = self._service or self._open()
-            handling = self._soon(service.handle(order))
+            handler = self._handler or self._open()
+            handling = self._soon(handler.handle(order))
         return handling.result()
 
     def stop(self) -> None:
-        if self._service:
-            self._loop.call_soon_threadsafe(self._service.stop)
+        if self._handler:
+            self._loop.call_soon_threadsafe(self._handler.stop)
 
-    def _open(self) -> Service:
+    def _open(self) -> Handler:
         if (own := version("kernel-pool")) != self._version:
-            raise KernelPoolError(f"it has kernel-pool {own}; install {self._version} there")
-        self._folder = self._folder or Path(tempfile.mkdtemp("", "kpool-", self._home)).resolve()
+            raise KernelPoolError(f"kernel-pool is {own}; install {self._version} there")
+        self._folder = (
+            self._folder or Path(tempfile.mkdtemp("", "kpool-", self._local_directory)).resolve()
+        )
         place = Path(tempfile.mkdtemp(dir=self._folder))
-        tops = [place / str(index) / name for index, (name, _) in enumerate(self._sent)]
-        for top, (_, parcel) in zip(tops, self._sent, strict=True):
-            shipping.unpack(parcel, top)
+        folders = [place / str(index) / name for index, (name, _) in enumerate(self._sent)]
+        for top, (_, archive) in zip(folders, self._sent, strict=True):
+            shipping.unpack(archive, top)
 
-        async def made() -> Service:
-            return self._opener(tops, self._width)
+        async def made() -> Handler:
+            return self._opener(folders, self._width)
 
-        self._service = service = self._soon(made()).result()
+        self._handler = handler = self._soon(made()).result()
         self._sent = ()
-        return service
+        return handler
 
     def _close(self) -> None:
         with self._guard:
@@ -106,9 +110,9 @@ class Station(WorkerPlugin):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _end(self) -> None:
-        if self._service:
-            self._service.stop()
-            await self._service.close()
+        if self._handler:
+            self._handler.stop()
+            await self._handler.close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()
@@ -121,8 +125,8 @@ class Station(WorkerPlugin):
         return self.name
 
 
-class Undertaker(SchedulerPlugin):
-    """Removes the station when its client has gone, even by a kill."""
+class CleanupPlugin(SchedulerPlugin):
+    """Removes a run from the workers when its client has gone, even if that was killed."""
 
     def __init__(self, name: str, client: str) -> None:
         self.name, self._client = name, client
@@ -135,11 +139,11 @@ class Undertaker(SchedulerPlugin):
 
 
 def perform(name: str, order: Any) -> tuple[str, Any]:
-    """The task. It gives its error back, since Dask would log one that it raised."""
+    """The Dask task. It returns its error, since Dask would log one that it raised."""
     worker = get_worker()
     try:
-        station: Any = worker.plugins[name]
-        return worker.address, station.call(order)
+        plugin: Any = worker.plugins[name]
+        return worker.address, plugin.call(order)
     except KernelPoolError as error:
         return worker.address, error
     except Exception as error:  # its text could hold anything
@@ -147,22 +151,25 @@ def perform(name: str, order: Any) -> tuple[str, Any]:
 
 
 def stop(name: str, dask_worker: Any) -> None:
-    if station := dask_worker.plugins.get(name):
-        station.stop()
+    if plugin := dask_worker.plugins.get(name):
+        plugin.stop()
 
 
 class Cluster:
+    """The caller's connection to the scheduler, for one run."""
+
     def __init__(self, client: Any, name: str) -> None:
         self._client, self._name, self._numbers = client, name, itertools.count(1)
         self.width = 1
-        """The threads of the workers, when they were last counted."""
+        """How many threads the workers had when they were last counted."""
 
     async def call(
         self, order: Any, priority: float = 0, near: str | None = None
     ) -> tuple[str, Any]:
-        """The worker's address and its answer. If the worker is lost, Dask asks another.
+        """Have a worker do an order, and return the worker's address and its answer.
 
-        The order is an object of ours, which Dask does not look into. It must hold no secret.
+        If the worker is lost, Dask asks another. `near` is the address of a worker to prefer. The
+        order is an object of ours, which Dask does not look into. It must hold no secret.
         """
         place = {"workers": [near], "allow_other_workers": True} if near else {}
         key = f"{self._name}-{next(self._numbers)}"
@@ -173,7 +180,7 @@ class Cluster:
             address, answer = await future
         except distributed.KilledWorker as error:
             raise WorkerLost(
-                f"{error.allowed_failures + 1} workers died while they had it"
+                f"{error.allowed_failures + 1} workers died while they ran it"
             ) from None
         except (FutureCancelledError, OSError, RuntimeError):
             raise Unreachable("the scheduler has gone; start it, and run this again") from None
@@ -198,7 +205,7 @@ class Cluster:
 async def connected(
     address: str, sent: Sequence[tuple[str, bytes]], opener: Opener, has_secrets: bool
 ) -> AsyncIterator[Cluster]:
-    """`address` may also be a scheduler's JSON file."""
+    """Connect, and send the archives to every worker. `address` may be a scheduler's JSON file."""
     name = f"kpool-{uuid.uuid4().hex[:12]}"
     client = await _client(address)
     try:
@@ -208,8 +215,8 @@ async def connected(
         cluster = Cluster(client, name)
         await cluster.wait_for_a_worker()
         try:
-            await client.register_plugin(Undertaker(name, client.id))
-            await client.register_plugin(Station(name, sent, opener))
+            await client.register_plugin(CleanupPlugin(name, client.id))
+            await client.register_plugin(RunPlugin(name, sent, opener))
         except Exception as error:
             raise KernelPoolError(
                 f"the cluster cannot load kpool ({error!r:.200}); install the same kernel-pool, "
@@ -217,14 +224,16 @@ async def connected(
             ) from None
         yield cluster
     finally:
-        with contextlib.suppress(Exception):  # the undertaker is there for that
+        with contextlib.suppress(Exception):  # `CleanupPlugin` removes it otherwise
             await asyncio.wait_for(client.unregister_worker_plugin(name), PATIENCE)
         await client.close()
 
 
 async def _client(address: str) -> Any:
     if not (isinstance(address, str) and re.fullmatch(r".*\.json|\S+:\d{1,5}/?", address)):
-        raise InvalidRequest(f"{address!r:.200} is no scheduler's address; write tcp://HOST:PORT")
+        raise InvalidRequest(
+            f"{address!r:.200} is not a scheduler's address; write tcp://HOST:PORT"
+        )
     where: dict[str, Any] = {"scheduler_file" if address.endswith(".json") else "address": address}
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     client: Any = None

@@ -34,7 +34,7 @@ _STAYS = (
 
 @dataclass(frozen=True)
 class Work:
-    """A whole run. `places` are the folders that the parcels came from."""
+    """A whole run. `places` are the caller's paths of the folders that were sent."""
 
     jobs: list[Job]
     places: list[Path]
@@ -42,22 +42,22 @@ class Work:
     hooks: list[str]
     coverage: bool
     outside: list[Path]
-    """What cells may change, and is in no parcel."""
+    """The paths that cells may change and that were not sent."""
     copies: Path
     """The caller's folder for what notebooks save outside their projects."""
 
-    def __call__(self, tops: list[Path], width: int) -> "Runner":
-        return Runner(self, tops, width)
+    def __call__(self, roots: list[Path], width: int) -> "Runner":
+        return Runner(self, roots, width)
 
 
 @dataclass(frozen=True)
 class Order:
     jobs: list[int]
-    """Several are the combinations of one notebook, which share their first cells."""
+    """Indexes of jobs. Several are combinations of one notebook that share their first cells."""
     stage: int
-    """Its notebooks must find all that those of the earlier stages wrote."""
+    """The order's notebooks must find all that those of the earlier stages wrote."""
     alone: bool
-    """It is the only order of its stage."""
+    """Whether it is the only order of its stage."""
     files: list[Files] | None = field(default=None, repr=False)
     """All that the earlier stages wrote, for a worker that has not seen it."""
 
@@ -81,21 +81,21 @@ class Done:
 
 
 class Runner:
-    def __init__(self, work: Work, tops: list[Path], width: int) -> None:
-        self._work, self._tops, self._width = work, tops, width
-        self._folder = tops[0].parent.parent
+    def __init__(self, work: Work, roots: list[Path], width: int) -> None:
+        self._work, self._roots, self._width = work, roots, width
+        self._folder = roots[0].parent.parent
         self._alone = {job.target.path for job in work.jobs if not job.project}
-        """The notebooks that have no project, and are a parcel by themselves."""
+        """The notebooks that have no project, and were sent by themselves."""
         self._audit = self._folder / "audit" if work.options.audit else None
-        homeward = [  # outputs are compared here, with those that were saved at home
+        to_callers = [  # outputs are compared here, with those that were saved by the caller
             (re.compile(re.escape(str(top))), place.as_posix().replace("\\", "\\\\"))
-            for top, place in zip(tops, work.places, strict=True)
+            for top, place in zip(roots, work.places, strict=True)
         ]
         rules = work.options.rules
         self._options = dataclasses.replace(
             work.options,
             audit=self._audit and str(self._audit),
-            rules=dataclasses.replace(rules, sanitizers=[*homeward, *rules.sanitizers]),
+            rules=dataclasses.replace(rules, sanitizers=[*to_callers, *rules.sanitizers]),
         )
         if work.coverage:
             from ..runner.coverage_data import Arcs
@@ -104,22 +104,22 @@ class Runner:
         self._executor = Executor(self._options, width, work.hooks)
         self._running, self._looking, self._turns = Tasks(), asyncio.Lock(), itertools.count()
         self._is_stopped, self._stage, self._audited = False, 0, 0
-        for top in tops:  # by this it is a project, and is kept from being made one of the host's
+        for top in roots:  # by this it is a project, and is kept from being made one of the host's
             (top / ".git").mkdir(exist_ok=True)
-        for top, place in zip(tops, work.places, strict=True):
+        for top, place in zip(roots, work.places, strict=True):
             granted = (job.chosen.values.get(n, ()) for job in work.jobs for n in ("read", "write"))
             _link_unsent([*{path for paths in granted for path in paths}], place, top)
         saved = {self._here(job.target.save_as) for job in work.jobs if job.target.save_as}
-        self._changes = [Changes(each, saved) for each in tops]
+        self._changes = [Changes(each, saved) for each in roots]
         self._copies = self._folder / "copies"
         self._copied = Changes(self._copies, ())
 
     async def handle(self, order: Order) -> Done | None:
-        """None if it must be sent again, with the files."""
+        """Run an order. Returns None if it must be sent again, with the earlier stages' files."""
         if order.stage != self._stage:
             if order.files is None:
                 return None
-            for top, files, changes in zip(self._tops, order.files, self._changes, strict=True):
+            for top, files, changes in zip(self._roots, order.files, self._changes, strict=True):
                 shipping.write(top, files)
                 changes.take()
         self._stage = order.stage + order.alone
@@ -169,22 +169,22 @@ class Runner:
             raise error
 
     def _here(self, path: Path) -> Path:
-        """This worker's path for one of the caller's. One that is in no parcel stays as it is."""
-        for top, place in zip(self._tops, self._work.places, strict=True):
+        """This worker's path for one of the caller's. A path that was not sent stays as it is."""
+        for top, place in zip(self._roots, self._work.places, strict=True):
             if path.is_relative_to(place):
                 return top / (place.name if place in self._alone else path.relative_to(place))
         return path
 
     def _in_text(self, text: str) -> str:
-        """The same for a variable or a parameter, which may be a list of paths."""
-        for top, place in zip(self._tops, self._work.places, strict=True):
+        """A variable or a parameter, which may list paths, with this worker's paths in it."""
+        for top, place in zip(self._roots, self._work.places, strict=True):
             if place not in self._alone:
                 start = rf"(?<![^{os.pathsep}]){re.escape(str(place))}(?![^/{os.pathsep}])"
                 text = re.sub(start, str(top).replace("\\", r"\\"), text)
         return text
 
     def _moved(self, index: int) -> Job:
-        """With this worker's paths, and the defaults of its machine."""
+        """A job with this worker's paths, and the defaults of its machine."""
         job, here = self._work.jobs[index], self._here
         path, source = here(job.target.path), here(job.target.source)
         source = source if job.project and source.is_relative_to(self._folder) else path
@@ -220,7 +220,7 @@ class Runner:
         if not self._options.coverage:
             return {}
         found = self._options.coverage.take()
-        return {Path(self._as_at_home(str(path))): arcs for path, arcs in found.items()}
+        return {Path(self._with_callers_paths(str(path))): arcs for path, arcs in found.items()}
 
     def _done(self, jobs: list[Job], ends: list[float], arcs: dict[Path, Any]) -> Done:
         saved = [self._saved(each) for each in jobs]
@@ -231,7 +231,9 @@ class Runner:
         for files, _ in taken:
             unsaved += self._put_paths_right(files)
         return Done(
-            outcomes=[{n: self._as_at_home(getattr(job, n)) for n in OUTCOME} for job in jobs],
+            outcomes=[
+                {n: self._with_callers_paths(getattr(job, n)) for n in OUTCOME} for job in jobs
+            ],
             ends=[max(ends) - each for each in ends],
             notebooks=saved,
             turn=next(self._turns),
@@ -239,17 +241,17 @@ class Runner:
             copies=copies[0],
             unsaved=unsaved,
             outside=[*map(shipping.changed_at, self._work.outside)],
-            audit=self._as_at_home(self._new_audit()),
+            audit=self._with_callers_paths(self._new_audit()),
             arcs=arcs,
         )
 
     def _put_paths_right(self, files: Files) -> list[str]:
-        """In those that are text. Says which others name this worker's copy of the project."""
+        """Put the caller's paths into text files. Names other files that hold this worker's."""
         wrong = []
         for name, file in files.items():
-            if file and any(os.fsencode(top) in file[0] for top in self._tops):
+            if file and any(os.fsencode(top) in file[0] for top in self._roots):
                 if _is_text(file[0]):
-                    files[name] = self._as_at_home(file[0].decode()).encode(), file[1]
+                    files[name] = self._with_callers_paths(file[0].decode()).encode(), file[1]
                 else:
                     wrong.append(f"{name} holds a path on its worker; write relative paths in it")
         return wrong
@@ -261,7 +263,7 @@ class Runner:
             data = file.read()
         if path.parent == self._folder:
             path.unlink()
-        return self._as_at_home(data)
+        return self._with_callers_paths(data)
 
     def _new_audit(self) -> bytes:
         if not self._audit:
@@ -272,12 +274,14 @@ class Runner:
         self._audited += len(lines)
         return lines
 
-    def _as_at_home(self, value: Any) -> Any:
-        """With the caller's paths for this worker's, in whatever text it holds."""
+    def _with_callers_paths(self, value: Any) -> Any:
+        """A copy of the value, with the caller's paths in place of this worker's in all
+        its text.
+        """
 
         def change(text: Any) -> Any:
             places = (*self._work.places, self._work.copies)
-            for top, place in zip((*self._tops, self._copies), places, strict=True):
+            for top, place in zip((*self._roots, self._copies), places, strict=True):
                 pair = str(top), place.as_posix()
                 text = text.replace(*(pair if isinstance(text, str) else map(_in_json, pair)))
             return text

@@ -23,11 +23,11 @@ _KEEP_THERE = (
 _WITHHELD = "KPOOL.withheld"  # in the archive, the size of a file that has no content there
 
 Files = dict[str, tuple[bytes, int] | None]
-"""By its name in the project, a file's bytes and mode, or None if it was removed. A folder's
+"""Maps a file's name in the project to its bytes and mode, or to None if it was removed. A folder's
 name ends in a slash.
 """
 
-ASIDE = ".from-worker"
+_WORKERS_COPY = ".from-worker"
 
 
 def pack(
@@ -36,7 +36,7 @@ def pack(
     extra: Mapping[str, Path],
     is_withheld: Callable[[Path], bool] = lambda _: False,
 ) -> bytes:
-    """Without `.git` and environments. The `extra` files go in under their names, even if links.
+    """An archive of a folder, without `.git` and environments, and with the `extra` files.
 
     A withheld file arrives with its name and size, and cannot be opened. So code that needs it
     fails, where it would pass over a file that is missing.
@@ -69,9 +69,9 @@ def pack(
     return buffer.getvalue()
 
 
-def unpack(parcel: bytes, top: Path) -> None:
+def unpack(data: bytes, top: Path) -> None:
     top.mkdir(parents=True)
-    with tarfile.open(fileobj=io.BytesIO(parcel)) as archive:
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         archive.extraction_filter = lambda member, _: member  # `pack` made it
         archive.extractall(top)  # kpool: ignore[S202]
         for entry in (each for each in archive if _WITHHELD in each.pax_headers):
@@ -82,7 +82,7 @@ def unpack(parcel: bytes, top: Path) -> None:
 
 
 def write(top: Path, files: Files) -> list[str]:
-    """As a cell could have in this folder. Gives the names of those that it could not."""
+    """Write the files, but only where a cell could have. Returns the names that were refused."""
     refused = []
     removed = sorted((name for name, file in files.items() if file is None), reverse=True)
     for name in (*removed, *(name for name, file in files.items() if file)):
@@ -111,7 +111,7 @@ def _put(path: Path, file: tuple[bytes, int] | None, is_folder: bool) -> None:
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
-    """It differs once a file has been changed. None for a folder, and where there is nothing."""
+    """A value that changes when the file does. None for a folder, and where there is nothing."""
     with contextlib.suppress(OSError):
         if not stat.S_ISDIR((status := path.lstat()).st_mode):
             return status.st_ctime_ns, status.st_ino, status.st_size
@@ -119,7 +119,10 @@ def stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def changed_at(path: Path) -> int | None:
-    """Machines that share a disk agree on it. Opening the path makes NFS ask its server."""
+    """The path's time of change, which machines that share a disk agree on.
+
+    The path is opened first, since that makes NFS ask its server.
+    """
     with contextlib.suppress(OSError):
         os.close(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)))
     with contextlib.suppress(OSError):
@@ -130,14 +133,14 @@ def changed_at(path: Path) -> int | None:
 def stamps(
     top: Path, left_out: Callable[[Path], bool], closed: set[str] | None = None
 ) -> dict[str, tuple[int, ...] | None]:
-    """It adds the names of the repositories and environments, which it skips, to `closed`."""
+    """The stamp of each file. Skipped repositories and environments are added to `closed`."""
     paths = _walk(top, left_out, closed)
     found = ((path.relative_to(top).as_posix(), stamp(path)) for path in paths)
     return {name + "/" * (mark is None): mark for name, mark in found}
 
 
 class Changes:
-    """What has become of a folder's files since the last look, but for those `apart`."""
+    """Finds the files of a folder that have changed since the last look, less those `apart`."""
 
     def __init__(self, top: Path, apart: Collection[Path]) -> None:
         self._top, self._apart = top, apart
@@ -148,8 +151,8 @@ class Changes:
         return stamps(self._top, self._apart.__contains__, self._closed)
 
     def take(self) -> tuple[Files, list[str]]:
-        """Also gives the names of what does not travel: links, repositories, environments, and
-        files past the limit.
+        """The changed files, and the names of what cannot travel: links, repositories,
+        environments, and files past the limit.
         """
         closed = self._closed.copy()
         before, self._known = self._known, self._look()
@@ -192,14 +195,14 @@ def _walk(
 
 
 def _target(link: Path, top: Path) -> str:
-    """Relative inside the project, which moves, and absolute outside it."""
+    """A link's target: relative inside the project, which moves, and absolute outside it."""
     target = os.path.normpath(link.parent / os.readlink(link))
     return os.path.relpath(target, link.parent) if Path(target).is_relative_to(top) else target
 
 
 @dataclass(frozen=True)
 class Sender:
-    """Where some files came from."""
+    """The notebook and the worker that some files came from."""
 
     notebook: str
     worker: str
@@ -217,7 +220,9 @@ class Taken:
     """A sentence for each other file that is not in its place."""
 
 
-class Home:
+class LocalProject:
+    """Writes the files that workers bring back, but never over one that they have not seen."""
+
     def __init__(
         self,
         top: Path,
@@ -225,15 +230,17 @@ class Home:
         saved: Collection[Path],
         protected: Mapping[Path, bool] | None = None,
     ) -> None:
-        """With nothing `sent`, it is no project, and takes no file. The `saved` notebooks come by
-        another way. Of the `protected` paths that hold a file, the deepest says if it is closed.
+        """`sent` has the stamps of the files as they were sent; without it, no file is taken.
+
+        The `saved` notebooks come by another way. Of the `protected` paths that hold a file, the
+        deepest says whether the file may not be changed.
         """
         self._top, self._known, self._protected = top, sent, protected or {}
         self._saved = [each.relative_to(top).as_posix() for each in saved if top in each.parents]
         self._writers: dict[str, Sender] = {}
-        """For each file that was changed in its place, the last to do so."""
+        """The last sender that changed each file."""
         self._turns: dict[tuple[str, str], int] = {}  # by file and worker, as is the next
-        self._asides: dict[tuple[str, str], str] = {}
+        self._beside: dict[tuple[str, str], str] = {}
 
     def take(self, files: Files, sender: Sender) -> Taken:
         taken = Taken()
@@ -251,11 +258,13 @@ class Home:
                     f"{name} was left as it is, since programs here run it unasked; "
                     "to let cells change it, grant it by name with --write"
                 )
-            elif (rival := self._rival(name, sender)) and not is_folder and (file or now):
-                taken.clashes.append(_clash(name, rival, now, self._set_aside(name, files, sender)))
+            elif (other := self._other_writer(name, sender)) and not is_folder and (file or now):
+                taken.clashes.append(
+                    _clash(name, other, now, self._save_beside(name, files, sender))
+                )
             elif now not in (None, self._known.get(name)):
-                aside = self._set_aside(name, files, sender)
-                theirs = f", and the worker's is {aside}" * bool(aside)
+                copy = self._save_beside(name, files, sender)
+                theirs = f", and the worker's is {copy}" * bool(copy)
                 taken.unsaved.append(
                     f"{name} was not sent, or has changed here, so it is kept{theirs}"
                 )
@@ -279,8 +288,8 @@ class Home:
         places = ((path := self._top / name), *path.parents)
         return next((self._protected[each] for each in places if each in self._protected), False)
 
-    def _rival(self, name: str, sender: Sender) -> Sender | None:
-        """Who changed a file where the sender could not see that. Even equal files clash, since
+    def _other_writer(self, name: str, sender: Sender) -> Sender | None:
+        """Another worker that changed the file, unseen by the sender. Even equal files clash, since
         each may have added the same line.
         """
         last = self._writers.get(name)
@@ -288,17 +297,19 @@ class Home:
             last if last and last.worker != sender.worker and last.stage == sender.stage else None
         )
 
-    def _set_aside(self, name: str, files: Files, sender: Sender) -> str | None:
+    def _save_beside(self, name: str, files: Files, sender: Sender) -> str | None:
         """Save a worker's version beside the file, under a name of that worker's own."""
         if not (file := files[name]):
             return None
-        names = (f"{name}{ASIDE}" + f"-{count}" * (count > 1) for count in itertools.count(1))
+        names = (
+            f"{name}{_WORKERS_COPY}" + f"-{count}" * (count > 1) for count in itertools.count(1)
+        )
         free = (each for each in names if not os.path.lexists(self._top / each))
-        aside = self._asides.setdefault((name, sender.worker), next(free))
-        return None if write(self._top, {aside: file}) else aside
+        copy = self._beside.setdefault((name, sender.worker), next(free))
+        return None if write(self._top, {copy: file}) else copy
 
 
-def _clash(name: str, rival: Sender, now: object, aside: str | None) -> str:
+def _clash(name: str, other: Sender, now: object, copy: str | None) -> str:
     theirs = f"that version is {name}" if now else "it was removed there"
-    ours = f"this worker's is {aside}" if aside else "this worker has none to keep"
-    return f"{name} was also changed on the worker that ran {rival.notebook}: {theirs}, and {ours}"
+    ours = f"this worker's is {copy}" if copy else "this worker has none to keep"
+    return f"{name} was also changed on the worker that ran {other.notebook}: {theirs}, and {ours}"

@@ -35,12 +35,12 @@ _FOR_A_SCORE = 300  # seconds
 class Execute(Body):
     code: str
     language: str | None = None
-    """Python, unless named or the session has another."""
+    """The default is the session's language, or else Python."""
     session: str | None = None
     """An id, or a name, which opens that session if need be. Without one, no state is kept."""
     stdin: str | None = None
     timeout: Seconds | None = None
-    """No more than the session's own."""
+    """Seconds for the cell, which may not exceed the session's limit."""
     atomic: bool = False
     """If the cell fails, put the variables back."""
     replay: bool = False
@@ -50,17 +50,17 @@ class Execute(Body):
 
 class NewCell(Execute):
     id: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")] | None = None
-    """Your own handle. Sent again, it finds that cell and runs nothing."""
+    """A handle of your choice. If you send it again, you get that cell and nothing runs."""
 
 
 class CellState(Body):
     id: str
     outputs: list[Output]
-    """Those from `after` on."""
+    """The cell's outputs, less the first `after`."""
     next: int
     """The `after` for the next call."""
     result: Result | None
-    """Null while it runs."""
+    """Null while the cell runs."""
 
 
 class RaceArguments(Body):
@@ -108,13 +108,13 @@ async def start_cell(
 
 @router.get("/cells/{id}", response_model=CellState)
 async def poll_cell(id: str, service: TheService, after: After = None, wait: Wait = 0) -> Response:
-    """Its outputs since the last call, and its result once it has one."""
+    """A cell's outputs since the last call, and its result once it has one."""
     return await _state(service.jobs.find(_OWNER, id), after, wait)
 
 
 @router.delete("/cells/{id}", status_code=204)
 async def stop_cell(id: str, service: TheService) -> None:
-    """Stop it, as at a timeout."""
+    """Stop the cell, as a timeout would."""
     service.jobs.find(_OWNER, id).stop()
 
 
@@ -144,9 +144,9 @@ def _json(model: Any) -> Response:
 
 @router.post("/sessions/{session}/race")
 async def race(hosted: TheSession, body: RaceArguments, request: Request, rich: Rich = "") -> Any:
-    """Run each path on a branch. The answer has `winner`, `results`, `scores` and `value`.
+    """Run each cell on a branch. The answer has `winner`, `results`, `scores` and `value`.
 
-    With `score: true` it first has `question` and a `result`, for each path that succeeded.
+    With `score: true` it first has `question` and a `result`, for each candidate that succeeded.
     """
     contest = _Contest(hosted, body, rich)
     return AnyText(await contest.next(request.app.state.questions))
@@ -154,7 +154,7 @@ async def race(hosted: TheSession, body: RaceArguments, request: Request, rich: 
 
 @router.post("/sessions/{session}/race/{question}")
 async def answer(hosted: TheSession, question: str, body: Score, request: Request) -> Any:
-    """Give a path's score. The answer is as for the race."""
+    """Give a candidate's score. The answer has the same form as the race's."""
     score = await in_thread(unpack, dict(body), ["score"], hosted.live.policy, "use the score")
     contest = _take(request, hosted, question)  # only now, so that a bad score leaves it open
     contest.score.set_result(score["score"])

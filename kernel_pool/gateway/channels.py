@@ -26,7 +26,7 @@ from . import frames
 from .frames import Packed
 
 EXTENSION = "kpool.receipts"
-_SIZE = 8  # uvicorn's own pings have 4 bytes
+_RECEIPT_SIZE = 8  # bytes in our pings; uvicorn's own have 4
 
 MAX_CONNECTIONS = 32
 AWAY_FOR = 900  # seconds that messages are kept for a client whose connection has ended
@@ -36,7 +36,12 @@ _TO_FLUSH = 2  # seconds, for a kernel's last messages
 
 
 class ReceiptProtocol(WebSocketsSansIOProtocol):
-    """An application finds it among the scope's extensions, and sends with a `receipt` number."""
+    """Tells which WebSocket messages have reached a client, with no help from the client's code.
+
+    A numbered ping goes just ahead of each message, and every WebSocket library answers pings. A
+    message whose ping had no answer when the connection ended was never read. The application finds
+    this object among the scope's extensions, and sends each message with a `receipt` number.
+    """
 
     on_receipt: Callable[[int], None] | None = None
 
@@ -46,7 +51,7 @@ class ReceiptProtocol(WebSocketsSansIOProtocol):
             scope["extensions"][EXTENSION] = self
 
     def handle_pong(self, event: Frame) -> None:
-        if len(event.data) == _SIZE and self.on_receipt:
+        if len(event.data) == _RECEIPT_SIZE and self.on_receipt:
             self.on_receipt(int.from_bytes(event.data))
         else:
             super().handle_pong(event)
@@ -55,15 +60,17 @@ class ReceiptProtocol(WebSocketsSansIOProtocol):
         if "receipt" in message:
             await self.writable.wait()
             if self.conn.state is State.OPEN and not self.disconnected:
-                self.conn.send_ping(message["receipt"].to_bytes(_SIZE))
+                self.conn.send_ping(message["receipt"].to_bytes(_RECEIPT_SIZE))
         await super().send(message)
 
 
 class Outbox:
+    """The messages that one client has yet to get. It outlasts the client's connection."""
+
     def __init__(self, room: int, note: Callable[[str, Message], Packed]) -> None:
-        """`note(text, parent)` makes the message that stands for those which had no room."""
+        """`room` is in bytes. `note(text, parent)` makes the message that replaces dropped ones."""
         self.left_at: float | None = None
-        """When its connection ended, if it has none."""
+        """When the client's connection ended. None while it is connected."""
         self._room, self._note = room, note
         self._waiting: deque[Packed] = deque()
         self._sent: deque[tuple[int, Packed]] = deque()  # with no receipt yet
@@ -95,13 +102,13 @@ class Outbox:
             self._size -= self._sent.popleft()[1].size
 
     def hang_up(self) -> None:
-        """What has no receipt will be sent again."""
+        """Note that the connection has ended. Messages with no receipt will be sent again."""
         self.left_at = time.monotonic()
         while self._sent:
             self._waiting.appendleft(self._sent.pop()[1])
 
     def _make_room(self) -> None:
-        """The oldest outputs go first. Without its replies and statuses a client would hang."""
+        """Drop the oldest outputs first, since a client would hang without replies and statuses."""
         goal = self._room * 3 // 4
         while self._sent and self._size > goal:
             self._size -= self._sent.popleft()[1].size
@@ -125,12 +132,14 @@ class Outbox:
 class _Client:
     outbox: Outbox
     is_relay: bool = False
-    """It is a Jupyter server in gateway mode."""
+    """Whether the client is a Jupyter server in gateway mode."""
     hang_up: Callable[[], None] | None = None
     warned: tuple[object, str] | None = None
 
 
 class Channels:
+    """A kernel of Jupyter's API: a view of a session, with its clients' WebSockets."""
+
     def __init__(
         self,
         name: str,
@@ -139,7 +148,7 @@ class Channels:
         owns: bool,
         table: dict[str, "Channels"],
     ) -> None:
-        """Unless it `owns` the session, shutting it down leaves that open."""
+        """Unless the kernel `owns` the session, shutting it down leaves the session open."""
         self.id, self.name, self.hosted = str(uuid.uuid4()), name, hosted
         self._sessions, self._owns, self._table = sessions, owns, table
         self._clients: dict[str, _Client] = {}
@@ -182,7 +191,7 @@ class Channels:
             self.dismiss()
 
     async def serve(self, socket: WebSocket, session_id: str) -> None:
-        """A client that comes again with its `session_id` gets what it missed."""
+        """Serve a WebSocket. A client that returns with its `session_id` gets what it missed."""
         client = self._admit(session_id)
         client.is_relay = socket.headers.get("user-agent", "").startswith("Tornado/")
         protocol = frames.V1 if frames.V1 in socket.scope["subprotocols"] else None

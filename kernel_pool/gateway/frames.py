@@ -42,7 +42,7 @@ class Packed:
         return b"".join([struct.pack(f"<{len(offsets) + 1}Q", len(offsets), *offsets), *parts])
 
     def in_json(self) -> str | bytes:
-        """Binary if it has buffers."""
+        """The frame for Jupyter's JSON protocol, which is binary if the message has buffers."""
         head = _dump({"channel": self.channel, "msg_id": self.id, "msg_type": self.kind})[:-1]
         fields = (
             b',"%s":%s' % (key.encode(), part) for key, part in zip(_PARTS, self.parts, strict=True)
@@ -79,7 +79,7 @@ def for_relay(message: Message, size: int) -> tuple[Message | None, str]:
 
 
 def parse(frame: str | bytes, protocol: str | None) -> Message:
-    """Raises ValueError."""
+    """The message in a client's frame. Raises ValueError if the frame is malformed."""
     try:
         if isinstance(frame, str):
             return {**_object(frame.encode(errors="replace")), "buffers": []}

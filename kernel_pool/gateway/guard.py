@@ -27,7 +27,7 @@ _HEADERS = [
 
 
 class AnyText(JSONResponse):
-    """It can hold half a surrogate pair, as a client's JSON can."""
+    """A JSON response that can hold half a surrogate pair, as a client's JSON can."""
 
     def render(self, content: object) -> bytes:
         return json.dumps(content).encode()
@@ -85,7 +85,9 @@ class Guard:
             raise Forbidden("this Host is not the server's; use localhost, or add it with --origin")
         origin = request.headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{host}", *self._origins):
-            raise Forbidden("a page of another origin may not call it; add that with --origin")
+            raise Forbidden(
+                "a page of another origin may not call this server; allow it with --origin"
+            )
         if request.scope["path"] != "/healthz" and not self._has_token(request):
             raise Unauthorized(
                 "the token is missing or wrong; send the server's as `Authorization: token TOKEN`"
@@ -107,7 +109,7 @@ class Guard:
             raise TooLarge(f"the request is over {limit}; split it, or raise --max-request")
 
     async def _read(self, receive: Receive, chunks: list[bytes]) -> bool:
-        """False if the client has gone."""
+        """Read the request's body into `chunks`. Returns False if the client has gone."""
         size = 0
         try:
             async with asyncio.timeout(_BODY_TIMEOUT):
@@ -127,7 +129,7 @@ class Guard:
 
 
 def _as_json(scope: Scope) -> Scope:
-    """`curl -d` calls any body a form. With a token to show, no page can forge a request."""
+    """Label the body as JSON, since `curl -d` calls it a form. The token stops forged forms."""
     others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
     return {**scope, "headers": [*others, (b"content-type", b"application/json")]}
 

@@ -24,7 +24,7 @@ _MAX_VIEWS = 32
 
 
 class NewKernel(BaseModel):
-    """Its `env` is only the client's word, and is not used."""
+    """Jupyter also sends `env`, which is ignored, since a client may not grant variables."""
 
     name: str | None = None
 
@@ -43,7 +43,7 @@ TheKernel = Annotated[Channels, Depends(_kernel)]
 
 @router.get("/api/kernelspecs")
 async def list_kernelspecs(service: TheService, user: str = "") -> dict[str, Any]:
-    """The languages, and one for each named session, which attaches to it."""
+    """A kernelspec for each language, and one that attaches to each named session."""
     if "/" in user:  # with KERNEL_USERNAME set, Jupyter puts the name there
         return await get_kernelspec(user.rpartition("/")[2], service)
     return {"default": specs.name_of(PYTHON), "kernelspecs": _offered(service)}
@@ -91,7 +91,7 @@ async def get_kernel(kernel: TheKernel) -> dict[str, Any]:
 
 @router.delete("/api/kernels/{id}", status_code=204)
 async def shut_down_kernel(kernel: TheKernel) -> None:
-    """One that was attached to a session leaves that open."""
+    """Shut a kernel down. If it was attached to a session, that stays open."""
     await kernel.shut_down()
 
 

@@ -47,9 +47,9 @@ class Access:
     token: str
     origins: tuple[str, ...]
     max_request: int
-    """In bytes."""
+    """The size in bytes of the largest request."""
     shows_token: bool
-    """It was made here, so its owner has no other way to learn it."""
+    """Whether to print the token. That is needed if the server made it up."""
 
 
 def listen(port: int) -> socket.socket:
@@ -113,7 +113,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are the command's."""
+        """Leave signals to `kpool serve`, which lets accepted cells finish."""
         yield
 
 

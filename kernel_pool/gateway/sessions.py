@@ -35,9 +35,9 @@ Rich = Annotated[str, Query(description="What the client can read of `array,parq
 
 class NewSession(Body):
     language: str | None = None
-    """Python, unless named."""
+    """The default is Python."""
     name: str | None = None
-    """If a session of this name is open, that is the answer."""
+    """If a session of this name is open, it is returned instead of a new one."""
     policy: Policy | None = None
     """The fields of the server's policy to tighten."""
 
@@ -47,7 +47,7 @@ class SessionInfo(Body):
     name: str | None
     language: str
     policy: Policy
-    """Without its variables' values."""
+    """The session's policy, without the values of its environment variables."""
     parent: str | None
     children: list[str]
     busy: bool
@@ -94,7 +94,7 @@ def _info(hosted: Hosted) -> SessionInfo:
 
 @router.get("")
 async def list_sessions(service: TheService) -> list[SessionInfo]:
-    """Those of every door."""
+    """Every open session, whether it was opened by HTTP, Jupyter or MCP."""
     return [*map(_info, service.sessions.all())]
 
 
@@ -111,7 +111,7 @@ async def get_session(hosted: TheSession) -> SessionInfo:
 
 @router.delete("/{session}", status_code=204)
 async def close_session(hosted: TheSession, service: TheService) -> None:
-    """End its kernel and delete its private folders."""
+    """End the session's kernel and delete its private folders."""
     await service.sessions.close(hosted)
 
 
@@ -184,14 +184,14 @@ async def release_checkpoint(hosted: TheSession, number: int) -> None:
 
 @router.get("/{session}/notebook", response_model=dict[str, Any])
 async def export_notebook(hosted: TheSession) -> Response:
-    """Its cells so far, with their outputs."""
+    """The session's cells so far, with their outputs."""
     notebook = notebook_file.serialize(await hosted.live.to_notebook())
     return Response(notebook, media_type="application/json")
 
 
 @router.put("/{session}/files/{path:path}", status_code=201, openapi_extra={"requestBody": _BYTES})
 async def upload(hosted: TheSession, path: str, request: Request) -> dict[str, str]:
-    """Put the body in the working folder."""
+    """Save the request's body as a file of the working folder."""
     return {"name": await hosted.use().upload(await request.body(), path)}
 
 

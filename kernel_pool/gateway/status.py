@@ -33,7 +33,7 @@ async def health(service: TheService) -> Response:
 
 @router.get("/api")
 async def describe(service: TheService) -> dict[str, Any]:
-    """The server's version, its policy and its pool."""
+    """The server's version, its policy and the settings of its pool."""
     pool = service.sessions.pool
     return {
         "version": _VERSION,
@@ -59,7 +59,7 @@ async def recent_cells(service: TheService, after: int = 0) -> list[dict[str, An
 
 @router.get("/metrics", response_class=Response)
 async def metrics(service: TheService) -> Response:
-    """In Prometheus's text format."""
+    """The server's metrics, in Prometheus's text format."""
     return Response(generate_latest(_Collector(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

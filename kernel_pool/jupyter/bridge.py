@@ -57,7 +57,7 @@ class Bridge(abc.ABC):
 
     @abc.abstractmethod
     async def session(self) -> AsyncSession:
-        """Raises KernelPoolError if there is none to be had."""
+        """The session for the next request. Raises KernelPoolError if it cannot be opened."""
 
     def why_refuse(self) -> KernelPoolError | None:
         """Why a request that arrives now cannot join the queue."""
@@ -66,7 +66,9 @@ class Bridge(abc.ABC):
         return None
 
     def after_cell(self, code: str, result: Result, denied: tuple[Flag, ...]) -> str:
-        """It may return advice, to be shown under the cell."""
+        """Called after each cell that is not silent. It may return advice to show under
+        the cell.
+        """
         return ""
 
     @property
@@ -74,7 +76,7 @@ class Bridge(abc.ABC):
         return bool(self._worker and not self._worker.done())
 
     def receive(self, message: Message, respond: Send, shut_down: Callable[[bool], None]) -> None:
-        """`shut_down(restart)` is called if that is what the message asks for."""
+        """Take a front end's message. A shutdown request leads to `shut_down(restart)`."""
         try:
             asked = Incoming.of(message, respond)
         except InvalidRequest as error:
@@ -121,7 +123,7 @@ class Bridge(abc.ABC):
             self._side.interrupt()
 
     def drop_queued(self) -> None:
-        """The cells that are waiting will be answered as aborted."""
+        """Have the cells that are waiting answered as aborted."""
         self._to_abort = len(self._queue)
 
     async def close(self) -> None:
@@ -202,7 +204,7 @@ class Bridge(abc.ABC):
         request: Request,
         asked: Incoming | None,
     ) -> tuple[Result, Message]:
-        """The result, and the content of the kernel's reply."""
+        """Run a cell. Returns its result, and the content of the kernel's reply."""
         control = side.control
         watch = Watch(functools.partial(view.show, control), side.overhear)
         if asked:

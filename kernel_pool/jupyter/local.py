@@ -49,7 +49,9 @@ class _Kept:
 
 
 class Pools:
-    """The notebooks of a project share one, until its settings change."""
+    """The pools of one Jupyter server. A project's notebooks share one until its settings
+    change.
+    """
 
     def __init__(self, warm: int) -> None:
         self._warm = warm
@@ -108,7 +110,9 @@ class SpecOptions:
 
 
 class LocalKernel(Bridge):
-    """It outlives any number of kernels that die. If none can start, each cell says why."""
+    """What Jupyter sees as one kernel. It outlives real kernels that die, and if none can start,
+    each cell says why.
+    """
 
     def __init__(
         self,
@@ -119,8 +123,8 @@ class LocalKernel(Bridge):
         pools: Pools,
         before: "LocalKernel | None" = None,
     ) -> None:
-        """`variables` are those that Jupyter would have given its process. It runs no cell until
-        the one `before` it has ended.
+        """`variables` are the environment that Jupyter would have given a kernel's process. No cell
+        runs until the kernel `before` this one has ended.
         """
         super().__init__(options.language, sockets.publish)
         self.stopped = asyncio.Event()
@@ -149,14 +153,14 @@ class LocalKernel(Bridge):
         return session
 
     def shut_down(self) -> None:
-        """Also for a restart, since the next kernel is its client's to start."""
+        """Begin to end. A restart does the same, since the client starts the next kernel."""
         if not self._ending:
             self._sockets.pause()
             self._ending = asyncio.create_task(self._end())
             self.stopped.set()
 
     async def end(self) -> None:
-        """Returns when its processes are gone."""
+        """Shut down, and wait until the session's processes are gone."""
         self.shut_down()
         assert self._ending is not None
         await asyncio.shield(self._ending)
@@ -200,7 +204,11 @@ class LocalKernel(Bridge):
 def advice_for(
     result: Result, denied: tuple[Flag, ...], policy: Policy, flags: Mapping[str, Any]
 ) -> str:
-    """`flags` are the kernelspec's own, which no setting overrides."""
+    """The lines for the user's settings that would grant what a cell was denied.
+
+    A notebook has no command line to add a flag to. `flags` are the kernelspec's own, which no
+    setting overrides.
+    """
     wanted: dict[str, Any] = {}
     for flag, *values in denied:
         name = _BY_FLAG[flag]

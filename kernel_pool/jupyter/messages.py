@@ -17,7 +17,7 @@ from ..result import Finding, Result
 from ..session.control import Control
 
 Send = Callable[[Message], None]
-"""It never waits. The message names its `channel`."""
+"""Sends a message on the `channel` that it names, and never waits."""
 
 MAX_MESSAGE = 48 * MIB
 _HEADER = ("msg_id", "msg_type", "session", "username", "date", "version")
@@ -36,13 +36,15 @@ _MAX_FINDINGS = 100
 
 @dataclass(frozen=True)
 class Incoming:
+    """A message from a front end, after its checks."""
+
     channel: str
     header: dict[str, str]
     content: dict[str, Any]
     metadata: dict[str, Any]
     buffers: list[bytes]
     respond: Send
-    """To the one client that asked."""
+    """Sends a message only to the client that sent this one."""
     size: int = 0
 
     @property
@@ -51,7 +53,7 @@ class Incoming:
 
     @classmethod
     def of(cls, message: Message, respond: Send) -> "Incoming":
-        """Raises InvalidRequest if a kernel could not be sent it."""
+        """Check a front end's message. Raises InvalidRequest if it is unfit for a kernel."""
         parts = [message.get(key) or {} for key in ("header", "content", "metadata")]
         if not all(isinstance(part, dict) for part in parts):
             raise InvalidRequest("its header, content and metadata must be objects")
@@ -88,7 +90,7 @@ class Outgoing:
     def publish(
         self, kind: str, content: Message, parent: Message, like: Message | None = None
     ) -> None:
-        """`like` gives the metadata and the buffers."""
+        """Send a message to every front end, with the metadata and the buffers of `like`."""
         self._publish(self._make("iopub", kind, content, parent, like or {}))
 
     def status(self, state: str, parent: Message) -> None:
@@ -109,7 +111,7 @@ class Outgoing:
         asked.respond(self._make("stdin", "input_request", content, asked.header, {}))
 
     def answer(self, asked: Incoming, content: Message) -> None:
-        """All that is said about a request which reaches no kernel."""
+        """Answer a request that reaches no kernel: busy, the reply, and idle."""
         self.status("busy", asked.header)
         if asked.kind.endswith("_request"):
             self.reply(asked, content)
@@ -132,19 +134,21 @@ def failure(name: str, message: str) -> Message:
 
 
 def refusal(name: str, message: str) -> Message:
-    """The content of a reply."""
+    """The content of a reply that reports an error."""
     return {"status": "error", **failure(name, message)}
 
 
 class CellView:
+    """One cell as front ends see it: its messages, what the hooks found, and how it ended."""
+
     def __init__(self, outgoing: Outgoing, code: str, asked: Incoming | None) -> None:
-        """`asked` is None for a cell that came by another door."""
+        """`asked` is None for a cell that came by HTTP or MCP."""
         self.parent = asked.header if asked else outgoing.session.msg_header("execute_request")
         self.started = datetime.now(UTC)
         self.interrupted = False
         self.count: int | None = None
         self.error: Message | None = None
-        """The last that was shown."""
+        """The last error that was shown."""
         self._outgoing, self._code, self._asked = outgoing, code, asked
         self._silent = bool(asked and asked.content.get("silent"))
         self._begun = self._echoed = False

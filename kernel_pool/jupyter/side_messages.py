@@ -44,7 +44,7 @@ class SideMessages:
         self._task = asyncio.create_task(self._pass_on())
 
     def send(self, asked: Incoming) -> None:
-        """The kernel takes it when it can, and its answers come back in their own time."""
+        """Pass a message to the kernel, without waiting for its answers."""
         kernel = self.control.kernel
         slim = dataclasses.replace(asked, content={}, metadata={}, buffers=[])
         pending = _Pending(slim, kernel, asked.kind.endswith("_request"))
@@ -72,7 +72,7 @@ class SideMessages:
         )
 
     def renew_widgets(self) -> None:
-        """Have each widget say its state again, which a front end may have from a later time."""
+        """Have each widget send its state again, since a rollback has outdated the front end's."""
 
         async def ask() -> None:
             reply = await kernel.request("comm_info_request", {"target_name": "jupyter.widget"})
@@ -175,7 +175,9 @@ class SideMessages:
         return await self._heard.get()
 
     def _give_up(self, pending: _Pending) -> None:
-        """Say what is still owed. A widget sends nothing more until it has seen the idle status."""
+        """Send the reply and the idle status that are still owed. A widget waits for that
+        status.
+        """
         asked = pending.asked
         if self._pending.get(asked.header["msg_id"]) is pending:
             del self._pending[asked.header["msg_id"]]

@@ -22,7 +22,7 @@ _LINGER_MS = 500
 
 
 class Sockets:
-    """They can serve one kernel after another, so that a restart breaks no connection."""
+    """The sockets can serve one kernel after another, so a restart breaks no connection."""
 
     def __init__(self, info: Mapping[str, Any]) -> None:
         """`info` is what a connection file holds."""
@@ -46,7 +46,7 @@ class Sockets:
             self._readers.start(self._read(channel, receive))
 
     def pause(self) -> None:
-        """Requests wait for the next `serve`."""
+        """Stop reading. Requests wait for the next call of `serve`."""
         self._readers.cancel()
 
     def publish(self, message: Message) -> None:
@@ -98,8 +98,8 @@ class Sockets:
             await socket.send_multipart(await socket.recv_multipart())
 
     async def _welcome(self) -> None:
-        """A subscriber misses what was published before it came, and would wait half a second to
-        ask again whether the kernel is there.
+        """Greet each new subscriber. It has missed what was published before it came, and would
+        otherwise wait half a second to ask again whether the kernel is there.
         """
         while True:
             if (await self._sockets["iopub"].recv()).startswith(b"\x01"):

@@ -31,8 +31,8 @@ def name_of(language: Language, group: str | None = None) -> str:
 
 
 def spec(language: Language, group: str | None, argv: list[str], pooled: bool) -> dict[str, Any]:
-    """With `pooled`, a Jupyter that has our provisioner does not run `argv`, and one that lacks it
-    does not offer the kernel.
+    """The content of a kernel.json. With `pooled`, a Jupyter that has our provisioner does not run
+    `argv`, and one that lacks it does not offer the kernel.
     """
     title = _LOOKS[language.name][0] if language in BUILT_IN else language.description
     metadata: dict[str, Any] = {"debugger": language is IPYKERNEL, "kpool": {"format": 1}}
@@ -60,7 +60,7 @@ def logo(language: Language) -> str:
 
 
 def folder(prefix: str | None) -> Path:
-    """The user's own if there is no `prefix`."""
+    """The folder of kernelspecs below `prefix`, or else the user's own."""
     return (
         Path(prefix, "share", "jupyter", "kernels")
         if prefix

@@ -26,7 +26,7 @@ _CONNECT_TIMEOUT = 10
 
 
 class RemotePool:
-    """Safe to use from several threads. `hooks` has the names of the server's."""
+    """The pool of a gateway. Several threads may use it. `hooks` names the server's hooks."""
 
     def __init__(self, url: str, token: str | None) -> None:
         self._http = Connection(url, token)
@@ -66,11 +66,11 @@ class RemotePool:
         )
 
     def wait_ready(self) -> None:
-        """A gateway answers only once its warm kernels are up."""
+        """Return once the gateway answers, which it does only when its warm kernels are up."""
         self._http.call("GET", "/api")
 
     def stats(self) -> Stats:
-        """Of the whole server."""
+        """The figures of the whole server, not only of this client."""
         return TypeAdapter(Stats).validate_python(self._http.call("GET", "/api/stats"))
 
     def close(self) -> None:
@@ -87,7 +87,9 @@ class RemotePool:
         self.close()
 
     def _open(self, path: str, body: dict[str, Any] | None, timeout: float | None) -> RemoteSession:
-        """The server has no queue for sessions, so the waiting is done here."""
+        """Open a session. The server has no queue for sessions, so this retries while it
+        is full.
+        """
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise InvalidRequest(f"timeout is {timeout!r}; give seconds to wait, or None")
         began, pause = time.monotonic(), 0.02
@@ -104,13 +106,13 @@ class RemotePool:
                 return session
 
     def _wrap(self, info: dict[str, Any]) -> RemoteSession:
-        """The same one each time."""
+        """The `RemoteSession` for a server's description, which is the same object each time."""
         made = RemoteSession(self, info, policy_from(info["policy"]))
         return self._known.setdefault(made.id, made)
 
 
 def policy_from(fields: dict[str, Any]) -> Policy:
-    """A later server may have more fields."""
+    """A server's policy, less any fields that only a later version knows."""
     return Policy(**{name: value for name, value in fields.items() if name in Policy.model_fields})
 
 
@@ -124,7 +126,7 @@ class Connection:
         except (ValueError, TypeError):
             parts, host = urlsplit(""), None
         if parts.scheme not in ("http", "https") or not host:
-            raise InvalidRequest("the address must be like http://127.0.0.1:8877")
+            raise InvalidRequest("the gateway's address must have the form http://127.0.0.1:8877")
         token = token or parse_qs(parts.query).get("token", [os.environ.get("KPOOL_TOKEN")])[0]
         token = token.strip() if isinstance(token, str) else ""
         if not (token and token.isascii() and token.isprintable()):
@@ -141,14 +143,14 @@ class Connection:
         )
 
     def call(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        """The JSON of the answer. Bytes go as they are."""
+        """Send `body` as JSON, or as it is if it is bytes, and return the answer's JSON."""
         with self.stream(method, path, body, None, **query) as response:
             return json.loads(data) if (data := response.read()) else None
 
     def call_with_retries(
         self, method: str, path: str, body: Any, wait: float, **query: Any
     ) -> Any:
-        """For a request that is safe to repeat, and is answered within `wait` seconds."""
+        """As `call`, for a request that is safe to repeat and is answered within `wait` seconds."""
         failing_since = None
         while True:
             try:
@@ -197,4 +199,6 @@ class Connection:
             return self._not_a_gateway(f"status {response.status_code}")
 
     def _not_a_gateway(self, sign: str) -> KernelPoolError:
-        return Unreachable(f"{self.url} does not answer as a gateway does ({sign}); check it")
+        return Unreachable(
+            f"{self.url} does not answer as a gateway does ({sign}); check the address"
+        )

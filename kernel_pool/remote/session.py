@@ -1,4 +1,4 @@
-"""A session of a gateway. Each method is that of `Session`, as a request."""
+"""`RemoteSession`: a session of a gateway, with the methods of `Session`."""
 
 import contextlib
 import functools
@@ -115,7 +115,7 @@ class RemoteSession:
         atomic: bool = False,
         replay: bool = False,
     ) -> Result:
-        """If the connection drops it tries again, and the cell neither reruns nor loses output."""
+        """Run a cell. If the connection drops, the cell neither runs twice nor loses output."""
         check_cell(code, stdin, on_output)
         if inspect.iscoroutinefunction(on_output):
             raise InvalidRequest("on_output must be a plain function")
@@ -158,7 +158,7 @@ class RemoteSession:
         timeout: float | None = None,
         replay: bool = False,
     ) -> Race:
-        """Functions for `score` and `merge` run here."""
+        """As `Session.race`. Functions for `score` and `merge` run in this process."""
         Rules(paths, select, score, merge, adopt, replay)
         body = {
             "paths": dict(paths),
@@ -193,7 +193,7 @@ class RemoteSession:
         self._pool._unnamed.pop(self.id, None)
 
     def upload(self, source: StrPath | bytes, name: StrPath | None = None) -> str:
-        """A file can be as large as the server's --max-request."""
+        """As `Session.upload`, for a file that fits in the server's --max-request."""
         with transfer.opened(source, name) as (file, checked):
             data = file.read()
         return self._call("PUT", f"/files/{quote(checked, errors='replace')}", data)["name"]
@@ -214,7 +214,7 @@ class RemoteSession:
             return target
 
     def to_notebook(self, path: StrPath | None = None) -> "NotebookNode":
-        """Only while it is open."""
+        """As `Session.to_notebook`, but only while the session is open."""
         import nbformat
 
         with self._http.stream("GET", f"{self._path}/notebook") as answer:
@@ -233,7 +233,7 @@ class RemoteSession:
         return self._http.call(method, f"{self._path}{path}", body, **query)
 
     def _info(self) -> dict[str, Any]:
-        """Empty once it is closed."""
+        """The server's description of the session, which is empty once it is closed."""
         try:
             return self._call("GET", "")
         except Closed:

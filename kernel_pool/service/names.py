@@ -16,14 +16,16 @@ from ..inside import owner
 from ..machine import data_folder
 
 CONNECTION = "conn-"
-"""Begins the tag of an MCP client that will have another when it comes back."""
+"""The prefix for the tag of an MCP client that will have another tag when it reconnects."""
 _KEPT = 100_000
 _ENDED = "ended"
 
 
 class Names:
     def __init__(self, port: int | None) -> None:
-        """A server follows an earlier one on its port, or, with no fixed port, in its folder."""
+        """A server sees the names of earlier ones on its port, or with no fixed port, in its
+        folder.
+        """
         self.port = port or 0
         self._root = data_folder() / "names"
         self._by_port, self._folder, self._owner = bool(port), _digest(os.getcwd()), owner.tag()
@@ -51,20 +53,20 @@ class Names:
         return bool(lost)
 
     def forget(self, name: str | None) -> None:
-        """Its client has closed it."""
+        """Forget a session that its client has closed, so that it does not count as lost."""
         if name and (path := self._ours.pop(name, None)):
             with contextlib.suppress(OSError):
                 path.unlink()
                 path.parent.rmdir()
 
     def lose(self, name: str | None) -> None:
-        """It counts as lost from now on, though this process still runs."""
+        """Mark a session as lost, though this process still runs."""
         if name and (path := self._ours.get(name)):
             with contextlib.suppress(OSError):
                 self._ours[name] = path.rename(path.with_suffix(f".{_ENDED}-{os.urandom(4).hex()}"))
 
     def let_go(self, name: str | None) -> None:
-        """The server is about to close it, unasked."""
+        """Mark a session as lost that the server is about to close on its own."""
         self.lose(name)
         self._ours.pop(name or "", None)
 

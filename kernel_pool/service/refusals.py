@@ -1,6 +1,6 @@
 """What a server refuses, and how its errors travel over HTTP.
 
-A client may ask for less than the policy of the server gives, and never for more.
+A client may ask for less than the server's policy gives, and never for more.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ class Unauthorized(InvalidRequest):
 
 
 class Forbidden(InvalidRequest):
-    """It asks for more than the server gives."""
+    """The request asks for more than the server gives."""
 
 
 class TooLarge(InvalidRequest):
@@ -60,7 +60,7 @@ def status_of(error: KernelPoolError) -> int:
 
 
 def body_of(error: KernelPoolError) -> dict[str, Any]:
-    """Jupyter's clients show `message`."""
+    """The error as a JSON object. Jupyter's clients show its `message`."""
     public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     body: dict[str, Any] = {"error": public.__name__, "message": str(error)}
     if isinstance(error, CallFailed):
@@ -78,7 +78,7 @@ def error_of(body: dict[str, Any]) -> KernelPoolError:
 
 
 def narrowed(ours: Policy, asked: Policy, allow_packages: bool) -> Policy:
-    """Fields that the client did not set are the server's."""
+    """The server's policy with the fields that the client has set. None may loosen it."""
     changes = {name: getattr(asked, name) for name in asked.model_fields_set}
     if changes.get("sandbox") == "auto":
         del changes["sandbox"]

@@ -31,13 +31,13 @@ _IMAGE = 400_000
 @dataclass(frozen=True)
 class Image:
     at: int
-    """Where its mark is in the text."""
+    """The offset in the text of the line that stands for this image."""
     mime: str
     data: str
 
 
 class Page:
-    """Only its last line can change, so a place before that stays good."""
+    """A cell's outputs as text. Only the last line can change, so earlier offsets stay valid."""
 
     def __init__(self, each_at_most: int | None = None) -> None:
         self.images: list[Image] = []
@@ -54,7 +54,7 @@ class Page:
 
     @property
     def settled(self) -> int:
-        """How much of the text will stay: not the line of a progress bar."""
+        """How many characters will not change. A progress bar's line is not among them."""
         return self._size + (0 if self._is_redrawn else sum(map(len, self._open)))
 
     def add(self, output: Output) -> None:
@@ -92,7 +92,7 @@ class Page:
 
 
 def image_kind(data: bytes) -> str | None:
-    """By how it begins and ends."""
+    """The MIME type of an image, judged by its first and last bytes. None if it is no image."""
     fitting = (
         mime
         for mime, ends in _SIGNATURES.items()
@@ -102,7 +102,7 @@ def image_kind(data: bytes) -> str | None:
 
 
 def _image(bundle: dict[str, str]) -> tuple[str, str] | None:
-    """Only what is one: a model's API refuses the whole conversation for a bad image."""
+    """The bundle's valid image, if any. A model's API refuses a conversation with a bad one."""
     for encoded in (bundle[mime] for mime in _SIGNATURES if mime in bundle):
         try:
             data = base64.b64decode(encoded)
@@ -123,6 +123,8 @@ def _as_text(bundle: dict[str, str]) -> str:
 
 
 class Recent:
+    """The last few cells of a server, cut short, for its status page."""
+
     def __init__(self) -> None:
         self._cells: deque[dict[str, Any]] = deque(maxlen=_KEPT)
         self._numbers = itertools.count(1)

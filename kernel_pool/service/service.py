@@ -29,8 +29,10 @@ _TO_COLLECT = 1  # seconds that a server which is stopping gives a client to fet
 
 
 class Job:
+    """A cell that runs on while its client is away."""
+
     def __init__(self, id: str, hosted: Hosted, code: str, request: Request, once: bool) -> None:
-        """With `once`, its session is there for this cell alone."""
+        """With `once`, the session was opened for this cell alone, and closes after it."""
         self.id, self.hosted, self.once = id, hosted, once
         self.outputs: list[Output] = []
         self.outcome: Result | KernelPoolError | None = None
@@ -39,7 +41,7 @@ class Job:
         self.size = 0
         self.collected = False
         self.reader: Any = None
-        """For a door to note how far its client has read."""
+        """Where the MCP server notes how far its client has read."""
         self._news = asyncio.Event()
         hosted.jobs.append(self)
         request = dataclasses.replace(request, on_output=self._add)
@@ -51,7 +53,7 @@ class Job:
         return self.hosted.control.has_turn(self.task)
 
     async def wait(self, seconds: float | None, outputs_seen: int | None = None) -> None:
-        """Until it ends, or has more outputs than were seen."""
+        """Wait until the cell ends, or has more outputs than were seen."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not self.ended and (
@@ -61,14 +63,14 @@ class Job:
                     await self._news.wait()
 
     def result(self) -> Result | None:
-        """None while it runs. It raises if the platform failed."""
+        """The cell's result, or None while it runs. Raises if the platform failed."""
         self.collected = self.outcome is not None
         if isinstance(self.outcome, KernelPoolError):
             raise self.outcome
         return self.outcome
 
     def stop(self) -> None:
-        """As at a timeout. One that is still in the queue never runs."""
+        """Stop the cell as a timeout would. A cell that is still in the queue never runs."""
         if self.has_begun:
             self.hosted.control.interrupt(insist=True)
         else:
@@ -84,7 +86,7 @@ class Job:
         self.hosted.jobs.remove(self)
         if task.cancelled():
             sandbox = self.hosted.control.kernel.sandbox
-            why = "it was stopped before it began"
+            why = "the cell was stopped before it began"
             self.outcome = Result(status="interrupted", message=why, exit_code=1, sandbox=sandbox)
         elif (error := task.exception()) is None:
             self.outcome = task.result()
@@ -98,6 +100,8 @@ class Job:
 
 
 class Jobs:
+    """The jobs of a server, which are kept for a while for their clients to come back to."""
+
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
         self._jobs: dict[tuple[str, str], Job] = {}  # by owner and id; the oldest is first
@@ -134,7 +138,7 @@ class Jobs:
         self._jobs.pop((owner, job.id), None)
 
     def abandon(self, owner: str) -> None:
-        """Its client has gone for good. Cells in sessions are their sessions' concern."""
+        """Stop the cells with no lasting session of a client that has gone for good."""
         for (whose, _), job in self._jobs.items():
             if whose == owner and job.once and not job.ended:
                 self._sessions.close(job.hosted)

@@ -49,7 +49,7 @@ class Viewer(Protocol):
     def publish(self, message: Message) -> None: ...
 
     def dismiss(self) -> None:
-        """The session has closed."""
+        """Disconnect the front ends, since the session has closed."""
 
 
 class Hosted(Bridge):
@@ -61,9 +61,9 @@ class Hosted(Bridge):
         self.viewers: list[Viewer] = []
         self.last_used = time.time()
         self.jobs: list[Job] = []
-        """Its cells from HTTP and MCP that have not ended."""
+        """The session's cells from HTTP and MCP that have not ended."""
         self.added: set[str] = set()
-        """The packages that joined it after its start."""
+        """The packages that were added after the session's start."""
         self._sessions = sessions
         self._attach(live)
 
@@ -83,7 +83,7 @@ class Hosted(Bridge):
         return self._sessions.why_closed() or super().why_refuse()
 
     def use(self) -> AsyncSession:
-        """For a call that has to wait for its turn."""
+        """The session, for a call that has to wait for its turn. Raises if too many are waiting."""
         self._sessions.check_open()
         if max(self.control.calls, len(self.jobs)) >= MAX_CALLS:
             raise PoolBusy(f"{MAX_CALLS} calls are waiting for this session; let them finish")
@@ -103,7 +103,7 @@ class Hosted(Bridge):
         self._count = 0
 
     async def end(self) -> None:
-        """The session is closing. A cell that was running says so before its front ends go."""
+        """Close the session. A running cell reports that before its front ends are disconnected."""
         await self.live.close()
         if self._worker:
             self._queue.clear()
@@ -142,7 +142,7 @@ class Sessions:
         return [*self._hosted.values()]
 
     def get(self, key: str) -> Hosted | None:
-        """By id, or else by name."""
+        """The open session with this id, or else with this name."""
         named = (each for each in self._hosted.values() if each.live.name == key)
         return self._hosted.get(key) or next(named, None)
 
@@ -159,7 +159,7 @@ class Sessions:
     async def open(
         self, language: str | None, name: str | None = None, asked: Policy | None = None
     ) -> Hosted:
-        """A new session, or the live one of that name or id."""
+        """A new session, or the open one of that name or id."""
         policy = asked and narrowed(self.pool.policy, asked, self.allow_packages)
         if name is not None and _ID.fullmatch(name):
             check_same((found := self.find(name)).live, language, policy)
@@ -181,7 +181,9 @@ class Sessions:
         return await self._host(lambda wait: call(timeout=wait), name)
 
     def close(self, hosted: Hosted) -> Awaitable[None]:
-        """Its name is free at once. Await this to know that its processes are gone."""
+        """Close a session and free its name at once. Await this to know that its processes are
+        gone.
+        """
         closing = hosted.control.begin_closing((NotFound, _CLOSED))
         if self._hosted.pop(hosted.live.id, None):
             self.names.forget(hosted.live.name)
@@ -205,7 +207,7 @@ class Sessions:
                     self._cull(each)
 
     def begin_draining(self) -> None:
-        """The next server may start before this one has ended."""
+        """Take no more work. The names count as lost now, since the next server may start soon."""
         self.draining = True
         for each in self.all():
             self.names.lose(each.live.name)
@@ -224,7 +226,9 @@ class Sessions:
         if name is not None and not (
             0 < len(name) <= 128 and name.isprintable() and "/" not in name
         ):
-            raise InvalidRequest("a session's name has 1 to 128 printable characters, and no '/'")
+            raise InvalidRequest(
+                f"{name[:80]!r} cannot name a session; use 1 to 128 printable characters and no '/'"
+            )
         registry = self.pool._registry
         leaving = sum(each.closed for each in registry.sessions.values())
         try:
@@ -266,7 +270,10 @@ class Sessions:
 
 
 async def add_packages(sessions: Sessions, hosted: Hosted, asked: Policy) -> None:
-    """They are fetched as for a new session, and copied to where `%pip` would put them."""
+    """Add packages to an open Python session, which may have no network.
+
+    They are fetched as for a new session, and copied to where `%pip` would put them.
+    """
     live = hosted.use()
     policy = narrowed(live.policy, asked, sessions.allow_packages)
     new = set(policy.packages) - set(live.policy.packages) - hosted.added
@@ -275,7 +282,8 @@ async def add_packages(sessions: Sessions, hosted: Hosted, asked: Policy) -> Non
     is_python = hosted.control.kernel.forked_python and not any(map(requirements.for_deno, new))
     if not is_python or policy._in_image:
         raise InvalidRequest(
-            "only Python packages can join a Python session that is open; name a new session"
+            "only Python packages can be added to an open session, and only to a Python one; "
+            "name a new session"
         )
     wanted = (*policy.packages, *sorted(hosted.added - set(policy.packages)))
     launcher = sessions.pool._launcher
@@ -295,7 +303,7 @@ async def add_packages(sessions: Sessions, hosted: Hosted, asked: Policy) -> Non
 
 
 def _pack(folder: Path, archive: IO[bytes]) -> None:
-    """A build may have left links. They are stored as links, and not followed."""
+    """Write the folder as a tar file. Links that a build has left are not followed."""
     with tarfile.open(fileobj=archive, mode="w") as tar:
         tar.add(folder, ".")
     archive.seek(0)

@@ -17,7 +17,7 @@ import pytest
 from checkouts import command, project, snapshot
 from kernel_pool import Policy
 from kernel_pool.cluster import batch, connection, shipping
-from kernel_pool.cluster.shipping import Home, Sender
+from kernel_pool.cluster.shipping import LocalProject, Sender
 from kernel_pool.project import settings
 from kernel_pool.runner.job import Job
 from kernel_pool_extensions import Workspace, evolve
@@ -271,7 +271,10 @@ def test_a_file_that_two_workers_change_fails_the_run_and_each_version_is_kept(d
 
 def test_a_removal_does_not_lose_what_another_worker_wrote(tmp_path):
     project(tmp_path, {"a": "old", "b": "old"})
-    home, new = Home(tmp_path, shipping.stamps(tmp_path, lambda _: False), ()), (b"new", 0o644)
+    home, new = (
+        LocalProject(tmp_path, shipping.stamps(tmp_path, lambda _: False), ()),
+        (b"new", 0o644),
+    )
     assert not home.take({"a": None, "b": new}, Sender("first", "one", 0, 0)).clashes
     assert len(home.take({"a": new, "b": None}, Sender("second", "two", 0, 0)).clashes) == 2
     assert [(tmp_path / each).read_text() for each in ("a.from-worker", "b")] == ["new", "new"]
