@@ -59,7 +59,10 @@ async def _review(policy: Policy, name: str, is_folder: bool) -> str:
 
 
 def _within(name: str, folders: list[Path]) -> tuple[Path, Path]:
-    """The real path, and the grant that holds it. What is outside is refused, there or not."""
+    """Return the real path and the granted folder that holds it.
+
+    A path outside the folders is refused in the same way whether or not it exists.
+    """
     if not folders:
         raise InvalidRequest("the server was given no folder; start it with --read FOLDER")
     if "\0" in name:

@@ -1,4 +1,4 @@
-"""What reviews and hooks share: our own checks of a source, and the tidying of all findings."""
+"""The checks that reviews and hooks share, and the filters that all findings pass."""
 
 import ast
 import functools
@@ -39,7 +39,10 @@ _REPEATS_RUFF = re.compile(
 
 
 def attempt(check: Callable[[], Iterable[Finding]], source: Source | None = None) -> list[Finding]:
-    """A check that cannot be made is a finding. With a `source`, the places are in that."""
+    """Run a check, and turn its failure into a finding.
+
+    With a `source`, the findings are moved from its lines to the user's.
+    """
     try:
         return source._located(check()) if source else [*check()]
     except ToolFailed as error:
@@ -79,13 +82,13 @@ def secrets_in(document: Document) -> Iterator[Finding]:
 
 
 def is_suppressed(found: Finding, line: str) -> bool:
-    """By a comment, in any of the languages. ruff objects to a `noqa` of rules that it lacks."""
+    """Whether a `noqa` or `kpool: ignore` comment on the line turns the finding off."""
     lists = ("".join(each) for each in _SUPPRESSION.findall(line) if found.category != "tool")
     return any(not listed or found.rule in re.split(r"[,\s]+", listed) for listed in lists)
 
 
 def is_timed(found: Finding, document: Document) -> bool:
-    """An expression is not useless after `%timeit`."""
+    """Whether the finding calls an expression useless that `%timeit` measures."""
     return found.rule in ("B015", "B018", "E702") and (
         bool(re.match(r"\s*([\w., ]+=\s*)?%", document.line(found)))
         or document.texts[found.cell].lstrip().startswith("%%timeit")
@@ -97,7 +100,7 @@ def is_ignored(found: Finding, ignore: Sequence[str]) -> bool:
 
 
 def tidied(findings: Iterable[Finding], documents: Sequence[Document]) -> list[Finding]:
-    """Each once, in the order of the code, and with no secret that a tool has quoted."""
+    """Sort the findings, drop duplicates, and mask any secret that a tool has quoted."""
     by_name = {each.file: each for each in documents}
     unique = {
         (f.file or "", f.cell or 0, f.line or 0, f.column or 0, f.rule, f.message): f
@@ -132,7 +135,7 @@ def _installed_rules() -> dict[str, Rule | InvalidRequest]:
 
 
 def custom_rules(source: Source) -> list[Finding]:
-    """In the source's own places. A rule that breaks is reported as a tool that does is."""
+    """Run the rules of other packages. A rule that raises is reported as a failed tool."""
     found = []
     for name, rule in _installed_rules().items():
         if isinstance(rule, InvalidRequest):
@@ -153,7 +156,7 @@ def _as_custom(item: object) -> Finding:
 
 
 def without_repeats(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """pyright says again what ruff has, and says one thing once for each overload."""
+    """Drop pyright's findings that repeat ruff's, or that it gives once for each overload."""
 
     def line(each: Finding) -> tuple[object, ...]:
         return each.file, each.cell, each.line
@@ -172,14 +175,14 @@ def without_repeats(findings: Sequence[Finding]) -> Iterator[Finding]:
 
 
 class FalseAlarms:
-    """For the Python files of a project that has chosen no rules of its own."""
+    """Recognises wrong findings of our default rules, in projects that choose no rules."""
 
     def __init__(self, documents: Sequence[Document]) -> None:
         self._sources = [s for each in documents for s in each.sources if s.language == "python"]
 
     @functools.cached_property
     def _passed_on(self) -> set[tuple[str, str]]:
-        """The last part of a module's name, and a name that is imported from it."""
+        """Each imported name, with the last part of the name of the module that it is from."""
         nodes = (node for each in self._sources for node in each._nodes)
         imports = (node for node in nodes if type(node) is ast.ImportFrom)
         return {((n.module or "").rpartition(".")[2], e.name) for n in imports for e in n.names}
@@ -194,7 +197,7 @@ class FalseAlarms:
         return ".dumps(" in line if found.rule == "S301" else line[:1].isspace()
 
     def _is_wanted(self, found: Finding, source: Source) -> bool:
-        """By the modules that import it from here, or to see if it is installed."""
+        """Whether an unused import is there for other modules, or tests for a package."""
         module = PurePosixPath(source.file or "").stem
         words = re.findall(r"\w+", source.lines[(found.line or 1) - 1][(found.column or 1) - 1 :])
         names = {name_in(found).rpartition(".")[2], *words[:1], "*"}

@@ -1,4 +1,4 @@
-"""The findings for code that is too complex."""
+"""Report code that is too complex, and suggest concrete ways to simplify it."""
 
 import ast
 import functools
@@ -22,7 +22,7 @@ _MOST = 3
 
 
 def too_complex(source: Source, measured: Measured, limit: int | None) -> Iterator[Finding]:
-    """Above a project's own `limit` it is an error, and below that only of interest."""
+    """Report complex functions. Only one above the project's own `limit` is an error."""
     bar = NOTABLE if limit is None else min(NOTABLE, limit)
     for each in measured.definitions:
         if each.kind != "class" and each.complexity > bar:
@@ -55,7 +55,7 @@ def _suggestions(source: Source, definition: Definition) -> list[str]:
 
 
 def _simplifications(function: Any) -> list[str]:
-    """`function` may also be a module."""
+    """Up to three ways to simplify a function or a module."""
     nodes = [*in_scope(function)]
     ways = (
         _tables(nodes),
@@ -99,7 +99,7 @@ def _subject(test: ast.expr) -> str | None:
 
 
 def _extraction(function: Any, nodes: list[ast.AST]) -> Iterator[str]:
-    """The run of statements that takes most off it, for the fewest values passed in and out."""
+    """Suggest the statements to move out: most decisions, fewest values passed in and out."""
     weigh = functools.cache(lambda statement: decisions([statement]))
     total = sum(map(weigh, function.body))
     runs = ((sum(map(weigh, run)), run) for node in (function, *nodes) for run in _runs(node))
@@ -130,7 +130,7 @@ def _runs(node: ast.AST) -> Iterator[list[Any]]:
 
 
 def _leaves(run: list[Any]) -> bool:
-    """Whether control can go from it to anywhere but its end."""
+    """Whether the statements can return, yield or jump out, so that they cannot be moved."""
     waiting = [(each, False) for each in run]
     while waiting:
         node, in_loop = waiting.pop()
@@ -152,7 +152,7 @@ class _Use(NamedTuple):
 
 
 def _variables(function: Any) -> list[_Use]:
-    """Each read and write of its own variables, in order. A statement reads before it writes."""
+    """Each read and write of the function's variables, in order. On a line, reads are first."""
     written = (node for node in in_scope(function) if isinstance(node, ast.Name | ast.arg))
     writes = [(node.lineno, getattr(node, "arg", None) or bound_by(node)) for node in written]
     uses = [_Use(line, True, name) for line, name in writes if name]
@@ -169,7 +169,7 @@ def _variables(function: Any) -> list[_Use]:
 
 
 def _flow(run: list[Any], uses: list[_Use]) -> tuple[list[str], list[str]]:
-    """The variables that it needs, and those that it sets for what follows or comes round."""
+    """The parameters and the results that the statements would have as a function."""
     first, last = run[0].lineno, run[-1].end_lineno
     before = {each.name for each in uses if each.line < first and each.is_write}
     inside = [each for each in uses if first <= each.line <= last]

@@ -1,4 +1,4 @@
-"""Code that nothing uses or reaches, by vulture."""
+"""Find code that nothing uses or reaches, with vulture."""
 
 import ast
 import re
@@ -29,7 +29,7 @@ Public = Literal["none", "undocumented", "all"]
 def check(
     documents: Sequence[Document], mentioned: Iterable[str], public: Public
 ) -> Iterator[Finding]:
-    """`mentioned` names are used from elsewhere."""
+    """Report unused and unreachable code. The `mentioned` names are used from elsewhere."""
     sources = [s for each in documents for s in each.sources if s.language == "python" and s.tree]
     used, exported = set(mentioned), set()
     vulture = Vulture()
@@ -69,7 +69,7 @@ def _imported(source: Source) -> Iterator[str]:
 
 
 def _in_strings(source: Source) -> Iterator[str]:
-    """As for `getattr`, a lazy import, an annotation, or code that is generated."""
+    """The names in strings, which `getattr`, a lazy import or generated code may use."""
     for text in (
         n.value for n in source._nodes if type(n) is ast.Constant and type(n.value) is str
     ):
@@ -88,7 +88,7 @@ def _unused(source: Source, used: set[str], public: Public) -> Iterator[Finding]
 
 
 def _candidates(source: Source, public: Public) -> Iterator[Any]:
-    """Not a public method or attribute: a base class or a framework may be what uses it."""
+    """The definitions that may be reported. A framework may call a public method, so none is."""
     is_open = public == "none" or PurePosixPath(source.file or "").name in _READ_BY_OTHERS
     for node in in_scope(source.tree):
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
@@ -100,7 +100,7 @@ def _candidates(source: Source, public: Public) -> Iterator[Any]:
 
 
 def _is_registered(node: Any) -> bool:
-    """By its name, a decorator, or a base class that keeps track of its subclasses."""
+    """Whether a framework may find the definition by its name, decorator or base class."""
     marks = (getattr(each, "func", each) for each in node.decorator_list)
     names = map(last_name, marks)
     is_subclass = any("Test" in ast.unparse(each) for each in getattr(node, "bases", ()))

@@ -29,21 +29,21 @@ _CELL = re.compile(r"^# ?%%", re.MULTILINE)
 class Document:
     language: str
     file: str | None = None
-    """Its name in findings."""
+    """The file's name as findings show it."""
     path: Path | None = None
     texts: dict[int | None, str] = field(default_factory=dict)
-    """As the user wrote them, by cell."""
+    """The text as the user wrote it, by cell. A plain file has the one key None."""
     sources: list[Source] = field(default_factory=list)
     parts: dict[int | None, magics.Parts] = field(default_factory=dict)
-    """By cell, if it is made of cells."""
+    """The parts of each cell. It is empty for a plain file."""
     notebook: Notebook | None = None
     is_utf8: bool = True
     problems: list[Finding] = field(default_factory=list)
-    """Why all or some of it cannot be checked."""
+    """Findings that say why all or some of the document cannot be checked."""
 
     @property
     def own(self) -> list[Source]:
-        """The sources that share its namespace."""
+        """The sources that share the kernel's namespace, unlike the body of `%%bash`."""
         return [each.sources[0] for each in self.parts.values()] or self.sources
 
     def add_cell(self, number: int | None, code: str, known: Any = (), **about: Any) -> None:
@@ -56,7 +56,9 @@ class Document:
             self.parts[number] = parts
 
     def take(self, sources: list[Source]) -> bool:
-        """Not what is past the limits of Python's parser, since it would crash ruff's."""
+        """Add the sources, unless one is past the limits of Python's parser and would
+        crash ruff.
+        """
         for each in (each for each in sources if each.language == "python"):
             if isinstance(error := each._parsed, SyntaxError) and not error.lineno:
                 self.refuse(error.msg, each.cell)
@@ -82,7 +84,7 @@ class Document:
         }
 
     def mask(self, text: str) -> str:
-        """Out of its place, a secret may no longer look like one."""
+        """Mask this document's secrets in a text, where they may no longer look like secrets."""
         return mask(text, self._secret_values)
 
     @functools.cached_property
@@ -105,7 +107,7 @@ def language_named(name: str) -> str | None:
 
 
 def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
-    """What cannot be read is among its `problems`."""
+    """Read a file or a notebook. A failure becomes one of the document's `problems`."""
     document = Document(ENDINGS[path.suffix.lower()], file, path)
     try:
         real = Path(os.path.realpath(path))

@@ -36,18 +36,21 @@ _WORD = re.compile(r"(?<![\w.-])[^\W\d]\w*")
 @dataclass
 class Parts:
     sources: list[Source] = field(default_factory=list)
-    """The first is in the kernel's own language."""
+    """The cell's sources. The first is in the kernel's own language."""
     modules: list[tuple[int, str]] = field(default_factory=list)
     """What magics import, with their lines."""
     defines_anything: bool = False
     forgets: bool = False
-    """It deletes names that cannot be told from its text."""
+    """Whether the cell deletes names that its text does not show, as `%reset` does."""
     tables: set[str] = field(default_factory=set)
-    """The words of its SQL, in lower case. Each may name a DataFrame, which SQL then reads."""
+    """The words of the cell's SQL, in lower case. Each may name a DataFrame that SQL reads."""
 
 
 def split(code: str, language: str, known: Container[str] = (), **about: Any) -> Parts:
-    """`known` names hide magics that are written without `%`. `about` is for each `Source`."""
+    """Split a cell into sources, each of which gets the fields in `about`.
+
+    A word in `known` is a variable, and so not a magic that is written without its `%`.
+    """
     lines = normalize(code).split("\n")
     about["is_cell"] = True
     if answered_by_a_hook(code):  # none of it is code
@@ -61,7 +64,7 @@ def split(code: str, language: str, known: Container[str] = (), **about: Any) ->
 
 
 def _blank_our_magics(lines: list[str], comment: str) -> set[int]:
-    """Those at the top and on the last line, which no kernel sees."""
+    """Blank kpool's own magics, which no kernel sees, and return their line numbers."""
     filled = [n for n, line in enumerate(lines) if line.strip()]
     code = (n for n in filled if not lines[n].lstrip().startswith(comment))
     top = next((n for n in code if not _OURS.fullmatch(lines[n])), len(lines))
@@ -99,7 +102,7 @@ class _Translation:
         return self._parts
 
     def _remove_margin(self, first: int) -> None:
-        """As IPython does with pasted prompts, and with a cell that is indented as a whole."""
+        """Remove pasted prompts, or the indent of the whole cell, as IPython does."""
         line = self._lines[first]
         margin = _PROMPT if line.lstrip().startswith((">>>", "In [")) else None
         if not margin and (indent := line[: len(line) - len(line.lstrip())]):
@@ -115,7 +118,7 @@ class _Translation:
             self._shift(index, f"%{self._lines[index]}", -1)
 
     def _cell_magic(self, index: int, name: str, rest: str) -> int:
-        """Returns the index of the next line that is Python."""
+        """Translate a cell magic, and return the index of the next line that is Python."""
         words = rest.split()
         if name == "script" and words:
             name = next((w for w in words if w[0] != "-"), "").rpartition("/")[2]
@@ -167,7 +170,9 @@ class _Translation:
         self._stand_in(index, indent, [target] if target else made, used)
 
     def _statement(self, index: int, indent: str, name: str, rest: str) -> bool:
-        """Leave the Python that a magic such as `%time` runs, if it has any."""
+        """Replace a magic such as `%time` by the Python that it runs. Returns whether it
+        has any.
+        """
         valued = _WITH_A_VALUE.get(name, "f")
         options = re.match(rf"(?:(?:-[{valued}]\s*\S+|--?[a-zA-Z][\w-]*)(?:\s+|$))*", rest)
         statement = rest[options.end() :] if options else rest
@@ -192,7 +197,7 @@ class _Translation:
         return [word.partition(".")[0] for word in words] if name == "aimport" else _outputs(rest)
 
     def _sql(self, index: int, name: str, rest: str) -> None:
-        """Other packages' `%sql` takes a statement on its own line."""
+        """Take the statement that other packages' `%sql` allows on the magic's own line."""
         if name == "sql" and rest.strip():
             self._fragment(index, max(0, len(self._lines[index]) - len(rest)), rest, "sql")
 
@@ -221,7 +226,7 @@ class _Translation:
 
 
 def _statement_starts(lines: list[str], start: int) -> Iterator[int]:
-    """The lines that continue no string, bracket or line. Each is read after it is yielded."""
+    """Yield the index of each line that starts a statement. The caller may then change it."""
     depth, quote, continued = 0, "", False
     for index in range(start, len(lines)):
         if not (depth or quote or continued):
@@ -251,7 +256,7 @@ def _expansions(text: str, evaluated: bool) -> list[str]:
 
 
 def _as_variable(expansion: re.Match[str]) -> str:
-    """For bash, with the same length."""
+    """Replace IPython's `{expression}` by a shell variable of the same length."""
     inside = expansion[1]
     return "$" + "_" * (len(inside) + 1) if inside and is_python(inside.strip()) else expansion[0]
 

@@ -1,4 +1,4 @@
-"""The size, complexity and structure of code."""
+"""Measure the size, complexity and structure of code."""
 
 import ast
 import math
@@ -40,17 +40,17 @@ class Model(BaseModel):
 
 class Definition(Model):
     name: str
-    """With its class's."""
+    """The name, as `Class.method` for a method."""
     kind: Literal["function", "class", "top-level"]
     file: str | None = None
     cell: int | None = None
     line: int = 1
     end_line: int = 1
     complexity: int = 1
-    """McCabe's: one more than its decisions, without those of functions inside it."""
+    """McCabe's complexity: one more than its decisions, not counting inner functions."""
     parameters: list[str] = []
     documented: bool | None = None
-    """None for what is private, and where the language has no documentation."""
+    """Whether it has a docstring. None if it is private, or not Python."""
 
 
 class Structure(Model):
@@ -63,25 +63,25 @@ class Metrics(Model):
     lines: int = 0
     code_lines: int = 0
     complexity: int = 1
-    """One more than all of its decisions, in functions or not."""
+    """One more than all the decisions in the code, in functions or not."""
     max_complexity: int = 1
-    """Of any one function, or of the top level."""
+    """The highest complexity of a function, or of the top-level code."""
     maintainability: float | None = None
     """radon's index, from 0 to 100. Only Python has one."""
     documented: float | None = None
-    """The percentage of public functions and classes, if there are any."""
+    """The percentage of public functions and classes that have a docstring, if there are any."""
 
 
 @dataclass
 class Measured:
-    """Of one source."""
+    """The raw measures of one source."""
 
     lines: int
     code_lines: int
     definitions: list[Definition] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     volume: float | None = None
-    """Halstead's."""
+    """Halstead's volume, which the maintainability index needs."""
     statements: int = 0
     comment_lines: int = 0
 
@@ -100,7 +100,7 @@ def measure(source: Source) -> Measured:
 
 
 def metrics_of(parts: Sequence[Measured]) -> Metrics:
-    """Of a file or a notebook."""
+    """Combine the measures of a file's or a notebook's sources."""
     definitions = [each for part in parts for each in part.definitions]
     blocks = [each.complexity for each in definitions if each.kind != "class"]
     complexity, index = 1 + sum(blocks) - len(blocks), None
@@ -139,7 +139,7 @@ def span(source: Source, first: int, last: int) -> dict[str, object]:
 
 
 def _measure_python(source: Source, measured: Measured) -> None:
-    """radon's own count of lines takes minutes for one long statement, so the tree is counted."""
+    """Measure Python on its tree. radon's count of lines takes minutes for one long statement."""
     tree, nodes = source.tree, source._nodes
     top: Any = span(source, 1, max(1, measured.lines))
     whole = Definition(name=TOP, kind="top-level", complexity=1 + decisions(tree.body), **top)
@@ -156,7 +156,7 @@ def _measure_python(source: Source, measured: Measured) -> None:
 
 
 def decisions(nodes: Iterable[ast.AST]) -> int:
-    """An `assert` is not counted: it adds no path that a reader must follow."""
+    """Count decisions. An `assert` is none, as it adds no path that a reader must follow."""
     visitor = _Decisions(off=False, no_assert=True)
     for node in nodes:
         visitor.visit(node)
@@ -165,13 +165,13 @@ def decisions(nodes: Iterable[ast.AST]) -> int:
 
 class _Decisions(ComplexityVisitor):
     def visit_FunctionDef(self, node: Any) -> None:
-        """It is measured by itself."""
+        """Skip an inner definition, which is measured by itself."""
 
     visit_ClassDef = visit_FunctionDef
 
 
 def _python_definitions(source: Source) -> Iterator[tuple[Definition, Any]]:
-    """Each with its node, in order."""
+    """Yield each function and class with its node, in order."""
     waiting: list[tuple[ast.AST, str, bool]] = [(source.tree, "", True)]
     while waiting:
         node, prefix, is_public = waiting.pop()
@@ -196,7 +196,7 @@ def _python_definition(source: Source, node: Any, name: str, is_public: bool) ->
 
 
 def _is_inherited(node: Any) -> bool:
-    """Its documentation is that of another definition."""
+    """Whether another definition holds its documentation, as for an overload or a setter."""
     marks = map(last_name, node.decorator_list)
     return not {"overload", "override", "setter", "deleter"}.isdisjoint(marks)
 

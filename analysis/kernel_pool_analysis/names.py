@@ -1,4 +1,4 @@
-"""The names that Python code defines and uses."""
+"""Find the names that code defines and uses."""
 
 import ast
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ _SCOPES = (*FUNCTIONS, ast.ClassDef, ast.Lambda)
 
 
 def used(source: Source) -> set[str]:
-    """In any scope, so it may have too many."""
+    """The names that Python code reads in any scope, so local names are among them."""
     names = {node.id for node in source._nodes if type(node) is ast.Name and not is_stored(node)}
     counted = (node.target for node in source._nodes if type(node) is ast.AugAssign)
     return names | {target.id for target in counted if isinstance(target, ast.Name)}
 
 
 def defined(source: Source) -> dict[str, int]:
-    """The global names that it leaves, with the line that first gives each."""
+    """The global names that Python code defines, each with the line that first does."""
     found: dict[str, int] = {}
     for node in in_scope(source.tree) if source.tree else ():
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del):
@@ -38,7 +38,7 @@ def deleted(source: Source) -> set[str]:
 
 
 def defines_anything(source: Source) -> bool:
-    """Whether it may define names that its text does not show."""
+    """Whether the code may define names that its text does not show."""
     calls = (node.func for node in source._nodes if type(node) is ast.Call)
     return any(type(each) is ast.Name and each.id in ("exec", "globals") for each in calls) or any(
         type(node) is ast.alias and node.name == "*" for node in source._nodes
@@ -57,7 +57,7 @@ def is_deferred(source: Source, line: int) -> bool:
 
 
 def in_scope(scope: ast.AST) -> Iterator[ast.AST]:
-    """Its own nodes in order, with the functions and classes that it defines but not theirs."""
+    """Yield a scope's nodes in order, without entering its functions and classes."""
     waiting = [*ast.iter_child_nodes(scope)][::-1]
     while waiting:
         yield (node := waiting.pop())
@@ -82,7 +82,7 @@ def bound_by(node: ast.AST) -> str | None:
 
 
 def last_name(node: ast.AST) -> str:
-    """`b`, of both `b` and `a.b`. Other expressions have none."""
+    """The name `b`, for both `b` and `a.b`. It is empty for other expressions."""
     return getattr(node, "attr", getattr(node, "id", ""))
 
 
@@ -94,7 +94,7 @@ def left_by(source: Source) -> set[str]:
 
 
 def _set_by_bash(source: Source) -> set[str]:
-    """Those that bash may set: all that it names, but to expand them."""
+    """The variables that bash may set: every word that is not in an expansion."""
     nodes = (each for each in source._nodes if each.type in ("variable_name", "word"))
     return {text(each) for each in nodes if "expansion" not in each.parent.type}
 

@@ -1,4 +1,8 @@
-"""A linter calls a name undefined. A notebook's other cells, and its saved outputs, say why."""
+"""The checks that need a whole notebook.
+
+Its other cells and saved outputs explain why a linter finds a name undefined. The saved outputs
+also show the order in which it was run, and may hold secrets.
+"""
 
 import itertools
 import json
@@ -23,7 +27,7 @@ _FUNCTIONS = ("function", "method")
 
 
 def name_in(found: Finding) -> str:
-    """The one that a linter's message is about."""
+    """The name that a linter's message is about."""
     quoted = _NAME.search(found.message)
     return quoted[1] if quoted else found.message.partition(" ")[0]
 
@@ -62,7 +66,7 @@ class _Cells:
                 self._open_from = min(self._open_from, cell or 0)
 
     def may_use(self, unused: Finding) -> bool:
-        """A cell that cannot be read, or one in SQL, may be the one that uses an import."""
+        """Whether a SQL cell, or a cell that does not parse, may use this import."""
         alias = re.findall(r"\w+", self._document.line(unused))[-1:]
         words = [*alias, name_in(unused).rpartition(".")[2]]
         tables = (parts.tables for parts in self._document.parts.values())

@@ -1,4 +1,4 @@
-"""A piece of code in one language, and the way back from it to what the user wrote."""
+"""A piece of code in one language: its tree, and the way back to the lines that the user wrote."""
 
 import ast
 import functools
@@ -29,7 +29,7 @@ warnings.filterwarnings("ignore", module=re.escape(_NAME))
 
 
 def parse_python(code: str) -> ast.Module:
-    """Raises SyntaxError, whatever is wrong."""
+    """Parse Python. Whatever is wrong, the only exception is SyntaxError."""
     try:
         with _PARSING:
             return ast.parse(code, _NAME)
@@ -48,7 +48,7 @@ def is_python(code: str) -> bool:
 
 
 def normalize(text: str) -> str:
-    """With the line ends that every tool counts alike, and nothing that UTF-8 cannot hold."""
+    """Drop a byte-order mark, make all line ends alike, and replace what UTF-8 cannot hold."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text.encode(errors="replace").decode()
 
@@ -59,28 +59,28 @@ def at_least(severity: Severity, bar: Severity) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """What a rule is given. It reports places in `code`, and they are taken back to the user's."""
+    """The code that a rule checks. Places in `code` are mapped back to the user's lines."""
 
     code: str
-    """A Python cell's magics are replaced by plain Python, line for line."""
+    """The code, in which plain Python replaces a Python cell's magics, line for line."""
     language: str
     """python, deno, bash or sql."""
     file: str | None = None
     cell: int | None = None
     is_cell: bool = False
-    """It runs in a kernel, among other cells."""
+    """Whether the code runs in a kernel, among other cells."""
     dialect: str = "duckdb"
-    """Of SQL."""
+    """The dialect, if the language is SQL."""
     _above: int = 0
-    """The user's lines that come before it."""
+    """How many of the user's lines come before this code."""
     _shifts: Mapping[int, int] = field(default_factory=dict)
-    """By line, the characters that were taken off its start."""
+    """How many characters were taken off the start of each line."""
     _stand_ins: Collection[int] = ()
     """Lines that only show which names a magic uses and defines."""
     _is_fragment: bool = False
-    """A part of a line, such as `!ls`, which is checked for security alone."""
+    """Whether this is part of a line, such as `!ls`, and so is checked only for security."""
     _depth: int = 0
-    """Of strings within strings."""
+    """How many strings deep this code was found."""
 
     @functools.cached_property
     def tree(self) -> Any:
@@ -118,7 +118,7 @@ class Source:
 
     @functools.cached_property
     def _nodes(self) -> list[Any]:
-        """Each before its children, in the order of the code."""
+        """All the nodes in the order of the code, each before its children."""
         found, waiting = [], [self.tree] if self.tree else []
         is_ast = self.language == "python"
         while waiting:
@@ -127,7 +127,7 @@ class Source:
         return found
 
     def _located(self, findings: Iterable[Finding]) -> list[Finding]:
-        """In the user's lines and columns."""
+        """Move findings from places in `code` to the user's lines and columns."""
         kept = (f for f in findings if f.line not in self._stand_ins or f.category == "security")
         return [each.model_copy(update=self._moved(each)) for each in kept]
 
@@ -144,7 +144,7 @@ class Source:
         return changes
 
     def _moved_fix(self, fix: Fix) -> Fix:
-        """An edit of a line that the user wrote otherwise would damage it."""
+        """Move a fix to the user's lines. Its edits are dropped if we had changed one of them."""
         changed = {*self._shifts, *self._stand_ins}
         for edit in fix.edits:
             last = edit.end_line - (edit.end_column == 1 and edit.end_line > edit.line)
@@ -201,7 +201,7 @@ def part(node: "Node", name: str) -> "Node | None":
 
 
 def below(node: "Node") -> "Iterator[Node]":
-    """It and all that it holds."""
+    """Yield a tree-sitter node and all the named nodes inside it, in order."""
     waiting = [node]
     while waiting:
         yield (each := waiting.pop())

@@ -1,4 +1,4 @@
-"""SQL's syntax, by DuckDB's own parser, and its lint, on sqlglot's trees."""
+"""Check SQL: its syntax with DuckDB's own parser, and its lint on sqlglot's trees."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ logging.getLogger("sqlglot").addFilter(lambda record: "Falling back" not in str(
 class Statement:
     tokens: list[Token]
     tree: Any
-    """None where sqlglot cannot read it."""
+    """sqlglot's tree, or None if it cannot parse the statement."""
     error: ParseError | None = None
 
     @functools.cached_property
@@ -68,7 +68,7 @@ def check(source: Source) -> list[Finding]:
 
 
 def place(source: Source, statement: Statement, node: Any = None) -> dict[str, Any]:
-    """sqlglot knows only where names and literals are."""
+    """The line and column of a node's first name or literal, which are all that sqlglot places."""
     starts = [each.meta["start"] for each in node.walk() if "start" in each.meta] if node else []
     return place_in(source.code, min(starts, default=statement.tokens[0].start))
 
@@ -87,7 +87,7 @@ def _connection() -> Any:
 
 
 def _by_duckdb(source: Source) -> Finding | None:
-    """This function only parses. `extract_statements` would also carry out some pragmas."""
+    """DuckDB's syntax error, if any. `extract_statements` is not used, as it runs some pragmas."""
     code = _plain(source)
     with _PARSER:
         asked = _connection().execute("SELECT json_serialize_sql(?::VARCHAR)[:2000]", [code])
@@ -167,5 +167,5 @@ def _is_cartesian(join: Any) -> bool:
 
 
 def _has_star(select: Any) -> bool:
-    """Only where its columns reach the caller."""
+    """Whether the outermost query selects `*`."""
     return select.parent is None and any(isinstance(each, exp.Star) for each in select.expressions)

@@ -1,4 +1,4 @@
-"""Takes documents past every tool and rule that looks at one file at a time."""
+"""Run every tool and rule that looks at one file at a time. `analyze` does so for one cell."""
 
 import functools
 from collections import defaultdict
@@ -33,7 +33,7 @@ class Survey:
     def run(
         self, documents: Sequence[Document], programs: Iterable[Job], ours: Iterable[Job]
     ) -> list[Finding]:
-        """Other `programs` start first. While all of those run, this thread does what is `ours`."""
+        """Check the documents. `programs` join the tools in threads, while this one runs `ours`."""
         self._false_alarms = checks.FalseAlarms(documents)
         with ThreadPoolExecutor(cores() + 1, "kpool-review") as threads:
             try:
@@ -73,7 +73,7 @@ class Survey:
             yield from self._without_false_alarms(each, each.sources[0], found[each.file])
 
     def _ruff_text(self, document: Document) -> Iterator[Finding]:
-        """Cells that parse go together. Each other source goes alone."""
+        """Give ruff the cells that parse as one notebook, and each other source alone."""
 
         def check(sources: list[Source]) -> list[Finding]:
             return ruff.check_sources(sources, document.path, self.follow)
@@ -141,7 +141,7 @@ class Survey:
 
 
 def _deno(documents: list[Document]) -> Iterator[Finding]:
-    """Only in a whole notebook can a name be called undefined."""
+    """Lint JavaScript and TypeScript. A name is reported as undefined only in a whole notebook."""
     found = defaultdict(list)
     sources = [each for document in documents for each in document.sources]
     for each in deno.check([each for each in sources if each.language == "deno"], undefined=True):
@@ -167,7 +167,7 @@ class Analysis(Model):
     @computed_field
     @property
     def ok(self) -> bool:
-        """No finding is an error."""
+        """Whether no finding is an error."""
         return all(each.severity != "error" for each in self.findings)
 
 

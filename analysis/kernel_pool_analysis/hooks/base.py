@@ -18,7 +18,7 @@ _LONG = 4096  # characters, which take long enough to parse to hold up other ses
 
 
 class Checker:
-    """It advises, unless it is to `reject` a cell with a finding of that severity or worse."""
+    """A hook that adds findings to each cell, and rejects it from the severity `reject` up."""
 
     name: str
     heeds_comments = True
@@ -64,7 +64,7 @@ class Checker:
 
 
 def read(cell: Cell) -> Document | None:
-    """None if it is in a language that we do not know."""
+    """Split a cell into sources. Returns None if its language is unknown."""
     first = cell.code.split(None, 1)[:1] if len(cell.code) < _LONG else []
     hides = tuple(word for word in first if word in cell.memory.get("lint", ()))
     return _read(cell.code, cell.language, hides)

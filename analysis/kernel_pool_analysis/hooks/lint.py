@@ -99,7 +99,7 @@ def _python(source: Source) -> list[Finding]:
 def _in_session(
     source: Source, known: frozenset[str] | None, later: Sequence[str] | None
 ) -> Iterator[Finding]:
-    """With `known` None, any name may be defined."""
+    """Lint a cell, given the names that its session has. With `known` None, it may have any."""
     last = source.tree.body[-1].lineno if source.tree and source.tree.body else 0
     for each in _python(source):
         name, line = name_in(each), each.line or 0
@@ -133,7 +133,7 @@ def _is_used_later(source: Source, found: Finding, later: Sequence[str]) -> bool
 def _given_later_cells(
     found: Finding, source: Source, later: Sequence[str] | None
 ) -> Finding | None:
-    """A function may use a name that a cell is yet to define."""
+    """Adjust a finding of an undefined name, which a later cell may define in time."""
     if found.rule != "F821":
         return found
     name, is_deferred = name_in(found), names.is_deferred(source, found.line or 0)

@@ -1,4 +1,4 @@
-"""The hooks `security`, which advises, and `guard`, which rejects."""
+"""The hooks `security`, which advises, `guard`, which rejects, and `redact`, which masks."""
 
 import ast
 import functools
@@ -126,7 +126,7 @@ def _blocked(source: Source, aliases: Aliases, blocked: Sequence[str]) -> Iterat
 
 
 def _refusal(name: str, blocked: Sequence[str], place: dict[str, Any]) -> Iterator[Finding]:
-    """A module is also reached through those that import it, as in `os.path.os.system`."""
+    """Report a blocked name, even when reached through another module: `os.path.os.system`."""
     dotted = f".{name.replace('posix.', 'os.')}."
     for each in blocked:
         if dotted.startswith(f".{each}.") or ("." in each and f".{each}." in dotted):
@@ -134,7 +134,7 @@ def _refusal(name: str, blocked: Sequence[str], place: dict[str, Any]) -> Iterat
 
 
 def _settings() -> dict[str, Any]:
-    """Never a project's, which a cell could rewrite."""
+    """The user's settings for `guard`. A project's are never read, as a cell could rewrite them."""
     path, keys = user_file(), ("severity", "blocked", "ignore")
     if not isinstance(table := read_toml(path).get("guard", {}), dict):
         raise InvalidRequest(f"guard in {path} is not a table; put its settings under [guard]")

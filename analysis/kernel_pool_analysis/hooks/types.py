@@ -23,7 +23,7 @@ _MAX_CONTEXT = 200_000  # characters
 
 @dataclass(frozen=True, eq=False)
 class _Statement:
-    """One that has run, with those that gave it its names."""
+    """A statement that has run, with the statements that defined the names it uses."""
 
     order: tuple[int, int]
     code: str
@@ -70,7 +70,9 @@ class Types(Checker):
                 self._servers.popitem()[1].close()
 
     def _server(self, policy: Policy) -> LanguageServer:
-        """It runs on the host, so it is shown no folder that a cell can write to."""
+        """The server for a policy. It runs on the host, so it sees no folder that cells
+        can write.
+        """
         key = policy.python and str(policy.python)
         with self._lock:
             server = self._servers.pop(key, None)
@@ -81,7 +83,7 @@ class Types(Checker):
 
 
 def _context(past: Mapping[str, _Statement], source: Source) -> str:
-    """So a cell costs the same however many came before it."""
+    """The earlier statements that a cell needs. So its check does not slow as the session grows."""
     needed: set[_Statement] = set()
     waiting, size = [past[name] for name in names.used(source) if name in past], 0
     while waiting:
@@ -96,7 +98,7 @@ def _context(past: Mapping[str, _Statement], source: Source) -> str:
 def _after(
     past: Mapping[str, _Statement], source: Source, number: int, reached: int | None
 ) -> dict[str, _Statement]:
-    """`reached` is the line at which the cell failed."""
+    """The statement behind each name after a cell. `reached` is the line at which it failed."""
     now = dict(past)
     for index, node in enumerate(source.tree.body):
         alone = Source(_text(node), "python")
@@ -113,7 +115,7 @@ def _after(
 
 
 def _text(node: ast.stmt) -> str:
-    """In a session a name may be given another type than it was declared with."""
+    """The statement's code, less any declared type: a session may give the name another."""
     try:
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value:
             name, declared = node.target.id, ast.unparse(node.annotation)
@@ -128,6 +130,6 @@ def _unknown(defined: frozenset[str]) -> str:
 
 
 def _may_be_shown(source: Source) -> bool:
-    """A relative import fails in a kernel, and would have pyright quote any module of the host."""
+    """Whether pyright may see the cell. A relative import would have it quote the host's files."""
     relative = (node.level for node in source._nodes if isinstance(node, ast.ImportFrom))
     return source.tree is not None and not any(relative)

@@ -30,7 +30,7 @@ class _Entry(BaseModel):
     rule: str
     id: str
     size: float = 0
-    """Of a measure that may not get worse."""
+    """The value of a measure, such as complexity, which may not get worse."""
 
 
 class Baseline(BaseModel):
@@ -57,7 +57,7 @@ class Baseline(BaseModel):
 def entries(
     findings: Iterable[Finding], documents: Mapping[str | None, Document], path: Path
 ) -> list[tuple[Finding, _Entry]]:
-    """Files are named from the baseline's folder."""
+    """Pair each finding with its entry, which names the file from the baseline's folder."""
     made = []
     for each in findings:
         document = documents.get(each.file)
@@ -73,7 +73,7 @@ def entries(
 
 
 def fingerprint(finding: Finding, document: Document | None) -> str:
-    """No secret goes into it, since a short one could be found from its hash."""
+    """A hash that identifies a finding. It covers no secret, as a short one could be guessed."""
     line = document.line(finding) if document else ""
     if finding.rule == "too-complex":
         line = finding.message.partition(" has ")[0]
@@ -98,7 +98,7 @@ def read(path: Path) -> Baseline:
 
 
 def is_baseline(path: Path) -> bool:
-    """By its first line, which a merge conflict further down leaves alone."""
+    """Whether the file starts as a baseline does, even with a merge conflict further down."""
     with contextlib.suppress(OSError), open_regular(path.resolve()) as file:
         return bool(re.match(rb'\W*"version": \d+,.*"findings"', file.read(4096), re.DOTALL))
     return False
@@ -111,7 +111,7 @@ def save(
     duplicated: float,
     documented: float | None,
 ) -> Baseline:
-    """What it has of files outside the `reviewed` paths is kept."""
+    """Write the baseline, and keep its entries for files outside the `reviewed` paths."""
     if failed := [finding for finding, _ in found if finding.category == "tool"]:
         raise ToolFailed(f"the baseline is not written, as {failed[0].message}")
     places = ((each, Path(os.path.normpath(path.parent / each.file))) for each in _saved(path))
@@ -127,7 +127,7 @@ def save(
 
 
 def _saved(path: Path) -> list[_Entry]:
-    """A damaged baseline may be written over, but no other file."""
+    """The entries saved so far. A damaged baseline may be overwritten, but no other file."""
     if not (os.path.exists(path) and os.path.getsize(path)):
         return []
     try:
@@ -139,7 +139,7 @@ def _saved(path: Path) -> list[_Entry]:
 
 
 def _write(path: Path, baseline: Baseline) -> None:
-    """A finding to a line, so that it merges well."""
+    """Write one finding on each line, so that the file merges well."""
     ordered = sorted(baseline.findings, key=lambda each: (each.file, each.rule, each.id, each.size))
     lines = ",\n".join(
         f"  {json.dumps(each.model_dump(exclude_defaults=True))}" for each in ordered

@@ -1,4 +1,4 @@
-"""What is written twice: the same lines in any language, and Python functions but for names."""
+"""Find repeated lines in any language, and Python functions that differ only in names."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -75,7 +75,7 @@ def _of_lines(sources: Sequence[Source], taken: set[tuple[Source, int]]) -> Iter
 def _comparable_lines(
     source: Source, taken: set[tuple[Source, int]]
 ) -> tuple[list[int], list[str]]:
-    """Its lines but for comments, brackets, and what is declared rather than done."""
+    """The numbers and texts of the lines that are not comments, brackets or declarations."""
     quiet = {line for first, last in _declarations(source) for line in range(first, last + 1)}
     quiet |= {line for line in range(len(source.lines) + 1) if (source, line) in taken}
     texts = enumerate(("".join(line.split()), line.lstrip()) for line in source.lines)
@@ -88,7 +88,7 @@ def _comparable_lines(
 
 
 def _declarations(source: Source) -> Iterator[tuple[int, int]]:
-    """Signatures, imports, docstrings and tables of constants."""
+    """The first and last lines of signatures, imports, docstrings and tables of constants."""
     for node in source._nodes if source.language == "python" else ():
         kind = type(node)
         if kind in FUNCTIONS:
@@ -118,7 +118,7 @@ def _of_functions(sources: Sequence[Source]) -> Iterator[Copy]:
 
 
 def _shape(function: Any, body: list[ast.stmt]) -> tuple[Any, ...]:
-    """Its own names are numbered as they come."""
+    """A function's nodes, with its own names numbered so that renaming changes nothing."""
     nodes = [each for statement in body for each in ast.walk(statement)]
     if sum(isinstance(each, ast.stmt) for each in nodes) < 4:
         return ()

@@ -1,4 +1,4 @@
-"""Which of a project's modules import which: its cycles, and the layers that it keeps."""
+"""Find the cycles among a project's imports, and the imports that break its layers."""
 
 import ast
 import fnmatch
@@ -22,7 +22,7 @@ _SCRIPT_ENDINGS = ("", ".ts", ".js", ".tsx", ".jsx", ".mts", ".mjs", "/index.ts"
 
 @dataclass(frozen=True)
 class Layers:
-    """From the top down. Modules that are joined by `|` share a layer and may not meet."""
+    """Layers from the top down. Modules joined by `|` share one, and may not import each other."""
 
     levels: Sequence[str]
     container: str = ""
@@ -39,7 +39,7 @@ class Layers:
 
 
 def contracts(table: Mapping[str, Any]) -> Iterator[Layers]:
-    """Those of import-linter's that are about layers."""
+    """The layers that import-linter's contracts declare."""
     for contract in _listed(table, "contracts"):
         if (levels := _listed(contract, "layers")) and contract.get("type") == "layers":
             allowed = [*map(str, _listed(contract, "ignore_imports"))]
@@ -52,7 +52,7 @@ def _listed(table: Any, key: str) -> list[Any]:
 
 
 def check_names(levels: Sequence[str], roots: Sequence[Path]) -> None:
-    """A misspelt one would forbid nothing."""
+    """Refuse a layer that is no module, since a misspelt layer would forbid nothing."""
     for name in (name for level in levels for name in re.findall(r"[\w.]+", level)):
         places = (root.joinpath(*name.split(".")) for root in roots)
         if not any(os.path.isdir(each) or os.path.isfile(f"{each}.py") for each in places):
@@ -65,11 +65,11 @@ class Import:
     name: str
     line: int
     is_eager: bool
-    """It runs as its module loads."""
+    """Whether the import runs as its module loads."""
 
 
 def import_root(path: Path) -> Path:
-    """The folder above its outermost package."""
+    """The folder above the file's outermost package."""
     return next((up for up in path.parents if not os.path.isfile(up / "__init__.py")), path.parent)
 
 
@@ -87,7 +87,7 @@ class Graph:
         self._imports = {each: [*self._read(each)] for each in files.values()}
 
     def cycles(self) -> Iterator[Finding]:
-        """One for each group of modules, with its shortest way round."""
+        """Report each group of modules that import each other, with one shortest cycle."""
         edges = {
             each: {
                 i.target: i
@@ -132,7 +132,7 @@ class Graph:
         )
 
     def _name(self, document: Document, path: Path, root: Path) -> None:
-        """A package with no `__init__.py` is named from the project's root or its `src`."""
+        """Record a module's names. Without `__init__.py`, they start at the root or at `src`."""
         own, names = import_root(path), []
         for top in (own, root / "src", root):
             if path.is_relative_to(top):
@@ -161,7 +161,7 @@ class Graph:
     def _meant(
         self, node: ast.Import | ast.ImportFrom, document: Document, path: Path
     ) -> Iterator[list[str]]:
-        """For each name, the modules that it may be from, the likeliest first."""
+        """For each imported name, the modules that it may be from, the likeliest first."""
         if isinstance(node, ast.Import):
             yield from ([alias.name] for alias in node.names)
             return
@@ -188,7 +188,7 @@ class Graph:
 
 
 def _statements(tree: ast.Module) -> Iterator[tuple[ast.Import | ast.ImportFrom, bool]]:
-    """Not those that are only for a type checker."""
+    """Yield each import and whether it runs on loading. Those for type checkers are left out."""
     waiting: list[tuple[ast.AST, bool]] = [(tree, True)]
     while waiting:
         node, is_eager = waiting.pop()

@@ -28,9 +28,9 @@ class Totals(Model):
     classes: int
     max_complexity: int
     mean_complexity: float | None
-    """Of functions."""
+    """The mean complexity of the functions."""
     maintainability: float | None
-    """The mean of the Python files'."""
+    """The mean maintainability index of the Python files."""
     documented: float | None
     duplicated: float
     """The percentage of lines that repeat others."""
@@ -46,7 +46,7 @@ class Gate(Model):
 class Review(Model):
     root: str
     findings: list[Finding]
-    """Without those of the baseline."""
+    """The findings that the baseline does not hold."""
     in_baseline: int = 0
     metrics: Totals
     files: list[File]
@@ -58,7 +58,7 @@ class Review(Model):
     @computed_field
     @property
     def complete(self) -> bool:
-        """Every tool did its part."""
+        """Whether every tool ran to its end."""
         return all(each.category != "tool" for each in self.findings)
 
     @computed_field
@@ -80,7 +80,7 @@ def mean(values: Sequence[float]) -> float | None:
 def gates(
     settings: Settings, findings: Sequence[Finding], totals: Totals, before: Baseline | None
 ) -> Iterator[Gate]:
-    """A share that the baseline already had on the wrong side passes until it gets worse."""
+    """Apply the gates. A percentage that already failed in the baseline passes until it worsens."""
     own = [each for each in findings if each.category != "tool"]
     if (bar := settings.fail_on) != "never":
         count = sum(at_least(each.severity, bar) for each in own)

@@ -159,7 +159,9 @@ class _Reviewer:
         return [each for part in parts for each in part.definitions]
 
     def _as_ruff_would(self, paths: list[Path]) -> list[Path]:
-        """What the project keeps from ruff, such as generated code, is read only for secrets."""
+        """Drop the files that the project excludes from ruff. They are searched only for
+        secrets.
+        """
         python = (p for p in paths if self._follow and p.suffix == ".py" and not p.is_symlink())
         ruled = {path for path in python if ruff.settings_for(path.parent)}
         try:
@@ -189,7 +191,7 @@ class _Reviewer:
             yield functools.partial(pyright.check, group, self._roots(group), found, packages)
 
     def _roots(self, group: Sequence[Document]) -> list[Path]:
-        """Where the project's own imports begin."""
+        """The folders in which the project's own imports are looked up."""
         packages = (each.path for each in group if each.path and each.path.name == "__init__.py")
         return [
             *dict.fromkeys([self._root, self._root / "src", *map(imports.import_root, packages)])
@@ -225,7 +227,7 @@ class _Reviewer:
 
 
 def _failing_if_unchecked(found: Finding) -> Finding:
-    """No gate may pass Python that the security rules and the measures have not read."""
+    """Make it an error that Python was too new to read, so that no gate passes it unchecked."""
     if (found.rule, found.severity) != ("not-checked", "warning"):
         return found
     remedy = "install kpool on a newer Python, or accept that with --ignore not-checked"
@@ -233,7 +235,7 @@ def _failing_if_unchecked(found: Finding) -> Finding:
 
 
 def _one_for_each_import(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """A package that is not installed is said once, and not in every file."""
+    """Report a package that is not installed once, and not in every file."""
     said = set()
     for each in findings:
         if each.rule == "reportMissingImports" and each.severity == "info":
@@ -244,7 +246,7 @@ def _one_for_each_import(findings: Sequence[Finding]) -> Iterator[Finding]:
 
 
 def _named_paths(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """Each in its real folder."""
+    """Check the paths that the user named, and resolve the links in their folders."""
     found = []
     for name in paths:
         path = Path(os.path.abspath(name))
@@ -259,7 +261,7 @@ def _named_paths(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
 
 
 def _files_below(tops: Sequence[Path], root: Path, exclude: Sequence[str]) -> list[Path]:
-    """Sorted, and each once. `exclude` is as in a .gitignore at the root."""
+    """The files to review, sorted. `exclude` has patterns as in a .gitignore at the root."""
     excluded, found = PathPatterns(exclude), set()
     for path in (each for top in tops for each in _walk(top, root)):
         if not excluded.covers(Path(os.path.relpath(path, root))):
@@ -274,13 +276,13 @@ def _files_below(tops: Sequence[Path], root: Path, exclude: Sequence[str]) -> li
 
 
 def _shown(path: Path) -> str:
-    """From the current folder, if it is in that."""
+    """A file's name in findings: relative to the current folder if it is inside that."""
     here = Path.cwd()
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
 def _walk(top: Path, root: Path) -> Iterator[Path]:
-    """A link is followed only within the project."""
+    """Yield the code files below `top`. A link is followed only within the project."""
     if not top.is_dir():
         yield top
         return

@@ -34,7 +34,7 @@ class Settings(BaseModel):
 
 
 def find_root(paths: Sequence[Path]) -> Path:
-    """The nearest folder above them all that has our settings, else that is a project."""
+    """The nearest folder above all the paths that has review settings, or else is a project."""
     try:
         common = Path(os.path.commonpath([p if p.is_dir() else p.parent for p in paths]))
     except ValueError:
@@ -50,7 +50,7 @@ def find_root(paths: Sequence[Path]) -> Path:
 
 
 def load(root: Path | None, given: Mapping[str, Any]) -> Settings:
-    """What is `given` replaces the project's, except that lists add up."""
+    """Read the project's settings. Those `given` replace them, except that lists add up."""
     ours = tool_table(root, "kpool") if root else {}
     where = f" in [tool.kpool.review] of {root}{os.sep}pyproject.toml"
     for key in (key for key in ours if key.replace("-", "_") in Settings.model_fields):

@@ -24,7 +24,7 @@ _RANKS = (
 )
 
 Bars = Mapping[str, Mapping[str, float]]
-"""By label, the sizes of a bar's parts, by their colours."""
+"""A chart's bars by label. Each has the sizes of its parts by colour."""
 
 
 def render(review: Review) -> str:
@@ -44,7 +44,7 @@ def _safe(value: object) -> str:
 
 
 def _name(review: Review, file: str) -> str:
-    """From the project's root."""
+    """A file's name, relative to the project's root."""
     return os.path.relpath(review._documents[file].path or file, review.root)
 
 

@@ -48,12 +48,12 @@ def render(review: Review) -> str:
 
 
 def _is_a_result(finding: Finding) -> bool:
-    """The others are about a check that could not be made, and have no place."""
+    """Whether a finding is about a file, and not about a check that could not be made."""
     return bool(finding.file) and finding.category != "tool"
 
 
 def _result(finding: Finding, document: Document, root: Path) -> dict[str, Any]:
-    """A place in a cell is no place in the notebook's file, so it goes in the text."""
+    """One SARIF result. SARIF cannot point into a cell, so that place goes in the message."""
     name = os.path.relpath(document.path or "", root).replace(os.sep, "/")
     artifact = {"uri": quote(os.fsencode(name)), "uriBaseId": "%SRCROOT%"}
     text, fix = finding.message, finding.fix

@@ -40,7 +40,7 @@ def place(finding: Finding) -> str:
 
 
 def rank(finding: Finding) -> tuple[int, int]:
-    """Lowest for what matters most."""
+    """A sort key that puts the most serious finding first."""
     category = finding.category
     order = _FIRST.index(category) if category in _FIRST else len(_FIRST) + (category in _LAST)
     return -SEVERITIES.index(finding.severity), order
@@ -56,7 +56,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def _chosen(findings: Sequence[Finding]) -> list[Finding]:
-    """The most serious, with no rule crowding out the others."""
+    """The most serious findings, with a limit for each rule so that none crowds out the others."""
     if len(findings) <= _SHOWN:
         return [*findings]
     counts: Counter[tuple[str, str]] = Counter()

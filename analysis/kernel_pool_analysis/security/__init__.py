@@ -9,20 +9,20 @@ from ..source import Source
 
 
 def check(source: Source, known: dict[str, str]) -> list[Finding]:
-    """In the source's own places. A language's parser is loaded when it is first needed.
+    """Run the rules of the source's language, whose parser loads on first use.
 
-    `known` has what earlier cells left, such as aliases, and is brought up to date.
+    `known` holds what earlier cells left, such as aliases, and is updated.
     """
     return [*importlib.import_module(f".{source.language}", __name__).check(source, known)]
 
 
 def shares(source: Source) -> bool:
-    """Whether it has a state in common with other cells. `%%python` is a program of its own."""
+    """Whether the source shares state with other cells. `%%python` is a program of its own."""
     return source.language != "python" or not source._above
 
 
 def check_text(text: str, language: str, within: Source, place: dict[str, Any]) -> list[Finding]:
-    """Code of another language in a string. Its findings are put at the string's place."""
+    """Check code that stands in a string. Its findings are put at the string's place."""
     depth = within._depth + 1
     if depth > 4:
         return []

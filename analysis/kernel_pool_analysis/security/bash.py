@@ -14,7 +14,7 @@ from ..source import Source, below, finding, part, text
 from . import check_text
 
 UNKNOWN = "\0"
-"""Stands for what a word holds only when it runs."""
+"""A placeholder for a part of a word that is known only when the command runs."""
 _WRAPPERS = {*"sudo doas env command builtin exec nohup nice time timeout xargs busybox".split()}
 _TAKE_A_VALUE = ("-u", "-g", "-n", "-I", "-s", "-k")
 _SHELLS = {"sh", "bash", "zsh", "dash", "ksh"}
@@ -43,7 +43,7 @@ class _Command:
 
     @property
     def evaluates(self) -> bool:
-        """Whether it runs an argument as shell code."""
+        """Whether the command runs an argument as shell code."""
         return self.name == "eval" or (self.name in _SHELLS and self.has("c", ""))
 
     def has(self, letters: str, long: str) -> bool:
@@ -64,12 +64,12 @@ def check(source: Source, _: dict[str, str]) -> Iterator[Finding]:
 
 
 def is_vital(path: str) -> bool:
-    """The root, a home, a folder of the system, or all that one of them holds."""
+    """Whether a path is the root, a home or a system folder, or all that one of them holds."""
     return bool(path and _VITAL.fullmatch(posixpath.normpath(path)))
 
 
 def _word(node: Node | None) -> str:
-    """Without its quotes."""
+    """The text of a shell word, without its quotes."""
     if node is None:
         return ""
     if node.type in ("concatenation", "string", "command_name"):
@@ -83,7 +83,7 @@ def _word(node: Node | None) -> str:
 
 
 def _command(node: Node) -> _Command | None:
-    """What it runs in the end, past `sudo` and the like."""
+    """The command that finally runs, past wrappers such as `sudo`."""
     nodes = [*filter(None, [part(node, "name")]), *node.children_by_field_name("argument")]
     words, at = [*map(_word, nodes)], 0
     while at < len(words) and (wrapper := posixpath.basename(words[at])) in _WRAPPERS:
@@ -174,14 +174,14 @@ def _downloads(node: Node) -> bool:
 
 
 def _variables(node: Node) -> list[str]:
-    """Not those in `$(...)`: to evaluate what a program prints is how many are set up."""
+    """The variables in a word. Those in `$(...)` are left out: `eval "$(tool init)"` is usual."""
     if node.type in ("concatenation", "string"):
         return [name for each in node.named_children for name in _variables(each)]
     return re.findall(r"[\w@*]+", text(node))[:1] if node.type in _EXPANSIONS else []
 
 
 def _written_out(source: Source) -> set[str]:
-    """The variables that the script sets, and never straight from an argument or a program."""
+    """The variables that the script sets, and never from an argument or a program's output."""
     assignments = [each for each in source._nodes if each.type == "variable_assignment"]
     foreign = (each for each in assignments if re.search(r"\$\{?[\d@*(]|`", text(each)))
     return {text(part(e, "name")) for e in assignments} - {text(part(e, "name")) for e in foreign}
@@ -204,7 +204,7 @@ def _embedded(source: Source, node: Node, command: _Command) -> Iterator[Finding
 
 
 def _queries(node: Node, command: _Command) -> list[str]:
-    """Those that a database's client gets as arguments, or on its input."""
+    """The queries that a database's client gets as arguments or on its input."""
     whole = node.parent if node.parent and node.parent.type == "redirected_statement" else node
     words = [re.sub(r"^--\w+=", "", word) for word in command.words]
     for each in below(whole):

@@ -88,7 +88,7 @@ def _is_query(name: str, first: str) -> bool:
 
 
 def _script(name: str, given: list[Node], values: list[str]) -> str:
-    """What a shell is to run, if the call starts one."""
+    """The script that a call gives to a shell. It is empty if the call starts none."""
     if name in _SHELL:
         return values[0]
     if name not in _SPAWN:
@@ -110,7 +110,7 @@ def _arguments(given: list[Node]) -> list[str]:
 
 
 def _string(node: Node | None, texts: dict[str, str]) -> str:
-    """Its text, with `UNKNOWN` for each part that is computed."""
+    """The text of a string expression, with `UNKNOWN` for each part that is computed."""
     pieces, waiting = [], [node]
     while waiting:
         each = waiting.pop()

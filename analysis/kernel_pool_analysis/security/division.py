@@ -1,4 +1,4 @@
-"""A division by the length of something that nothing has shown to be filled."""
+"""Find a division by the length of something that may be empty."""
 
 import ast
 import math
@@ -53,7 +53,7 @@ def _divisor(node: ast.AST) -> ast.expr | None:
 
 
 def _measured(node: ast.AST | None) -> ast.expr | None:
-    """What `len(...)` or `float(len(...))` is of."""
+    """The argument of `len(...)` or `float(len(...))`."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and len(node.args) == 1):
         return None
     if node.func.id == "float":
@@ -76,7 +76,7 @@ def _lengths(nodes: list[ast.AST]) -> dict[str, ast.expr | None]:
 
 
 def _is_filled(node: ast.expr, nodes: list[ast.AST], module: ast.Module) -> bool:
-    """It is written out with something in it."""
+    """Whether every value of the expression is a literal that is not empty."""
     values = [node]
     if isinstance(node, ast.Name):
         is_local = any(isinstance(n, ast.arg) and n.arg == node.id for n in nodes)
@@ -105,7 +105,7 @@ def _is_guarded(division: Any, subjects: set[str], nodes: list[ast.AST]) -> bool
 
 
 def _evidence(node: Any, division: Any) -> Sequence[ast.AST]:
-    """The parts of `node` that show a thing to be filled if they name it."""
+    """The parts of `node` that prove a value not empty at the division, if they name it."""
     match node:
         case ast.If() | ast.While() if _holds([node], division) or _changes_course(node):
             return [node.test]
@@ -125,7 +125,7 @@ def _evidence(node: Any, division: Any) -> Sequence[ast.AST]:
 
 
 def _changes_course(test: ast.AST) -> bool:
-    """Whether it leaves, or sets something, and does not only say that a thing is empty."""
+    """Whether an `if` or `while` does more than print or log."""
     quiet = re.compile(r"print|log|warn")
     statements = (
         each for each in ast.walk(test) if isinstance(each, ast.stmt) and each is not test

@@ -1,4 +1,4 @@
-"""What ruff does not see in Python: aliases, other languages in strings, and more loaders."""
+"""Security rules for what ruff misses: aliases, other languages in strings, more loaders."""
 
 import ast
 import builtins
@@ -34,7 +34,7 @@ _IMPORTERS = ("builtins.__import__", "importlib.import_module", "importlib.__imp
 
 
 def text_of(node: ast.AST | None) -> str | None:
-    """The value of a string that is written out, if in pieces."""
+    """The value of a string literal, or of a sum of them."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         return node.value
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
@@ -53,12 +53,12 @@ class Resolver:
         self._stars = [*filter(None, self.aliases.get("*", "").split())]
         imports = [node for node in source._nodes if type(node) in (ast.Import, ast.ImportFrom)]
         self.imported = {name: full for node in imports for name, full in _imported(node)}
-        """What its own import statements give, which other tools can see too."""
+        """The names that the source's own imports give, which other tools can see too."""
         above = dict(pair for node in imports if not node.col_offset for pair in _imported(node))
         self.aliases = above | self.aliases  # a function may come before its import
 
     def walk(self) -> Iterator[ast.AST]:
-        """Each node, with `aliases` as they are there."""
+        """Yield each node, and keep `aliases` as they are at that node."""
         outer: list[tuple[int, dict[str, str], list[str]]] = []  # and each function's `global`s
         for node in self._source._nodes:
             while outer and isinstance(node, ast.stmt) and node.lineno > outer[-1][0]:
@@ -83,7 +83,7 @@ class Resolver:
         }
 
     def meanings(self, node: ast.AST) -> list[str]:
-        """A bare name may have come with any `import *`."""
+        """The dotted names that an expression may mean. A bare name may be from any `import *`."""
         found = [*filter(None, [self.resolve(node)])]
         if isinstance(node, ast.Name) and node.id not in self.aliases:
             found += [f"{module}.{node.id}" for module in self._stars]
@@ -159,7 +159,7 @@ def check(source: Source, known: dict[str, str]) -> Iterator[Finding]:
 
 
 class Unaliased:
-    """The code, and below it each call that hides behind an alias, written out for ruff to see."""
+    """The code, followed by each call that uses an alias, written in full for ruff to see."""
 
     def __init__(self, source: Source, earlier: Aliases) -> None:
         self._last, self._places, lines = len(source.lines), [], []
@@ -184,7 +184,7 @@ class Unaliased:
 
 
 def _is_plain(call: Any, name: str, resolver: Resolver) -> bool:
-    """Whether the cell's own imports say as much."""
+    """Whether ruff can resolve the call from the cell's own imports."""
     members, node = [], call.func
     while isinstance(node, ast.Attribute):
         members, node = [node.attr, *members], node.value
@@ -230,7 +230,7 @@ def _command(node: ast.AST | None) -> str | None:
 
 
 def _path(node: ast.AST | None) -> str | None:
-    """Past `Path(...)` and `expanduser`."""
+    """The literal path in an expression, inside any `Path(...)` and `expanduser`."""
     while isinstance(node, ast.Call):
         name = last_name(node.func)
         if name not in ("Path", "expanduser", "str"):

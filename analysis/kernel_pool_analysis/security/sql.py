@@ -31,7 +31,7 @@ def check(source: Source, temporary: dict[str, str]) -> Iterator[Finding]:
 
 
 def _loss(statement: Statement) -> str | None:
-    """By its words where that is enough, since sqlglot does not read every statement."""
+    """Say what a statement destroys. Its words decide first, as sqlglot cannot parse them all."""
     words = statement.words
     words = words[2:] if words[:2] == ["EXPLAIN", "ANALYZE"] else words
     if words[:1] == ["DROP"] and words[1:] and words[1] in _HOLD_DATA:
@@ -68,7 +68,7 @@ def _created(every: list[Statement]) -> Iterator[tuple[int, str, bool]]:
 
 
 def _is_scratch(statement: Statement, index: int, made: dict[str, tuple[int, bool]]) -> bool:
-    """A temporary table of the script's own, or one that it clears away to make it afresh."""
+    """Whether the table is a temporary one of the script, or one that it drops to make again."""
     table = statement.tree and statement.tree.find(exp.Table)
     if not table or table.name.lower() not in made:
         return False

@@ -56,7 +56,7 @@ def check(sources: Sequence[Source], undefined: bool = False) -> list[Finding]:
 
 
 def _is_an_object(source: Source) -> bool:
-    """The kernel takes `{a: 1}` for a value, where a script has a block."""
+    """Whether a cell is like `{a: 1}`, which is a value to the kernel and a block to the linter."""
     code = source.code.strip()
     return source.is_cell and code[:1] + code[-1:] == "{}" and not source.tree.has_error
 

@@ -22,7 +22,7 @@ _CANCELLED = (-32800, -32801, -32802)
 
 
 class LanguageServer:
-    """It starts on first use and after a failure, in an empty folder. Threads take turns."""
+    """A server in an empty folder, started on first use and after a failure. Threads take turns."""
 
     def __init__(
         self,
@@ -54,7 +54,9 @@ class LanguageServer:
 
     @contextlib.contextmanager
     def _taking_turn(self, patience: float = _PATIENCE) -> Iterator[None]:
-        """A call that has been stuck for long is ended, or it would hold up all others."""
+        """Hold the lock. A call that has held it too long is ended, or it would block all
+        others.
+        """
         while not self._turn.acquire(timeout=0.5):
             if time.monotonic() - self._began > patience:
                 self._kill()
@@ -109,7 +111,7 @@ class LanguageServer:
         raise ValueError("it keeps cancelling")
 
     def _ask(self, method: str, **params: Any) -> Any:
-        """None if the server gave up, and wants to be asked again."""
+        """Send a request and return its result, or None if the server wants to be asked again."""
         self._count += 1
         self._send(id=self._count, method=method, params=params)
         while "method" in (message := self._receive()) or message.get("id") != self._count:

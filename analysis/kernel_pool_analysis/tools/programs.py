@@ -25,7 +25,7 @@ class ToolFailed(KernelPoolError):
 
 
 def environment(**more: str) -> dict[str, str]:
-    """Without the variables, such as PYTHONPATH and NODE_OPTIONS, that make a tool load code."""
+    """A tool's environment, without variables such as PYTHONPATH that make it load code."""
     passed = {name: os.environ[name] for name in _PASSED if name in os.environ}
     folders = passed.get("PATH", "").split(os.pathsep)
     passed["PATH"] = os.pathsep.join(filter(os.path.isabs, folders))
@@ -41,7 +41,7 @@ def run(
     complaint: str = "",
     **variables: str,
 ) -> str:
-    """A `complaint` on its standard error is a failure too."""
+    """Run a tool and return its output. It has also failed if its stderr holds `complaint`."""
     try:
         done = subprocess.run(
             command,
@@ -64,7 +64,7 @@ def run(
 
 @contextlib.contextmanager
 def answer(tool: str, output: str) -> Iterator[Any]:
-    """Its JSON. One of another shape than the block expects is the tool's failure."""
+    """Parse a tool's JSON. If the block finds another shape there, the tool has failed."""
     try:
         yield json.loads(output)
     except (ValueError, LookupError, TypeError) as error:
@@ -76,7 +76,7 @@ def missing(tool: str) -> ToolFailed:
 
 
 def upwards(folder: Path) -> Iterator[Path]:
-    """It and those above it. An installed package is no part of the project around it."""
+    """Yield a folder and those above it, but never leave an installed package."""
     for each in (folder, *folder.parents):
         if each.name in _INSTALLED:
             return

@@ -31,7 +31,7 @@ FAULTS = (
 ).split()
 STYLE = "E401 E501 E701 E702 E713 E714 E731 E741 N801 N802 D101 D103".split()
 NEVER = ["F405", "PLE0604", "PLE0605"]
-"""They are mostly false: every name after `import *`, and an `__all__` that is computed."""
+"""Rules that are mostly wrong: on every name after `import *`, and on a computed `__all__`."""
 LINE_LENGTH = 120
 TARGET = "py314"
 
@@ -41,7 +41,7 @@ SECURITY: dict[str, Severity] = {
     **dict.fromkeys("S502 S503 S505 S507 S609 S610 S611 S612 S701".split(), "warning"),
     **dict.fromkeys(["S303", "S314", "S324"], "info"),
 }
-"""Not those that a plain `assert`, `random` or `subprocess.run` sets off. Secrets have our rule."""
+"""The security rules, less those that any `assert`, `random` or `subprocess.run` sets off."""
 
 _ERRORS = ("invalid-syntax", "E9", "F404", "F407", "F50", "F52", "F62", "F7", "F82", "PLE")
 _LESSER = ("F403", "F504", "F522", "F523", "F541", "PLE25", "E711", "E712", "E721")
@@ -66,7 +66,7 @@ def program() -> str:
 
 @functools.lru_cache(maxsize=4096)
 def settings_for(folder: Path) -> Path | None:
-    """The file that ruff would find from here."""
+    """The settings file that ruff would find from this folder."""
     names = (".ruff.toml", "ruff.toml", "pyproject.toml")
     paths = (each / name for each in upwards(folder) for name in names)
     return next((path for path in paths if os.path.isfile(path) and _table(path) is not None), None)
@@ -80,7 +80,7 @@ def wanted(paths: Sequence[Path]) -> set[Path]:
 
 
 def check_files(documents: Sequence[Document], follow: bool) -> list[Finding]:
-    """Python files in UTF-8, which ruff can read itself. They `follow` their project's settings."""
+    """Lint UTF-8 files, which ruff reads itself. With `follow`, their project's settings apply."""
     groups: dict[Path | None, dict[Path, Source]] = defaultdict(dict)
     for each in documents:
         assert each.path
@@ -96,7 +96,7 @@ def check_files(documents: Sequence[Document], follow: bool) -> list[Finding]:
 
 
 def check_sources(sources: Sequence[Source], path: Path | None, follow: bool) -> list[Finding]:
-    """One file's text, or cells that share a namespace."""
+    """Lint the text of one file, or cells that share a namespace."""
     settings = settings_for(path.parent) if path and follow else None
     text, flags = sources[0].code, _choice(settings)
     name = str(path or "cell.ipynb")
@@ -113,7 +113,7 @@ def check_sources(sources: Sequence[Source], path: Path | None, follow: bool) ->
 
 
 def check_despite_comments(code: str) -> list[Finding]:
-    """Syntax and security, which no `noqa` hides."""
+    """Check syntax and security, and ignore `noqa` comments."""
     flags = ["--isolated", "--ignore-noqa", f"--target-version={TARGET}"]
     command = [program(), *_CHECK, *flags, "--select", ",".join(SECURITY), "-"]
     with programs.answer("ruff", programs.run("ruff", command, None, code)) as items:
@@ -121,7 +121,7 @@ def check_despite_comments(code: str) -> list[Finding]:
 
 
 class _Server:
-    """One for the process. The hooks of a cell ask about the same text, so answers are kept."""
+    """The process's one ruff server. It caches answers, since several hooks ask about a cell."""
 
     def __init__(self) -> None:
         self._server: LanguageServer | None = None
@@ -168,7 +168,7 @@ def _ignored(settings: Path, depth: int = 0) -> Iterator[str]:
 
 
 def _table(path: Path) -> Mapping[str, Any] | None:
-    """If it is broken, ruff is left to say so."""
+    """ruff's table in a settings file. A broken file is left for ruff to report."""
     try:
         whole = tomllib.loads(read_text(path)) if os.path.isfile(path) else {}
         return whole.get("tool", {}).get("ruff") if path.name == "pyproject.toml" else whole
@@ -219,7 +219,7 @@ def _edit(line: int, column: int, end_line: int, end_column: int, text: str) -> 
 def as_finding(
     rule: str, message: str, line: int, column: int, fix: Fix | None, chosen: bool
 ) -> Finding:
-    """A rule that a project has `chosen` is at least a warning."""
+    """Give ruff's report a category and a severity. A rule that was `chosen` at least warns."""
     severity: Severity
     if rule[0] == "S" and rule[1:].isdigit():
         category, severity = "security", SECURITY.get(rule, "warning")

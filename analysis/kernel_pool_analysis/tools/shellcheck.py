@@ -20,7 +20,7 @@ _SEVERITIES: dict[str, Severity] = {"error": "error", "warning": "warning"}
 
 
 def check(source: Source, folder: Path | None, known: Container[str]) -> list[Finding]:
-    """It follows the `.shellcheckrc` that is found from `folder`. `known` variables are set."""
+    """Lint bash with the `.shellcheckrc` found from `folder`. `known` variables count as set."""
     if not (program := shutil.which("shellcheck")):
         raise programs.ToolFailed(
             "shellcheck is missing, so bash is not linted; install it with apt, brew or conda"
@@ -41,7 +41,7 @@ def check(source: Source, folder: Path | None, known: Container[str]) -> list[Fi
 
 
 def _syntax_error(items: list[dict[str, Any]], broken: list[dict[str, Any]]) -> Finding:
-    """It takes several comments to report one. The most specific says the most."""
+    """ShellCheck reports a syntax error in several comments. Keep the most specific."""
     causes = [e for e in items if e["level"] == "error" and e["code"] not in _CANNOT_PARSE]
     best = (causes or sorted(broken, key=lambda each: -each["code"]))[0]
     changes = {"rule": "syntax-error", "category": "syntax", "severity": "error"}
