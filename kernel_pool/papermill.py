@@ -94,7 +94,7 @@ def with_timeout(flags: Mapping[str, Any], seconds: float | None) -> dict[str, A
 def with_names_filled_in(
     source: Any, output: Any, parameters: Mapping[str, Any]
 ) -> tuple[Any, Any]:
-    """`{name}` in a path stands for a parameter, and `{pm[run_uuid]}` and the like for ours."""
+    """Fill in both paths: `{name}` is a parameter, and `{pm[run_uuid]}` and the like are ours."""
     ours = {
         "run_uuid": str(uuid.uuid4()),
         "current_datetime_local": datetime.now(),
@@ -116,7 +116,7 @@ def with_names_filled_in(
 
 
 def _wait_for(work: Coroutine[Any, Any, None]) -> None:
-    """On a thread, since the caller may be inside a loop. Ctrl-C waits for the notebook's save."""
+    """Run the work on a thread, as the caller may be in a loop. Ctrl-C waits for the save."""
     loop, outcome = asyncio.new_event_loop(), Future[None]()
     task = loop.create_task(work)
 

@@ -81,7 +81,10 @@ def print_json(text: str) -> None:
 
 
 def reach(policy: Policy, hooks: Sequence[str], folder: str) -> list[str]:
-    """`folder` describes where they work, if the policy names no place."""
+    """Lines that say what sessions under this policy can reach.
+
+    `folder` describes where they work, if the policy names no working folder.
+    """
     files = [f"{policy.workdir} as the working folder" if policy.workdir else folder]
     files += [f"{path}, writable" for path in policy.write]
     files += [f"{path}, read-only" for path in policy.read]

@@ -37,12 +37,12 @@ tried = {{"files": lambda: open({canary!r}).close(),
 class Examined:
     name: str
     problem: str | None = None
-    """Why it does not start."""
+    """Why the sandbox does not start."""
     kernels: dict[str, float | str] = field(default_factory=dict)
-    """Seconds to the first result, or what went wrong."""
+    """For each language, the seconds to its first result, or what went wrong."""
     unenforced: list[str] = field(default_factory=list)
     remedies: dict[str, list[str]] = field(default_factory=dict)
-    """Each with the gaps that it closes."""
+    """Each remedy, with the gaps that it closes."""
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _sandboxes_to_examine(policy: Policy) -> list[str]:
-    """All that this system could have, unless the policy asks for one kind."""
+    """Every sandbox that this system could have, unless the policy asks for one kind."""
     if policy.sandbox == "auto" and not (policy.image or policy.oci_runtime):
         names = [name for name in choice.names() if name != "none"]
     else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 VALUE_MARK = "\0"
-"""Put before a parameter's value, which argparse would take for a flag if it began with a dash."""
+"""The parser puts this before a parameter's value, so that a leading dash makes it no flag."""
 
 
 def unmarked(word: str) -> str:

@@ -90,7 +90,7 @@ def _is_beside_jupyter(prefix: str | None) -> bool:
 
 
 def _flags(arguments: argparse.Namespace) -> Iterator[str]:
-    """Those that were given, with paths that mean the same from any folder."""
+    """The flags for a kernelspec's `argv`, with paths that mean the same from any folder."""
     for name, value in settings.checked_flags(settings.given(arguments)).items():
         flag = f"--{settings.FLAGS[name]}"
         if value is True:
@@ -112,7 +112,7 @@ def _words(name: str, value: Any) -> list[str]:
 
 
 def uninstall(arguments: argparse.Namespace) -> int:
-    """With no place named, it looks in the user's folder and in this environment."""
+    """Remove our kernelspecs from the named place, else from the user's and this environment's."""
     named = prefix_of(arguments)
     prefixes = [named] if named else [None, sys.prefix]
     removed = [place for prefix in prefixes for place in specs.uninstall(arguments.name, prefix)]

@@ -69,8 +69,10 @@ def _load(command: str) -> Any:
 
 
 def _defer_iri_grammar() -> None:
-    """jsonschema, and so nbformat, imports this package if it is there, as it is with JupyterLab.
-    It then builds parsers for over a second, for a format that no notebook uses.
+    """Put off importing `rfc3987_syntax` until it is used.
+
+    jsonschema, and so nbformat, imports it if it is there, as it is with JupyterLab. It then builds
+    parsers for over a second, for a format that no notebook uses.
     """
     from importlib.util import find_spec, module_from_spec
 
@@ -135,7 +137,7 @@ class Outlet(io.RawIOBase):
 
 @contextlib.contextmanager
 def lasting() -> Iterator[None]:
-    """Within this, printing never raises. Streams that a caller has redirected are left alone."""
+    """Keep printing from ever raising. Streams that a caller has redirected are left alone."""
     with contextlib.ExitStack() as stack:
         for name, redirect in (
             ("stdout", contextlib.redirect_stdout),

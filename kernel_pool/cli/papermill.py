@@ -82,7 +82,7 @@ def _call(
 
 
 def _paths(arguments: argparse.Namespace) -> tuple[str, str]:
-    """A pipe stands in for a path that is left out."""
+    """The input's and the output's paths. A pipe stands in for one that is left out."""
     source, output = arguments.input_path, arguments.output_path
     piped = bool(sys.stdin) and stat.S_ISFIFO(os.fstat(0).st_mode)
     if not piped and (
@@ -95,7 +95,7 @@ def _paths(arguments: argparse.Namespace) -> tuple[str, str]:
 
 
 def _parameters(arguments: argparse.Namespace, source: str, output: str) -> dict[str, Any]:
-    """In papermill's order of precedence."""
+    """The parameters from all flags, merged in papermill's order of precedence."""
     found: dict[str, Any] = {}
     if arguments.inject_input_path or arguments.inject_paths:
         found["PAPERMILL_INPUT_PATH"] = source
@@ -138,7 +138,7 @@ def _describe(source: str, kernel: str | None) -> int:
 
 
 def _open(name: str | None, stack: contextlib.ExitStack) -> TextIO | None:
-    """A new file takes the place of the old, which an earlier run could have made a link."""
+    """Open a log file. It is made anew, since an earlier run could have made the old one a link."""
     if name is None or name == "/dev/stderr":
         return sys.stderr if name else None
     place = Destination(name)

@@ -113,7 +113,7 @@ def _destination(name: str | None) -> Destination | None:
 
 
 def _grants(jobs: Sequence[Job]) -> list[str]:
-    """Only what can be granted: a path that exists, and a variable that is set."""
+    """Flags that would grant what was denied, for paths that exist and variables that are set."""
     exists = {"--read": os.path.exists, "--write": os.path.exists, "--env": os.environ.__contains__}
     denied = dict.fromkeys(flag for job in jobs if job.status == "failed" for flag in job.denied)
     return [
@@ -126,7 +126,7 @@ def _grants(jobs: Sequence[Job]) -> list[str]:
 
 
 class Display(Watcher):
-    """A line for each notebook as it ends. A terminal also shows those that are running."""
+    """Prints a line for each notebook as it ends. A terminal also shows the running ones."""
 
     def __init__(self, out: TextIO) -> None:
         self.began = False

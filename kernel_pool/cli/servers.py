@@ -50,7 +50,7 @@ def mcp(arguments: argparse.Namespace) -> int:
 def _run(
     arguments: argparse.Namespace, port: int | None, *, timeout: float | None, over_stdio: bool
 ) -> None:
-    """`timeout` is for a cell, unless the settings give one."""
+    """Serve until a signal comes. `timeout` limits each cell, unless the settings give a limit."""
     chosen = settings.load_settings(arguments, settings.find_project(Path.cwd()))
     idle = None if arguments.idle_timeout.lower() == "none" else _number(arguments, "idle_timeout")
     drain = _number(arguments, "drain", least=0)
@@ -146,7 +146,7 @@ def _signals() -> Iterator[asyncio.Queue[int]]:
 
 
 def _allow_descriptors() -> None:
-    """Each session and each client has some, and the usual soft limit is 1,024 or less."""
+    """Raise the limit on open files, as each session and client has some and 1,024 is usual."""
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 

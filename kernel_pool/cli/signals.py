@@ -21,7 +21,10 @@ def handled(handle: Callable[[int], object]) -> Iterator[None]:
 
 
 def run_until_signal(work: Coroutine[Any, Any, Any]) -> int | None:
-    """The signal that stopped it, if one did. A second signal cancels its clean-up too."""
+    """Run the work, and return the signal that stopped it, if any.
+
+    A second signal cancels the work's clean-up too.
+    """
     received: list[int] = []
 
     async def main() -> None:

@@ -82,7 +82,7 @@ def _summarise(path: str) -> dict[str, Any]:
 
 
 def _records(path: str) -> Iterator[dict[str, Any] | None]:
-    """None for a line that is not a record, such as one that a kill cut off."""
+    """The audit file's records. Any other line, such as one that a kill cut off, gives None."""
     try:
         with (
             open(path, "rb") as raw,

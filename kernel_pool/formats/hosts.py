@@ -20,7 +20,7 @@ _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 
 
 def split(text: str) -> tuple[str, int | None]:
-    """The host, in one spelling, and the port of `host`, `host:port` or a URL. Or ValueError."""
+    """Split `host`, `host:port` or a URL into a normalised host and a port. Raises ValueError."""
     text = text.strip()
     if address := as_address(text):
         return str(address), None
@@ -73,7 +73,10 @@ class AllowList:
         )
 
     def may_lead_to(self, address: Address, port: int) -> bool:
-        """A private address must be named itself: whoever owns a name can point it anywhere."""
+        """Whether an allowed name may resolve to this address.
+
+        A private address must be listed itself, since whoever owns a name can point it anywhere.
+        """
         return not is_private(address) or str(address) in self._names(port)
 
     @property

@@ -32,9 +32,9 @@ def is_text(path: Path) -> bool:
 
 
 def read(path: Path) -> Notebook:
-    """A notebook in format 4 as plain data, with each cell's source as one string.
+    """Read a notebook as plain data in format 4, with each cell's source as one string.
 
-    `path` is a real one. Raises InvalidRequest, whose text names the cause but not the file.
+    `path` must be a real path. Raises InvalidRequest, whose text names the cause but not the file.
     """
     limit = MAX_TEXT_SIZE if is_text(path) else MAX_SIZE
     try:
@@ -48,7 +48,7 @@ def read(path: Path) -> Notebook:
 
 
 def parse(data: bytes, ending: str | None = None) -> Notebook:
-    """`ending` is that of a text notebook."""
+    """Like `read`, for a file's bytes. For a text notebook, give its `ending`, such as `.md`."""
     if not data.removeprefix(codecs.BOM_UTF8).strip():
         raise InvalidRequest("it is empty; restore it or leave it out")
     try:
@@ -63,6 +63,7 @@ def parse(data: bytes, ending: str | None = None) -> Notebook:
 
 
 def serialize(notebook: Notebook) -> bytes:
+    """The bytes of an .ipynb file, as Jupyter would save it. Raises InvalidRequest."""
     import nbformat
 
     try:
@@ -79,7 +80,7 @@ def serialize(notebook: Notebook) -> bytes:
 
 
 def write(notebook: Notebook, path: Path) -> None:
-    """Save atomically at a real path."""
+    """Save a notebook atomically at a real path. Raises InvalidRequest."""
     try:
         safe_files.replace(path, serialize(notebook))
     except OSError as error:
@@ -113,7 +114,7 @@ def _from_text(data: bytes, ending: str) -> Any:
     try:
         text = read_text(data)
     except UnicodeError:
-        raise InvalidRequest("it is not in UTF-8; save it so") from None
+        raise InvalidRequest("it is not in UTF-8; save it as UTF-8") from None
     _refuse_what_git_left(text)
     ending = ".Rmd" if ending.lower() == ".rmd" else ending.lower()
     form = formats.read_format_from_metadata(text, ending) or formats.guess_format(text, ending)[0]

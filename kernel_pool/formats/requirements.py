@@ -19,6 +19,8 @@ _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 @dataclass(frozen=True)
 class Declared:
+    """What a script or a notebook says that it needs."""
+
     packages: tuple[str, ...] = ()
     python: str | None = None
     """The versions of Python that will do."""
@@ -26,7 +28,7 @@ class Declared:
     """The block's `[tool.uv]`, which is checked and not followed."""
 
     def check_python(self, version: object) -> None:
-        """`version` is what the kernel says of itself."""
+        """Raise InvalidRequest if the kernel's `version` of Python is not one that will do."""
         if self.python and (found := re.match(r"\d{1,4}(\.\d{1,4}){0,2}", str(version))):
             from packaging.specifiers import SpecifierSet
 
@@ -38,9 +40,9 @@ class Declared:
 
 
 def checked(text: str) -> str:
-    """A requirement, a package's address, an archive's absolute path or a Deno import.
+    """Check a requirement, a package's address, an archive's path or a Deno import.
 
-    Raises ValueError.
+    Returns it, with a path made absolute. Raises ValueError.
     """
     text = text.strip()
     if not text.isprintable() or len(text) > 2000:
@@ -67,12 +69,12 @@ def for_deno(package: str) -> bool:
 
 
 def is_by_name(package: str) -> bool:
-    """It comes from the user's own index, and names no file or address."""
+    """Whether a requirement comes from the user's own index, and names no file or address."""
     return for_deno(package) or not re.search(r"[@/\\]", package.partition(";")[0])
 
 
 def declared(sources: Iterable[str], language: str) -> Declared:
-    """Deno's `npm:` and `jsr:` imports, or else a PEP 723 block."""
+    """Read what code declares: Deno's `npm:` and `jsr:` imports, or Python's PEP 723 block."""
     if language == "deno":
         found = (_DENO_IMPORT.findall(_JS_COMMENT.sub("", source)) for source in sources)
         packages = tuple(dict.fromkeys(package for some in found for package in some))
@@ -89,7 +91,7 @@ def declared(sources: Iterable[str], language: str) -> Declared:
 
 
 def _blocks(source: str) -> Iterable[str]:
-    """A block ends at the last `# ///` of its run of comments. One that has none is no block."""
+    """The text of each `# /// script` block. It ends at the last `# ///` of its comments."""
     lines: list[str] | None = None
     for line in (*source.replace("\r\n", "\n").split("\n"), ""):
         line = line.rstrip()

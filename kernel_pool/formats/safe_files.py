@@ -141,7 +141,7 @@ def _replace_in(folder: int, name: str, data: bytes, mode: int | None, durable: 
 
 
 def _replace_by_name(path: Path, data: bytes) -> None:
-    """For Windows, which cannot hold a folder open while it looks below it."""
+    """Replace a file on Windows, which cannot open a path relative to an open folder."""
     _in_a_real_folder(path).parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".kpool-{os.urandom(6).hex()}")
     try:

@@ -10,26 +10,27 @@ _COMMAND = re.compile(r"##(?=(vso)?\[)")
 
 
 def inert(text: str) -> str:
-    """Colour, tabs, backspaces and line ends stay. Other controls are spelled out."""
+    """The text with control characters spelled out, except colour, tab, backspace and line ends."""
     return _CONTROLS.sub(lambda found: found[1] or ascii(found[0])[1:-1], text)
 
 
 def inert_json(document: str) -> str:
-    """The same value, with escapes for what a terminal or a CI runner would obey."""
+    """The same JSON value, with escapes for whatever a terminal or a CI runner would obey."""
     return _COMMAND.sub(r"#\\u0023", document.translate(_BARE_IN_JSON))
 
 
 def without_colour(text: str) -> str:
+    """The text without its colour codes."""
     return re.sub(_COLOUR, "", text)
 
 
 def one_line(text: str) -> str:
-    """For our own reports, where the text must not move the cursor or colour what follows."""
+    """The text as one plain line, which can neither move the cursor nor colour what follows."""
     return re.sub(r"\s*[\r\n]\s*|\x08", " ", _defused(inert(without_colour(text)))).strip()
 
 
 def log_line(text: str) -> str:
-    """One line of a log, with its indent, that no CI runner takes for a command."""
+    """The text as one line of a log, with its indent, that no CI runner takes for a command."""
     text = re.sub(r"[\r\n\x08\x85\u2028\u2029]", " ", inert(without_colour(text))).rstrip()
     return re.sub(r"^(\s*)::", r"\1\\::", _defused(text))
 

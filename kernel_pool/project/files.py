@@ -77,15 +77,18 @@ def _walk(
 
 
 def is_environment(folder: Path) -> bool:
-    """A virtual one, or conda's."""
+    """Whether the folder is a virtual environment or a conda environment."""
     return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 @dataclass(frozen=True)
 class Ignored:
+    """What git ignores in a folder, by the .gitignore files at and above it."""
+
     rules: tuple[tuple[Path, dict[str, Any]], ...] = ()
-    """Each file's folder, and its patterns for names that end in a slash and for others. The last
-    that says anything of a path decides.
+    """For each .gitignore, its folder and its patterns for folders (`/`) and for files.
+
+    The last that says anything of a path decides.
     """
 
     @classmethod
@@ -148,7 +151,7 @@ class PathPatterns:
 
 
 def _from_here(pattern: str) -> str:
-    """A path, as a shell would complete it."""
+    """Turn a path, as a shell would complete it, into a pattern from the current folder."""
     if pattern.startswith(here := f"{Path.cwd()}/"):
         return f"/{pattern.removeprefix(here)}"
     return pattern[1:] if pattern.startswith("./") else pattern

@@ -20,7 +20,7 @@ _MAX_SEARCHED, _MAX_LINKS = 50_000, 100
 
 
 def defaults_for(width: int) -> dict[str, Any]:
-    """Those of a notebook that shares the machine with `width` - 1 others."""
+    """The default fields of `Policy` for one of `width` notebooks that share this machine."""
     memory = max(1, machine.memory_mb() * 3 // 4 // width)
     threads = str(max(1, machine.cores() // width))
     ours = width > 1 and not any(name in os.environ for name in THREAD_COUNTS)
@@ -31,7 +31,7 @@ def defaults_for(width: int) -> dict[str, Any]:
 
 
 def links_out(folder: Path) -> list[Path]:
-    """The links that lead from it to something elsewhere."""
+    """The links in a folder that lead to something outside it."""
     links = (Path(each) for each in entries_below(folder, _MAX_SEARCHED) if each.is_symlink())
     found: dict[Path, Path] = {}  # one for each place, since a folder of data may have thousands
     for link in links:
@@ -48,7 +48,10 @@ def policy_for(
     read_only: bool,
     links_in: Callable[[Path], list[Path]] = links_out,
 ) -> Policy:
-    """It starts in `folder`, or in a private one if there is no project."""
+    """The policy that `kpool run` gives a notebook in `folder`, with its project granted.
+
+    `defaults` are as from `defaults_for`. With no project, the notebook starts in a private folder.
+    """
     if "cpus" in chosen.values:
         env = {name: text for name, text in defaults["env"].items() if name not in THREAD_COUNTS}
         defaults = {**defaults, "env": env}
@@ -77,7 +80,7 @@ def _pinned(policy: Policy, project: Path) -> Policy:
     closed = [*read, *(protected.within(project, policy.workdir) if has_grants_inside else ())]
 
     def adds_nothing(path: Path) -> bool:
-        """Then it gets no mount of its own, which is what keeps a cell from replacing it."""
+        """Whether the project's grant covers the path. It then needs no mount of its own."""
         reopens = any(path.is_relative_to(other) for other in closed)
         return project in write and project in path.parents and not reopens
 

@@ -40,19 +40,21 @@ _LIMITS = ("timeout", "memory_mb", "cpus", "processes", "disk_mb", "output_mb")
 
 @dataclass(frozen=True)
 class Settings:
+    """What the flags, the variables and the files of settings ask for, merged."""
+
     values: dict[str, Any]
     """The fields of `Policy` that somebody set."""
     hooks: list[str]
     python_is_active: bool = False
-    """Nobody named a `python`, and the active environment is in its place."""
+    """Whether `python` is the active environment, because nobody named one."""
 
     def policy(self, **defaults: Any) -> Policy:
-        """`defaults` give way to the settings, except that grants add up."""
+        """Make the policy. The settings override `defaults`, except that grants add up."""
         return Policy(**_merge(defaults, self.values))
 
 
 def load(flags: Mapping[str, Any], project: Path | None) -> Settings:
-    """`flags` holds those that were given, by their settings' names."""
+    """Merge the settings of all sources. `flags` has the given flags, by their settings' names."""
     layers = [
         from_user_file(),
         _from_project(project) if project else {},
@@ -94,7 +96,10 @@ def from_user_file() -> dict[str, Any]:
 
 
 def find_project(folder: Path) -> Path | None:
-    """The git root, else the current folder if it holds `folder`, else `folder`. Never a home."""
+    """The root of the project that holds this real folder, or None if that would be a home.
+
+    It is the git root, else the current folder if that holds `folder`, else `folder` itself.
+    """
     home = Path.home().resolve()
     roots = [path for path in (folder, *folder.parents) if os.path.lexists(path / ".git")]
     for candidate in (*roots[:1], Path.cwd(), folder):
@@ -104,6 +109,7 @@ def find_project(folder: Path) -> Path | None:
 
 
 def active_environment() -> str | None:
+    """The activated virtual or conda environment, unless kpool itself runs in it."""
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if (prefix := os.environ.get(name)) and os.path.exists(f"{prefix}/bin/python"):
             return None if os.path.samefile(prefix, sys.prefix) else prefix
@@ -111,7 +117,7 @@ def active_environment() -> str | None:
 
 
 def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Of `env` and `unset`, the upper source decides for a name that both have."""
+    """Merge two sources. Grants add up, and the upper one decides between `env` and `unset`."""
     lower = dict(lower)
     if "env" in lower:
         unset = upper.get("unset", ())
@@ -153,7 +159,10 @@ def _from_variables() -> dict[str, Any]:
 
 
 def _from_project(project: Path) -> dict[str, Any]:
-    """A checkout may be a stranger's, and a cell can write to it, so it grants nothing outside."""
+    """The project's settings, less those that grant anything outside it.
+
+    A checkout may be a stranger's, and a cell can write to it.
+    """
     path = project / "pyproject.toml"
     tools = read_toml(path).get("tool")
     values = _from_table(tools.get("kpool", {}) if isinstance(tools, dict) else {}, path)

@@ -68,7 +68,7 @@ class Notebooks:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> Any:
-        """pytest would import a named text notebook, and so run it outside the sandbox."""
+        """Keep pytest from importing a text notebook, which would run it outside the sandbox."""
         named = module_path.parent.resolve() / module_path.name in self._named
         return (
             _Nothing.from_parent(parent, path=module_path)
@@ -155,7 +155,7 @@ class NotebookItem(pytest.Item):
 
 
 def new_pool(config: pytest.Config) -> Pool:
-    """For the `kernel` fixture. Its sessions have private folders, as those of the API do."""
+    """The pool of the `kernel` fixture. Its sessions have private folders, as in the API."""
     arguments = _arguments(config)
     chosen = settings.load_settings(arguments, settings.find_project(config.rootpath))
     return Pool(chosen.policy(), hooks=chosen.hooks, audit=arguments.audit)
@@ -171,7 +171,7 @@ def _arguments(config: pytest.Config) -> argparse.Namespace:
 
 
 def _has_header(path: Path) -> bool:
-    """That of jupytext, or a cell's marker. Any Markdown file may be a notebook."""
+    """Whether a text file is a notebook. A .py file needs jupytext's header or a cell's marker."""
     if path.suffix.lower() != ".py":
         return True
     with path.open("rb") as file:

@@ -18,7 +18,7 @@ from .options import Options
 
 
 class Watcher:
-    """Is told how a batch is going. This one does nothing about it."""
+    """A batch reports its progress to these methods. They do nothing unless overridden."""
 
     def planned(self, jobs: Sequence[Job]) -> None: ...
 
@@ -50,7 +50,7 @@ class Batch:
         self._stopped = False
 
     async def run(self) -> None:
-        """If cancelled, it saves the running notebooks as far as they got."""
+        """Run every notebook. If cancelled, save the running ones as far as they got."""
         try:
             await self._plan()
             for wave in waves([job for job in self.jobs if not job.error]):
@@ -88,7 +88,7 @@ class Batch:
                 self._finished(job)
 
     async def _run_wave(self, jobs: list[Job]) -> None:
-        """A cached pass counts only once nothing else is running, which could change its files."""
+        """Run the jobs. Cached passes come last, as a running job could change their files."""
         while jobs and not self._stopped:
             cached, stale = [], []
             for job in jobs:
@@ -138,8 +138,9 @@ class Batch:
                     self._finished(job)
 
     async def _free(self, pending: list[Job]) -> list[Job]:
-        """Those that wait for no leader, or none after a wait. A sweep with a snapshot is finished
-        first, which frees its memory.
+        """The jobs that need not wait for a sweep's leader. With none, wait and return none.
+
+        The jobs of a sweep that has its snapshot come first, since finishing it frees memory.
         """
         if not self._sweeps:
             return pending
@@ -164,7 +165,10 @@ class Batch:
 
 
 def waves(jobs: list[Job]) -> list[list[Job]]:
-    """A project inside another goes first, or the outer one's cells could make it a link."""
+    """Group the jobs into waves, which run one after the other.
+
+    A project inside another goes first, or the outer one's cells could turn it into a link.
+    """
     projects = {job.project for job in jobs}
     depths = [len(projects & {*job.project.parents}) if job.project else 0 for job in jobs]
     return [

@@ -38,7 +38,7 @@ _CHANGEABLE = [
 
 
 def read_sanitizers(path: str) -> list[Sanitizer]:
-    """nbval's file: pairs of a `regex:` line and a `replace:` line, among any others."""
+    """Read nbval's rules: pairs of a `regex:` line and a `replace:` line, among any others."""
     lines, found = [*read_file(path).split("\n"), ""], []
     for index, line in enumerate(lines):
         if not line.startswith("regex:"):
@@ -60,7 +60,7 @@ def read_sanitizers(path: str) -> list[Sanitizer]:
 def difference(
     saved: Sequence[dict[str, Any]], new: Sequence[dict[str, Any]], rules: Sequence[Sanitizer]
 ) -> list[str]:
-    """The lines of a short diff, or none if the two agree."""
+    """The lines of a short diff between saved and new outputs, or none if they agree."""
     for plain_only in (True, False):  # a table's HTML would only repeat its text, at length
         before, after = (list(_lines(each, rules, plain_only)) for each in (saved, new))
         if before != after:
@@ -101,7 +101,7 @@ def _lines(
 
 
 def _parts(outputs: Sequence[dict[str, Any]], plain_only: bool) -> Iterator[tuple[str, str]]:
-    """Each stream is taken whole, since timing decides how it is cut and what it comes between."""
+    """The label and text of each output. A stream counts as one, since timing decides its cuts."""
     for name in ("stdout", "stderr"):
         if text := "".join(_text(o.get("text", "")) for o in outputs if o.get("name") == name):
             yield name, _as_shown(text)
@@ -122,7 +122,7 @@ def _text(value: Any) -> str:
 
 
 def _as_shown(text: str) -> str:
-    """After backspaces and carriage returns have had their effect."""
+    """The text as a terminal shows it, after backspaces and carriage returns."""
     if "\b" in text:
         kept: list[str] = []
         for character in text:

@@ -20,19 +20,19 @@ _CHECKS = {
 
 @dataclass
 class Step:
-    """A cell to run."""
+    """A code cell of a notebook, with what its tags and metadata ask for."""
 
     number: int
-    """Its place among all the cells of the file, from 1. The injected cell has 0."""
+    """The cell's place among all the cells of the file, from 1. The injected cell has 0."""
     cell: dict[str, Any]
     may_raise: bool = False
     check_output: bool | None = None
     mocks: dict[str, Any] = field(default_factory=dict)
     afterwards: str = ""
     hidden: str = ""
-    """Code of ours to run after it, which holds secrets."""
+    """Code that sets the secret parameters. It runs after the cell, and is never saved."""
     saved: list[dict[str, Any]] | None = None
-    """The outputs that it came with. None if it had never been run."""
+    """The outputs that the cell was saved with, or None if it had never been run."""
 
     @property
     def source(self) -> str:
@@ -64,9 +64,9 @@ class Plan:
     steps: list[Step]
     execution: Execution = field(default_factory=Execution)
     stamp: object = None
-    """Of its file, when that was read."""
+    """The status of the notebook's file when it was read, by which an edit is noticed."""
     is_kept: bool = False
-    """Its outputs will be saved."""
+    """Whether the outputs will be saved."""
 
 
 def steps(notebook: Notebook, *, only_nbclient: bool = False) -> list[Step]:
@@ -105,7 +105,7 @@ def execution(notebook: Notebook) -> Execution:
 
 
 def language_of(notebook: Notebook, in_image: bool) -> tuple[Language, str | None]:
-    """The language to run it in, and a notice if that is not the kernel that it names."""
+    """The language to run a notebook in, and a notice if that is not the kernel that it names."""
     spec, info = (_table(notebook["metadata"], key) for key in ("kernelspec", "language_info"))
     name = str(spec.get("name") or "")
     if language := languages.built_in(name):

@@ -72,7 +72,7 @@ class Arcs:
 
 class CoverageFile(Arcs):
     def __init__(self) -> None:
-        """The settings and the file's place are fixed now, before a cell can change them."""
+        """Fix the settings and the file's place now, before a cell can change them."""
         self._settings = CoverageSettings(Path.cwd())
         self.name = self._settings.data_file
         self._path = Path(self.name).parent.resolve() / Path(self.name).name
@@ -81,7 +81,7 @@ class CoverageFile(Arcs):
         super().__init__()
 
     def save(self) -> int:
-        """Returns how many files it covers. A module that has gone since is left out."""
+        """Write the data file, and return how many modules it covers, less any that have gone."""
         settings = self._settings
         found = {path: set() for path in settings.expected()} | self._arcs
         named = {
@@ -113,7 +113,7 @@ def _is_measured(job: Job) -> bool:
 
 
 def _is_module(path: Path) -> bool:
-    """A real one. Through a link, a report could be made to show any file of the host."""
+    """Whether this is a real Python file. A link could make a report show any file of the host."""
     if path.suffix != ".py" or ".." in path.parts:
         return False
     try:

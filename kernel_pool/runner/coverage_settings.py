@@ -13,6 +13,7 @@ import coverage
 from coverage.files import GlobMatcher
 
 from ..errors import InvalidRequest
+from ..formats.text_file import read_text
 
 _SECTIONS = {
     ".coveragerc": "",
@@ -51,7 +52,7 @@ class CoverageSettings:
 
     @property
     def data_file(self) -> str:
-        """A project may name a new file of its own, or old data, and nothing else to write over."""
+        """The name of the data file. A project may name only a new file of its own, or old data."""
         if name := os.environ.get("COVERAGE_FILE"):
             return name
         name = str(self._read.get_option("run:data_file"))
@@ -71,7 +72,7 @@ class CoverageSettings:
         return not self._include or self._include.match(str(path))
 
     def reports(self, path: Path) -> bool:
-        """Whether `coverage report` would count it, under its own `omit` and `include`."""
+        """Whether `coverage report` would count this file, under its own `omit` and `include`."""
         if self._unreported and self._unreported.match(str(path)):
             return False
         return self.wants(path) and (not self._reported or self._reported.match(str(path)))
@@ -88,7 +89,7 @@ class CoverageSettings:
                     yield from [path] if path.resolve() == path and path.is_file() else []
 
     def _places(self, name: str) -> list[Path]:
-        """`source` names folders, packages and modules."""
+        """Where a name in `source` is, if anywhere. It may be a folder, a package or a module."""
         module = name.replace(".", "/").lstrip("/")
         spellings = [name, *(f"{up}{module}{end}" for up in ("", "src/") for end in ("", ".py"))]
         paths = ((self.folder / each).resolve() for each in spellings if each)
@@ -111,6 +112,6 @@ def _is_coverage_data(path: Path) -> bool:
 def _find(folder: Path) -> str | None:
     for name, section in _SECTIONS.items():
         path = folder / name
-        if path.is_file() and re.search(section, path.read_text(errors="replace"), re.MULTILINE):
+        if path.is_file() and re.search(section, read_text(path, errors="replace"), re.MULTILINE):
             return str(path)
     return None

@@ -12,19 +12,21 @@ from ..project.files import PathPatterns, find_files
 
 @dataclass(frozen=True)
 class Target:
+    """A notebook to run, and where to save it."""
+
     shown: str
-    """Its path as the user would write it."""
+    """The path as the user would write it."""
     path: Path
-    """Absolute, in its real folder."""
+    """The absolute path, with the links to its folder resolved."""
     source: Path
-    """Where that led before any cell ran."""
+    """The file that `path` led to before any cell ran."""
     save_as: Path | None
 
 
 def discover(
     paths: Sequence[str], output: str | None, inplace: bool, exclude: Sequence[str] = ()
 ) -> list[Target]:
-    """In the order named, and sorted within each folder. Each notebook appears once."""
+    """Find the notebooks, each once, in the order named and sorted within each folder."""
     out = Path(output).resolve() if output else None
     if out:
         nearest = next(path for path in (out, *out.parents) if os.path.exists(path))
@@ -61,7 +63,7 @@ def target_for(found: Path, save_as: Path | None = None, inplace: bool = False) 
 
 
 def _relative(found: Path, named: str) -> Path:
-    """From the current folder; or, for a notebook outside it, from the path that was named."""
+    """A notebook's path from the current folder or, if it is outside, from the named path."""
     path = Path(os.path.abspath(found))
     if path.is_relative_to(Path.cwd()):
         return path.relative_to(Path.cwd())

@@ -42,7 +42,7 @@ class Executor:
         self._room_for_plots = _PLOTS_SIZE
 
     async def is_cached(self, job: Job) -> bool:
-        """Whether its last pass holds, with the files as they are now."""
+        """Whether the job's last pass still holds, with the files as they are now."""
         try:
             return bool(self._passes and await self._passes.find(job, self._loader(job)))
         except (InvalidRequest, KernelStartError):  # its run will meet the same
@@ -51,9 +51,10 @@ class Executor:
     async def run(
         self, job: Job, observer: Observer, *, alone: bool, sweep: Sweep | None = None
     ) -> None:
-        """The job records its own failure. Only what would fail every job is raised.
+        """Run a job, which records its own failure. Only what would fail every job is raised.
 
-        A cached pass is used only if it runs `alone`, with no other notebook to change its files.
+        A cached pass is used only if the job runs `alone`, with no other notebook to change its
+        files.
         """
         began = time.perf_counter()
         job.start = began - self._began

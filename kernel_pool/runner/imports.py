@@ -94,7 +94,7 @@ def _package(module: str) -> str:
 
 
 def _imported(node: ast.AST) -> list[tuple[str, str]]:
-    """(the name that is bound, the dotted name that is imported)"""
+    """For each name that an import statement binds, that name and the dotted name imported."""
     if isinstance(node, ast.Import):
         return [(alias.asname or _package(alias.name), alias.name) for alias in node.names]
     if isinstance(node, ast.ImportFrom):

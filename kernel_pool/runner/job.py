@@ -23,7 +23,7 @@ class CellRecord:
     cell: int
     status: str
     source: str
-    """Its first line."""
+    """The first line of the cell's code."""
     start: float
     """Seconds after the notebook's first cell began."""
     seconds: float
@@ -39,13 +39,13 @@ class Problem:
     """A `Result.status`, `output_differs`, or the rule of a finding."""
     message: str
     cell: int | None = None
-    """Its place among all the cells of the file, from 1."""
+    """The cell's place among all the cells of the file, from 1."""
     line: int | None = None
     source: str = ""
-    """That line, or else the cell's first."""
+    """The code on that line, or else the cell's first line."""
     severity: str = "error"
     details: tuple[str, ...] = ()
-    """A diff, or a command's last words."""
+    """A diff, or the last lines that a failed command printed."""
     traceback: str = ""
 
     @property
@@ -58,15 +58,17 @@ class Problem:
 
 @dataclass
 class Progress:
+    """How a notebook's cells went. It is small, so a run keeps one for every notebook."""
+
     total: int = 0
     cells: list[CellRecord] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     interrupted: bool = False
     lookups: list[list[str]] = field(default_factory=list)
-    """The variables and the paths that its cells looked for in vain."""
+    """The variables and the paths that the cells looked for and did not find."""
     left_files: bool = False
-    """It saved some outside its project."""
+    """Whether the notebook saved files outside its project."""
 
     @property
     def peak_memory_mb(self) -> float:
@@ -87,12 +89,12 @@ class Job:
     policy: Policy
     chosen: settings.Settings
     variant: Mapping[str, str] = field(default_factory=dict)
-    """Its values of the matrix."""
+    """This run's value for each name of the matrix."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     variables: frozenset[str] = frozenset()
-    """The names of those that the caller has."""
+    """The names of the caller's environment variables."""
     copies: Path | None = None
-    """For what it saves outside its project, if not the usual folder."""
+    """The folder for files that are saved outside the project, if it is not the usual one."""
     language: Language = PYTHON
     declared: requirements.Declared = field(default_factory=requirements.Declared)
     stages: preloads.Stages = ()
@@ -100,24 +102,24 @@ class Job:
     code_digest: str = ""
     expected_seconds: float = 0
     timed: bool = False
-    """`expected_seconds` was measured."""
+    """Whether `expected_seconds` was measured, and not guessed."""
     denied: list[Flag] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
     plots: list[Plot] = field(default_factory=list)
     error: KernelPoolError | None = None
-    """Why it could not be read, run or saved."""
+    """Why the notebook could not be read, run or saved."""
     ran: bool = False
     cached: bool = False
     sandbox: str | None = None
     start: float = 0
-    """Seconds after the run began."""
+    """When this job started, in seconds after the whole run began."""
     seconds: float = 0
     setup: float = 0
-    """The part of that before its first cell."""
+    """How many of those seconds went by before the first cell."""
 
     def fresh(self, **changes: Any) -> "Job":
-        """A copy that shares no record with this one."""
+        """A copy of the job with nothing recorded but its notices."""
         progress, notices = Progress(self.progress.total), [*self.notices]
         return replace(self, progress=progress, notices=notices, denied=[], plots=[], **changes)
 
@@ -137,7 +139,7 @@ class Job:
 
     @property
     def relative(self) -> str:
-        """Its path in its project, which is the same in every checkout."""
+        """The notebook's path in its project, which is the same in every checkout."""
         path = self.target.path
         return path.relative_to(self.project or path.parent).as_posix()
 

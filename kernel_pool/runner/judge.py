@@ -28,7 +28,7 @@ class Judge:
     language: str
 
     def cell(self, index: int, result: Result, excusable: bool = True) -> Problem | None:
-        """Why the step at `index` fails, if it does. Its warnings are recorded."""
+        """Record the warnings of the step at `index`, and return why it fails, if it does."""
         steps, step = self.plan.steps, self.plan.steps[index]
         warnings = warnings_of(result, step, self.secrets)
         self.progress.warnings += warnings
@@ -53,7 +53,7 @@ class Judge:
         return None
 
     def outputs(self) -> None:
-        """Compare those of the cells that ran with the saved ones."""
+        """Compare the outputs of the cells that ran with the saved ones."""
         rules, steps, progress = self.rules, self.plan.steps, self.progress
         differences = []
         for index, (step, record) in enumerate(zip(steps, progress.cells, strict=False)):
@@ -86,7 +86,7 @@ def is_clean_exit(result: Result) -> bool:
 
 
 def source_line(source: str, line: int | None) -> str:
-    """That line, or else the first that is more than a comment."""
+    """The code on that line, or else on the first line that is more than a comment."""
     lines = [each.strip() for each in source.split("\n")]
     if line and 1 <= line <= len(lines):
         return lines[line - 1][:200]
@@ -95,7 +95,7 @@ def source_line(source: str, line: int | None) -> str:
 
 
 def quotable(step: Step, result: Result) -> Step:
-    """Without the lines in which a hook has found a secret."""
+    """A copy of the step with `***` for each line in which a hook has found a secret."""
     hidden = {each.line for each in result.findings if each.rule == "secret"}
     if not hidden:
         return step
@@ -117,7 +117,7 @@ def _starting_step(result: Result, steps: Sequence[Step]) -> Step:
 
 
 def failure_of(result: Result, steps: Sequence[Step], secrets: Secrets) -> Problem:
-    """`steps` are those that have run. A thread's failure may be of one before the last."""
+    """The problem for a failed result. `steps` have run, and a thread may be of an earlier one."""
     step, error = _starting_step(result, steps), result.error
     line, message = error and error.line, result.message
     if error and not line and (frames := _FRAME.findall(error.traceback)):
@@ -163,6 +163,6 @@ def as_output(problem: Problem) -> Output:
 
 
 def _without_our_frames(traceback: str) -> str:
-    """IPython parts frames with a blank line."""
+    """The traceback without kpool's own frames. IPython puts a blank line between frames."""
     ours = re.compile(r"File (<kpool>|\S*/inside/kernels/\w+\.py):\d+")
     return "\n\n".join(frame for frame in traceback.split("\n\n") if not ours.match(frame))

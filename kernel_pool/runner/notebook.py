@@ -55,7 +55,7 @@ Pause = tuple[int, Callable[[Head], Awaitable[None]]]
 
 
 class NotebookRun:
-    """It stops at the first cell that fails. Those after it are left with no output."""
+    """Runs a notebook up to the first cell that fails. The cells after that get no output."""
 
     def __init__(
         self,
@@ -84,9 +84,9 @@ class NotebookRun:
         pause: Pause | None = None,
         before_the_end: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """It ends the kernel, and leaves the session open.
+        """Run the cells and end the kernel. The session stays open.
 
-        If cancelled, it interrupts the cell and records how far it got, and then raises.
+        If cancelled, interrupt the cell, record how far the run got, and then raise.
         """
         steps, progress = self._plan.steps, self._progress
         progress.total = len(steps)
@@ -114,7 +114,7 @@ class NotebookRun:
             raise asyncio.CancelledError
 
     def fold(self) -> None:
-        """Bring the notebook up to date. A later cell can change what an earlier one displayed."""
+        """Copy all outputs into the notebook. A cell can change what an earlier one displayed."""
         log, metadata = self._session._state.log, self._plan.notebook["metadata"]
         for index, step in enumerate(self._plan.steps[: len(log.cells)]):
             outputs = [*log.outputs(index), *filter(None, [self._added.get(index)])]
@@ -140,7 +140,7 @@ class NotebookRun:
             progress.interrupted = True
 
     async def _run_step(self, index: int, step: Step) -> bool:
-        """Whether to go on."""
+        """Run one cell, and return whether to go on to the next."""
         self._observer.before_cell(step)
         self._context.origin.cell, self._context.later = step.number, self._sources[index + 1 :]
         start = time.perf_counter() - self.began
@@ -250,7 +250,7 @@ class NotebookRun:
         return []
 
     def _limit_at_the_end(self) -> float:
-        """With no limit for cells, what never ends by itself must not hold the run for ever."""
+        """The seconds that threads and exit handlers may take. There is always a limit."""
         return CELL_TIMEOUT if (limit := self._limit()) == math.inf else max(limit, 1)
 
     def _fail_at_the_end(self, kind: str, message: str) -> None:

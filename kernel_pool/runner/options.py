@@ -25,16 +25,16 @@ class Rules:
     sanitizers: Sequence[Sanitizer] = ()
     notebook_timeout: float | None = None
     may_exit: bool = False
-    """`sys.exit(0)` ends it early, as under papermill."""
+    """Whether `sys.exit(0)` ends a notebook early without failing it, as under papermill."""
 
 
 @dataclass(frozen=True)
 class Options:
     flags: Mapping[str, Any] = field(default_factory=dict)
-    """The policy's, by their settings' names."""
+    """The policy flags that were given, by the names of their settings."""
     rules: Rules = Rules()
     language: Language | None = None
-    """It replaces the one that each notebook names."""
+    """The language to use in place of the one that each notebook names."""
     read_only: bool = False
     parameters: Mapping[str, Any] = field(default_factory=dict)
     matrix: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Options:
     keep_plots: bool = False
     coverage: "Arcs | None" = None
     flags_only: bool = False
-    """No variable or file of settings adds to the flags, and it stands in for a run with none."""
+    """Whether to use the flags alone, as if there were no variables and no files of settings."""
 
     def chosen(self, project: Path | None) -> settings.Settings:
         if self.flags_only:

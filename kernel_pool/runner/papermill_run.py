@@ -63,7 +63,7 @@ class Call:
     progress_bar: bool = False
     log_output: bool = False
     files: Mapping[str, TextIO | None] = field(default_factory=dict)
-    """By stream."""
+    """The files that get the cells' text, under `stdout` and `stderr`."""
     flags: Mapping[str, Any] = field(default_factory=dict)
     read_only: bool = False
     hooks: Sequence[Any] = ()
@@ -84,7 +84,7 @@ def read(source: str | Mapping[str, Any]) -> Notebook:
 
 
 def language_for(notebook: Notebook, name: str | None, in_image: bool) -> Language:
-    """A name that is of no kernel here falls back by language, as the notebook's own does."""
+    """The language to run in. If `name` is no kernel here, the notebook's language decides."""
     if name:
         with contextlib.suppress(InvalidRequest):
             return languages.resolve(name, in_image)
@@ -112,7 +112,7 @@ class PapermillRun(Observer):
         self._prepare()
 
     async def run(self) -> None:
-        """Raises PapermillExecutionError if the notebook fails. It is saved whatever happens."""
+        """Run the notebook, and always save it. Raises PapermillExecutionError if it fails."""
         if self._call.prepare_only:
             self._save()
             return
@@ -225,7 +225,7 @@ class PapermillRun(Observer):
         )
 
     async def _save_as_it_goes(self, run: NotebookRun) -> None:
-        """At most twice a second, and for no more than a tenth of the time."""
+        """Keep saving, at most twice a second and for no more than a tenth of the time."""
         call, saved, cost = self._call, time.monotonic(), 0.0
         while call.save_as_it_goes and self._output and self._output.path:
             await asyncio.sleep(max(_TICK, 10 * cost))
@@ -243,7 +243,10 @@ class PapermillRun(Observer):
 
 
 def _policy(call: Call) -> tuple[Policy, list[Any]]:
-    """It starts in the caller's folder. That folder's project is granted, and the notebook's."""
+    """The policy and hooks for a run in the caller's folder.
+
+    That folder's project is granted, and so is the notebook's.
+    """
     folder = Path(call.cwd or ".").resolve()
     if not folder.is_dir():
         raise InvalidRequest(f"{call.cwd} is not a folder; create it or correct --cwd")
@@ -265,7 +268,7 @@ def _policy(call: Call) -> tuple[Policy, list[Any]]:
 
 
 def _add_metadata(notebook: Notebook) -> None:
-    """Bring it to format 4.5, and take out the pointers of an earlier failure."""
+    """Bring the notebook to format 4.5, and remove the notices of an earlier failure."""
     cells = notebook["cells"] = [
         cell for cell in notebook["cells"] if MARKER not in cell["metadata"].get("tags", ())
     ]
@@ -320,7 +323,7 @@ class Record:
         _finish(self._whole)
 
     def _pass_up_to(self, cell: dict[str, Any] | None) -> None:
-        """Text cells count as done when the run has gone past them."""
+        """Mark the text cells above this cell as done."""
         while self._passed < len(self._cells) and (text := self._cells[self._passed]) is not cell:
             self.begin(text)
             self.end(text, failed=False)

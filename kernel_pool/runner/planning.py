@@ -49,7 +49,10 @@ class Planner:
         self._variables = frozenset(() if options.flags_only else os.environ)
 
     def jobs_for(self, target: Target) -> list[Job]:
-        """Those of this shard. A bad notebook gives a job with an error; a bad call raises."""
+        """A notebook's jobs in this shard.
+
+        A bad notebook gives a job with an error, and a bad call raises InvalidRequest.
+        """
         job = self._job(target)
         if not self._names and not self._in_shard(job):
             return []
@@ -66,7 +69,7 @@ class Planner:
             raise InvalidRequest(f"{target.shown}: {error}") from None
 
     def check_names(self) -> None:
-        """Call it when every notebook has been read."""
+        """Refuse a parameter that no notebook takes. Call this when all have been read."""
         if self._any_read:
             binding.check_names(self._names, self._taken, self._declared)
 
@@ -124,14 +127,14 @@ class Planner:
         return jobs
 
     def _in_shard(self, job: Job) -> bool:
-        """By its name alone, so that no other notebook's coming or going moves it."""
+        """Whether the job is in this shard. Its name alone decides, so no other job moves it."""
         index, count = self._options.shard
         name = unicodedata.normalize("NFC", f"{job.relative}\0{job.label}")
         return int(digest(name), 16) % count == index - 1
 
 
 def load(job: Job, options: Options) -> Plan:
-    """The notebook as it is now, with its parameters in it."""
+    """Read the job's notebook as it is now, and inject its parameters."""
     before = stamp(job.target.source)
     notebook = notebook_file.read(job.target.source)
     numbers = {id(cell): number for number, cell in enumerate(notebook["cells"], 1)}
@@ -211,7 +214,7 @@ def _labelled(job: Job) -> Path:
 
 
 def _estimate(steps: Sequence[Step]) -> tuple[float, bool]:
-    """Seconds, and whether they come from the times saved in it and not from its looks."""
+    """How many seconds the steps may take, and whether that comes from times saved with them."""
     if saved := sum(seconds for step in steps for seconds in _saved_seconds(step)):
         return saved, True
     code = "\n".join(step.source for step in steps)
@@ -220,7 +223,7 @@ def _estimate(steps: Sequence[Step]) -> tuple[float, bool]:
 
 
 def _saved_seconds(step: Step) -> Iterator[float]:
-    """By papermill, nbclient or JupyterLab."""
+    """The time that papermill, nbclient or JupyterLab saved with a cell, if any did."""
     metadata = step.cell["metadata"]
     with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
         if "papermill" in metadata:
@@ -248,7 +251,7 @@ class History:
                 return
 
     def note(self, job: Job) -> None:
-        """Its set-up is left out: whichever starts first waits for the template."""
+        """Remember a job's time, less its set-up: the first job also waits for the template."""
         if job.status == "passed":
             self._new |= dict.fromkeys(
                 _history_keys(job), round(max(job.seconds - job.setup, 0.001), 3)
@@ -269,7 +272,7 @@ class History:
 
 
 def _history_keys(job: Job) -> list[str]:
-    """By its code, and failing that by its name, for one that has been edited."""
+    """A job's keys in the history: one for its code, and one for its name in case of an edit."""
     project = job.project.name if job.project else ""
     names = (f"{job.code_digest} {job.label}", f"{project}/{job.relative} {job.label}")
     return [digest(name) for name in names]

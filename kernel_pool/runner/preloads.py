@@ -68,7 +68,7 @@ def _loaded(stages: Stages) -> set[str]:
 
 
 async def usable(launcher: Launcher, policy: Policy, stages: Stages) -> Preload:
-    """The most of `stages` that this notebook would have loaded in just the same way."""
+    """As many of `stages` as this notebook would have loaded in just the same way."""
     for end in range(len(stages), 0, -1):
         preload = Preload(stages[:end])
         try:

@@ -10,7 +10,7 @@ from ..result import Output
 
 
 class Secrets(Masker):
-    """As a hook, it masks each output before the audit file or another hook sees it."""
+    """The values of `--secret`. As a hook, it masks each output before anything else sees it."""
 
     name = "secrets"
     _masks = True
@@ -20,7 +20,7 @@ class Secrets(Masker):
         self.__setstate__({"values": secret_variables(names)})
 
     def __getstate__(self) -> dict[str, Any]:
-        """A cluster's workers are sent the values, and follow hooks of their own."""
+        """Only the values are sent to a cluster's workers, which have hooks of their own."""
         return {"values": self.values}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -37,8 +37,9 @@ class Secrets(Masker):
         self._maskers = [*([self] if self._secrets else []), *others]
 
     def mask(self, value: Any, *, pieces: bool = True) -> Any:
-        """Text, or a copy of plain data. Without `pieces`, only whole values of `--secret` are
-        masked, as suits the user's own code and the names of files.
+        """Mask a text, or a copy of plain data.
+
+        Without `pieces`, only whole values are masked, as suits the user's own code and file names.
         """
         if not pieces:
             if not self._secrets:

@@ -68,7 +68,7 @@ class Sweep:
         self._clashes = Clashes()
         self.head: Head | None = None
         self.decided = asyncio.Event()
-        """It is clear while the leader is on its way to the parameters."""
+        """This is set except while the leader is running the cells above the parameters."""
         self.decided.set()
 
     @property
@@ -76,7 +76,7 @@ class Sweep:
         return self._snapshot is not None
 
     def claim(self, job: Job) -> None:
-        """Call it as the job is taken, before anything is awaited."""
+        """Make the job the leader if there is none yet. Call this before anything is awaited."""
         self._waiting.discard(job)
         if self._waiting and not self._was_led:
             self._leader, self._was_led = job, True
@@ -103,7 +103,7 @@ class Sweep:
         return fork
 
     async def begin(self, job: Job, plan: Plan, session: AsyncSession) -> int | None:
-        """If it leads, the step before which it is to call `share`."""
+        """If the job leads, watch it and return the step before which it must call `share`."""
         if job is not self._leader:
             return None
         place = next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)
@@ -145,7 +145,7 @@ class Sweep:
         self.decided.set()
 
     async def check(self, job: Job, session: AsyncSession, secrets: Secrets) -> None:
-        """After its last cell, fail a combination whose files clash. It ends the kernel."""
+        """After its last cell, fail a combination whose files clash. That ends its kernel."""
         if job not in self._sharers:
             return
         failures = job.progress.failures
@@ -178,7 +178,7 @@ class Sweep:
 
 
 def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
-    """With `cpus`, each combination is due a share of its own."""
+    """The sweep of each job that can share. With `cpus` none can, as each is due its own share."""
     groups = defaultdict(list)
     for job in jobs:
         if job.variant and job.policy.workdir and not job.policy.cpus:
@@ -232,7 +232,7 @@ async def _succeeds(context: Context, code: str | None, slot: Slot | None = None
 
 @dataclass
 class _Used:
-    """Real paths. Only `made` and `listed` hold folders."""
+    """The real paths that a combination used. Only `made` and `listed` hold folders."""
 
     written: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)
@@ -241,12 +241,16 @@ class _Used:
 
 
 def _tracer_plan() -> dict[str, Any]:
-    """For a kernel's tracer. Raises CannotStart."""
+    """The order for a kernel's tracer to watch every file. Raises CannotStart."""
     return tracing.plan() | {"within": ["/"], "without": ["/proc", "/sys"]}
 
 
 class Clashes:
-    """Its methods raise Doubt."""
+    """Finds a file that one fork of a sweep wrote and another used. Its methods raise Doubt.
+
+    A name that the shared cells chose is the same in every fork, and so are the private folders,
+    where separate runs might each have had their own.
+    """
 
     def __init__(self) -> None:
         self._shared: list[Supervisor] = []
@@ -257,7 +261,7 @@ class Clashes:
         self._listers: dict[str, str] = {}
 
     async def begin(self, leader: State) -> None:
-        """Call it when the shared cells have run. What they used is no combination's."""
+        """Start the record once the shared cells have run. What they used is no clash."""
         self._shared = [each.kernel.supervisor for each in leader.slots]
         self._new_folders = (await self._used(leader, so_far=True)).made
 
@@ -307,7 +311,7 @@ class Clashes:
 
 
 def _is_unchanged(path: str, before: list[int] | None) -> bool:
-    """SQLite, for one, opens a file for writing in order to read it."""
+    """Whether a file that was opened to write is as it was. SQLite opens so even to read."""
     return before is not None and "\0" not in path and marks.mark_of(marks.status(path)) == before
 
 
@@ -316,7 +320,8 @@ def _is_a_device(path: str) -> bool:
 
 
 def _is_a_cache(path: str) -> bool:
-    """The caches and settings in the private home, which local runs would share as well. What
-    `%pip install` adds there is meant for one run.
+    """Whether the path is a cache or a setting in the private home, which local runs share too.
+
+    What `%pip install` adds there does not count, since that is meant for one run.
     """
     return "/home/." in path and "/home/.kpool/packages/" not in path

@@ -33,10 +33,10 @@ _NEVER_RUN = (".pyi", ".h", ".hpp", ".pxd", ".pyx", ".pyc", ".map")
 
 
 class Places:
-    """Names for the folders that may be elsewhere on another machine."""
+    """Gives names to the folders that may be elsewhere on another machine."""
 
     def __init__(self, folders: dict[str, Path | None], code: str = "") -> None:
-        """A folder that `code` spells out gets none: that code would not work elsewhere."""
+        """A folder whose path is in `code` gets no name, since that code works only here."""
         real = {name: _real(path) for name, path in folders.items() if path}
         self._paths = {
             name: path for name, path in real.items() if path not in code and path != "/"
@@ -55,7 +55,7 @@ class Places:
         return f"<{self._names[above]}>{path[len(above) :]}" if above else path
 
     def path_of(self, name: str) -> str:
-        """Raises KeyError."""
+        """The path for a name that `name_of` made. Raises KeyError for an unknown folder."""
         place, _, rest = name.partition(">")
         return self._paths[place[1:]] + rest if name.startswith("<") else name
 
@@ -67,7 +67,7 @@ class Key:
     places: Places
     mounts: tuple[str, ...]
     sites: tuple[str, ...]
-    """The folders whose contents are in the digest, so need no watching."""
+    """The folders of packages. Their contents are in the digest, so they need no watching."""
 
 
 def why_never(job: Job) -> str | None:
@@ -82,7 +82,11 @@ def why_never(job: Job) -> str | None:
 
 
 def may_preload(job: Job) -> bool:
-    """A variable can lead a library to a file as it loads, which no tracer sees in a template."""
+    """Whether a cached job may use a template with libraries loaded.
+
+    It may not if a variable names a file: a library could read that as it loads, unseen by the
+    tracer.
+    """
     env = {name: os.environ.get(name, "") if v is None else v for name, v in job.policy.env.items()}
     return not any(name != "PYTHONPATH" and os.path.exists(value) for name, value in env.items())
 
@@ -100,7 +104,7 @@ class Keys:
         }
 
     async def of(self, job: Job, plan: Plan) -> Key:
-        """Raises Doubt."""
+        """The key of this job's pass. Raises Doubt if the job cannot be cached."""
         imported_from = self._import_folders(job)
         _check_no_start_up_code(imported_from)
         order, added = await self._launcher.describe(job.language, job.policy)
@@ -137,7 +141,7 @@ class Keys:
         return {name: self._secrets.get(name, text) for name, text in env if name not in left_out}
 
     def _import_folders(self, job: Job) -> list[Path]:
-        """Those outside the environment, where the kernel looked before it could be watched."""
+        """The import folders outside the environment. A kernel reads them before it is watched."""
         name = job.policy.python or sys.executable
         if name not in self._editable:
             self._editable[name] = interpreter.inspect(name).editable
@@ -148,7 +152,10 @@ class Keys:
     def _environment(
         self, python: str | None, added: Path | None, project: Path | None
     ) -> tuple[dict[str, Path | None], tuple[str, ...], str]:
-        """kpool's own counts too: it holds the hooks, Deno and DuckDB."""
+        """An environment's named folders, its folders of packages, and a digest of what is in it.
+
+        kpool's own environment counts too, since it holds the hooks, Deno and DuckDB.
+        """
         own = interpreter.inspect(sys.executable)
         user = interpreter.inspect(python) if python else own
         folders = {
@@ -207,7 +214,10 @@ def _interpreter_lines(interpreter: Interpreter, states: States) -> Iterator[str
 
 
 def site_lines(site: Path, states: States, portable: Callable[[str], str]) -> Iterator[str]:
-    """Installers record a digest of each file, so only those that were edited since are read."""
+    """Lines that change whenever something in this folder of packages does.
+
+    Installers record a digest of each file, so only the files that were edited since are read.
+    """
     owned = {"__pycache__", "bin"}  # scripts name their interpreter's path
     names = sorted(os.listdir(site))
     for name in names:

@@ -42,21 +42,26 @@ _METADATA = ("widgets", "language_info")
 
 
 class Dependencies(BaseModel):
+    """The state of every file and folder that a pass used."""
+
     model_config = ConfigDict(defer_build=True)
 
     files: dict[str, str] = {}
     statuses: dict[str, tuple[list[str], str]] = {}
-    """For each that exists, the details that were read, and what `States.as_found` gave."""
+    """For each path that exists, the details that were read, and what `States.as_found` gave."""
     listings: list[tuple[str, str, str]] = []
-    """(folder, kind, digest)"""
+    """The folder, the kind and the digest of each listing."""
     preloaded: str = ""
-    """The modules that its template looked for, which a local file would have replaced."""
+    """The modules that the template looked for. A local file of such a name would replace one."""
 
     rooted: str | None = None
-    """The project's path, if one of those files spells it out. It would not pass elsewhere."""
+    """The project's path, if one of the files holds it. The pass then counts only there."""
 
     def hold(self, key: Key, states: States, folder: Path | None) -> bool:
-        """Parents come before their children, so a link in a folder's place ends it in time."""
+        """Whether every path is still as the pass found it.
+
+        Parents are checked before their children, so a link in a folder's place is never followed.
+        """
         path_of = key.places.path_of
         try:
             return (
@@ -81,7 +86,7 @@ class Dependencies(BaseModel):
 def _dependencies_from(
     data: bytes, key: Key, states: States, preloaded: frozenset[str]
 ) -> Dependencies:
-    """The sandbox must have ended. Raises Doubt."""
+    """Read a tracer's report, once the sandbox has ended. Raises Doubt."""
     report = _checked(data, key)
     found = Dependencies(preloaded=" ".join(sorted(preloaded)))
     for path, (before, seen, written, listings) in sorted(report.paths.items()):
@@ -136,16 +141,18 @@ def _as_it_was(before: list[int] | None, now: list[int] | None, seen: int, writt
 
 
 class Pass(BaseModel):
+    """The stored record of a notebook that passed."""
+
     model_config = ConfigDict(defer_build=True)
 
     format: int = FORMAT
     key: str
     dependencies: Dependencies
     outputs: str
-    """The digest of the file beside it."""
+    """The digest of the file that holds the outputs."""
     progress: Progress
     numbers: list[int]
-    """Its code cells' places, which an edit of the text between them can move."""
+    """The numbers of the code cells, which change if a text cell is added between them."""
 
 
 @dataclass
@@ -155,7 +162,7 @@ class Watch:
     report: bytes = b""
 
     async def take_report(self, session: AsyncSession) -> None:
-        """It ends the kernel."""
+        """Ask the tracer which files were used. That ends the kernel."""
         if session._state.companions:
             doubt = "its cells in other languages are not traced"
             self.report = json.dumps({"doubt": doubt, "paths": {}}).encode()
@@ -173,7 +180,7 @@ class Passes:
         self._stored = False
 
     async def find(self, job: Job, load: Callable[[], Plan]) -> Pass | None:
-        """Call it only while no notebook is running."""
+        """The job's stored pass, if it still holds. Call this only while no notebook is running."""
         if why_never(job):
             return None
         if job not in self._found:
@@ -202,7 +209,7 @@ class Passes:
     async def watch(
         self, job: Job, plan: Plan, session: AsyncSession, preload: Preload
     ) -> Watch | None:
-        """Call it before the first cell. None if this run cannot be kept."""
+        """Start tracing, before the first cell. Returns None if this run cannot be cached."""
         self._found.clear()
         kernel = session._state.main.kernel
         if "read_only_inside_writable" in kernel.sandbox.unenforced and self._is_granted(job):
@@ -234,7 +241,7 @@ class Passes:
         return Watch(key, template.report.names if template else frozenset())
 
     async def store(self, job: Job, plan: Plan, watch: Watch) -> None:
-        """Call it when the session has ended. Only a pass is kept."""
+        """Store the job if it passed. Call this when its session has ended."""
         if job.status != "passed":
             return
         try:

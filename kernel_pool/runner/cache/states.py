@@ -35,7 +35,7 @@ class Accesses(BaseModel):
 
     doubt: str | None
     paths: dict[str, tuple[list[int] | None, int, bool, dict[str, str]]]
-    """For each: its status before, how much of it was seen, if it was written, and its listings."""
+    """For each path: its status before, how much was seen, whether it was written, and listings."""
     details: dict[str, list[str]] = {}
     folders: set[str] = set()
 
@@ -52,7 +52,7 @@ class Accesses(BaseModel):
 
 
 class States:
-    """It remembers digests by each file's status, as git's index does."""
+    """Describes paths. It remembers each digest by the file's status, as git's index does."""
 
     def __init__(self, memory: Path) -> None:
         self._memory = memory
@@ -64,7 +64,10 @@ class States:
             self._digests = {path: [str(a), str(b)] for path, (a, b) in kept.items()}
 
     def of(self, path: str, *, by_status: bool = False) -> str:
-        """`by_status` spares reading a file, but holds only until the next checkout."""
+        """A short text for what is at the path now.
+
+        With `by_status` a file is not read, but the text then holds only until the next checkout.
+        """
         try:
             info = os.lstat(path)
             if stat.S_ISDIR(info.st_mode):
@@ -133,7 +136,7 @@ class States:
 
 
 def _umask() -> int:
-    """`os.umask` would change it for a moment, under other threads."""
+    """This process's umask. `os.umask` would change it for a moment, also for other threads."""
     with contextlib.suppress(OSError):
         if found := re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes()):
             return int(found[1], 8)
@@ -141,7 +144,7 @@ def _umask() -> int:
 
 
 def _tags(path: str) -> str:
-    """A digest of its extended attributes. The system's own labels go by where a file is."""
+    """A digest of a file's extended attributes, less the security labels, which go by its place."""
     try:
         names = sorted(name for name in os.listxattr(path) if not name.startswith("security."))
     except OSError as error:
@@ -153,7 +156,7 @@ def _tags(path: str) -> str:
 
 
 def _rights(info: os.stat_result) -> str:
-    """The owner's alone, which is all that counts for installed packages."""
+    """The owner's permissions, which are all that count for installed packages."""
     return stat.filemode(info.st_mode)[1:4]
 
 

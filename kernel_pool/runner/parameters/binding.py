@@ -20,13 +20,13 @@ COMMENTS = {"python": "#", "deno": "//", "bash": "#", "sql": "--"}
 
 
 def declared(notebook: Notebook, dialect: str) -> dict[str, Default]:
-    """What its cell tagged `parameters` assigns."""
+    """The defaults that the notebook's cell tagged `parameters` assigns."""
     index = _tagged(notebook, "parameters")
     return {} if index is None else defaults.in_cell(notebook["cells"][index]["source"], dialect)
 
 
 def taken(notebook: Notebook, dialect: str, names: Iterable[str]) -> dict[str, Default]:
-    """Those of `names` that it declares or, with no cell for that, uses and never sets."""
+    """Those of `names` that the notebook declares or, with no such cell, uses and never sets."""
     known = declared(notebook, dialect)
     if _tagged(notebook, "parameters") is None:
         cells = [c for c in notebook["cells"] if c["cell_type"] == "code"]
@@ -42,7 +42,10 @@ def taken(notebook: Notebook, dialect: str, names: Iterable[str]) -> dict[str, D
 
 
 def check_names(names: Iterable[str], found: Collection[str], known: Iterable[str]) -> None:
-    """`found` are those that some notebook takes, and `known` all that any declares."""
+    """Refuse a name that no notebook takes.
+
+    `found` are the names that some notebook takes, and `known` are all that any declares.
+    """
     spellings = {name.lower(): name for name in known}
     for name in names:
         if name not in found:
@@ -74,7 +77,7 @@ def cell_source(
 
 
 def inject(notebook: Notebook, source: str) -> dict[str, Any]:
-    """In place of an earlier injected cell, else after the defaults, else on top."""
+    """Add the cell: in place of an earlier one, else after the defaults, else on top."""
     cells = notebook["cells"]
     cell = {"cell_type": "code", "metadata": {"tags": [INJECTED]}, "source": source}
     cell |= {"outputs": [], "execution_count": None}
@@ -99,6 +102,7 @@ def _same(one: str, other: str) -> bool:
 
 
 def assignments(values: Mapping[str, Any], defaults: Mapping[str, Default], dialect: str) -> str:
+    """Code that assigns the values. Each is written as a literal, so none can become code."""
     if dialect not in COMMENTS:
         raise InvalidRequest(
             f"parameters cannot be written in {dialect}; use Python, Deno, bash or SQL"

@@ -109,7 +109,7 @@ def _sample(node: ast.expr | None) -> tuple[Any, str]:
 
 
 def _annotated(annotation: str) -> Any:
-    """A value of that type. A union of several says nothing."""
+    """A sample value of an annotation's type, or None for an unknown type or a union."""
     ignored = ("Optional", "None", "typing", "Final", "null", "undefined")
     words = [word for word in re.findall(r"\w+", annotation) if word not in ignored]
     samples = [_SAMPLES.get(word) for word in words]
@@ -180,7 +180,7 @@ def _sql(source: str) -> Iterator[Default]:
 
 
 def _literal(text: str, quotes: str) -> Any:
-    """A value of its type. The lists and mappings of JavaScript and SQL mostly read as YAML."""
+    """A sample value of a literal's type. Lists and mappings of JavaScript and SQL read as YAML."""
     if re.fullmatch(_NUMBER, text):
         return 0 if re.fullmatch(r"[+-]?[\d_]+", text) else 0.5
     if text.lower() in ("true", "false"):

@@ -39,7 +39,7 @@ class Plain(str):
 
 
 class Nothing(Plain):
-    """A file's null."""
+    """A null in a file of parameters."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Default:
     """A key of `_WANTED`, or None if the cell does not show the type."""
     text: str
     sample: Any = None
-    """For a list or a mapping, one whose parts have the right types."""
+    """For a list or a mapping, a value whose parts have the right types."""
     form: str = ""
-    """What its language needs in order to assign it again, such as `const`."""
+    """What the language needs in order to assign this name again, such as `const`."""
     annotation: str = ""
     help: str = ""
 
@@ -64,7 +64,7 @@ def kind_of(value: Any) -> str | None:
 
 
 def typed(value: Any, default: Default) -> Any:
-    """Raises InvalidRequest, which quotes no value, since that may be a secret."""
+    """Convert a value to its default's type. An error quotes no value, as that may be a secret."""
     try:
         return _convert(value, default.kind, default.sample)
     except ValueError:
@@ -96,7 +96,7 @@ def _convert(value: Any, kind: str | None, sample: Any) -> Any:
 
 
 def _common(samples: Any) -> Any:
-    """One that stands for them all, if they agree."""
+    """One sample that stands for all of a list's items, or None if their types differ."""
     kinds = {kind_of(each): each for each in samples} if kind_of(samples) == "list" else {}
     if set(kinds) == {"integer", "number"}:
         return 0.5
@@ -125,7 +125,7 @@ def _scalar(word: str, kind: str) -> Any:
 
 
 def guess(value: Any) -> Any:
-    """With no type to go by, text becomes a number only if the number is written just so."""
+    """Convert a value that has no default. Text becomes a number only if none of it is lost."""
     if isinstance(value, list):
         return [guess(item) for item in value]
     if isinstance(value, dict):
@@ -147,7 +147,7 @@ def guess(value: Any) -> Any:
 
 
 def read_file(path: str) -> str:
-    """A small file that the command line names, which may be a pipe."""
+    """Read a small text file that the command line names. It may be a pipe."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_SIZE + 1)
@@ -157,7 +157,7 @@ def read_file(path: str) -> str:
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}; correct the path") from None
     except UnicodeError:
-        raise InvalidRequest(f"{path} is not in UTF-8; save it so") from None
+        raise InvalidRequest(f"{path} is not in UTF-8; save it as UTF-8") from None
 
 
 def read_parameters(path: str) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def read_parameters(path: str) -> dict[str, Any]:
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError."""
+    """Read JSON or YAML, and keep each scalar as it was written. Raises ValueError."""
     try:
         try:  # first, because YAML refuses the tabs and surrogate pairs of some JSON
             raw = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), Plain)
@@ -241,7 +241,7 @@ def _from_yaml(text: str) -> Any:
 
 
 def as_yaml_types(text: str, origin: str) -> dict[str, Any]:
-    """As papermill reads it: with the types of YAML 1.1, but dates left as text."""
+    """Read parameters as papermill does: with the types of YAML 1.1, but dates left as text."""
     import yaml
 
     class Loader(yaml.SafeLoader):

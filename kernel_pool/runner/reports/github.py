@@ -47,7 +47,7 @@ def _data(words: str) -> str:
 
 
 def _line_in_file(job: Job, problem: Problem) -> int | None:
-    """Jupyter writes each line of a cell on a line of the file."""
+    """A problem's line in the notebook's file. Jupyter saves each line of a cell on its own."""
     if not problem.cell or not problem.source:
         return None
     with contextlib.suppress(OSError):

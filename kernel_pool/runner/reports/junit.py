@@ -53,5 +53,5 @@ def _add_case(suite: Element, job: Job, ending: str | None) -> None:
 
 
 def _legal(words: str) -> str:
-    """XML has no way to write these."""
+    """The text without the characters that XML cannot hold."""
     return re.sub("[\b\ufffe\uffff]", "\ufffd", inert(without_colour(words)))

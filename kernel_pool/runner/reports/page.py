@@ -68,7 +68,7 @@ def _timeline(summary: Summary) -> Iterator[str]:
 
 
 def _cells(job: Job) -> str:
-    """What they leave uncovered is the start of the kernel, and its end."""
+    """The cells' segments of a notebook's bar. The gaps are the kernel's start and end."""
     longest = sorted(job.progress.cells, key=lambda cell: -cell.seconds)[:_SEGMENTS]
     total = job.seconds or 1
     return "".join(
@@ -84,7 +84,7 @@ def _slowest(jobs: Iterable[Job]) -> Iterator[str]:
 
 
 def _memory(jobs: Iterable[Job]) -> Iterator[str]:
-    """Each notebook has one row, for its largest cell."""
+    """The table of peak memory, with one row for each notebook's largest cell."""
     peaks = [
         (cell.peak_memory_mb, cell, job)
         for job in jobs
