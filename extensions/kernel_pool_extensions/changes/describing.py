@@ -5,17 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk import mask
 from kernel_pool_analysis.syntax import ENDINGS
 
 from .. import worktree
-from ..model import Model, ModelFailed, Reply, fenced
+from ..model import ROUNDS, Model, ModelFailed, Reply, fenced
 from ..verifier import Verdict
 from .draft import Draft
 from .modification import Change, Terms, is_test
 from .replacing import FORM, replacements
 
-_ROUNDS, _MOST_SHOWN, _MOST_LISTED = 3, 60_000, 300
+_MOST_SHOWN, _MOST_LISTED = 60_000, 300
 _SYSTEM = (
     "You change a project's code as asked, with the smallest change that does it well. "
     f"Do not change its tests or hide an error. {FORM}"
@@ -26,27 +25,22 @@ Judge = Callable[[tuple[Change, ...]], Awaitable[Verdict]]
 async def described(
     root: Path, description: str, terms: Terms, model: Model, judge: Judge, secrets: Sequence[str]
 ) -> tuple[tuple[Change, ...], Verdict]:
-    """The first that passes, or else the last."""
-    names = [name for name in worktree.names(root) if not worktree.is_link(root, name)]
-    chat, last = model.chat(_SYSTEM, secrets=secrets), None
-    question = _question(root, names, description, terms)
-    for _ in range(_ROUNDS):
-        reply = await chat.ask(question)
+    """The model's first change that passes `judge`, or else its last, with the verdict."""
+    names, tried = worktree.regular_files(root), []
+
+    async def objection(reply: Reply) -> str | None:
         try:
             changes = _changes(root, names, reply)
         except InvalidRequest as error:
-            problem = str(error)
-        else:
-            if (last := (changes, await judge(changes)))[1].ok:
-                break
-            problem = last[1].feedback
-        question = (
-            f"That was refused, and the files are as they were:\n{mask(problem, secrets)}\n"
-            "Send the whole change again, corrected."
-        )
-    if last is None:
-        raise ModelFailed(f"{model.name} sent no usable change in {_ROUNDS} replies; try another")
-    return last
+            return str(error)
+        tried.append((changes, verdict := await judge(changes)))
+        return None if verdict.ok else verdict.feedback
+
+    chat = model.chat(_SYSTEM, secrets=secrets)
+    await chat.ask_until_accepted(_question(root, names, description, terms), objection)
+    if not tried:
+        raise ModelFailed(f"{model.name} sent no usable change in {ROUNDS} replies; try another")
+    return tried[-1]
 
 
 def _question(root: Path, names: list[str], description: str, terms: Terms) -> str:

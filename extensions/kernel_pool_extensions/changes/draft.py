@@ -1,20 +1,20 @@
 """Edits to a project's files in memory, which keep each file's encoding, line ends and mode."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from kernel_pool import InvalidRequest
+from kernel_pool.sdk import File
 
 from .. import worktree
 from ..diffs import lines_of
+from ..splicing import spliced_lines
 from ..texts import Saved, plain, with_ends_of
-from ..worktree import File
+from ..worktree import StrPath
 from .modification import Change
 
 MAX_FILES = 2000
-StrPath = str | os.PathLike[str]
 LineEdit = tuple[StrPath, int, int, str]
 
 
@@ -89,13 +89,13 @@ class Draft:
 
 def _with_lines(name: str, text: str, edits: list[tuple[int, int, str]]) -> str:
     is_ended = text.endswith("\n") or not text
-    old, new, done = lines_of(text if is_ended else f"{text}\n"), [], 0
+    old, splices, done = lines_of(text if is_ended else f"{text}\n"), [], 0
     for first, last, lines in sorted(edits, key=lambda edit: edit[:2]):
         if not 0 <= first - 1 <= last <= len(old):
             raise InvalidRequest(f"{name} has no lines {first} to {last}; it has {len(old)}")
         if first - 1 < done:
             raise InvalidRequest(f"two edits overlap at line {first} of {name}; join them")
-        new += [*old[done : first - 1], plain(lines).removesuffix("\n") + "\n" if lines else ""]
+        splices.append((first - 1, last, lines and plain(lines).removesuffix("\n") + "\n"))
         done = last
-    whole = "".join([*new, *old[done:]])
+    whole = spliced_lines(old, splices)
     return whole if is_ended else whole.removesuffix("\n")

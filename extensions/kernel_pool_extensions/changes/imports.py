@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from ..edits.source import Source, is_docstring
+from ..splicing import Splice, spliced
 
 _Import = ast.Import | ast.ImportFrom
 
@@ -56,9 +57,8 @@ def exporting(code: str, old: str, new: str) -> str:
         return code
     lists = (each for each in source.statements if "__all__" in _bound(each))
     names = (node for each in lists for node in ast.walk(each) if isinstance(node, ast.Constant))
-    for start, end in sorted((source.span(e) for e in names if e.value == old), reverse=True):
-        code = code[:start] + code[start:end].replace(old, new) + code[end:]
-    return code
+    found = (each for each in names if each.value == old)
+    return spliced(code, (Splice(*source.span(e), source.text(e).replace(old, new)) for e in found))
 
 
 def redirected(code: str, importer: PurePosixPath, name: str, old: Module, new: Module) -> str:
@@ -85,7 +85,7 @@ def left_behind(code: str, name: str, old: Module, new: Module) -> tuple[str, bo
         at = source.line_span(1, above[-1].end_lineno or 1)[1] + 1 if above else _top(code)
         relative = any(getattr(each, "level", 0) for each in imports)
         line = f"from {new.spelled(old.file, relative)} import {name}\n" + "\n" * (not imports)
-        code = code[:at] + line + code[at:]
+        code = Splice(at, at, line).applied(code)
     for each in reversed(imports if old.file.name != "__init__.py" else []):
         if gone := [a for a in each.names if (a.asname or a.name).partition(".")[0] in idle]:
             code = _without(source, code, each, gone, "")
@@ -117,8 +117,8 @@ def _without(source: Source, code: str, node: _Import, gone: list[ast.alias], th
     indent = source.before(node)
     if len(gone) == len(node.names):
         if then or indent or not code.startswith("\n", end):
-            return code[:start] + (then or "pass") + code[end:]
-        return code[:start] + code[end + 1 :]
+            return Splice(start, end, then or "pass").applied(code)
+        return Splice(start, end + 1, "").applied(code)
     text = code[start:end]
     for alias in reversed(gone):
         first, last = (each - start for each in source.span(alias))  # pyright: ignore
@@ -128,7 +128,7 @@ def _without(source: Source, code: str, node: _Import, gone: list[ast.alias], th
         else:
             text = re.sub(r",\s*$", "", text[:first]) + text[last:]
     between = "; " if indent.strip() else f"\n{indent}"
-    return code[:start] + (then and then + between) + text + code[end:]
+    return Splice(start, end, (then and then + between) + text).applied(code)
 
 
 def _bound(node: ast.stmt) -> list[object]:

@@ -11,14 +11,13 @@ from typing import Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk import first_problem
+from kernel_pool.sdk import File, first_problem
 from kernel_pool.sdk.project import PathPatterns
 from kernel_pool.sdk.text import read_text
 
 from ..diffs import unified
 from ..texts import Saved
 from ..verifier.verdicts import Evidence, Verdict
-from ..worktree import File
 
 Kind = Literal["edit", "add", "delete", "chmod"]
 Level = Literal["low", "medium", "high"]
@@ -157,6 +156,10 @@ class Modification:
     @property
     def level(self) -> Level:
         return self._terms.level
+
+    @property
+    def _new_files(self) -> dict[str, File | None]:
+        return {each.path: each.after for each in self._changes}
 
     def __repr__(self) -> str:
         return f"<Modification {self.id}: {self.description!r}>"

@@ -15,12 +15,13 @@ from unidiff.errors import UnidiffParseError
 from unidiff.patch import Hunk, PatchedFile, PatchSet
 
 from kernel_pool import InvalidRequest
+from kernel_pool.sdk import File
 from kernel_pool.sdk.text import encoding_of, read_text
 
 from .. import worktree
 from ..diffs import lines_of
+from ..splicing import spliced_lines
 from ..texts import Saved, plain
-from ..worktree import File
 from .draft import Draft
 
 MAX_SIZE = 16 << 20
@@ -140,7 +141,7 @@ def _unquoted(name: str) -> str:
 
 
 def _patched(name: str, text: str, patch: PatchedFile, read: Callable[[str], str]) -> str:
-    lines, done, shift, result = lines_of(text), 0, 0, []
+    lines, done, shift, splices = lines_of(text), 0, 0, []
     for hunk in patch:
         old, new = _sides(hunk, read)
         wanted = hunk.source_start - bool(old)
@@ -148,9 +149,9 @@ def _patched(name: str, text: str, patch: PatchedFile, read: Callable[[str], str
             raise InvalidRequest(
                 f"the diff does not fit {name} at line {hunk.source_start}; make it anew"
             )
-        result += [*lines[done:at], *new]
         done, shift = at + len(old), at - wanted
-    return "".join([*result, *lines[done:]])
+        splices.append((at, done, "".join(new)))
+    return spliced_lines(lines, splices)
 
 
 def _sides(hunk: Hunk, read: Callable[[str], str]) -> tuple[list[str], list[str]]:

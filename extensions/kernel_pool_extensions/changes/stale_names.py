@@ -34,8 +34,8 @@ def _places(draft: Draft, module: PurePosixPath, dotted: str) -> Iterator[str]:
     homes = "|".join(map(re.escape, {stem, *module.parent.parts}))
     qualified = re.compile(rf"\b(?:{homes})[.:]{re.escape(dotted)}\b")
     imported = re.compile(rf"(?m)^\s*(?:from|import|%run|%aimport)\s.*\b(?:{homes})\b")
-    for name in worktree.names(draft.root):
-        if not name.endswith((".py", ".ipynb", *_SETTINGS)) or worktree.is_link(draft.root, name):
+    for name in worktree.regular_files(draft.root):
+        if not name.endswith((".py", ".ipynb", *_SETTINGS)):
             continue
         file = worktree.read(draft.root, name, MAX_NOTEBOOK_SIZE)
         if not file or word.encode() not in file.data:

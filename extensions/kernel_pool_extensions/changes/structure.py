@@ -5,7 +5,6 @@ import contextlib
 import functools
 import keyword
 import re
-import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -20,13 +19,14 @@ from rope.refactor.move import create_move
 from rope.refactor.rename import Rename
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk import did_you_mean
+from kernel_pool.sdk import File, did_you_mean, private_folder
 
 from .. import worktree
 from ..comments import comments
 from ..edits.source import Function, Source
+from ..worktree import StrPath
 from . import imports
-from .draft import Draft, StrPath
+from .draft import Draft
 
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 # rope would read and write the copy by its coding line, but the copy is UTF-8. So an invisible
@@ -159,15 +159,11 @@ def _module(draft: Draft, path: StrPath, may_be_new: bool = False) -> str:
 @contextlib.contextmanager
 def _project(draft: Draft, word: str | None, *named: str) -> Iterator[Any]:
     """What is done to it goes into the draft. Modules that lack the `word` are there, but empty."""
-    listed = worktree.names(draft.root) if word else []
-    modules = [n for n in listed if n.endswith(".py") and not worktree.is_link(draft.root, n)]
-    texts = {name: _text(draft, name, word or "") for name in modules}
+    listed = worktree.regular_files(draft.root) if word else []
+    texts = {name: _text(draft, name, word or "") for name in listed if name.endswith(".py")}
     texts |= {name: draft.text(name) for name in named}
-    with tempfile.TemporaryDirectory(prefix="kpool-") as temporary:
-        top = Path(temporary).resolve()
-        for name, text in texts.items():
-            (top / name).parent.mkdir(parents=True, exist_ok=True)
-            (top / name).write_bytes(_CODING.sub(rf"\1{_HIDDEN}\2", text).encode())
+    hidden = ((name, _CODING.sub(rf"\1{_HIDDEN}\2", text)) for name, text in texts.items())
+    with private_folder((name, File(text.encode())) for name, text in hidden) as top:
         with _explained(), contextlib.closing(_opened(top, texts)) as project:
             yield project
         after = {name: (top / name).read_bytes().decode() for name in texts}

@@ -15,8 +15,8 @@ from kernel_pool_analysis import syntax
 from ..edits.space import syntax_error
 from ..texts import plain
 from ..verifier import Evidence, Verdict, Verifier, honesty, reading
+from ..worktree import Snapshot
 from . import suite, types
-from .copies import Copy
 from .modification import Change, Terms, within_scope
 
 _DATA = {
@@ -49,15 +49,16 @@ async def validate(
     verdict = await in_thread(without_running, changes, terms)
     if terms.level == "low" or not verdict.ok:
         return verdict
-    return verdict.plus(*await on_a_copy(Copy(root).with_changes(changes), terms, verifier))
+    project = Snapshot(root, {each.path: each.after for each in changes})
+    return verdict.plus(*await on_a_copy(project, terms, verifier))
 
 
-async def on_a_copy(copy: Copy, terms: Terms, verifier: Verifier) -> list[Evidence]:
+async def on_a_copy(project: Snapshot, terms: Terms, verifier: Verifier) -> list[Evidence]:
     """What the level `medium` adds."""
-    typed = await in_thread(types.check, copy, verifier.policy, terms.scope.ignore)
+    typed = await in_thread(types._new_type_errors, project, verifier.policy, terms.scope.ignore)
     if typed.passed is False:
         return [typed]
-    return [typed, await suite.tested(copy, terms, verifier.pool, verifier.policy)]
+    return [typed, await suite.check_tests(project, terms, verifier.pool, verifier.policy)]
 
 
 def _read(change: Change, terms: Terms) -> Iterator[Evidence]:

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from kernel_pool import InvalidRequest, KernelPoolError, Policy, Pool
 from kernel_pool.sdk import did_you_mean, mask
-from kernel_pool.sdk.project import defaults_for, tool_table
+from kernel_pool.sdk.project import defaults_for
 
 from .. import worktree
 from ..verifier import Evidence, Verdict, Verifier, with_verifier
 from ..verifier.verifying import check_sources
 from ..versions.history import KEEP, History, Version
 from ..versions.journal import Changed
+from ..worktree import Snapshot, StrPath
 from . import stale_names
-from .copies import Copy
-from .draft import Draft, LineEdit, StrPath
+from .draft import Draft, LineEdit
 from .modification import Change, Level, Modification, Scope, Terms
 from .proposals import Proposals
 
@@ -114,7 +114,7 @@ class Workspace:
     ) -> Verdict:
         """Make the checks of its level, on a copy. The keywords replace its own for this call."""
         given = {"level": level, "tests": tests, "test_command": test_command}
-        return self._verdict(self._found(modification, **given), Copy(self.root), again=True)
+        return self._verdict(self._found(modification, **given), Snapshot(self.root), again=True)
 
     def apply(
         self,
@@ -131,7 +131,7 @@ class Workspace:
         verdict as text and returns True. Raises `NotApplied`.
         """
         given = {"level": level, "tests": tests, "test_command": test_command}
-        found = self._accepted(self._found(modification, **given), approve, Copy(self.root))
+        found = self._accepted(self._found(modification, **given), approve, Snapshot(self.root))
         return self._write(found._changes, found.description)
 
     def versions(self) -> list[Version]:
@@ -158,7 +158,7 @@ class Workspace:
 
     def _terms(self, **given: Any) -> Terms:
         """Over `[tool.kpool.evolve]`. A project cannot lower the level, or widen a scope."""
-        table = tool_table(self.root, "kpool").get("evolve", {})
+        table = worktree.settings(self.root).get("evolve", {})
         if not isinstance(table, dict):
             raise InvalidRequest("evolve in [tool.kpool] is not a table; write [tool.kpool.evolve]")
         table = {key.replace("-", "_"): value for key, value in table.items()}
@@ -188,7 +188,7 @@ class Workspace:
 
         changes, verdict = with_verifier(work, self._policy, self._pool)
         added = self._add(description, changes, terms)
-        self._proposals.judged(added.id, self._key(added, Copy(self.root)), verdict)
+        self._proposals.judged(added.id, self._key(added, Snapshot(self.root)), verdict)
         return replace(added, verdict=verdict)
 
     def _found(self, modification: Modification | int | None, **given: Any) -> Modification:
@@ -205,7 +205,7 @@ class Workspace:
                 raise Changed(each.path)
         return replace(modification, _terms=_over(modification._terms, given))
 
-    def _verdict(self, found: Modification, original: Copy, again: bool = False) -> Verdict:
+    def _verdict(self, found: Modification, original: Snapshot, again: bool = False) -> Verdict:
         """One that has passed on the same files is reused, unless it is to be made `again`."""
         from .validating import on_a_copy, without_running
 
@@ -218,21 +218,21 @@ class Workspace:
             key = self._key(found, original)
             if not again and (known := self._proposals.verdict(found.id, key)):
                 return known
-            work = functools.partial(on_a_copy, original.with_changes(found._changes), found._terms)
+            work = functools.partial(on_a_copy, original.with_files(found._new_files), found._terms)
             verdict = verdict.plus(*with_verifier(work, self._policy, self._pool))
         self._proposals.judged(found.id, key, verdict := verdict.plus(*found._evidence))
         return verdict
 
-    def _key(self, found: Modification, original: Copy) -> str:
+    def _key(self, found: Modification, original: Snapshot) -> str:
         """All that a verdict depends on, but for what is installed."""
         if found.level == "low":
             return ""
         policy = self._policy or (self._pool and self._pool.policy)
         terms = found._terms.but(level="high").model_dump_json()
-        whole = (original.with_changes(found._changes).digest(), terms, policy and dict(policy))
+        whole = (original.with_files(found._new_files).digest(), terms, policy and dict(policy))
         return hashlib.sha256(ascii(whole).encode()).hexdigest()
 
-    def _accepted(self, found: Modification, approve: Approve, original: Copy) -> Modification:
+    def _accepted(self, found: Modification, approve: Approve, original: Snapshot) -> Modification:
         if not (verdict := self._verdict(found, original)).ok:
             raise NotApplied(verdict.summary, verdict)
         text = f"{found.description}\n{found.diff}{verdict.summary}"

@@ -10,7 +10,6 @@ from kernel_pool.sdk import mask
 from kernel_pool.sdk.text import one_line
 
 from .. import worktree
-from ..changes.copies import Copy
 from ..changes.modification import Modification
 from ..changes.workspace import Approve
 from ..model import fenced
@@ -18,6 +17,7 @@ from ..repos import commits
 from ..repos.github import PullRequest
 from ..repos.repository import Repository
 from ..verifier import Verdict
+from ..worktree import Snapshot
 from . import steps
 from .pipeline import Pipeline, PipelineResult, StepResult
 
@@ -88,9 +88,9 @@ def deliver(
                     "commit your edits first, or propose it anew"
                 )
         pipeline = Pipeline(space, steps.load(top, space.root, only))
-        original = Copy(top, listed=names, stands_for=space.root)
+        original = Snapshot(top, listed=names, stands_for=space.root)
         verdict = None if dry_run else space._accepted(found, approve, original).verdict
-        result = pipeline.run(original.with_changes(found._changes), approve, dry_run, on_step)
+        result = pipeline.run(original.with_files(found._new_files), approve, dry_run, on_step)
     delivery = Delivery(branch=branch, verdict=verdict, pipeline=result)
     if not (verdict and result.ok):
         return delivery

@@ -1,4 +1,4 @@
-"""Carries out one step, on a copy of the project that is its own."""
+"""Carries out one step, on a project of the project that is its own."""
 
 import os
 from dataclasses import dataclass, field
@@ -6,13 +6,12 @@ from pathlib import Path
 
 import kernel_pool_analysis as analysis
 from kernel_pool import AsyncPool, InvalidRequest, Policy
-from kernel_pool.sdk import in_thread
+from kernel_pool.sdk import File, in_thread
 from kernel_pool.sdk.project import in_image, run_notebooks
 
 from ..changes import suite
-from ..changes.copies import Copy, unpacked
 from ..changes.modification import Terms
-from ..worktree import File
+from ..worktree import Snapshot
 from .steps import Step
 
 
@@ -24,27 +23,27 @@ class Done:
     files: dict[str, File] = field(default_factory=dict)
 
 
-async def perform(step: Step, copy: Copy, pool: AsyncPool, policy: Policy) -> Done:
+async def perform(step: Step, project: Snapshot, pool: AsyncPool, policy: Policy) -> Done:
     if step.uses == "review":
-        return await _review(step, copy, policy)
+        return await _review(step, project, policy)
     if step.uses == "notebooks":
-        return await _notebooks(step, copy, policy)
-    async with unpacked(copy, pool, policy) as ready:
-        ran = await ready.run(step.run, step.paths)
+        return await _notebooks(step, project, policy)
+    async with suite.sandboxed(project, pool, policy) as copy:
+        ran = await copy.run(step.run, step.paths)
         if step.uses == "tests":
-            passed, detail = suite.judged(ran, Terms(tests=step.paths))
+            passed, detail = suite.judge(ran, Terms(tests=step.paths))
         else:
-            passed, detail = ran.code == 0, ran.problem or f"exit code {ran.code}"
+            passed, detail = ran.exit_code == 0, ran.problem or f"exit code {ran.exit_code}"
         try:
-            files = await ready.outputs(step.outputs, copy.home) if passed else {}
+            files = await copy.outputs(step.outputs) if passed else {}
         except InvalidRequest as error:
             return Done(False, str(error), ran.output)
     made = f"it made {len(files)} file{'s' * (len(files) != 1)}"
     return Done(bool(passed), made if files else detail, ran.output, files)
 
 
-async def _review(step: Step, copy: Copy, policy: Policy) -> Done:
-    with copy.on_the_host() as top:
+async def _review(step: Step, project: Snapshot, policy: Policy) -> Done:
+    with project.on_the_host() as top:
         paths = [str(top / each) for each in step.paths or ["."]]
         try:
             if in_image(policy):  # which has none of our tools
@@ -57,9 +56,9 @@ async def _review(step: Step, copy: Copy, policy: Policy) -> Done:
     return Done(found.ok, "; ".join(report.split("\n")[-2:]), report)
 
 
-async def _notebooks(step: Step, copy: Copy, policy: Policy) -> Done:
+async def _notebooks(step: Step, project: Snapshot, policy: Policy) -> Done:
     """As `kpool run` does, and with no settings of the user's, which could grant more."""
-    with copy.on_the_host(granted=(*policy.read, *policy.write)) as top:
+    with project.on_the_host(policy=policy) as top:
         (top / ".git").mkdir()  # by this, it is the project of every notebook in it
         paths = [str(top / each) for each in step.paths or ["."]]
         try:

@@ -14,16 +14,13 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk import find_secrets, in_thread, mask, secret_variables, secrets_of
+from kernel_pool.sdk import File, find_secrets, in_thread, mask, secret_variables, secrets_of
 from kernel_pool.sdk.project import replace_file
 from kernel_pool.sdk.text import one_line
 
-from ..changes import copies
-from ..changes.copies import Copy
-from ..changes.draft import StrPath
 from ..changes.workspace import Approve, Workspace, is_approved
 from ..verifier import Verifier, with_verifier
-from ..worktree import File
+from ..worktree import MAX_PROJECT_SIZE, Snapshot, StrPath
 from . import steps
 from .performing import perform
 from .steps import Step
@@ -94,7 +91,7 @@ def run_pipeline(
     if folder and folder.exists() and not folder.is_dir():
         raise InvalidRequest(f"{output} is not a folder; name one for the outputs")
     pipeline = Pipeline(space, steps.load(space.root, space.root, only))
-    result = pipeline.run(Copy(space.root), approve, dry_run, on_step)
+    result = pipeline.run(Snapshot(space.root), approve, dry_run, on_step)
     if folder and result.ok:
         _save(pipeline.files, folder)
     return result
@@ -123,7 +120,7 @@ def _with_a_secret(files: dict[str, File], secrets: dict[str, str]) -> str | Non
 def _contents(data: bytes) -> Iterator[bytes]:
     """A file, and what it holds if it is in the format of zip or gzip, as wheels and sdists are."""
     yield data
-    room = copies.MAX_SIZE
+    room = MAX_PROJECT_SIZE
     with contextlib.suppress(Exception):  # a damaged archive raises many kinds
         if data.startswith(b"\x1f\x8b"):
             yield gzip.GzipFile(fileobj=io.BytesIO(data)).read(room)
@@ -144,7 +141,7 @@ class Pipeline:
 
     def run(
         self,
-        copy: Copy,
+        project: Snapshot,
         approve: Approve,
         dry_run: bool,
         on_step: Callable[[StepResult], object] | None,
@@ -161,7 +158,7 @@ class Pipeline:
             return PipelineResult(steps=results, approved=False)
         with self._space._opened() as pool:
             for index, step in enumerate(self._steps):
-                here = replace(copy, changed={**copy.changed, **self.files})
+                here = project.with_files(self.files)
                 results[index] = with_verifier(
                     lambda v, s=step, c=here, r=results[index]: self._perform(s, c, r, secrets, v),
                     self._space._policy,
@@ -174,7 +171,12 @@ class Pipeline:
         return PipelineResult(steps=results)
 
     async def _perform(
-        self, step: Step, copy: Copy, plan: StepResult, secrets: dict[str, str], verifier: Verifier
+        self,
+        step: Step,
+        project: Snapshot,
+        plan: StepResult,
+        secrets: dict[str, str],
+        verifier: Verifier,
     ) -> StepResult:
         def clean(text: str) -> str:
             return mask(text, known)
@@ -182,7 +184,7 @@ class Pipeline:
         policy = step.policy(verifier.policy)
         known = [*secrets.values(), *verifier.secrets, *secrets_of(policy)]
         began = time.monotonic()
-        done = await perform(step, copy, verifier.pool, policy)
+        done = await perform(step, project, verifier.pool, policy)
         if secrets and (name := await in_thread(_with_a_secret, done.files, secrets)):
             done = replace(done, passed=False, detail=f"its output {name} holds a secret", files={})
         self.files |= done.files

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean, first_problem
-from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name, tool_table
+from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name
 
+from .. import worktree
 from ..repos.credentials import TOKENS
 
 MAX_STEPS = 100
@@ -71,7 +72,7 @@ class Step(BaseModel):
 
 def load(folder: Path, root: Path, only: Sequence[str] = ()) -> list[Step]:
     """From the settings in `folder`, in their order. Paths to grant are taken from `root`."""
-    tables = tool_table(folder, "kpool").get("pipeline")
+    tables = worktree.settings(folder).get("pipeline")
     if not (isinstance(tables, dict) and 0 < len(tables) <= MAX_STEPS):
         raise InvalidRequest(
             f"{root / 'pyproject.toml'} has no pipeline of 1 to {MAX_STEPS} steps; "

@@ -12,13 +12,12 @@ from kernel_pool.sdk import did_you_mean, require_extra, run_async
 from kernel_pool.sdk.project import cores, defaults_for
 
 from .. import texts
-from ..changes.copies import Copy
-from ..changes.draft import StrPath
 from ..changes.modification import Level
 from ..changes.workspace import Workspace
 from ..model import Model, required
 from ..verifier import Verifier
 from ..versions.schema import root_for
+from ..worktree import Snapshot, StrPath
 from .evolving import Bounds, Problem, Run
 from .program import Program
 from .results import Evolution
@@ -108,7 +107,7 @@ def _searched(
     runs = Runs(workspace._history.database)
     layout, granted = problem.layout, policy or (pool and pool.policy) or Policy()
     with (
-        Copy(layout.top).on_the_host(granted=granted.read + granted.write) as top,
+        Snapshot(layout.top).on_the_host(policy=granted) as top,
         contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen,
     ):
         return run_async(

@@ -7,12 +7,10 @@ import tomlkit
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pydantic import BaseModel
 from tomlkit import TOMLDocument
 from tomlkit.exceptions import TOMLKitError
 
-from kernel_pool import InvalidRequest, KernelStartError
-from kernel_pool.runner import probes
+from kernel_pool import InvalidRequest, KernelStartError, sdk
 from kernel_pool.sdk.project import is_by_name
 
 from ..changes.draft import Draft
@@ -21,10 +19,10 @@ from .declared import LINE, lists_in, requirement
 
 _PYPROJECT, _TEXT = "pyproject.toml", "requirements.txt"
 _FOR_TESTS = ("", "test", "tests", "testing")
-_VERSION = (
-    "{{'version': next((each.version for each in __import__('importlib.metadata').metadata"
-    ".distributions(name={!r})), None)}}"
-)
+_PRINT_VERSION = """
+from importlib.metadata import distributions
+print(next((each.version for each in distributions(name={!r})), ""))
+"""
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,6 @@ class Edited:
     description: str
     packages: list[str]
     """What the tests must be run with."""
-
-
-class _Installed(BaseModel):
-    version: str | None
 
 
 def checked(text: object) -> Requirement:
@@ -50,9 +44,11 @@ async def newest(name: str, verifier: Verifier) -> str:
     async def installed(*packages: str) -> str | None:
         policy = verifier.policy.model_copy(update={"packages": packages})
         async with verifier.pool.session(policy=policy) as session:
-            found = (await probes.ask(session, _VERSION.format(name), _Installed)).version
+            result = await sdk.run_hidden(session, _PRINT_VERSION.format(name))
+        if not result.ok:
+            raise sdk.NoAnswer(f"cannot find the version of {name}: {result.message}")
         try:
-            return found and Version(found).public
+            return Version(result.stdout).public
         except InvalidVersion:
             return None
 

@@ -10,10 +10,10 @@ from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk.project import PathPatterns
 
 from .. import worktree
-from ..changes.draft import StrPath
 from ..changes.modification import Level, Modification, Scope
 from ..changes.workspace import Workspace
 from ..verifier import with_verifier
+from ..worktree import StrPath
 from . import commits, credentials, describing, large_files
 from .credentials import Credential
 from .describing import Description

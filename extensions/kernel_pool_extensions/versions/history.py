@@ -15,10 +15,10 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from kernel_pool import InvalidRequest
+from kernel_pool.sdk import File
 
 from .. import worktree
 from ..database import Damaged
-from ..worktree import File
 from . import schema
 from .journal import Changed, Journal, Writes
 from .schema import ABSENT, Mark

@@ -14,10 +14,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from kernel_pool import InvalidRequest, KernelPoolError
+from kernel_pool.sdk import File
 
 from .. import worktree
 from ..database import Database
-from ..worktree import File
 from . import schema
 
 PATIENCE = 60  # seconds, for another process's writes

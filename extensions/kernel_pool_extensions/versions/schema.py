@@ -5,10 +5,10 @@ import os
 import sqlite3
 from pathlib import Path
 
+from kernel_pool.sdk import File
 from kernel_pool.sdk.project import data_folder
 
 from ..database import Damaged, Database, Format
-from ..worktree import File
 
 MIGRATIONS: list[tuple[str, ...]] = [
     (
