@@ -1,4 +1,4 @@
-"""A SQLite file of ours: its versions, its transactions, and what its errors mean."""
+"""One of kpool's SQLite files: its migrations, its transactions, and what its errors mean."""
 
 import contextlib
 import sqlite3
@@ -16,15 +16,15 @@ class Format:
     mark: bytes
     """Four letters, for SQLite's `application_id`."""
     migrations: Sequence[Sequence[str]]
-    """Each takes a file to the next version. Add one at the end, and never change the others."""
+    """Each brings a file to the next version. Add one at the end, and never change the others."""
     name: str
     contents: str
     elsewhere: str
-    """What to set, to keep it in another place."""
+    """The setting that keeps the file elsewhere, for error messages."""
 
 
 class Damaged(Exception):
-    """A row holds what we never write."""
+    """The file holds something that kpool would never have written."""
 
 
 class Database:
@@ -36,7 +36,7 @@ class Database:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        """It makes no file. One that is missing or empty reads as a new one."""
+        """A transaction for reading. A missing file reads as an empty one, and is not created."""
         with self._explained():
             if self._exists():
                 with self._connection("rw") as connection:
@@ -78,7 +78,7 @@ class Database:
 
     @contextlib.contextmanager
     def _connection(self, mode: str) -> Iterator[sqlite3.Connection]:
-        """What is not committed is rolled back as it closes."""
+        """A new connection. Closing it rolls back what was not committed."""
         address = f"{self.path.as_uri()}?mode={mode}"
         opened = sqlite3.connect(address, PATIENCE, isolation_level=None, uri=True)
         with contextlib.closing(opened) as connection:

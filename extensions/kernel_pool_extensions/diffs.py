@@ -13,12 +13,12 @@ _SMALL = 40_000  # pairs of items, up to which difflib's quadratic time does not
 
 
 def lines_of(text: str) -> list[str]:
-    """With their ends. A form feed or U+2028 ends no line of a program."""
+    """The lines, with their ends. Unlike `splitlines`, it does not split at a form feed."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
 def unified(before: str, after: str, name: str, old: str = "", new: str = "") -> str:
-    """`old` and `new` replace the names in its heading."""
+    """A unified diff of the file `name`. `old` and `new` replace the names in its heading."""
     a, b, lines = lines_of(before), lines_of(after), []
     for group in _Matcher(a, b).get_grouped_opcodes(3) if a != b else ():
         first, last = group[0], group[-1]
@@ -34,7 +34,7 @@ def unified(before: str, after: str, name: str, old: str = "", new: str = "") ->
 
 
 def differences(old: Sequence[str], new: Sequence[str]) -> list[Span]:
-    """In about linear time, however long they are."""
+    """The spans in which two sequences differ. It takes about linear time."""
     return [each[1:] for each in _Matcher(old, new).get_opcodes() if each[0] != "equal"]
 
 
@@ -65,7 +65,7 @@ class _Matcher(difflib.SequenceMatcher[str]):
     def _match(
         self, i1: int, i2: int, j1: int, j2: int, pairs: list[tuple[int, int]]
     ) -> Iterator[Span]:
-        """Adds to `pairs`, and yields the gaps that are left."""
+        """Add the span's matching items to `pairs`, and yield the gaps that are left."""
         old, new = self._old, self._new
         while i1 < i2 and j1 < j2 and old[i1] == new[j1]:
             pairs.append((i1, j1))

@@ -49,7 +49,7 @@ def settings(root: Path) -> Mapping[str, Any]:
 
 
 def name_in(root: Path, path: StrPath) -> str:
-    """A relative path is taken from the root. The name is that of the file that it leads to."""
+    """The project's name for the file that a path leads to. A relative path starts at `root`."""
     if not isinstance(path, str | os.PathLike) or not re.fullmatch(r"[^\0-\x1f]+", str(path)):
         raise InvalidRequest(f"{path!r:.200} is not a file's name; give one")
     try:
@@ -71,14 +71,14 @@ def read(root: Path, name: str, limit: int = MAX_SIZE) -> File | None:
     except OSError as error:
         if error.errno == errno.ENOENT:
             return None
-        raise InvalidRequest(f"cannot read {name}: {error.strerror}; mend that first") from None
+        raise InvalidRequest(f"cannot read {name}: {error.strerror}; fix that first") from None
     if len(data) > limit:
         raise InvalidRequest(f"{name} is over {limit >> 20} MB; change it with another tool")
     return File(data, mode)
 
 
 def write(root: Path, name: str, file: File | None) -> None:
-    """At once or not at all. None removes it. Raises OSError."""
+    """Write a file atomically, or remove it if `file` is None. Raises OSError."""
     path = root / name
     if file is None:
         remove_file(path)
@@ -91,15 +91,16 @@ def write(root: Path, name: str, file: File | None) -> None:
 
 
 def new_mode(executable: bool = False) -> int:
-    """That of a new file, under the umask, which cannot be asked for without a race."""
+    """The mode of a new file. The umask is read from /proc, as `os.umask` is not thread-safe."""
     status = Path("/proc/self/status")
     found = re.search(r"Umask:\s*(\d+)", status.read_text()) if status.exists() else None
     return (0o777 if executable else 0o666) & ~int(found[1] if found else "022", 8)
 
 
 def names(root: Path, despite: tuple[str, ...] = ()) -> list[str]:
-    """Of files and links, sorted. Environments and what git ignores are left out, but for files
-    with an ending in `despite`.
+    """The sorted names of the project's files and links.
+
+    Environments and what git ignores are left out, except for files with an ending in `despite`.
     """
     if Path.home().resolve().is_relative_to(root):
         raise InvalidRequest(f"{root} holds a home folder; move the code to a folder of its own")

@@ -28,13 +28,13 @@ class Draft:
         return worktree.name_in(self.root, path)
 
     def file(self, name: str) -> File | None:
-        """It is read once, so a later change to it is noticed when this is applied."""
+        """The file with the edits so far. The disk is read once, so a later change is noticed."""
         if name not in self._before:
             self._before[name] = self._after[name] = worktree.read(self.root, name)
         return self._after[name]
 
     def text(self, name: str) -> str:
-        """With plain line ends."""
+        """The file's text with the edits so far, and with LF for every line end."""
         if (file := self.file(name)) is None:
             raise InvalidRequest(f"{name} does not exist in {self.root}; correct its name")
         return plain(Saved.of(file.data, name).text)
@@ -64,7 +64,7 @@ class Draft:
                 raise InvalidRequest(f"{name} needs text or bytes; None deletes a file that exists")
 
     def put_lines(self, edits: Iterable[LineEdit]) -> None:
-        """Each replaces the lines from its first to its last, as they are numbered now."""
+        """Replace ranges of lines. All their numbers refer to the files before this call."""
         by_file: dict[str, list[tuple[int, int, str]]] = {}
         for edit in edits:
             if not isinstance(edit, tuple | list) or [*map(type, edit[1:])] != [int, int, str]:
@@ -77,9 +77,9 @@ class Draft:
         pairs = sorted(self._after.items())
         found = [Change(n, self._before[n], new) for n, new in pairs if new != self._before[n]]
         if not found:
-            raise InvalidRequest("that changes nothing; perhaps it has been applied already")
+            raise InvalidRequest("the edit changes nothing; perhaps it has been applied already")
         if len(found) > MAX_FILES:
-            raise InvalidRequest(f"that changes over {MAX_FILES:,} files; split it")
+            raise InvalidRequest(f"the edit changes over {MAX_FILES:,} files; split it")
         for each in (e for e in found if e.after and len(e.after.data) > worktree.MAX_SIZE):
             raise InvalidRequest(
                 f"{each.path} would be over {worktree.MAX_SIZE >> 20} MB; split it"

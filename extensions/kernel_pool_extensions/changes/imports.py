@@ -39,7 +39,10 @@ class Module:
 
 
 def as_imported(old: Module, new: Module, code: str) -> tuple[Module, Module]:
-    """A package with no `__init__.py` shows only in how the `code` names its modules."""
+    """Correct both modules' dotted names to those that `code` imports them by.
+
+    Only the code can show that a folder with no `__init__.py` is a package.
+    """
     parts = old.place.parts
     for start in range(len(parts) - old.dotted.count(".") - 1):
         if re.search(rf"\b(from|import) +{re.escape(dotted := '.'.join(parts[start:]))}\b", code):
@@ -50,7 +53,7 @@ def as_imported(old: Module, new: Module, code: str) -> tuple[Module, Module]:
 
 
 def exporting(code: str, old: str, new: str) -> str:
-    """With the new name in `__all__`, if the old one has gone from the module."""
+    """Rename `old` in the module's `__all__`, unless the module still defines it."""
     source = Source(code)
     nodes = [*ast.walk(source.tree)]
     if any(old in (getattr(each, "name", None), getattr(each, "asname", None)) for each in nodes):
@@ -62,7 +65,7 @@ def exporting(code: str, old: str, new: str) -> str:
 
 
 def redirected(code: str, importer: PurePosixPath, name: str, old: Module, new: Module) -> str:
-    """Each `from old import name` takes it from `new`."""
+    """Make each `from old import name` take the name from `new`."""
     source = Source(code)
     for node in reversed(source.statements):
         if isinstance(node, ast.ImportFrom) and old.is_meant(node, importer):
@@ -73,8 +76,9 @@ def redirected(code: str, importer: PurePosixPath, name: str, old: Module, new: 
 
 
 def left_behind(code: str, name: str, old: Module, new: Module) -> tuple[str, bool]:
-    """The module without the definition and the imports that only that used, and whether it has
-    had to import it.
+    """Remove a definition from its old module, with the imports that only it used.
+
+    Returns the code, and whether that now has to import the definition.
     """
     node = next(each for each in Source(code).tree.body if name in _bound(each))
     source = Source(code := _cut(code, node))
@@ -93,13 +97,13 @@ def left_behind(code: str, name: str, old: Module, new: Module) -> tuple[str, bo
 
 
 def imports_from(code: str, importer: PurePosixPath, module: Module) -> list[str]:
-    """The names that it takes from the module as it loads."""
+    """The names that `code` imports from the module at its top level."""
     nodes = (each for each in Source(code).tree.body if isinstance(each, ast.ImportFrom))
     return [alias.name for node in nodes if module.is_meant(node, importer) for alias in node.names]
 
 
 def _cut(code: str, node: ast.stmt) -> str:
-    """With the comments above it and the blank lines below, as rope takes it."""
+    """Remove a definition with the comments above it and the blank lines below, as rope does."""
     lines = code.split("\n")
     first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))) - 1
     last = node.end_lineno or node.lineno
@@ -112,7 +116,10 @@ def _cut(code: str, node: ast.stmt) -> str:
 
 
 def _without(source: Source, code: str, node: _Import, gone: list[ast.alias], then: str) -> str:
-    """`code` is the source's own up to the end of the statement."""
+    """Take the names `gone` out of an import, and put the statement `then` before it.
+
+    `code` must equal the source's up to the end of that import.
+    """
     start, end = source.span(node)
     indent = source.before(node)
     if len(gone) == len(node.names):
@@ -137,13 +144,13 @@ def _bound(node: ast.stmt) -> list[object]:
 
 
 def _used(tree: ast.AST) -> set[object]:
-    """Also in a string, as in `__all__` or an annotation."""
+    """The names that the code uses. Strings count too, for `__all__` and annotations."""
     nodes = [*ast.walk(tree)]
     names = {each.id for each in nodes if isinstance(each, ast.Name)}
     return {*names, *(each.value for each in nodes if isinstance(each, ast.Constant))}
 
 
 def _top(code: str) -> int:
-    """Below a program's first comments."""
+    """The offset after the comments at the top of the code."""
     found = re.match(r"(#.*\n)*", code)
     return found.end() if found else 0

@@ -1,10 +1,12 @@
-"""A change to some files, with what it may touch and how well it must be checked."""
+"""A proposed change to some files: what it may touch, how it is checked, and where it is kept."""
 
 import os
 import re
+import sqlite3
+import time
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -15,9 +17,11 @@ from kernel_pool.sdk import File, first_problem
 from kernel_pool.sdk.project import PathPatterns
 from kernel_pool.sdk.text import read_text
 
+from ..database import Damaged, Database
 from ..diffs import unified
 from ..texts import Saved
-from ..verifier.verdicts import Evidence, Verdict
+from ..verifier import Evidence, Verdict
+from ..versions import schema
 
 Kind = Literal["edit", "add", "delete", "chmod"]
 Level = Literal["low", "medium", "high"]
@@ -39,8 +43,10 @@ _READ_BY = {
     "deno": "deno.json deno.jsonc",
 }
 
+_KEPT_PROPOSALS = 50
 
-class _Checked(BaseModel):
+
+class _Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     def __init__(self, **given: Any) -> None:
@@ -59,14 +65,14 @@ class _Checked(BaseModel):
         return tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in many)
 
 
-class Scope(_Checked):
+class Scope(_Options):
     """What a modification may do."""
 
     paths: Sequence[str] = ()
     """Patterns as in a .gitignore. With none, any file of the project."""
     kinds: Sequence[Kind] = get_args(Kind)
     allow_tests: bool = False
-    """It may change the tests that judge it."""
+    """Whether it may change the tests that judge it."""
     ignore: Sequence[str] = ()
     """Rules of the analysis that are not held against it."""
 
@@ -74,7 +80,7 @@ class Scope(_Checked):
         return not self.paths or PathPatterns(self.paths).covers(Path(name))
 
 
-class Terms(_Checked):
+class Terms(_Options):
     """How a modification is judged."""
 
     scope: Scope = Scope()
@@ -83,9 +89,9 @@ class Terms(_Checked):
     """pytest's arguments."""
     test_command: str | None = None
     protected: dict[str, str] = {}
-    """Files that have judged it besides the tests, such as an evaluator, with their digests."""
+    """The digests of other files that judged it, such as an evaluator. It cannot change them."""
     packages: tuple[str, ...] = ()
-    """To install for the tests. Then it is they that are on trial, and some test must pass."""
+    """Packages to install for the tests. If there are any, at least one test must pass."""
 
     def but(self, **given: Any) -> Self:
         return type(self)(**dict(self) | {k: v for k, v in given.items() if v is not None})
@@ -107,7 +113,7 @@ class Change:
 
     @property
     def texts(self) -> tuple[str, str]:
-        """Raises InvalidRequest if either side is not text."""
+        """The text before and after. Raises InvalidRequest if either is not text."""
         old, new = (
             Saved.of(f.data, self.path).text if f else "" for f in (self.before, self.after)
         )
@@ -137,9 +143,9 @@ class Modification:
     _changes: tuple[Change, ...]
     _terms: Terms
     _evidence: tuple[Evidence, ...] = ()
-    """What its maker has seen already."""
+    """Evidence from whatever proposed it, such as the scores of a search."""
     verdict: Verdict | None = None
-    """That of its last validation, if it came from `Workspace.proposal`."""
+    """The verdict of its last validation, if it came from `Workspace.proposal`."""
 
     @property
     def files(self) -> list[str]:
@@ -166,7 +172,7 @@ class Modification:
 
 
 def is_test(name: str, terms: Terms | None = None) -> bool:
-    """By its name, or since the tests' arguments or command name it."""
+    """Whether a file is part of the tests: by its name, or because the terms mention it."""
     command = re.findall(r"""[^\s;&|<>()'"=]+""", terms.test_command or "") if terms else []
     words = [*(terms.tests if terms else ()), *command]
     words += [each for word in command for each in _READ_BY.get(word, "").split()]
@@ -190,11 +196,11 @@ def _faults(change: Change, terms: Terms) -> Iterator[str]:
     elif not scope.allow_tests:
         if is_test(name, terms) or _AROUND_TESTS.search(name.lower()):
             yield f"{name} is part of the tests that judge it (--allow-tests)"
-        elif _judging(name, change.before) != _judging(name, change.after):
+        elif _judging_settings(name, change.before) != _judging_settings(name, change.after):
             yield f"it changes the settings in {name} that judge it (--allow-tests)"
 
 
-def _judging(name: str, file: File | None) -> object:
+def _judging_settings(name: str, file: File | None) -> object:
     text = read_text(file.data, errors="replace", keep_ends=True) if file else ""
     if Path(name).name == "setup.cfg":
         return re.findall(r"(?ms)^\[tool:pytest\].*?(?=^\[|\Z)", text)
@@ -209,3 +215,89 @@ def _judging(name: str, file: File | None) -> object:
 
 def git_mode(file: File | None) -> str:
     return "100755" if file and file.mode & 0o100 else "100644"
+
+
+class _Stored(BaseModel):
+    description: str
+    terms: Terms
+    evidence: tuple[Evidence, ...]
+
+
+class Proposals:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, proposed: Modification) -> Modification:
+        """Store a new modification, and return it with its number."""
+        about = _Stored(
+            description=proposed.description, terms=proposed._terms, evidence=proposed._evidence
+        )
+        with self._database.writing() as connection:
+            row = (time.time(), about.model_dump_json())
+            number = connection.execute(
+                "INSERT INTO proposals (created, about) VALUES (?, ?)", row
+            ).lastrowid
+            assert number
+            for each in proposed._changes:
+                marks = (
+                    *schema.store(connection, each.before),
+                    *schema.store(connection, each.after),
+                )
+                connection.execute(
+                    "INSERT INTO proposed VALUES (?, ?, ?, ?, ?, ?)", (number, each.path, *marks)
+                )
+            if connection.execute(
+                "DELETE FROM proposals WHERE id <= ?", (number - _KEPT_PROPOSALS,)
+            ).rowcount:
+                schema.drop_unused(connection)
+        return replace(proposed, id=number)
+
+    def get(self, number: int | None) -> Modification:
+        """The modification with this number, or the latest if that is None."""
+        if not (number is None or (type(number) is int and 0 < number < 1 << 62)):
+            raise InvalidRequest(f"{number!r:.80} is not a modification; give one, or its number")
+        with self._database.reading() as connection:
+            row = connection.execute(
+                "SELECT * FROM proposals WHERE :id IS NULL OR id = :id ORDER BY id DESC",
+                {"id": number},
+            ).fetchone()
+            if row is None:
+                raise InvalidRequest(
+                    f"there is no modification {number or 'yet'} in this project; propose one"
+                )
+            try:
+                about = _Stored.model_validate_json(row["about"])
+                verdict = row["verdict"] and Verdict.model_validate_json(row["verdict"])
+            except ValidationError:
+                raise Damaged(f"modification {row['id']} cannot be read") from None
+            changes = _stored_changes(connection, row["id"])
+        return Modification(
+            row["id"], about.description, changes, about.terms, about.evidence, verdict
+        )
+
+    def passing_verdict(self, number: int, key: str) -> Verdict | None:
+        """The stored verdict, if it passed and was made on the files and terms of this `key`."""
+        with self._database.reading() as connection:
+            query = "SELECT verdict FROM proposals WHERE id = ? AND verdict_for = ?"
+            is_known = connection.execute(query, (number, key)).fetchone()
+        found = self.get(number).verdict if is_known else None
+        return found if found and found.ok else None
+
+    def save_verdict(self, number: int, key: str, verdict: Verdict) -> None:
+        with self._database.writing() as connection:
+            connection.execute(
+                "UPDATE proposals SET verdict = ?, verdict_for = ? WHERE id = ?",
+                (verdict.model_dump_json(), key, number),
+            )
+
+
+def _stored_changes(connection: sqlite3.Connection, number: int) -> tuple[Change, ...]:
+    query = "SELECT * FROM proposed WHERE proposal = ? ORDER BY path"
+    return tuple(
+        Change(
+            name,
+            schema.load(connection, name, (old, old_mode)),
+            schema.load(connection, name, (new, new_mode)),
+        )
+        for _, name, old, old_mode, new, new_mode in connection.execute(query, (number,)).fetchall()
+    )

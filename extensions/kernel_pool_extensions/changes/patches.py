@@ -96,14 +96,17 @@ def _exactly(draft: Draft, name: str, patch: PatchedFile) -> bool:
 
 
 def _read(line: str) -> str:
-    """One that is not UTF-8 is from a file in an older encoding."""
+    """Decode a line of the diff as UTF-8, or else leave it as Latin-1."""
     with contextlib.suppress(UnicodeError):
         line = line.encode(_BYTES).decode()
     return plain(line)
 
 
 def _names(draft: Draft, patch: PatchedFile) -> tuple[str | None, str | None]:
-    """Before and after. Only git says that a file is renamed: `diff -u` names any two files."""
+    """The file's names before and after, with None where it does not exist.
+
+    Only git's diffs can rename a file, since `diff -u` compares any two files.
+    """
     old, new = (_unquoted(each) for each in (patch.source_file, patch.target_file))
     named, about = [each for each in (old, new) if each != _NOWHERE], str(patch.patch_info)
     if not all(named) or not named:
@@ -119,7 +122,7 @@ def _names(draft: Draft, patch: PatchedFile) -> tuple[str | None, str | None]:
 
 
 def _stripped(named: list[str]) -> list[str]:
-    """Without the folders that tell the two trees apart, such as `a/` and `b/`."""
+    """The names without the folders that tell the two trees apart, such as `a/` and `b/`."""
     tops, _, rests = zip(*(each.partition("/") for each in named), strict=True)
     if len(named) == 2:
         return [*rests] if all(rests) and rests[0] == rests[1] and tops[0] != tops[1] else named
@@ -127,7 +130,7 @@ def _stripped(named: list[str]) -> list[str]:
 
 
 def _meant(draft: Draft, start: Path, named: list[str]) -> str:
-    """Of two names, the one that exists."""
+    """The first of the diff's names that exists in the project, or else the new name."""
     paths = (folder / each for folder in (start, draft.root) for each in named[::-1])
     there = (each for each in paths if each.is_file() and each.resolve().is_relative_to(draft.root))
     return draft.name(next(there, start / named[-1] if start != draft.root else named[-1]))
@@ -168,7 +171,7 @@ def _sides(hunk: Hunk, read: Callable[[str], str]) -> tuple[list[str], list[str]
 
 
 def _find(lines: list[str], old: list[str], near: int, least: int) -> int | None:
-    """The nearest place."""
+    """The index nearest to `near`, and at least `least`, at which the lines `old` occur."""
     if lines[near : near + len(old)] == old and least <= near <= len(lines):
         return near
     places = [at for at in range(least, len(lines)) if old and lines[at] == old[0]]

@@ -7,7 +7,7 @@ import keyword
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,6 +20,7 @@ from rope.refactor.rename import Rename
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import File, did_you_mean, private_folder
+from kernel_pool.sdk.project import MAX_NOTEBOOK_SIZE, parse_notebook
 
 from .. import worktree
 from ..comments import comments
@@ -34,9 +35,14 @@ _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _CODING = re.compile(r"\A((?:.*\n)??[ \t\f]*#.*?cod)(ing[:=])")
 _HIDDEN = "\u2060"
 
+_STALE_NAME = "stale-name"  # the rule that `--ignore` names
+_SHOWN = 3
+_BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "object")  # the last is of `mock.patch`
+_SETTINGS = (".toml", ".cfg", ".ini", ".yaml", ".yml")
 
-def edit(draft: Draft, way: str, given: object) -> str:
-    """Renames, extracts or moves in the draft, and gives a description of that."""
+
+def edit(draft: Draft, way: str, given: object, ignore: Sequence[str]) -> str:
+    """Rename, extract or move in the draft, and return a description of that."""
     work, form, said = {
         "rename": (_rename, "path old new", "Rename {1} to {2}"),
         "extract": (_extract, "path first last name", "Extract {3} from {0}"),
@@ -45,6 +51,8 @@ def edit(draft: Draft, way: str, given: object) -> str:
     if not isinstance(given, tuple | list) or len(given) != len(form.split()):
         raise InvalidRequest(f"{way} should be ({form.replace(' ', ', ')})")
     work(draft, *given)
+    if way != "extract" and _STALE_NAME not in ignore:
+        _refuse_stale_uses(draft, draft.name(given[0]), given[1])
     return said.format(*(draft.name(each) if str(each).endswith(".py") else each for each in given))
 
 
@@ -67,7 +75,7 @@ def _rename(draft: Draft, path: StrPath, old: str, new: str) -> None:
 
 
 def _is_meant(project: Any, method: str, use: Any) -> bool:
-    """For a use on an object whose class rope cannot tell."""
+    """Whether to rename a use of the method on an object whose class rope cannot tell."""
     files = project.get_python_files()
     defined = sum(len(re.findall(rf"\bdef {method}\b|\.{method} *=[^=]", e.read())) for e in files)
     if defined > 1 or any(hasattr(each, method) for each in (str, list, dict, set, int, Path)):
@@ -93,7 +101,7 @@ def _extract(draft: Draft, path: StrPath, first: int, last: int, function: str) 
 
 
 def _check_extractable(source: Source, first: int, last: int) -> None:
-    """rope passes values in and out, which is not the same where they change on the way."""
+    """Refuse lines whose meaning would change if rope passed their variables in and out."""
     inside = [each for each in source.statements if first <= each.lineno <= last]
     around = [*source.ancestors(inside[0])] if inside else []
     names = [node for each in inside for node in ast.walk(each) if isinstance(node, ast.Name)]
@@ -111,7 +119,7 @@ def _shared_with_closures(around: list[ast.AST]) -> set[str]:
 
 
 def _move(draft: Draft, path: StrPath, function: str, to: StrPath) -> None:
-    """The module that it moves `to` is made if need be."""
+    """Move a top-level function or class to the module `to`, which is made if it is missing."""
     name, target = _module(draft, path), _module(draft, to, may_be_new=True)
     if name == target or "." in str(function):
         raise InvalidRequest("a top-level function or class moves to another module; name both")
@@ -158,7 +166,10 @@ def _module(draft: Draft, path: StrPath, may_be_new: bool = False) -> str:
 
 @contextlib.contextmanager
 def _project(draft: Draft, word: str | None, *named: str) -> Iterator[Any]:
-    """What is done to it goes into the draft. Modules that lack the `word` are there, but empty."""
+    """A rope project on a temporary copy, whose changes go into the draft after the block.
+
+    For speed, modules that do not mention `word` are empty in it.
+    """
     listed = worktree.regular_files(draft.root) if word else []
     texts = {name: _text(draft, name, word or "") for name in listed if name.endswith(".py")}
     texts |= {name: draft.text(name) for name in named}
@@ -174,20 +185,22 @@ def _project(draft: Draft, word: str | None, *named: str) -> Iterator[Any]:
         for side in (texts, after)
     )
     for lost in old - new:
-        raise InvalidRequest(f"that would lose the comment {lost[:60]!r}; put it on its own line")
+        raise InvalidRequest(
+            f"the edit would lose the comment {lost[:60]!r}; put it on its own line"
+        )
     for name in changed:
         draft.put_text(name, after[name])
 
 
 def _text(draft: Draft, name: str, word: str) -> str:
-    """Those that pass a name on with `import *` are needed too."""
+    """A module's text if it mentions `word` or may pass it on with `import *`, else nothing."""
     file = worktree.read(draft.root, name)
     is_needed = file and (word.encode() in file.data or b"import *" in file.data)
     return draft.text(name) if is_needed else ""
 
 
 def _opened(top: Path, texts: dict[str, str]) -> Any:
-    """With no folder of its own, rope reads no `config.py`, which it would run."""
+    """Open a rope project without rope's own folder, whose `config.py` it would run."""
     packages = {Path(name).parent for name in texts if name.endswith("/__init__.py")}
     roots = {str(each.parent) for each in packages if each.parent not in packages}
     settings = {
@@ -212,7 +225,7 @@ def _explained() -> Iterator[None]:
             yield
     except (RopeError, SyntaxError, RecursionError) as error:
         raise InvalidRequest(
-            f"that cannot be done: {error!s:.300}; mend that, or use a diff"
+            f"the refactoring cannot be done: {error!s:.300}; fix that, or use a diff"
         ) from None
 
 
@@ -246,3 +259,67 @@ def _check_free(new: str, code: str, name: str) -> None:
     nodes = (n for n in ast.walk(Source(code).tree) if not isinstance(n, ast.keyword))
     if any(getattr(node, field, None) == new for node in nodes for field in fields):
         raise InvalidRequest(f"{name} uses the name {new} already; choose another")
+
+
+def _refuse_stale_uses(draft: Draft, module: str, dotted: str) -> None:
+    """Refuse the draft's edit if a notebook, a string or a setting still uses the old name.
+
+    `dotted` is that name in the file `module`.
+    """
+    if places := [*_stale_uses(draft, PurePosixPath(module), dotted)]:
+        listed = ", ".join(places[:_SHOWN]) + " and more" * bool(places[_SHOWN:])
+        raise InvalidRequest(
+            f"{listed} would still use {dotted}, where this edit cannot follow it; give a diff "
+            f"that changes those too, or add --ignore {_STALE_NAME} and change them yourself"
+        )
+
+
+def _stale_uses(draft: Draft, module: PurePosixPath, dotted: str) -> Iterator[str]:
+    stem = module.parent.name if module.stem == "__init__" else module.stem
+    word = dotted.rpartition(".")[2]
+    # A package may pass the name on, so any of the folders above can stand for the module.
+    homes = "|".join(map(re.escape, {stem, *module.parent.parts}))
+    qualified = re.compile(rf"\b(?:{homes})[.:]{re.escape(dotted)}\b")
+    imported = re.compile(rf"(?m)^\s*(?:from|import|%run|%aimport)\s.*\b(?:{homes})\b")
+    for name in worktree.regular_files(draft.root):
+        if not name.endswith((".py", ".ipynb", *_SETTINGS)):
+            continue
+        file = worktree.read(draft.root, name, MAX_NOTEBOOK_SIZE)
+        if not file or word.encode() not in file.data:
+            continue
+        if name.endswith(".ipynb"):
+            yield from _in_notebook(name, file.data, imported, word)
+        elif name.endswith(".py"):
+            text = draft.text(name)
+            is_near = name == str(module) or bool(imported.search(text))
+            yield from (f"{name}:{n}" for n in _in_strings(text, qualified, word * is_near))
+        elif qualified.search(file.data.decode(errors="replace")):
+            yield name
+
+
+def _in_notebook(name: str, data: bytes, imported: re.Pattern[str], word: str) -> Iterator[str]:
+    try:
+        cells = parse_notebook(data)["cells"]
+    except InvalidRequest:  # it does not run as it is
+        return
+    codes = {n: each["source"] for n, each in enumerate(cells, 1) if each["cell_type"] == "code"}
+    if any(map(imported.search, codes.values())):
+        used = re.compile(rf"\b{re.escape(word)}\b")
+        yield from (f"{name}:cell {n}" for n, code in codes.items() if used.search(code))
+
+
+def _in_strings(code: str, qualified: re.Pattern[str], attribute: str) -> Iterator[int]:
+    """The lines with a string such as "shop.prices.tax", or that ask for the attribute by name."""
+    try:
+        tree = ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError):
+        return
+    for node in ast.walk(tree):
+        match node:
+            case ast.Constant(value=str(text)) if " " not in text and qualified.search(text):
+                yield node.lineno
+            case ast.Call(
+                func=ast.Name(id=called) | ast.Attribute(attr=called),
+                args=[_, ast.Constant(value=text), *_],
+            ) if attribute and text == attribute and called in _BY_NAME:
+                yield node.lineno

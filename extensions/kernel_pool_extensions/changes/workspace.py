@@ -18,10 +18,8 @@ from ..verifier.verifying import check_sources
 from ..versions.history import KEEP, History, Version
 from ..versions.journal import Changed
 from ..worktree import Snapshot, StrPath
-from . import stale_names
 from .draft import Draft, LineEdit
-from .modification import Change, Level, Modification, Scope, Terms
-from .proposals import Proposals
+from .modification import Change, Level, Modification, Proposals, Scope, Terms
 
 if TYPE_CHECKING:
     from ..model import Model
@@ -42,8 +40,10 @@ class NotApplied(KernelPoolError):
 
 
 class Workspace:
-    """Paths are taken from `root`. Tests run under `policy`, on the `pool` if one is given.
-    `keep` bounds the number of versions.
+    """A project in which modifications are proposed, validated, applied and undone.
+
+    Paths start at `root`. Tests run under `policy`, on the `pool` if one is given. `keep` bounds
+    the number of versions.
     """
 
     def __init__(
@@ -56,11 +56,11 @@ class Workspace:
     ) -> None:
         self.root = worktree.folder(root)
         check_sources(policy, pool)
-        self._given = policy  # a search has defaults of its own
+        self._given = policy  # `evolve` has other defaults
         self._policy = policy or (None if pool else Policy(**defaults_for(1)))
         self._pool = pool
         self._checks: Mapping[str, Any] = {}
-        """The level and the tests of a command's flags, for all that is proposed here."""
+        """The level and the tests from a command's flags, which override any others."""
         self._history = History(self.root, keep)
         self._proposals = Proposals(self._history.database)
 
@@ -80,8 +80,10 @@ class Workspace:
         test_command: str | None = None,
         model: "Model | None" = None,
     ) -> Modification:
-        """From one of `diff`, `lines`, `files`, `rename`, `extract` and `move`. With none of them,
-        the model is given the `description`.
+        """Record a modification, without checking or applying it.
+
+        Give one of `diff`, `lines`, `files`, `rename`, `extract` and `move`. With none of them, a
+        model makes the change from the `description`.
         """
         ways = {"diff": diff, "lines": lines, "files": files}
         structural = {"rename": rename, "extract": extract, "move": move}
@@ -91,17 +93,15 @@ class Workspace:
         terms = self._terms(scope=scope, level=level, tests=tests, test_command=test_command)
         draft = self._draft()
         if not given:
-            return self._described(description, terms, model)
+            return self._ask_model(description, terms, model)
         [(way, value)] = given.items()
-        said = _drafted(draft, way, value)
-        if way in ("rename", "move") and stale_names.RULE not in terms.scope.ignore:
-            stale_names.refuse_any(draft, draft.name(value[0]), value[1])
-        if way in structural:  # the tests must follow a name, and what they ask stays the same
+        said = _edit(draft, way, value, terms)
+        if way in structural:  # tests must use the new name, but they check the same things
             terms = terms.but(scope=terms.scope.model_copy(update={"allow_tests": True}))
         return self._add(description or said, draft.changes(), terms)
 
     def proposal(self, number: int | None = None) -> Modification:
-        """One that was proposed before, by any process. With no number, the latest."""
+        """A modification that any process has proposed here. With no number, the latest."""
         return self._proposals.get(number)
 
     def validate(
@@ -114,7 +114,7 @@ class Workspace:
     ) -> Verdict:
         """Make the checks of its level, on a copy. The keywords replace its own for this call."""
         given = {"level": level, "tests": tests, "test_command": test_command}
-        return self._verdict(self._found(modification, **given), Snapshot(self.root), again=True)
+        return self._verdict(self._look_up(modification, **given), Snapshot(self.root), again=True)
 
     def apply(
         self,
@@ -131,33 +131,36 @@ class Workspace:
         verdict as text and returns True. Raises `NotApplied`.
         """
         given = {"level": level, "tests": tests, "test_command": test_command}
-        found = self._accepted(self._found(modification, **given), approve, Snapshot(self.root))
+        found = self._accepted(self._look_up(modification, **given), approve, Snapshot(self.root))
         return self._write(found._changes, found.description)
 
     def versions(self) -> list[Version]:
-        """Oldest first."""
+        """The project's versions, oldest first."""
         return self._history.versions()
 
     def rollback(self, to: int | None = None) -> Version:
-        """Undo the current version, or go `to` any other. Gives the one that is now current."""
+        """Undo the current version, or go `to` any other. Returns the one that is now current."""
         return self._history.rollback(to)
 
     def redo(self) -> Version:
         return self._history.redo()
 
-    def _opened(self) -> AbstractContextManager[Pool]:
+    def _open_pool(self) -> AbstractContextManager[Pool]:
         return contextlib.nullcontext(self._pool) if self._pool else Pool(self._policy, warm=0)
 
     def _draft(self) -> Draft:
-        self._history.journal.settle()
+        self._history.journal.recover()
         return Draft(self.root)
 
     def _write(self, changes: Iterable[Change], label: str) -> Version:
-        """As a new version, with no checks."""
+        """Write the changes as a new version, with no checks."""
         return self._history.apply({e.path: (e.before, e.after) for e in changes}, label)
 
     def _terms(self, **given: Any) -> Terms:
-        """Over `[tool.kpool.evolve]`. A project cannot lower the level, or widen a scope."""
+        """The `given` terms, with defaults from `[tool.kpool.evolve]`.
+
+        That table names only the tests, so a project cannot lower the level or widen a scope.
+        """
         table = worktree.settings(self.root).get("evolve", {})
         if not isinstance(table, dict):
             raise InvalidRequest("evolve in [tool.kpool] is not a table; write [tool.kpool.evolve]")
@@ -165,7 +168,7 @@ class Workspace:
         for key in (each for each in table if each not in _SETTINGS):
             hint = did_you_mean(key, _SETTINGS)
             raise InvalidRequest(f"unknown setting {key!r} in [tool.kpool.evolve]{hint}; remove it")
-        return _over(_over(Terms(**table), given), self._checks)
+        return _overridden(_overridden(Terms(**table), given), self._checks)
 
     def _add(
         self, description: str, changes: tuple[Change, ...], terms: Terms, *evidence: Evidence
@@ -173,9 +176,9 @@ class Workspace:
         description = mask(description.strip().encode(errors="replace").decode())
         return self._proposals.add(Modification(0, description, changes, terms, evidence))
 
-    def _described(self, description: str, terms: Terms, model: "Model | None") -> Modification:
+    def _ask_model(self, description: str, terms: Terms, model: "Model | None") -> Modification:
         from ..model import required
-        from .describing import described
+        from .from_model import ask_for_change
         from .validating import validate
 
         chosen = required(model, "a change from a description")
@@ -184,15 +187,19 @@ class Workspace:
             async def judge(changes: tuple[Change, ...]) -> Verdict:
                 return await validate(self.root, changes, terms, verifier)
 
-            return await described(self.root, description, terms, chosen, judge, verifier.secrets)
+            return await ask_for_change(
+                self.root, description, terms, chosen, judge, verifier.secrets
+            )
 
         changes, verdict = with_verifier(work, self._policy, self._pool)
         added = self._add(description, changes, terms)
-        self._proposals.judged(added.id, self._key(added, Snapshot(self.root)), verdict)
+        self._proposals.save_verdict(
+            added.id, self._verdict_key(added, Snapshot(self.root)), verdict
+        )
         return replace(added, verdict=verdict)
 
-    def _found(self, modification: Modification | int | None, **given: Any) -> Modification:
-        """With the `given` terms over its own. Raises if its files are no longer as it saw them."""
+    def _look_up(self, modification: Modification | int | None, **given: Any) -> Modification:
+        """The modification with the `given` terms. Raises if its files have changed since."""
         if not isinstance(modification, Modification):
             modification = self._proposals.get(modification)
         draft = self._draft()
@@ -203,28 +210,30 @@ class Workspace:
                         f"modification {modification.id} is applied already; propose another"
                     )
                 raise Changed(each.path)
-        return replace(modification, _terms=_over(modification._terms, given))
+        return replace(modification, _terms=_overridden(modification._terms, given))
 
     def _verdict(self, found: Modification, original: Snapshot, again: bool = False) -> Verdict:
-        """One that has passed on the same files is reused, unless it is to be made `again`."""
-        from .validating import on_a_copy, without_running
+        """Validate it. Unless `again` is set, a verdict that passed on the same files is reused."""
+        from .validating import check_on_a_copy, check_without_running
 
-        key, verdict = "", without_running(found._changes, found._terms)
+        key, verdict = "", check_without_running(found._changes, found._terms)
         for name, digest in found._terms.protected.items():
             if not (file := worktree.read(self.root, name)) or file.digest != digest:
                 said = f"{name} has changed since it gave the scores; search again"
                 return verdict.plus(Evidence("fitness", False, said))
         if verdict.ok and found.level != "low":
-            key = self._key(found, original)
-            if not again and (known := self._proposals.verdict(found.id, key)):
+            key = self._verdict_key(found, original)
+            if not again and (known := self._proposals.passing_verdict(found.id, key)):
                 return known
-            work = functools.partial(on_a_copy, original.with_files(found._new_files), found._terms)
+            work = functools.partial(
+                check_on_a_copy, original.with_files(found._new_files), found._terms
+            )
             verdict = verdict.plus(*with_verifier(work, self._policy, self._pool))
-        self._proposals.judged(found.id, key, verdict := verdict.plus(*found._evidence))
+        self._proposals.save_verdict(found.id, key, verdict := verdict.plus(*found._evidence))
         return verdict
 
-    def _key(self, found: Modification, original: Snapshot) -> str:
-        """All that a verdict depends on, but for what is installed."""
+    def _verdict_key(self, found: Modification, original: Snapshot) -> str:
+        """A digest of all that a verdict depends on, except for the installed packages."""
         if found.level == "low":
             return ""
         policy = self._policy or (self._pool and self._pool.policy)
@@ -247,15 +256,15 @@ def is_approved(approve: Approve, text: str) -> bool:
     return (approve(text) if callable(approve) else approve) is True
 
 
-def _over(terms: Terms, given: Mapping[str, Any]) -> Terms:
-    """Tests that are named replace a command, as a command replaces them."""
+def _overridden(terms: Terms, given: Mapping[str, Any]) -> Terms:
+    """The terms with the `given` ones in their place. Named tests also replace a command."""
     if given.get("tests") and not given.get("test_command"):
         terms = terms.model_copy(update={"test_command": None})
     return terms.but(**given)
 
 
-def _drafted(draft: Draft, way: str, value: Any) -> str:
-    """Makes the edit in the draft, and gives a description of it."""
+def _edit(draft: Draft, way: str, value: Any, terms: Terms) -> str:
+    """Make the edit in the draft, and return a description of it."""
     if way == "diff":
         from . import patches
 
@@ -267,6 +276,6 @@ def _drafted(draft: Draft, way: str, value: Any) -> str:
     else:
         from . import structure
 
-        return structure.edit(draft, way, value)
+        return structure.edit(draft, way, value, terms.scope.ignore)
     names = [each.path for each in draft.changes()]
     return f"Change {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)

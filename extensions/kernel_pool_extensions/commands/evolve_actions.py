@@ -16,8 +16,7 @@ from ..changes.modification import Scope
 from ..changes.workspace import Workspace
 from ..versions.history import Version
 from . import printing
-from .modifications import about, applied, checklist
-from .projects import path_of, pool_for, root_of, terms_of
+from .projects import about, applied, checklist, path_of, pool_for, root_of, terms_of
 
 _QUIETLY = 5  # seconds between lines of progress in a log
 

@@ -1,4 +1,6 @@
-"""The flags that the commands which change a project share, and the workspace that they name."""
+"""What `kpool evolve`, `repo` and `pipeline` share: flags, the project, and how a change
+is shown.
+"""
 
 import argparse
 import contextlib
@@ -14,11 +16,17 @@ from kernel_pool.sdk.cli import add_monitoring_flags, add_policy_flags
 if TYPE_CHECKING:
     from kernel_pool import Pool
 
+    from ..changes.modification import Modification
+    from ..changes.workspace import Approve, NotApplied, Workspace
+    from ..verifier import Verdict
+
 NEEDS = ("httpx2", "radon", "regex", "rope", "ruff", "tomlkit", "unidiff")
+
+_MARKS = {True: "ok", False: "FAILED", None: "not checked"}
 
 
 def actions_of(parser: argparse.ArgumentParser) -> Callable[..., Callable[..., Any]]:
-    """Gives a function that adds an action, and that gives its `add_argument`."""
+    """Return a function that adds an action to the command, and returns its `add_argument`."""
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
 
     def action(name: str, summary: str, *groups: Callable[[Any], None]) -> Callable[..., Any]:
@@ -66,7 +74,7 @@ def root_of(arguments: argparse.Namespace) -> Path:
 
 
 def path_of(arguments: argparse.Namespace, named: str) -> Path:
-    """From the folder of -C, as for git, or else from the current one."""
+    """An absolute path. A relative one starts at the folder of -C if given, as for git."""
     return Path(os.path.abspath(os.path.join(arguments.project or "", os.path.expanduser(named))))
 
 
@@ -88,7 +96,7 @@ def terms_of(arguments: argparse.Namespace, root: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def pool_for(arguments: argparse.Namespace, root: Path, width: int = 1) -> Iterator["Pool"]:
-    """It starts no process until it is used."""
+    """A pool with the flags' policy. It starts no process until it is used."""
     from kernel_pool import Pool
     from kernel_pool.sdk.cli import load_settings
     from kernel_pool.sdk.project import defaults_for
@@ -96,3 +104,38 @@ def pool_for(arguments: argparse.Namespace, root: Path, width: int = 1) -> Itera
     chosen = load_settings(arguments, root)
     with Pool(chosen.policy(**defaults_for(width)), warm=0, hooks=chosen.hooks) as pool:
         yield pool
+
+
+def about(found: "Modification") -> dict[str, Any]:
+    names = ("id", "description", "files", "diff", "level", "scope", "verdict")
+    return {name: getattr(found, name) for name in names}
+
+
+def checklist(verdict: "Verdict") -> str:
+    lines = (
+        f"{e.kind:9} {_MARKS[e.passed]}{f': {e.detail}' * bool(e.detail)}" for e in verdict.evidence
+    )
+    return "\n".join([*lines, verdict.summary if verdict.ok else "Refused."])
+
+
+def refusal(error: "NotApplied") -> str:
+    """Why a modification was not applied: its checks, and the missing approval if they passed."""
+    return checklist(error.verdict) + f"\n{error}" * error.verdict.ok
+
+
+def applied(
+    space: "Workspace", found: "Modification", approve: "Approve", **terms: Any
+) -> tuple[dict[str, Any], str]:
+    """Try to apply a modification, and return what to print as JSON and as text."""
+    from ..changes.workspace import NotApplied
+    from ..verifier import Verdict
+
+    try:
+        version = space.apply(found, approve=approve, **terms)
+    except NotApplied as error:
+        result = {"applied": False, "version": None, "validation": error.verdict}
+        return result | {"message": str(error)}, f"{refusal(error)}\nNothing is changed."
+    verdict = space.proposal(found.id).verdict or Verdict()
+    message = f"Applied as version {version.id}; `kpool evolve rollback` undoes it."
+    result = {"applied": True, "version": version, "validation": verdict, "message": message}
+    return result, f"{checklist(verdict)}\n{message}"

@@ -6,21 +6,20 @@ from typing import Any
 
 from .. import texts, worktree
 from ..changes.workspace import NotApplied
-from ..repos import credentials
+from ..repos.git import split_credential
 from ..repos.github import PullRequest
 from ..repos.repository import Repository, folder_for
 from . import pipeline, printing
-from .modifications import about, applied, refusal
-from .projects import path_of, pool_for, terms_of
+from .projects import about, applied, path_of, pool_for, refusal, terms_of
 
 Shown = tuple[Any, object]
-"""As JSON, and as text."""
+"""An action's result, as JSON data and as text."""
 
 
 def run(arguments: argparse.Namespace) -> int:
     action = arguments.action
     if action == "clone":
-        to = path_of(arguments, arguments.to or folder_for(credentials.split(arguments.url)[0]))
+        to = path_of(arguments, arguments.to or folder_for(split_credential(arguments.url)[0]))
         made = Repository.clone(arguments.url, to, branch=arguments.branch, depth=arguments.depth)
         printing.either(arguments.json, {"root": str(made.root)}, f"Cloned into {made.root}")
         return 0

@@ -101,7 +101,9 @@ def deliver(
 
 
 def _body(found: Modification, verdict: Verdict, result: PipelineResult, parent: str) -> str:
-    """In fences, where the text of a test or a model can mention nobody and link to nothing."""
+    """The pull request's body. Text is fenced, so that it cannot mention anyone or link
+    anywhere.
+    """
     marks = {True: "passed", False: "failed", None: "not checked"}
     checks = (
         f"{e.kind}: {marks[e.passed]}{f' ({e.detail})' * bool(e.detail)}" for e in verdict.evidence

@@ -1,28 +1,31 @@
-"""Runs the steps in order, until one fails."""
+"""Runs a project's steps in order until one fails, each on its own copy of the project."""
 
 import contextlib
+import functools
 import gzip
 import io
 import os
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from kernel_pool import InvalidRequest
+import kernel_pool_analysis as analysis
+from kernel_pool import AsyncPool, InvalidRequest, Policy
 from kernel_pool.sdk import File, find_secrets, in_thread, mask, secret_variables, secrets_of
-from kernel_pool.sdk.project import replace_file
+from kernel_pool.sdk.project import in_image, replace_file, run_notebooks
 from kernel_pool.sdk.text import one_line
 
+from ..changes import suite
+from ..changes.modification import Terms
 from ..changes.workspace import Approve, Workspace, is_approved
 from ..verifier import Verifier, with_verifier
 from ..worktree import MAX_PROJECT_SIZE, Snapshot, StrPath
 from . import steps
-from .performing import perform
 from .steps import Step
 
 _KEPT_OUTPUT = 20_000
@@ -39,7 +42,7 @@ class StepResult(BaseModel):
     detail: str = ""
     seconds: float = 0
     output: str = ""
-    """Its end, with secrets masked."""
+    """The end of the step's output, with secrets masked."""
     files: list[str] = []
 
     def __str__(self) -> str:
@@ -105,8 +108,8 @@ def _save(files: dict[str, File], folder: Path) -> None:
             raise InvalidRequest(f"cannot save {folder / name}: {error.strerror}") from None
 
 
-def _with_a_secret(files: dict[str, File], secrets: dict[str, str]) -> str | None:
-    """The first that holds one. A large file is searched only for the values as they are."""
+def _file_with_a_secret(files: dict[str, File], secrets: dict[str, str]) -> str | None:
+    """The first file that holds a secret. A large file is searched only for the exact values."""
     given = [each for each in secrets.values() if each.strip()]
     values = [os.fsencode(each.strip()) for each in given]
     for name, file in files.items():
@@ -118,7 +121,7 @@ def _with_a_secret(files: dict[str, File], secrets: dict[str, str]) -> str | Non
 
 
 def _contents(data: bytes) -> Iterator[bytes]:
-    """A file, and what it holds if it is in the format of zip or gzip, as wheels and sdists are."""
+    """The data, and its contents if it is a zip or gzip archive, as wheels and sdists are."""
     yield data
     room = MAX_PROJECT_SIZE
     with contextlib.suppress(Exception):  # a damaged archive raises many kinds
@@ -156,21 +159,17 @@ class Pipeline:
             approve, "\n".join(map(str, results))
         ):
             return PipelineResult(steps=results, approved=False)
-        with self._space._opened() as pool:
+        with self._space._open_pool() as pool:
             for index, step in enumerate(self._steps):
-                here = project.with_files(self.files)
-                results[index] = with_verifier(
-                    lambda v, s=step, c=here, r=results[index]: self._perform(s, c, r, secrets, v),
-                    self._space._policy,
-                    pool,
-                )
+                work = functools.partial(self._result_of, step, project, results[index], secrets)
+                results[index] = with_verifier(work, self._space._policy, pool)
                 if on_step:
                     on_step(results[index])
                 if results[index].status == "failed":
                     break
         return PipelineResult(steps=results)
 
-    async def _perform(
+    async def _result_of(
         self,
         step: Step,
         project: Snapshot,
@@ -184,8 +183,8 @@ class Pipeline:
         policy = step.policy(verifier.policy)
         known = [*secrets.values(), *verifier.secrets, *secrets_of(policy)]
         began = time.monotonic()
-        done = await perform(step, project, verifier.pool, policy)
-        if secrets and (name := await in_thread(_with_a_secret, done.files, secrets)):
+        done = await _run_step(step, project.with_files(self.files), verifier.pool, policy)
+        if secrets and (name := await in_thread(_file_with_a_secret, done.files, secrets)):
             done = replace(done, passed=False, detail=f"its output {name} holds a secret", files={})
         self.files |= done.files
         found = {
@@ -196,3 +195,63 @@ class Pipeline:
             "files": [*map(clean, done.files)],
         }
         return plan.model_copy(update=found)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    passed: bool
+    detail: str
+    output: str = ""
+    files: dict[str, File] = field(default_factory=dict)
+
+
+async def _run_step(step: Step, project: Snapshot, pool: AsyncPool, policy: Policy) -> _Outcome:
+    if step.uses == "review":
+        return await _review(step, project, policy)
+    if step.uses == "notebooks":
+        return await _notebooks(step, project, policy)
+    async with suite.sandboxed(project, pool, policy) as copy:
+        ran = await copy.run(step.run, step.paths)
+        if step.uses == "tests":
+            passed, detail = suite.judge(ran, Terms(tests=step.paths))
+        else:
+            passed, detail = ran.exit_code == 0, ran.problem or f"exit code {ran.exit_code}"
+        try:
+            files = await copy.outputs(step.outputs) if passed else {}
+        except InvalidRequest as error:
+            return _Outcome(False, str(error), ran.output)
+    made = f"it made {len(files)} file{'s' * (len(files) != 1)}"
+    return _Outcome(bool(passed), made if files else detail, ran.output, files)
+
+
+async def _review(step: Step, project: Snapshot, policy: Policy) -> _Outcome:
+    with project.on_the_host() as top:
+        paths = [str(top / each) for each in step.paths or ["."]]
+        try:
+            if in_image(policy):  # which has none of our tools
+                found = await in_thread(analysis.review, paths)
+            else:
+                found = await analysis.review_in_sandbox(paths, [top], policy, python=policy.python)
+        except InvalidRequest as error:
+            return _Outcome(False, _relative_to(top, str(error)))
+    report = found.to_text().replace(f"{top}{os.sep}", "").rstrip()
+    return _Outcome(found.ok, "; ".join(report.split("\n")[-2:]), report)
+
+
+async def _notebooks(step: Step, project: Snapshot, policy: Policy) -> _Outcome:
+    """Run the notebooks as `kpool run` does, but without the user's settings, which could grant
+    more.
+    """
+    with project.on_the_host(policy=policy) as top:
+        (top / ".git").mkdir()  # by this, it is the project of every notebook in it
+        paths = [str(top / each) for each in step.paths or ["."]]
+        try:
+            ran = await run_notebooks(paths, policy, step.secrets)
+        except InvalidRequest as error:
+            return _Outcome(False, _relative_to(top, str(error)))
+    counts = (f"{n} {status.replace('_', ' ')}" for status, n in ran.counts.items() if n)
+    return _Outcome(ran.ok, ", ".join(counts), _relative_to(top, ran.report))
+
+
+def _relative_to(top: Path, said: str) -> str:
+    return said.replace(f"{top}{os.sep}", "").replace(str(top), ".")

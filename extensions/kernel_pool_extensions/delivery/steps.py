@@ -14,13 +14,13 @@ from kernel_pool.sdk import did_you_mean, first_problem
 from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name
 
 from .. import worktree
-from ..repos.credentials import TOKENS
+from ..repos.git import TOKEN_VARIABLES
 
 MAX_STEPS = 100
 _BUILT_IN = ("review", "tests", "notebooks")
 _SPELLINGS = {"with": "packages", "allow_host": "allow_hosts", "secret": "secrets"}
 _LISTS = ("paths", "outputs", "secrets", "packages", "allow_hosts", "read", "write", "env")
-_HOST_ONLY = (*TOKENS, "KPOOL_MODEL_KEY")
+_HOST_ONLY = (*TOKEN_VARIABLES, "KPOOL_MODEL_KEY")
 _GIT_FILES = ("~/.git-credentials", "~/.config/git/credentials", "~/.config/gh")
 _Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
@@ -44,7 +44,7 @@ class Step(BaseModel):
 
     @property
     def grants(self) -> list[str]:
-        """In words. A step that has any needs the user's yes."""
+        """What the step asks to be granted, in words. The user must approve these."""
         named = {
             "the secret": self.secrets,
             "the variable": self.env,
@@ -61,7 +61,7 @@ class Step(BaseModel):
         return self.run or shlex.join([str(self.uses), *self.paths])
 
     def policy(self, base: Policy) -> Policy:
-        """The limits and the environment of `base`, and none of its grants."""
+        """The step's policy. It has the limits and the Python of `base`, but none of its grants."""
         kept = {name: value for name, value in base.env.items() if name in THREAD_COUNTS}
         own = {name: getattr(self, name) for name in ("network", "allow_hosts", "read", "write")}
         own |= {"timeout": self.timeout or base.timeout, "workdir": None}
@@ -71,7 +71,7 @@ class Step(BaseModel):
 
 
 def load(folder: Path, root: Path, only: Sequence[str] = ()) -> list[Step]:
-    """From the settings in `folder`, in their order. Paths to grant are taken from `root`."""
+    """The steps in the pyproject.toml of `folder`, in order. Granted paths start at `root`."""
     tables = worktree.settings(folder).get("pipeline")
     if not (isinstance(tables, dict) and 0 < len(tables) <= MAX_STEPS):
         raise InvalidRequest(
@@ -87,7 +87,7 @@ def load(folder: Path, root: Path, only: Sequence[str] = ()) -> list[Step]:
 
 
 def check_grants(step: Step, root: Path) -> None:
-    """That they can be given, and that git's credentials are not among them."""
+    """Refuse grants that cannot be given, or that would show git's or kpool's credentials."""
     policy = step.policy(Policy())
     check_paths(policy)
     tokens = {os.environ.get(name) for name in _HOST_ONLY} - {None, ""}
@@ -137,7 +137,7 @@ def _spelled(table: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _from_the_root(step: Step, root: Path) -> dict[str, list[str]]:
-    """Links are followed now, so that the user confirms the path that is really granted."""
+    """The step's paths as real ones, so that the user approves what is really granted."""
 
     def real(path: str) -> str:
         return path if "\0" in path else os.path.realpath(root / os.path.expanduser(path))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import mask
 
-from ..changes.replacing import FORM, replacements
+from ..changes.from_model import FORM, replacements
 from ..diffs import differences, lines_of
 from ..edits import Space, nudging
 from ..model import Budget, Model, fenced

@@ -15,7 +15,7 @@ from kernel_pool.sdk.project import is_by_name
 
 from ..changes.draft import Draft
 from ..verifier import Verifier
-from .declared import LINE, lists_in, requirement
+from .describing import LINE, lists_in, requirement
 
 _PYPROJECT, _TEXT = "pyproject.toml", "requirements.txt"
 _FOR_TESTS = ("", "test", "tests", "testing")
@@ -29,7 +29,7 @@ print(next((each.version for each in distributions(name={!r})), ""))
 class Edited:
     description: str
     packages: list[str]
-    """What the tests must be run with."""
+    """The packages to install for the tests."""
 
 
 def checked(text: object) -> Requirement:
@@ -39,7 +39,7 @@ def checked(text: object) -> Requirement:
 
 
 async def newest(name: str, verifier: Verifier) -> str:
-    """Its version in the index, as a sandbox gets it."""
+    """The newest version of a package that a sandbox can install from the index."""
 
     async def installed(*packages: str) -> str | None:
         policy = verifier.policy.model_copy(update={"packages": packages})
@@ -61,7 +61,7 @@ async def newest(name: str, verifier: Verifier) -> str:
 
 
 def edit(draft: Draft, wanted: Requirement, version: str | None, group: str | None) -> Edited:
-    """With a `version`, the requirement gets it in the manner of the one that it replaces."""
+    """Add or replace a requirement in the draft. A `version` is pinned as the old one was."""
     try:
         document = tomlkit.parse(draft.text(_PYPROJECT) if draft.file(_PYPROJECT) else "")
         lists = lists_in(document)
@@ -93,7 +93,7 @@ def edit(draft: Draft, wanted: Requirement, version: str | None, group: str | No
 
 
 def _added(draft: Draft, document: TOMLDocument, text: str, new: str, group: str | None) -> str:
-    """To the document, or else to the text, which it gives back."""
+    """Add a requirement to the document, or else to requirements.txt's text. Returns that text."""
     if group or ("project" in document and not _is_dynamic(document)):
         _list_for(document, group or "").append(new)
         return text
@@ -119,7 +119,9 @@ def _save(draft: Draft, texts: dict[str, str]) -> None:
 
 
 def _spelled(wanted: Requirement, version: str | None, old: Requirement | None) -> str:
-    """The old one's extras and markers stay, unless others are given."""
+    """The new requirement as text. It keeps the old one's extras and markers, unless it has its
+    own.
+    """
     pin = re.match(r"==|~=", str(old.specifier)) if old else None
     versions = f"{pin[0] if pin else '>='}{version}" if version else str(wanted.specifier)
     extras, marker = wanted.extras or (old and old.extras), wanted.marker or (old and old.marker)

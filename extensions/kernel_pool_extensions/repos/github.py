@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from kernel_pool import InvalidRequest, KernelPoolError
 
-from . import credentials
+from .git import without_credentials
 
 HOSTED = "https://api.github.com"
 FIRST_PAUSE, LONGEST_PAUSE, TIMEOUT = 1.0, 60, 30
@@ -31,11 +31,11 @@ class PullRequest(BaseModel):
     number: int
     url: str
     created: bool
-    """False if one was open for the branch already."""
+    """False if the branch had an open pull request already."""
 
 
 def api_address() -> str:
-    """From the user's variables alone. An address in a checkout is never sent the token."""
+    """The API's address. Only the user's variables set it, so a checkout cannot get the token."""
     url = os.environ.get("KPOOL_GITHUB_API") or os.environ.get("GITHUB_API_URL") or HOSTED
     is_local = re.match(r"http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/|$)", url)
     if not (is_local or re.fullmatch(r"https://[\w.-]+(:\d+)?(/[\w./-]*)?", url)):
@@ -44,13 +44,13 @@ def api_address() -> str:
 
 
 def git_origin() -> str:
-    """Of the repositories that go with that API."""
+    """The scheme and host of the git repositories that the API serves."""
     parts = urlsplit(api_address())
     return f"{parts.scheme}://{parts.netloc.removeprefix('api.')}".lower()
 
 
 class GitHub:
-    """Making one sends nothing."""
+    """One repository on GitHub. Nothing is sent until `open` is called."""
 
     def __init__(self, remote: str, name: str | None, token: str | None) -> None:
         self._api, self._token = api_address(), token
@@ -58,7 +58,7 @@ class GitHub:
             host = _REMOTE.match(remote)
             if self._api == HOSTED and not (host and host[1].lower().endswith("github.com")):
                 raise InvalidRequest(
-                    f"{credentials.masked(remote)} is not on github.com; give --github "
+                    f"{without_credentials(remote)} is not on github.com; give --github "
                     "OWNER/NAME, and for a server of your own set KPOOL_GITHUB_API"
                 )
             name = "/".join(re.split(r"[/:\\]", remote.rstrip("/").removesuffix(".git"))[-2:])
@@ -69,14 +69,14 @@ class GitHub:
         self._name = name
 
     def open(self, title: str, body: str, head: str, base: str | None, draft: bool) -> PullRequest:
-        """With no `base`, into the default branch."""
+        """Open a pull request into `base`, or into the default branch if that is None."""
         if not (isinstance(title, str) and title.strip() and isinstance(body, str)):
             raise InvalidRequest("a pull request needs a title, and its body is text; give them")
         if len(body) > _LONGEST_BODY:
             raise InvalidRequest(f"the body is over {_LONGEST_BODY:,} characters; shorten it")
         base = base or str(self._field(self._send("GET", ""), "default_branch"))
         texts = {"title": " ".join(title.split())[:_LONGEST_TITLE], "body": body}
-        texts = {key: credentials.masked(text, self._token) for key, text in texts.items()}
+        texts = {key: without_credentials(text, self._token) for key, text in texts.items()}
         wanted = {**texts, "head": head, "base": base, "draft": bool(draft)}
         reply = self._send("POST", "/pulls", json=wanted)
         # Also the answer to a retry, when the first request did arrive.
@@ -89,7 +89,7 @@ class GitHub:
         try:
             return PullRequest(number=number, url=url, created=is_new)
         except ValidationError:
-            raise self._strange() from None
+            raise self._not_github() from None
 
     def _send(self, method: str, path: str, **content: Any) -> httpx2.Response:
         headers = {
@@ -121,7 +121,7 @@ class GitHub:
 
     def _field(self, reply: httpx2.Response, *keys: str | int) -> Any:
         if reply.is_error:
-            said = credentials.masked(_complaint(reply), self._token)
+            said = without_credentials(_complaint(reply), self._token)
             remedy = _REMEDIES.get(reply.status_code, "correct that")
             raise InvalidRequest(
                 f"GitHub answers {reply.status_code} for {self._name} ({said:.300}); {remedy}"
@@ -131,10 +131,10 @@ class GitHub:
             for key in keys:
                 found = found[key]
         except (ValueError, LookupError, TypeError):
-            raise self._strange() from None
+            raise self._not_github() from None
         return found
 
-    def _strange(self) -> KernelPoolError:
+    def _not_github(self) -> KernelPoolError:
         return KernelPoolError(f"{self._api} does not answer as GitHub does; correct that address")
 
 

@@ -14,10 +14,17 @@ from ..changes.modification import Level, Modification, Scope
 from ..changes.workspace import Workspace
 from ..verifier import with_verifier
 from ..worktree import StrPath
-from . import commits, credentials, describing, large_files
-from .credentials import Credential
+from . import commits, describing
 from .describing import Description
-from .git import Git, GitRefused
+from .git import (
+    Credential,
+    Git,
+    GitRefused,
+    checked_secret,
+    github_token,
+    origin_of,
+    split_credential,
+)
 from .github import GitHub, PullRequest, git_origin
 
 if TYPE_CHECKING:
@@ -42,7 +49,7 @@ class Repository:
         if root is None:
             raise InvalidRequest(f"{folder} is in no git repository; clone one, or run git init")
         self.root, self.workspace = root, Workspace(root, policy, pool=pool)
-        self._token = credentials.token() if token is None else credentials.checked(token)
+        self._token = _token_from(token)
         self._credential: Credential | None = None
         if Path(self._git("rev-parse", "--show-toplevel")).resolve() != root:
             raise InvalidRequest(f"git's settings put the files of {root} elsewhere; clone it anew")
@@ -59,14 +66,16 @@ class Repository:
         pool: "Pool | None" = None,
         token: str | None = None,
     ) -> Self:
-        """Without submodules. A password in the address is used, and is not saved."""
+        """Clone a repository, without submodules. A password in the address is not saved."""
         if not isinstance(url, str | os.PathLike) or not re.fullmatch(r"[^-].*", str(url)):
-            raise InvalidRequest("that is not a repository's address or path; give one")
+            raise InvalidRequest(
+                "clone takes a repository's address or path, which cannot begin with -"
+            )
         if not (depth is None or (type(depth) is int and depth > 0)):
             raise InvalidRequest(f"depth is {depth!r:.80}; give a whole number above 0")
-        address, credential = credentials.split(str(url))
+        address, credential = split_credential(str(url))
         folder = Path(os.path.expanduser(folder_for(address) if to is None else to)).absolute()
-        secret = credentials.token() if token is None else credentials.checked(token)
+        secret = _token_from(token)
         flags = [f"--branch={branch}"] * bool(branch) + [f"--depth={depth}"] * bool(depth)
         flags += ["--quiet", "--no-local", "--template=", "--no-recurse-submodules"]
         git = Git(Path.cwd(), credential or _for_github(address, secret))
@@ -80,19 +89,21 @@ class Repository:
         return describing.describe(self.root, self.files(), self._branch, commit)
 
     def files(self, *patterns: str) -> list[str]:
-        """All that git tracks or does not ignore. Patterns are as in a .gitignore."""
+        """The files that git tracks or does not ignore. Patterns are as in a .gitignore."""
         found = self._git.listed("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         wanted = PathPatterns(patterns)
         there = {each for each in found if os.path.lexists(self.root / each)}
         return sorted(each for each in there if not patterns or wanted.covers(Path(each)))
 
     def read(self, path: StrPath) -> str:
-        """Its text, with plain line ends."""
+        """A file's text, with LF for every line end."""
         draft = self.workspace._draft()
         return draft.text(draft.name(path))
 
     def add(self, path: StrPath, content: str | bytes) -> None:
-        """A new file. Like `edit`, it is not checked, and `workspace.rollback` undoes it."""
+        """Add a new file. As with `edit`, nothing is checked, and `workspace.rollback`
+        undoes it.
+        """
         draft = self.workspace._draft()
         if draft.file(name := draft.name(path)):
             raise InvalidRequest(f"{name} exists; edit it, or choose another name")
@@ -104,14 +115,14 @@ class Repository:
         draft = self.workspace._draft()
         text = draft.text(name := draft.name(path))
         if not (isinstance(content, str) and isinstance(old, str | None)):
-            raise InvalidRequest("an edit is made of text; give that")
+            raise InvalidRequest("edit(path, content, old=): content and old must be str")
         if old is not None and (count := text.count(old)) != 1:
-            raise InvalidRequest(f"{name} has that text {count} times; give some that it has once")
+            raise InvalidRequest(f"{name} has that text {count} times; give text that it has once")
         draft.put_text(name, content if old is None else text.replace(old, content))
         self.workspace._write(draft.changes(), f"Edit {name}")
 
     def branch(self, name: str | None = None) -> str | None:
-        """Switch to it, making it if there is none here or on a remote. Gives the current one."""
+        """Switch to a branch, which is made if it exists nowhere. Returns the current branch."""
         if name is not None:
             git = self._git
             refs = (f"refs/heads/{commits.branch_name(git, name)}", f"refs/remotes/*/{name}")
@@ -121,22 +132,22 @@ class Repository:
         return self._branch
 
     def diff(self, against: str = "HEAD") -> str:
-        """Of the files as they are, new ones too."""
+        """The diff from a commit to the files as they are, new files included."""
         return commits.diff(self._git, against)
 
     def commit(self, message: str, paths: Sequence[StrPath] = ()) -> str:
-        """Every change, or those to the paths. Gives the commit's hash."""
+        """Commit every change, or those to the paths. Returns the commit's hash."""
         listed = [paths] if isinstance(paths, str | os.PathLike) else paths
         return commits.commit(self._git, message, [worktree.name_in(self.root, e) for e in listed])
 
     def push(self, branch: str | None = None, remote: str = "origin") -> str:
-        """The current branch, or another, to its own name. It never forces. Gives that name."""
+        """Push the current branch, or another, and return its name. It never forces."""
         name = commits.branch_name(self._git, branch or self._current)
         address = self._address(remote)
         git = Git(self.root, self._credential or _for_github(address, self._token))
         whole = f"refs/heads/{name}"
         flags = ("--quiet", "--no-verify", "--no-force", "--set-upstream")
-        large_files.upload(git, remote, address, whole)
+        commits.upload_large_files(git, remote, address, whole)
         try:
             git("push", *flags, "--", remote, f"{whole}:{whole}")
         except GitRefused as error:
@@ -159,7 +170,7 @@ class Repository:
         remote: str = "origin",
         github: str | None = None,
     ) -> PullRequest:
-        """For a branch that has been pushed. `github` is OWNER/NAME, if not the remote's."""
+        """Open a pull request for a pushed branch. `github` is OWNER/NAME, if not the remote's."""
         return self._github(remote, github).open(title, body, branch or self._current, base, draft)
 
     def depend(
@@ -227,8 +238,12 @@ def folder_for(address: str) -> str:
     return re.split(r"[/:\\]", address.rstrip("/").removesuffix(".git").rstrip("/"))[-1]
 
 
+def _token_from(given: str | None) -> str | None:
+    return github_token() if given is None else checked_secret(given)
+
+
 def _for_github(address: str, token: str | None) -> Credential | None:
-    origin = credentials.origin_of(address)
+    origin = origin_of(address)
     if token and origin and origin == git_origin():
         return Credential(origin, "x-access-token", token)
     return None

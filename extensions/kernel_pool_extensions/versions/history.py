@@ -38,9 +38,9 @@ class Version(BaseModel):
     label: str
     created: float
     digest: str
-    """The SHA-256 of its list of files, each with its own SHA-256 and mode."""
+    """The SHA-256 of the version's list of files, each with its own SHA-256 and mode."""
     files: list[str]
-    """Those in which it differs from its parent."""
+    """The files in which it differs from its parent."""
     current: bool
 
 
@@ -52,7 +52,7 @@ class History:
         self.journal = Journal(root, self.database)
 
     def versions(self) -> list[Version]:
-        self.journal.settle()
+        self.journal.recover()
         with self.database.reading() as connection:
             tree = _Tree(connection)
             return [tree.version(number) for number in tree.rows]
@@ -70,11 +70,11 @@ class History:
                 return tree.evict(self._keep)
 
     def rollback(self, to: int | None = None) -> Version:
-        """To the parent, in the files that differ from it; or in every file, `to` any version."""
+        """Undo the current version's files, or restore all tracked files `to` any version."""
         return self._move(to, forward=False)
 
     def redo(self) -> Version:
-        """To the child that was last current."""
+        """Move to the child version that was current most recently."""
         return self._move(None, forward=True)
 
     def _move(self, to: int | None, forward: bool) -> Version:
@@ -86,7 +86,7 @@ class History:
                 target = tree.target(to, forward)
                 names = tree.between(tree.head, target) if to is None else tree.state(target)
                 marks = tree.state(target)
-                wanted = {name: schema.kept(connection, name, marks[name]) for name in names}
+                wanted = {name: schema.load(connection, name, marks[name]) for name in names}
             found = {name: worktree.read(self.root, name) for name in wanted}
             writes = {n: (found[n], new) for n, new in wanted.items() if found[n] != new}
             self._save_edits({name: found[name] for name in writes})
@@ -96,10 +96,10 @@ class History:
                 return tree.evict(self._keep)
 
     def _save_edits(self, found: Mapping[str, File | None]) -> None:
-        """Whatever these files hold, some version holds it too after this."""
+        """Save these files as a version of the user's edits, if the current one lacks them."""
         with self.database.writing() as connection:
             tree = _Tree(connection)
-            marks = {name: schema.keep(connection, file) for name, file in found.items()}
+            marks = {name: schema.store(connection, file) for name, file in found.items()}
             tree.track(marks)
             state = tree.state(tree.head)
             if edited := {name: mark for name, mark in marks.items() if mark != state[name]}:
@@ -107,7 +107,7 @@ class History:
 
 
 class _Tree:
-    """For one transaction."""
+    """The tree of versions, as one transaction sees it."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -156,7 +156,7 @@ class _Tree:
         self._list(_ORIGINAL, marks | original)
 
     def add(self, kind: str, label: str, marks: Manifest) -> None:
-        """A child of the current version, which takes its place."""
+        """Add a child of the current version, and make it current."""
         state, original = self.state(self.head) | marks, self._own[_ORIGINAL]
         row = (self.head, kind, label, time.time())
         number = self._run("INSERT INTO versions VALUES (NULL, ?, ?, ?, ?, '', 0)", row).lastrowid
@@ -165,7 +165,7 @@ class _Tree:
         self.visit(number)
 
     def visit(self, number: int) -> None:
-        """Its ancestors count as visited too, so that `redo` leads back to it."""
+        """Make a version current. Its ancestors count as visited, so `redo` leads back to it."""
         self._run("UPDATE head SET version = ?", (number,))
         stamp, line = 1 + max(row["visited"] for row in self.rows.values()), [number]
         while (parent := self.rows[line[-1]]["parent"]) and parent < line[-1]:
@@ -175,8 +175,10 @@ class _Tree:
         self._read()
 
     def evict(self, keep: int) -> Version:
-        """The oldest go, but not the original, the current one or its parent, nor the newest,
-        which may hold edits that were just overwritten. Gives the current one.
+        """Remove the oldest versions beyond `keep`, and return the current one.
+
+        The original, the current one and its parent stay. So does the newest, which may hold edits
+        that were just overwritten.
         """
         spared = (_ORIGINAL, self.head, self.rows[self.head]["parent"], max(self.rows))
         due = [each for each in self.rows if each not in spared][: max(len(self.rows) - keep, 0)]

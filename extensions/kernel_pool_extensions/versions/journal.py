@@ -1,7 +1,8 @@
 """Writes several files so that all of them change or none does, even if the process is killed.
 
-What each file holds, and is to hold, is committed first. Whoever next has the lock finds it there
-and puts the files back. So that this is at once, a watcher outlives the writer.
+Each file's old and new contents are committed to the database first. Whoever takes the lock next
+finds an unfinished write there, and undoes it. A watcher process does that at once if the writer
+dies.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from . import schema
 
 PATIENCE = 60  # seconds, for another process's writes
 Writes = Mapping[str, tuple[File | None, File | None]]
-"""By its name, what a file holds and what it is to hold."""
+"""Each file's name, with its old and its new contents."""
 
 
 class Changed(InvalidRequest):
@@ -36,7 +37,7 @@ class Journal:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Against other threads and processes. SQLite's lock ends with its holder, everywhere."""
+        """Lock out other threads and processes. SQLite's lock is portable, and ends with us."""
         with self._database.writing():
             path = self._database.path.with_suffix(".lock")
         with contextlib.ExitStack() as stack:
@@ -51,7 +52,7 @@ class Journal:
             self._undo()
             yield
 
-    def settle(self) -> None:
+    def recover(self) -> None:
         """Undo what a writer that was killed has left."""
         with self._database.reading() as connection:
             is_due = connection.execute("SELECT 1 FROM pending").fetchone()
@@ -61,25 +62,25 @@ class Journal:
 
     @contextlib.contextmanager
     def writing(self, writes: Writes) -> Iterator[sqlite3.Connection]:
-        """With the lock held. The writes count once the transaction that this gives commits."""
+        """Write the files, and give a transaction whose commit makes that final. Hold the lock."""
         with self._watched() if len(writes) > 1 else contextlib.nullcontext():
             try:
-                self._announce(writes)
+                self._record(writes)
                 for name, (old, new) in writes.items():
                     if worktree.read(self._root, name) != old:
                         raise Changed(name)
                     self._write(name, new)
                 with self._database.writing() as connection:
                     yield connection
-                    self._tidy(connection)
+                    self._finish(connection)
             except BaseException:
                 self._undo()
                 raise
 
-    def _announce(self, writes: Writes) -> None:
+    def _record(self, writes: Writes) -> None:
         with self._database.writing() as connection:
             for name, files in writes.items():
-                old, new = (schema.keep(connection, each) for each in files)
+                old, new = (schema.store(connection, each) for each in files)
                 connection.execute("INSERT INTO pending VALUES (?, ?, ?, ?, ?)", (name, *old, *new))
                 made = (up for up in PurePosixPath(name).parents if not (self._root / up).exists())
                 rows = [(str(each),) for each in made]
@@ -89,10 +90,10 @@ class Journal:
         try:
             worktree.write(self._root, name, file)
         except OSError as error:
-            raise InvalidRequest(f"cannot write {name}: {error.strerror}; mend that") from None
+            raise InvalidRequest(f"cannot write {name}: {error.strerror}; fix that") from None
 
     def _undo(self) -> None:
-        """A file that holds neither version has been edited since, and stays as it is."""
+        """Put back the files of an unfinished write. One that was edited since stays as it is."""
         with self._database.writing() as connection:
             rows = connection.execute("SELECT * FROM pending").fetchall()
             for name, *marks in rows:
@@ -102,14 +103,14 @@ class Journal:
                 except InvalidRequest:
                     is_written = False
                 if is_written and old != new:
-                    self._write(name, schema.kept(connection, name, old))
+                    self._write(name, schema.load(connection, name, old))
                 for partial in (self._root / name).parent.glob(".kpool-*"):
                     if re.fullmatch(r"\.kpool-[0-9a-f]{12}", partial.name):
                         partial.unlink(missing_ok=True)
             if rows:
-                self._tidy(connection)
+                self._finish(connection)
 
-    def _tidy(self, connection: sqlite3.Connection) -> None:
+    def _finish(self, connection: sqlite3.Connection) -> None:
         """Forget the writes, and remove the folders that we made once they are empty."""
         connection.execute("DELETE FROM pending")  # kpool: ignore[destructive-sql]
         for (name,) in connection.execute("SELECT * FROM folders ORDER BY path DESC").fetchall():
@@ -122,7 +123,7 @@ class Journal:
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        """It has done its imports before any file changes, for they may be kpool's own."""
+        """Run the watcher. It finishes its imports first, as the files may be kpool's own."""
         command = [sys.executable, "-P", "-m", __name__, self._root, self._database.path]
         pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
         with subprocess.Popen(
@@ -139,7 +140,7 @@ class Journal:
 def _watch(root: str, path: str) -> None:
     os.write(1, b".")
     os.read(0, 1)  # it returns when the writer is gone
-    Journal(Path(root), Database(Path(path), schema.FORMAT)).settle()
+    Journal(Path(root), Database(Path(path), schema.FORMAT)).recover()
 
 
 if __name__ == "__main__":

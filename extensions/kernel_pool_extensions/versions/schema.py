@@ -68,7 +68,7 @@ ABSENT: Mark = (None, None)
 
 
 def path_for(root: Path) -> Path:
-    """Outside the project, where neither a checkout nor a cell can plant one."""
+    """The project's database. It is outside the project, so no checkout or cell can plant one."""
     folder = Path(os.environ.get("KPOOL_VERSIONS") or data_folder() / "versions").expanduser()
     return folder.absolute() / f"{hashlib.sha256(os.fsencode(root)).hexdigest()[:24]}.db"
 
@@ -88,15 +88,15 @@ def mark_of(file: File | None) -> Mark:
     return (file.digest, file.mode) if file else ABSENT
 
 
-def keep(connection: sqlite3.Connection, file: File | None) -> Mark:
-    """A blob that is there already is written again, in case it has been damaged."""
+def store(connection: sqlite3.Connection, file: File | None) -> Mark:
+    """Store a file's content. An existing copy is replaced, in case it is damaged."""
     mark = mark_of(file)
     if file:
         connection.execute("INSERT OR REPLACE INTO blobs VALUES (?, ?)", (mark[0], file.data))
     return mark
 
 
-def kept(connection: sqlite3.Connection, path: str, mark: Mark) -> File | None:
+def load(connection: sqlite3.Connection, path: str, mark: Mark) -> File | None:
     digest, mode = mark
     if digest is None or mode is None:
         return None

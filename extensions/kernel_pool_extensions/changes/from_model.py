@@ -1,7 +1,8 @@
-"""Asks a model for the change that a description wants, and shows it why each one failed."""
+"""Asks a model to change a project. It replies with blocks of text to find and to replace."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kernel_pool import InvalidRequest
@@ -12,17 +13,26 @@ from ..model import ROUNDS, Model, ModelFailed, Reply, fenced
 from ..verifier import Verdict
 from .draft import Draft
 from .modification import Change, Terms, is_test
-from .replacing import FORM, replacements
 
 _MOST_SHOWN, _MOST_LISTED = 60_000, 300
+FORM = (
+    "Reply with one block for each change, in exactly this form:\n\n"
+    "path/of/the/file\n<<<<<<< SEARCH\nwhole lines, exactly as they are, that occur once\n"
+    "=======\nthe lines to put in their place\n>>>>>>> REPLACE\n\n"
+    "For a new file, leave the part to search for empty. Keep the comments."
+)
 _SYSTEM = (
     "You change a project's code as asked, with the smallest change that does it well. "
     f"Do not change its tests or hide an error. {FORM}"
 )
 Judge = Callable[[tuple[Change, ...]], Awaitable[Verdict]]
 
+_BLOCK = re.compile(
+    r"^<{5,9} SEARCH[ \t]*\n(.*?)^={5,9}[ \t]*\n(.*?)^>{5,9} REPLACE", re.MULTILINE | re.DOTALL
+)
 
-async def described(
+
+async def ask_for_change(
     root: Path, description: str, terms: Terms, model: Model, judge: Judge, secrets: Sequence[str]
 ) -> tuple[tuple[Change, ...], Verdict]:
     """The model's first change that passes `judge`, or else its last, with the verdict."""
@@ -44,7 +54,7 @@ async def described(
 
 
 def _question(root: Path, names: list[str], description: str, terms: Terms) -> str:
-    """With the files in scope that have most words in common with the description."""
+    """The prompt, with the files in scope that share most words with the description."""
     words = set(re.findall(r"\w{3,}", description.lower()))
     draft, texts = Draft(root), {}
     for name in (each for each in names if terms.scope.allows(each)):
@@ -80,3 +90,33 @@ def _changes(root: Path, names: list[str], reply: Reply) -> tuple[Change, ...]:
             raise InvalidRequest(f"{name} is not one of the project's files")
         draft.put_text(name, each.applied(draft.text(name) if draft.file(name) else ""))
     return draft.changes()
+
+
+@dataclass(frozen=True)
+class Replacement:
+    heading: str
+    """The line above the block, which should be a file's name."""
+    old: str
+    new: str
+
+    def applied(self, text: str) -> str:
+        """The text after the replacement. Raises InvalidRequest, with a message for the model."""
+        if not self.old.strip():
+            if text.strip():
+                raise InvalidRequest("the part to search for is empty, but the file exists")
+            return self.new
+        ended = text if text.endswith("\n") else f"{text}\n"
+        if (count := f"\n{ended}".count(f"\n{self.old}")) != 1:
+            raise InvalidRequest(f"these lines occur {count} times, and not once:\n{self.old}")
+        changed = f"\n{ended}".replace(f"\n{self.old}", f"\n{self.new}")[1:]
+        return changed if ended == text else changed.removesuffix("\n")
+
+
+def replacements(reply: Reply) -> Iterator[Replacement]:
+    """The reply's blocks. A reply that was cut off gives none, as it holds half a change."""
+    text, done, heading = "" if reply.cut_off else reply.text.replace("\r\n", "\n"), 0, ""
+    for found in _BLOCK.finditer(text):
+        above = [line for line in text[done : found.start()].split("\n") if line.strip()]
+        above = [line.strip(" \t`*#:") for line in above if not line.lstrip().startswith("```")]
+        heading, done = above[-1] if above else heading, found.end()
+        yield Replacement(heading, found[1], found[2])
