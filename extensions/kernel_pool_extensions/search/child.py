@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel
 
 from kernel_pool import AsyncSession, InvalidRequest, KernelPoolError, sdk
+from kernel_pool.sdk.text import encode_like
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
@@ -52,15 +53,22 @@ class Worker:
 async def started(
     session: AsyncSession, role: str, files: Mapping[str, str], **order: Any
 ) -> AsyncIterator[Worker]:
-    """A worker that runs `serve` of the module `role`, while the `files` hold the given text."""
+    """Put the `files` in the session, and start a worker that runs `serve` of the module `role`.
+
+    The session must be an `sdk.trial`, so that the files end with it.
+    """
     if session.language not in ("python", "ipykernel"):
         raise InvalidRequest(f"tests run in a Python session, and this is {session.language}")
     for name, code in files.items():
         if len(code) > _MAX_CODE:
             raise InvalidRequest(f"{name} is over {_MAX_CODE:,} characters; give a smaller file")
+        try:
+            await session.upload(_encoded(code), name)
+        except InvalidRequest as error:
+            raise sdk.NoAnswer(str(error)) from None
     inside = await sdk.load(session, _INSIDE)
     worker = Worker(inside)
-    order |= {"files": files, "memory": session.policy.memory_mb}
+    order |= {"memory": session.policy.memory_mb}
     await inside.call("children.start", worker.key, role, order)
     try:
         yield worker
@@ -72,6 +80,14 @@ async def started(
 async def preload(session: AsyncSession) -> None:
     """Import pytest in a session whose forks will each run tests."""
     await (await sdk.load(session, _INSIDE)).call("children.preload")
+
+
+def _encoded(code: str) -> bytes:
+    """The code in the encoding that its coding line names, or else in UTF-8."""
+    data = code.encode(errors="replace")
+    with contextlib.suppress(SyntaxError, UnicodeError):
+        return encode_like(data, code.removeprefix("\ufeff"), python=True)
+    return data
 
 
 def checked_path(path: str) -> str:

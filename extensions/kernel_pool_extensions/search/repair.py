@@ -60,7 +60,7 @@ async def search(
 ) -> AsyncGenerator[Suggestion]:
     """Edits that passed the tests in a quick run, best first. Confirm each with `run_tests`.
 
-    The session's working folder must be a copy of the project. The search goes on if it is asked
+    The session must be an `sdk.trial` in the project's folder. The search goes on if it is asked
     for more, until `case.seconds` after its start. Close it, as with `contextlib.aclosing`.
     """
     deadline = time.monotonic() + case.seconds

@@ -67,7 +67,7 @@ async def run_tests(
     seconds: float,
     describer: str | None = None,
 ) -> Trial:
-    """Run the tests in a fork, with `code` in the file `path`, which is put back afterwards.
+    """Run the tests with `code` in the file `path`. The session must be an `sdk.trial`.
 
     `seconds` is for the whole run. A test may take half of the time that is left, or once one has
     hung, a quarter of a second.

@@ -13,33 +13,31 @@ from typing import Any
 
 from kernel_pool.sdk.inside import Fork
 
-from . import mirror
+from . import imports
 from .collecting import suits_pytest
 
-_workers: dict[str, tuple[Fork, dict[str, bytes | None]]] = {}
+_workers: dict[str, Fork] = {}
 
 
 def start(key: str, role: str, order: dict[str, Any]) -> None:
-    """Write the order's files, and have a worker run `serve` of the module `role`."""
+    """Have a worker run `serve` of the module `role`."""
     _keep_the_project_out()
     module = importlib.import_module(f"{__package__}.{role}")
     for name in ("path", "test_path"):
         order[name] = os.path.abspath(order[name])
-    files = {os.path.abspath(name): mirror.encoded(code) for name, code in order["files"].items()}
-    if order["test_path"] not in files and not os.path.isfile(order["test_path"]):
+    if not os.path.isfile(order["test_path"]):
         raise FileNotFoundError(f"there is no {os.path.relpath(order['test_path'])}")
-    before = {path: mirror.replace(path, data) for path, data in files.items()}
     if suits_pytest(order["test_path"]):
         preload()
 
     def work(parent: Fork) -> None:
         try:
-            mirror.prefer_mirror(order["path"], order["test_path"])
+            imports.prefer_this_folder(order["path"], order["test_path"])
             module.serve(order, parent)
         except BaseException:
             parent.send({"failure": traceback.format_exc()[-1000:]})
 
-    _workers[key] = Fork(work, detached=True), before
+    _workers[key] = Fork(work, detached=True)
 
 
 @functools.lru_cache(1)
@@ -59,7 +57,7 @@ def preload() -> None:
 
 def exchange(key: str, order: Any, seconds: float) -> dict[str, Any]:
     """Send the order, unless it is None, and wait for the worker's next message."""
-    worker = _workers[key][0]
+    worker = _workers[key]
     try:
         if order is not None:
             worker.send(order)
@@ -72,11 +70,8 @@ def exchange(key: str, order: Any, seconds: float) -> dict[str, Any]:
 
 
 def stop(key: str) -> None:
-    """End the worker and all that it started, and put the files back."""
-    worker, before = _workers.pop(key)
-    worker.end()
-    for path, data in before.items():
-        mirror.replace(path, data)
+    """End the worker and all that it started."""
+    _workers.pop(key).end()
 
 
 def _keep_the_project_out() -> None:

@@ -15,7 +15,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .mirror import import_name
+from .imports import import_name
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .fuel import Metered
-from .mirror import import_name
+from .imports import import_name
 from .plain import Script, Test, is_skip
 from .state import State
 

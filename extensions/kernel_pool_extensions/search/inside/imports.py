@@ -1,44 +1,18 @@
-"""Puts a program in the working folder, and makes sure that it is the one that gets imported."""
+"""Makes sure that tests import the trial's copy of a program, and not an installed one."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
 import importlib.util
-import io
 import os
 import sys
 import sysconfig
-import tokenize
 from typing import Any
 
 
-def encoded(text: str) -> bytes:
-    """In the encoding that the text declares."""
-    data = text.encode("utf-8", "replace")
-    with contextlib.suppress(SyntaxError, UnicodeError):
-        encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        return data if encoding.startswith("utf-8") else text.encode(encoding)
-    return data
-
-
-def replace(path: str, data: bytes | None) -> bytes | None:
-    """Returns what the file held. None stands for no file."""
-    before = None
-    with contextlib.suppress(FileNotFoundError):
-        with open(path, "rb") as file:
-            before = file.read()
-        os.unlink(path)  # it may be a link to the original
-    if data is not None:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "wb") as file:
-            file.write(data)
-    forget_bytecode(path)
-    return before
-
-
-def forget_bytecode(path: str) -> None:
-    """It is trusted if size and time agree, as they may for two candidates within a second."""
+def _forget_bytecode(path: str) -> None:
+    """Python trusts bytecode if size and time agree, as they may for two versions of a file."""
     folder, name = os.path.split(os.path.splitext(path)[0])
     for cached in glob.glob(glob.escape(f"{folder}/__pycache__/{name}") + ".*.pyc"):
         with contextlib.suppress(OSError):
@@ -55,7 +29,7 @@ def import_name(path: str) -> tuple[str, str]:
     return folder, ".".join(parts)
 
 
-def prefer_mirror(path: str, test_path: str) -> None:
+def prefer_this_folder(path: str, test_path: str) -> None:
     """For a fork. Afterwards the working folder's modules win over installed and loaded ones."""
     here, (root, name) = os.getcwd(), import_name(path)
     front = [import_name(test_path)[0], here]
@@ -76,7 +50,8 @@ def prefer_mirror(path: str, test_path: str) -> None:
     if not hides:
         sys.meta_path.insert(0, _Redirect(name, path))
     sys.dont_write_bytecode = True
-    forget_bytecode(test_path)
+    _forget_bytecode(path)
+    _forget_bytecode(test_path)
     importlib.invalidate_caches()
 
 
