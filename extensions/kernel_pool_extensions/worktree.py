@@ -11,14 +11,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import Any
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import File, private_folder
 from kernel_pool.sdk.project import (
     open_regular,
     project_files,
-    read_toml,
     remove_file,
     replace_file,
 )
@@ -39,13 +37,6 @@ def folder(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.path.isdir(os.path.expanduser(path)):
         raise InvalidRequest(f"{path!s:.200} is not a folder; name the project's")
     return Path(path).expanduser().resolve()
-
-
-def settings(root: Path) -> Mapping[str, Any]:
-    """The table `[tool.kpool]` of the project's pyproject.toml."""
-    tools = read_toml(root / "pyproject.toml").get("tool")
-    ours = tools.get("kpool") if isinstance(tools, dict) else None
-    return ours if isinstance(ours, dict) else {}
 
 
 def name_in(root: Path, path: StrPath) -> str:

@@ -15,7 +15,7 @@ _MAX_FILES = 10_000
 
 
 async def touched(kernels: Sequence[Kernel]) -> list[str] | None:
-    """The files that these changed or tried to change. None if one of them has ended."""
+    """The files that these trials changed or tried to change. None if one of them has ended."""
     answers = [await kernel.ask(protocol.ListTouched()) for kernel in kernels]
     if any(answer.problem for answer in answers):
         return None
@@ -23,17 +23,17 @@ async def touched(kernels: Sequence[Kernel]) -> list[str] | None:
 
 
 async def changed(kernel: Kernel) -> list[str]:
-    """The files that are new or changed in its sandbox's private working folder."""
+    """The files that are new or changed in the kernel's private working folder."""
     return _paths((await kernel.ask(protocol.ListChanged())).data)[:_MAX_FILES]
 
 
 async def private(kernel: Kernel) -> set[str]:
-    """What lies in the private folders of its sandbox."""
+    """The names at the top of the kernel's private home and temporary folder."""
     return {*_paths((await kernel.ask(protocol.ListPrivate())).data)}
 
 
 async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
-    """Each path that two of these changed differently, with their places in `kernels`."""
+    """Each path that two of these trials changed differently, with their places in `kernels`."""
     listings = []
     for kernel in kernels:
         doings = (await kernel.ask(protocol.ListDoings())).data.decode(errors="replace")
@@ -47,13 +47,13 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
 
 
 async def keep(kernel: Kernel) -> None:
-    """Apply its changes to the real files, which it may change from now on."""
+    """Apply a trial's changes to the real files, and let it change those from now on."""
     kernel.release()
     await _request(kernel, None)
 
 
 async def set_aside(kernel: Kernel, folder: str) -> None:
-    """Save the files that it changed in `folder`, below the session's current folder."""
+    """Save the files that a trial changed in `folder`, below the session's current folder."""
     kernel.release()
     await _request(kernel, protocol.SetAside(folder))
 
@@ -63,7 +63,7 @@ def _paths(data: bytes) -> list[str]:
 
 
 async def _request(kernel: Kernel, order: protocol.TrialOrder | None) -> Any:
-    """With no order, the trial keeps its files."""
+    """Give an order to a trial's kernel, and return its answer. None means: keep the files."""
     request, content = protocol.KEEP_REQUEST, {}
     if order is not None:
         request, content = protocol.FILES_REQUEST, {"order": protocol.document_of(order)}

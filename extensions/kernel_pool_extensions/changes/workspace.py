@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernel_pool import InvalidRequest, KernelPoolError, Policy, Pool
 from kernel_pool.sdk import did_you_mean, mask
-from kernel_pool.sdk.project import defaults_for
+from kernel_pool.sdk.project import defaults_for, tool_table
 
 from .. import worktree
 from ..verifier import Evidence, Verdict, Verifier, with_verifier
@@ -161,7 +161,7 @@ class Workspace:
 
         That table names only the tests, so a project cannot lower the level or widen a scope.
         """
-        table = worktree.settings(self.root).get("evolve", {})
+        table = tool_table(self.root, "kpool").get("evolve", {})
         if not isinstance(table, dict):
             raise InvalidRequest("evolve in [tool.kpool] is not a table; write [tool.kpool.evolve]")
         table = {key.replace("-", "_"): value for key, value in table.items()}

@@ -11,9 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean, first_problem
-from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name
+from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name, tool_table
 
-from .. import worktree
 from ..repos.git import TOKEN_VARIABLES
 
 MAX_STEPS = 100
@@ -72,7 +71,7 @@ class Step(BaseModel):
 
 def load(folder: Path, root: Path, only: Sequence[str] = ()) -> list[Step]:
     """The steps in the pyproject.toml of `folder`, in order. Granted paths start at `root`."""
-    tables = worktree.settings(folder).get("pipeline")
+    tables = tool_table(folder, "kpool").get("pipeline")
     if not (isinstance(tables, dict) and 0 < len(tables) <= MAX_STEPS):
         raise InvalidRequest(
             f"{root / 'pyproject.toml'} has no pipeline of 1 to {MAX_STEPS} steps; "
