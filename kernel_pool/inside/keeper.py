@@ -41,7 +41,7 @@ class Job(NamedTuple):
     confinement: dict[str, Any] | None
     name: str
     """The names of the sandbox's cgroups begin with it."""
-    doors: list[str]
+    join_files: list[str]
     """The files that the command writes to in order to join its cgroup."""
     cgroups: list[str]
     temporary: list[str]
@@ -94,8 +94,8 @@ def _execute(job: Job) -> None:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         signal.set_wakeup_fd(-1)
-        for door in job.doors:
-            with open(door, "w") as file:
+        for path in job.join_files:
+            with open(path, "w") as file:
                 file.write("0")
         places = (0, 1) if job.on_standard_streams else (CONTROL_FD,)
         for fd in places:

@@ -30,7 +30,7 @@ class Limits:
     def impose(self) -> None:
         """Called in the kernel's process. The supervisor stays outside, so no limit can end it."""
         for role, fd in self._handles:
-            if role == "door":
+            if role == "join":
                 os.write(fd, b"0")
             os.close(fd)
         # In a container the supervisor shares the cgroup, so be the first to go.

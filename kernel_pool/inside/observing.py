@@ -40,7 +40,7 @@ class Observer:
         self._told: dict[int, tuple[Observe, dict[str, str], dict[str, list[int]]]] = {}
 
     def observe(self, kernel: int, order: Observe) -> Observed:
-        found = Observed(self._root, saved={}, writable=[*filter(_is_writable, order.writable)])
+        found = Observed(self._root, writable=[*filter(_is_writable, order.writable)])
         if not order.notes:
             return found
         noted, tops = [*map(tuple, self._notes(order))], self._tops(order)

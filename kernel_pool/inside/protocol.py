@@ -15,7 +15,6 @@ import json
 import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple, Optional, Union, get_args, get_origin
 
 MIB = 1 << 20
@@ -315,6 +314,74 @@ class SetAside(NamedTuple):
 TrialOrder = Union[ListChanges, CompareChanges, SetAside]
 
 
+# Orders about values. Each is the header of a value file, which a cell with `Key.VALUE_FILE`
+# answers. `rich` lists the formats for arrays and tables that the receiver can read.
+
+
+class GetValues(NamedTuple):
+    names: Sequence[str]
+    rich: Sequence[str]
+    as_tables: bool = False
+    """SQL gives a table as a table, even if it was set from a list of records."""
+    alone: bool = False
+    """SQL may give the rows of its last query under the one name."""
+
+
+class SetValues(NamedTuple):
+    """Set these names and no others, whatever else the file holds."""
+
+    names: Sequence[str]
+    starts: Mapping[str, int] = {}
+    """For values that came in several files, where the buffers of each begin."""
+    unpickle: bool = False
+    origins: Mapping[str, str] = {}
+    """For copies of Python's variables, the digest of each original."""
+    borrowed: Sequence[str] = ()
+    """The tables that SQL is to drop again after its cell."""
+    constants: Sequence[str] = ()
+    """The names that JavaScript must declare again, after `MustDeclare`."""
+
+
+class CallFunction(NamedTuple):
+    """The file holds "arguments" and "keywords", and the reply holds "result"."""
+
+    name: str
+    rich: Sequence[str]
+
+
+class AwaitResult(NamedTuple):
+    """Await what the last call returned, after `MustAwait`."""
+
+
+class DescribePython(NamedTuple):
+    magic: str
+
+
+class DigestValues(NamedTuple):
+    names: Sequence[str]
+
+
+class SurveySql(NamedTuple):
+    """Find the names that a cell would use. The file holds its "code"."""
+
+
+class CompareCopies(NamedTuple):
+    current: Mapping[str, str]
+    """The digest of each of Python's variables, to compare with `SetValues.origins`."""
+
+
+ValueOrder = Union[
+    GetValues,
+    SetValues,
+    CallFunction,
+    AwaitResult,
+    DescribePython,
+    DigestValues,
+    SurveySql,
+    CompareCopies,
+]
+
+
 # Events. A function in an `Annotated` type bounds the value, after its type has been checked.
 
 
@@ -423,7 +490,7 @@ class Observed(NamedTuple):
     """The folder that holds the private ones."""
     notes: Annotated[Sequence[tuple[_Word, ...]], lambda notes: [n for n in notes if n[1:]]] = ()
     """Each has a kind and at least one more word."""
-    saved: Mapping[_Word, str] = MappingProxyType({})
+    saved: dict[_Word, str] = {}
     """The files in the private folders that may be results, each with a mark of its version."""
     links: Optional[Sequence[tuple[_Word, _Word, bool]]] = None
     """Each link of the project that a call followed out of the grants, where it led, and whether
@@ -434,6 +501,62 @@ class Observed(NamedTuple):
 
 TemplateEvent = Union[Isolated, Refused, TemplateReady]
 Event = Union[Isolated, Refused, Ready, Ranks, Live, Finished, Exited, Answer]
+
+
+# Replies about values. Each is the header of the file that takes the order's place.
+
+
+class Done(NamedTuple):
+    """The file holds the values that were asked for, if any."""
+
+
+class Problem(NamedTuple):
+    text: Annotated[str, _first(1000)]
+    missing: bool
+    """No variable or function has the name."""
+
+
+class MustAwait(NamedTuple):
+    """A Python function has returned an awaitable."""
+
+
+class MustDeclare(NamedTuple):
+    """These are JavaScript constants, which only a new declaration can replace."""
+
+    constants: Sequence[str]
+
+
+class PythonFacts(NamedTuple):
+    rich: Sequence[str]
+    has_magic: bool
+    """The user has loaded a cell magic of the name in `DescribePython`."""
+    frames: list[str]
+    """If that name is `sql`, the names of the variables that are tables."""
+
+
+class Digests(NamedTuple):
+    digests: dict[str, Annotated[str, _first(64)]]
+    """Of each variable that exists. One that cannot travel has an empty digest."""
+    numbered: list[str]
+    """The tables whose index is made of numbers, and is not 0, 1, 2 and so on."""
+
+
+class SqlUses(NamedTuple):
+    reads: list[str]
+    """The tables that the cell reads before it has made them."""
+    made: list[str]
+    compared: list[str]
+    """The tables whose rows it compares as a whole."""
+    variables: list[str]
+    """The variables that are copies of Python's."""
+
+
+class CopyStates(NamedTuple):
+    states: dict[str, str]
+    """For each name: missing, current, or own if the companion has made or changed it."""
+
+
+ValueReply = Union[Done, Problem, MustAwait, MustDeclare, PythonFacts, Digests, SqlUses, CopyStates]
 
 
 # What kpool adds to Jupyter messages.
@@ -599,6 +722,7 @@ def _by_name(*unions: Any) -> dict[str, Any]:
 _ORDERS = _by_name(
     Union[StartTemplate, StartAlone, Setup, Leave], TemplateOrder, Order, Question, TrialOrder
 )
+_VALUE_ORDERS, _VALUE_REPLIES = _by_name(ValueOrder), _by_name(ValueReply)
 _EVENTS, _TEMPLATE_EVENTS = _by_name(Event), _by_name(TemplateEvent)
 
 
@@ -628,6 +752,16 @@ def unpack(payload: bytes) -> tuple[Any, Optional[int]]:
     """An order, and its number if it is a question."""
     document, buffers = load(payload)
     return order_from(document, buffers), document[2] if document[2:] else None
+
+
+def value_header(value: Union[ValueOrder, ValueReply]) -> dict[str, Any]:
+    """A value file's header has its fields by name, for the JavaScript that also reads it."""
+    return {"type": type(value).__name__, **value._asdict()}
+
+
+def value_order(header: dict[str, Any]) -> ValueOrder:
+    kind = _VALUE_ORDERS[header["type"]]
+    return kind._make(map(header.get, kind._fields))
 
 
 def _rebuilt(kind: Any, fields: list[Any]) -> Any:
@@ -669,6 +803,12 @@ def parse_datagram(data: bytes, loads: Callable[[bytes], Any]) -> TemplateEvent:
     return _event(_TEMPLATE_EVENTS, loads(data), [])
 
 
+def parse_value_reply(header: dict[str, Any]) -> ValueReply:
+    if not (kind := _VALUE_REPLIES.get(typed(header.get("type"), str))):
+        raise ValueError("an unknown reply")
+    return checker(kind)([*map(header.get, kind._fields)])
+
+
 def _event(known: dict[str, Any], document: Any, buffers: list[bytes]) -> Any:
     name, fields = typed(document, list)
     if typed(name, str) not in known:
@@ -696,7 +836,7 @@ def checker(kind: Any) -> Callable[[Any], Any]:
         kinds = (float, int) if kind is float else (kind,)
         return lambda value: typed(value, *kinds)
     check = checker(arguments[0])
-    if origin in (dict, Mapping):
+    if origin is dict:
         member = checker(arguments[1])
         return lambda value: {check(key): member(each) for key, each in typed(value, dict).items()}
     if origin is Annotated:

@@ -171,8 +171,8 @@ class Family:
         plan = sandbox.plan(order.grants, [order.python, order.boot, "template"])
         if self._bounds:
             self._cgroup = Cgroup(f"{self._name}-templates", self._bounds.for_templates(0))
-        doors = self._cgroup.doors if self._cgroup else []
-        self._keeper = Keeper(plan, self._name, doors, socket.SOCK_SEQPACKET)
+        join_files = self._cgroup.join_files if self._cgroup else []
+        self._keeper = Keeper(plan, self._name, join_files, socket.SOCK_SEQPACKET)
         self._sandbox = SandboxInfo(name=name, unenforced=sandbox.unenforced(order.grants))
         self._hard = plan.hard
         template = Template(self._keeper.control)

@@ -21,11 +21,11 @@ _KILL_AFTER = 10
 
 
 class Keeper:
-    def __init__(self, plan: Plan, name: str, doors: list[str], kind: int) -> None:
+    def __init__(self, plan: Plan, name: str, join_files: list[str], kind: int) -> None:
         """`control` leads to what the plan starts: a stream to its standard input and output.
 
-        It joins the cgroup that `doors` lead to. Those whose names begin with `name` are removed
-        when it ends.
+        It joins the cgroup of the `join_files`. When it ends, the cgroups whose names begin with
+        `name` are removed.
         """
         if plan.files and 0 < os.sysconf("SC_OPEN_MAX") < (need := FIRST_FILE_FD + len(plan.files)):
             raise OSError(errno.EMFILE, f"Too many open files: the sandbox needs at least {need}")
@@ -45,7 +45,7 @@ class Keeper:
             confinement=plan.confinement,
             on_standard_streams=kind == socket.SOCK_STREAM,
             name=name,
-            doors=doors,
+            join_files=join_files,
             cgroups=parents,
             temporary=temporary,
         )

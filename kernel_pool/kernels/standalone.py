@@ -175,7 +175,7 @@ class Standalone:
         cgroup = Cgroup(owner.new_name(), order.limits.with_room_for_a_supervisor())
         try:
             plan = Plan(argv, {"PATH": os.environ.get("PATH", os.defpath)}, {})
-            keeper = Keeper(plan, cgroup.name, cgroup.doors, socket.SOCK_STREAM)
+            keeper = Keeper(plan, cgroup.name, cgroup.join_files, socket.SOCK_STREAM)
         except (CannotStart, OSError):
             self._tasks.start(cgroup.remove())
             raise

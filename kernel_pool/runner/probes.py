@@ -30,7 +30,7 @@ async def tell(session: AsyncSession, code: str) -> None:
 
 
 async def ask(session: AsyncSession, expression: str, shape: type[Shape]) -> Shape:
-    """Its value, as JSON in the kernel's parcel, to which the limits on output do not apply."""
+    """Its value, as JSON in the kernel's value file, to which the limits on output do not apply."""
     kernel, data = await session._state.ready(), io.BytesIO()
     try:
         path = await transfer.send(kernel, "", io.BytesIO())

@@ -119,7 +119,7 @@ class Cgroup:
             on_failure.pop_all()
 
     @property
-    def doors(self) -> list[str]:
+    def join_files(self) -> list[str]:
         """A process of one thread joins by writing 0 to each of these files."""
         # `tasks` moves only the caller, which spares it a pause of some milliseconds.
         return [
@@ -137,11 +137,11 @@ class Cgroup:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[list[tuple[str, int]]]:
-        """(role, descriptor) of the doors and the meters, for a supervisor."""
+        """(role, descriptor) of the join files and the meters, for a supervisor."""
         with contextlib.ExitStack() as stack:
             handles = []
-            for door in self.doors:
-                handles.append(("door", os.open(door, os.O_WRONLY)))
+            for path in self.join_files:
+                handles.append(("join", os.open(path, os.O_WRONLY)))
                 stack.callback(os.close, handles[-1][1])
             for path, parent in self._made:
                 for role, controller, name in METERS[parent.version]:

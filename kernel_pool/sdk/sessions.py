@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Seque
 from typing import Any, TypeVar
 
 from ..errors import CannotFork, InvalidRequest, KernelPoolError
-from ..inside.protocol import ForkOptions
+from ..inside.protocol import ForkOptions, SetValues
 from ..result import Result
 from ..session.run import CellRun, OnOutput, Request, check_cell, time_limit
 from ..session.session import AsyncSession
@@ -154,8 +154,8 @@ class Details:
         """For a kernel that cannot fork, the code that it has run, and the names given to `set`."""
         found = []
         for step in self._main.history.steps:
-            header = step.requests[0].header if step.requests else {}
-            found += header["names"] if header.get("op") == "set" else [step.code.text]
+            header = step.requests[0].header if step.requests else None
+            found += header.names if isinstance(header, SetValues) else [step.code.text]
         return found
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import CallFailed, InvalidRequest
+from ..inside import protocol
 from ..inside.exchange import Unfit
-from ..inside.protocol import Key
+from ..inside.protocol import GetValues, Key, PythonFacts, SetValues
 from ..kernels.languages import DENO, IPYKERNEL, PYTHON, SQL
 from ..state.state import Slot
 from . import atomic, values
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 _MAGIC = re.compile(r"\s*%%(sql|js|ts)(?=\s|$)([^\n]*)")
 _OPTION = re.compile(r"\s*(-i|-o|--input|--output)(?:\s+|=)([^\s,-][^\s,]*(?:\s*,\s*[^\s,]+)*)")
-_LONGEST_DIGEST = 64
 _GONE = "gone"
 _ABOUT_THE_INDEX = (
     "the index of {0} is not 0, 1, 2 and so on, so SQL has it as a column, and this cell compares "
@@ -70,7 +70,7 @@ async def perform(cell: "CellRun", code: str) -> None:
                 await _fail(cell, error, line)
 
 
-async def _run(cell: "CellRun", slot: Slot, body: str, passed: Passed, look: values.Look) -> None:
+async def _run(cell: "CellRun", slot: Slot, body: str, passed: Passed, look: PythonFacts) -> None:
     python, companion = Values(cell.context), Values(cell.context, slot)
     for name in (*passed.inputs, *passed.outputs):
         for each in (python, companion):
@@ -84,8 +84,8 @@ async def _run(cell: "CellRun", slot: Slot, body: str, passed: Passed, look: val
     elif cell.outcome.status == "ok":
         if passed.outputs:
             alone = len(passed.outputs) == 1
-            taken = await companion.take(passed.outputs, look.rich, as_tables=True, alone=alone)
-            await python.give(passed.outputs, taken)
+            wanted = GetValues(passed.outputs, look.rich, as_tables=True, alone=alone)
+            await python.give(SetValues(passed.outputs), await companion.take(wanted))
         await shared.after(made, passed.outputs)
 
 
@@ -173,11 +173,8 @@ class Shared:
         known = [*dict.fromkeys((*self._valid(frames), *sorted(self._followed), *self._seen))]
         if not known:
             return Uses()
-        told = await self._companion.inquire("survey", {"code": code})
-        reads, made, compared, variables = (
-            _matching(values.texts(told, key), known, frames)
-            for key in ("reads", "made", "compared", "variables")
-        )
+        told = await self._companion.inquire(protocol.SurveySql(), protocol.SqlUses, {"code": code})
+        reads, made, compared, variables = (_matching(names, known, frames) for names in told)
         kept = [name for name in variables if name not in made]
         return Uses([*reads, *(name for name in kept if name in words)], kept, made, compared)
 
@@ -191,16 +188,14 @@ class Shared:
     async def _digests(self, names: list[str]) -> tuple[dict[str, str], list[str]]:
         if not names:
             return {}, []
-        told = await self._python.inquire("digest", names=names)
-        found = _mapping(told, "digests")
-        digests = {name: str(found[name])[:_LONGEST_DIGEST] for name in names if name in found}
-        return digests, values.texts(told, "numbered")
+        told = await self._python.inquire(protocol.DigestValues(names), protocol.Digests)
+        return {name: told.digests[name] for name in names if name in told.digests}, told.numbered
 
-    async def _states(self, current: dict[str, str]) -> dict[str, Any]:
+    async def _states(self, current: dict[str, str]) -> dict[str, str]:
         if not current:
             return {}
-        told = await self._companion.inquire("compare", names=[*current], current=current)
-        return _mapping(told, "states")
+        told = await self._companion.inquire(protocol.CompareCopies(current), protocol.CopyStates)
+        return told.states
 
     async def _give(self, names: list[str], digests: dict[str, str]) -> None:
         if not names:
@@ -208,8 +203,8 @@ class Shared:
         origins = {name: digests.get(name, "") for name in names}
         borrowed = [name for name in names if name not in self._followed]
         try:
-            taken = await self._python.take(names, await self._companion.readable())
-            await self._companion.give(names, taken, origins=origins, borrowed=borrowed)
+            taken = await self._python.take(GetValues(names, await self._companion.readable()))
+            await self._companion.give(SetValues(names, origins=origins, borrowed=borrowed), taken)
         except values.Absent:
             raise
         except Unfit as error:
@@ -237,10 +232,6 @@ def _matching(told: list[str], known: list[str], frames: list[str]) -> list[str]
             both = sorted({*alike, found.get(name.lower(), alike[0])})
             raise InvalidRequest(f"SQL cannot tell {both[0]} and {both[1]} apart; rename one")
     return [*found.values()]
-
-
-def _mapping(header: dict[str, Any], key: str) -> dict[str, Any]:
-    return header[key] if isinstance(header.get(key), dict) else {}
 
 
 def _parse(magic: str, line: str) -> Passed:

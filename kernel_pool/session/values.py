@@ -8,12 +8,13 @@ import sys
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import CallFailed, InvalidRequest
-from ..inside.exchange import Unfit, parcel, tables
-from ..inside.exchange.parcel import Parcel
-from ..inside.protocol import MIB, Key
+from ..inside import protocol
+from ..inside.exchange import Unfit, tables, value_file
+from ..inside.exchange.value_file import ValueFile
+from ..inside.protocol import MIB, GetValues, Key, PythonFacts, SetValues
 from ..kernels.languages import BASH, BUILT_IN, DENO, RESERVED_IN_DENO, SQL, Language
 from ..state.state import Slot
 from ..tasks import in_thread
@@ -21,6 +22,8 @@ from ..workdir import transfer
 
 if TYPE_CHECKING:
     from .run import CellRun, Context
+
+T = TypeVar("T")
 
 MAX_NAMES = 1000
 _NAMES = {
@@ -45,18 +48,6 @@ class Merge:
     copied: list[str]
     conflicts: list[str]
     """The names that had another value in the receiving session."""
-
-
-@dataclass(frozen=True)
-class Look:
-    """What a Python kernel says of itself."""
-
-    rich: list[str]
-    """The formats for arrays and tables that it can read."""
-    has_magic: bool
-    """The user has loaded a magic of the name that was asked about."""
-    frames: list[str]
-    """For `sql`, the names of its tables."""
 
 
 def check_name(language: Language, name: Any, *, callable: bool = False) -> str:
@@ -101,13 +92,13 @@ class Values:
     async def get(self, name: str) -> Any:
         name = check_name(self.slot.language, name)
         with _explained(f"get {name!r}"):
-            return await self._unpack(await self.take([name], tables.readable()), name)
+            return await self._unpack(await self.take(GetValues([name], tables.readable())), name)
 
     async def set(self, variables: Mapping[str, Any]) -> None:
         named = {check_name(self.slot.language, name): each for name, each in variables.items()}
         _check_count(named)
         with _explained(f"set {', '.join(map(repr, [*named][:5]))}"):
-            await self.give([*named], await self._pack(named))
+            await self.give(SetValues([*named]), await self._pack(named))
 
     async def call(
         self, cell: "CellRun", name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -115,7 +106,7 @@ class Values:
         """Call a function as this cell, which then holds its output and any failure."""
         with _explained(f"call {name!r}"):
             packed = await self._pack({"arguments": [*arguments], "keywords": dict(keywords)})
-            header = {"op": "call", "names": [name], "rich": tables.readable()}
+            header = protocol.CallFunction(name, tables.readable())
             reply = await self._exchange(packed._replace(header=header), cell)
             return reply and await self._unpack(reply, "result")
 
@@ -125,44 +116,45 @@ class Values:
         theirs, conflicts = {}, []
         for name in names:
             with _explained(f"merge {name!r}"):
-                theirs[name] = await source.take([check_name(source.slot.language, name)], rich)
+                checked = check_name(source.slot.language, name)
+                theirs[name] = await source.take(GetValues([checked], rich))
             try:
-                if (await self.take([name], rich))[1:] != theirs[name][1:]:
+                if (await self.take(GetValues([name], rich)))[1:] != theirs[name][1:]:
                     conflicts.append(name)
             except Absent:
                 pass
             except Unfit:
                 conflicts.append(name)
         if copied := [name for name in names if overwrite or name not in conflicts]:
-            together = parcel.combine({name: theirs[name] for name in copied})
+            order = value_file.combine({name: theirs[name] for name in copied}, "pickle" in rich)
             with _explained("merge"):
-                await self.give(copied, together, **together.header, unpickle="pickle" in rich)
+                await self._ask(order)
         return Merge(copied, conflicts)
 
     async def readable(self) -> list[str]:
         """The formats for arrays and tables that the kernel can read."""
         if self.slot.language.dialect == "python":
-            return (await self.look("")).rich
+            return [*(await self.look("")).rich]
         return ["parquet"] if self.slot.language is SQL else []
 
-    async def look(self, magic: str) -> Look:
-        header = await self.inquire("look", magic=magic)
-        rich = [kind for kind in ("array", "parquet") if kind in texts(header, "rich")]
-        return Look(rich, header.get("has_magic") is True, texts(header, "frames"))
+    async def look(self, magic: str) -> PythonFacts:
+        facts = await self.inquire(protocol.DescribePython(magic), PythonFacts)
+        return facts._replace(rich=[kind for kind in ("array", "parquet") if kind in facts.rich])
 
     async def inquire(
-        self, op: str, values: Mapping[str, Any] | None = None, **header: Any
-    ) -> dict[str, Any]:
-        """The header of the kernel's reply, which is untrusted."""
-        request = parcel.pack(values or {}, ())._replace(header={"op": op, **header})
-        return (await self._ask(request)).header
+        self, order: protocol.ValueOrder, kind: type[T], values: Mapping[str, Any] | None = None
+    ) -> T:
+        """The header of the kernel's reply, which must be of this kind."""
+        reply = await self._ask(value_file.pack(values or {}, ())._replace(header=order))
+        if not isinstance(reply.header, kind):
+            raise Unfit("it arrived malformed")
+        return reply.header
 
-    async def take(self, names: list[str], rich: list[str], **header: Any) -> Parcel:
-        return await self._ask(Parcel({"op": "get", "names": names, "rich": rich, **header}))
+    async def take(self, order: GetValues) -> ValueFile:
+        return await self._ask(ValueFile(order))
 
-    async def give(self, names: list[str], values: Parcel, **header: Any) -> None:
-        """The kernel sets these names and no others, whatever `values` holds."""
-        await self._ask(values._replace(header={"op": "set", "names": names, **header}))
+    async def give(self, order: SetValues, values: ValueFile) -> None:
+        await self._ask(values._replace(header=order))
 
     def _trusts(self, source: "Values") -> bool:
         """Whether the source could run code here anyway, so that a pickle from it is no harm."""
@@ -170,31 +162,30 @@ class Values:
         is_held = theirs.read_only_area and not ours.read_only_area
         return ours.supervisor is theirs.supervisor and ours.forked_python and not is_held
 
-    async def _ask(self, request: Parcel) -> Parcel:
+    async def _ask(self, request: ValueFile) -> ValueFile:
         cell = self._context.internal_cell(self._policy.timeout)
         if (reply := await self._exchange(request, cell)) is None:
             result = cell.result()
             raise CallFailed(f"a value could not be moved: {result.message}", result)
         return reply
 
-    async def _exchange(self, request: Parcel, cell: "CellRun") -> Parcel | None:
+    async def _exchange(self, request: ValueFile, cell: "CellRun") -> ValueFile | None:
         """The kernel's reply, or None if the cell failed."""
         sent, reply = [request], await self._send(request, cell)
         if reply and (again := _second_request(reply, request)):
             sent.append(again)
             reply = await self._send(again, cell)
         outcome, slot = cell.outcome, self.slot
-        if reply and (problem := reply.header.get("problem")):
-            text = ". ".join(filter(None, (str(problem)[:1000], slot.loss)))
-            raise Absent(text) if reply.header.get("missing") else Unfit(text)
-        if request.header["op"] in ("set", "call") and not (
-            outcome.state_lost or slot.kernel.forks
-        ):
+        if reply and isinstance(problem := reply.header, protocol.Problem):
+            text = ". ".join(filter(None, (problem.text, slot.loss)))
+            raise Absent(text) if problem.missing else Unfit(text)
+        changes_state = isinstance(request.header, SetValues | protocol.CallFunction)
+        if changes_state and not (outcome.state_lost or slot.kernel.forks):
             status = outcome.status if outcome.status in ("ok", "error") else "stopped"
             slot.history.add_values(sent, cell.request.timeout, status)
         return reply
 
-    async def _send(self, request: Parcel, cell: "CellRun") -> Parcel | None:
+    async def _send(self, request: ValueFile, cell: "CellRun") -> ValueFile | None:
         kernel, data = await cell.state.ready(self.slot), io.BytesIO()
         try:
             path = await transfer.send(kernel, "", io.BytesIO(request.dump()))
@@ -206,13 +197,13 @@ class Values:
             cell.state.check_open()
             full = "; raise disk_mb" if "space" in (error.strerror or "") else ""
             raise Unfit(f"{error.strerror}{full}") from None
-        return parcel.load(data.getvalue())
+        return value_file.load_reply(data.getvalue())
 
-    async def _pack(self, values: Mapping[str, Any]) -> Parcel:
+    async def _pack(self, values: Mapping[str, Any]) -> ValueFile:
         loaded = any(name in sys.modules for name in ("numpy", "pyarrow", "polars"))
-        return await in_thread(parcel.pack, values, await self.readable() if loaded else [])
+        return await in_thread(value_file.pack, values, await self.readable() if loaded else [])
 
-    async def _unpack(self, reply: Parcel, name: str) -> Any:
+    async def _unpack(self, reply: ValueFile, name: str) -> Any:
         limit = self._policy.memory_mb * MIB
         found = await in_thread(reply.unpack, lambda table: tables.unpack(table, limit))
         if name not in found:
@@ -220,21 +211,15 @@ class Values:
         return found[name]
 
 
-def texts(header: dict[str, Any], key: str) -> list[str]:
-    """The list of texts under this key of an untrusted header."""
-    told = header.get(key)
-    return [each for each in told if isinstance(each, str)] if isinstance(told, list) else []
-
-
-def _second_request(reply: Parcel, request: Parcel) -> Parcel | None:
+def _second_request(reply: ValueFile, request: ValueFile) -> ValueFile | None:
     """A Python function's result may need awaiting, and a JavaScript constant declaring."""
-    if not isinstance(wanted := reply.header.get("again"), dict):
-        return None
-    if wanted.get("op") == "await":
-        return Parcel({"op": "await"})
-    constants = wanted["constants"] if isinstance(wanted.get("constants"), list) else []
-    names = [name for name in request.header.get("names", ()) if name in constants]
-    return request._replace(header={**request.header, "constants": names})
+    wanted, order = reply.header, request.header
+    if isinstance(wanted, protocol.MustAwait):
+        return ValueFile(protocol.AwaitResult())
+    if isinstance(wanted, protocol.MustDeclare) and isinstance(order, SetValues):
+        constants = [name for name in order.names if name in wanted.constants]
+        return request._replace(header=order._replace(constants=constants))
+    return None
 
 
 def _check_count(names: Collection[str]) -> None:

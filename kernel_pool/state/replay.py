@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..errors import CannotFork
-from ..inside.exchange import Unfit, parcel
-from ..inside.exchange.parcel import Parcel
-from ..inside.protocol import MIB, Key
+from ..inside.exchange import Unfit, value_file
+from ..inside.exchange.value_file import ValueFile
+from ..inside.protocol import MIB, Key, Problem
 from ..kernels.kernel import Code
 from ..workdir import transfer
 
@@ -25,7 +25,7 @@ class Step:
     code: Code
     status: str
     """How it ended, as in `Execution.status`."""
-    requests: Sequence[Parcel] = ()
+    requests: Sequence[ValueFile] = ()
     """For a step that set variables or called a function, what was sent in place of code."""
 
 
@@ -40,7 +40,7 @@ class History:
         again = Code(code.text, code.timeout, code.stdin or "", silent=True)
         self._add(Step(again, status), len(code.text) + len(code.stdin or ""))
 
-    def add_values(self, requests: Sequence[Parcel], timeout: float | None, status: str) -> None:
+    def add_values(self, requests: Sequence[ValueFile], timeout: float | None, status: str) -> None:
         step = Step(Code("", timeout, "", silent=True), status, requests)
         self._add(step, len(requests[0].values))
 
@@ -98,11 +98,11 @@ async def _execute(state: "State", slot: "Slot", code: Code, expected: str) -> b
     return execution.status == "ok"
 
 
-async def _send_values(state: "State", slot: "Slot", step: Step, request: Parcel) -> None:
+async def _send_values(state: "State", slot: "Slot", step: Step, request: ValueFile) -> None:
     path = await transfer.send(slot.kernel, "", io.BytesIO(request.dump()))
     code = dataclasses.replace(step.code, metadata={Key.VALUE_FILE: path})
     if await _execute(state, slot, code, step.status):
         reply = io.BytesIO()
         await transfer.fetch(slot.kernel, "", reply, state.policy.disk_mb * MIB)
-        if problem := parcel.load(reply.getvalue()).header.get("problem"):
-            raise Unfit(str(problem)[:1000])
+        if isinstance(problem := value_file.load_reply(reply.getvalue()).header, Problem):
+            raise Unfit(problem.text)

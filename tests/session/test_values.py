@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernel_pool as kp
-from kernel_pool.inside.exchange.parcel import Parcel
+from kernel_pool.inside.exchange.value_file import ValueFile
+from kernel_pool.inside.protocol import Done, SetValues
 from support import LANGUAGES, succeeds
 
 HOSTILE = "'\"`touch ran`$(touch ran)${x}\\'); DROP TABLE t; --\n\r\t%s{0}\u2028é😀"
@@ -264,7 +265,7 @@ def test_the_host_runs_nothing_that_a_sandbox_sends(python, tmp_path):
 
     python.set("x", 1)
     buffers = (pickle.dumps(Evil()),)
-    for values in (
+    forgeries = (
         '{"x": {"$": "pickle", "v": 0}}',
         '{"x": {"$": "array", "v": 0, "dtype": "|O", "shape": [1]}}',
         '{"x": {"$": "array", "v": 0, "dtype": "|u1", "shape": [1000000000000]}}',
@@ -272,8 +273,12 @@ def test_the_host_runs_nothing_that_a_sandbox_sends(python, tmp_path):
         '{"x": {"$": "datetime", "v": "2024-01-01T00:00+00:00", "zone": "../../passwd"}}',
         '{"x": %s}' % ("[" * 100_000),
         '{"y": 1}',
-    ):
-        forged = Parcel({"unpickle": True}, values.encode(), buffers).dump()
+    )
+    for header, values in [
+        *((Done(), values) for values in forgeries),
+        (SetValues(["x"], unpickle=True), forgeries[0]),
+    ]:
+        forged = ValueFile(header, values.encode(), buffers).dump()
         store = (
             "[m for n, m in __import__('sys').modules.items() if n.endswith('.in_python')][0].STORE"
         )

@@ -111,6 +111,10 @@ class Survey:
         self._lines = [each for each in everything if each.identity in self._ends]
         self._rest = [each for each in everything if each.identity not in self._ends]
         self.files = [each for each in self._rest if each.is_file]
+        self._sort_sockets(pairs)
+
+    def _sort_sockets(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """A pair is made again in the fork. Any other socket is cut off there."""
         sockets = {each.fd: each for each in self._rest if stat.S_ISSOCK(each.mode)}
         self._pairs = [
             (sockets.pop(one), sockets.pop(other))

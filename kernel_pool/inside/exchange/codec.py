@@ -64,21 +64,27 @@ class Encoder:
             raise Unfit(f"it holds itself, or is nested over {MAX_DEPTH} deep")
         depth += 1
         if isinstance(value, Mapping):
-            if "$" not in value and all(type(key) is str for key in value):
-                return {key: self._encode(item, depth) for key, item in value.items()}
-            pairs = [[self._encode(part, depth) for part in pair] for pair in value.items()]
-            return {"$": "map", "v": pairs}
+            return self._mapping(value, depth)
         if table := tables.pack(value, self._rich):
-            about = {"columns": [*table.columns], "orders": [*table.orders]}
-            if isinstance(table, tables.Parquet):
-                return self._buffer("parquet", table.data, **{"as": table.kind}, **about)
-            rows = [[self._encode(item, depth) for item in row] for row in table.rows]
-            return {"$": "rows", "labels": self._encode([*table.labels], depth), "v": rows, **about}
+            return self._table(table, depth)
         for sequence in (list, tuple, set, frozenset):
             if isinstance(value, sequence):
                 items = [self._encode(item, depth) for item in value]
                 return items if sequence is list else {"$": sequence.__name__, "v": items}
         return self._leaf(value, depth)
+
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> Any:
+        if "$" not in value and all(type(key) is str for key in value):
+            return {key: self._encode(item, depth) for key, item in value.items()}
+        pairs = [[self._encode(part, depth) for part in pair] for pair in value.items()]
+        return {"$": "map", "v": pairs}
+
+    def _table(self, table: tables.Parquet | tables.Rows, depth: int) -> Any:
+        about = {"columns": [*table.columns], "orders": [*table.orders]}
+        if isinstance(table, tables.Parquet):
+            return self._buffer("parquet", table.data, **{"as": table.kind}, **about)
+        rows = [[self._encode(item, depth) for item in row] for row in table.rows]
+        return {"$": "rows", "labels": self._encode([*table.labels], depth), "v": rows, **about}
 
     def _leaf(self, value: Any, depth: int) -> Any:
         numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
@@ -93,24 +99,29 @@ class Encoder:
             if value.dtype.kind in "Mm" and "ns" in value.dtype.str:  # or it would be a number
                 value = value.astype(f"{value.dtype.kind}8[us]")
             return self._encode(value.tolist(), depth)
-        if isinstance(value, str):
-            return str.__str__(value)
-        if isinstance(value, (bytes, bytearray, memoryview)):
-            return {"$": "bytes", "v": base64.b64encode(bytes(value)).decode()}
-        if isinstance(value, dt.datetime):
-            zone = {"zone": key} if (key := getattr(value.tzinfo, "key", None)) else {}
-            return {"$": "datetime", "v": dt.datetime.isoformat(value), **zone}
-        if isinstance(value, (dt.date, dt.time)):
-            return {"$": "date" if isinstance(value, dt.date) else "time", "v": value.isoformat()}
-        if isinstance(value, dt.timedelta):
-            return {"$": "timedelta", "v": [value.days, value.seconds, value.microseconds]}
-        for name, kind in (("decimal", decimal.Decimal), ("uuid", uuid.UUID), ("complex", complex)):
-            if isinstance(value, kind):
-                return {"$": name, "v": str(value)}
-        raise Unfit(
-            f"it is or holds a {type(value).__name__}, which is neither plain data nor a table; "
-            "convert it first"
-        )
+        return _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    """One of the standard library's types that JSON lacks, or a subclass of str."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return {"$": "bytes", "v": base64.b64encode(bytes(value)).decode()}
+    if isinstance(value, dt.datetime):
+        zone = {"zone": key} if (key := getattr(value.tzinfo, "key", None)) else {}
+        return {"$": "datetime", "v": dt.datetime.isoformat(value), **zone}
+    if isinstance(value, (dt.date, dt.time)):
+        return {"$": "date" if isinstance(value, dt.date) else "time", "v": value.isoformat()}
+    if isinstance(value, dt.timedelta):
+        return {"$": "timedelta", "v": [value.days, value.seconds, value.microseconds]}
+    for name, kind in (("decimal", decimal.Decimal), ("uuid", uuid.UUID), ("complex", complex)):
+        if isinstance(value, kind):
+            return {"$": name, "v": str(value)}
+    raise Unfit(
+        f"it is or holds a {type(value).__name__}, which is neither plain data nor a table; "
+        "convert it first"
+    )
 
 
 class Decoder:

@@ -1,4 +1,4 @@
-// Values in Deno. `codec.py` and `parcel.py` describe the format.
+// Values in Deno. `codec.py` and `value_file.py` describe the format.
 
 const MAX_DEPTH = 100;
 const MAX_JSON = 64 << 20;
@@ -191,28 +191,31 @@ function state(name, getter, current) {
   return content(getter) === given ? "missing" : "own";
 }
 
+const DONE = { type: "Done" };
+
+/** The headers are those of `protocol.ValueOrder` and `protocol.ValueReply`. */
 async function answer(header, values, access) {
-  if (header.op === "compare") {
+  if (header.type === "CompareCopies") {
     const { current } = header;
     const states = [...access].map(([name, [get]]) => [name, state(name, get, current[name])]);
-    return [{ states: Object.fromEntries(states) }, {}];
+    return [{ type: "CopyStates", states: Object.fromEntries(states) }, {}];
   }
-  if (header.op === "get") {
+  if (header.type === "GetValues") {
     return [
-      {},
+      DONE,
       Object.fromEntries(
         [...access].map(([name, [get]]) => [name, encode(look(name, "variable", get))]),
       ),
     ];
   }
-  if (header.op === "call") {
+  if (header.type === "CallFunction") {
     const [[name, [get, call]]] = access;
     look(name, "function", get);
     const options = Object.keys(values.keywords).length ? [values.keywords] : [];
-    return [{}, { result: encode(await call([...values.arguments, ...options])) }];
+    return [DONE, { result: encode(await call([...values.arguments, ...options])) }];
   }
   taken = values;
-  for (const [name, origin] of Object.entries(header.origins ?? {})) {
+  for (const [name, origin] of Object.entries(header.origins)) {
     copies.set(name, [content(() => values[name]), origin]);
   }
   const constants = [];
@@ -229,7 +232,7 @@ async function answer(header, values, access) {
       constants.push(name);
     }
   }
-  return [constants.length ? { again: { constants } } : {}, {}];
+  return [constants.length ? { type: "MustDeclare", constants } : DONE, {}];
 }
 
 /** `access` has, for each name, a getter and then a setter or a caller. */
@@ -239,7 +242,7 @@ export async function serve(path, access) {
     write(path, ...await answer(header, mapValues(values, decode), new Map(access)));
   } catch (error) {
     if (!(error instanceof Unfit)) throw error;
-    write(path, { problem: error.message, missing: error instanceof Missing }, {});
+    write(path, { type: "Problem", text: error.message, missing: error instanceof Missing }, {});
   }
 }
 

@@ -1,29 +1,30 @@
-"""Writes the cell that has `in_deno.js` answer a parcel. Only a cell can reach `let` variables."""
+"""Writes the cell that has `in_deno.js` answer a value file. Only a cell can reach a `let`."""
 
 from __future__ import annotations
 
 import json
 from pathlib import Path
 
-from . import parcel
+from ..protocol import CallFunction, CompareCopies, GetValues, SetValues
+from . import value_file
 
 _MODULE = f"(await import({json.dumps(Path(__file__).with_suffix('.js').as_uri())}))"
-_SECOND = {
-    "get": "null",
-    "compare": "null",
-    "set": "($_) => {{ {0} = $_ }}",
-    "call": "($_) => {0}(...$_)",
-}
 
 
 def code_for(path: str) -> str:
-    """The host has checked the names, which are all of a request that becomes code."""
-    header = parcel.header_of(path)
-    constants = [name for name in header["names"] if name in header.get("constants", ())]
+    """The host has checked the names, which are all of an order that becomes code."""
+    order, second, constants = value_file.order_in(path), "null", []
+    if isinstance(order, SetValues):
+        constants = [name for name in order.names if name in order.constants]
+        names = [name for name in order.names if name not in constants]
+        second = "($_) => {{ {0} = $_ }}"
+    elif isinstance(order, CallFunction):
+        names, second = [order.name], "($_) => {0}(...$_)"
+    else:
+        assert isinstance(order, (GetValues, CompareCopies))
+        names = order.names if isinstance(order, GetValues) else order.current
     access = ", ".join(
-        f"[{json.dumps(name)}, [() => {name}, {_SECOND[header['op']].format(name)}]]"
-        for name in header["names"]
-        if name not in constants
+        f"[{json.dumps(name)}, [() => {name}, {second.format(name)}]]" for name in names
     )
     again = "".join(f"const {name} = {_MODULE}.take({json.dumps(name)});" for name in constants)
     return f"await {_MODULE}.serve({json.dumps(path)}, [{access}]);{again}"

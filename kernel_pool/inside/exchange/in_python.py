@@ -11,17 +11,19 @@ import marshal
 import pickle
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
-from . import Unfit, parcel, tables
-from .parcel import Parcel
+from .. import protocol
+from . import Unfit, tables, value_file
 from .store import Missing, Store
+from .value_file import ValueFile
 
 
 def code_for(path: str) -> str:
-    """A cell that answers the parcel at `path`, and defines no name."""
+    """A cell that answers the value file at `path`, and defines no name."""
     store = f"__import__('importlib').import_module({__name__!r}).STORE"
-    waits = parcel.header_of(path)["op"] == "await"
+    waits = isinstance(value_file.order_in(path), protocol.AwaitResult)
     return f"await {store}.finish({path!r})" if waits else f"{store}.serve({path!r})"
 
 
@@ -35,19 +37,20 @@ class PythonStore(Store):
     def table(self, table: tables.Parquet | tables.Rows) -> Any:
         return tables.unpack(table, sys.maxsize)
 
-    def answer(self, request: Parcel) -> Parcel:
-        if request.header["op"] == "digest":
-            return _digests(request.header["names"])
-        if request.header["op"] != "look":
+    def answer(self, request: ValueFile) -> ValueFile:
+        if isinstance(order := request.header, protocol.DigestValues):
+            return _digests(order.names)
+        if not isinstance(order, protocol.DescribePython):
             return super().answer(request)
-        known, name = _shell().magics_manager, request.header["magic"]
+        known, name = _shell().magics_manager, order.magic
         magic = known.magics["cell"].get(name)
         origin = getattr(magic, "spec", None) or getattr(magic, "__module__", "")
         origin = known.lazy_magics.get(name) if magic is None else str(origin)
         is_theirs = origin is not None and not origin.startswith("IPython.core.magics")
         kinds, variables = tables.classes() if name == "sql" else (), _shell().user_ns.copy()
         frames = [key for key, value in variables.items() if issubclass(type(value), kinds)]
-        return Parcel({"rich": tables.readable(), "has_magic": is_theirs, "frames": frames})
+        frames = [key for key in frames if isinstance(key, str)]
+        return ValueFile(protocol.PythonFacts(tables.readable(), is_theirs, frames))
 
     def get(self, name: str) -> Any:
         if name not in (variables := _shell().user_ns):
@@ -67,7 +70,7 @@ class PythonStore(Store):
             return result
         # In a cell of its own: one that awaits cannot be interrupted while it blocks.
         self._pending = result
-        return Parcel({"again": {"op": "await"}})
+        return ValueFile(protocol.MustAwait())
 
     async def finish(self, path: str) -> None:
         pending, self._pending = self._pending, None
@@ -88,19 +91,18 @@ class PythonStore(Store):
             raise Unfit(f"it cannot be made here ({str(error)[:200]}); define its class") from None
 
 
-def _digests(names: list[str]) -> Parcel:
-    """Of the variables that exist. One that cannot travel has an empty digest."""
+def _digests(names: Sequence[str]) -> ValueFile:
     variables, digests, numbered = _shell().user_ns, {}, []
     for name in (each for each in names if each in variables):
         is_table = isinstance(value := variables[name], tables.classes())
         try:
-            packed = parcel.pack({"": value}, ["parquet"] + ["array"] * (not is_table))
+            packed = value_file.pack({"": value}, ["parquet"] + ["array"] * (not is_table))
             digests[name] = hashlib.sha256(packed.dump()).hexdigest()
         except Unfit:
             digests[name] = ""
         if is_table and tables.has_numbers_for_labels(value):
             numbered.append(name)
-    return Parcel({"digests": digests, "numbered": numbered})
+    return ValueFile(protocol.Digests(digests, numbered))
 
 
 class _Pickler(pickle.Pickler):

@@ -9,12 +9,14 @@ from typing import Any
 
 import duckdb
 
-from . import Unfit, parcel
+from ..protocol import CompareCopies, CopyStates, SqlUses, SurveySql
+from . import Unfit, value_file
 from .as_text import text_of
 from .sql_copies import Copies
 from .sql_text import literal, quoted
 from .store import Missing, Store
 from .tables import Parquet, Rows
+from .value_file import ValueFile
 
 _NESTED = (list, tuple, set, frozenset, dict)
 _NOT_PARQUET = re.compile(
@@ -23,7 +25,7 @@ _NOT_PARQUET = re.compile(
 
 
 class SqlStore(Store):
-    def __init__(self, database: Any, names_in: Callable[[str], dict[str, Any]]) -> None:
+    def __init__(self, database: Any, names_in: Callable[[str], SqlUses]) -> None:
         """`names_in(code)` tells which tables a cell will read and make."""
         self._database, self._names_in = database, names_in
         self._from_records: set[str] = set()
@@ -35,23 +37,23 @@ class SqlStore(Store):
         self.last_a_table: set[str] = set()
         """The names that were written as tables since they were last written as variables."""
 
-    def answer(self, request: parcel.Parcel) -> parcel.Parcel:
-        if request.header["op"] == "survey":
-            found = self._names_in(request.unpack(self.table)["code"])
-            return parcel.Parcel({**found, "variables": [*self.copies.variables]})
-        if request.header["op"] == "compare":
-            return parcel.Parcel({"states": self.copies.compare(request.header["current"])})
+    def answer(self, request: ValueFile) -> ValueFile:
+        if isinstance(order := request.header, SurveySql):
+            uses = self._names_in(request.unpack(self.table)["code"])
+            return ValueFile(uses._replace(variables=[*self.copies.variables]))
+        if isinstance(order, CompareCopies):
+            return ValueFile(CopyStates(self.copies.compare(order.current)))
         return super().answer(request)
 
     def get(self, name: str) -> Any:
-        key, last = name.lower(), self.last_query if self.header.get("alone") else None
+        key, last = name.lower(), self.last_query if self.wanted.alone else None
         if last is not None and key not in self.last_written:
             return self._export(last)
         held = self.copies.variable(name)
         if not held or key in self.last_a_table:
             with contextlib.suppress(duckdb.CatalogException):
                 table = self._database.sql(f"FROM {quoted(name)}")
-                as_records = key in self._from_records and not self.header.get("as_tables")
+                as_records = key in self._from_records and not self.wanted.as_tables
                 return _rows(table).records() if as_records else self._export(table)
         if held:
             was, given, _ = self.copies.variables.get(key, (None, None, ""))
@@ -66,7 +68,7 @@ class SqlStore(Store):
             raise Unfit("in SQL a table cannot be part of another value; set it by itself")
         _check_distinct(values, "names")
         for name, value in values.items():
-            key, origin = name.lower(), self.header.get("origins", {}).get(name, "")
+            key, origin = name.lower(), self.given.origins.get(name, "")
             self.copies.variables.pop(key, None)
             self._from_records.discard(key)
             self.last_a_table.discard(key)
@@ -75,7 +77,7 @@ class SqlStore(Store):
             with _explained(name):
                 self.copies.return_borrowed(name)
                 if rows or isinstance(value, (Parquet, Rows)):
-                    is_borrowed = name in self.header.get("borrowed", ())
+                    is_borrowed = name in self.given.borrowed
                     self._set_table(name, rows or value, is_borrowed)
                     self.copies.add_table(name, origin, is_borrowed)
                     if not is_borrowed:
@@ -148,7 +150,7 @@ class SqlStore(Store):
 
     def _export(self, table: Any) -> Parquet | Rows:
         kinds = [str(kind) for kind in table.types]
-        if "parquet" not in self.header["rich"] or any(map(_NOT_PARQUET.search, kinds)):
+        if "parquet" not in self.wanted.rich or any(map(_NOT_PARQUET.search, kinds)):
             return _rows(table)
         # A sum of integers is a HUGEINT, which would be written as a float.
         for whole in ("BIGINT", "DECIMAL(38, 0)", "VARCHAR"):
@@ -210,7 +212,7 @@ def _as_rows(value: Any) -> Rows | None:
 
 
 def _same(one: Any, other: Any) -> bool:
-    return one == other or parcel.pack({"": one}, ()) == parcel.pack({"": other}, ())
+    return one == other or value_file.pack({"": one}, ()) == value_file.pack({"": other}, ())
 
 
 @contextlib.contextmanager

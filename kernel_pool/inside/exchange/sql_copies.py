@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import duckdb
@@ -37,7 +38,7 @@ class Copies:
         if is_borrowed:
             self.borrowed.add(key)
 
-    def compare(self, current: dict[str, str]) -> dict[str, str]:
+    def compare(self, current: Mapping[str, str]) -> dict[str, str]:
         """For each name, "missing", "current" or "own". A copy that is out of date is dropped."""
         self._current.update({name.lower(): digest for name, digest in current.items()})
         try:

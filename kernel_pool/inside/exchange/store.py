@@ -1,4 +1,4 @@
-"""Answers a parcel from a kernel's variables."""
+"""Answers the order in a value file from a kernel's variables."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import difflib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import Unfit, parcel, tables
-from .parcel import Parcel
+from ..protocol import CallFunction, Done, GetValues, Problem, SetValues
+from . import Unfit, tables, value_file
+from .value_file import ValueFile
 
 
 class Missing(Unfit):
@@ -19,10 +20,12 @@ class Missing(Unfit):
 
 
 class Store(abc.ABC):
-    header: dict[str, Any]
-    """That of the request which is being answered."""
+    wanted: GetValues
+    """The order that `get` or `call` is answering."""
+    given: SetValues
+    """The order that `set` is answering."""
     path: str
-    """That request's file, which is free for scratch until the reply replaces it."""
+    """The order's file, which is free for scratch until the reply replaces it."""
     pickler: Callable[[Any], bytes] | None = None
     unpickler: Callable[[bytes], Any] | None = None
 
@@ -40,31 +43,33 @@ class Store(abc.ABC):
 
     def serve(self, path: str) -> None:
         """What a called function raises is the cell's error. Any other problem is in the reply."""
-        with open(path, "rb") as file:
-            request = parcel.load(file.read())
-        self.header, self.path = request.header, path
+        self.path, request = path, value_file.load_order(path)
         self.reply(path, lambda: self.answer(request))
 
-    def reply(self, path: str, make: Callable[[], Parcel]) -> None:
+    def reply(self, path: str, make: Callable[[], ValueFile]) -> None:
         try:
             reply = make()
         except Unfit as error:
-            reply = Parcel({"problem": str(error), "missing": isinstance(error, Missing)})
+            reply = ValueFile(Problem(str(error), isinstance(error, Missing)))
         with open(path, "wb") as file:
             file.write(reply.dump())
 
-    def answer(self, request: Parcel) -> Parcel:
-        header = request.header
-        values = request.unpack(self.table, self.unpickler if header.get("unpickle") else None)
-        if header["op"] == "set":
-            if not values.keys() >= {*header["names"]}:
-                raise Unfit("it arrived malformed")
-            self.set({name: values[name] for name in header["names"]})
-            return Parcel({})
-        if header["op"] == "get":
-            return self.pack({name: self.get(name) for name in header["names"]})
-        result = self.call(header["names"][0], values["arguments"], values["keywords"])
-        return result if isinstance(result, Parcel) else self.pack({"result": result})
+    def answer(self, request: ValueFile) -> ValueFile:
+        order = request.header
+        if isinstance(order, GetValues):
+            self.wanted = order
+            return self.pack({name: self.get(name) for name in order.names})
+        if isinstance(order, CallFunction):
+            self.wanted, values = GetValues([], order.rich), request.unpack(self.table)
+            result = self.call(order.name, values["arguments"], values["keywords"])
+            return result if isinstance(result, ValueFile) else self.pack({"result": result})
+        assert isinstance(order, SetValues)
+        self.given = order
+        values = request.unpack(self.table, self.unpickler if order.unpickle else None)
+        if not values.keys() >= {*order.names}:
+            raise Unfit("it arrived malformed")
+        self.set({name: values[name] for name in order.names})
+        return ValueFile(Done())
 
-    def pack(self, values: dict[str, Any]) -> Parcel:
-        return parcel.pack(values, self.header["rich"], self.pickler)
+    def pack(self, values: dict[str, Any]) -> ValueFile:
+        return value_file.pack(values, self.wanted.rich, self.pickler)

@@ -51,7 +51,7 @@ class DenoRelay(Relay):
         self.waits.register(self._socket.fileno(), zmq.POLLIN)
         self.run_quietly(f"({_PRELUDE})({self._theirs.fileno()});")
 
-    def code_for_parcel(self, path: str) -> str:
+    def code_for_value_file(self, path: str) -> str:
         return in_deno.code_for(path)
 
     def on_readable(self, fd: int) -> None:

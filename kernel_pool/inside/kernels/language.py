@@ -31,7 +31,7 @@ class LanguageKernel(Kernel):
         raise NotImplementedError
 
     def exchange(self, path: str) -> None:
-        """Answer the parcel at `path`. It raises as `run` does."""
+        """Answer the value file at `path`. It raises as `run` does."""
         raise NotImplementedError
 
     def publish(self, msg_type: str, content: Message) -> None:

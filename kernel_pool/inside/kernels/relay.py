@@ -46,7 +46,7 @@ class Relay(Kernel):
     def explain(self, request: Message, reply: Message) -> None:
         """Add to a reply what the kernel leaves out, in `reply["metadata"][Key.FACTS]`."""
 
-    def code_for_parcel(self, path: str) -> str:
+    def code_for_value_file(self, path: str) -> str:
         raise NotImplementedError
 
     def relay_output(self, message: Message) -> None:
@@ -200,7 +200,7 @@ class Relay(Kernel):
             return
         if message["msg_type"] == "execute_request":
             if path := message["metadata"].get(Key.VALUE_FILE):
-                message["content"]["code"] = self.code_for_parcel(path)
+                message["content"]["code"] = self.code_for_value_file(path)
             self.cell = message
             self._reply = self._idle = None
             self._interrupt_wanted = self._started = self.interrupted = False

@@ -14,10 +14,10 @@ from typing import Any, ClassVar
 import duckdb
 
 from ..branching import Refused
-from ..exchange import parcel
+from ..exchange import value_file
 from ..exchange.in_sql import SqlStore
 from ..noticing.notes import Notes
-from ..protocol import ForkOptions, Key
+from ..protocol import CallFunction, ForkOptions, GetValues, Key, SqlUses
 from . import sql_tables
 from .connection import Message
 from .driver import Driver
@@ -74,7 +74,7 @@ class SqlKernel(LanguageKernel):
 
     def exchange(self, path: str) -> None:
         def serve() -> None:
-            if parcel.header_of(path)["op"] in ("get", "call"):
+            if isinstance(value_file.order_in(path), (GetValues, CallFunction)):
                 self._sqlite.refresh()
             self.store.serve(path)
 
@@ -165,7 +165,7 @@ class SqlKernel(LanguageKernel):
         if kind not in ("INSERT", "UPDATE", "DELETE"):
             store.copies.tidy(after_transaction=kind == "TRANSACTION")
 
-    def _names_in(self, code: str) -> dict[str, Any]:
+    def _names_in(self, code: str) -> SqlUses:
         """The tables that a cell reads before it has made them, and the names that it makes."""
         reads: list[str] = []
         made: list[str] = []
@@ -181,7 +181,7 @@ class SqlKernel(LanguageKernel):
                     compared += query.tables
                 if target and target.words[0] in ("create", "set"):
                     made.append(target.name)
-        return {"reads": [*dict.fromkeys(reads)], "made": made, "compared": compared}
+        return SqlUses([*dict.fromkeys(reads)], made, compared, variables=[])
 
     def _explained(self, error: CellError) -> CellError:
         more = self._sqlite.explain(error.message)

@@ -25,7 +25,7 @@ class StockRelay(Relay):
         for module in self.plan["preload"]:
             self.run_quietly(f"__import__({module!r})")
 
-    def code_for_parcel(self, path: str) -> str:
+    def code_for_value_file(self, path: str) -> str:
         return in_python.code_for(path)
 
     def relay_output(self, message: Message) -> None:

@@ -1,4 +1,4 @@
-"""A request about values, or its reply. It travels as a file, which the reply replaces.
+"""An order about values, or its reply. It travels as a file, which the reply replaces.
 
 It is laid out as a frame's payload: a header, an object of encoded values, and their buffers.
 """
@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from .. import protocol
+from ..protocol import SetValues
 from . import Unfit, tables
 from .codec import Decoder, Encoder
 
@@ -18,30 +19,30 @@ _MAX_HEADER = protocol.MIB
 _MAX_BUFFERS = 9000  # `protocol.split` takes 10,000 parts
 
 
-class Parcel(NamedTuple):
-    header: dict[str, Any]
+class ValueFile(NamedTuple):
+    header: protocol.ValueOrder | protocol.ValueReply
     values: bytes = b"{}"
     buffers: tuple[bytes, ...] = ()
 
     def dump(self) -> bytes:
-        return protocol.join(json.dumps(self.header).encode(), [self.values, *self.buffers])
+        header = json.dumps(protocol.value_header(self.header)).encode()
+        return protocol.join(header, [self.values, *self.buffers])
 
     def unpack(
         self,
         table: Callable[[tables.Parquet | tables.Rows], Any],
         unpickler: Callable[[bytes], Any] | None = None,
     ) -> dict[str, Any]:
-        decoded, starts = {}, self.header.get("starts")
+        decoded, starts = {}, self.header.starts if isinstance(self.header, SetValues) else {}
         for name, each in _object(self.values, MAX_JSON).items():
-            start = starts.get(name) if isinstance(starts, dict) else 0
-            buffers = self.buffers[start if type(start) is int else 0 :]
+            buffers = self.buffers[starts.get(name, 0) :]
             decoded[name] = Decoder(buffers, table, unpickler).decode(each)
         return decoded
 
 
 def pack(
     values: Mapping[str, Any], rich: Collection[str], pickler: Callable[[Any], bytes] | None = None
-) -> Parcel:
+) -> ValueFile:
     encoder, encoded = Encoder(rich, pickler), {}
     for name, value in values.items():
         try:
@@ -51,30 +52,39 @@ def pack(
     text = json.dumps(encoded, separators=(",", ":")).encode()
     if len(text) > MAX_JSON or len(encoder.buffers) > _MAX_BUFFERS:
         raise Unfit(_too_large(MAX_JSON))
-    return Parcel({}, text, tuple(encoder.buffers))
+    return ValueFile(protocol.Done(), text, tuple(encoder.buffers))
 
 
-def combine(parcels: Mapping[str, Parcel]) -> Parcel:
-    """Of parcels that each hold the value of one name. None is parsed."""
+def combine(files: Mapping[str, ValueFile], unpickle: bool) -> ValueFile:
+    """An order to set the values of files that each hold one name. No value is parsed."""
     starts, buffers = {}, []
-    for name, each in parcels.items():
+    for name, each in files.items():
         starts[name] = len(buffers)
         buffers += each.buffers
-    values = b",".join(each.values[1:-1] for each in parcels.values())
-    return Parcel({"starts": starts}, b"{%s}" % values, tuple(buffers))
+    values = b",".join(each.values[1:-1] for each in files.values())
+    return ValueFile(SetValues([*files], starts, unpickle), b"{%s}" % values, tuple(buffers))
 
 
-def load(data: bytes) -> Parcel:
+def load_reply(data: bytes) -> ValueFile:
+    """On the host. The data is untrusted."""
     try:
         header, (values, *buffers) = protocol.split(data)
+        reply = protocol.parse_value_reply(_object(header, _MAX_HEADER))
     except ValueError:
         raise Unfit("it arrived malformed") from None
-    return Parcel(_object(header, _MAX_HEADER), values, tuple(buffers))
+    return ValueFile(reply, values, tuple(buffers))
 
 
-def header_of(path: str) -> dict[str, Any]:
+def load_order(path: str) -> ValueFile:
     with open(path, "rb") as file:
-        return _object(file.read(int.from_bytes(file.read(4), "big")), _MAX_HEADER)
+        header, (values, *buffers) = protocol.split(file.read())
+    return ValueFile(protocol.value_order(json.loads(header)), values, tuple(buffers))
+
+
+def order_in(path: str) -> protocol.ValueOrder:
+    """Read only the header."""
+    with open(path, "rb") as file:
+        return protocol.value_order(json.loads(file.read(int.from_bytes(file.read(4), "big"))))
 
 
 def _object(text: bytes, limit: int) -> dict[str, Any]:
