@@ -62,7 +62,7 @@ def pool():
     """With no warm kernels, it starts no process behind a test's back."""
     with pytest.MonkeyPatch.context() as patch:
         # The tests go round more kinds of template than a pool keeps.
-        patch.setattr("kernel_pool.kernels.families._IDLE_FAMILIES", 32)
+        patch.setattr("kernel_pool.kernels.family._IDLE_FAMILIES", 32)
         with kp.Pool(kp.Policy(sandbox="bubblewrap", timeout=PATIENCE), warm=0) as shared:
             yield shared
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ..errors import InvalidRequest
 from ..formats import requirements
-from ..kernels import languages, project_indexes
+from ..kernels import languages
+from ..kernels.packages import project_indexes
 from ..pool.pool import AsyncPool
 from ..project import settings
 from ..result import Output, Result

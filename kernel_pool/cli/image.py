@@ -12,8 +12,8 @@ from ..errors import InvalidRequest, KernelStartError, SandboxUnavailable
 from ..formats import requirements
 from ..formats.terminal import one_line
 from ..formats.text_file import read_text
-from ..kernels import indexes
 from ..kernels.languages import BASH, DENO, PYTHON, SQL
+from ..kernels.packages import indexes
 from ..policy import Policy
 from ..pool.pool import AsyncPool
 from ..sandboxes import docker

@@ -12,9 +12,10 @@ import signal
 import sys
 import tempfile
 
-from . import isolation, limits, linux, loading, protocol
-from .supervisor import Supervisor
-from .uplink import report_failure
+from . import isolation, linux, loading, protocol
+from .supervisor import limits
+from .supervisor.loop import Supervisor
+from .supervisor.uplink import report_failure
 
 
 def main() -> None:

@@ -20,10 +20,10 @@ from typing import Any, NoReturn
 from . import isolation, linux, loading, processes, protocol
 from .keeper import CONTROL_FD
 from .kernels import Kernel
-from .limits import Limits
 from .protocol import ForkSession, ForkTemplate
-from .supervisor import Supervisor
-from .uplink import report_failure
+from .supervisor.limits import Limits
+from .supervisor.loop import Supervisor
+from .supervisor.uplink import report_failure
 from .workdir import folders
 
 _MAX_HANDLES = 16

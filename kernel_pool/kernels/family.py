@@ -1,13 +1,15 @@
 """One outer sandbox, and the tree of templates in it."""
 
 import asyncio
+import contextlib
 import itertools
+import json
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..errors import KernelStartError
+from ..errors import Closed, KernelStartError
 from ..inside import owner, protocol
 from ..result import SandboxInfo
 from ..sandboxes import choice, shortages
@@ -20,6 +22,8 @@ from .kernel import START_TIMEOUT, Kernel
 from .link import SocketLink, Supervisor
 from .stamps import Basis
 from .template import Template, TemplateGone, UntestedIpykernel, refusal
+
+_IDLE_FAMILIES = 8
 
 
 class NoSandbox(Exception):
@@ -47,7 +51,7 @@ class Family:
         """Try `sandboxes` in order. With `bounds`, the templates have a cgroup too."""
         self.callers = 0
         self.on_session_end: Callable[[], None] = lambda: None
-        self._order, self._stamps = basis.order, basis.shared
+        self._blueprint, self._stamps = basis.blueprint, basis.shared
         self._bounds = bounds
         self._name = owner.new_name()
         self._serial = itertools.count()
@@ -96,7 +100,7 @@ class Family:
 
     async def fork(self, template: Template, basis: Basis) -> Kernel:
         """A kernel that is starting, in a cgroup of its own. Its grants are this family's."""
-        order = basis.order
+        blueprint = basis.blueprint
         if (
             self._cgroup
             and self._bounds
@@ -104,20 +108,20 @@ class Family:
         ):
             self._most_sessions = len(self._sessions) + self.callers
             self._cgroup.limit(self._bounds.for_templates(self._most_sessions))
-        cgroup = Cgroup(f"{self._name}-{next(self._serial)}", order.limits)
+        cgroup = Cgroup(f"{self._name}-{next(self._serial)}", blueprint.limits)
         hard = self._hard | cgroup.hard
-        proxy = order.new_proxy(shared_loopback=self._sandbox.name != "bubblewrap")
+        proxy = blueprint.new_proxy(shared_loopback=self._sandbox.name != "bubblewrap")
         try:
             with cgroup.opened() as handles:
                 roles = [role for role, _ in handles]
                 request = protocol.ForkSession(
-                    os.urandom(4).hex(), order.session(hard, proxy), roles
+                    os.urandom(4).hex(), blueprint.session(hard, proxy), roles
                 )
                 sock = await template.fork(request, socket.SOCK_STREAM, *(fd for _, fd in handles))
         except BaseException:
             self._cleaning.start(cgroup.remove())
             raise
-        gaps = self._sandbox.unenforced + order.limits.unenforced(hard)
+        gaps = self._sandbox.unenforced + blueprint.limits.unenforced(hard)
         sandbox = SandboxInfo(name=self._sandbox.name, unenforced=gaps)
         supervisor = Supervisor(lambda listener: SocketLink(sock, listener), basis, sandbox, proxy)
         supervisor.passed_over, supervisor.rank = self._refusals, cgroup.rank
@@ -167,19 +171,19 @@ class Family:
         raise NoSandbox(self._refusals)
 
     async def _start_sandbox(self, name: str, is_last: bool) -> Template:
-        sandbox, order = choice.forking(name), self._order
-        plan = sandbox.plan(order.grants, [order.python, order.boot, "template"])
+        sandbox, blueprint = choice.forking(name), self._blueprint
+        plan = sandbox.plan(blueprint.grants, [blueprint.python, blueprint.boot, "template"])
         if self._bounds:
             self._cgroup = Cgroup(f"{self._name}-templates", self._bounds.for_templates(0))
         join_files = self._cgroup.join_files if self._cgroup else []
         self._keeper = Keeper(plan, self._name, join_files, socket.SOCK_SEQPACKET)
-        self._sandbox = SandboxInfo(name=name, unenforced=sandbox.unenforced(order.grants))
+        self._sandbox = SandboxInfo(name=name, unenforced=sandbox.unenforced(blueprint.grants))
         self._hard = plan.hard
         template = Template(self._keeper.control)
         self._templates.append(template)
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                await template.tell(protocol.StartTemplate(order.build, plan.isolation))
+                await template.tell(protocol.StartTemplate(blueprint.build, plan.isolation))
                 await template.hear()
         except TimeoutError:
             raise KernelStartError(
@@ -222,8 +226,71 @@ class Family:
                 "the kernel died while it started; check that its packages and preloads load"
             ) from None
         if isinstance(event, protocol.Refused):
-            raise refusal(event, self._order.python)
+            raise refusal(event, self._blueprint.python)
 
 
 def _is_alive(task: asyncio.Task[Template]) -> bool:
     return not task.cancelled() and not task.exception() and task.result().alive
+
+
+class Families:
+    def __init__(self) -> None:
+        self._families: dict[tuple[object, ...], Family] = {}  # least recently used first
+        self._retired: set[Family] = set()  # out of date, and kept for their open sessions
+        self._closing = Tasks()
+        self._closed = False
+
+    async def template(
+        self, basis: Basis, sandboxes: tuple[str, ...], preload: Preload
+    ) -> Template:
+        with self._family(basis, sandboxes) as family:
+            return await family.template(preload)
+
+    async def fork(
+        self, basis: Basis, sandboxes: tuple[str, ...], preload: Preload
+    ) -> tuple[Kernel, Template]:
+        """A kernel that is starting, and what it is a fork of."""
+        with self._family(basis, sandboxes) as family:
+            template = await family.template(preload)
+            return await family.fork(template, basis), template
+
+    async def close(self) -> None:
+        self._closed = True
+        while self._families:
+            self._closing.start(self._families.popitem()[1].close())
+        while self._retired:
+            self._closing.start(self._retired.pop().close())
+        await self._closing.wait()
+
+    def _close_retired(self) -> None:
+        for family in [each for each in self._retired if each.idle]:
+            self._retired.remove(family)
+            self._closing.start(family.close())
+
+    @contextlib.contextmanager
+    def _family(self, basis: Basis, sandboxes: tuple[str, ...]) -> Iterator[Family]:
+        if self._closed:
+            raise Closed("the pool is closed")
+        blueprint = basis.blueprint
+        plan = blueprint.build.kernel
+        # Added packages run code in the template, which must then be under the limits too.
+        bounds = blueprint.limits if "packages" in plan else None
+        key = (sandboxes, blueprint.python, blueprint.grants, json.dumps(plan), bounds)
+        family = self._families.pop(key, None)
+        if family and not family.usable:
+            self._closing.start(family.close())
+            family = None
+        if family is None or not family.is_current:
+            self._retired.update(filter(None, [family]))
+            family = Family(basis, sandboxes, bounds)
+            family.on_session_end = self._close_retired
+            idle = [key for key, each in self._families.items() if each.idle]
+            for old in idle[: max(0, len(idle) - _IDLE_FAMILIES)]:
+                self._closing.start(self._families.pop(old).close())
+        self._families[key] = family
+        family.callers += 1
+        try:
+            yield family
+        finally:
+            family.callers -= 1
+            self._close_retired()

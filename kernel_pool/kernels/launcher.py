@@ -1,23 +1,27 @@
 """Starts kernels, in the first sandbox that works of those that a policy allows."""
 
+import ast
+import asyncio
+import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import Closed, KernelStartError
+from ..inside import boot
+from ..inside.protocol import Exited
 from ..policy import Policy
 from ..sandboxes import choice, shortages
 from ..sandboxes.base import CannotStart
-from ..sandboxes.grants import check_paths
+from ..sandboxes.grants import check_paths, host_path
 from ..tasks import Tasks
-from . import orders, scripts, sources
-from .families import Families
-from .family import NoSandbox, Preload
-from .kernel import Kernel
+from . import blueprints
+from .blueprints import Blueprint
+from .family import Families, NoSandbox, Preload
+from .kernel import START_TIMEOUT, Kernel, describe
 from .languages import BASH, BUILT_IN, IPYKERNEL, PYTHON, SQL, Language
-from .orders import Order
-from .packages import Added, Packages
+from .packages.fetching import Added, Packages
 from .stamps import Basis, Stamps
 from .standalone import Standalone
 from .template import Template, TemplateGone, UntestedIpykernel, refusal
@@ -26,8 +30,10 @@ log = logging.getLogger("kernel_pool")
 
 T = TypeVar("T")
 
-_ORDERS_KEPT = 256
+_BLUEPRINTS_KEPT = 256
 _said: set[str] = set()
+_PRINTED_KEPT = 2000
+_LIST_FILES = f"__import__('importlib').import_module('{boot.NAME}.loading').source_files()"
 
 
 def policy_key(policy: Policy) -> str:
@@ -37,7 +43,7 @@ def policy_key(policy: Policy) -> str:
 
 class Launcher:
     def __init__(self) -> None:
-        self._orders: dict[tuple[object, ...], Basis] = {}
+        self._blueprints: dict[tuple[object, ...], Basis] = {}
         self._families = Families()
         self._standalone = Standalone()
         self._packages = Packages(self._run_script)
@@ -57,7 +63,7 @@ class Launcher:
         async def alone(name: str) -> None:
             if name == "docker":
                 basis = await self._docker(language, policy, preload)
-                await self._standalone.prepare_docker(basis.order)
+                await self._standalone.prepare_docker(basis.blueprint)
 
         try:
             with shortages.named():
@@ -102,12 +108,12 @@ class Launcher:
         """Raise now what would keep every kernel under this policy from starting."""
         choice.candidates(policy)
         if not policy._in_image:
-            self._order(PYTHON, policy, Preload(), Added())
+            self._blueprint(PYTHON, policy, Preload(), Added())
 
-    async def describe(self, language: Language, policy: Policy) -> tuple[Order, Added]:
+    async def describe(self, language: Language, policy: Policy) -> tuple[Blueprint, Added]:
         """What a sandbox on this host would be told. It fetches the policy's packages."""
         added = await self._packages.provide(policy)
-        return self._order(language, policy, Preload(), added).order, added
+        return self._blueprint(language, policy, Preload(), added).blueprint, added
 
     async def is_current(self, kernel: Kernel) -> bool:
         """Whether a kernel that started now would be given the same files and modules."""
@@ -115,7 +121,9 @@ class Launcher:
         if kernel.sandbox.name != "docker":
             return basis.is_current
         try:
-            return basis.is_current and basis.image == await self._standalone.image_id(basis.order)
+            return basis.is_current and basis.image == await self._standalone.image_id(
+                basis.blueprint
+            )
         except CannotStart:
             return False
 
@@ -155,7 +163,7 @@ class Launcher:
                     raise shortage from None
                 refusals = {**refusals, names[-1]: str(error)}
             else:
-                if refusals and len(self._given_up) < _ORDERS_KEPT:
+                if refusals and len(self._given_up) < _BLUEPRINTS_KEPT:
                     self._given_up[policy_key(policy)] = refusals
                 return found, refusals
         raise choice.unavailable(refusals)
@@ -191,7 +199,7 @@ class Launcher:
         modules, began = sum(_for(language, preload).stages, ()), time.time_ns()
         if name == "docker":
             basis = await self._docker(language, policy, preload)
-            await self._standalone.prepare_docker(basis.order)
+            await self._standalone.prepare_docker(basis.blueprint)
             self._check_open()
             kernel, last_words = await self._standalone.start_docker(basis, modules)
         else:
@@ -203,7 +211,7 @@ class Launcher:
             self._check_open()
             check_paths(policy)
             if refused := kernel.supervisor.refused:
-                raise refusal(refused, basis.order.python) from None
+                raise refusal(refused, basis.blueprint.python) from None
             no_memory = kernel.exited and kernel.exited.cause == "memory"
             if not kernel.supervisor.isolated and not no_memory:
                 raise CannotStart(last_words()) from None
@@ -219,7 +227,7 @@ class Launcher:
 
     async def _sources(self, kernel: Kernel, read_since: int) -> Stamps:
         try:
-            return Stamps((), await sources.of(kernel), read_since)
+            return Stamps((), await _preloaded_files(kernel), read_since)
         except BaseException:
             self.discard(kernel)
             raise
@@ -235,7 +243,7 @@ class Launcher:
         self._check_open()
         if not policy.image and (await self._standalone.daemon()).abilities.is_this_machine:
             return await self._on_host(language, policy, preload)
-        return self._order(language, policy, preload, None)
+        return self._blueprint(language, policy, preload, None)
 
     async def _on_host(self, language: Language, policy: Policy, preload: Preload) -> Basis:
         self._check_open()
@@ -243,33 +251,33 @@ class Launcher:
             added = await self._packages.provide(policy)
         finally:
             self._check_open()
-        return self._order(language, policy, preload, added)
+        return self._blueprint(language, policy, preload, added)
 
-    def _order(
+    def _blueprint(
         self, language: Language, policy: Policy, preload: Preload, added: Added | None
     ) -> Basis:
         """For an image if `added` is None. It is worked out again when the host has changed."""
         modules = sum(preload.stages, ()) if language is IPYKERNEL else ()
         key = (language, policy_key(policy), modules, added)
-        if known := self._orders.get(key):
+        if known := self._blueprints.get(key):
             if known.is_current:
                 return known
             known.check_links()
-        elif len(self._orders) >= _ORDERS_KEPT:
-            self._orders.clear()
+        elif len(self._blueprints) >= _BLUEPRINTS_KEPT:
+            self._blueprints.clear()
         began = time.time_ns()
-        order = (
-            orders.on_host(language, policy, modules, added)
+        blueprint = (
+            blueprints.on_host(language, policy, modules, added)
             if added
-            else orders.in_image(language, policy, modules)
+            else blueprints.in_image(language, policy, modules)
         )
-        self._orders[key] = Basis.of(order, began, on_host=bool(added))
-        return self._orders[key]
+        self._blueprints[key] = Basis.of(blueprint, began, on_host=bool(added))
+        return self._blueprints[key]
 
     async def _run_script(self, policy: Policy, script: str) -> str | None:
         kernel = await self.start(BASH, policy, Preload())
         try:
-            return await scripts.run(kernel, script)
+            return await _run_in_bash(kernel, script)
         finally:
             await kernel.close()
 
@@ -311,3 +319,40 @@ def _is_news(fact: str) -> bool:
     news = fact not in _said
     _said.add(fact)
     return news
+
+
+async def _run_in_bash(kernel: Kernel, script: str) -> str | None:
+    """Run a script of our own. If it fails, return the end of what it printed."""
+    printed = ""
+    with kernel.exchange("execute_request", {"code": script, "silent": False}) as inbox:
+        while not isinstance(event := await inbox.queue.get(), Exited):
+            if isinstance(event, dict) and event["msg_type"] == "stream":
+                printed = (printed + event["content"]["text"])[-_PRINTED_KEPT:]
+            elif isinstance(event, dict) and event["msg_type"] == "execute_reply":
+                return None if event["content"].get("status") == "ok" else printed or "it failed"
+    return describe(event)
+
+
+async def _preloaded_files(kernel: Kernel) -> list[str]:
+    """Ask a Python kernel that has run no cell which of the host's files its modules came from."""
+    try:
+        async with asyncio.timeout(START_TIMEOUT):
+            reply = await _evaluate(kernel)
+        found = json.loads(ast.literal_eval(reply["user_expressions"][""]["data"]["text/plain"]))
+        return [host_path(path) for path in found if kernel.supervisor.grants.covers(path)]
+    except Exception:  # it may have answered anything
+        await kernel.started()  # raises if it has died
+        raise KernelStartError(
+            "the kernel did not list the files of its preloads, so a change to them would go "
+            "unnoticed; preload fewer modules"
+        ) from None
+
+
+async def _evaluate(kernel: Kernel) -> Any:
+    content = {"code": "pass", "silent": True, "user_expressions": {"": _LIST_FILES}}
+    reply = None
+    with kernel.exchange("execute_request", content) as inbox:
+        while not (inbox.complete and inbox.queue.empty()):
+            if isinstance(event := await inbox.queue.get(), dict) and event["channel"] == "shell":
+                reply = event["content"]
+    return reply

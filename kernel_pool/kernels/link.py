@@ -249,11 +249,11 @@ class Supervisor:
         sandbox: SandboxInfo,
         proxy: Proxy | None,
     ) -> None:
-        order = basis.order
+        blueprint = basis.blueprint
         self.sandbox, self.basis = sandbox, basis
         self.passed_over: dict[str, str] = {}
         """The sandboxes that were tried first, and why each failed."""
-        self.grants = order.grants
+        self.grants = blueprint.grants
         self.proxy = proxy
         self.isolated = False
         self.refused: protocol.Refused | None = None
@@ -269,9 +269,9 @@ class Supervisor:
         """How many of its kernels have not been closed."""
         self._next_id = 0
         self._old_preload: str | None = None
-        self._memory_mb = order.policy.memory_mb
+        self._memory_mb = blueprint.policy.memory_mb
         # The output, and a reply and an echo of the code, each of which may be as large.
-        self.room = 4 * max(order.limits.output, protocol.MIB) + 16 * protocol.MIB
+        self.room = 4 * max(blueprint.limits.output, protocol.MIB) + 16 * protocol.MIB
         self.link = connect(Listener(self.room // 2, self._on_frame, self._on_lost))
         if proxy:
             proxy.send = lambda payload: self.link.send(protocol.TUNNEL, 0, payload)

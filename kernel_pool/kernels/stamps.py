@@ -1,4 +1,4 @@
-"""Tells when something that an order, a template or a kernel was made from has changed."""
+"""Tells when something that a blueprint, a template or a kernel was made from has changed."""
 
 import os
 import time
@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from ..errors import InvalidRequest
 from ..sandboxes import interpreter
 from ..sandboxes.grants import host_path, sandbox_path
-from . import indexes
+from .packages import indexes
 
 if TYPE_CHECKING:
-    from .orders import Order
+    from .blueprints import Blueprint
 
 StrPath = str | Path
 
@@ -66,11 +66,11 @@ def _changed_at(path: str) -> int:
 
 @dataclass(frozen=True)
 class Basis:
-    """An order, and the state of the host that it was worked out from."""
+    """A blueprint, and the state of the host that it was worked out from."""
 
-    order: "Order"
+    blueprint: "Blueprint"
     shared: Stamps
-    """What every order with these grants depends on."""
+    """What every blueprint with these grants depends on."""
     named: Stamps
     """The paths that the policy names, and the settings by which it gets packages."""
     held: Stamps
@@ -85,14 +85,14 @@ class Basis:
     """The id of a container's image."""
 
     @classmethod
-    def of(cls, order: "Order", began: int, on_host: bool) -> "Basis":
-        """`began` is the time at which the order began to be worked out."""
-        policy, grants = order.policy, order.grants
+    def of(cls, blueprint: "Blueprint", began: int, on_host: bool) -> "Basis":
+        """`began` is the time at which the blueprint began to be worked out."""
+        policy, grants = blueprint.policy, blueprint.grants
         mounts = [host_path(path) for path, *_ in grants.mounts]
         files = [path for path in grants.depends_on if os.path.isfile(path)]
         places = [*mounts, *(path for path, _ in grants.links), *grants.depends_on]
         inputs: list[StrPath] = [*filter(os.path.isabs, policy.packages)]
-        for name in {order.python, policy.python or order.python} if on_host else ():
+        for name in {blueprint.python, policy.python or blueprint.python} if on_host else ():
             places.append(str((found := interpreter.inspect(name)).executable))
             files += map(str, found.sites)
             if policy.packages or policy.network or policy.allow_hosts:
@@ -104,7 +104,7 @@ class Basis:
             if str(path.resolve()) in mounts or not grants.covers(sandbox_path(path))
         ]
         return cls(
-            order,
+            blueprint,
             Stamps(places, files, began),
             Stamps(named, inputs),
             Stamps(held),
@@ -125,8 +125,8 @@ class Basis:
         )
 
     def check_links(self) -> None:
-        """Before the order is worked out again: a cell must not choose what the next is granted."""
-        grants = self.order.grants
+        """Refuse a grant that now leads elsewhere, by a link that a cell could have made."""
+        grants = self.blueprint.grants
         for path, target in self.targets.items():
             if (now := path.resolve()) == target or grants.access(sandbox_path(now)):
                 continue

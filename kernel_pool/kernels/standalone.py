@@ -19,11 +19,11 @@ from ..sandboxes.docker import config, images
 from ..sandboxes.docker.container import Container
 from ..sandboxes.docker.daemon import Daemon, explained
 from ..tasks import Tasks, in_thread
-from . import indexes, project_indexes
+from .blueprints import Blueprint
 from .keeper import Keeper
 from .kernel import Kernel
 from .link import Link, Listener, SocketLink, Supervisor
-from .orders import Order
+from .packages import indexes, project_indexes
 from .proxy import Proxy
 from .stamps import Basis
 
@@ -97,11 +97,11 @@ class Standalone:
                 self._daemon = daemon
         return daemon
 
-    async def image_id(self, order: Order) -> str | None:
+    async def image_id(self, blueprint: Blueprint) -> str | None:
         """Of the image that the policy's name stands for now, if there is one."""
-        if os.path.isabs(order.python):
+        if os.path.isabs(blueprint.python):
             return None
-        name, api = order.policy.image or images.DEFAULT, (await self.daemon()).api
+        name, api = blueprint.policy.image or images.DEFAULT, (await self.daemon()).api
 
         def look() -> str | None:
             from docker.errors import NotFound
@@ -111,22 +111,24 @@ class Standalone:
 
         return await in_thread(look)
 
-    async def prepare_docker(self, order: Order) -> tuple[config.Design, images.Image, str | None]:
+    async def prepare_docker(
+        self, blueprint: Blueprint
+    ) -> tuple[config.Design, images.Image, str | None]:
         """The last is the id of the user's image, to which ours adds."""
-        daemon, policy = await self.daemon(), order.policy
-        own_root = os.path.isabs(order.python)
+        daemon, policy = await self.daemon(), blueprint.policy
+        own_root = os.path.isabs(blueprint.python)
         design = config.design(
-            order.grants, order.limits, policy.oci_runtime, daemon.abilities, own_root
+            blueprint.grants, blueprint.limits, policy.oci_runtime, daemon.abilities, own_root
         )
         if own_root:
-            key = (images.bare_root, design.links, design.user, dict(order.grants.env)["USER"])
+            key = (images.bare_root, design.links, design.user, dict(blueprint.grants.env)["USER"])
         elif files := [name for name in policy.packages if os.path.isabs(name)]:
             raise InvalidRequest(f"{files[0]} cannot be added to an image; put it on an index")
         else:
             project_indexes.check_project(policy)
             settings = tuple(indexes.for_image(policy.packages).items()) if policy.packages else ()
             key = (images.with_our_code, policy.image, policy.packages, settings, daemon.name)
-        named = await self.image_id(order)
+        named = await self.image_id(blueprint)
         if (named, key) not in self._images:
             if len(self._images) >= _IMAGES_KEPT:
                 self._images.clear()
@@ -136,13 +138,13 @@ class Standalone:
     async def start_docker(
         self, basis: Basis, modules: tuple[str, ...]
     ) -> tuple[Kernel, Callable[[], str]]:
-        order = basis.order
-        design, image, named = await self.prepare_docker(order)
+        blueprint = basis.blueprint
+        design, image, named = await self.prepare_docker(blueprint)
         daemon = await self.daemon()
-        command = [order.python, order.boot, "standalone"]
-        description = design.container(image, daemon.name, command, order.split_variables()[0])
-        gaps = design.unenforced + order.limits.unenforced(design.hard)
-        proxy = order.new_proxy(shared_loopback=False)
+        command = [blueprint.python, blueprint.boot, "standalone"]
+        description = design.container(image, daemon.name, command, blueprint.split_variables()[0])
+        gaps = design.unenforced + blueprint.limits.unenforced(design.hard)
+        proxy = blueprint.new_proxy(shared_loopback=False)
         supervisor = Supervisor(
             lambda listener: ContainerLink(daemon.api, description, listener),
             replace(basis, image=named),
@@ -160,19 +162,24 @@ class Standalone:
                 self._images.clear()
 
         self._own(supervisor, self._tasks.start(clean_up()))
-        _tell(supervisor, order, modules, proxy, design.hard, {**design.isolation, "meters": True})
+        _tell(
+            supervisor, blueprint, modules, proxy, design.hard, {**design.isolation, "meters": True}
+        )
         return Kernel(supervisor), lambda: container.last_words
 
     def start_registered(
         self, name: str, basis: Basis, modules: tuple[str, ...]
     ) -> tuple[Kernel, Callable[[], str]]:
-        sandbox, order = choice.registered(name), basis.order
-        if order.grants.cleaned:
-            raise CannotStart(git_tokens.cannot_hide(order.grants.cleaned[0][0]))
-        early = [f"{name}={value}" for name, value in order.split_variables()[0].items()]
-        command = ["/usr/bin/env", "-i", *early, order.python, order.boot, "standalone"]
-        argv, gaps = sandbox.command(order.grants, command), sandbox.unenforced(order.grants)
-        cgroup = Cgroup(owner.new_name(), order.limits.with_room_for_a_supervisor())
+        sandbox, blueprint = choice.registered(name), basis.blueprint
+        if blueprint.grants.cleaned:
+            raise CannotStart(git_tokens.cannot_hide(blueprint.grants.cleaned[0][0]))
+        early = [f"{name}={value}" for name, value in blueprint.split_variables()[0].items()]
+        command = ["/usr/bin/env", "-i", *early, blueprint.python, blueprint.boot, "standalone"]
+        argv, gaps = (
+            sandbox.command(blueprint.grants, command),
+            sandbox.unenforced(blueprint.grants),
+        )
+        cgroup = Cgroup(owner.new_name(), blueprint.limits.with_room_for_a_supervisor())
         try:
             plan = Plan(argv, {"PATH": os.environ.get("PATH", os.defpath)}, {})
             keeper = Keeper(plan, cgroup.name, cgroup.join_files, socket.SOCK_STREAM)
@@ -181,8 +188,8 @@ class Standalone:
             raise
         # The cgroup is a backstop here. The watchdog holds the exact limits.
         hard = cgroup.hard - {"pids"}
-        info = SandboxInfo(name=name, unenforced=[*gaps, *order.limits.unenforced(hard)])
-        proxy = order.new_proxy(shared_loopback=True)
+        info = SandboxInfo(name=name, unenforced=[*gaps, *blueprint.limits.unenforced(hard)])
+        proxy = blueprint.new_proxy(shared_loopback=True)
         supervisor = Supervisor(
             lambda listener: SocketLink(keeper.control, listener, greeted=False), basis, info, proxy
         )
@@ -194,7 +201,7 @@ class Standalone:
             await cgroup.remove()
 
         self._own(supervisor, self._tasks.start(clean_up()))
-        _tell(supervisor, order, modules, proxy, hard, {})
+        _tell(supervisor, blueprint, modules, proxy, hard, {})
         return Kernel(supervisor), lambda: keeper.last_words
 
     async def close(self) -> None:
@@ -214,12 +221,12 @@ class Standalone:
 
 def _tell(
     supervisor: Supervisor,
-    order: Order,
+    blueprint: Blueprint,
     modules: tuple[str, ...],
     proxy: Proxy | None,
     hard: Collection[str],
     isolation: dict[str, Any],
 ) -> None:
-    env, session = order.split_variables()[1], order.session(hard, proxy)
-    start = protocol.StartAlone(order.build, isolation, env, modules, session)
+    env, session = blueprint.split_variables()[1], blueprint.session(hard, proxy)
+    start = protocol.StartAlone(blueprint.build, isolation, env, modules, session)
     supervisor.link.send(protocol.CONTROL, 0, protocol.pack(start))

@@ -56,7 +56,7 @@ class LocalRun:
         self._told, file = (supervisor, kernel.id), f"{self._root}/{self._file}"
         plan = notes.plan(file, self._project, [path for path, _ in supervisor.grants.mounts])
         if dialect == "python":
-            boot = supervisor.basis.order.boot
+            boot = supervisor.basis.blueprint.boot
             return _WATCH.format(boot=boot, plan=plan, with_incidents=not self.interactive), {}
         if dialect == "deno":
             source = (INSIDE / "noticing" / "variables.js").read_text()
@@ -80,7 +80,9 @@ class LocalRun:
         seen = await kernel.observe(question)
         links = [("link", self.caller.on_host(link, self._root)) for link, *_ in seen.links or ()]
         if seen.links is None and seen.root:
-            links = [("unwatched", str(link)) for link in kernel.supervisor.basis.order.links_out]
+            links = [
+                ("unwatched", str(link)) for link in kernel.supervisor.basis.blueprint.links_out
+            ]
         lookups = [*links, *self._lookups(seen.notes, dict(kernel.supervisor.grants.env))]
         if len(self.lookups) < notes.MAX_NOTES:
             self.lookups |= dict.fromkeys(lookups)

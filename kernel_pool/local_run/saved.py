@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats import safe_files
-from ..inside.observing import MAX_SAVED
 from ..inside.protocol import MIB, Observed
+from ..inside.supervisor.observing import MAX_SAVED
 from ..kernels.kernel import Kernel
 from ..policy import Policy
 from ..sandboxes import denials

@@ -20,9 +20,10 @@ from ..formats import notebook_file, requirements
 from ..formats.notebook_file import Notebook
 from ..formats.safe_files import Destination
 from ..formats.terminal import log_line
-from ..kernels import languages, project_indexes
+from ..kernels import languages
 from ..kernels.family import Preload
 from ..kernels.languages import Language
+from ..kernels.packages import project_indexes
 from ..local_run import Caller, folder_for_copies
 from ..policy import Policy
 from ..pool.pool import AsyncPool

@@ -16,8 +16,8 @@ from urllib.parse import quote
 from ..errors import InvalidRequest
 from ..formats import notebook_file, requirements, safe_files
 from ..formats.notebook_file import Notebook
-from ..kernels import project_indexes
 from ..kernels.languages import PYTHON
+from ..kernels.packages import project_indexes
 from ..policy import Policy
 from ..project import settings
 from ..project.projects import defaults_for, links_out, policy_for

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import CannotFork
-from ..inside import marks
 from ..inside.protocol import ForkOptions, ListAccesses
+from ..inside.tracing import marks
 from ..kernels.kernel import Kernel
 from ..kernels.languages import Language
 from ..kernels.link import Supervisor

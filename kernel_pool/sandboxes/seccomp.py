@@ -38,7 +38,7 @@ def _equals(argument: int, value: int, mask: int = _INT) -> tuple[int | str, ...
 
 def lets_supervisor_trace() -> bool:
     """If so, a sandbox leaves ptrace open, and its supervisor denies it to each kernel before any
-    cell runs (`inside/stops.py`). Elsewhere it is of no use, and before Linux 4.8 it gets round a
+    cell runs (`inside/tracing`). Elsewhere it is of no use, and before Linux 4.8 it gets round a
     filter.
     """
     is_known = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")

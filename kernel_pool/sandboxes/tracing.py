@@ -61,7 +61,7 @@ def plan() -> dict[str, Any]:
     """The filter and the table of calls for a tracer. Raises CannotStart if none can run."""
     if not lets_supervisor_trace():
         raise CannotStart("watching its files needs Linux 5.7, on x86-64 or 64-bit Arm")
-    from ..inside import stops
+    from ..inside.tracing import stops
 
     try:
         import pyseccomp

@@ -84,7 +84,7 @@ class Safeguards:
     ) -> Verdict:
         kernel, faults, copied = slot.kernel, [], ""
         if not internal:
-            has_notes = not summary.quiet or kernel.supervisor.basis.order.links_out
+            has_notes = not summary.quiet or kernel.supervisor.basis.blueprint.links_out
             faults = await self.look(slot, at_notes=bool(has_notes) and not silent)
         if not internal and (local_run := self.local_run_of(slot)):
             faults = faults or self._failed_commands(kernel, cell)

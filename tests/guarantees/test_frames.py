@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kernel_pool as kp
 from kernel_pool.inside import protocol
-from kernel_pool.kernels import orders
+from kernel_pool.kernels import blueprints
 from kernel_pool.kernels.kernel import Kernel
 from kernel_pool.kernels.languages import BASH
 from kernel_pool.kernels.link import SocketLink, Supervisor
@@ -20,7 +20,7 @@ from support import PATIENCE, succeeds
 # A preload runs before the supervisor does, so it can stand in for a cell that has taken that over.
 TAKE_OVER = """
 import os, sys
-KernelTable = sys.modules['_kpool_inside.kernel_table'].KernelTable
+KernelTable = sys.modules['_kpool_inside.supervisor.kernel_table'].KernelTable
 honest = KernelTable._finish_cell
 def finish(self, channel):
     if os.path.exists(path := os.path.expanduser('~/send')):
@@ -90,7 +90,7 @@ def test_any_bytes_at_worst_close_the_link(parts, step):
     async def feed():
         escaped = []
         asyncio.get_running_loop().set_exception_handler(lambda _, error: escaped.append(error))
-        order = orders.in_image(BASH, kp.Policy(allow_hosts=["kpool.invalid"]), ())
+        order = blueprints.in_image(BASH, kp.Policy(allow_hosts=["kpool.invalid"]), ())
         ours, theirs = socket.socketpair()
         with theirs:
             supervisor = Supervisor(

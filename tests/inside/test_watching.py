@@ -9,7 +9,7 @@ import pytest
 
 import kernel_pool as kp
 from kernel_pool.inside.protocol import Observe
-from kernel_pool.kernels.orders import Order
+from kernel_pool.kernels.blueprints import Blueprint
 from kernel_pool.sandboxes import tracing
 from support import ALL_SANDBOXES, PATIENCE, available, succeeds
 
@@ -152,14 +152,14 @@ def test_calls_through_a_link_to_nowhere_are_noted(open_session, tmp_path, canar
     project.mkdir()
     (project / "data").symlink_to(canary.parent)
     (project / "near").symlink_to(".")
-    request = Order.session
+    request = Blueprint.session
 
     def watched(order, *arguments):
         granted = [path for path, _ in order.grants.mounts]
         watch = tracing.plan() | {"links_in": [str(project)], "granted": granted}
         return request(order, *arguments)._replace(watch=watch)
 
-    monkeypatch.setattr(Order, "session", watched)
+    monkeypatch.setattr(Blueprint, "session", watched)
     session = open_session(workdir=project)
 
     def followed(code, by=session):

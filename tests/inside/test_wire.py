@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernel_pool.inside import packets, protocol
-from kernel_pool.inside.output import Output
+from kernel_pool.inside.supervisor.output import Output
 
 pytestmark = pytest.mark.quick
 

@@ -11,8 +11,8 @@ import pytest
 
 import kernel_pool as kp
 from index import guard, npm_registry, python_index, source_distribution, wheel
-from kernel_pool.inside import pip_settings
-from kernel_pool.kernels import indexes
+from kernel_pool.inside.packages import pip_settings
+from kernel_pool.kernels.packages import indexes
 from support import PATIENCE, certified, succeeds, web_server
 
 OURS = wheel("ours", "1.0", {"ours.py": "whose = 'private'"})

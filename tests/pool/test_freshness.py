@@ -9,7 +9,7 @@ import pytest
 
 import kernel_pool as kp
 from index import wheel
-from kernel_pool.kernels.packages import uv
+from kernel_pool.kernels.packages.fetching import uv
 from support import PATIENCE, available, descendants, running, succeeds, wait_for
 
 

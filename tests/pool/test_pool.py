@@ -147,7 +147,7 @@ def test_the_blocking_api_works_inside_a_running_loop():
 
 
 def test_templates_that_nobody_uses_are_bounded(monkeypatch):
-    monkeypatch.setattr("kernel_pool.kernels.families._IDLE_FAMILIES", 1)
+    monkeypatch.setattr("kernel_pool.kernels.family._IDLE_FAMILIES", 1)
     me = psutil.Process()
     before = set(me.children())
     with kp.Pool(warm=0) as pool:

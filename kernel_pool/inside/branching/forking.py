@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import select
 import signal
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import packets, protocol
 from ..protocol import MAX_NAMED, ForkOptions, Ready, Setup, Wake
-from . import Refused, confinement, descriptors, leftovers, libraries, mappings, splitting
+from . import Refused, confinement, descriptors, leftovers, libraries, mappings
 
 if TYPE_CHECKING:
     from ..kernels.connection import Connection
 
 _REQUESTS, _STDOUT, _STDERR = 0, 2, 3  # of `ForkOrder.fds`
+_libc = ctypes.PyDLL(None, use_errno=True)  # its calls keep the interpreter's lock
+_fork, _setsid = _libc.fork, _libc.setsid
+_before, _in_parent, _in_child = (
+    ctypes.PYFUNCTYPE(None)((f"PyOS_{name}", ctypes.pythonapi))
+    for name in ("BeforeFork", "AfterFork_Parent", "AfterFork_Child")
+)
 
 
 class ForkOrder(NamedTuple):
@@ -108,8 +117,8 @@ class Forker:
                 left = self._kernel.left_behind(self._snapshots) + (survey.cut if survey else [])
                 ready = Ready({}, tuple(dict.fromkeys(left))[:MAX_NAMED])
             if not order.setup.options.brief:
-                is_copy = splitting.fork_orphan()
-            elif pid := splitting.fork():
+                is_copy = _fork_orphan()
+            elif pid := _fork_child():
                 self._see_off(pid, order, ready)
             else:
                 is_copy = True
@@ -247,3 +256,42 @@ def _reason(error: BaseException) -> bytes:
     if isinstance(error, BlockingIOError):
         text = "it is at its limit of processes; close some branches, or raise processes="
     return f"\n{' '.join(text.split())[:500]}".encode(errors="replace")
+
+
+def _fork_child() -> int:
+    if sys.version_info < (3, 12):
+        return os.fork()
+    with warnings.catch_warnings():  # about other threads, which are reported
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _fork_orphan() -> bool:
+    """True in a copy that leads a session and is the subreaper's child. Raises OSError."""
+    # Only the second fork needs a working interpreter, unless a thread may ask for its lock.
+    alone = len(sys._current_frames()) == 1  # pyright: ignore[reportPrivateUsage]
+    if pid := _bare_fork() if alone else _fork_child():
+        with contextlib.suppress(ChildProcessError):
+            if (error := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) > 0:
+                raise OSError(error, os.strerror(error))
+        return False
+    _setsid()
+    try:
+        if pid := _fork() if alone else _fork_child():
+            os._exit(ctypes.get_errno() if pid < 0 else 0)
+    except BaseException as error:
+        os._exit(getattr(error, "errno", None) or 1)
+    if alone:
+        _in_child()
+    _setsid()
+    return True
+
+
+def _bare_fork() -> int:
+    _before()
+    if pid := _fork():
+        error = ctypes.get_errno()
+        _in_parent()
+        if pid < 0:
+            raise OSError(error, os.strerror(error))
+    return pid

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import Unfit, tables
-from .as_text import text_of
-from .store import Missing, Store
+from .store import Missing, Store, text_of
 
 # It prints each key and value with a NUL after it, and then the declaration. The host has checked
 # the name.

@@ -23,7 +23,6 @@ from ..exchange.in_bash import BashStore
 from ..noticing import shell_text
 from ..noticing.notes import CHILDREN, PLAN, Notes
 from ..protocol import ForkOptions, Key
-from . import bash_state
 from .connection import Message
 from .driver import Driver
 from .language import CellError, LanguageKernel
@@ -33,6 +32,31 @@ _PRELUDE = Path(__file__).with_name("prelude.bash").read_text()
 _BASH = shutil.which("bash") or "bash"
 _RESOURCES = 16  # that `ulimit` can set
 _UNFINISHED = re.compile(r"unexpected (EOF|end of file)|delimited by end-of-file")
+# bash keeps these for itself.
+_OWN = (
+    "BASH BASHPID BASH_ALIASES BASH_ARGV0 BASH_CMDS BASH_COMMAND BASH_REMATCH BASH_SUBSHELL "
+    "DIRSTACK EPOCHREALTIME EPOCHSECONDS FUNCNAME GROUPS HISTCMD LINENO RANDOM SRANDOM"
+)
+_FIXED = re.compile(
+    rb"^declare -\S+ (BASH_(ARGC|ARGV|LINENO|SOURCE|VERSINFO)|BASHOPTS|SHELLOPTS|E?UID|PPID"
+    rb"|PIPESTATUS|_)(=.*)?\n",
+    re.MULTILINE,
+)
+
+# In this order, so that extglob can parse the functions, and no alias is expanded in them again.
+_DUMP = f"""
+(
+    builtin shopt -p; builtin echo 'shopt -u expand_aliases'
+    for ((__kpool_n = ${{#DIRSTACK[@]}} - 1; __kpool_n > 0; __kpool_n--)); do
+        builtin printf 'builtin pushd -n -- %q >/dev/null\\n' "${{DIRSTACK[__kpool_n]}}"
+    done
+    ((!$#)) || {{ builtin printf 'builtin set --'; builtin printf ' %q' "$@"; builtin echo; }}
+    builtin unset -v {_OWN} "${{!__kpool_@}}"
+    builtin declare -p; builtin declare -f; builtin umask -p
+)
+builtin trap -p; builtin alias -p; builtin set +o; builtin shopt -p expand_aliases
+"""
+_MOVED = b"[[ ${PWD-} -ef . ]] || PWD=$(builtin pwd -P)\n"
 
 
 class Shell:
@@ -95,13 +119,13 @@ class Shell:
 
     def dump(self) -> tuple[bytes, str] | None:
         """What `restore` needs, in another shell."""
-        dumped = self._ask("", f"{{ {bash_state.DUMP} }} 2>/dev/null")
+        dumped = self._ask("", f"{{ {_DUMP} }} 2>/dev/null")
         return None if dumped is None else (dumped, self._options)
 
     def restore(self, state: tuple[bytes, str], temporary_folder: str | None) -> None:
         self._options = state[1]
         with open(self.cell, "wb") as file:
-            file.write(bash_state.script(state[0], temporary_folder))
+            file.write(_state_script(state[0], temporary_folder))
         if self.ask('builtin source "$__kpool_cell" 2>/dev/null </dev/null', ":") is None:
             raise Refused("a new shell could not take over its state")
         self.take_failures()
@@ -297,3 +321,11 @@ def build(plan: dict[str, Any]) -> BashDriver:
     if not os.path.isabs(_BASH):
         raise FileNotFoundError("bash is not on PATH; install it")
     return BashDriver(BashKernel)
+
+
+def _state_script(dumped: bytes, temporary_folder: str | None) -> bytes:
+    """A read-only branch has a `temporary_folder` of its own."""
+    moved = f"export TMPDIR={shlex.quote(temporary_folder)}\n" if temporary_folder else ""
+    inherited = (name for name in os.environ if re.fullmatch(r"\w+", name, re.ASCII))
+    cleared = f"builtin unset -v {' '.join(inherited)}\n".encode()
+    return cleared + _FIXED.sub(b"", dumped) + _MOVED + os.fsencode(moved)

@@ -106,7 +106,7 @@ def install(words: list[str]) -> None:
     remedy = _remedy(missing)
     if not uv:
         raise NotInstalled(f"the network is closed, so pip can reach no index; {remedy}")
-    from .. import installer, pip_settings
+    from ..packages import installer, pip_settings
 
     if shutil.which(uv):
         status = installer.install(uv, _folder(), arguments, bool({"-i", "--index-url"} & {*named}))

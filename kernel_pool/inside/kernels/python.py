@@ -9,6 +9,7 @@ import gc
 import os
 import random
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterable
 from typing import Any
@@ -21,8 +22,8 @@ from ..branching import libraries
 from ..linux import libc
 from ..noticing import in_ipython, incidents  # noqa: F401  (or each notebook would import them)
 from ..protocol import ForkOptions, Key
-from . import freshness, pip_magic, seeds, shell_escape, values
 from . import ipykernel_private as private
+from . import pip_magic, seeds, shell_escape, values
 from .connection import Message
 from .driver import Driver
 from .language import request_metadata
@@ -143,7 +144,7 @@ class PythonDriver(Driver):
                 private.complete(self.kernel, code)
 
     def after_fork(self) -> None:
-        freshness.renew()
+        _renew_process_state()
         pip_magic.activate()
         private.move_shell(self.kernel.shell, self._home)
 
@@ -179,3 +180,15 @@ def build(plan: dict[str, Any]) -> PythonDriver:
     private.require_tested_version()
     private.import_without_debugger()
     return PythonDriver()
+
+
+def _renew_process_state() -> None:
+    """Give a fork of the template the state of its own that a new process would have."""
+    # The standard library reseeds `random` and its temporary names by itself.
+    tempfile.tempdir = None
+    sys.path_importer_cache.pop(os.getcwd(), None)
+    seeds.renew_libraries()
+    if symbols := sys.modules.get("sympy.core.symbol"):  # or two sessions' dummies would be equal
+        symbols.Dummy._base_dummy_index = 10**6 + int.from_bytes(os.urandom(4), "big") % (8 * 10**6)
+    if process := sys.modules.get("multiprocessing.process"):
+        process.current_process().authkey = os.urandom(32)

@@ -13,8 +13,9 @@ import re
 import socket
 import stat
 
-from .. import call_paths, linux, notices, stops
+from .. import linux
 from ..branching import Refused, calls
+from ..tracing import call_paths, notices, stops
 from . import stand_ins
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

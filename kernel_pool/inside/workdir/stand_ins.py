@@ -12,8 +12,8 @@ import stat
 import struct
 from collections.abc import Callable
 
-from .. import call_paths, ptrace
 from ..branching import calls
+from ..tracing import call_paths, ptrace
 
 MARK = "/."
 """What comes before the real path in a stand-in's target, to tell it from other links."""

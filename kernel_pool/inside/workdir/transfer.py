@@ -11,8 +11,8 @@ import os
 import stat
 from typing import NamedTuple
 
-from ..observing import Observer
 from ..protocol import FILE_CHUNK, ReadFile, WriteFile
+from ..supervisor.observing import Observer
 
 _MAX_LISTED = 10_000
 

@@ -107,7 +107,7 @@ class Keys:
         """The key of this job's pass. Raises Doubt if the job cannot be cached."""
         imported_from = self._import_folders(job)
         _check_no_start_up_code(imported_from)
-        order, added = await self._launcher.describe(job.language, job.policy)
+        blueprint, added = await self._launcher.describe(job.language, job.policy)
         which = (job.policy.python, added.python, job.project)
         if which not in self._environments:
             self._environments[which] = await in_thread(self._environment, *which)
@@ -115,10 +115,10 @@ class Keys:
         rules = self._options.rules
         code, compared = _code_and_outputs(plan, rules)
         places = Places(folders, code)
-        variables = self._variables(job, order.grants.env)
-        kernel = {name: value for name, value in order.build.kernel.items() if name != "stamp"}
+        variables = self._variables(job, blueprint.grants.env)
+        kernel = {name: value for name, value in blueprint.build.kernel.items() if name != "stamp"}
         chosen = {name: value for name, value in job.chosen.values.items() if name != "env"}
-        around = [job.target.path, chosen, job.chosen.hooks, variables, order.links, kernel]
+        around = [job.target.path, chosen, job.chosen.hooks, variables, blueprint.links, kernel]
         parts = [
             FORMAT,
             code,
@@ -131,7 +131,7 @@ class Keys:
             [_importable(path) for path in imported_from],
         ]
         project = job.project and str(job.project)
-        mounts = tuple(path for path, _ in order.grants.mounts)
+        mounts = tuple(path for path, _ in blueprint.grants.mounts)
         return Key(_digest([json.dumps(parts, sort_keys=True)]), project, places, mounts, sites)
 
     def _variables(self, job: Job, env: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict
 
 from ...errors import InvalidRequest
 from ...formats import safe_files
-from ...inside import marks
 from ...inside.protocol import ListAccesses
+from ...inside.tracing import marks
 from ...kernels.family import Preload
 from ...kernels.languages import PYTHON
 from ...kernels.launcher import Launcher
@@ -230,7 +230,7 @@ class Passes:
             return None
         if job.language.dialect == "python":
             try:
-                precision = await load(session, INSIDE / "kernels" / "precision.py")
+                precision = await load(session, INSIDE / "tracing" / "precision.py")
                 await precision.call("install", marks.HINT, marks.FIELDS)
             except NoAnswer as error:
                 job.notices.append(f"is not cached, as its Python cannot be watched: {error}")

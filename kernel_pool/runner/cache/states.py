@@ -15,7 +15,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict
 
 from ...formats import safe_files
-from ...inside import marks
+from ...inside.tracing import marks
 
 ABSENT, UNKNOWABLE = "absent", "unknowable"
 UNLISTED = "the files that it used could not be listed"

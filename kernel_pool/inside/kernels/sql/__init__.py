@@ -1,0 +1,3 @@
+"""The SQL kernel, on DuckDB."""
+
+from .kernel import build

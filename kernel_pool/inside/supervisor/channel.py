@@ -1,0 +1,278 @@
+"""Passes one kernel's messages both ways, bounds its output and delivers its interrupts."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from .. import linux, packets, protocol
+from ..kernels import Connection
+from ..protocol import Key
+from .output import Output
+from .uplink import Uplink
+
+_LINGER = 0.004
+_PARENTS_KEPT = 256
+_RENEWAL = 5  # seconds, after which a kernel that a front end is using gets a new allowance
+_STREAM_NAMES = ("stdout", "stderr")
+
+
+class Channel:
+    def __init__(
+        self,
+        child: Child,
+        setup: protocol.Setup,
+        link: Uplink,
+        limit: int,
+        on_packet: Callable[[Channel, int, bytes], bool],
+        is_fork: bool,
+    ) -> None:
+        """`on_packet` hears of BORN, READY and DONE. It says whether to pass on the last."""
+        self.id = setup.id
+        self.child = child
+        self.setup = setup
+        self.is_fork = is_fork
+        self.is_traced = False
+        self.is_recorded = setup.options.own_record
+        """The files that it uses are recorded apart from those of other kernels."""
+        self.parked = setup.options.park
+        self.output = Output(limit, self._send_text, self._send_output)
+        self.open_pipes = {child.stdout, child.stderr}
+        self.startup_log: bytearray | None = bytearray()
+        """What it printed, for as long as it is not ready."""
+        self.cell = 0  # the tag of the latest execute request
+        self.requested = False
+        self.exit_by: float | None = None
+        self.afterwards: Callable[[], None] | None = None
+        """What waits for its end."""
+        self.over_limit = False  # that is what ended it
+        self._link, self._on_packet = link, on_packet
+        self._parents: dict[int, dict[str, Any]] = {}
+        self._running = self._interrupt_wanted = False
+        self._small_reads = self._serial = 0
+        self._renew_at: float | None = None
+
+    @property
+    def can_exit(self) -> bool:
+        """It is idle, and may have files to flush."""
+        has_run = bool(self.cell) or self.is_fork
+        return has_run and not (self.requested or self.parked or self.startup_log is not None)
+
+    @property
+    def is_distant(self) -> bool:
+        """Its socket must be watched: it may ask to be traced, or die while another's child."""
+        starting = self.startup_log is not None
+        return self.parked or (
+            starting and (self.is_fork or self.is_traced or bool(self.setup.mirror))
+        )
+
+    def forward(self, message: dict[str, Any], payload: bytes) -> bool:
+        """Returns whether that begins a cell."""
+        header = message["header"]
+        tag = packets.tag_of(header["msg_id"])
+        self._parents[tag] = header
+        if len(self._parents) > _PARENTS_KEPT:
+            del self._parents[next(old for old in self._parents if old != self.cell)]
+        if begins := header["msg_type"] == "execute_request":
+            self._read_stderr()
+            self.output.finish(self.cell)
+            self.child.feed(message["metadata"].get(Key.STDIN, "").encode())
+            self.cell = tag
+            self.requested = True
+            self._renew_at = None
+        if Key.LIVE in message["metadata"] and (begins or not self.requested):
+            self._renew_at = self._renew_at or time.monotonic() + _RENEWAL
+        self.child.requests.pending += protocol.encode(protocol.MESSAGE, 0, payload)
+        return begins
+
+    def interrupt(self) -> None:
+        self._interrupt_wanted = self.requested
+        self._deliver_interrupt()
+
+    def interrupt_callback(self) -> None:
+        if self.startup_log is None and not self._running:
+            self._signal()
+
+    def tick(self, now: float) -> None:
+        self.output.tick(now)
+        if self._renew_at and now >= self._renew_at:
+            self._renew_at = now + _RENEWAL
+            self.output.renew(self.cell)
+
+    def read(self, stderr_too: bool) -> None:
+        self._read_stdout()
+        if stderr_too and not self.child.closed:
+            self._read_stderr()
+
+    def finish_cell(self) -> bool:
+        """Returns whether its output was cut."""
+        self.requested = self._running = self._interrupt_wanted = False
+        return self.output.finish(self.cell)
+
+    def _deliver_interrupt(self) -> None:
+        # An idle kernel ignores the signal, so it waits until the cell has begun.
+        if self._running and self._interrupt_wanted:
+            self._interrupt_wanted = False
+            self._signal()
+
+    def _signal(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.child.pid, signal.SIGINT)
+
+    def _drain(self, fd: int) -> bytes:
+        if (data := self._link.drain(fd)) == b"":
+            self.open_pipes.discard(fd)
+        return data or b""
+
+    def _read_stdout(self) -> None:
+        data = self._drain(self.child.stdout)
+        self._small_reads = self._small_reads + 1 if len(data) < 8192 else 0
+        for kind, tag, body in self.child.packets.feed(data):
+            if kind == packets.RAW:
+                self._take_text(packets.STDOUT, self.cell, body)
+            elif kind <= packets.STDERR:
+                if kind == packets.STDERR:
+                    self._read_stderr()
+                self._take_text(kind, tag, body)
+            elif kind <= packets.FLUSH_STDERR:
+                self.output.release(kind - packets.FLUSH_STDOUT)
+            else:
+                self._take_payload(kind, body)
+                if self.child.closed:  # it went over a limit
+                    return
+        if self._small_reads > 50:
+            time.sleep(0.0005)  # waking us for each line would cost the writer more than writing
+
+    def _read_stderr(self) -> None:
+        if data := self._drain(self.child.stderr):
+            self._take_text(packets.STDERR, self.cell, data)
+
+    def _take_text(self, stream: int, tag: int, data: bytes) -> None:
+        if self.startup_log is None:
+            self.output.text(stream, tag, data)
+        else:
+            self.startup_log += data
+            del self.startup_log[:-4096]
+
+    def _take_payload(self, kind: int, payload: bytes) -> None:
+        if kind in (packets.READY, packets.OUTPUT, packets.DONE):
+            self._read_stderr()  # what was written there first must not fall behind
+        if kind in (packets.BORN, packets.READY):
+            if self.startup_log is not None:
+                self._on_packet(self, kind, payload)
+        elif kind == packets.OUTPUT:
+            self.output.message(payload)
+        else:
+            self.output.flush()
+            if kind == packets.STARTED:
+                self._running = self.requested
+                self._small_reads = 0
+                self._link.held_until = time.monotonic() + _LINGER
+                self._deliver_interrupt()
+            if payload and (kind != packets.DONE or self._on_packet(self, kind, payload)):
+                self._link.send(protocol.MESSAGE, self.id, payload)
+
+    def _send_output(self, payload: bytes) -> None:
+        self._link.send(protocol.OUTPUT, self.id, payload)
+
+    def _send_text(self, stream: int, tag: int, text: str) -> None:
+        self._serial += 1
+        message = {
+            "channel": "iopub",
+            "header": {"msg_id": f"stream-{self._serial}", "msg_type": "stream"},
+            "parent_header": self._parents.get(tag, {}),
+            "metadata": {},
+            "content": {"name": _STREAM_NAMES[stream], "text": text},
+        }
+        self._send_output(protocol.join(protocol.dump(message)))
+
+
+class Child:
+    """The lines to a process that `start` or `branch_from` then makes."""
+
+    def __init__(self, limit: int, mark: bytes | None = None) -> None:
+        self.mark = mark or packets.new_mark()
+        self.pid = 0
+        self._limit = limit
+        self.socket, self._theirs = socket.socketpair()
+        self.stdout, self._their_stdout = os.pipe()
+        self.stderr, self._their_stderr = os.pipe()
+        # A file, not a pipe: every reader in the sandbox finds the cell's input and then its end.
+        self._stdin = linux.memory_file("stdin")
+        self._fed = self.closed = False
+        os.set_blocking(self.stdout, False)
+        os.set_blocking(self.stderr, False)
+        self.requests = protocol.Outbox(self.socket.fileno())
+        self.packets = packets.Reader(self.mark, limit + protocol.MAX_REQUEST)
+
+    def start(self, setup: protocol.Setup, serve: Callable[[Connection], None]) -> None:
+        """Fork a process that calls `serve` with its standard streams leading to us."""
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                self._serve(setup, serve)
+        finally:
+            self._let_go()
+
+    def branch_from(self, parent: Child, setup: protocol.Setup) -> None:
+        """Ask another kernel to fork. The fork tells its `pid` in a packet."""
+        try:
+            parent.requests.flush()
+            if parent.requests.pending:
+                raise BlockingIOError("its kernel has stopped reading")
+            ends = [self._theirs.fileno(), self._stdin, self._their_stdout, self._their_stderr]
+            socket.send_fds(parent.socket, [protocol.control(setup)], ends)
+        finally:
+            self._let_go()
+
+    def tell(self, order: protocol.Wake | protocol.Leave) -> None:
+        self.requests.pending += protocol.control(order)
+        self.requests.flush()
+
+    def feed(self, data: bytes) -> None:
+        """Make `data` the whole of the kernel's standard input."""
+        if data or self._fed:
+            with contextlib.suppress(OSError):  # a cell can seal the file against its own input
+                os.ftruncate(self._stdin, 0)
+                os.pwrite(self._stdin, data, 0)
+                os.lseek(self._stdin, 0, os.SEEK_SET)
+        self._fed = bool(data)
+
+    def ask_to_exit(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.closed = True
+        self.socket.close()
+        for fd in (self.stdout, self.stderr, self._stdin):
+            os.close(fd)
+
+    def _serve(self, setup: protocol.Setup, serve: Callable[[Connection], None]) -> None:
+        try:
+            os.setsid()
+            linux.set_dumpable(True)
+            for number, fd in enumerate((self._stdin, self._their_stdout, self._their_stderr)):
+                os.dup2(fd, number)
+            self.close()
+            os.close(self._their_stderr)
+            gc.enable()
+            writer = packets.Writer(self._their_stdout, self.mark)
+            serve(Connection(self._theirs, writer, self._limit, setup))
+            os._exit(0)
+        except BaseException:
+            os.write(2, traceback.format_exc().encode())
+        finally:
+            os._exit(1)
+
+    def _let_go(self) -> None:
+        self._theirs.close()
+        os.close(self._their_stdout)
+        os.close(self._their_stderr)

@@ -1,0 +1,345 @@
+"""The kernels of one sandbox: how each starts, forks and ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .. import linux, packets, processes, protocol
+from ..isolation import Isolation
+from ..kernels import Connection
+from ..tracing import notices, stops, tracer
+from ..tracing.record import Links, Record
+from ..workdir.guard import Guard
+from ..workdir.transfer import Files
+from . import oom
+from .channel import Channel, Child
+from .limits import Limits
+from .process_tree import ProcessTree
+from .uplink import Uplink
+from .watchdog import Watchdog
+
+PATIENCE = 2.0  # seconds for exit handlers and open files, unless the host names another time
+_MOST_BETWEEN_SAMPLES = 512 * protocol.MIB
+
+
+class KernelTable:
+    def __init__(
+        self,
+        link: Uplink,
+        isolation: Isolation,
+        root: str,
+        plan: protocol.SessionPlan,
+        limits: Limits,
+        become_kernel: Callable[[Connection], None],
+        starts_children: bool,
+    ) -> None:
+        self._starts_children = starts_children
+        self.channels: dict[int, Channel] = {}
+        self.has_forked = False
+        self.files = Files(os.getcwd(), watched=not plan.folder)
+        self._tree = ProcessTree(lambda: not all(each.child.pid for each in self.channels.values()))
+        self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._tree)
+        self.guard = Guard()
+        self.stops = stops.Stops(self._decide, self.guard.adjust)
+        self._watch = plan.watch  # for every kernel
+        self._tracer: tracer.Tracer | None = None
+        if self._watch:
+            self._tracer = tracer.Tracer(self._watch)
+            self._tracer.links = Links(self._watch, root)
+        self._denial = stops.denial(isolation.plan)
+        self.listeners: list[notices.Listener] = []
+        self.on_all_ended: Callable[[], None] = lambda: None
+        self._link, self._root, self._become_kernel = link, root, become_kernel
+        self._limit = plan.output
+        self._owns_all_pids = os.getpid() == 1 and not isolation.folders_on_host
+        self._ranks = oom.Ranks(self._tree, link) if "memory" in limits.hard else None
+
+    def start(self, order: protocol.Start) -> None:
+        """Start an empty kernel, as a fork of this process."""
+        if plan := order.trace or self._watch:
+            self._tracer = self._tracer or tracer.Tracer(plan)
+            if order.trace:
+                self._tracer.records[order.id] = Record(plan)
+        setup = self._setup(order, beside=bool(self.channels))
+        self.has_forked |= setup.beside
+        if not self.channels:
+            self.watchdog.forget_kills()
+
+        def serve(connection: Connection) -> None:
+            for other in self.channels.values():
+                other.child.close()
+            for listener in self.listeners:
+                listener.close()
+            for transfer in self.files.transfers.values():
+                os.close(transfer.fd)
+            if self._denial:
+                linux.load_seccomp(self._denial)
+            if plan:
+                tracer.attach(plan, connection.requests)
+            self._become_kernel(connection)
+
+        if channel := self._open(setup, None, lambda child: child.start(setup, serve)):
+            channel.is_traced = bool(plan)
+            channel.is_recorded |= bool(order.trace)
+            self._enrol(channel)
+            self.watchdog.begin_cell(channel.child.pid)
+
+    def fork(self, order: protocol.Fork) -> None:
+        """Have a kernel make a copy of itself."""
+        setup = self._setup(order.copy, beside=False)
+        if not (parent := self.channels.get(order.parent)):
+            self._refuse(setup.id, "its kernel has ended")
+            return
+        self.has_forked, options = True, setup.options
+        if self._tracer and (record := self._tracer.records.get(parent.id)):
+            if options.trial:  # what led to it, such as a model's answer, is not on record
+                record.doubt = "it tries code on a fork, as %fix and %%ask do"
+            self._tracer.records[setup.id] = record.successor() if options.own_record else record
+        if not options.brief:  # from now on, an orphan could be either kernel's
+            self._tree.scan()
+            self._tree.note_owners()
+        self._open(setup, parent.child, lambda child: child.branch_from(parent.child, setup))
+
+    def wake(self, channel: Channel) -> None:
+        channel.parked, channel.startup_log = False, bytearray()
+        self._tree.parked.discard(channel.child.pid)
+        self.watchdog.note_fork(channel.child.pid)
+        channel.child.tell(protocol.Wake())
+
+    def begin_cell(self, channel: Channel) -> None:
+        self.watchdog.begin_cell(channel.child.pid)
+        if self.has_forked:
+            self.rank(in_haste=True)
+
+    def rank(self, *, in_haste: bool) -> None:
+        """Far from the limit, it can wait for the next sample."""
+        if self._ranks and not (in_haste and self.watchdog.memory_left() > _MOST_BETWEEN_SAMPLES):
+            self._ranks.update([each for each in self.channels.values() if each.child.pid])
+
+    def hear_socket(self, channel: Channel) -> None:
+        """For a kernel that is starting or parked, which may not be our own child."""
+        if not channel.child.pid:  # it has told that first
+            channel.read(stderr_too=False)
+        if channel.child.closed:
+            return
+        try:
+            data, fds, _, _ = socket.recv_fds(channel.child.socket, 1, 1)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, fds = b"", []
+        for fd in fds:
+            if data == notices.LISTEN:
+                self.listeners.append(self._listen(fd, channel.id))
+            elif not self.stops.seize(channel.child.pid, channel.id, fd) and self._tracer:
+                self._tracer.give_up(channel.id)
+        if not data:
+            self.end(
+                channel, "memory" if channel.parked and self.watchdog.out_of_memory() else None
+            )
+
+    def reap(self) -> None:
+        self.stops.serve()
+        while self.stops.ended:
+            pid, returncode = self.stops.ended.pop(0)
+            for channel in [each for each in self.channels.values() if each.child.pid == pid]:
+                cause = "killed" if channel.exit_by else None
+                self.end(channel, "memory" if self.watchdog.out_of_memory() else cause, returncode)
+
+    def accesses(self, kernel: int, afresh: bool) -> dict[str, Any]:
+        """The report of a kernel's record. With `afresh` it gets a new one, and else none."""
+        records = self._tracer.records if self._tracer else {}
+        if not (record := records.pop(kernel, None)):
+            return {"doubt": "its kernel ended", "paths": {}}
+        if afresh:
+            records[kernel] = record.successor()
+        return record.report()
+
+    def links_followed(self, kernel: int) -> list[tuple[str, str, bool]] | None:
+        """See `Links.take`. None if they are not being watched."""
+        links = self._tracer.links if self._tracer else None
+        return links.take(kernel) if links else None
+
+    def enforce(self, exceeded: str | None) -> None:
+        if exceeded and (chosen := oom.choose(self.channels.values(), self.watchdog)):
+            self.end(chosen, exceeded)
+
+    def close(self, channel: Channel, patience: float = PATIENCE) -> None:
+        """End a kernel, after `patience` seconds for its exit handlers if it can run them.
+
+        A second call can only shorten the time.
+        """
+        exit_by = time.monotonic() + patience
+        if channel.exit_by:
+            channel.exit_by = min(channel.exit_by, exit_by)
+            return
+        if not channel.can_exit:
+            self.end(channel, "killed")
+            return
+        channel.exit_by = exit_by
+        others_go_on = any(not (each.parked or each.exit_by) for each in self.channels.values())
+        if others_go_on and not channel.is_recorded:
+            channel.child.tell(protocol.Leave())
+        if patience <= PATIENCE:  # a longer time is spent as a cell's is
+            self.watchdog.let_run()
+        channel.child.ask_to_exit()
+
+    def end(self, channel: Channel, cause: str | None, returncode: int | None = None) -> None:
+        """Kill what is left of a kernel, then send its last output and how it ended."""
+        child = channel.child
+        if self.channels.pop(channel.id, None) is None:
+            return
+        if child.pid:
+            self._kill(channel, is_dead=returncode is not None)
+        self._tree.remove(child.pid)
+        self.files.observer.forget(channel.id)
+        channel.over_limit = cause not in (None, "killed", "late")
+        channel.read(stderr_too=True)
+        child.close()
+        self._clear_away(channel)
+        if not self._tree.awake:
+            self.on_all_ended()
+        log = bytes(channel.startup_log or b"").decode(errors="replace")
+        removed = self.watchdog.make_room(cause)[:100]
+        if cause == "memory":
+            self.watchdog.forget_kills()
+        summary = self._finish_cell(channel)
+        self._link.report(channel.id, protocol.Exited(cause, returncode, log, summary, removed))
+        if channel.afterwards:
+            channel.afterwards()
+
+    def kill_all(self) -> None:
+        if self._owns_all_pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(-1, signal.SIGKILL)
+        processes.kill_descendants(wait=self.stops.wait_for)
+
+    def _decide(self, kernel: int, thread: int, call: int, arguments: list[int], tag: int) -> int:
+        if self._tracer:
+            self._tracer.see(kernel, thread, call, arguments)
+        return self.guard.decide(kernel, thread, call, arguments) if tag == stops.TO_GUARD else 0
+
+    def _listen(self, fd: int, first: int) -> notices.Listener:
+        """`first` is the kernel that loaded the filter, which its forks inherit."""
+
+        def decide(thread: int, call: int, arguments: list[int]) -> int:
+            pid = self._tree.owner(thread)
+            owners = (each.id for each in self.channels.values() if each.child.pid == pid)
+            return self.guard.decide(next(owners, first), thread, call, arguments)
+
+        return notices.Listener(fd, decide)
+
+    def _setup(self, order: protocol.Start, beside: bool) -> protocol.Setup:
+        area = f"{self._root}/read-only-{order.area}" if order.area else f"{self._root}/scratch"
+        mirror = f"{self._root}/trial-{os.urandom(4).hex()}" if order.options.trial else ""
+        return protocol.Setup(order.id, order.options, area, f"{area}/{order.id}", mirror, beside)
+
+    def _open(
+        self, setup: protocol.Setup, parent: Child | None, make: Callable[[Child], None]
+    ) -> Channel | None:
+        child = None
+        try:
+            child = Child(self._limit, parent and parent.mark)
+            make(child)
+        except OSError as error:
+            if child:
+                child.close()
+            self._refuse(setup.id, error.strerror or str(error))
+            return None
+        channel = Channel(child, setup, self._link, self._limit, self._on_packet, bool(parent))
+        self.channels[setup.id] = channel
+        return channel
+
+    def _refuse(self, kernel: int, reason: str) -> None:
+        self._link.report(kernel, protocol.Exited(None, 1, reason, self.watchdog.cell_usage(0)))
+
+    def _enrol(self, channel: Channel) -> None:
+        pid, setup = channel.child.pid, channel.setup
+        self._tree.add(pid)
+        if channel.parked:
+            self._tree.parked.add(pid)
+        if pid in self.stops.kernel_of:  # a fork of one that is traced
+            self.stops.kernel_of[pid] = channel.id
+        if setup.options.trial:
+            self.guard.admit(channel.id, [setup.mirror, setup.scratch, f"{setup.scratch}.value"])
+
+    def _on_packet(self, channel: Channel, kind: int, payload: bytes) -> bool:
+        if channel.id not in self.channels:
+            return not channel.over_limit  # the cell that passed the limit must tell of it
+        if kind == packets.BORN:
+            self._born(channel, int(payload) if payload[:9].isdigit() and len(payload) < 9 else 0)
+        elif kind == packets.READY and channel.child.pid:
+            self._ready(channel, payload)
+        elif kind == packets.DONE:
+            self._link.held_until = 0
+            self._link.flush()  # the host reads that while we measure
+            if self._tree.awake > 1:  # while it can still be told whose its children are
+                self._tree.scan()
+            self.enforce(self.watchdog.end_cell(channel.child.pid))
+            if not channel.child.closed:
+                self._link.report(channel.id, self._finish_cell(channel))
+        return not channel.child.closed
+
+    def _born(self, channel: Channel, pid: int) -> None:
+        if channel.child.pid or pid in self._tree.kernels or not self._tree.holds(pid):
+            self.end(channel, None)
+            return
+        channel.child.pid = pid
+        self._enrol(channel)
+        if not channel.parked:
+            self.watchdog.note_fork(pid)
+
+    def _ready(self, channel: Channel, payload: bytes) -> None:
+        if channel.setup.options.trial:
+            self.hear_socket(channel)
+        if channel.child.closed:
+            return
+        channel.startup_log = None
+        if self.has_forked:
+            self.rank(in_haste=True)
+        self._link.send(protocol.CONTROL, channel.id, payload)
+        self._link.flush()
+        if not channel.parked:
+            self.watchdog.sample(rescan=self._starts_children)  # the first cell's baseline
+
+    def _finish_cell(self, channel: Channel) -> protocol.Finished:
+        usage = self.watchdog.cell_usage(channel.child.pid)
+        files = [] if channel.parked else self.files.changed()
+        quiet = self.files.observer.is_quiet(channel.id)
+        return usage._replace(truncated=channel.finish_cell(), files=files, quiet=quiet)
+
+    def _kill(self, channel: Channel, is_dead: bool) -> None:
+        pid, tree = channel.child.pid, self._tree
+        if self.channels and not channel.parked:
+            tree.scan()
+        if not is_dead:
+            processes.kill_group(pid)
+        if not self.channels:
+            self.kill_all()
+        elif not channel.parked:
+            others = any(not (each.parked and each.child.pid) for each in self.channels.values())
+            processes.kill_descendants(
+                lambda child: tree.owner(child) != pid if others else child in tree.parked,
+                self.stops.wait_for,
+            )
+
+    def _clear_away(self, channel: Channel) -> None:
+        setup = channel.setup
+        self.guard.dismiss(channel.id)
+        if channel.parked and not setup.options.read_only:
+            return
+        shared = any(each.setup.area == setup.area for each in self.channels.values())
+        # Unlike our own removal, this cannot be led astray by a kernel that is still running.
+        for path in (setup.scratch if shared else setup.area, setup.mirror):
+            if path and os.path.lexists(path):
+                with contextlib.suppress(RecursionError):
+                    shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{setup.scratch}.value")

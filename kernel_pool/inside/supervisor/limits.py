@@ -1,0 +1,87 @@
+"""Puts a kernel under its session's limits, and reads what its cgroup has counted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import resource
+from collections.abc import Sequence
+
+from .. import processes
+from ..protocol import METERS, SessionPlan
+
+_SPARE_ADDRESSES = 4 << 30  # for what allocators and thread stacks reserve and never touch
+_SPARE_TASKS = 4096
+
+
+class Limits:
+    def __init__(self, plan: SessionPlan, handles: Sequence[tuple[str, int]]) -> None:
+        """`handles` are the cgroup's open files, by role."""
+        self.memory = plan.memory
+        self.tasks = plan.tasks
+        self.cpus = plan.cpus
+        self.disk = plan.disk
+        self.hard = plan.hard
+        self._only_private = plan.only_private
+        self._handles = handles
+        self._meters = dict(handles)
+
+    def impose(self) -> None:
+        """Called in the kernel's process. The supervisor stays outside, so no limit can end it."""
+        for role, fd in self._handles:
+            if role == "join":
+                os.write(fd, b"0")
+            os.close(fd)
+        # In a container the supervisor shares the cgroup, so be the first to go.
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")
+        # The rest only bound what can happen between two samples of the watchdog.
+        if "memory" not in self.hard:
+            data = int(processes.read_proc("/proc/self/statm").split()[5]) * resource.getpagesize()
+            _lower(resource.RLIMIT_DATA, data + 2 * self.memory + _SPARE_ADDRESSES)
+        if "pids" not in self.hard:
+            # This counts the supervisor too or, with no namespace, all of the user's tasks.
+            others = re.search(rb"/(\d+)", processes.read_proc("/proc/loadavg"))
+            spare = 1 if "nproc" in self.hard else int(others[1] if others else 0) + _SPARE_TASKS
+            _lower(resource.RLIMIT_NPROC, self.tasks + spare)
+        if "disk" not in self.hard and self._only_private:
+            _lower(resource.RLIMIT_FSIZE, self.disk)
+
+    def kills(self) -> int:
+        """Processes that were killed for want of memory."""
+        return self._count("kills", rb"oom_kill (\d+)") or 0
+
+    def refusals(self) -> int:
+        """Forks that the limit of processes refused."""
+        return self._count("refusals", rb"max (\d+)") or 0
+
+    def cpu_ms(self) -> float | None:
+        if (nanoseconds := self._count("cpu_ns", rb"(\d+)")) is not None:
+            return nanoseconds / 1e6
+        microseconds = self._count("cpu_us", rb"usage_usec (\d+)")
+        return None if microseconds is None else microseconds / 1e3
+
+    def _count(self, role: str, pattern: bytes) -> int | None:
+        if role in self._meters:
+            with contextlib.suppress(OSError):
+                if found := re.search(pattern, os.pread(self._meters[role], 1024, 0)):
+                    return int(found[1])
+        return None
+
+
+def container_meters() -> list[tuple[str, int]]:
+    """Those of the cgroup that a container engine has mounted."""
+    version = 2 if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else 1
+    handles = []
+    for role, controller, name in METERS[version]:
+        folder = "/sys/fs/cgroup" if version == 2 else f"/sys/fs/cgroup/{controller}"
+        with contextlib.suppress(OSError):
+            handles.append((role, os.open(f"{folder}/{name}", os.O_RDONLY)))
+    return handles
+
+
+def _lower(which: int, limit: int) -> None:
+    soft = resource.getrlimit(which)[0]
+    limit = min(limit, (1 << 62) if soft == resource.RLIM_INFINITY else soft)
+    resource.setrlimit(which, (limit, limit))

@@ -1,0 +1,298 @@
+"""The far end of a sandbox's link.
+
+It obeys the host and waits on behalf of every kernel. It runs no cell, so it stays a clean copy of
+the template, and a restart is one more fork of it. When the link closes it kills all below it.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+from collections.abc import Iterable
+
+from .. import linux, processes, protocol
+from ..branching import confinement
+from ..isolation import Isolation
+from ..kernels import Connection, Kernel
+from ..workdir import folders
+from ..workdir.transfer import Copy
+from .channel import Channel
+from .kernel_table import KernelTable
+from .limits import Limits
+from .uplink import Tunnels, Uplink
+
+_REPORT_EVERY = 0.25
+_MAX_UNSENT = protocol.MIB  # past this the kernels' writes block until the host catches up
+
+
+class Supervisor:
+    def __init__(
+        self,
+        link: tuple[int, int],
+        kernel: Kernel,
+        isolation: Isolation,
+        root: str,
+        plan: protocol.SessionPlan,
+        limits: Limits,
+    ) -> None:
+        """`link` has the descriptors from the host and to it, which may be one."""
+        self._link = Uplink(*link)
+        self._kernel, self._isolation, self._limits = kernel, isolation, limits
+        self._root, self._folder = root, os.getcwd()
+        self._table = KernelTable(
+            self._link,
+            isolation,
+            root,
+            plan,
+            limits,
+            self._become_kernel,
+            kernel.starts_children,
+        )
+        self._channels, self._watchdog = self._table.channels, self._table.watchdog
+        self._tunnels: Tunnels | None = None
+        if proxy := plan.proxy:
+            self._tunnels = Tunnels(lambda payload: self._link.send(protocol.TUNNEL, 0, payload))
+            self._table.on_all_ended = self._tunnels.drop_all
+            isolation.proxy_port = port = self._tunnels.port
+            os.environ.update({name: f"{address}:{port}" for name, address in proxy.items()})
+        self._watch = processes.ChildWatch()
+        self._held: dict[int, list[protocol.Frame]] = {}  # for kernels that wait for another's end
+        self._connected = True
+        self._next_sample = self._next_report = 0.0
+        self._reported: protocol.Live | None = None
+
+    def run(self) -> None:
+        linux.set_dumpable(False)
+        try:
+            self._table.start(protocol.Start(0))
+            self._next_sample = time.monotonic() + self._watchdog.interval(busy=False)
+            while self._connected:
+                self._step()
+            for channel in reversed([*self._channels.values()]):
+                channel.afterwards = None
+                if channel.can_exit or channel.exit_by or len(self._channels) > 1:
+                    self._table.close(channel)
+            while any(channel.exit_by for channel in self._channels.values()):
+                self._step()
+        finally:
+            for kernel in list(self._table.files.transfers):
+                self._table.files.abandon(kernel)
+            self._table.kill_all()
+            self._table.guard.dismiss_all()
+
+    def _step(self) -> None:
+        """Wait for something to do, and do it."""
+        table, channels = self._table, [*self._channels.values()]
+        listeners = table.listeners = [each for each in table.listeners if each.fd is not None]
+        ready = self._wait(channels)
+        for listener in listeners:
+            if listener.fd in ready:
+                listener.serve(ready[listener.fd])
+        self._hear_kernels(channels, ready)
+        if self._tunnels:
+            self._tunnels.step(ready)
+        if self._connected and ready.get(self._link.from_host, 0) & ~select.POLLOUT:
+            received = self._link.receive()
+            self._connected = received is not None
+            for frame in received or ():
+                self._take(frame)
+        now = time.monotonic()
+        if now >= self._next_sample:
+            self._sample(now)
+        for channel in [*self._channels.values()]:
+            channel.tick(now)
+            channel.child.requests.flush()
+            if channel.exit_by and now >= channel.exit_by:
+                table.end(channel, "late")
+
+    def _hear_kernels(self, channels: list[Channel], ready: dict[int, int]) -> None:
+        for channel in channels:
+            child = channel.child
+            if not child.closed and (child.stdout in ready or child.stderr in ready):
+                channel.read(stderr_too=child.stderr in ready)
+        if self._watch.fd in ready:
+            self._watch.clear()
+            self._table.reap()
+        for channel in channels:
+            if channel.is_distant and channel.child.socket.fileno() in ready:
+                self._table.hear_socket(channel)
+
+    def _wait(self, channels: list[Channel]) -> dict[int, int]:
+        link, waits, now = self._link, select.poll(), time.monotonic()
+        wake = self._next_sample
+        if lingering := now < link.held_until:
+            wake = min(wake, link.held_until)
+        else:
+            link.flush()
+        waits.register(self._watch.fd, select.POLLIN)
+        if self._connected:
+            waits.register(link.from_host, select.POLLIN)
+        if link.pending and not lingering:
+            both = self._connected and link.fd == link.from_host
+            waits.register(link.fd, select.POLLOUT | both * select.POLLIN)
+        for listener in self._table.listeners:
+            waits.register(listener.fd or -1, select.POLLIN)
+        has_room = len(link.pending) < _MAX_UNSENT or not self._connected
+        for channel in channels:
+            wake = min(wake, channel.output.deadline() or wake, channel.exit_by or wake)
+            _register(channel, waits, has_room)
+        if self._tunnels and has_room:
+            self._tunnels.register(waits)
+        return self._poll(waits, now, wake)
+
+    def _poll(self, waits: select.poll, now: float, wake: float) -> dict[int, int]:
+        """It serves traced calls meanwhile. They come in bursts, and need no whole step."""
+        ready, stops = dict(waits.poll(max(0.0, wake - now) * 1000)), self._table.stops
+        while stops.kernel_of and [*ready] == [self._watch.fd] and now < wake:
+            self._watch.clear()
+            stops.serve()
+            if stops.ended:
+                return ready | dict(waits.poll(0))
+            now = time.monotonic()
+            ready = dict(waits.poll(max(0.0, wake - now) * 1000))
+        return ready
+
+    def _sample(self, now: float) -> None:
+        busy = any(channel.requested for channel in self._channels.values())
+        self._next_sample = now + self._watchdog.interval(busy)
+        if self._channels and (busy or not self._watchdog.is_still()):
+            self._table.enforce(self._watchdog.sample(rescan=True))
+        if self._table.has_forked:
+            self._table.rank(in_haste=False)
+        live = self._watchdog.live_usage()
+        if now >= self._next_report and live != self._reported and not self._link.pending:
+            self._next_report, self._reported = now + _REPORT_EVERY, live
+            self._link.report(0, live)
+
+    def _become_kernel(self, connection: Connection) -> None:
+        self._watch.close()
+        self._link.disown()
+        if self._tunnels:
+            self._tunnels.close()
+        self._limits.impose()
+        if connection.setup.id:  # another kernel may have removed them
+            folders.make_private(self._root, {})
+            os.chdir(self._folder)
+        connection.memory_limit = self._limits.memory
+        connection.trial = confinement.confine_new(connection.setup, connection.requests)
+        self._kernel.serve(connection, self._isolation)
+
+    def _take(self, frame: protocol.Frame) -> None:
+        self._watchdog.stir()
+        if frame.kind == protocol.TUNNEL and self._tunnels:
+            self._tunnels.from_host(frame.payload)
+        elif frame.kernel in self._held:
+            self._held[frame.kernel].append(frame)
+        else:
+            self._pass_on(frame, self._channels.get(frame.kernel))
+
+    def _pass_on(self, frame: protocol.Frame, channel: Channel | None) -> None:
+        if frame.kind == protocol.CONTROL:
+            order, number = protocol.unpack(frame.payload)
+            if number is None:
+                self._obey(frame.kernel, channel, order)
+            else:
+                self._answer(frame.kernel, channel, order, number)
+        elif channel and channel.forward(protocol.load(frame.payload)[0], frame.payload):
+            self._table.begin_cell(channel)
+            soon = time.monotonic() + self._watchdog.interval(busy=True)
+            self._next_sample = min(self._next_sample, soon)
+
+    def _obey(self, kernel: int, channel: Channel | None, order: protocol.Order) -> None:
+        table = self._table
+        if isinstance(order, protocol.Start):
+            table.start(order)
+        elif isinstance(order, protocol.Fork):
+            table.fork(order)
+        elif isinstance(order, protocol.Restart):
+            self._restart(channel, order.successor)
+        elif isinstance(order, protocol.AbandonFile):
+            table.files.abandon(kernel)
+        elif channel is None:
+            return
+        elif isinstance(order, protocol.Interrupt) and order.callback:
+            channel.interrupt_callback()
+        elif isinstance(order, protocol.Interrupt):
+            if channel.requested:
+                self._watchdog.let_run()
+            channel.interrupt()
+        elif isinstance(order, protocol.Kill):
+            table.end(channel, "killed")
+        elif isinstance(order, protocol.Close):
+            table.close(channel, order.patience)
+        elif isinstance(order, protocol.Wake):
+            table.wake(channel)
+        elif isinstance(order, protocol.Release):
+            table.guard.release(channel.id)
+
+    def _restart(self, old: Channel | None, successor: protocol.Start) -> None:
+        def start() -> None:
+            self._table.start(successor)
+            for frame in self._held.pop(successor.id):
+                self._take(frame)
+
+        self._held[successor.id] = []
+        if old:
+            old.afterwards = start
+            self._table.close(old)
+        else:
+            start()
+
+    def _answer(
+        self, kernel: int, channel: Channel | None, question: protocol.Question, number: int
+    ) -> None:
+        def answer(data: bytes, problem: str | None = None) -> None:
+            self._link.report(kernel, protocol.Answer(number, problem, data))
+
+        table = self._table
+        if isinstance(question, protocol.Ping):  # a fatal or stopping signal ends a sleep at once
+            fields = channel and processes.stat_fields(channel.child.pid)
+            answer(protocol.ASLEEP if fields and fields[0] == b"S" else b"")
+        elif isinstance(question, protocol.ListChanged):
+            answer(_joined(table.files.changed()))
+        elif isinstance(question, protocol.ListTouched):
+            answer(_joined(table.guard.touched(kernel)), None if channel else "it has ended")
+        elif isinstance(question, protocol.ListDoings):
+            answer(protocol.dump(table.guard.doings(kernel)))
+        elif isinstance(question, protocol.ListPrivate):
+            answer(_joined(folders.list_private(self._root)))
+        elif isinstance(question, protocol.Observe):
+            found = table.files.observer.observe(kernel, question)
+            answer(protocol.dump(found._replace(links=table.links_followed(kernel))))
+        elif not isinstance(question, protocol.ListAccesses):
+            answer(*self._move_file(kernel, channel, question))
+        elif channel and not question.so_far:
+            # The kernel ends first, since that may write files too.
+            channel.afterwards = lambda: answer(protocol.dump(table.accesses(kernel, afresh=False)))
+            table.close(channel)
+        else:
+            answer(protocol.dump(table.accesses(kernel, afresh=bool(channel))))
+
+    def _move_file(
+        self, kernel: int, channel: Channel | None, order: protocol.ReadFile | protocol.WriteFile
+    ) -> tuple[bytes, str | None]:
+        """Returns the answer's data and its problem."""
+        if not order.name and not channel:
+            return b"", "its kernel has ended"
+        value_file = f"{channel.setup.scratch}.value" if channel else ""
+        mirror = self._table.guard.mirror_of(kernel)
+        copy = Copy(mirror, channel.child.pid) if mirror and channel else None
+        try:
+            return self._table.files.move(kernel, order, value_file, copy), None
+        except OSError as error:
+            self._table.files.abandon(kernel)
+            return b"", error.strerror
+
+
+def _joined(paths: Iterable[str]) -> bytes:
+    return b"\0".join(map(os.fsencode, paths))
+
+
+def _register(channel: Channel, waits: select.poll, with_output: bool) -> None:
+    child = channel.child
+    if child.requests.pending or channel.is_distant:
+        writing = select.POLLOUT if child.requests.pending else 0
+        waits.register(child.socket, writing | channel.is_distant * select.POLLIN)
+    for fd in channel.open_pipes if with_output else ():
+        waits.register(fd, select.POLLIN)

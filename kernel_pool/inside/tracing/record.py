@@ -1,0 +1,190 @@
+"""What a kernel has learned of each path, and which it has written, for the notebook cache."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from typing import Any
+
+from .marks import CONTENT, EXISTENCE, FIELDS, TAGS, UNSEEN, listing, mark_of, status
+
+MAX_PATHS = 100_000
+
+_EFFECTS = {  # what it learns of the old file, whether it writes, and whether nothing old is left
+    "look": (EXISTENCE, False, False),
+    "peek": (EXISTENCE, False, False),
+    "tags": (EXISTENCE, False, False),
+    "list": (EXISTENCE, False, False),
+    "connect": (EXISTENCE, False, False),
+    "read": (CONTENT, False, False),
+    "run": (CONTENT, False, False),
+    "add": (UNSEEN, True, False),
+    "touch": (EXISTENCE, True, False),
+    "change": (CONTENT, True, False),
+    "overwrite": (UNSEEN, True, True),
+    "replace": (UNSEEN, True, True),
+    "make": (EXISTENCE, True, True),
+    "remove": (EXISTENCE, True, True),
+    "move": (CONTENT, True, True),
+}
+_MAX_NOTED, _MAX_KNOWN = 50, 10_000
+
+
+def writes(use: str) -> bool:
+    return _EFFECTS[use][1]
+
+
+class Access:
+    __slots__ = ("before", "details", "listings", "own", "seen", "written")
+
+    def __init__(self, before: list[int] | None) -> None:
+        self.before = before
+        self.seen = UNSEEN
+        self.written = self.own = False  # once it is the kernel's own work, a read tells it nothing
+        self.listings: dict[str, str] = {}
+        self.details: set[str] = set()
+        """What it has read of the file, among `FIELDS` and `TAGS`."""
+
+
+class Record:
+    def __init__(self, plan: dict[str, Any]) -> None:
+        """It takes the paths that are `plan["within"]` some folders and not `plan["without"]`."""
+        self._plan = plan
+        self.doubt: str | None = None
+        """Why it cannot be trusted."""
+        self._within, self._without = folders(plan["within"]), folders(plan["without"])
+        self._paths: dict[str, Access] = {}
+        self._by_identity: dict[str, list[Access]] = {}
+        self._hints: dict[int, str] = {}
+        self._first_looks: dict[int, Access | None] = {}
+
+    def successor(self) -> Record:
+        """An empty one. It keeps the doubt, whose cause may last."""
+        made = Record(self._plan)
+        made.doubt = self.doubt
+        return made
+
+    def report(self) -> dict[str, Any]:
+        paths = {} if self.doubt else self._paths
+        return {
+            "doubt": self.doubt,
+            "paths": {
+                path: [each.before, each.seen, each.written, each.listings]
+                for path, each in paths.items()
+            },
+            "details": {path: sorted(each.details) for path, each in paths.items() if each.details},
+            "folders": [path for path, each in paths.items() if _is_folder(path, each)],
+        }
+
+    def hear(self, thread: int, hint: str) -> None:
+        """See `precision.py`."""
+        word, _, identity = hint.partition(" ")
+        if word == "unlook":
+            if access := self._first_looks.pop(thread, None):
+                access.seen = UNSEEN
+        elif word in FIELDS:
+            for access in self._by_identity.get(identity, ()):
+                if not access.own:
+                    access.details.add(word)
+        else:
+            self._hints[thread] = hint
+
+    def use(self, thread: int, use: str, path: str, source: str | None) -> None:
+        """`source` is the path that the same call has named before this one."""
+        hint = self._hints.get(thread)
+        if hint == "either":
+            del self._hints[thread]
+        if not (access := self.note(path, UNSEEN)):
+            return
+        if use != "peek":  # the runner's own code peeks at each path that was not found
+            self._first_looks[thread] = access if use == "look" and not access.seen else None
+        if use == "list":
+            kind = "packages" if hint == "packages" else "all"
+            if kind not in access.listings:
+                with contextlib.suppress(NotADirectoryError, FileNotFoundError):
+                    access.listings[kind] = listing(path, kind == "packages")
+        elif use == "make" and os.path.lexists(path):
+            use = "look"
+        elif use == "tags" and not access.own:
+            access.details.add(TAGS)
+        seen, written, own = _EFFECTS[use]
+        self.note(path, UNSEEN if hint == "either" else seen)
+        access.written |= written
+        access.own |= own
+        if use == "replace" and source and os.path.isdir(source):
+            for folder, inner, files in os.walk(source):
+                for name in (*inner, *files):
+                    self.use(thread, "move", f"{folder}/{name}", None)
+                    self.use(thread, "overwrite", f"{path}{folder[len(source) :]}/{name}", None)
+
+    def note(self, path: str, seen: int) -> Access | None:
+        access = self._paths.get(path)
+        if access is None:
+            whole = f"{path}/"
+            if not whole.startswith(self._within) or whole.startswith(self._without):
+                return None
+            if "/__pycache__/" in whole:
+                return None
+            if len(self._paths) >= MAX_PATHS:
+                self.doubt = f"it used over {MAX_PATHS:,} files"
+                return None
+            info = status(path)
+            access = self._paths[path] = Access(mark_of(info))
+            if info:
+                self._by_identity.setdefault(f"{info.st_dev} {info.st_ino}", []).append(access)
+        if not access.own:
+            access.seen = max(access.seen, seen)
+        return access
+
+
+def _is_folder(path: str, access: Access) -> bool:
+    """It was one at first, or the kernel has made it one."""
+    if access.before:
+        return stat.S_ISDIR(access.before[0])
+    return access.written and os.path.isdir(path)
+
+
+class Links:
+    def __init__(self, plan: dict[str, Any], private: str) -> None:
+        """`private` is the folder that holds the session's own."""
+        self._within = folders(plan["links_in"])
+        self._present = folders([*plan["granted"], "/dev", "/proc", private])
+        self._made: set[str] = set()
+        self._targets: dict[str, str] = {}  # each with the link that leads there
+        self._noted: dict[int, list[tuple[str, str, bool]]] = {}
+
+    def take(self, kernel: int) -> list[tuple[str, str, bool]]:
+        """(link, real path, whether it was a write) for a kernel's calls since the last time."""
+        return self._noted.pop(kernel, [])
+
+    def note_made(self, link: str) -> None:
+        """A cell's own link leads where that cell meant it to."""
+        if len(self._made) < _MAX_KNOWN:
+            self._made.add(link)
+
+    def note_read(self, link: str, target: str) -> None:
+        """A program that resolves a link itself goes on to name the target."""
+        if self._leads_out(link, target) and len(self._targets) < _MAX_KNOWN:
+            self._targets[target] = link
+
+    def note_call(self, kernel: int, followed: list[str], path: str, writes: bool) -> None:
+        """`path` is where the call ended up, after the links that it `followed`."""
+        link = next((each for each in reversed(followed) if self._leads_out(each, path)), None)
+        if self._targets and not link and not f"{path}/".startswith(self._present):
+            above = path
+            while above and not (link := self._targets.get(above)):
+                above = above.rpartition("/")[0]
+        if link:
+            noted = self._noted.setdefault(kernel, [])
+            if len(noted) < _MAX_NOTED and (link, path, writes) not in noted:
+                noted.append((link, path, writes))
+
+    def _leads_out(self, link: str, path: str) -> bool:
+        is_ours = link.startswith(self._within) and link not in self._made
+        return is_ours and not f"{path}/".startswith(self._present)
+
+
+def folders(paths: list[str]) -> tuple[str, ...]:
+    """For `startswith`."""
+    return tuple(f"{path.rstrip('/')}/" for path in paths)

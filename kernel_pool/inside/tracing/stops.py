@@ -1,0 +1,178 @@
+"""Stops the system calls that a kernel's filter names, until the supervisor has looked at them.
+
+The supervisor traces the kernel and all its descendants with ptrace. Only SIGKILL can end such a
+stop, so no signal makes a stopped call fail. Everything else that ptrace reports is passed on as
+if there were no tracer. Cells themselves are denied ptrace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import signal
+import socket
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .. import linux, processes
+from ..branching import calls
+from . import ptrace, shields
+
+TO_NOTE, TO_GUARD, _TO_SHIELD = range(3)
+"""The tags by which a filter says why it stops a call."""
+TRACE = 0x7FF00000
+"""A filter's action, to which it adds a tag."""
+TRACE_ME = b"T"
+"""A kernel sends this to its supervisor, with a socket for the answer."""
+OLDEST_LINUX = (5, 7)
+"""Before it, reading the memory of a process whose thread calls exec could block us for ever."""
+
+_STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_RELATIVES = re.compile(rb"^(?:Tgid|PPid):\s*(\d+)", re.MULTILINE)
+
+_is_traced = False  # a fork inherits that
+
+
+def denial(isolation: dict[str, Any]) -> bytes | None:
+    """The filter that keeps ptrace from a kernel. A sandbox that has a filter of ours leaves
+    ptrace open for the supervisor, on these machines.
+    """
+    is_filtered = isolation.get("by") in ("landlock", "namespaces") or isolation.get("seccomp")
+    if not (is_filtered and calls.is_known_machine()):
+        return None
+    return calls.program([calls.Rule("ptrace", calls.failing(errno.EPERM))], hiding=False)
+
+
+def enter(channel: socket.socket) -> bool:
+    """In a kernel with one thread. Returns whether its supervisor now traces it."""
+    global _is_traced
+    if not _is_traced:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                socket.send_fds(channel, [TRACE_ME], [theirs.fileno()])
+            ours.setblocking(True)
+            _is_traced = bool(ours.recv(1))
+        if _is_traced:
+            linux.load_seccomp(calls.program(shields.rules(TRACE | _TO_SHIELD)))
+    return _is_traced
+
+
+class Stops:
+    """In the supervisor. It does all the waiting for processes, since stops come the same way."""
+
+    def __init__(
+        self,
+        decide: Callable[[int, int, int, list[int], int], int],
+        adjust: Callable[[int, int, int, list[int]], Callable[[], None] | None],
+    ) -> None:
+        """`decide(kernel, thread, call, arguments, tag)` returns an errno, or 0 to let it go on.
+
+        `adjust` then gets the first four, and may return something to do when the call ends.
+        """
+        self.ended: list[tuple[int, int]] = []
+        """The id and return code of each process that has ended, for the caller to take."""
+        self.kernel_of: dict[int, int] = {}
+        """For each traced thread, the id of the kernel that it came from."""
+        self._decide, self._adjust = decide, adjust
+        self._after: dict[int, Callable[[], None]] = {}
+        self._early: set[int] = set()  # seen before the one that started them had said so
+        self._shields: shields.Shields | None = None
+
+    def seize(self, pid: int, kernel: int, answer: int) -> bool:
+        """Trace a kernel that has called `enter`. Closing `answer` in silence tells it no."""
+        try:
+            if not (pid and calls.is_known_machine() and linux.version() >= OLDEST_LINUX):
+                return False
+            ptrace.seize(pid)
+            self.kernel_of[pid] = kernel
+            self._shields = self._shields or shields.Shields()
+            linux.call("send", answer, b"y", 1, int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL))
+        except OSError:
+            return False
+        finally:
+            os.close(answer)
+        return True
+
+    def serve(self) -> None:
+        """Take all that has happened to our processes. Call it after each SIGCHLD."""
+        found = []
+        with contextlib.suppress(ChildProcessError):
+            while (each := os.waitpid(-1, os.WNOHANG))[0]:
+                found.append(each)
+        for thread, status in found:
+            self._take(thread, status)
+
+    def wait_for(self, children: Collection[int]) -> None:
+        """Reap these. A traced one ends only once each of its threads has been reaped."""
+        left = set(children)
+        with contextlib.suppress(ChildProcessError):
+            while left:
+                thread, status = os.waitpid(-1, 0)
+                self._take(thread, status)
+                if thread in left and not os.WIFSTOPPED(status):
+                    left.remove(thread)
+                    self.ended.pop()
+
+    def _take(self, thread: int, status: int) -> None:
+        if os.WIFSTOPPED(status):
+            try:  # noqa: SIM105  (it is the cost of each watched call)
+                self._resume(thread, status >> 16, os.WSTOPSIG(status))
+            except ProcessLookupError:
+                pass
+        else:
+            self.ended.append((thread, os.waitstatus_to_exitcode(status)))
+            self._after.pop(thread, None)
+            if self.kernel_of.pop(thread, None) is not None and self._shields:
+                self._shields.forget(thread)
+
+    def _resume(self, thread: int, event: int, number: int) -> None:
+        if not self._shields:  # a child made us its tracer, where there is no sandbox to deny it
+            ptrace.resume(thread, signal=number)
+            return
+        if thread not in self.kernel_of:
+            self._meet(thread)
+        how, delivered = ptrace.CONTINUE, 0
+        if event == ptrace.SECCOMP:
+            how = self._at_call(thread, self._shields)
+        elif event in ptrace.BIRTHS:
+            if (child := ptrace.newborn(thread)) in self._early:
+                self._early.remove(child)
+            else:
+                self.kernel_of[child] = self.kernel_of[thread]
+        elif event == ptrace.GROUP_STOP:
+            self._shields.call_off(thread)
+            how = ptrace.LISTEN if number in _STOPPING else how  # it then waits for SIGCONT
+        elif number == ptrace.EDGE:
+            how = self._at_edge(thread, self._shields)
+        else:
+            how, delivered = self._shields.at_signal(thread, number), number
+        ptrace.resume(thread, how, delivered)
+
+    def _at_call(self, thread: int, shielded: shields.Shields) -> int:
+        call, arguments, tag = ptrace.held_call(thread)
+        if tag == _TO_SHIELD:
+            return shielded.at_call(thread, call, arguments)
+        kernel = self.kernel_of[thread]
+        if error := self._decide(kernel, thread, call, arguments, tag):
+            ptrace.fail_call(thread, error)
+        elif after := self._adjust(kernel, thread, call, arguments):
+            self._after[thread] = after
+            return ptrace.TO_NEXT_EDGE
+        return ptrace.CONTINUE
+
+    def _at_edge(self, thread: int, shielded: shields.Shields) -> int:
+        if not (after := self._after.pop(thread, None)):
+            return shielded.at_edge(thread)
+        with contextlib.suppress(OSError):  # it has been killed
+            after()
+        return ptrace.CONTINUE
+
+    def _meet(self, thread: int) -> None:
+        """The thread that started it is stopped until it has told us, so is still its relative."""
+        relatives = map(int, _RELATIVES.findall(processes.read_proc(f"/proc/{thread}/status")))
+        known = (self.kernel_of[each] for each in relatives if each in self.kernel_of)
+        self.kernel_of[thread] = next(known, -1)
+        self._early.add(thread)
