@@ -15,7 +15,7 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def load(module: str) -> ModuleType:
-    """The host calls this too, in kernels that were started in another way."""
+    """Import a module of this package. The host also has other kernels call this."""
     if NAME not in sys.modules:
         spec = importlib.util.spec_from_file_location(
             NAME, os.path.join(FOLDER, "__init__.py"), submodule_search_locations=[FOLDER]

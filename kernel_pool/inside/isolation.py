@@ -1,7 +1,7 @@
-"""What parts one session from its template and from other sessions.
+"""Separates one session from its template and from other sessions.
 
-The host puts the template in a sandbox that holds all the grants. Each fork of it then narrows
-that to a sandbox of its own, in the way that the host's plan names.
+The host puts the template in a sandbox that holds all the grants. Each fork of it then narrows that
+to a sandbox of its own, in the way that the host's plan names.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class Landlock(Isolation):
 
 
 class Standalone(Isolation):
-    """The sandbox was made for this session alone."""
+    """For a container or another package's sandbox, which was made for this session alone."""
 
     folders_on_host = False
 

@@ -30,7 +30,7 @@ TRUNCATION, PORTS, SCOPES, UNIX_SOCKETS = 3, 4, 6, 9
 
 
 def abi_version() -> int:
-    """0 where Landlock is missing or switched off."""
+    """Landlock's version, or 0 where it is missing or switched off."""
     try:
         return call("syscall", _CREATE, None, 0, 1)
     except OSError:

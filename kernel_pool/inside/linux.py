@@ -42,22 +42,22 @@ def memory_file(name: str) -> int:
 
 
 def process_handle(pid: int) -> int:
-    """`os.pidfd_open`, likewise. The descriptor becomes readable when the process ends."""
+    """`os.pidfd_open`, which they lack too. It becomes readable when the process ends."""
     return call("syscall", _PIDFD_OPEN, pid, 0)
 
 
 def become_subreaper() -> None:
-    """Orphans below this process become its children, however they detach."""
+    """Make orphans below this process its children, however they detach."""
     call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def set_dumpable(dumpable: bool) -> None:
-    """While it is off, other processes of this user cannot open our memory or descriptors."""
+    """If not `dumpable`, other processes of this user cannot open our memory or descriptors."""
     call("prctl", _PR_SET_DUMPABLE, int(dumpable), 0, 0, 0)
 
 
 def forbid_new_privileges() -> None:
-    """Landlock and seccomp require it."""
+    """Set no_new_privs, which Landlock and seccomp require."""
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 

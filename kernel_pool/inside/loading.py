@@ -59,11 +59,11 @@ class Preloader:
     def __init__(self, kernel: kernels.Kernel) -> None:
         self._kernel = kernel
         self.names: set[str] = set()
-        """Each name that a local module could have taken."""
+        """The top-level modules that were looked for, which a local module could have replaced."""
         self.noisy = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        """As a finder, it finds nothing."""
+        """As an import finder, note the name and find nothing."""
         if path is None:
             self.names.add(name)
 
@@ -90,7 +90,10 @@ class Preloader:
 
 
 def source_files() -> str:
-    """As JSON. An installer replaces a whole package, so its topmost files stand for the rest."""
+    """The files of the loaded modules as JSON, so that the host can tell when they change.
+
+    An installer replaces a whole package, so its topmost files stand for the rest.
+    """
     files = {name: _file_of(module) for name, module in [*sys.modules.items()]}
     fixed = tuple(f"{os.path.dirname(path)}/" for path in (os.__file__, __file__))
     found = set()

@@ -16,7 +16,7 @@ _NAME = re.compile(r"kpool-([0-9a-f]{8})-(\d+)-(\d+)(-|$)")
 
 
 def tag() -> str:
-    """This process, among all that have run anywhere."""
+    """A name for this process that no other has had, on any machine."""
     return f"kpool-{_place()}-{os.getpid()}-{_birth(os.getpid())}"
 
 
@@ -46,7 +46,7 @@ def remove_left_over_folders(parent: str) -> None:
 
 
 def remove_cgroups(parent: str, prefix: str | None) -> None:
-    """Those that are left over, or whose names begin with `prefix`, if they are empty."""
+    """Remove the empty cgroups that are left over, or whose names begin with `prefix`."""
     with contextlib.suppress(OSError):
         for name in os.listdir(parent):
             if (prefix and name.startswith(prefix)) or is_left_over(name):
@@ -55,7 +55,7 @@ def remove_cgroups(parent: str, prefix: str | None) -> None:
 
 
 def _place() -> str:
-    """Where process ids mean what they mean here, and are ours to look at."""
+    """A code for this machine, user and pid namespace, within which process ids hold."""
     place: list[object] = [socket.gethostname(), os.path.expanduser("~")]
     if sys.platform == "linux":
         place[1:] = os.getuid(), os.stat("/proc/self/ns/pid").st_ino

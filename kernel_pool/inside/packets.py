@@ -56,7 +56,7 @@ class Writer:
             self.send(kind, tag, _encode(text[start : start + step]))
 
     def payload(self, kind: int, payload: bytes, *, more: bool = False) -> None:
-        """With `more`, another follows at once, and the two may wake the reader only once."""
+        """Send a payload. With `more`, another follows at once, and they wake the reader once."""
         tag = (os.getpid() << 10 | next(self._serial) & 0x3FF) & 0xFFFFFFFF
         if more and len(payload) <= _BODY and not self._held:
             header = _HEADER.pack(self.mark, kind, _FIRST | _LAST, len(payload), tag)
@@ -68,7 +68,7 @@ class Writer:
             self.send(kind, tag, payload[start:end], flags)
 
     def notice(self, kind: int) -> None:
-        """A payload of no bytes."""
+        """Send a payload of no bytes."""
         self.send(kind, 0, b"", _FIRST | _LAST)
 
     def send(self, kind: int, tag: int, body: bytes = b"", flags: int = 0) -> None:

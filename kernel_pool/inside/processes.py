@@ -33,7 +33,7 @@ def all_pids() -> list[int]:
 
 
 def children(parent: int | None = None) -> list[int]:
-    """Of this process, unless another is named."""
+    """The children of this process, or of `parent`."""
     wanted = b"%d" % (parent or os.getpid())
     return [pid for pid in all_pids() if (fields := stat_fields(pid)) and fields[1] == wanted]
 

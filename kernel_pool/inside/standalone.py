@@ -58,7 +58,7 @@ def main() -> None:
 
 
 def _first_order(fd: int) -> protocol.StartAlone:
-    """The host sends nothing more until the kernel is ready."""
+    """Read the first order. The host sends nothing more until the kernel is ready."""
     decoder = protocol.Decoder(protocol.MAX_REQUEST)
     while data := os.read(fd, 65536):
         for frame in decoder.feed(data):

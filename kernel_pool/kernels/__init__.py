@@ -1,1 +1,1 @@
-"""The host's side of kernels: languages, templates and the link to each sandbox."""
+"""The host's side of kernels: it starts them in sandboxes, and talks to them."""

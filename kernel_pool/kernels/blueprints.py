@@ -39,6 +39,8 @@ _AT_START = re.compile(r"(LANG|LANGUAGE|PATH|TZ|(LC_|LD_|PYTHON|MALLOC_|GLIBC_)\
 
 @dataclass(frozen=True)
 class Blueprint:
+    """All that a sandbox is told, for one language and policy."""
+
     policy: Policy
     python: str
     boot: str
@@ -47,7 +49,7 @@ class Blueprint:
     build: Build
     links: dict[str, str]
     env: dict[str, str]
-    """For the session only, so they do not change how the kernel itself loads."""
+    """Variables for the session only, so they do not change how the kernel loads."""
 
     @property
     def folder(self) -> str | None:
@@ -55,7 +57,7 @@ class Blueprint:
 
     @functools.cached_property
     def links_out(self) -> list[Path]:
-        """Those of a notebook's project that lead to what its sandbox lacks."""
+        """The links in a notebook's project that lead to what its sandbox lacks."""
         grants, present = self.grants, [Path(link) for link, _ in self.grants.links]
 
         def is_whole(link: Path) -> bool:
@@ -69,7 +71,7 @@ class Blueprint:
         return Proxy(self.policy.allow_hosts, shared_loopback) if self.grants.proxy else None
 
     def session(self, hard: Collection[str], proxy: Proxy | None) -> SessionPlan:
-        """What a supervisor needs. `hard` names the means that already hold its limits."""
+        """The plan for a supervisor. `hard` names the limits that are already enforced."""
         return SessionPlan(
             **vars(self.limits),
             hard=sorted(hard),
@@ -89,8 +91,9 @@ class Blueprint:
         return None
 
     def split_variables(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Those that must be set at the start, and those that can go over the link instead, where
-        neither `ps` nor `docker inspect` shows them.
+        """Split the variables into those that an interpreter reads as it starts, and the rest.
+
+        The rest go over the link, where neither `ps` nor `docker inspect` shows them.
         """
         early = {name: value for name, value in self.grants.env if _AT_START.fullmatch(name)}
         return early, {name: value for name, value in self.grants.env if name not in early}
@@ -99,7 +102,7 @@ class Blueprint:
 def on_host(
     language: Language, policy: Policy, modules: tuple[str, ...], added: Added
 ) -> Blueprint:
-    """For a sandbox that has the host's own system and interpreter."""
+    """The blueprint for a sandbox that has the host's own system and interpreter."""
     user = interpreter.inspect(policy.python or sys.executable)
     recipe = languages.recipe(language, user.executable, policy.network, modules)
     interpreters = [user]

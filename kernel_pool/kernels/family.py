@@ -1,4 +1,7 @@
-"""One outer sandbox, and the tree of templates in it."""
+"""Families of templates. A family is one outer sandbox and the tree of templates in it.
+
+`Families` keeps one for each interpreter and set of grants.
+"""
 
 import asyncio
 import contextlib
@@ -73,7 +76,7 @@ class Family:
 
     @property
     def usable(self) -> bool:
-        """Starting, or started and still there, or known to be of no use to a second try."""
+        """Whether it is starting, or alive, or has failed in a way that a new one would too."""
         if not self._root.done():
             return True
         if self._root.cancelled() or self._root.exception():
@@ -82,12 +85,12 @@ class Family:
 
     @property
     def is_current(self) -> bool:
-        """Whether a new one would have the same mounts and modules."""
+        """Whether a new family would have the same mounts and modules."""
         stamps = (self._stamps, *(each.sources for each in self._templates))
         return not any(each and each.changed() for each in stamps)
 
     async def template(self, preload: Preload) -> Template:
-        """Cancelling one caller does not disturb the others who wait for the same template."""
+        """The template with these preloads. A cancelled caller does not disturb the others."""
         task = self._extended.get(preload) if preload.stages else self._root
         if task is None or (preload.stages and task.done() and not _is_alive(task)):
             task = self._extended[preload] = self._tasks.start(self._extend(preload))
@@ -99,7 +102,7 @@ class Family:
         return task.result()
 
     async def fork(self, template: Template, basis: Basis) -> Kernel:
-        """A kernel that is starting, in a cgroup of its own. Its grants are this family's."""
+        """Start a kernel in a cgroup of its own, with this family's grants."""
         blueprint = basis.blueprint
         if (
             self._cgroup
@@ -249,7 +252,7 @@ class Families:
     async def fork(
         self, basis: Basis, sandboxes: tuple[str, ...], preload: Preload
     ) -> tuple[Kernel, Template]:
-        """A kernel that is starting, and what it is a fork of."""
+        """Start a kernel. Also returns the template that it is a fork of."""
         with self._family(basis, sandboxes) as family:
             template = await family.template(preload)
             return await family.fork(template, basis), template

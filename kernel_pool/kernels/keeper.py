@@ -22,10 +22,10 @@ _KILL_AFTER = 10
 
 class Keeper:
     def __init__(self, plan: Plan, name: str, join_files: list[str], kind: int) -> None:
-        """`control` leads to what the plan starts: a stream to its standard input and output.
+        """Start the plan's command. `control` is a socket of this `kind` that leads to it.
 
-        It joins the cgroup of the `join_files`. When it ends, the cgroups whose names begin with
-        `name` are removed.
+        The command joins the cgroup of the `join_files`. When it ends, the cgroups whose names
+        begin with `name` are removed.
         """
         if plan.files and 0 < os.sysconf("SC_OPEN_MAX") < (need := FIRST_FILE_FD + len(plan.files)):
             raise OSError(errno.EMFILE, f"Too many open files: the sandbox needs at least {need}")

@@ -37,7 +37,7 @@ class Kernel:
         self.read_only_area = ""
         """Names the one folder in which a read-only kernel can write. A restart keeps it."""
         self.trial: protocol.TrialMode = False
-        """It works on its own copy of the files, also after a restart."""
+        """The kernel works on its own copy of the files, also after a restart."""
         self._session = os.urandom(8).hex()
         self._serial = itertools.count(1)
 
@@ -67,11 +67,11 @@ class Kernel:
 
     @property
     def lost(self) -> bool:
-        """The sandbox itself is gone, so there can be no restart."""
+        """Whether the sandbox itself is gone, so that there can be no restart."""
         return self.link.closed.is_set()
 
     async def settled(self) -> None:
-        """Wait until it is ready or dead."""
+        """Wait until the kernel is ready or dead."""
         await self.mailbox.settled.wait()
 
     async def started(self) -> None:
@@ -200,7 +200,7 @@ class Kernel:
         self.order(protocol.Interrupt())
 
     def interrupt_callback(self) -> None:
-        """Interrupt what it does outside a cell, such as a widget's callback."""
+        """Interrupt what the kernel does outside a cell, such as a widget's callback."""
         if self.forked_python:
             self.order(protocol.Interrupt(callback=True))
 
@@ -279,7 +279,7 @@ class Kernel:
                     await self.mailbox.settled.wait()
 
     async def close(self, patience: float = EXIT_GRACE) -> None:
-        """Returns when its processes are gone. The last kernel takes the sandbox with it."""
+        """End the kernel, and wait until its processes are gone. The last one ends the sandbox."""
         is_last = self._leave()
         try:
             await self.end(patience)
@@ -288,7 +288,7 @@ class Kernel:
                 await self.supervisor.close()
 
     def discard(self) -> None:
-        """Kill it, and wait for nothing."""
+        """Kill the kernel, and wait for nothing."""
         self.kill()
         if self._leave():
             self.link.hang_up()
@@ -349,7 +349,7 @@ class Code:
     text: str
     timeout: float | None
     stdin: str | None
-    """All that it can read. With None, the kernel is told that nobody can answer a prompt."""
+    """All the input that the cell can read. With None, nobody can answer a prompt."""
     silent: bool
     metadata: Message = field(default_factory=dict)
     asked: Message | None = None
@@ -406,7 +406,7 @@ class Execution:
 
     @property
     def status(self) -> str:
-        """ok, error, or stopped for one that did not run to its own end."""
+        """How the cell ended: ok, error, or stopped if it did not run to its own end."""
         if self.reply is None or self.interrupted:
             return "stopped"
         return "ok" if self.answer.get("status") == "ok" else "error"
@@ -419,7 +419,7 @@ class Execution:
 
     @property
     def asked_to_exit(self) -> bool:
-        """IPython's `exit()` answers, and ends the kernel a moment later."""
+        """Whether the cell called IPython's `exit()`, which ends the kernel after the reply."""
         with contextlib.suppress(TypeError, AttributeError):
             payloads = self.answer.get("payload") or ()
             return any(p.get("source") == "ask_exit" and not p.get("keepkernel") for p in payloads)
@@ -431,7 +431,7 @@ class Execution:
 
     @property
     def failure(self) -> str:
-        """Why it did not succeed, in a few words that have passed no hook."""
+        """Why the cell did not succeed, in a few words that no hook has seen."""
         if self.timed_out:
             return f"it ran past its limit of {self._timeout:g} s"
         if self.exited:
@@ -479,7 +479,7 @@ class Execution:
             pass
 
     def interrupt(self, *, insist: bool) -> None:
-        """With `insist`, a cell that does not stop costs the kernel its life."""
+        """Interrupt the cell. With `insist`, the kernel is killed if the cell does not stop."""
         if not self._inbox.complete:
             self.interrupted = True
             self._kernel.interrupt()
@@ -487,7 +487,7 @@ class Execution:
                 self._later(_KILL_AFTER, self._kill)
 
     def kill(self) -> None:
-        """Interrupt it, for a kernel that is not worth waiting for."""
+        """Stop the cell by killing its kernel at once."""
         self.interrupted |= not self._inbox.complete
         self._kill()
 

@@ -26,11 +26,11 @@ class Language:
     interrupt_may_stall: bool = False
     """An interrupt cannot stop every cell, so one that goes unanswered ends the kernel."""
     exit_ends_kernel: bool = False
-    """Its ordinary way to stop a program ends the process, so code 0 is no crash."""
+    """The language's usual way to stop ends the process, so exit code 0 is no crash."""
 
     @property
     def dialect(self) -> str:
-        """What its cells are written in, whichever kernel runs them."""
+        """The language of the cells, whichever kernel runs them."""
         return self.name if self.name == "deno" else self.kernelspec[2].lower()
 
 
@@ -67,7 +67,7 @@ class Recipe:
     """How a template builds a language's kernel."""
 
     plan: dict[str, Any]
-    """Read by the module of `inside/kernels` that it names."""
+    """The plan for the module of `inside/kernels` that `plan["module"]` names."""
     on_user_interpreter: bool = False
     relayed: bool = False
     paths: list[Path] = field(default_factory=list)
@@ -84,7 +84,7 @@ class Recipe:
 
 
 def built_in(name: str) -> Language | None:
-    """A notebook that was saved on one of our kernelspecs names that."""
+    """The built-in language with this name or alias, or that a kernelspec of ours runs."""
     name = name.strip().lower()
     return _BY_NAME.get(ours[1] if (ours := _OUR_SPEC.fullmatch(name)) else name)
 
@@ -98,7 +98,7 @@ def ending_for(dialect: str) -> str:
 
 
 def resolve(name: str, in_image: bool = False) -> Language:
-    """An image has kernelspecs of its own, so there any name may be one."""
+    """The language with this name. In an image, any name may be one of its kernelspecs."""
     if not isinstance(name, str):
         raise InvalidRequest(f"the language must be a name, not {type(name).__name__}")
     if language := built_in(name):

@@ -37,7 +37,7 @@ _LIST_FILES = f"__import__('importlib').import_module('{boot.NAME}.loading').sou
 
 
 def policy_key(policy: Policy) -> str:
-    """Equal for policies whose kernels are the same. The timeout is kept by the host."""
+    """A key that is equal for policies whose kernels are the same. It ignores the timeout."""
     return repr([policy._links, *(value for name, value in policy if name != "timeout")])
 
 
@@ -256,7 +256,7 @@ class Launcher:
     def _blueprint(
         self, language: Language, policy: Policy, preload: Preload, added: Added | None
     ) -> Basis:
-        """For an image if `added` is None. It is worked out again when the host has changed."""
+        """The blueprint, for an image if `added` is None. It is kept until the host changes."""
         modules = sum(preload.stages, ()) if language is IPYKERNEL else ()
         key = (language, policy_key(policy), modules, added)
         if known := self._blueprints.get(key):
@@ -315,7 +315,7 @@ def _announce(kernel: Kernel, refusals: dict[str, str]) -> None:
 
 
 def _is_news(fact: str) -> bool:
-    """True only the first time in this process."""
+    """Whether this process is told the fact for the first time."""
     news = fact not in _said
     _said.add(fact)
     return news

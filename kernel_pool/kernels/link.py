@@ -38,7 +38,7 @@ _ANEW = (
 class Listener:
     max_payload: int
     on_frame: Callable[[protocol.Frame], None]
-    """It may raise ProtocolError."""
+    """Takes each frame that arrives. It may raise ProtocolError."""
     on_lost: Callable[[str, bool], None]
     """Called once, with the reason and whether the sandbox was killed for want of memory."""
 
@@ -261,9 +261,9 @@ class Supervisor:
         self.live = protocol.Live()
         self.was_out_of_memory: Callable[[], bool] = lambda: False
         self.rank: Callable[[Mapping[int, int]], None] = lambda _: None
-        """Sets the scores of its processes for the out-of-memory killer."""
+        """Sets the scores of the sandbox's processes for the out-of-memory killer."""
         self.expect_completions: Callable[[], object] = lambda: None
-        """Has its template make the first completion quick for later sessions."""
+        """Asks the template to make the first completion quick for later sessions."""
         self.mailboxes: dict[int, Mailbox] = {}
         self.users = 0
         """How many of its kernels have not been closed."""
@@ -277,7 +277,7 @@ class Supervisor:
             proxy.send = lambda payload: self.link.send(protocol.TUNNEL, 0, payload)
 
     def enrol(self, mailbox: Mailbox) -> int:
-        """The first id is 0, which the supervisor starts unasked."""
+        """Give a mailbox an id. The first is 0, the kernel that the supervisor starts unasked."""
         while self._next_id in self.mailboxes:
             self._next_id = self._next_id % (_IDS - 1) + 1
         number, self._next_id = self._next_id, self._next_id % (_IDS - 1) + 1
@@ -285,7 +285,7 @@ class Supervisor:
         return number
 
     def note_restart(self) -> None:
-        """A user who restarts a kernel expects its modules as they are now."""
+        """Note whether a preload has changed, since a restart brings back the old one."""
         self._old_preload = self.basis.sources and self.basis.sources.changed()
 
     def why_outdated(self) -> str | None:

@@ -82,7 +82,7 @@ class _Tunnel:
         return data
 
     async def receive(self, upstream: socket.socket) -> bytes:
-        """A client that has gone looks like one that has stopped sending, so give up on both."""
+        """Read from the server. It times out if the client has stopped sending, or has gone."""
         try:
             async with asyncio.timeout(_AFTER_END if self._ended else None) as self._patience:
                 return await asyncio.get_running_loop().sock_recv(upstream, 65536)
@@ -101,7 +101,7 @@ class _Tunnel:
 
 class Proxy:
     def __init__(self, allowed: Sequence[str], shared_loopback: bool) -> None:
-        """Where others can reach the sandbox's port, it wants a password."""
+        """With `shared_loopback`, others can reach the port, so the proxy wants a password."""
         self.send: Callable[[bytes], None] = lambda _: None
         self.refused: dict[str, str] = {}
         """What to add to the allow-list, and why, for the requests since it was last cleared."""
@@ -112,17 +112,20 @@ class Proxy:
         self._lookups = asyncio.Semaphore(_LOOKUPS)
 
     def variables(self) -> dict[str, str]:
-        """Each lacks the port, which the supervisor chooses."""
+        """The variables that name the proxy. The supervisor adds the port that it chooses."""
         address = f"http://{self._login}@127.0.0.1" if self._login else "http://127.0.0.1"
         return dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), address)
 
     def exceptions(self) -> dict[str, str]:
-        """A session's own servers are reached directly, unless the host's loopback is allowed."""
+        """The variables that let a session reach its own servers without the proxy.
+
+        They are empty if the allow-list names the host's loopback.
+        """
         own = "" if self._allowed.names_loopback else "localhost,127.0.0.1,::1"
         return {"NO_PROXY": own, "no_proxy": own, "NODE_USE_ENV_PROXY": "1"}
 
     def on_frame(self, payload: bytes) -> None:
-        """Raises ProtocolError for what no honest supervisor sends."""
+        """Take a tunnel's frame. Raises ProtocolError for what no honest supervisor sends."""
         number, op, data = protocol.untunnel(payload)
         tunnel = self._tunnels.get(number)
         if op == OPEN:
@@ -215,7 +218,7 @@ class Proxy:
 
 
 async def _read_request(tunnel: _Tunnel) -> tuple["h11.Request", bytes]:
-    """Its head, which may have 64 KiB, and what has come after that."""
+    """Read a request's head, of at most 64 KiB. Also returns what came after it."""
     import h11
 
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=_MAX_HEAD)

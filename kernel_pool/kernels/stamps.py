@@ -29,8 +29,10 @@ class Stamps:
         contents: Iterable[StrPath] = (),
         read_since: int | None = None,
     ) -> None:
-        """`places` change when they are made, removed or replaced, and `contents` also when they
-        are edited. One that was edited after `read_since` may have been read before that, so it
+        """Look at the paths now.
+
+        `places` change when they are made, removed or replaced, and `contents` also when they are
+        edited. A file that was edited after `read_since` may have been read before that, so it
         counts as changed.
         """
         self._seen = {(path, False): _stamp(path, False) for path in map(str, places)}
@@ -40,7 +42,7 @@ class Stamps:
                 self._seen[path, True] = _UNKNOWN
 
     def changed(self) -> str | None:
-        """The first path that has."""
+        """The first path that has changed, if any has."""
         for key, stamp in self._seen.items():
             if _stamp(*key) != stamp:
                 return key[0]
@@ -74,11 +76,11 @@ class Basis:
     named: Stamps
     """The paths that the policy names, and the settings by which it gets packages."""
     held: Stamps
-    """Those of them that a sandbox keeps as it found them."""
+    """The named paths that a sandbox keeps as it found them."""
     targets: dict[Path, Path]
     """Where each grant led."""
     variables: dict[str, str | None]
-    """The host's values of those that the policy passes on."""
+    """The host's values of the variables that the policy passes on."""
     sources: Stamps | None = None
     """The files of the modules that a kernel has preloaded."""
     image: str | None = None

@@ -66,7 +66,7 @@ class ContainerLink(Link):
 
 
 class Standalone:
-    """Each `start_*` returns a kernel that is starting, and a call for its sandbox's last words."""
+    """Each `start_*` returns a kernel that is starting, and a function for its last output."""
 
     def __init__(self) -> None:
         self._supervisors: set[Supervisor] = set()
@@ -78,7 +78,7 @@ class Standalone:
         self._closed = False
 
     async def daemon(self) -> Daemon:
-        """Raises CannotStart. After that, the next call tries again."""
+        """Connect to Docker once. Raises CannotStart, and then the next call tries again."""
         task = self._connecting
         if task is None or (task.done() and not task.cancelled() and task.exception()):
             task = self._connecting = self._tasks.start(in_thread(self._connect))
@@ -98,7 +98,7 @@ class Standalone:
         return daemon
 
     async def image_id(self, blueprint: Blueprint) -> str | None:
-        """Of the image that the policy's name stands for now, if there is one."""
+        """The id of the image that the policy's name stands for now, if there is one."""
         if os.path.isabs(blueprint.python):
             return None
         name, api = blueprint.policy.image or images.DEFAULT, (await self.daemon()).api
@@ -114,7 +114,7 @@ class Standalone:
     async def prepare_docker(
         self, blueprint: Blueprint
     ) -> tuple[config.Design, images.Image, str | None]:
-        """The last is the id of the user's image, to which ours adds."""
+        """The container's design, our image, and the id of the user's image on which it builds."""
         daemon, policy = await self.daemon(), blueprint.policy
         own_root = os.path.isabs(blueprint.python)
         design = config.design(

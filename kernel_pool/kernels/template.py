@@ -30,14 +30,14 @@ class Template:
         self.report = protocol.TemplateReady()
         self.began = time.time_ns()
         self.sources: Stamps | None = None
-        """The files of its preloads, once a fork has listed them."""
+        """The files of the preloads, once a fork has listed them."""
         self._control = control
         self._forks = 0
         self._rehearsed = self._completes = False
 
     @property
     def alive(self) -> bool:
-        """A template that is ready says nothing more, so anything to read is its end."""
+        """Whether the process runs. A ready template sends nothing, so any input is its end."""
         if self._control.fileno() < 0:
             return False
         waits = select.poll()

@@ -1,4 +1,4 @@
-"""Forks a live kernel, and parts the copy from its parent."""
+"""Forks a live kernel, and separates the copy from the original."""
 
 
 class Refused(Exception):

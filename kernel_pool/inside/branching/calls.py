@@ -134,7 +134,7 @@ def number(call: str) -> int | None:
 
 
 def program(rules: Iterable[Rule], *, hiding: bool = True) -> bytes:
-    """With `hiding`, it also hides the calls whose arguments a filter cannot see."""
+    """A seccomp filter. With `hiding`, it also refuses calls whose arguments it cannot see."""
     missing = failing(errno.ENOSYS)
     if hiding:
         rules = [Rule("openat2", missing), Rule("io_uring_setup", missing), *rules]

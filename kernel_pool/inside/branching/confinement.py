@@ -22,7 +22,7 @@ _read_only = False  # each fork inherits that, and Landlock stacks only 16 layer
 
 
 def confine_new(setup: Setup, channel: socket.socket) -> Trial | None:
-    """For a kernel that has inherited nothing."""
+    """Confine a kernel that has inherited nothing, or exit with the reason."""
     try:
         return confine(setup, channel, [], [])
     except (Refused, OSError) as error:

@@ -58,7 +58,7 @@ class Descriptor:
         os.dup2(source, self.fd, os.get_inheritable(self.fd))
 
     def reopen(self, path: str | None = None, flags: int | None = None) -> None:
-        """At the same offset. Raises OSError."""
+        """Open the file again, or another, at the same offset. Raises OSError."""
         fd = os.open(path or f"/proc/self/fd/{self.fd}", self.flags if flags is None else flags)
         if self.offset:
             os.lseek(fd, self.offset, os.SEEK_SET)
@@ -66,11 +66,11 @@ class Descriptor:
         os.close(fd)
 
     def note_locks(self) -> None:
-        """A fork, and the closing of any descriptor of the file, would lose them."""
+        """Remember the file's locks. A fork, or closing any of its descriptors, would lose them."""
         self._locks = _LOCK.findall(processes.read_proc(f"/proc/self/fdinfo/{self.fd}"))
 
     def lock_again(self) -> None:
-        """Take those that were noted, unless another process is in the way."""
+        """Take the locks that were noted, unless another process is in the way."""
         for kind, access, start, end in self._locks:
             how = fcntl.LOCK_NB | (fcntl.LOCK_SH if access == b"READ" else fcntl.LOCK_EX)
             size = 0 if end == b"EOF" else int(end) - int(start) + 1
@@ -100,7 +100,7 @@ def has_only(own: Collection[int]) -> bool:
 
 
 class Survey:
-    """Taken before the fork, while the offsets are those of its moment."""
+    """All that a kernel has open. It is taken before the fork, for the offsets of that moment."""
 
     def __init__(
         self, ends: list[Identity], new_ends: list[int], pairs: Iterable[tuple[int, int]]
@@ -134,7 +134,7 @@ class Survey:
         self._sockets += dead
 
     def renew(self, watched: Mapping[int, Mapping[int, int]]) -> None:
-        """In the fork. `watched` has the events of epoll descriptors that are known."""
+        """Give the fork its own descriptors. `watched` has the events of the known epoll ones."""
         for each in self._lines:
             each.replace(self._ends[each.identity])
         for fd in self._ends.values():
@@ -163,7 +163,7 @@ class Survey:
                 _renew_epoll(each, watched.get(each.fd), dead)
 
     def _renew_pipes(self) -> None:
-        """One whose other end is another process's is left with none."""
+        """Replace each pipe. If another process has the other end, the new pipe has none."""
         pipes: dict[Identity, list[Descriptor]] = {}
         for each in self._rest:
             if stat.S_ISFIFO(each.mode):

@@ -38,25 +38,25 @@ class Forkable:
     """What a kernel does around a fork. Any of these may raise Refused."""
 
     sure_to_start = False
-    """It starts no process, prints nothing and cannot fail, as it starts or is revived."""
+    """The kernel starts no process, prints nothing and cannot fail, as it starts or revives."""
 
     def language_info(self) -> Any:
         raise NotImplementedError
 
     def pause(self) -> None:
-        """In the original, before the fork."""
+        """Called in the original, before the fork."""
 
     def left_behind(self, snapshots: Iterable[int]) -> list[str]:
         return leftovers.threads() + leftovers.children(os.getpid(), set(snapshots))
 
     def resume(self) -> None:
-        """In the original, whether or not it has forked."""
+        """Called in the original afterwards, whether or not it has forked."""
 
     def detach(self) -> None:
-        """In the copy, at once."""
+        """Called in the copy, at once."""
 
     def revive(self, options: ForkOptions) -> None:
-        """In the copy, before its first cell. A snapshot may never get there."""
+        """Called in the copy before its first cell. A snapshot may never get that far."""
 
 
 class Forker:
@@ -167,7 +167,7 @@ class Forker:
     def _announce_early(
         self, order: ForkOrder, survey: descriptors.Survey | None, ready: Ready
     ) -> bool:
-        """In the copy. Returns whether the supervisor has now been told that it is ready."""
+        """Announce the copy now, if nothing can fail. Returns whether it is announced."""
         options = order.setup.options
         if options.brief:
             if not survey:  # it holds nothing open, and may never be needed
@@ -267,7 +267,7 @@ def _fork_child() -> int:
 
 
 def _fork_orphan() -> bool:
-    """True in a copy that leads a session and is the subreaper's child. Raises OSError."""
+    """Fork twice, so that the copy is the supervisor's child. True in the copy. Raises OSError."""
     # Only the second fork needs a working interpreter, unless a thread may ask for its lock.
     alone = len(sys._current_frames()) == 1  # pyright: ignore[reportPrivateUsage]
     if pid := _bare_fork() if alone else _fork_child():

@@ -28,7 +28,10 @@ _libraries: dict[int, str] = {}  # by thread id
 
 
 def threads() -> list[str]:
-    """It pauses OpenMP first, whose next parallel loop would wait for threads that are gone."""
+    """Name the threads that a fork will lack.
+
+    It stops OpenMP's first, whose next parallel loop would wait for threads that are gone.
+    """
     ours = {each.native_id: each for each in threading.enumerate()}
     native = _native(ours)
     if not all(_FORK_SAFE.match(_libraries.get(tid, "")) for tid in native):
@@ -74,9 +77,7 @@ def _native(ours: dict[int | None, threading.Thread]) -> list[int]:
 
 
 def _library(tid: int, code: list[tuple[int, int, str]]) -> str:
-    """Few libraries name their threads, so look for the nearest caller on its stack. Empty for a
-    thread that has ended.
-    """
+    """The library that runs a thread, from its stack. Empty if the thread has ended."""
     state: list[bytes] = []
     for _ in range(500):  # an idle worker may spin for a tenth of a second before it sleeps
         state = processes.read_proc(f"/proc/self/task/{tid}/syscall").split()

@@ -17,7 +17,7 @@ _EXECUTORS = ("joblib.externals.loky.reusable_executor", "loky.reusable_executor
 
 
 def stop_workers() -> None:
-    """joblib starts new ones when it next needs them."""
+    """Stop joblib's idle workers. It starts new ones when it next needs them."""
     for name in _EXECUTORS:
         executor = getattr(sys.modules.get(name), "_executor", None)
         if executor is not None and not getattr(executor, "_pending_work_items", None):
@@ -25,7 +25,7 @@ def stop_workers() -> None:
 
 
 def trackers() -> list[Any]:
-    """They watch over the original's semaphores. A copy starts its own."""
+    """The resource trackers, which watch the original's semaphores. A copy starts its own."""
     found = (getattr(sys.modules.get(name), "_resource_tracker", None) for name in _TRACKERS)
     return [each for each in found if each is not None]
 

@@ -42,7 +42,7 @@ class Mapping:
         self.identity = fields[4]
         self.path = os.fsdecode(fields[5])
         self.is_memory = not self.path or self.path.endswith(" (deleted)")
-        """No other process could find it by name."""
+        """The mapping has no file that another process could find by name."""
 
     def move_to(self, fd: int, sharing: int) -> None:
         address = _mmap(self.start, self.size, self._protection, sharing | _FIXED, fd, self.offset)
@@ -60,7 +60,7 @@ class Mapping:
             os.close(fd)
 
     def differences(self) -> Iterator[tuple[int, bytes]]:
-        """Of one that was made private: each piece that its file lacks, and the place for it."""
+        """Each piece of a private mapping that differs from its file, with its offset."""
         with open(self.path, "rb", 0) as file:
             size = min(self.size, os.fstat(file.fileno()).st_size - self.offset)
             for at in range(0, size, _CHUNK):
@@ -79,7 +79,7 @@ class Mapping:
 
 
 def may_write_shared() -> bool:
-    """From Linux 6.11 that can be asked, in a fiftieth of the time that the listing takes."""
+    """Whether a shared mapping may be writable. Linux 6.11 says so 50 times faster than a list."""
     fd = os.open("/proc/self/maps", os.O_RDONLY)
     try:
         fcntl.ioctl(fd, _QUERY, _FIRST_SHARED_AND_WRITABLE)
@@ -97,7 +97,7 @@ def shared() -> list[Mapping]:
 
 
 def copy_memory(found: list[Mapping]) -> None:
-    """Shared memory with no name is state like any other, so the fork gets a copy."""
+    """Give the fork a copy of shared memory that has no name, which is state like any other."""
     copies: dict[bytes, int] = {}  # two mappings of one file must stay so
     for each in found:
         if each.is_memory:
@@ -115,7 +115,7 @@ def copy_memory(found: list[Mapping]) -> None:
 
 
 def make_private(found: list[Mapping]) -> list[Mapping]:
-    """Writes to mapped files then stay in this process. Returns those that were writable."""
+    """Keep writes to mapped files in this process. Returns the mappings that were writable."""
     files = [each for each in found if not each.is_memory]
     for each in files:  # a read-only one too, which `mprotect` could open
         try:

@@ -125,7 +125,7 @@ def _scalar(value: Any) -> Any:
 
 
 class Decoder:
-    """What it reads is untrusted. It runs no code unless it is given an unpickler."""
+    """Decodes untrusted values. It runs no code unless it is given an unpickler."""
 
     def __init__(
         self,
@@ -183,7 +183,7 @@ class Decoder:
 
 
 def _key(value: Any) -> Any:
-    """JavaScript has no tuples."""
+    """A list as a tuple, so that it can be a key. JavaScript has no tuples."""
     return tuple(map(_key, value)) if type(value) is list else value
 
 

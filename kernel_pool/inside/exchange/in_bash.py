@@ -74,7 +74,7 @@ def _held(value: Any) -> Any:
 
 
 def _assignment(name: str, held: Any) -> str:
-    """Unset first: an integer or a reference would evaluate what it is given."""
+    """Code that sets a variable. It unsets first, or bash could evaluate the value."""
     fresh = (
         f"__kpool_key=$(builtin declare -p {name} 2>/dev/null) || :\n"
         f"builtin unset -n {name}; builtin unset -v {name}\n"
@@ -90,7 +90,7 @@ def _assignment(name: str, held: Any) -> str:
 
 
 def _quoted(text: str) -> str:
-    """In ASCII, so that it reads the same in any locale and with any line ends."""
+    """Quote text in ASCII, so that it reads the same in any locale and with any line ends."""
     if "\0" in text:
         raise Unfit("a shell cannot hold a NUL in text; send bytes, which it gets in base64")
     try:

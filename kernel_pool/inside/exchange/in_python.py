@@ -107,7 +107,7 @@ def _digests(names: Sequence[str]) -> ValueFile:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        """By name, a cell's function would arrive as the receiver's function of that name."""
+        """Pickle a cell's function as code. By name, it would arrive as the receiver's function."""
         if isinstance(obj, types.ModuleType):
             return __import__("importlib").import_module, (obj.__name__,)
         if type(obj) is not types.FunctionType or obj.__globals__ is not _shell().user_global_ns:

@@ -45,7 +45,10 @@ class Store(abc.ABC):
         return table
 
     def serve(self, path: str) -> None:
-        """What a called function raises is the cell's error. Any other problem is in the reply."""
+        """Answer the file's order. What a called function raises is the cell's error.
+
+        Any other problem is in the reply.
+        """
         self.path, request = path, value_file.load_order(path)
         self.reply(path, lambda: self.answer(request))
 
@@ -79,7 +82,10 @@ class Store(abc.ABC):
 
 
 def text_of(value: Any) -> str:
-    """Bytes are in base64, dates in ISO 8601, and what is nested is JSON."""
+    """A value as text, for a language that has no more.
+
+    Bytes are in base64, dates in ISO 8601, and what is nested is JSON.
+    """
     plain = _plain(value)
     if plain is None or isinstance(plain, str):
         return plain or ""

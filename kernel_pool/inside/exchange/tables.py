@@ -29,7 +29,7 @@ Orders = Sequence[tuple[str, list[str]]]
 class Parquet(NamedTuple):
     data: bytes
     kind: Any = None
-    """What it was, if not a pandas DataFrame: "series", "arrow" or "polars"."""
+    """The table's type, if not a pandas DataFrame: "series", "arrow" or "polars"."""
     columns: Sequence[str] = ()
     orders: Orders = ()
 
@@ -70,13 +70,13 @@ def _arrow_version() -> int:
 
 
 def classes() -> tuple[type, ...]:
-    """Those of tables, in the libraries that are loaded."""
+    """The classes of tables, in the libraries that are loaded."""
     found = (getattr(sys.modules.get(lib), name, None) for lib in _KINDS for name in _KINDS[lib])
     return tuple(each for each in found if isinstance(each, type))
 
 
 def has_numbers_for_labels(table: Any) -> bool:
-    """Whether its index becomes a column, though it may only be what a filter or a sort left."""
+    """Whether a table's index becomes a column, though a filter or a sort may have left it."""
     if not hasattr(type(table), "reset_index"):
         return False
     index = table.index
@@ -88,7 +88,7 @@ def _only_counts(index: Any) -> bool:
 
 
 def pack(value: Any, rich: Collection[str]) -> Parquet | Rows | None:
-    """None if it is no table."""
+    """A table as Parquet or as rows. None if the value is no table."""
     as_parquet, is_flat = "parquet" in rich, "array" not in rich  # only Python has an index
     if isinstance(value, (Parquet, Rows)):
         return value
@@ -96,19 +96,24 @@ def pack(value: Any, rich: Collection[str]) -> Parquet | Rows | None:
         return None
     arrow, polars = map(sys.modules.get, ("pyarrow", "polars"))
     if polars and isinstance(value, (polars.DataFrame, polars.LazyFrame)):
-        frame = value.collect() if isinstance(value, polars.LazyFrame) else value
-        enums = ((name, kind) for name, kind in frame.schema.items() if kind == polars.Enum)
-        orders = _of_text((name, kind.categories) for name, kind in enums)
-        if not as_parquet or (is_flat and "Duration" in str(frame.dtypes)):
-            return Rows(frame.columns, frame.rows(), (), orders)
-        frame.write_parquet(buffer := io.BytesIO())
-        return Parquet(buffer.getvalue(), "polars", frame.columns, orders)
+        return _pack_polars(value, as_parquet, is_flat)
     if arrow and isinstance(value, (arrow.Table, arrow.RecordBatch)):
         table = value if isinstance(value, arrow.Table) else arrow.Table.from_batches([value])
         if as_parquet and (not is_flat or _keeps(table, is_flat)):
             return Parquet(_write(table), "arrow", table.column_names)
         return Rows(table.column_names, list(zip(*(each.to_pylist() for each in table.columns))))
     return _pack_pandas(value, as_parquet, is_flat)
+
+
+def _pack_polars(value: Any, as_parquet: bool, is_flat: bool) -> Parquet | Rows:
+    polars = sys.modules["polars"]
+    frame = value.collect() if isinstance(value, polars.LazyFrame) else value
+    enums = ((name, kind) for name, kind in frame.schema.items() if kind == polars.Enum)
+    orders = _of_text((name, kind.categories) for name, kind in enums)
+    if not as_parquet or (is_flat and "Duration" in str(frame.dtypes)):
+        return Rows(frame.columns, frame.rows(), (), orders)
+    frame.write_parquet(buffer := io.BytesIO())
+    return Parquet(buffer.getvalue(), "polars", frame.columns, orders)
 
 
 def _pack_pandas(value: Any, as_parquet: bool, is_flat: bool) -> Parquet | Rows:
@@ -130,7 +135,7 @@ def _pack_pandas(value: Any, as_parquet: bool, is_flat: bool) -> Parquet | Rows:
 
 
 def _flattened(frame: Any) -> tuple[Any, Orders]:
-    """With its index as columns, and text for the kinds that only pandas has."""
+    """The frame with its index as columns, and text for the kinds that only pandas has."""
     index, columns, as_index = frame.index, frame.columns, sys.modules["pandas"].Index
     is_repeated = all(  # as `set_index(..., drop=False)` leaves it
         [*columns].count(name) == 1 and index.get_level_values(n).equals(as_index(frame[name]))
@@ -154,8 +159,10 @@ def _of_text(orders: Iterable[tuple[str, Any]]) -> Orders:
 
 
 def _keeps(table: Any, is_flat: bool) -> bool:
-    """Whether it reads as it was meant. DuckDB takes a duration for a number, and pandas would get
-    the dicts of a column back with each other's keys.
+    """Whether Parquet keeps the table's meaning.
+
+    DuckDB takes a duration for a number, and pandas would get the dicts of a column back with each
+    other's keys.
     """
     kinds = [str(kind) for kind in table.schema.types]
     if is_flat:
@@ -171,7 +178,7 @@ def _write(table: Any) -> bytes:
 
 
 def unpack(table: Parquet | Rows, limit: int) -> Any:
-    """As it was sent, else as a DataFrame, else as a list of dicts. `limit` is in bytes."""
+    """The table in its own type, else as a DataFrame, else as dicts. `limit` is in bytes."""
     if isinstance(table, Rows):
         return _from_rows(table) if _installed("pandas") else table.records()
     if "parquet" not in readable():

@@ -12,7 +12,7 @@ from .connection import Connection
 
 class Kernel(abc.ABC):
     starts_children = False
-    """Other processes are part of it by the time that it is ready."""
+    """The kernel has started other processes by the time that it is ready."""
 
     def preload(self, module: str) -> None:
         """Called in the template: import a module as a cell would."""
@@ -22,7 +22,7 @@ class Kernel(abc.ABC):
         """Called in a template that will last: do once what each fork's first error would."""
 
     def rehearse_completion(self) -> None:  # noqa: B027
-        """The same for its first completion, which has no cache in a private home."""
+        """As `rehearse_failure`, for the first completion, which has no cache in a private home."""
 
     @abc.abstractmethod
     def serve(self, connection: Connection, isolation: Isolation) -> None:

@@ -65,7 +65,7 @@ class Shell:
     """
 
     def __init__(self, folder: str) -> None:
-        """It keeps the running cell's text in `folder`."""
+        """Start a shell. The running cell's text is kept in `folder`."""
         self._answers, answers = os.pipe()
         # Far above the numbers that scripts use, such as flock's 200.
         lowest = min(1013, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 8)
@@ -118,7 +118,7 @@ class Shell:
         return None if answer is None else answer.decode(errors="replace")
 
     def dump(self) -> tuple[bytes, str] | None:
-        """What `restore` needs, in another shell."""
+        """The shell's state, which `restore` gives to another shell."""
         dumped = self._ask("", f"{{ {_DUMP} }} 2>/dev/null")
         return None if dumped is None else (dumped, self._options)
 
@@ -131,12 +131,12 @@ class Shell:
         self.take_failures()
 
     def descriptors(self) -> list[str]:
-        """Those that cells have opened with `exec`."""
+        """The descriptors that cells have opened with `exec`."""
         folder = f"/proc/{self.process.pid}/fd"
         return [name for name in os.listdir(folder) if 2 < int(name) < min(self._stdin, 255)]
 
     def disown(self) -> None:
-        """In a fork, where the shell is still the original's."""
+        """Let go of the shell in a fork, where it is still the original's."""
         assert self.process.stdin is not None
         self.process.stdin.close()
         self.process.returncode = 0
@@ -159,7 +159,7 @@ class Shell:
         return bytes(answer[:-1])
 
     def close(self) -> None:
-        """End of input makes the shell run its EXIT trap."""
+        """Close the shell's input, which makes it run its EXIT trap."""
         self.process.communicate()
         os.close(self._answers)
 
@@ -197,7 +197,7 @@ class BashKernel(LanguageKernel):
 
     @contextlib.contextmanager
     def _taking_notes(self, code: str) -> Iterator[None]:
-        """Of what the cell looks for in vain, and the Python programs that it starts."""
+        """Note what the cell, and the Python programs that it starts, look for in vain."""
         if plan := self.asked.get(Key.NOTES):
             self._notes = Notes(plan)
         if not (notes := self._notes):
@@ -324,7 +324,7 @@ def build(plan: dict[str, Any]) -> BashDriver:
 
 
 def _state_script(dumped: bytes, temporary_folder: str | None) -> bytes:
-    """A read-only branch has a `temporary_folder` of its own."""
+    """The script that restores a dumped state. A read-only branch has its own TMPDIR."""
     moved = f"export TMPDIR={shlex.quote(temporary_folder)}\n" if temporary_folder else ""
     inherited = (name for name in os.environ if re.fullmatch(r"\w+", name, re.ASCII))
     cleared = f"builtin unset -v {' '.join(inherited)}\n".encode()

@@ -19,7 +19,7 @@ _UNCOUNTED = {"status", "execute_input"}
 
 
 def is_terse(request: Message) -> bool:
-    """Its sender has no use for the busy status, or for the echo of its code."""
+    """Whether the sender wants no busy status, and no echo of its code."""
     return Key.TERSE in request["metadata"]
 
 
@@ -35,9 +35,9 @@ class Connection:
         self.setup = setup
         self.trial: Trial | None = None
         self.leaves_others = False
-        """It is to exit while others go on, which may need what its exit handlers would remove."""
+        """Other kernels go on, and may need what this one's exit handlers would remove."""
         self.is_direct = False
-        """No other process makes its messages, so the idle status follows a reply at once."""
+        """The kernel makes its own messages, so the idle status follows a reply at once."""
         self.echoes = False
         """The echo of the cell's code follows the next busy status at once."""
         self.ends = [descriptors.identity(fd) for fd in (requests.fileno(), 0, 1, 2)]
@@ -79,7 +79,7 @@ class Connection:
         return messages
 
     def renew(self, setup: protocol.Setup, ends: list[tuple[int, int]]) -> None:
-        """In a branch, whose descriptors now lead elsewhere. Unread orders were its parent's."""
+        """Start afresh in a fork, whose descriptors are new. Unread orders were the original's."""
         self.setup, self.ends, self.closed = setup, ends, False
         self.requests.setblocking(False)
         self._decoder = protocol.Decoder(protocol.MAX_REQUEST)
@@ -111,7 +111,7 @@ class Connection:
         self.writer.payload(packets.READY, protocol.pack(event))
 
     def started(self) -> None:
-        """In place of the busy status of a terse request. Only the supervisor hears it."""
+        """Tell only the supervisor that a terse request has begun."""
         self.writer.notice(packets.STARTED)
 
     def send(

@@ -157,7 +157,10 @@ def build(plan: dict[str, Any]) -> DenoRelay:
 
 
 class _CommandLine:
-    """Deno's command line, confined like its kernel."""
+    """Finds an error's line with Deno's command line, which is confined like its kernel.
+
+    The kernel itself reports lines of the code that it generated.
+    """
 
     def __init__(self, deno: str, env: dict[str, str], isolation: Isolation) -> None:
         self._deno = deno

@@ -36,10 +36,10 @@ _EPOLL = (0, select.EPOLLIN, select.EPOLLOUT, select.EPOLLIN | select.EPOLLOUT) 
 
 
 class Driver(Kernel, Forkable):
-    """Built in the template, and served in each fork."""
+    """Runs a kernel class. It is built in the template, and serves in each fork."""
 
     calls_before_code = False
-    """Its kernel calls `before_code`, so an interrupt can wait for that."""
+    """The kernel calls `before_code`, so an interrupt can wait for that."""
 
     def __init__(self, kernel_class: Any, **options: Any) -> None:
         self._session = LinkSession(key=b"", username="kernel")
@@ -270,7 +270,7 @@ class _Interrupts:
         self._seen = True
 
     def allow_a_second(self) -> None:
-        """In case a callback never ends."""
+        """Let a second interrupt through, in case a callback never ends."""
         self._insists = True
 
     def allow(self) -> None:

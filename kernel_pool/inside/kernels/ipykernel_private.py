@@ -37,7 +37,7 @@ def require_tested_version() -> None:
 
 
 def import_without_debugger() -> None:
-    """The debugger needs threads and sockets, and debugpy is slow to import."""
+    """Import ipykernel without debugpy, which needs threads and sockets, and is slow to import."""
     modules: Any = sys.modules
     modules["debugpy"] = None
     try:
@@ -107,12 +107,12 @@ def stop_script_thread(shell: Any, in_copy: bool) -> None:
 
 
 def forget_executor(loop: Any) -> None:
-    """In a fork, `asyncio.to_thread` would wait for workers that are gone."""
+    """Drop the loop's executor in a fork, where its worker threads are gone."""
     loop._default_executor = None
 
 
 def forget_printed_text(shell: Any) -> None:
-    """IPython 9 keeps a copy of all that is printed, without bound, for `%notebook`."""
+    """Stop IPython 9 from keeping all that is printed, without bound, for `%notebook`."""
 
     @contextlib.contextmanager
     def no_copy(channel: str) -> Iterator[None]:
@@ -123,7 +123,7 @@ def forget_printed_text(shell: Any) -> None:
 
 
 def remember_signatures() -> None:
-    """ipykernel inspects `run_cell` again for each cell, which is a fifteenth of a small one."""
+    """Cache ipykernel's inspection of `run_cell`, which is a fifteenth of a small cell's time."""
     import ipykernel.ipkernel
 
     module: Any = ipykernel.ipkernel
@@ -135,7 +135,7 @@ def remember_signatures() -> None:
 
 
 def call_before_code(shell: Any, callback: Callable[[], None]) -> None:
-    """After IPython's own callbacks, and with no frame of ours in the cell's tracebacks."""
+    """Call `callback` after IPython's own callbacks, with no frame of ours in tracebacks."""
     run = shell.run_ast_nodes
 
     def run_ast_nodes(*arguments: Any, **options: Any) -> Any:
@@ -146,12 +146,12 @@ def call_before_code(shell: Any, callback: Callable[[], None]) -> None:
 
 
 def complete(kernel: Any, code: str) -> None:
-    """With no event loop, which the public method needs in some versions."""
+    """Complete code with no event loop, which the public method needs in some versions."""
     kernel._experimental_do_complete(code, len(code))
 
 
 def skip_plain_cells(shell: Any) -> None:
-    """IPython tokenizes each cell twice, to find magics that many plainly do not have."""
+    """Skip IPython's search for magics, which tokenizes twice, in cells that plainly have none."""
     manager = shell.input_transformer_manager
     transform, standard = manager.do_token_transforms, [*manager.token_transformers]
     special = re.compile(r"[%!?\0]|^[^\w\n]")  # an indent too, which the tokenizer may refuse
@@ -177,7 +177,7 @@ def skip_plain_cells(shell: Any) -> None:
 
 
 def skip_rich_forms_of_scalars(shell: Any) -> None:
-    """IPython asks a dozen formatters about each number, though none can have a word to say."""
+    """Skip the dozen rich formatters that IPython asks in vain about each number."""
     whole = shell.display_formatter
     format_, standard = whole.format, dict(whole.formatters)
     others = [each for mime, each in standard.items() if mime != "text/plain"]

@@ -51,7 +51,7 @@ def register(shell: Any) -> None:
             system(rest)
 
     def system(command: str) -> int:
-        """It gets the command with its variables filled in. As in a shell, it does not raise."""
+        """Run a `!` command, whose variables are filled in. As in a shell, it does not raise."""
         if not ((found := _PIP.fullmatch(command)) and (parsed := _parse(found[1]))):
             return run_in_shell(command)
         words, joint, rest = parsed

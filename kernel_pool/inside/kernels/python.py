@@ -57,7 +57,7 @@ class PythonKernel(IPythonKernel):
                     stream.flush()  # pyright: ignore[reportOptionalMemberAccess]
 
     def watch_seeds(self) -> None:
-        """For a sweep, whose forks then call `unseeded.renew`."""
+        """Note which generators are seeded, so that a sweep's forks can call `unseeded.renew`."""
         self.unseeded = seeds.Unseeded()
 
     def note_outcome(self, outcome: Any) -> None:

@@ -17,14 +17,14 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 def renew_libraries() -> None:
-    """Their global generators."""
+    """Reseed the global generators of NumPy, SymPy and PyTorch."""
     for name in ("numpy.random", "sympy.core.random", "torch"):
         if module := sys.modules.get(name):
             module.seed()
 
 
 def renew_all() -> None:
-    """The generators that cells have made, too."""
+    """Reseed the global generators, and those that cells have made."""
     random.seed()
     renew_libraries()
     numpy: Any = sys.modules.get("numpy.random")
@@ -45,7 +45,7 @@ class Unseeded:
 
     def __init__(self) -> None:
         self._states: set[bytes] = set()
-        """Digests of the states that were read from those. Restoring one seeds nothing."""
+        """Digests of states read from unseeded generators. Restoring one seeds nothing."""
         self._pythons: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._entropies: set[int] = set()
         """What NumPy has drawn for a `SeedSequence`, unless a cell has read it since."""
@@ -61,7 +61,7 @@ class Unseeded:
         )
 
     def renew(self) -> None:
-        """Generators that were in the same state are so afterwards too."""
+        """Reseed the unseeded generators. Two that had the same state still do afterwards."""
         salt = os.urandom(16)
 
         def seed_for(state: Any) -> int:
@@ -121,7 +121,7 @@ class Unseeded:
         self._numpys[numpy.mtrand._rand._bit_generator.lock] = True
 
     def _forget_entropy(self, entropy: Any, _: Any) -> None:
-        """A seed that is shown or saved must stay true."""
+        """Treat entropy that a cell has read as a seed, since it may have been shown or saved."""
         if type(entropy) is int:
             self._entropies.discard(entropy)
 
@@ -152,7 +152,7 @@ class Unseeded:
                 )
 
     def _watch_torch(self, torch: Any) -> None:
-        """A generator tells which seed its state came from."""
+        """Note the seeds that PyTorch draws. A generator tells which seed its state came from."""
 
         def drew(seed: int, generator: Any) -> None:
             self._torch_seeds.add(seed)
@@ -218,7 +218,7 @@ def _replace(owner: Any, name: str, value: Any) -> None:
 
 
 def _instances(kinds: tuple[type, ...]) -> list[Any]:
-    """Those that this kernel made, as the template's are frozen."""
+    """The objects of these kinds that this kernel made. The template's are frozen."""
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 

@@ -17,7 +17,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class StockRelay(Relay):
-    """It sees only what the kernel prints, so the value and the line are read back from that."""
+    """The relay sees only what the kernel prints, and reads the value and the line from that."""
 
     shown: str | None = None
 

@@ -23,7 +23,7 @@ class Askers:
         self._project = project
 
     def is_own(self, frame: FrameType | None) -> bool:
-        """Whether it runs a cell or a module of the project."""
+        """Whether the frame runs a cell, or a module of the project."""
         return frame is not None and self.is_own_module(frame.f_globals)
 
     def is_own_module(self, names: dict[str, Any]) -> bool:
@@ -47,7 +47,7 @@ class Askers:
         return None
 
     def project_asks(self, is_it: Callable[[Any], bool]) -> bool:
-        """By itself, or by passing a library an argument that `is_it`."""
+        """Whether the project asks, itself or by giving a library a value that `is_it`."""
         frame, called = self.caller(), None
         while frame and not self.is_own(frame):
             frame, called = frame.f_back, frame

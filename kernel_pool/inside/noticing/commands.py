@@ -26,7 +26,7 @@ trap '{{ echo "$LINENO $?" >> {log}; }} 2> /dev/null' ERR
 class Commands:
     def __init__(self, shell: Any, lookups: Lookups) -> None:
         self.on_failure: Callable[[int, int | None], None] | None = None
-        """It gets the status, and for a script the line."""
+        """Called with a failed command's status, and for a script with its line."""
         self._shell, self._lookups = shell, lookups
         wrap(sys.modules["ipykernel.zmqshell"], "system", self._bang)
         wrap(sys.modules["IPython.utils._process_common"], "process_handler", self._capture)
@@ -64,7 +64,7 @@ class Commands:
         return status
 
     def _capture(self, real: Any, command: Any, read: Any, *rest: Any) -> Any:
-        """For `files = !ls`."""
+        """Watch a command whose output is captured, as in `files = !ls`."""
 
         def read_and_note(process: Any) -> Any:
             output = read(process)

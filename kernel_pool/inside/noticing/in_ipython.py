@@ -13,7 +13,7 @@ async def _leave_them_to_the_supervisor() -> None: ...
 
 
 def watch(shell: Any, plan: str, with_incidents: bool) -> None:
-    """`plan` is for `Notes`. A fork calls it again, with a plan of its own."""
+    """Start taking notes as `plan` says. A fork calls this again, with a plan of its own."""
     is_first = lookups.current is None
     found = lookups.watch(plan)
     if is_first:

@@ -26,11 +26,11 @@ _POOLS = ("concurrent.", "joblib.", "loky.")  # their idle workers end only with
 
 
 class TestsFailed(Exception):
-    """It is never raised, and only names the failure."""
+    """Names the failure of a test run. It is never raised."""
 
 
 def finish_pools() -> None:
-    """Wait for their work and end their workers, as the interpreter does before exit handlers."""
+    """Wait for thread and process pools, as the interpreter does before exit handlers."""
     calls = threading._threading_atexits  # pyright: ignore[reportAttributeAccessIssue]
     while calls:
         calls.pop()()
@@ -126,8 +126,9 @@ class Incidents:
         asyncio.BaseEventLoop.default_exception_handler = default_exception_handler  # pyright: ignore[reportAttributeAccessIssue]
 
     def _watch_futures(self) -> None:
-        """A pool keeps its threads' exceptions until somebody asks. `result` is left unwrapped,
-        since a wrapper would show in tracebacks.
+        """Note the exceptions that a pool keeps until somebody asks for them.
+
+        `result` is left unwrapped, since a wrapper would show in tracebacks.
         """
         keep, give = Future.set_exception, Future.exception
 
@@ -144,7 +145,7 @@ class Incidents:
             setattr(Future, name, method)
 
     def _fail_for_futures(self) -> None:
-        """Code that heard of one exception, as from `map`, is excused the others of its type."""
+        """Fail for exceptions that nobody asked for. Asking for one excuses all of its type."""
         unheard = []
         for error, count in self._in_pools:
             files = [
@@ -160,7 +161,7 @@ class Incidents:
                 self._fail(f"thread of In[{count}]", error)
 
     def _watch_tests(self) -> None:
-        """A runner that another has started is left to that one, which may expect it to fail."""
+        """Note failed test runs, but not nested ones, which the outer may expect to fail."""
 
         def watch(owner: Any, name: str, problem: Any) -> None:
             def run(real: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -190,7 +191,7 @@ class Incidents:
         when_imported("pytest", lambda m: watch(m, "main", of_pytest))
 
     def _watch_cd(self) -> None:
-        """`%cd` only prints an OSError, and the cell would go on in the wrong folder."""
+        """Make a failed `%cd` raise, or the cell would go on in the wrong folder."""
 
         class Os:
             def __getattr__(self, name: str) -> Any:
@@ -206,7 +207,7 @@ class Incidents:
         when_imported("IPython.core.magics.osm", lambda module: setattr(module, "os", Os()))
 
     def _watch_exits(self) -> None:
-        """IPython takes the argument of `exit(1)` to mean that the kernel is to stay."""
+        """Make `exit(1)` fail the cell. To IPython it means that the kernel is to stay."""
         kind = type(self._shell.exiter)
         leave = kind.__call__
 
@@ -236,7 +237,7 @@ class Incidents:
             self._shown_at = lines[-1] + self._lines_above() if lines else None
 
     def command_failed(self, status: int, line: int | None) -> None:
-        """`line` is one of the cell's script."""
+        """Warn of a failed command. `line` counts in the cell's script."""
         if line is None:
             frames = traceback.extract_stack()
             mine = [f.lineno or 0 for f in frames if self._cell_of(f.filename) is not None]
@@ -266,11 +267,11 @@ class Incidents:
         )
 
     def _cell_of(self, filename: str) -> str | None:
-        """Such as `In[3]`."""
+        """The label of the cell that has this file name, such as `In[3]`."""
         label = self._shell.compile.format_code_name(filename)
         return label[1] if label else None
 
     def _lines_above(self) -> int:
-        """IPython drops a cell's first lines if they are blank, and a magic drops its own."""
+        """How many of the cell's first lines IPython has dropped: blank ones, and a magic's own."""
         code = self._code.lstrip()
         return self._code[: len(self._code) - len(code)].count("\n") + code.startswith("%%")

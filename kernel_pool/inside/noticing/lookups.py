@@ -37,12 +37,12 @@ class Lookups:
             when_imported(f"{package}.backend.fork_exec", self._watch_workers)
 
     def tell_children(self) -> None:
-        """`os.environ` does not show these."""
+        """Set the variables that make children take notes, unseen by `os.environ`."""
         for name, value in self.notes.for_children(peek("PYTHONPATH")).items():
             os.putenv(name, value)
 
     def _watch_temporary_files(self, tempfile: Any) -> None:
-        """The supervisor knows the usual names, and is told of the others."""
+        """Note temporary files with unusual names. The supervisor knows the usual ones."""
 
         def make(real: Any, /, *arguments: Any, **options: Any) -> Any:
             made = real(*arguments, **options)
@@ -55,7 +55,7 @@ class Lookups:
         wrap(tempfile, "mkdtemp", make)
 
     def _watch_workers(self, module: Any) -> None:
-        """joblib gives its workers the variables of `os.environ`, and so none of ours."""
+        """Pass our variables to joblib's workers, which get only those of `os.environ`."""
 
         def start(real: Any, command: Any, fds: Any, env: Any = None) -> Any:
             return real(
@@ -139,7 +139,7 @@ class Lookups:
         path, below = os.fsdecode(named), []
 
         def is_it(each: Any) -> bool:
-            """A folder that is missing takes what was to be below it along."""
+            """Whether an argument names the path, or something missing below it."""
             if type(each) is not str and not type(each).__module__.startswith("pathlib"):
                 return False
             passed = os.path.expanduser(str(each)[:4096].partition("\0")[0])
@@ -161,7 +161,7 @@ class Lookups:
 
 
 def watch(plan: str) -> Lookups:
-    """A second call, as in a fork, only changes where the notes go."""
+    """Start noting lookups. A second call, as in a fork, only changes where the notes go."""
     global current
     current = current or Lookups(Notes(plan))
     current.notes = Notes(plan)

@@ -34,7 +34,7 @@ class Notes:
         self._folders: dict[str, str] = {}
 
     def forget(self) -> None:
-        """A cell that is run again must be heard again."""
+        """Forget what was noted, so that a cell which is run again is heard again."""
         self._seen.clear()
         self._folders.clear()
 
@@ -50,7 +50,7 @@ class Notes:
                     os.close(fd)
 
     def outside(self, path: str) -> str | None:
-        """Its real path, unless that is in a grant, where the sandbox shows what the host has."""
+        """The real path, or None if it is in a grant, where the sandbox shows what the host has."""
         try:
             folder, name = os.path.split(path if path[:1] == "/" else f"{os.getcwd()}/{path}")
             if folder not in self._folders:
@@ -65,7 +65,7 @@ class Notes:
         return None if f"{real}/".startswith(self._as_on_the_host) else real
 
     def add_pattern(self, pattern: str) -> None:
-        """For a path, with or without wildcards, that another language is about to look for."""
+        """Note a path, with or without wildcards, that another language is about to look for."""
         path = os.path.expanduser(pattern.partition("\0")[0])
         if not path.startswith(("/", "../")):
             return

@@ -31,11 +31,11 @@ class Script:
     def __init__(self, text: str, assigned: set[str] | None = None) -> None:
         self.text = text
         self.variables: list[str] = []
-        """Those that it expands before it has set them."""
+        """The variables that the script expands before it has set them."""
         self.paths: list[str] = []
-        """Those that it tests for, or has the shell match, as they are spelled."""
+        """The paths that the script tests for, or has the shell match, as they are spelled."""
         self.programs: list[str] = []
-        """Those that it asks for with `command -v` or its like."""
+        """The programs that the script asks for with `command -v` or its like."""
         self.checked: list[tuple[int, int]] = []
         """Where each command begins and ends at whose failure `set -e` would stop."""
         self._assigned = set() if assigned is None else assigned
@@ -232,7 +232,7 @@ class _Line:
 
 
 def note_lookups(script: Script, notes: Notes, lacks: Callable[[str], bool]) -> None:
-    """Call it before the script runs. `lacks` tells whether its shell lacks a variable."""
+    """Note what a script that is about to run will not find. `lacks` tests a variable."""
     for name in filter(lacks, dict.fromkeys(script.variables)):
         notes.add("variable", name)
     for name in script.programs:

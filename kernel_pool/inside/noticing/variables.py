@@ -127,7 +127,7 @@ class Variables:
         when_imported("yaml.representer", tell_yaml)
 
     def _hide_from_torch(self, compiler: Any) -> None:
-        """`torch.compile` traces into a lookup, and could not follow a look at the stack."""
+        """Take no notes under `torch.compile`, which could not follow a look at the stack."""
         self._is_compiling = compiler.is_dynamo_compiling
 
     def _declared(self, names: list[Any]) -> None:
@@ -136,7 +136,7 @@ class Variables:
                 self._note("variable", name)
 
     def _watch_pydantic(self, module: Any) -> None:
-        """It reads all the variables at once, for the fields that a class declares."""
+        """Note the fields of pydantic's settings, since it reads all the variables at once."""
 
         def find(real: Any, source: Any, field: Any, field_name: str) -> Any:
             found = real(source, field, field_name)
@@ -150,7 +150,7 @@ class Variables:
         wrap(module.EnvSettingsSource, "get_field_value", find)
 
     def _watch_click(self, module: Any) -> None:
-        """For the `envvar` of the project's options, which typer's are too."""
+        """Note the `envvar` of the project's options in click, and so in typer."""
 
         def find(real: Any, parameter: Any, context: Any) -> Any:
             if parameter.envvar and any(map(self._askers.is_own, frames())):
@@ -162,7 +162,7 @@ class Variables:
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    """With its comprehensions, and not the functions that it defines."""
+    """The code and its comprehensions, but not the functions that it defines."""
     yield code
     for each in code.co_consts:
         if isinstance(each, CodeType) and each.co_name.startswith("<"):
@@ -175,7 +175,7 @@ def _is_calling(frame: FrameType, name: str) -> bool:
 
 
 def _only_pops(frame: FrameType) -> bool:
-    """Whether it is calling `os.environ.pop`, and will not use what that returns."""
+    """Whether the frame is calling `os.environ.pop`, and will not use what that returns."""
     if not _is_calling(frame, "pop"):
         return False
     import dis

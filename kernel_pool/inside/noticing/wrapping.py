@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 Around = Callable[..., Any]
-"""It gets the real function, and then the call's arguments."""
+"""A wrapper. It gets the real function, and then the call's arguments."""
 
 _HERE = __file__.rpartition("/")[0]
 
 
 class _Function:
-    """Like a built-in function, it does not turn into a method when a class holds it."""
+    """A wrapped function. Like a built-in one, it does not become a method in a class."""
 
     def __init__(self, real: Any, around: Around, module: str, name: str) -> None:
         self.__wrapped__, self._around, self._place = real, around, f"{module}:{name}"
@@ -91,7 +91,7 @@ _FINDER = _Finder()
 
 
 def _apply(change: Callable[[Any], object], module: Any) -> None:
-    """Another version may lack what we look for, as may a project's module of that name."""
+    """Change a module, unless it is another version, or the project's own of that name."""
     with contextlib.suppress(AttributeError):
         change(module)
 

@@ -18,13 +18,13 @@ def normal(name: str) -> str:
 
 
 def installed() -> dict[str, str]:
-    """Name: version, of what an import would find first."""
+    """The version of each package, by its name. It is the one that an import would find first."""
     found = map(_name_and_version, reversed(list(importlib.metadata.distributions())))
     return {normal(name): version for name, version in found if name}
 
 
 def _name_and_version(distribution: importlib.metadata.Distribution) -> tuple[str, str]:
-    """They come first as a rule, and parsing all of the metadata takes ten times as long."""
+    """Read the two from the top of the metadata, since parsing it all is ten times slower."""
     start = r"Metadata-Version: .*\nName: (\S+)\nVersion: (\S+)\n"
     if found := re.match(start, distribution.read_text("METADATA") or ""):
         return found[1], found[2]
@@ -33,7 +33,10 @@ def _name_and_version(distribution: importlib.metadata.Distribution) -> tuple[st
 
 
 def install(uv: str, target: str, arguments: list[str], has_index: bool = False) -> int:
-    """Returns uv's status. `--target` alone would ignore the environment and fetch it all again."""
+    """Install what is missing, and return uv's status.
+
+    uv's `--target` alone would ignore the environment, and fetch everything again.
+    """
     command = [uv, "pip", "install", "--python", sys.executable, "--link-mode", "copy"]
     env, flags = pip_settings.for_uv(pip_settings.in_force(), os.environ, has_index)
     command += flags

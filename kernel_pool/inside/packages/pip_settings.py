@@ -13,14 +13,14 @@ from urllib.parse import unquote, urlsplit
 
 LISTS = ("extra-index-url", "find-links", "trusted-host")
 MAIN = ("index-url", "no-index")
-"""Together they choose the main index."""
+"""The two settings that choose the main index."""
 DEFAULTS = "KPOOL_PIP_"
 _KEYS = (*MAIN, *LISTS, "cert", "client-cert", "proxy")
 _NO = ("", "0", "n", "no", "f", "false", "off")
 
 
 def files(prefix: str) -> list[str]:
-    """Those that pip reads for an environment. The last to have a setting decides it."""
+    """The files that pip reads for an environment. The last to have a setting decides it."""
     host, chosen = os.environ, os.environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
         return []
@@ -41,7 +41,7 @@ def files(prefix: str) -> list[str]:
 
 
 def in_files(prefix: str) -> dict[str, str]:
-    """Raises ValueError for a file that cannot be read."""
+    """The settings in pip's files. Raises ValueError for a file that cannot be read."""
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
     for path in filter(os.path.exists, files(prefix)):
         parser = configparser.RawConfigParser()
@@ -61,7 +61,7 @@ def in_files(prefix: str) -> dict[str, str]:
 
 
 def in_force() -> dict[str, str]:
-    """For this interpreter. In an image, the host's are only defaults."""
+    """The settings for this interpreter. In an image, the host's are only defaults."""
     defaults = in_variables(os.environ, DEFAULTS)
     return {**defaults, **in_files(sys.prefix), **in_variables(os.environ)}
 
@@ -80,7 +80,7 @@ def has_no_index(settings: Mapping[str, str]) -> bool:
 
 
 def local_path(place: str) -> str | None:
-    """None for an address on a network."""
+    """The path that a place names, or None for an address on a network."""
     if place.startswith("file:"):
         return unquote(urlsplit(place).path)
     return None if "://" in place else os.path.abspath(os.path.expanduser(place))
@@ -130,7 +130,7 @@ def is_public(address: str) -> bool:
 
 
 def _is_there(place: str) -> bool:
-    """pip passes over a folder that it cannot read, and uv would stop."""
+    """Whether a place can be read. pip passes over one that cannot, and uv would stop."""
     if (path := local_path(place)) is None:
         return True
     try:

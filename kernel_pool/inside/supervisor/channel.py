@@ -34,24 +34,24 @@ class Channel:
         on_packet: Callable[[Channel, int, bytes], bool],
         is_fork: bool,
     ) -> None:
-        """`on_packet` hears of BORN, READY and DONE. It says whether to pass on the last."""
+        """`on_packet` gets each BORN, READY and DONE. It returns whether to pass a DONE on."""
         self.id = setup.id
         self.child = child
         self.setup = setup
         self.is_fork = is_fork
         self.is_traced = False
         self.is_recorded = setup.options.own_record
-        """The files that it uses are recorded apart from those of other kernels."""
+        """The files that the kernel uses are recorded apart from those of other kernels."""
         self.parked = setup.options.park
         self.output = Output(limit, self._send_text, self._send_output)
         self.open_pipes = {child.stdout, child.stderr}
         self.startup_log: bytearray | None = bytearray()
-        """What it printed, for as long as it is not ready."""
+        """What the kernel has printed. It is None once the kernel is ready."""
         self.cell = 0  # the tag of the latest execute request
         self.requested = False
         self.exit_by: float | None = None
         self.afterwards: Callable[[], None] | None = None
-        """What waits for its end."""
+        """A function to call when the kernel has ended."""
         self.over_limit = False  # that is what ended it
         self._link, self._on_packet = link, on_packet
         self._parents: dict[int, dict[str, Any]] = {}
@@ -61,20 +61,23 @@ class Channel:
 
     @property
     def can_exit(self) -> bool:
-        """It is idle, and may have files to flush."""
+        """Whether the kernel is idle, and may have files to flush."""
         has_run = bool(self.cell) or self.is_fork
         return has_run and not (self.requested or self.parked or self.startup_log is not None)
 
     @property
     def is_distant(self) -> bool:
-        """Its socket must be watched: it may ask to be traced, or die while another's child."""
+        """Whether to watch the kernel's socket, where it may ask to be traced.
+
+        The socket also shows the death of a kernel that is another's child.
+        """
         starting = self.startup_log is not None
         return self.parked or (
             starting and (self.is_fork or self.is_traced or bool(self.setup.mirror))
         )
 
     def forward(self, message: dict[str, Any], payload: bytes) -> bool:
-        """Returns whether that begins a cell."""
+        """Pass a message to the kernel. Returns whether it begins a cell."""
         header = message["header"]
         tag = packets.tag_of(header["msg_id"])
         self._parents[tag] = header
@@ -112,7 +115,7 @@ class Channel:
             self._read_stderr()
 
     def finish_cell(self) -> bool:
-        """Returns whether its output was cut."""
+        """Send the rest of the cell's output. Returns whether any was cut."""
         self.requested = self._running = self._interrupt_wanted = False
         return self.output.finish(self.cell)
 
@@ -195,7 +198,7 @@ class Channel:
 
 
 class Child:
-    """The lines to a process that `start` or `branch_from` then makes."""
+    """The socket and pipes to one kernel's process, which `start` or `branch_from` makes."""
 
     def __init__(self, limit: int, mark: bytes | None = None) -> None:
         self.mark = mark or packets.new_mark()

@@ -119,12 +119,12 @@ class KernelTable:
             self.rank(in_haste=True)
 
     def rank(self, *, in_haste: bool) -> None:
-        """Far from the limit, it can wait for the next sample."""
+        """Update the out-of-memory scores. `in_haste`, do so only near the limit."""
         if self._ranks and not (in_haste and self.watchdog.memory_left() > _MOST_BETWEEN_SAMPLES):
             self._ranks.update([each for each in self.channels.values() if each.child.pid])
 
     def hear_socket(self, channel: Channel) -> None:
-        """For a kernel that is starting or parked, which may not be our own child."""
+        """Read the socket of a kernel that is starting or parked, and may not be our child."""
         if not channel.child.pid:  # it has told that first
             channel.read(stderr_too=False)
         if channel.child.closed:
@@ -154,7 +154,7 @@ class KernelTable:
                 self.end(channel, "memory" if self.watchdog.out_of_memory() else cause, returncode)
 
     def accesses(self, kernel: int, afresh: bool) -> dict[str, Any]:
-        """The report of a kernel's record. With `afresh` it gets a new one, and else none."""
+        """Take the report of a kernel's record. With `afresh`, the kernel starts a new one."""
         records = self._tracer.records if self._tracer else {}
         if not (record := records.pop(kernel, None)):
             return {"doubt": "its kernel ended", "paths": {}}

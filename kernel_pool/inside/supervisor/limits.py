@@ -28,7 +28,7 @@ class Limits:
         self._meters = dict(handles)
 
     def impose(self) -> None:
-        """Called in the kernel's process. The supervisor stays outside, so no limit can end it."""
+        """Put this process, a kernel, under the limits. The supervisor stays outside them."""
         for role, fd in self._handles:
             if role == "join":
                 os.write(fd, b"0")
@@ -49,11 +49,11 @@ class Limits:
             _lower(resource.RLIMIT_FSIZE, self.disk)
 
     def kills(self) -> int:
-        """Processes that were killed for want of memory."""
+        """How many processes were killed for want of memory."""
         return self._count("kills", rb"oom_kill (\d+)") or 0
 
     def refusals(self) -> int:
-        """Forks that the limit of processes refused."""
+        """How many forks the limit of processes has refused."""
         return self._count("refusals", rb"max (\d+)") or 0
 
     def cpu_ms(self) -> float | None:
@@ -71,7 +71,7 @@ class Limits:
 
 
 def container_meters() -> list[tuple[str, int]]:
-    """Those of the cgroup that a container engine has mounted."""
+    """Open the counters of the cgroup that a container engine has mounted."""
     version = 2 if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else 1
     handles = []
     for role, controller, name in METERS[version]:

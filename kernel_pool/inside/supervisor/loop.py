@@ -1,4 +1,4 @@
-"""The far end of a sandbox's link.
+"""The supervisor's main loop, at the far end of a sandbox's link.
 
 It obeys the host and waits on behalf of every kernel. It runs no cell, so it stays a clean copy of
 the template, and a restart is one more fork of it. When the link closes it kills all below it.
@@ -142,7 +142,7 @@ class Supervisor:
         return self._poll(waits, now, wake)
 
     def _poll(self, waits: select.poll, now: float, wake: float) -> dict[int, int]:
-        """It serves traced calls meanwhile. They come in bursts, and need no whole step."""
+        """Wait, and serve traced calls meanwhile. They come in bursts, and need no whole step."""
         ready, stops = dict(waits.poll(max(0.0, wake - now) * 1000)), self._table.stops
         while stops.kernel_of and [*ready] == [self._watch.fd] and now < wake:
             self._watch.clear()

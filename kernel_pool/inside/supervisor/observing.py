@@ -51,7 +51,7 @@ class Observer:
         return found._replace(notes=noted, saved=marks)
 
     def is_quiet(self, kernel: int) -> bool:
-        """Whether the host would hear nothing new if it asked again, which spares it that."""
+        """Whether the host would hear nothing new if it asked again, so that it need not ask."""
         if kernel not in self._told:
             return False
         order, tops, files = self._told[kernel]
@@ -89,7 +89,7 @@ class Observer:
         return tops
 
     def _files(self, order: Observe, tops: dict[str, str]) -> Iterator[tuple[str, list[int]]]:
-        """All but hidden files, caches and temporary files, unless a parameter names them."""
+        """List the files, less hidden files, caches and temporary files that no parameter names."""
         named, room = order.named, _MAX_ENTRIES
         ways = [f"{each}/" for each in (*named, *order.project)]
         for top, kind in tops.items():
@@ -111,13 +111,13 @@ class Observer:
                         yield entry.path, [info.st_ino, info.st_size, info.st_mtime_ns]
 
     def _is_temporary(self, name: str, info: os.stat_result) -> bool:
-        """One that has been renamed is a result."""
+        """Tell by the name, so that a temporary file which was renamed counts as a result."""
         is_private = not info.st_mode & 0o077
         return name in self._temporary or (is_private and bool(_DRAWN.fullmatch(name)))
 
 
 def _own_entries(folder: str) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
-    """Without the grants that are mounted there."""
+    """The entries of a folder, without the grants that are mounted there."""
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         device = os.stat(folder).st_dev
         for entry in entries:

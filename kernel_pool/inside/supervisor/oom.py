@@ -1,4 +1,4 @@
-"""Decides which kernel of a sandbox pays when they are over a limit together."""
+"""Decides which kernel of a sandbox is killed when they are over a limit together."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _EXITING, _SIGKILL = 4, 1 << 8
 
 
 def choose(channels: Collection[Channel], watchdog: Watchdog) -> Channel | None:
-    """One that Linux has killed, else the largest busy one, the oldest snapshot, or the largest."""
+    """Pick one that Linux has killed, the largest busy one, the oldest snapshot or the largest."""
     born = [each for each in channels if each.child.pid]
     if len(born) < 2:
         return born[0] if born else None

@@ -91,7 +91,7 @@ class Output:
         return was_cut
 
     def renew(self, tag: int) -> bool:
-        """The same, for streams that go on."""
+        """As `finish`, for streams that go on and may be in the middle of a character."""
         self.flush()
         dropped = self._dropped
         if dropped:

@@ -11,7 +11,7 @@ _MAX_DEPTH = 64
 
 
 class ProcessTree:
-    """Kernels go by their process ids. Each leads a process group."""
+    """Kernels are known here by their process ids. Each leads a process group."""
 
     def __init__(self, expecting: Callable[[], bool]) -> None:
         """`expecting()` is true while a branch has yet to tell its id, and looks like an orphan."""

@@ -1,4 +1,4 @@
-"""The supervisor's end of the link."""
+"""The supervisor's end of the link, and of the allow-list proxy's tunnels through it."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ def report_failure(link: int, problem: object) -> None:
 
 class Uplink(protocol.Outbox):
     def __init__(self, from_host: int, to_host: int) -> None:
-        """The two descriptors may be one."""
+        """`from_host` and `to_host` may be the same descriptor."""
         super().__init__(to_host)
         os.set_blocking(from_host, False)
         self.from_host = from_host
         self.held_until = 0.0
-        """A quick cell's messages reach the host together, so that it wakes once."""
+        """Nothing is sent before this time, so that a quick cell's messages wake the host once."""
         self._decoder = protocol.Decoder(protocol.MAX_REQUEST)
         # As large as a pipe can be, and private: shared, a kernel could write to it.
         self._scratch = mmap.mmap(-1, protocol.MIB, flags=mmap.MAP_PRIVATE)
 
     def receive(self) -> list[protocol.Frame] | None:
-        """None when the host has closed the link."""
+        """The frames that have arrived, or None when the host has closed the link."""
         data = self.drain(self.from_host)
         return None if data == b"" else self._decoder.feed(data or b"")
 
@@ -53,7 +53,7 @@ class Uplink(protocol.Outbox):
         self.send(protocol.CONTROL, kernel, protocol.pack(event))
 
     def disown(self) -> None:
-        """In a fork."""
+        """Close the link's descriptors, in a fork."""
         for fd in {self.from_host, self.fd}:
             os.close(fd)
 
@@ -68,6 +68,8 @@ class _Stream:
 
 
 class Tunnels:
+    """A loopback port whose connections go over the link. The host connects or refuses each."""
+
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send
         self._listener = socket.socket()
@@ -110,7 +112,7 @@ class Tunnels:
         self._flush(number, stream)
 
     def drop_all(self) -> None:
-        """Their clients are dead, which one that is waiting for room would never show."""
+        """Drop every connection. All kernels are dead, which a full connection would not show."""
         for number, stream in self._streams.copy().items():
             stream.reading = False
             stream.outbox.pending.clear()

@@ -59,7 +59,7 @@ class Watchdog:
         self._kills = self._limits.kills()
 
     def note_fork(self, pid: int) -> None:
-        """All the memory of a new branch is counted already."""
+        """Note a new branch, all of whose memory is counted already."""
         self._repeats = (self._repeats[0] + _anonymous(pid), self._repeats[1])
 
     def begin_cell(self, kernel: int) -> None:
@@ -71,7 +71,7 @@ class Watchdog:
         return _BUSY_SAMPLE if busy or self._throttled else _IDLE_SAMPLE
 
     def stir(self) -> None:
-        """The supervisor may have changed something itself."""
+        """Have the next sample taken, since the supervisor may have changed something itself."""
         self._settled_at = None
 
     def is_still(self) -> bool:
@@ -125,7 +125,7 @@ class Watchdog:
         return None
 
     def end_cell(self, kernel: int) -> str | None:
-        """A last sample. The caller is waiting, so after a quick cell it reads very little."""
+        """Take a cell's last sample. After a quick cell it reads little, to save time."""
         cell = self._cells.get(kernel)
         quick = cell and time.monotonic() < cell.began + _QUICK
         counted = self._limits.cpu_ms() if quick else None
@@ -145,7 +145,7 @@ class Watchdog:
         return False
 
     def let_run(self) -> None:
-        """An interrupt must be heard now. What the session owes, it pays after this cell."""
+        """Lift the CPU throttle so that an interrupt is heard. The debt is paid after this cell."""
         self._interrupted = True
         self._pause(False)
 
@@ -262,6 +262,6 @@ def _proportional(pid: int) -> tuple[int, int]:
 
 
 def _all_anonymous() -> int:
-    """gVisor does not say it for each process, but its whole machine is the one session."""
+    """The anonymous memory of the whole machine, for gVisor, which lists none by process."""
     found = re.search(rb"AnonPages:\s*(\d+)", processes.read_proc("/proc/meminfo"))
     return int(found[1]) << 10 if found else 1 << 62

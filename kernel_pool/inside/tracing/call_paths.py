@@ -22,7 +22,7 @@ def absolute(thread: int, text: str, folder: int | None) -> str:
 
 
 def place(thread: int, fd: int) -> str:
-    """Empty for a descriptor that is closed, or is of no file."""
+    """The path of a thread's descriptor. Empty if that is closed, or is no file."""
     try:
         path = os.readlink(f"/proc/{thread}/{'cwd' if fd == AT_FDCWD else f'fd/{fd}'}")
     except FileNotFoundError:

@@ -9,12 +9,12 @@ import stat
 UNSEEN, EXISTENCE, CONTENT = range(3)
 """How much the kernel learned of what was at a path before it wrote there."""
 HINT = "/.kpool-hint/"
-"""A path below this is a word from the kernel to the tracer."""
+"""A path that begins with this is a hint from the kernel to the tracer."""
 FIELDS = (
     *("st_mode", "st_uid", "st_gid", "st_nlink", "st_mtime", "st_mtime_ns", "st_ctime"),
     "st_ctime_ns",
 )
-"""Those of a file's status that count exactly if a notebook's own code reads them."""
+"""The fields of a file's status that count only if a notebook's own code reads them."""
 TAGS = "tags"
 """A file's extended attributes, which count in the same way."""
 
@@ -36,7 +36,7 @@ def mark_of(info: os.stat_result | None) -> list[int] | None:
 
 
 def listing(folder: str | int, only_packages: bool) -> str:
-    """A digest of its names and their kinds. Bytecode does not count, since its source does."""
+    """A digest of a folder's names and kinds. Bytecode does not count, since its source does."""
     with os.scandir(folder) as entries:
         names = sorted(
             os.fsencode(entry.name) + (b"//" if entry.is_symlink() else b"/" * entry.is_dir())

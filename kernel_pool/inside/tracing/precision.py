@@ -26,7 +26,7 @@ class _AnyName:
 
 
 class _Finder(machinery.FileFinder):
-    """It tries each name, where its parent would list the folder."""
+    """An import finder that tries each name, where the standard one would list the folder."""
 
     def _fill_cache(self) -> None:
         self._path_cache = _AnyName()
@@ -34,7 +34,7 @@ class _Finder(machinery.FileFinder):
 
 class _Loader(machinery.SourceFileLoader):
     def path_stats(self, path: str) -> Any:
-        """So no bytecode is used, which can outlive a quick edit that keeps the size."""
+        """Use no bytecode, which can outlive a quick edit that keeps the file's size."""
         raise OSError
 
 
@@ -58,7 +58,10 @@ def _find(path: str) -> _Finder:
 
 
 def _tell_of_reads(field: str, say: Callable[[str], None]) -> None:
-    """Libraries read these fields for caches and copies, so only the notebook's code counts."""
+    """Tell the tracer when the notebook's own code reads this field of a file's status.
+
+    Libraries read such fields only for caches and copies.
+    """
     read = vars(os.stat_result)[field].__get__
 
     def told(info: os.stat_result) -> Any:

@@ -46,7 +46,7 @@ def resume(thread: int, how: int = CONTINUE, signal: int = 0) -> None:
 
 
 def newborn(thread: int) -> int:
-    """The thread or process that it has just started."""
+    """The thread or process that this thread has just started."""
     _ask(_GET_MESSAGE, thread, 0, _ADDRESS)
     return _WORD.unpack_from(_buffer)[0]
 
@@ -59,7 +59,7 @@ def held_call(thread: int) -> tuple[int, list[int], int]:
 
 
 def blocked(thread: int) -> int:
-    """The signals that it blocks. Signal 1 is the lowest bit."""
+    """The signals that the thread blocks. Signal 1 is the lowest bit."""
     _ask(_GET_MASK, thread, _WORD.size, _ADDRESS)
     return _WORD.unpack_from(_buffer)[0]
 
@@ -80,20 +80,20 @@ def set_registers(thread: int, values: list[int]) -> None:
 
 
 def write(thread: int, address: int, data: bytes) -> None:
-    """Whole words of 8 bytes. A sandbox may not let its /proc be written."""
+    """Write whole words of 8 bytes to a thread's memory. A sandbox's /proc may be read-only."""
     for n, (word,) in enumerate(struct.iter_unpack("=q", data)):
         _ask(_POKE, thread, address + 8 * n, word)
 
 
 def fail_call(thread: int, error: int) -> None:
-    """The held call is not made, and gives this errno."""
+    """Skip the held call, and make it fail with this errno."""
     values = registers(thread)
     values[RESULT] = -error
     _leave_call(thread, values)
 
 
 def repeat_call(thread: int, values: list[int]) -> None:
-    """The thread goes back to the instruction of its call, with these registers."""
+    """Send the thread back to the instruction of its call, with these registers."""
     values = values.copy()
     values[COUNTER] -= 2 if IS_X86 else 4
     if IS_X86:

@@ -1,4 +1,8 @@
-"""What a kernel has learned of each path, and which it has written, for the notebook cache."""
+"""Records the paths that a kernel used.
+
+`Record` has what it learned of each path and which it wrote, for the notebook cache. `Links` has
+the calls that went through a project's link to a place which the sandbox lacks.
+"""
 
 from __future__ import annotations
 
@@ -44,15 +48,15 @@ class Access:
         self.written = self.own = False  # once it is the kernel's own work, a read tells it nothing
         self.listings: dict[str, str] = {}
         self.details: set[str] = set()
-        """What it has read of the file, among `FIELDS` and `TAGS`."""
+        """What the kernel has read of the file, among `FIELDS` and `TAGS`."""
 
 
 class Record:
     def __init__(self, plan: dict[str, Any]) -> None:
-        """It takes the paths that are `plan["within"]` some folders and not `plan["without"]`."""
+        """Record the paths below the plan's "within" folders, less those below its "without"."""
         self._plan = plan
         self.doubt: str | None = None
-        """Why it cannot be trusted."""
+        """Why the record cannot be trusted."""
         self._within, self._without = folders(plan["within"]), folders(plan["without"])
         self._paths: dict[str, Access] = {}
         self._by_identity: dict[str, list[Access]] = {}
@@ -60,7 +64,7 @@ class Record:
         self._first_looks: dict[int, Access | None] = {}
 
     def successor(self) -> Record:
-        """An empty one. It keeps the doubt, whose cause may last."""
+        """An empty record. It keeps the doubt, whose cause may last."""
         made = Record(self._plan)
         made.doubt = self.doubt
         return made
@@ -78,7 +82,7 @@ class Record:
         }
 
     def hear(self, thread: int, hint: str) -> None:
-        """See `precision.py`."""
+        """Take a hint that `precision.py` has sent."""
         word, _, identity = hint.partition(" ")
         if word == "unlook":
             if access := self._first_looks.pop(thread, None):
@@ -139,7 +143,7 @@ class Record:
 
 
 def _is_folder(path: str, access: Access) -> bool:
-    """It was one at first, or the kernel has made it one."""
+    """Whether the path was a folder at first, or the kernel has made it one."""
     if access.before:
         return stat.S_ISDIR(access.before[0])
     return access.written and os.path.isdir(path)
@@ -147,7 +151,7 @@ def _is_folder(path: str, access: Access) -> bool:
 
 class Links:
     def __init__(self, plan: dict[str, Any], private: str) -> None:
-        """`private` is the folder that holds the session's own."""
+        """`private` is the folder that holds the session's private folders."""
         self._within = folders(plan["links_in"])
         self._present = folders([*plan["granted"], "/dev", "/proc", private])
         self._made: set[str] = set()
@@ -159,12 +163,12 @@ class Links:
         return self._noted.pop(kernel, [])
 
     def note_made(self, link: str) -> None:
-        """A cell's own link leads where that cell meant it to."""
+        """Ignore a link that a cell has made, since it leads where that cell meant it to."""
         if len(self._made) < _MAX_KNOWN:
             self._made.add(link)
 
     def note_read(self, link: str, target: str) -> None:
-        """A program that resolves a link itself goes on to name the target."""
+        """Remember a link's target, which a program that resolves links itself goes on to name."""
         if self._leads_out(link, target) and len(self._targets) < _MAX_KNOWN:
             self._targets[target] = link
 
@@ -186,5 +190,5 @@ class Links:
 
 
 def folders(paths: list[str]) -> tuple[str, ...]:
-    """For `startswith`."""
+    """Each path with one slash at its end, for `startswith`."""
     return tuple(f"{path.rstrip('/')}/" for path in paths)

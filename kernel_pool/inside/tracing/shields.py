@@ -58,7 +58,7 @@ class _Shield(NamedTuple):
     """The signals that the thread itself blocks."""
     since: float
     cut: list[int] | None = None
-    """Its registers after a call that was cut short, while the rest of that call is made."""
+    """The thread's registers after a call that was cut short, while the rest of it is made."""
 
 
 class Shields:
@@ -96,7 +96,7 @@ class Shields:
         return ptrace.CONTINUE
 
     def at_signal(self, thread: int, number: int) -> int:
-        """The signal is about to be delivered."""
+        """Before a signal is delivered: if it is ignored, resume the call that it cut short."""
         self.call_off(thread)
         if not ptrace.IS_X86 or number in _BLAMELESS:
             return ptrace.CONTINUE
@@ -115,7 +115,7 @@ class Shields:
         return ptrace.TO_NEXT_EDGE
 
     def call_off(self, thread: int) -> None:
-        """Something else has come before the rest of its call, so the call ends as it did."""
+        """Let a call end as it was cut, since something else has come before the rest of it."""
         if cut := self._returning.pop(thread, None):
             ptrace.set_registers(thread, cut)
 
@@ -145,7 +145,7 @@ class Shields:
 
 
 def _signals(thread: int) -> tuple[int, int]:
-    """Those that it ignores, and those that are pending."""
+    """The signals that a thread ignores, and those that are pending."""
     found = _SETS.findall(processes.read_proc(f"/proc/{thread}/status"))
     if len(found) < 4:
         return 0, 0

@@ -46,7 +46,7 @@ def denial(isolation: dict[str, Any]) -> bytes | None:
 
 
 def enter(channel: socket.socket) -> bool:
-    """In a kernel with one thread. Returns whether its supervisor now traces it."""
+    """Ask to be traced, in a kernel with one thread. Returns whether the supervisor agreed."""
     global _is_traced
     if not _is_traced:
         ours, theirs = socket.socketpair()
@@ -61,7 +61,7 @@ def enter(channel: socket.socket) -> bool:
 
 
 class Stops:
-    """In the supervisor. It does all the waiting for processes, since stops come the same way."""
+    """The supervisor's side. It does all waiting for processes, since stops come the same way."""
 
     def __init__(
         self,
@@ -171,7 +171,7 @@ class Stops:
         return ptrace.CONTINUE
 
     def _meet(self, thread: int) -> None:
-        """The thread that started it is stopped until it has told us, so is still its relative."""
+        """Find a new thread's kernel from its parent, which is stopped until it has told us."""
         relatives = map(int, _RELATIVES.findall(processes.read_proc(f"/proc/{thread}/status")))
         known = (self.kernel_of[each] for each in relatives if each in self.kernel_of)
         self.kernel_of[thread] = next(known, -1)

@@ -24,7 +24,7 @@ _PLAINLY = {"read link": "peek", "make link": "make"}
 
 
 def attach(plan: dict[str, Any], channel: socket.socket) -> None:
-    """In the kernel's process."""
+    """Have this process, a kernel, traced by its supervisor."""
     if stops.enter(channel):
         linux.load_seccomp(bytes.fromhex(plan["program"]))
 
@@ -42,20 +42,20 @@ class Tracer:
         """`plan` is from `sandboxes/tracing.py`."""
         self.links: Links | None = None
         self.records: dict[int, Record] = {}
-        """By the id of a kernel. Several can share one."""
+        """The records, by the id of a kernel. Several kernels can share one."""
         self._calls = {int(number): uses for number, uses in plan["calls"].items()}
         self._seccomp: int = plan["seccomp"]
         self._folders: set[str] = set()  # known to be no links, and noted in `_record`
         self._record: Record | None = None
 
     def give_up(self, kernel: int) -> None:
-        """A kernel could not be traced."""
+        """Note that a kernel could not be traced."""
         self.links = None
         if record := self.records.get(kernel):
             record.doubt = "this sandbox cannot watch which files it uses"
 
     def see(self, kernel: int, thread: int, call: int, arguments: list[int]) -> None:
-        """Raises ProcessLookupError if the thread has been killed."""
+        """Note a call that is held. Raises ProcessLookupError if the thread has been killed."""
         if (record := self.records.get(kernel)) is not self._record:
             self._record = record
             self._folders.clear()
@@ -109,7 +109,7 @@ class Tracer:
             links.note_read(way.path, self._resolve(thread, way.path, True).path)
 
     def _note_interpreter(self, record: Record, thread: int, path: str) -> None:
-        """Linux opens the program of a `#!` line with no call that we would see."""
+        """Note the program of a `#!` line, which Linux opens with no call that we would see."""
         with contextlib.suppress(OSError):
             if stat.S_ISREG(os.stat(path).st_mode):
                 with open(path, "rb", buffering=0) as file:
@@ -120,7 +120,7 @@ class Tracer:
                         record.note(way.path, CONTENT)
 
     def _resolve(self, thread: int, path: str, follow: bool) -> _Way:
-        """It notes what leads to the path."""
+        """Follow a path as Linux would, and record the folders and links on the way."""
         real, links = "", []
         names = _names(path)
         while names and len(links) < _MAX_HOPS:

@@ -43,11 +43,11 @@ Run = Callable[[Policy, str], Awaitable[str | None]]
 @dataclass(frozen=True)
 class Added:
     python: Path | None = None
-    """What the environment lacks, for the front of `sys.path`."""
+    """The folder with the packages that the environment lacks, for the front of `sys.path`."""
     deno: Path | None = None
-    """A DENO_DIR."""
+    """The folder with Deno's imports, laid out as a DENO_DIR."""
     stamp: tuple[int, ...] = ()
-    """It changes if one of them is removed, or made again."""
+    """Changes if one of the two folders is removed or made again."""
 
     def restamped(self) -> "Added":
         folders = (path for path in (self.python, self.deno) if path and path.exists())
@@ -72,7 +72,7 @@ class Packages:
         self._provided: dict[tuple[object, ...], tuple[asyncio.Task[Added], Stamps]] = {}
 
     async def provide(self, policy: Policy) -> Added:
-        """Cancelling one caller does not disturb the others who wait for the same packages."""
+        """Fetch the policy's packages once. A cancelled caller does not disturb the others."""
         if not policy.packages:
             return Added()
         project_indexes.check_project(policy)

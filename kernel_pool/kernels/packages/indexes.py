@@ -41,15 +41,15 @@ _TOKEN = re.compile(r"\?|/(?=[\w-]*[\dA-Z])[\w-]{16,}(/|$)")
 @dataclass(frozen=True)
 class Indexes:
     settings: Settings
-    """All of them."""
+    """The settings of pip and of uv together."""
     variables: dict[str, str]
-    """For `inside/packages/installer.py`, with `config`."""
+    """The variables for `inside/packages/installer.py`, which also gets `config`."""
     config: Path | None
     public_config: str
 
     @property
     def public_variables(self) -> dict[str, str]:
-        """With `public_config`, all that decides which packages are chosen."""
+        """The variables without secrets. With `public_config`, they decide what is installed."""
         hidden = {*map(pip_settings.variable, _PRIVATE)}
         names = (name for name in sorted(self.variables) if name not in hidden)
         return {name: without_passwords(self.variables[name]) for name in names}
@@ -78,7 +78,7 @@ class Indexes:
         return found, [Path(path) for path in paths if path and os.path.exists(path)]
 
     def addresses(self) -> list[str]:
-        """For an allow-list, since they may well be private. It blocks."""
+        """The indexes' addresses for an allow-list, since they may be private. This blocks."""
         found = []
         for url in map(urlsplit, self.places()):
             with contextlib.suppress(ValueError, OSError):
@@ -107,7 +107,7 @@ class Indexes:
         return any(_TOKEN.search(place.split("/", 2)[-1]) for place in remote)
 
     def local_names(self) -> list[str]:
-        """Of the packages in the folders of `find-links`."""
+        """The names of the packages in the folders of `find-links`."""
         folders = filter(None, map(local_path, self.settings.get("find-links", "").split()))
         files = (path.name for folder in folders for path in Path(folder).glob("*-*"))
         found = (re.match(r"([\w.-]+?)-\d.*\.(whl|tar\.gz|zip)$", name) for name in files)
@@ -115,7 +115,7 @@ class Indexes:
 
 
 def for_python(prefix: Path | str) -> Indexes:
-    """`prefix` is that of the environment, which may have a pip.conf."""
+    """The settings for the environment at `prefix`, which may have a pip.conf."""
     host = os.environ
     own = {name: host[name] for name in host if _FOR_UV.fullmatch(name) and host[name]}
     try:
@@ -204,12 +204,12 @@ def for_image(wanted: Iterable[str] | None) -> dict[str, bytes]:
 
 
 def files(prefix: Path | str) -> list[Path]:
-    """All that may hold these settings."""
+    """All the files that may hold these settings."""
     return [*map(Path, pip_settings.files(str(prefix))), *_uv_configs(), *_npmrcs()]
 
 
 def for_deno() -> dict[str, str]:
-    """Deno files what it fetched under the registry's name, so a session must know that too."""
+    """The variables that name Deno's registries, under whose names it keeps what it fetched."""
     settings = _registries()
     found = {"JSR_URL": without_passwords(url)} if (url := os.environ.get("JSR_URL")) else {}
     if "registry" in settings:
@@ -263,12 +263,12 @@ def _merged(layers: list[Settings]) -> Settings:
 
 
 def _deciding(layers: list[Settings]) -> Settings:
-    """The first that chooses a main index, or to have none."""
+    """The first layer that chooses a main index, or chooses to have none."""
     return next((e for e in layers if "index-url" in e or pip_settings.has_no_index(e)), {})
 
 
 def _absolute(settings: Settings, folder: Path = Path()) -> Settings:
-    """Its paths then mean the same in a sandbox."""
+    """The settings with absolute paths, which mean the same in a sandbox."""
 
     def whole(place: str) -> str:
         return place if "://" in place else os.path.abspath(folder / os.path.expanduser(place))
@@ -279,7 +279,7 @@ def _absolute(settings: Settings, folder: Path = Path()) -> Settings:
 
 
 def _uv_configs() -> list[Path]:
-    """The first to have a setting decides it."""
+    """uv's settings files. The first to have a setting decides it."""
     host = os.environ
     if chosen := host.get("UV_CONFIG_FILE"):
         return [Path(chosen).absolute()]
@@ -289,7 +289,7 @@ def _uv_configs() -> list[Path]:
 
 
 def _read_uv_config(path: Path) -> tuple[Path, str, Settings]:
-    """With its text, which has no password and no comment."""
+    """The path, its text without passwords and comments, and its settings."""
     text = text_of(path)
     try:
         table = tomllib.loads(text)
@@ -329,7 +329,7 @@ def from_uv(table: dict[str, Any], folder: Path) -> Settings:
 
 
 def _npmrcs() -> list[Path]:
-    """The last to have a setting decides it."""
+    """npm's settings files. The last to have a setting decides it."""
     host = {name.upper(): value for name, value in os.environ.items()}
     shared = [f"{prefix}/etc/npmrc" for prefix in ("", "/usr", "/usr/local")]
     if chosen := host.get("NPM_CONFIG_GLOBALCONFIG"):

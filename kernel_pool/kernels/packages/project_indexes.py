@@ -28,7 +28,7 @@ _NPM_NAME = re.compile(r"npm:/?((?:(@[\w.-]+)/)?[\w.-]+)")
 
 
 def check_project(policy: Policy) -> None:
-    """The project is that of the policy's folder, or else of the current one."""
+    """Check the project in the policy's folder, or else in the current one."""
     folder = _folder(policy)
     if names := _python_names(policy.packages):
         for path, table in _uv_tables(folder):
@@ -38,7 +38,7 @@ def check_project(policy: Policy) -> None:
 
 
 def check_block(policy: Policy, declared: requirements.Declared) -> None:
-    """`policy` has the block's packages."""
+    """Check a script's block of requirements. `policy` already has its packages."""
     if declared.uv:
         _check_uv(policy, _python_names(policy.packages), declared.uv, _BLOCK, _folder(policy))
 
@@ -51,7 +51,7 @@ def _folder(policy: Policy) -> Path:
 
 
 def _python_names(packages: Iterable[str]) -> list[str]:
-    """Those that an index would be asked for."""
+    """The names of the packages that an index would be asked for."""
     named, placed = [], set()
     for each in (each for each in packages if not requirements.for_deno(each)):
         if os.path.isabs(each):
@@ -142,7 +142,7 @@ def _wishes(names: Iterable[str], table: Table, base: Path) -> Iterator[tuple[st
 
 
 def _places(table: Table, base: Path) -> Iterator[tuple[str, str]]:
-    """The public index is left out, since no name there is private."""
+    """The places in uv's settings, but for the public index, where no name is private."""
     settings = indexes.from_uv(table, base)
     for key in indexes.PLACES:
         for place in settings.get(key, "").split():
@@ -157,7 +157,7 @@ def _applies(source: Table) -> bool:
 
 
 def _are_installed(packages: Iterable[str], installed: list[str]) -> bool:
-    """Then no index is asked. If one is missing, uv may ask about all of them."""
+    """Whether all are installed. If one is missing, uv may ask an index about all of them."""
     from packaging.requirements import Requirement
 
     pairs = [each.rpartition(".")[0].split("-")[:2] for each in installed]

@@ -12,7 +12,7 @@ from .quoting import quoted
 
 
 class Copies:
-    """A copy's origin is the sender's digest of the value. Names are in lower case."""
+    """Tracks the copies, by name in lower case. A copy's origin is the sender's digest of it."""
 
     def __init__(self, database: Any) -> None:
         self._database = database
@@ -61,7 +61,7 @@ class Copies:
             self.borrowed.discard(name.lower())
 
     def drop_table(self, name: str) -> None:
-        """If it is a copy that SQL has not changed."""
+        """Drop a table if it is a copy that SQL has not changed."""
         if (copy := self._copy(name.lower())) and copy[1] == self._content(name):
             self._all(f"DROP TABLE {quoted(name)}")
 

@@ -93,15 +93,15 @@ _CHANGED = {
 
 
 class AmbiguousFile(Exception):
-    """The text names the file, the cause and the option."""
+    """A CSV file could be misread. The text names the file, the cause and the option."""
 
 
 class Doubt(NamedTuple):
     text: str
     about: str = "rows"
-    """Or "names", "blanks", "total", "text" or "values", each of which a query can settle."""
+    """"rows", or what a query can settle: "names", "blanks", "total", "text" or "values"."""
     word: str = ""
-    """The column or the label that it is about."""
+    """The column or the label that the doubt is about."""
 
     def stops(self, query: Survey) -> bool:
         word = self.word.lower()
@@ -130,12 +130,12 @@ class Sniffed(NamedTuple):
 
 
 class CsvChecks:
-    def __init__(self, database: Any, aside: Any, surveyor: Surveyor) -> None:
-        self._database, self._aside, self._surveyor = database, aside, surveyor
+    def __init__(self, database: Any, side_cursor: Any, surveyor: Surveyor) -> None:
+        self._database, self._side_cursor, self._surveyor = database, side_cursor, surveyor
         self._checked: dict[str, list[Files]] = {}
 
     def check(self, statement: str) -> None:
-        """Raises AmbiguousFile, or DuckDB's error about a file that it cannot read."""
+        """Raise AmbiguousFile, or DuckDB's own error, if a statement could misread a file."""
         if not self._surveyor.may_read_csv(statement):
             return
         query = self._surveyor.survey(statement)
@@ -162,7 +162,7 @@ class CsvChecks:
         return options
 
     def _files(self, pattern: Any, options: dict[str, Any]) -> list[Files]:
-        """In groups that are read alike. What is found is kept until one of the files changes."""
+        """The matching files, in groups that are read alike. They are kept until one changes."""
         listed = self._database.execute("FROM glob(?)", [pattern]).fetchall()
         versions = {path: version for (path,) in listed if (version := _version(path))}
         key = repr((versions, options))
@@ -170,19 +170,21 @@ class CsvChecks:
             alike: dict[Sniffed, list[str]] = {}
             for path in versions:
                 with contextlib.suppress(*_UNREADABLE):  # the statement will say why
-                    alike.setdefault(_sniff(self._aside, path, options), []).append(path)
+                    alike.setdefault(_sniff(self._side_cursor, path, options), []).append(path)
             _check_same_columns(alike, options)
             if len(self._checked) >= _KEPT:
                 del self._checked[next(iter(self._checked))]
-            self._checked[key] = [Files(self._aside, p, options, s) for s, p in alike.items()]
+            self._checked[key] = [Files(self._side_cursor, p, options, s) for s, p in alike.items()]
         return self._checked[key]
 
 
 class Files:
     """Files that DuckDB reads in one way, and the doubts about that way."""
 
-    def __init__(self, aside: Any, paths: list[str], given: dict[str, Any], how: Sniffed) -> None:
-        self.paths, self._aside, self._given, self._how = paths, aside, given, how
+    def __init__(
+        self, side_cursor: Any, paths: list[str], given: dict[str, Any], how: Sniffed
+    ) -> None:
+        self.paths, self._side_cursor, self._given, self._how = paths, side_cursor, given, how
         self._columns = range(len(how.names))
         self._layout: list[Doubt] | None = None
         self._in_sample: list[Doubt] | None = None
@@ -192,7 +194,7 @@ class Files:
         self._scanned: set[int] | None = None
 
     def doubts(self, query: Survey) -> Iterator[Doubt]:
-        """Until the layout is settled, the values mean nothing."""
+        """The doubts that stop this query. The layout comes first, as the values depend on it."""
         if self._layout is None:
             self._layout = [*self._of_layout()]
         if doubts := [each for each in self._layout if each.stops(query)]:
@@ -211,7 +213,7 @@ class Files:
             yield from self._in_all
 
     def _needs_every_row(self, n: int) -> bool:
-        """A pass over the whole file costs as much as a query, so it is spared where it can be."""
+        """Whether a column must be checked in every row, which costs as much as a query."""
         if self._how.types[n] == "VARCHAR" and n not in self._empty_in_sample:
             return not self._how.quote and self._may_have_quotes
         return self._how.types[n] != "DOUBLE"
@@ -231,7 +233,7 @@ class Files:
         return not (is_coded or "://" in path or path.lower().endswith((".gz", ".zst")))
 
     def _all(self, query: str, *parameters: Any) -> list[Any]:
-        return self._aside.execute(query, parameters).fetchall()
+        return self._side_cursor.execute(query, parameters).fetchall()
 
     def _rows(self, limit: int = 0, **changes: Any) -> str:
         """The rows as DuckDB will split them, but as text, in the columns c0, c1 and so on."""
@@ -249,7 +251,7 @@ class Files:
         return f"(SELECT *, filename FROM read_csv({literal(self.paths)}, {listed}) {end})"
 
     def _is_typed(self, column: int) -> bool:
-        """Whether the user chose its type."""
+        """Whether the user chose the column's type."""
         given, types = self._given, self._given.get("types") or ()
         if "columns" in given or given.get("all_varchar") or "auto_type_candidates" in given:
             return True
@@ -287,7 +289,7 @@ class Files:
         return [line or "" for (line,) in self._all(f"SELECT line FROM {rows}")]
 
     def _of_one_column(self) -> Iterator[Doubt]:
-        """DuckDB passes over a delimiter that gives the lines different numbers of fields."""
+        """Doubt a single column: DuckDB ignores a delimiter that splits the lines unevenly."""
         how = self._how
         lines = [line for line in self._lines(how.skip + 100)[how.skip :] if line.strip()]
         for mark in _DELIMITERS.replace(how.delim, ""):
@@ -300,7 +302,7 @@ class Files:
                 )
 
     def _of_skipped_lines(self) -> Iterator[Doubt]:
-        """A title is plain to see when it has no delimiter and a typed table follows."""
+        """Doubt skipped lines, unless they have no delimiter and a typed table follows."""
         how = self._how
         lines = [line for line in self._lines(how.skip) if not _NO_DATA.fullmatch(line)]
         is_table = how.header and {*how.types} != {"VARCHAR"}
@@ -313,7 +315,7 @@ class Files:
             )
 
     def _of_title(self) -> Iterator[Doubt]:
-        """A spreadsheet fills a title's line with delimiters, so it looks like a header."""
+        """Doubt a header that may be a title, whose line a spreadsheet fills with delimiters."""
         how = self._how
         if not how.header or {*how.types} != {"VARCHAR"}:
             return
@@ -323,7 +325,7 @@ class Files:
         best, skip, first = (len(named), False), 0, ""
         for lines in range(how.skip + 1, how.skip + (_LONGEST_TITLE if is_sparse else 3)):
             with contextlib.suppress(*_UNREADABLE):
-                other = _sniff(self._aside, self.paths[0], {**self._given, "skip": lines})
+                other = _sniff(self._side_cursor, self.paths[0], {**self._given, "skip": lines})
                 names = [name for name in other.names if not _UNNAMED.fullmatch(name)]
                 is_typed = {*other.types} != {"VARCHAR"} and spellings.are_words(names)
                 if other.header and (is_sparse or is_typed) and (len(names), is_typed) > best:
@@ -348,7 +350,7 @@ class Files:
                 yield Doubt(f"DuckDB would drop its first line, {shown(line)}. {remedy}")
 
     def _of_sample(self) -> Iterator[Doubt]:
-        """The columns whose type is not what their values look like."""
+        """Doubt the columns whose type is not what their values look like."""
         how = self._how
         kinds = ("VARCHAR", "BOOLEAN", *(["DOUBLE"] if how.delim == ";" else []))
         columns = [n for n in self._columns if how.types[n] in kinds and not self._is_typed(n)]
@@ -366,11 +368,13 @@ class Files:
                     "header = false if the first line is data. If the header is repeated, add "
                     "header = true and leave those rows out with WHERE."
                 )
-            elif text := spellings.doubt(self._aside, name, how.types[n], values, self._given):
+            elif text := spellings.doubt(
+                self._side_cursor, name, how.types[n], values, self._given
+            ):
                 yield Doubt(text, "text" if how.types[n] == "VARCHAR" else "values", name)
 
     def _of_dates(self) -> Iterator[Doubt]:
-        """One date that fits only one order settles it for the whole file."""
+        """Doubt the order of day and month, unless some date fits only one order."""
         how = self._how
         for option, kind in (("dateformat", "DATE"), ("timestampformat", "TIMESTAMP")):
             guess = getattr(how, option)
@@ -395,7 +399,7 @@ class Files:
                     yield Doubt(f"{text} Add {choices}.", "values", how.names[n])
 
     def _of_rows(self, rows: str, columns: Iterable[int], with_odd: bool) -> Iterator[Doubt]:
-        """One pass, for the values that their type would change, and the rows that are no data."""
+        """Find, in one pass, values that their type would change, and rows that are no data."""
         tests = [test for n in columns for test in self._tests(n)]
         labels = [n for n in self._columns[:3] if self._how.types[n] == "VARCHAR"][:2]
         is_total = " OR ".join(_matches(f"c{n}", _TOTAL) for n in labels) or "false"
@@ -431,7 +435,7 @@ class Files:
             yield n, f"regexp_full_match(c{n}, '[-+0-9.:/ ]+')", harm
 
     def _of_odd_rows(self, rows: str, labels: list[int], is_total: str) -> Iterator[Doubt]:
-        """A total is the one row with such a label, or with none, that has the others' sum."""
+        """Doubt totals and blank rows. A total is labelled so, or not at all, and has the sum."""
         how = self._how
         is_blank = " AND ".join(f"c{n} IS NULL" for n in self._columns)
         is_subtotal = " OR ".join(_matches(f"c{n}", _SUBTOTAL) for n in labels) or "false"
@@ -457,7 +461,7 @@ class Files:
                 return
 
     def _sums_above(self, rows: str, path: str, is_total: str, numbers: list[str]) -> list[Any]:
-        """Rows may have been added below a total."""
+        """Add up the rows above a total, since more may have been added below it."""
         query = f"""
             WITH numbered AS (SELECT *, row_number() OVER () AS n FROM {rows} WHERE filename = ?)
             SELECT {", ".join(f"sum({each})" for each in numbers)} FROM numbered
@@ -475,7 +479,7 @@ class Files:
             )
 
     def _is_note(self, columns: int) -> str:
-        """A spreadsheet saves a remark below a table in the first field, with the rest empty."""
+        """SQL that finds a remark, which a spreadsheet saves in the first field of an empty row."""
         empty = " AND ".join(f"c{n} IS NULL" for n in self._columns[1:columns]) or "false"
         return f"if({empty}, regexp_full_match(c0, {literal(_NOTE)}), false)"
 
@@ -503,9 +507,9 @@ class Files:
         return f"try_cast(replace({text}, {point}, '.') AS DOUBLE)"
 
 
-def _sniff(aside: Any, path: str, given: dict[str, Any]) -> Sniffed:
+def _sniff(side_cursor: Any, path: str, given: dict[str, Any]) -> Sniffed:
     options = (f", {k} = {literal(v)}" for k, v in given.items() if k in _OF_THE_SNIFFER)
-    ((*dialect, columns),) = aside.execute(
+    ((*dialect, columns),) = side_cursor.execute(
         "SELECT Delimiter, Quote, Escape, Comment, SkipRows, HasHeader, DateFormat, "
         f"TimestampFormat, Columns FROM sniff_csv(?, force_match = false{''.join(options)})",
         [path],
@@ -524,7 +528,7 @@ def _is_guessed(path: str, options: dict[str, Any], is_copy: bool) -> bool:
 
 
 def _version(path: str) -> Any:
-    """None for a pipe, which can be read only once, and for a file that DuckDB will not find."""
+    """A mark of a file's version. None for a pipe, which reads only once, or a missing file."""
     if "://" in path:
         return time.monotonic()  # it may have changed at any time
     try:

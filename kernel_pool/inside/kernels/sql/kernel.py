@@ -65,11 +65,11 @@ class SqlKernel(LanguageKernel):
     _notes: Notes | None = None
 
     def open(self, database: Any) -> None:
-        self.database, self._aside = database, database.cursor()
-        self._aside.execute("SET enable_progress_bar = false")
+        self.database, self._side_cursor = database, database.cursor()
+        self._side_cursor.execute("SET enable_progress_bar = false")
         self.store = SqlStore(database, self._names_in)
-        self._surveyor = Surveyor(database, self._aside)
-        self._csv = CsvChecks(database, self._aside, self._surveyor)
+        self._surveyor = Surveyor(database, self._side_cursor)
+        self._csv = CsvChecks(database, self._side_cursor, self._surveyor)
         self._sqlite = SqliteFiles(database)
 
     def exchange(self, path: str) -> None:
@@ -208,7 +208,7 @@ class SqlKernel(LanguageKernel):
             thread.join(0.02)
             if self.interrupted:  # again and again: DuckDB forgets one that comes between queries
                 self.database.interrupt()
-                self._aside.interrupt()
+                self._side_cursor.interrupt()
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
@@ -223,7 +223,7 @@ class SqlKernel(LanguageKernel):
         return {"status": "complete"}
 
     def _wants_more(self, code: str) -> bool:
-        """The parser blames the last word for an early end, so see whether it reads past that."""
+        """Whether the code is unfinished. The parser blames the last word, so one more is added."""
         try:
             self.database.extract_statements(f"{code}\n]")
         except duckdb.Error as error:
@@ -249,7 +249,7 @@ class SqlKernel(LanguageKernel):
 
 
 def _unended(query: str) -> str:
-    """A cell's last statement comes with all that follows its semicolon, which cannot be nested."""
+    """The statement without its semicolon and the comments after that, so that it can be nested."""
     if ";" not in query:
         return query
     data = query.encode()
@@ -302,7 +302,7 @@ class SqlDriver(Driver):
         self.kernel.database.close()
 
     def pause(self) -> None:
-        """With no worker threads, the database is only memory, and a fork can have it."""
+        """Stop the worker threads. The database is then only memory, which a fork can copy."""
         database, self._threads = self.kernel.database, {}
         try:
             if files := database.execute(_WRITABLE_FILES).fetchall():

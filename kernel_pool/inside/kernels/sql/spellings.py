@@ -33,7 +33,7 @@ _TIMES = ["", " %H:%M", " %H:%M:%S", "T%H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
 _DATES_TRIED = 500
 
 
-def doubt(aside: Any, name: str, kind: str, values: list[str], given: dict[str, Any]) -> str:
+def doubt(side_cursor: Any, name: str, kind: str, values: list[str], given: dict[str, Any]) -> str:
     """The cause and the remedy, or nothing. `values` are the column's distinct texts."""
     keep = f"types = {literal({name: 'VARCHAR'})}"
     if kind == "BOOLEAN":
@@ -49,7 +49,7 @@ def doubt(aside: Any, name: str, kind: str, values: list[str], given: dict[str, 
                 f"{name} has {shown(max(values, key=len))}, whose point could mark thousands. Add "
                 "thousands = '.', decimal_separator = ',' if it does, or decimal_separator = '.'."
             )
-    elif found := _as_text(aside, name, values, given):
+    elif found := _as_text(side_cursor, name, values, given):
         return f"{name} would be text, since it has {found} To keep it as text, add {keep}."
     elif all(each.startswith(" ") for each in values) and any(map(str.strip, values)):
         return (
@@ -68,7 +68,7 @@ def other_orders(guess: str) -> list[str]:
 
 
 def are_words(cells: list[str]) -> bool:
-    """Rather than numbers, or marks for a missing value."""
+    """Whether the cells are words, rather than numbers or marks for a missing value."""
     return all(each[0].isalpha() and not _MISSING.fullmatch(each) for each in cells)
 
 
@@ -85,7 +85,7 @@ def _odd_values(name: str, values: list[str], given: dict[str, Any]) -> list[str
     return words + others if _of_numbers(name, others, given) is None else words
 
 
-def _as_text(aside: Any, name: str, values: list[str], given: dict[str, Any]) -> str:
+def _as_text(side_cursor: Any, name: str, values: list[str], given: dict[str, Any]) -> str:
     words = _odd_values(name, values, given)
     strange = [each for each in words if not _MISSING.fullmatch(each.strip())]
     if len(strange) > 1 or len(values) - len(words) <= len(strange):
@@ -95,7 +95,7 @@ def _as_text(aside: Any, name: str, values: list[str], given: dict[str, Any]) ->
         return ""
     spelling = _of_numbers(name, rest, given)
     if spelling is None:
-        spelling = _of_dates(aside, rest)
+        spelling = _of_dates(side_cursor, rest)
     if spelling is None or not words:
         return spelling or ""
     remedy = f"Add nullstr = {literal(['', *words[:12]])} if that stands for no value"
@@ -110,7 +110,7 @@ def _pattern(thousands: str, point: str) -> re.Pattern[str]:
 
 
 def _of_numbers(name: str, values: list[str], given: dict[str, Any]) -> str | None:
-    """None if they are no numbers, and nothing if DuckDB can read their spelling."""
+    """Advice on the numbers' spelling. None if they are no numbers, and empty if all is well."""
     mark, point = given.get("thousands") or "", given.get("decimal_separator") or "."
     usual = _PLAIN if (mark, point) == ("", ".") else _pattern(mark, point)
     if all(map(usual.fullmatch, values)):
@@ -128,7 +128,7 @@ def _of_numbers(name: str, values: list[str], given: dict[str, Any]) -> str | No
 
 
 def _choices(fitting: list[tuple[str, str]], has_commas: bool) -> str:
-    """The comma of 1,200 can be either separator."""
+    """The options that would read the numbers. The comma of 1,200 can be either separator."""
     by_point = {pair[1]: _options(*pair) for pair in reversed(fitting)}
     return " or else ".join(by_point.values()) if has_commas else _options(*fitting[0])
 
@@ -138,8 +138,8 @@ def _options(thousands: str, point: str) -> str:
     return ", ".join(options + [f"decimal_separator = {literal(point)}"] * (point != "."))
 
 
-def _of_dates(aside: Any, values: list[str]) -> str | None:
-    """The same for dates and times."""
+def _of_dates(side_cursor: Any, values: list[str]) -> str | None:
+    """As `_of_numbers`, for dates and times."""
     if not all(map(_DATE.fullmatch, values)):
         return None
     values = values[:: len(values) // _DATES_TRIED + 1]
@@ -149,7 +149,9 @@ def _of_dates(aside: Any, values: list[str]) -> str | None:
     days = _DAYS if has_century else [each.replace("%Y", "%y") for each in _DAYS]
     formats = [day + time for day in days for time in _TIMES]
     tests = ", ".join(f"try_strptime(v, {literal(each)}) IS NOT NULL" for each in formats)
-    rows = aside.execute(f"SELECT {tests} FROM unnest(?::VARCHAR[]) t(v)", [values]).fetchall()
+    rows = side_cursor.execute(
+        f"SELECT {tests} FROM unnest(?::VARCHAR[]) t(v)", [values]
+    ).fetchall()
     if not all(map(any, rows)):
         return None
     if not (fitting := [each for each, fits in zip(formats, zip(*rows)) if all(fits)]):

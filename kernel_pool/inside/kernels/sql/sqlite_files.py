@@ -72,9 +72,10 @@ class SqliteFiles:
         return True
 
     def refresh(self) -> None:
-        """A transaction keeps the rows that it began with, and a file that is gone its last ones.
+        """Copy the files that have changed again.
 
-        Both are as in SQLite.
+        As in SQLite, a transaction keeps the rows that it began with, and a file that is gone keeps
+        its last ones.
         """
         for name, known in [*self._attached.items()]:
             if _version(known.path) not in (known.version, None) and not self._in_transaction():
@@ -125,7 +126,7 @@ def _header(path: Path) -> bytes:
 
 
 def _is_readable(path: Path) -> bool:
-    """`os.access` does not know what the sandbox refuses."""
+    """Try to read the file, since `os.access` does not know what the sandbox refuses."""
     with contextlib.suppress(OSError):
         _header(path)
         return True
@@ -137,7 +138,7 @@ def _log_of(path: Path) -> Path:
 
 
 def _version(path: Path) -> Any:
-    """Timestamps can be coarse, so it includes the headers, where SQLite counts its changes."""
+    """A mark of the file's version. It has the headers, where SQLite counts its changes."""
     parts: list[Any] = []
     for each in (path, _log_of(path)):
         with contextlib.suppress(OSError):
@@ -150,7 +151,7 @@ def _version(path: Path) -> Any:
 
 @contextlib.contextmanager
 def _opened(path: Path, scratch: str) -> Iterator[sqlite3.Connection]:
-    """In one transaction, with the changes that are so far only in its write-ahead log."""
+    """Open the file in one transaction, with the changes that are only in its write-ahead log."""
     log, mode = _log_of(path), "mode=ro"
     if _header(path)[18:19] == b"\2":
         if not _is_readable(log):
@@ -166,7 +167,7 @@ def _opened(path: Path, scratch: str) -> Iterator[sqlite3.Connection]:
 
 
 def _check_no_log(path: Path, log: Path) -> None:
-    """A file that was granted by itself is mounted by itself, with no sign of what is beside it."""
+    """Refuse a file that was granted by itself, since a log beside it would not be seen."""
     real = path.resolve()
     escaped = re.sub(r"[ \t\n\\]", lambda found: f"\\{ord(found[0]):03o}", str(real))
     mounts = ""
@@ -180,7 +181,7 @@ def _check_no_log(path: Path, log: Path) -> None:
 
 
 class Column:
-    """A SQLite column may hold anything, so its values decide the type when it has any."""
+    """Chooses a column's type. In SQLite it may hold anything, so its values decide."""
 
     def __init__(self, name: str, declared: str) -> None:
         self.name, self._declared = name, declared
@@ -188,7 +189,7 @@ class Column:
         self._seen: dict[str, Any] = {}  # the first value of each kind
 
     def text_of(self, value: Any) -> str:
-        """With a letter before it that tells bytes from the rest."""
+        """The value as text, after a letter that tells bytes from the rest."""
         if type(value) is bytes:
             self._seen.setdefault("blob", value)
             return f"b{value.hex()}"
@@ -212,7 +213,7 @@ class Column:
 
     @property
     def type(self) -> str | None:
-        """None if no type holds all of its values."""
+        """The DuckDB type that holds all of the column's values, or None."""
         kinds = self._seen.keys() - {"blank"}
         if not kinds:
             return self._declared_type()
@@ -262,7 +263,10 @@ class Column:
 
 
 def _copy(source: Any, target: Any, table: str, scratch: str, file: Attached) -> list[str]:
-    """Returns the columns whose empty texts became NULL. What cannot be copied fails when read."""
+    """Copy a table, and return the columns whose empty texts became NULL.
+
+    A table that cannot be copied fails when it is read.
+    """
     name = quoted(table)
     try:
         columns, longest = _write_rows(source, name, scratch)
@@ -306,7 +310,7 @@ def _copy(source: Any, target: Any, table: str, scratch: str, file: Attached) ->
 
 
 def _write_rows(source: sqlite3.Connection, table: str, scratch: str) -> tuple[list[Column], int]:
-    """Returns the columns, and the length of the longest line."""
+    """Write a table's rows to a file. Returns the columns, and the longest line's length."""
     declared = {row[1]: row[2].upper() for row in source.execute(f"PRAGMA table_xinfo({table})")}
     rows = source.execute(f"SELECT * FROM {table}")
     columns = [Column(each[0], declared.get(each[0], "")) for each in rows.description]
@@ -319,7 +323,7 @@ def _write_rows(source: sqlite3.Connection, table: str, scratch: str) -> tuple[l
 
 
 def _ignores_case(source: sqlite3.Connection, table: str, column: str) -> bool:
-    """SQLite lists no column's collation, but a UNION compares by it."""
+    """Whether a column ignores case. SQLite lists no collation, but a UNION compares by it."""
     query = f"SELECT {column} FROM {table} WHERE 0 UNION SELECT 'a' UNION SELECT 'A'"
     try:
         return len(source.execute(query).fetchall()) == 1

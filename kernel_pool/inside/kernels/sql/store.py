@@ -32,7 +32,7 @@ class SqlStore(Store):
         self.last_query: Any = None
         """The rows that ended the last cell, if it asked to keep them."""
         self.last_written: set[str] = set()
-        """The tables and variables that it made or changed, in lower case."""
+        """The tables and variables that the last cell made or changed, in lower case."""
         self.last_a_table: set[str] = set()
         """The names that were written as tables since they were last written as variables."""
 
@@ -109,7 +109,7 @@ class SqlStore(Store):
         return int(value) if is_integer and value is not None else value
 
     def _set_variable(self, name: str, value: Any) -> None:
-        """With its own type where DuckDB has one that keeps it, and else as JSON or text."""
+        """Set a variable, with its own type where DuckDB has one, and else as JSON or text."""
         statement = f"SET VARIABLE {quoted(name)} = "
         if type(value) is int and value.bit_length() > 126:
             self._all(f"{statement}CAST(? AS BIGNUM)", [str(value)])
@@ -195,7 +195,7 @@ def _holds_table(value: Any) -> bool:
 
 
 def _as_rows(value: Any) -> Rows | None:
-    """A list of flat records with the same keys, and one type under each, is a table."""
+    """The value as rows, if it is a list of flat records with the same keys and types."""
     if type(value) is not list or not value or any(type(each) is not dict for each in value):
         return None
     columns = list(value[0])

@@ -53,7 +53,7 @@ _LONGEST_START = 2000
 
 class Token(NamedTuple):
     start: int
-    """In bytes, as DuckDB counts."""
+    """The token's offset in bytes, as DuckDB counts."""
     text: str
     kind: str
 
@@ -68,7 +68,7 @@ class Target(NamedTuple):
     name: str
     is_bare: bool
     words: list[str]
-    """Those before the name, such as "create" and "table"."""
+    """The words before the name, such as "create" and "table"."""
 
     @property
     def is_read(self) -> bool:
@@ -87,35 +87,35 @@ class CsvRead(NamedTuple):
 @dataclass
 class Survey:
     tables: list[str] = field(default_factory=list)
-    """Those that it reads by a name with no schema."""
+    """The tables that the statement reads by a name with no schema."""
     files: list[CsvRead] = field(default_factory=list)
     patterns: list[Tree] = field(default_factory=list)
     """The arguments of the functions that give no rows, and no error, when no file matches."""
     named: set[str] = field(default_factory=set)
-    """The columns that it takes as they are, in lower case like the next two."""
+    """The columns that the statement takes as they are, in lower case like the next two."""
     converted: set[str] = field(default_factory=set)
-    """The columns that it casts, or gives to a function of text."""
+    """The columns that the statement casts, or gives to a function of text."""
     literals: set[str] = field(default_factory=set)
     uses_every_column: bool = False
     compares_rows: bool = False
-    """An added column could change which rows it finds equal."""
+    """An added column could change which rows the statement finds equal."""
     drops_nulls: bool = False
     only_peeks: bool = False
-    """It shows a table's first rows or its columns, and reads no further."""
+    """The statement shows a table's first rows or its columns, and reads no further."""
     followed: set[str] = field(default_factory=set)
-    """The texts that have been parsed for it."""
+    """The texts of the views, macros and prepared statements that were followed."""
 
 
 class Surveyor:
-    def __init__(self, database: Any, aside: Any) -> None:
-        """`aside` is another connection, on which an error cannot end the user's transaction."""
-        self._database, self._aside = database, aside
+    def __init__(self, database: Any, side_cursor: Any) -> None:
+        """An error on `side_cursor`, another connection, cannot end the user's transaction."""
+        self._database, self._side_cursor = database, side_cursor
         self._known: dict[str, list[Any]] = {kind: [] for kind in _DEFINITIONS}
         self._outdated: set[str] = set()
         self._has_definitions = False
 
     def ran(self, text: str, kind: str) -> None:
-        """Listing views and macros takes far longer than a small query, so the lists are kept."""
+        """Note which views and macros may have changed, since listing them is slow."""
         if kind in ("CREATE", "MULTI"):
             words = {token.word for token in tokens_of(text)[:6]}
             changed = {"view"} & words | ({"macro"} if words & {"macro", "function"} else set())
@@ -127,7 +127,7 @@ class Surveyor:
         self._has_definitions |= bool(changed)
 
     def may_read_csv(self, text: str) -> bool:
-        """False only where there is no need to parse it."""
+        """Whether the statement may read a CSV file. If not, it need not be parsed."""
         lower = text.lower()
         names = (row[0].lower() for kind in _DEFINITIONS for row in self._listed(kind))
         return any(word in lower for word in itertools.chain(_SIGNS_OF_A_FILE, names))
@@ -150,7 +150,7 @@ class Surveyor:
         return found
 
     def value(self, expression: Tree) -> Any:
-        """Of a table function's argument. Raises LookupError if that cannot be known."""
+        """The value of a table function's argument. Raises LookupError if that cannot be known."""
         if expression["class"] == "CONSTANT" and expression["literal"]["kind"] == "STRING":
             return expression["literal"]["text"]
         query = self._parse("SELECT 1")
@@ -173,7 +173,7 @@ class Surveyor:
         return {key: self._with_names_as_text(each) for key, each in node.items()}
 
     def _ask(self, query: str, parameter: str) -> list[Any]:
-        return self._aside.execute(query, [parameter]).fetchall()
+        return self._side_cursor.execute(query, [parameter]).fetchall()
 
     def _parse(self, text: str) -> Tree:
         return json.loads(self._ask("SELECT json_serialize_sql(?::VARCHAR)", text)[0][0])
@@ -203,7 +203,7 @@ class Surveyor:
                     self._function(node, found, depth)
 
     def _inner_queries(self, text: str) -> Iterator[Tree]:
-        """Each starts at a keyword, and goes as far as the parser accepts."""
+        """The queries in a statement. Each goes from a keyword as far as the parser accepts."""
         data, done = text.encode(), 0
         for token, following in zip(tokens := tokens_of(text), tokens[1:]):
             if token.start < done or token.kind != "keyword":
@@ -285,7 +285,7 @@ class Surveyor:
             self._read(text, found, given, 1)
 
     def _copy_from(self, text: str, tokens: list[Token]) -> CsvRead | None:
-        """DuckDB has no tree for `COPY table (columns) FROM path options`."""
+        """Parse `COPY table (columns) FROM path options`, for which DuckDB has no tree."""
         parts = _outermost(tokens)
         words = [part[0].word for part in parts]
         if words[:1] != ["copy"] or "from" not in words[2:-1]:
@@ -313,7 +313,7 @@ class Surveyor:
 
 
 def tokens_of(text: str) -> list[Token]:
-    """With no comments."""
+    """The tokens of a statement, without its comments."""
     data, marks = text.encode(), duckdb.tokenize(text)
     ends = [start for start, _ in marks[1:]] + [len(data)]
     return [
@@ -345,7 +345,7 @@ def target_of(text: str) -> Target | None:
 
 
 def _words_before_the_target(words: list[str]) -> tuple[list[str], int]:
-    """Those from the statement's verb on, and the place of the word that follows them."""
+    """The words from the statement's verb to its target, and the target's place."""
     first = 0
     if words[:1] == ["with"]:
         verbs = (n for n, w in enumerate(words) if w in ("insert", "update", "delete", "merge"))
