@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -105,3 +106,24 @@ def test_it_runs_a_project_that_has_its_own_analysis_and_environment(
         )
         assert "kernel-pool[dask]" in kpool("run", ".", "--scheduler", "127.0.0.1:1").stderr
     shutil.rmtree(tmp_path / "tool")
+
+
+def test_the_first_commands_of_the_readme_work_in_a_new_environment(
+    source, tmp_path, broken_bubblewrap
+):
+    readme = (ROOT / "README.md").read_text()
+    install, commands = readme.split("```sh\n")[1].split("```")[0].split("\n", 1)
+    example = readme.split("```python\n")[1].split("```")[0]
+    clone = shutil.copytree(source, tmp_path / "clone")
+    shutil.copytree(ROOT / "notebooks", clone / "notebooks")
+    uv("venv", "--python", sys.executable, tool := tmp_path / "tool")
+    pinned = ["--python", tool, "-c", ROOT / "constraints.txt", "--compile-bytecode"]
+    uv("--directory", clone, *shlex.split(install), *pinned)
+
+    # A fresh machine may have no bubblewrap that works.
+    for path in (os.environ["PATH"], broken_bubblewrap["PATH"]):
+        env = os.environ | {"PATH": f"{tool / 'bin'}:{path}", "VIRTUAL_ENV": str(tool)}
+        for command in (["sh", "-ec", commands], [tool / "bin/python", "-P", "-c", example]):
+            done = subprocess.run(command, cwd=clone, env=env, capture_output=True, text=True)
+            assert done.returncode == 0, done
+    shutil.rmtree(tool)

@@ -332,8 +332,8 @@ def test_bad_calls():
 
 
 def test_the_documented_custom_rule_and_a_broken_one(tmp_path, monkeypatch, request):
-    page = (request.config.rootpath / "docs/reference/analysis.md").read_text()
-    example = page.split("## Your own rules")[1].split("```py\n")[1].split("```")[0]
+    page = (request.config.rootpath / "docs/reference/plugins.md").read_text()
+    example = page.split("## Rules")[1].split("```py\n")[1].split("```")[0]
     (tmp_path / "house_rules.py").write_text(
         f"{example}\ndef broken(source):\n    return 'x' * ('?' in source.code)"
     )

@@ -1,4 +1,4 @@
-"""A sandbox from another package: the example in docs/guides/sandboxes.md, installed for real."""
+"""A sandbox from another package: the example in docs/reference/plugins.md, installed for real."""
 
 import re
 
@@ -18,7 +18,7 @@ class Broken(Plain):
 @pytest.fixture(autouse=True)
 def installed(tmp_path, monkeypatch):
     example = re.search(
-        r"```python\n(.*?)```", (ROOT / "docs/guides/sandboxes.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```", (ROOT / "docs/reference/plugins.md").read_text(), re.DOTALL
     )
     (tmp_path / "my_sandbox.py").write_text(example[1] + BROKEN)
     info = tmp_path / "my_sandbox-1.dist-info"
