@@ -45,7 +45,7 @@ def register(tools: "Toolbox") -> None:
                 raise InvalidRequest("give the code, a traceback, or a session whose cell failed")
             job = programs.Job(Verifier(tools.pool), budget, None, None, time.monotonic())
             dialect = dialect_of(language or "python")
-            return _told(await programs.debug_text(job, code, dialect, tests or None), tools)
+            return _as_text(await programs.debug_text(job, code, dialect, tests or None), tools)
         live, result = await tools.idle_session(context, session), None
         if not code.strip():
             if (failure := sdk.Details(live).last_failure) is None:
@@ -53,10 +53,10 @@ def register(tools: "Toolbox") -> None:
             code, result = failure
         if tests:
             code, result = f"{code.rstrip()}\n{tests}", None
-        return _told((await cells.debug_cell(live, code, result, budget, None)).repair, tools)
+        return _as_text((await cells.debug_cell(live, code, result, budget, None)).repair, tools)
 
 
-def _told(repair: "Repair", tools: "Toolbox") -> str:
+def _as_text(repair: "Repair", tools: "Toolbox") -> str:
     from kernel_pool.sdk import mask, secrets_of
 
     text = mask(str(repair), secrets_of(tools.pool))

@@ -11,7 +11,7 @@ from kernel_pool.sdk.text import inert, without_colour
 
 T = TypeVar("T")
 Approve = Callable[[str], Any]
-"""Is shown what is proposed, and says whether to run it. It may be async."""
+"""A function that is shown the proposed code, and says whether to run it. It may be async."""
 
 
 def flags_of(words: list[str], magic: str, known: Collection[str]) -> set[str]:
@@ -21,7 +21,7 @@ def flags_of(words: list[str], magic: str, known: Collection[str]) -> set[str]:
 
 
 def shown(text: str, session: AsyncSession) -> Output:
-    """As plain text, whatever a model or a cell has put in it, and without secrets."""
+    """Make a cell's output from untrusted text, with secrets masked and controls escaped."""
     text = inert(without_colour(mask(text, secrets_of(session)))).replace("\b", "\\b")
     return {"output_type": "stream", "name": "stdout", "text": text.replace("\r", "\\r") + "\n"}
 
@@ -33,8 +33,8 @@ async def is_approved(approve: Approve | None, text: str) -> bool:
     return (await answer if inspect.isawaitable(answer) else answer) is True
 
 
-async def answered(cell: Cell, magic: str, work: Coroutine[Any, Any, T]) -> T | Reject:
-    """What the work gives. Its failure, or an interrupt, rejects the cell."""
+async def answer_or_reject(cell: Cell, magic: str, work: Coroutine[Any, Any, T]) -> T | Reject:
+    """Await the work of a magic. If that fails or is interrupted, reject the cell."""
     try:
         return await sdk.unless_interrupted(cell.session, work)
     except sdk.Interrupted:

@@ -17,7 +17,7 @@ _FOR_TOOLS = re.compile(
 
 
 def comments(code: str, language: str) -> list[str]:
-    """Those for people, and Python's docstrings, with their marks taken off."""
+    """List the text of the comments and docstrings, less directives such as `noqa`."""
     found = (each for each in _as_written(code, language) if not _FOR_TOOLS.match(each))
     return [text for text in map(_unmarked, found) if _words(text)]
 

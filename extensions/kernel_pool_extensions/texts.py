@@ -1,4 +1,4 @@
-"""A source file as text with plain line ends, and the way back to the form that it was saved in."""
+"""Reads a source file as text, and writes it back with its own encoding and line ends."""
 
 import re
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def plain(text: str) -> str:
 
 
 def with_ends_of(saved: str, changed: str) -> str:
-    """Each line that stays keeps its own end, and a new one gets that of the line above."""
+    """Give changed text the line ends of the saved text. A new line gets that of the line above."""
     if "\r" not in saved:
         return changed
     old, new = _LINE.findall(saved), _LINE.findall(changed)
@@ -56,7 +56,7 @@ def with_ends_of(saved: str, changed: str) -> str:
 class Saved:
     data: bytes
     text: str
-    """With its own line ends, and no byte-order mark."""
+    """The decoded text, with its own line ends and no byte-order mark."""
     _is_python: bool
 
     @classmethod

@@ -8,7 +8,7 @@ from endpoint import Endpoint, Say, Status, code
 from kernel_pool_extensions import Debugger, debug, diagnose
 from kernel_pool_extensions.debugging import programs
 from kernel_pool_extensions.debugging.failures import Failure
-from kernel_pool_extensions.debugging.narrowing import Changes
+from kernel_pool_extensions.debugging.line_changes import Changes
 from kernel_pool_extensions.debugging.proposals import names, syntax_errors
 from support import PATIENCE, kpool, notebook, succeeds
 
@@ -202,7 +202,7 @@ def test_a_notebook_is_mended_cell_after_cell(pool, tmp_path, monkeypatch):
         "half(start)",
         "print(start)",
     ]
-    monkeypatch.setattr(programs, "_MOST_CELLS_MENDED", 0)
+    monkeypatch.setattr(programs, "_MAX_REPAIRED_CELLS", 0)
     repair = debug(notebook(path, "pritn(1)"), budget=170, pool=pool)
     assert not repair.fixed and "over 0 cells fail" in repair.message
     assert "+print(1)" in repair.suggestion

@@ -85,7 +85,7 @@ def test_text_in_examples_stays_text(pool):
 @pytest.mark.parametrize(
     ("examples", "why"),
     [
-        ([("apple", "zq"), ("pear", "Mw"), ("fig", "vk")], "no function in the grammar"),
+        ([("apple", "zq"), ("pear", "Mw"), ("fig", "vk")], "the search found no function"),
         ([(1, 2), (3, 4), (1, 5)], "examples 1 and 3 contradict"),
     ],
 )

@@ -155,7 +155,7 @@ def test_a_whole_is_only_as_verified_as_its_parts(pool):
     with Endpoint(*map(code, [SQUARE, TOTAL.replace("b", "c"), TOTAL])) as endpoint:
         result = from_parts(PARTS, model=endpoint.model(), pool=pool)
     assert (result.ok, result.verdict.verified) == (True, False)
-    assert "nothing of yours checks total" in result.verdict.summary
+    assert "no example or test of yours checks total" in result.verdict.summary
     assert "does not define total(a, b)" in endpoint.requests[2].prompt
 
 
@@ -172,7 +172,7 @@ def test_a_whole_is_only_as_verified_as_its_parts(pool):
         (lambda: modify("x", "y"), "modifying code needs a model"),
         (lambda: translate("x", "c\n++"), "not the name of a language"),
         (lambda: from_spec(["a"], "", "x", [((1, 2), 3)]), "2 arguments, and the spec 1"),
-        (lambda: from_parts({"total": PARTS["total"]}), "needs 'square', which is no part"),
+        (lambda: from_parts({"total": PARTS["total"]}), "needs 'square', which is not a part"),
         (lambda: from_parts({"a": {"behaviour": "x"}}), "did you mean 'behavior'"),
         (lambda: from_parts({**PARTS, "square": PARTS["total"]}), "square needs square"),
         (lambda: fix("x = 1", [{"rule": "F401"}]), "needs a rule and a message"),

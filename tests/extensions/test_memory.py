@@ -112,7 +112,7 @@ def test_a_secret_is_refused_wherever_it_is(memory, pool, given):
     [
         ({"description": " "}, "say what the code does"),
         ({"code": "#" * 100_001}, "over the limit"),
-        ({"language": "rust"}, "unknown language"),
+        ({"language": "rust"}, "use python, deno, bash or sql"),
         ({"tags": ["a\nb"]}, "is no tag"),
         ({"function": "other"}, "has no function"),
         ({"examples": [((object(),), 1)]}, "cannot be stored"),

@@ -7,14 +7,14 @@ import pytest
 
 from kernel_pool.errors import InvalidRequest
 from kernel_pool_extensions.rewriting import adapt, add
-from kernel_pool_extensions.rewriting.api import ADDITIONS, adapted, added, chosen
+from kernel_pool_extensions.rewriting.api import ADDITIONS, adapted, added, choose_function
 from kernel_pool_extensions.rewriting.parsing import checked
 from support import succeeds
 
 
 def renamed(code, language, old, new):
     code, language = checked(code, language)
-    return adapted(code, language, chosen(code, language, old), new, None).code
+    return adapted(code, language, choose_function(code, language, old), new, None).code
 
 
 def resigned(code, parameters, language="python"):
@@ -82,7 +82,7 @@ def test_odd_files_give_what_a_clean_one_does():
         ("sql", "create macro f(a) as UPPER(a)", "upper", "already stands"),
         ("sql", "create macro f(a) as a", "select", "cannot name"),
         ("sql", "select 1", "g", "defines no function"),
-        ("rust", "fn f() {}", "g", "unknown language"),
+        ("rust", "fn f() {}", "g", "use python, deno, bash or sql"),
     ],
     ids=lambda value: value[:20],
 )
@@ -322,4 +322,4 @@ def test_without_examples_the_verdict_says_how_little_was_checked(pool):
 def test_the_function_is_chosen_only_when_it_is_plain(pool):
     with pytest.raises(InvalidRequest, match=r"several functions \(a, b\)"):
         adapt("def a(): pass\ndef b(): pass\n", name="c", pool=pool)
-    assert chosen("def a(): return b()\ndef b(): pass\n", "python", None) == "a"
+    assert choose_function("def a(): return b()\ndef b(): pass\n", "python", None) == "a"

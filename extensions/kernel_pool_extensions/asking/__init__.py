@@ -1,1 +1,1 @@
-"""Cells that are written in plain language."""
+"""`%%ask`: cells that are written in plain language, for a model to turn into code."""

@@ -8,7 +8,7 @@ from kernel_pool import AsyncSession, InvalidRequest, sdk
 from kernel_pool.hooks import Answer, Cell, Reject, Rewrite
 from kernel_pool.sdk import mask, secrets_of
 
-from ..cell_magics import Approve, answered, flags_of, is_approved, shown
+from ..cell_magics import Approve, answer_or_reject, flags_of, is_approved, shown
 from ..debugging.failures import Failure, failure_of
 from ..model import Model, Reply, fenced, required
 from ..verifier import Evidence, Verdict, Verifier, dialect_of
@@ -17,7 +17,7 @@ from . import inventory
 _TRIAL_SECONDS, _PREVIEW, _LISTED = 60, 1500, 10
 _NAMES = {"python": "Python", "deno": "TypeScript (Deno)", "bash": "bash", "sql": "SQL (DuckDB)"}
 _CACHES = re.compile(r"/__pycache__/|deno[^/]*/\w+_cache_v\d+(?:-shm|-wal|-journal)?$")
-_ASKED_FOR = ("destructive-sql",)  # the trial shows what it changes, and then it waits for a yes
+_EXCUSED_RULES = ("destructive-sql",)  # the trial shows the changes, and the user decides
 _SYSTEM = (
     "You write one notebook cell in {}. Use the session's names as they are listed, and do not "
     "define them again. Change nothing that exists unless you are asked to. Show the result. "
@@ -30,9 +30,9 @@ class Draft:
     code: str
     verdict: Verdict
     output: str = ""
-    """Of its trial."""
+    """What the code printed on the fork."""
     changes: tuple[str, ...] = ()
-    """What exists already and was changed by the trial, or may have been."""
+    """The existing variables, tables and files that the code changed, or may have."""
     failure: Failure | None = None
 
     @property
@@ -49,7 +49,7 @@ class Draft:
 
 
 async def draft(session: AsyncSession, request: str, model: Model, with_values: bool) -> Draft:
-    """The first that runs, or else the last."""
+    """Ask the model for a cell. Return the first that runs on a fork, or else the last."""
     language, secrets = sdk.Details(session).dialect, secrets_of(session)
     async with sdk.trial(session) as branch:
         outline = await inventory.outline(branch, with_values)
@@ -61,58 +61,60 @@ async def draft(session: AsyncSession, request: str, model: Model, with_values: 
         nonlocal found
         if (code := reply.code(language)) is None:
             return reply.why_no_code
-        if (found := await _tried(session, code, language)).verdict.ok:
+        if (found := await _try_on_fork(session, code, language)).verdict.ok:
             return None
         if found.failure and not with_values:
-            return _bare(found.failure, code)
+            return _without_data(found.failure, code)
         return found.verdict.feedback
 
     await chat.ask_until_accepted(question, objection)
     return found
 
 
-async def _tried(session: AsyncSession, code: str, language: str) -> Draft:
+async def _try_on_fork(session: AsyncSession, code: str, language: str) -> Draft:
     output, changes, failure = "", [], None
 
     async def run(code: str) -> list[Evidence]:
         nonlocal output, changes, failure
         async with sdk.trial(session) as branch:
-            before = await inventory.marks(branch, code)
+            before = await inventory.fingerprints(branch, code)
             seconds = min(_TRIAL_SECONDS, session.policy.timeout or _TRIAL_SECONDS)
             result = await branch.run(code, timeout=seconds)
             if failure := failure_of(result, language):
                 return [Evidence("runs", False, failure.headline)]
             output = mask(result.stdout + (result.text or ""), secrets_of(branch))
-            after = None if result.state_lost else await inventory.marks(branch, code)
-            changes = _changed(before, after) + await _touched(branch)
+            after = None if result.state_lost else await inventory.fingerprints(branch, code)
+            changes = _changed(before, after) + await _touched_files(branch)
             if sdk.Details(branch).has_companions and code.lstrip().startswith("%%"):
                 changes.append("perhaps the state of another language's kernel")
         return [Evidence("runs", True, "it runs without error on a fork of the session")]
 
-    verdict = await Verifier(None).verify(code, language, run=run, excused=_ASKED_FOR)
+    verdict = await Verifier(None).verify(code, language, run=run, excused=_EXCUSED_RULES)
     shown = output.rstrip()[:_PREVIEW] + "…" * (len(output) > _PREVIEW)
     return Draft(code, verdict, shown, tuple(changes), failure)
 
 
-def _changed(before: inventory.Marks | None, after: inventory.Marks | None) -> list[str]:
+def _changed(
+    before: inventory.Fingerprints | None, after: inventory.Fingerprints | None
+) -> list[str]:
     if before is None or after is None:
         return ["perhaps any variable, as they could not be compared"]
     return [
-        f"`{name}`" if after.get(name, "") != mark else f"perhaps `{name}`"
-        for name, mark in before.items()
-        if mark is None or after.get(name) != mark
+        f"`{name}`" if after.get(name, "") != fingerprint else f"perhaps `{name}`"
+        for name, fingerprint in before.items()
+        if fingerprint is None or after.get(name) != fingerprint
     ]
 
 
-async def _touched(branch: AsyncSession) -> list[str]:
-    """The supervisor has seen each try at a file, also those that it refused."""
+async def _touched_files(branch: AsyncSession) -> list[str]:
+    """Name the files that the trial changed, or tried to change."""
     if (paths := await sdk.touched_files(branch)) is None:
         return ["perhaps any file"]
     return [f"the file {os.path.basename(each)}" for each in paths if not _CACHES.search(each)]
 
 
-def _bare(failure: Failure, code: str) -> str:
-    """A message can quote data, so only the quotes that the code has too are passed on."""
+def _without_data(failure: Failure, code: str) -> str:
+    """Describe an error without its message, which may quote data. Words of the code stay."""
     quoted = re.findall(r"""["'`]([^"'`\n]{1,80})["'`]|^(\w+) is not defined""", failure.message)
     about = [
         word
@@ -124,11 +126,11 @@ def _bare(failure: Failure, code: str) -> str:
     return f"{kind}{where}" + f", about {', '.join(map(repr, about[:3]))}" * bool(about)
 
 
-_LONGEST = 20_000
+_MAX_REQUEST = 20_000
 
 
 class Ask:
-    """Has a model write the cell that a request describes, tries it on a fork, and shows it.
+    """A hook that has a model write the cell for a request, tries it on a fork, and shows it.
 
     With `auto`, code whose trial changed nothing that exists is run. Other code is run if `approve`
     says so. With `values`, the model sees a sample of each variable's data.
@@ -150,7 +152,7 @@ class Ask:
     async def before_cell(self, cell: Cell) -> Answer | Rewrite | Reject | None:
         if cell.magic != "ask":
             return None
-        return await answered(cell, "%%ask", self._answer(cell))
+        return await answer_or_reject(cell, "%%ask", self._answer(cell))
 
     async def _answer(self, cell: Cell) -> Answer | Rewrite:
         session: AsyncSession = cell.session
@@ -168,8 +170,8 @@ class Ask:
                 "no code is waiting for approval" if "--yes" in flags else "there is no request"
             )
             raise InvalidRequest(f"{problem}; write %%ask, and below it what you want done")
-        if len(request) > _LONGEST:
-            raise InvalidRequest(f"the request is over {_LONGEST:,} characters; shorten it")
+        if len(request) > _MAX_REQUEST:
+            raise InvalidRequest(f"the request is over {_MAX_REQUEST:,} characters; shorten it")
         dialect_of(sdk.Details(session).dialect)
         model = required(self._model, "%%ask")
         found = await draft(session, request, model, self._values or "--values" in flags)

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "\n".join([SUMMARY, "", *rows])
     many: dict[str, Any] = {"action": "append"}
     add = parser.add_argument
-    add("paths", nargs="*", help=argparse.SUPPRESS)  # by this name, they may come between flags
+    add("paths", nargs="*", help=argparse.SUPPRESS)  # `paths` may come between flags
     add("-l", "--language", metavar="LANG", help="default: by the file's ending, else python")
     add("--mode", metavar="MODE", help="template, model or hybrid (the default)")
     add("--json", action="store_true", help="print the result as JSON")

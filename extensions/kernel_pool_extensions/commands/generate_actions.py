@@ -62,7 +62,7 @@ def _prompt(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
         pool=pool,
         **inputs.checks(arguments),
     )
-    return _of(result)
+    return _outcome_of(result)
 
 
 def _spec(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
@@ -75,18 +75,20 @@ def _spec(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     if "parts" in spec:
         for key in (key for key in spec if key != "parts"):
             raise InvalidRequest(f"{words[0]} has {key!r:.80} beside its parts; move it into one")
-        return _of(generation.from_parts(spec["parts"], pool=pool, **how))
+        return _outcome_of(generation.from_parts(spec["parts"], pool=pool, **how))
     name = spec.pop("name", "f")
     if "needs" in spec:
         raise InvalidRequest(f"{words[0]} has needs but no parts; put each spec under parts.NAME")
     request_of(name, spec, language)  # names a field that is unknown or missing
     spec = {"inputs": (), "outputs": None, **spec}
-    return _of(generation.from_spec(**spec, name=name, pool=pool, **how))
+    return _outcome_of(generation.from_spec(**spec, name=name, pool=pool, **how))
 
 
 def _modify(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     code, language = _source(words[0], arguments)
-    return _of(generation.modify(code, words[1], language, pool=pool, **inputs.checks(arguments)))
+    return _outcome_of(
+        generation.modify(code, words[1], language, pool=pool, **inputs.checks(arguments))
+    )
 
 
 def _fix(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
@@ -95,7 +97,7 @@ def _fix(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     if arguments.findings is not None:
         listed = changing.findings_of(_findings(arguments.findings, words[0])) or []
         # A review has rules that need the whole project. They must not hold up the others.
-        left = changing.unseen(code, dialect_of(language), listed)
+        left = changing.undetected(code, dialect_of(language), listed)
         if 0 < len(left) < len(listed):
             listed = [each for each in listed if each not in left]
             rules = ", ".join(
@@ -104,7 +106,7 @@ def _fix(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
             remarks.append(f"left alone, as they are not found in this file by itself: {rules}")
         findings = [*(findings or ()), *listed]
     how = {"mode": _mode(arguments), **inputs.checks(arguments)}
-    outcome = _of(generation.fix(code, findings, language, pool=pool, **how))
+    outcome = _outcome_of(generation.fix(code, findings, language, pool=pool, **how))
     return dataclasses.replace(outcome, remarks=[*remarks, *outcome.remarks])
 
 
@@ -114,7 +116,7 @@ def _translate(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     code, language = _source(words[0], arguments)
     calls = [inputs.data(each, f"--input {each!r:.80}", "[2, 3]") for each in arguments.input or ()]
     how = {"function": arguments.function, "inputs": calls}
-    return _of(generation.translate(code, arguments.to, language, pool=pool, **how))
+    return _outcome_of(generation.translate(code, arguments.to, language, pool=pool, **how))
 
 
 def _rewrite(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
@@ -206,7 +208,7 @@ def _templates(arguments: Arguments) -> int:
     return 0
 
 
-def _of(result: Generated) -> _Outcome:
+def _outcome_of(result: Generated) -> _Outcome:
     # The last of those that were refused may be the verdict itself.
     refused = [each for each in result.refused if each.verdict != result.verdict]
     remarks = [f"{each.source}: {each.verdict.summary}" for each in refused]
@@ -234,7 +236,7 @@ def _seconds(arguments: Arguments) -> dict[str, Any]:
 
 
 def _parameters(prompt: str, arguments: Arguments) -> dict[str, Any]:
-    """A value is text where the template's default is, and JSON elsewhere."""
+    """Read `--set`. A value is text if the template's default is, and otherwise JSON."""
     known = generation.list_templates(arguments.templates)
     defaults = {
         name: value
@@ -253,7 +255,7 @@ def _parameters(prompt: str, arguments: Arguments) -> dict[str, Any]:
 
 
 def _findings(name: str, source: str) -> list[Any]:
-    """A review of a project has findings in other files too."""
+    """Read the findings from a review's JSON, and keep those that are about `source`."""
     found = inputs.data(inputs.read(name), name, "the output of `kpool review --json`")
     found = found.get("findings") if isinstance(found, dict) else found
     if not isinstance(found, list):
@@ -268,7 +270,7 @@ def _findings(name: str, source: str) -> list[Any]:
 
 
 def _check_output(arguments: argparse.Namespace) -> None:
-    """Before the work, so that none is lost."""
+    """Check `--output` before the work starts, so that its result is not lost."""
     if (name := arguments.output) is None:
         return
     if os.path.isdir(name) or not Path(name).parent.is_dir():
@@ -278,7 +280,7 @@ def _check_output(arguments: argparse.Namespace) -> None:
 
 
 def _write_output(code: str, arguments: argparse.Namespace) -> None:
-    """A file that is replaced keeps its line ends and encoding. On failure the code is printed."""
+    """Write `--output`, keeping an old file's line ends and encoding. On failure, print it."""
     path = Path(os.path.realpath(arguments.output))
     try:
         if not (arguments.force and path.exists()):

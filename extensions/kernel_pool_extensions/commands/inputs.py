@@ -12,7 +12,7 @@ from kernel_pool.sdk.project import ENDINGS
 
 
 def read(name: str) -> str:
-    """`-` is the standard input."""
+    """Read a file of code, or the standard input if the name is `-`."""
     if name.lower().endswith(".ipynb"):
         raise InvalidRequest(f"{name} is a notebook; give a file that holds only code")
     return read_code(name)
@@ -30,7 +30,7 @@ def data(text: str, what: str, like: str) -> Any:
 
 
 def table(name: str) -> dict[str, Any]:
-    """A file of JSON or TOML."""
+    """Read a file of JSON or TOML."""
     text = read(name)
     try:
         return json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
@@ -44,6 +44,6 @@ def examples(arguments: argparse.Namespace) -> list[Any]:
 
 
 def checks(arguments: argparse.Namespace) -> dict[str, Any]:
-    """--function, --example and --test, as keywords."""
+    """Turn `--function`, `--example` and `--test` into keyword arguments."""
     tests = None if arguments.test is None else read(arguments.test)
     return {"function": arguments.function, "examples": examples(arguments), "tests": tests}

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy_flags(adding)
 
     add = action("search", "find snippets by words or by meaning", filters=True).add_argument
-    add("paths", nargs="*", metavar="WORD")  # by this name, the parser takes them between flags
+    add("paths", nargs="*", metavar="WORD")  # `paths` may come between flags
     add("--blend", nargs=2, metavar=("WORDS", "WEIGHT"), **many, help="as in: pandas -0.5")
     add("--meaning", action="store_true", help="by meaning, with a model that is downloaded once")
     add("--limit", type=int, default=5, metavar="N", help="default: 5")

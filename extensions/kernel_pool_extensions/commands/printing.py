@@ -1,4 +1,4 @@
-"""What the commands print, and how they ask for a yes."""
+"""Prints the commands' output, and asks the user for approval."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ def text(said: object, stream: TextIO | None = None) -> None:
 
 
 def code(source: str) -> None:
-    """With its control characters spelled out, and nothing masked."""
+    """Print code. Its control characters are escaped, but nothing is masked."""
     print_text(sys.stdout, source)
 
 
@@ -28,7 +28,7 @@ def remark(line: str) -> None:
 
 
 def document(data: Any) -> None:
-    """JSON, or plain data and models to make it from. No CI runner finds a command in it."""
+    """Print JSON text, or data as JSON, escaped so that no CI runner takes it for a command."""
     print_json(data if isinstance(data, str) else json.dumps(data, default=_as_data))
 
 
@@ -44,7 +44,7 @@ def either(as_json: bool, data: Any, said: object) -> None:
 
 
 def exactly(content: str) -> None:
-    """A file or a diff, which only a terminal gets with its controls spelled out."""
+    """Print a file or a diff byte for byte. Only on a terminal are control characters escaped."""
     if sys.stdout.isatty():
         code(content)
     else:
@@ -52,13 +52,13 @@ def exactly(content: str) -> None:
 
 
 def progress(said: str) -> None:
-    """One line that is written over, on a terminal."""
+    """Show a line of progress on a terminal, in place of the last one."""
     line = one_line(said)[: shutil.get_terminal_size().columns - 1]
     print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
 
 
 def approval(yes: bool, question: str, shows: bool = True) -> Callable[[str], bool]:
-    """With neither `yes` nor a terminal, the answer is no."""
+    """Make a function that asks the question. With neither `yes` nor a terminal, it says no."""
 
     def approve(what: str) -> bool:
         if yes or not (sys.stdin and sys.stdin.isatty()):

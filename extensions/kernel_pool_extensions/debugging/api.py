@@ -47,11 +47,12 @@ def debug(
         check_cell(code)
         check_cell(tests or "")
     if write and not is_file:
-        raise InvalidRequest("write needs a file; give the code as a Path")
+        raise InvalidRequest("write=True needs a file to save; give the code as a Path")
     if session is not None:
         if is_file or tests is not None or not isinstance(session, Session):
             raise InvalidRequest(
-                "session takes a local Session, and a cell that holds its own tests"
+                "session must be a local Session, and then the code must be text with no "
+                "separate tests; put assertions in the code"
             )
         return sdk.run_async(
             session, lambda live, _: debug_cell(live, str(code), None, budget, chosen)

@@ -17,18 +17,18 @@ from .diagnosing import diagnosis_of
 from .failures import Failure, failure_of
 from .repairing import Repairer
 from .results import Repair
-from .stages import Cell, Report
+from .runners import CellRunner, OnProgress
 
 
 @dataclass(frozen=True)
-class Mended:
+class CellRepair:
     repair: Repair
     to_run: str = ""
-    """What carries the fix out, in the session as it is now."""
+    """The code that applies the repair to the session as it is now."""
     redefined: tuple[tuple[str, str], ...] = ()
-    """The definitions from earlier cells that it changes, before and after."""
+    """The old and the new text of each definition that it changes in an earlier cell."""
     cell: str = ""
-    """The cell's own part of the fixed code."""
+    """The repaired cell, without those definitions."""
 
 
 async def debug_cell(
@@ -39,48 +39,52 @@ async def debug_cell(
     model: Model | None,
     *,
     offline: bool = True,
-) -> Mended:
-    """`result` is that of the cell's run. Without one, it is run on a fork first."""
-    stage, deadline = Cell(session, offline=offline), time.monotonic() + budget
+) -> CellRepair:
+    """Diagnose and repair a cell. Without the `result` of its run, it is run on a fork first."""
+    runner, deadline = CellRunner(session, offline=offline), time.monotonic() + budget
     code = plain(code)
-    failure = result and failure_of(result, stage.language)
+    failure = result and failure_of(result, runner.language)
     if result and failure:
-        stage.done = "" if result.rolled_back else _carried_out(code, failure)
-        failure = await _looked_at(stage, code, failure)
+        runner.done = "" if result.rolled_back else _already_run(code, failure)
+        failure = await _with_state_from_fork(runner, code, failure)
     if failure is None or not (
-        failure.scene.error or failure.is_syntax or stage.language != "python"
+        failure.state.error or failure.is_syntax or runner.language != "python"
     ):
-        again = await _again(stage, code, budget / 2, required=failure is None)
+        again = await _failure_on_fork(runner, code, budget / 2, required=failure is None)
         if not (failure := again or failure):
-            return Mended(unbroken(code, Verdict(evidence=[])))
-    whole, first, definitions = code, failure, failure.scene.definitions
+            return CellRepair(nothing_fails(code, Verdict(evidence=[])))
+    whole, first, definitions = code, failure, failure.state.definitions
     if definitions and not code.lstrip().startswith("%%"):
         joined = "\n\n".join([*definitions, code])
-        if (again := await _again(stage, joined, budget / 2)) and again.kind == failure.kind:
+        if (
+            again := await _failure_on_fork(runner, joined, budget / 2)
+        ) and again.kind == failure.kind:
             whole, failure = joined, again
-    repair = await mend(stage, whole, failure, deadline, model, "cell")
+    repair = await repair_code(runner, whole, failure, deadline, model, "cell")
     if whole == code:
-        return Mended(repair, stage.rest_of(repair.code), cell=repair.code)
+        return CellRepair(repair, runner.rest_of(repair.code), cell=repair.code)
     assert repair.diagnosis
     own = diagnosis_of(code, first, secrets_of(session))
-    cause = repair.diagnosis.cause + f" (in {first.scene.place})" * bool(first.scene.place)
-    diagnosis = own.model_copy(update={"values": own.values | failure.scene.values, "cause": cause})
-    return _apart(repair.model_copy(update={"diagnosis": diagnosis}), definitions, code)
+    cause = repair.diagnosis.cause + f" (in {first.state.place})" * bool(first.state.place)
+    diagnosis = own.model_copy(update={"values": own.values | failure.state.values, "cause": cause})
+    return _split_off_definitions(
+        repair.model_copy(update={"diagnosis": diagnosis}), definitions, code
+    )
 
 
-async def mend(
-    stage: Cell,
+async def repair_code(
+    runner: CellRunner,
     code: str,
     failure: Failure,
     deadline: float,
     model: Model | None,
     name: str,
-    report: Report = None,
+    on_progress: OnProgress = None,
     **place: Any,
 ) -> Repair:
-    secrets = secrets_of(stage.session)
+    secrets = secrets_of(runner.session)
     diagnosis = await in_thread(lambda: diagnosis_of(code, failure, secrets, **place))
-    repairer = Repairer(stage, code, deadline, model, report)
+    repairer = Repairer(runner, code, deadline, model, on_progress)
     if found := await repairer.repair(failure):
         if diagnosis.line is None and (line := _first_change(code, found.code)):
             located = diagnosis_of(code, replace(failure, line=line), secrets, **place)
@@ -96,10 +100,10 @@ async def mend(
             message=f"Fixed: {'; '.join(found.steps)}",
             tried=repairer.tried,
         )
-    notes = repairer.notes + ["the budget ran short; raise it"] * (repairer.left < 5)
-    if not stage.tests and "assert" not in code:
-        notes.append("a fault of logic can be searched for only with tests")
-    notes += ["a model would propose more (KPOOL_MODEL)"] * (model is None)
+    notes = repairer.notes + ["the time budget ran out; raise it"] * (repairer.left < 5)
+    if not runner.tests and "assert" not in code:
+        notes.append("give tests, so that errors of logic can be searched for")
+    notes += ["set KPOOL_MODEL to let a model propose more"] * (model is None)
     nearest = repairer.nearest
     return Repair(
         fixed=False,
@@ -112,25 +116,27 @@ async def mend(
     )
 
 
-def unbroken(code: str, verdict: Verdict) -> Repair:
+def nothing_fails(code: str, verdict: Verdict) -> Repair:
     said = "; ".join(each.detail for each in verdict.evidence) or "it runs without error"
     return Repair(
         fixed=False, code=code, diagnosis=None, verdict=verdict, message=f"Nothing fails: {said}"
     )
 
 
-async def _looked_at(stage: Cell, code: str, failure: Failure) -> Failure:
+async def _with_state_from_fork(runner: CellRunner, code: str, failure: Failure) -> Failure:
     try:
-        async with stage.branch() as branch:
-            return await failures.with_scene(branch, code, failure)
-    except CannotFork:  # which the verifier will say
+        async with runner.branch() as branch:
+            return await failures.with_state(branch, code, failure)
+    except CannotFork:  # the verifier reports that later
         return failure
 
 
-async def _again(stage: Cell, code: str, seconds: float, required: bool = False) -> Failure | None:
+async def _failure_on_fork(
+    runner: CellRunner, code: str, seconds: float, required: bool = False
+) -> Failure | None:
     try:
         return (
-            await stage.attempt(code, min(seconds, stage.session.policy.timeout or seconds))
+            await runner.attempt(code, min(seconds, runner.session.policy.timeout or seconds))
         ).failure
     except CannotFork:
         if required:
@@ -138,13 +144,13 @@ async def _again(stage: Cell, code: str, seconds: float, required: bool = False)
         return None
 
 
-def _carried_out(code: str, failure: Failure) -> str:
-    """SQL runs a statement at a time, and those before the one that failed must not run twice."""
+def _already_run(code: str, failure: Failure) -> str:
+    """The SQL statements before the one that failed. They must not run a second time."""
     if failure.language != "sql" or failure.is_syntax or not failure.line:
         return ""
     statements = syntax.sql_statements(syntax.cell_source(code, "sql"))
     own = [tokens for tokens in statements if tokens[0].line <= failure.line <= tokens[-1].line]
-    # Of several on that line, it is the first that has the word which the error is about.
+    # Of several statements on that line, take the first with the word that the error names.
     named = (
         tokens
         for tokens in own
@@ -156,10 +162,10 @@ def _carried_out(code: str, failure: Failure) -> str:
     return code[: next(named, own[-1])[0].start] if own else ""
 
 
-def _apart(repair: Repair, definitions: list[str], cell: str) -> Mended:
-    """Leave out the earlier cells' definitions that the fix has not changed."""
+def _split_off_definitions(repair: Repair, definitions: list[str], cell: str) -> CellRepair:
+    """Split repaired code into the cell and the earlier definitions that the repair changed."""
     if not repair.fixed:
-        return Mended(repair.model_copy(update={"code": cell}))
+        return CellRepair(repair.model_copy(update={"code": cell}))
     rest, redefined = repair.code, []
     for text, following in zip(definitions, [*definitions[1:], None], strict=True):
         # A fix changes few lines, so what follows is found by its start, or by the count of lines.
@@ -173,7 +179,7 @@ def _apart(repair: Repair, definitions: list[str], cell: str) -> Mended:
         "\n\n".join([*(each[n] for each in redefined), own]) for n, own in enumerate((cell, rest))
     )
     changed = repair.model_copy(update={"code": after, "diff": _diff(before, after, "cell")})
-    return Mended(changed, after, tuple(redefined), rest)
+    return CellRepair(changed, after, tuple(redefined), rest)
 
 
 def _first_change(before: str, after: str) -> int | None:
@@ -182,6 +188,6 @@ def _first_change(before: str, after: str) -> int | None:
 
 
 def _diff(before: str, after: str, name: str) -> str:
-    """A cell has no end to its last line, which is not worth a remark."""
+    """Make a diff that does not remark on a missing last line end, which is usual in a cell."""
     end = "" if before.endswith("\n") else "\n"
     return unified(before + end, after + end, name)

@@ -9,7 +9,7 @@ from kernel_pool import InvalidRequest
 from kernel_pool.sdk import mask
 from kernel_pool.sdk.text import without_colour
 
-from .failures import Failure, Scene
+from .failures import Failure, FailureState
 from .proposals import names, syntax_errors
 from .results import Diagnosis
 
@@ -91,14 +91,14 @@ _CAUSES = [
 def diagnosis_of(
     code: str, failure: Failure, secrets: Sequence[str] = (), **place: Any
 ) -> Diagnosis:
-    """Nothing in it shows a secret."""
+    """Describe a failure and its likely cause, with the secrets masked."""
     lines, line = mask(code, secrets).split("\n"), failure.line
     if failure.is_syntax and not line and code:
         line = (syntax_errors.first_error(code, failure.language) or (None,))[0]
     line = min(line, len(lines)) if line and code else line
     cause = _cause(code, failure)
-    if failure.scene.place:
-        cause += f" (it was raised in {failure.scene.place})"
+    if failure.state.place:
+        cause += f" (it was raised in {failure.state.place})"
     return Diagnosis(
         language=failure.language,
         kind="SyntaxError" if failure.message == "Execution failed" else failure.kind,
@@ -106,23 +106,23 @@ def diagnosis_of(
         line=line,
         source=lines[line - 1].strip()[:300] if line and code else "",
         test=failure.test,
-        values=failure.scene.values,
+        values=failure.state.values,
         cause=mask(cause, secrets),
         **place,
     )
 
 
 def _cause(code: str, failure: Failure) -> str:
-    if code and (slip := next(syntax_errors.propose(code, failure), None)):
-        return f"a slip of syntax; it parses with this change: {slip.why}"
+    if code and (correction := next(syntax_errors.propose(code, failure), None)):
+        return f"a syntax error; the code parses with this change: {correction.why}"
     if failure.is_syntax:
         return "it cannot be parsed: look at this line, and at the end of the one above"
     if found := names.missing(code, failure):
-        return _of_the_missing(code, failure, found)
+        return _cause_of_missing(code, failure, found)
     text = f"{failure.kind}: {failure.message}"
     is_about_items = re.search(r"ZeroDivision|IndexError|Statistics|empty|undefined", text)
-    if is_about_items and failure.scene.empty:
-        return f"`{failure.scene.empty[0]}` is empty, and nothing guards against that"
+    if is_about_items and failure.state.empty:
+        return f"`{failure.state.empty[0]}` is empty, and nothing guards against that"
     if re.search(r"empty (sequence|array|list|set|deque)|is empty", text):
         return "a collection is empty, and nothing guards against that"
     for pattern, cause in _CAUSES:
@@ -131,9 +131,9 @@ def _cause(code: str, failure: Failure) -> str:
     return "the code raised this error itself, or a library refused its arguments"
 
 
-def _of_the_missing(code: str, failure: Failure, found: names.Missing) -> str:
-    scene, word = failure.scene, found.word
-    if (provided := names.import_statements(code, failure)) and not names.is_own_name(
+def _cause_of_missing(code: str, failure: Failure, found: names.Missing) -> str:
+    state, word = failure.state, found.word
+    if (provided := names.import_statements(code, failure)) and not names.is_typo_of_variable(
         code, failure
     ):
         return f"an import is missing: `{provided[0]}`"
@@ -143,8 +143,8 @@ def _of_the_missing(code: str, failure: Failure, found: names.Missing) -> str:
         return f"the value before `.{word}` is None: a function may lack a `return`"
     if failure.kind == "UnboundLocalError":
         return f"`{word}` is read on a path that has not yet assigned it"
-    if found.noun in ("key", "column") and scene.keys:
-        listed = ", ".join(scene.keys[:_LISTED]) + ", …" * (len(scene.keys) > _LISTED)
+    if found.noun in ("key", "column") and state.keys:
+        listed = ", ".join(state.keys[:_LISTED]) + ", …" * (len(state.keys) > _LISTED)
         return f"there is no {found.noun} `{word}`, only {listed}"
     remedy = {
         "name": "define or import it first",
@@ -181,13 +181,13 @@ _LIBRARY = re.compile(r"-packages/|/lib/python\d|\\Lib\\|^<frozen|node_modules|^
 
 
 @dataclass(frozen=True)
-class Pasted:
+class PastedError:
     failure: Failure
     file: str | None = None
     source: str = ""
 
 
-def read(text: str) -> Pasted:
+def read(text: str) -> PastedError:
     if len(text) > MAX_SIZE:
         raise InvalidRequest(f"the traceback is over {MAX_SIZE >> 20} MB; give only its end")
     lines = without_colour(text).removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
@@ -202,7 +202,7 @@ def read(text: str) -> Pasted:
     return found
 
 
-def _with_frames(text: str, is_python: bool) -> Pasted | None:
+def _with_frames(text: str, is_python: bool) -> PastedError | None:
     named = [each for each in _EXCEPTION.finditer(text) if _IS_AN_ERROR.search(each[1])]
     named = named or [each for each in _EXCEPTION.finditer(text) if is_python and each[2]]
     if not named and is_python and (failed := re.search(r"^E +(assert .*)", text, re.MULTILINE)):
@@ -216,15 +216,15 @@ def _with_frames(text: str, is_python: bool) -> Pasted | None:
     return _script(text, named[0][1], named[0][2] or "", frames)
 
 
-def _script(text: str, kind: str, message: str, frames: list[tuple[str, str]]) -> Pasted:
+def _script(text: str, kind: str, message: str, frames: list[tuple[str, str]]) -> PastedError:
     own = [each for each in frames if not _LIBRARY.search(each[0])]
     file, line = own[0] if own else (None, 0)
     quoted = re.search(r"^(.*\S.*)\n\s*\^+$", text, re.MULTILINE)
     failure = Failure("deno", kind, message, int(line) or None)
-    return Pasted(failure, file, quoted[1].strip() if quoted else "")
+    return PastedError(failure, file, quoted[1].strip() if quoted else "")
 
 
-def _python(text: str, kind: str, message: str) -> Pasted:
+def _python(text: str, kind: str, message: str) -> PastedError:
     places = []
     for each in _PYTHON_FRAME.finditer(text):
         file = each["file"] or each["file2"] or each["file3"]
@@ -237,22 +237,22 @@ def _python(text: str, kind: str, message: str) -> Pasted:
     # As pytest shows a function's arguments and, with -l, its variables.
     values = dict(re.findall(r"^(\w+) += (.{1,200})$", text, re.MULTILINE)[-12:])
     empty = [name for name, value in values.items() if value in ("[]", "()", "{}", "''")]
-    scene = Scene(values=values, empty=empty)
-    return Pasted(Failure("python", kind, message, line, scene), file, source.strip())
+    state = FailureState(values=values, empty=empty)
+    return PastedError(Failure("python", kind, message, line, state), file, source.strip())
 
 
-def _bash(text: str) -> Pasted | None:
+def _bash(text: str) -> PastedError | None:
     if not (found := _SHELL.search(text)):
         return None
     message = found[3] or found[4]
     kind = "SyntaxError" if re.match(r"syntax error|unexpected EOF", message) else "ShellError"
-    return Pasted(Failure("bash", kind, message, int(found[2] or 0) or None), found[1])
+    return PastedError(Failure("bash", kind, message, int(found[2] or 0) or None), found[1])
 
 
-def _sql(text: str) -> Pasted | None:
+def _sql(text: str) -> PastedError | None:
     if not (found := _SQL.search(text)):
         return None
     quoted = re.search(r"^LINE (\d{1,9}): (.*)", found[2], re.MULTILINE)
     kind = found[1].replace(" of ", "Of").replace(" ", "") + "Exception"
     failure = Failure("sql", kind, found[2].strip(), quoted and int(quoted[1]))
-    return Pasted(failure, None, quoted[2] if quoted else "")
+    return PastedError(failure, None, quoted[2] if quoted else "")

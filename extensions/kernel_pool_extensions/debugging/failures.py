@@ -22,11 +22,11 @@ _SHELL_FAULT = re.compile(
 )
 
 
-class Scene(BaseModel):
-    """The state at the failing line, as the kernel told it."""
+class FailureState(BaseModel):
+    """The state at the failing line, as the kernel reported it."""
 
     values: dict[str, str] = {}
-    """Of the expressions on that line."""
+    """The values of the expressions on that line."""
     names: _Words = []
     """Variables in scope. In SQL, tables and columns."""
     known: _Words = []
@@ -39,11 +39,11 @@ class Scene(BaseModel):
     imports: _Words = []
     """Statements that would provide the missing name."""
     definitions: Annotated[list[str], Field(max_length=50)] = []
-    """The source of functions from earlier cells that had a part in it."""
+    """The source of the functions from earlier cells that were involved in the error."""
     error: tuple[str, str] | None = None
     line: int | None = None
     place: str | None = None
-    """Where it was raised, if that is in other code of the user's."""
+    """Where the error was raised, if that is in another cell or file of the user's."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ class Failure:
     kind: str
     message: str
     line: int | None = None
-    """In the code that is being debugged."""
-    scene: Scene = field(default_factory=Scene, compare=False)
+    """The failing line of the code that is being debugged."""
+    state: FailureState = field(default_factory=FailureState, compare=False)
     test: str | None = field(default=None, compare=False)
-    recurs: bool = field(default=False, compare=False)
-    """It was raised in a function that had called itself."""
+    is_recursive: bool = field(default=False, compare=False)
+    """Whether the error was raised in a function that had called itself."""
 
     @property
     def is_syntax(self) -> bool:
@@ -69,8 +69,8 @@ class Failure:
         return f"{self.kind}: {first}" if first else self.kind
 
 
-def without_place(message: str) -> str:
-    """Python ends the message of a syntax error with its file and line."""
+def without_location(message: str) -> str:
+    """Remove the file and line that Python puts at the end of a syntax error's message."""
     return re.sub(r" \([^()]+\.py, line \d+\)$", "", message)
 
 
@@ -86,7 +86,7 @@ def failure_of(result: Result, language: str) -> Failure | None:
         return None
     if result.status != "error" or error is None:
         return Failure(language, result.status, result.message, error and error.line)
-    message = without_place(error.message[:4000])
+    message = without_location(error.message[:4000])
     if error.name == "ExitStatus" and (last := result.stderr.strip().rpartition("\n")[2]):
         message = f"{last[:500]} (status {result.exit_code})"
     remedy = result.message.removeprefix(headline(error).rstrip(".")).strip(". ")
@@ -96,78 +96,81 @@ def failure_of(result: Result, language: str) -> Failure | None:
 
 _MAX_NAMES = 3000
 _IN_DENO = """{
-  const scene = { values: {}, empty: [], known: Object.getOwnPropertyNames(globalThis) };
+  const state = { values: {}, empty: [], known: Object.getOwnPropertyNames(globalThis) };
   const owners = [];
   for (const text of %s) try {
     const value = (0, eval)(text);
     owners.push(value);
-    if (value?.length === 0 && typeof value !== "function") scene.empty.push(text);
+    if (value?.length === 0 && typeof value !== "function") state.empty.push(text);
     if (typeof value !== "function" && !(text in globalThis && /^[A-Z]|^console$/.test(text)))
-      scene.values[text] = Deno.inspect(value, { depth: 1, iterableLimit: 8, breakLength: 1e9 });
+      state.values[text] = Deno.inspect(value, { depth: 1, iterableLimit: 8, breakLength: 1e9 });
   } catch { /* it is local, or not there */ }
   const members = new Set();
   for (let each of [...owners, [], "", 0, new Map(), new Set(), new Date()])
     for (; each != null; each = Object.getPrototypeOf(each))
       for (const name of Object.getOwnPropertyNames(Object(each)).slice(-500))
         if (/^[a-z_$][\\w$]{0,99}$/i.test(name)) members.add(name);
-  console.log(JSON.stringify({ ...scene, members: [...members] }));
+  console.log(JSON.stringify({ ...state, members: [...members] }));
 }"""
-_SCENE = TypeAdapter(Scene)
+_STATE = TypeAdapter(FailureState)
 
 
-async def with_scene(
+async def with_state(
     session: AsyncSession, code: str, failure: Failure, file: str | None = None
 ) -> Failure:
-    """A kernel that cannot tell leaves the failure as it is. `file` is a Python script's."""
+    """Add the kernel's state to a failure, if it can be read. `file` names a Python script.
+
+    This runs code in the session, so pass a fork that will be thrown away.
+    """
     if failure.is_syntax and file is None:
         return failure
     lines = code.split("\n")
     line = lines[failure.line - 1] if failure.line and 0 < failure.line <= len(lines) else ""
     if failure.language == "python":
-        scene = await _python(session, failure, file)
+        state = await _python(session, failure, file)
     elif failure.language == "sql":
-        scene = await _sql(session, code)
+        state = await _sql(session, code)
     else:
-        scene = await (_deno if failure.language == "deno" else _bash)(session, line[:2000])
-    return replace(failure, scene=without_secrets(scene, session))
+        state = await (_deno if failure.language == "deno" else _bash)(session, line[:2000])
+    return replace(failure, state=without_secrets(state, session))
 
 
-def without_secrets(scene: Scene, session: AsyncSession) -> Scene:
+def without_secrets(state: FailureState, session: AsyncSession) -> FailureState:
     values = {}
-    for name, value in [*scene.values.items()][:12]:
-        # With its name, by which a password is known.
+    for name, value in [*state.values.items()][:12]:
+        # Mask the value together with its name, which may show that it is a password.
         shown = mask(f"{name} = {value[:4000]}", secrets_of(session)).partition(" = ")[2]
         values[name[:100]] = shown if len(shown) <= 200 else f"{shown[:200]}…"
-    return scene.model_copy(update={"values": values})
+    return state.model_copy(update={"values": values})
 
 
-def parsed(text: str) -> Scene:
-    return last_json(text, _SCENE) or Scene()
+def parse_state(text: str) -> FailureState:
+    return last_json(text, _STATE) or FailureState()
 
 
-async def _python(session: AsyncSession, failure: Failure, file: str | None) -> Scene:
-    scene = parsed(
-        await python_answer(session, f"{__package__}.inside.scene", "of_last_error", file)
+async def _python(session: AsyncSession, failure: Failure, file: str | None) -> FailureState:
+    state = parse_state(
+        await python_answer(session, f"{__package__}.inside.failure_state", "of_last_error", file)
     )
     kind = "KeyboardInterrupt" if failure.kind == "timeout" else failure.kind
-    return scene if scene.error and scene.error[0] == kind else Scene()
+    return state if state.error and state.error[0] == kind else FailureState()
 
 
-async def _deno(session: AsyncSession, line: str) -> Scene:
+async def _deno(session: AsyncSession, line: str) -> FailureState:
     bare = re.sub(r"""(?<!\[)(["']).*?\1|//.*|(?<=[{,]) *[\w$]+ *:""", "", line)
     chains = re.findall(r"(?<![\w$.])[A-Za-z_$][\w$]*(?:\.[\w$]+|\[[\w$\"' ]+\])*", bare)
     texts = [chain[: end.start()] for chain in chains for end in re.finditer(r"[.\[]|$", chain)]
     wanted = [
         text for text in dict.fromkeys(texts) if text not in ("true", "false", "null", "this")
     ]
-    scene = parsed(await printed(session, _IN_DENO % json.dumps(wanted[:30])))
+    state = parse_state(await printed(session, _IN_DENO % json.dumps(wanted[:30])))
     # What `let` and `const` have made cannot be listed.
     earlier = sdk.Details(session).replayed
     names = {name for cell in earlier for name in re.findall(r"(?<![\w$.])[\w$]{1,99}", cell)}
-    return scene.model_copy(update={"names": sorted(names)[:_MAX_NAMES]})
+    return state.model_copy(update={"names": sorted(names)[:_MAX_NAMES]})
 
 
-async def _bash(session: AsyncSession, line: str) -> Scene:
+async def _bash(session: AsyncSession, line: str) -> FailureState:
     sums = " ".join(re.findall(r"\(\((.*?)\)\)", line))
     used = re.findall(r"\$\{?#?([A-Za-z_]\w*)", line) + re.findall(r"\b[A-Za-z_]\w*", sums)
     lists = ["compgen -v", "compgen -A function; compgen -c", "compgen -f; compgen -G '*/*'"]
@@ -177,11 +180,11 @@ async def _bash(session: AsyncSession, line: str) -> Scene:
     )
     parts = (await printed(session, code)).split("\0")
     if len(parts) < len(lists):
-        return Scene()
+        return FailureState()
     names, known, files = ([w for w in each.split("\n") if 0 < len(w) < 200] for each in parts[:3])
     pairs = (each.partition("=") for each in parts[3:] if each)
     found = {name: repr(value) for name, _, value in pairs}
-    return Scene(
+    return FailureState(
         names=names[:_MAX_NAMES],
         known=known[: 2 * _MAX_NAMES],
         files=files[:_MAX_NAMES],
@@ -189,10 +192,10 @@ async def _bash(session: AsyncSession, line: str) -> Scene:
     )
 
 
-async def _sql(session: AsyncSession, code: str) -> Scene:
+async def _sql(session: AsyncSession, code: str) -> FailureState:
     tables = await sql_tables(session)
     words = {*re.findall(r"\w+", code.lower())}
     named = {table: columns for table, columns in tables.items() if table.lower() in words}
     values = {table: ", ".join(map(" ".join, columns)) for table, columns in named.items()}
     keys = [name for columns in (named or tables).values() for name, _ in columns]
-    return Scene(values=values, names=[*tables], keys=keys)
+    return FailureState(values=values, names=[*tables], keys=keys)

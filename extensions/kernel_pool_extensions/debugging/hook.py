@@ -5,24 +5,24 @@ from kernel_pool.hooks import Answer, Cell, Finding, Fix, Reject, Rewrite
 
 from ..cell_magics import (
     Approve,
-    answered,
+    answer_or_reject,
     flags_of,
     is_approved,
     shown,
 )
 from ..model import Model
 from .api import BUDGET, checked_budget, chosen_model
-from .cells import Mended, debug_cell
+from .cells import CellRepair, debug_cell
 from .results import Repair
 
-_AFTER_A_CELL = 10
-_WORTH_A_LOOK = ("error", "timeout", "out_of_memory", "crashed")
+_BUDGET_AFTER_A_CELL = 10
+_DEBUGGED_STATUSES = ("error", "timeout", "out_of_memory", "crashed")
 
 
 class Debugger:
-    """Under each cell that fails, it shows the diagnosis and a repair that has run on a fork.
+    """A hook that shows a diagnosis, and a repair that has run on a fork, under a failed cell.
 
-    It looks for `budget` seconds. `%fix` runs a repair if `approve` says so, or with `--yes`.
+    It searches for `budget` seconds. `%fix` runs the repair if `approve` says so, or with `--yes`.
     """
 
     name = "debug"
@@ -39,59 +39,63 @@ class Debugger:
         self._model, self._approve = model, approve
 
     async def before_cell(self, cell: Cell) -> Answer | Rewrite | Reject | None:
-        return await answered(cell, "%fix", self._fix(cell)) if cell.magic == "fix" else None
+        return (
+            await answer_or_reject(cell, "%fix", self._fix(cell)) if cell.magic == "fix" else None
+        )
 
     async def after_cell(self, cell: Cell, result: Result) -> list[Finding | Output] | None:
         is_fix = cell.magic == "fix"
-        if is_fix or result.status not in _WORTH_A_LOOK or not _is_readable(cell.session):
+        if is_fix or result.status not in _DEBUGGED_STATUSES or not _is_supported(cell.session):
             return None
         try:
-            work = self._mended(cell, cell.code, result, self._budget or _AFTER_A_CELL)
-            mended = await sdk.unless_interrupted(cell.session, work)
+            work = self._repair_cell(cell, cell.code, result, self._budget or _BUDGET_AFTER_A_CELL)
+            repaired = await sdk.unless_interrupted(cell.session, work)
         except sdk.Interrupted:
             return None
-        return _under_the_cell(mended.repair, cell)
+        return _report_under_cell(repaired.repair, cell)
 
     async def _fix(self, cell: Cell) -> Answer | Rewrite:
         session: AsyncSession = cell.session
         flags = flags_of(cell.code.split()[1:], "%fix", ["--yes"])
         details = sdk.Details(session)
         if details.last_failure is None:
-            raise InvalidRequest("no cell has failed, so %fix has nothing to mend")
+            raise InvalidRequest("no cell has failed, so %fix has nothing to repair")
         code, result = details.last_failure
         # What was shown is what runs, unless a cell has changed the state since.
         kept = cell.memory.get(self.name)
         is_current = kept and kept[:2] == (code, cell.number - 1) and kept[2].repair.fixed
-        mended = (
+        repaired = (
             kept[2]
             if kept and is_current
-            else await self._mended(cell, code, result, self._budget or BUDGET)
+            else await self._repair_cell(cell, code, result, self._budget or BUDGET)
         )
-        cell.memory[self.name] = code, cell.number, mended
-        said = shown(str(mended.repair), session)
-        if not mended.repair.fixed:
-            if "--yes" in flags and mended.repair.diagnosis:
+        cell.memory[self.name] = code, cell.number, repaired
+        said = shown(str(repaired.repair), session)
+        if not repaired.repair.fixed:
+            if "--yes" in flags and repaired.repair.diagnosis:
                 raise InvalidRequest(said["text"].rstrip())
             return Answer(outputs=[said])
         if "--yes" in flags or await is_approved(self._approve, said["text"]):
             details.forget_failure()
-            return Rewrite(mended.to_run, outputs=[] if is_current else [said])
+            return Rewrite(repaired.to_run, outputs=[] if is_current else [said])
         return Answer(
-            outputs=[shown(f"{mended.repair}\nNothing has run. %fix --yes runs it.", session)]
+            outputs=[shown(f"{repaired.repair}\nNothing has run. %fix --yes runs it.", session)]
         )
 
-    async def _mended(self, cell: Cell, code: str, result: Result, budget: float) -> Mended:
-        mended = await debug_cell(cell.session, code, result, budget, chosen_model(self._model))
-        cell.memory[self.name] = code, cell.number, mended
-        return mended
+    async def _repair_cell(
+        self, cell: Cell, code: str, result: Result, budget: float
+    ) -> CellRepair:
+        repaired = await debug_cell(cell.session, code, result, budget, chosen_model(self._model))
+        cell.memory[self.name] = code, cell.number, repaired
+        return repaired
 
 
-def _is_readable(session: AsyncSession) -> bool:
+def _is_supported(session: AsyncSession) -> bool:
     return sdk.Details(session).dialect in ("python", "deno", "bash", "sql")
 
 
-def _under_the_cell(repair: Repair, cell: Cell) -> list[Finding | Output]:
-    """The cause is a finding, and the rest is output. The error itself has been shown."""
+def _report_under_cell(repair: Repair, cell: Cell) -> list[Finding | Output]:
+    """Report the cause as a finding, and the values and the repair as output."""
     if (diagnosis := repair.diagnosis) is None:
         return []
     said = shown(repair.message, cell.session)["text"].strip()

@@ -26,12 +26,12 @@ from ..diffs import unified
 from ..model import Model
 from ..texts import Saved
 from ..verifier import Evidence, Verdict, Verifier, dialect_of
-from .cells import debug_cell, mend, unbroken
+from .cells import debug_cell, nothing_fails, repair_code
 from .results import Repair
-from .stages import Report, Script, Tested
+from .runners import OnProgress, ScriptRunner, TestedScriptRunner
 
 _HAS_TESTS = re.compile(r"^(?:async )?def test|^class \w+\(.*TestCase\)", re.MULTILINE)
-_MOST_CELLS_MENDED = 10
+_MAX_REPAIRED_CELLS = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Job:
     verifier: Verifier
     budget: float
     model: Model | None
-    report: Report = None
+    on_progress: OnProgress = None
     began: float = 0
 
     @property
@@ -48,9 +48,11 @@ class Job:
 
 
 async def debug_text(job: Job, code: str, language: str, tests: str | None) -> Repair:
-    """The tests see the names that the code defines."""
+    """Debug code that is given as text. The tests can use the names that it defines."""
     path = f"program{ending_for(language)}"
-    policy = _declared(job.verifier.policy.model_copy(update={"workdir": None}), language, code)
+    policy = _with_requirements(
+        job.verifier.policy.model_copy(update={"workdir": None}), language, code
+    )
     async with job.verifier.pool.session(language, policy=policy) as session:
         if tests is not None and language == "python":
             private = re.findall(r"^(?:def |class )?(_[^\W_]\w*)", code, re.MULTILINE)
@@ -72,8 +74,8 @@ async def debug_file(
     language = dialect_of(language or _language_of(path, saved.text))
     tests = test_path and texts.plain(Saved.of(texts.read_bytes(test_path), test_path).text)
     files = [each.resolve() for each in (path, test_path or path)]
-    policy = _declared(
-        _opened(job.verifier.policy, files, language), language, saved.text, tests or ""
+    policy = _with_requirements(
+        _policy_for_files(job.verifier.policy, files, language), language, saved.text, tests or ""
     )
     name, test_name = (Path(os.path.relpath(each, policy.workdir)).as_posix() for each in files)
     async with job.verifier.pool.session(language, policy=policy) as session:
@@ -95,19 +97,22 @@ async def _debug(
     code, name = texts.plain(saved), (file or path).lstrip("/")
     if not tests and path.endswith(".py") and _HAS_TESTS.search(code):
         tests = path, code
-    stage = Tested(session, path, *tests) if tests else Script(session, path)
+    runner = TestedScriptRunner(session, path, *tests) if tests else ScriptRunner(session, path)
     # A program that hangs must leave most of the time for the search.
-    patience = min(job.budget / (8 if tests else 2), session.policy.timeout or job.budget)
-    first = await stage.attempt(code, max(patience, 3))
+    run_timeout = min(job.budget / (8 if tests else 2), session.policy.timeout or job.budget)
+    first = await runner.attempt(code, max(run_timeout, 3))
     if first.failure is None:
         if first.evidence[0].passed is None:
             raise InvalidRequest(f"{first.evidence[0].detail}; give tests that run")
         is_apart = tests and tests[0] != path and path.endswith(".py")
-        if is_apart and not (await stage.attempt("raise ImportError\n", max(patience, 3))).failure:
+        if (
+            is_apart
+            and not (await runner.attempt("raise ImportError\n", max(run_timeout, 3))).failure
+        ):
             raise InvalidRequest(f"the tests pass without {name}; give tests that import it")
-        return unbroken(saved, Verdict(evidence=first.evidence))
-    repair = await mend(
-        stage, code, first.failure, job.deadline, job.model, name, job.report, file=file
+        return nothing_fails(saved, Verdict(evidence=first.evidence))
+    repair = await repair_code(
+        runner, code, first.failure, job.deadline, job.model, name, job.on_progress, file=file
     )
     whole = texts.with_ends_of(saved, repair.code)
     return repair.model_copy(
@@ -116,29 +121,31 @@ async def _debug(
 
 
 async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
-    """Cell after cell is mended, and it is fixed once it runs from top to bottom."""
+    """Repair one cell after another, until the notebook runs from top to bottom."""
     data = texts.read_bytes(path, MAX_NOTEBOOK_SIZE)
     notebook = read_notebook(path.resolve())
     policy = Place.of(path.resolve()).opened(job.verifier.policy)
     kernel = language_for(notebook, policy)
     steps = notebook_steps(notebook)
     before = {step.number: step.source for step in steps}
-    policy = _declared(policy, dialect_of(kernel.dialect), *before.values())
+    policy = _with_requirements(policy, dialect_of(kernel.dialect), *before.values())
     repairs = []
     async with job.verifier.pool.session(kernel.name, policy=policy) as session:
-        while repair := await _mend_a_cell(job, session, steps, path.as_posix()):
+        while repair := await _repair_first_failure(job, session, steps, path.as_posix()):
             repairs.append(repair)
             if not repair.fixed:
                 break
-            if len(repairs) > _MOST_CELLS_MENDED:
-                why = f"over {_MOST_CELLS_MENDED} cells fail; mend these, and try again"
+            if len(repairs) > _MAX_REPAIRED_CELLS:
+                why = (
+                    f"over {_MAX_REPAIRED_CELLS} cells fail; apply these repairs, and run it again"
+                )
                 said, verdict = f"No fix was found; {why}", Verdict.unverified(why)
                 repair = repair.model_copy(update={"message": said, "verdict": verdict})
                 break
     text = Saved.of(data, path).text
     ran = Verdict(evidence=[Evidence("runs", True, "every cell runs without error in a sandbox")])
     if not repairs:
-        return unbroken(text, ran)
+        return nothing_fails(text, ran)
     name = path.as_posix().lstrip("/")
     diff = "".join(unified(before[s.number], s.source, f"{name}:cell_{s.number}") for s in steps)
     tried = {"tried": sum(each.tried for each in repairs)}
@@ -157,10 +164,10 @@ async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
     return repairs[0].model_copy(update=done | tried)
 
 
-async def _mend_a_cell(
+async def _repair_first_failure(
     job: Job, session: AsyncSession, steps: list[Step], file: str
 ) -> Repair | None:
-    """The first that fails, in place. None if none does."""
+    """Run the cells, and repair the first that fails in place. Return None if none fails."""
     async with sdk.trial(session, offline=False) as run:
         for step in steps:
             result = await run.run(step.source)
@@ -169,15 +176,15 @@ async def _mend_a_cell(
         else:
             return None
         left = max(job.deadline - time.monotonic(), 1)
-        mended = await debug_cell(run, step.source, result, left, job.model, offline=False)
-    if mended.repair.fixed:
-        step.cell["source"] = mended.cell
-        for old, new in mended.redefined:
+        repaired = await debug_cell(run, step.source, result, left, job.model, offline=False)
+    if repaired.repair.fixed:
+        step.cell["source"] = repaired.cell
+        for old, new in repaired.redefined:
             for earlier in [each for each in steps[: steps.index(step)] if old in each.source][-1:]:
                 earlier.cell["source"] = earlier.source.replace(old, new)
-    diagnosis = mended.repair.diagnosis
+    diagnosis = repaired.repair.diagnosis
     placed = diagnosis and diagnosis.model_copy(update={"file": file, "cell": step.number})
-    return mended.repair.model_copy(update={"diagnosis": placed})
+    return repaired.repair.model_copy(update={"diagnosis": placed})
 
 
 def _language_of(path: Path, text: str) -> str:
@@ -187,12 +194,12 @@ def _language_of(path: Path, text: str) -> str:
     raise InvalidRequest(f"the language of {path} is not known; name it with --language")
 
 
-def _opened(policy: Policy, files: list[Path], language: str) -> Policy:
-    """With the project readable, and a working folder that holds both files."""
+def _policy_for_files(policy: Policy, files: list[Path], language: str) -> Policy:
+    """Make the project readable, and choose a working folder that holds both files."""
     place = Place.of(files[0])
-    if place.root is None:  # a home folder, of which only these files are shown
+    if place.root is None:  # a home folder is never opened to a sandbox as a whole
         raise InvalidRequest(
-            f"{files[0].name} is right in a home folder; move it to one of its own"
+            f"{files[0].name} lies directly in a home folder; move it into a project folder"
         )
     opened = place.opened(policy)
     assert opened.workdir
@@ -206,5 +213,5 @@ def _opened(policy: Policy, files: list[Path], language: str) -> Policy:
     return opened.model_copy(update={"workdir": folder})
 
 
-def _declared(policy: Policy, language: str, *codes: str) -> Policy:
+def _with_requirements(policy: Policy, language: str, *codes: str) -> Policy:
     return with_declared(policy, declared([*codes], language))

@@ -12,13 +12,13 @@ from ..verifier import Evidence, Verdict, Verifier
 from . import proposals
 from .diagnosing import diagnosis_of
 from .failures import Failure
-from .narrowing import Changes
+from .line_changes import Changes
 from .proposals import Proposal, logic
-from .stages import Cell, Report, Script, Showing
+from .runners import CellRunner, OnProgress, Outcome, ScriptRunner
 
-_MOST_STEPS, _MOST_SIMPLE = 12, 60
+_MAX_STEPS, _MAX_SIMPLE = 12, 60
 _LEAST_SECONDS = 3
-_TO_CONFIRM = 4  # seconds that the search leaves for the verifier
+_VERIFIER_SECONDS = 4  # seconds that the search leaves for the verifier
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,23 @@ class Attempt:
     failure: Failure | None
     verdict: Verdict = field(default_factory=Verdict)
     steps: tuple[str, ...] = ()
-    """What was changed."""
+    """A description of each change that led to this code."""
 
 
 class Repairer:
     def __init__(
-        self, stage: Cell, code: str, deadline: float, model: Model | None, report: Report = None
+        self,
+        runner: CellRunner,
+        code: str,
+        deadline: float,
+        model: Model | None,
+        on_progress: OnProgress = None,
     ) -> None:
-        self.stage, self.original, self.tried = stage, code, 0
+        self.runner, self.original, self.tried = runner, code, 0
         self.nearest: Attempt | None = None
         """The candidate that got furthest without being a fix."""
         self.notes: list[str] = []
-        self._deadline, self._model, self._report = deadline, model, report
+        self._deadline, self._model, self._on_progress = deadline, model, on_progress
         self._verifier = Verifier(None)
         self._seen = {code}
 
@@ -50,43 +55,43 @@ class Repairer:
         start = Attempt(self.original, failure)
         if found := await self._step_by_step(start):
             return found
-        if self.nearest and self.nearest.verdict.ok:  # nothing can be run here
+        if self.nearest and self.nearest.verdict.ok:  # this session cannot try any code
             return None
         start = self.nearest or start
         assert start.failure
         # In a function that calls itself, emptiness is more often a symptom than the fault.
-        ways = [self._by_guards, self._by_search][:: -1 if start.failure.recurs else 1]
+        ways = [self._by_guards, self._by_search][:: -1 if start.failure.is_recursive else 1]
         for way in ways:
             if found := await way(start, start.failure):
                 return found
         if self._model:
-            return await consult(self, self._model, start)
+            return await _ask_model(self, self._model, start)
         return None
 
     async def judge(self, proposal: Proposal, after: Attempt) -> Attempt:
-        shown: list[Showing] = []
+        shown: list[Outcome] = []
 
         async def run(code: str) -> list[Evidence]:
-            shown.append(await self.stage.attempt(code, self.patience()))
+            shown.append(await self.runner.attempt(code, self.run_timeout()))
             return shown[0].evidence
 
         self.tried += 1
         self._seen.add(proposal.code)
         verdict = await self._verifier.verify(
-            proposal.code, self.stage.language, original=self.original, run=run, repair=True
+            proposal.code, self.runner.language, original=self.original, run=run, repair=True
         )
         failure = shown[0].failure if shown else None
         return Attempt(proposal.code, failure, verdict, (*after.steps, proposal.why))
 
-    def patience(self) -> float:
-        """For one run, so that a candidate that hangs leaves time for others."""
-        return min(max(self.left / 3, _LEAST_SECONDS), self.stage.session.policy.timeout or 1e9)
+    def run_timeout(self) -> float:
+        """The time limit for one run, so that a candidate that hangs leaves time for others."""
+        return min(max(self.left / 3, _LEAST_SECONDS), self.runner.session.policy.timeout or 1e9)
 
     async def _step_by_step(self, start: Attempt) -> Attempt | None:
-        """A change that only brings another error is followed up, since faults come in numbers."""
+        """Try the quick proposals. If one leads to another error, go on to repair that too."""
         assert start.failure
         for proposal in await in_thread(list, proposals.propose(start.code, start.failure)):
-            if self.left <= 0 or self.tried >= _MOST_SIMPLE:
+            if self.left <= 0 or self.tried >= _MAX_SIMPLE:
                 break
             if proposal.code in self._seen:
                 continue
@@ -100,12 +105,12 @@ class Repairer:
             if attempt.verdict.ok:
                 self.notes += [e.detail for e in attempt.verdict.evidence[-1:] if e.passed is None]
                 break
-            if len(attempt.steps) < _MOST_STEPS and (found := await self._step_by_step(attempt)):
+            if len(attempt.steps) < _MAX_STEPS and (found := await self._step_by_step(attempt)):
                 return found
         return None
 
     async def _by_guards(self, start: Attempt, failure: Failure) -> Attempt | None:
-        is_followed = len(start.steps) >= _MOST_STEPS
+        is_followed = len(start.steps) >= _MAX_STEPS
         for proposal in logic.guards(start.code, failure):
             if self.left <= 0:
                 break
@@ -114,16 +119,18 @@ class Repairer:
             is_elsewhere = attempt.failure and attempt.failure.line and attempt.failure != failure
             if is_elsewhere and (found := await self._step_by_step(attempt)):
                 return found
-            if is_elsewhere and attempt.failure and not is_followed:  # with its likeliest result
+            if (
+                is_elsewhere and attempt.failure and not is_followed
+            ):  # follow only the likeliest guard
                 is_followed = True
                 if found := await self._by_guards(attempt, attempt.failure):
                     return found
         return None
 
     async def _by_search(self, start: Attempt, failure: Failure) -> Attempt | None:
-        if failure.is_syntax or (seconds := self.left - _TO_CONFIRM) < 1:
+        if failure.is_syntax or (seconds := self.left - _VERIFIER_SECONDS) < 1:
             return None
-        found = self.stage.search(start.code, seconds, self._report)
+        found = self.runner.search(start.code, seconds, self._on_progress)
         try:
             async with contextlib.aclosing(found):
                 async for proposal in found:
@@ -132,13 +139,13 @@ class Repairer:
                     if self.left <= 0:
                         break
         except KernelPoolError as error:
-            if self.stage.session.closed:
+            if self.runner.session.closed:
                 raise
-            self.notes.append(f"the search for a fault of logic broke off: {error}")
+            self.notes.append(f"the search for an error of logic failed: {error}")
         return None
 
 
-_MOST_NARROWED, _OF_THE_TESTS = 8, 6000
+_MAX_NARROWED, _MAX_TEST_CHARACTERS = 8, 6000
 _SYSTEM = (
     "You repair failing code with the smallest change that removes the cause. Do not catch or "
     "silence the error, remove work, or change a test or an assertion. Keep the comments. "
@@ -146,16 +153,16 @@ _SYSTEM = (
 )
 
 
-async def consult(repairer: Repairer, model: Model, start: Attempt) -> Attempt | None:
-    """The model sees no secret. Of a live session it sees no value, but for those in an error."""
+async def _ask_model(repairer: Repairer, model: Model, start: Attempt) -> Attempt | None:
+    """Ask a model for a repair. It sees no secret, and of a live session only the error."""
     assert start.failure
-    stage = repairer.stage
-    secrets, language = secrets_of(stage.session), stage.language
+    runner = repairer.runner
+    secrets, language = secrets_of(runner.session), runner.language
     diagnosis = diagnosis_of(start.code, start.failure, secrets)
-    if not isinstance(stage, Script):
+    if not isinstance(runner, ScriptRunner):
         diagnosis = diagnosis.model_copy(update={"values": {}})
     question = f"This code fails:\n{fenced(start.code, language)}\n{diagnosis}"
-    if tests := mask(stage.tests, secrets)[:_OF_THE_TESTS]:
+    if tests := mask(runner.tests, secrets)[:_MAX_TEST_CHARACTERS]:
         question += f"\nIt must pass these tests:\n{fenced(tests, language)}"
     accepted: list[tuple[Changes, Attempt]] = []
 
@@ -177,13 +184,15 @@ async def consult(repairer: Repairer, model: Model, start: Attempt) -> Attempt |
     if not accepted:
         repairer.notes.append(f"{model.name} proposed nothing that passed, in {ROUNDS} replies")
         return None
-    return await _narrowed(repairer, start, *accepted[0])
+    return await _without_needless_changes(repairer, start, *accepted[0])
 
 
-async def _narrowed(repairer: Repairer, start: Attempt, changes: Changes, best: Attempt) -> Attempt:
-    """Without each change that the fix can do without."""
+async def _without_needless_changes(
+    repairer: Repairer, start: Attempt, changes: Changes, best: Attempt
+) -> Attempt:
+    """Drop each of a model's changes that the repair works without."""
     kept = changes.all
-    for change in changes.all[:_MOST_NARROWED]:
+    for change in changes.all[:_MAX_NARROWED]:
         if fewer := [each for each in kept if each is not change]:
             attempt = await repairer.judge(Proposal(changes.applied(fewer), best.steps[-1]), start)
             if attempt.verdict.ran:

@@ -14,15 +14,15 @@ class Diagnosis(BaseModel):
     message: str
     line: int | None = None
     source: str = ""
-    """The text of that line."""
+    """The text of the failing line."""
     file: str | None = None
     cell: int | None = None
     test: str | None = None
     """The first test that fails."""
     values: dict[str, str] = {}
-    """Of the expressions on the line, as they were when it failed. In SQL, the tables' columns."""
+    """The values of the expressions on the failing line. In SQL, the tables' columns."""
     cause: str
-    """The likely one. Unlike a repair, it is not verified."""
+    """The likely cause. Unlike a repair, it is not verified."""
 
     def __str__(self) -> str:
         places = (self.file, self.cell and f"cell {self.cell}", self.line and f"line {self.line}")
@@ -39,19 +39,19 @@ class Repair(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     fixed: bool
-    """The changed code ran to its end, and passed the tests if there are any."""
+    """Whether the changed code ran to its end, and passed the tests if there are any."""
     code: str
-    """The whole of it. It is unchanged unless it is `fixed`."""
+    """The whole repaired code, or the original if it is not `fixed`."""
     diff: str = ""
     diagnosis: Diagnosis | None
-    """None if nothing fails."""
+    """Why the code fails. None if nothing fails."""
     verdict: Verdict
     message: str
     """What was changed, or why nothing was."""
     suggestion: str = ""
-    """With no fix, the diff of a change that got further, or that could not be tried."""
+    """If nothing is fixed, the diff of a change that got further or could not be tried."""
     tried: int = 0
-    """The candidates that the verifier judged."""
+    """The number of candidates that the verifier judged."""
 
     def __str__(self) -> str:
         parts = [str(self.diagnosis or ""), self.message, self.diff.rstrip("\n")]

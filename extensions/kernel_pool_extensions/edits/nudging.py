@@ -1,4 +1,4 @@
-"""Moves the numbers of a program by steps of any size, for searches that tune them."""
+"""Changes the numeric constants of a program by random steps, for searches that tune them."""
 
 import ast
 import math
@@ -18,11 +18,11 @@ class Number:
     end: int
     value: float
     is_bare: bool
-    """A sign before it needs no brackets."""
+    """Whether a negative number can stand here without brackets."""
 
 
 def numbers(source: Source, lines: Collection[int] | None = None) -> list[Number]:
-    """In order, each with its sign."""
+    """Find the numeric constants on these lines, in order. A minus sign is a part of each."""
     found = []
     for node in (each for statement in source.statements for each in expressions_of(statement)):
         if not isinstance(node, ast.Constant) or type(node.value) not in (int, float):
@@ -32,12 +32,14 @@ def numbers(source: Source, lines: Collection[int] | None = None) -> list[Number
         if abs(value) < _LARGEST and (lines is None or node.lineno in lines):
             if isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.USub):
                 node, value = parent, -value
-            found.append(Number(*source.span(node), value, source.needed(node) <= SIGN))
+            found.append(
+                Number(*source.span(node), value, source.required_precedence(node) <= SIGN)
+            )
     return sorted(found, key=lambda number: number.start)
 
 
 def nudged(code: str, found: Sequence[Number], rng: random.Random) -> str:
-    """One of them moves, or a few, or all that are not whole."""
+    """Change one number at random, or a few, or all the floats."""
     values = [each.value for each in found]
     count = rng.choice((1, 1, 1, 2, 3, len(found)))
     smooth = [index for index, value in enumerate(values) if isinstance(value, float)]
@@ -58,7 +60,7 @@ def with_values(code: str, found: Sequence[Number], values: Sequence[float]) -> 
 
 
 def moved(value: float, step: float) -> float:
-    """With no more digits than the step needs. A whole number stays whole."""
+    """Add the step, keeping no more digits than it needs. An integer stays an integer."""
     if isinstance(value, int):
         return value + round(step)
     return round(value + step, min(1 - math.floor(math.log10(abs(step))), 12)) if step else value

@@ -8,7 +8,7 @@ from . import kinds as k
 from .site import Site
 from .source import ATOM, COMPARE, LAMBDA, NOT, OR, PRODUCT, SIGN, SUM, Edit
 
-_MOST_MEMBERS = 8
+_MAX_MEMBERS = 8
 _LISTS = frozenset({"list", "tuple", "deque"})
 _WRAPPERS: tuple[tuple[k.Kinds, dict[str, float]], ...] = (
     (k.NUMBERS, {"abs({})": 4.4, "str({})": 6, "float({})": 6.5, "range({})": 7}),
@@ -29,14 +29,14 @@ _WRAPPERS: tuple[tuple[k.Kinds, dict[str, float]], ...] = (
 
 
 def boundaries(site: Site) -> Iterator[Edit]:
-    """Off by one, and other slips of scale and sign."""
+    """Correct a number that is off by one, or that has the wrong scale or sign."""
     node, parent = site.node, site.parent
-    if isinstance(node, ast.Constant) or not k.maybe(site.kinds, k.NUMBERS) or site.is_condition:
+    if isinstance(node, ast.Constant) or not k.may_be(site.kinds, k.NUMBERS) or site.is_condition:
         return
     is_bound = isinstance(parent, ast.Slice | ast.Subscript | ast.Compare) or (
         isinstance(parent, ast.Call) and getattr(parent.func, "id", "") == "range"
     )
-    cost = (3.0 if is_bound else 3.4) + (0 if k.surely(site.kinds, k.INT) else 0.8)
+    cost = (3.0 if is_bound else 3.4) + (0 if k.seen_as(site.kinds, k.INT) else 0.8)
     is_shifted = _is_sum(node) and isinstance(getattr(node, "right", None), ast.Constant)
     if not (is_shifted or _is_sum(parent) or isinstance(node, ast.UnaryOp)):
         for sign in "+-":
@@ -59,7 +59,7 @@ def swaps(site: Site) -> Iterator[Edit]:
     members = _members(node)
     if isinstance(node, ast.BinOp):
         is_free = isinstance(node.op, ast.Mult | ast.BitAnd | ast.BitOr | ast.BitXor)
-        is_free |= isinstance(node.op, ast.Add) and k.surely(site.kinds, k.NUMBERS)
+        is_free |= isinstance(node.op, ast.Add) and k.seen_as(site.kinds, k.NUMBERS)
         members = [] if is_free else [node.left, node.right]
     elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn):
         members = [node.left, node.comparators[0]]
@@ -73,25 +73,29 @@ def swaps(site: Site) -> Iterator[Edit]:
         members = [each for each in (node.lower, node.upper) if each]
     elif not isinstance(node, ast.BoolOp):
         why = "swaps two arguments" if isinstance(node, ast.Call) else "swaps two members"
-    for first, second in itertools.combinations(members[:_MOST_MEMBERS], 2):
-        yield site.exchange(first, second, 2.8 + len(members[:_MOST_MEMBERS]) / 10, why)
+    for first, second in itertools.combinations(members[:_MAX_MEMBERS], 2):
+        yield site.exchange(first, second, 2.8 + len(members[:_MAX_MEMBERS]) / 10, why)
 
 
 def _members(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.Call):
-        return [*node.args, *(each.value for each in node.keywords)] if _is_open(node) else []
+        return (
+            [*node.args, *(each.value for each in node.keywords)]
+            if _has_plain_arguments(node)
+            else []
+        )
     return getattr(node, "elts", None) or getattr(node, "values", [])
 
 
-def _is_open(call: ast.Call) -> bool:
-    """False if a generator expression shares its brackets, or arguments follow keywords."""
+def _has_plain_arguments(call: ast.Call) -> bool:
+    """False if the call has a bare generator expression, or both `*args` and keywords."""
     if len(call.args) == 1 and isinstance(only := call.args[0], ast.GeneratorExp):
         return (only.end_lineno, only.end_col_offset) != (call.end_lineno, call.end_col_offset)
     return not (call.keywords and any(isinstance(each, ast.Starred) for each in call.args))
 
 
 def unwrappings(site: Site) -> Iterator[Edit]:
-    """Keep one part of the expression."""
+    """Replace the expression with one of its parts."""
     node, cost = site.node, 4.2
     parts: list[ast.expr] = []
     if isinstance(node, ast.BinOp):
@@ -111,45 +115,45 @@ def unwrappings(site: Site) -> Iterator[Edit]:
         parts, cost = node.elts, 4.8
     for part in parts:
         if not isinstance(part, ast.Slice | ast.Starred):
-            extra = min(k.misfit(site.wanted, site.region.kinds(part)), 1.2)
+            extra = min(k.mismatch_cost(site.wanted, site.region.kinds(part)), 1.2)
             if _is_sum(node) and site.text.endswith((" 1", "+1", "-1")) and part is parts[0]:
                 extra = -1.3
-            text, strength = site.source.text(part), site.source.strength(part)
-            yield site.put(text, cost + extra, "drops a part of an expression", strength)
+            text, precedence = site.source.text(part), site.source.precedence(part)
+            yield site.put(text, cost + extra, "drops a part of an expression", precedence)
 
 
 def omissions(site: Site) -> Iterator[Edit]:
     """Drop one of several arguments, members or conditions."""
     node, source = site.node, site.source
     if isinstance(node, ast.Call):
-        members = [*node.args, *node.keywords] if _is_open(node) else []
+        members = [*node.args, *node.keywords] if _has_plain_arguments(node) else []
     else:
         members = [] if isinstance(node, ast.Dict) else _members(node)
     if len(members) == 1 and isinstance(node, ast.Call | ast.List):
         yield Edit(*source.span(members[0]), "", 4.2, "drops an argument")
-    if not 1 < len(members) <= _MOST_MEMBERS or (isinstance(node, ast.Tuple) and len(members) == 2):
+    if not 1 < len(members) <= _MAX_MEMBERS or (isinstance(node, ast.Tuple) and len(members) == 2):
         return
     for dropped in members:
         kept = [each for each in members if each is not dropped]
         if isinstance(node, ast.BoolOp):
-            strength, word = source.strength(node), type(node.op).__name__.lower()
-            texts = [source.operand(n, strength) for n in node.values if n is not dropped]
-            yield site.put(f" {word} ".join(texts), 4.4, "drops a condition", strength)
+            precedence, word = source.precedence(node), type(node.op).__name__.lower()
+            texts = [source.operand(n, precedence) for n in node.values if n is not dropped]
+            yield site.put(f" {word} ".join(texts), 4.4, "drops a condition", precedence)
         else:
             start, end = source.span(members[0])[0], source.span(members[-1])[1]
             yield Edit(start, end, ", ".join(map(source.text, kept)), 4.6, "drops an argument")
 
 
 def regroupings(site: Site) -> Iterator[Edit]:
-    """Brackets that are missing, or in the wrong place."""
+    """Add or remove brackets."""
     node, source, why = site.node, site.source, "moves brackets"
     is_operand = isinstance(site.parent, ast.BinOp | ast.BoolOp | ast.UnaryOp)
-    if is_operand and source.strength(node) < ATOM and source.is_bracketed(node):
+    if is_operand and source.precedence(node) < ATOM and source.is_bracketed(node):
         start, end = source.code.rindex("(", 0, site.start), source.code.index(")", site.end)
         yield Edit(start, end + 1, site.text, 4.2, why)
     if not isinstance(node, ast.BinOp | ast.BoolOp):
         return
-    leaves = _leaves(site, node, type(node))[:_MOST_MEMBERS]
+    leaves = _leaves(site, node, type(node))[:_MAX_MEMBERS]
     for first, last in itertools.combinations(leaves, 2):
         start, end = source.span(first)[0], source.span(last)[1]
         text = source.code[start:end]
@@ -166,11 +170,11 @@ def _leaves(site: Site, node: ast.expr, kind: type) -> list[ast.expr]:
 
 def wrappings(site: Site) -> Iterator[Edit]:
     term, node = site.term, site.node
-    if site.is_condition or k.surely(site.kinds, k.BOOL):
+    if site.is_condition or k.seen_as(site.kinds, k.BOOL):
         if not isinstance(node, ast.UnaryOp | ast.Constant):
             cost = 4.0 if isinstance(node, ast.Compare | ast.BoolOp) else 3.0
             yield site.put(f"not {term.operand(NOT)}", cost, "negates a condition", NOT)
-        if "None" in site.kinds and term.strength > COMPARE:
+        if "None" in site.kinds and term.precedence > COMPARE:
             yield site.put(f"{site.text} is not None", 3.8, "checks for None", COMPARE)
     elif not isinstance(node, ast.Constant) or site.is_whole:
         yield site.put(f"[{term.operand(LAMBDA)}]", 5.0, "puts a value in a list")
@@ -178,24 +182,24 @@ def wrappings(site: Site) -> Iterator[Edit]:
         return
     extra = (0 if site.kinds else 1.5) + (0 if site.is_whole else 0.3)
     for kinds, forms in _WRAPPERS:
-        for form, cost in forms.items() if k.maybe(site.kinds, kinds) else ():
+        for form, cost in forms.items() if k.may_be(site.kinds, kinds) else ():
             text = form.format(term.operand(ATOM if form[0] == "{" else LAMBDA))
             yield site.put(text, cost + extra, f"applies {form.format('…')}")
     for attribute in site.terms.attributes(term):
-        cost = 3.0 + attribute.cost + k.misfit(site.wanted, attribute.kinds) / 3
+        cost = 3.0 + attribute.cost + k.mismatch_cost(site.wanted, attribute.kinds) / 3
         yield site.put(attribute.text, cost, "takes an attribute")
-    if isinstance(site.parent, ast.Call | ast.List) and k.surely(site.kinds, _LISTS):
+    if isinstance(site.parent, ast.Call | ast.List) and k.seen_as(site.kinds, _LISTS):
         yield site.put(f"*{term.operand(ATOM)}", 6.5, "unpacks a sequence")
 
 
 def slices(site: Site) -> Iterator[Edit]:
-    """A bound that is missing, extra or on the wrong side, and an index meant as a slice."""
+    """Add, drop or swap the bounds of a slice, or turn an index into a slice."""
     node, source, why = site.node, site.source, "changes a slice"
     if not isinstance(node, ast.Subscript):
         return
     part, (start, end) = node.slice, source.span(node.slice)
     if not isinstance(part, ast.Slice):
-        if k.maybe(site.region.kinds(node.value), k.SEQUENCES):
+        if k.may_be(site.region.kinds(node.value), k.SEQUENCES):
             yield Edit(start, end, f"{source.text(part)}:", 4.8, why)
             yield Edit(start, end, f":{source.text(part)}", 4.8, why)
         return
@@ -213,9 +217,9 @@ def slices(site: Site) -> Iterator[Edit]:
 
 
 def arguments(site: Site) -> Iterator[Edit]:
-    """One that is missing from a call, a list or a tuple."""
+    """Add an argument to a call, or a member to a list, a tuple or a set."""
     node, source, why = site.node, site.source, "adds an argument"
-    if isinstance(node, ast.Call) and _is_open(node):
+    if isinstance(node, ast.Call) and _has_plain_arguments(node):
         yield from _options(site, node)
         members, wanted = node.args, k.UNKNOWN
         if getattr(node.func, "id", "") in ("range", "enumerate", "round", "min", "max"):
@@ -224,7 +228,7 @@ def arguments(site: Site) -> Iterator[Edit]:
         members, wanted, why = node.elts, k.items(site.kinds), "adds a member"
     else:
         return
-    if len(members) > _MOST_MEMBERS or (not members and getattr(node, "keywords", None)):
+    if len(members) > _MAX_MEMBERS or (not members and getattr(node, "keywords", None)):
         return
     for term in site.terms.fitting(wanted, min(site.budget - 3.4, 5)):
         text, cost = term.operand(LAMBDA), 3.4 + term.cost
@@ -251,7 +255,7 @@ def _options(site: Site, call: ast.Call) -> Iterator[Edit]:
 
 
 def filters(site: Site) -> Iterator[Edit]:
-    """A comprehension's `if`."""
+    """Drop the `if` of a comprehension."""
     source = site.source
     for clause in getattr(site.node, "generators", ()):
         last = (clause.ifs or [clause.iter])[-1]
@@ -268,7 +272,7 @@ def added_filter(site: Site) -> Iterator[Edit]:
 
 
 def renamings(site: Site) -> Iterator[Edit]:
-    """Two variables that have changed places, however far apart they are in the expression."""
+    """Swap two variables, however far apart they are in the expression."""
     if not isinstance(site.parent, ast.stmt):
         return
     known = {term.text for term in site.terms.scope.variables}
@@ -276,5 +280,5 @@ def renamings(site: Site) -> Iterator[Edit]:
     names.sort(key=site.source.span)
     for first, second in itertools.combinations(names[:12], 2):
         if first.id != second.id:
-            extra = k.misfit(site.region.kinds(first), site.region.kinds(second))
+            extra = k.mismatch_cost(site.region.kinds(first), site.region.kinds(second))
             yield site.exchange(first, second, 4.4 + extra, "swaps two variables")

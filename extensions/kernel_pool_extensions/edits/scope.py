@@ -11,7 +11,7 @@ from . import kinds as k
 from .kinds import Kinds, Types
 from .source import ATOM, Function, Loop, Source, expressions_of
 
-_MOST_VARIABLES, _MOST_FRAGMENTS, _LONGEST_FRAGMENT = 24, 40, 70
+_MAX_VARIABLES, _MAX_FRAGMENTS, _LONGEST_FRAGMENT = 24, 40, 70
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _NO_FRAGMENTS = ast.Name | ast.Slice | ast.Starred | ast.Yield | ast.YieldFrom | ast.NamedExpr
 
@@ -22,14 +22,14 @@ class Term(NamedTuple):
     cost: float
     text: str
     kinds: Kinds
-    strength: int = ATOM
+    precedence: int = ATOM
 
-    def operand(self, needed: int) -> str:
-        return self.text if self.strength >= needed else f"({self.text})"
+    def operand(self, required: int) -> str:
+        return self.text if self.precedence >= required else f"({self.text})"
 
 
 class Region:
-    """An outermost function, or a statement that is in none."""
+    """The names and expressions of an outermost function, or of a top-level statement."""
 
     def __init__(self, source: Source, types: Types, root: ast.stmt) -> None:
         self.source, self.types, self.root = source, types, root
@@ -48,12 +48,12 @@ class Region:
         self._kinds: dict[str, Kinds] = {}
 
     def owner(self, node: ast.AST) -> ast.AST | None:
-        """The function, lambda or comprehension that it is in."""
+        """The innermost function, lambda or comprehension around the node."""
         return next(owners(self.source, node), None)
 
     def kinds_of_name(self, name: str) -> Kinds:
         if name not in self._kinds:
-            self._kinds[name] = k.UNKNOWN  # for a name that is defined by itself
+            self._kinds[name] = k.UNKNOWN  # ends the recursion of `x = x + 1`
             seen = [self.types.names.get((each.lineno, name), ()) for each in self.functions]
             found = k.UNKNOWN.union(*seen, *map(self.types.at, self.uses.get(name, ())))
             self._kinds[name] = found or k.UNKNOWN.union(*self._assigned(name))
@@ -71,7 +71,7 @@ class Region:
     def kinds(self, node: ast.expr) -> Kinds:
         if isinstance(node, ast.Name):
             return self.kinds_of_name(node.id)
-        if found := self.types.at(node) or k.evident(node):
+        if found := self.types.at(node) or k.from_syntax(node):
             return found
         if isinstance(node, ast.Subscript):
             whole = self.kinds(node.value)
@@ -84,7 +84,7 @@ class Region:
 
     @functools.cached_property
     def fragments(self) -> list[tuple[ast.expr, str, frozenset[str]]]:
-        """Each expression that could stand elsewhere, with its text and the variables it needs."""
+        """The expressions that an edit may copy, with their text and the variables they use."""
         variables = {name for bound in self.bindings.values() for name in bound}
         found = []
         for node in self.expressions:
@@ -100,12 +100,12 @@ class Region:
 
 
 @functools.lru_cache(4)
-def _oracles(source: Source) -> set[str]:
-    return oracles(source.tree)
+def _assertion_variables(source: Source) -> set[str]:
+    return assertion_variables(source.tree)
 
 
 class Scope:
-    """What is at hand at the offset `place`, which is in or beside the node."""
+    """What an edit can use at the offset `place`, which is in or beside `node`."""
 
     def __init__(self, region: Region, node: ast.AST, place: int) -> None:
         self.region, self.source, self.types = region, region.source, region.types
@@ -114,34 +114,36 @@ class Scope:
 
     @functools.cached_property
     def variables(self) -> list[Term]:
-        """Cheapest first, as are all lists of terms."""
+        """The variables that may have a value here, cheapest first."""
         found = {term.text: term for term in self._globals()}
         for owner in reversed([*owners(self.source, self.node)]):
             for name, bindings in self.region.bindings.get(owner, {}).items():
-                extra = min(self._distance(owner, binding) for binding in bindings)
+                extra = min(self._binding_cost(owner, binding) for binding in bindings)
                 if extra < 9 and name != "_":
                     found[name] = self._variable(name, extra)
-        return sorted(found.values())[:_MOST_VARIABLES]
+        return sorted(found.values())[:_MAX_VARIABLES]
 
     def _globals(self) -> Iterator[Term]:
         for statement in self.source.tree.body[:200]:
             target = statement.targets[0] if isinstance(statement, ast.Assign) else None
-            is_open = isinstance(target, ast.Name) and target.id not in _oracles(self.source)
+            is_open = isinstance(target, ast.Name) and target.id not in _assertion_variables(
+                self.source
+            )
             if is_open and isinstance(target, ast.Name) and statement is not self.region.root:
                 kinds = self.region.kinds_of_name(target.id)
-                kinds = kinds or k.evident(getattr(statement, "value", target))
+                kinds = kinds or k.from_syntax(getattr(statement, "value", target))
                 yield Term(1.6 if target.id in self.region.uses else 2.2, target.id, kinds)
 
     def _variable(self, name: str, extra: float) -> Term:
         uses = self.region.uses.get(name, ())
         if not uses:
-            extra -= 0.7  # what is made and never read was probably meant to be read
+            extra -= 0.7  # a variable that is never read was probably meant to be
         elif any(abs(use.lineno - self._line) <= 1 for use in uses):
             extra -= 0.15
         return Term(1.3 + extra, name, self.region.kinds_of_name(name))
 
-    def _distance(self, owner: ast.AST, binding: ast.AST) -> float:
-        """What it costs to rely on this binding of a variable: 9 if it cannot have happened."""
+    def _binding_cost(self, owner: ast.AST, binding: ast.AST) -> float:
+        """The cost of relying on this assignment. It is 9 if that cannot have run yet."""
         if not (isinstance(binding, ast.Name) and self.functions and owner is self.functions[0]):
             return 0
         around = [self.node, *self.source.ancestors(self.node)]
@@ -149,11 +151,11 @@ class Scope:
         statement = next(each for each in holders if isinstance(each, ast.stmt))
         made = self.source.span(getattr(statement, "iter", statement))[1]
         loops = [each for each in holders if isinstance(each, Loop)]
-        if min(made, self._body_of(statement)) <= self._place:
+        if min(made, self._body_start(statement)) <= self._place:
             return 0 if all(loop in around for loop in loops) else 1
         return 2 if any(loop in around for loop in loops) else 9
 
-    def _body_of(self, statement: ast.stmt) -> int:
+    def _body_start(self, statement: ast.stmt) -> int:
         body = getattr(statement, "body", None)
         return self.source.span(body[0])[0] if body else len(self.source.code)
 
@@ -165,13 +167,13 @@ class Scope:
             if needs <= known:
                 cost = 1.9 + min(len(text), 40) / 50 + min(abs(node.lineno - self._line), 20) / 50
                 cost += 0.6 * isinstance(node, ast.BinOp | ast.Tuple | ast.BoolOp | ast.List)
-                term = Term(cost, text, self.region.kinds(node), self.source.strength(node))
+                term = Term(cost, text, self.region.kinds(node), self.source.precedence(node))
                 found[text] = min(term, found.get(text, term))
-        return sorted(found.values())[:_MOST_FRAGMENTS]
+        return sorted(found.values())[:_MAX_FRAGMENTS]
 
     @functools.cached_property
     def callables(self) -> list[tuple[Term, list[Kinds]]]:
-        """The program's functions, each with the kinds of its result and of its arguments."""
+        """The program's functions, with the kinds of their results and parameters."""
         inner = [f for f in self.region.functions if self.region.owner(f) in self.functions]
         outer = [each for each in self.source.tree.body if isinstance(each, Function)]
         home = self.source.parents[self.region.root]
@@ -181,8 +183,8 @@ class Scope:
             is_method = function in methods
             if function.name.startswith(("test", "__")):
                 continue
-            needed = function.args.args[is_method : -len(function.args.defaults) or None]
-            takes = [self.types.names.get((function.lineno, a.arg), k.UNKNOWN) for a in needed]
+            required = function.args.args[is_method : -len(function.args.defaults) or None]
+            takes = [self.types.names.get((function.lineno, a.arg), k.UNKNOWN) for a in required]
             returns = (n.value for n in ast.walk(function) if isinstance(n, ast.Return) and n.value)
             gives = k.UNKNOWN.union(*map(self.types.at, returns))
             cost = 0.8 if function in self.functions or function in inner else 1.2
@@ -200,8 +202,11 @@ def is_callee(source: Source, node: ast.AST) -> bool:
     return isinstance(parent, ast.Call) and parent.func is node
 
 
-def oracles(tree: ast.Module) -> set[str]:
-    """Those set at the top level that an assertion reads, and that none of its functions does."""
+def assertion_variables(tree: ast.Module) -> set[str]:
+    """The global variables that assertions read and functions do not.
+
+    The program's own checks depend on them, so no edit may use or change them.
+    """
     tops = [each for each in tree.body if not isinstance(each, Function | ast.ClassDef)]
     stored = {each.id for top in tops for each in _names(top, ast.Store)}
     asserts = (each for each in ast.walk(tree) if isinstance(each, ast.Assert))
@@ -210,27 +215,27 @@ def oracles(tree: ast.Module) -> set[str]:
 
 
 def read_by_functions(tree: ast.Module) -> set[str]:
-    """From outside them, and not in an assertion."""
+    """The names that functions read from an outer scope, other than in assertions."""
     found = set()
     for node in (each for each in ast.walk(tree) if isinstance(each, Function | ast.Lambda)):
         own = {each.id for each in _names(node, ast.Store)}
         own |= {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
-        found |= unasserted(node).keys() - own
+        found |= reads_outside_asserts(node).keys() - own
     return found
 
 
-def unasserted(node: ast.AST) -> Counter[str]:
+def reads_outside_asserts(node: ast.AST) -> Counter[str]:
     """How often each name is read outside assertions."""
     asserts = (each for each in ast.walk(node) if isinstance(each, ast.Assert))
     inside = Counter(each.id for check in asserts for each in _names(check, ast.Load))
     return Counter(each.id for each in _names(node, ast.Load)) - inside
 
 
-def expected(tree: ast.Module) -> dict[str, str]:
-    """Those that are set once, to a literal that only assertions read, each with its value."""
+def expected_values(tree: ast.Module) -> dict[str, str]:
+    """The globals that are set once, to a literal that only assertions read, with its dump."""
     tops = [each for each in tree.body if not isinstance(each, Function | ast.ClassDef)]
     stores = Counter(each.id for top in tops for each in _names(top, ast.Store))
-    read = read_by_functions(tree).union(*map(unasserted, tops))
+    read = read_by_functions(tree).union(*map(reads_outside_asserts, tops))
     found = {}
     for each in tree.body:
         if isinstance(each, ast.Assign) and isinstance(target := each.targets[0], ast.Name):

@@ -1,4 +1,4 @@
-"""An expression that is to be edited, with what the operators need to know of its place."""
+"""An expression that is to be edited, and what is known about its place in the program."""
 
 import ast
 import functools
@@ -20,8 +20,8 @@ class Site:
         self.start, self.end = self.source.span(node)
         self.text = self.source.code[self.start : self.end]
         self.kinds = region.kinds(node)
-        self.term = Term(0, self.text, self.kinds, self.source.strength(node))
-        self._needed = self.source.needed(node)
+        self.term = Term(0, self.text, self.kinds, self.source.precedence(node))
+        self._required = self.source.required_precedence(node)
 
     @property
     def terms(self) -> Terms:
@@ -29,7 +29,7 @@ class Site:
 
     @functools.cached_property
     def is_condition(self) -> bool:
-        """Whether only its truth matters."""
+        """Whether the expression is only tested for truth."""
         parent = self.parent
         if isinstance(parent, ast.comprehension):
             return self.node in parent.ifs
@@ -39,12 +39,12 @@ class Site:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is all that is returned, assigned or looped over."""
+        """Whether the expression is the whole value that is returned, assigned or looped over."""
         return isinstance(self.parent, ast.stmt | ast.Yield | ast.comprehension)
 
     @functools.cached_property
     def wanted(self) -> k.Kinds:
-        """What belongs here. If the expression is wrong, so may its own kind be."""
+        """The kinds that fit here. Its neighbours count, as the expression may be wrong."""
         parent, peers = self.parent, []
         if isinstance(parent, ast.Return):
             owner = self.region.owner(parent)
@@ -58,9 +58,9 @@ class Site:
             return self.kinds | k.keys(self.region.kinds(parent.value))
         return self.kinds.union(*map(self.region.kinds, peers))
 
-    def put(self, text: str, cost: float, why: str, strength: int = ATOM) -> Edit:
-        """The edit that puts this expression in its place."""
-        if strength < self._needed:
+    def put(self, text: str, cost: float, why: str, precedence: int = ATOM) -> Edit:
+        """Make the edit that replaces the expression with `text`, in brackets if need be."""
+        if precedence < self._required:
             text = f"({text})"
         code = self.source.code
         if code[self.start - 1 : self.start].isalnum():  # as in `return[]`
@@ -70,9 +70,9 @@ class Site:
         return Edit(self.start, self.end, text, cost, why)
 
     def exchange(self, first: ast.expr, second: ast.expr, cost: float, why: str) -> Edit:
-        """`first` comes before `second`."""
+        """Make the edit that swaps two expressions. `first` must come before `second`."""
         source = self.source
         (start, gap), (after, end) = source.span(first), source.span(second)
-        early = source.operand(second, source.needed(first))
-        late = source.operand(first, source.needed(second))
+        early = source.operand(second, source.required_precedence(first))
+        late = source.operand(first, source.required_precedence(second))
         return Edit(start, end, early + source.code[gap:after] + late, cost, why)

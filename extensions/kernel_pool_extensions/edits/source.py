@@ -1,14 +1,14 @@
-"""A program's text with its syntax tree, and edits to it that leave the rest of the text alone."""
+"""A Python program with its syntax tree, its operators' precedence, and the `Edit` type."""
 
 import ast
 import builtins
 import functools
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernel_pool import InvalidRequest
+from kernel_pool_analysis.syntax import parse_python
 
 from ..splicing import Splice, Text
 
@@ -21,7 +21,7 @@ SUM, PRODUCT, SIGN, POWER, AWAIT, ATOM = range(11, 17)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While
 
-_STRENGTH = {
+_PRECEDENCE = {
     **dict.fromkeys((ast.Yield, ast.YieldFrom, ast.NamedExpr), TUPLE),
     ast.Lambda: LAMBDA,
     ast.IfExp: CHOICE,
@@ -49,22 +49,24 @@ class Edit(Splice):
     """A change that might repair a program."""
 
     cost: float
-    """How unlikely the slip is that this undoes, as minus a logarithm: 2 is common, 10 is rare."""
+    """Minus the logarithm of how often this is the repair: 2 is common, and 10 is rare."""
     why: str
-    """A few words on what it does."""
+    """A few words that tell the user what the edit does."""
 
 
 def parse(code: str) -> ast.Module:
-    """Raises InvalidRequest. It never warns."""
+    """Parse Python without printing warnings. Raises InvalidRequest."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(code.removeprefix("\ufeff"))
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise InvalidRequest(f"the code cannot be parsed: {error}; mend that first") from None
+        return parse_python(code.removeprefix("\ufeff"))
+    except SyntaxError as error:
+        where = f" at line {error.lineno}" if error.lineno else ""
+        raise InvalidRequest(
+            f"the code cannot be parsed{where} ({error.msg}); correct it first"
+        ) from None
 
 
 class Source(Text):
-    """Parse once, and ask for edits many times. Positions count the characters of `code`."""
+    """A program that is parsed once, so that many edits can be made for it."""
 
     def __init__(self, code: str) -> None:
         if len(code) > MAX_SOURCE:
@@ -73,16 +75,16 @@ class Source(Text):
         self.tree = parse(code)
         self.parents: dict[ast.AST, ast.AST] = {}
         self.statements: list[ast.stmt] = []
-        self._adopt(self.tree, 0)
+        self._link_children(self.tree, 0)
 
-    def _adopt(self, node: ast.AST, depth: int) -> None:
+    def _link_children(self, node: ast.AST, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise InvalidRequest(f"the code is nested over {MAX_DEPTH} deep; split it up")
         for child in ast.iter_child_nodes(node):
             self.parents[child] = node
             if isinstance(child, ast.stmt):
                 self.statements.append(child)
-            self._adopt(child, depth + 1)
+            self._link_children(child, depth + 1)
 
     @functools.cached_property
     def defined(self) -> frozenset[str]:
@@ -102,7 +104,7 @@ class Source(Text):
             yield (node := self.parents[node])
 
     def functions_around(self, node: ast.AST) -> list[Function]:
-        """Innermost first."""
+        """The functions that contain the node, innermost first."""
         return [each for each in self.ancestors(node) if isinstance(each, Function)]
 
     def loop_around(self, node: ast.AST) -> Loop | None:
@@ -113,33 +115,33 @@ class Source(Text):
         matches = _OPERATOR.finditer(self.code, self.span(left)[1], self.span(right)[0])
         return next(match.span(1) for match in matches if match[1])
 
-    def strength(self, node: ast.expr) -> int:
-        """How tightly its text holds together."""
+    def precedence(self, node: ast.expr) -> int:
+        """The precedence of the expression's outermost operator. Higher binds more tightly."""
         if isinstance(node, ast.Tuple):
             is_closed = not node.elts or self.span(node)[1] > self.span(node.elts[-1])[1]
             return ATOM if is_closed and self.text(node).startswith("(") else TUPLE
-        return _STRENGTH.get(type(getattr(node, "op", node)), ATOM)
+        return _PRECEDENCE.get(type(getattr(node, "op", node)), ATOM)
 
-    def operand(self, node: ast.expr, needed: int) -> str:
-        """Its text, in brackets if it would not hold together as tightly as is needed."""
+    def operand(self, node: ast.expr, required: int) -> str:
+        """The expression's text, in brackets if its precedence is below `required`."""
         text = self.text(node)
-        return text if self.strength(node) >= needed else f"({text})"
+        return text if self.precedence(node) >= required else f"({text})"
 
     def is_bracketed(self, node: ast.expr) -> bool:
         start, end = self.span(node)
         opens = self.code[max(start - 200, 0) : start].rstrip().endswith("(")
         return opens and self.code[end : end + 200].lstrip().startswith(")")
 
-    def needed(self, node: ast.expr) -> int:
-        """How tightly an expression must hold together to stand in its place."""
+    def required_precedence(self, node: ast.expr) -> int:
+        """The lowest precedence that can replace the node without brackets."""
         parent = self.parents[node]
         if self.is_bracketed(node) or isinstance(parent, ast.Return | ast.Assign):
             return LAMBDA if isinstance(parent, ast.Call) else TUPLE
         if isinstance(parent, ast.BinOp):
             is_late = (node is parent.right) != isinstance(parent.op, ast.Pow)
-            return self.strength(parent) + is_late
+            return self.precedence(parent) + is_late
         if isinstance(parent, ast.BoolOp | ast.UnaryOp):
-            return self.strength(parent)
+            return self.precedence(parent)
         if isinstance(parent, ast.Compare | ast.Starred):
             return COMPARE + 1
         if isinstance(parent, ast.Attribute | ast.Subscript | ast.Await) and node is parent.value:
@@ -152,7 +154,10 @@ def is_docstring(node: ast.stmt) -> bool:
 
 
 def expressions_of(statement: ast.stmt) -> Iterator[ast.expr]:
-    """Its own, outermost first: none of a nested statement, an annotation or an f-string."""
+    """Yield a statement's expressions, outermost first.
+
+    Those of nested statements, annotations, f-strings, `assert` and `raise` are left out.
+    """
     if isinstance(statement, Function):
         roots = [*statement.args.defaults, *filter(None, statement.args.kw_defaults)]
     elif isinstance(statement, ast.AnnAssign):

@@ -11,7 +11,7 @@ from . import kinds as k
 from .extending import places
 from .scope import Region, Term
 from .source import ATOM, LAMBDA, Edit, Function, Loop, Source, is_docstring
-from .terms import Terms, is_varying, within
+from .terms import Terms, is_not_constant, within
 from .tokens import other_signs
 
 TermsAt = Callable[[ast.AST, int], Terms]
@@ -37,21 +37,21 @@ def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
 
 
 def has_own_lines(source: Source, statement: ast.stmt) -> bool:
-    """False for an `elif`, and for one that shares a line."""
+    """Whether the statement has its lines to itself, and is not an `elif`."""
     start, end = source.span(statement)
     rest = source.code[end : source.line_span(1, statement.end_lineno or 1)[1]].strip()
     is_elif = isinstance(statement, ast.If) and source.code.startswith("elif", start)
     return not (source.before(statement).strip() or rest[:1] == ";" or is_elif)
 
 
-def is_kept(statement: ast.stmt) -> bool:
-    """What reports an error is never taken away or moved."""
+def is_protected(statement: ast.stmt) -> bool:
+    """Whether no edit may delete or move the statement, as for one that reports an error."""
     guards = (isinstance(node, ast.Raise | ast.Assert) for node in ast.walk(statement))
     return isinstance(statement, _FIXED) or is_docstring(statement) or any(guards)
 
 
 def slots(source: Source, statement: ast.stmt) -> Iterator[Slot]:
-    """Before it, and after it if it ends its block."""
+    """Yield the slot before the statement, and the one after it if it ends its block."""
     if not has_own_lines(source, statement) or is_docstring(statement):
         return
     indent, block = source.before(statement), block_of(source, statement)
@@ -64,7 +64,7 @@ def slots(source: Source, statement: ast.stmt) -> Iterator[Slot]:
 
 
 def forms(region: Region, statement: ast.stmt) -> Iterator[Edit]:
-    """The right expression in the wrong kind of statement."""
+    """Keep the expression but change the kind of statement, as from `=` to `+=`."""
     source = region.source
     start, end = source.span(statement)
     if isinstance(statement, ast.AugAssign):
@@ -75,7 +75,7 @@ def forms(region: Region, statement: ast.stmt) -> Iterator[Edit]:
         span = source.operator_between(statement.targets[0], statement.value)
         for sign, cost in {"+=": 3.2, "-=": 4.2, "*=": 4.2, "|=": 5.2, "//=": 5.6}.items():
             yield Edit(*span, sign, cost, "updates in place of assigning")
-    elif isinstance(statement, ast.Expr) and not is_kept(statement) and region.functions:
+    elif isinstance(statement, ast.Expr) and not is_protected(statement) and region.functions:
         yield Edit(start, start, "return ", 3.4, "returns a result that was dropped")
         yield Edit(start, start, "yield from ", 4.4, "yields results that were dropped")
         if isinstance(statement.value, ast.Compare):
@@ -89,7 +89,7 @@ def forms(region: Region, statement: ast.stmt) -> Iterator[Edit]:
 
 
 def results(region: Region, statement: ast.stmt, terms: TermsAt, budget: float) -> Iterator[Edit]:
-    """A call whose result, or whose argument, was meant to be assigned."""
+    """Assign the result of a call that is dropped, or assign its argument in its place."""
     source = region.source
     start, end = source.span(statement)
     if not (isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)):
@@ -104,7 +104,7 @@ def results(region: Region, statement: ast.stmt, terms: TermsAt, budget: float) 
 
 
 def deletions(source: Source, statement: ast.stmt) -> Iterator[Edit]:
-    if is_kept(statement) or isinstance(statement, ast.Pass):
+    if is_protected(statement) or isinstance(statement, ast.Pass):
         return
     first, last = statement.lineno, statement.end_lineno or 0
     cost, why = 5.4 + min(last - first, 6) / 2, "deletes a statement"
@@ -136,7 +136,7 @@ def moves(region: Region, statement: ast.stmt) -> Iterator[Edit]:
             continue
         for slot in slots(source, other) if region.owner(other) is owner else ():
             if isinstance(statement, _JUMPS) and not slot.is_last:
-                continue  # what follows would be dead
+                continue  # the code after it would be unreachable
             if edit := _move(source, statement, slot, other in block):
                 yield edit
         if other in block and other.lineno > last and _is_movable(source, other):
@@ -164,10 +164,10 @@ def _move(source: Source, statement: ast.stmt, slot: Slot, is_sibling: bool) -> 
 
 
 def _is_movable(source: Source, statement: ast.stmt) -> bool:
-    """Not if its lines cannot be indented without changing a string."""
+    """Whether a statement can move. Indenting a multi-line string would change its value."""
     texts = (n for n in ast.walk(statement) if isinstance(n, ast.Constant | ast.JoinedStr))
     is_rigid = any(node.lineno != node.end_lineno for node in texts)
-    return has_own_lines(source, statement) and not is_kept(statement) and not is_rigid
+    return has_own_lines(source, statement) and not is_protected(statement) and not is_rigid
 
 
 def _indented(source: Source, first: int, last: int, old: str, new: str) -> str:
@@ -184,7 +184,7 @@ def insertions(
     for slot in slots(source, statement):
         place = source.line_span(1, slot.above)[1]
         found = terms(statement, place)
-        built, lead = Statements(found, budget - _INSERTION), source.newline + slot.indent
+        built, lead = StatementBuilder(found, budget - _INSERTION), source.newline + slot.indent
         is_in_loop = source.loop_around(statement) is not None
         choices = list(built.effects())
         if slot.is_last:
@@ -193,7 +193,7 @@ def insertions(
         base = _INSERTION - 0.2 * (slot.is_last and isinstance(source.parents[statement], Loop))
         for cost, text in choices:
             yield Edit(place, place, lead + text, base + cost, why)
-        inner = lead + _step(source, statement)
+        inner = lead + _indent_unit(source, statement)
         for cost, text in built.jumps(min(budget - 5.2, 3.2), is_in_loop) if budget > 6 else ():
             for check in found.conditions(budget - 3.6 - cost) if not slot.is_last else ():
                 guard = f"{lead}if {check.text}:{inner}{text}"
@@ -201,15 +201,15 @@ def insertions(
 
 
 def branches(region: Region, statement: ast.stmt, terms: TermsAt, budget: float) -> Iterator[Edit]:
-    """A missing `else`, or a missing condition around a statement."""
+    """Add an `else`, or put a statement under a condition."""
     source = region.source
     start, end = source.line_span(statement.lineno, statement.end_lineno or 0)
-    indent, step = source.before(statement), _step(source, statement)
+    indent, step = source.before(statement), _indent_unit(source, statement)
     if budget < 5.5 or indent.strip():
         return
     lead = source.newline + indent
     if isinstance(statement, ast.If) and not statement.orelse:
-        built = Statements(terms(statement, start), budget - 4.2)
+        built = StatementBuilder(terms(statement, start), budget - 4.2)
         is_in_loop = source.loop_around(statement) is not None
         for cost, text in [*built.effects(), *built.jumps(budget - 4.2, is_in_loop)]:
             yield Edit(end, end, f"{lead}else:{lead}{step}{text}", 4.2 + cost, "adds an else")
@@ -223,13 +223,13 @@ def branches(region: Region, statement: ast.stmt, terms: TermsAt, budget: float)
 def substitutions(
     region: Region, statement: ast.stmt, terms: TermsAt, budget: float
 ) -> Iterator[Edit]:
-    """Another statement altogether."""
+    """Replace a simple statement with a new one."""
     source = region.source
-    if hasattr(statement, "body") or isinstance(statement, ast.Match) or is_kept(statement):
+    if hasattr(statement, "body") or isinstance(statement, ast.Match) or is_protected(statement):
         return
     start, end = source.span(statement)
     base = 2.4 if isinstance(statement, ast.Pass) or source.text(statement) == "return" else 3.8
-    built = Statements(terms(statement, start), budget - base)
+    built = StatementBuilder(terms(statement, start), budget - base)
     choices = list(built.effects())
     if statement is block_of(source, statement)[-1]:
         choices += built.jumps(budget - base, source.loop_around(statement) is not None)
@@ -238,7 +238,7 @@ def substitutions(
 
 
 def declarations(region: Region, statement: ast.stmt) -> Iterator[Edit]:
-    """A missing `nonlocal` or `global`, for a variable that the statement assigns."""
+    """Add `nonlocal` or `global` for a variable that the statement assigns."""
     source = region.source
     functions = source.functions_around(statement)
     target = getattr(statement, "target", None) or getattr(statement, "targets", [None])[0]
@@ -253,15 +253,15 @@ def declarations(region: Region, statement: ast.stmt) -> Iterator[Edit]:
             yield Edit(place, place, source.newline + slot.indent + text, 3.0, f"adds {text}")
 
 
-def _step(source: Source, statement: ast.stmt) -> str:
-    """One level of indentation, as the program has it."""
+def _indent_unit(source: Source, statement: ast.stmt) -> str:
+    """One level of indentation in the function around the statement."""
     function = source.functions_around(statement)[0]
     inner = source.before(function.body[-1]).removeprefix(source.before(function))
     return inner if inner.isspace() else "    "
 
 
-Built = tuple[float, str]
-"""What it adds to an edit's cost, and a statement on one line."""
+CostedStatement = tuple[float, str]
+"""The extra cost of a new statement, and its one line of text."""
 
 _SIMPLE = ast.Assign | ast.AugAssign | ast.Expr | ast.Delete
 _CHANGES = {
@@ -275,13 +275,13 @@ _CHANGES = {
 }
 
 
-class Statements:
+class StatementBuilder:
     def __init__(self, terms: Terms, budget: float) -> None:
         self._terms, self._scope, self._budget = terms, terms.scope, budget
         self._region, self._source = terms.scope.region, terms.scope.source
 
-    def effects(self) -> Iterator[Built]:
-        """Those after which the next statement runs."""
+    def effects(self) -> Iterator[CostedStatement]:
+        """Yield statements that do not jump: assignments, calls and yields."""
         if self._budget >= 1:
             yield from self._assignments()
             yield from self._changes()
@@ -291,17 +291,17 @@ class Statements:
             yield from self._exchanges()
             yield from self._yields()
 
-    def jumps(self, budget: float, is_in_loop: bool) -> Iterator[Built]:
+    def jumps(self, budget: float, is_in_loop: bool) -> Iterator[CostedStatement]:
         if is_in_loop:
             yield from ((1.2, "break"), (1.6, "continue"))
-        if self._own(ast.Yield | ast.YieldFrom) or not self._returned:
+        if self._own_nodes(ast.Yield | ast.YieldFrom) or not self._returned:
             yield 1.6, "return"
-        if not self._own(ast.Yield | ast.YieldFrom):
+        if not self._own_nodes(ast.Yield | ast.YieldFrom):
             for term in self._terms.fitting(self._returned, budget - 0.6):
                 yield 0.6 + term.cost, f"return {term.text}"
 
-    def _own(self, kind: type | object) -> list[ast.AST]:
-        """The function's nodes of this kind."""
+    def _own_nodes(self, kind: type | object) -> list[ast.AST]:
+        """The returns or yields of the enclosing function, not of those nested in it."""
         return [node for node in self._nodes if isinstance(node, kind)]  # pyright: ignore
 
     @functools.cached_property
@@ -310,45 +310,45 @@ class Statements:
         wanted = (n for n in nodes if isinstance(n, ast.Return | ast.Yield | ast.YieldFrom))
         return [n for n in wanted if self._region.owner(n) in self._scope.functions[:1]]
 
-    def _given_by(self, kind: type) -> k.Kinds:
-        values = (getattr(node, "value", None) for node in self._own(kind))
+    def _kinds_given_by(self, kind: type) -> k.Kinds:
+        values = (getattr(node, "value", None) for node in self._own_nodes(kind))
         return k.UNKNOWN.union(*(self._region.kinds(value) for value in values if value))
 
     @functools.cached_property
     def _returned(self) -> k.Kinds:
-        return self._given_by(ast.Return)
+        return self._kinds_given_by(ast.Return)
 
-    def _yields(self) -> Iterator[Built]:
-        if self._own(ast.Yield | ast.YieldFrom):
-            for term in self._terms.fitting(self._given_by(ast.Yield), self._budget - 0.8):
+    def _yields(self) -> Iterator[CostedStatement]:
+        if self._own_nodes(ast.Yield | ast.YieldFrom):
+            for term in self._terms.fitting(self._kinds_given_by(ast.Yield), self._budget - 0.8):
                 yield 0.8 + term.cost, f"yield {term.text}"
             for term in within(self._terms.calls, self._budget - 0.3):
                 yield 0.3 + term.cost, f"yield from {term.text}"
 
-    def _assignments(self) -> Iterator[Built]:
+    def _assignments(self) -> Iterator[CostedStatement]:
         for place in [*self._unbound(), *places(self._terms.simple)][:60]:
-            base = 0.5 + place.cost - self._neglect(place.text)
+            base = 0.5 + place.cost - self._unchanged_bonus(place.text)
             for term in self._terms.fitting(place.kinds, self._budget - base):
                 if term.text != place.text and not term.text.startswith(f"{place.text} "):
                     yield base + term.cost, f"{place.text} = {term.text}"
                 yield from self._updates(place, term, base)
 
-    def _updates(self, place: Term, term: Term, base: float) -> Iterator[Built]:
-        if term.text in ("0", "-1", "[]", '""') or k.misfit(place.kinds, term.kinds) > 0.5:
+    def _updates(self, place: Term, term: Term, base: float) -> Iterator[CostedStatement]:
+        if term.text in ("0", "-1", "[]", '""') or k.mismatch_cost(place.kinds, term.kinds) > 0.5:
             return
         cost = base + term.cost - 0.6 * (term.text == "1")
-        signs = {"+": 0.3} if k.surely(place.kinds, k.TEXT) else {}
-        if k.maybe(place.kinds, k.NUMBERS) and k.maybe(term.kinds, k.NUMBERS):
+        signs = {"+": 0.3} if k.seen_as(place.kinds, k.TEXT) else {}
+        if k.may_be(place.kinds, k.NUMBERS) and k.may_be(term.kinds, k.NUMBERS):
             signs = {"+": 0.2, "-": 0.5}
             if term.text != "1":
                 signs |= {"*": 1.5, "//": 1.6, "%": 2.0, "/": 2.6}
-            for name in ("max", "min") * (is_varying(term) and term.text != place.text):
+            for name in ("max", "min") * (is_not_constant(term) and term.text != place.text):
                 yield cost + 1.1, f"{place.text} = {name}({place.text}, {term.operand(LAMBDA)})"
         for sign, extra in signs.items():
             yield cost + extra, f"{place.text} {sign}= {term.text}"
 
     def _unbound(self) -> Iterator[Term]:
-        """Variables that are read further on, and have no value yet."""
+        """Yield the variables that the function uses, but that have no value here yet."""
         known = {term.text for term in self._scope.variables}
         bound = self._region.bindings.get(next(iter(self._scope.functions), None), {})
         for name in self._region.uses:
@@ -358,8 +358,8 @@ class Statements:
         for name in sorted(bound.keys() - known - self._region.uses.keys()):
             yield Term(2.2, name, self._region.kinds_of_name(name))
 
-    def _neglect(self, name: str) -> float:
-        """A variable that starts as a constant and is never changed was probably meant to be."""
+    def _unchanged_bonus(self, name: str) -> float:
+        """The discount for changing a variable that starts as a constant and never changes."""
         bindings = [n for bound in self._region.bindings.values() for n in bound.get(name, ())]
         value = getattr(self._source.parents[bindings[0]], "value", 0) if bindings else None
         if len(bindings) != 1 or not isinstance(value, ast.expr):
@@ -371,10 +371,10 @@ class Statements:
         changed = rf"\b{re.escape(name)}(\.(append|add|extend|update|insert)|\[.*\] *[-+]?= )"
         return 0 if re.search(changed, self._source.text(self._region.root)) else 0.8
 
-    def _changes(self) -> Iterator[Built]:
-        """Calls of methods."""
-        for whole in filter(is_varying, within(self._terms.simple, min(self._budget, 3.2))):
-            base, prefix = whole.cost - self._neglect(whole.text), whole.operand(ATOM)
+    def _changes(self) -> Iterator[CostedStatement]:
+        """Yield statements that change an object in place, such as `items.append(x)`."""
+        for whole in filter(is_not_constant, within(self._terms.simple, min(self._budget, 3.2))):
+            base, prefix = whole.cost - self._unchanged_bonus(whole.text), whole.operand(ATOM)
             if prefix[0] in "[(" or prefix.endswith(")"):
                 continue
             for form, cost in self._forms(whole).items():
@@ -382,11 +382,11 @@ class Statements:
                 yield from self._filled(form, base + cost, whole)
 
     def _forms(self, whole: Term) -> dict[str, float]:
-        heads = k.heads(whole.kinds)
-        forms = {f: c for head in sorted(heads) for f, c in _CHANGES.get(head, {}).items()}
-        if "dict" in heads:
+        outer_kinds = k.outer_kinds(whole.kinds)
+        forms = {f: c for head in sorted(outer_kinds) for f, c in _CHANGES.get(head, {}).items()}
+        if "dict" in outer_kinds:
             forms["del {it}[{}]"] = 1.9
-        for name in ("heapq.heappush", "heappush") * ("list" in heads):
+        for name in ("heapq.heappush", "heappush") * ("list" in outer_kinds):
             if name.partition(".")[0] in self._source.defined:
                 forms |= {name + "({it}, {})": 1.0, name.replace("push", "ify") + "({it})": 1.5}
         for name, kinds in self._scope.types.members_of(whole.kinds).items():
@@ -394,7 +394,7 @@ class Statements:
             forms |= {name + "({any})": 1.2} if "method/1" in kinds else {}
         return forms
 
-    def _filled(self, form: str, cost: float, whole: Term) -> Iterator[Built]:
+    def _filled(self, form: str, cost: float, whole: Term) -> Iterator[CostedStatement]:
         holes = {"{}": k.elements(whole.kinds), "{all}": whole.kinds, "{any}": k.UNKNOWN}
         hole = next((each for each in holes if each in form), None)
         if hole is None:
@@ -405,8 +405,8 @@ class Statements:
             if term.text != whole.text:
                 yield cost + term.cost, head + term.operand(LAMBDA) + tail
 
-    def _copies(self) -> Iterator[Built]:
-        """A statement from elsewhere in the function, as it is or with a variable changed."""
+    def _copies(self) -> Iterator[CostedStatement]:
+        """Yield the function's other statements, as they are or with a small change."""
         variables = {term.text: term for term in self._scope.variables}
         for statement in self._region.statements[:80]:
             text = self._source.text(statement)
@@ -417,17 +417,20 @@ class Statements:
                 yield 3.0, text.replace(old, new)
             names = sorted(set(re.findall(r"\w+", text)) & variables.keys())
             for old, new in itertools.product(names if self._budget >= 3.4 else (), variables):
-                if old != new and k.misfit(variables[old].kinds, variables[new].kinds) <= 0.5:
+                if (
+                    old != new
+                    and k.mismatch_cost(variables[old].kinds, variables[new].kinds) <= 0.5
+                ):
                     yield 2.5 + variables[new].cost, re.sub(rf"\b{old}\b", new, text)
             for one, other in itertools.combinations(names, 2):
                 pair = {one: other, other: one}
                 yield 3.4, "".join(pair.get(word, word) for word in re.split(r"(\w+)", text))
 
-    def _exchanges(self) -> Iterator[Built]:
+    def _exchanges(self) -> Iterator[CostedStatement]:
         found = list(places(self._terms.simple))[:30]
         for first, second in itertools.combinations(found, 2):
             is_alike = first.text.partition("[")[0] == second.text.partition("[")[0]
             is_plain = first.text.isidentifier() and second.text.isidentifier()
-            if (is_alike or is_plain) and not k.misfit(first.kinds, second.kinds):
+            if (is_alike or is_plain) and not k.mismatch_cost(first.kinds, second.kinds):
                 cost = first.cost + second.cost + (1.6 if is_plain else -0.6)
                 yield cost, f"{first.text}, {second.text} = {second.text}, {first.text}"

@@ -54,7 +54,7 @@ def operators(site: Site) -> Iterator[Edit]:
 
 
 def other_signs(source: Source, left: ast.expr, right: ast.expr, tail: str = "") -> Iterator[Edit]:
-    """`tail` is the `=` of an augmented assignment."""
+    """Replace the operator between two operands. `tail` is the `=` of `+=` and the like."""
     start, end = source.operator_between(left, right)
     old = " ".join(source.code[start:end].split()).removesuffix(tail)
     costs = {new: 3.7 for new in _ORDERS if old in _ORDERS}
@@ -129,10 +129,10 @@ def attributes(site: Site) -> Iterator[Edit]:
     if not members:
         others = (n for n in site.region.expressions if isinstance(n, ast.Attribute))
         costs = {n.attr: 4.2 for n in others if is_callee(site.source, n) == is_called}
-    costs |= _relatives(f"{_METHODS}; {_FUNCTIONS}", node.attr)
+    costs |= _similar_names(f"{_METHODS}; {_FUNCTIONS}", node.attr)
     for name, kinds in members.items():
-        if k.surely(kinds, frozenset({"method"})) == is_called:
-            costs[name] = 3.1 + (0 if is_called else k.misfit(site.wanted, kinds) / 2)
+        if k.seen_as(kinds, frozenset({"method"})) == is_called:
+            costs[name] = 3.1 + (0 if is_called else k.mismatch_cost(site.wanted, kinds) / 2)
     if site.text.endswith(node.attr):
         for name in sorted(costs.keys() - {node.attr}):
             why = f"uses .{name} in place of .{node.attr}"
@@ -143,11 +143,11 @@ def functions(site: Site) -> Iterator[Edit]:
     node = site.node
     if not isinstance(node, ast.Name):
         return
-    costs = _relatives(_FUNCTIONS, node.id) if node.id not in _variables(site) else {}
+    costs = _similar_names(_FUNCTIONS, node.id) if node.id not in _variables(site) else {}
     if is_callee(site.source, node):
         scope = site.terms.scope
         costs |= {term.text: 2.8 + term.cost for term, _ in scope.callables}
-        given = (t for t in scope.variables if k.surely(t.kinds, frozenset({"function"})))
+        given = (t for t in scope.variables if k.seen_as(t.kinds, frozenset({"function"})))
         costs |= {term.text: 2.5 + term.cost for term in given}
     for name in sorted(costs.keys() - {node.id}):
         yield site.put(name, costs[name], f"uses {name} in place of {node.id}")
@@ -157,8 +157,8 @@ def _variables(site: Site) -> set[str]:
     return {name for bound in site.region.bindings.values() for name in bound}
 
 
-def _relatives(table: str, name: str) -> dict[str, float]:
-    """The smaller a family of names, the more easily they are confused."""
+def _similar_names(table: str, name: str) -> dict[str, float]:
+    """The names that `name` is often confused with. Those of a small family cost less."""
     families = [names for family in table.split(";") if name in (names := family.split())]
     families.sort(key=len, reverse=True)
     return {other: 2.2 + len(family) * 0.3 for family in families for other in family}
@@ -181,7 +181,7 @@ def keywords(source: Source, statement: ast.stmt) -> Iterator[Edit]:
         "pass": {"continue": 3.5, "break": 3.5} if is_in_loop else {},
     }.get(old, {})
     if old == "if":
-        others["elif"] = 4.0  # it is only valid after another `if`, and the parser tells
+        others["elif"] = 4.0  # valid only after another `if`; compiling shows that
     for new, cost in others.items() if word else ():
         end = start + len(word[0] if word else "")
         yield Edit(start, end, new, cost, f"uses {new} in place of {old}")

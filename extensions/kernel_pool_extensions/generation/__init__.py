@@ -1,4 +1,4 @@
-"""Code from words, specs and other code. Whatever proposes it, the verifier decides."""
+"""Generates, changes, explains and translates code. The verifier judges every candidate."""
 
 from .api import explain, fix, from_parts, from_spec, generate, modify, translate
 from .catalogue import Template, list_templates

@@ -34,7 +34,7 @@ def generate(
     policy: Policy | None = None,
     pool: Pool | None = None,
 ) -> Generated:
-    """Code for a request in words. Only `examples` and `tests` can verify it.
+    """Generate code for a request in words. Only `examples` and `tests` can verify it.
 
     A model reads `context` and `requirements`. A context that is code also runs before each
     candidate. A prompt that is the name of a template renders it, with `parameters`.
@@ -77,7 +77,7 @@ def from_spec(
     policy: Policy | None = None,
     pool: Pool | None = None,
 ) -> Generated:
-    """The function `name`, whose parameters are `inputs`: names, or names with their types."""
+    """Generate the function `name`. `inputs` are its parameters, with or without their types."""
     spec = {"inputs": inputs, "outputs": outputs, "behavior": behavior}
     spec |= {"examples": examples, "tests": tests}
     request = specs.request_of(name, spec, dialect_of(language))
@@ -96,7 +96,7 @@ def from_parts(
     policy: Policy | None = None,
     pool: Pool | None = None,
 ) -> Generated:
-    """A function for each named spec, built after the parts that it `needs`, on one budget."""
+    """Generate a function for each spec, after those that it `needs`. All share one budget."""
     language = dialect_of(language)
     graph, sources = specs.graph_of(parts, language), _sources(mode, model, templates, memory)
     return with_verifier(lambda v: specs.build(v, graph, language, sources), policy, pool)
@@ -114,7 +114,7 @@ def modify(
     policy: Policy | None = None,
     pool: Pool | None = None,
 ) -> Generated:
-    """The code, changed by a model. `examples` and `tests` say what it is to do afterwards."""
+    """Have a model change the code. `examples` and `tests` say what it must do afterwards."""
     code, request = arguments.text(code, "the code"), arguments.text(request, "the request")
     language = dialect_of(language)
     claim = arguments.claim_of(language, function, examples, tests)
@@ -137,9 +137,9 @@ def fix(
     policy: Policy | None = None,
     pool: Pool | None = None,
 ) -> Generated:
-    """The code without these findings of `analyze`, or those of these rules.
+    """Fix findings of `analyze`, which are given as such or by the names of their rules.
 
-    By default they are all its errors and warnings, and whatever else a tool can fix.
+    By default they are all the code's errors and warnings, and whatever else a tool can fix.
     """
     code, language = arguments.text(code, "the code"), dialect_of(language)
     wanted = changing.findings_of(findings)
@@ -153,7 +153,7 @@ def fix(
 def explain(
     code: str, language: str = "python", *, mode: Mode = "hybrid", model: Model | None = None
 ) -> Explanation:
-    """What the code's structure shows, and a model's prose if there is one. Nothing is run."""
+    """Explain code from its structure, and in a model's prose if there is one. Nothing is run."""
     code, language = arguments.text(code, "the code"), dialect_of(language)
     chosen = arguments.model_for(mode, model)
     return with_verifier(lambda _: explaining.explain(code, language, chosen))
@@ -170,7 +170,7 @@ def translate(
     policy: Policy | None = None,
     pool: Pool | None = None,
 ) -> Generated:
-    """The code in the language `to`, with its comments, by a model.
+    """Have a model translate the code, with its comments, into the language `to`.
 
     Each of `inputs` is the arguments for one call of `function`, which both sides must agree on.
     """

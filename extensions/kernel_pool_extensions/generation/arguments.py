@@ -16,18 +16,18 @@ MODES = ("template", "model", "hybrid")
 
 
 def text(value: Any, what: str) -> str:
-    """Without a BOM, and with plain line ends."""
+    """Check a text argument. Return it with `\\n` line ends and no byte-order mark."""
     if not isinstance(value, str):
         raise InvalidRequest(f"{what} must be text, not {type(value).__name__}")
     if len(value) > MAX_TEXT:
         raise InvalidRequest(f"{what} is over {MAX_TEXT:,} characters; give a part of it")
     if not (value := normalize(value)).strip():
-        raise InvalidRequest(f"{what} is empty; give some")
+        raise InvalidRequest(f"{what} is empty; give some text")
     return value
 
 
 def texts(value: Any, what: str) -> list[str]:
-    """One, several or none."""
+    """Check an argument that is one text, several or None, and return a list."""
     many = isinstance(value, Iterable) and not isinstance(value, str | bytes | dict)
     return [text(each, what) for each in (value if many else [] if value is None else [value])]
 
@@ -58,8 +58,8 @@ def model_for(mode: Any, model: Model | None) -> Model | None:
     return required(model, "the mode model") if is_needed else Model.configured()
 
 
-def without_model(mode: str) -> str:
-    """How to end a sentence that says what could not be done without a model."""
+def how_to_get_a_model(mode: str) -> str:
+    """The remedy to give in a message about something that needs a model."""
     if mode == "template":
         return "the mode hybrid would ask a model"
     return "set KPOOL_MODEL and KPOOL_MODEL_URL to ask a model"

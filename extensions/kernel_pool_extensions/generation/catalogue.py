@@ -27,20 +27,20 @@ _OURS = Path(__file__).with_name("templates")
 
 
 class Template(BaseModel):
-    """A TOML file. `code`, `examples`, `tests` and `setup` are Jinja."""
+    """A code template, from a TOML file. `code`, `examples`, `tests` and `setup` are Jinja."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     name: str
-    """Its file's, without the ending."""
+    """The name of the template's file, without `.toml`."""
     language: str
     description: str
     keywords: list[str] = []
-    """A prompt must have one word of each. With none, it must have all of the description's."""
+    """Groups of words. A prompt needs one of each group, or else all of the description."""
     related: str = ""
     """Other words that a prompt may have without asking for more than the template does."""
     parameters: dict[str, Any] = {}
-    """With their defaults. `name` is that of the function which the examples call."""
+    """The parameters and their defaults. `name` names the function that the examples call."""
     code: str = Field(repr=False)
     examples: str | None = Field(default=None, repr=False)
     """JSON: a list of [arguments, result]."""
@@ -48,7 +48,7 @@ class Template(BaseModel):
     setup: str | None = Field(default=None, repr=False)
 
     def _render(self, given: Mapping[str, Any]) -> tuple[str, Claim]:
-        """The code, and what the template claims for it."""
+        """Return the rendered code, and the template's examples and tests for it."""
         values = {**self.parameters, **given}
         for name, value in given.items():
             self._check(name, value)
@@ -78,7 +78,7 @@ class Template(BaseModel):
 
 
 def list_templates(folder: Folder = None) -> list[Template]:
-    """Those of `folder`, then the user's, then ours. The first of each name is the one."""
+    """List the templates in `folder`, the user's and the built-in. The first of a name wins."""
     if folder is not None and not (isinstance(folder, str | os.PathLike) and Path(folder).is_dir()):
         raise InvalidRequest(f"{folder} is not a folder; name one that holds templates")
     folders = [*([Path(folder)] if folder else []), user_file().with_name("templates")]
@@ -116,7 +116,7 @@ def _read(path: Path) -> Template:
 
 
 class _Code:
-    """What goes into the output as it is. Not being text, it cannot be joined to a parameter."""
+    """Text that is rendered unquoted. It is no `str`, so a parameter cannot be joined to it."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -162,7 +162,7 @@ _FILLER = """a an the of for to in into on from with by and that which it its is
     python deno javascript typescript js ts bash shell sh sql duckdb""".split()
 
 
-def unexplained(prompt: str, *descriptions: str) -> list[str]:
+def unmatched_words(prompt: str, *descriptions: str) -> list[str]:
     """The words of the prompt that ask for something which the descriptions do not mention."""
     known = _stems(" ".join([*descriptions, *_FILLER]))
     return [word for word in dict.fromkeys(_words(prompt)) if _stem(word) not in known]
@@ -171,15 +171,17 @@ def unexplained(prompt: str, *descriptions: str) -> list[str]:
 def close_templates(
     prompt: str, known: Iterable[Template], names: str = ""
 ) -> list[tuple[Template, list[str]]]:
-    """Those whose keywords the prompt has, the closest first, each with the words that are left.
+    """Find the templates whose keywords are in the prompt, with the words that each lacks.
 
-    `names` are those that the caller has chosen for the function and its inputs.
+    The closest come first. `names` are the caller's names for the function and its inputs.
     """
     asked = _stems(prompt)
     found = [
-        (each, unexplained(prompt, each.description, each.related, names, *each.keywords))
+        (each, unmatched_words(prompt, each.description, each.related, names, *each.keywords))
         for each in known
-        if all(asked & _stems(group) for group in each.keywords or unexplained(each.description))
+        if all(
+            asked & _stems(group) for group in each.keywords or unmatched_words(each.description)
+        )
     ]
     return sorted(found, key=lambda pair: len(pair[1]))
 
@@ -193,6 +195,6 @@ def _stems(text: str) -> set[str]:
 
 
 def _stem(word: str) -> str:
-    """Crude, but the same for both sides: `retries`, `retried` and `retry` all give `retr`."""
+    """Cut off a word's ending, crudely: `retries`, `retried` and `retry` all give `retr`."""
     stem = re.sub(r"(?<=\w{3})(ies|ied|ing|ed|es|(?<!s)s|y|e)$", "", word)
     return re.sub(r"(?<=\w{2})(\w)\1$", r"\1", stem)

@@ -17,7 +17,7 @@ from ..diffs import unified
 from ..model import Model, fenced
 from ..splicing import Splice, Text, spliced
 from ..verifier import Claim, Evidence, Verdict, Verifier
-from .arguments import has_checks, without_model
+from .arguments import has_checks, how_to_get_a_model
 from .from_model import ask
 from .results import Attempt, Generated, refusal
 
@@ -51,8 +51,8 @@ async def fix(
     model: Model | None,
     mode: str,
 ) -> Generated:
-    """The tools' own fixes come first, and a model is asked only for what they leave."""
-    goal = await in_thread(_Goal, code, language, findings)
+    """Apply the linters' own fixes, and ask a model only about the findings that are left."""
+    goal = await in_thread(_FindingsToFix, code, language, findings)
 
     async def judge(candidate: str, by_model: bool = True) -> Verdict:
         gone = Verdict(evidence=await in_thread(goal.check, candidate))
@@ -63,18 +63,20 @@ async def fix(
 
     start, attempts = code, []
     if mode != "model" or not goal.wanted:
-        mended, unsafe = await in_thread(goal.by_tools)
-        verdict = await judge(mended, by_model=False)
+        fixed, unsafe = await in_thread(goal.by_tools)
+        verdict = await judge(fixed, by_model=False)
         if unsafe and verdict.ok and not verdict.verified:
             why = f"the fixes of {', '.join(unsafe)} may change what it does"
             verdict = verdict.plus(Evidence("findings", None, why))
-        attempts.append(Attempt(source="analysis", code=mended, verdict=verdict))
+        attempts.append(Attempt(source="analysis", code=fixed, verdict=verdict))
         if verdict.ok or not goal.wanted:
-            return _with_diff(Generated._of(attempts, language), code)
-        if verdict.evidence[0].kind == "findings":  # they did no harm that is known
-            start = mended
+            return _with_diff(Generated._from_attempts(attempts, language), code)
+        if verdict.evidence[0].kind == "findings":  # only findings are left, so keep these fixes
+            start = fixed
     if model is None:
-        return Generated._of(attempts, language, f"no tool fixes the rest; {without_model(mode)}")
+        return Generated._from_attempts(
+            attempts, language, f"no tool fixes the rest; {how_to_get_a_model(mode)}"
+        )
     left = await in_thread(goal.left, start)
     task = (
         f"Fix these findings, and change nothing else. Do not silence them.\n{_listed(left, 50)}\n"
@@ -85,7 +87,7 @@ async def fix(
 
 
 def findings_of(given: Any) -> list[Finding | str] | None:
-    """Each is a `Finding`, its JSON, or the name of a rule."""
+    """Check the findings to fix. Each is a `Finding`, its JSON, or the name of a rule."""
     if given is None:
         return None
     many = isinstance(given, Iterable) and not isinstance(given, str | dict | Finding)
@@ -100,10 +102,10 @@ def findings_of(given: Any) -> list[Finding | str] | None:
         ) from None
 
 
-def unseen(code: str, language: str, given: Sequence[Finding | str]) -> list[Finding | str]:
-    """Those that the analysis of this code by itself does not find, and so could not see go."""
-    found = analyze(code, language, types=any(map(_is_of_types, given))).findings
-    return [each for each in given if not any(_names(each, f) for f in found)]
+def undetected(code: str, language: str, given: Sequence[Finding | str]) -> list[Finding | str]:
+    """Return the findings that an analysis of this code by itself does not report."""
+    found = analyze(code, language, types=any(map(_is_type_finding, given))).findings
+    return [each for each in given if not any(_matches(each, f) for f in found)]
 
 
 def _with_diff(result: Generated, original: str) -> Generated:
@@ -116,47 +118,49 @@ def _with_diff(result: Generated, original: str) -> Generated:
 async def _verify(
     verifier: Verifier, code: str, language: str, claim: Claim, original: str, *, repair: bool
 ) -> Verdict:
-    """A module may need more than the sandbox has. The change is not to blame for that."""
+    """Verify a change. It is not refused for an error that the original has in a sandbox too."""
     verdict = await verifier.verify(code, language, claim, original=original, repair=repair)
     last = verdict.evidence[-1]
     if verdict.ok or last.kind != "runs" or has_checks(claim):
         return verdict
     before = (await verifier.verify(original, language, claim, original=original)).evidence[-1]
-    if before.kind != "runs" or _placeless(before.detail) != _placeless(last.detail):
+    if before.kind != "runs" or _without_line_numbers(before.detail) != _without_line_numbers(
+        last.detail
+    ):
         return verdict
     same = Evidence("runs", None, f"it stops where the original does: {last.detail}")
     return verdict.model_copy(update={"evidence": [*verdict.evidence[:-1], same]})
 
 
-class _Goal:
-    """The findings that are to go. They are told apart by rule and message, since lines move."""
+class _FindingsToFix:
+    """The findings to get rid of. They are compared by rule and message, since lines move."""
 
     def __init__(self, code: str, language: str, given: Sequence[Finding | str] | None) -> None:
         self._code = code
-        types = any(_is_of_types(each) for each in given or ())
+        types = any(_is_type_finding(each) for each in given or ())
         self._analyse = functools.cache(lambda text: analyze(text, language, types=types).findings)
         found = self._analyse(code)
         if given is None:
             for each in (each for each in found if each.category == "tool"):
-                raise InvalidRequest(f"what there is to fix is not known, as {each.message}")
+                raise InvalidRequest(f"cannot tell what to fix, because {each.message}")
             self.wanted = [f for f in found if _is_worth_fixing(f)]
         else:
-            self.wanted = [f for f in found if any(_names(each, f) for each in given)]
-        for each in (each for each in given or () if not any(_names(each, f) for f in found)):
+            self.wanted = [f for f in found if any(_matches(each, f) for each in given)]
+        for each in (each for each in given or () if not any(_matches(each, f) for f in found)):
             named = each if isinstance(each, str) else headline(each)
             raise InvalidRequest(
                 f"the analysis does not find {named} in "
-                "this code, so it could not see it go; analyse it again, or use modify"
+                "this code, so a fix could not be checked; analyse it again, or use modify"
             )
-        self._allowed = _tally(each for each in found if each not in self.wanted)
-        self._keys = set(_tally(self.wanted))
+        self._allowed = _counts(each for each in found if each not in self.wanted)
+        self._keys = set(_counts(self.wanted))
 
     def left(self, code: str) -> list[Finding]:
         if code == self._code:
             return self.wanted
         found = self._analyse(code)
-        over = self._keys.intersection(_tally(found) - self._allowed)
-        return [each for each in found if over.intersection(_tally([each]))]
+        over = self._keys.intersection(_counts(found) - self._allowed)
+        return [each for each in found if over.intersection(_counts([each]))]
 
     def check(self, code: str) -> list[Evidence]:
         if len(_SILENCER.findall(code)) > len(_SILENCER.findall(self._code)):
@@ -170,10 +174,10 @@ class _Goal:
         return [Evidence("findings", True, said)]
 
     def by_tools(self) -> tuple[str, list[str]]:
-        """The code with their fixes, and the rules whose fixes are not known to be safe."""
+        """Apply the linters' fixes. Return the code, and the rules whose fixes may be unsafe."""
         code, unsafe = self._code, set()
         for turn in range(_PASSES):
-            # Once lines have moved, a finding cannot be told from a like one that is to stay.
+            # Once lines have moved, a finding cannot be told from an equal one that is to stay.
             left = [f for f in self.left(code) if not (turn and self._allowed[_key(f)])]
             code, applied = _applied(code, left)
             unsafe |= {each.rule for each in applied if each.fix and not each.fix.safe}
@@ -182,7 +186,7 @@ class _Goal:
         return code, sorted(unsafe)
 
 
-def _is_of_types(given: Finding | str) -> bool:
+def _is_type_finding(given: Finding | str) -> bool:
     return given.startswith("report") if isinstance(given, str) else given.category == "types"
 
 
@@ -190,23 +194,23 @@ def _is_worth_fixing(found: Finding) -> bool:
     return found.severity != "info" or bool(found.fix and found.fix.edits)
 
 
-def _names(given: Finding | str, found: Finding) -> bool:
+def _matches(given: Finding | str, found: Finding) -> bool:
     if isinstance(given, str):
         return given == found.rule
     place = given.line in (None, found.line) and given.column in (None, found.column)
     return given.rule == found.rule and place
 
 
-def _placeless(text: str) -> str:
+def _without_line_numbers(text: str) -> str:
     return re.sub(r"(?i)line \d+|In\[\d+\]", "", text)
 
 
 def _key(found: Finding) -> tuple[str, str]:
-    return found.rule, _placeless(found.message)
+    return found.rule, _without_line_numbers(found.message)
 
 
-def _tally(findings: Iterable[Finding]) -> Counter[tuple[str, str]]:
-    """Each counts for its rule alone too, or a new name would pass for a fix."""
+def _counts(findings: Iterable[Finding]) -> Counter[tuple[str, str]]:
+    """Count findings by message, and also by rule alone, or a rename would pass for a fix."""
     return Counter(key for each in findings for key in (_key(each), (each.rule, "")))
 
 

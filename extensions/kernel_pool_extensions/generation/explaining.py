@@ -39,7 +39,7 @@ def _from_structure(code: str, language: str) -> Explanation:
     for each in analysis.findings:
         if each.category == "syntax" and each.severity == "error":
             raise InvalidRequest(
-                f"cannot explain code that does not parse ({headline(each)}); mend it"
+                f"cannot explain code that does not parse ({headline(each)}); correct it"
             )
     source = syntax.cell_source(code, language)
     if source.tree is None:
@@ -161,7 +161,7 @@ def patterns(source: Source) -> list[str]:
 
 
 def effects(source: Source) -> list[str]:
-    """Judged by the names that it calls, so they are neither certain nor complete."""
+    """Describe the code's effects. They are guessed from the names that it calls."""
     if source.language == "sql":
         return [text for tree in source.tree for text in _statement(tree)]
     found = [f"It {effect}." for effect in _called(source, _EFFECTS)]

@@ -13,7 +13,7 @@ Judge = Callable[[str], Awaitable[Verdict]]
 
 ROUNDS = 4
 _SHOWN = 20
-_SPOKEN = {"python": "Python", "deno": "TypeScript for Deno", "sql": "SQL for DuckDB"}
+_LANGUAGE_NAMES = {"python": "Python", "deno": "TypeScript for Deno", "sql": "SQL for DuckDB"}
 _CONVENTIONS = {
     "bash": " A function takes its arguments as $1, $2 and so on, and prints its result.",
     "sql": " A function is a macro: CREATE MACRO name(arguments) AS ...",
@@ -31,11 +31,12 @@ async def ask(
     *,
     budget: Budget | None = None,
     before: Sequence[Attempt] = (),
-    spoken: str | None = None,
+    language_name: str | None = None,
 ) -> Generated:
-    """`before` are the proposals that others made. `spoken` is the language's name in the task."""
+    """Ask for code until `judge` accepts some. `before` are attempts from other sources."""
+    name = language_name or _LANGUAGE_NAMES.get(language, language)
     system = (
-        f"You write {spoken or _SPOKEN.get(language, language)}.{_CONVENTIONS.get(language, '')} "
+        f"You write {name}.{_CONVENTIONS.get(language, '')} "
         "Reply with the whole code in one fenced block. Add no tests and no calls to show its use. "
         "It is run without a network, and checked."
     )
@@ -50,7 +51,12 @@ async def ask(
         verdict = await judge(code) if code else refusal("reply", reply.why_no_code)
         # The reason for a refusal may have shown the model the other examples.
         has_seen_all = len(shown) == len(claim.examples) or len(attempts) > len(before)
-        if code and verdict.ok and has_seen_all and _lists(code, language, claim.examples):
+        if (
+            code
+            and verdict.ok
+            and has_seen_all
+            and _hard_codes_examples(code, language, claim.examples)
+        ):
             why = "it spells out every example, where a general rule is wanted"
             verdict = verdict.plus(Evidence("honesty", False, why))
         attempts.append(Attempt(source=f"model:{model.name}", code=code or "", verdict=verdict))
@@ -59,8 +65,8 @@ async def ask(
     try:
         await chat.ask_until_accepted(question, objection, ROUNDS)
     except BudgetSpent as spent:
-        return Generated._of(attempts, language, str(spent))
-    return Generated._of(attempts, language)
+        return Generated._from_attempts(attempts, language, str(spent))
+    return Generated._from_attempts(attempts, language)
 
 
 def _checks(claim: Claim, shown: Sequence[Example], language: str) -> Iterator[str]:
@@ -81,8 +87,8 @@ def _checks(claim: Claim, shown: Sequence[Example], language: str) -> Iterator[s
         yield f"These tests run after your code:\n{fenced(claim.tests, language)}"
 
 
-def _lists(code: str, language: str, examples: Sequence[Example]) -> bool:
-    """Whether it looks like a table of the examples. Those in comments do no harm."""
+def _hard_codes_examples(code: str, language: str, examples: Sequence[Example]) -> bool:
+    """Whether the code, outside its comments, spells out the values of every example."""
     for line in (line for each in comments(code, language) for line in each.split("\n")):
         code = re.sub(rf"(?m){re.escape(line)}(?=\W*$)", "", code, count=1)
 

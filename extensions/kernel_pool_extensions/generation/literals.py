@@ -22,13 +22,13 @@ _RESERVED = {
 
 
 def literal(value: Any, language: str) -> str:
-    """`value` is JSON data. In bash a list is a row of words."""
+    """Write JSON data as a literal. In bash a list becomes words with spaces between them."""
     _check(value, MAX_DEPTH)
     return _WRITERS[language](value)
 
 
 def identifier(value: Any, language: str) -> str:
-    """Any printable text names a table or a column in SQL. Elsewhere it must be a name already."""
+    """Check a name for use in code. In SQL any printable text will do, and is quoted."""
     if isinstance(value, str) and language == "sql" and value and value.isprintable():
         return '"' + value.replace('"', '""') + '"'
     if isinstance(value, str) and _is_name(value, language):

@@ -17,7 +17,7 @@ from ..model import Budget, Model
 from ..verifier import Claim, Evidence, Verdict, Verifier
 from ..verifier.verifying import last_function
 from . import catalogue, samples
-from .arguments import has_checks, without_model
+from .arguments import has_checks, how_to_get_a_model
 from .catalogue import Template
 from .from_model import ask
 from .results import Attempt, Generated, attributed, refusal
@@ -27,13 +27,13 @@ SEARCH_SECONDS = 10
 
 @dataclass(frozen=True)
 class Request:
-    """What is wanted. All of it has been checked."""
+    """A request for code, whose arguments have been checked."""
 
     prompt: str
     language: str
     claim: Claim = Claim()  # noqa: RUF009  (it is frozen)
     notes: str = ""
-    """More for a model to read."""
+    """More text for a model to read, such as the context."""
     requirements: tuple[str, ...] = ()
     inputs: tuple[str, ...] | None = None
     """The names of the function's parameters, if a spec gives them."""
@@ -46,21 +46,26 @@ async def try_template(
     parameters: Mapping[str, Any],
     left: list[str] | None,
 ) -> Attempt:
-    """`left` are the prompt's words that it does not account for, or None if it was named."""
+    """Render and judge a template. `left` are the prompt's words that it does not match.
+
+    `left` is None if the caller chose the template by name.
+    """
     if request.claim.function and "name" in template.parameters:
         parameters = {**parameters, "name": request.claim.function}
     code, own = await in_thread(template._render, parameters)
     source, whose = f"template:{template.name}", f"the template {template.name}"
-    return await _ready_made(verifier, request, Attempt(source=source, code=code), own, whose, left)
+    return await _judge_existing(
+        verifier, request, Attempt(source=source, code=code), own, whose, left
+    )
 
 
 async def try_snippet(verifier: Verifier, request: Request, snippet: Snippet) -> Attempt:
     own = Claim(snippet.function, snippet.examples, snippet.tests, snippet.setup)
     proposal = Attempt(source=f"memory:{snippet.id}", code=snippet.code)
-    return await _ready_made(verifier, request, proposal, own, f"snippet {snippet.id}", [])
+    return await _judge_existing(verifier, request, proposal, own, f"snippet {snippet.id}", [])
 
 
-async def _ready_made(
+async def _judge_existing(
     verifier: Verifier,
     request: Request,
     proposal: Attempt,
@@ -68,11 +73,11 @@ async def _ready_made(
     whose: str,
     left: list[str] | None,
 ) -> Attempt:
-    """Its own checks show that it does what it says. Only the caller's show that it is wanted."""
+    """Judge a template or a snippet. Only the caller's checks show that it fits the request."""
     language, claim = request.language, request.claim
     function = own.function or last_function(proposal.code, language)
     try:
-        code = await in_thread(_fitted, proposal.code, function, request)
+        code = await in_thread(_adapted_to_request, proposal.code, function, request)
     except InvalidRequest as error:
         return proposal.model_copy(update={"verdict": refusal("signature", str(error))})
     if has_checks(claim):
@@ -92,12 +97,12 @@ async def _ready_made(
     )
     evidence = attributed(ours, f"those of {whose}", counts=left is None)
     if ours.ok and left is not None:
-        evidence.append(Evidence("request", None, _by_words(whose, ours.verified, left)))
+        evidence.append(Evidence("request", None, _word_match_note(whose, ours.verified, left)))
     verdict = ours.model_copy(update={"evidence": evidence})
     return Attempt(source=proposal.source, code=code, verdict=verdict)
 
 
-def _by_words(whose: str, has_own: bool, left: list[str]) -> str:
+def _word_match_note(whose: str, has_own: bool, left: list[str]) -> str:
     did = "passes its own examples or tests" if has_own else "runs"
     ignored = f", and knows nothing of {', '.join(map(repr, left[:8]))}" if left else ""
     return (
@@ -106,8 +111,8 @@ def _by_words(whose: str, has_own: bool, left: list[str]) -> str:
     )
 
 
-def _fitted(code: str, function: str | None, request: Request) -> str:
-    """With the name and the parameters that the request gives."""
+def _adapted_to_request(code: str, function: str | None, request: Request) -> str:
+    """Give the function the name and the parameters that the request asks for."""
     from ..rewriting.api import adapted
 
     name, inputs = request.claim.function or function, None
@@ -130,8 +135,8 @@ async def try_search(verifier: Verifier, request: Request) -> Attempt | None:
         found = await synthesize(verifier, request.claim.examples, SEARCH_SECONDS)
         if not found.ok:
             return None
-        code = await in_thread(_fitted, found.code, "f", request)
-    except InvalidRequest:  # its grammar has no such values
+        code = await in_thread(_adapted_to_request, found.code, "f", request)
+    except InvalidRequest:  # the search cannot handle these examples
         return None
     doubt = ", and others as simple fit too" if found.ambiguous else ""
     note = Evidence("request", None, f"it was fitted to the examples, not to the words{doubt}")
@@ -164,7 +169,7 @@ async def judge(verifier: Verifier, request: Request, code: str) -> Verdict:
 
 log = logging.getLogger("kernel_pool")
 
-_TRIED = 3
+_MAX_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -187,12 +192,14 @@ async def generate(verifier: Verifier, request: Request, sources: Sources) -> Ge
             attempts.append(attempt)
             if attempt.verdict.ok:
                 await proposals.aclose()
-                return _noted(Generated._of(attempts, request.language), request)
+                return _with_requirements_note(
+                    Generated._from_attempts(attempts, request.language), request
+                )
     if sources.model is None:
         tried = "nothing else" if attempts else "no template"
         tried += " or remembered snippet" * (not attempts and sources.mode == "hybrid")
-        why = f"{tried} fits this request; {without_model(sources.mode)}"
-        failed = Generated._of(attempts, request.language)
+        why = f"{tried} fits this request; {how_to_get_a_model(sources.mode)}"
+        failed = Generated._from_attempts(attempts, request.language)
         return failed.model_copy(update={"verdict": refusal("proposal", why)})
     task = [request.prompt, request.notes, *(f"It must hold: {r}" for r in request.requirements)]
     result = await ask(
@@ -205,15 +212,15 @@ async def generate(verifier: Verifier, request: Request, sources: Sources) -> Ge
         budget=sources.budget,
         before=attempts,
     )
-    return _noted(result, request)
+    return _with_requirements_note(result, request)
 
 
 async def from_template(
     verifier: Verifier, request: Request, template: Template, parameters: Mapping[str, Any]
 ) -> Generated:
-    """The caller has named it, so its own examples are what was asked for."""
+    """Render a template that the caller has named. Its own examples then verify it."""
     attempt = await try_template(verifier, request, template, parameters, None)
-    return _noted(Generated._of([attempt], request.language), request)
+    return _with_requirements_note(Generated._from_attempts([attempt], request.language), request)
 
 
 def function_in(prompt: str) -> str | None:
@@ -222,7 +229,7 @@ def function_in(prompt: str) -> str | None:
 
 
 def is_code(context: str, language: str) -> bool:
-    """Whether it defines something that later code could use. Most prose would parse as bash."""
+    """Whether the context defines something for later code. Even prose may parse as bash."""
     if language == "sql":
         return bool(
             re.match(r"\s*(--.*\s+)*create\s+(or|temp\w*|table|view|macro)\b", context, re.I)
@@ -244,7 +251,7 @@ def is_code(context: str, language: str) -> bool:
 async def _without_a_model(
     verifier: Verifier, request: Request, sources: Sources
 ) -> AsyncGenerator[Attempt, None]:
-    # With nothing of the caller's to run, a model is a better guess than a partial match.
+    # Without examples or tests, a model is a better guess than a partial match.
     lenient = has_checks(request.claim) or sources.model is None
     asked = " ".join([request.prompt, *request.requirements])
     usable = [
@@ -253,17 +260,19 @@ async def _without_a_model(
         if each.language == request.language and sources.parameters.keys() <= each.parameters.keys()
     ]
     own_words = " ".join([request.claim.function or "", *(request.inputs or ())])
-    for template, left in catalogue.close_templates(asked, usable, own_words)[:_TRIED]:
+    for template, left in catalogue.close_templates(asked, usable, own_words)[:_MAX_TRIED]:
         if lenient or not left:
             yield await try_template(verifier, request, template, sources.parameters, left)
     if sources.mode == "template":
         return
     for snippet in await _remembered(sources.memory, request):
-        left = catalogue.unexplained(asked, snippet.description, snippet.function or "", own_words)
+        left = catalogue.unmatched_words(
+            asked, snippet.description, snippet.function or "", own_words
+        )
         if has_checks(request.claim) or not left:
             attempt = await try_snippet(verifier, request, snippet)
             if attempt.verdict.ok:
-                await _quietly(sources.memory.used, snippet.id)
+                await _unless_failing(sources.memory.used, snippet.id)
             yield attempt
     if _suits_the_search(request) and (found := await try_search(verifier, request)):
         yield found
@@ -275,12 +284,12 @@ def _suits_the_search(request: Request) -> bool:
 
 
 async def _remembered(memory: Memory, request: Request) -> list[Snippet]:
-    search = functools.partial(memory.search, language=request.language, limit=_TRIED)
-    return await _quietly(search, request.prompt[:500]) or []
+    search = functools.partial(memory.search, language=request.language, limit=_MAX_TRIED)
+    return await _unless_failing(search, request.prompt[:500]) or []
 
 
-async def _quietly(function: Any, argument: Any) -> Any:
-    """A memory that cannot be read or written is no reason to generate nothing."""
+async def _unless_failing(function: Any, argument: Any) -> Any:
+    """Call a method of the memory. If that fails, log it and go on without the memory."""
     try:
         return await in_thread(function, argument)
     except KernelPoolError as error:
@@ -288,7 +297,7 @@ async def _quietly(function: Any, argument: Any) -> Any:
         return None
 
 
-def _noted(result: Generated, request: Request) -> Generated:
+def _with_requirements_note(result: Generated, request: Request) -> Generated:
     if not (result.ok and request.requirements):
         return result
     note = Evidence("requirements", None, "only examples and tests can check the requirements")

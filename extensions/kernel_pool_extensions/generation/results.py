@@ -24,25 +24,27 @@ class Attempt(_Model):
 
 class Generated(_Model):
     code: str | None
-    """None unless every check that was made has passed."""
+    """The generated code. None unless every check that was made has passed."""
     language: str
     source: str | None = None
     verdict: Verdict
     diff: str | None = None
-    """From the original, for a change."""
+    """For a change to code, the diff from the original."""
     refused: list[Attempt] = []
     parts: dict[str, "Generated"] = {}
-    """Of a graph, in the order in which they were built."""
+    """For `from_parts`, the result of each part, in the order in which they were built."""
 
     @computed_field
     @property
     def ok(self) -> bool:
-        """There is code. Whether it was seen to do what was asked is `verdict.verified`."""
+        """Whether there is code. `verdict.verified` says whether it does what was asked."""
         return self.code is not None
 
     @classmethod
-    def _of(cls, attempts: Sequence[Attempt], language: str, otherwise: str = "") -> Self:
-        """The last attempt if it passed. `otherwise` says why no more were made."""
+    def _from_attempts(
+        cls, attempts: Sequence[Attempt], language: str, otherwise: str = ""
+    ) -> Self:
+        """Make a result of the last attempt. `otherwise` says why no more were made."""
         if attempts and (last := attempts[-1]).verdict.ok:
             return cls(**dict(last), language=language, refused=list(attempts[:-1]))
         verdict = attempts[-1].verdict if attempts else Verdict()
@@ -54,7 +56,7 @@ class Generated(_Model):
 class Explanation(_Model):
     language: str
     purpose: str
-    """From the code's own documentation if it has any, else from what it defines."""
+    """What the code is for: from its documentation, or else from what it defines."""
     behavior: list[str]
     patterns: list[str]
     prose: str | None = None
@@ -67,7 +69,7 @@ def refusal(kind: str, why: str) -> Verdict:
 
 
 def attributed(verdict: Verdict, whose: str, *, counts: bool) -> list[Evidence]:
-    """The evidence, saying whose examples were run. Unless it `counts`, it verifies nothing."""
+    """Label the evidence with whose examples were run. Unless it `counts`, it verifies nothing."""
     return [
         Evidence(
             each.kind if counts else f"own-{each.kind}",

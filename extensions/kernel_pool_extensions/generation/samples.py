@@ -52,7 +52,7 @@ def signatures(code: str, language: str) -> dict[str, list[str]]:
 
 
 def parameters(code: str, language: str) -> dict[str, list[str]]:
-    """The names of each top-level function's parameters. Those of bash have none."""
+    """The names of each top-level function's parameters. In bash the lists are empty."""
     top = signatures(code, language)
     defined = syntax.definitions(Source(code, language))
     # An inner function of the same name comes later, and must not win.
@@ -60,12 +60,12 @@ def parameters(code: str, language: str) -> dict[str, list[str]]:
 
 
 def inputs_for(types: list[str]) -> Iterator[list[tuple[Any, ...]]]:
-    """Lists of calls. Each makes another guess at the parameters whose types say nothing."""
+    """Yield lists of sample calls. Each list guesses another type for untyped parameters."""
     kinds = [_kind(each) for each in types]
     for guess in ("int", "str", "ints", "strs") if None in kinds else ("",):
         columns = [_VALUES[kind or guess] for kind in kinds]
         rows = [
-            # Each column is turned by its place, so that arguments in the wrong order show.
+            # Each column is rotated by its index, so that swapped arguments are noticed.
             tuple(values[(row - place) % len(values)] for place, values in enumerate(columns))
             for row in range(8 if columns else 1)
         ]

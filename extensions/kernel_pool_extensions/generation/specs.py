@@ -1,4 +1,4 @@
-"""A function from its spec, and a program from a graph of specs, built from the leaves up."""
+"""Checks specs of functions, and builds a program from a graph of them, dependencies first."""
 
 import dataclasses
 import graphlib
@@ -24,7 +24,7 @@ _FIELDS = ("inputs", "outputs", "behavior", "examples", "tests", "needs")
 class Part:
     request: Request
     needs: tuple[str, ...]
-    """All that it stands on, also through others, in the order in which they are built."""
+    """The parts that it depends on, also indirectly, in the order in which they are built."""
 
 
 def request_of(name: Any, spec: Mapping[str, Any], language: str) -> Request:
@@ -50,7 +50,7 @@ def request_of(name: Any, spec: Mapping[str, Any], language: str) -> Request:
 
 
 def graph_of(parts: Any, language: str) -> dict[str, Part]:
-    """In an order in which they can be built."""
+    """Check the specs, and order them so that each comes after those that it needs."""
     if not (isinstance(parts, Mapping) and all(isinstance(e, Mapping) for e in parts.values())):
         raise InvalidRequest("parts must map each name to its spec, as in {'area': {...}}")
     if not 0 < len(parts) <= MAX_PARTS:
@@ -60,13 +60,13 @@ def graph_of(parts: Any, language: str) -> dict[str, Part]:
     for name, wanted in needs.items():
         for need in (need for need in wanted if need not in needs):
             raise InvalidRequest(
-                f"{name} needs {need!r:.80}, which is no part{did_you_mean(need, needs)}; add it"
+                f"{name} needs {need!r:.80}, which is not a part{did_you_mean(need, needs)}; add it"
             )
     try:
         order = list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
         circle = " needs ".join(reversed(error.args[1]))
-        raise InvalidRequest(f"the parts go in a circle: {circle}; take a need out") from None
+        raise InvalidRequest(f"the parts go in a circle: {circle}; remove one need") from None
     graph: dict[str, Part] = {}
     for name in order:
         below = {each for need in needs[name] for each in (need, *graph[need].needs)}
@@ -77,7 +77,7 @@ def graph_of(parts: Any, language: str) -> dict[str, Part]:
 async def build(
     verifier: Verifier, graph: Mapping[str, Part], language: str, sources: Sources
 ) -> Generated:
-    """It stops at the first part that fails. Those that were built are kept in `parts`."""
+    """Generate each part, and stop at the first that fails. `parts` keeps those built so far."""
     built: dict[str, Generated] = {}
     for name, part in graph.items():
         claim = part.request.claim
@@ -90,7 +90,9 @@ async def build(
             return Generated(code=None, language=language, verdict=verdict, parts=built)
     code = _joined([each.code or "" for each in built.values()], language)
     verdict = await _as_a_whole(verifier, code, language, graph, built)
-    whole = Generated._of([Attempt(source="parts", code=code, verdict=verdict)], language)
+    whole = Generated._from_attempts(
+        [Attempt(source="parts", code=code, verdict=verdict)], language
+    )
     return whole.model_copy(update={"parts": built})
 
 
@@ -101,7 +103,7 @@ async def _as_a_whole(
     graph: Mapping[str, Part],
     built: Mapping[str, Generated],
 ) -> Verdict:
-    """Parts that pass apart can still spoil each other's names, so all is checked again."""
+    """Verify the joined code again, since one part can redefine another's names."""
     unverified = [name for name, each in built.items() if not each.verdict.verified]
 
     async def run(candidate: str) -> list[Evidence]:
@@ -121,7 +123,7 @@ async def _as_a_whole(
             return found
 
     verdict = await verifier.verify(code, language, run=run)
-    notes = [f"nothing of yours checks {', '.join(unverified)}"] if unverified else []
+    notes = [f"no example or test of yours checks {', '.join(unverified)}"] if unverified else []
     notes += [
         f"{name}: {each.detail}"
         for name in (name for name in built if name not in unverified)
@@ -139,7 +141,7 @@ def _joined(codes: list[str], language: str) -> str:
 
 
 def _inputs(given: Any, language: str) -> dict[str, str]:
-    """From {name: type}, or from names, each with or without `: type`."""
+    """Read a spec's inputs: a mapping of names to types, or names with an optional `: type`."""
     if isinstance(given, str):
         given = [each for each in re.split(r",(?![^\[<(]*[\]>)])", given) if each.strip()]
     if isinstance(given, Mapping):
@@ -151,7 +153,7 @@ def _inputs(given: Any, language: str) -> dict[str, str]:
     for name in inputs:
         identifier(name, "python" if language == "sql" else language)
     if len(inputs) < len(pairs):
-        raise InvalidRequest("two inputs have one name; rename one")
+        raise InvalidRequest("two inputs have the same name; rename one")
     return inputs
 
 

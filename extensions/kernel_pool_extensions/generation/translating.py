@@ -24,8 +24,8 @@ _SHOWN = 3
 
 
 @dataclass
-class _Seen:
-    """What the original did."""
+class _Behaviour:
+    """What the original code printed and returned."""
 
     language: str
     output: Any = None
@@ -49,7 +49,7 @@ async def translate(
     function: str | None = None,
     inputs: Inputs = (),
 ) -> Generated:
-    """`inputs` are for `function`, or the last one. Other functions get made-up ones."""
+    """Translate and compare. `inputs` are for `function` or the last one; others get samples."""
     target = target_named(to)
     runnable = built_in_language(target) is not None
     seen = await _observe(verifier, code, language, function, inputs) if runnable else None
@@ -76,13 +76,15 @@ async def translate(
         task += "\nPrint the last query's rows as a JSON list of objects."
     elif seen and seen.output and target == "sql":
         task += "\nEnd with a query that gives a row for each line that it prints."
-    spoken = "JavaScript for Deno" if to.lower() in ("js", "javascript") else None
-    return await ask(model, target, task, Claim(), judge, verifier.secrets, spoken=spoken)
+    language_name = "JavaScript for Deno" if to.lower() in ("js", "javascript") else None
+    return await ask(
+        model, target, task, Claim(), judge, verifier.secrets, language_name=language_name
+    )
 
 
 async def _observe(
     verifier: Verifier, code: str, language: str, function: str | None, inputs: Inputs
-) -> _Seen:
+) -> _Behaviour:
     signatures = samples.signatures(code, language)
     chosen = function or (last_function(code, language) if inputs else None)
     if (chosen or inputs) and chosen not in signatures:
@@ -90,13 +92,13 @@ async def _observe(
             f"the code defines no function {chosen or 'for the inputs'}; name one at its top level"
         )
     names = sorted((n for n in signatures if n == chosen or n[0] != "_"), key=lambda n: n != chosen)
-    seen = _Seen(language)
+    seen = _Behaviour(language)
     async with verifier.session(language) as session:
         result = await session.run(code)
         if not result.ok:
             raise InvalidRequest(
                 f"the original fails, so nothing can be compared with it: "
-                f"{running.failure(result)}; mend it, or grant what it needs"
+                f"{running.failure(result)}; correct it, or grant what it needs"
             )
         seen.output = _output(result, language)
         for name in names[:_MAX_FUNCTIONS]:
@@ -121,7 +123,7 @@ def _is_a_result(call: Observed) -> bool:
 async def _on_samples(
     session: AsyncSession, name: str, types: list[str]
 ) -> list[tuple[tuple[Any, ...], Observed]]:
-    """The calls that the original accepts, of the first kind of input of which it accepts any."""
+    """Call a function on sample inputs of one type after another, until some calls succeed."""
     for inputs in samples.inputs_for(types):
         observed = await running.call_each(session, name, inputs)
         if calls := [pair for pair in zip(inputs, observed, strict=True) if pair[1].error is None]:
@@ -129,7 +131,9 @@ async def _on_samples(
     return []
 
 
-async def _compare(session: AsyncSession, code: str, target: str, seen: _Seen) -> list[Evidence]:
+async def _compare(
+    session: AsyncSession, code: str, target: str, seen: _Behaviour
+) -> list[Evidence]:
     result = await session.run(code)
     if not result.ok:
         return [Evidence("runs", False, running.failure(result))]
@@ -145,8 +149,8 @@ async def _compare(session: AsyncSession, code: str, target: str, seen: _Seen) -
         observed = await running.call_each(session, name, [given for given, _ in calls])
         agreed.append(f"the same results from {name} on {len(calls)} of {len(calls)} inputs")
         wrong += [
-            f"{name}({', '.join(map(running.brief, given))}) {_told(new)}, "
-            f"where the original {_told(old)}"
+            f"{name}({', '.join(map(running.brief, given))}) {_described_call(new)}, "
+            f"where the original {_described_call(old)}"
             for (given, old), new in zip(calls, observed, strict=True)
             if not _agree(old, seen.language, new, target)
         ]
@@ -155,7 +159,7 @@ async def _compare(session: AsyncSession, code: str, target: str, seen: _Seen) -
         detail = "; ".join(wrong[:_SHOWN]) or f"both sides give {', '.join(agreed)}"
         found.append(Evidence("equivalence", not wrong, detail))
     if seen.gaps:
-        why = f"not compared, for want of inputs that give a result: {', '.join(seen.gaps)}"
+        why = f"not compared, as no input gave a result: {', '.join(seen.gaps)}"
         found.append(Evidence("equivalence", None, why))
     return found
 
@@ -179,7 +183,7 @@ def _same_output(one: Any, other: Any) -> bool:
 
 
 def _agree(old: Observed, language: str, new: Observed, target: str) -> bool:
-    """Errors are not compared, since each language has its own."""
+    """Whether two calls give the same value, or both fail. Their errors are not compared."""
     if old.error is not None or new.error is not None:
         return old.error is not None and new.error is not None
     if language == "bash":
@@ -189,5 +193,5 @@ def _agree(old: Observed, language: str, new: Observed, target: str) -> bool:
     return same(old.value, new.value, target)
 
 
-def _told(call: Observed) -> str:
+def _described_call(call: Observed) -> str:
     return f"gives {running.brief(call.value)}" if call.error is None else f"fails ({call.error})"

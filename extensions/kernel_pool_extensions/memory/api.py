@@ -26,9 +26,10 @@ log = logging.getLogger("kernel_pool")
 _INSERT = """INSERT INTO snippets
 (digest, language, code, description, tags, function, claim, verdict, created, last_used)
 VALUES (:digest, :language, :code, :description, :tags, :function, :claim, :verdict, :now, :now)"""
-_DESCRIBE = """UPDATE snippets SET description = :description, tags = :tags, last_used = :now
+_UPDATE_DESCRIPTION = """UPDATE snippets
+SET description = :description, tags = :tags, last_used = :now
 WHERE digest = :digest"""
-_VOUCH = """UPDATE snippets SET function = :function, claim = :claim, verdict = :verdict
+_UPDATE_CHECKS = """UPDATE snippets SET function = :function, claim = :claim, verdict = :verdict
 WHERE digest = :digest"""
 
 
@@ -98,9 +99,10 @@ class Memory:
         limit: int = 5,
         meaning: bool = False,
     ) -> builtins.list[Snippet]:
-        """The best first. A query is words, or a blend such as `{"dates": 1, "pandas": -0.5}`.
+        """Return the best matches first. A query is words, or words with their weights.
 
-        Being found does not make a snippet stronger: call `used` for one that has served.
+        An example of the second is `{"dates": 1, "pandas": -0.5}`. Being found does not make a
+        snippet stronger: call `used` for one that has served.
         """
         how = (language, tags), _count("limit", limit), meaning, self._embeddings
         return searching.search(self._database, query, *how)
@@ -108,7 +110,7 @@ class Memory:
     def list(
         self, *, language: str | None = None, tags: Iterable[str] = ()
     ) -> builtins.list[Snippet]:
-        """The strongest first, so the last is the next to be forgotten."""
+        """List the snippets, the strongest first. The last is the next to be forgotten."""
         with self._database.reading() as connection:
             ids = searching.ranked(searching.strengths(connection, language, tags))
             return searching.loaded(connection, ids)
@@ -120,37 +122,37 @@ class Memory:
             connection.execute(
                 "UPDATE snippets SET uses = uses + 1, last_used = ? WHERE id = ?", [time.time(), id]
             )
-            return self._one(connection, id)
+            return self._snippet(connection, id)
 
     def forget(self, id: int) -> Snippet:
         """Delete the snippet, and return it. Its id is never given to another."""
         self._check_id(id)
         with self._database.writing() as connection:
-            found = self._one(connection, id)
+            found = self._snippet(connection, id)
             _delete(connection, id)
         return found
 
     def _check_file(self) -> None:
-        """Before a sandbox is paid for."""
+        """Raise now if the file cannot be read, before a sandbox is started."""
         with self._database.reading():
             pass
 
     def _check_id(self, id: int) -> None:
-        """Without making the file."""
+        """Raise if there is no such snippet. Unlike a write, this does not create the file."""
         with self._database.reading() as connection:
-            self._one(connection, _count("a snippet's id", id))
+            self._snippet(connection, _count("a snippet's id", id))
 
-    def _one(self, connection: sqlite3.Connection, id: int) -> Snippet:
+    def _snippet(self, connection: sqlite3.Connection, id: int) -> Snippet:
         for found in searching.loaded(connection, [id]):
             return found
         raise InvalidRequest(f"there is no snippet {id} in {self.path}; see `kpool memory list`")
 
     def _store(self, entry: entries.Entry, verdict: Verdict) -> Snippet:
         with self._database.writing() as connection:
-            stored = self._one(connection, _put(connection, entry, verdict))
+            stored = self._snippet(connection, _put(connection, entry, verdict))
             texts = stored.description, stored.function or "", " ".join(stored.tags), stored.code
             searching.index_words(connection, stored.id, texts)
-            evicted = searching.loaded(connection, self._surplus(connection, stored.id))
+            evicted = searching.loaded(connection, self._over_capacity(connection, stored.id))
             for each in evicted:
                 _delete(connection, each.id)
         for each in evicted:
@@ -158,7 +160,7 @@ class Memory:
             log.warning(told, self.capacity, each.id, one_line(each.description))
         return dataclasses.replace(stored, evicted=tuple(evicted))
 
-    def _surplus(self, connection: sqlite3.Connection, kept: int) -> builtins.list[int]:
+    def _over_capacity(self, connection: sqlite3.Connection, kept: int) -> builtins.list[int]:
         [count] = connection.execute("SELECT count(*) FROM snippets").fetchone()
         if self.capacity is None or count <= self.capacity:
             return []
@@ -167,7 +169,7 @@ class Memory:
 
 
 def _put(connection: sqlite3.Connection, entry: entries.Entry, verdict: Verdict) -> int:
-    """Code that was verified once keeps that evidence if it comes again with less."""
+    """Insert or update a snippet. A verified one keeps its evidence unless verified again."""
     same = connection.execute("SELECT id FROM snippets WHERE digest = ?", [entry.digest])
     old = next(iter(searching.loaded(connection, [row["id"] for row in same])), None)
     tags = entries.tags_of([*dict.fromkeys([*(old.tags if old else ()), *entry.tags])])
@@ -184,10 +186,10 @@ def _put(connection: sqlite3.Connection, entry: entries.Entry, verdict: Verdict)
     }
     if old is None:
         return connection.execute(_INSERT, values).lastrowid or 0
-    connection.execute(_DESCRIBE, values)
+    connection.execute(_UPDATE_DESCRIPTION, values)
     connection.execute("DELETE FROM vectors WHERE snippet = ?", [old.id])
     if verdict.verified or not old.verdict.verified:
-        connection.execute(_VOUCH, values)
+        connection.execute(_UPDATE_CHECKS, values)
     return old.id
 
 
@@ -199,7 +201,7 @@ def _delete(connection: sqlite3.Connection, id: int) -> None:
 def _absolute(path: Any) -> Path:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not (isinstance(text, str) and text) or "\0" in text:
-        raise InvalidRequest(f"{path!r:.80} is no path; name a file")
+        raise InvalidRequest(f"{path!r:.80} is not a path; name a file")
     return Path(os.path.expanduser(text)).absolute()
 
 

@@ -66,13 +66,15 @@ def entry(
 
 
 def tags_of(given: Iterable[str]) -> tuple[str, ...]:
-    """In lower case, and each once."""
+    """Check the tags, and return them in lower case without duplicates."""
     tags = _listed(given)
     if len(tags) > MAX_TAGS:
         raise InvalidRequest(f"there are over {MAX_TAGS} tags; give fewer")
     for tag in tags:
         if not (isinstance(tag, str) and 0 < len(tag.strip()) <= MAX_TAG and tag.isprintable()):
-            raise InvalidRequest(f"{tag!r:.80} is no tag; use 1 to {MAX_TAG} printable characters")
+            raise InvalidRequest(
+                f"{tag!r:.80} is not a tag; use 1 to {MAX_TAG} printable characters"
+            )
     return tuple(dict.fromkeys(tag.strip().lower() for tag in tags))
 
 
@@ -83,14 +85,14 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _function(code: str, language: str, named: str | None) -> str | None:
-    """The verifier is left to refuse code that does not parse, since it may be a cell's magics."""
+    """Choose the snippet's main function. Code that does not parse is left to the verifier."""
     if named is not None:
         if named.rpartition(".")[2].lower() not in code.lower() or not named.strip():
             raise InvalidRequest(f"the code has no function {named!r:.80}; correct its name")
         return named
     found = None
     with contextlib.suppress(InvalidRequest):
-        found = api.principal(api.defined(code, language))
+        found = api.main_function(api.top_level_functions(code, language))
     is_public = found and found != "main" and not found.startswith(("_", "test_"))
     return found if is_public else last_function(code, language)
 

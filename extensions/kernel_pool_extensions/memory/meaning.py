@@ -21,7 +21,7 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
 _TOKENIZER = "tokenizer.json"
 _BATCH = 256  # vectors that are saved together, so that an interrupt loses little
-_KEEP = """INSERT OR REPLACE INTO vectors
+_SAVE_VECTOR = """INSERT OR REPLACE INTO vectors
 SELECT id, ?, ? FROM snippets WHERE id = ? AND description = ? AND tags = ?"""
 
 log = logging.getLogger("kernel_pool")
@@ -29,7 +29,7 @@ log = logging.getLogger("kernel_pool")
 
 class Model:
     def __init__(self, name: str, tokenizer: Path, weights: Path) -> None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its makers
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is on by default
         import onnxruntime
         import tokenizers
 
@@ -48,10 +48,10 @@ class Model:
                 "delete it and get it again"
             ) from None
         self.name = f"{name}@{hashlib.sha256(spec + data).hexdigest()[:16]}"
-        """With a digest, since other files under the same name give other vectors."""
+        """The name ends in a digest, since other files of the same name give other vectors."""
 
     def vector(self, text: str) -> Any:
-        """Of length 1. One text at a time, as a quantized model's result depends on its batch."""
+        """Embed a text as a unit vector. Batches would change a quantized model's result."""
         encoding = self._tokenizer.encode(text, padding=None, truncation=self._cut)
         offered = {
             "input_ids": encoding.ids,
@@ -67,9 +67,9 @@ class Model:
 
 @functools.lru_cache(maxsize=2)
 def model(folder: Path | None) -> Model:
-    """That in the folder, or else the default, which is downloaded once."""
+    """Load the model in the folder, or else the default, which is downloaded once."""
     if folder is None:
-        return Model(MODEL, _fetched(_TOKENIZER), _fetched(_WEIGHTS[0]))
+        return Model(MODEL, _downloaded(_TOKENIZER), _downloaded(_WEIGHTS[0]))
     weights = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
     if weights is None or not (folder / _TOKENIZER).is_file():
         raise InvalidRequest(
@@ -78,14 +78,14 @@ def model(folder: Path | None) -> Model:
     return Model("local", folder / _TOKENIZER, weights)
 
 
-def _fetched(name: str) -> Path:
+def _downloaded(name: str) -> Path:
     import huggingface_hub
 
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(MODEL, name), str):
         return Path(cached)
     try:
         return Path(huggingface_hub.hf_hub_download(MODEL, name))
-    except Exception as error:  # its own, its HTTP client's and the system's
+    except Exception as error:  # the library, its HTTP client or the system may raise
         raise KernelPoolError(
             f"cannot download {MODEL} ({type(error).__name__}: {error!s:.120}); "
             "set KPOOL_EMBEDDINGS to a folder that holds it, or search by words"
@@ -95,19 +95,19 @@ def _fetched(name: str) -> Path:
 def relevance(
     database: Database, ids: Sequence[int], queries: Mapping[str, float], folder: Path | None
 ) -> dict[int, float]:
-    """By snippet, the sum of its cosine with each query times that query's weight."""
+    """Score each snippet by the weighted sum of its cosines with the queries."""
     chosen = model(folder)
     blend = sum(weight * chosen.vector(normalize(text)) for text, weight in queries.items())
     return {id: float(vector @ blend) for id, vector in _vectors(database, ids, chosen).items()}
 
 
 def _text(row: sqlite3.Row) -> str:
-    """What the snippet is for comes first, since the model reads only the start."""
+    """The text to embed. The description comes first, since the model reads only the start."""
     return " ".join([row["description"], *json.loads(row["tags"]), row["code"]])[:2000]
 
 
 def _vectors(database: Database, ids: Sequence[int], chosen: Model) -> dict[int, Any]:
-    """No transaction is open while the model runs, so others can use the file."""
+    """Load or compute the snippets' vectors. No transaction is open while the model runs."""
     wanted = set(ids)
     with database.reading() as connection:
         kept = connection.execute(
@@ -125,7 +125,7 @@ def _vectors(database: Database, ids: Sequence[int], chosen: Model) -> dict[int,
             made.append((chosen.name, vector.tobytes(), *row[:3]))
         try:
             with database.writing() as connection:
-                connection.executemany(_KEEP, made)
+                connection.executemany(_SAVE_VECTOR, made)
         except KernelPoolError as error:  # a file that can only be read can still be searched
             log.info("kpool: the vectors were not saved: %s", error)
     return found

@@ -24,7 +24,7 @@ Query = str | Mapping[str, float]
 
 MAX_QUERY = 10_000  # characters
 MAX_BLEND = 16
-_FADED = 0.8  # the share of its relevance that a snippet with no strength keeps
+_MIN_SHARE = 0.8  # the share of its relevance that a snippet with no strength keeps
 _CHOSEN = """SELECT id, uses, last_used FROM snippets WHERE language = coalesce(?, language)
 AND NOT EXISTS (SELECT value FROM json_each(?) EXCEPT SELECT value FROM json_each(tags))"""
 
@@ -32,19 +32,19 @@ AND NOT EXISTS (SELECT value FROM json_each(?) EXCEPT SELECT value FROM json_eac
 def strengths(
     connection: sqlite3.Connection, language: str | None = None, tags: Iterable[str] = ()
 ) -> dict[int, float]:
-    """Of the snippets in that language that have all those tags."""
+    """The strength of each snippet that is in this language and has all these tags, by id."""
     filters = [None if language is None else dialect_of(language), json.dumps(tags_of(tags))]
     now = time.time()
     return {row["id"]: strength_of(row, now) for row in connection.execute(_CHOSEN, filters)}
 
 
 def ranked(values: Mapping[int, float]) -> list[int]:
-    """The highest first, and of equals the newest."""
+    """Sort ids by their values, the highest first. Of equals, the newest comes first."""
     return sorted(values, key=lambda id: (values[id], id), reverse=True)
 
 
 def loaded(connection: sqlite3.Connection, ids: Iterable[int]) -> list[Snippet]:
-    """Those that are still there."""
+    """Load the snippets with these ids, skipping any that have been deleted."""
     asked, now = "SELECT * FROM snippets WHERE id = ?", time.time()
     return [from_row(row, now) for id in ids for row in connection.execute(asked, [id])]
 
@@ -72,7 +72,7 @@ def search(
 
         relevance = by_meaning(database, list(known), queries, folder)
     scores = {
-        id: value * (1 - (1 - _FADED) / (1 + known[id]))
+        id: value * (1 - (1 - _MIN_SHARE) / (1 + known[id]))
         for id, value in relevance.items()
         if id in known and value > 0
     }
@@ -82,7 +82,7 @@ def search(
 
 
 def _weighted(query: Query) -> dict[str, float]:
-    """With the positive weights adding up to 1."""
+    """Check a query, and scale its weights so that the positive ones add up to 1."""
     queries = dict(query) if isinstance(query, Mapping) else {_text(query): 1.0}
     if len(queries) > MAX_BLEND:
         raise InvalidRequest(f"a blend has at most {MAX_BLEND} queries; give fewer")
@@ -109,7 +109,7 @@ MAX_WORDS = 64  # of a query
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"  # scripts without spaces go a character at a time
 _NAME = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}_]--[{_UNSPACED}]]+", regex.V1)
-_JOINT = regex.compile(r"_+|(?<=[\p{Ll}\p{N}])(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})")
+_WORD_BOUNDARY = regex.compile(r"_+|(?<=[\p{Ll}\p{N}])(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})")
 _COMMON = """a an and are as at be by can do for from how i in into is it me my of on or please that
 the this to with""".split()
 _MATCHES = "SELECT rowid, -bm25(words, 4, 4, 3, 1) FROM words WHERE words MATCH ?"
@@ -119,13 +119,13 @@ def _words_of(text: str) -> list[str]:
     """`parseDate` and `parse_date` both give parse, date and parsedate."""
     found = []
     for name in _NAME.findall(unicodedata.normalize("NFKC", text)):
-        parts = [each.lower() for each in _JOINT.split(name) if each]
+        parts = [each.lower() for each in _WORD_BOUNDARY.split(name) if each]
         found += [*parts, "".join(parts)] if len(parts) > 1 else parts
     return found
 
 
 def index_words(connection: sqlite3.Connection, id: int, texts: Iterable[str]) -> None:
-    """Takes its description, function, tags and code."""
+    """Index a snippet. `texts` are its description, function, tags and code."""
     connection.execute("DELETE FROM words WHERE rowid = ?", [id])
     connection.execute(
         "INSERT INTO words (rowid, description, function, tags, code) VALUES (?, ?, ?, ?, ?)",
@@ -134,17 +134,17 @@ def index_words(connection: sqlite3.Connection, id: int, texts: Iterable[str]) -
 
 
 def _by_words(connection: sqlite3.Connection, query: str) -> dict[int, float]:
-    """By snippet: 1 if it is the best match for every word, and less for each word that it lacks.
+    """Score each snippet: 1 if it is the best match for every word, and less if it lacks some.
 
-    Words are asked for one by one, since FTS5 gives no weight to a word that half of the rows
-    have, which in a small memory is nearly every word.
+    Words are looked up one by one, since FTS5 gives no weight to a word that half of the rows have,
+    which in a small memory is nearly every word.
     """
     words = list(dict.fromkeys(_words_of(query)))
     words = ([each for each in words if each not in _COMMON] or words)[:MAX_WORDS]
     [count] = connection.execute("SELECT count(*) FROM snippets").fetchone()
     scores, total = defaultdict(float), 0.0
     for word in words:
-        matches = dict(connection.execute(_MATCHES, [f'"{word}"']))  # it holds no quote
+        matches = dict(connection.execute(_MATCHES, [f'"{word}"']))  # a word has no quotes
         rarity = math.log(1 + (count + 1) / max(len(matches), 1))
         total += rarity
         best = max(matches.values(), default=0)

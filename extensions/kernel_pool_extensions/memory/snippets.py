@@ -75,22 +75,22 @@ class Snippet:
     examples: tuple[Example, ...]
     tests: str | None
     setup: str | None
-    """Code that ran before it when it was judged."""
+    """The code that ran before the snippet when it was verified."""
     verdict: Verdict
-    """As it was when the snippet was stored."""
+    """The verdict from when the snippet was stored."""
     created: datetime
     last_used: datetime
-    """Or last stored."""
+    """When the snippet was last used or stored."""
     uses: int
     strength: float
     score: float | None = None
-    """From a search: up to 1."""
+    """How well it matches, up to 1. Only `search` sets this."""
     evicted: tuple["Snippet", ...] = ()
-    """From storing it: those that were forgotten to make room."""
+    """The snippets that were forgotten to make room for it. Only `add` sets this."""
 
 
 def strength(uses: int, last_used: float, now: float) -> float:
-    """1 when new, 1 more each time its uses double, and halved by each half-life without one."""
+    """Strength starts at 1, gains 1 each time the uses double, and halves each idle half-life."""
     return (1 + math.log2(1 + uses)) * 0.5 ** (max(now - last_used, 0) / HALF_LIFE)
 
 
@@ -102,7 +102,7 @@ def strength_of(row: sqlite3.Row, now: float) -> float:
 
 
 def encoded(examples: tuple[Example, ...]) -> list[Any]:
-    """As JSON data, in the form in which values travel to a sandbox. Tables become rows."""
+    """Turn examples into JSON data. Tables become rows."""
     try:
         return [[encode_value([*each.arguments]), encode_value(each.result)] for each in examples]
     except InvalidRequest as error:

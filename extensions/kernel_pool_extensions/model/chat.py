@@ -18,15 +18,15 @@ from .replies import Reply
 
 
 class ModelFailed(KernelPoolError):
-    """The endpoint gave no usable reply. Mend it or its settings, or try again later."""
+    """The endpoint gave no usable reply. Check it and its settings, or try again later."""
 
 
 class BudgetSpent(ModelFailed):
-    """This piece of work has had all its requests or tokens. Stop, or raise the budget."""
+    """The job has used all its requests or tokens. Stop, or raise the budget."""
 
 
 class TryAgain(Exception):
-    """One request failed in a way that the next may not. `wait` is what the server asked for."""
+    """A request failed, but a retry may work. `wait` is the seconds that the server asked for."""
 
     def __init__(self, reason: str, wait: float | None = None) -> None:
         super().__init__(reason)
@@ -40,13 +40,15 @@ ROUNDS = 3
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 60
 _CHARACTERS_PER_TOKEN = 4
-_STAND_IN = re.compile(r"\*\*\*hidden\d+\*\*\*")
-_ABOUT_STAND_INS = "\n\nText such as ***hidden1*** stands for a secret. Copy it exactly as it is."
+_PLACEHOLDER = re.compile(r"\*\*\*hidden\d+\*\*\*")
+_ABOUT_PLACEHOLDERS = (
+    "\n\nText such as ***hidden1*** stands for a secret. Copy it exactly as it is."
+)
 
 
 @dataclass
 class Budget:
-    """What one piece of work may use, and has used. A request that failed counts too."""
+    """The requests and tokens that one job may use, and has used. Failed requests count too."""
 
     max_requests: int
     max_tokens: int
@@ -71,25 +73,25 @@ class Budget:
 
 
 class Chat:
-    """Each question is sent with those before it and their answers. Ask one at a time.
+    """A conversation. Each question is sent with the earlier turns, so ask one at a time.
 
-    No secret is sent. Each goes as a numbered stand-in, and is put back in the reply, so that code
-    which the model rewrites stays whole. What is no part of the user's code, such as an error's
-    text, should be masked beforehand, or the model could write that secret into the code.
+    No secret is sent. Each goes as a numbered placeholder and is put back in the reply, so that
+    code which the model rewrites stays whole. Mask any text that is not the user's code beforehand,
+    such as an error's, or the model could write its secret into the code.
     """
 
     def __init__(self, model: "Model", system: str, budget: Budget, secrets: Sequence[str]) -> None:
         self.model, self.budget = model, budget
         self._secrets = (*secrets, *model._secrets)
-        self._hidden: dict[str, str] = {}  # by stand-in
+        self._hidden: dict[str, str] = {}  # each secret, by its placeholder
         self._turns = [_turn("system", system)]
 
     async def ask(self, text: str) -> Reply:
-        """Raises `ModelFailed`, and then the question is no part of the conversation."""
+        """Send a question. If this raises `ModelFailed`, the conversation stays as it was."""
         turns = [*self._turns, _turn("user", await asyncio.to_thread(self._hide, text))]
         reply = await self._with_retries(turns)
         self._turns = [*turns, _turn("assistant", reply.text)]
-        whole = _STAND_IN.sub(lambda each: self._hidden.get(each[0], each[0]), reply.text)
+        whole = _PLACEHOLDER.sub(lambda each: self._hidden.get(each[0], each[0]), reply.text)
         return replace(reply, text=whole)
 
     async def ask_until_accepted(self, question: str, judge: Judge, rounds: int = ROUNDS) -> bool:
@@ -107,19 +109,19 @@ class Chat:
         return False
 
     def _hide(self, text: str) -> str:
-        # What only looks like a stand-in keeps its own meaning.
-        self._hidden = {each: each for each in _STAND_IN.findall(text)} | self._hidden
+        # Text that already looks like a placeholder must come back unchanged.
+        self._hidden = {each: each for each in _PLACEHOLDER.findall(text)} | self._hidden
         names = {secret: name for name, secret in self._hidden.items()}
         free = (f"***hidden{n}***" for n in itertools.count(1))
 
-        def stand_in(secret: str) -> str:
+        def placeholder(secret: str) -> str:
             if secret not in names:
                 names[secret] = next(each for each in free if each not in self._hidden)
                 self._hidden[names[secret]] = secret
             return names[secret]
 
-        hidden = mask(text, self._secrets, replace=stand_in)
-        return hidden + _ABOUT_STAND_INS * (hidden != text)
+        hidden = mask(text, self._secrets, replace=placeholder)
+        return hidden + _ABOUT_PLACEHOLDERS * (hidden != text)
 
     async def _with_retries(self, turns: list[dict[str, str]]) -> Reply:
         model = self.model
@@ -129,9 +131,9 @@ class Chat:
                 "set KPOOL_MODEL_URL for a server of your own, or KPOOL_MODEL_KEY for OpenAI's"
             )
         require_extra("extensions", "a model", "openai")
-        # The SDK takes a second to import, which other sessions on this loop should not wait for.
+        # `openai` takes a second to import, which must not block other sessions on this loop.
         endpoint = await asyncio.to_thread(importlib.import_module, f"{__package__}.endpoint")
-        prompt_tokens = sum(_tokens(turn["content"]) for turn in turns)
+        prompt_tokens = sum(_estimated_tokens(turn["content"]) for turn in turns)
         tries = 0
         while True:
             left = self.budget.admit(prompt_tokens)
@@ -141,7 +143,7 @@ class Chat:
             except TryAgain as failure:
                 pause = self._pause(failure, tries)
             else:
-                self.budget.tokens += used or prompt_tokens + _tokens(reply.text)
+                self.budget.tokens += used or prompt_tokens + _estimated_tokens(reply.text)
                 return reply
             await asyncio.sleep(pause)
 
@@ -163,12 +165,12 @@ class Chat:
 
 
 def _turn(role: str, text: str) -> dict[str, str]:
-    """A lone surrogate, as from a file name, cannot be sent as UTF-8."""
+    """Make a message. A lone surrogate, as from a file name, is replaced: UTF-8 has none."""
     return {"role": role, "content": text.encode(errors="replace").decode()}
 
 
-def _tokens(text: str) -> int:
-    """An estimate, for a request not yet sent and for servers that do not count."""
+def _estimated_tokens(text: str) -> int:
+    """Estimate the tokens of a request before it is sent, or where a server does not count."""
     return len(text) // _CHARACTERS_PER_TOKEN + 1
 
 
@@ -210,26 +212,26 @@ class Model:
                 f"a model's name cannot be {name!r}; give the server's name for it"
             )
         self.name = name.strip()
-        self.url = HOSTED if url is None else _address(url)
+        self.url = HOSTED if url is None else _checked_url(url)
         self._key = _checked_key(key or (os.environ.get("OPENAI_API_KEY") if self.hosted else None))
-        self.timeout = _within("timeout", timeout)
-        self.retries = _within("retries", retries)
-        self.max_requests = _within("max_requests", max_requests)
-        self.max_tokens = _within("max_tokens", max_tokens)
-        self.reply_tokens = _within("reply_tokens", reply_tokens)
+        self.timeout = _checked_setting("timeout", timeout)
+        self.retries = _checked_setting("retries", retries)
+        self.max_requests = _checked_setting("max_requests", max_requests)
+        self.max_tokens = _checked_setting("max_tokens", max_tokens)
+        self.reply_tokens = _checked_setting("reply_tokens", reply_tokens)
 
     @classmethod
     def configured(cls) -> "Model | None":
-        """The model of `KPOOL_MODEL*`, then of `[model]` in the user's own settings file.
+        """Read the model from `KPOOL_MODEL*` and from `[model]` in the user's settings file.
 
         A project's settings are never read: a checkout must not choose where code is sent.
         """
-        table = _table()
+        table = _user_settings()
         given = {
             name: os.environ.get(variable, "").strip() for name, variable in _VARIABLES.items()
         }
-        if given["url"] and _address(given["url"]) != _address(table.get("url", HOSTED)):
-            table.pop("key", None)  # it belongs to the address beside it
+        if given["url"] and _checked_url(given["url"]) != _checked_url(table.get("url", HOSTED)):
+            table.pop("key", None)  # that key is for the URL in the settings file
         table |= {name: value for name, value in given.items() if value}
         return cls(**table) if "name" in table else None
 
@@ -238,19 +240,19 @@ class Model:
         return self.url == HOSTED
 
     def budget(self) -> Budget:
-        """A fresh allowance, for several conversations that make up one piece of work."""
+        """Make a new budget, which the conversations of one job can share."""
         return Budget(self.max_requests, self.max_tokens)
 
     def chat(self, system: str, budget: Budget | None = None, secrets: Sequence[str] = ()) -> Chat:
-        """A new conversation. It has a budget of its own unless it is given one to share.
+        """Start a conversation, with a budget of its own unless it is given one to share.
 
-        It is sent neither these `secrets` nor what looks like one.
+        Neither these `secrets` nor text that looks like a secret is sent to the model.
         """
         return Chat(self, system, budget or self.budget(), secrets)
 
     @property
     def _secrets(self) -> tuple[str, ...]:
-        """Its key, unless that is a word such as "none" or "ollama", as local servers are given."""
+        """The key to mask. A short one, such as "none" or "ollama", is no secret."""
         return (self._key,) if self._key and len(self._key) >= _SHORTEST_SECRET else ()
 
     def __repr__(self) -> str:
@@ -258,7 +260,7 @@ class Model:
 
 
 def required(model: Model | None, what: str) -> Model:
-    """`model`, else the configured one, else an error that says how `what` can have one."""
+    """Return `model`, or else the configured one. With neither, say that `what` needs one."""
     if model is not None and not isinstance(model, Model):
         raise InvalidRequest(f"model cannot be a {type(model).__name__}; give Model(name, url)")
     if found := model or Model.configured():
@@ -269,7 +271,7 @@ def required(model: Model | None, what: str) -> Model:
     )
 
 
-def _table() -> dict[str, Any]:
+def _user_settings() -> dict[str, Any]:
     path = user_file()
     table = read_toml(path).get("model", {})
     if not isinstance(table, dict):
@@ -284,8 +286,8 @@ def _table() -> dict[str, Any]:
     return table
 
 
-def _address(url: Any) -> str:
-    """The value is never quoted, since a key may have been put in it."""
+def _checked_url(url: Any) -> str:
+    """Check and tidy the URL. No error quotes it, since it may hold a key."""
     try:
         parts = urlsplit(url.strip())
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -309,7 +311,7 @@ def _checked_key(key: Any) -> str | None:
     return (key or "").strip() or None
 
 
-def _within(name: str, value: Any) -> Any:
+def _checked_setting(name: str, value: Any) -> Any:
     low, high = _RANGES[name]
     kinds = (int, float) if name == "timeout" else (int,)
     if type(value) not in kinds or not low <= value <= high:

@@ -16,7 +16,7 @@ from kernel_pool.sdk import mask
 from kernel_pool.sdk.text import one_line
 
 from .chat import ModelFailed, TryAgain
-from .replies import Reply, without_thoughts
+from .replies import Reply, without_reasoning
 
 if TYPE_CHECKING:
     from .chat import Model
@@ -33,19 +33,20 @@ _REMEDIES = {
 
 
 async def complete(model: "Model", turns: list[dict[str, str]], limit: int) -> tuple[Reply, int]:
-    """The reply, and the tokens that the server counted or 0. Raises `TryAgain` or `ModelFailed`.
+    """Send one request. Return the reply, and the tokens that the server counted or 0.
 
-    The SDK's own errors hold the request, and so the key. They are never chained to ours.
+    Raises `TryAgain` or `ModelFailed`. The errors of `openai` hold the request, and so the key.
+    They are never chained to ours.
     """
     # OpenAI's newer models refuse the old name, and several other servers ignore the new one.
     length = {"max_completion_tokens" if model.hosted else "max_tokens": limit}
     try:
         async with asyncio.timeout(model.timeout), _client(model) as client:
-            # Raw, since the SDK's own types take any JSON for a completion.
+            # Ask for the raw response, since `openai` would accept any JSON as a completion.
             request = {"model": model.name, "messages": turns, **length}
             answer = await client.post("/chat/completions", cast_to=httpx2.Response, body=request)
     except openai.APIStatusError as error:
-        failure = _refusal(model, error.response)
+        failure = _error_for(model, error.response)
     except (TimeoutError, openai.APITimeoutError):
         failure = TryAgain(f"gave no reply in {model.timeout:g} s")
     except (openai.OpenAIError, httpx2.HTTPError, httpx2.InvalidURL) as error:
@@ -57,7 +58,7 @@ async def complete(model: "Model", turns: list[dict[str, str]], limit: int) -> t
 
 def _client(model: "Model") -> openai.AsyncOpenAI:
     async def before(request: httpx2.Request) -> None:
-        """The SDK adds headers from `OPENAI_*` variables, which are meant for OpenAI alone."""
+        """Set the headers. Those that come from `OPENAI_*` variables go only to OpenAI."""
         if not model.hosted:
             for name in [name for name in request.headers if name not in _PLAIN_HEADERS]:
                 del request.headers[name]
@@ -66,14 +67,14 @@ def _client(model: "Model") -> openai.AsyncOpenAI:
             request.headers["authorization"] = f"Bearer {model._key}"
 
     async def after(response: httpx2.Response) -> None:
-        response.headers.pop("content-encoding", None)  # unpacking would get round the limit
-        response.stream = _Bounded(response.stream, model)
+        response.headers.pop("content-encoding", None)  # decompressing could exceed MAX_BYTES
+        response.stream = _BoundedStream(response.stream, model)
 
     address = urlsplit(model.url)
     plain_and_local = address.scheme == "http" and address.hostname in _LOOPBACK
     transport = httpx2.AsyncClient(
         follow_redirects=False,
-        trust_env=not plain_and_local,  # a proxy's loopback is not ours
+        trust_env=not plain_and_local,  # never send a loopback request to a proxy
         event_hooks={"request": [before], "response": [after]},
     )
     return openai.AsyncOpenAI(
@@ -81,7 +82,7 @@ def _client(model: "Model") -> openai.AsyncOpenAI:
     )
 
 
-class _Bounded(httpx2.AsyncByteStream):
+class _BoundedStream(httpx2.AsyncByteStream):
     def __init__(self, stream: Any, model: "Model") -> None:
         self._stream, self._model = stream, model
 
@@ -99,19 +100,19 @@ class _Bounded(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-def _refusal(model: "Model", response: httpx2.Response) -> Exception:
+def _error_for(model: "Model", response: httpx2.Response) -> Exception:
     status = response.status_code
-    said = _quoted(model, _complaint(response.content))
+    said = _quoted(model, _error_message(response.content))
     reason = f"answered {status}: {said}" if said else f"answered {status}"
     if status in (408, 409, 429) or status >= 500:
-        return TryAgain(reason, _asked_wait(response.headers.get("retry-after", "")))
+        return TryAgain(reason, _retry_after(response.headers.get("retry-after", "")))
     remedy = _REMEDIES.get(status, "check the model's settings, or send less")
     if status < 400:
         remedy = "redirects are not followed, so set KPOOL_MODEL_URL to the final address"
     return ModelFailed(f"the model {model.name!r} at {model.url} {reason}; {remedy}")
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         error = json.loads(body)["error"]
         return str(error["message"] if isinstance(error, dict) else error)
@@ -119,8 +120,8 @@ def _complaint(body: bytes) -> str:
         return body.decode(errors="replace")
 
 
-def _asked_wait(header: str) -> float | None:
-    """`Retry-After` holds seconds or a date."""
+def _retry_after(header: str) -> float | None:
+    """Read the seconds to wait from `Retry-After`, which holds a number or a date."""
     try:
         seconds = float(header)
     except ValueError:
@@ -141,14 +142,14 @@ def _read(model: "Model", body: bytes) -> tuple[Reply, int]:
         text = text.encode(errors="replace").decode()
         cut_off = choice.get("finish_reason") in ("length", "content_filter")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise TryAgain(f"sent no chat completion: {_quoted(model, _complaint(body))}") from None
-    # A reply is on its way into a sandbox. What merely looks like a secret is the model's own text.
+        raise TryAgain(f"sent no chat completion: {_quoted(model, _error_message(body))}") from None
+    # The key must not reach a sandbox. Text that only looks like a secret is the model's own.
     text = mask(text, model._secrets, by_shape=False)
     usage = document.get("usage")
     used = usage.get("total_tokens") if isinstance(usage, dict) else 0
-    return Reply(without_thoughts(text), cut_off), used if type(used) is int and used > 0 else 0
+    return Reply(without_reasoning(text), cut_off), used if type(used) is int and used > 0 else 0
 
 
 def _quoted(model: "Model", text: str) -> str:
-    """The key goes before the text is cut, or a part of it could stay."""
+    """Shorten a server's text for an error. The key is masked first, so no part of it stays."""
     return one_line(mask(text, [model._key] if model._key else ())[:300])

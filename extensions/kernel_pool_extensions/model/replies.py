@@ -26,7 +26,7 @@ class Reply:
     text: str
     """What the model said, without the reasoning that it put in `<think>` tags."""
     cut_off: bool = False
-    """It was stopped before it had finished."""
+    """Whether the model was stopped before it had finished."""
 
     def code(self, language: str) -> str | None:
         """The code that the reply offers, or `None`. Code that was cut off is never returned.
@@ -39,7 +39,7 @@ class Reply:
             return None
         longest = max(blocks, key=len)
         words = set(re.findall(r"\w+", longest))
-        return next(block for block in reversed(blocks) if _is_a_version(block, longest, words))
+        return next(block for block in reversed(blocks) if _is_version_of(block, longest, words))
 
     @property
     def why_no_code(self) -> str:
@@ -50,7 +50,7 @@ class Reply:
 
     def blocks(self, language: str) -> list[str]:
         """Every whole block that may be in this language, in order."""
-        text = without_thoughts(self.text).replace("\r\n", "\n").removeprefix("\ufeff")
+        text = without_reasoning(self.text).replace("\r\n", "\n").removeprefix("\ufeff")
         found = _fenced_blocks(text)
         if not found:
             return [] if self.cut_off else _unfenced(text)
@@ -67,8 +67,8 @@ def fenced(code: str, language: str = "") -> str:
     return f"{fence}{'typescript' if language == 'deno' else language}\n{code.rstrip()}\n{fence}"
 
 
-def without_thoughts(text: str) -> str:
-    """Reasoning comes first. Some servers leave out its opening tag, and a cut its closing one."""
+def without_reasoning(text: str) -> str:
+    """Remove the `<think>` block that opens a reply. Either of its tags may be missing."""
     opened = re.match(r"\s*<(think|thinking|reasoning)>", text)
     if opened:
         return text.partition(f"</{opened[1]}>")[2].lstrip("\n")
@@ -96,14 +96,14 @@ def _fenced_blocks(text: str) -> list[tuple[str, str, bool]]:
                 body.append(before)
                 break
             body.append(inner)
-        blocks.append((tag.lower(), _tidy(body), closed))
+        blocks.append((tag.lower(), _dedented(body), closed))
     return blocks
 
 
 def _unfenced(text: str) -> list[str]:
     lines = text.split("\n")
     kept = [index for index, line in enumerate(lines) if line.strip() and not _is_prose(line)]
-    code = _tidy(lines[kept[0] : kept[-1] + 1]) if kept else ""
+    code = _dedented(lines[kept[0] : kept[-1] + 1]) if kept else ""
     if inline := re.fullmatch(r"(`+)([^`\n]+)\1\n", code):
         code = f"{inline[2]}\n"
     return [code] if _SIGN_OF_CODE.search(code) else []
@@ -113,12 +113,12 @@ def _is_prose(line: str) -> bool:
     return bool(_SENTENCE.fullmatch(line.rstrip())) and not _SQL_CLAUSE.fullmatch(line)
 
 
-def _tidy(lines: list[str]) -> str:
+def _dedented(lines: list[str]) -> str:
     margin = min((len(line) - len(line.lstrip(" ")) for line in lines if line.strip()), default=0)
     return "\n".join(line[margin:] for line in lines).lstrip("\n").rstrip() + "\n"
 
 
-def _is_a_version(block: str, longest: str, words: set[str]) -> bool:
+def _is_version_of(block: str, longest: str, words: set[str]) -> bool:
     heading = re.search(r"^(?:export )?(?:async )?(?:def|class|function) \w+", longest, re.M)
     if heading:
         return bool(re.search(rf"^{heading[0]}\b", block, re.M))

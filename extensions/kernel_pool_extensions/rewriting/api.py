@@ -27,11 +27,11 @@ class Rewrite(BaseModel):
 
     code: str
     diff: str
-    """Empty if there was nothing to change."""
+    """A unified diff from the original. It is empty if there was nothing to change."""
     verdict: Verdict
     language: str
     function: str | None
-    """The one that was adapted, or that the examples call, by its present name."""
+    """The function that was adapted or that the examples call, by its new name."""
 
 
 def adapt(
@@ -55,12 +55,12 @@ def adapt(
         raise InvalidRequest("there is nothing to adapt; give a name or parameters")
 
     async def work(verifier: Verifier) -> Rewrite:
-        old = await in_thread(chosen, code, language, function)
+        old = await in_thread(choose_function, code, language, function)
         before = Claim(old, examples_of(examples))
         new = old if name is None else name
         made = await in_thread(adapted, code, language, old, new, parameters)
         after = Claim(new, [_moved(each, made.positional) for each in before.examples])
-        return await _judged(verifier, language, code, made.code, before, after)
+        return await _verified(verifier, language, code, made.code, before, after)
 
     return with_verifier(work, policy, pool)
 
@@ -85,15 +85,15 @@ def add(
         made, given = await in_thread(added, code, language, what), examples_of(examples)
         called = None
         if given or function is not None:
-            called = await in_thread(chosen, code, language, function)
+            called = await in_thread(choose_function, code, language, function)
         claim = Claim(called, given)
-        return await _judged(verifier, language, code, made, claim, claim)
+        return await _verified(verifier, language, code, made, claim, claim)
 
     return with_verifier(work, policy, pool)
 
 
 def added(code: str, language: str, what: str | Iterable[str]) -> str:
-    """The rewrite of `add`. Nothing is run."""
+    """Rewrite the code as `add` does, without running it."""
     wanted = list(what) if isinstance(what, Iterable) and not isinstance(what, str) else [what]
     for each in (each for each in wanted or [what] if each not in ADDITIONS):
         raise InvalidRequest(
@@ -101,7 +101,9 @@ def added(code: str, language: str, what: str | Iterable[str]) -> str:
             "choose from logging, docstrings and error-handling"
         )
     if language == "sql":
-        raise InvalidRequest("SQL has no logging, docstrings or error handlers; add to its caller")
+        raise InvalidRequest(
+            "SQL has no logging, docstrings or error handlers; add them to the code that runs it"
+        )
     if language == "python":
         from . import python_additions as writer
     elif language == "deno":
@@ -115,7 +117,7 @@ def added(code: str, language: str, what: str | Iterable[str]) -> str:
 
 
 def adapted(code: str, language: str, old: str, new: str, wanted: Parameters | None) -> Adapted:
-    """The rewrite of `adapt`. Nothing is run."""
+    """Rewrite the code as `adapt` does, without running it."""
     if not isinstance(new, str):
         raise InvalidRequest(f"the new name must be text, not {type(new).__name__}")
     if language in ("bash", "sql"):
@@ -136,8 +138,8 @@ def adapted(code: str, language: str, old: str, new: str, wanted: Parameters | N
 
 
 def _moved(example: Example, positional: Sequence[Parameter]) -> Example:
-    """Examples pass arguments by position, so a default that comes before one is written out."""
-    places = signatures.placed(positional, range(len(example.arguments)))
+    """Reorder an example's arguments for the new signature, filling gaps with defaults."""
+    places = signatures.reorder_arguments(positional, range(len(example.arguments)))
     arguments = (
         _default(positional[at]) if place is None else example.arguments[place]
         for at, place in enumerate(places)
@@ -155,7 +157,7 @@ def _default(parameter: Parameter) -> Any:
     )
 
 
-async def _judged(
+async def _verified(
     verifier: Verifier, language: str, original: str, code: str, before: Claim, after: Claim
 ) -> Rewrite:
     verdict = await verifier.verify(code, language, after, original=original)
@@ -171,18 +173,20 @@ async def _judged(
                 verdict = verdict.plus(Evidence("equivalence", False, why))
                 break
         else:
-            verdict = verdict.plus(Evidence("equivalence", verdict.ok, _compared(verdict.ok)))
+            verdict = verdict.plus(
+                Evidence("equivalence", verdict.ok, _comparison_detail(verdict.ok))
+            )
     diff = unified(original, code, f"snippet{ending_for(language)}")
     return Rewrite(
         code=code, diff=diff, verdict=verdict, language=language, function=after.function
     )
 
 
-def _compared(is_same: bool) -> str:
+def _comparison_detail(is_same: bool) -> str:
     return "the original gives the same results" if is_same else "the original passes them"
 
 
-def defined(code: str, language: str) -> dict[str, str]:
+def top_level_functions(code: str, language: str) -> dict[str, str]:
     """The text of each function, or SQL macro, at the top level, by its name."""
     if language == "python":
         kinds = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -201,8 +205,8 @@ def defined(code: str, language: str) -> dict[str, str]:
     return {name: text(node) for name, node in nodes}
 
 
-def principal(functions: dict[str, str]) -> str | None:
-    """The only one that no other mentions, if there is just one such."""
+def main_function(functions: dict[str, str]) -> str | None:
+    """The function that no other one mentions. None unless there is exactly one."""
     mentioned = set()
     for name, body in functions.items():
         mentioned |= {*re.findall(r"[\w$]+", body), *re.findall(r"[\w:.-]+", body)} - {name}
@@ -210,14 +214,14 @@ def principal(functions: dict[str, str]) -> str | None:
     return left[0] if len(left) == 1 else None
 
 
-def chosen(code: str, language: str, function: str | None) -> str:
+def choose_function(code: str, language: str, function: str | None) -> str:
     """The name of the function to rewrite, as the code spells it."""
-    functions = defined(code, language)
+    functions = top_level_functions(code, language)
     if not functions:
-        raise InvalidRequest("the code defines no function at its top level; put it in one")
+        raise InvalidRequest("the code defines no function at its top level; wrap it in a function")
     known = ", ".join(functions)
     if function is None:
-        if found := principal(functions):
+        if found := main_function(functions):
             return found
         raise InvalidRequest(f"the code has several functions ({known:.200}); choose by function=")
     if not isinstance(function, str):

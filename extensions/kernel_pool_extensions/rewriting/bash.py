@@ -10,8 +10,8 @@ from kernel_pool import InvalidRequest
 from kernel_pool_analysis.syntax import Source, below, part, text
 
 from ..splicing import Editor, Text
-from .parsing import indent_unit, no_functions, sentence, syntax_tree
-from .signatures import taken, unfollowed
+from .parsing import indent_unit, name_as_sentence, no_functions, syntax_tree
+from .signatures import cannot_update, name_taken
 
 _NAME = re.compile(r"[^\W\d][\w:.-]*")
 _RESERVED = """case coproc do done elif else esac fi for function if in select then time until while
@@ -37,15 +37,15 @@ def renamed(code: str, old: str, new: str) -> str:
         if name == old:
             edits.put(start, start + len(old), new)
         elif name == new:
-            raise taken(new)
+            raise name_taken(new)
     return edits.result()
 
 
 def _commands(code: str, root: Node, offset: int = 0) -> set[tuple[int, str]]:
-    """Each word that names a command or a function, with where it starts."""
+    """Find the offset and text of each word that names a command or a function."""
     found, places = set(), Text(code)
     for node in below(root):
-        words, holds_code = _naming(node)
+        words, holds_code = _command_words(node)
         for word in words:
             is_quoted = word.type in ("string", "raw_string")
             start, name = offset + places.start(word) + is_quoted, text(word)
@@ -56,8 +56,8 @@ def _commands(code: str, root: Node, offset: int = 0) -> set[tuple[int, str]]:
     return found
 
 
-def _naming(node: Node) -> tuple[list[Node], bool]:
-    """Its words that name a command, and whether a string among them is code."""
+def _command_words(node: Node) -> tuple[list[Node], bool]:
+    """The node's words that name a command, and whether a string among them holds code."""
     if node.type in ("declaration_command", "unset_command"):
         words = node.named_children
         return (words if any(re.fullmatch(r"-\w*[fF]\w*", text(w)) for w in words) else []), False
@@ -79,7 +79,9 @@ def added(code: str, what: Collection[str]) -> str:
         raise no_functions()
     names = dict(found)
     declarations = (each for each in below(root) if each.type == "declaration_command")
-    exported = {text(w): w.start_point[0] + 1 for each in declarations for w in _naming(each)[0]}
+    exported = {
+        text(w): w.start_point[0] + 1 for each in declarations for w in _command_words(each)[0]
+    }
     for name, function in found:
         if not _NAME.fullmatch(name):
             raise InvalidRequest(f"{name!r:.80} cannot be quoted in a message; rename it first")
@@ -89,7 +91,7 @@ def added(code: str, what: Collection[str]) -> str:
             _document(edits, name, function, names.get(name + _INNER, function))
         if "error-handling" in what and not (is_inner or is_guard):
             if name in exported:
-                raise unfollowed(exported[name], f"passes on the definition of {name}")
+                raise cannot_update(exported[name], f"passes on the definition of {name}")
             _guard(edits, name, function, unit)
         if "logging" in what and not is_guard:
             _log(edits, name.removesuffix(_INNER) if is_inner else name, function, unit)
@@ -107,12 +109,12 @@ def _document(edits: Editor, name: str, function: Node, work: Node) -> None:
     used = {text(each) for each in below(work) if each.type.endswith("variable_name")}
     places = sorted((each for each in used if re.fullmatch("[1-9][0-9]?", each)), key=int)
     lines = [f"#   ${each}: TODO" for each in places + ["@"] * bool(used & {"@", "*"})]
-    lines = [f"# {sentence(name)}", *["# Arguments:"] * bool(lines), *lines]
+    lines = [f"# {name_as_sentence(name)}", *["# Arguments:"] * bool(lines), *lines]
     edits.insert(edits.start(function), "".join(f"{line}\n{before}" for line in lines))
 
 
 def _log(edits: Editor, name: str, function: Node, unit: str) -> None:
-    """Only how many arguments it has, since nothing tells which of them is a password."""
+    """Log the number of arguments. Their values are left out, as one may be a password."""
     body: Any = part(function, "body")
     line = f'echo "{name} called with $# arguments" >&2'
     if not (body.type in ("compound_statement", "subshell") and text(body)[:2] != "(("):
@@ -122,7 +124,7 @@ def _log(edits: Editor, name: str, function: Node, unit: str) -> None:
     first = next((each for each in body.named_children if each.type != "comment"), None)
     if not first or _LOGS.match(text(first)):
         return
-    if re.search(r"\$\{?(\?|PIPESTATUS)", text(first)):  # it wants its caller's last status
+    if re.search(r"\$\{?(\?|PIPESTATUS)", text(first)):  # an echo would overwrite that status
         return
     if edits.before(first).strip():
         edits.insert(edits.start(first), f"{line}; ")
@@ -134,8 +136,9 @@ def _log(edits: Editor, name: str, function: Node, unit: str) -> None:
 
 
 def _guard(edits: Editor, name: str, function: Node, unit: str) -> None:
-    """By a function around it. `|| ...` would turn `set -e` off within it, and an ERR trap would
-    replace the caller's.
+    """Report failures by wrapping the function in another.
+
+    `|| ...` would turn `set -e` off within it, and an ERR trap would replace the caller's.
     """
     lines = [
         f'{name}{_INNER} "$@"',

@@ -12,7 +12,7 @@ from kernel_pool_analysis.syntax import below, part, text
 from ..splicing import Editor
 from . import deno_names
 from .deno_names import DECLARATIONS, VALUES, items, pattern
-from .parsing import indent_unit, is_sensitive, no_functions, sentence, syntax_tree
+from .parsing import indent_unit, is_sensitive, name_as_sentence, no_functions, syntax_tree
 
 _Step = Callable[[Editor, str, Node], None]
 
@@ -22,7 +22,7 @@ _RETHROWS = re.compile(r"catch \((\w+)\) \{.*\bthrow \1;?\s*\}", re.DOTALL)
 
 
 def added(code: str, what: Collection[str]) -> str:
-    style = _Style(code)
+    style = _Adder(code)
     steps: list[_Step] = []
     steps += [style.document] * ("docstrings" in what)
     if "logging" in what or "error-handling" in what:
@@ -55,7 +55,7 @@ def _functions(root: Node) -> Iterator[tuple[str, Node]]:
 
 
 def _parameter_names(function: Node) -> list[str]:
-    """With those that a pattern takes apart, but not the names in its defaults."""
+    """The names that the parameters bind, including those in destructuring patterns."""
     found, waiting = [], [pattern(each) for each in deno_names.parameters(function)]
     while waiting:
         node = waiting.pop(0)
@@ -68,7 +68,7 @@ def _parameter_names(function: Node) -> list[str]:
 
 
 def _parts(function: Node) -> tuple[Any, list[Node], list[Node]]:
-    """Its body, the directives and the line of logging that open it, and the other statements."""
+    """Return the body, its leading directives and logging line, and its other statements."""
     body = part(function, "body")
     rest, head = items(body), []
     while rest and (_LOGS.match(text(rest[0])) or re.match(r"[\"']use \w+[\"']", text(rest[0]))):
@@ -83,7 +83,7 @@ def _last_beside(node: Any) -> Node:
     return _last_beside(after) if is_beside else node
 
 
-class _Style:
+class _Adder:
     def __init__(self, code: str) -> None:
         self._unit = indent_unit(code)
         uses = deno_names.Names(syntax_tree(code, "deno")).uses
@@ -100,7 +100,7 @@ class _Style:
         if is_shared or text(comment).startswith("/**"):
             return
         body: Any = part(function, "body")
-        lines = [sentence(name.rpartition(".")[2])]
+        lines = [name_as_sentence(name.rpartition(".")[2])]
         lines += [f"@param {each} TODO" for each in _parameter_names(function)]
         if body.type != "statement_block" or _returns(body):
             lines.append("@returns TODO")
@@ -108,7 +108,7 @@ class _Style:
         stub = "".join(f"{margin} * {line}\n" for line in lines)
         is_directive = re.match(
             r"// *(@ts-|deno-|eslint-)", text(comment)
-        )  # it is for the next line
+        )  # a directive must stay just above its line
         first = comment if comment and is_directive else statement
         edits.insert(edits.start(first), f"/**\n{stub}{margin} */\n{margin}")
 

@@ -21,7 +21,7 @@ _PATTERNS = ("object_pattern", "array_pattern", "rest_pattern", "pair_pattern")
 
 
 def functions(root: Node) -> Iterator[tuple[str, Node]]:
-    """Those that the top level declares, or assigns to a variable."""
+    """Yield the name and node of each function that is declared or assigned at the top level."""
     for statement in root.named_children:
         node = part(statement, "declaration") or statement
         if node.type in DECLARATIONS:
@@ -51,7 +51,7 @@ def comment_above(function: Node) -> Node | None:
 
 
 def statement_of(function: Node) -> Node:
-    """The statement, or the member of a class, that holds it."""
+    """The top-level statement or class member that holds the function, from its decorators."""
     chain: list[Any] = [function, *above(function)]
     found = next(each for each in chain if each.parent.type in ("program", "class_body"))
     while found.prev_named_sibling and found.prev_named_sibling.type == "decorator":
@@ -60,7 +60,7 @@ def statement_of(function: Node) -> Node:
 
 
 def _is_function(node: Node) -> bool:
-    """Signatures and the types of functions count, since their parameters have names."""
+    """Whether the node has parameters. That includes signatures and function types."""
     return bool(part(node, "parameters")) or node.type == "arrow_function"
 
 
@@ -89,7 +89,7 @@ class Names:
         return next(self.scopes[each] for each in above(node) if each in self.scopes)
 
     def _declared_in(self, node: Any) -> Scope | None:
-        """None if this use of the name declares nothing."""
+        """The scope in which this identifier declares a variable. None if it only uses one."""
         while node.parent.type in _PATTERNS or (
             node.parent.type.endswith("assignment_pattern") and part(node.parent, "left") == node
         ):

@@ -16,12 +16,12 @@ from ..splicing import Editor
 from . import deno_names, signatures
 from .deno_names import SHORTHANDS, Names, items, pattern
 from .parsing import indent_unit, syntax_tree
-from .signatures import Adapted, Parameter, Parameters, unfollowed
+from .signatures import Adapted, Parameter, Parameters, cannot_update
 
 _IN_STRICT_MODE = "arguments eval implements interface package private protected public".split()
 _RESERVED = {*RESERVED_IN_DENO, *_IN_STRICT_MODE}
-_ACTS = {"call_expression", "new_expression", "await_expression", "yield_expression"}
-_READS = {*_ACTS, "member_expression", "subscript_expression"}
+_HAVE_EFFECTS = {"call_expression", "new_expression", "await_expression", "yield_expression"}
+_READ_STATE = {*_HAVE_EFFECTS, "member_expression", "subscript_expression"}
 _WRITES = {"update_expression", "assignment_expression", "augmented_assignment_expression"}
 
 
@@ -32,15 +32,17 @@ def adapted(code: str, function: str, name: str, parameters: Parameters | None) 
     rest = [each for each in given if pattern(each).type == "rest_pattern"]
     old = [each for each in given if each not in rest]
     if isinstance(parameters, list | tuple) and any(pattern(p).type != "identifier" for p in old):
-        raise InvalidRequest("a parameter has no name to list it by; rename with a mapping")
+        raise InvalidRequest("a destructured parameter cannot be listed; rename with a mapping")
     gathering = [text(pattern(each)).lstrip(". ") for each in rest]
-    signature = signatures.planned([text(pattern(each)) for each in old], parameters, gathering)
+    signature = signatures.plan_signature(
+        [text(pattern(each)) for each in old], parameters, gathering
+    )
     _rename(names, node, function, name, signature, edits)
     positional = tuple(_with_default(each, old) for each in signature.parameters)
     if isinstance(parameters, list | tuple):
         _check_order(signature.parameters, positional, old)
-        lists = _Lists(edits, indent_unit(code))
-        if signature.added or signatures.moves(positional):
+        lists = _ListWriter(edits, indent_unit(code))
+        if signature.added or signatures.moves_arguments(positional):
             for call in reversed(_calls(names, node, function)):  # inner ones first
                 lists.update_call(call, positional)
         declared = [lists.parameter(each, old) for each in signature.parameters]
@@ -62,7 +64,7 @@ def _rename(
     changed = signatures.new_names(names.uses, renames, added)
     for use in names.uses:
         if use.name == "eval" and changed:
-            raise unfollowed(_line(use.node), "finds names through eval()")
+            raise cannot_update(_line(use.node), "finds names through eval()")
     for use, name in changed.items():
         edits.replace(use.node, f"{use.name}: {name}" if use.node.type in SHORTHANDS else name)
     if comment := deno_names.comment_above(node):
@@ -90,7 +92,7 @@ def _check_order(wanted: Sequence[Parameter], full: Sequence[Parameter], old: li
 
 
 def _calls(names: Names, function: Node, name: str) -> list[Node]:
-    """The arguments of each call. Refuses any other use, which may pass any arguments."""
+    """Find the argument list of each call. Any other use of the function is refused."""
     own = {(names.top, name), (names.scopes[function].parent, text(part(function, "name")))}
     found, definitions = [], 0
     for use, variable in signatures.variables(names.uses).items():
@@ -99,17 +101,17 @@ def _calls(names: Names, function: Node, name: str) -> list[Node]:
             use.name == "arguments"
             and function.start_byte < use.node.start_byte < function.end_byte
         ):
-            raise unfollowed(_line(use.node), "reads `arguments`")
+            raise cannot_update(_line(use.node), "reads `arguments`")
         if variable not in own or parent.type in ("export_specifier", "export_statement"):
             continue
         arguments = part(parent, "arguments")
         if use.binds:
             if (definitions := definitions + (variable[0] is names.top)) > 1:
-                raise unfollowed(_line(use.node), f"defines {name} again")
+                raise cannot_update(_line(use.node), f"defines {name} again")
         elif arguments and arguments.type == "arguments":
             found.append(arguments)
         else:
-            raise unfollowed(_line(use.node), f"passes {name} on without calling it")
+            raise cannot_update(_line(use.node), f"passes {name} on without calling it")
     return found
 
 
@@ -117,8 +119,8 @@ def _line(node: Node) -> int:
     return node.start_point[0] + 1
 
 
-class _Lists:
-    """Writes lists of parameters and arguments anew."""
+class _ListWriter:
+    """Rewrites lists of parameters and of arguments."""
 
     def __init__(self, edits: Editor, unit: str) -> None:
         self._edits, self._unit = edits, unit
@@ -126,12 +128,15 @@ class _Lists:
     def update_call(self, arguments: Node, positional: Sequence[Parameter]) -> None:
         given = items(arguments)
         if any(each.type == "spread_element" for each in given):
-            raise unfollowed(_line(arguments), "spreads its arguments")
-        new = signatures.placed(positional, given)
+            raise cannot_update(_line(arguments), "spreads its arguments")
+        new = signatures.reorder_arguments(positional, given)
         held = [{node.type for node in below(each)} for each in given]
-        acts = any(kinds & _ACTS for kinds in held) and sum(bool(k & _READS) for k in held) > 1
+        acts = (
+            any(kinds & _HAVE_EFFECTS for kinds in held)
+            and sum(bool(k & _READ_STATE) for k in held) > 1
+        )
         if [*filter(None, new)] != given and (acts or any(kinds & _WRITES for kinds in held)):
-            raise unfollowed(_line(arguments), "may depend on the order of its arguments")
+            raise cannot_update(_line(arguments), "may depend on the order of its arguments")
         self.put(
             arguments, [(self._edits.take(each) if each else "undefined", each) for each in new]
         )
@@ -153,7 +158,7 @@ class _Lists:
         return made, node
 
     def put(self, brackets: Node, new: Sequence[tuple[str, Node | None]]) -> None:
-        """One to a line if they were on several lines or have comments, which go with them."""
+        """Replace a list. A multi-line or commented list gets a line for each item."""
         old = items(brackets)
         if old and [node for _, node in new] == old:
             for made, node in zip((made for made, _ in new), old, strict=True):
@@ -173,7 +178,7 @@ class _Lists:
 
 
 def _comments(brackets: Node) -> tuple[dict[Any, list[str]], dict[Any, list[str]]]:
-    """Those above each item, and those beside it."""
+    """Return the comments above each item of a list, and those beside each."""
     before: dict[Any, list[str]] = {}
     after: dict[Any, list[str]] = {}
     listed = items(brackets)
@@ -189,7 +194,7 @@ def _comments(brackets: Node) -> tuple[dict[Any, list[str]], dict[Any, list[str]
 
 
 def _check_parameter(made: str) -> None:
-    """Just one, so that it cannot reach past its place."""
+    """Check that the text is exactly one parameter, so that it cannot inject other code."""
     with contextlib.suppress(InvalidRequest):
         root = syntax_tree(f"function f({made}) {{}}", "deno")
         if [text(each) for each in deno_names.parameters(root.children[0])] == [made]:

@@ -5,8 +5,9 @@ import re
 from typing import TYPE_CHECKING
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk.project import built_in_language
 from kernel_pool_analysis.syntax import Source, normalize, parse_python
+
+from ..verifier import dialect_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -18,10 +19,8 @@ _SENSITIVE = re.compile(r"pass(w|phr|$)|pwd|secret|token$|credential|auth(?!or)|
 
 
 def checked(code: str, language: str) -> tuple[str, str]:
-    """The code with plain line ends, and the language by its own name."""
-    known = built_in_language(language) if isinstance(language, str) else None
-    if known is None:
-        raise InvalidRequest(f"unknown language {language!r:.80}; use python, deno, bash or sql")
+    """Check the arguments. Return the code with `\\n` line ends, and the language's dialect."""
+    dialect = dialect_of(language)
     if not isinstance(code, str):
         raise InvalidRequest(f"the code must be text, not {type(code).__name__}")
     if len(code) > MAX_CODE:
@@ -30,14 +29,14 @@ def checked(code: str, language: str) -> tuple[str, str]:
         )
     if re.search("[\0\ud800-\udfff]", code):
         raise InvalidRequest("the code holds a NUL or bytes that are not UTF-8; escape them")
-    return normalize(code), known.dialect
+    return normalize(code), dialect
 
 
 def python_tree(code: str) -> ast.Module:
     try:
         tree = parse_python(code)
     except SyntaxError as error:
-        raise unparsed(error.lineno, error.msg) from None
+        raise does_not_parse(error.lineno, error.msg) from None
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
@@ -47,7 +46,7 @@ def python_tree(code: str) -> ast.Module:
 
 
 def syntax_tree(code: str, language: str) -> "Node":
-    """Of Deno or bash. tree-sitter goes on past errors, but no edit of such a tree is safe."""
+    """Parse Deno or bash. Refuse a tree with errors, since no edit of it would be safe."""
     root = Source(code, language).tree
     level, broken = [root], []
     for _ in range(MAX_DEPTH):
@@ -56,31 +55,31 @@ def syntax_tree(code: str, language: str) -> "Node":
     if level:
         raise too_deep()
     if root.has_error:
-        raise unparsed(min(broken, default=None), "invalid syntax")
+        raise does_not_parse(min(broken, default=None), "invalid syntax")
     return root
 
 
-def unparsed(line: int | None, why: str) -> InvalidRequest:
+def does_not_parse(line: int | None, why: str) -> InvalidRequest:
     where = f" at line {line}" if line else ""
     return InvalidRequest(f"the code does not parse{where} ({why}); correct it first")
 
 
 def no_functions() -> InvalidRequest:
-    return InvalidRequest("the code defines no function to add that to; put it in one")
+    return InvalidRequest("the code defines no function to add to; wrap the code in a function")
 
 
 def too_deep() -> InvalidRequest:
     return InvalidRequest(f"the code is nested over {MAX_DEPTH} levels deep; split it")
 
 
-def sentence(name: str) -> str:
-    """`parseDate` gives "Parse date."."""
+def name_as_sentence(name: str) -> str:
+    """Turn a name such as `parseDate` into the sentence "Parse date." for a docstring."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", " ", name).strip().capitalize()
     return f"{words or 'TODO'}."
 
 
 def is_sensitive(parameter: str) -> bool:
-    """By its name, its value does not belong in a log."""
+    """Whether the parameter's name suggests a secret, which must not be logged."""
     return bool(_SENSITIVE.search(parameter))
 
 

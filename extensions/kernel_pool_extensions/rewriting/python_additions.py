@@ -7,11 +7,11 @@ from typing import Any
 import libcst as cst
 from libcst import matchers as m
 
-from .parsing import is_sensitive, no_functions, sentence
+from .parsing import is_sensitive, name_as_sentence, no_functions
 from .python_names import Names, below
 
 _NESTED = (cst.FunctionDef, cst.Lambda, cst.ClassDef)
-_ANSWER_BY_RAISING = ("__next__", "__anext__", "__getattr__", "__getattribute__")
+_RAISE_BY_DESIGN = ("__next__", "__anext__", "__getattr__", "__getattribute__")
 
 
 def _line(*statements: Any) -> m.SimpleStatementLine:
@@ -20,7 +20,7 @@ def _line(*statements: Any) -> m.SimpleStatementLine:
 
 _DOCSTRING = _line(m.Expr(m.SimpleString() | m.ConcatenatedString()))
 _IMPORT = _line(m.Import() | m.ImportFrom())
-_UNWRITTEN = _line(m.Pass() | m.Expr(m.Ellipsis()))
+_PLACEHOLDER = _line(m.Pass() | m.Expr(m.Ellipsis()))
 _CALLED = m.Arg(m.SimpleString(m.MatchRegex(r'"\S+ called( with .*)?"')))
 _LOGS = _line(m.Expr(m.Call(m.Attribute(attr=m.Name("debug")), [_CALLED, m.ZeroOrMore()])))
 _RAISES = m.IndentedBlock([m.ZeroOrMore(), _line(m.Raise(None))])
@@ -39,7 +39,7 @@ def added(code: str, what: Collection[str]) -> str:
 
 
 def _logger(names: Names) -> tuple[str, bool]:
-    """Its name, and whether the code makes it before any function can run."""
+    """Choose the logger's name, and say whether the code already creates that logger in time."""
     for statement in names.module.body:
         if isinstance(statement, cst.BaseCompoundStatement):
             break
@@ -96,16 +96,16 @@ class _Adder(cst.CSTTransformer):
         super().__init__()
         self._what, self.logger, self._has_logger, self._unit = what, logger, has_logger, unit
         self.found = self.needs_logger = False
-        self._margins: list[str] = []
+        self._indents: list[str] = []
         self._classes: list[str] = []
 
     def visit_IndentedBlock(self, node: cst.IndentedBlock) -> None:
-        self._margins.append(node.indent or self._unit)
+        self._indents.append(node.indent or self._unit)
 
     def leave_IndentedBlock(
         self, original_node: cst.IndentedBlock, updated_node: cst.IndentedBlock
     ) -> cst.IndentedBlock:
-        self._margins.pop()
+        self._indents.pop()
         return updated_node
 
     def visit_ClassDef(self, node: cst.ClassDef) -> None:
@@ -120,11 +120,11 @@ class _Adder(cst.CSTTransformer):
             return updated_node
         first, *rest = block.body
         spaced = first.with_changes(leading_lines=_after_a_blank(first))
-        stub = cst.parse_statement(f'"""{sentence(name)}"""')
+        stub = cst.parse_statement(f'"""{name_as_sentence(name)}"""')
         return updated_node.with_changes(body=block.with_changes(body=[stub, spaced, *rest]))
 
     def visit_FunctionDef(self, node: cst.FunctionDef) -> bool:
-        return False  # the functions within it are a part of it
+        return False  # nested functions are left alone
 
     def leave_FunctionDef(
         self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef
@@ -135,15 +135,15 @@ class _Adder(cst.CSTTransformer):
         rest = list(block.body)
         head = [rest.pop(0)] if m.matches(rest[0], _DOCSTRING) else []
         if "docstrings" in self._what and not head:
-            margin = "".join([*self._margins, block.indent or self._unit])
+            margin = "".join([*self._indents, block.indent or self._unit])
             head.append(self._docstring(updated_node, margin))
-        if not all(m.matches(each, _UNWRITTEN) for each in rest):
+        if not all(m.matches(each, _PLACEHOLDER) for each in rest):
             if m.matches(rest[0], _LOGS):
                 head.append(rest.pop(0))
             elif "logging" in self._what:
                 head.append(self._entry(updated_node, name))
             is_handled = not rest or (len(rest) == 1 and m.matches(rest[0], _HANDLES))
-            is_handled |= updated_node.name.value in _ANSWER_BY_RAISING
+            is_handled |= updated_node.name.value in _RAISE_BY_DESIGN
             if "error-handling" in self._what and not is_handled:
                 rest = [self._guarded(rest, name, block.indent)]
         if [*head, *rest] == list(block.body):
@@ -151,7 +151,7 @@ class _Adder(cst.CSTTransformer):
         return updated_node.with_changes(body=block.with_changes(body=[*head, *rest]))
 
     def _parameters(self, function: cst.FunctionDef) -> list[cst.Param]:
-        """Not `self`, whose `repr` may be the very method that logs it."""
+        """The parameters less `self`, whose `__repr__` may be the method that is logged."""
         found = [each for each in function.params.children if isinstance(each, cst.Param)]
         static = m.Decorator(m.Name("staticmethod"))
         is_bound = self._classes and not any(m.matches(d, static) for d in function.decorators)
@@ -188,7 +188,7 @@ class _Adder(cst.CSTTransformer):
         for title, entries in sections.items():
             lines = "".join(f"{margin}{self._unit}{entry}\n" for entry in entries)
             text += f"\n{margin}{title}:\n{lines}" if entries else ""
-        text = sentence(function.name.value) + (f"\n{text}{margin}" if text else "")
+        text = name_as_sentence(function.name.value) + (f"\n{text}{margin}" if text else "")
         return cst.SimpleStatementLine([cst.Expr(cst.SimpleString(f'"""{text}"""'))])
 
 
@@ -198,7 +198,7 @@ def _after_a_blank(statement: Any) -> list[cst.EmptyLine]:
 
 
 def _as_block(body: Any) -> cst.IndentedBlock:
-    """The body of `def f(): return 1` gets lines of its own."""
+    """Give a one-line body, as in `def f(): return 1`, an indented block."""
     if isinstance(body, cst.IndentedBlock):
         return body
     bare = (each.with_changes(semicolon=cst.MaybeSentinel.DEFAULT) for each in body.body)

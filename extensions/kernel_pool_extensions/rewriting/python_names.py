@@ -7,27 +7,27 @@ from typing import Any
 import libcst as cst
 from libcst import metadata
 
-from .parsing import python_tree, unparsed
+from .parsing import does_not_parse, python_tree
 from .signatures import Scope, Use
 
 _CAPTURES = (cst.MatchAs, cst.MatchStar, cst.MatchMapping)
 
 
 def parsed(code: str) -> cst.Module:
-    python_tree(code)  # its errors are better, and it stands deeper nesting
+    python_tree(code)  # `ast` gives better errors, and copes with deeper nesting
     try:
         return cst.parse_module(code)
     except cst.ParserSyntaxError as error:
-        raise unparsed(error.raw_line, "libcst cannot read it") from None
+        raise does_not_parse(error.raw_line, "libcst cannot read it") from None
 
 
-def spelled(name: str) -> str:
-    """As Python compares names."""
+def normal_name(name: str) -> str:
+    """Normalise a name's Unicode, as Python does before it compares names."""
     return unicodedata.normalize("NFKC", name)
 
 
 def below(node: cst.CSTNode, but: tuple[type, ...] = ()) -> Iterator[Any]:
-    """It and all that it holds, in the order of the code, less nodes of the kinds in `but`."""
+    """Yield the node and its descendants in source order, skipping those of the types in `but`."""
     waiting = [node]
     while waiting:
         yield (each := waiting.pop())
@@ -35,15 +35,17 @@ def below(node: cst.CSTNode, but: tuple[type, ...] = ()) -> Iterator[Any]:
 
 
 class Names:
-    """libcst says which scope a name is in. Its own bindings are not used, since they miss
-    `match` captures, `:=` in comprehensions, and the names in `global` and `nonlocal`.
+    """Every use of a name in a module, with its scope.
+
+    libcst gives the scopes. Its own bindings are not used, since they miss `match` captures, `:=`
+    in comprehensions, and the names in `global` and `nonlocal`.
     """
 
     def __init__(self, code: str) -> None:
         self._wrapper = metadata.MetadataWrapper(parsed(code), unsafe_skip_copy=True)
         self.module = self._wrapper.module
         self.parents = self._wrapper.resolve(metadata.ParentNodeProvider)
-        self._theirs = self._wrapper.resolve(metadata.ScopeProvider)
+        self._cst_scopes = self._wrapper.resolve(metadata.ScopeProvider)
         self._contexts = self._wrapper.resolve(metadata.ExpressionContextProvider)
         self.top = Scope()
         self._scopes: dict[Any, Scope] = {}
@@ -55,7 +57,7 @@ class Names:
         return self._wrapper.resolve(metadata.PositionProvider)[node].start.line
 
     def inside(self, function: cst.FunctionDef) -> Scope:
-        return self._scope(self._theirs[function.body])
+        return self._scope(self._cst_scopes[function.body])
 
     def _scope(self, theirs: Any) -> Scope:
         if isinstance(theirs, metadata.GlobalScope):
@@ -66,15 +68,15 @@ class Names:
         return self._scopes[theirs]
 
     def _use(self, node: cst.Name) -> Use | None:
-        parent, name = self.parents[node], spelled(node.value)
+        parent, name = self.parents[node], normal_name(node.value)
         if isinstance(parent, cst.NameItem):
             statement = self.parents[parent]
-            scope = self._scope(self._theirs[statement])
+            scope = self._scope(self._cst_scopes[statement])
             scope.declared[name] = "global" if isinstance(statement, cst.Global) else "nonlocal"
             return Use(name, scope, False, node)
-        if (theirs := self._theirs.get(node)) is None:
+        if (theirs := self._cst_scopes.get(node)) is None:
             alias = self._imported_by(node)
-            return Use(name, self._scope(self._theirs[alias]), True, node) if alias else None
+            return Use(name, self._scope(self._cst_scopes[alias]), True, node) if alias else None
         if isinstance(parent, cst.MatchKeywordElement) and parent.key is node:
             return None
         if isinstance(parent, cst.NamedExpr) and parent.target is node:

@@ -14,8 +14,8 @@ from kernel_pool_analysis.syntax import parse_python
 
 from . import signatures
 from .parsing import python_tree
-from .python_names import Names, below, spelled
-from .signatures import Adapted, Parameter, Parameters, unfollowed
+from .python_names import Names, below, normal_name
+from .signatures import Adapted, Parameter, Parameters, cannot_update
 
 _ONLY_BY_POSITION, _EITHER, _ONLY_BY_NAME = range(3)
 
@@ -35,30 +35,30 @@ class _Change(cst.CSTTransformer):
         given = self._function.params
         self._old = [each for group in GROUPS for each in getattr(given, group)]
         rest = [each for each in (given.star_arg, given.star_kwarg) if isinstance(each, cst.Param)]
-        self._signature = signatures.planned(_named(self._old), wanted, _named(rest))
+        self._signature = signatures.plan_signature(_named(self._old), wanted, _named(rest))
         self._renames, added = self._signature.renames, self._signature.added
         for each in (new, *self._renames.values(), *added):
-            if not (each.isidentifier() and each == spelled(each)) or keyword.iskeyword(each):
+            if not (each.isidentifier() and each == normal_name(each)) or keyword.iskeyword(each):
                 raise InvalidRequest(f"{each!r:.80} cannot be a name in Python; choose another")
-        self._kinds = self._sorted_into_kinds()
+        self._kinds = self._parameter_kinds()
         self.positional = self._positional()
-        self._moves = signatures.moves(self.positional)
+        self._moves_arguments = signatures.moves_arguments(self.positional)
         inside = names.inside(self._function)
         renames = {(inside, name): to for name, to in self._renames.items()}
         renames[names.top, old] = new
         changed = signatures.new_names(names.uses, renames, [(inside, name) for name in added])
         self._new = {use.node: name for use, name in changed.items()}
-        self._check_names_as_text(inside)
+        self._refuse_dynamic_lookups(inside)
         self._calls = {self._call_of(use.node) for use in uses if not use.binds}
 
     def _definition(self, uses: list[signatures.Use], is_changed: bool) -> cst.FunctionDef:
         made = [self.names.parents[use.node] for use in uses if use.binds]
         if is_changed and len(made) > 1:
-            raise unfollowed(self.names.line(made[1]), f"defines {self._old_name} again")
+            raise cannot_update(self.names.line(made[1]), f"defines {self._old_name} again")
         return next(each for each in made if isinstance(each, cst.FunctionDef))
 
-    def _sorted_into_kinds(self) -> list[int]:
-        """An added parameter is of its neighbours' kind, and never takes from `*args`."""
+    def _parameter_kinds(self) -> list[int]:
+        """Say how each parameter is passed. A new one is passed as its neighbours are."""
         given = self._function.params
         old = [kind for kind, group in enumerate(GROUPS) for _ in getattr(given, group)]
         known = [None if p.source is None else old[p.source] for p in self._signature.parameters]
@@ -85,7 +85,7 @@ class _Change(cst.CSTTransformer):
         signatures.check_defaults([(each.name, bool(each.default)) for each in found])
         return tuple(found)
 
-    def _check_names_as_text(self, inside: signatures.Scope) -> None:
+    def _refuse_dynamic_lookups(self, inside: signatures.Scope) -> None:
         is_changed = bool(self._renames or self._signature.added)
         old = {*self._renames, *{self._old_name} - {self._new_name}}
         strings = (each for each in self.names.nodes if isinstance(each, cst.SimpleString))
@@ -97,22 +97,22 @@ class _Change(cst.CSTTransformer):
                 if (lists and is_changed) or (
                     use.name in ("eval", "exec", "globals") and is_quoted
                 ):
-                    raise unfollowed(self.names.line(call), f"finds names through {use.name}()")
+                    raise cannot_update(self.names.line(call), f"finds names through {use.name}()")
 
     def _call_of(self, node: cst.Name) -> cst.Call | None:
         """The call that this use of the function's name makes, if it can be updated."""
         parent, line = self.names.parents[node], self.names.line
         if isinstance(parent, cst.Call):
             stars = {each.star for each in parent.args}
-            if ("*" in stars and self._moves) or ("**" in stars and self._renames):
-                raise unfollowed(line(node), "unpacks its arguments")
+            if ("*" in stars and self._moves_arguments) or ("**" in stars and self._renames):
+                raise cannot_update(line(node), "unpacks its arguments")
             return parent
         if isinstance(parent, cst.Attribute | cst.NameItem):  # as in `f.cache_clear()`
             return None
         call: Any = self.names.parents[parent] if isinstance(parent, cst.Arg) else None
         named = [each.keyword.value for each in getattr(call, "args", ()) if each.keyword]
-        if self._moves or self._renames.keys() & named:  # as `partial` passes them on
-            raise unfollowed(line(node), f"passes {self._old_name} on without calling it")
+        if self._moves_arguments or self._renames.keys() & named:  # as `partial` passes them on
+            raise cannot_update(line(node), f"passes {self._old_name} on without calling it")
         return None
 
     def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.Name:
@@ -120,9 +120,9 @@ class _Change(cst.CSTTransformer):
             return updated_node
         parent = self.names.parents[original_node]
         if isinstance(parent, cst.ImportAlias):
-            raise unfollowed(self.names.line(original_node), f"imports {original_node.value}")
+            raise cannot_update(self.names.line(original_node), f"imports {original_node.value}")
         if isinstance(parent, cst.FormattedStringExpression) and parent.equal:
-            raise unfollowed(self.names.line(parent), f"shows the name {original_node.value}")
+            raise cannot_update(self.names.line(parent), f"shows the name {original_node.value}")
         return updated_node.with_changes(value=self._new[original_node])
 
     def leave_SimpleString(
@@ -146,26 +146,26 @@ class _Change(cst.CSTTransformer):
         by_name = {old: new for old, new in self._renames.items() if old in _named(self._old)}
         old = []
         for each in updated_node.args:
-            name = spelled(each.keyword.value) if each.keyword else ""
+            name = normal_name(each.keyword.value) if each.keyword else ""
             if name in by_name and name not in gathered:
                 each = each.with_changes(keyword=cst.Name(by_name[name]))
             elif name in (*by_name.values(), *self._signature.added):
-                raise signatures.taken(name)  # it goes to **kwargs
+                raise signatures.name_taken(name)  # so far, **kwargs gets that keyword
             old.append(each)
-        if self._moves:
+        if self._moves_arguments:
             new = self._moved(old, original_node)
-            old = laid_out(old, new, updated_node.whitespace_before_args)
+            old = with_layout_of(old, new, updated_node.whitespace_before_args)
         return updated_node.with_changes(args=old)
 
     def _moved(self, old: list[cst.Arg], call: cst.Call) -> list[cst.Arg]:
-        """By name where a default is skipped, or the order of evaluation could matter."""
+        """Reorder a call's arguments, or name them if that would skip a default or be unsafe."""
         given = [each for each in old if not (each.keyword or each.star)]
-        new = signatures.placed(self.positional, given)
+        new = signatures.reorder_arguments(self.positional, given)
         if None not in new and not order_matters(given):
             return [*filter(None, new), *old[len(given) :]]
         kept = next(n for n, each in enumerate([*self.positional, None]) if not _stays(each, n))
         if len(given) > len(self.positional) or _ONLY_BY_POSITION in self._kinds[kept:]:
-            raise unfollowed(self.names.line(call), "would have to name its arguments")
+            raise cannot_update(self.names.line(call), "would have to name its arguments")
         names = {each.source: each.name for each in self.positional}
         return [
             by_keyword(each, names[place]) if kept <= place < len(given) else each
@@ -187,13 +187,13 @@ class _Change(cst.CSTTransformer):
         changed = given.with_changes(**changes)
         if any(p.source != place for place, p in enumerate(self._signature.parameters)):
             opening = updated_node.whitespace_before_params
-            spaced = laid_out(given.children, changed.children, opening)
+            spaced = with_layout_of(given.children, changed.children, opening)
             changed = with_children(changed, spaced)
         return updated_node.with_changes(params=changed)
 
 
 def _named(parameters: Any) -> list[str]:
-    return [spelled(each.name.value) for each in parameters]
+    return [normal_name(each.name.value) for each in parameters]
 
 
 def _stays(parameter: Parameter | None, place: int) -> bool:
@@ -207,14 +207,14 @@ def _sets_all(node: cst.CSTNode) -> bool:
 
 GROUPS = ("posonly_params", "params", "kwonly_params")
 
-_ACTS = (cst.Call, cst.Await, cst.Yield, cst.NamedExpr)
-_READS = (*_ACTS, cst.Attribute, cst.Subscript)
+_HAVE_EFFECTS = (cst.Call, cst.Await, cst.Yield, cst.NamedExpr)
+_READ_STATE = (*_HAVE_EFFECTS, cst.Attribute, cst.Subscript)
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 _SPACE = cst.SimpleWhitespace(" ")
 
 
-def laid_out(old: Sequence[Any], new: Sequence[Any], opening: Any) -> list[Any]:
-    """Each place keeps its comma and line break. `opening` is what follows the bracket."""
+def with_layout_of(old: Sequence[Any], new: Sequence[Any], opening: Any) -> list[Any]:
+    """Give the new items the old commas and line breaks. `opening` follows the bracket."""
     if not old:
         return list(new)
     is_stacked = isinstance(opening, cst.ParenthesizedWhitespace) and _has_comma(old[-1])
@@ -244,7 +244,7 @@ def _last_field(item: Any) -> str | None:
 
 
 def _gap(item: Any) -> Any:
-    """The white space and comments that follow it."""
+    """The white space and comments that follow a parameter or an argument."""
     field = _last_field(item)
     last = getattr(item, field) if field else cst.SimpleWhitespace("")
     if isinstance(last, cst.ParenthesizedWhitespace) or not _has_comma(item):
@@ -271,10 +271,10 @@ def with_children(parameters: cst.Parameters, children: list[Any]) -> cst.Parame
 
 
 def order_matters(given: Sequence[cst.Arg]) -> bool:
-    """Whether to evaluate one argument could change another."""
+    """Whether evaluating one argument could change the value of another."""
     held = [[type(node) for node in below(each)] for each in given]
-    acts = any(kind in _ACTS for kinds in held for kind in kinds)
-    reads = sum(any(kind in _READS for kind in kinds) for kinds in held)
+    acts = any(kind in _HAVE_EFFECTS for kinds in held for kind in kinds)
+    reads = sum(any(kind in _READ_STATE for kind in kinds) for kinds in held)
     return (acts and reads > 1) or any(cst.NamedExpr in kinds for kinds in held)
 
 
@@ -297,7 +297,7 @@ def declared(wanted: Parameter, old: list[cst.Param]) -> cst.Param:
 
 
 def _expression(text: str) -> cst.BaseExpression:
-    """Just one, with no comment, so that it cannot reach past its place."""
+    """Parse exactly one expression, with no comment, so that it cannot inject other code."""
     try:
         match parse_python(f"f(a={text})").body:
             case [ast.Expr(ast.Call(ast.Name(), [], [_]) as call)]:

@@ -26,7 +26,7 @@ _ENTRY = re.compile(
 class Parameter:
     name: str
     source: int | None
-    """Its place among the old parameters. None if it is added."""
+    """The parameter's index in the old signature. None if it is new."""
     annotation: str | None = None
     default: str | None = None
 
@@ -48,8 +48,10 @@ class Adapted:
     """The parameters that take arguments by position, with their defaults."""
 
 
-def planned(old: Sequence[str], wanted: Parameters | None, rest: Sequence[str] = ()) -> Signature:
-    """`rest` names the parameters that gather arguments. They keep their place."""
+def plan_signature(
+    old: Sequence[str], wanted: Parameters | None, rest: Sequence[str] = ()
+) -> Signature:
+    """Work out the new signature. `rest` names `*args` and the like, which never move."""
     if wanted is None or isinstance(wanted, Mapping):
         renames = dict(wanted or {})
         for name, new in renames.items():
@@ -99,8 +101,8 @@ def _listed(old: Sequence[str], wanted: Sequence[str]) -> list[Parameter]:
 def _entry(entry: object) -> dict[str, str]:
     if not (isinstance(entry, str) and (found := _ENTRY.fullmatch(entry.strip()))):
         raise InvalidRequest(
-            f"{entry!r:.80} is no parameter; write NAME, OLD as NAME or NAME=DEFAULT, "
-            "and leave out those that gather arguments"
+            f"{entry!r:.80} is not a parameter; write NAME, OLD as NAME or NAME=DEFAULT, "
+            "and leave out *args, **kwargs and ...rest"
         )
     return {key: value and value.strip() for key, value in found.groupdict().items()}
 
@@ -114,12 +116,12 @@ def _index(name: object, old: Sequence[str]) -> int:
     return old.index(name)
 
 
-def moves(positional: Sequence[Parameter]) -> bool:
+def moves_arguments(positional: Sequence[Parameter]) -> bool:
     """Whether an argument that is passed by position belongs elsewhere now."""
     return any(each.source not in (None, place) for place, each in enumerate(positional))
 
 
-def placed(positional: Sequence[Parameter], given: Sequence[T]) -> list[T | None]:
+def reorder_arguments(positional: Sequence[Parameter], given: Sequence[T]) -> list[T | None]:
     """A call's arguments in their new order. None stands where a default is skipped."""
     by_source = dict(enumerate(given))
     found = [
@@ -132,7 +134,7 @@ def placed(positional: Sequence[Parameter], given: Sequence[T]) -> list[T | None
 
 
 def check_defaults(defaults: Sequence[tuple[str, bool]]) -> None:
-    """Takes each positional parameter's name, and whether it may be left out."""
+    """Refuse a required parameter after an optional one. Each pair is (name, is optional)."""
     for (first, is_optional), (second, may_follow) in itertools.pairwise(defaults):
         if is_optional and not may_follow:
             raise InvalidRequest(
@@ -140,7 +142,7 @@ def check_defaults(defaults: Sequence[tuple[str, bool]]) -> None:
             )
 
 
-def unfollowed(line: int, why: str) -> InvalidRequest:
+def cannot_update(line: int, why: str) -> InvalidRequest:
     return InvalidRequest(f"line {line} {why}, so it cannot be updated; rewrite that line first")
 
 
@@ -148,9 +150,9 @@ def unfollowed(line: int, why: str) -> InvalidRequest:
 class Scope:
     parent: "Scope | None" = None
     is_class: bool = False
-    """Python's: the scopes within it do not see its names."""
+    """Whether it is a Python class, whose names the scopes within it do not see."""
     declared: dict[str, str] = field(default_factory=dict)
-    """Python's `global` or `nonlocal`, by name."""
+    """The names that a Python scope declares `global` or `nonlocal`, with that keyword."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,11 +164,11 @@ class Use:
 
 
 Variable = tuple[Scope, str]
-"""Built-in and undefined names count as the outermost scope's."""
+"""A scope and a name. Built-in and undefined names belong to the outermost scope."""
 
 
 def variables(uses: Sequence[Use], new: Mapping[Use, str] | None = None) -> dict[Use, Variable]:
-    """What each use stands for, once those in `new` have those names."""
+    """Resolve each use to its variable, as if the uses in `new` had their new names."""
     names = {use: (new or {}).get(use, use.name) for use in uses}
     bound, global_ = defaultdict(set), defaultdict(set)
     for use, name in names.items():
@@ -191,7 +193,7 @@ def variables(uses: Sequence[Use], new: Mapping[Use, str] | None = None) -> dict
 def new_names(
     uses: Sequence[Use], renames: Mapping[Variable, str], added: Iterable[Variable] = ()
 ) -> dict[Use, str]:
-    """The uses that change. Refuses if any use would then stand for another variable."""
+    """Return the new name of each use that changes. Refuse a name that clashes with another."""
     before: dict[Use, Hashable] = dict(variables(uses))
     by_variable: dict[Any, str] = {key: name for key, name in renames.items() if name != key[1]}
     new = {use: by_variable[key] for use, key in before.items() if key in by_variable}
@@ -201,9 +203,9 @@ def new_names(
     for use, after in variables([*uses, *extra], new).items():
         old = before[use]
         if was.setdefault(after, old) != old or becomes.setdefault(old, after) != after:
-            raise taken(after[1])
+            raise name_taken(after[1])
     return new
 
 
-def taken(name: str) -> InvalidRequest:
-    return InvalidRequest(f"{name!r} already stands for something else there; choose another name")
+def name_taken(name: str) -> InvalidRequest:
+    return InvalidRequest(f"{name!r} is already used in that code; choose another name")

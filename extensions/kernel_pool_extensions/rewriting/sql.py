@@ -1,4 +1,4 @@
-"""Finds and renames DuckDB's macros, on sqlglot's tokens."""
+"""Finds and renames DuckDB macros, using sqlglot's tokens."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from sqlglot.tokenizer_core import Token, TokenType
 from kernel_pool import InvalidRequest
 
 from ..splicing import Editor
-from .parsing import unparsed
-from .signatures import taken
+from .parsing import does_not_parse
+from .signatures import name_taken
 
 _DUCKDB = Dialect.get_or_raise("duckdb")
 _BEFORE_A_TABLE = {"TABLE", "INTO", "VIEW", "RECURSIVE", "REFERENCES", "COPY", "EXISTS", ")"}
@@ -24,7 +24,7 @@ class _Tokenizer(_DUCKDB.tokenizer_class):
 
 
 def macros(code: str) -> dict[str, str]:
-    """The statement that makes each, by its name."""
+    """The CREATE statement of each macro, by the macro's name."""
     found = {}
     for tokens in _statements(code):
         if (at := _named_at(tokens)) and _word(tokens[0]) == "CREATE":
@@ -40,7 +40,7 @@ def renamed(code: str, old: str, new: str) -> str:
         if token.text.lower() == old.lower():
             edits.put(token.start, token.end + 1, new)
         elif token.text.lower() == new.lower():
-            raise taken(new)
+            raise name_taken(new)
     return edits.result()
 
 
@@ -48,7 +48,7 @@ def _statements(code: str) -> list[list[Token]]:
     try:
         tokens = _Tokenizer(dialect=_DUCKDB).tokenize(code)
     except SqlglotError:
-        raise unparsed(None, "a quote or a comment is not closed") from None
+        raise does_not_parse(None, "a quote or a comment is not closed") from None
     groups: list[list[Token]] = [[]]
     for token in tokens:
         groups.append([]) if token.token_type is TokenType.SEMICOLON else groups[-1].append(token)
@@ -61,7 +61,7 @@ def _word(token: Token) -> str:
 
 
 def _named_at(tokens: list[Token]) -> int | None:
-    """Where the name is, if the statement makes or drops a macro."""
+    """The index of the token that names the macro, if the statement creates or drops one."""
     words = [_word(each) for each in tokens[:16]]
     if not (found := _MACRO.match(" ".join(words))):
         return None
@@ -72,7 +72,7 @@ def _named_at(tokens: list[Token]) -> int | None:
 
 
 def _functions(tokens: list[Token]) -> Iterator[Token]:
-    """The names of functions. Tables and aliases may be followed by a bracket too."""
+    """Yield the tokens that name a function, but not a table or an alias before a bracket."""
     words, named = [*map(_word, tokens), ""], _named_at(tokens)
     closings, opened, bodies = {}, [], set()
     for at, word in enumerate(words):

@@ -43,12 +43,12 @@ class Synthesis:
 
     @property
     def ok(self) -> bool:
-        """The code gave every example's result in a sandbox."""
+        """Whether the code gave every example's result in a sandbox."""
         return self.verdict.verified
 
     @property
     def ambiguous(self) -> bool:
-        """Another function, about as simple, fits too and differs on a plausible input."""
+        """Whether another function, about as simple, fits too but differs on other input."""
         return bool(self.alternatives)
 
 
@@ -70,23 +70,23 @@ def from_examples(
 
 
 async def synthesize(verifier: Verifier, examples: Iterable[Any], seconds: float) -> Synthesis:
-    """`from_examples`, for a caller that has a loop and a verifier."""
+    """Do what `from_examples` does, for an async caller that has a verifier."""
     end = monotonic() + _checked_seconds(seconds)
     return await _synthesize(verifier, checked(examples), end)
 
 
 def propose(examples: tuple[Example, ...], deadline: Deadline) -> Synthesis:
-    """The search alone. It blocks, and what it returns has not been verified."""
+    """Search for a function without verifying it. This blocks."""
     if why := contradiction(examples):
-        return _nothing(why)
+        return _no_function(why)
     distinct = list({repr(each.arguments): each for each in examples}.values())
     problem = Problem([e.arguments for e in distinct], [e.result for e in distinct], deadline)
     programs, late = search(problem)
     if not programs:
-        return _nothing(
+        return _no_function(
             "the time ran out before a function was found; allow more seconds"
             if late
-            else "no function in the grammar explains these examples; check them, or add more"
+            else "the search found no function for these examples; check them, or add more"
         )
     alternatives = []
     deadline.at = max(deadline.at, monotonic()) + 0.1
@@ -123,7 +123,7 @@ async def _synthesize(verifier: Verifier, examples: tuple[Example, ...], end: fl
     return Synthesis(found.code, message, verdict, found.alternatives)
 
 
-def _nothing(why: str) -> Synthesis:
+def _no_function(why: str) -> Synthesis:
     return Synthesis("", f"Nothing fits: {why}.", Verdict.unverified("there is no code"))
 
 
@@ -137,13 +137,13 @@ def _checked_seconds(seconds: object) -> float:
     return seconds
 
 
-_MOST_ARGUMENTS = 12
-_LARGEST = 2000
-_DEEPEST = 4
+_MAX_ARGUMENTS = 12
+_MAX_SIZE = 2000
+_MAX_DEPTH = 4
 
 
 def checked(given: Iterable[Any]) -> tuple[Example, ...]:
-    """Examples of plain values, all with the same number of arguments."""
+    """Check the examples, and convert them to built-in values with one number of arguments."""
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
         given = list(islice(given, MAX_EXAMPLES + 1))
     examples = examples_of(given)
@@ -152,13 +152,15 @@ def checked(given: Iterable[Any]) -> tuple[Example, ...]:
     counts = {len(each.arguments) for each in examples}
     if len(counts) > 1 and all(map(_takes_a_list, given)):
         examples = tuple(Example((list(each.arguments),), each.result) for each in examples)
-    elif len(counts) > 1 or not 0 < min(counts) <= _MOST_ARGUMENTS:
+    elif len(counts) > 1 or not 0 < min(counts) <= _MAX_ARGUMENTS:
         raise InvalidRequest(
             f"the examples have {' or '.join(map(str, sorted(counts)))} arguments; give each the "
-            f"same number, from 1 to {_MOST_ARGUMENTS}, and write one list as ([1, 2],)"
+            f"same number, from 1 to {_MAX_ARGUMENTS}, and write one list as ([1, 2],)"
         )
     return tuple(
-        Example(tuple(_taken(value, n) for value in each.arguments), _taken(each.result, n))
+        Example(
+            tuple(_plain_value(value, n) for value in each.arguments), _plain_value(each.result, n)
+        )
         for n, each in enumerate(examples, 1)
     )
 
@@ -175,20 +177,20 @@ def contradiction(examples: tuple[Example, ...]) -> str | None:
     return None
 
 
-def _taken(value: Any, number: int) -> Any:
+def _plain_value(value: Any, number: int) -> Any:
     try:
-        return _plain(value, 0, [_LARGEST])
+        return _plain(value, 0, [_MAX_SIZE])
     except ValueError as error:
         raise InvalidRequest(f"example {number} has {error}") from None
 
 
 def _plain(value: Any, depth: int, room: list[int]) -> Any:
-    """A copy in built-in types, also of NumPy's and pandas'. `room` holds the size that is left."""
+    """Copy a value into built-in types. `room[0]` counts down the size that is allowed."""
     room[0] -= len(value) if isinstance(value, str) else depth > 0
-    if room[0] < 0 or depth > _DEEPEST:
+    if room[0] < 0 or depth > _MAX_DEPTH:
         raise ValueError(
-            f"a value of over {_LARGEST:,} characters and items, or over {_DEEPEST} levels deep; "
-            "give a smaller one"
+            f"a value of over {_MAX_SIZE:,} characters and items, or over {_MAX_DEPTH} levels "
+            "deep; give a smaller one"
         )
     if isinstance(value, list | tuple):
         items = [_plain(item, depth + 1, room) for item in value]

@@ -14,7 +14,7 @@ from decimal import ROUND_DOWN, ROUND_HALF_UP, ROUND_UP, Decimal
 from typing import Any
 
 from .problem import Problem
-from .terms import FORMAT, Operator, Row, Term, combine, cost_of, holds
+from .terms import FORMAT, Operator, Row, Term, combine, cost_of, has_type
 from .text import REPLACE, Terms
 
 _PLAIN = re.compile(r"\s*[-+]?(\d{1,24}(,\d{3}){0,8}(\.\d{0,24})?|\.\d{1,24})([eE][-+]?\d\d?)?\s*")
@@ -90,7 +90,7 @@ _SCALES = (100, 1000, 10, 1_000_000, 2, 60, 1024, 1_000_000_000, 3600, 1024**2, 
 
 
 class Targets:
-    """The numbers that each result shows, each with the value of its last place."""
+    """The numbers that appear in each result, with the unit of each one's last digit."""
 
     def __init__(self, problem: Problem) -> None:
         self.rows = [sorted(set(_readings(output)))[:60] for output in problem.outputs]
@@ -102,7 +102,7 @@ class Targets:
         """The first number of every result, then the second, and so on."""
 
     def near(self, term: Term, within: float = 1.0) -> bool:
-        """Whether every result shows a number that is this many of its last places from it."""
+        """Whether every result has a number `within` this many units of the term's value."""
         for value, row in zip(term.values, self.rows, strict=True):
             size = abs(value)
             if not size < 1e30:
@@ -117,19 +117,19 @@ def read(terms: Iterable[Term], problem: Problem, most: int) -> list[Term]:
     """The cheapest numbers that are among these terms, or are written in them."""
     exact = problem.textual or isinstance(problem.results[0], Decimal)
     found: dict[Any, Term] = {}
-    for term in sorted(itertools.islice(terms, 6000), key=_promise):
+    for term in sorted(itertools.islice(terms, 6000), key=_rank):
         for number in filter(None, _numbers_in(term, exact)):
             if all(abs(value) < 1e30 for value in number.values):
-                known = found.setdefault((number.values, holds(number, Decimal)), number)
+                known = found.setdefault((number.values, has_type(number, Decimal)), number)
                 if known is not number:
                     known.add_rival(number)
         if len(found) >= most * 2:
             break
-    return sorted(found.values(), key=_promise)[:most]
+    return sorted(found.values(), key=_rank)[:most]
 
 
-def _promise(term: Term) -> float:
-    """Every text has lengths and counts, which would crowd out the numbers written in it."""
+def _rank(term: Term) -> float:
+    """Order terms by cost, but put lengths and counts later, as every text has those."""
     counted = term.operator.name in ("length", "count", "position")
     return term.cost + (1.0 if counted else 0.0)
 
@@ -138,7 +138,7 @@ def candidates(numbers: list[Term], targets: Targets, problem: Problem, depth: i
     """The cheapest terms over these numbers that every result could be showing."""
     found = [number for number in numbers if targets.near(number)]
     varied = [number for number in numbers if problem.count == 1 or len(set(number.values)) > 1]
-    for rank, base in enumerate([*varied[:8], *_mixtures(numbers, depth)]):
+    for rank, base in enumerate([*varied[:8], *_combinations(numbers, depth)]):
         problem.deadline.check()
         derived = [base, *_scaled(base)]
         if base.cost <= 2.6 and rank < 150:
@@ -165,12 +165,16 @@ def _readings(output: str) -> Iterator[tuple[float, float]]:
 
 
 def _numbers_in(term: Term, exact: bool) -> Terms:
-    if holds(term, int, float) or holds(term, Decimal):
+    if has_type(term, int, float) or has_type(term, Decimal):
         if all(value == value for value in term.values):  # kpool: ignore[PLR0124]
             yield term
-            if exact and not holds(term, Decimal) and (not term.parts or not holds(term, int)):
+            if (
+                exact
+                and not has_type(term, Decimal)
+                and (not term.parts or not has_type(term, int))
+            ):
                 yield term.then(_EXACT, 0.25)
-    elif holds(term, str):
+    elif has_type(term, str):
         if all(map(_PLAIN.fullmatch, term.values)):
             readers = _BARE if _has_no_commas(term) else _GROUPED
             yield term.then(readers[Decimal if exact else int], 0.3)
@@ -180,7 +184,7 @@ def _numbers_in(term: Term, exact: bool) -> Terms:
 
 
 def _has_no_commas(term: Term) -> bool:
-    """Whether it is cut out in a way that leaves no thousands separator to remove."""
+    """Whether the term is extracted by patterns that cannot match a thousands separator."""
     patterns = [c for node in term.nodes for c in node.constants if isinstance(c, re.Pattern)]
     return bool(patterns) and not any("," in each.pattern for each in patterns)
 
@@ -188,15 +192,15 @@ def _has_no_commas(term: Term) -> bool:
 def _constant(value: Decimal, like: Term) -> Any:
     if value == value.to_integral_value():
         return int(value)
-    return value.normalize() if holds(like, Decimal) else float(value)
+    return value.normalize() if has_type(like, Decimal) else float(value)
 
 
 def _digits(value: Decimal) -> int:
     return len(value.normalize().as_tuple().digits)
 
 
-def _mixtures(numbers: list[Term], depth: int) -> list[Term]:
-    """Arithmetic on two numbers, and then on three and on four."""
+def _combinations(numbers: list[Term], depth: int) -> list[Term]:
+    """Combine two numbers by arithmetic, and then three and four."""
     few = [number for number in numbers[: 4 + 2 * depth] if number.cost <= 2.2 + 0.5 * depth]
     found: dict[Any, Term] = {}
 
@@ -232,7 +236,7 @@ def _scaled(base: Term) -> Terms:
 
 
 def _units(base: Term) -> Terms:
-    """Hours and minutes from minutes, feet and inches from inches, and the like."""
+    """Split a number into units, such as hours and minutes, or change its sign."""
     yield base.then(_ABS, 0.6)
     yield base.then(Operator("-{0}", operator.neg, "negated"), 0.8)
     for size in (60, 3600, 12, 24, 7, 100, 2, 10):
@@ -242,7 +246,7 @@ def _units(base: Term) -> Terms:
 
 
 def _stepped(base: Term, targets: Targets) -> Terms:
-    """Rounding to a multiple, and the other end of the range that it starts or ends."""
+    """Round a number to a multiple, and give the other end of the range that it falls in."""
     steps = {Decimal(step): 0.8 + 0.015 * rank for rank, step in enumerate(_STEPS.split())}
     for low, high in itertools.pairwise(targets.columns):
         for width in (high[0] - low[0], high[0] - low[0] + 1):
@@ -250,7 +254,7 @@ def _stepped(base: Term, targets: Targets) -> Terms:
                 steps.setdefault(width, 1.3)
     for size, cost in steps.items():
         step = _constant(size, base)
-        if holds(base, Decimal):
+        if has_type(base, Decimal):
             yield base.then(_NEAREST_EXACT, cost, step)
         else:
             yield base.then(_NEAREST, cost, step)
@@ -269,7 +273,7 @@ def _stepped(base: Term, targets: Targets) -> Terms:
 
 
 def _fitted(base: Term, targets: Targets) -> Terms:
-    """A constant is worked out from some examples only if others are left to check it."""
+    """Solve for a constant from some examples, but only if others are left to check it."""
     xs = [Decimal(str(value)) for value in base.values]
     if len(set(xs)) < 2:
         return
@@ -286,10 +290,12 @@ def _fitted(base: Term, targets: Targets) -> Terms:
         for divisor in _shortened(xs[far] / ys[far], 6) if ys[far] else ():
             yield base.then(_DIVIDE, 0.85 + 0.3 * _digits(divisor), _constant(divisor, base))
         if len(set(xs)) > 2 and base.cost < 1.6:
-            yield from _lines(base, (ys[high] - ys[low]) / (xs[high] - xs[low]), xs[low], ys[low])
+            yield from _linear_fits(
+                base, (ys[high] - ys[low]) / (xs[high] - xs[low]), xs[low], ys[low]
+            )
 
 
-def _lines(base: Term, slope: Decimal, x: Decimal, y: Decimal) -> Terms:
+def _linear_fits(base: Term, slope: Decimal, x: Decimal, y: Decimal) -> Terms:
     for factor in _shortened(slope, 3):
         if scaled := base.then(_TIMES, 0.9 + 0.4 * _digits(factor), _constant(factor, base)):
             yield from (_shifted(scaled, shift) for shift in _shortened(y - factor * x, 4))
@@ -307,7 +313,7 @@ def _shifted(base: Term, shift: Decimal) -> Term | None:
 
 
 def _shortened(value: Decimal, most: int) -> list[Decimal]:
-    """The value to one significant digit, to two, and so on."""
+    """Round the value to one significant digit, to two, and so on."""
     return list({Decimal(f"{value:.{places}e}"): None for places in range(most)}) if value else []
 
 
@@ -367,25 +373,25 @@ class Style:
         self.ordinals = bool(re.search(r"\d(st|nd|rd|th)", shown))
 
     def rounded(self, number: Term) -> Iterator[tuple[Term, int | None]]:
-        """The number as it is and rounded, each with the places that it was rounded to."""
+        """Yield the number and its roundings, each with the decimal places it was rounded to."""
         yield number, None
-        if holds(number, int):
+        if has_type(number, int):
             return
         found: list[tuple[Term | None, int]] = []
         for places in self.places:
-            if holds(number, Decimal):
+            if has_type(number, Decimal):
                 unit = Decimal(1).scaleb(-places) if places else 1
                 found += [(number.then(op, cost, unit), places) for op, cost in _QUANTIZE]
             elif places:
                 found.append((number.then(_ROUND, 0.4, places), places))
                 found.append((number.then(_CUT, 1.0, 10**places), places))
         found += [(number.then(operator, cost), 0) for operator, cost in _TO_WHOLE]
-        if not holds(number, Decimal):
+        if not has_type(number, Decimal):
             found.append((number.then(_HALF_UP, 0.65), 0))
         yield from ((term, places) for term, places in found if term)
 
     def written(self, number: Term, targets: Targets) -> Iterator[Term]:
-        """The ways to write this number that every result has in it."""
+        """Yield the formattings of the number that appear in every result."""
         for term, places in self.rounded(number):
             if not targets.near(term, 1e-6 if places is not None or not self.places[-1] else 0.51):
                 continue
@@ -395,7 +401,7 @@ class Style:
                         yield marked
 
     def _texts(self, term: Term, places: int | None) -> Terms:
-        exact, whole = holds(term, Decimal), holds(term, int)
+        exact, whole = has_type(term, Decimal), has_type(term, int)
         fixed = [places] if places is not None and not whole else self.places
         trimmed = term.then(_TRIMMED, 0.1) if exact else None
         # A format that rounds a Decimal takes ties to even, which is seldom what is meant.

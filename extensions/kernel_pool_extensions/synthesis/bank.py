@@ -13,11 +13,11 @@ from ..verifier import same
 from . import arithmetic, date_reading, dates, lists, text
 from .arithmetic import Style
 from .problem import Problem
-from .terms import AT, LIST, STR, Operator, Term, arguments, combine, cost_of, holds
+from .terms import AT, LIST, STR, Operator, Term, arguments, combine, cost_of, has_type
 from .text import CAPITALIZE, LOWER, MASK, TITLE, UPPER, Terms
 
-_MOST_TERMS = 80_000
-_MOST_CHARACTERS = 20_000_000
+_MAX_TERMS = 80_000
+_MAX_CHARACTERS = 20_000_000
 _LONGEST = 20_000
 _AS_LIST = Operator("list({0})", list)
 _OR_EMPTY = Operator(
@@ -40,21 +40,21 @@ class Bank:
         self._pairs = [{s[i : i + 2] for i in range(len(s) - 1)} for s in problem.folded]
         for column in self.columns:
             self._add(column)
-            if holds(column, int, float, Decimal, date, datetime, time):
+            if has_type(column, int, float, Decimal, date, datetime, time):
                 self._add(column.then(STR, 0.4))
-            elif holds(column, str, int, float, type(None)):
+            elif has_type(column, str, int, float, type(None)):
                 self._add(column.then(_OR_EMPTY, 0.5))
         if len(self.columns) > 1:
             self._add(combine(LIST, 0.7, self.columns))
 
     def terms(self) -> list[Term]:
-        """All so far, the cheapest first."""
+        """All the terms so far, the cheapest first."""
         return sorted(self._terms.values(), key=cost_of)
 
     def grow(self, steps: int) -> None:
-        """Goes on until `steps` terms in all have been built upon, or the bank is full."""
+        """Apply operators to terms until `steps` have been extended in all, or the bank is full."""
         while self._queue and self._grown < steps:
-            if len(self._terms) > _MOST_TERMS or self._characters > _MOST_CHARACTERS:
+            if len(self._terms) > _MAX_TERMS or self._characters > _MAX_CHARACTERS:
                 return
             self.problem.deadline.check()
             *_, key, term = heapq.heappop(self._queue)
@@ -76,7 +76,7 @@ class Bank:
         if term is None:
             return
         values = term.values
-        textual = holds(term, str)
+        textual = has_type(term, str)
         try:
             key = values if textual else repr(values)
         except ValueError:  # A product too long to print.
@@ -96,12 +96,14 @@ class Bank:
         self._terms[key] = term
         self._added += 1
         self._characters += size
-        if (textual and size > len(values) and term.operator is not text.MASK) or holds(term, list):
+        if (textual and size > len(values) and term.operator is not text.MASK) or has_type(
+            term, list
+        ):
             rank = term.cost + (self._irrelevance(term) if textual else 0.0)
             heapq.heappush(self._queue, (rank, self._added, key, term))
 
     def _charge_for_blanks(self, term: Term) -> None:
-        """A piece that is sometimes missing fits by luck more often than by design."""
+        """Raise the cost of a piece that is sometimes empty, as that often fits by luck."""
         if "" not in term.parts[0].values and any(
             output and not value
             for value, output in zip(term.values, self.problem.outputs, strict=True)
@@ -109,7 +111,7 @@ class Bank:
             term.charge(0.7)
 
     def _irrelevance(self, term: Term) -> float:
-        """Puts off a text that has no two characters in common with some result."""
+        """A penalty for a text that shares no pair of adjacent characters with some result."""
         for value, pairs in zip(term.values, self._pairs, strict=True):
             folded = value.lower()
             if term.parts and pairs and not any(pair in folded for pair in pairs):
@@ -119,10 +121,10 @@ class Bank:
 
 def _fields(term: Term, depth: int = 0) -> list[Term]:
     found: list[Term | None] = []
-    if holds(term, dict) and depth < 3:
+    if has_type(term, dict) and depth < 3:
         found = [term.then(AT, 0.1, key) for key in term.values[0] if isinstance(key, str | int)]
         found += [term.then(view, 0.6) for view in _VIEWS]
-    elif holds(term, tuple) and depth < 3:
+    elif has_type(term, tuple) and depth < 3:
         if len(sizes := set(map(len, term.values))) == 1:
             found = [term.then(AT, 0.1, index) for index in range(min(*sizes, 8))]
         found.append(term.then(_AS_LIST, 0.1))
@@ -139,7 +141,7 @@ _FLOAT = Operator("float({0})", float, "number")
 
 
 class Pieces:
-    """One sweep over a bank. A greater `depth` looks at more of it."""
+    """Picks the terms of a bank that appear in the results. A greater `depth` tries more."""
 
     def __init__(self, bank: Bank, depth: int) -> None:
         self.problem, self.depth = bank.problem, depth
@@ -155,17 +157,17 @@ class Pieces:
         for term in self._cuts():
             if term and all(map(str.__contains__, problem.folded, map(str.lower, term.values))):
                 problem.deadline.check()
-                yield from _dressed(term, problem)
+                yield from _cased_and_padded(term, problem)
         for number in self._arithmetic():
             problem.deadline.check()
             yield from self.style.written(number, self.targets)
-        bare = dates.cost_of_bare(problem)
+        no_zero_cost = dates.cost_of_no_zero(problem)
         for moment in self._moved():
             problem.deadline.check()
-            yield from dates.written(moment, problem, bare)
+            yield from dates.written(moment, problem, no_zero_cost)
 
-    def wholes(self) -> Iterator[Term]:
-        """Terms that give every result, where those are not all text."""
+    def whole_results(self) -> Iterator[Term]:
+        """Yield the terms that equal every result, for results that are not all text."""
         results = self.problem.results
         found: list[Term | None] = [*self.terms]
         if isinstance(results[0], date | time):
@@ -175,14 +177,14 @@ class Pieces:
         kinds = set(map(type, results))
         for term in filter(None, found):
             if same(results[0], term.values[0]) and all(map(same, results, term.values)):
-                if kinds == {int} and not holds(term, int):
+                if kinds == {int} and not has_type(term, int):
                     term = term.then(_INT, 0.5)
-                elif kinds == {float} and holds(term, int, Decimal):
+                elif kinds == {float} and has_type(term, int, Decimal):
                     term = term.then(_FLOAT, 0.05)
                 yield from filter(None, [term])
 
     def _cuts(self) -> Terms:
-        texts = [term for term in self.terms if holds(term, str)]
+        texts = [term for term in self.terms if has_type(term, str)]
         yield from texts
         texts = [term for term in texts[:200] if term.operator is not MASK]
         for term in texts[: len(self.columns) + 1 + 12 * self.depth]:
@@ -196,13 +198,15 @@ class Pieces:
         return arithmetic.candidates(self.numbers, self.targets, self.problem, self.depth)
 
     def _moved(self) -> Iterator[date_reading.Moment]:
-        whole = [column for column in self.columns if holds(column, int)]
-        whole += filter(None, (each.then(_INT, 0.2) for each in self.columns if holds(each, str)))
+        whole = [column for column in self.columns if has_type(column, int)]
+        whole += filter(
+            None, (each.then(_INT, 0.2) for each in self.columns if has_type(each, str))
+        )
         return dates.moved(self.moments, whole, self.problem)
 
 
-def _dressed(term: Term, problem: Problem) -> Iterator[Term]:
-    """The text in each case that the results show, and padded as they are."""
+def _cased_and_padded(term: Term, problem: Problem) -> Iterator[Term]:
+    """Yield the text in each letter case and with each padding that the results show."""
     cased = (term.then(case, cost) for case, cost in _CASES)
     for each in (term, *(new for new in cased if new and new.values != term.values)):
         if any(each.values) and problem.shows(each.values):

@@ -1,4 +1,4 @@
-"""Yes-or-no questions about the arguments, for branches, filters and results that are bools."""
+"""The grammar of conditions, for branches, filters and results that are bools."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from .bank import Pieces
-from .terms import Operator, Term, combine, cost_of, holds
+from .terms import Operator, Term, combine, cost_of, has_type
 from .text import LOWER, Terms, delimiters
 
 
@@ -46,8 +46,8 @@ ABSENCES = (_BLANK, _SPACE, _NONE)
 """Tests for a missing value, which is a case of its own even if only one example shows it."""
 
 
-def questions(pieces: Pieces) -> list[Term]:
-    """The cheapest test for each way of parting the examples, the cheapest first."""
+def cheapest_tests(pieces: Pieces) -> list[Term]:
+    """Find the cheapest test for each way of splitting the examples in two."""
     best: dict[tuple[bool, ...], Term] = {}
     for test in sorted(filter(None, _tests(pieces)), key=cost_of):
         if len(set(test.values)) == 2:
@@ -60,11 +60,11 @@ def questions(pieces: Pieces) -> list[Term]:
 def _tests(pieces: Pieces) -> Terms:
     for column in pieces.columns:
         yield column.then(_NONE, 0.25)
-        if holds(column, bool):
+        if has_type(column, bool):
             yield column
-        elif holds(column, str):
+        elif has_type(column, str):
             yield from _of_text(column)
-        if not holds(column, int, float, bool):
+        if not has_type(column, int, float, bool):
             yield column.then(_BLANK, 0.3)
     for one, other in itertools.permutations(pieces.columns, 2):
         yield combine(_EQUAL, 0.6, (one, other))

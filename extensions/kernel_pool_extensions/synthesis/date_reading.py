@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 
 from .problem import Problem
-from .terms import AT, Operator, Term, combine, holds
+from .terms import AT, Operator, Term, combine, has_type
 from .text import FIND_ALL
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -94,9 +94,9 @@ class Moment:
 
 
 def read(columns: list[Term], terms: Iterable[Term], problem: Problem, most: int) -> list[Moment]:
-    """The cheapest dates and times in the arguments, whole or as a part."""
+    """Find the cheapest dates and times that the arguments are, or contain."""
     found = [moment for column in columns for moment in _objects(column)]
-    texts = itertools.islice((term for term in terms if holds(term, str)), 40 * most)
+    texts = itertools.islice((term for term in terms if has_type(term, str)), 40 * most)
     seen: dict[object, Moment] = {}
     for term in itertools.chain(_located(columns), texts):
         problem.deadline.check()
@@ -108,23 +108,25 @@ def read(columns: list[Term], terms: Iterable[Term], problem: Problem, most: int
 
 
 def _objects(column: Term) -> Iterator[Moment]:
-    if holds(column, datetime):
+    if has_type(column, datetime):
         yield Moment(column, frozenset("ymdHMS"))
-    elif holds(column, date):
+    elif has_type(column, date):
         yield Moment(column, frozenset("ymd"))
-    elif holds(column, time) and (term := column.then(_ON_A_DAY, 0.1)):
+    elif has_type(column, time) and (term := column.then(_ON_A_DAY, 0.1)):
         yield Moment(term, frozenset("HMS"))
-    elif holds(column, int, str) and all(re.fullmatch(r"\d{9,10}", str(v)) for v in column.values):
+    elif has_type(column, int, str) and all(
+        re.fullmatch(r"\d{9,10}", str(v)) for v in column.values
+    ):
         yield from (Moment(t, frozenset("ymdHMS")) for t in [column.then(_EPOCH, 1.2)] if t)
 
 
 def _located(columns: list[Term]) -> Iterator[Term | None]:
     for column in columns:
-        for pattern in _INSIDE if holds(column, str) else ():
+        for pattern in _INSIDE if has_type(column, str) else ():
             if matches := column.then(FIND_ALL, 0.5, pattern):
                 yield matches.then(AT, 0.3, 0)
                 yield matches.then(AT, 0.4, -1)
-    short = [column for column in columns if holds(column, str, int)]
+    short = [column for column in columns if has_type(column, str, int)]
     for size, operator in _TOGETHER.items():
         for start in range(len(short) - size + 1):
             yield combine(operator, 0.6, short[start : start + size])
@@ -155,7 +157,7 @@ def _parsed(term: Term) -> Iterator[Moment]:
 
 
 def _mixed(term: Term, options: list[dict[str, float]]) -> Iterator[Moment]:
-    """A column in several formats is likely to hold more than the examples show."""
+    """Parse a column that mixes formats. Common formats that no example shows are added."""
     for first in ("%m", "%d"):
         chosen = [
             min(each, key=lambda f, each=each, first=first: each[f] - 0.05 * f.startswith(first))

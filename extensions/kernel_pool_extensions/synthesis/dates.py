@@ -1,4 +1,4 @@
-"""The grammar over dates and times: moving them, their parts, and the time between two."""
+"""The grammar over dates and times: shifting them, their parts, and the time between two."""
 
 import calendar
 import itertools
@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from .arithmetic import ORDINAL
 from .date_reading import Moment
 from .problem import Problem
-from .terms import FORMAT, Operator, Term, combine, holds
+from .terms import FORMAT, Operator, Term, combine, has_type
 from .text import LOWER, UPPER, Terms
 
 
@@ -103,11 +103,11 @@ _OBJECTS = (
     Operator("{0}.date()", lambda when: when.date(), "day"),
     Operator("{0}.time()", lambda when: when.time(), "clock"),
 )
-_THE = (Operator("min({0}, {1})", min, "earlier"), Operator("max({0}, {1})", max, "later"))
+_EXTREMES = (Operator("min({0}, {1})", min, "earlier"), Operator("max({0}, {1})", max, "later"))
 
 
 def numbers(moments: list[Moment]) -> Terms:
-    """The parts of each as numbers, and the time between each two."""
+    """Yield the parts of each date as numbers, and the time between each two dates."""
     for one, other in itertools.permutations(moments[:4], 2):
         if one.fields == other.fields and one.term.parts[:1] != (other.term.parts[:1] or None):
             for needs, source, run, cost in _GAPS:
@@ -120,7 +120,7 @@ def numbers(moments: list[Moment]) -> Terms:
 
 
 def moved(moments: list[Moment], amounts: list[Term], problem: Problem) -> Iterator[Moment]:
-    """Each as it is, and the first few rounded or shifted."""
+    """Yield each date unchanged, and the first few also rounded or shifted."""
     yield from moments
     for moment in moments[:3]:
         terms: list[Term | None] = []
@@ -133,14 +133,14 @@ def moved(moments: list[Moment], amounts: list[Term], problem: Problem) -> Itera
                 terms.append(combine(shift, 0.7, (moment.term, amount)))
         for other in moments[:3]:
             if other is not moment and other.fields == moment.fields:
-                terms += [combine(pick, 1.0, (moment.term, other.term)) for pick in _THE]
+                terms += [combine(pick, 1.0, (moment.term, other.term)) for pick in _EXTREMES]
         for term in filter(None, terms):
-            if term.values != moment.term.values and _visible(term, moment.term, problem):
+            if term.values != moment.term.values and _shows_change(term, moment.term, problem):
                 yield Moment(term, moment.fields)
 
 
-def _visible(new: Term, old: Term, problem: Problem) -> bool:
-    """Whether the results show what a move changed. Its other parts would match them anyway."""
+def _shows_change(new: Term, old: Term, problem: Problem) -> bool:
+    """Whether the results show the part of the date that a shift has changed."""
     for after, before, output in zip(new.values, old.values, problem.outputs, strict=True):
         if isinstance(after, datetime) and after.time() != before.time():
             hour = f"(?<!\\d)0?({after.hour}|{after.hour % 12 or 12})"
@@ -157,9 +157,9 @@ def objects(moment: Moment) -> Terms:
     yield from (moment.term.then(operator, 0.1) for operator in _OBJECTS)
 
 
-def written(moment: Moment, problem: Problem, bare: float) -> Iterator[Term]:
-    """Its parts as text, where every result has them. `bare` is the cost of no leading zero."""
-    for term in filter(None, _texts(moment, bare)):
+def written(moment: Moment, problem: Problem, no_zero_cost: float) -> Iterator[Term]:
+    """Yield the parts of the date as text, if they appear in every result."""
+    for term in filter(None, _texts(moment, no_zero_cost)):
         if problem.shows(term.values):
             yield term
         elif term.values[0][-1].isalpha():
@@ -167,8 +167,8 @@ def written(moment: Moment, problem: Problem, bare: float) -> Iterator[Term]:
             yield from (each for each in cased if each and problem.shows(each.values))
 
 
-def cost_of_bare(problem: Problem) -> float:
-    """Whether 15 would be 5 or 05 is judged from the other numbers, or else from the layout."""
+def cost_of_no_zero(problem: Problem) -> float:
+    """The cost of writing 5 for 05, judged from the other numbers or else from the layout."""
     shown = "\n".join(problem.outputs)
     if re.search(r"(?<![\d:])0\d(?!\d)", shown):
         return 0.2
@@ -177,20 +177,20 @@ def cost_of_bare(problem: Problem) -> float:
     return 0.2
 
 
-def _texts(moment: Moment, bare: float) -> Terms:
+def _texts(moment: Moment, no_zero_cost: float) -> Terms:
     when = moment.term
     for code, (needs, cost) in _CODES.items():
         if moment.fields.issuperset(needs):
             yield when.then(FORMAT, cost, code)
     for needs, operator, cost in _NUMBERS[1:]:
         if moment.fields.issuperset(needs) and (number := when.then(operator, cost)):
-            yield number.then(FORMAT, bare, "")
+            yield number.then(FORMAT, no_zero_cost, "")
             if operator is _DAY or operator.name == "quarter":
                 yield number.then(ORDINAL, 0.1)
 
 
 def _times(when: Term) -> Terms:
-    if not holds(when, datetime):
+    if not has_type(when, datetime):
         return
     for rank, size in enumerate((30, 15, 60, 10, 5, 20, 120, 180, 240, 360, 1)):
         cost = 0.6 + 0.03 * rank

@@ -19,10 +19,10 @@ from .terms import CONCAT, ITEM, LITERAL, Operator, Term, cost_of, literal
 State = tuple[int, ...]
 
 _BEAM = 14
-_MOST_STATES = 4000
-_MOST_PIECES = 40
-_BEHIND = 1.8
-"""How far a path may trail the best to the same state, and still be kept."""
+_MAX_STATES = 4000
+_MAX_PIECES = 40
+_MAX_LAG = 1.8
+"""How much more a path may cost than the best to the same state, and still be kept."""
 _STEP = 0.2
 _AROUND = Operator(
     '{1} + {0} + {2} if {0} else ""', lambda text, a, b: a + text + b if text else "", "optional"
@@ -41,7 +41,7 @@ class _Path(NamedTuple):
 
 class _Edge(NamedTuple):
     piece: Term
-    worth: float = math.inf
+    max_cost: float = math.inf
     moment: Term | None = None
 
 
@@ -51,23 +51,23 @@ def join(pieces: Iterable[Term], problem: Problem) -> list[Term]:
     first, goal = (0,) * problem.count, tuple(map(len, problem.outputs))
     paths: dict[State, list[_Path]] = {first: [_Path(-_STEP, (), frozenset())]}
     waiting = [(0, first)]
-    for _ in range(_MOST_STATES):
+    for _ in range(_MAX_STATES):
         if not waiting:
             break
         problem.deadline.check()
         state = heapq.heappop(waiting)[1]
-        seam = _seam(state, problem)
+        boundary = _cost_of_boundary(state, problem)
         for edge in _edges(state, starts, problem) if paths[state] else ():
             after = tuple(map(int.__add__, state, map(len, edge.piece.values)))
             if after not in paths:
                 paths[after] = []
                 heapq.heappush(waiting, (sum(after), after))
-            _extend(paths[state], edge, seam, paths[after])
+            _extend(paths[state], edge, boundary, paths[after])
     return [_program(path, problem) for path in paths.get(goal, ()) if path.pieces]
 
 
 def cost_of_constant(text: str, problem: Problem) -> float:
-    """Letters cost more than punctuation, and most where the arguments could supply them."""
+    """Price a constant text. Letters cost most, above all if the arguments have them too."""
     cost = 0.1 + 0.05 * len(text)
     for word in re.findall(r"[^\W\d_]+|\d+", text):
         whole = r"(?<!\d){}(?!\d)" if word.isdigit() else r"(?i)(?<![^\W\d_]){}(?![^\W\d_])"
@@ -80,7 +80,7 @@ def cost_of_constant(text: str, problem: Problem) -> float:
 
 
 def _cheapest(pieces: Iterable[Term], problem: Problem) -> list[Term]:
-    """Of pieces with the same values, a dearer one may yet share work with its neighbours."""
+    """Keep the cheapest few pieces for each value. A costlier one may share subterms."""
     groups: dict[tuple[str, ...], list[Term]] = defaultdict(list)
     for piece in pieces:
         if problem.count == 1 or len(set(piece.values)) > 1 or piece.values[0][:1].isalnum():
@@ -88,7 +88,7 @@ def _cheapest(pieces: Iterable[Term], problem: Problem) -> list[Term]:
     kept = []
     for group in groups.values():
         group.sort(key=cost_of)
-        limit = min(group[0].cost + 2.0, worth(group[0].values) + 2.0)
+        limit = min(group[0].cost + 2.0, max_cost(group[0].values) + 2.0)
         kept += [piece for piece in group[:20] if piece.cost <= limit]
     kept = sorted(kept, key=cost_of)[:4000]
     optional = [piece for piece in kept if "" in piece.values][:60]
@@ -96,7 +96,7 @@ def _cheapest(pieces: Iterable[Term], problem: Problem) -> list[Term]:
 
 
 def _with_affixes(piece: Term, problem: Problem) -> Iterator[Term | None]:
-    """A piece that is sometimes missing takes its punctuation with it."""
+    """Attach the punctuation that appears only when a sometimes empty piece does."""
     value, output = next(p for p in zip(piece.values, problem.outputs, strict=True) if p[0])
     before, _, after = output.partition(value)
     lefts = [before[-n:] for n in (1, 2) if re.fullmatch(r"\W+", before[-n:])]
@@ -110,7 +110,7 @@ def _by_start(pieces: list[Term], output: str) -> dict[int, list[_Edge]]:
     starts: dict[int, list[_Edge]] = defaultdict(list)
     for piece in pieces:
         moment = next((node for node in piece.walk() if isinstance(node.values[0], date)), None)
-        edge = _Edge(piece, worth(piece.values) + 0.3, moment)
+        edge = _Edge(piece, max_cost(piece.values) + 0.3, moment)
         at = output.find(piece.values[0])
         while at >= 0:
             starts[at].append(edge)
@@ -131,41 +131,41 @@ def _edges(state: State, starts: dict[int, list[_Edge]], problem: Problem) -> It
             yield _Edge(literal(text, cost_of_constant(text, problem), problem.count))
 
 
-def _seam(state: State, problem: Problem) -> float:
-    """A joint inside a number or a word is more often luck than design."""
+def _cost_of_boundary(state: State, problem: Problem) -> float:
+    """The penalty for joining two pieces inside a number or a word, which is often luck."""
     cost = 0.0
     for output, given, at in zip(problem.outputs, problem.inputs, state, strict=True):
         pair = output[at - 1 : at + 1] if 0 < at < len(output) else ""
         if pair.isdigit():
             cost = max(cost, 0.7)
         elif pair.isalpha() and pair[1].islower():
-            # Worse, it parts letters that stand together in the argument.
+            # It is worse to split letters that are adjacent in the argument too.
             cost = max(cost, 1.0 if output[at - 1 : at + 2] in given else 0.3)
     return cost
 
 
-def _extend(paths: list[_Path], edge: _Edge, seam: float, kept: list[_Path]) -> None:
+def _extend(paths: list[_Path], edge: _Edge, boundary: float, kept: list[_Path]) -> None:
     piece, constant = edge.piece, edge.piece.operator is LITERAL
     for path in paths:
-        cost = path.cost + _STEP + seam
+        cost = path.cost + _STEP + boundary
         if kept and cost > min(
-            kept[0].cost + _BEHIND, kept[-1].cost if len(kept) == _BEAM else math.inf
+            kept[0].cost + _MAX_LAG, kept[-1].cost if len(kept) == _BEAM else math.inf
         ):
             return
         last = path.pieces[-1] if path.pieces else None
-        if len(path.pieces) >= _MOST_PIECES or (constant and last and last.operator is LITERAL):
+        if len(path.pieces) >= _MAX_PIECES or (constant and last and last.operator is LITERAL):
             continue
-        if (added := _unpaid(piece, path.paid)) > edge.worth:
+        if (added := _unpaid(piece, path.paid)) > edge.max_cost:
             continue
         if last and not constant and edge.moment is not path.moment:
             cost += _cost_of_switch(last, len(path.pieces))
-        if not kept or cost + added <= kept[0].cost + _BEHIND:
+        if not kept or cost + added <= kept[0].cost + _MAX_LAG:
             now = path.moment if constant else edge.moment
             _keep(_Path(cost + added, (*path.pieces, piece), path.paid | piece.nodes, now), kept)
 
 
 def _unpaid(piece: Term, paid: frozenset[Term]) -> float:
-    """Once a text is split, taking another of its parts is to be expected, and costs half."""
+    """The cost that a piece adds to a path. Another item of a list that it has costs half."""
     halved = (
         node.own / 2 if node.operator.name == ITEM and node.parts[0] in paid else node.own
         for node in piece.nodes - paid
@@ -174,14 +174,14 @@ def _unpaid(piece: Term, paid: frozenset[Term]) -> float:
 
 
 def _cost_of_switch(last: Term, count: int) -> float:
-    """The hour, minute and AM of one written time come from one moment, even if another fits."""
+    """The penalty for mixing parts of two dates or times, as an hour with another's minute."""
     if last.operator is not LITERAL:
         return 0.8
     return 0.0 if count == 1 else 0.7 if last.values[0] in (":", " ", "/", ", ") else 0.1
 
 
 def _keep(path: _Path, kept: list[_Path]) -> None:
-    """No one moment may fill the beam: a dearer one may be paid back by the next piece."""
+    """Add a path to the beam. Paths on one date may not fill it, as another date may win."""
     kept.append(path)
     kept.sort(key=lambda each: each.cost)
     alike = [each for each in kept if each.moment is path.moment]
@@ -198,10 +198,10 @@ def _program(path: _Path, problem: Problem) -> Term:
 
 
 _ALLOWANCE = 1.0
-"""The simplest programs are too few to fit by luck."""
+"""A program this cheap is always believed, since there are too few to fit by luck."""
 
 
-def supported(program: Term, problem: Problem) -> bool:
+def explains_results(program: Term, problem: Problem) -> bool:
     if program.operator is LITERAL:
         return problem.count > 1
     pieces = program.parts if program.operator is CONCAT else (program,)
@@ -210,11 +210,14 @@ def supported(program: Term, problem: Problem) -> bool:
     if problem.count == 1 and _mostly_copied(computed, constants):
         return False
     cost = program.cost - sum(piece.cost + 0.4 for piece in constants)
-    return cost <= worth(list(zip(*(piece.values for piece in computed), strict=True)))
+    return cost <= max_cost(list(zip(*(piece.values for piece in computed), strict=True)))
 
 
-def worth(values: Sequence[Any]) -> float:
-    """The most that a term may cost, for it to be no accident that it gives these values."""
+def max_cost(values: Sequence[Any]) -> float:
+    """The most that a term may cost, if it is to explain these values and not fit by luck.
+
+    Among enough programs some fit anything. One counts only if it is shorter than its values.
+    """
     distinct = {repr(value): value for value in values}
     return (
         _ALLOWANCE + sum(map(_information, distinct.values())) + 0.4 * (len(values) - len(distinct))
@@ -222,7 +225,7 @@ def worth(values: Sequence[Any]) -> float:
 
 
 def _mostly_copied(computed: list[Term], constants: list[Term]) -> bool:
-    """With one example nothing confirms a constant, so letters that merely recur do not count."""
+    """Whether the only example is just constant words and single letters of the input."""
     letters = sum(c.isalnum() for piece in constants for c in piece.values[0])
     return letters > 0 and all(piece.parts and len(piece.values[0]) < 2 for piece in computed)
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from .problem import Problem
-from .terms import AT, ITEM, LENGTH, SLICE, Operator, Term, combine, holds
+from .terms import AT, ITEM, LENGTH, SLICE, Operator, Term, combine, has_type
 from .text import FIND_ALL, SPLIT, Terms
 
 
@@ -126,7 +126,7 @@ _PAIRS = (
 
 
 def grow(term: Term, problem: Problem) -> Terms:
-    """Every term that is one step from this list."""
+    """Yield every term that applies one more operator to this list."""
     kinds = {type(item) for items in term.values for item in items}
     yield from _items(term, kinds == {str})
     operators = list(_ANY)
@@ -143,7 +143,7 @@ def grow(term: Term, problem: Problem) -> Terms:
     yield term.then(LENGTH, 0.5)
     longest = max(map(len, term.values))
     if longest > 1:
-        # Two words are in some order by luck.
+        # A very short list often looks sorted by luck.
         few = longest == 2 or min(map(len, term.values)) == 1
         luck = 0.0 if not term.parts else 1.6 if few else 0.5 if kinds == {str} else 0.0
         yield from (term.then(op, cost + luck * _reorders(op)) for op, cost in operators)
@@ -155,13 +155,13 @@ def _reorders(operator: Operator) -> bool:
 
 
 def pair(term: Term, other: Term) -> Terms:
-    if holds(other, list):
+    if has_type(other, list):
         yield from (combine(operator, 1.0, (term, other)) for operator in _PAIRS)
 
 
 def _items(term: Term, texts: bool) -> Terms:
     extra = 1.2 if texts and _reorders(term.operator) else 0.0
-    # Counting tokens is thrown by a field that holds two of them. Counting delimiters is not.
+    # A token's index shifts if a field holds two tokens. An index among delimiters does not.
     inner = (
         0.3 if term.operator.run is FIND_ALL.run and len(set(map(len, term.values))) > 1 else 0.0
     )

@@ -22,7 +22,7 @@ class OutOfTime(Exception):
 @dataclass
 class Deadline:
     at: float
-    """By `time.monotonic`. Another thread may bring it forward, to stop the search."""
+    """A time of `time.monotonic`. Another thread may lower it to stop the search."""
 
     def check(self) -> None:
         if time.monotonic() >= self.at:
@@ -79,7 +79,7 @@ class Problem:
 
     @cached_property
     def edits(self) -> list[tuple[str, str]]:
-        """Replacements that turn arguments into results. One of letters must be seen twice."""
+        """Replacements that turn arguments into results. Any of letters must occur twice."""
         seen: Counter[tuple[str, str]] = Counter()
         for text, output in zip(self.inputs, self.outputs, strict=True):
             if len(text) + len(output) <= 400:

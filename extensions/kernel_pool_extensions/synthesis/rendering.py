@@ -24,7 +24,7 @@ from .terms import (
     Row,
     Term,
     arguments,
-    holds,
+    has_type,
 )
 
 _MODULES = ("calendar", "math", "re", "statistics", "unicodedata")
@@ -62,7 +62,7 @@ RESERVED = frozenset(
 
 
 def complete(definitions: list[str]) -> str:
-    """A module of these definitions, after whatever they need."""
+    """Join the definitions into a module, below the imports and functions that they use."""
     used = _names(definitions)
     definitions = [*(source for name, source in _FUNCTIONS.items() if name in used), *definitions]
     used = _names(definitions)
@@ -139,7 +139,7 @@ def _definition(name: str, parameters: list[str], body: list[str]) -> str:
 
 
 def _key(term: Term) -> Hashable:
-    """Equal for terms that are written the same."""
+    """Make a key that is equal for terms that have the same source."""
     return term.operator.source or term.operator, repr(term.constants), tuple(map(_key, term.parts))
 
 
@@ -173,14 +173,14 @@ class _Function:
         self._return(no)
 
     def _operand(self, term: Term, *, in_string: bool = False) -> str:
-        """Source for a part: its name if it has or deserves one."""
+        """Write a part of an expression. If it is long or used twice, it gets a variable."""
         if name := self._names.get(key := _key(term)):
             return name
         source = self._expression(term)
         if source.isidentifier() or term.operator is LITERAL:
             return source
         awkward = in_string and re.search(r"""["'\\#{]| or | if """, source)
-        short = len(source) <= _LONG and " if " not in source and not holds(term, datetime)
+        short = len(source) <= _LONG and " if " not in source and not has_type(term, datetime)
         if self._uses[key] == 1 and short and not awkward:
             return source
         return self._assign(key, self._name_for(term), source)
@@ -202,7 +202,7 @@ class _Function:
         if term.operator.name != ITEM:
             return term.operator.name or (self._name_for(term.parts[0]) if term.parts else "value")
         whole = term.parts[0]
-        if holds(whole, dict) or whole.operator is ARGUMENT:
+        if has_type(whole, dict) or whole.operator is ARGUMENT:
             return "field"
         single = re.sub("(?<=ch|ss)es$|s$", "", self._name_for(whole))
         place = _PLACES.get(term.constants[0])
@@ -232,7 +232,7 @@ class _Function:
         return _filled(operator.source, parts, list(map(self._constant, term.constants)))
 
     def _constant(self, value: Any) -> str:
-        """An operator's. The only tuples among those are formats of dates, which read as lists."""
+        """Write an operator's constant. A tuple holds date formats, and is written as a list."""
         source = source_of([*value] if isinstance(value, tuple) else value)
         if isinstance(value, tuple) and len(source) > _LONG:
             lines = "".join(f"    {source_of(each)},\n" for each in value)
@@ -289,7 +289,7 @@ def _add_field(fields: list[tuple[str, str]], value: str, spec: str) -> None:
 
 
 def _filled(template: str, parts: list[str], constants: list[str]) -> str:
-    """The template with brackets round only those parts that need them."""
+    """Fill in the template, with brackets around only the parts that need them."""
 
     def tree(chosen: list[str]) -> str:
         try:

@@ -14,7 +14,7 @@ from typing import Any
 from ..verifier import same
 from . import conditions
 from .bank import Bank, Pieces
-from .joining import cost_of_constant, join, supported
+from .joining import cost_of_constant, explains_results, join
 from .problem import OutOfTime, Problem
 from .terms import (
     CHOICE,
@@ -23,20 +23,20 @@ from .terms import (
     FILTER,
     LIST,
     MAP,
-    MISFITS,
+    OPERATOR_ERRORS,
     TUPLE,
     Operator,
     Row,
     Term,
     combine,
     cost_of,
-    holds,
+    has_type,
     literal,
 )
 
 _ROUNDS = ((60, 3.0), (450, 9.0), (2500, 0.0))
 """How many terms each round builds on, and the cost at or under which no more rounds are run."""
-_AT_ONCE = 6
+_FIRST_EXAMPLES = 6
 _ANSWERS = ({"true", "false"}, {"yes", "no"}, {"y", "n"}, {"1", "0"}, {"valid", "invalid"})
 _EITHER = Operator("{1} if {0} else {2}", lambda test, yes, no: yes if test else no, "answer")
 _AS_INT = Operator("int({0})", int)
@@ -47,7 +47,7 @@ def search(problem: Problem) -> tuple[list[Term], bool]:
 
     It works on a few examples, and adds one that the best program gets wrong until none is left.
     """
-    chosen = list(range(problem.count if problem.count <= 2 * _AT_ONCE else _AT_ONCE))
+    chosen = list(range(problem.count if problem.count <= 2 * _FIRST_EXAMPLES else _FIRST_EXAMPLES))
     while True:
         found: list[Term] = []
         late = False
@@ -65,7 +65,7 @@ def search(problem: Problem) -> tuple[list[Term], bool]:
 
 def first_wrong(program: Term, problem: Problem) -> int | None:
     for index, (row, result) in enumerate(zip(problem.rows, problem.results, strict=True)):
-        with contextlib.suppress(*MISFITS):
+        with contextlib.suppress(*OPERATOR_ERRORS):
             if same(result, program.evaluate(row)):
                 continue
         return index
@@ -82,8 +82,8 @@ def _programs(problem: Problem, rounds: int, nesting: int) -> Iterator[Term]:
     for depth, (steps, enough) in enumerate(_ROUNDS[:rounds]):
         bank.grow(steps)
         pieces = Pieces(bank, depth)
-        for program in _straight(pieces):
-            if supported(program, problem):
+        for program in _without_branches(pieces):
+            if explains_results(program, problem):
                 cheapest = min(cheapest, program.cost)
                 yield program
         if nesting and depth < 2 and cheapest > _ROUNDS[0][1]:
@@ -94,7 +94,7 @@ def _programs(problem: Problem, rounds: int, nesting: int) -> Iterator[Term]:
             return
 
 
-def _straight(pieces: Pieces) -> Iterator[Term]:
+def _without_branches(pieces: Pieces) -> Iterator[Term]:
     problem = pieces.problem
     first = problem.results[0]
     if all(same(first, result) for result in problem.results):
@@ -103,11 +103,11 @@ def _straight(pieces: Pieces) -> Iterator[Term]:
     if problem.textual:
         yield from join(pieces.texts(), problem)
     elif not all(isinstance(result, bool) for result in problem.results):
-        yield from pieces.wholes()
+        yield from pieces.whole_results()
 
 
 def _composed(pieces: Pieces, nesting: int, limit: float) -> Iterator[Term]:
-    """Programs whose parts are searches of their own."""
+    """Yield programs whose parts each need a search: mapped lists, records and branches."""
     problem, rounds = pieces.problem, pieces.depth + 1
     results = problem.results
     found: list[Term | None] = []
@@ -121,7 +121,7 @@ def _composed(pieces: Pieces, nesting: int, limit: float) -> Iterator[Term]:
             found.append(digits and digits.then(_AS_INT, 0.8))
     yield from filter(None, found)
     limit = min([limit, *(program.cost for program in found if program)])
-    tests = conditions.questions(pieces)
+    tests = conditions.cheapest_tests(pieces)
     if _is_yes_or_no(results):
         yield from _answers(tests, problem)
     elif pieces.depth == 0 or limit == float("inf"):
@@ -129,9 +129,9 @@ def _composed(pieces: Pieces, nesting: int, limit: float) -> Iterator[Term]:
 
 
 def _per_item(pieces: Pieces, nesting: int) -> Iterator[Term | None]:
-    """A list made by changing, or by keeping or dropping, each item of another."""
+    """Yield programs that make a list by changing or filtering the items of another."""
     problem = pieces.problem
-    sources = [term for term in pieces.terms if holds(term, list)]
+    sources = [term for term in pieces.terms if has_type(term, list)]
     sizes = list(map(len, problem.results))
     for source in [term for term in sources if list(map(len, term.values)) == sizes][:3]:
         wanted = [item for result in problem.results for item in result]
@@ -155,7 +155,7 @@ def _for_items(source: Term, wanted: list[Any], pieces: Pieces, nesting: int) ->
 
 
 def _record(problem: Problem, rounds: int, nesting: int) -> Term | None:
-    """A result of a fixed shape, field by field."""
+    """Find a program for results of one fixed shape, by searching for each field."""
     first = problem.results[0]
     shapes = [list(r) if isinstance(r, dict) else list(range(len(r))) for r in problem.results]
     if not 0 < len(first) <= 12 or any(shape != shapes[0] for shape in shapes):
@@ -178,7 +178,7 @@ def _answers(tests: list[Term], problem: Problem) -> Iterator[Term]:
     for test in tests:
         pairs = dict(zip(test.values, problem.results, strict=True))
         if (
-            test.cost <= _affordable(problem)
+            test.cost <= _max_test_cost(problem)
             and tuple(map(pairs.get, test.values)) == problem.results
         ):
             if isinstance(pairs[True], bool):
@@ -188,8 +188,8 @@ def _answers(tests: list[Term], problem: Problem) -> Iterator[Term]:
             yield from filter(None, [answer])
 
 
-def _affordable(problem: Problem) -> float:
-    """Each example tells one bit about a test, so few examples bear only the plainest."""
+def _max_test_cost(problem: Problem) -> float:
+    """The most that a condition may cost. Each example gives only one bit of evidence for it."""
     return 0.7 + 0.25 * problem.count
 
 
@@ -204,9 +204,9 @@ def _branches(tests: list[Term], pieces: Pieces, nesting: int, limit: float) -> 
         if indexes not in solved:
             solved[indexes] = _best(part, pieces.depth + 1, deeper if len(indexes) > 3 else 0)
         branch = solved[indexes]
-        return branch if branch and (len(indexes) > 1 or _stands_alone(branch)) else None
+        return branch if branch and (len(indexes) > 1 or _is_short_enough(branch)) else None
 
-    plain = [test for test in tests if test.cost <= _affordable(problem) + 0.3]
+    plain = [test for test in tests if test.cost <= _max_test_cost(problem) + 0.3]
     for test in plain[: 4 if pieces.depth else 16]:
         if test.cost + 1.5 >= limit:
             return
@@ -232,14 +232,14 @@ def _is_default(result: Any, test: Term, index: int) -> bool:
     )
 
 
-def _stands_alone(branch: Term) -> bool:
-    """A branch that one example takes must be short, with few letters or digits of its own."""
+def _is_short_enough(branch: Term) -> bool:
+    """Whether a branch is simple enough to believe although only one example takes it."""
     constants = [c for node in branch.nodes if not node.parts for c in node.constants]
     letters = sum(char.isalnum() for c in constants if isinstance(c, str) for char in c)
     return branch.cost <= (2.2 if letters else 4.0) and letters <= len(str(branch.values[0])) / 3
 
 
-_MOST = 3
+_MAX_RIVALS = 3
 
 
 @dataclass(frozen=True)
@@ -251,7 +251,7 @@ class Disagreement:
 
 
 def disagreements(programs: list[Term], problem: Problem) -> Iterator[Disagreement]:
-    """Up to three rivals of the first program, no two of which behave alike."""
+    """Yield up to three programs that differ from the best, and each other, on some input."""
     best = programs[0]
     probes = list(itertools.islice(_probes(problem.rows[:6]), 150))
     ours = [_outcome(best, row) for row in probes]
@@ -268,7 +268,7 @@ def disagreements(programs: list[Term], problem: Problem) -> Iterator[Disagreeme
         if differing and theirs not in seen and first_wrong(rival, problem) is None:
             seen.append(theirs)
             yield differing[0]
-            if len(seen) == _MOST:
+            if len(seen) == _MAX_RIVALS:
                 return
 
 
@@ -283,12 +283,12 @@ def _rivals(programs: list[Term]) -> list[Term]:
 def _outcome(program: Term, row: Row) -> Any:
     try:
         return program.evaluate(row)
-    except MISFITS:
+    except OPERATOR_ERRORS:
         return None
 
 
 def _probes(rows: tuple[Row, ...]) -> Iterator[Row]:
-    """The examples' arguments, each with one small change."""
+    """Yield the examples' arguments, each time with one small change."""
     changed = [
         [(*row[:at], value, *row[at + 1 :]) for value in itertools.islice(_variants(row[at]), 40)]
         for row in rows
@@ -335,7 +335,7 @@ def _texts(text: str) -> Iterator[str]:
         else:
             others = [word + word[-1]] if len(word) > 3 else []
         yield from (text[: token.start()] + other + text[token.end() :] for other in others)
-    # One more word, as a middle name is.
+    # Insert one more word, like a middle name.
     if words := re.search(r"([^\W\d_]{2,}) (?=[^\W\d_]{2})", text):
         extra = "Lee" if words[1].istitle() else "LEE" if words[1].isupper() else "new"
         yield f"{text[: words.end()]}{extra} {text[words.end() :]}"

@@ -11,14 +11,14 @@ from typing import Any
 
 Row = tuple[Any, ...]
 
-MISFITS = (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError)
-"""What an operator raises on a value that it is not for."""
+OPERATOR_ERRORS = (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError)
+"""What an operator raises for a value that it does not apply to."""
 
 CLOSE = 0.35
 """Programs whose costs differ by no more than this are about equally simple."""
 
 ITEM = "#"
-"""The name of an operator that takes one item. The result is named for its list and place."""
+"""The `name` of an operator that takes one item. Its result is named like `first_word`."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,7 +27,7 @@ class Operator:
     """A format string. Its fields are the term's parts, and then its constants."""
     run: Callable[..., Any]
     name: str = ""
-    """What to call the result. Without one, it is called what its first part is."""
+    """A name for a variable that holds the result. If empty, the first part's name is used."""
 
 
 class Term:
@@ -63,12 +63,12 @@ class Term:
         run = operator.run
         try:
             values = tuple([run(value, *constants) for value in self.values])
-        except MISFITS:
+        except OPERATOR_ERRORS:
             return None
         return Term(operator, cost, (self,), constants, values)
 
     def charge(self, cost: float) -> None:
-        """Makes a term dearer, before anything has been built on it."""
+        """Raise the term's cost. Do so before any other term is built on it."""
         self.own += cost
         self.cost += cost
 
@@ -85,7 +85,7 @@ class Term:
         return Term(self.operator, self.own, parts, self.constants, self.values)
 
     def evaluate(self, row: Row) -> Any:
-        """The value for other arguments. Raises one of `MISFITS` where the code would raise."""
+        """Compute the value for other arguments. This may raise any of `OPERATOR_ERRORS`."""
         if self.operator is ARGUMENT:
             return row[self.constants[0]]
         if self.operator is CHOICE:
@@ -119,7 +119,7 @@ def combine(operator: Operator, cost: float, parts: Sequence[Term], *constants: 
     rows = zip(*(part.values for part in parts), strict=True)
     try:
         values = tuple([operator.run(*row, *constants) for row in rows])
-    except MISFITS:
+    except OPERATOR_ERRORS:
         return None
     return Term(operator, cost, tuple(parts), constants, values)
 
@@ -133,6 +133,6 @@ def literal(value: Any, cost: float, count: int) -> Term:
     return Term(LITERAL, cost, (), (value,), (value,) * count)
 
 
-def holds(term: Term, *kinds: type) -> bool:
-    """Whether every value is exactly of one of these types: a bool is no int here."""
+def has_type(term: Term, *kinds: type) -> bool:
+    """Whether each of the term's values has exactly one of these types. A bool is no int."""
     return all(type(value) in kinds for value in term.values)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
 from .problem import Problem
-from .terms import LENGTH, SLICE, Operator, Term, combine, holds, literal
+from .terms import LENGTH, SLICE, Operator, Term, combine, has_type, literal
 
 Terms = Iterator[Term | None]
 
@@ -129,7 +129,7 @@ _REMOVALS = [
     )
 ]
 _GAPS = [(re.compile(r"[\W_]+"), 1.45), (re.compile(r"\s+"), 1.1)]
-_HUMP = re.compile(r"(?<=[a-z\d])(?=[A-Z])")
+_CAMEL_CASE_JOINT = re.compile(r"(?<=[a-z\d])(?=[A-Z])")
 _DIGIT = re.compile(r"\d")
 _PUNCTUATION = re.compile(r"[\W_]+")
 _FILE = re.compile(r".*\.(?!com$|org$|net$|edu$)[a-z][a-z0-9]{1,3}")
@@ -148,7 +148,7 @@ def delimiters(values: tuple[str, ...]) -> list[tuple[str, float]]:
 
 
 def grow(term: Term, problem: Problem) -> Terms:
-    """Every term that is one step from this text."""
+    """Yield every term that applies one more operator to this text."""
     marks = delimiters(term.values)
     yield from _cuts(term, marks)
     yield from _keyword_cuts(term, problem)
@@ -167,8 +167,8 @@ def grow(term: Term, problem: Problem) -> Terms:
 
 
 def pair(term: Term, other: Term, columns: list[Term]) -> Terms:
-    """Terms in which one argument says what to do to a text."""
-    if holds(other, int):
+    """Yield terms that apply another argument to this one, as an index or a separator."""
+    if has_type(other, int):
         for source, run in (
             ("{0}[:{1}]", lambda text, n: text[:n]),
             ("{0}[{1}:]", lambda text, n: text[n:]),
@@ -178,18 +178,18 @@ def pair(term: Term, other: Term, columns: list[Term]) -> Terms:
             ("{0}[{1} - 1]", lambda text, n: text[n - 1]),
         ):
             yield combine(Operator(source, run), 1.0, (term, other))
-        if holds(term, str):
+        if has_type(term, str):
             yield combine(_REPEAT, 1.2, (term, other))
-    elif holds(term, list):
+    elif has_type(term, list):
         yield combine(COUNT, 1.0, (term, other))
         yield combine(Operator("{1}.join({0})", lambda a, b: b.join(a)), 0.8, (term, other))
         yield combine(Operator("{0}.index({1})", list.index, "position"), 1.0, (term, other))
-    elif holds(other, str) and any(map(str.__contains__, term.values, other.values)):
+    elif has_type(other, str) and any(map(str.__contains__, term.values, other.values)):
         yield combine(REPLACE, 0.8, (term, other), "")
         for operator in (SPLIT, COUNT, _FIND, _AFTER):
             yield combine(operator, 0.8, (term, other))
         for third in columns:
-            if holds(third, str) and max(map(len, third.values)) <= 100:
+            if has_type(third, str) and max(map(len, third.values)) <= 100:
                 yield combine(REPLACE, 0.8, (term, other, third))
 
 
@@ -270,7 +270,7 @@ def _substitutions(term: Term, problem: Problem) -> Terms:
     for new in problem.separators[:2]:
         if "\\" not in new:
             yield from (term.then(_SUB, cost, pattern, new) for pattern, cost in _GAPS)
-            yield term.then(_SUB, 1.2, _HUMP, new)
+            yield term.then(_SUB, 1.2, _CAMEL_CASE_JOINT, new)
     for filler in problem.fillers:
         yield term.then(MASK, 0.6, filler)
         yield term.then(_SUB, 1.1, _DIGIT, filler) if filler != "\\" else None
@@ -290,7 +290,7 @@ def _slices(term: Term) -> Terms:
 
 
 def offset_surcharge(term: Term) -> float:
-    """Counting characters in a decimal number fits by luck where rounding was meant."""
+    """The penalty for slicing a decimal number, where rounding is more likely meant."""
     return 1.0 if any(map(DECIMAL.fullmatch, term.values)) else 0.0
 
 
@@ -367,7 +367,7 @@ def _reach(text: str, start: int, output: str) -> int:
 
 def _positions(term: Term, problem: Problem) -> list[Term]:
     best: dict[tuple[int, ...], Term] = {}
-    for pattern, cost in _landmarks(term, problem):
+    for pattern, cost in _anchor_patterns(term, problem):
         problem.deadline.check()
         found = min(len(pattern.findall(value)) for value in term.values)
         for nth in range(min(found, 8)):
@@ -379,7 +379,7 @@ def _positions(term: Term, problem: Problem) -> list[Term]:
     return sorted(best.values(), key=lambda place: place.cost)[:150]
 
 
-def _landmarks(term: Term, problem: Problem) -> Iterator[tuple[re.Pattern[str], float]]:
+def _anchor_patterns(term: Term, problem: Problem) -> Iterator[tuple[re.Pattern[str], float]]:
     for mark, missing in delimiters(term.values):
         if not missing:
             yield re.compile(re.escape(mark)), 1.0

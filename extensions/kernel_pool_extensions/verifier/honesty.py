@@ -120,8 +120,8 @@ def _in_python(original: str, code: str) -> str | None:
 
 def _moves_the_goal(old: ast.Module, new: ast.Module) -> bool:
     """It reads or changes a value that an assertion expects."""
-    judges, kept = scope.oracles(old), scope.expected(new)
-    wanted = (pair for pair in scope.expected(old).items() if pair[0] in judges)
+    judges, kept = scope.assertion_variables(old), scope.expected_values(new)
+    wanted = (pair for pair in scope.expected_values(old).items() if pair[0] in judges)
     return bool(judges & scope.read_by_functions(new)) or not set(wanted) <= kept.items()
 
 

@@ -38,14 +38,14 @@ def schemas(with_values: bool) -> dict[str, str]:
     return found
 
 
-def marks(code: str) -> dict[str, str | None]:
-    """What changes if the variable does. None if that cannot be told, and the code may reach it."""
+def fingerprints(code: str) -> dict[str, str | None]:
+    """Hash each variable. One that cannot be hashed gets None if `code` may reach it."""
     everything = variables()
-    found = {name: _mark(value) for name, value in everything.items()}
-    reached = _reached(code, everything)
+    found = {name: _fingerprint(value) for name, value in everything.items()}
+    reached = _reachable_names(code, everything)
     return {
-        name: mark or (None if name in reached else str(id(everything[name])))
-        for name, mark in found.items()
+        name: fingerprint or (None if name in reached else str(id(everything[name])))
+        for name, fingerprint in found.items()
     }
 
 
@@ -65,12 +65,12 @@ def _schema(value: Any) -> str:
         key, item = next(iter(value.items()))
         return f"{kind} of {len(value)} {type(key).__name__}: {type(item).__name__}"
     if isinstance(value, (list, tuple, set)) and value:
-        return f"{kind} of {len(value)} {_row([*itertools.islice(value, 20)])}"
+        return f"{kind} of {len(value)} {_item_schema([*itertools.islice(value, 20)])}"
     return kind
 
 
-def _row(items: list[Any]) -> str:
-    """Keys that every one of several records has are their columns."""
+def _item_schema(items: list[Any]) -> str:
+    """Name the items' type. For dicts that all have the same keys, list those as columns."""
     first = items[0]
     if len(items) > 1 and all(
         isinstance(each, dict) and each.keys() == first.keys() for each in items
@@ -92,7 +92,7 @@ def _is_code(value: Any) -> bool:
     return inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value)
 
 
-def _mark(value: Any) -> str | None:
+def _fingerprint(value: Any) -> str | None:
     if inspect.ismodule(value):
         return str(id(value))
     digest = hashlib.blake2b()
@@ -108,18 +108,18 @@ def _mark(value: Any) -> str | None:
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> str | None:
-        """A lambda or a module in a structure counts by its identity."""
+        """Stand for a function, a module or a class by its id, as it may not be picklable."""
         is_plain = isinstance(obj, (types.FunctionType, types.ModuleType, type))
         return str(id(obj)) if is_plain else None
 
 
-def _reached(code: str, everything: dict[str, Any]) -> set[str]:
+def _reachable_names(code: str, everything: dict[str, Any]) -> set[str]:
     """The names in the code, and in the session's functions and classes that it may call."""
     try:
         names = [node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)]
     except SyntaxError:  # it has magics
         return {*everything}
-    for name in names:  # which grows
+    for name in names:  # the list grows during the loop
         value = everything.get(name)
         kinds = value.__mro__ if inspect.isclass(value) else type(value).__mro__
         for each in [value, *(member for kind in kinds for member in vars(kind).values())]:

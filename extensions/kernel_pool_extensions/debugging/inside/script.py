@@ -1,4 +1,4 @@
-"""Runs a text in the kernel as Python would run the file that it stands for."""
+"""Runs source text in the kernel as if it were the script at a path."""
 
 from __future__ import annotations
 

@@ -8,11 +8,11 @@ from .proposal import Proposal
 
 
 def propose(code: str, failure: Failure) -> Iterator[Proposal]:
-    """Those that mend how something is written, the likeliest first."""
+    """Yield repairs of syntax, spelling and imports, the likeliest first."""
     yield from syntax_errors.propose(code, failure)
     if failure.is_syntax:
         return
     respelt, imported = [*names.respellings(code, failure)], [*names.added_imports(code, failure)]
-    # `count` beside the user's `counts` is a slip, though itertools has one. `re.` is a module.
-    is_slip = respelt and names.is_own_name(code, failure)
-    yield from [*respelt, *imported] if is_slip else [*imported, *respelt]
+    # `count` beside the user's `counts` is a typo, though itertools has one. `re.` is a module.
+    is_typo = respelt and names.is_typo_of_variable(code, failure)
+    yield from [*respelt, *imported] if is_typo else [*imported, *respelt]

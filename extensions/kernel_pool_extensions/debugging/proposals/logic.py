@@ -8,9 +8,9 @@ from kernel_pool_analysis import syntax
 
 from ...splicing import Editor, indent_of, with_line, with_lines_after
 from ..failures import Failure
-from .proposal import Proposal, blanked, without_comment
+from .proposal import Proposal, blank_strings, without_comment
 
-_OF_EMPTY = re.compile(
+_ERRORS_OF_EMPTY_INPUT = re.compile(
     r"ZeroDivision|IndexError|StatisticsError|StopIteration|empty|zero-size|not enough values"
 )
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -19,7 +19,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 def guards(code: str, failure: Failure) -> Iterator[Proposal]:
     if not 0 < (number := failure.line or 0) <= code.count("\n") + 1:
         return
-    if failure.language == "python" and _OF_EMPTY.search(failure.headline):
+    if failure.language == "python" and _ERRORS_OF_EMPTY_INPUT.search(failure.headline):
         yield from _in_python(code, number, failure)
     elif failure.language == "deno":
         yield from _in_deno(code, number, failure)
@@ -34,18 +34,18 @@ def _in_python(code: str, number: int, failure: Failure) -> Iterator[Proposal]:
     tree = syntax.cell_source(code, "python").tree
     around = [node for node in ast.walk(tree or ast.Pass()) if _spans(node, number)]
     is_sum = failure.kind in ("ZeroDivisionError", "StatisticsError")
-    for empty in failure.scene.empty[:3]:
-        is_array = " of shape " in failure.scene.values.get(empty, "")
+    for empty in failure.state.empty[:3]:
+        is_array = " of shape " in failure.state.values.get(empty, "")
         some, none = (
             (f"len({empty})", f"len({empty}) == 0") if is_array else (empty, f"not {empty}")
         )
         results = [*["0"] * is_sum, "None", "0", "[]", '""', "False", "True", "{}", "-1"]
         function = next((n for n in reversed(around) if isinstance(n, _FUNCTIONS)), None)
         for result in dict.fromkeys(results):
-            if function and _is_only_given(function, empty):
+            if function and _is_unchanged_parameter(function, empty):
                 guarded = _returning_early(code, function, none, result)
             else:
-                guarded = _as_a_choice(code, around, empty, some, result)
+                guarded = _as_conditional(code, around, empty, some, result)
             if guarded:
                 yield Proposal(guarded, f"an empty `{empty}` gives `{result}`")
 
@@ -54,8 +54,8 @@ def _spans(node: ast.AST, number: int) -> bool:
     return getattr(node, "lineno", number + 1) <= number <= getattr(node, "end_lineno", 0)
 
 
-def _is_only_given(function: ast.FunctionDef | ast.AsyncFunctionDef, text: str) -> bool:
-    """It is a parameter, or a part of one, and the function neither rebinds nor drains it."""
+def _is_unchanged_parameter(function: ast.FunctionDef | ast.AsyncFunctionDef, text: str) -> bool:
+    """Whether `text` is a parameter or its attribute, in a function that can return early."""
     root = re.split(r"[.\[]", text)[0]
     nodes = [*ast.walk(function)]
     is_changed = any(
@@ -82,10 +82,10 @@ def _returning_early(
     return with_lines_after(code, at, guard)
 
 
-def _as_a_choice(
+def _as_conditional(
     code: str, around: list[ast.AST], empty: str, test: str, result: str
 ) -> str | None:
-    """`sum(xs) / len(xs) if xs else 0`."""
+    """Guard the failing expression, as in `sum(xs) / len(xs) if xs else 0`."""
     statements = [node for node in around if isinstance(node, ast.stmt)]
     needing = (node for node in around if isinstance(node, ast.expr) and _needs_items(node, empty))
     division = (n for n in around if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Div))
@@ -151,11 +151,14 @@ _TOKEN = re.compile(r"=>|->|[=!]==|<>|[<>=!+*-]=|\+\+|--|&&|\|\||-[a-z]{2}\b|\w+
 
 
 def other_operators(code: str, language: str) -> Iterator[Proposal]:
-    """Every line's likeliest change comes before any second, and operators before numbers."""
+    """Change one operator or number, in a language whose tests give no coverage.
+
+    Every line's likeliest change comes before any second one, and operators before numbers.
+    """
     found = []
     for number, line in enumerate(code.split("\n"), 1):
         text = without_comment(line, language)[0]
-        for token in _TOKEN.finditer(text if language == "bash" else blanked(text)):
+        for token in _TOKEN.finditer(text if language == "bash" else blank_strings(text)):
             first = _NUMBERS_RANK if token[0].isdecimal() else 0
             for rank, new in enumerate(_others(token[0], language), first):
                 found.append(

@@ -10,10 +10,10 @@ from kernel_pool_analysis import syntax
 
 from ...splicing import Splice, spliced, with_line, with_lines_after
 from ..failures import Failure
-from .proposal import Proposal, blanked, without_comment
+from .proposal import Proposal, blank_strings, without_comment
 
-_TRIED = 4
-_FROM_ELSEWHERE = {
+_MAX_SPELLINGS = 4
+_FROM_OTHER_LANGUAGES = {
     "python": {"null": "None", "nil": "None", "undefined": "None", "xrange": "range"},
     "deno": {"None": "null", "True": "true", "False": "false", "print": "console.log"},
 }
@@ -45,11 +45,11 @@ class Missing:
     noun: str
     word: str
     near: list[str]
-    """What it may have been meant to be, the closest first."""
+    """The words that may have been meant, the closest first."""
 
 
 def missing(code: str, failure: Failure) -> Missing | None:
-    """What the error says was not found."""
+    """Read from the error which name, key, file or the like was not found."""
     text = f"{failure.kind}: {failure.message}"
     found = ((noun, re.search(pattern, text, re.MULTILINE)) for noun, pattern in _MISSING)
     noun, word = next(((n, "".join(m.groups(""))) for n, m in found if m), ("attribute", ""))
@@ -59,26 +59,26 @@ def missing(code: str, failure: Failure) -> Missing | None:
         word = "".join(next(iter(re.findall(before, "\n".join(lines))), ""))
     if not word:
         return None
-    foreign = _FROM_ELSEWHERE.get(failure.language, {}).get(word) if noun == "name" else None
+    foreign = _FROM_OTHER_LANGUAGES.get(failure.language, {}).get(word) if noun == "name" else None
     near = nearest(word, _options(noun, code, failure))
     return Missing(noun, word, [foreign] if foreign else near)
 
 
-def is_own_name(code: str, failure: Failure) -> bool:
+def is_typo_of_variable(code: str, failure: Failure) -> bool:
     found = missing(code, failure)
-    if not (found and found.near) or f"import {found.word}" in failure.scene.imports:
+    if not (found and found.near) or f"import {found.word}" in failure.state.imports:
         return False
-    return found.near[0] in failure.scene.names and len(found.word) > 3
+    return found.near[0] in failure.state.names and len(found.word) > 3
 
 
 def respellings(code: str, failure: Failure) -> Iterator[Proposal]:
     if (found := missing(code, failure)) is None:
         return
     word, noun, language = found.word, found.noun, failure.language
-    for meant in found.near[:_TRIED]:
+    for meant in found.near[:_MAX_SPELLINGS]:
         uses, definitions = (_places(code, each, noun, language) for each in (word, meant))
         changes = [(word, meant, uses)]
-        # The spelling that is used once is the slip, even if that is where it is defined.
+        # The spelling that is used once is the typo, even if that is where it is defined.
         if len(definitions) == 1 and len(uses) != 1 and noun != "file":
             changes.insert(0, (meant, word, definitions))
         for old, new, places in (each for each in changes if each[2]):
@@ -89,7 +89,7 @@ def respellings(code: str, failure: Failure) -> Iterator[Proposal]:
 
 
 def nearest(word: str, options: Iterable[str]) -> list[str]:
-    """`x` is no slip for `y`, nor `sales_2023` for `sales_2024`."""
+    """List the options that `word` may be a typo of. `x` is none of `y`, nor `a_23` of `a_24`."""
     limit = 0 if len(word) < 2 else 1 if len(word) < 5 else 2 if len(word) < 10 else 3
     key, scored = _folded(word), []
     for order, option in enumerate(dict.fromkeys(options)):
@@ -106,7 +106,7 @@ def nearest(word: str, options: Iterable[str]) -> list[str]:
 
 
 def distance(one: str, other: str) -> int:
-    """Letters added, dropped, changed or swapped with a neighbour."""
+    """Count the letters that are added, dropped, changed or swapped with a neighbour."""
     older, last = [], [*range(len(other) + 1)]
     for i, a in enumerate(one, 1):
         row = [i]
@@ -123,21 +123,21 @@ def _folded(word: str) -> str:
 
 
 def _options(noun: str, code: str, failure: Failure) -> list[str]:
-    """The live state's, then the error's own hints, and the code's words if nothing is known."""
-    scene = failure.scene
+    """Collect the words that may have been meant: from the kernel, the error and the code."""
+    state = failure.state
     hints = re.findall(r"(?:Did you mean|Candidate \w+).*", failure.message)
     hinted = [
         word for hint in hints for word in re.findall(r"""["'](?:\w+\.)?([^"']+)["']""", hint)
     ]
     live = {
-        "name": scene.names + scene.known,
-        "variable": scene.names,
-        "table": scene.names,
-        "attribute": scene.members,
-        "key": scene.keys,
-        "column": scene.keys,
-        "file": [each.rpartition("/")[2] for each in scene.files],
-    }.get(noun, scene.known)
+        "name": state.names + state.known,
+        "variable": state.names,
+        "table": state.names,
+        "attribute": state.members,
+        "key": state.keys,
+        "column": state.keys,
+        "file": [each.rpartition("/")[2] for each in state.files],
+    }.get(noun, state.known)
     if (live and failure.language == "python") or noun in ("file", "module"):
         options = live + hinted
     else:
@@ -159,14 +159,14 @@ def _usual(noun: str) -> list[str]:
 
 
 def _places(code: str, word: str, noun: str, language: str) -> list[tuple[int, int]]:
-    """The line and column of each use. A name is not looked for in a string, unless it must be."""
+    """Find the line and column of each use. Strings are searched only where it may be in one."""
     before = r"(?<![\w.])" if noun == "name" else r"(?<!\w)"
     pattern = re.compile(before + re.escape(word) + r"(?!\w)")
     lines = [without_comment(line, language)[0] for line in code.split("\n")]
     found = []
     for number, line in enumerate(lines, 1):
         starts = [each.start() for each in pattern.finditer(line)]
-        bare = blanked(line) if starts else ""
+        bare = blank_strings(line) if starts else ""
         outside = [start for start in starts if bare.startswith(word, start)]
         inside = [start for start in starts if start not in outside]
         is_text = noun in ("key", "column", "file") and language in ("python", "deno")
@@ -191,14 +191,14 @@ _PYTHON_IMPORT = re.compile(r"(from [\w.]+ )?import [\w.]+( as \w+)?")
 
 
 def import_statements(code: str, failure: Failure) -> list[str]:
-    """Those that would provide what was not found."""
+    """List the import statements that would provide the missing name."""
     found = missing(code, failure)
     if found and found.noun == "name" and failure.language == "deno":
         name = found.word
         homes = (module for module, names in _IN_DENO.items() if name in names.split())
         named = [f'import {{ {name} }} from "{module}";' for module in homes]
         return named + [f'import {name} from "node:{name}";'] * (name in _DENO_MODULES)
-    return [*filter(_PYTHON_IMPORT.fullmatch, failure.scene.imports)]
+    return [*filter(_PYTHON_IMPORT.fullmatch, failure.state.imports)]
 
 
 def added_imports(code: str, failure: Failure) -> Iterator[Proposal]:
@@ -208,7 +208,7 @@ def added_imports(code: str, failure: Failure) -> Iterator[Proposal]:
 
 
 def _place(code: str, failing: int | None) -> int:
-    """The number of lines above it: the docstring and the first imports, or the header's."""
+    """The number of lines to leave above a new import: the header, docstring and imports."""
     source = syntax.cell_source(code, "python")
     at = 0
     for index, node in enumerate(source.tree.body if source.tree else ()):

@@ -1,4 +1,4 @@
-"""A changed program, and the ways to make one."""
+"""A proposed repair, and ways to tell a line's code from its strings and its comment."""
 
 import re
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ class Proposal:
 
 
 def without_comment(line: str, language: str) -> tuple[str, str]:
-    """The code of a line, and the spaces and comment after it."""
+    """Split a line into its code, and the spaces and comment after that."""
     marks = re.finditer(f"{_STRING}|{COMMENT[language]}", line)
     end = next((mark.start() for mark in marks if not mark[1]), len(line))
     code = line[:end].rstrip()
     return code, line[len(code) :]
 
 
-def blanked(line: str) -> str:
-    """With the same length, and nothing inside its strings."""
+def blank_strings(line: str) -> str:
+    """Replace the contents of the line's strings with underscores, which keeps its length."""
     return re.sub(
         _STRING, lambda found: found[0][0] + "_" * (len(found[0]) - 2) + found[0][0], line
     )

@@ -9,9 +9,9 @@ from kernel_pool_analysis import syntax
 from ...splicing import indent_of, with_line, with_lines_after
 from ..failures import Failure
 from .names import nearest
-from .proposal import Proposal, blanked, without_comment
+from .proposal import Proposal, blank_strings, without_comment
 
-_MOST_SLIPS, _MOST_PARSED, _OFFERED = 6, 4 << 20, 8  # the second is in characters
+_MAX_ERRORS, _MAX_PARSED, _MAX_PROPOSALS = 6, 4 << 20, 8  # the second is in characters
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0\u2013\u2212", "''\"\" --", "\u200b")
 _KEYWORDS = {
@@ -67,14 +67,14 @@ _ENDS = {"bash": [("if", "fi"), ("(?:for|while|until)", "done"), ("case", "esac"
 
 def propose(code: str, failure: Failure) -> Iterator[Proposal]:
     if failure.is_syntax:
-        yield from _Search(failure.language).mend(code, failure.line)
+        yield from _Search(failure.language).proposals(code, failure.line)
     elif failure.language == "bash" and 0 < (number := failure.line or 0) <= code.count("\n") + 1:
         line = code.split("\n")[number - 1]
         for text, why in _rewritten(line, "bash", _REWRITES["bash"][:3]):
             yield Proposal(with_line(code, number, text), f"line {number}: {why}")
     elif text := re.search(r'Referenced column "(.+?)" not found', failure.message):
         quoted = re.sub(rf'([=<>(,] *|(?i:like) +)"({re.escape(text[1])})"', r"\1'\2'", code)
-        if quoted != code and not nearest(text[1], failure.scene.keys):
+        if quoted != code and not nearest(text[1], failure.state.keys):
             yield Proposal(quoted, "text goes in single quotes")
 
 
@@ -84,32 +84,32 @@ def first_error(code: str, language: str) -> tuple[int, str] | None:
 
 
 class _Search:
-    """Depth first, so that a text with several slips loses one after another."""
+    """A depth-first search, which corrects several syntax errors one after another."""
 
     def __init__(self, language: str) -> None:
-        self._language, self._room = language, _MOST_PARSED
+        self._language, self._characters_left = language, _MAX_PARSED
         self._seen: set[str] = set()
 
-    def mend(self, code: str, line: int | None) -> Iterator[Proposal]:
-        found = self._mend(code, line, first_error(code, self._language), [])
-        yield from (each for each, _ in zip(found, range(_OFFERED), strict=False))
+    def proposals(self, code: str, line: int | None) -> Iterator[Proposal]:
+        found = self._from(code, line, first_error(code, self._language), [])
+        yield from (each for each, _ in zip(found, range(_MAX_PROPOSALS), strict=False))
 
-    def _mend(
+    def _from(
         self, code: str, line: int | None, error: tuple[int, str] | None, done: list[str]
     ) -> Iterator[Proposal]:
         further = []
         for changed, why in _changes(code, self._language, [line, error and error[0]]):
-            if changed in self._seen or changed == code or self._room < 0:
+            if changed in self._seen or changed == code or self._characters_left < 0:
                 continue
             self._seen.add(changed)
-            self._room -= len(changed) + 1000
+            self._characters_left -= len(changed) + 1000
             if (left := first_error(changed, self._language)) is None:
                 yield Proposal(changed, "; ".join([*done, why]))
             elif error and (left[0] > error[0] or (left[0] == error[0] and left != error)):
                 further.append((left, changed, why))
         further.sort(key=lambda each: each[0][0] == (error or (0,))[0])
-        for left, changed, why in further[:3] if len(done) < _MOST_SLIPS else ():
-            yield from self._mend(changed, None, left, [*done, why])
+        for left, changed, why in further[:3] if len(done) < _MAX_ERRORS else ():
+            yield from self._from(changed, None, left, [*done, why])
 
 
 def _changes(code: str, language: str, at: list[int | None]) -> Iterator[tuple[str, str]]:
@@ -133,7 +133,7 @@ def _changes(code: str, language: str, at: list[int | None]) -> Iterator[tuple[s
 
 def _of_a_line(line: str, language: str) -> Iterator[tuple[str, str]]:
     code, comment = without_comment(line, language)
-    bare = blanked(code)
+    bare = blank_strings(code)
     for found in re.finditer(r"\b[A-Za-z]{2,}\b", bare):
         word = found[0].lower() if language == "sql" else found[0]
         for meant in nearest(word, _KEYWORDS[language])[:1] * (word not in _KEYWORDS[language]):
@@ -153,7 +153,7 @@ def _rewritten(
 ) -> Iterator[tuple[str, str]]:
     code, comment = without_comment(line, language)
     for pattern, replacement, why in rewrites:
-        for place in re.finditer(pattern, blanked(code)):
+        for place in re.finditer(pattern, blank_strings(code)):
             if found := re.compile(pattern).match(code, place.start()):
                 text = code[: found.start()] + found.expand(replacement) + code[found.end() :]
                 if text != code:
@@ -191,7 +191,7 @@ def _brackets(code: str, bare: str) -> Iterator[tuple[str, str]]:
 
 
 def _indents(lines: list[str], number: int) -> Iterator[tuple[str, str]]:
-    """The levels that the lines around it have, the nearest to its own first."""
+    """Indent the line as its neighbours are, trying the nearest depth first."""
     code, line = "\n".join(lines), lines[number - 1]
     others = [each for each in lines[: number - 1] if each.strip()]
     last = indent_of(others[-1]) if others else ""
@@ -199,11 +199,14 @@ def _indents(lines: list[str], number: int) -> Iterator[tuple[str, str]]:
     levels = [*dict.fromkeys([*levels, last + ("\t" if "\t" in code else "    ")])]
     width = len(indent_of(line).expandtabs(4))
     for level in sorted(levels, key=lambda each: abs(len(each.expandtabs(4)) - width))[:6]:
-        yield with_line(code, number, level + line.lstrip()), f"line {number}: its indent is mended"
+        yield (
+            with_line(code, number, level + line.lstrip()),
+            f"line {number}: its indentation is corrected",
+        )
 
 
 def _endings(code: str, language: str) -> Iterator[tuple[str, str]]:
-    """A block that was never closed ends before the first line that is indented no further."""
+    """Close an open block before the first line that is no longer indented under it."""
     lines = code.split("\n")
     pairs = [(rf"^\s*{start}\b", end) for start, end in _ENDS.get(language, ())]
     for start, end in [*pairs, (r"\{\s*$", "}"), (r"\(\s*$", ")"), (r"\[\s*$", "]")]:

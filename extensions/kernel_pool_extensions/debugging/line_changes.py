@@ -1,4 +1,4 @@
-"""Takes the real changes out of a model's rewrite, and leaves the user's comments and layout."""
+"""Extracts the changed lines from a model's rewrite, keeping the user's comments and layout."""
 
 import difflib
 import itertools
@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..splicing import indent_of, spliced_lines
-from .proposals.proposal import blanked, without_comment
+from .proposals.proposal import blank_strings, without_comment
 
-_ALIKE, _MOST_PAIRS = 0.6, 400
-_GOES_ON = re.compile(r"\s*(?:[)\]}]|(?:else|elif|except|finally|fi|done|esac)\b)")
+_MIN_SIMILARITY, _MAX_PAIRS = 0.6, 400
+_CONTINUES_BLOCK = re.compile(r"\s*(?:[)\]}]|(?:else|elif|except|finally|fi|done|esac)\b)")
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
     replaces: Sequence[int]
-    """Indices of lines of the original."""
+    """The indexes of the original lines that it replaces. `lines` go in at the index `at`."""
     at: int
     lines: Sequence[str]
 
@@ -34,7 +34,7 @@ class Changes:
             if kind == "equal" or is_partial:  # a reply may quote only the part that it changes
                 continue
             after = old[i1 - 1][0] + 1 if i1 else old[0][0] if old else 0
-            self.all += _taken_apart(old[i1:i2], texts, after)
+            self.all += _independent_changes(old[i1:i2], texts, after)
 
     def applied(self, changes: Sequence[Change]) -> str:
         edits = []
@@ -55,37 +55,37 @@ class Changes:
         return [(index, code) for index, code in enumerate(lines) if code]
 
 
-def _taken_apart(old: list[tuple[int, str]], new: list[str], after: int) -> list[Change]:
-    """Into changes that can each be left out. `after` is where the block starts."""
+def _independent_changes(old: list[tuple[int, str]], new: list[str], after: int) -> list[Change]:
+    """Split a changed block, which starts at `after`, into changes that can each be dropped."""
     places = [index for index, _ in old]
     if len(old) == len(new):
         return [Change([n], n, [text]) for n, text in zip(places, new, strict=True)]
     if not old:
-        starts = [n for n, text in enumerate(new) if n and _starts_anew(text, new[0])]
+        starts = [n for n, text in enumerate(new) if n and _starts_statement(text, new[0])]
         spans = itertools.pairwise([0, *starts, len(new)])
         return [Change([], after, new[start:end]) for start, end in spans]
     pairs = itertools.product(range(len(old)), range(len(new)))
     alike = (
         (difflib.SequenceMatcher(None, old[i][1], new[j]).ratio(), i, j)
-        for i, j in itertools.islice(pairs, _MOST_PAIRS)
+        for i, j in itertools.islice(pairs, _MAX_PAIRS)
     )
     likeness, i, j = max(alike, default=(0, 0, 0))
-    if likeness < _ALIKE:
+    if likeness < _MIN_SIMILARITY:
         return [Change(places, places[0], new)]
     return [
-        *_taken_apart(old[:i], new[:j], places[i]),
+        *_independent_changes(old[:i], new[:j], places[i]),
         Change([places[i]], places[i], [new[j]]),
-        *_taken_apart(old[i + 1 :], new[j + 1 :], places[i] + 1),
+        *_independent_changes(old[i + 1 :], new[j + 1 :], places[i] + 1),
     ]
 
 
-def _starts_anew(line: str, first: str) -> bool:
-    return len(indent_of(line)) <= len(indent_of(first)) and not _GOES_ON.match(line)
+def _starts_statement(line: str, first: str) -> bool:
+    return len(indent_of(line)) <= len(indent_of(first)) and not _CONTINUES_BLOCK.match(line)
 
 
 def _key(line: str) -> str:
-    """Spaces around operators and the kind of quotes are no change."""
-    gaps = {each.start() for each in re.finditer(r"(?<=\W) | (?=\W)", blanked(line))}
+    """Normalise a line, so that spaces around operators and the kind of quotes do not count."""
+    gaps = {each.start() for each in re.finditer(r"(?<=\W) | (?=\W)", blank_strings(line))}
     start = len(indent_of(line))
     kept = (mark for at, mark in enumerate(line) if at < start or at not in gaps)
     return "".join(kept).replace("'", '"')

@@ -1,4 +1,4 @@
-"""Where a candidate is tried. Each try has a branch of its own, which is then thrown away."""
+"""Runs candidate repairs of a cell or a file, each on a fork that is then thrown away."""
 
 import contextlib
 import re
@@ -12,10 +12,10 @@ from kernel_pool import AsyncSession, Result, sdk
 from .. import search
 from ..verifier import Evidence, dialect_of, testing
 from . import failures
-from .failures import Failure, failure_of, without_place
+from .failures import Failure, failure_of, without_location
 from .proposals import Proposal, logic
 
-Report = Callable[[str], object] | None
+OnProgress = Callable[[str], object] | None
 
 _LIVE_NAMES = (
     "globals().update(each for each in __import__('IPython').get_ipython().user_ns.items() "
@@ -24,31 +24,31 @@ _LIVE_NAMES = (
 
 
 @dataclass(frozen=True)
-class Showing:
+class Outcome:
     """What one run of a candidate showed."""
 
     evidence: list[Evidence]
     failure: Failure | None = None
 
 
-class Cell:
-    """A cell, on the state of a session."""
+class CellRunner:
+    """Runs a cell on forks of a session."""
 
     where = "on a fork of the session"
     tests = ""
     path = "kpool_cell.py"
-    """The file that the search runs it as."""
+    """The name of the file in which the repair search runs the code."""
     _prelude = _LIVE_NAMES
-    """What goes above it in that file."""
+    """The code that goes above it in that file."""
 
     def __init__(self, session: AsyncSession, *, offline: bool = True) -> None:
         self.session, self.language = session, dialect_of(sdk.Details(session).dialect)
         self.done = ""
-        """The start of the cell, which has had its effect and is not to run again."""
+        """The start of the cell, which has already had its effect and must not run again."""
         self._offline, self._needed = offline, []
 
     def rest_of(self, code: str) -> str:
-        """What is left to run, with each line in its place."""
+        """Blank out the part that is `done`, so that line numbers stay the same."""
         if not code.startswith(self.done):
             return code
         return "\n" * self.done.count("\n") + code[len(self.done) :]
@@ -56,29 +56,31 @@ class Cell:
     def branch(self) -> contextlib.AbstractAsyncContextManager[AsyncSession]:
         return sdk.trial(self.session, offline=self._offline, needs=self._needed)
 
-    async def attempt(self, code: str, seconds: float) -> Showing:
+    async def attempt(self, code: str, seconds: float) -> Outcome:
         async with self.branch() as branch:
             result = await self._run(branch, code, seconds)
             if (failure := failure_of(result, self.language)) is None:
                 ran = Evidence(
-                    "runs", True, f"it runs without error {self.where}{self._aside(result)}"
+                    "runs", True, f"it runs without error {self.where}{self._stderr_note(result)}"
                 )
                 asserts = self.language == "python" and re.search(r"^assert\b", code, re.MULTILINE)
-                return Showing(
+                return Outcome(
                     [ran, *[Evidence("tests", True, "its assertions hold")] * bool(asserts)]
                 )
-            failure = await self._explained(branch, code, failure)
-        return Showing([Evidence("runs", False, _in_a_line(failure))], failure)
+            failure = await self._with_state(branch, code, failure)
+        return Outcome([Evidence("runs", False, _one_line(failure))], failure)
 
-    async def search(self, code: str, seconds: float, report: Report) -> AsyncGenerator[Proposal]:
-        """For faults of logic, which only a test or an assertion can show."""
+    async def search(
+        self, code: str, seconds: float, on_progress: OnProgress
+    ) -> AsyncGenerator[Proposal]:
+        """Search for repairs of logic. That needs tests or assertions."""
         if self.language != "python":
             for each in logic.other_operators(code, self.language) if self.tests else ():
                 yield each
         elif case := self._case(self._prelude + code, seconds):
             async with (
                 self.branch() as branch,
-                contextlib.aclosing(search.search(branch, case, report)) as found,
+                contextlib.aclosing(search.search(branch, case, on_progress)) as found,
             ):
                 async for each in found:
                     if each.code.startswith(self._prelude):
@@ -87,24 +89,24 @@ class Cell:
                         yield Proposal(edited, f"line {line}: {each.why}")
 
     def _case(self, code: str, seconds: float) -> "search.Case | None":
-        """None if nothing in it could tell a right edit from a wrong one."""
+        """Describe the code for the search. None if it has no assertion to judge edits by."""
         asserts = re.search(r"^\s*assert\b", code, re.MULTILINE)
         return search.Case(code, self.path, self.path, code, seconds) if asserts else None
 
-    def _aside(self, result: Result) -> str:
-        """A shell goes on after a command has failed."""
+    def _stderr_note(self, result: Result) -> str:
+        """Mention bash's stderr, since a shell goes on after a command has failed."""
         said = result.stderr.strip().partition("\n")[0][:200] if self.language == "bash" else ""
         return said and f", but it wrote `{said}` to stderr, where `set -e` may show a failure"
 
     async def _run(self, branch: AsyncSession, code: str, seconds: float) -> Result:
         return await branch.run(self.rest_of(code), timeout=seconds)
 
-    async def _explained(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
-        return await failures.with_scene(branch, code, failure)
+    async def _with_state(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
+        return await failures.with_state(branch, code, failure)
 
 
-class Script(Cell):
-    """A file, in a copy of the folder that a new session starts in."""
+class ScriptRunner(CellRunner):
+    """Runs a file as a script, in a copy of the session's working folder."""
 
     where = "in a sandbox"
     _prelude = ""
@@ -127,21 +129,21 @@ class Script(Cell):
 
         return await sdk.run_through(branch, code, launcher, timeout=seconds)
 
-    async def _explained(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
+    async def _with_state(self, branch: AsyncSession, code: str, failure: Failure) -> Failure:
         if self.language != "python":
-            return await super()._explained(branch, code, failure)
-        failure = await failures.with_scene(branch, code, failure, self.path)
-        return replace(failure, line=failure.scene.line)
+            return await super()._with_state(branch, code, failure)
+        failure = await failures.with_state(branch, code, failure, self.path)
+        return replace(failure, line=failure.state.line)
 
 
-class Tested(Script):
-    """A file with a file of tests, which may be the same one."""
+class TestedScriptRunner(ScriptRunner):
+    """Runs a file's tests, which are in another file or in the same one."""
 
     def __init__(self, session: AsyncSession, path: str, test_path: str, tests: str) -> None:
         super().__init__(session, path)
         self._test_path, self.tests, self._needed = test_path, tests, [path, test_path]
 
-    async def attempt(self, code: str, seconds: float) -> Showing:
+    async def attempt(self, code: str, seconds: float) -> Outcome:
         async with self.branch() as branch:
             if self.language == "python":
                 return await self._by_pytest(branch, code, seconds)
@@ -151,9 +153,9 @@ class Tested(Script):
         tests = code if self._test_path == self.path else self.tests
         return search.Case(code, self.path, self._test_path, tests, seconds)
 
-    async def _by_pytest(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
-        scene = await sdk.load(branch, f"{__package__}.inside.scene")
-        describer = scene.expression("describe")
+    async def _by_pytest(self, branch: AsyncSession, code: str, seconds: float) -> Outcome:
+        loaded = await sdk.load(branch, f"{__package__}.inside.failure_state")
+        describer = loaded.expression("describe")
         trial = await search.run_tests(branch, self.path, code, self._test_path, seconds, describer)
         count = sum(each.status != "skipped" for each in trial.tests)
         if trial.ok or not trial.failures:
@@ -162,28 +164,26 @@ class Tested(Script):
                 if count
                 else "no test was found, or all were skipped"
             )
-            return Showing([Evidence("tests", trial.ok or None, said)])
-        # One that raises in the program says more than one whose result is wrong.
+            return Outcome([Evidence("tests", trial.ok or None, said)])
+        # A test in which the program raises tells more than one with a failed assertion.
         first = min(trial.failures, key=lambda each: each.error == "AssertionError")
         own = [each for each in first.frames if each.file == self.path]
         last = (own or first.frames or [None])[-1]
-        scene = failures.parsed(first.scene)
-        if last and not (own and scene.values):
-            scene = scene.model_copy(update={"values": last.locals})
-        scene = failures.without_secrets(scene, self.session)
+        state = failures.parse_state(first.scene)
+        if last and not (own and state.values):
+            state = state.model_copy(update={"values": last.locals})
+        state = failures.without_secrets(state, self.session)
         kind = "timeout" if first.status == "hung" else first.error
-        message = without_place(first.message)
-        recurs = len(own) > len({each.function for each in own})
+        message = without_location(first.message)
+        is_recursive = len(own) > len({each.function for each in own})
         failure = Failure(
-            "python", kind, message, own[-1].line if own else None, scene, first.name, recurs
+            "python", kind, message, own[-1].line if own else None, state, first.name, is_recursive
         )
-        said = (
-            f"{len(trial.failures)} of {count} tests fail, as {first.name}: {_in_a_line(failure)}"
-        )
-        return Showing([Evidence("tests", False, said)], failure)
+        said = f"{len(trial.failures)} of {count} tests fail, as {first.name}: {_one_line(failure)}"
+        return Outcome([Evidence("tests", False, said)], failure)
 
-    async def _as_cells(self, branch: AsyncSession, code: str, seconds: float) -> Showing:
-        """Tests that name the file load it themselves. The others run after it."""
+    async def _as_cells(self, branch: AsyncSession, code: str, seconds: float) -> Outcome:
+        """Run bash, Deno or SQL tests after the code, unless they load its file themselves."""
         failure = None
         if PurePosixPath(self.path).name in self.tests and self.language != "sql":
             await branch.upload(code.encode(errors="replace"), self.path)
@@ -192,7 +192,7 @@ class Tested(Script):
         if failure is None:
             evidence, result = await testing.tested(branch, self.language, self.tests, seconds)
             if evidence.passed is not False:
-                return Showing([evidence])
+                return Outcome([evidence])
             failure = failure_of(result, self.language)
             name = re.escape(PurePosixPath(self.path).name)
             told = result.stderr + (result.error.traceback if result.error else "")
@@ -202,9 +202,9 @@ class Tested(Script):
                 line=line and int(line[1]),
                 test=self._test_path,
             )
-        failure = await failures.with_scene(branch, code, failure)
-        return Showing([Evidence("tests", False, _in_a_line(failure))], failure)
+        failure = await failures.with_state(branch, code, failure)
+        return Outcome([Evidence("tests", False, _one_line(failure))], failure)
 
 
-def _in_a_line(failure: Failure) -> str:
+def _one_line(failure: Failure) -> str:
     return f"line {failure.line}: " * bool(failure.line) + failure.headline
