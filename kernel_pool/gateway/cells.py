@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..policy import Policy
 from ..result import Output, Result
-from ..service.methods import Body, Seconds, pack, unpack
+from ..service.methods import Body, Timeout, pack, unpack
 from ..service.refusals import NotFound, TooLarge, within_limit
 from ..service.service import Job, Service
 from ..service.sessions import Hosted
@@ -39,7 +39,7 @@ class Execute(Body):
     session: str | None = None
     """An id, or a name, which opens that session if need be. Without one, no state is kept."""
     stdin: str | None = None
-    timeout: Seconds | None = None
+    timeout: Timeout = None
     """Seconds for the cell, which may not exceed the session's limit."""
     atomic: bool = False
     """If the cell fails, put the variables back."""
@@ -70,7 +70,7 @@ class RaceArguments(Body):
     """An expression, or true to be asked for each candidate's score."""
     merge: bool | Literal["by_name"] = False
     adopt: bool = False
-    timeout: Seconds | None = None
+    timeout: Timeout = None
     replay: bool = False
     """Let a kernel that cannot fork run its cells again."""
 

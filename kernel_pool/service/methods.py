@@ -39,7 +39,7 @@ from ..state.checkpoints import Checkpoint
 from ..tasks import in_thread
 from .refusals import within_limit
 
-Seconds = Annotated[float, Field(gt=0)]
+Timeout = Annotated[float, Field(gt=0)] | None
 Kind = Literal["plain", "value", "session", "checkpoint", "timeout"]
 
 # Every other method is at POST /api/sessions/S/NAME.
@@ -201,7 +201,7 @@ def _argument(parameter: inspect.Parameter, hint: Any, doc: str) -> Argument:
         if kind != "value":
             raise TypeError(f"the starred parameter {name} is not annotated with Any")
         default = [] if parameter.kind is parameter.VAR_POSITIONAL else {}
-    special = {"value": Any, "session": str, "checkpoint": int | None, "timeout": Seconds | None}
+    special = {"value": Any, "session": str, "checkpoint": int | None, "timeout": Timeout}
     json_type = special.get(kind) or _json_type(hint)
     sentences = re.split(r"(?<=\.) ", " ".join(doc.split()))
     about = _NOTES.get(kind) or " ".join(each for each in sentences if f"`{name}`" in each)

@@ -470,7 +470,7 @@ def test_what_comes_back_stays_in_the_project_and_out_of_git_and_environments(tm
 @pytest.mark.parametrize(
     ("flags", "code", "said"),
     [
-        (["nowhere"], 2, "no scheduler's address"),
+        (["nowhere"], 2, "not a scheduler's address"),
         (["127.0.0.1:1", "--cache"], 2, "leave out --cache"),
         (["none.json"], 3, "cannot reach"),
     ],

@@ -88,6 +88,7 @@ def test_values_and_files(remote, tmp_path):
     assert session.get("plain") == plain
     back, doubled = session.call("f", table, by=numpy.arange(2))
     assert back.equals(table) and doubled.tolist() == [0, 2]
+    assert session.call("dict", name=1, self=2) == {"name": 1, "self": 2}
     with pytest.raises(kp.CallFailed) as failed:
         session.call("f")
     assert failed.value.result.error.name == "TypeError"
