@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .debugging.results import Diagnosis, Repair
     from .delivery.delivering import deliver
     from .delivery.pipeline import run_pipeline
-    from .evolution.api import evolve
+    from .evolution.evolving import evolve
     from .evolution.results import Evolution
     from .evolution.strategies import STRATEGIES
     from .generation import (
@@ -81,7 +81,7 @@ _HOMES = {
     "debugging.results": "Diagnosis Repair",
     "delivery.delivering": "deliver",
     "delivery.pipeline": "run_pipeline",
-    "evolution.api": "evolve",
+    "evolution.evolving": "evolve",
     "evolution.results": "Evolution",
     "evolution.strategies": "STRATEGIES",
     "generation": (

@@ -26,6 +26,8 @@ _MODULE = re.compile(r"[^.#~!$@%^&*()+=,]+\.py")  # the rest are editors' files 
 
 
 class CoverageSettings:
+    """The settings for coverage.py in a project's folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file = _find(folder)

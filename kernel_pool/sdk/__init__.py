@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..masking import MASK, find_secrets, mask, mask_found, secret_variables, secrets_of
     from ..masking.outputs import MaskingHook
     from ..masking.shapes import Secret
+    from ..runner.coverage_settings import CoverageSettings
     from ..session.loading import LoadedCode, NoAnswer, load
     from ..session.magics import answered_by_a_hook
     from ..session.run import MAX_INPUT, check_cell
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 __all__ = [
     "MASK",
     "MAX_INPUT",
+    "CoverageSettings",
     "Details",
     "File",
     "Interrupted",
@@ -83,6 +85,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    ".runner.coverage_settings": "CoverageSettings",
     "preloaded": "session_for",
     ".agents.toolbox": "Toolbox",
     ".cluster": "WorkerLost",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..formats.notebook_file import MAX_SIZE as MAX_NOTEBOOK_SIZE
 from ..formats.notebook_file import Notebook
@@ -39,6 +40,7 @@ __all__ = [
     "Notebook",
     "NotebookResults",
     "PathPatterns",
+    "Place",
     "Step",
     "active_environment",
     "built_in_language",
@@ -72,6 +74,33 @@ __all__ = [
     "user_file",
     "with_declared",
 ]
+
+
+@dataclass(frozen=True)
+class Place:
+    """The project of a file or a folder, and the folder in which to run it."""
+
+    root: Path | None
+    """None if it lies right in a home folder, which is never a project."""
+    folder: Path
+
+    @classmethod
+    def of(cls, path: Path) -> "Place":
+        """A notebook runs in its own folder, and the rest in the current one if that is inside."""
+        folder = path if path.is_dir() else path.parent
+        root = find_project(folder)
+        if root and path.suffix.lower() != ".ipynb":
+            folder = Path.cwd() if Path.cwd().is_relative_to(root) else folder
+        return cls(root, folder)
+
+    def opened(self, policy: Policy) -> Policy:
+        """A copy of the policy that can read the project, and has a working folder."""
+        if self.root is None:
+            return policy
+        granted = (*policy.read, *policy.write, *filter(None, [policy.workdir]))
+        is_open = any(self.root.is_relative_to(path.resolve()) for path in granted)
+        read = policy.read if is_open else (*policy.read, self.root)
+        return policy.model_copy(update={"read": read, "workdir": policy.workdir or self.folder})
 
 
 def in_image(policy: Policy) -> bool:

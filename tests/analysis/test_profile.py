@@ -9,8 +9,7 @@ import pytest
 import kernel_pool as kp
 from kernel_pool.cli.main import main
 from kernel_pool.sdk import mask
-from kernel_pool_analysis.dynamic.fitting import fit
-from kernel_pool_analysis.dynamic.growth import _applied, profile_growth
+from kernel_pool_analysis.dynamic.growth import _applied, fit, profile_growth
 from kernel_pool_analysis.dynamic.profiling import profile
 from kernel_pool_analysis.dynamic.suite import profile_tests
 from support import PATIENCE, cell, kpool, notebook, succeeds, tool_python

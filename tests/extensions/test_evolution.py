@@ -11,10 +11,10 @@ from checkouts import command, project, snapshot
 from endpoint import Endpoint, Status, code
 from kernel_pool_extensions import STRATEGIES, Workspace, evolve
 from kernel_pool_extensions.evolution.attempts import Attempt
-from kernel_pool_extensions.evolution.baseline import Baseline
+from kernel_pool_extensions.evolution.confirming import chance
+from kernel_pool_extensions.evolution.measuring import Baseline
 from kernel_pool_extensions.evolution.program import Program
-from kernel_pool_extensions.evolution.significance import chance
-from kernel_pool_extensions.evolution.standing import Standing
+from kernel_pool_extensions.evolution.searching import Leaderboard
 from kernel_pool_extensions.evolution.strategies import Member, Situation
 from support import PATIENCE, ROOT, available, wait_for
 
@@ -255,15 +255,15 @@ def test_crossover_mixes_its_parents():
 
 def test_effort_shifts_to_the_strategy_that_pays():
     baseline = Baseline(seeds=[0], scores=[0], seconds=1, jitter=0, has_new_cases=False)
-    standing, rng, chosen = (
-        Standing(Program("p.py", "x = 1\n"), baseline, "ab"),
+    leaderboard, rng, chosen = (
+        Leaderboard(Program("p.py", "x = 1\n"), baseline, "ab"),
         random.Random(0),
         [],
     )
     for number in range(1, 300):
-        chosen.append(standing.choose("ab", rng))
+        chosen.append(leaderboard.choose("ab", rng))
         score = number if chosen[-1] == "a" else -1
-        standing.take(Attempt(number=number, strategy=chosen[-1], scores=[score], score=score))
+        leaderboard.take(Attempt(number=number, strategy=chosen[-1], scores=[score], score=score))
     assert 75 < chosen[-100:].count("a") < 100
 
 

@@ -14,7 +14,7 @@ import kernel_pool as kp
 from checkouts import command, project, snapshot
 from kernel_pool_extensions import Workspace, worktree
 from kernel_pool_extensions.diffs import differences
-from kernel_pool_extensions.evolution.runs import Runs
+from kernel_pool_extensions.evolution.attempts import Runs
 from kernel_pool_extensions.versions import schema
 from support import wait_for
 

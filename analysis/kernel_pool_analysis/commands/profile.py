@@ -117,9 +117,7 @@ def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
 def _sandbox(arguments: argparse.Namespace, target: str | Path) -> dict[str, Any]:
     """Code has the defaults of `kpool exec`, and a file those of `kpool run`."""
     from kernel_pool.sdk.cli import load_settings
-    from kernel_pool.sdk.project import defaults_for, find_project, policy_for
-
-    from ..dynamic.subject import Place
+    from kernel_pool.sdk.project import Place, defaults_for, find_project, policy_for
 
     if isinstance(target, str):
         chosen = load_settings(arguments, find_project(Path.cwd()))

@@ -8,19 +8,19 @@ from kernel_pool import AsyncSession, Result, sdk
 from kernel_pool.hooks import Cell, Finding
 from kernel_pool.sdk import in_thread, mask, secrets_of
 
-from . import probe, text
-from .covering import coverage_of
+from . import text, tracing
 from .models import Allocation, FunctionTime, LineTime
 from .profiling import MEASURES, checked_measures
-from .reading import Reading
+from .reading import Reading, coverage_of
 
 _PATIENCE = 200_000  # lines, after which tracing memory as well would keep people waiting
 _SHOWN = 3
 
 
 class Profiler:
-    """A cell runs once, so its memory is traced along with its time, which that inflates.
+    """A hook that adds findings on each cell's time, memory and coverage.
 
+    A cell runs once, so its memory is traced along with its time, which inflates the time.
     `Profiler(measure=["time"])` has truer times, and costs less.
     """
 
@@ -35,7 +35,7 @@ class Profiler:
         if not _is_python(session):
             return
         patience = _PATIENCE if "time" in self._measure else None
-        await probe.arm(
+        await tracing.arm(
             session,
             _root(session),
             _number(cell),
@@ -51,7 +51,7 @@ class Profiler:
         if not _is_python(session) or result.state_lost:
             return usage
         try:
-            trace = await probe.trace_of_cells(session)
+            trace = await tracing.trace_of_cells(session)
         except sdk.NoAnswer as error:
             return [*usage, _finding("note", f"there are no measurements: {error}")]
         if result.rolled_back:
@@ -118,13 +118,13 @@ def _is_python(session: AsyncSession) -> bool:
 
 
 def _number(cell: Cell) -> int:
-    """Under the notebook runner, its place in the file."""
+    """The cell's number, which under the notebook runner is its place in the file."""
     place = sdk.Details(cell.session).notebook_cell
     return cell.number if place is None else place
 
 
 def _root(session: AsyncSession) -> Path | None:
-    """The granted folder that it works in, whose modules are the user's."""
+    """The granted folder that the session works in, whose modules are the user's."""
     policy = session.policy
     if not (folder := policy.workdir and policy.workdir.resolve()):
         return None

@@ -13,7 +13,7 @@ class _Model(BaseModel):
 
 class _Placed(_Model):
     file: str | None = None
-    """Relative to the project."""
+    """The path, relative to the project."""
     cell: int | None = None
 
 
@@ -22,9 +22,9 @@ class FunctionTime(_Placed):
     line: int
     calls: int
     own_ms: float
-    """In its own lines, and in the libraries that they call."""
+    """The time in its own lines, and in the libraries that they call."""
     total_ms: float
-    """With the user's other functions that it calls."""
+    """The time including the user's other functions that it calls."""
 
 
 class LineTime(_Placed):
@@ -44,7 +44,7 @@ class Memory(_Model):
     peak_mb: float
     """The most that the code had allocated at once, through Python or NumPy."""
     lines: list[Allocation]
-    """What made it up, the largest first."""
+    """The lines that had allocated that peak, the largest first."""
 
 
 class _Counted(_Model):
@@ -56,7 +56,7 @@ class _Counted(_Model):
     @computed_field
     @property
     def percent(self) -> float:
-        """Of statements and branches together, as coverage.py counts. Only all of them is 100."""
+        """The share of statements and branches together. It is 100 only if none is missing."""
         total = self.statements + self.branches
         covered = self.covered_statements + self.covered_branches
         return 100.0 if covered == total else min(99.9, round(100 * covered / total, 1))
@@ -65,7 +65,9 @@ class _Counted(_Model):
 class FileCoverage(_Counted, _Placed):
     missing_lines: list[int]
     missing_branches: list[tuple[int, int]]
-    """From a line to another. A negative one is the way out of the function that begins there."""
+    """Each is from a line to another. A negative line is the exit of the function that begins
+    there.
+    """
 
 
 class Coverage(_Counted):
@@ -73,7 +75,7 @@ class Coverage(_Counted):
 
 
 class Report(_Model):
-    """The members that it shares with `Result` mean the same."""
+    """The base of all reports. The members that it shares with `Result` mean the same."""
 
     status: Status
     message: str = ""
@@ -113,7 +115,7 @@ class Growth(Report):
     clock: Literal["cpu", "wall"] = "cpu"
     """The times that were fitted: the wall clock's if the call mostly waits."""
     complexity: str | None = None
-    """Such as `O(n log n)`. None if the times cannot tell, and `notes` then says why."""
+    """The class, such as `O(n log n)`. None if the times cannot tell; `notes` then says why."""
     alternatives: list[str] = []
     """The other classes that fit about as well."""
     exponent: float | None = None
@@ -127,7 +129,7 @@ class FailedTest(_Model):
 
 
 class Suite(Report):
-    """It is ok if a test passed and none failed."""
+    """The report on a test suite. It is ok if a test passed and none failed."""
 
     runner: Literal["pytest", "unittest"] | None = None
     passed: int = 0
@@ -140,6 +142,6 @@ class Suite(Report):
     @computed_field
     @property
     def pass_rate(self) -> float | None:
-        """From 0 to 1, of the tests that were not skipped. None if there are none."""
+        """The share of the unskipped tests that passed, from 0 to 1. None if there are none."""
         ran = self.passed + self.failed + self.errors
         return self.passed / ran if ran else None

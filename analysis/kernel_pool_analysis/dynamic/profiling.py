@@ -1,23 +1,28 @@
 """`profile`: time, memory and coverage of one piece of code, a script or a notebook."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, Result, sdk
-from kernel_pool.runner.coverage_settings import CoverageSettings
-from kernel_pool.sdk import check_cell, did_you_mean, in_thread, mask, secrets_of
+from kernel_pool.sdk import CoverageSettings, check_cell, did_you_mean, in_thread, mask, secrets_of
 
-from . import probe, side_effects
+from . import tracing
 from .models import Profile
-from .probe import Trace, run_program
 from .reading import Reading
 from .subject import Piece, Show, Subject, checked_words, in_pool, load, shared
+from .tracing import Trace, run_program
 
 MEASURES = ("time", "memory", "coverage")
 _MEMORY = frozenset(["memory"])
+
+_MAX_ENTRIES = 200_000
+_CLOSED = (".git", "__pycache__")
+_TICK_NS = 10_000_000  # files are stamped by a coarse clock
 
 
 def profile(
@@ -79,7 +84,7 @@ class _Job:
         root = subject.root
         settings = CoverageSettings(root) if root and "coverage" in measure else None
         notes, both = [], {"time", "memory"} <= measure
-        why_once = "--once was given" if self.once else side_effects.unseen_effects(subject.policy)
+        why_once = "--once was given" if self.once else unseen_effects(subject.policy)
         first = measure - _MEMORY if both and not why_once else measure
         if both and why_once:
             notes.append(f"tracing memory inflates these times; it ran only once, as {why_once}")
@@ -98,9 +103,9 @@ class _Job:
     async def _memory(
         self, pool: AsyncPool, first: Result, began: int, notes: list[str]
     ) -> dict[str, Any]:
-        """From a second run, if that is harmless and can end."""
+        """Trace memory in a second run, if that is harmless and can end."""
         if first.status in ("ok", "error"):
-            why_not = await in_thread(side_effects.changes, self.subject.policy, began, self.audit)
+            why_not = await in_thread(changes, self.subject.policy, began, self.audit)
         else:
             why_not = "it did not run to its end"
         if why_not:
@@ -147,17 +152,53 @@ class _Job:
 
         async def arm(piece: Piece) -> None:
             try:
-                await probe.arm(
+                await tracing.arm(
                     session, self.subject.root, piece.number, piece.code, measure, adds_up=True
                 )
             except sdk.NoAnswer as error:
                 problems.append(error)
 
-        await (await sdk.load(session, probe.INSIDE)).call("cells.write_no_bytecode")
+        await (await sdk.load(session, tracing.INSIDE)).call("cells.write_no_bytecode")
         result = await self.subject.run_cells(session, self.stdin, show, arm)
         if result.state_lost:
             return result, sdk.NoAnswer("they were lost with the kernel")
         try:
-            return result, problems[0] if problems else await probe.trace_of_cells(session)
+            return result, problems[0] if problems else await tracing.trace_of_cells(session)
         except sdk.NoAnswer as error:
             return result, error
+
+
+def unseen_effects(policy: Policy) -> str | None:
+    """Why a run could have effects that cannot be checked afterwards, or None."""
+    if policy.sandbox == "none":
+        return "there is no sandbox"
+    return "it may use the network" if policy.network or policy.allow_hosts else None
+
+
+def changes(policy: Policy, since_ns: int, audit: str | None) -> str | None:
+    """What a run has changed in the places that it may write, apart from kpool's own output."""
+    ours = set()
+    for file in filter(None, (1, 2, audit)):
+        with contextlib.suppress(OSError):
+            ours.add(os.stat(file)[1:3])
+    pending = [*policy.write]
+    if (folder := policy.workdir) and not any(map(folder.is_relative_to, policy.read)):
+        pending.append(folder)
+    pending = [str(path.resolve()) for path in pending]
+    seen, folders = set(), []
+    while pending:
+        if (path := pending.pop()) in seen:
+            continue
+        seen.add(path)
+        if len(seen) > _MAX_ENTRIES:
+            return "it may write to more files than can be checked"
+        with contextlib.suppress(OSError):
+            info = os.lstat(path)
+            is_folder = os.path.isdir(path) and not os.path.islink(path)
+            if info.st_ctime_ns >= since_ns - _TICK_NS and info[1:3] not in ours:
+                if not is_folder:
+                    return f"it changed {Path(path).name}"
+                folders.append(path)
+            if is_folder:
+                pending += [f"{path}/{name}" for name in os.listdir(path) if name not in _CLOSED]
+    return f"it changed the folder {Path(folders[0]).name}" if folders else None

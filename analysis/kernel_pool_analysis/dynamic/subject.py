@@ -21,7 +21,7 @@ from kernel_pool.sdk import MAX_INPUT, check_cell, project, run_async
 from kernel_pool.sdk.project import (
     Declared,
     Language,
-    find_project,
+    Place,
     language_for,
     notebook_steps,
     read_notebook,
@@ -42,32 +42,6 @@ class Piece:
     number: int
     code: str
     may_raise: bool = False
-
-
-@dataclass(frozen=True)
-class Place:
-    """A file's or a folder's project, and the folder to start in. A home is no project."""
-
-    root: Path | None
-    folder: Path
-
-    @classmethod
-    def of(cls, path: Path) -> "Place":
-        """A notebook starts beside itself, and the rest where the caller is, if that is inside."""
-        folder = path if path.is_dir() else path.parent
-        root = find_project(folder)
-        if root and path.suffix.lower() != ".ipynb":
-            folder = Path.cwd() if Path.cwd().is_relative_to(root) else folder
-        return cls(root, folder)
-
-    def opened(self, policy: Policy) -> Policy:
-        """With the project readable, unless the policy says more."""
-        if self.root is None:
-            return policy
-        granted = (*policy.read, *policy.write, *filter(None, [policy.workdir]))
-        is_open = any(self.root.is_relative_to(path.resolve()) for path in granted)
-        read = policy.read if is_open else (*policy.read, self.root)
-        return policy.model_copy(update={"read": read, "workdir": policy.workdir or self.folder})
 
 
 @dataclass(frozen=True)
@@ -103,7 +77,7 @@ class Subject:
         show: Show | None,
         before: Callable[[Piece], Awaitable[None]] | None = None,
     ) -> Result:
-        """As one result. It stops at the first cell that fails and may not."""
+        """Run the cells until one fails that may not, and join their results into one."""
         results: list[Result] = []
         failure: dict[str, Any] = {"status": "ok", "message": "", "error": None, "exit_code": 0}
         for piece in self.pieces:
@@ -134,7 +108,7 @@ class Subject:
 
 
 def load(code: str | os.PathLike[str], language: str | None, policy: Policy | None) -> Subject:
-    """Text is code, and a path is a file of it."""
+    """Make a subject from code, or from the file at a path."""
     policy = checked_policy(policy)
     path = root = named = None
     if isinstance(code, os.PathLike):
@@ -177,7 +151,7 @@ def in_pool(
     work: Callable[[AsyncPool, Show], Coroutine[Any, Any, T]],
     on_output: Show | None = None,
 ) -> T:
-    """It blocks, also inside a running loop, and leaves nothing behind."""
+    """Run `work` with a pool of its own, and wait for it, also inside a running loop."""
     named = [hooks] if isinstance(hooks, str) else hooks
     hooks = [hook for hook in named if getattr(hook, "name", hook) != "profile"]  # one tracer only
     with Pool(policy, warm=0, hooks=hooks, audit=audit) as pool:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from kernel_pool import AsyncPool, InvalidRequest, Policy, Result, sdk
-from kernel_pool.runner.coverage_settings import CoverageSettings
-from kernel_pool.sdk import mask, secrets_of
+from kernel_pool.sdk import CoverageSettings, mask, secrets_of
+from kernel_pool.sdk.project import Place
 from kernel_pool.sdk.text import without_colour
 
 from .models import FailedTest, Suite
-from .probe import DISPLACED, Trace, run_program
 from .reading import Reading
-from .subject import Place, Show, checked_policy, checked_words, in_pool, shared
+from .subject import Show, checked_policy, checked_words, in_pool, shared
+from .tracing import DISPLACED, Trace, run_program
 
 _TEST_FILE = re.compile(r"(^|/)(tests?/.*|test_[^/]*|[^/]*_test|tests?|conftest)\.py$")
 _MAX_FAILURES = 1000
@@ -89,7 +89,7 @@ def profile_tests(
 
 
 def split_node(path: str | os.PathLike[str]) -> tuple[Path, str]:
-    """The file of `a.py::test_b`, and the rest."""
+    """Split a path such as `a.py::test_b` into the file and the rest."""
     file, mark, test = os.fspath(path).partition("::")
     return (Path(path), "") if os.path.exists(path) else (Path(file), mark + test)
 

@@ -11,7 +11,7 @@ _SOURCE_WIDTH, _MISSING_SHOWN = 60, 8
 
 
 def render(report: Report, top: int) -> str:
-    """With `top` rows in each table."""
+    """The report as text, with `top` rows in each table."""
     lines: list[str] = []
     if isinstance(report, Profile):
         lines += _profile(report, top)
@@ -53,7 +53,7 @@ def covered(counted: Coverage | FileCoverage) -> str:
 
 
 def missing(file: FileCoverage) -> str:
-    """As in coverage.py's report. A branch to or from a line that did not run goes unsaid."""
+    """The missing lines as coverage.py lists them, without branches of lines that did not run."""
     spans: list[list[int]] = []
     for line in file.missing_lines:
         if spans and spans[-1][1] == line - 1:
@@ -155,7 +155,7 @@ def _table(
 
 
 def _rows(rows: Sequence[Sequence[str]], numbers: int) -> Iterator[str]:
-    """The first `numbers` columns are set to the right."""
+    """Lay rows out in columns, of which the first `numbers` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, widths, strict=True)

@@ -86,7 +86,7 @@ def _apply(arguments: argparse.Namespace, space: Workspace, terms: dict[str, Any
 
 
 def _search(arguments: argparse.Namespace) -> int:
-    from ..evolution.api import evolve, project_of
+    from ..evolution.evolving import evolve, project_of
 
     files = ("evaluator", "benchmark", "holdout")
     given: dict[str, Any] = {

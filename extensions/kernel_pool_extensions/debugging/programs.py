@@ -9,6 +9,7 @@ from pathlib import Path
 from kernel_pool import AsyncSession, InvalidRequest, Policy, sdk
 from kernel_pool.sdk.project import (
     MAX_NOTEBOOK_SIZE,
+    Place,
     Step,
     declared,
     ending_for,
@@ -18,7 +19,6 @@ from kernel_pool.sdk.project import (
     serialize_notebook,
     with_declared,
 )
-from kernel_pool_analysis.dynamic.subject import Place
 from kernel_pool_analysis.syntax import ENDINGS
 
 from .. import texts

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from kernel_pool import AsyncSession, Result, sdk
 
 from .. import search
-from ..verifier import Evidence, dialect_of, testing
+from ..verifier import Evidence, dialect_of, running
 from . import failures
 from .failures import Failure, failure_of, without_location
 from .proposals import Proposal, logic
@@ -190,7 +190,7 @@ class TestedScriptRunner(ScriptRunner):
         else:
             failure = failure_of(await self._run(branch, code, seconds), self.language)
         if failure is None:
-            evidence, result = await testing.tested(branch, self.language, self.tests, seconds)
+            evidence, result = await running.tested(branch, self.language, self.tests, seconds)
             if evidence.passed is not False:
                 return Outcome([evidence])
             failure = failure_of(result, self.language)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -13,18 +14,32 @@ from kernel_pool.sdk import in_thread
 
 from ..verifier import Evidence, Verdict
 from .attempts import Attempt
-from .baseline import learn_pardons, seeds_for
-from .gauges import Gauge
+from .measuring import Scorer, learn_failure_scores, seeds_for
 from .runner import Measured
-from .searching import Plan, unfit
-from .significance import chance
-from .standing import Standing
+from .searching import Leaderboard, Plan, why_refused
 
 _LOOKS = (3, 8, 24, 72, 216)  # pairs of runs; the first is enough only if they do not vary
 _LEVEL = 0.002  # for each look at each of three finalists, so at most 2.4% in all
 _ROUNDING, _LEAST_SPEED = 1e-9, 0.03  # the least gain that counts, as a share of the score
 _FINALISTS, _CHOOSING_SEEDS = 6, 12  # with noise, so many leaders are ranked on so many new seeds
 _TRIED = 3  # of those, compared with the original
+
+
+def chance(gains: Sequence[float]) -> float:
+    """The chance of so high a mean if there were no gain, by Student's paired, one-sided test."""
+    mean, spread = statistics.fmean(gains), statistics.stdev(gains)
+    if not spread:
+        return float(mean <= 0)
+    freedom = len(gains) - 1
+    angle = math.atan(mean / spread * math.sqrt(len(gains) / freedom))
+    # The finite series for a whole number of degrees of freedom.
+    is_odd = freedom % 2
+    total, term = 0.0, math.cos(angle) if is_odd else 1.0
+    for power in range(is_odd, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    within = total * math.sin(angle)
+    return (1 - ((angle + within) * 2 / math.pi if is_odd else within)) / 2
 
 
 class Comparison(BaseModel):
@@ -59,18 +74,23 @@ class _Lost(Exception):
     """The candidate hung, crashed or failed."""
 
 
-class Jury:
-    """It takes about `seconds`, unless the least that it must measure takes longer."""
+class Confirmation:
+    """Measures the leaders again, and names a winner only if its gain is more than noise.
 
-    def __init__(self, plan: Plan, held_out: Gauge | None, seconds: float, patience: float) -> None:
+    It takes about `seconds`, unless the least that it must measure takes longer.
+    """
+
+    def __init__(
+        self, plan: Plan, held_out: Scorer | None, seconds: float, patience: float
+    ) -> None:
         self._plan, self._held_out, self._patience = plan, held_out, patience
         self._began, self._seconds = time.monotonic(), seconds
         self._limit = min(3 * plan.limit + 2, patience)
 
-    async def decide(self, standing: Standing) -> Decision:
-        await self._plan.gauge.runner.renew()  # nothing that a candidate did can linger
+    async def decide(self, leaderboard: Leaderboard) -> Decision:
+        await self._plan.scorer.runner.renew()  # nothing that a candidate did can linger
         decision = None
-        for index, attempt in enumerate(await self._finalists(standing)):
+        for index, attempt in enumerate(await self._finalists(leaderboard)):
             if decision and (decision.verdict.ok or self._is_past(1)):
                 break
             attempt._become("finalist")
@@ -85,34 +105,36 @@ class Jury:
     def _is_past(self, share: float) -> bool:
         return time.monotonic() - self._began > self._seconds * share
 
-    async def _finalists(self, standing: Standing) -> list[Attempt]:
-        """With noise, the leaders are those with most luck, so they are ranked on new seeds. With
-        none, earlier records follow the best, since they have had less time to fit its cases.
+    async def _finalists(self, leaderboard: Leaderboard) -> list[Attempt]:
+        """Choose the attempts to compare with the original.
+
+        With noise, the leaders are those with most luck, so they are ranked on new seeds. With
+        none, earlier records follow the best, since they have had less time to overfit.
         """
-        plan, records = self._plan, standing.records
+        plan, records = self._plan, leaderboard.records
         if len(plan.baseline.seeds) == 1 or len(records) < 2:
             ranks = dict.fromkeys((len(records) - 1, (len(records) - 1) // 2, len(records) // 5))
             return [records[each] for each in ranks if records]
-        ahead = [each for each in standing.leaders if (each.score or 0) > plan.baseline.score]
+        ahead = [each for each in leaderboard.leaders if (each.score or 0) > plan.baseline.score]
         totals = {each.number: 0.0 for each in ahead[:_FINALISTS]}
         for seed in seeds_for(plan.seed, "choosing", _CHOOSING_SEEDS):
             if self._is_past(0.25):
                 break
-            await plan.gauge.original(plan.program.code, seed, self._patience)
+            await plan.scorer.original(plan.program.code, seed, self._patience)
             left = [each for each in ahead if each.number in totals]
             codes = (plan.program.patched(each.patch) for each in left)
-            runs = (plan.gauge.measure(code, seed, self._limit) for code in codes)
+            runs = (plan.scorer.measure(code, seed, self._limit) for code in codes)
             for each, found in zip(left, await asyncio.gather(*runs), strict=True):
                 totals[each.number] += found.score if found.ok else float("-inf")
         ranked = sorted((e for e in ahead if e.number in totals), key=lambda e: -totals[e.number])
         return ranked[:_TRIED]
 
     async def _polished(self, attempt: Attempt) -> str:
-        """Without each change that its score does not need."""
+        """The attempt's code without the changes that its score does not need."""
         plan, patch = self._plan, attempt.patch
 
         async def score(code: str) -> float:
-            runs = (plan.gauge.measure(code, seed, self._limit) for seed in plan.baseline.seeds)
+            runs = (plan.scorer.measure(code, seed, self._limit) for seed in plan.baseline.seeds)
             found = await asyncio.gather(*runs)
             return statistics.fmean(e.score if e.ok else float("-inf") for e in found)
 
@@ -120,7 +142,7 @@ class Jury:
         if plan.baseline.jitter and patch[1:]:  # its own score was a lucky one
             bar = await score(plan.program.patched(patch))
             bar -= plan.baseline.jitter * (
-                bar / plan.baseline.score if plan.gauge.kind == "benchmark" else 0.5
+                bar / plan.baseline.score if plan.scorer.kind == "benchmark" else 0.5
             )
         for change in attempt.patch:
             code = plan.program.patched(fewer := [each for each in patch if each is not change])
@@ -134,9 +156,9 @@ class Jury:
 
     async def _judge(self, code: str, index: int) -> Decision:
         plan = self._plan
-        if fault := await in_thread(unfit, plan.program, code):
+        if fault := await in_thread(why_refused, plan.program, code):
             return Decision(code, Verdict(evidence=[Evidence("security", False, fault)]))
-        fitness, evidence = await self._compared(plan.gauge, code, "fitness", index)
+        fitness, evidence = await self._compared(plan.scorer, code, "fitness", index)
         verdict, held_out = Verdict(evidence=[evidence]), None
         if not verdict.ok:
             return Decision(code, verdict, fitness)
@@ -152,7 +174,7 @@ class Jury:
         return Decision(code, verdict.plus(evidence), fitness, held_out)
 
     async def _compared(
-        self, gauge: Gauge, code: str, kind: str, index: int
+        self, scorer: Scorer, code: str, kind: str, index: int
     ) -> tuple[Comparison | None, Evidence]:
         pairs: list[tuple[Measured, Measured]] = []
         seeds = seeds_for(self._plan.seed, f"{kind} {index}", _LOOKS[-1])
@@ -161,40 +183,42 @@ class Jury:
             for look in _LOOKS:
                 for seed in seeds[len(pairs) : look]:
                     if len(pairs) < _LOOKS[1] or not self._is_past(1):
-                        pairs += await self._pair(gauge, code, seed, pairs)
-                if len(pairs) > 1 and self._is_settled(gauge, found := _comparison(pairs)):
+                        pairs += await self._pair(scorer, code, seed, pairs)
+                if len(pairs) > 1 and self._is_settled(scorer, found := _comparison(pairs)):
                     break
         except _Lost as lost:
-            return None, Evidence(kind, False, f"when it ran again, by {gauge.file}, {lost}")
+            return None, Evidence(kind, False, f"when it ran again, by {scorer.file}, {lost}")
         if len(pairs) < 2:
-            return None, Evidence(kind, False, f"the original gets no score from {gauge.file}")
-        if (found := _comparison(pairs)).before == found.after == 1 and gauge.kind == "tests":
+            return None, Evidence(kind, False, f"the original gets no score from {scorer.file}")
+        if (found := _comparison(pairs)).before == found.after == 1 and scorer.kind == "tests":
             return found, Evidence(kind, None, "the held-out tests still pass, but none had failed")
-        if _is_a_gain(gauge, found):
+        if _is_a_gain(scorer, found):
             return found, Evidence(kind, True, f"{what} from {found}")
         return found, Evidence(kind, False, f"{what} from {found}, which is no gain beyond noise")
 
-    def _is_settled(self, gauge: Gauge, found: Comparison) -> bool:
+    def _is_settled(self, scorer: Scorer, found: Comparison) -> bool:
         if found.p is None or found.runs < _LOOKS[1]:
             return found.p is None
-        return _is_a_gain(gauge, found) or found.p > 0.9 or self._is_past(1)
+        return _is_a_gain(scorer, found) or found.p > 0.9 or self._is_past(1)
 
     async def _pair(
-        self, gauge: Gauge, code: str, seed: int, earlier: Sequence[object]
+        self, scorer: Scorer, code: str, seed: int, earlier: Sequence[object]
     ) -> list[tuple[Measured, Measured]]:
         program = self._plan.program
-        before = await gauge.original(program.code, seed, self._patience)
+        before = await scorer.original(program.code, seed, self._patience)
         if not before.ok:
             return []
         limit = max(self._limit, 5 * before.seconds + 2)
-        if not earlier and gauge is self._held_out:
-            await learn_pardons(gauge, program, before.score, seed, 5 * before.seconds + 0.3)
+        if not earlier and scorer is self._held_out:
+            await learn_failure_scores(
+                scorer, program, before.score, seed, 5 * before.seconds + 0.3
+            )
             before = (
-                await gauge.original(program.code, seed, self._patience)
-                if gauge.watches
+                await scorer.original(program.code, seed, self._patience)
+                if scorer.watches
                 else before
             )
-        if not (after := await gauge.measure(code, seed, limit)).ok:
+        if not (after := await scorer.measure(code, seed, limit)).ok:
             raise _Lost(f"it {after.status.replace('_', ' ')}: {after.detail:.200}")
         return [(before, after)]
 
@@ -211,6 +235,6 @@ def _comparison(pairs: Sequence[tuple[Measured, Measured]]) -> Comparison:
     return Comparison(before=before, after=after, runs=len(pairs), p=p, metrics=metrics)
 
 
-def _is_a_gain(gauge: Gauge, found: Comparison) -> bool:
-    least = abs(found.before) * (_LEAST_SPEED if gauge.kind == "benchmark" else _ROUNDING)
+def _is_a_gain(scorer: Scorer, found: Comparison) -> bool:
+    least = abs(found.before) * (_LEAST_SPEED if scorer.kind == "benchmark" else _ROUNDING)
     return found.after - found.before > least and (found.p or 0) < _LEVEL

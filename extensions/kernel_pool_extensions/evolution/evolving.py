@@ -1,31 +1,36 @@
-"""A whole search: from its files to a winner that is proposed as a modification."""
+"""`evolve`: a whole search, from its files to a winner that is proposed as a modification."""
 
 import contextlib
 import hashlib
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from kernel_pool import InvalidRequest
-from kernel_pool.sdk import in_thread, mask
-from kernel_pool.sdk.project import cores
+from kernel_pool import InvalidRequest, Policy, Pool
+from kernel_pool.sdk import did_you_mean, in_thread, mask, require_extra, run_async
+from kernel_pool.sdk.project import cores, defaults_for
 
+from .. import texts
+from ..changes.modification import Level
+from ..changes.workspace import Workspace
 from ..diffs import unified
-from ..model import Model, fenced
+from ..model import Model, fenced, required
 from ..verifier import Verifier
-from . import baseline as baselines
-from .attempts import Attempt
-from .baseline import Baseline
-from .confirming import Jury
-from .gauges import Gauge
+from ..versions.schema import root_for
+from ..worktree import Snapshot, StrPath
+from . import measuring
+from .attempts import Attempt, Runs
+from .confirming import Confirmation
+from .measuring import Baseline, Scorer
 from .program import Program
 from .results import Evolution
-from .runner import AnyRunner, Layout, Runner
-from .runs import Runs
+from .runner import AnyRunner, Kind, Layout, Runner, on_a_cluster
 from .searching import Plan, Search
-from .strategies import Advice
+from .strategies import NEED_PYTHON, STRATEGIES, Advice
 
 _MOST_WORKERS = 12
 _PAUSE = 0.5  # seconds between saves of the attempts, and between lines of progress
@@ -80,8 +85,6 @@ class Run:
                 runner = Runner(layout, copy, pool, policy, width)
                 stack.push_async_callback(runner.renew)
             else:
-                from .remote import on_a_cluster
-
                 runner = await stack.enter_async_context(
                     on_a_cluster(scheduler, layout, copy, policy)
                 )
@@ -96,11 +99,11 @@ class Run:
         problem, bounds, secrets = self._problem, self._bounds, verifier.secrets
         patience = bounds.timeout or verifier.policy.timeout or 86_400
         self._report(f"measuring {problem.program.name} as it is")
-        gauge, held_out, baseline = await self._gauges(runner, patience)
+        scorer, held_out, baseline = await self._scorers(runner, patience)
         earlier = []
         if bounds.resume:
             self._number, baseline, earlier = self._runs.latest(problem.digest)
-            await baselines.originals(gauge, problem.program, baseline.seeds, patience)
+            await measuring.originals(scorer, problem.program, baseline.seeds, patience)
         else:
             self._number = self._runs.begin(problem.digest, baseline)
         limit = bounds.timeout or min(baseline.limit, patience)
@@ -109,7 +112,7 @@ class Run:
         )
         plan = Plan(
             problem.program,
-            gauge,
+            scorer,
             baseline,
             problem.seed,
             problem.strategies,
@@ -122,12 +125,12 @@ class Run:
         await search.run(bounds.seconds, len(earlier) + bounds.attempts)
         seconds = time.monotonic() - self._began
         self._report("measuring the best again")
-        decision = await Jury(plan, held_out, max(seconds / 2, 10), patience).decide(
-            search.standing
+        decision = await Confirmation(plan, held_out, max(seconds / 2, 10), patience).decide(
+            search.leaderboard
         )
         self._unsaved += [each for each in search.attempts if "finalist" in each.trail]
         code = decision.code if decision.verdict.ok else problem.program.code
-        records = [(each.number, each.score or 0) for each in search.standing.records]
+        records = [(each.number, each.score or 0) for each in search.leaderboard.records]
         return Evolution(
             run=self._number,
             program=problem.program.name,
@@ -143,28 +146,28 @@ class Run:
             notes=search.notes,
         )
 
-    async def _gauges(
+    async def _scorers(
         self, runner: AnyRunner, limit: float
-    ) -> tuple[Gauge, Gauge | None, Baseline]:
+    ) -> tuple[Scorer, Scorer | None, Baseline]:
         problem, program, layout = self._problem, self._problem.program, self._problem.layout
-        gauge, *others = (Gauge(layout.kind, each, runner) for each in layout.judges)
+        scorer, *others = (Scorer(layout.kind, each, runner) for each in layout.judges)
         for each in others:  # so that a fault in it shows before the search, not after
-            await baselines.originals(each, program, [0], limit)
+            await measuring.originals(each, program, [0], limit)
         if layout.kind == "tests":
-            [found] = await baselines.originals(gauge, program, [0], limit)
+            [found] = await measuring.originals(scorer, program, [0], limit)
             if all(found.tests.values()):
                 raise InvalidRequest(
-                    f"no test in {gauge.file} fails, so none can tell a better program; "
+                    f"no test in {scorer.file} fails, so none can tell a better program; "
                     "give an evaluator or a benchmark"
                 )
-            rest = Gauge("tests", gauge.file, runner)
-            if not others and baselines.hold_out_tests(gauge, rest, found.tests):
+            rest = Scorer("tests", scorer.file, runner)
+            if not others and measuring.hold_out_tests(scorer, rest, found.tests):
                 others = [rest]
-        baseline = await baselines.measured(gauge, program, problem.seed, limit)
-        return gauge, others[0] if others else None, baseline
+        baseline = await measuring.measured(scorer, program, problem.seed, limit)
+        return scorer, others[0] if others else None, baseline
 
     def _goal(self, secrets: Sequence[str]) -> str:
-        """The model is shown no tests, since some are held out."""
+        """Tell the model what the score is. It is shown no tests, since some are held out."""
         if (said := _GOALS.get(self._problem.layout.kind)) is None:
             return "The score is the share of its tests that pass, and it has a fault."
         text = mask(next(iter(self._problem.layout.judges.values())), secrets)
@@ -176,7 +179,150 @@ class Run:
             return
         self._save()
         self._last = now
-        standing, budget = self._search.standing, self._bounds.seconds
+        leaderboard, budget = self._search.leaderboard, self._bounds.seconds
         spent = f"{now - self._began:.0f}" + ("" if math.isinf(budget) else f" of {budget:g}")
-        best = f"best {standing.population[0].score:.6g}, after {len(standing.records)} gains"
+        best = f"best {leaderboard.population[0].score:.6g}, after {len(leaderboard.records)} gains"
         self._report(f"{spent} s, {attempt.number:,} attempts, {best}")
+
+
+def evolve(
+    program: StrPath,
+    *,
+    evaluator: StrPath | None = None,
+    benchmark: StrPath | None = None,
+    tests: StrPath | None = None,
+    holdout: StrPath | None = None,
+    strategy: str = "auto",
+    seed: int = 0,
+    budget: float | None = None,
+    attempts: int | None = None,
+    timeout: float | None = None,
+    resume: bool = False,
+    level: Level | None = None,
+    model: Model | bool = True,
+    workspace: Workspace | None = None,
+    scheduler: str | None = None,
+    on_progress: Callable[[str], object] | None = None,
+) -> Evolution:
+    """Search for a version of the file `program` that is fitter by an `evaluator`, a `benchmark`
+    or `tests`. Beside one of the first two, `tests` are those that validate the winner.
+
+    It goes on for `budget` seconds, or `attempts`, or with neither for a minute. `timeout` is for
+    one run of a candidate. It runs under the policy of the `workspace`, here or on the
+    workers of a Dask `scheduler`, and changes no file.
+    """
+    if not isinstance(workspace, Workspace | None):
+        raise InvalidRequest(f"workspace must be a Workspace, not {type(workspace).__name__}")
+    if scheduler is not None:
+        require_extra("dask", "--scheduler", "distributed")
+    path = _file(program, "program")
+    workspace = workspace or Workspace(project_of(path))
+    kind, judges = _judges(path, evaluator, benchmark, tests, holdout)
+    draft = workspace._draft()
+    code = draft.text(name := draft.name(path))
+    file = draft.file(name)
+    assert file
+    subject = Program(name, code)
+    layout = Layout.of(kind, path, texts.Saved.of(file.data, name), judges)
+    seed = _number("seed", seed, int, -1) or 0
+    problem = Problem(subject, layout, seed, *_strategies(strategy, subject, model))
+    inside = [each for each in judges if each.is_relative_to(workspace.root)]
+    gate = None if tests is None else [draft.name(_file(tests, "tests"))]
+    protected = {
+        each: found.digest for each in map(draft.name, inside) if (found := draft.file(each))
+    }
+    terms = workspace._terms(level=level, tests=gate, protected=protected)
+    seconds = _number("budget", budget, int | float) or (math.inf if attempts else 60)
+    most, limit = _number("attempts", attempts, int), _number("timeout", timeout, int | float)
+    bounds = Bounds(seconds, most or math.inf, limit, bool(resume))
+    result = _searched(problem, bounds, workspace, scheduler, on_progress)
+    if result.improved:
+        draft.put_text(name, result.code)
+        said = f"Evolve {name}: {result.fitness}".partition(" over ")[0]
+        # It is the program that was named, though it may lie among tests.
+        terms = terms.but(scope=terms.scope.model_copy(update={"allow_tests": True}))
+        result._modification = workspace._add(
+            said, draft.changes(), terms, *result.verdict.evidence
+        )
+    return result
+
+
+def project_of(program: Path) -> Path:
+    here, home = Path.cwd(), Path.home().resolve()
+    is_here = program.is_relative_to(root := root_for(here)) and not home.is_relative_to(root)
+    return root if is_here else root_for(program.parent)
+
+
+def _searched(
+    problem: Problem,
+    bounds: Bounds,
+    workspace: Workspace,
+    scheduler: str | None,
+    on_progress: Callable[[str], object] | None,
+) -> Evolution:
+    policy, pool = workspace._given, workspace._pool
+    if not (policy or pool):
+        policy = Policy(**defaults_for(cores()))
+    runs = Runs(workspace._history.database)
+    layout, granted = problem.layout, policy or (pool and pool.policy) or Policy()
+    with (
+        Snapshot(layout.top).on_the_host(policy=granted) as top,
+        contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen,
+    ):
+        return run_async(
+            chosen,
+            lambda live, put: Run(problem, bounds, runs, put).run(
+                Verifier(live, policy), top, scheduler
+            ),
+            on_progress,
+        )
+
+
+def _file(path: object, what: str) -> Path:
+    if not isinstance(path, str | Path) or "\0" in str(path) or not Path(path).is_file():
+        raise InvalidRequest(f"the {what} {path!s:.200} is not a file; correct its name")
+    return Path(path).resolve()
+
+
+def _judges(
+    program: Path, evaluator: Any, benchmark: Any, tests: Any, holdout: Any
+) -> tuple[Kind, dict[Path, str]]:
+    given: dict[Kind, Any] = {"evaluator": evaluator, "benchmark": benchmark, "tests": tests}
+    kinds: list[Kind] = [kind for kind, path in given.items() if path is not None]
+    if not kinds or (evaluator and benchmark):
+        raise InvalidRequest("give one measure of fitness: --evaluator, --benchmark or --test")
+    kind, found = kinds[0], {}
+    for path in (_file(each, kind) for each in (given[kind], holdout) if each is not None):
+        if path == program or path in found or path.suffix != ".py":
+            raise InvalidRequest(f"{path.name} cannot judge; name a Python file of its own")
+        found[path] = text = texts.plain(texts.Saved.of(texts.read_bytes(path), path).text)
+        if kind == "evaluator" and not re.search(r"\bevaluate\b|import \*", text):
+            raise InvalidRequest(f"{path.name} has no evaluate(program_path); define it")
+    return kind, found
+
+
+def _strategies(name: object, program: Program, model: Any) -> tuple[list[str], Model | None]:
+    if not isinstance(name, str) or name not in (known := ["auto", *STRATEGIES]):
+        raise InvalidRequest(
+            f"there is no strategy {name!r:.80}{did_you_mean(str(name), ['auto', *STRATEGIES])}; "
+            "`kpool evolve strategies` lists them"
+        )
+    names = known[1:] if name == "auto" else [name]
+    if not program.is_python:
+        names = [each for each in names if STRATEGIES[each] not in NEED_PYTHON]
+    chosen = None
+    if "llm" in names and model is not False:
+        given = None if model is True else model
+        is_needed = names == ["llm"] or given is not None
+        chosen = required(given, "the strategy llm") if is_needed else Model.configured()
+    if not (names := [each for each in names if chosen or each != "llm"]):
+        raise InvalidRequest(f"only a model can change {program.name} by {name}; allow llm one")
+    return names, chosen
+
+
+def _number(name: str, value: Any, kinds: Any, above: int = 0) -> Any:
+    is_number = isinstance(value, kinds) and not isinstance(value, bool)
+    if value is not None and not (is_number and above < value < 1 << 62):
+        kind = "whole number" if kinds is int else "number"
+        raise InvalidRequest(f"{name} is {value!r:.80}; give a {kind} above {above}")
+    return value

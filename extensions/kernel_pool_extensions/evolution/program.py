@@ -33,7 +33,7 @@ class Program:
         self._fixed = self._outside(code)
 
     def open_lines(self, code: str) -> frozenset[int] | None:
-        """Those between the markers. None if there are no markers, and all may change."""
+        """The numbers of the lines between the markers, or None if there are no markers."""
         found, is_open = set(), False
         for number, line in enumerate(lines_of(code) if self.has_blocks else (), 1):
             if marker := _MARKER.match(line):
@@ -43,7 +43,7 @@ class Program:
         return frozenset(found) if self.has_blocks else None
 
     def fault(self, code: str) -> str | None:
-        """Why this is no version of it."""
+        """Why this code is not a valid version of the program, or None if it is."""
         if len(code) > MAX_SOURCE:
             return f"it is over {MAX_SOURCE:,} characters"
         if self._outside(code) != self._fixed:
@@ -51,7 +51,7 @@ class Program:
         return syntax_error(code) if self.is_python else None
 
     def digest(self, code: str) -> str:
-        """The same for versions that differ only in layout and comments."""
+        """A digest that is equal for versions that differ only in layout and comments."""
         try:
             text = ast.dump(parse(code)) if self.is_python else code
         except (InvalidRequest, RecursionError, ValueError):
@@ -59,7 +59,7 @@ class Program:
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
     def patch(self, code: str) -> list[tuple[int, int, str]]:
-        """Line by line, where as many lines come as go."""
+        """The changes from the original. A block that keeps its length gives one for each line."""
         new, found = lines_of(code), []
         for i1, i2, j1, j2 in differences(self._lines, new):
             if i2 - i1 == j2 - j1:

@@ -41,13 +41,13 @@ class Situation:
     """What a strategy is given."""
 
     population: Sequence[Member]
-    """The best first."""
+    """The best programs so far, in order."""
     rng: random.Random
     _program: Program
     _advice: Advice | None = None
 
     def mutate(self, code: str, numbers: float = 0.5) -> str:
-        """With one random edit, which moves numbers with the chance that is given."""
+        """The code with one random edit. `numbers` is the chance that the edit moves a number."""
         space, lines, found = _parsed(self._program, code)
         if not (found and self.rng.random() < numbers) and (edit := space.pick(self.rng, lines)):
             changed = edit.applied(code)
@@ -55,7 +55,7 @@ class Situation:
         return nudging.nudged(code, found, self.rng) if found else code
 
     def _select(self) -> Member:
-        """By a tournament of three."""
+        """Choose a parent by a tournament of three."""
         return self.population[min(self.rng.choices(range(len(self.population)), k=3))]
 
 
@@ -108,7 +108,7 @@ STRATEGIES: dict[str, Strategy] = {
     "crossover": crossover,
     "uniform-crossover": uniform_crossover,
 }
-"""Each gives a candidate's code. One that is async works beside the others, at its own pace."""
+"""The strategies by name. Each gives a candidate's code. An async one runs beside the others."""
 NEED_PYTHON = (random_edits, evolutionary, crossover, uniform_crossover)
 
 
@@ -122,7 +122,7 @@ def _parsed(
 
 
 def _differential(now: Situation, parent: Member) -> str:
-    """Its numbers move as those of a worse member would, to become those of a better one."""
+    """Move the parent's numbers by the difference between a worse member's and a better one's."""
     ranks = sorted(now.rng.choices(range(len(now.population)), k=2))
     codes = (parent.code, *(now.population[each].code for each in ranks))
     own, better, worse = (_parsed(now._program, code)[2] for code in codes)
@@ -137,7 +137,7 @@ def _differential(now: Situation, parent: Member) -> str:
 
 
 def _crossed(now: Situation, takes_second: Callable[[int, int], bool]) -> str:
-    """Parents that are too much alike to give anything new give a mutant."""
+    """Cross two parents. If they are too much alike to give anything new, mutate the child."""
     first, second = now._select().code, now.rng.choice(now.population).code
     genes = [*_genes(lines_of(first), lines_of(second))]
     count, index, parts = sum(one != other for one, other in genes), 0, []

@@ -10,7 +10,7 @@ from typing import Any
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import did_you_mean
 
-from ..verifier import Claim, Evidence, Verdict, Verifier, examples_of, running, testing
+from ..verifier import Claim, Evidence, Verdict, Verifier, examples_of, running
 from . import arguments
 from .literals import identifier
 from .proposing import Request, Sources, generate
@@ -114,7 +114,7 @@ async def _as_a_whole(
                 if examples := examples_of(claim.examples):
                     checks.append(await running.on_examples(session, language, name, examples))
                 if claim.tests:
-                    checks.append((await testing.tested(session, language, claim.tests))[0])
+                    checks.append((await running.tested(session, language, claim.tests))[0])
                 # The whole is verified only if every part is.
                 found += [
                     Evidence("parts" if unverified else e.kind, e.passed, f"{name}: {e.detail}")

@@ -1,4 +1,3 @@
 """Writes pytest files whose assertions were observed, and measures what they cover."""
 
-from .generating import generate_tests
-from .results import GeneratedTests, MeasuredCoverage
+from .generating import GeneratedTests, MeasuredCoverage, generate_tests

@@ -8,18 +8,19 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pydantic import BaseModel, ConfigDict, computed_field
+
 from kernel_pool import InvalidRequest, Policy, Pool
 from kernel_pool.sdk import mask
 from kernel_pool.sdk.project import sandbox_path
 from kernel_pool.sdk.text import one_line
 
 from ..verifier import Evidence, Verdict, Verifier, with_verifier
-from . import cases, writing
-from .answers import Measured, Observations, Searched, Seen
+from . import writing
+from . import writing as cases
 from .expressions import Names, Unwritable
 from .inside.recipes import UNMADE
-from .results import GeneratedTests, MeasuredCoverage
-from .stages import Stages
+from .stages import Measured, Observations, Searched, Seen, Stages
 from .subject import Function, Subject, load
 
 MAX_SECONDS = 3600
@@ -27,6 +28,49 @@ _LACKING = {
     "hypothesis": "there are no random cases from Hypothesis",
     "crosshair-tool": "CrossHair did not try the branches that were hard to reach",
 }
+
+
+class MeasuredCoverage(BaseModel):
+    """The coverage of the functions that were asked for, including those that got no test."""
+
+    model_config = ConfigDict(frozen=True)
+
+    branches: int
+    covered_branches: int
+    lines: int
+    covered_lines: int
+    missing_branches: list[tuple[int, int]]
+    """Each is from a line to another. A negative line is the exit of the function that begins
+    there.
+    """
+    missing_lines: list[int]
+
+    @computed_field
+    @property
+    def share(self) -> float:
+        """The share of the branches that is covered, from 0 to 1, or of the lines if there are
+        none.
+        """
+        if self.branches:
+            return self.covered_branches / self.branches
+        return self.covered_lines / self.lines if self.lines else 1.0
+
+
+class GeneratedTests(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    code: str
+    """A pytest file, or nothing if no function could be tested."""
+    coverage: MeasuredCoverage
+    verdict: Verdict
+    tests: dict[str, int]
+    """How many tests each function has."""
+    left_out: dict[str, str]
+    """Why each of the other functions has none."""
+    notes: list[str]
+    """Cases that were dropped or weakened, and tools that were missing."""
+    finished: bool
+    """The search ended before its time did, so the same seed gives the same file."""
 
 
 def generate_tests(
@@ -62,7 +106,7 @@ def generate_tests(
 
 
 def rounds(seconds: float) -> list[tuple[int, int]]:
-    """For each: the lines that a function may run in it, and the paths that CrossHair may try."""
+    """For each round: the lines that a function may run, and the paths that CrossHair may try."""
     longer = [(3_000_000, 0)] * math.ceil(seconds / 15)
     return [(50_000, 0), (200_000, 0), (800_000, 0), (1_500_000, 60), *longer]
 
@@ -104,7 +148,7 @@ class _Job:
             raise InvalidRequest(f"cannot import {self._subject.title}: {one_line(said)}; {remedy}")
 
     async def observe(self, secrets: Sequence[str]) -> None:
-        """In new processes, in both orders. The order of a set takes more of them to show."""
+        """Repeat the cases in new processes, in both orders. Code that uses sets gets more runs."""
         known = {each.name for each in self._functions}
         wanted = [case for case in self._searched.cases if case.function in known]
         listed = [case.model_dump() for case in wanted]
@@ -134,7 +178,7 @@ class _Job:
                 self._keep(test, secrets)
 
     def _keep(self, test: cases.Test, secrets: Sequence[str]) -> None:
-        """Not with a secret, which the module may have read from a variable or a `.env` file."""
+        """Keep a test, unless it holds a secret that the module read from a variable or a file."""
         text = "\n".join(test.lines)
         if mask(text, secrets) == text:
             self._tests.append(test)
@@ -142,7 +186,7 @@ class _Job:
             self._dropped[test.function, "had what looks like a secret"] += 1
 
     async def measure(self) -> GeneratedTests:
-        """A test that fails here is dropped, and the rest are run again."""
+        """Run the file under coverage.py. A test that fails is dropped, and the rest run again."""
         path, tries = self._subject.path, 4
         while True:
             tests = writing.named(self._tests)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean
-from kernel_pool.sdk.project import find_project
+from kernel_pool.sdk.project import Place, find_project
 from kernel_pool.sdk.text import read_text
 from kernel_pool_analysis.syntax import parse_python
 
@@ -27,7 +27,7 @@ _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 @dataclass(frozen=True)
 class Function:
     name: str
-    """With its class, if it has one."""
+    """The function's name, with its class if it has one."""
     line: int
     body: tuple[int, int]
     refusal: str | None
@@ -49,22 +49,21 @@ class Subject:
     folders: tuple[Path, ...] = ()
     """Where its imports are looked for."""
     by_path: bool = False
-    """Its name is not one that an import statement would find it by."""
+    """Whether tests must import it by its path, as no import statement would find it."""
 
     @property
     def title(self) -> str:
         return self.path.name if self.path else "the source text"
 
     def opened(self, policy: Policy) -> Policy:
-        """With the project readable. The verifier's policy has nothing writable."""
+        """The policy with the project readable. The verifier's policy has nothing writable."""
         if not (self.path and self.root):
             return policy
         folder = Path.cwd() if Path.cwd().is_relative_to(self.root) else self.path.parent
-        changes = {"read": (*policy.read, self.root), "workdir": policy.workdir or folder}
-        return policy.model_copy(update=changes)
+        return Place(self.root, folder).opened(policy)
 
     def chosen(self, names: Iterable[str] | None) -> list[Function]:
-        """A class stands for its methods."""
+        """The functions with these names, or all of them. A class stands for its methods."""
         if names is None:
             found = list(self.functions)
         else:
@@ -90,7 +89,7 @@ class Subject:
 
 
 def load(source: str | os.PathLike[str]) -> Subject:
-    """One line of text that ends in `.py` is a path."""
+    """Read a module from a path or from text. One line of text that ends in `.py` is a path."""
     if isinstance(source, str) and not re.fullmatch(r"[^\n\0]*\.py", source):
         if len(source) > MAX_SOURCE:
             raise InvalidRequest("the source text is over 1 MB; give a smaller module")
@@ -151,7 +150,7 @@ def _parsed(text: str, title: str) -> ast.Module:
 
 
 def _functions(tree: ast.Module) -> list[Function]:
-    """Of two with one name, such as overloads, the last is the one that is called."""
+    """The module's functions. Of two with one name, such as overloads, the last one counts."""
     return [*{each.name: each for each in _defined(tree.body, "")}.values()]
 
 

@@ -1,4 +1,4 @@
-"""Puts tests together as a pytest file."""
+"""Writes each test from a case and what it was seen to do, and joins them as a pytest file."""
 
 import ast
 import re
@@ -6,13 +6,28 @@ import subprocess
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ruff import find_ruff_bin
 
-from .cases import Test
-from .expressions import Names
-from .subject import Subject
+from . import expressions
+from .expressions import Names, Unwritable, expression, identifier
+from .inside.loading import YIELDS
+from .stages import Case, Error, Form, Seen
+from .subject import Subject, is_name
+
+_CALLS = {
+    "returned": "{}",
+    "awaited": "asyncio.run({})",
+    "listed": "list({})",
+    "begun": f"list(itertools.islice({{}}, {YIELDS}))",
+}
+_WEAKENED = {
+    "items": "the order of the result varies between runs, so only its items are checked",
+    "type": "the result varies between runs, so only its type is checked",
+    "clock": "it reads the clock or its process, so only the result's type is checked",
+}
 
 _ORDER = ("normal", "edge", "boundary", "branch", "wrong_type", "random")
 _STANDARD = ("asyncio", "importlib.util", "itertools", "math", "re", "sys", "types")
@@ -37,8 +52,111 @@ SOURCE.loader.exec_module(sys.modules["{module}"])
 """
 
 
+class Unsteady(Exception):
+    """What a case does is not the same in every run."""
+
+
+@dataclass(frozen=True)
+class Test:
+    function: str
+    label: str
+    lines: Sequence[str]
+    weakened: str | None = None
+
+
+def written(case: Case, seen: Sequence[Seen], module: str, names: Names) -> Test:
+    """Write a test's body from a case and its observations. Raises Unsteady or Unwritable."""
+    first = seen[0]
+    if len({(each.how, each.error and each.error.name) for each in seen}) > 1:
+        raise Unsteady
+    forms = [case.receiver, *case.arguments, *case.keywords.values()]
+    given = [expression(each, names) if each else "" for each in forms]
+    if first.error:
+        if first.reads_clock:
+            raise Unsteady
+        errors = [each.error for each in seen if each.error]
+        call = _CALLS[first.how].format(_call(case, given, module, names))
+        return Test(case.function, case.label, _raising(call, errors, names))
+    if not all(each.result for each in seen):
+        raise Unwritable
+    setup, after = _side_effects(seen, given, names)
+    call = _CALLS[first.how].format(_call(case, given, module, names))
+    conditions, weakened = _of_result(seen, names)
+    if len(conditions) == 1 and not after:
+        lines = [f"assert {conditions[0].replace('result', call, 1)}"]
+    else:
+        lines = [*setup, f"result = {call}", *(f"assert {each}" for each in conditions + after)]
+    return Test(case.function, case.label, lines, weakened)
+
+
+def _of_result(seen: Sequence[Seen], names: Names) -> tuple[list[str], str | None]:
+    results: list[Form] = [*dict.fromkeys(each.result for each in seen if each.result)]
+    if any(each.reads_clock for each in seen) and len(results) == 1:
+        return expressions.of_type("result", results[0]), _WEAKENED["clock"]
+    if len(results) == 1:
+        return expressions.of_value("result", results[0], names), None
+    if not (common := expressions.of_varying("result", results, names)):
+        raise Unsteady
+    return common[0], _WEAKENED[common[1]]
+
+
+def _side_effects(
+    seen: Sequence[Seen], given: list[str], names: Names
+) -> tuple[list[str], list[str]]:
+    """Lines that name the arguments which change, and conditions on them. Updates `given`."""
+    first, setup, after = seen[0], [], []
+    for place, form in () if first.reads_clock else first.changed.items():
+        if not (0 <= place < len(given) and given[place]):
+            raise Unwritable
+        if all(each.changed.get(place) == form for each in seen):
+            name = f"argument_{place}" if place else "instance"
+            setup.append(f"{name} = {given[place]}")
+            given[place] = name
+            after += expressions.of_value(name, form, names)
+    if first.printed and not first.reads_clock and len({each.printed for each in seen}) == 1:
+        after.append(f"capsys.readouterr().out == {first.printed!r}")
+    return setup, after
+
+
+def _call(case: Case, given: list[str], module: str, names: Names) -> str:
+    """The source of the call. The caller has checked that the module defines the function."""
+    owner, _, last = case.function.rpartition(".")
+    count = 1 + len(case.arguments)
+    keywords = [
+        f"{identifier(name)}={value}" if is_name(name) else f"**{{{name!r}: {value}}}"
+        for name, value in zip(case.keywords, given[count:], strict=True)
+    ]
+    listed = ", ".join([*given[1:count], *keywords])
+    if case.style == "function":
+        return f"{names.local(module, case.function)}({listed})"
+    if not owner or (case.style != "constructor" and not given[0]):
+        raise Unwritable
+    if case.style == "constructor":
+        return f"{names.local(module, owner)}({listed})"
+    receiver = given[0] if case.receiver and case.receiver.kind != "literal" else f"({given[0]})"
+    return f"{receiver}.{last}" + (f"({listed})" if case.style == "method" else "")
+
+
+def _raising(call: str, errors: list[Error], names: Names) -> list[str]:
+    error = errors[0]
+    kind = names.checked(error.kind.text, is_called=False)
+    match = ""
+    if error.message.strip() and len({each.message for each in errors}) == 1:
+        is_plain = not re.search(r"[\\.^$*+?{}\[\]|()]", error.message)
+        match = (
+            f", match={error.message!r}" if is_plain else f", match=re.escape({error.message!r})"
+        )
+    if re.split("[:.]", error.kind.text)[-1] == error.name:
+        return [f"with pytest.raises({kind}{match}):", f"    {call}"]
+    return [
+        f"with pytest.raises({kind}{match}) as raised:",
+        f"    {call}",
+        f"assert raised.type.__name__ == {error.name!r}",
+    ]
+
+
 def named(tests: Sequence[Test]) -> dict[str, Test]:
-    """By the name of each one's function in the file, in the file's order."""
+    """The tests by the names of their functions in the file, in the file's order."""
     functions = [*dict.fromkeys(each.function for each in tests)]
     counts: Counter[str] = Counter()
     found = {}
@@ -52,7 +170,9 @@ def named(tests: Sequence[Test]) -> dict[str, Test]:
 def file_of(
     tests: dict[str, Test], subject: Subject, names: Names, folders: Sequence[Path], path: str
 ) -> str:
-    """`folders` are those that its imports need, and `path` is how the subject's is spelled."""
+    """The text of the file. Its imports need `folders`, and it spells the module's path
+    as `path`.
+    """
     body = "".join(_function(name, test) for name, test in tests.items())
     loader = ""
     if not subject.path:
@@ -76,7 +196,7 @@ def file_of(
 
 
 def _packed(found: re.Match[str]) -> str:
-    """The formatter gives each item of a long list a line of its own."""
+    """Pack the items of long lists, to which the formatter gives a line each."""
     lines: list[str] = []
     for item in found[0].splitlines():
         if lines and len(joined := f"{lines[-1]} {item.strip()}") <= 100:
@@ -102,12 +222,12 @@ def _running(subject: Subject, folders: Sequence[Path]) -> str:
 
 
 def _plain(text: str) -> str:
-    """For a docstring, which a name must not be able to end."""
+    """Make text safe to put in a docstring, which it must not be able to end."""
     return "".join(each if each.isprintable() and each not in '"\\' else "?" for each in text)
 
 
 def _quoted(text: str) -> str:
-    """As it was written, where a raw string can hold it."""
+    """Quote text as it was written, where a raw string can hold it."""
     for quotes in ("'''", '"""'):
         is_safe = all(each.isprintable() or each in "\n\t" for each in text)
         if is_safe and quotes not in text and text.endswith("\n"):

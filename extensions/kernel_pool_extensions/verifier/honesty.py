@@ -80,7 +80,7 @@ def _without_comments(code: str, language: str) -> str:
 
 
 def _respelt(old: str, new: str) -> bool:
-    """The same, but for brackets, quotes and the spelling of a name. Values and operators stay."""
+    """Whether two lines differ only in brackets, quotes and the spelling of a name."""
     one, other = (re.findall(r"""\w+|[^\w\s()\[\]{}'",:;]""", text) for text in (old, new))
     quoted = set(_WORD.findall(" ".join(re.findall(r"""(?<!\[)["'][^"']*["']""", old))))
     return len(one) == len(other) and all(
@@ -94,7 +94,7 @@ def _ratio(one: str, other: str) -> float:
 
 
 def _is_gutted(before: str, after: str) -> bool:
-    """Over half of its words are gone, and little has come in their place."""
+    """Whether over half of the words are gone, with little in their place."""
     old, new = (Counter(_WORD.findall(text)) for text in (before, after))
     return new.total() * 2 < old.total() and old.total() > 4
 
@@ -119,14 +119,14 @@ def _in_python(original: str, code: str) -> str | None:
 
 
 def _moves_the_goal(old: ast.Module, new: ast.Module) -> bool:
-    """It reads or changes a value that an assertion expects."""
+    """Whether the repair reads or changes a value that an assertion expects."""
     judges, kept = scope.assertion_variables(old), scope.expected_values(new)
     wanted = (pair for pair in scope.expected_values(old).items() if pair[0] in judges)
     return bool(judges & scope.read_by_functions(new)) or not set(wanted) <= kept.items()
 
 
 def _evades_a_check(old: ast.Module, new: ast.Module) -> bool:
-    """Each assertion is under no more conditions than it was, and the same at the top level."""
+    """Whether an assertion is now under more conditions, or at the top level under others."""
     before, after = [*_conditions(old.body, ())], [*_conditions(new.body, ())]
     return not all(
         any(
@@ -156,7 +156,7 @@ def _conditions(
 
 
 def _top_level_work(tree: ast.Module) -> int:
-    """Statements outside functions that do something, which is where a script's error shows."""
+    """Count the statements outside functions that do something. A script's error shows there."""
     idle = ast.Pass | ast.Import | ast.ImportFrom
     count, waiting = 0, [*tree.body]
     while waiting:

@@ -29,9 +29,11 @@ def check(
     alone: bool,
     excused: Collection[str] | None = None,
 ) -> Verdict:
-    """Errors that the `original` has too are not held against the candidate, unless of syntax.
-    Code that is not `alone` may use names from elsewhere. If `excused` rules are given, only they
-    are: no comment in the code can silence a finding of security.
+    """Check code for syntax, security and lint.
+
+    Errors that the `original` has too do not count, unless they are of syntax. Code that is not
+    `alone` may use names from elsewhere. If `excused` rules are given, only they are excused: no
+    comment in the code can silence a finding of security.
     """
     found = _findings(code, language, excused)
     errors = [f for f in found if f.severity == "error" and f.category != "tool"]
@@ -87,7 +89,7 @@ def _beyond(errors: list[Finding], before: list[Finding]) -> list[Finding]:
 
 
 def _on_new_lines(errors: list[Finding], code: str, original: str) -> list[Finding]:
-    """A line that differs only in its punctuation is not new."""
+    """The errors on lines that the original lacks. Other punctuation does not make a line new."""
 
     def words(line: str) -> tuple[str, ...]:
         return tuple(re.findall(r"\w+", line))

@@ -19,7 +19,7 @@ class Evidence(BaseModel):
     passed: bool | None
     """None if the check could not be made."""
     detail: str = ""
-    """It is stored, printed and sent to models, so secrets in it are masked."""
+    """What was found. It is stored, printed and sent to models, so secrets in it are masked."""
 
     def __init__(self, kind: str, passed: bool | None, detail: str = "") -> None:
         super().__init__(kind=kind, passed=passed, detail=mask(detail))
@@ -73,14 +73,14 @@ class Verdict(BaseModel):
 
     @property
     def ran(self) -> bool:
-        """No check failed, and it was run to its end."""
+        """No check failed, and the code was run to its end."""
         kinds = ("runs", *BEHAVIOUR)
         return self.ok and any(each.passed and each.kind in kinds for each in self.evidence)
 
 
 @dataclass(frozen=True)
 class Observed:
-    """What one call gave."""
+    """The value that one call returned, or why it failed."""
 
     value: Any = None
     error: str | None = None

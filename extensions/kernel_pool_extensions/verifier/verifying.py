@@ -10,7 +10,8 @@ from kernel_pool import AsyncPool, AsyncSession, CannotFork, InvalidRequest, Pol
 from kernel_pool.sdk import check_cell, in_thread, mask, run_async, secrets_of
 from kernel_pool.sdk.project import built_in_language
 
-from . import running, testing
+from . import running
+from . import running as testing
 from .claims import Claim, examples_of
 from .verdicts import Evidence, Observed, Verdict
 
@@ -37,10 +38,10 @@ def dialect_of(language: object) -> str:
 
 
 class Verifier:
-    """Its sessions have the policy's grants, but what they write is dropped with them."""
+    """Checks proposed code. Its sessions may read what the policy grants, and change none of it."""
 
     def __init__(self, pool: AsyncPool | None, policy: Policy | None = None) -> None:
-        """With no pool, it can judge only by a `run` that it is given."""
+        """With no pool, it can run code only through the `run` that `verify` is given."""
         self._pool = pool
         self.policy = _without_writes(policy or (pool.policy if pool else Policy()))
 
@@ -110,7 +111,7 @@ class Verifier:
 
     @contextlib.asynccontextmanager
     async def session(self, language: str = "python") -> AsyncIterator[AsyncSession]:
-        """A new one. It works in a private folder, or in a copy of the policy's `workdir`."""
+        """A new session, which works in a private folder or in a copy of the policy's `workdir`."""
         async with self.pool.session(language, policy=self.policy) as session:
             if self.policy.workdir is None:
                 yield session
@@ -143,7 +144,7 @@ class Verifier:
 
 
 def last_function(code: str, language: str) -> str | None:
-    """The last that is defined at the top level, leaving out private ones and tests if it can."""
+    """The last function defined at the top level, other than private ones and tests if it can."""
     names = ["".join(each) for each in re.findall(_DEFINITIONS[language], code, re.MULTILINE)]
     public = [name for name in names if not name.startswith(("_", "test_")) and name != "main"]
     return (public or names or [None])[-1]
@@ -154,7 +155,10 @@ def with_verifier(
     policy: Policy | None = None,
     pool: Pool | None = None,
 ) -> T:
-    """It blocks, also inside a running loop. With no `pool`, it has one for this call."""
+    """Run `work` with a verifier, and wait for it, also inside a running loop.
+
+    With no `pool`, one is made for this call.
+    """
     check_sources(policy, pool)
     with contextlib.nullcontext(pool) if pool else Pool(policy, warm=0) as chosen:
         return run_async(chosen, lambda live, _: work(Verifier(live, policy)))

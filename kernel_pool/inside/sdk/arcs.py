@@ -13,8 +13,6 @@ from collections import defaultdict
 from types import CodeType, FrameType
 from typing import Any
 
-__all__ = ["Arcs", "credit", "is_pausing", "is_resuming", "outside_of", "project_file"]
-
 _RESUMABLE = 0x20 | 0x80 | 0x200  # the flags of generators and coroutines
 _RESUME, _YIELD, _YIELD_FROM = map(opcode.opmap.get, ("RESUME", "YIELD_VALUE", "YIELD_FROM"))
 

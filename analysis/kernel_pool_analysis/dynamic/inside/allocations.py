@@ -57,7 +57,7 @@ class Allocations:
             _tracemalloc.stop()
 
     def ignore_peak(self) -> None:
-        """What came and went between the user's statements was IPython's."""
+        """Forget the peak since the user's last statement, which was IPython's."""
         if self._on:
             self._follow(None, 0, _tracemalloc.get_traced_memory()[0])
             _tracemalloc.reset_peak()
@@ -89,7 +89,7 @@ class Allocations:
         return {"peak": self._peak, "complete": self._complete}
 
     def _follow(self, unit: Unit | None, number: int, now: int) -> None:
-        """What is freed is taken to be the newest."""
+        """Note which line changed the level of memory. What is freed is taken to be the newest."""
         change, self._level, rises = now - self._level, now, self._rises
         if abs(change) <= _NOTICEABLE:
             self._drift += change
@@ -137,7 +137,7 @@ class Allocations:
         return dict(Counter(found) + Counter(self._deep))
 
     def _share_out(self, deep: int, shallow: dict[Place, int], here: Place) -> None:
-        """Blocks from deeper in a library than the frames reach go to the lines they grew on."""
+        """Share out blocks from deep in a library among the lines on which memory grew."""
         grown = _by_place([*self._rises, (here, max(0, self._drift))])
         shares = grown - (Counter(shallow) - Counter(self._shallow))
         whole, owners = sum(shares.values()), Counter(self._deep)

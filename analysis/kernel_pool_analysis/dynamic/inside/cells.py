@@ -72,7 +72,7 @@ class Cells:
         self._adds_up = adds_up
 
     def report(self) -> dict[str, Any]:
-        """All that was measured since the last one."""
+        """Stop, and give all that was measured since the last report."""
         self._stop(memory_too=True)
         watch, self._watch, self._armed, self._depth = self._watch, None, None, 0
         found = {**watch.report(), "cell": self._number} if watch else {}
@@ -106,7 +106,7 @@ class Cells:
                 self._watch.memory.stop()
 
     def _unit(self, source: str, written: str) -> Unit:
-        """`written` is the cell or its end. IPython drops blank lines above it."""
+        """The unit for `written`, the cell or its end. IPython drops the blank lines above it."""
         above = self._code[: max(0, self._code.rfind(written.strip()))].count("\n")
         unit = Unit(None, source, self._number, above)
         unit.shown = self._code

@@ -72,7 +72,7 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def _rendered(name: str, message: str, lines: list[str]) -> Exception:
-    """IPython shows these lines in place of a traceback through our code."""
+    """An exception for which IPython shows these lines, and no traceback through our code."""
     return type(name, (Exception,), {"_render_traceback_": lambda _: lines})(message)
 
 

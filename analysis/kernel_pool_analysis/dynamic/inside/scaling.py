@@ -32,7 +32,9 @@ def prepare(script: str | None) -> None:
 
 
 def measure(size: int, build: Callable[[int], Any], call: Callable[[int, Any], Any]) -> None:
-    """The best of several rounds. An input that the call changes is made anew for each."""
+    """Time a call as the best of several rounds. An input that it changes is made anew
+    each time.
+    """
     call = _uncached(call, _shell().user_ns)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         began = time.process_time()
@@ -65,7 +67,7 @@ def _shell() -> Any:
 
 
 def _uncached(call: Any, variables: dict[str, Any]) -> Any:
-    """With the caches of `functools` emptied before each call, or all but one would be lookups."""
+    """Wrap the call to empty `functools` caches first, or all calls but one would be lookups."""
     cached = type(functools.lru_cache(print))
     members = [
         each for kind in variables.values() if type(kind) is type for each in vars(kind).values()
@@ -81,7 +83,7 @@ def _uncached(call: Any, variables: dict[str, Any]) -> Any:
 
 
 def _round(call: Any, size: int, inputs: list[Any]) -> tuple[float, float, float]:
-    """For each call: the processor's seconds, the clock's, and how often it chose to wait."""
+    """Time one round. Gives a call's processor time, its wall time, and how often it waited."""
     collects = gc.isenabled()
     gc.disable()  # as timeit does: a collection's cost depends on all else that is alive
     try:
@@ -107,7 +109,7 @@ def _round(call: Any, size: int, inputs: list[Any]) -> tuple[float, float, float
 
 
 def _waited(timing: tuple[float, float, float]) -> bool:
-    """A busy machine makes the clock run ahead too, but not by the call's own choice."""
+    """Whether the call chose to wait. A busy machine also adds wall time, but not by choice."""
     cpu, wall, switches = timing
     return switches >= 1 and wall > 3 * cpu
 
@@ -117,7 +119,7 @@ def _cost(timing: tuple[float, float, float]) -> float:
 
 
 def _contents(data: Any) -> bytes | None:
-    """Only to compare. It is never loaded."""
+    """The input pickled, to tell whether a call changed it. It is never loaded."""
     try:
         return pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
     except Exception:

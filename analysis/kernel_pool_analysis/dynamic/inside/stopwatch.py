@@ -73,8 +73,10 @@ class Function:
 
 
 class Stopwatch:
-    """`locate` gives the unit of the user's code, and None for a library's, whose time then counts
-    for the line that called it.
+    """A tracer of lines and calls.
+
+    `locate` gives the unit of the user's code, and None for a library's, whose time then counts for
+    the line that called it.
     """
 
     def __init__(
@@ -154,12 +156,14 @@ class Stopwatch:
         return found
 
     def forget_names(self) -> None:
-        """IPython gives cells with the same text the same name."""
+        """Forget which unit each file name stands for, as IPython gives equal cells one name."""
         self._by_name.clear()
 
     def _tracer(self, is_main: bool) -> tuple[Any, Callable[[], None], Callable[[], bool]]:
-        """One thread's. The clock is read as each event begins and ends, so that the time spent in
-        here is nobody's. Untimed, it makes no object, since tracemalloc would be slow over each.
+        """Make one thread's tracer.
+
+        The clock is read as each event begins and ends, so the tracer's own time counts for no
+        line. When it does not time, it makes no objects, since tracemalloc would be slow over each.
         """
         clock = time.perf_counter if self._timed else int
         step, overhead = int(self._timed), self._overhead
@@ -242,7 +246,9 @@ class Stopwatch:
                 open_calls.discard(function)
 
         def unwind() -> None:
-            """An interrupt that lands in here ends the tracing, with calls still open."""
+            """Close the calls that are still open, as after an interrupt that landed in
+            the tracer.
+            """
             if memory and here is not nowhere:
                 memory.look(here, True)
             while stack:
@@ -252,7 +258,7 @@ class Stopwatch:
 
 
 def _overhead() -> float:
-    """What the interpreter takes to call a tracer and come back, which no reading can leave out."""
+    """Measure what the interpreter takes to call a tracer, which each reading includes."""
     names: dict[str, Any] = {}
     exec(compile(_TRIAL, "<kpool trial>", "exec"), names)
     unit, before, costs = Unit(None, ""), sys.gettrace(), []

@@ -1,8 +1,10 @@
-"""Measures one candidate, in a fork that ends afterwards."""
+"""Measures each candidate in a fork of the kernel, and then ends all that it has started."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import hashlib
 import importlib
 import importlib.util
@@ -11,6 +13,8 @@ import io
 import os
 import random
 import runpy
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,7 +24,73 @@ import traceback
 import types
 from typing import Any
 
+from kernel_pool.sdk.inside import Fork
+
+_SUBREAPER = 36
+_PATIENCE = 1  # seconds for the processes that are left to end
 _MOST_METRICS = 30
+
+_private: list[str] = []
+_untouched: list[object] = []
+
+
+def note_clean_state(has_mounts: bool) -> None:
+    """Once all is imported: adopt orphans, and note the files, to tell later what was left."""
+    with contextlib.suppress(AttributeError):  # Linux alone has it
+        ctypes.CDLL(None).prctl(_SUBREAPER, 1, 0, 0, 0)
+    _private[:] = os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir()
+    _private.extend(["/tmp", "/dev/shm"] * has_mounts)
+    _untouched[:] = _files()
+    gc.freeze()  # or each fork would copy the pages that a collection touches
+
+
+def run(order: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """Gives the `answer` or how the fork `ended`, and whether this sandbox is still `clean`."""
+    folder = tempfile.mkdtemp()
+
+    def work(parent: Fork) -> None:
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        parent.send(measure(order))
+
+    worker, answer, is_late = Fork(work, detached=True), None, False
+    try:
+        answer = next(worker.messages(seconds), None)
+    except TimeoutError:
+        is_late = True
+    exit_code = worker.end()
+    are_gone = _end_the_rest()
+    shutil.rmtree(folder, ignore_errors=True)
+    is_clean = are_gone and _files() == _untouched
+    return {"answer": answer, "ended": None if is_late else exit_code, "clean": is_clean}
+
+
+def _end_the_rest() -> bool:
+    """Kill the processes that left the fork's group. Returns whether all are gone."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        try:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            return True
+        with contextlib.suppress(OSError), open("/proc/thread-self/children") as children:
+            for each in children.read().split():
+                os.kill(int(each), signal.SIGKILL)
+        time.sleep(0.001)
+    return False
+
+
+def _files() -> list[object]:
+    """The names and change times in the private folders, without the grants in them."""
+    found: list[object] = []
+    for up, folders, names in (step for top in _private for step in os.walk(top)):
+        found.append(sorted(folders))
+        folders[:] = sorted(each for each in folders if os.access(os.path.join(up, each), os.W_OK))
+        with contextlib.suppress(OSError):
+            found += [
+                (each, os.lstat(os.path.join(up, each)).st_ctime_ns) for each in sorted(names)
+            ]
+    return found
 
 
 class EvaluationResult:
@@ -37,8 +107,8 @@ class EvaluationResult:
         return self.metrics
 
 
-def prepare(modules: list[str]) -> None:
-    """Once, before the forks."""
+def preload(modules: list[str]) -> None:
+    """Import what the candidates will need, once for all the forks."""
     for name in modules + ["pkgutil"] + ["numpy.random"] * ("numpy" in sys.modules):
         with contextlib.suppress(Exception):
             importlib.import_module(name)
@@ -64,7 +134,7 @@ class _Faults:
     """Counts the program's hangs and crashes, which an evaluator may catch and give a score."""
 
     def __init__(self, program: str, watch: bool) -> None:
-        """To `watch` for its exceptions slows it."""
+        """With `watch` the program is traced for exceptions, which slows it."""
         self._program, self._counts = program, {"timed_out": 0, "crashed": 0}
         self._raising: object = None
         self._open: set[object] = set()  # a RecursionError ends the tracing, and leaves one here
@@ -92,7 +162,7 @@ class _Faults:
         }
 
     def _is_ours(self, frame: Any) -> bool:
-        """Evaluators also compile its text, under no name."""
+        """Whether a frame is the program's. Evaluators may compile its text under no name."""
         return frame is not None and frame.f_code.co_filename in (self._program, "<string>")
 
     def _called(self, frame: Any, *_: object) -> Any:
@@ -115,7 +185,7 @@ class _Faults:
 
 
 def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
-    """A folder of links to the project's files, but for the candidate. Gives the two paths."""
+    """Make a folder of links to the project, with the candidate in it. Gives the two paths."""
     top, real = tempfile.mkdtemp(), order["top"]
     _link(real, top, [order["program"].split("/"), order["judge"].split("/")])
     program, judge = (os.path.join(top, order[each]) for each in ("program", "judge"))
@@ -134,7 +204,7 @@ def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
 
 
 def _link(real: str, place: str, ways: list[list[str]]) -> None:
-    """The folders on the `ways` are made, and not linked."""
+    """Link each entry of `real` into `place`, but make real folders along the `ways`."""
     for name in set(os.listdir(real)) - {"__pycache__"}:
         pair = os.path.join(real, name), os.path.join(place, name)
         if below := [way[1:] for way in ways if way[0] == name and way[1:]]:

@@ -1,1 +1,1 @@
-"""The part of test generation that runs in the sandbox. `launcher.py` is the way in."""
+"""The part of test generation that runs in the sandbox. `stages.py` is the way in."""

@@ -91,7 +91,7 @@ class Campaign:
             quests[name].seeds += [("random", case) for case in cases]
 
     def _resuming(self, work: Callable[[Send], None], count: int, until: float) -> list[Any]:
-        """`work` goes through `count` places. One that kills it is passed over."""
+        """Run `work` over `count` places in forks. A place that kills its fork is passed over."""
         found, place = [], -1
         self._progress.write(0, 0)
         while place < (place := self._progress.read()[0]) < count:
@@ -157,7 +157,7 @@ class Campaign:
             quest.seeds += [("solved", case) for case in cases]
 
     def _chosen(self) -> list[choosing.Choice]:
-        """A private function is called directly only for what its callers do not reach."""
+        """Choose the cases. A private function is called only for what its callers do not reach."""
         helpers = {g for lines in self._order["private"] for g in goals_within(self._bench, lines)}
         chosen: list[choosing.Choice] = []
         for quest in self._quests:

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import probes
-from .corpus import features, path_of
 from .isolation import Progress, Send
-from .quest import Quest
+from .quest import Quest, features, path_of
 from .search import priced
 from .shapes import Key, Shape, narrowed, parts_of, replaced
 from .trials import Bench, Case, Goal, Trial
@@ -27,7 +26,7 @@ class Choice(NamedTuple):
 
 
 def choose(bench: Bench, quest: Quest, wanted: set[Goal]) -> list[Choice]:
-    """A set that covers what the corpus has of `wanted`, and for a public function a few more."""
+    """Choose cases that cover the `wanted` goals, and for a public function a few more."""
     corpus, chosen = quest.corpus, []
 
     def take(label: str, trials: list[Trial], most: int, needed: Any = ()) -> None:
@@ -53,7 +52,7 @@ def choose(bench: Bench, quest: Quest, wanted: set[Goal]) -> list[Choice]:
 
 
 def _extras(bench: Bench, quest: Quest) -> dict[str, set[Any]]:
-    """Beyond the branches: each side of each condition, its boundary, and a few errors."""
+    """The features beyond branches: each side of a condition, its boundary, and a few errors."""
     best, own = quest.corpus.best, [line for start, line in quest.goals if not start]
     aims = [aim for aim in best if type(aim) is int and bench.site_lines[aim // 3] in own]
     errors = [each for each in best if type(each) is tuple and type(each[0]) is str]
@@ -65,7 +64,7 @@ def _extras(bench: Bench, quest: Quest) -> dict[str, set[Any]]:
 
 
 def _normal(quest: Quest) -> list[Trial]:
-    """The code's own examples come first, and then what shows the most of the function."""
+    """Choose ordinary cases: the code's own examples, then those that run most of the function."""
 
     def shown(trial: Trial) -> float:
         return trial.cost / 40 - len(trial.goals)
@@ -79,7 +78,7 @@ def _normal(quest: Quest) -> list[Trial]:
 
 
 def _varied(quest: Quest, label: str) -> list[Trial]:
-    """One for each path. An error by chance may only mean that a guessed type was wrong."""
+    """Choose a case for each path. An accidental error may only mean a wrongly guessed type."""
     found: dict[int, Trial] = {}
     for each in quest.corpus.labelled:
         if each.label == label and each.fits and (quest.is_typed or not each.is_accident):
@@ -88,7 +87,7 @@ def _varied(quest: Quest, label: str) -> list[Trial]:
 
 
 def _cover(best: dict[Any, Trial], wanted: set[Any]) -> list[tuple[Trial, set[Any]]]:
-    """Greedy. A case stands for a feature only if no better class of case has that feature."""
+    """Cover the features greedily. A case counts for one only if no better class of case has it."""
     offers = {}
     for trial in dict.fromkeys(each for feature, each in best.items() if feature in wanted):
         mine = wanted.intersection(features(trial))
@@ -108,7 +107,7 @@ def _cover(best: dict[Any, Trial], wanted: set[Any]) -> list[tuple[Trial, set[An
 
 
 def shrink(bench: Bench, choices: list[Choice], progress: Progress, send: Send) -> None:
-    """In a fork. It sends the place of a choice, with each smaller trial for it."""
+    """In a fork, make the cases smaller. It sends each choice's place with each smaller trial."""
     bench.enter()
     for place in range(progress.read()[0], len(choices)):
         progress.write(place + 1, 0)

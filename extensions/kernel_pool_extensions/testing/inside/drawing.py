@@ -118,7 +118,7 @@ class Drawer:
         self._left = 250
 
     def value(self, shape: Shape, depth: int = 0, level: int = 0) -> Any:
-        """`depth` counts all that it is inside, and `level` the lists alone."""
+        """Draw a value. `depth` counts all the containers around it, and `level` only the lists."""
         chance, kind = self.chance, shape.kind
         self._left -= 1
         scalars = {"int": self._int, "float": self._float, "str": self._str, "bytes": self._bytes}

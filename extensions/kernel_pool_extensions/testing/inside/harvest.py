@@ -21,7 +21,7 @@ _WITH_PATTERN = "compile match fullmatch search findall finditer sub split".spli
 
 
 class Constants:
-    """Those of a function, and of the functions and the globals that it names, to any depth."""
+    """The constants of a function, and of the functions and globals that it names, to any depth."""
 
     def __init__(self, node: ast.AST, tree: ast.Module, names: dict[str, Any]) -> None:
         self.numbers: list[Any] = []
@@ -111,7 +111,7 @@ def scripts(tree: ast.Module) -> Iterator[list[ast.stmt]]:
 def calls_in(
     script: Iterable[ast.stmt], targets: list[Target], names: dict[str, Any]
 ) -> Iterator[tuple[str, Case]]:
-    """Imports and assignments are run, so that the arguments of later calls can be worked out."""
+    """Find calls of the targets. Imports and assignments are run, to work out their arguments."""
     names = dict(names)
     for statement in script:
         for node in ast.walk(statement):

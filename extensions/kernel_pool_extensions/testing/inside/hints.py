@@ -74,7 +74,7 @@ _classes: dict[Any, Shape] = {}
 
 
 def shape_of(hint: Any, names: dict[str, Any], depth: int = 0) -> Shape:
-    """`names` are the globals in which quoted annotations are read. Raises NoShape."""
+    """The shape of an annotation. Quoted ones are read in the globals `names`. Raises NoShape."""
     hint = _unwrapped(hint, names)
     if depth > 5 or hint is Any or isinstance(hint, str):
         return ANY
@@ -110,7 +110,7 @@ def _unwrapped(hint: Any, names: dict[str, Any]) -> Any:
 
 
 def _evaluated(node: ast.expr, names: dict[str, Any]) -> Any:
-    """`X | Y` is read apart, since Python 3.9 cannot, nor any Python if one side is unknown."""
+    """Evaluate an annotation. The sides of `X | Y` are read apart, since one may be unknown."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
         return typing.Union[ast.unparse(node.left), ast.unparse(node.right)]  # pyright: ignore
     return eval(ast.unparse(node), names)  # kpool: ignore[S307]
@@ -198,7 +198,9 @@ def _ways_to_make(kind: Any, names: dict[str, Any]) -> tuple[Shape, ...]:
 def shape_of_parameters(
     parameters: list[inspect.Parameter], names: dict[str, Any], body: ast.AST | None
 ) -> Shape:
-    """A record. One that has a default is optional, and is never given if it has no shape."""
+    """The parameters as a record. One with a default is optional, and left out if it has
+    no shape.
+    """
     fields, optional = {}, []
     for each in parameters:
         is_many = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
@@ -218,7 +220,9 @@ def shape_of_parameters(
 
 
 def _guessed(parameter: inspect.Parameter, body: ast.AST | None) -> Shape:
-    """Any value fits it, but those that its default and its uses suggest are drawn the most."""
+    """A shape for a parameter with no annotation, which favours what its default and uses
+    suggest.
+    """
     found = []
     if parameter.default is not None:
         with contextlib.suppress(NoRecipe):

@@ -33,13 +33,13 @@ class Refused(BaseException):
 
 
 class Progress:
-    """Shared with a fork, so that the next can go on from the call that killed it."""
+    """Memory shared with a fork, so that the next fork can go on after a call that killed it."""
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, 4096)
 
     def write(self, place: int, effort: int, case: str = "") -> None:
-        """The next place in a list, the effort that is spent, and the case that is being tried."""
+        """Save the next place in a list, the effort spent, and the case that is being tried."""
         text = case.encode("ascii", "replace")[:4000]
         self._memory[: _HEAD.size + len(text)] = _HEAD.pack(place, effort, len(text)) + text
 
@@ -69,13 +69,13 @@ def in_fork(work: Callable[[Send], None], until: float, memory_mb: int) -> tuple
 
 
 def allow(seconds: float) -> None:
-    """The process dies after this much more CPU time, even inside C code or a bare `except`."""
+    """Have this process die after so much more CPU time, even in C code or a bare `except`."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     signal.setitimer(signal.ITIMER_REAL, seconds and 4 + 10 * seconds)
 
 
 class Watch:
-    """While `on`, it stops side effects, and `why` says what the last was. It is for a fork."""
+    """Stops side effects in a fork while it is `on`. `why` says what the last one was."""
 
     def __init__(self) -> None:
         self.on, self.why = False, ""

@@ -17,11 +17,11 @@ from typing import Any
 from . import recipes
 
 YIELDS = 25
-"""How much is taken from a result that is an iterator."""
+"""How many items are taken from a result that is an iterator."""
 
 
 def open_paths(order: dict[str, Any]) -> None:
-    """The project comes after the standard library, which a `queue.py` of its own would hide."""
+    """Put the project on the path after the standard library, which it must not hide."""
     installed = [at for at, path in enumerate(sys.path) if path.endswith("-packages")]
     standard = [at for at, path in enumerate(sys.path) if path.endswith("lib-dynload")]
     at = standard[0] + 1 if standard else min(installed, default=len(sys.path))
@@ -40,7 +40,7 @@ def load(order: dict[str, Any], code: CodeType | None = None, **names: Any) -> M
             exec(code or self.source_to_code(self.get_data(path), path), vars(module))
 
     class Finder:
-        """It is also asked if the module's package imports the module first."""
+        """Finds the module, also when its own package imports it first."""
 
         @staticmethod
         def find_spec(wanted: str, *_: Any) -> Any:
@@ -81,7 +81,9 @@ class Target:
         self.has_self = self.style in ("method", "property")
 
     def arranged(self, case: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Arguments and keywords. One with a default goes by keyword, where it can."""
+        """Arrange a case as arguments and keywords. One with a default goes by keyword if
+        it can.
+        """
         arguments, keywords = [], {}
         is_spread = any(p.kind == p.VAR_POSITIONAL and case.get(p.name) for p in self.parameters)
         for each in self.parameters:
@@ -100,7 +102,7 @@ class Target:
         return arguments, keywords
 
     def call(self, receiver: Any, arguments: Any, keywords: Any) -> Any:
-        """It sets `how` the result or the error came: returned, awaited, listed, or only begun."""
+        """Call the target, and set `how` it answered: returned, awaited, listed, or only begun."""
         self.how = "returned"
         found = getattr(receiver, self.last) if self.has_self else self.function
         result = found if self.style == "property" else found(*arguments, **keywords)
@@ -121,7 +123,7 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
 
 
 def cache_clearers(module: ModuleType) -> list[Callable[[], None]]:
-    """A call that a cache answers shows none of the function's branches."""
+    """The functions that empty the module's caches, since a cached call shows no branches."""
     found = []
     for each in list(vars(module).values()):
         with contextlib.suppress(Exception):

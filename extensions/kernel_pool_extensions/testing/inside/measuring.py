@@ -13,7 +13,7 @@ from kernel_pool.sdk.inside import PytestRun
 
 
 def measure(order: dict[str, Any]) -> dict[str, Any]:
-    """None of the project's pytest settings, conftest files or plugins take part."""
+    """Run the written tests under coverage.py, without the project's settings or plugins."""
     path, report = (os.path.join(order["scratch"], name) for name in ("test_kpool.py", "report"))
     with open(path, "w", encoding="utf-8") as file:
         file.write(order["code"])

@@ -1,17 +1,29 @@
-"""Changes a case a little, at random."""
+"""Changes a case a little: at random, or so as to turn a comparison that it was seen to make."""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import string
 from typing import Any
 
 from .drawing import Drawer, edges
+from .recipes import SCALARS
 from .shapes import ANY, GIVEN, Path, Shape, narrowed, parts_of, replaced
 from .trials import Case
 
 Part = tuple[Path, Shape, Any]
 
 _WRONG = (None, "a", "1", 1, -1, 0, 1.5, 2.0, True, [], [1], ["a"], [[1]], (1, 2), {}, b"a")
+
+_CLASSES = {
+    **dict.fromkeys(("isdigit", "isdecimal", "isnumeric"), string.digits),
+    **dict.fromkeys(("isalpha", "islower", "isalnum"), string.ascii_lowercase),
+    "isupper": string.ascii_uppercase,
+    "isspace": " ",
+}
+_SIZED = (str, bytes, list, tuple)
+_NUMBERS = (int, float)
 
 
 class Mutator:
@@ -27,7 +39,7 @@ class Mutator:
         return self._parts[id(case)][1]
 
     def _part(self, case: Case) -> Part:
-        """A small argument is chosen as often as a large one."""
+        """Choose a part of the case. A small argument is chosen as often as a large one."""
         chance, parts = self._chance, self.parts(case)
         name = chance.choice(list(case))
         own = [each for each in parts if each[0][0] == name]
@@ -51,7 +63,7 @@ class Mutator:
         return put(case, path, new)
 
     def mistyped(self, case: Case) -> Case:
-        """For the branches that refuse an argument of the wrong type."""
+        """The case with an argument of the wrong type, for the branches that refuse one."""
         if not case:
             return case
         path, _, value = self._part(case)
@@ -96,7 +108,7 @@ class Mutator:
         return value[:at] + bytes([byte]) + value[at + self._chance.randint(0, 1) :]
 
     def item(self, shape: Shape, items: Any) -> Any:
-        """One more for a list or a dict, which resembles those in it."""
+        """Make one more item for a list or a dict, which resembles those in it."""
         like = self._chance.choice(list(items)) if items else None
         if items and (shape is ANY or self._chance.random() < 0.5):
             is_copy = self._chance.random() < 0.4
@@ -164,7 +176,7 @@ class Mutator:
         return value
 
     def _record(self, shape: Shape, value: dict[str, Any]) -> dict[str, Any]:
-        """An optional field comes or goes."""
+        """Add or remove an optional field."""
         if not shape.about:
             return self._drawer.value(shape, 1)
         name = self._chance.choice(sorted(shape.about))
@@ -173,10 +185,137 @@ class Mutator:
 
 
 def put(case: Case, path: Path, new: Any) -> Case:
-    """What cannot stand there changes nothing."""
+    """The case with one part replaced, or unchanged if the new value cannot stand there."""
     if path[-1] is GIVEN and type(new) not in (tuple, dict):
         return case
     try:
         return replaced(case, path, new)
     except TypeError:
         return case
+
+
+class Steerer:
+    def __init__(self, mutator: Mutator, drawer: Drawer) -> None:
+        self._mutator, self._drawer, self._chance = mutator, drawer, drawer.chance
+
+    def steered(self, case: Case, how: str, a: Any, b: Any) -> Case:
+        """Look for one side of the comparison in the case, and put the other side in its place."""
+        chance = self._chance
+        if how[-2:] == "In" and chance.random() < (0.2 if b else 0.7):
+            return self._holding(case, a)
+        b = self._wanted(how, a, b)
+        sides = [(a, b), (b, a)][:: -1 if chance.random() < 0.25 else 1]
+        for old, new in sides:
+            if type(new) in _NUMBERS and (how not in ("Eq", "NotEq", "In", "NotIn") or old == new):
+                new += chance.choice((-1, 0, 1))
+            parts = self._mutator.parts(case)
+            found = [(p, each) for p, s, v in parts for each in self._swaps(s, v, old, new)]
+            if found and (chance.random() < 0.8 or type(old) is not int):
+                return put(case, *chance.choice(found))
+        if type(a) is type(b) is int and (found := self._shifts(case, a, b)):
+            return put(case, *chance.choice(found))
+        return self._mutator.changed(case)
+
+    def _wanted(self, how: str, a: Any, b: Any) -> Any:
+        """The values of `a` that would have turned the comparison."""
+        chance = self._chance
+        if how in _CLASSES:
+            return "".join(chance.choices(_CLASSES[how], k=chance.choice((len(a) or 1, 1))))
+        if how in ("startswith", "endswith"):
+            affix = chance.choice(b) if type(b) is tuple and b else b
+            if type(affix) is not type(a):
+                return a
+            cut = chance.choice((0, len(affix)))
+            return affix + a[cut:] if how == "startswith" else a[: len(a) - cut] + affix
+        if how[-2:] == "In":
+            b = chance.choice(b) if b else a
+        return self._drawer.texts.word() if type(a) is str and a == b else b
+
+    def _holding(self, case: Case, item: Any) -> Case:
+        """Put the value that was looked for into one of the case's containers."""
+        kinds = (list, dict, type(item)) if type(item) in (str, bytes) else (list, dict)
+        holders = [part for part in self._mutator.parts(case) if type(part[2]) in kinds]
+        if not holders or type(item) not in (*SCALARS, tuple):
+            return self._mutator.changed(case)
+        path, shape, value = self._chance.choice(holders)
+        if type(value) is dict:
+            with contextlib.suppress(TypeError):
+                inner = narrowed(shape, value)
+                kind = inner.parts[1] if inner.kind == "dict" else inner.fields.get(item, ANY)
+                return put(case, path, {**value, item: self._mutator.item(kind, value.values())})
+            return case
+        at, piece = self._chance.randint(0, len(value)), [item] if type(value) is list else item
+        return put(case, path, value[:at] + piece + value[at:])
+
+    def _shifts(self, case: Case, a: int, b: int) -> list[tuple[Path, int]]:
+        """Changes to a number of the case, of which `a` may be a sum, a remainder or some bits."""
+        found = []
+        for path, _, value in self._mutator.parts(case):
+            if type(value) is int:
+                step = (b - a) << self._chance.choice([0, *self._drawer.constants.sizes[:20]]) % 64
+                found += [
+                    (path, each)
+                    for each in (value + b - a, value - b + a, value ^ a ^ b, value + step)
+                ]
+        return found
+
+    def _swaps(self, shape: Shape, value: Any, a: Any, b: Any) -> list[Any]:
+        """What this part could become, if `a` came from it."""
+        kind, found = type(value), []
+        is_number = type(a) in _NUMBERS and type(b) in _NUMBERS and math.isfinite(b)
+        if (kind is type(a) or (is_number and kind in _NUMBERS)) and value == a:
+            found += [kind(b) if is_number or (kind, type(b)) == (tuple, list) else b] * 3
+        if kind in _SIZED and type(a) is type(b) is int and 0 <= b <= 1100:
+            found += [self._resized(shape, value, b)] * 2 if len(value) == a else []
+            found += self._with_fields(value, a, b) if kind is str and 0 < b < 40 else []
+        if kind in (str, bytes):
+            for old, new in _spellings(kind, a, b):
+                found += self._spliced(value, old, new)
+        return found
+
+    def _resized(self, shape: Shape, value: Any, length: int) -> Any:
+        if type(value) is str:
+            return self._drawer.texts.resized(value, length)
+        if type(value) is bytes:
+            return value.ljust(length, b"a")[:length]
+        inner = (*narrowed(shape, value).parts, ANY)[0]
+        extra = [self._mutator.item(inner, value) for _ in range(min(length - len(value), 12))]
+        return type(value)([*value, *extra * length][:length])
+
+    def _with_fields(self, text: str, count: int, wanted: int) -> list[str]:
+        """If the text splits into `count` fields, the same text with the `wanted` number
+        of them.
+        """
+        separator = self._drawer.texts.separator()
+        fields = text.split(separator)
+        if len(fields) != count:
+            return []
+        more = [self._chance.choice((*fields, "1", self._drawer.texts.word())) for _ in range(3)]
+        return [separator.join([*fields, *more * wanted][:wanted])]
+
+    def _spliced(self, text: Any, old: Any, new: Any) -> list[Any]:
+        """Replace part of a text, ignoring case, which the code may have changed before
+        comparing.
+        """
+        folded, wanted = text.lower(), old.lower()
+        if wanted not in folded:
+            return []
+        places = [at for at in range(len(folded) + 1) if folded.startswith(wanted, at)]
+        at = self._chance.choice((*places, places[-1]))
+        return [text[:at] + new + text[at + len(old) :]]
+
+
+def _spellings(kind: type, a: Any, b: Any) -> list[tuple[Any, Any]]:
+    """How two compared values might stand in a text."""
+    if type(a) is type(b) is kind:
+        return [(a, b)]
+    if kind is str and type(a) is type(b) is list:
+        return [(each.join(map(str, a)), each.join(map(str, b))) for each in " ,/.:"]
+    if type(a) is not int or type(b) is not int:
+        return [(f"{a:g}", str(b))] if kind is str and type(a) is float else []
+    if kind is bytes:
+        sizes = [size for size in (1, 2, 4) if max(a, b) < 256**size and min(a, b) >= 0]
+        orders: Any = ("big", "little")
+        return [(a.to_bytes(n, o), b.to_bytes(n, o)) for n in sizes for o in orders]
+    found = dict.fromkeys((format(a, how), format(b, how)) for how in ("d", "02", "x"))
+    return [*found, (chr(a), chr(b))] if 0 < a < 0xD800 and 0 <= b < 0xD800 else [*found]

@@ -24,7 +24,7 @@ _REPEATS = 30
 
 
 def observe(order: dict[str, Any]) -> dict[str, Any]:
-    """For each case, the different things that it was seen to do. One that died has none."""
+    """For each case, the different things that it was seen to do. A case that died has none."""
     module, cases, progress = loading.load(order), order["cases"], Progress()
     places = list(range(len(cases)))[:: -1 if order["backwards"] else 1]
     found: list[list[Any]] = [[] for _ in cases]
@@ -53,7 +53,7 @@ def _paths_in_use(order: dict[str, Any]) -> list[int]:
 
 
 def _repeated(module: Any, case: dict[str, Any], watch: isolation.Watch) -> list[Any]:
-    """Twice, for a function with a memory. Many times, if it draws random numbers."""
+    """Observe a case twice, in case the function keeps state, or more if it is random."""
     state, found = random.getstate(), []
     for turn in range(_REPEATS):
         if turn == 2 and random.getstate() == state:
@@ -95,7 +95,9 @@ def _observed(module: Any, case: dict[str, Any], watch: isolation.Watch) -> dict
 
 
 def _error(error: BaseException) -> dict[str, Any]:
-    """Python's own messages change with its version, so only the project's are kept."""
+    """Describe an exception. Python's messages change by version, so only the project's
+    are kept.
+    """
     kind = next(k for k in type(error).__mro__ if k.__module__ == "builtins" or recipes.is_own(k))
     last: Any = error.__traceback__
     while last.tb_next:
@@ -152,7 +154,9 @@ class _Describer:
         return form(kind, "", [self.form(each, depth) for each in value])
 
     def _exact(self, value: Any) -> Form | None:
-        """If its recipe builds an equal value. An object's floats are compared one by one."""
+        """A value's exact form, if its recipe builds an equal value. Floats are compared one by
+        one.
+        """
         with contextlib.suppress(NoRecipe, Exception):
             made = form_of(recipe := recipes.recipe_of(value))
             is_rough = "'kind': 'float'" in repr(made) and recipes.is_own(type(value))

@@ -13,7 +13,7 @@ from typing import Any
 
 NAME = "__kpool_probe__"
 EQUAL = 2
-"""An aim is `3 * site +` False, True or this, which is the boundary of a `<`, and the like."""
+"""An aim is `3 * site` plus False, True or this, which stands for a comparison's boundary."""
 
 _FAR = 1e300
 _OPERATORS = {
@@ -38,7 +38,7 @@ _PURE = ("len", "int", "float", "ord", "abs")
 
 
 class Probe:
-    """What it has seen in one call."""
+    """Notes how near each condition came to going the other way, during one call."""
 
     def __init__(self) -> None:
         self.begin()
@@ -114,7 +114,7 @@ def _gap(how: str, a: Any, b: Any) -> float:
 
 
 def members(holder: Any) -> list[Any]:
-    """Some of what an `in` looked among."""
+    """Some members of the container that an `in` looked through."""
     if type(holder) not in _HOLDERS:
         return []
     if type(holder) is range:
@@ -161,7 +161,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def _comparison(self, node: ast.Compare) -> ast.expr:
-        """A chain is split only if its middle can be worked out twice."""
+        """Rewrite a comparison. A chain is split only if its middle can be worked out twice."""
         if not all(_is_pure(each) for each in node.comparators[:-1]):
             return node
         lefts = [node.left, *copy.deepcopy(node.comparators[:-1])]

@@ -35,7 +35,7 @@ def drawn(shape: Shape, count: int, seed: int) -> list[Case]:
 
 
 def _strategy(shape: Shape, depth: int) -> Any:
-    """Of recipes, so that none of the user's constructors runs here."""
+    """A strategy that draws recipes, so that none of the user's constructors runs here."""
     if depth > 6:
         return st.just(ordinary(shape, 0, 5))
     parts = (

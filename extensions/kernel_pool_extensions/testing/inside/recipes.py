@@ -42,9 +42,9 @@ LAMBDAS = {
 """All that a test may pass as a function, by the number of arguments."""
 SCALARS = (type(None), bool, int, float, str, bytes)
 UNMADE = "cannot be given its arguments"
-"""Said of a call if its recipe fails to build."""
+"""Why a call is refused if its recipe fails to build."""
 own_folders: list[str] = []
-"""The project's, where a class must be defined for a test to name it."""
+"""The project's folders. A test may name only the classes that are defined in them."""
 
 _FROM_TEXT = "Decimal UUID PurePosixPath IPv4Address IPv4Network IPv6Address IPv6Network".split()
 
@@ -109,7 +109,7 @@ def is_own(kind: type) -> bool:
 
 
 def recipe_of(value: Any, depth: int = 0) -> Any:
-    """Raises NoRecipe. For an object it is a guess, which the caller can build and compare."""
+    """A recipe for a value. For an object it is a guess, to build and compare. Raises NoRecipe."""
     kind = type(value)
     if kind in SCALARS:
         return value

@@ -14,11 +14,10 @@ import time
 from . import probes
 from .drawing import Drawer
 from .isolation import Progress, Send
-from .mutating import Mutator
+from .mutating import Mutator, Steerer
 from .quest import Quest
 from .recipes import NoRecipe, recipe_of
 from .shapes import fits, replaced
-from .steering import Steerer
 from .trials import LAST, LONG, Bench, Case, Trial
 
 _CALL = 80  # what a call costs besides its lines
@@ -27,7 +26,9 @@ _UGLY = re.compile(r"\\|[^ -~]|\d{5}|\bnan\b|\binf\b")
 
 
 def priced(trial: Trial, quest: Quest, text: str) -> Trial:
-    """A cheaper case is shorter and plainer, has the declared types, and fails only by design."""
+    """Set a trial's cost. A cheap case is short, has the declared types, and fails only
+    by design.
+    """
     trial.fits = fits(quest.shape, trial.case)
     trial.cost = len(text) + 4 * len(_UGLY.findall(text)) + trial.steps / 500
     trial.cost += 5000 * (not trial.fits) + 3500 * trial.is_accident
@@ -48,7 +49,7 @@ class Search:
         self._take_stock()
 
     def run(self, send: Send, effort: int, until: float, is_first: bool) -> None:
-        """The first search goes on when the goals are reached, for boundaries and smaller cases."""
+        """Search. The first search goes on past the goals, for boundaries and smaller cases."""
         self._send, self._long = send, max(100_000, min(effort, 1_000_000))
         self._bench.enter()
         while self._place < len(self._quest.seeds) and time.monotonic() < until:
@@ -98,7 +99,7 @@ class Search:
             self._repair(trial, 2)
 
     def _repair(self, trial: Trial, tries: int) -> None:
-        """Turn the last test that the call made, again and again, while that gets no less far."""
+        """Flip the last condition that the call tested, repeatedly, while the call gets as far."""
         failures = 0
         while (tries := tries - 1) >= 0 and failures < 4:
             if LAST not in _made_plain(trial).seen:
@@ -110,7 +111,7 @@ class Search:
                 failures += 1
 
     def _parent(self) -> tuple[Trial, int | None]:
-        """Mostly one that came near to a branch that is missing, and the aim that it missed."""
+        """Choose a case to change, mostly one that nearly took a missing branch, with that aim."""
         chance, corpus, lines = self._chance, self._quest.corpus, self._bench.site_lines
         pick, aims = chance.random(), list(corpus.nearest)
         if pick > 0.85 and self._forks:
@@ -212,7 +213,7 @@ _PLAIN = (int, float, str, bytes, list, tuple, dict, bool, type(None))
 
 
 def _made_plain(trial: Trial) -> Trial:
-    """Operands become recipes, since the user's objects must not outlive the call."""
+    """Turn the operands into recipes, since the user's objects must not outlive the call."""
     seen, trial.seen = trial.seen, {}
     for site, (how, a, b) in seen.items():
         with contextlib.suppress(NoRecipe):

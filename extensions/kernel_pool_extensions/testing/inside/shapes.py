@@ -65,7 +65,7 @@ def call(module: str, name: str, *arguments: Shape) -> Shape:
 
 
 def shape_like(value: Any) -> Shape:
-    """Of the values that resemble this one."""
+    """The shape of the values that resemble this one."""
     kind = type(value)
     if kind is tuple and 1 < len(value) < 5:
         return Shape("row", *map(shape_like, value))
@@ -97,7 +97,7 @@ def fits(shape: Shape, value: Any) -> bool:
 
 
 def _resembles(shape: Shape, value: Any) -> bool:
-    """At its top."""
+    """Whether the value has this shape, without looking inside it."""
     kind, found = shape.kind, type(value)
     if kind == "int":
         return found is int and (not shape.about or shape.about[0] <= value <= shape.about[1])

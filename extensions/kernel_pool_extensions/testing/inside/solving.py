@@ -18,7 +18,7 @@ from .recipes import NoRecipe, recipe_of
 
 
 def solve(order: dict[str, Any], name: str, paths: int, send: isolation.Send) -> None:
-    """In a fork, which is given the module again without its probes."""
+    """Send a case for each path. It runs in a fork, and loads the module again without probes."""
     target = loading.Target(loading.load(order), name)
     hints = {}
     with contextlib.suppress(Exception):

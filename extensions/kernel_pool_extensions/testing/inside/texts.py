@@ -97,7 +97,7 @@ class Texts:
         return self._chance.choice(known if known and self._chance.random() < 0.8 else "  ,.-:\n")
 
     def run(self, length: int) -> str:
-        """Of one alphabet."""
+        """A run of characters from one alphabet."""
         chance = self._chance
         own = self._letters and chance.random() < 0.25
         return "".join(chance.choices(self._letters if own else chance.choice(ALPHABETS), k=length))
@@ -164,7 +164,9 @@ class Texts:
         return (text + extra)[:length]
 
     def matching(self, pattern: str) -> str:
-        """It usually matches. Hypothesis's `from_regex` is exact, but too slow for a search."""
+        """A text that usually matches the pattern. Hypothesis's `from_regex` is exact, but too
+        slow.
+        """
         return self._spelled(_parsed(pattern), {})[:200]
 
     def _spelled(self, items: Any, groups: dict[int, str]) -> str:

@@ -19,18 +19,18 @@ Case = dict[str, Any]
 """A recipe for each parameter that is given."""
 
 LAST = -1
-"""Among sites, whatever was tested last, which is often why a call was refused."""
+"""The site that stands for the last condition tested, which is often why a call was refused."""
 _NOT_A_NUMBER = re.compile(r"(?:invalid literal for int|could not convert string).*?: '(.*)'")
 LONG = "does not end soon"
 
 
 class Trial:
-    """If `why` says anything, the call is of no use for a test."""
+    """One call, and what it reached. If `why` is not empty, the call is of no use for a test."""
 
     def __init__(self, case: Case) -> None:
         self.case, self.why, self.steps = case, "", 0
         self.work = 0
-        """Its steps, and its calls of what is not the module's."""
+        """The call's steps, plus its calls of code outside the module."""
         self.goals: frozenset[Goal] = frozenset()
         self.near: dict[int, float] = {}
         self.seen: dict[int, tuple[str, Any, Any]] = {}
@@ -38,9 +38,9 @@ class Trial:
         self.raised: tuple[str, int] | None = None
         """The exception's name and its line."""
         self.is_accident = False
-        """No `raise` or `assert` of the module's raised it."""
+        """Whether the exception came from no `raise` or `assert` of the module's."""
         self.result: Any = None
-        """If it is a short text."""
+        """What the call returned, if that is a short text."""
         self.cost, self.fits, self.label = 0.0, True, ""
 
 
@@ -73,7 +73,7 @@ class Bench:
         self.watch: Watch
 
     def enter(self) -> None:
-        """In the fork that is to make the calls."""
+        """Prepare the fork that is to make the calls."""
         self.watch = Watch()
         # A call that goes deeper might not fit under pytest's own frames.
         sys.setrecursionlimit(min(sys.getrecursionlimit(), 800))
@@ -172,7 +172,7 @@ class Bench:
 
 
 def _hint_in(error: BaseException | None) -> tuple[str, Any, Any] | None:
-    """As if the code had tested for what went wrong."""
+    """The comparison that the code would have made, had it tested for this error."""
     said = error.args[0] if type(error) in (KeyError, ValueError) and error and error.args else None
     if type(error) is KeyError:
         return "In", said, []

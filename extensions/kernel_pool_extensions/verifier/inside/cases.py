@@ -15,7 +15,7 @@ from kernel_pool.sdk.inside import PytestRun
 
 
 def stand_in(imports: list[tuple[str, str]]) -> None:
-    """Tests may import the code from a file that is not here. A pair is a module and a name."""
+    """Make up the modules from which the tests import the code, as pairs of a module and a name."""
     space = sys.modules["IPython"].get_ipython().user_ns
     for name, member in imports:
         if member in space and name not in sys.modules and not importlib.util.find_spec(name):
@@ -23,7 +23,7 @@ def stand_in(imports: list[tuple[str, str]]) -> None:
 
 
 async def run(names: list[str], space: dict[str, Any]) -> None:
-    """Raises what the first that fails has raised."""
+    """Run the tests among these names. Raises the exception of the first that fails."""
     found = {name: space[name] for name in names if _is_a_test(name, space.get(name))}
     if any(map(_needs_pytest, found.values())) and importlib.util.find_spec("pytest"):
         _by_pytest(found, names, space)

@@ -40,13 +40,13 @@ class TracedMemory(BaseModel):
 
 
 class Trace(BaseModel):
-    """With no `units`, nothing was measured."""
+    """What a tracer reports. With no `units`, nothing was measured."""
 
     units: Annotated[list[TracedUnit], Field(max_length=20_000)] | None = None
     memory: TracedMemory | None = None
     displaced: bool = False
     cell: int | None = None
-    """The last that was measured."""
+    """The number of the last cell that was measured."""
     error: CellError | None = None
     status: Annotated[int, Field(ge=-255, le=255)] | None = None
     """How a program's process ended."""
@@ -97,7 +97,7 @@ async def run_program(
 
 
 def _as_it_ended(result: Result, trace: Trace) -> Result:
-    """The kernel knows only of the line of ours that started the program."""
+    """Give the result the program's own line and exit code, which the kernel does not know."""
     line = trace.error and trace.error.line
     changes: dict[str, Any] = {
         "error": result.error and result.error.model_copy(update={"line": line}),
