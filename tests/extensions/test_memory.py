@@ -113,7 +113,7 @@ def test_a_secret_is_refused_wherever_it_is(memory, pool, given):
         ({"description": " "}, "say what the code does"),
         ({"code": "#" * 100_001}, "over the limit"),
         ({"language": "rust"}, "use python, deno, bash or sql"),
-        ({"tags": ["a\nb"]}, "is no tag"),
+        ({"tags": ["a\nb"]}, "is not a tag"),
         ({"function": "other"}, "has no function"),
         ({"examples": [((object(),), 1)]}, "cannot be stored"),
     ],
@@ -306,12 +306,12 @@ def test_a_model_in_a_folder(shelf, meaning, tmp_path):
     memory = Memory(shelf.path, embeddings=tmp_path)
     with pytest.raises(InvalidRequest, match="holds no model"):
         memory.search("x", meaning=True)
-    (tmp_path / "tokenizer.json").symlink_to(meaning._fetched("tokenizer.json"))
+    (tmp_path / "tokenizer.json").symlink_to(meaning._downloaded("tokenizer.json"))
     (weights := tmp_path / "model.onnx").write_text("cut short")
     with pytest.raises(InvalidRequest, match="cannot be loaded"):
         memory.search("x", meaning=True)
     weights.unlink()
-    weights.symlink_to(meaning._fetched("onnx/model_quantized.onnx"))
+    weights.symlink_to(meaning._downloaded("onnx/model_quantized.onnx"))
     assert memory.search("eliminate duplicates", meaning=True)[0].id == 3
 
 
