@@ -27,13 +27,15 @@ async def trial(
     """A fork of the session to try code on. Its variables and its changes to files end with it.
 
     An `offline` trial has no network. It can change the files that it `needs`, however large their
-    folder is. Its cells pass only the hooks that are required or that mask secrets. A kernel that
-    cannot fork runs its cells again. `upload` and `download` use its copy of the current folder.
+    folder is. Its cells pass only the other hooks that are required or that mask secrets. A kernel
+    that cannot fork runs its cells again. `upload` and `download` use the trial's copy of the
+    current folder.
     """
     policy = _checked(session).policy
     offline = offline and (policy.network or bool(policy.allow_hosts))
     how = ForkOptions(trial="offline" if offline else True, needed=[*needs])
-    hooks = [hook for hook in session._owner._hooks if _protects(hook)]
+    others = (hook for hook in session._owner._hooks if hook is not session._borrower)
+    hooks = [*filter(_protects, others)]
     async with contextlib.AsyncExitStack() as stack:
         async with session._turn():
             if offline and not session._state.can_fork:
@@ -85,7 +87,7 @@ async def run_through(
     request = Request(time_limit(timeout, _checked(session).policy), stdin, on_output)
 
     async def perform(cell: CellRun) -> None:
-        async with session._lend(False) as lent:
+        async with session._lend(None, False) as lent:
             launching = await launcher(lent, cell.code)
         await cell.execute(launching)
 

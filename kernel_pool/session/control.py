@@ -4,7 +4,6 @@ They use no private member of a session but through this class.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -51,7 +50,7 @@ class Control:
     def hook_chain(self) -> HookChain:
         """The session's hooks, for output that belongs to no running cell."""
         cell = Cell("", self.session.language, len(self._state.log.cells), self.session.id)
-        return HookChain(self.hooks, cell, contextlib.nullcontext)
+        return HookChain(self.hooks, cell, self.session._lend)
 
     async def run(self, code: str, request: Request, begin: Callable[[], bool]) -> Result:
         """Run a cell. `begin` is called when its turn comes, and returns False to interrupt it."""

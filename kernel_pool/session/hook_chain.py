@@ -24,8 +24,8 @@ log = logging.getLogger("kernel_pool")
 PHASES = ("before_cell", "on_output", "after_cell")
 DEFAULT_TIMEOUT = 10
 
-Lend = Callable[[bool], AbstractAsyncContextManager[Any]]
-"""Gives a hook the session for one call. The argument asks for the blocking form."""
+Lend = Callable[[Any, bool], AbstractAsyncContextManager[Any]]
+"""`lend(hook, blocking)` gives a hook the session for one call, in the blocking form or not."""
 
 
 def load_hooks(given: Iterable[Any]) -> tuple[Any, ...]:
@@ -143,7 +143,7 @@ class HookChain:
         deadline = asyncio.timeout(timeout)
         try:
             async with deadline:
-                returned = await self._invoke(getattr(hook, phase), whole, extra)
+                returned = await self._invoke(hook, phase, whole, extra)
             many = isinstance(returned, list | tuple) and phase != "on_output"
             items = list(returned) if many else [] if returned is None else [returned]
             items = [_checked(item, allowed) for item in items]
@@ -157,15 +157,17 @@ class HookChain:
         self.findings += [item for item in items if isinstance(item, Finding)]
         return items
 
-    async def _invoke(self, method: Any, with_session: bool, extra: tuple[Any, ...]) -> Any:
-        blocking = not inspect.iscoroutinefunction(method)
+    async def _invoke(
+        self, hook: Any, phase: str, with_session: bool, extra: tuple[Any, ...]
+    ) -> Any:
+        blocking = not inspect.iscoroutinefunction(method := getattr(hook, phase))
 
         async def call(cell: Cell) -> Any:
             return await (in_thread(method, cell, *extra) if blocking else method(cell, *extra))
 
         if not with_session:
             return await call(self.cell)
-        async with self._lend(blocking) as session:
+        async with self._lend(hook, blocking) as session:
             return await call(dataclasses.replace(self.cell, session=session))
 
     def _broke(self, hook: Any, phase: str, problem: str) -> None:

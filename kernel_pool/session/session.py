@@ -48,6 +48,7 @@ class AsyncSession:
         self._context, self._state = context, context.state
         self._registry, self._ancestors, self._lender = registry, ancestors, lender
         self._hooks: Sequence[Any] = () if lender else registry.hooks
+        self._borrower: Any = None  # the hook that holds this handle
         self._closing: asyncio.Future[None] | None = None
         self._lock = asyncio.Lock()
         self._holder: asyncio.Task[Any] | None = None
@@ -384,11 +385,12 @@ class AsyncSession:
             self._last_used = time.monotonic()
 
     @contextlib.asynccontextmanager
-    async def _lend(self, blocking: bool) -> AsyncIterator[Any]:
+    async def _lend(self, hook: Any, blocking: bool) -> AsyncIterator[Any]:
         """A second handle on the session, for a hook, while this one holds the turn."""
         from .blocking import Portal
 
         lent = AsyncSession(self._context, self._registry, self._ancestors, lender=self)
+        lent._borrower = hook
         try:
             yield Portal(asyncio.get_running_loop()).wrap(lent) if blocking else lent
         finally:

@@ -23,7 +23,7 @@ def hooked(python):
 @pytest.mark.quick
 def test_a_hook_tries_a_cell_on_a_fork_and_nothing_of_the_trial_stays(hooked):
     class Rehearse:
-        timeout = PATIENCE
+        timeout, required = PATIENCE, True  # and yet it is not called for its own trial
 
         async def before_cell(self, cell):
             async with sdk.trial(cell.session) as trial:
