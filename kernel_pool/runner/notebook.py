@@ -21,9 +21,9 @@ from .job import CellRecord, Problem, Progress
 from .judge import Judge
 from .options import Rules
 from .parameters import binding, defaults
-from .probes import SHELL
 from .secrets import Secrets
 
+SHELL = "__import__('IPython').get_ipython()"
 _SETTLE = f"getattr({SHELL}, 'kpool_settle', lambda: None)()"
 _SET_UP = {
     "bash": "set -E",  # so that a failure in a function or a subshell is noticed too

@@ -28,8 +28,7 @@ from ..workdir import trials
 from .cache.states import Accesses, Doubt
 from .conventions import Plan
 from .job import Job, Problem
-from .notebook import Head
-from .probes import SHELL
+from .notebook import SHELL, Head
 from .secrets import Secrets
 
 _OURS = ("cell", "joblib_", "pymp-")  # in the temporary folder, and harmless

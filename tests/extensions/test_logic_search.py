@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from kernel_pool_extensions import debug
-from kernel_pool_extensions.search.inside.fuel import Metered
+from kernel_pool_extensions.search.inside.screening import Metered
 
 DIGITS = """\
 def digit_sum(number):

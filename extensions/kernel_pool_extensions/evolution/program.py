@@ -10,6 +10,7 @@ from kernel_pool import InvalidRequest
 from ..diffs import differences, lines_of
 from ..edits.source import MAX_SOURCE, parse
 from ..edits.space import syntax_error
+from ..splicing import spliced_lines
 
 Patch = Sequence[tuple[int, int, str]]
 """Lines of the original, from a start to an end, and the text that takes their place."""
@@ -69,11 +70,7 @@ class Program:
         return found
 
     def patched(self, patch: Patch) -> str:
-        parts, done = [], 0
-        for start, end, text in patch:
-            parts += [*self._lines[done:start], text]
-            done = end
-        return "".join([*parts, *self._lines[done:]])
+        return spliced_lines(self._lines, patch)
 
     def _outside(self, code: str) -> list[str]:
         if (inside := self.open_lines(code)) is None:

@@ -1,12 +1,19 @@
-"""Searches for a small edit that makes a program pass its tests."""
+"""Searches for a small edit that makes a program pass its tests.
 
+A `Frontier` makes edits as they are needed, likeliest first. A worker in the sandbox screens them
+in batches, and then observes those that pass, so that they can be ranked.
+"""
+
+import ast
 import asyncio
 import contextlib
+import heapq
+import itertools
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -14,10 +21,13 @@ from kernel_pool import AsyncSession
 
 from ..edits import Edit, Source, Space
 from ..edits.space import compiles
-from .child import Ended, Worker, checked_path, started
-from .frontier import Entry, Frontier
-from .judging import Behaviour, Candidate, rank, untidiness
-from .suspicion import Survey, ranked, units
+from .ranking import Behaviour, Candidate, Survey, rank, ranked, units, untidiness
+from .running import Ended, Worker, checked_path, started
+
+LEVELS = 4  # as many as `inside/screening.py` has amounts of fuel
+
+_BANDS = (4.0, 5.5, 7.0, 8.0, 9.0, 10.0, 11.0, 12.0, 13.0, 14.5)
+_MOST_WAITING = 400_000
 
 _MARGIN = 2.5  # how much dearer than the best so far an edit may be, and still be tried
 _SLICE = 1.0  # seconds of screening between two looks at the results
@@ -26,13 +36,73 @@ _MOST_VETTED, _MOST_KEPT = 24, 300
 _REPORT_EVERY = 5
 
 
+class Entry(NamedTuple):
+    turn: float
+    """The entry with the lowest turn is tried first."""
+    serial: int
+    """A number that breaks ties, since edits cannot be compared."""
+    cost: float
+    """The edit's own cost, plus that of its statement."""
+    level: int
+    """Which of the amounts of fuel the edit gets."""
+    edit: Edit
+
+
+class Frontier:
+    def __init__(self, space: Space, statements: list[tuple[ast.stmt, float]]) -> None:
+        """Each statement comes with what it adds to the cost of its edits."""
+        self._space, self._statements = space, statements
+        self._waiting: list[Entry] = []
+        self._seen: set[int] = set()
+        self._serials = itertools.count()
+        self._bands = iter(_BANDS)
+        self.reach = 0.0
+        """Every edit that costs less than this has been made."""
+
+    def take(self, count: int, limit: float, deadline: float) -> list[Entry]:
+        """Take up to `count` entries whose turn is within `limit`. An empty list ends the
+        search.
+        """
+        while self.reach < limit and not (self._waiting and self._waiting[0].turn <= self.reach):
+            self._widen(deadline)
+        found: list[Entry] = []
+        limit = min(limit, self.reach)
+        while self._waiting and self._waiting[0].turn <= limit and len(found) < count:
+            found.append(heapq.heappop(self._waiting))
+        return found
+
+    def put_back(self, entry: Entry) -> None:
+        heapq.heappush(self._waiting, entry)
+
+    def refuel(self, entry: Entry, mended: float) -> None:
+        """Queue an edit that ran out of fuel to get more, and sooner if it mended more tests."""
+        if entry.level + 1 < LEVELS:
+            delay = 5.5 if not mended else 3 - 2.5 * mended
+            self.put_back(entry._replace(turn=entry.turn + delay, level=entry.level + 1))
+
+    def _widen(self, deadline: float) -> None:
+        self.reach = next(self._bands, math.inf)
+        found = []
+        for statement, extra in self._statements if self.reach < math.inf else ():
+            if time.monotonic() > deadline or len(found) > _MOST_WAITING:
+                break
+            if self.reach - extra >= 2:
+                edits = self._space.of(statement, self.reach - extra)
+                edits.sort(key=lambda edit: edit.cost)
+                for edit in self._space.distinct(edits, self._seen):
+                    cost = edit.cost + extra
+                    found.append(Entry(cost, next(self._serials), cost, 0, edit))
+        self._waiting += found
+        heapq.heapify(self._waiting)
+
+
 @dataclass(frozen=True)
 class Case:
     code: str
     path: str
-    """The program's file, from the working folder."""
+    """The path of the program's file, relative to the working folder."""
     test_path: str
-    """It may be `path`."""
+    """The path of the file of tests, which may be the program's own file."""
     test_code: str
     seconds: float
 
@@ -40,7 +110,7 @@ class Case:
 @dataclass(frozen=True)
 class Suggestion:
     code: str
-    """The whole program, with the edit."""
+    """The text of the whole program after the edit."""
     line: int
     why: str
 
@@ -58,10 +128,10 @@ class _Vetted(BaseModel):
 async def search(
     session: AsyncSession, case: Case, report: Callable[[str], object] | None = None
 ) -> AsyncGenerator[Suggestion]:
-    """Edits that passed the tests in a quick run, best first. Confirm each with `run_tests`.
+    """Yield the edits that pass a quick run of the tests, best first.
 
-    The session must be an `sdk.trial` in the project's folder. The search goes on if it is asked
-    for more, until `case.seconds` after its start. Close it, as with `contextlib.aclosing`.
+    Confirm each with `run_tests`. The session must be a trial. The search goes on while the caller
+    asks for more, until `case.seconds` after its start. Close it with `contextlib.aclosing`.
     """
     deadline = time.monotonic() + case.seconds
     path, test_path = checked_path(case.path), checked_path(case.test_path)
@@ -105,7 +175,7 @@ class _Search:
                 yield Suggestion(edit.applied(self._source.code), line, edit.why)
 
     async def _gather(self, frontier: Frontier) -> bool:
-        """Until an edit passes, and then until no likelier one can, or patience runs out."""
+        """Screen edits until one passes, and then a while longer for a likelier one."""
         stop = self._deadline - min(self._span / 20, 2)  # the rest is for vetting
         while time.monotonic() < stop:
             limit = self._found[0].score + _MARGIN if self._found else math.inf

@@ -1,28 +1,106 @@
-"""The loaded program and its tests, in which an edit can be put in place quickly."""
+"""The loaded program and its tests, in which an edit can be put in place and undone quickly."""
 
 from __future__ import annotations
 import __future__
 
 import ast
+import collections
 import contextlib
+import functools
 import gc
 import importlib
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .fuel import Metered
+from .finding import Script, Test, is_skip
 from .imports import import_name
-from .plain import Script, Test, is_skip
-from .state import State
+from .screening import Metered
+
+_MOST_OBJECTS = 20_000
+_PLAIN = {int, float, str, bool, bytes, type(None)}
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _FUTURE = __future__.annotations.compiler_flag
 
 Splice = tuple[int, int, str]
 NO_EDIT: Splice = (0, 0, "")
+
+
+class State:
+    """The contents of each container and project object that can be reached from the roots.
+
+    Restoring them keeps one candidate from seeing what another has changed.
+    """
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._undo: list[Callable[[], object]] = []
+        waiting, seen = collections.deque(roots), set()
+        while waiting and len(seen) < _MOST_OBJECTS:
+            if type(thing := waiting.popleft()) not in _PLAIN and id(thing) not in seen:
+                seen.add(id(thing))
+                waiting += self._keep(thing)
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _keep(self, thing: Any) -> Iterable[Any]:
+        """Note how to restore one object. Returns the objects that it holds."""
+        if isinstance(thing, list):
+            self._undo.append(functools.partial(thing.__setitem__, slice(None), list(thing)))
+            return thing
+        if isinstance(thing, (dict, set, collections.deque)):
+            fill = thing.extend if isinstance(thing, collections.deque) else thing.update
+            self._undo += thing.clear, functools.partial(fill, thing.copy())
+            return [*thing, *thing.values()] if isinstance(thing, dict) else thing
+        if isinstance(thing, (tuple, frozenset)):
+            return thing
+        if isinstance(thing, types.ModuleType):
+            return self._keep_variables(thing, vars(thing))
+        if callable(thing):
+            return self._keep_code(thing)
+        return [vars(thing)] if is_ours(type(thing)) and hasattr(thing, "__dict__") else []
+
+    def _keep_variables(self, owner: Any, variables: Any) -> list[Any]:
+        data = {name: value for name, value in variables.items() if not name.startswith("__")}
+        for name, value in data.items():
+            if not (callable(value) or hasattr(value, "__get__") or type(value) is type(os)):
+                self._undo.append(functools.partial(setattr, owner, name, value))
+        return [value for value in data.values() if not isinstance(value, types.ModuleType)]
+
+    def _keep_code(self, thing: Any) -> list[Any]:
+        if not is_ours(thing):
+            return []
+        if isinstance(thing, type):
+            return self._keep_variables(thing, vars(thing)) if type(thing) is type else []
+        if hasattr(thing, "cache_clear"):
+            self._undo.append(thing.cache_clear)
+        cells = [cell for cell in getattr(thing, "__closure__", None) or () if _is_full(cell)]
+        defaults = getattr(thing, "__defaults__", None), getattr(thing, "__kwdefaults__", None)
+        attributes = getattr(thing, "__dict__", {}).values()
+        return [*defaults, *(cell.cell_contents for cell in cells), *attributes]
+
+
+def _is_full(cell: Any) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether a class or a function was defined in the project."""
+    return _is_our_module(getattr(thing, "__module__", None) or "")
+
+
+@functools.lru_cache(None)
+def _is_our_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return file.startswith(os.getcwd() + "/")
 
 
 def codes_in(code: types.CodeType) -> list[types.CodeType]:
@@ -77,7 +155,7 @@ class Swapped:
         self._own = [State([test.data]) for test in tests]
 
     def load(self, tree: ast.Module | None = None) -> None:
-        """Put meters in every function, or else use the functions of this tree."""
+        """Put fuel meters in every function, or else give the functions the code of `tree`."""
         if tree is None:
             for unit in filter(lambda each: each.functions, self._units):
                 unit.install(self._originals[unit])
@@ -91,7 +169,7 @@ class Swapped:
         return [function for unit in self._units for function in unit.functions]
 
     def apply(self, start: int, end: int, new: str) -> None:
-        """In place of the last edit. It may raise anything."""
+        """Undo the last edit, and apply this one. It may raise anything."""
         while self._undo:
             self._undo.pop()()
         self._shared.restore()
@@ -144,7 +222,7 @@ class Rerun:
         self.modules: list[Any] = []
         self.tests = [Test(self._script.name, self._run_all)]
         self.on_step: Callable[[Test], None] | None = None
-        """If set, it is given each part of the file to run, as if that were a test."""
+        """If set, it is called with each part of the file, which it must run as a test."""
         sys.meta_path.insert(0, self)
 
     def load(self, tree: ast.Module | None = None) -> None:
@@ -184,7 +262,7 @@ class Rerun:
             (self.on_step or _run_unless_skipped)(test)
 
     def find_spec(self, name: str, *arguments: Any) -> Any:
-        """As a finder, it claims the program's module, under whatever name."""
+        """Act as the finder of the program's module, under whatever name it is imported."""
         if name.rpartition(".")[2] != import_name(self.path)[1].rpartition(".")[2]:
             return None
         for finder in sys.meta_path[1:]:
@@ -211,7 +289,7 @@ def _run_unless_skipped(test: Test) -> None:
 
 
 def forget_project() -> None:
-    """After a collection that failed half way."""
+    """Unload the project's modules, after a collection that failed half way."""
     here = os.getcwd() + "/"
     for name, module in list(sys.modules.items()):
         if (getattr(module, "__file__", None) or "").startswith(here):

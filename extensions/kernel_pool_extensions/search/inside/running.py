@@ -1,4 +1,4 @@
-"""One honest run of a test file, in which each test is bounded in time."""
+"""The worker that runs a file of tests in full, with a time limit for each test."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from typing import Any
 
 from kernel_pool.sdk.inside import Fork, PytestRun
 
-from .collecting import collect, suits_pytest
-from .forks import CRASHED, Batch, Hung, alarm, shared_numbers, within
-from .plain import Script, Test, is_skip
+from .batches import CRASHED, Batch, Hung, alarm, shared_numbers, within
+from .finding import Script, Test, collect, is_skip, suits_pytest
 
 _FIRST_FRAMES, _LAST_FRAMES, _LOCALS = 4, 6, 12
 _MOST_DESCRIBED, _LONGEST_SCENE = 50, 500_000
@@ -86,7 +85,7 @@ class _Run:
         limit = [0.0]
 
         def describe(error: BaseException) -> None:
-            """At once, while the test's fixtures still stand."""
+            """Describe the first failure at once, while the test's fixtures still exist."""
             if not failures:
                 failures.append(self._outcome(error))
 
@@ -171,7 +170,7 @@ class _Run:
 
 
 def _frames(error: BaseException, program: str) -> list[dict[str, Any]]:
-    """Those in the project, outermost first."""
+    """The traceback's frames that are in the project, outermost first."""
     here = os.getcwd() + "/"
     walked = traceback.walk_tb(error.__traceback__)
     ours = [each for each in walked if each[0].f_code.co_filename.startswith(here)]

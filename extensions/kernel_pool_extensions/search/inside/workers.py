@@ -14,7 +14,7 @@ from typing import Any
 from kernel_pool.sdk.inside import Fork
 
 from . import imports
-from .collecting import suits_pytest
+from .finding import suits_pytest
 
 _workers: dict[str, Fork] = {}
 
@@ -44,7 +44,7 @@ def start(key: str, role: str, order: dict[str, Any]) -> None:
 def preload() -> None:
     """Import pytest once for all workers. Its plugins can take longer to load than tests to run."""
     _keep_the_project_out()
-    importlib.import_module(f"{__package__}.trial")
+    importlib.import_module(f"{__package__}.running")
     if not importlib.util.find_spec("pytest"):
         return
     importlib.import_module("pytest")

@@ -25,12 +25,12 @@ def hang(*_: Any) -> bool:
 
 
 def shared_numbers(count: int) -> Any:
-    """Floats, at first zero, that later forks share."""
+    """An array of floats, all zero at first, that later forks share with this process."""
     return memoryview(mmap.mmap(-1, 8 * max(count, 1))).cast("d")
 
 
 def alarm(seconds: float) -> None:
-    """Raise Hung after this long, and again and again in case it is swallowed. 0 calls it off."""
+    """Raise Hung after this long, and repeatedly in case it is swallowed. 0 cancels the alarm."""
     signal.signal(signal.SIGALRM, hang)
     signal.setitimer(signal.ITIMER_REAL, seconds, 0.5)
 
@@ -64,11 +64,11 @@ class Batch:
         return min(int(self._next[0]), self._count)
 
     def allow(self, seconds: float) -> None:
-        """For a job: it is to be killed if it takes longer than this from now."""
+        """Called by a job, to have its worker killed if it takes longer than this from now."""
         self._deadlines[self._slot] = time.monotonic() + seconds
 
     def run(self, seconds: float, grace: float = 0) -> dict[int, Any]:
-        """No job begins after `seconds`, and those that are running then have `grace` more."""
+        """Run the jobs. None begins after `seconds`, and those still running get `grace` more."""
         self._last_start = time.monotonic() + seconds
         for slot in range(self._workers):
             self._start(slot)

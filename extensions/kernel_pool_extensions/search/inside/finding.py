@@ -1,12 +1,18 @@
-"""Finds tests with no pytest: test functions, unittest's classes, doctests, top-level asserts."""
+"""Finds a file's tests, with pytest if it suits.
+
+Without pytest it knows test functions, unittest's classes, doctests and top-level asserts.
+"""
 
 from __future__ import annotations
 
 import ast
 import asyncio
+import contextlib
 import doctest
 import functools
+import importlib.util
 import inspect
+import io
 import itertools
 import os
 import sys
@@ -15,17 +21,22 @@ import unittest
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from kernel_pool.sdk.inside import PytestRun
+
+from .batches import alarm
 from .imports import import_name
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+_HARMLESS_MARKS = {"parametrize", "timeout", "slow", "filterwarnings"}
 
 
 class Test(NamedTuple):
     name: str
     run: Callable[[], object]
-    """It raises if the test fails."""
+    """Runs the test, and raises if it fails."""
     data: Any = None
-    """Its parameters, which a run may change."""
+    """The test's parameters, which a run may change."""
 
 
 def is_skip(error: BaseException) -> bool:
@@ -38,7 +49,7 @@ def parsed(path: str) -> ast.Module:
 
 
 def defines_tests(path: str) -> bool:
-    """A file that cannot be parsed is taken to."""
+    """Whether the file has test functions or classes. True if it cannot be parsed."""
     try:
         tree = parsed(path)
     except (SyntaxError, ValueError):
@@ -82,7 +93,7 @@ class Script:
         self.module = self._new_module()
 
     def steps(self, tree: ast.Module | None = None) -> list[Test]:
-        """Each runs the file as far as its next check. They must be run once, in order."""
+        """Tests that each run the file up to its next check. Run them once each, in order."""
         found, waiting = [], []
         for node in (tree or self.tree).body:
             is_opened = self._is_main and isinstance(node, ast.If) and _is_main_guard(node)
@@ -98,11 +109,11 @@ class Script:
 
     @property
     def only_defines(self) -> bool:
-        """Whether running it from the top checks nothing yet."""
+        """Whether the file only defines things, so that running it checks nothing."""
         return not (self._is_main or any(map(_asserts, self.tree.body)))
 
     def load(self, code: types.CodeType | None = None) -> None:
-        """Run it all, or `code` in its place, in a new module."""
+        """Run the whole file, or `code` in its place, in a new module."""
         self.module = self._new_module()
         self._execute(code or self.compiled(self.tree.body))
 
@@ -161,7 +172,7 @@ def _tests(prefix: str, name: str, member: Any) -> Iterator[Test]:
 
 
 def _parameters(function: Any) -> list[dict[str, Any]]:
-    """The search comes here with pytest's marks if the file fails as it is imported."""
+    """The arguments that pytest's marks give a test, for a file that pytest cannot import."""
     axes = []
     for mark in getattr(function, "pytestmark", ()):
         if mark.name in ("skip", "skipif", "xfail"):
@@ -192,7 +203,7 @@ def _run_method(kind: type, name: str, given: dict[str, Any]) -> None:
 
 
 def run_case(kind: Any, name: str) -> None:
-    """One method of a TestCase. What fails is raised as it is, with no report made of it."""
+    """Run one method of a TestCase, and let its failure be raised as it is."""
     case = kind(name)
     method = getattr(case, name)
     marks = ("__unittest_skip__", "__unittest_expecting_failure__")
@@ -217,3 +228,85 @@ def _run_doctest(test: doctest.DocTest, module: types.ModuleType) -> None:
     except doctest.DocTestFailure as failure:
         source, wanted = failure.example.source.strip(), failure.example.want.strip()
         raise AssertionError(f"{source} gave {failure.got.strip()}, not {wanted}") from None
+
+
+def suits_pytest(path: str) -> bool:
+    return importlib.util.find_spec("pytest") is not None and defines_tests(path)
+
+
+def collect(
+    path: str, seconds: float, use: Callable[[list[Any]], None], words: list[str]
+) -> BaseException | None:
+    """Have pytest collect a file, and call `use` with its items. Returns the error, if any."""
+    import pytest
+
+    errors: list[BaseException] = []
+    used = []
+
+    class HandOver:
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_runtestloop(self, session: Any) -> bool:
+            alarm(0)
+            if not errors:
+                used.append(True)
+                use(session.items)
+            return True
+
+    quiet = ["-q", "-s", "--tb=native", "--maxfail=0", "-p", "no:faulthandler"]
+    quiet += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]  # plugins are imported already
+    said = io.StringIO()
+    alarm(seconds)
+    try:
+        with contextlib.redirect_stderr(said):
+            PytestRun(on_error=errors.append).run(
+                [*quiet, *words, os.path.relpath(path)], HandOver()
+            )
+    except BaseException as error:
+        errors.append(error)
+    finally:
+        alarm(0)
+    if used:
+        return None
+    return errors[0] if errors else RuntimeError(said.getvalue().strip() or "pytest did not start")
+
+
+def repeatable(item: Any) -> Test:
+    """Make a test of pytest's item that is as quick as possible to run again and again."""
+    kind, given = getattr(item, "cls", None), getattr(getattr(item, "callspec", 0), "params", {})
+    marks = {mark.name for mark in item.iter_markers()}
+    if "xfail" in marks:
+        return Test(item.nodeid, _skip)
+    if marks <= _HARMLESS_MARKS:
+        if kind and issubclass(kind, unittest.TestCase):
+            return Test(item.nodeid, functools.partial(run_case, kind, item.name))
+        if _is_bare(item, given):
+            function = getattr(kind(), item.originalname) if kind else item.obj
+            return Test(item.nodeid, functools.partial(function, **given), given)
+    return Test(item.nodeid, functools.partial(_run_with_fixtures, item), given)
+
+
+def _is_bare(item: Any, given: dict[str, Any]) -> bool:
+    """Whether the item is a plain function that takes its parameters and no fixture."""
+    if not inspect.isroutine(function := getattr(item, "obj", None)):
+        return False
+    if inspect.iscoroutinefunction(function) or set(item.fixturenames) != set(given):
+        return False
+    makers = (each[-1].func for each in item._fixtureinfo.name2fixturedefs.values())
+    return all(maker.__name__ == "get_direct_param_fixture_func" for maker in makers)
+
+
+def _skip() -> None:
+    raise unittest.SkipTest("it is expected to fail")
+
+
+def _run_with_fixtures(item: Any) -> None:
+    if hasattr(item, "_initrequest"):
+        item._initrequest()
+    try:
+        item.ihook.pytest_runtest_setup(item=item)
+        item.ihook.pytest_runtest_call(item=item)
+    finally:
+        # All but the session's fixtures go, since the candidate may have built or changed them.
+        item.ihook.pytest_runtest_teardown(item=item, nextitem=item.session)
+    if failures := item.__dict__.pop("_excinfo", None):  # as a TestCase reports them
+        raise failures[0].value
