@@ -24,7 +24,7 @@ from kernel_pool_extensions import worktree
 from kernel_pool_extensions.versions import history, journal
 root, write, written = worktree.folder(sys.argv[1]), worktree.write, []
 if sys.argv[2] == "with its watcher":
-    journal.Journal._watched = lambda _: __import__("contextlib").nullcontext()
+    journal.Journal._watched = lambda *_: __import__("contextlib").nullcontext()
 def dying(*given):
     if len(written) == 2:
         os.kill(os.getpid(), signal.SIGKILL)

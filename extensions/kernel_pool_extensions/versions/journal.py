@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
+import kernel_pool
 from kernel_pool import InvalidRequest, KernelPoolError
 from kernel_pool.sdk import File
 
@@ -63,7 +64,7 @@ class Journal:
     @contextlib.contextmanager
     def writing(self, writes: Writes) -> Iterator[sqlite3.Connection]:
         """Write the files, and give a transaction whose commit makes that final. Hold the lock."""
-        with self._watched() if len(writes) > 1 else contextlib.nullcontext():
+        with self._watched(writes) if len(writes) > 1 else contextlib.nullcontext():
             try:
                 self._record(writes)
                 for name, (old, new) in writes.items():
@@ -122,23 +123,26 @@ class Journal:
                 connection.execute("DELETE FROM folders WHERE path = ?", (name,))
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        """Run the watcher. It finishes its imports first, as the files may be kpool's own."""
+    def _watched(self, writes: Writes) -> Iterator[None]:
+        """Run the watcher. If the files are kpool's own, wait until it has imported them."""
+        ours = Path(kernel_pool.__file__).resolve().parent, Path(__file__).resolve().parents[1]
+        folders = {folder for name in writes for folder in (self._root / name).parents}
         command = [sys.executable, "-P", "-m", __name__, self._root, self._database.path]
         pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
         with subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=nowhere, start_new_session=True
         ) as watcher:
             try:
-                assert watcher.stdout
-                watcher.stdout.read(1)
+                if watcher.stdout and folders.intersection(ours):
+                    watcher.stdout.read(1)
                 yield
             finally:
                 watcher.kill()
 
 
 def _watch(root: str, path: str) -> None:
-    os.write(1, b".")
+    with contextlib.suppress(BrokenPipeError):  # the writer has died already
+        os.write(1, b".")
     os.read(0, 1)  # it returns when the writer is gone
     Journal(Path(root), Database(Path(path), schema.FORMAT)).recover()
 
