@@ -69,7 +69,7 @@ class Repository:
         """Clone a repository, without submodules. A password in the address is not saved."""
         if not isinstance(url, str | os.PathLike) or not re.fullmatch(r"[^-].*", str(url)):
             raise InvalidRequest(
-                "clone takes a repository's address or path, which cannot begin with -"
+                "url is not a repository's address or path; give one with no leading -"
             )
         if not (depth is None or (type(depth) is int and depth > 0)):
             raise InvalidRequest(f"depth is {depth!r:.80}; give a whole number above 0")
