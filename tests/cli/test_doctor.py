@@ -22,7 +22,7 @@ def test_it_starts_every_sandbox_and_kernel():
 def test_its_probes_notice_a_sandbox_that_holds_nothing_back(monkeypatch, capsys):
     from kernel_pool.cli.main import main
 
-    monkeypatch.setattr("kernel_pool.sandboxes.unconfined.Unconfined.unenforced", lambda *_: [])
+    monkeypatch.setattr("kernel_pool.sandboxes.base.Unconfined.unenforced", lambda *_: [])
     assert main(["doctor", "--sandbox", "none"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["Files", "NO"] in rows and ["Network", "NO"] in rows and ["Privileges", "yes"] in rows
