@@ -56,9 +56,8 @@ async def debug_cell(
     whole, first, definitions = code, failure, failure.state.definitions
     if definitions and not code.lstrip().startswith("%%"):
         joined = "\n\n".join([*definitions, code])
-        if (
-            again := await _failure_on_fork(runner, joined, budget / 2)
-        ) and again.kind == failure.kind:
+        again = await _failure_on_fork(runner, joined, budget / 2)
+        if again and again.kind == failure.kind:
             whole, failure = joined, again
     repair = await repair_code(runner, whole, failure, deadline, model, "cell")
     if whole == code:
@@ -134,10 +133,9 @@ async def _with_state_from_fork(runner: CellRunner, code: str, failure: Failure)
 async def _failure_on_fork(
     runner: CellRunner, code: str, seconds: float, required: bool = False
 ) -> Failure | None:
+    timeout = min(seconds, runner.session.policy.timeout or seconds)
     try:
-        return (
-            await runner.attempt(code, min(seconds, runner.session.policy.timeout or seconds))
-        ).failure
+        return (await runner.attempt(code, timeout)).failure
     except CannotFork:
         if required:
             raise

@@ -48,6 +48,8 @@ class FailureState(BaseModel):
 
 @dataclass(frozen=True)
 class Failure:
+    """An error, a timeout or a crash. Two are equal if their kind, message and line are."""
+
     language: str
     kind: str
     message: str

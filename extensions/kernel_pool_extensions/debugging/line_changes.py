@@ -22,6 +22,8 @@ class Change:
 
 
 class Changes:
+    """The changes from one version of code to another. Any subset of them can be applied."""
+
     def __init__(self, original: str, rewritten: str, language: str) -> None:
         self._lines, self._language = original.split("\n"), language
         old, new = self._code_of(original), self._code_of(rewritten)

@@ -18,7 +18,13 @@ from .runners import CellRunner, OnProgress, Outcome, ScriptRunner
 
 _MAX_STEPS, _MAX_SIMPLE = 12, 60
 _LEAST_SECONDS = 3
-_VERIFIER_SECONDS = 4  # seconds that the search leaves for the verifier
+_VERIFIER_SECONDS = 4  # the search ends this much before the deadline
+_MAX_NARROWED, _MAX_TEST_CHARACTERS = 8, 6000
+_SYSTEM = (
+    "You repair failing code with the smallest change that removes the cause. Do not catch or "
+    "silence the error, remove work, or change a test or an assertion. Keep the comments. "
+    "Reply with the whole corrected code in one fenced block."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Attempt:
 
 
 class Repairer:
+    """Tries repairs of one piece of code until one passes, or the deadline comes."""
+
     def __init__(
         self,
         runner: CellRunner,
@@ -65,7 +73,7 @@ class Repairer:
             if found := await way(start, start.failure):
                 return found
         if self._model:
-            return await _ask_model(self, self._model, start)
+            return await self._by_model(self._model, start)
         return None
 
     async def judge(self, proposal: Proposal, after: Attempt) -> Attempt:
@@ -119,10 +127,8 @@ class Repairer:
             is_elsewhere = attempt.failure and attempt.failure.line and attempt.failure != failure
             if is_elsewhere and (found := await self._step_by_step(attempt)):
                 return found
-            if (
-                is_elsewhere and attempt.failure and not is_followed
-            ):  # follow only the likeliest guard
-                is_followed = True
+            if is_elsewhere and attempt.failure and not is_followed:
+                is_followed = True  # only the likeliest guard gets a second one added
                 if found := await self._by_guards(attempt, attempt.failure):
                     return found
         return None
@@ -144,57 +150,47 @@ class Repairer:
             self.notes.append(f"the search for an error of logic failed: {error}")
         return None
 
+    async def _by_model(self, model: Model, start: Attempt) -> Attempt | None:
+        """Ask a model for a repair. It sees no secret, and of a live session only the error."""
+        assert start.failure
+        runner = self.runner
+        secrets, language = secrets_of(runner.session), runner.language
+        diagnosis = diagnosis_of(start.code, start.failure, secrets)
+        if not isinstance(runner, ScriptRunner):
+            diagnosis = diagnosis.model_copy(update={"values": {}})
+        question = f"This code fails:\n{fenced(start.code, language)}\n{diagnosis}"
+        if tests := mask(runner.tests, secrets)[:_MAX_TEST_CHARACTERS]:
+            question += f"\nIt must pass these tests:\n{fenced(tests, language)}"
+        accepted: list[tuple[Changes, Attempt]] = []
 
-_MAX_NARROWED, _MAX_TEST_CHARACTERS = 8, 6000
-_SYSTEM = (
-    "You repair failing code with the smallest change that removes the cause. Do not catch or "
-    "silence the error, remove work, or change a test or an assertion. Keep the comments. "
-    "Reply with the whole corrected code in one fenced block."
-)
+        async def objection(reply: Reply) -> str | None:
+            if (code := reply.code(language)) is None:
+                return reply.why_no_code
+            changes = Changes(start.code, code, language)
+            proposal = Proposal(changes.applied(changes.all), f"as {model.name} proposed")
+            if not (attempt := await self.judge(proposal, start)).verdict.ran:
+                return attempt.verdict.feedback
+            accepted.append((changes, attempt))
+            return None
 
+        try:
+            await model.chat(_SYSTEM, secrets=secrets).ask_until_accepted(question, objection)
+        except ModelFailed as error:
+            self.notes.append(str(error))
+            return None
+        if not accepted:
+            self.notes.append(f"{model.name} proposed nothing that passed, in {ROUNDS} replies")
+            return None
+        return await self._without_needless_changes(start, *accepted[0])
 
-async def _ask_model(repairer: Repairer, model: Model, start: Attempt) -> Attempt | None:
-    """Ask a model for a repair. It sees no secret, and of a live session only the error."""
-    assert start.failure
-    runner = repairer.runner
-    secrets, language = secrets_of(runner.session), runner.language
-    diagnosis = diagnosis_of(start.code, start.failure, secrets)
-    if not isinstance(runner, ScriptRunner):
-        diagnosis = diagnosis.model_copy(update={"values": {}})
-    question = f"This code fails:\n{fenced(start.code, language)}\n{diagnosis}"
-    if tests := mask(runner.tests, secrets)[:_MAX_TEST_CHARACTERS]:
-        question += f"\nIt must pass these tests:\n{fenced(tests, language)}"
-    accepted: list[tuple[Changes, Attempt]] = []
-
-    async def objection(reply: Reply) -> str | None:
-        if (code := reply.code(language)) is None:
-            return reply.why_no_code
-        changes = Changes(start.code, code, language)
-        proposal = Proposal(changes.applied(changes.all), f"as {model.name} proposed")
-        if not (attempt := await repairer.judge(proposal, start)).verdict.ran:
-            return attempt.verdict.feedback
-        accepted.append((changes, attempt))
-        return None
-
-    try:
-        await model.chat(_SYSTEM, secrets=secrets).ask_until_accepted(question, objection)
-    except ModelFailed as error:
-        repairer.notes.append(str(error))
-        return None
-    if not accepted:
-        repairer.notes.append(f"{model.name} proposed nothing that passed, in {ROUNDS} replies")
-        return None
-    return await _without_needless_changes(repairer, start, *accepted[0])
-
-
-async def _without_needless_changes(
-    repairer: Repairer, start: Attempt, changes: Changes, best: Attempt
-) -> Attempt:
-    """Drop each of a model's changes that the repair works without."""
-    kept = changes.all
-    for change in changes.all[:_MAX_NARROWED]:
-        if fewer := [each for each in kept if each is not change]:
-            attempt = await repairer.judge(Proposal(changes.applied(fewer), best.steps[-1]), start)
-            if attempt.verdict.ran:
-                kept, best = fewer, attempt
-    return best
+    async def _without_needless_changes(
+        self, start: Attempt, changes: Changes, best: Attempt
+    ) -> Attempt:
+        """Drop each of a model's changes that the repair works without."""
+        kept = changes.all
+        for change in changes.all[:_MAX_NARROWED]:
+            if fewer := [each for each in kept if each is not change]:
+                attempt = await self.judge(Proposal(changes.applied(fewer), best.steps[-1]), start)
+                if attempt.verdict.ran:
+                    kept, best = fewer, attempt
+        return best

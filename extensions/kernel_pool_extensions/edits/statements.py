@@ -276,6 +276,8 @@ _CHANGES = {
 
 
 class StatementBuilder:
+    """Builds the statements that may be missing at a place, from what is in scope there."""
+
     def __init__(self, terms: Terms, budget: float) -> None:
         self._terms, self._scope, self._budget = terms, terms.scope, budget
         self._region, self._source = terms.scope.region, terms.scope.source

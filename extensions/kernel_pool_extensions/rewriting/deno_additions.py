@@ -106,9 +106,8 @@ class _Adder:
             lines.append("@returns TODO")
         margin = edits.indent(statement)
         stub = "".join(f"{margin} * {line}\n" for line in lines)
-        is_directive = re.match(
-            r"// *(@ts-|deno-|eslint-)", text(comment)
-        )  # a directive must stay just above its line
+        # A directive must stay just above the line that it is for.
+        is_directive = re.match(r"// *(@ts-|deno-|eslint-)", text(comment))
         first = comment if comment and is_directive else statement
         edits.insert(edits.start(first), f"/**\n{stub}{margin} */\n{margin}")
 

@@ -30,6 +30,8 @@ _VIEWS = (
 
 
 class Bank:
+    """All the terms that have been enumerated, one for each distinct row of values."""
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.columns = [field for term in arguments(problem.rows) for field in _fields(term)][:16]

@@ -88,6 +88,8 @@ _TOGETHER = {
 
 @dataclass(frozen=True)
 class Moment:
+    """A term whose values are dates or times."""
+
     term: Term
     fields: frozenset[str]
     """Which of y, m, d, H, M and S were given. The others are only `strptime`'s defaults."""

@@ -31,6 +31,8 @@ class Operator:
 
 
 class Term:
+    """An operator applied to other terms and to constants, with its value on each example."""
+
     __slots__ = ("_nodes", "constants", "cost", "operator", "own", "parts", "rivals", "values")
 
     def __init__(
