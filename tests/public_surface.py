@@ -123,6 +123,10 @@ class Names:
     def _class(self, kind):
         """Its members go by its bare name, since users get some types that they never import."""
         label = kind.__name__
+        if label.startswith("Remote"):  # derived methods keep the hints of their local forms
+            for other in vars(sys.modules[kind.__module__]).values():
+                if inspect.isclass(other) and other.__name__.startswith("Remote"):
+                    self._meet(other, self._pages[kind])
         for base, name, member in members(kind):
             function = getattr(member, "fget", None) or getattr(member, "__func__", member)
             if name == "__init__" and getattr(kind, name) is function:

@@ -33,6 +33,7 @@ def applied(code, fix):
     return code
 
 
+@pytest.mark.quick
 def test_every_kind_of_finding_and_measure():
     code = '''\
 import os, json
@@ -90,7 +91,6 @@ for each in range(3):
         ("sql", "SELECT '{{1}}';\nSELEC 1", 2),
     ],
 )
-@pytest.mark.quick
 def test_a_syntax_error_is_one_finding(language, code, line):
     (found,) = analyze(code, language, types=False).findings
     assert (found.rule, found.severity, found.line) == ("syntax-error", "error", line)
@@ -113,7 +113,6 @@ def test_a_syntax_error_is_one_finding(language, code, line):
         ("sql", "WITH x AS (SELECT 1) SELECT 2", "sql-unused-cte", None),
     ],
 )
-@pytest.mark.quick
 def test_lint_and_its_fixes(language, code, rule, fixed):
     (found,) = analyze(code, language, types=False).findings
     assert found.rule == rule

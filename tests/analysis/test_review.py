@@ -98,7 +98,6 @@ def test_a_project_in_four_languages(tmp_path, findings):
     }
 
 
-@pytest.mark.quick
 def test_notebooks(tmp_path, findings):
     def ran(source, count, outputs=()):
         made = cell(

@@ -17,18 +17,19 @@ from support import kpool, notebook
         ("sql", "SELECT 42 AS n", " n\n--\n42\n(1 row)\n"),
     ],
 )
-@pytest.mark.quick
 def test_each_language(language, code, shown):
     done = kpool("exec", "-l", language, code, "--stdin", "in")
     assert (done.returncode, done.stdout, done.stderr) == (0, shown, "")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.quick
 def test_a_file_names_its_language_in_any_spelling(tmp_path, encoding):
     (tmp_path / "a b.SH").write_bytes("x=é\r\necho $x\r\n".encode(encoding))
     assert kpool("exec", "-f", tmp_path / "a b.SH").stdout == "é\n"
 
 
+@pytest.mark.quick
 def test_code_from_standard_input():
     assert kpool("exec", "-", input="print('piped')").stdout == "piped\n"
 

@@ -26,7 +26,6 @@ from support import (
 )
 
 
-@pytest.mark.quick
 def test_without_a_destination_no_notebook_is_written(tmp_path):
     path = notebook(tmp_path / "a.ipynb", "print(1)")
     before = path.read_bytes()
@@ -35,6 +34,7 @@ def test_without_a_destination_no_notebook_is_written(tmp_path):
     assert path.read_bytes() == before and os.listdir(tmp_path) == ["a.ipynb"]
 
 
+@pytest.mark.quick
 def test_output_keeps_paths_relative_to_the_current_folder(tmp_path):
     for name in ("docs/a/x", "docs/b/x", "docs/é 1", "docs/.ipynb_checkpoints/x", "docs/env/x"):
         notebook(tmp_path / f"{name}.ipynb", "import os; print(os.path.basename(os.getcwd()))")

@@ -113,6 +113,7 @@ def test_what_hangs_crashes_or_cheats_loses_and_costs_only_its_fork(search, cana
     "on_error",
     ["{'combined_score': 0}", "EvaluationResult({'combined_score': 5, 'error': 'no'}, {})"],
 )
+@pytest.mark.quick
 def test_a_crash_loses_although_the_evaluator_scores_it_well(search, on_error):
     head = "from openevolve.evaluation_result import EvaluationResult\n"
     evaluator = (

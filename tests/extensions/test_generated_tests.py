@@ -57,6 +57,7 @@ def test_what_varies_is_not_pinned_and_what_has_effects_is_not_called(made):
     assert "assert isinstance(roll(3), float)" in made.code
 
 
+@pytest.mark.quick
 def test_the_file_passes_and_notices_a_change(made, python):
     python.upload(made.code.encode(), "test_post.py")
     for text, status in ((MODULE, 0), (MODULE.replace("<= 100", "< 100"), 1)):

@@ -61,6 +61,7 @@ def test_the_wrong_line_is_put_right(pool, tmp_path, form, right, wrong):
 
 
 @pytest.mark.parametrize("rest", ["", "; return 1", "\n    return 1"])
+@pytest.mark.quick
 def test_the_meters_leave_doctests_in_place(rest):
     metered = Metered(f"def one():\n    '>>> one()'{rest}\n").edited(0, 0, "")
     assert ast.get_docstring(ast.parse(metered).body[0]) == ">>> one()"

@@ -24,7 +24,6 @@ def verify(pool, *arguments, policy=None, **options):
 
 
 @pytest.mark.parametrize("language", DOUBLES)
-@pytest.mark.quick
 def test_right_code_is_verified_and_wrong_code_is_refused(pool, language):
     code, tests = DOUBLES[language]
     claim = Claim(examples=examples_of([(2, 4)]), tests=tests)
@@ -48,6 +47,7 @@ def test_right_code_is_verified_and_wrong_code_is_refused(pool, language):
         ("def f(text): return eval(text)", Claim(), False, "[S307]"),
     ],
 )
+@pytest.mark.quick
 def test_a_verdict_says_no_more_than_was_shown(pool, code, claim, ok, said):
     verdict = verify(pool, code, "python", claim)
     assert (verdict.ok, verdict.verified) == (ok, False) and said in verdict.summary

@@ -100,6 +100,7 @@ def test_a_cold_pool_cancelled_at_every_point(sandbox):
 
 
 @pytest.mark.parametrize(("ignores", "lost"), [(False, False), (True, True)])
+@pytest.mark.quick
 def test_a_cancelled_cell_is_stopped_and_its_output_goes_nowhere(ignores, lost):
     code = "import signal, time\n" + ("signal.signal(2, signal.SIG_IGN)\n" if ignores else "")
     code += "while True: print('old', flush=True); time.sleep(0.01)"

@@ -23,6 +23,7 @@ def test_attention_fades_with_disuse_and_more_slowly_for_relatives():
     assert order == ["stranger", "cousin", "sibling", "root", "active"]
 
 
+@pytest.mark.quick
 def test_a_full_pool_evicts_the_least_used_and_says_so():
     with kp.Pool(warm=0, max_sessions=2, evict=True) as pool:
         often, seldom = pool.session(name="often"), pool.session(name="seldom")

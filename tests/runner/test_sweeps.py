@@ -23,6 +23,7 @@ def notes(reports):
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.quick
 def test_forks_give_what_separate_runs_give(tmp_path, jobs):
     above = [
         COUNT + "\nimport random, os; random.seed(1); seen = []; print(random.random())",

@@ -33,6 +33,7 @@ HIDDEN = {
 
 
 @pytest.mark.parametrize("kernel", ["python", "ipykernel"])
+@pytest.mark.quick
 def test_an_exception_that_leaves_the_kernel_content_fails(tmp_path, kernel):
     cases = HIDDEN if kernel == "python" else {n: HIDDEN[n] for n in ("widget", "late thread")}
     for name, (cells, _, _) in cases.items():

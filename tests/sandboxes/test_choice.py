@@ -12,7 +12,6 @@ import kernel_pool as kp
 from support import fresh_kpool, kpool, notebook
 
 
-@pytest.mark.quick
 def test_auto_prefers_bubblewrap_and_has_nothing_to_say():
     done = fresh_kpool("exec", "1", "--json")
     assert json.loads(done.stdout)["sandbox"] == {"name": "bubblewrap", "unenforced": []}
@@ -26,6 +25,7 @@ def test_auto_falls_back_and_says_why_once(broken_bubblewrap):
     assert "uid map" in done.stderr and all(gap in done.stderr for gap in sandbox["unenforced"])
 
 
+@pytest.mark.quick
 def test_a_named_sandbox_never_falls_back(broken_bubblewrap):
     done = kpool("exec", "print('ran')", "--sandbox", "bubblewrap", env=broken_bubblewrap)
     assert (done.returncode, done.stdout) == (3, "") and "AppArmor" in done.stderr

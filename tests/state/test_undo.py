@@ -36,6 +36,7 @@ def test_a_session_goes_back_and_forward_to_any_checkpoint(open_session, languag
 
 
 @pytest.mark.parametrize("language", COUNTERS)
+@pytest.mark.quick
 def test_an_atomic_cell_that_fails_changes_no_variable(open_session, language):
     session, (start, step, failing) = open_session(language), COUNTERS[language]
     succeeds(session, start)
