@@ -363,7 +363,7 @@ def test_this_project_changes_a_copy_of_itself(tmp_path):
         ROOT, "ls-files", "pyproject.toml", "kernel_pool", "analysis", "extensions", "tests/*.py"
     ).split("\n")
     root = project(tmp_path / "copy", {name: (ROOT / name).read_bytes() for name in names})
-    before, name = snapshot(root), "extensions/kernel_pool_extensions/evolution/significance.py"
+    before, name = snapshot(root), "extensions/kernel_pool_extensions/evolution/confirming.py"
     line = 1 + (root / name).read_text().split("\n").index("    freedom = len(gains) - 1")
     tests = ["--test", "tests/extensions/test_evolution.py::test_the_chance_is_students"]
 
