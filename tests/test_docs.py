@@ -180,3 +180,11 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_index_lists_every_page():
     index = DOCS / "index.md"
     assert not set(PAGES) - {index, *(target for target, _ in links(index))}
+
+
+def test_the_architecture_names_only_files_that_exist():
+    packages = [ROOT / "kernel_pool", ROOT / "analysis", ROOT / "extensions", ROOT / "tests"]
+    files = [path.as_posix() for package in packages for path in package.rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|js))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 30
+    assert [name for name in named if not any(f.endswith(f"/{name}") for f in files)] == []
