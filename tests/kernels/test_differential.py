@@ -245,8 +245,8 @@ class Ours:
         self.kernel = await self.launcher.start(PYTHON, policy, Preload())
         assert self.kernel.forked_python
         self.messages = asyncio.Queue()
-        self.kernel._deliver = lambda _, event, size: (
-            isinstance(event, dict) and self.messages.put_nowait(event)
+        self.kernel.overheard_by(
+            lambda _, event: isinstance(event, dict) and self.messages.put_nowait(event)
         )
 
     def send(self, msg_type, content, channel="shell"):
