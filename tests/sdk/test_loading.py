@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 import kernel_pool as kp
 from kernel_pool import sdk
+from support import tool_python
 
 TOOLS = """
 import os, subprocess, time
@@ -66,9 +67,9 @@ def package(tmp_path):
     return tmp_path
 
 
-def in_a_session(test, language="python"):
+def in_a_session(test, language="python", **policy):
     async def run():
-        async with kp.AsyncPool() as pool, pool.session(language) as session:
+        async with kp.AsyncPool(kp.Policy(**policy)) as pool, pool.session(language) as session:
             await test(session)
 
     asyncio.run(run())
@@ -120,7 +121,8 @@ def test_only_python_takes_code(package):
     in_a_session(test, "bash")
 
 
-def test_workers_end_alone(package):
+@pytest.mark.parametrize("python", ["ours", "3.9 without kpool"])
+def test_workers_end_alone(package, python):
     async def test(session):
         code = await sdk.load(session, package)
         endings = {"fine": [0], "greedy": [1], "orphan": [3], "hang": ["late", -signal.SIGKILL]}
@@ -129,7 +131,7 @@ def test_workers_end_alone(package):
         await code.call("tools.keep", 1)
         assert await code.call("tools.in_a_new_python", -7, shape=int) == 7
 
-    in_a_session(test)
+    in_a_session(test, python=None if python == "ours" else tool_python("conda"))
 
 
 def test_pytest_reports_each_outcome():
