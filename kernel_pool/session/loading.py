@@ -20,6 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 from ..errors import InvalidRequest, KernelPoolError
 from ..formats.text_file import read_text
 from ..inside import sdk as inside
+from ..result import Output
 from ..sandboxes.grants import sandbox_path
 from ..workdir import transfer
 from .run import OWN_TIMEOUT, time_limit
@@ -75,18 +76,14 @@ class LoadedCode:
             raise InvalidRequest(f"the arguments of {function} must fit JSON: {error}") from None
         async with self._session._turn():
             await self._install()
+            outputs = await self._run(f"{_IN_KERNEL}.call{(*sent, shape is not None)!r}", limit)
             if shape is None:
-                return await self._run(f"{_IN_KERNEL}.call{(*sent, None)!r}", limit)
-            kernel, answer = await self._session._state.ready(), io.BytesIO()
-            try:
-                path = await transfer.send(kernel, "", io.BytesIO())
-                await self._run(f"{_IN_KERNEL}.call{(*sent, path)!r}", limit)
-                await transfer.fetch(kernel, "", answer, _MAX_ANSWER, "ask for less at once")
-                return _checker(shape).validate_json(answer.getvalue())
-            except OSError as error:
-                raise NoAnswer(error.strerror) from None
-            except ValidationError:
-                raise NoAnswer("its data arrived malformed") from None
+                return None
+            answer = _answer_in(outputs) or await self._fetch_answer()
+        try:
+            return _checker(shape).validate_json(answer)
+        except ValidationError:
+            raise NoAnswer("its data arrived malformed") from None
 
     def expression(self, name: str) -> str:
         """Python source for a name such as `"module.function"`, to use in a cell of the session.
@@ -110,10 +107,23 @@ class LoadedCode:
             await self._run(f"__import__('builtins').exec({inside.INSTALL!r}, {names!r})")
             state.main.memory[_SDK] = (*known, _SDK, self._package.name)
 
-    async def _run(self, code: str, timeout: float | None = OWN_TIMEOUT) -> None:
-        outcome = await self._session._context.run_internal(code, timeout)
-        if outcome.status != "ok" or outcome.state_lost:
-            raise NoAnswer(outcome.message[:300])
+    async def _fetch_answer(self) -> bytes:
+        """Get the last answer as a file, to which the limits on output do not apply."""
+        kernel, answer = await self._session._state.ready(), io.BytesIO()
+        try:
+            path = await transfer.send(kernel, "", io.BytesIO())
+            await self._run(f"{_IN_KERNEL}.save_answer({path!r})")
+            await transfer.fetch(kernel, "", answer, _MAX_ANSWER, "ask for less at once")
+        except OSError as error:
+            raise NoAnswer(error.strerror) from None
+        return answer.getvalue()
+
+    async def _run(self, code: str, timeout: float | None = OWN_TIMEOUT) -> list[Output]:
+        cell = self._session._context.internal_cell(timeout)
+        await cell.execute(code)
+        if cell.outcome.status != "ok" or cell.outcome.state_lost:
+            raise NoAnswer(cell.outcome.message[:300])
+        return cell.log.outputs()
 
 
 async def load(session: AsyncSession, code: str | os.PathLike[str]) -> LoadedCode:
@@ -160,6 +170,12 @@ def _path_of_module(name: str) -> str:
     if not (spec and spec.origin and spec.has_location):
         raise InvalidRequest(f"there is no module {name!r}; give a dotted name, or a Path")
     return os.path.dirname(spec.origin) if spec.submodule_search_locations else spec.origin
+
+
+def _answer_in(outputs: list[Output]) -> str | None:
+    """The answer that came as an output, unless it was long or a limit on output has cut it."""
+    shown = (each["data"].get(inside.ANSWER_TYPE) for each in outputs if "data" in each)
+    return next((text for text in shown if isinstance(text, str) and text.endswith("\n")), None)
 
 
 def _as_json(value: object) -> str:

@@ -113,6 +113,15 @@ def test_answers_are_checked_and_may_be_large(package):
     in_a_session(test)
 
 
+def test_an_answer_passes_the_smallest_limit_on_output(package):
+    async def test(session):
+        code = await sdk.load(session, package)
+        for size in (10, 15_000):
+            assert await code.call("tools.text", size, shape=str) == "x" * size
+
+    in_a_session(test, output_mb=0.01)
+
+
 def test_only_python_takes_code(package):
     async def test(session):
         with pytest.raises(kp.InvalidRequest, match="not bash"):

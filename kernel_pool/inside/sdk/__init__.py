@@ -16,6 +16,8 @@ from typing import Any
 FILENAME = "<kpool>"
 """What tracebacks and tracers see as the file of all loaded code."""
 
+ANSWER_TYPE = "text/x-kpool-answer"
+
 INSTALL = """
 import sys
 if (sdk := sys.modules.get(name)) is None:
@@ -37,6 +39,9 @@ exec(order['install'], order)
 sys.exit(order['sdk'].find(order['function'])(*order['arguments']))
 """
 _HOMES = {"Fork": "forks", "PytestRun": "pytest_run"}
+_SHORT = 16 << 10  # bytes
+
+_answer: list[bytes] = []
 
 
 class Importer:
@@ -73,13 +78,23 @@ def find(name: str) -> Any:
     return found
 
 
-def call(function: str, arguments: str, answer_path: str | None) -> None:
-    """Call a function with a JSON list of arguments, and save its answer for the host."""
+def call(function: str, arguments: str, is_asked: bool) -> None:
+    """Call a function with a JSON list of arguments, and keep its answer if that `is_asked` for.
+
+    A short answer is also shown as an output, which saves the host from fetching a file.
+    """
     answer = find(function)(*json.loads(arguments))
-    if answer_path:
+    if is_asked:
         # A lone surrogate, as in a file name that is not UTF-8, would get all the answer refused.
-        with open(answer_path, "w", encoding="utf-8", errors="replace") as file:
-            file.write(json.dumps(answer, ensure_ascii=False))
+        _answer[:] = [data := json.dumps(answer, ensure_ascii=False).encode(errors="replace")]
+        if len(data) <= _SHORT:
+            shell = sys.modules["IPython"].get_ipython()
+            shell.display_pub.publish({ANSWER_TYPE: data.decode() + "\n"})
+
+
+def save_answer(path: str) -> None:
+    with open(path, "wb") as file:
+        file.write(_answer.pop())
 
 
 def python_command(function: str, *arguments: Any) -> list[str]:
