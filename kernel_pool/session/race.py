@@ -80,7 +80,8 @@ async def run_race(session: "AsyncSession", rules: Rules, request: Request) -> R
             finally:
                 tasks.cancel()
             if rules.adopt and race.winner is not None and can_fork:
-                await session._state.restore(racers[race.winner]._state)
+                in_a_cell = session._lender is not None  # which is still adding to the log
+                await session._state.restore(racers[race.winner]._state, keep_log=in_a_cell)
     finally:
         await asyncio.shield(tasks.wait())
     if rules.adopt and race.winner is not None and not can_fork:
@@ -188,10 +189,10 @@ class _Contest:
         for racer in self._racers.values():
             if racer._state not in kept:
                 racer._state.discard()
-        if sum(len(state.trial_kernels) for state in kept) > 1:
+        if sum(bool(state.trial_kernels) for state in kept) > 1:
             await _refuse_a_clash(kept)
-        if self._rules.adopt and not self._origin.can_fork:
-            names = names[:-1]  # the session runs the winner's cell itself
+        if self._rules.adopt and winner is not None and not self._origin.can_fork:
+            names.remove(winner)  # the session runs the winner's cell itself
         for name in names:
             state = self._racers[name]._state
             for kernel in state.trial_kernels:

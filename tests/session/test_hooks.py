@@ -238,3 +238,13 @@ def test_a_pool_that_closes_tells_its_hooks():
         warm=0, hooks=[broken, hook(before_cell=print, on_close=lambda: closed.append(1))]
     ).close()
     assert closed == [1]
+
+
+def test_a_race_that_a_hook_adopts_stays_out_of_the_notebook(with_hooks):
+    async def before_cell(cell):
+        await cell.session.race({"only": "x = 5"}, adopt=True)
+
+    session = with_hooks(hook(before_cell=before_cell, timeout=PATIENCE))
+    succeeds(session, "print(x)")
+    [cell] = session.to_notebook().cells
+    assert (cell.source, cell.outputs[0].text) == ("print(x)", "5\n")

@@ -285,3 +285,17 @@ def test_merge_carries_only_data_to_a_session_with_other_rights(open_session, py
     assert sql.get("data") == [b"1"]
     with pytest.raises(kp.InvalidRequest, match="another session"):
         python.merge(python, ["data"])
+
+
+def test_every_success_keeps_its_files_when_there_is_no_winner_to_run_again(open_session):
+    session = open_session("deno")
+    writing = {name: f"Deno.writeTextFileSync('{name}', '{name}')" for name in "ab"}
+    race = session.race(writing, select="all", score=lambda _: None, adopt=True, replay=True)
+    assert race.winner is None and [session.download(name) for name in "ab"] == [b"a", b"b"]
+
+
+def test_a_session_with_a_companion_adopts_a_winner(python):
+    python.checkpoint()  # so that the two sandboxes number their kernels differently
+    succeeds(python, "%%sql\nCREATE TABLE t AS SELECT 1 AS n")
+    race = python.race({"good": "%%sql\nUPDATE t SET n = 2", "bad": "1 / 0"}, adopt=True)
+    assert race.winner == "good" and python.run("%%sql\nFROM t").value == [{"n": 2}]
