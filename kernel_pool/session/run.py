@@ -72,7 +72,7 @@ class Request:
     silent: bool = False
     """Leave it out of the session's notebook and of the kernel's count of cells."""
     internal: bool = False
-    """The code is kpool's own. Only hooks that mask secrets see it, and it is not audited."""
+    """The code is kpool's own. Only the hook of `--secret` sees it, and it is not audited."""
     atomic: bool = False
     replay: bool = False
     watch: Watch | None = None
@@ -213,7 +213,7 @@ class CellRun:
         elif self.logged and "%" in self.code:
             magic, hooks = await magics.with_answering_hook(context, self.code, hooks)
         if hooks:
-            about = context.origin.language, len(self.log.cells) + self.logged
+            about = context.origin.language, len(self.state.log.cells) + self.logged
             memory, session = self.state.main.memory, context.origin.session
             cell = Cell(self.code, *about, session, None, memory, context.later, magic)
             self.hooks = HookChain(hooks, cell, lend)

@@ -240,6 +240,15 @@ def test_a_pool_that_closes_tells_its_hooks():
     assert closed == [1]
 
 
+def test_a_call_has_the_number_of_the_cell_before_it(with_hooks):
+    numbers = []
+    session = with_hooks(hook(before_cell=lambda cell: numbers.append(cell.number)))
+    succeeds(session, "def f(): pass")
+    session.call("f")
+    succeeds(session, "pass")
+    assert numbers == [1, 1, 2]
+
+
 def test_a_race_that_a_hook_adopts_stays_out_of_the_notebook(with_hooks):
     async def before_cell(cell):
         await cell.session.race({"only": "x = 5"}, adopt=True)
