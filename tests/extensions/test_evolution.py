@@ -294,3 +294,15 @@ def test_the_chance_is_students():
 def test_a_search_that_cannot_begin_says_why(search, files, options, said):
     with pytest.raises(kp.InvalidRequest, match=said):
         search(files=files, **options)
+
+
+def test_a_secret_in_the_evaluators_error_is_masked(tmp_path):
+    evaluator = "import os\ndef evaluate(path):\n    raise ValueError(os.environ['API_TOKEN'])\n"
+    root = project(tmp_path / "work", {"program.py": PROGRAM, "evaluator.py": evaluator})
+    policy = kp.Policy(env={"API_TOKEN": "correct-horse-battery"})
+    with (
+        kp.Pool(policy, warm=0) as pool,
+        pytest.raises(kp.InvalidRequest, match=r"\(ValueError: \*\*\*\)"),
+    ):
+        workspace = Workspace(root, policy, pool=pool)
+        evolve(root / "program.py", evaluator=root / "evaluator.py", workspace=workspace)

@@ -185,8 +185,13 @@ class Runner:
         codes = [*layout.judges.values(), layout.saved.text]
         opened = {"read": (*policy.read, copy), "workdir": copy if layout.kind == "tests" else None}
         self._workers = Workers(pool, policy.model_copy(update=opened), width, codes)
+        self._secrets = (*sdk.secrets_of(pool), *sdk.secrets_of(policy))
 
     async def run(self, job: Job) -> Measured:
+        found = await self._measure(job)
+        return found.model_copy(update={"detail": sdk.mask(found.detail, self._secrets)})
+
+    async def _measure(self, job: Job) -> Measured:
         layout = self._layout
         if layout.kind == "tests":
             async with self._workers.worker() as worker:
