@@ -1,4 +1,4 @@
-"""Looks at a session's state by running hidden cells, whose output passes the masking hooks."""
+"""Looks at a session's state by running hidden cells, whose output the caller must mask."""
 
 from typing import Any, TypeVar
 

@@ -63,8 +63,9 @@ async def run_hidden(
 ) -> Result:
     """Run code that stays out of the session's notebook and its count of cells.
 
-    `internal` code is the extension's own: only hooks that mask secrets see it, and it is not
-    audited. Pass False for anything that a user or a model wrote.
+    `internal` code is the extension's own: it is not audited, and passes no hook but that of a
+    notebook's `--secret`. So `mask` its result before you show it. Pass False for anything that a
+    user or a model wrote.
     """
     limit = time_limit(timeout, _checked(session).policy)
     return await session._run_hidden(code, limit, internal=internal)
