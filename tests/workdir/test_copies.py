@@ -26,6 +26,27 @@ def test_an_upload_to_a_trial_stays_in_its_copy(open_session, tmp_path, language
     assert (tmp_path / "link.txt").read_text() == "echo old"
 
 
+@pytest.mark.parametrize(
+    ("language", "enter", "read"),
+    [
+        ("ipykernel", "import os; os.chdir('sub')", "print(open('a.txt').read())"),
+        ("deno", "Deno.chdir('sub')", "console.log(Deno.readTextFileSync('a.txt'))"),
+        ("bash", "cd sub", "cat a.txt"),
+    ],
+)
+def test_an_upload_to_a_trial_goes_where_its_cells_are(pool, language, enter, read):
+    async def tried(session, _):
+        async with sdk.trial(session) as trial:
+            assert (await trial.run(enter)).ok
+            await trial.upload(b"new", "a.txt")
+            return await trial.run(read)
+
+    with pool.session(language) as session:
+        session.upload(b"old", "sub/a.txt")
+        assert sdk.run_async(session, tried).stdout.strip() == "new"
+        assert session.download("sub/a.txt") == b"old"
+
+
 def test_both_kinds_of_copy_hold_the_same_and_write_through_no_link(open_session, tmp_path):
     entries = [
         ("taken", str(tmp_path)),

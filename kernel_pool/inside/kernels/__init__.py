@@ -12,7 +12,7 @@ from .connection import Connection
 
 class Kernel(abc.ABC):
     starts_children = False
-    """The kernel has started other processes by the time that it is ready."""
+    """Its cells run in a child process, which it has started by the time that it is ready."""
 
     def preload(self, module: str) -> None:
         """Called in the template: import a module as a cell would."""

@@ -277,12 +277,17 @@ class Supervisor:
             return b"", "its kernel has ended"
         value_file = f"{channel.setup.scratch}.value" if channel else ""
         mirror = self._table.guard.mirror_of(kernel)
-        copy = Copy(mirror, channel.child.pid) if mirror and channel else None
+        copy = Copy(mirror, self._runs_cells(channel.child.pid)) if mirror and channel else None
         try:
             return self._table.files.move(kernel, order, value_file, copy), None
         except OSError as error:
             self._table.files.abandon(kernel)
             return b"", error.strerror
+
+    def _runs_cells(self, kernel: int) -> int:
+        """The process whose current folder a cell can change: the kernel, or its first child."""
+        children = processes.children(kernel) if self._kernel.starts_children else []
+        return min(children, default=kernel)
 
 
 def _joined(paths: Iterable[str]) -> bytes:
