@@ -48,6 +48,20 @@ def load(group: str, name: str, noun: str) -> Any:
         raise InvalidRequest(f"the {noun} {name!r} {remedy}") from None
 
 
+def load_all(group: str, noun: str) -> dict[str, Any]:
+    """Import each entry point of a group, in the order of their names.
+
+    One that cannot be loaded has the InvalidRequest that says why, which calls it a `noun`.
+    """
+    found = {}
+    for name in sorted(names(group)):
+        try:
+            found[name] = load(group, name, noun)
+        except InvalidRequest as error:
+            found[name] = error
+    return found
+
+
 def installed_stamp() -> str:
     """A text that changes when a package is installed or removed, or `sys.path` is changed."""
     stamps = []

@@ -104,7 +104,8 @@ class Policy(BaseModel):
     """In a notebook's policy, the symbolic links in its grants that may lead out of them."""
 
     @property
-    def _in_image(self) -> bool:
+    def in_image(self) -> bool:
+        """Whether kernels run in a Docker image, without the host's Python and tools."""
         return bool(self.image) or sys.platform != "linux"
 
     def _with_declared(self, declared: requirements.Declared) -> Self:

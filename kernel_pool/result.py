@@ -22,7 +22,8 @@ class CellError(_Model):
     """The deepest line of this cell on the way to the error, counted from 1."""
 
     @property
-    def _headline(self) -> str:
+    def headline(self) -> str:
+        """The name and the first line of the message, as in `KeyError: 3`."""
         first = self.message.strip().partition("\n")[0][:1000]
         return f"{self.name}: {first}" if first else self.name
 
@@ -71,7 +72,8 @@ class Finding(_Model):
     fix: Fix | None = None
 
     @property
-    def _line(self) -> str:
+    def headline(self) -> str:
+        """The finding in one line, as in `warning: line 2: message [rule]`."""
         where = f"line {self.line}: " if self.line else ""
         return f"{self.severity}: {where}{self.message} [{self.rule}]"
 

@@ -16,12 +16,11 @@ def install(site, name, entry_points):
 
 def test_a_new_package_is_seen_and_a_damaged_one_hides_no_other(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    assert sdk.plugin_names("trial.things") == set()
+    assert sdk.load_plugins("trial.things", "thing") == {}
     install(tmp_path, "binary", b"\xff\xfe[")
     install(tmp_path, "garbled", b"[trial.things]\nno sign\n")
     install(tmp_path, "sound", b"[trial.things]\njoin = os.path:join\n")
-    assert sdk.plugin_names("trial.things") == {"join"}
-    assert sdk.load_plugin("trial.things", "join", "thing") is os.path.join
+    assert sdk.load_plugins("trial.things", "thing") == {"join": os.path.join}
 
 
 def test_help_remembers_the_commands_of_other_packages_until_one_is_installed(tmp_path):

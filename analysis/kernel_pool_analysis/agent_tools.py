@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import in_thread, require_extra
-from kernel_pool.sdk.project import in_image
 
 from .commands.review import NEEDS
 
@@ -48,7 +47,7 @@ async def _review(policy: Policy, name: str, is_folder: bool) -> str:
         other = "code_review_file" if is_folder else "code_review_project"
         raise InvalidRequest(f"{name} is {'not ' * is_folder}a folder; use {other}")
     note = ""
-    if in_image(policy):  # The image lacks our tools, so they run here and follow nothing.
+    if policy.in_image:  # The image lacks our tools, so they run here and follow nothing.
         found = await in_thread(functools.partial(review, path, isolated=True, types=False))
         note = "Types and the project's settings are left out on this server.\n"
     else:

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from kernel_pool import Finding, InvalidRequest
-from kernel_pool.sdk import load_plugin, mask, plugin_names
+from kernel_pool.sdk import load_plugins, mask
 
 from .documents import Document
 from .notebooks import name_in
@@ -125,13 +125,7 @@ def _masked(found: Finding, mask: Callable[[str], str]) -> Finding:
 
 @functools.cache
 def _installed_rules() -> dict[str, Rule | InvalidRequest]:
-    found: dict[str, Rule | InvalidRequest] = {}
-    for name in sorted(plugin_names(_RULES)):
-        try:
-            found[name] = load_plugin(_RULES, name, "rule")
-        except InvalidRequest as error:
-            found[name] = error
-    return found
+    return load_plugins(_RULES, "rule")
 
 
 def custom_rules(source: Source) -> list[Finding]:

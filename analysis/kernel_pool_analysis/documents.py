@@ -8,14 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kernel_pool import Finding, InvalidRequest
-from kernel_pool.sdk import Secret, find_secrets, mask, mask_found, project
-from kernel_pool.sdk.project import (
-    MAX_NOTEBOOK_SIZE,
-    Notebook,
-    built_in_language,
-    open_regular,
-    parse_notebook,
-)
+from kernel_pool.sdk import Secret, find_secrets, mask, project
+from kernel_pool.sdk.project import language_named, open_regular, read_notebook
 from kernel_pool.sdk.text import read_text
 
 from . import magics
@@ -36,7 +30,7 @@ class Document:
     sources: list[Source] = field(default_factory=list)
     parts: dict[int | None, magics.Parts] = field(default_factory=dict)
     """The parts of each cell. It is empty for a plain file."""
-    notebook: Notebook | None = None
+    notebook: dict[str, Any] | None = None
     is_utf8: bool = True
     problems: list[Finding] = field(default_factory=list)
     """Findings that say why all or some of the document cannot be checked."""
@@ -97,13 +91,9 @@ class Document:
     def _lines(self) -> dict[int | None, list[str]]:
         found = self.found_secrets
         return {
-            cell: mask_found(text, found[cell]).split("\n") for cell, text in self.texts.items()
+            cell: mask(text, found=found[cell], by_shape=False).split("\n")
+            for cell, text in self.texts.items()
         }
-
-
-def language_named(name: str) -> str | None:
-    found = built_in_language(name)
-    return found and found.dialect
 
 
 def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
@@ -112,9 +102,9 @@ def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
     try:
         real = Path(os.path.realpath(path))
         if path.suffix.lower() == ".ipynb":
-            _read_notebook(document, parse_notebook(_bytes(real, MAX_NOTEBOOK_SIZE)), dialect)
+            _read_notebook(document, read_notebook(real), dialect)
         else:
-            data = _bytes(real, MAX_SIZE)
+            data = _bytes(real)
             text = _decode(data, document.language)
             document.is_utf8 = text.encode(errors="replace") in (data, data[3:])
             document.texts[None] = text = normalize(text)
@@ -127,12 +117,12 @@ def read(path: Path, file: str, dialect: str = "duckdb") -> Document:
     return document
 
 
-def _bytes(path: Path, limit: int) -> bytes:
+def _bytes(path: Path) -> bytes:
     try:
         with open_regular(path) as file:
             size = os.fstat(file.fileno()).st_size
-            if size > limit:
-                raise InvalidRequest(f"it is over {limit >> 20} MB; split it, or exclude it")
+            if size > MAX_SIZE:
+                raise InvalidRequest(f"it is over {MAX_SIZE >> 20} MB; split it, or exclude it")
             return file.read(size)
     except OSError as error:
         raise InvalidRequest(f"it cannot be read: {error.strerror}; mend or exclude it") from None
@@ -148,7 +138,7 @@ def _decode(data: bytes, language: str) -> str:
     return text
 
 
-def _read_notebook(document: Document, notebook: Notebook, dialect: str) -> None:
+def _read_notebook(document: Document, notebook: dict[str, Any], dialect: str) -> None:
     tables = (notebook["metadata"].get(key) for key in ("kernelspec", "language_info"))
     spec, info = (table if isinstance(table, dict) else {} for table in tables)
     named = [

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pydantic import computed_field
 
 from kernel_pool import Finding, InvalidRequest
-from kernel_pool.sdk.project import cores
+from kernel_pool.sdk.project import cores, language_named
 
 from . import checks, complexity, measures, names, notebooks, security
 from .checks import attempt
-from .documents import Document, language_named
+from .documents import Document
 from .measures import Measured, Metrics, Model, Structure
 from .source import Source
 from .tools import deno, pyright, ruff, shellcheck

@@ -6,7 +6,7 @@ Each language's parser loads when it is first needed.
 from typing import TYPE_CHECKING
 
 from . import magics
-from .documents import ENDINGS, language_named
+from .documents import ENDINGS
 from .source import Source, above, below, normalize, parse_python, part, text
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ __all__ = [
     "cell_source",
     "definitions",
     "first_error",
-    "language_named",
     "normalize",
     "parse_python",
     "part",

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from kernel_pool import AsyncSession, InvalidRequest, KernelPoolError, Output, sdk
 from kernel_pool.hooks import Cell, Reject
 from kernel_pool.sdk import in_thread, mask, secrets_of
-from kernel_pool.sdk.text import inert, without_colour
+from kernel_pool.sdk.text import inert
 
 T = TypeVar("T")
 Approve = Callable[[str], Any]
@@ -22,7 +22,7 @@ def flags_of(words: list[str], magic: str, known: Collection[str]) -> set[str]:
 
 def shown(text: str, session: AsyncSession) -> Output:
     """Make a cell's output from untrusted text, with secrets masked and controls escaped."""
-    text = inert(without_colour(mask(text, secrets_of(session)))).replace("\b", "\\b")
+    text = inert(mask(text, secrets_of(session)), colour=False).replace("\b", "\\b")
     return {"output_type": "stream", "name": "stdout", "text": text.replace("\r", "\\r") + "\n"}
 
 

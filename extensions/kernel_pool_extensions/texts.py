@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Self
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk.project import open_regular, replace_file
+from kernel_pool.sdk.project import ENDINGS, open_regular, replace_file
 from kernel_pool.sdk.text import encode_like, encoding_of, read_text
 
 from .diffs import differences
 from .splicing import spliced_lines
 
 MAX_SIZE = 1 << 20
+MAX_NOTEBOOK_SIZE = 256 << 20
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
@@ -34,6 +35,11 @@ def overwrite(path: Path, before: bytes, after: bytes) -> None:
         replace_file(path.resolve(), after)
     except OSError as error:
         raise InvalidRequest(f"cannot write {path}: {error.strerror}; apply the diff") from None
+
+
+def ending_for(language: str) -> str:
+    """The usual ending of a file in python, deno, bash or sql."""
+    return next(ending for ending, name in ENDINGS.items() if name == language)
 
 
 def plain(text: str) -> str:

@@ -93,7 +93,7 @@ def _block(image: Image) -> ImageContent:
 
 
 def _ending(result: Result, once: bool) -> list[str]:
-    lines = [each._line for each in result.findings[:_MAX_LISTED]]
+    lines = [each.headline for each in result.findings[:_MAX_LISTED]]
     if not result.ok:
         where = f" at line {result.error.line}" if result.error and result.error.line else ""
         lines.append(f"{result.status}{where}: {result.message}")

@@ -68,7 +68,7 @@ def print_output(output: Output) -> None:
 def print_outcome(ended: Ended, ok: bool) -> None:
     """Print a result's findings on standard error and, unless `ok`, why it failed."""
     for finding in ended.findings:
-        print(f"kpool: {one_line(finding._line)}", file=sys.stderr)
+        print(f"kpool: {one_line(finding.headline)}", file=sys.stderr)
     if not ok:
         where = f" at line {ended.error.line}" if ended.error and ended.error.line else ""
         print(f"kpool: {ended.status}{where}: {one_line(ended.message)}", file=sys.stderr)

@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
     code = _code(arguments)
     language = arguments.language or languages.of_file(arguments.file or "")
     policy = chosen.policy()
-    dialect = languages.resolve(language or "python", policy._in_image).dialect
+    dialect = languages.resolve(language or "python", policy.in_image).dialect
     with _about(arguments.file):
         declared = requirements.declared([code], dialect)
         policy = policy._with_declared(declared)

@@ -67,7 +67,7 @@ def _warnings(
     for name in (each.partition("=")[0] for each in getattr(arguments, "env", ()) if "=" in each):
         yield f"the value of {name} is now in kernel.json; for a secret, use --env {name} alone"
     is_needed = any(each.dialect == "python" for each in chosen)
-    if is_needed and policy.python and not (policy.packages or policy._in_image):
+    if is_needed and policy.python and not (policy.packages or policy.in_image):
         found = interpreter.distributions(interpreter.inspect(policy.python))
         if not any(name.startswith("ipykernel-") for name in found):
             yield f"{policy.python} seems to have no ipykernel; install it there"

@@ -293,7 +293,7 @@ def _locale(job: Job) -> dict[str, str | None]:
     named: dict[str, str | None] = dict.fromkeys(
         {"CI", "TZ", *FOR_RESULTS}.intersection(os.environ)
     )
-    if job.policy._in_image:
+    if job.policy.in_image:
         return named
     zone = os.path.realpath("/etc/localtime").partition("/zoneinfo/")[2]
     ours = (name for name in os.environ if name in ("LANG", "LANGUAGE") or name.startswith("LC_"))

@@ -211,7 +211,7 @@ class Runner:
                 path.parent, project, chosen, defaults, self._options.read_only
             )
             moved.policy = planning.with_secrets(policy, self._options)._with_declared(job.declared)
-            moved.language = languages.resolve(job.language.name, policy._in_image)
+            moved.language = languages.resolve(job.language.name, policy.in_image)
         except InvalidRequest as error:
             moved.error = InvalidRequest(f"on its worker, {error}")
         return moved

@@ -9,8 +9,12 @@ _BARE_IN_JSON = {code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}
 _COMMAND = re.compile(r"##(?=(vso)?\[)")
 
 
-def inert(text: str) -> str:
-    """The text with control characters spelled out, except colour, tab, backspace and line ends."""
+def inert(text: str, colour: bool = True) -> str:
+    """The text with control characters spelled out, except tab, backspace and line ends.
+
+    Its colour codes stay, or are removed if `colour` is False.
+    """
+    text = text if colour else without_colour(text)
     return _CONTROLS.sub(lambda found: found[1] or ascii(found[0])[1:-1], text)
 
 
@@ -26,12 +30,12 @@ def without_colour(text: str) -> str:
 
 def one_line(text: str) -> str:
     """The text as one plain line, which can neither move the cursor nor colour what follows."""
-    return re.sub(r"\s*[\r\n]\s*|\x08", " ", _defused(inert(without_colour(text)))).strip()
+    return re.sub(r"\s*[\r\n]\s*|\x08", " ", _defused(inert(text, colour=False))).strip()
 
 
 def log_line(text: str) -> str:
     """The text as one line of a log, with its indent, that no CI runner takes for a command."""
-    text = re.sub(r"[\r\n\x08\x85\u2028\u2029]", " ", inert(without_colour(text))).rstrip()
+    text = re.sub(r"[\r\n\x08\x85\u2028\u2029]", " ", inert(text, colour=False)).rstrip()
     return re.sub(r"^(\s*)::", r"\1\\::", _defused(text))
 
 

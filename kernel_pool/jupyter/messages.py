@@ -210,11 +210,11 @@ def _unsaid(result: Result) -> str:
         return ""
     if result.status != "error" or not result.error:
         return result.message
-    return result.message.removeprefix(result.error._headline.rstrip(".")).lstrip(". ")
+    return result.message.removeprefix(result.error.headline.rstrip(".")).lstrip(". ")
 
 
 def _display(findings: list[Finding]) -> dict[str, Any]:
-    lines = [each._line for each in findings[:_MAX_FINDINGS]]
+    lines = [each.headline for each in findings[:_MAX_FINDINGS]]
     rows = [
         f'<div style="border-left: 3px solid {_COLOURS[each.severity]}; padding-left: 0.5em">'
         f"<code>{html.escape(line)}</code></div>"

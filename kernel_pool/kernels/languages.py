@@ -93,10 +93,6 @@ def of_file(name: str) -> str | None:
     return ENDINGS.get(Path(name).suffix.lower())
 
 
-def ending_for(dialect: str) -> str:
-    return next(ending for ending, name in ENDINGS.items() if name == dialect)
-
-
 def resolve(name: str, in_image: bool = False) -> Language:
     """The language with this name. In an image, any name may be one of its kernelspecs."""
     if not isinstance(name, str):

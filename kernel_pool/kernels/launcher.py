@@ -107,7 +107,7 @@ class Launcher:
     def check(self, policy: Policy) -> None:
         """Raise now what would keep every kernel under this policy from starting."""
         choice.candidates(policy)
-        if not policy._in_image:
+        if not policy.in_image:
             self._blueprint(PYTHON, policy, Preload(), Added())
 
     async def describe(self, language: Language, policy: Policy) -> tuple[Blueprint, Added]:

@@ -73,7 +73,7 @@ def _for_variable(name: str, caller: Caller, policy: Policy) -> Denial | None:
 
 def for_program(name: str, policy: Policy, search_path: str = "") -> Denial | None:
     """A denial if the host has a program that a notebook did not find on its `search_path`."""
-    path = None if policy._in_image or "/" in name else shutil.which(name)
+    path = None if policy.in_image or "/" in name else shutil.which(name)
     if not path or os.path.dirname(path) in search_path.split(os.pathsep):
         return None
     folders = dict.fromkeys(map(os.path.dirname, (path, os.path.realpath(path))))

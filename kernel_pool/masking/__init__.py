@@ -26,20 +26,22 @@ def mask(
     text: str,
     values: Iterable[str] = (),
     *,
+    found: Iterable["Secret"] = (),
     by_shape: bool = True,
     replace: Callable[[str], str] | None = None,
 ) -> str:
     """The text with `***` in place of these `values` and, with `by_shape`, of what looks secret.
 
-    `replace(secret)` gives something to put there instead of `***`. Each line keeps its number.
-    To shorten a text, mask it first.
+    It also covers what `find_secrets` has `found` in this text. `replace(secret)` gives something
+    to put there instead of `***`. Each line keeps its number. To shorten a text, mask it first.
     """
     if not isinstance(text, str):
         raise InvalidRequest(f"mask takes text, not {type(text).__name__}")
     given = (*values,) if isinstance(values, Iterable) and not isinstance(values, str) else None
     if given is None or not all(isinstance(each, str) for each in given):
         raise InvalidRequest("the values to mask must be a list of texts")
-    return covered(text, spans(text, given, by_shape=by_shape), replace)
+    where = [*spans(text, given, by_shape=by_shape), *(each.span for each in found)]
+    return covered(text, merged(where), replace)
 
 
 def find_secrets(
@@ -55,11 +57,6 @@ def find_secrets(
     found = shapes.find(text, bare=bare) if by_shape else []
     places = merged(known.index(given).whole(text)) if (given := (*values,)) else []
     return found + [shapes.Secret(*each, "the value of a granted secret", True) for each in places]
-
-
-def mask_found(text: str, secrets: Iterable["Secret"]) -> str:
-    """The text with `***` in place of these secrets, which `find_secrets` found in it."""
-    return covered(text, merged(each.span for each in secrets))
 
 
 def secret_variables(names: Iterable[str]) -> dict[str, str]:

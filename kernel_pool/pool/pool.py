@@ -128,7 +128,7 @@ class AsyncPool:
     ) -> AsyncSession:
         self._check_open()
         chosen = _checked(policy, self.policy)
-        wanted = PYTHON if language is None else languages.resolve(language, chosen._in_image)
+        wanted = PYTHON if language is None else languages.resolve(language, chosen.in_image)
         if name is None or not (found := await self._registry.named(name)):
             return await self._open(wanted, chosen, timeout, name=name)
         check_same(found, language, policy)
@@ -231,7 +231,7 @@ class _Opening(Coroutine[Any, Any, AsyncSession]):
 
 def check_same(found: AsyncSession, language: str | None, policy: Policy | None) -> None:
     """Raise unless an open session has this language and policy. None matches any."""
-    wanted = language and languages.resolve(language, found.policy._in_image).name
+    wanted = language and languages.resolve(language, found.policy.in_image).name
     if wanted not in (None, found.language) or policy not in (None, found.policy):
         raise InvalidRequest(
             f"the session {found.name or found.id!r} is open with another language or policy; "

@@ -53,7 +53,8 @@ def policy_for(
     `defaults` are as from `defaults_for`. With no project, the notebook starts in a private folder.
     """
     if "cpus" in chosen.values:
-        env = {name: text for name, text in defaults["env"].items() if name not in THREAD_COUNTS}
+        given = defaults.get("env", {})
+        env = {name: text for name, text in given.items() if name not in THREAD_COUNTS}
         defaults = {**defaults, "env": env}
     if project is None:
         check_paths(policy := chosen.policy(**defaults))

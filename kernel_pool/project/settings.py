@@ -164,8 +164,7 @@ def _from_project(project: Path) -> dict[str, Any]:
     A checkout may be a stranger's, and a cell can write to it.
     """
     path = project / "pyproject.toml"
-    tools = read_toml(path).get("tool")
-    values = _from_table(tools.get("kpool", {}) if isinstance(tools, dict) else {}, path)
+    values = _from_table(read_toml(path, "tool").get("kpool", {}), path)
 
     def inside(path: Path, closed: Sequence[Path] = ()) -> bool:
         real = path.resolve()
@@ -232,17 +231,15 @@ def _is_file(file: Path, item: Any) -> bool:
     return isinstance(item, str) and "." in item and os.path.isfile(_beside(file, item))
 
 
-def tool_table(root: Path, name: str) -> dict[str, Any]:
-    """The table `[tool.NAME]` of a project's pyproject.toml, or an empty one."""
-    tools = read_toml(root / "pyproject.toml").get("tool")
-    return table if isinstance(tools, dict) and isinstance(table := tools.get(name), dict) else {}
+def read_toml(path: Path, *keys: str) -> dict[str, Any]:
+    """A TOML file's top table, or the one that `keys` lead to. Raises InvalidRequest.
 
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """A TOML file's tables, or none if there is no such file. Raises InvalidRequest."""
-    if not os.path.isfile(path):
-        return {}
+    It is empty if there is no such file or table.
+    """
     try:
-        return tomllib.loads(read_text(path))
+        table = tomllib.loads(read_text(path)) if os.path.isfile(path) else {}
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"cannot read {path} ({error}); correct it") from None
+    for key in keys:
+        table = inner if isinstance(inner := table.get(key), dict) else {}
+    return table

@@ -107,7 +107,7 @@ class PapermillRun(Observer):
         self._output = None if call.output_path is None else Destination(call.output_path)
         self.notebook = read(call.source)
         self._policy, self._hooks = _policy(call)
-        self._language = language_for(self.notebook, call.kernel_name, self._policy._in_image)
+        self._language = language_for(self.notebook, call.kernel_name, self._policy.in_image)
         self._progress = Progress()
         self._unsaved = False
         self._prepare()

@@ -94,7 +94,7 @@ class Planner:
         job.language, notice = (
             (self._options.language, None)
             if self._options.language
-            else conventions.language_of(notebook, job.policy._in_image)
+            else conventions.language_of(notebook, job.policy.in_image)
         )
         sources = [cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code"]
         job.declared = requirements.declared(sources, job.language.dialect)

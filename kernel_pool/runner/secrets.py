@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..formats.notebook_file import Notebook
-from ..masking import find_secrets, mask_found, secret_variables
+from ..masking import find_secrets, mask, secret_variables
 from ..masking.outputs import Masker, joined
 from ..result import Output
 
@@ -44,7 +44,8 @@ class Secrets(Masker):
         if not pieces:
             if not self._secrets:
                 return value
-            return mask_found(value, find_secrets(value, self._secrets, by_shape=False))
+            found = find_secrets(value, self._secrets, by_shape=False)
+            return mask(value, found=found, by_shape=False)
         for each in self._maskers:
             value = each._data(value)
         return value

@@ -7,26 +7,24 @@ from typing import TYPE_CHECKING
 
 from ..lazy import exports as lazy_exports
 from ..plugins import install_command, require_extra
-from ..plugins import load as load_plugin
-from ..plugins import names as plugin_names
+from ..plugins import load_all as load_plugins
 
 if TYPE_CHECKING:
     from ..agents.toolbox import Toolbox
     from ..cluster import WorkerLost
     from ..errors import did_you_mean, first_problem
-    from ..masking import MASK, find_secrets, mask, mask_found, secret_variables, secrets_of
+    from ..masking import find_secrets, mask, secret_variables, secrets_of
     from ..masking.outputs import MaskingHook
     from ..masking.shapes import Secret
     from ..runner.coverage_settings import CoverageSettings
     from ..session.loading import LoadedCode, NoAnswer, load
     from ..session.magics import answered_by_a_hook
-    from ..session.run import MAX_INPUT, check_cell
+    from ..session.run import check_cell
     from ..tasks import in_thread
     from ..workdir.copies import File, private_folder, upload_files
     from .blocking import run_async
     from .cluster import on_cluster
-    from .preloaded import session_for
-    from .pytest_run import PytestOutcome, PytestReport, run_tests
+    from .pytest_run import PytestReport, run_tests
     from .sessions import (
         Details,
         Interrupted,
@@ -39,8 +37,6 @@ if TYPE_CHECKING:
     from .values import decode_value, encode_value
 
 __all__ = [
-    "MASK",
-    "MAX_INPUT",
     "CoverageSettings",
     "Details",
     "File",
@@ -48,7 +44,6 @@ __all__ = [
     "LoadedCode",
     "MaskingHook",
     "NoAnswer",
-    "PytestOutcome",
     "PytestReport",
     "Secret",
     "Toolbox",
@@ -64,11 +59,9 @@ __all__ = [
     "install_command",
     "lazy_exports",
     "load",
-    "load_plugin",
+    "load_plugins",
     "mask",
-    "mask_found",
     "on_cluster",
-    "plugin_names",
     "private_folder",
     "require_extra",
     "run_async",
@@ -77,7 +70,6 @@ __all__ = [
     "run_through",
     "secret_variables",
     "secrets_of",
-    "session_for",
     "touched_files",
     "trial",
     "unless_interrupted",
@@ -86,19 +78,18 @@ __all__ = [
 
 _HOMES = {
     ".runner.coverage_settings": "CoverageSettings",
-    "preloaded": "session_for",
     ".agents.toolbox": "Toolbox",
     ".cluster": "WorkerLost",
     ".workdir.copies": "File private_folder upload_files",
     "cluster": "on_cluster",
     ".session.loading": "LoadedCode NoAnswer load",
-    "pytest_run": "PytestOutcome PytestReport run_tests",
+    "pytest_run": "PytestReport run_tests",
     ".errors": "did_you_mean first_problem",
-    ".masking": "MASK find_secrets mask mask_found secret_variables secrets_of",
+    ".masking": "find_secrets mask secret_variables secrets_of",
     ".masking.outputs": "MaskingHook",
     ".masking.shapes": "Secret",
     ".session.magics": "answered_by_a_hook",
-    ".session.run": "MAX_INPUT check_cell",
+    ".session.run": "check_cell",
     ".tasks": "in_thread",
     "blocking": "run_async",
     "values": "decode_value encode_value",

@@ -3,65 +3,47 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..formats.notebook_file import MAX_SIZE as MAX_NOTEBOOK_SIZE
+from ..formats import notebook_file, requirements
 from ..formats.notebook_file import Notebook
-from ..formats.notebook_file import parse as parse_notebook
-from ..formats.notebook_file import read as read_notebook
 from ..formats.notebook_file import serialize as serialize_notebook
-from ..formats.requirements import Declared, declared, is_by_name
+from ..formats.requirements import is_by_name
 from ..formats.safe_files import Destination, open_regular
 from ..formats.safe_files import remove as remove_file
 from ..formats.safe_files import replace as replace_file
 from ..kernels import languages
-from ..kernels.languages import ENDINGS, RESERVED_IN_DENO, Language, deno_program, ending_for
-from ..kernels.languages import built_in as built_in_language
+from ..kernels.languages import ENDINGS, RESERVED_IN_DENO
 from ..machine import cores, data_folder
 from ..policy import Policy
 from ..project.files import PathPatterns, find_files, project_files
-from ..project.projects import defaults_for, policy_for
-from ..project.settings import active_environment, find_project, read_toml, tool_table, user_file
+from ..project.projects import defaults_for
+from ..project.settings import active_environment, find_project, read_toml, user_file
 from ..runner import conventions
-from ..runner.conventions import Step
-from ..sandboxes.grants import check_paths, host_path, sandbox_path
-from ..sandboxes.interpreter import Interpreter
+from ..sandboxes.grants import host_path, sandbox_path
 from ..sandboxes.interpreter import inspect as inspect_python
-from ..sandboxes.variables import THREAD_COUNTS
+
+if TYPE_CHECKING:
+    from ..pool.pool import AsyncPool
+    from ..session.session import AsyncSession
 
 __all__ = [
     "ENDINGS",
-    "MAX_NOTEBOOK_SIZE",
     "RESERVED_IN_DENO",
-    "THREAD_COUNTS",
-    "Declared",
     "Destination",
-    "Interpreter",
-    "Language",
-    "Notebook",
-    "NotebookResults",
     "PathPatterns",
     "Place",
-    "Step",
+    "Program",
     "active_environment",
-    "built_in_language",
-    "check_paths",
     "cores",
     "data_folder",
-    "declared",
-    "defaults_for",
-    "deno_program",
-    "ending_for",
+    "default_policy",
     "find_files",
-    "find_project",
     "host_path",
-    "in_image",
     "inspect_python",
     "is_by_name",
-    "language_for",
-    "notebook_steps",
+    "language_named",
     "open_regular",
-    "parse_notebook",
-    "policy_for",
     "project_files",
     "read_notebook",
     "read_toml",
@@ -70,9 +52,7 @@ __all__ = [
     "run_notebooks",
     "sandbox_path",
     "serialize_notebook",
-    "tool_table",
     "user_file",
-    "with_declared",
 ]
 
 
@@ -103,34 +83,68 @@ class Place:
         return policy.model_copy(update={"read": read, "workdir": policy.workdir or self.folder})
 
 
-def in_image(policy: Policy) -> bool:
-    """Whether this policy's kernels run in a Docker image, without the host's Python and tools."""
-    return policy._in_image
+class Program:
+    """A notebook or some pieces of code, with the language and policy that `kpool run` gives it.
 
-
-def with_declared(policy: Policy, needs: Declared) -> Policy:
-    """A copy of the policy that also has the packages that `declared` found in some code."""
-    return policy._with_declared(needs)
-
-
-def language_for(subject: str | Notebook, policy: Policy | None = None) -> Language:
-    """The language with this name, or the one that `kpool run` would choose for this notebook.
-
-    Installed kernelspecs count too. Raises InvalidRequest if there is no such language.
+    `language` names the kernel, in place of the notebook's own or Python. `policy` gains the
+    packages that the code declares. Raises InvalidRequest if either cannot be worked out.
     """
-    is_in_image = policy is not None and policy._in_image
-    if isinstance(subject, dict):
-        return conventions.language_of(subject, is_in_image)[0]
-    return languages.resolve(subject, is_in_image)
+
+    def __init__(
+        self, code: Notebook | Sequence[str], policy: Policy, language: str | None = None
+    ) -> None:
+        if isinstance(code, dict):
+            self.steps = conventions.steps(code)
+            all_may_raise = conventions.execution(code).allow_errors
+            for step in self.steps:
+                step.may_raise |= all_may_raise
+        else:
+            self.steps = [conventions.Step(n, {"source": each}) for n, each in enumerate(code, 1)]
+        if isinstance(code, dict) and not language:
+            kernel, _ = conventions.language_of(code, policy.in_image)
+        else:
+            kernel = languages.resolve(language or "python", policy.in_image)
+        self.language, self.dialect = kernel.name, kernel.dialect
+        self._needs = requirements.declared([step.source for step in self.steps], self.dialect)
+        self.policy = policy._with_declared(self._needs)
+
+    def check_python(self, version: str | None) -> None:
+        """Raise InvalidRequest if the code declares that it needs another version of Python."""
+        self._needs.check_python(version)
+
+    async def preloaded(self, pool: "AsyncPool") -> "AsyncSession":
+        """A new Python session in which the large libraries that the code imports are loaded.
+
+        All such sessions share that work. Once its kernel has died, its cells fail.
+        """
+        from ..runner import imports, preloads
+        from ..session.session import QUEUE_TIMEOUT
+
+        found = frozenset().union(*(imports.preloadable([step.source]) for step in self.steps))
+        safe = tuple(name for name in imports.SAFE_TO_FORK if name in found)
+        usable = await preloads.usable(pool._launcher, self.policy, (safe,) if safe else ())
+        return await pool._open(
+            languages.PYTHON, self.policy, QUEUE_TIMEOUT, notebook_preload=usable
+        )
 
 
-def notebook_steps(notebook: Notebook) -> list[Step]:
-    """The cells that `kpool run` would run. Each may raise if its tags or the notebook say so."""
-    all_may_raise = conventions.execution(notebook).allow_errors
-    steps = conventions.steps(notebook)
-    for step in steps:
-        step.may_raise |= all_may_raise
-    return steps
+def default_policy(width: int = 1) -> Policy:
+    """A policy with the limits that `kpool run` gives each of `width` notebooks at once."""
+    return Policy(**defaults_for(width))
+
+
+def language_named(name: str, installed: bool = False) -> str | None:
+    """python, deno, bash or sql, for any name of one, or else None.
+
+    With `installed`, the name may be a kernelspec's, and an unknown one raises InvalidRequest.
+    """
+    found = languages.built_in(languages.resolve(name).dialect if installed else name)
+    return found and found.dialect
+
+
+def read_notebook(source: Path | bytes) -> Notebook:
+    """The notebook at a real path, or in the bytes of an .ipynb file. Raises InvalidRequest."""
+    return notebook_file.parse(source) if isinstance(source, bytes) else notebook_file.read(source)
 
 
 @dataclass(frozen=True)

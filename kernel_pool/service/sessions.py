@@ -280,7 +280,7 @@ async def add_packages(sessions: Sessions, hosted: Hosted, asked: Policy) -> Non
     if not new:
         return
     is_python = hosted.control.kernel.forked_python and not any(map(requirements.for_deno, new))
-    if not is_python or policy._in_image:
+    if not is_python or policy.in_image:
         raise InvalidRequest(
             "only Python packages can be added to an open session, and only to a Python one; "
             "name a new session"

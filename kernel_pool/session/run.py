@@ -550,7 +550,7 @@ class Outcome:
             traceback=_ESCAPES.sub("", "\n".join(error.get("traceback", ()))),
             line=_whole_number(line),
         )
-        self.fail("error", self.error._headline)
+        self.fail("error", self.error.headline)
 
     def record_reply(self, execution: Execution, error: Output | None, exit_is_ok: bool) -> None:
         """`error` is the failure that the reply reports, as the hooks let it be seen."""

@@ -1,10 +1,12 @@
 """The SDK's names for a project's files, its notebooks and its secrets."""
 
+import argparse
+
 import pytest
 
 import kernel_pool as kp
 from kernel_pool import sdk
-from kernel_pool.sdk import project
+from kernel_pool.sdk import cli, project
 from support import cell, notebook
 
 TOKEN = "ghp_" + "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
@@ -28,20 +30,40 @@ def test_both_walks_leave_out_environments_and_what_git_ignores(tmp_path):
 def test_a_notebook_that_allows_errors_lets_each_step_raise(tmp_path):
     notebook(tmp_path / "a.ipynb", "1", cell("2", "raises-exception"), cell("3", "skip-execution"))
     read = project.read_notebook(tmp_path / "a.ipynb")
-    assert [(s.number, s.may_raise) for s in project.notebook_steps(read)] == [
-        (1, False),
-        (2, True),
-    ]
+    steps = project.Program(read, kp.Policy()).steps
+    assert [(step.number, step.may_raise) for step in steps] == [(1, False), (2, True)]
     read["metadata"]["execution"] = {"allow_errors": True}
-    assert [step.may_raise for step in project.notebook_steps(read)] == [True, True]
-    assert project.language_for(read).name == "python" and project.language_for("ts").name == "deno"
+    assert [step.may_raise for step in project.Program(read, kp.Policy()).steps] == [True, True]
+
+
+def test_a_program_has_its_language_and_the_packages_that_it_declares():
+    block = '# /// script\n# dependencies = ["rich"]\n# requires-python = ">=3.12"\n# ///\n'
+    program = project.Program(["1", block], kp.Policy(packages="six"))
+    assert (program.language, program.policy.packages) == ("python", ("six", "rich"))
+    with pytest.raises(kp.InvalidRequest, match=r"needs Python >=3\.12"):
+        program.check_python("3.9.1")
+    assert project.Program([block], kp.Policy(), "ts").dialect == "deno"
+    assert project.language_named("ts") == "deno" and project.language_named("rust") is None
+
+
+def test_only_a_command_with_the_read_only_flag_is_granted_its_project(tmp_path):
+    def policy(*words, **flags):
+        cli.add_pool_flags(parser := argparse.ArgumentParser(), **flags)
+        place = project.Place(tmp_path, tmp_path)
+        return cli.pool_options(parser.parse_args(words), place, timeout=7, disk_mb=99)["policy"]
+
+    (tmp_path / "pyproject.toml").write_text("[tool.kpool]\ntimeout = 5")
+    plain = policy("--cpus", "1")
+    assert (plain.timeout, plain.disk_mb, plain.read, plain.write) == (5, 99, (), ())
+    assert policy("--cpus", "1", project=True).write == (tmp_path,)
+    assert policy("--read-only", project=True).read == (tmp_path,)
 
 
 def test_secrets_are_found_by_shape_and_by_value():
     text = f"a {TOKEN} b open-sesame c"
     found = sdk.find_secrets(text, ["open-sesame"])
     assert [text[each.start : each.end] for each in found] == [TOKEN, "open-sesame"]
-    assert sdk.mask_found(text, found) == "a *** b *** c"
+    assert sdk.mask(text, found=found, by_shape=False) == "a *** b *** c"
     assert sdk.mask(text, ["open-sesame"], by_shape=False, replace=str.upper) == text.replace(
         "open-sesame", "OPEN-SESAME"
     )

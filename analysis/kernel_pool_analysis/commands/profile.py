@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk.cli import add_monitoring_flags, add_policy_flags
+from kernel_pool.sdk.cli import add_pool_flags, pool_options
 
 if TYPE_CHECKING:
     from ..dynamic.models import Report
@@ -42,13 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--call", metavar="CODE", help="a function that takes the input, or an expression")
     add("--sizes", metavar="N,N,N", help="the values of n")
     add("--input", metavar="CODE", help="an expression of n, known to --call as data (default: n)")
-    add_monitoring_flags(parser)
-    add_policy_flags(parser, project=True)
+    add_pool_flags(parser, project=True, audit=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
     from kernel_pool.sdk import require_extra
-    from kernel_pool.sdk.cli import print_json, print_outcome, print_text
+    from kernel_pool.sdk.cli import print_outcome, print_text
+    from kernel_pool.sdk.text import inert_json
 
     require_extra("analysis", "kpool profile", "coverage")
     from ..dynamic import text
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise InvalidRequest(f"--top cannot be {arguments.top}: it should be 1 or more")
     report = _report(arguments)
     if arguments.json:
-        print_json(report.model_dump_json())
+        sys.stdout.buffer.write(f"{inert_json(report.model_dump_json())}\n".encode())
     else:
         print_text(sys.stdout, f"{text.render(report, arguments.top)}\n")
         print_outcome(report, report.ok)
@@ -116,19 +116,13 @@ def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
 
 def _sandbox(arguments: argparse.Namespace, target: str | Path) -> dict[str, Any]:
     """Code has the defaults of `kpool exec`, and a file those of `kpool run`."""
-    from kernel_pool.sdk.cli import load_settings
-    from kernel_pool.sdk.project import Place, defaults_for, find_project, policy_for
+    from kernel_pool.sdk.project import Place
 
     if isinstance(target, str):
-        chosen = load_settings(arguments, find_project(Path.cwd()))
-        policy = chosen.policy()
-    else:
-        if not os.path.exists(target):
-            raise InvalidRequest(f"{target} does not exist; correct its name")
-        place = Place.of(target.resolve())
-        chosen, defaults = load_settings(arguments, place.root), defaults_for(1)
-        policy = policy_for(place.folder, place.root, chosen, defaults, arguments.read_only)
-    return {"policy": policy, "hooks": chosen.hooks, "audit": arguments.audit}
+        return pool_options(arguments)
+    if not os.path.exists(target):
+        raise InvalidRequest(f"{target} does not exist; correct its name")
+    return pool_options(arguments, Place.of(target.resolve()), width=1)
 
 
 def _refuse(arguments: argparse.Namespace, what: str, *names: str) -> None:

@@ -118,7 +118,7 @@ def profile_growth(
     """
     subject, sizes = load(code, None, policy), _checked_sizes(sizes)
     if not subject.is_python:
-        raise InvalidRequest(f"growth is measured only in Python, not {subject.language.name}")
+        raise InvalidRequest(f"growth is measured only in Python, not {subject.program.language}")
     build, timed = _expression("input", input), _expression("call", call)
     timed, notes = _applied(timed)
     functions = f"lambda n: ({build}), lambda n, data: ({timed})"
@@ -144,7 +144,7 @@ def profile_growth(
                     return step.model_copy(update={"status": "crashed", "message": lost})
             return result
 
-    result = in_pool(subject.policy, hooks, audit, run)
+    result = in_pool(subject.program.policy, hooks, audit, run)
     waits = bool(timings) and timings[-1].waits
     found = fit(sizes[: len(timings)], [each.wall if waits else each.cpu for each in timings])
     return Growth(

@@ -49,7 +49,7 @@ def profile(
     if words and not subject.script:
         raise InvalidRequest(f"only a Python script takes arguments; leave out {words[0]!r}")
     job = _Job(subject, words, stdin, checked_measures(measure), bool(once), audit)
-    return in_pool(subject.policy, hooks, audit, job.profile, on_output)
+    return in_pool(subject.program.policy, hooks, audit, job.profile, on_output)
 
 
 def checked_measures(measure: Iterable[str]) -> frozenset[str]:
@@ -74,7 +74,7 @@ class _Job:
 
     async def profile(self, pool: AsyncPool, show: Show) -> Profile:
         subject, measure = self.subject, self.measure
-        language = subject.language.name
+        language = subject.program.language
         if not subject.is_python:
             async with await subject.open(pool) as session:
                 result = await subject.run_cells(session, self.stdin, show)
@@ -84,7 +84,7 @@ class _Job:
         root = subject.root
         settings = CoverageSettings(root) if root and "coverage" in measure else None
         notes, both = [], {"time", "memory"} <= measure
-        why_once = "--once was given" if self.once else unseen_effects(subject.policy)
+        why_once = "--once was given" if self.once else unseen_effects(subject.program.policy)
         first = measure - _MEMORY if both and not why_once else measure
         if both and why_once:
             notes.append(f"tracing memory inflates these times; it ran only once, as {why_once}")
@@ -105,7 +105,7 @@ class _Job:
     ) -> dict[str, Any]:
         """Trace memory in a second run, if that is harmless and can end."""
         if first.status in ("ok", "error"):
-            why_not = await in_thread(changes, self.subject.policy, began, self.audit)
+            why_not = await in_thread(changes, self.subject.program.policy, began, self.audit)
         else:
             why_not = "it did not run to its end"
         if why_not:

@@ -17,16 +17,8 @@ from kernel_pool import (
     Usage,
     sdk,
 )
-from kernel_pool.sdk import MAX_INPUT, check_cell, project, run_async
-from kernel_pool.sdk.project import (
-    Declared,
-    Language,
-    Place,
-    language_for,
-    notebook_steps,
-    read_notebook,
-    with_declared,
-)
+from kernel_pool.sdk import check_cell, run_async
+from kernel_pool.sdk.project import Place, Program, read_notebook
 from kernel_pool.sdk.text import read_text
 
 from ..documents import ENDINGS
@@ -35,6 +27,7 @@ T = TypeVar("T")
 Show = Callable[[Output], object]
 
 _KEPT_TEXT = 16 << 20
+_MAX_SCRIPT = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -46,16 +39,14 @@ class Piece:
 
 @dataclass(frozen=True)
 class Subject:
-    language: Language
+    program: Program
     pieces: Sequence[Piece]
-    policy: Policy
-    declared: Declared
     path: Path | None = None
     root: Path | None = None
 
     @property
     def is_python(self) -> bool:
-        return self.language.dialect == "python"
+        return self.program.dialect == "python"
 
     @property
     def is_notebook(self) -> bool:
@@ -66,8 +57,8 @@ class Subject:
         return self.path if self.is_python and not self.is_notebook else None
 
     async def open(self, pool: AsyncPool) -> AsyncSession:
-        session = await pool.session(self.language.name)
-        self.declared.check_python(sdk.Details(session).version)
+        session = await pool.session(self.program.language)
+        self.program.check_python(sdk.Details(session).version)
         return session
 
     async def run_cells(
@@ -110,25 +101,23 @@ class Subject:
 def load(code: str | os.PathLike[str], language: str | None, policy: Policy | None) -> Subject:
     """Make a subject from code, or from the file at a path."""
     policy = checked_policy(policy)
-    path = root = named = None
-    if isinstance(code, os.PathLike):
-        place = Place.of(path := Path(code).resolve())
-        root, policy = place.root, place.opened(policy)
-        try:
-            if path.suffix.lower() == ".ipynb":
-                pieces, named = _notebook(path, policy)
-            else:
-                pieces = [Piece(1, _text(path))]
-                language = language or ENDINGS.get(path.suffix.lower())
-        except InvalidRequest as error:
-            raise InvalidRequest(f"cannot profile {os.fspath(code)}: {error}") from None
-    else:
+    if not isinstance(code, os.PathLike):
         check_cell(code)
-        pieces, root = [Piece(1, code)], policy.workdir and policy.workdir.resolve()
-    if language or not named:
-        named = language_for(language or "python", policy)
-    declared = project.declared([piece.code for piece in pieces], named.dialect)
-    return Subject(named, pieces, with_declared(policy, declared), declared, path, root)
+        root = policy.workdir and policy.workdir.resolve()
+        return Subject(Program([code], policy, language), [Piece(1, code)], None, root)
+    place = Place.of(path := Path(code).resolve())
+    try:
+        if path.suffix.lower() == ".ipynb":
+            source = read_notebook(path)
+        else:
+            source, language = [_text(path)], language or ENDINGS.get(path.suffix.lower())
+        program = Program(source, place.opened(policy), language)
+        if not program.steps:
+            raise InvalidRequest("it has no code to run; add a code cell")
+    except InvalidRequest as error:
+        raise InvalidRequest(f"cannot profile {os.fspath(code)}: {error}") from None
+    pieces = [Piece(step.number, step.source, step.may_raise) for step in program.steps]
+    return Subject(program, pieces, path, place.root)
 
 
 def checked_policy(policy: Policy | None) -> Policy:
@@ -164,21 +153,12 @@ def shared(result: Result) -> dict[str, Any]:
     return {name: getattr(result, name) for name in names.split()}
 
 
-def _notebook(path: Path, policy: Policy) -> tuple[list[Piece], Language]:
-    notebook = read_notebook(path)
-    steps = notebook_steps(notebook)
-    if not steps:
-        raise InvalidRequest("it has no code to run; add a code cell")
-    pieces = [Piece(step.number, step.source, step.may_raise) for step in steps]
-    return pieces, language_for(notebook, policy)
-
-
 def _text(path: Path) -> str:
     if not path.is_file():
         raise InvalidRequest("there is no such file; give a script or a notebook")
     try:
-        if path.stat().st_size > MAX_INPUT // 2:
-            raise InvalidRequest(f"it is over {MAX_INPUT >> 21} MB; put its data in a file")
+        if path.stat().st_size > _MAX_SCRIPT:
+            raise InvalidRequest(f"it is over {_MAX_SCRIPT >> 20} MB; put its data in a file")
         return read_text(path, python=True)
     except OSError as error:
         raise InvalidRequest(f"{error.strerror}; give a file that can be read") from None

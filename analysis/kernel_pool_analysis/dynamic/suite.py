@@ -11,7 +11,7 @@ from typing import Any
 from kernel_pool import AsyncPool, InvalidRequest, Policy, Result, sdk
 from kernel_pool.sdk import CoverageSettings, mask, secrets_of
 from kernel_pool.sdk.project import Place
-from kernel_pool.sdk.text import without_colour
+from kernel_pool.sdk.text import inert
 
 from .models import FailedTest, Suite
 from .reading import Reading
@@ -101,7 +101,7 @@ def _verdict(
     if not result.ok:
         return {}
     if not trace.finished:
-        lines = without_colour(result.stderr.strip() or result.stdout).strip().splitlines()
+        lines = inert(result.stderr.strip() or result.stdout, colour=False).strip().splitlines()
         errors = [line for line in lines if re.search(r"^E |error: |^ERROR", line)]
         lines = [line for line in lines if re.search(r"\w\w", line)]  # not its row of dots
         said = (errors or lines or ["it gave no reason"])[-1].strip()

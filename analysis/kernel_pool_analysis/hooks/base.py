@@ -7,10 +7,10 @@ from typing import Any
 from kernel_pool import InvalidRequest
 from kernel_pool.hooks import Cell, Finding, Reject
 from kernel_pool.sdk import in_thread
-from kernel_pool.sdk.text import headline
+from kernel_pool.sdk.project import language_named
 
 from .. import checks, magics
-from ..documents import Document, language_named
+from ..documents import Document
 from ..source import SEVERITIES, Severity, at_least
 
 _SHOWN = 3
@@ -48,7 +48,7 @@ class Checker:
 
     def _verdict(self, findings: Sequence[Finding]) -> list[Reject]:
         bad = [each for each in findings if self._reject and self._fails(each, self._reject)]
-        listed = [headline(each).partition(": ")[2] for each in bad[:_SHOWN]]
+        listed = [each.headline.partition(": ")[2] for each in bad[:_SHOWN]]
         listed += [f"and {len(bad) - _SHOWN} more"] if bad[_SHOWN:] else []
         return [Reject(f"the hook {self.name!r} refused it: {'; '.join(listed)}")] if bad else []
 
@@ -80,10 +80,8 @@ def _read(code: str, kernel: str, known: tuple[str, ...]) -> Document | None:
 
 @functools.lru_cache(maxsize=64)
 def _language_of(kernel: str) -> str | None:
-    from kernel_pool.sdk.project import language_for
-
     try:
-        return language_named(kernel) or language_named(language_for(kernel).dialect)
+        return language_named(kernel, installed=True)
     except InvalidRequest:
         return None
 

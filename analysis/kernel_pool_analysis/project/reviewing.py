@@ -10,7 +10,7 @@ from typing import Any
 
 from kernel_pool import Finding, InvalidRequest
 from kernel_pool.hooks import Fix
-from kernel_pool.sdk.project import PathPatterns, active_environment, find_files, tool_table
+from kernel_pool.sdk.project import PathPatterns, active_environment, find_files, read_toml
 from kernel_pool.sdk.text import read_text
 
 from .. import checks, dead_code, documents, measures
@@ -222,7 +222,8 @@ class _Reviewer:
 
     def _imports(self) -> Iterable[Finding]:
         graph = imports.Graph(self._documents, self._root)
-        theirs = imports.contracts(tool_table(self._root, "importlinter") if self._follow else {})
+        file = self._root / "pyproject.toml"
+        theirs = imports.contracts(read_toml(file, "tool", "importlinter") if self._follow else {})
         return [*graph.cycles(), *graph.broken([imports.Layers(self._settings.layers), *theirs])]
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import did_you_mean, first_problem
-from kernel_pool.sdk.project import tool_table
+from kernel_pool.sdk.project import read_toml
 
 from ..tools.programs import upwards
 
@@ -45,13 +45,17 @@ def find_root(paths: Sequence[Path]) -> Path:
             projects.append(folder)
         if os.path.lexists(folder / ".git"):
             break
-    ours = (each for each in projects if "review" in tool_table(each, "kpool"))
+    ours = (each for each in projects if "review" in _kpool_table(each))
     return next(ours, projects[0] if projects else common)
+
+
+def _kpool_table(root: Path) -> dict[str, Any]:
+    return read_toml(root / "pyproject.toml", "tool", "kpool")
 
 
 def load(root: Path | None, given: Mapping[str, Any]) -> Settings:
     """Read the project's settings. Those `given` replace them, except that lists add up."""
-    ours = tool_table(root, "kpool") if root else {}
+    ours = _kpool_table(root) if root else {}
     where = f" in [tool.kpool.review] of {root}{os.sep}pyproject.toml"
     for key in (key for key in ours if key.replace("-", "_") in Settings.model_fields):
         raise InvalidRequest(f"{key} is in [tool.kpool]; move it to [tool.kpool.review]")

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kernel_pool import Finding, KernelStartError
-from kernel_pool.sdk.project import deno_program
+from kernel_pool import Finding
 
 from ..source import JAVASCRIPT, Source, above, finding
 from . import programs
@@ -30,9 +29,11 @@ _SCOPES = ("statement_block", "formal_parameters", "arrow_function", "class_body
 
 def check(sources: Sequence[Source], undefined: bool = False) -> list[Finding]:
     try:
-        program = deno_program()
-    except KernelStartError as error:
-        raise programs.ToolFailed(str(error)) from None
+        from deno import find_deno_bin
+
+        program = find_deno_bin()
+    except (ImportError, FileNotFoundError):
+        raise programs.missing("deno") from None
     named = {f"{index}{_ending(source)}": source for index, source in enumerate(sources)}
     with tempfile.TemporaryDirectory(prefix="kpool-") as folder:
         for name, source in named.items():

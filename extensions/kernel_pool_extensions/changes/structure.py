@@ -20,11 +20,12 @@ from rope.refactor.rename import Rename
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import File, did_you_mean, private_folder
-from kernel_pool.sdk.project import MAX_NOTEBOOK_SIZE, parse_notebook
+from kernel_pool.sdk.project import read_notebook
 
 from .. import worktree
 from ..comments import comments
 from ..edits.source import Function, Source
+from ..texts import MAX_NOTEBOOK_SIZE
 from ..worktree import StrPath
 from . import imports
 from .draft import Draft
@@ -299,7 +300,7 @@ def _stale_uses(draft: Draft, module: PurePosixPath, dotted: str) -> Iterator[st
 
 def _in_notebook(name: str, data: bytes, imported: re.Pattern[str], word: str) -> Iterator[str]:
     try:
-        cells = parse_notebook(data)["cells"]
+        cells = read_notebook(data)["cells"]
     except InvalidRequest:  # it does not run as it is
         return
     codes = {n: each["source"] for n, each in enumerate(cells, 1) if each["cell_type"] == "code"}

@@ -12,7 +12,7 @@ import yaml
 
 from kernel_pool import Finding, InvalidRequest, KernelPoolError, Policy
 from kernel_pool.sdk import File, find_secrets, in_thread, mask
-from kernel_pool.sdk.project import in_image
+from kernel_pool.sdk.project import language_named
 from kernel_pool_analysis import check_types, syntax
 
 from ..edits.space import syntax_error
@@ -135,7 +135,7 @@ def _cells(text: str) -> tuple[list[str], str | None]:
         notebook = json.loads(text)
         named = notebook["metadata"].get("kernelspec", {}).get("language", "python")
         cells = [each["source"] for each in notebook["cells"] if each["cell_type"] == "code"]
-        return ["".join(each) for each in cells], syntax.language_named(named)
+        return ["".join(each) for each in cells], language_named(named)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return [], None
 
@@ -176,7 +176,7 @@ def _importers(project: Snapshot, changed: list[str]) -> list[str]:
 
 
 def _findings(project: Snapshot, names: list[str], policy: Policy) -> list[Finding]:
-    python = None if in_image(policy) else policy.python
+    python = None if policy.in_image else policy.python
     everything = project.names()
     folders = suite.packages(everything)
     with project.on_the_host(name for name in everything if name.endswith(_READ_BY_PYRIGHT)) as top:

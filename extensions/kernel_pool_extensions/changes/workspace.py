@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernel_pool import InvalidRequest, KernelPoolError, Policy, Pool
 from kernel_pool.sdk import did_you_mean, mask
-from kernel_pool.sdk.project import defaults_for, tool_table
+from kernel_pool.sdk.project import default_policy, read_toml
 
 from .. import worktree
 from ..verifier import Evidence, Verdict, Verifier, with_verifier
@@ -57,7 +57,7 @@ class Workspace:
         self.root = worktree.folder(root)
         check_sources(policy, pool)
         self._given = policy  # `evolve` has other defaults
-        self._policy = policy or (None if pool else Policy(**defaults_for(1)))
+        self._policy = policy or (None if pool else default_policy())
         self._pool = pool
         self._checks: Mapping[str, Any] = {}
         """The level and the tests from a command's flags, which override any others."""
@@ -161,7 +161,7 @@ class Workspace:
 
         That table names only the tests, so a project cannot lower the level or widen a scope.
         """
-        table = tool_table(self.root, "kpool").get("evolve", {})
+        table = read_toml(self.root / "pyproject.toml", "tool", "kpool").get("evolve", {})
         if not isinstance(table, dict):
             raise InvalidRequest("evolve in [tool.kpool] is not a table; write [tool.kpool.evolve]")
         table = {key.replace("-", "_"): value for key, value in table.items()}

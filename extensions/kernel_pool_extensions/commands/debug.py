@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk.cli import add_monitoring_flags, add_policy_flags
+from kernel_pool.sdk.cli import add_pool_flags, pool_options
 
 SUMMARY = "say why a program fails, and find a repair that is verified by running it"
 
@@ -21,15 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-model", action="store_true", help="ask no model, even if one is set")
     add("--write", dest="save", action="store_true", help="save the repair in FILE")
     add("--json", action="store_true", help="print the result as JSON")
-    add_monitoring_flags(parser)
-    add_policy_flags(parser, writes=False)
+    add_pool_flags(parser, writes=False, audit=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
     from kernel_pool import Pool
     from kernel_pool.sdk import require_extra
-    from kernel_pool.sdk.cli import load_settings
-    from kernel_pool.sdk.project import defaults_for, find_project
+    from kernel_pool.sdk.project import Place
 
     require_extra("extensions", "kpool debug", "ruff", "radon", "regex")
     from .. import texts
@@ -45,11 +43,9 @@ def main(arguments: argparse.Namespace) -> int:
         )
         if arguments.file == "-" or not data.startswith(b"#!"):
             return _diagnose(arguments, data)
-    chosen = load_settings(arguments, find_project(path.resolve().parent))
-    policy = chosen.policy(**defaults_for(1) | {"memory_mb": 4096})
-
-    hooks = [name for name in chosen.hooks if name != "debug"]
-    with Pool(policy, warm=0, hooks=hooks, audit=arguments.audit) as pool:
+    options = pool_options(arguments, Place.of(path.resolve()), width=1, memory_mb=4096)
+    options["hooks"] = [name for name in options["hooks"] if name != "debug"]
+    with Pool(warm=0, **options) as pool:
         repair = api.debug(
             path,
             arguments.language,

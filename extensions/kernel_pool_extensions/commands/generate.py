@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk.cli import add_policy_flags
+from kernel_pool.sdk.cli import add_pool_flags
 
 SUMMARY = "write, change, explain or translate code, and check it by running it"
 
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="adapt: the function's new name")
     add("--parameter", **many, help="adapt: each in order, as NAME, 'OLD as NAME' or NAME=DEFAULT")
     add("--seconds", type=float, metavar="N", help="examples, tests: the time for the search")
-    add_policy_flags(parser)
+    add_pool_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kernel_pool import InvalidRequest, Pool
-from kernel_pool.sdk.cli import load_settings
-from kernel_pool.sdk.project import find_project, open_regular, replace_file
+from kernel_pool.sdk.cli import pool_options
+from kernel_pool.sdk.project import open_regular, replace_file
 from kernel_pool.sdk.text import encode_like, log_line, one_line, read_text
 
 from .. import generation
@@ -33,8 +33,7 @@ def run(action: str, words: list[str], arguments: Arguments) -> int:
     if action == "explain":
         return _explain(words[0], arguments)
     _check_output(arguments)
-    chosen = load_settings(arguments, find_project(Path.cwd()))
-    with Pool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool:
+    with Pool(warm=0, **pool_options(arguments)) as pool:
         outcome = _ACTIONS[action](words, arguments, pool)
     if outcome.code is not None and arguments.output is not None:
         _write_output(outcome.code, arguments)

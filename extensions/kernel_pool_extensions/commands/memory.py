@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from kernel_pool.sdk.cli import add_policy_flags
+from kernel_pool.sdk.cli import add_pool_flags
 
 SUMMARY = "keep code that has been run and checked, and search it"
 
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--function", metavar="NAME", help="the one that the examples call")
     add("--example", metavar="JSON", **many, help="[[arguments], result], as in [[2, 3], 5]")
     add("--test", metavar="FILE", help="code that runs after it, and fails if it is wrong")
-    add_policy_flags(adding)
+    add_pool_flags(adding)
 
     add = action("search", "find snippets by words or by meaning", filters=True).add_argument
     add("paths", nargs="*", metavar="WORD")  # `paths` may come between flags

@@ -1,12 +1,10 @@
 """What each action of `kpool memory` does."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from kernel_pool import InvalidRequest, Pool
-from kernel_pool.sdk.cli import load_settings
-from kernel_pool.sdk.project import find_project
+from kernel_pool.sdk.cli import pool_options
 from kernel_pool.sdk.text import log_line, one_line
 
 from ..memory import Memory, Refused, Snippet
@@ -37,12 +35,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _add(memory: Memory, arguments: argparse.Namespace) -> int:
-    chosen = load_settings(arguments, find_project(Path.cwd()))
+    options = pool_options(arguments)
     file = "-" if arguments.code == "-" else arguments.file
     code = arguments.code if file is None else inputs.read(file)
     how = {"language": inputs.language_of(file or "", arguments), **inputs.checks(arguments)}
     try:
-        with Pool(chosen.policy(), warm=0, hooks=chosen.hooks) as pool:
+        with Pool(warm=0, **options) as pool:
             stored = memory.add(code, arguments.description, tags=arguments.tag, pool=pool, **how)
     except Refused as refusal:
         _print(arguments, {"stored": None, "verdict": refusal.verdict, "evicted": []}, "")

@@ -9,8 +9,8 @@ from typing import Any, TextIO
 from pydantic import BaseModel
 
 from kernel_pool.sdk import mask
-from kernel_pool.sdk.cli import print_json, print_text
-from kernel_pool.sdk.text import log_line, one_line
+from kernel_pool.sdk.cli import print_text
+from kernel_pool.sdk.text import inert_json, log_line, one_line
 
 
 def text(said: object, stream: TextIO | None = None) -> None:
@@ -29,7 +29,9 @@ def remark(line: str) -> None:
 
 def document(data: Any) -> None:
     """Print JSON text, or data as JSON, escaped so that no CI runner takes it for a command."""
-    print_json(data if isinstance(data, str) else json.dumps(data, default=_as_data))
+    written = data if isinstance(data, str) else json.dumps(data, default=_as_data)
+    sys.stdout.buffer.write(f"{inert_json(written)}\n".encode())
+    sys.stdout.flush()
 
 
 def _as_data(value: object) -> object:

@@ -3,15 +3,14 @@ is shown.
 """
 
 import argparse
-import contextlib
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernel_pool import InvalidRequest
-from kernel_pool.sdk.cli import add_monitoring_flags, add_policy_flags
+from kernel_pool.sdk.cli import add_pool_flags, pool_options
 
 if TYPE_CHECKING:
     from kernel_pool import Pool
@@ -44,8 +43,7 @@ def common(parser: argparse.ArgumentParser) -> None:
 
 
 def sandboxes(parser: argparse.ArgumentParser) -> None:
-    add_monitoring_flags(parser, audit=False)
-    add_policy_flags(parser, writes=False)
+    add_pool_flags(parser, writes=False, verbose=True)
 
 
 def approval(parser: argparse.ArgumentParser) -> None:
@@ -94,16 +92,12 @@ def terms_of(arguments: argparse.Namespace, root: Path) -> dict[str, Any]:
     return {"level": arguments.level, "tests": tests, "test_command": arguments.test_command}
 
 
-@contextlib.contextmanager
-def pool_for(arguments: argparse.Namespace, root: Path, width: int = 1) -> Iterator["Pool"]:
+def pool_for(arguments: argparse.Namespace, root: Path, width: int = 1) -> "Pool":
     """A pool with the flags' policy. It starts no process until it is used."""
     from kernel_pool import Pool
-    from kernel_pool.sdk.cli import load_settings
-    from kernel_pool.sdk.project import defaults_for
+    from kernel_pool.sdk.project import Place
 
-    chosen = load_settings(arguments, root)
-    with Pool(chosen.policy(**defaults_for(width)), warm=0, hooks=chosen.hooks) as pool:
-        yield pool
+    return Pool(warm=0, **pool_options(arguments, Place(root, root), width=width))
 
 
 def about(found: "Modification") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import mask
-from kernel_pool.sdk.text import without_colour
+from kernel_pool.sdk.text import inert
 
 from .failures import Failure, FailureState
 from .proposals import names, syntax_errors
@@ -190,7 +190,7 @@ class PastedError:
 def read(text: str) -> PastedError:
     if len(text) > MAX_SIZE:
         raise InvalidRequest(f"the traceback is over {MAX_SIZE >> 20} MB; give only its end")
-    lines = without_colour(text).removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
+    lines = inert(text, colour=False).removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
     margin = min((len(line) - len(line.lstrip()) for line in lines if line.strip()), default=0)
     text = "\n".join(line[margin:2000].rstrip() for line in lines)
     is_python = bool(_PYTHON_FRAME.search(text))

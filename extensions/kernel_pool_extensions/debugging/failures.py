@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from kernel_pool import AsyncSession, Result, sdk
 from kernel_pool.sdk import mask, secrets_of
-from kernel_pool.sdk.text import headline
 
 from ..inspecting import last_json, printed, python_answer, sql_tables
 
@@ -91,7 +90,7 @@ def failure_of(result: Result, language: str) -> Failure | None:
     message = without_location(error.message[:4000])
     if error.name == "ExitStatus" and (last := result.stderr.strip().rpartition("\n")[2]):
         message = f"{last[:500]} (status {result.exit_code})"
-    remedy = result.message.removeprefix(headline(error).rstrip(".")).strip(". ")
+    remedy = result.message.removeprefix(error.headline.rstrip(".")).strip(". ")
     message += f"\n{remedy}" if remedy and remedy != result.message else ""
     return Failure(language, error.name, message, error.line)
 

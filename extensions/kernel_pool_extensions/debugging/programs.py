@@ -7,18 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernel_pool import AsyncSession, InvalidRequest, Policy, sdk
-from kernel_pool.sdk.project import (
-    MAX_NOTEBOOK_SIZE,
-    Place,
-    Step,
-    declared,
-    ending_for,
-    language_for,
-    notebook_steps,
-    read_notebook,
-    serialize_notebook,
-    with_declared,
-)
+from kernel_pool.sdk.project import Place, Program, read_notebook, serialize_notebook
 from kernel_pool_analysis.syntax import ENDINGS
 
 from .. import texts
@@ -49,10 +38,9 @@ class Job:
 
 async def debug_text(job: Job, code: str, language: str, tests: str | None) -> Repair:
     """Debug code that is given as text. The tests can use the names that it defines."""
-    path = f"program{ending_for(language)}"
-    policy = _with_requirements(
-        job.verifier.policy.model_copy(update={"workdir": None}), language, code
-    )
+    path = f"program{texts.ending_for(language)}"
+    policy = job.verifier.policy.model_copy(update={"workdir": None})
+    policy = Program([code], policy, language).policy
     async with job.verifier.pool.session(language, policy=policy) as session:
         if tests is not None and language == "python":
             private = re.findall(r"^(?:def |class )?(_[^\W_]\w*)", code, re.MULTILINE)
@@ -74,9 +62,8 @@ async def debug_file(
     language = dialect_of(language or _language_of(path, saved.text))
     tests = test_path and texts.plain(Saved.of(texts.read_bytes(test_path), test_path).text)
     files = [each.resolve() for each in (path, test_path or path)]
-    policy = _with_requirements(
-        _policy_for_files(job.verifier.policy, files, language), language, saved.text, tests or ""
-    )
+    policy = _policy_for_files(job.verifier.policy, files, language)
+    policy = Program([saved.text, tests or ""], policy, language).policy
     name, test_name = (Path(os.path.relpath(each, policy.workdir)).as_posix() for each in files)
     async with job.verifier.pool.session(language, policy=policy) as session:
         given = None if tests is None else (test_name, tests)
@@ -122,16 +109,15 @@ async def _debug(
 
 async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
     """Repair one cell after another, until the notebook runs from top to bottom."""
-    data = texts.read_bytes(path, MAX_NOTEBOOK_SIZE)
-    notebook = read_notebook(path.resolve())
-    policy = Place.of(path.resolve()).opened(job.verifier.policy)
-    kernel = language_for(notebook, policy)
-    steps = notebook_steps(notebook)
+    data = texts.read_bytes(path, texts.MAX_NOTEBOOK_SIZE)
+    notebook = read_notebook(data)
+    program = Program(notebook, Place.of(path.resolve()).opened(job.verifier.policy))
+    dialect_of(program.dialect)  # refuses a language that cannot be repaired
+    steps = program.steps
     before = {step.number: step.source for step in steps}
-    policy = _with_requirements(policy, dialect_of(kernel.dialect), *before.values())
     repairs = []
-    async with job.verifier.pool.session(kernel.name, policy=policy) as session:
-        while repair := await _repair_first_failure(job, session, steps, path.as_posix()):
+    async with job.verifier.pool.session(program.language, policy=program.policy) as session:
+        while repair := await _repair_first_failure(job, session, program, path.as_posix()):
             repairs.append(repair)
             if not repair.fixed:
                 break
@@ -165,9 +151,10 @@ async def _debug_notebook(job: Job, path: Path, write: bool) -> Repair:
 
 
 async def _repair_first_failure(
-    job: Job, session: AsyncSession, steps: list[Step], file: str
+    job: Job, session: AsyncSession, program: Program, file: str
 ) -> Repair | None:
     """Run the cells, and repair the first that fails in place. Return None if none fails."""
+    steps = program.steps
     async with sdk.trial(session, offline=False) as run:
         for step in steps:
             result = await run.run(step.source)
@@ -211,7 +198,3 @@ def _policy_for_files(policy: Policy, files: list[Path], language: str) -> Polic
             f"the code and its tests are not in one project; grant {folder} with --read"
         )
     return opened.model_copy(update={"workdir": folder})
-
-
-def _with_requirements(policy: Policy, language: str, *codes: str) -> Policy:
-    return with_declared(policy, declared([*codes], language))

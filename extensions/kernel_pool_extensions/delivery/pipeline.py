@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 import kernel_pool_analysis as analysis
 from kernel_pool import AsyncPool, InvalidRequest, Policy
 from kernel_pool.sdk import File, find_secrets, in_thread, mask, secret_variables, secrets_of
-from kernel_pool.sdk.project import in_image, replace_file, run_notebooks
+from kernel_pool.sdk.project import replace_file, run_notebooks
 from kernel_pool.sdk.text import one_line
 
 from ..changes import suite
@@ -228,7 +228,7 @@ async def _review(step: Step, project: Snapshot, policy: Policy) -> _Outcome:
     with project.on_the_host() as top:
         paths = [str(top / each) for each in step.paths or ["."]]
         try:
-            if in_image(policy):  # which has none of our tools
+            if policy.in_image:  # which has none of our tools
                 found = await in_thread(analysis.review, paths)
             else:
                 found = await analysis.review_in_sandbox(paths, [top], policy, python=policy.python)

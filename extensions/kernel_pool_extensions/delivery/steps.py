@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean, first_problem
-from kernel_pool.sdk.project import THREAD_COUNTS, check_paths, is_by_name, tool_table
+from kernel_pool.sdk.project import is_by_name, read_toml
 
 from ..repos.git import TOKEN_VARIABLES
 
@@ -61,7 +61,7 @@ class Step(BaseModel):
 
     def policy(self, base: Policy) -> Policy:
         """The step's policy. It has the limits and the Python of `base`, but none of its grants."""
-        kept = {name: value for name, value in base.env.items() if name in THREAD_COUNTS}
+        kept = {name: value for name, value in base.env.items() if name.endswith("_NUM_THREADS")}
         own = {name: getattr(self, name) for name in ("network", "allow_hosts", "read", "write")}
         own |= {"timeout": self.timeout or base.timeout, "workdir": None}
         own |= {"packages": [*base.packages, *self.packages]}
@@ -71,7 +71,7 @@ class Step(BaseModel):
 
 def load(folder: Path, root: Path, only: Sequence[str] = ()) -> list[Step]:
     """The steps in the pyproject.toml of `folder`, in order. Granted paths start at `root`."""
-    tables = tool_table(folder, "kpool").get("pipeline")
+    tables = read_toml(folder / "pyproject.toml", "tool", "kpool").get("pipeline")
     if not (isinstance(tables, dict) and 0 < len(tables) <= MAX_STEPS):
         raise InvalidRequest(
             f"{root / 'pyproject.toml'} has no pipeline of 1 to {MAX_STEPS} steps; "
@@ -88,7 +88,6 @@ def load(folder: Path, root: Path, only: Sequence[str] = ()) -> list[Step]:
 def check_grants(step: Step, root: Path) -> None:
     """Refuse grants that cannot be given, or that would show git's or kpool's credentials."""
     policy = step.policy(Policy())
-    check_paths(policy)
     tokens = {os.environ.get(name) for name in _HOST_ONLY} - {None, ""}
     for name, value in policy.env.items():
         if name in _HOST_ONLY or (value is None and os.environ.get(name) in tokens):
@@ -98,6 +97,10 @@ def check_grants(step: Step, root: Path) -> None:
             )
     closed = [(root / ".git").resolve(), *(Path(each).expanduser() for each in _GIT_FILES)]
     for path in (each.resolve() for each in (*policy.read, *policy.write)):
+        if not os.path.exists(path):
+            raise InvalidRequest(
+                f"the step {step.name} asks for {path}, which does not exist; create it"
+            )
         if any(e.exists() and (e.is_relative_to(path) or path.is_relative_to(e)) for e in closed):
             raise InvalidRequest(
                 f"the step {step.name} asks for {path}, where git keeps credentials; "

@@ -12,7 +12,7 @@ from typing import Any
 
 from kernel_pool import InvalidRequest, Policy, Pool
 from kernel_pool.sdk import did_you_mean, in_thread, mask, require_extra, run_async
-from kernel_pool.sdk.project import cores, defaults_for
+from kernel_pool.sdk.project import cores, default_policy
 
 from .. import texts
 from ..changes.modification import Level
@@ -262,7 +262,7 @@ def _searched(
 ) -> Evolution:
     policy, pool = workspace._given, workspace._pool
     if not (policy or pool):
-        policy = Policy(**defaults_for(cores()))
+        policy = default_policy(cores())
     runs = Runs(workspace._history.database)
     layout, granted = problem.layout, policy or (pool and pool.policy) or Policy()
     with (

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import BaseModel, Field, ValidationError
 
 from kernel_pool import AsyncPool, AsyncSession, InvalidRequest, Policy, sdk
+from kernel_pool.sdk.project import Program
 
 from .. import search
 from ..texts import Saved
@@ -85,7 +86,7 @@ class Workers:
             if not (session.closed or sdk.Details(session).kernel_died):
                 return session
             await session.close()
-        session = await sdk.session_for(self._pool, self._policy, self._codes)
+        session = await Program(self._codes, self._policy).preloaded(self._pool)
         try:
             await session.pin()
             inside = await sdk.load(session, _INSIDE)

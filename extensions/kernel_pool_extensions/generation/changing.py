@@ -10,7 +10,6 @@ from pydantic import ValidationError
 
 from kernel_pool import Finding, InvalidRequest
 from kernel_pool.sdk import in_thread
-from kernel_pool.sdk.text import headline
 from kernel_pool_analysis import analyze
 
 from ..diffs import unified
@@ -147,7 +146,7 @@ class _FindingsToFix:
         else:
             self.wanted = [f for f in found if any(_matches(each, f) for each in given)]
         for each in (each for each in given or () if not any(_matches(each, f) for f in found)):
-            named = each if isinstance(each, str) else headline(each)
+            named = each if isinstance(each, str) else each.headline
             raise InvalidRequest(
                 f"the analysis does not find {named} in "
                 "this code, so a fix could not be checked; analyse it again, or use modify"
@@ -215,7 +214,7 @@ def _counts(findings: Iterable[Finding]) -> Counter[tuple[str, str]]:
 
 
 def _listed(findings: list[Finding], most: int) -> str:
-    return "; ".join(headline(each).partition(": ")[2] for each in findings[:most])
+    return "; ".join(each.headline.partition(": ")[2] for each in findings[:most])
 
 
 def _applied(code: str, findings: list[Finding]) -> tuple[str, list[Finding]]:

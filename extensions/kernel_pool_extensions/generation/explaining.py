@@ -6,7 +6,6 @@ from typing import Any
 
 from kernel_pool import InvalidRequest
 from kernel_pool.sdk import in_thread
-from kernel_pool.sdk.text import headline
 from kernel_pool_analysis import Analysis, analyze, syntax
 from kernel_pool_analysis.syntax import Source
 
@@ -39,7 +38,7 @@ def _from_structure(code: str, language: str) -> Explanation:
     for each in analysis.findings:
         if each.category == "syntax" and each.severity == "error":
             raise InvalidRequest(
-                f"cannot explain code that does not parse ({headline(each)}); correct it"
+                f"cannot explain code that does not parse ({each.headline}); correct it"
             )
     source = syntax.cell_source(code, language)
     if source.tree is None:

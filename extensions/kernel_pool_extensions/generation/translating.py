@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernel_pool import AsyncSession, InvalidRequest, Result
-from kernel_pool.sdk.project import built_in_language
+from kernel_pool.sdk.project import language_named
 
 from .. import comments
 from ..model import Model, fenced
@@ -37,7 +37,7 @@ class _Behaviour:
 def target_named(name: Any) -> str:
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w+#. -]{0,29}", name)):
         raise InvalidRequest(f"{name!r:.80} is not the name of a language; write one like rust")
-    return found.dialect if (found := built_in_language(name)) else name.strip().lower()
+    return language_named(name) or name.strip().lower()
 
 
 async def translate(
@@ -51,7 +51,7 @@ async def translate(
 ) -> Generated:
     """Translate and compare. `inputs` are for `function` or the last one; others get samples."""
     target = target_named(to)
-    runnable = built_in_language(target) is not None
+    runnable = language_named(target) is not None
     seen = await _observe(verifier, code, language, function, inputs) if runnable else None
 
     async def run(candidate: str) -> list[Evidence]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from kernel_pool import InvalidRequest, KernelPoolError
-from kernel_pool.sdk import MASK, mask
+from kernel_pool.sdk import mask
 
 log = logging.getLogger("kernel_pool")
 
@@ -175,4 +175,4 @@ def github_token() -> str | None:
 
 def without_credentials(text: str, *known: str | None) -> str:
     text = mask(text, [*filter(None, (*known, *map(os.environ.get, TOKEN_VARIABLES)))])
-    return _IN_A_URL.sub(rf"\1{MASK}@", text)
+    return _IN_A_URL.sub(r"\1***@", text)

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict
 
 from kernel_pool import InvalidRequest, Policy, Pool
 from kernel_pool.sdk import did_you_mean, in_thread
-from kernel_pool.sdk.project import ending_for
 
 from ..diffs import unified
+from ..texts import ending_for
 from ..verifier import Claim, Evidence, Example, Verdict, Verifier, examples_of, same, with_verifier
 from . import signatures
 from .parsing import checked, python_tree, syntax_tree, too_deep

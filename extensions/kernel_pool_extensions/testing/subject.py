@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean
-from kernel_pool.sdk.project import Place, find_project
+from kernel_pool.sdk.project import Place
 from kernel_pool.sdk.text import read_text
 from kernel_pool_analysis.syntax import parse_python
 
@@ -106,7 +106,7 @@ def load(source: str | os.PathLike[str]) -> Subject:
     while base != base.parent and (depth > 0 or _is_package(base)):
         base, depth = base.parent, depth - 1
     top = base / path.relative_to(base).parts[0] if base != path.parent else base
-    root = find_project(top)
+    root = Place.of(top).root
     parts = path.relative_to(base).with_suffix("").parts
     parts = parts[:-1] if parts[1:] and parts[-1] == "__init__" else parts
     by_path = parts[0] in _TAKEN or path.suffix != ".py" or not all(map(is_name, parts))

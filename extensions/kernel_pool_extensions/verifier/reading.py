@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from kernel_pool import Finding
-from kernel_pool.sdk.text import headline
 from kernel_pool_analysis import Analysis, analyze
 
 from .verdicts import Evidence, Verdict
@@ -99,4 +98,4 @@ def _on_new_lines(errors: list[Finding], code: str, original: str) -> list[Findi
 
 
 def _listed(findings: Iterable[Finding]) -> str:
-    return "; ".join(headline(each).partition(": ")[2] for each in [*findings][:_SHOWN])
+    return "; ".join(each.headline.partition(": ")[2] for each in [*findings][:_SHOWN])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from kernel_pool import AsyncPool, AsyncSession, CannotFork, InvalidRequest, Policy, Pool, sdk
 from kernel_pool.sdk import check_cell, in_thread, mask, run_async, secrets_of
-from kernel_pool.sdk.project import built_in_language
+from kernel_pool.sdk.project import language_named
 
 from . import running
 from . import running as testing
@@ -29,12 +29,12 @@ _DEFINITIONS = {
 
 def dialect_of(language: object) -> str:
     """python, deno, bash or sql, from any name of one."""
-    found = built_in_language(language) if isinstance(language, str) else None
+    found = language_named(language) if isinstance(language, str) else None
     if found is None:
         raise InvalidRequest(
             f"code in {language!r:.80} cannot be run; use python, deno, bash or sql"
         )
-    return found.dialect
+    return found
 
 
 class Verifier:

@@ -106,7 +106,7 @@ def _check_uv(policy: Policy, names: list[str], table: Table, where: str, base: 
         raise InvalidRequest(f"cannot read uv's settings in {where} ({error!r})") from None
     if not wishes:
         return
-    user = None if policy._in_image else interpreter.inspect(policy.python or sys.executable)
+    user = None if policy.in_image else interpreter.inspect(policy.python or sys.executable)
     known = {*map(_plain, indexes.for_python(user.prefix if user else sys.prefix).places())}
     lacking = [each for each in wishes if _plain(each[1]) not in known]
     if lacking and not (user and _are_installed(policy.packages, interpreter.distributions(user))):

@@ -74,7 +74,7 @@ def why_never(job: Job) -> str | None:
     policy = job.policy
     if policy.network or policy.allow_hosts:
         return "it can reach the network"
-    if policy._in_image or policy.sandbox not in _WATCHABLE:
+    if policy.in_image or policy.sandbox not in _WATCHABLE:
         return "this sandbox cannot watch which files it uses"
     if unseen := sorted(_READ_AT_START.intersection(policy.env)):
         return f"{unseen[0]} takes effect before its files can be watched"
