@@ -20,6 +20,7 @@ from ..project.files import PathPatterns, find_files, project_files
 from ..project.projects import defaults_for
 from ..project.settings import active_environment, find_project, read_toml, user_file
 from ..runner import conventions
+from ..runner.conventions import Step
 from ..sandboxes.grants import host_path, sandbox_path
 from ..sandboxes.interpreter import inspect as inspect_python
 
@@ -90,6 +91,9 @@ class Program:
     packages that the code declares. Raises InvalidRequest if either cannot be worked out.
     """
 
+    steps: list[Step]
+    """The cells to run, in order. Each may raise if its tags or the notebook say so."""
+
     def __init__(
         self, code: Notebook | Sequence[str], policy: Policy, language: str | None = None
     ) -> None:
@@ -99,7 +103,7 @@ class Program:
             for step in self.steps:
                 step.may_raise |= all_may_raise
         else:
-            self.steps = [conventions.Step(n, {"source": each}) for n, each in enumerate(code, 1)]
+            self.steps = [Step(n, {"source": each}) for n, each in enumerate(code, 1)]
         if isinstance(code, dict) and not language:
             kernel, _ = conventions.language_of(code, policy.in_image)
         else:
