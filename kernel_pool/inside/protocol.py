@@ -294,15 +294,9 @@ class Leave(NamedTuple):
 
 
 class ListChanges(NamedTuple):
-    """Save a list of what the trial has changed. The reply has that file's path."""
+    """Ask for the `Changes` that the trial has made."""
 
     doings: str
-
-
-class CompareChanges(NamedTuple):
-    """Find the files that the trials of these lists changed differently."""
-
-    listings: Sequence[str]
 
 
 class SetAside(NamedTuple):
@@ -311,7 +305,23 @@ class SetAside(NamedTuple):
     folder: str
 
 
-TrialOrder = Union[ListChanges, CompareChanges, SetAside]
+TrialOrder = Union[ListChanges, SetAside]
+
+
+class Change(NamedTuple):
+    """What a trial has done to one path."""
+
+    kind: str
+    """gone, folder, link, file, added (a file that was appended to), mapped or log."""
+    value: str = ""
+    """A link's target, or what tells one new content from another."""
+    mode: int = 0
+
+
+class Changes(NamedTuple):
+    folder: str
+    """The folder that the trial began in."""
+    paths: list[tuple[str, Change]]
 
 
 # Orders about values. Each is the header of a value file, which a cell with `Key.VALUE_FILE`

@@ -53,9 +53,7 @@ async def touched_files(trial: AsyncSession) -> list[str] | None:
     It is None if the trial's kernel has ended, so that this cannot be told.
     """
     async with _checked(trial)._turn():
-        with contextlib.suppress(KernelPoolError):
-            return (await trial._state.compare()).touched
-    return None
+        return (await trial._state.compare()).touched
 
 
 async def run_hidden(

@@ -166,7 +166,7 @@ class State:
     async def compare(self, *others: "State") -> Comparison:
         """What this trial has done to files, and where that clashes with `others` of its origin."""
         owned = [(each, kernel) for each in (self, *others) for kernel in each.trial_kernels]
-        clashes = await trials.clashes([kernel for _, kernel in owned]) if owned[1:] else []
+        clashes = await trials.clashes([kernel for _, kernel in owned]) if others else []
         return Comparison(
             await trials.touched([slot.kernel for slot in self.slots]),
             [(path, owned[one][0], owned[other][0]) for path, one, other in clashes],
@@ -224,7 +224,7 @@ class State:
 
     @property
     def trial_kernels(self) -> list[Kernel]:
-        """Its kernels that work on their own copy of the files."""
+        """The kernels that have a private copy of the files."""
         return [slot.kernel for slot in self.slots if slot.kernel.trial]
 
     async def _finish_copy(self, made: "State", slot: Slot) -> None:

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
+import posixpath
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from ..errors import KernelPoolError
 from ..inside import protocol
+from ..inside.protocol import Change
 from ..kernels.kernel import START_TIMEOUT, Kernel
 
 _MAX_FILES = 10_000
@@ -34,16 +34,16 @@ async def private(kernel: Kernel) -> set[str]:
 
 async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
     """Each path that two of these trials changed differently, with their places in `kernels`."""
-    listings = []
-    for kernel in kernels:
-        doings = (await kernel.ask(protocol.ListDoings())).data.decode(errors="replace")
-        listings.append(await _request(kernel, protocol.ListChanges(doings)))
-    answer = await _request(kernels[0], protocol.CompareChanges(listings))
-    with contextlib.suppress(ValueError):
-        found = TypeAdapter(list[tuple[str, int, int]]).validate_python(answer or [])
-        if all(place in range(len(kernels)) for _, *places in found for place in places):
-            return found
-    raise KernelPoolError("the candidates' files could not be compared")
+    by_path: dict[str, list[tuple[int, Change]]] = {}
+    folder = ""
+    for place, kernel in enumerate(kernels):
+        listed = await _changes(kernel)
+        folder = folder or listed.folder
+        for path, change in listed.paths:
+            if "/__pycache__/" not in path:  # bytecode names the trial's copy, and any will do
+                by_path.setdefault(path, []).append((place, change))
+    found = _find_clashes(by_path).items()
+    return [(path.removeprefix(f"{folder}/"), one, other) for path, (one, other) in found]
 
 
 async def keep(kernel: Kernel) -> None:
@@ -56,6 +56,39 @@ async def set_aside(kernel: Kernel, folder: str) -> None:
     """Save the files that a trial changed in `folder`, below the session's current folder."""
     kernel.release()
     await _request(kernel, protocol.SetAside(folder))
+
+
+async def _changes(kernel: Kernel) -> protocol.Changes:
+    doings = (await kernel.ask(protocol.ListDoings())).data.decode(errors="replace")
+    answer = await _request(kernel, protocol.ListChanges(doings))
+    try:
+        return protocol.checker(protocol.Changes)(answer)
+    except ValueError:
+        raise KernelPoolError("a candidate sent a malformed list of its files") from None
+
+
+def _find_clashes(by_path: dict[str, list[tuple[int, Change]]]) -> dict[str, tuple[int, int]]:
+    found: dict[str, tuple[int, int]] = {}
+    for path, changes in sorted(by_path.items()):
+        first, change = changes[0]
+        for place, other in changes[1:]:
+            if not _agree(change, other):
+                found.setdefault(path, (first, place))
+        # What one has made in a folder needs that folder, which another may have taken away.
+        for place in (place for place, each in changes if each.kind != "gone"):
+            above = path[:4096]
+            while (above := posixpath.dirname(above)).strip("/"):
+                for taker, each in by_path.get(above, ()):
+                    if taker != place and each.kind != "folder":
+                        found.setdefault(above, (min(taker, place), max(taker, place)))
+    return found
+
+
+def _agree(one: Change, other: Change) -> bool:
+    """Each trial's lines are added to a log. Of two equal appends, one would be lost."""
+    if (one.kind, one.mode) != (other.kind, other.mode):
+        return False
+    return one.kind == "log" or (one.kind != "added" and one.value == other.value)
 
 
 def _paths(data: bytes) -> list[str]:

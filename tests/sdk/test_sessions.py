@@ -40,6 +40,17 @@ def test_a_hook_tries_a_cell_on_a_fork_and_nothing_of_the_trial_stays(hooked):
     assert session.run("n, open('a.txt').read()").value == [1, "kept"]
 
 
+def test_a_trial_tells_what_it_touched_when_the_session_has_a_companion():
+    async def main():
+        async with kp.AsyncPool(warm=0) as pool, pool.session() as session:
+            await session.checkpoint()
+            await session.run("%%sql\nSELECT 1")
+            async with sdk.trial(session) as trial:
+                assert await sdk.touched_files(trial) == []
+
+    asyncio.run(main())
+
+
 def test_hidden_code_and_a_launcher_are_kept_from_the_hooks_and_the_notebook(hooked):
     class Seen(list):
         async def before_cell(self, cell):

@@ -299,3 +299,14 @@ def test_a_session_with_a_companion_adopts_a_winner(python):
     succeeds(python, "%%sql\nCREATE TABLE t AS SELECT 1 AS n")
     race = python.race({"good": "%%sql\nUPDATE t SET n = 2", "bad": "1 / 0"}, adopt=True)
     assert race.winner == "good" and python.run("%%sql\nFROM t").value == [{"n": 2}]
+
+
+def test_clashes_are_found_across_the_sandboxes_of_a_session_and_its_companion(pool, project):
+    with pool.session(policy=kp.Policy(workdir=project)) as session:
+        session.checkpoint()  # so that the two sandboxes number their kernels differently
+        succeeds(session, "%%sql\nSELECT 1")
+        write, copy = "open('{}', 'w').write('1')", "%%sql\nCOPY (SELECT 2) TO '{}'"
+        session.race({"a": write.format("a.csv"), "b": copy.format("b.csv")}, select="all")
+        assert [(project / name).read_text() for name in ("a.csv", "b.csv")] == ["1", "2\n2\n"]
+        with pytest.raises(kp.InvalidRequest, match=r"'a' and 'b' both changed 'c.csv'"):
+            session.race({"a": write.format("c.csv"), "b": copy.format("c.csv")}, select="all")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import filecmp
 import hashlib
 import json
 import mmap
@@ -13,27 +12,15 @@ import shutil
 import socket
 import stat
 import tempfile
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import linux
 from ..branching import Refused, calls, descriptors, libraries, mappings
 from ..branching.descriptors import Descriptor
 from ..branching.mappings import Mapping
-from ..protocol import CompareChanges, ListChanges, Setup, TrialOrder
+from ..protocol import Change, Changes, ListChanges, Setup, TrialOrder
 from . import guard, stand_ins
 from .mirror import Mirror
-
-_MAX_NAMED = 10
-
-
-class Change(NamedTuple):
-    """What a trial has done to one path."""
-
-    kind: str
-    """gone, folder, link, file, added (a file that was appended to), mapped or log."""
-    value: str = ""
-    """A link's target, where a file's new content is, or a digest of what a mapping changed."""
-    mode: int = 0
 
 
 class Trial:
@@ -83,15 +70,12 @@ class Trial:
             )
 
     def answer(self, order: TrialOrder) -> Any:
-        """List, compare or set aside its changes, for a race that keeps several trials' files."""
+        """List its changes or set them aside, for a race that keeps several trials' files."""
         if isinstance(order, ListChanges):
             self._list_changes(**json.loads(order.doings))
-            with open(listing := f"{self._scratch}/changes.json", "w") as file:
-                json.dump(self._changes, file)
-            return listing
-        if isinstance(order, CompareChanges):
-            found = _clashes([*order.listings])
-            return [(_printable(self._short(path)), *two) for path, *two in found[:_MAX_NAMED]]
+            changes = self._changes.items()
+            listed = [(_printable(path), _with_digest(change)) for path, change in changes]
+            return Changes(_printable(self._mirror.folder), listed)
         self._set_aside(f"{self._mirror.folder}/{order.folder}")
         return None
 
@@ -225,6 +209,18 @@ def _change(path: str) -> Change:
     return Change("folder", "", mode) if stat.S_ISDIR(mode) else Change("file", path, mode)
 
 
+def _with_digest(change: Change) -> Change:
+    """The change, with a digest in place of the name of the file that has its content."""
+    if change.kind != "file":
+        return change._replace(value=_printable(change.value))
+    digest = hashlib.sha256()
+    if stat.S_ISREG(change.mode):
+        with open(change.value, "rb") as file:
+            while data := file.read(1 << 20):
+                digest.update(data)
+    return change._replace(value=digest.hexdigest())
+
+
 def _added_to(real: str, copy: str, size: int) -> bytes:
     """The end of a copy whose first `size` bytes are still those of the real file."""
     with contextlib.suppress(OSError), open(real, "rb") as one, open(copy, "rb") as other:
@@ -234,42 +230,9 @@ def _added_to(real: str, copy: str, size: int) -> bytes:
 
 
 def _printable(path: str) -> str:
-    return os.fsencode(path).decode(errors="replace")
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def _move(folder: str) -> None:
     os.chdir(folder)
     os.environ["PWD"] = folder
-
-
-def _clashes(listings: list[str]) -> list[tuple[str, int, int]]:
-    """Each path whose changes by two trials cannot both be kept, with their places in the list."""
-    by_path: dict[str, list[tuple[int, Change]]] = {}
-    for place, listing in enumerate(listings):
-        with open(listing) as file:
-            for path, change in json.load(file).items():
-                if "/__pycache__/" not in path:  # bytecode names the mirror, and any copy will do
-                    by_path.setdefault(path, []).append((place, Change(*change)))
-    found: dict[str, tuple[str, int, int]] = {}
-    for path, changes in sorted(by_path.items()):
-        first, change = changes[0]
-        for place, other in changes[1:]:
-            if not _agree(change, other):
-                found.setdefault(path, (path, first, place))
-        # What one has made in a folder needs that folder, which another may have taken away.
-        for place in (place for place, each in changes if each.kind != "gone"):
-            above = path
-            while (above := os.path.dirname(above)) != "/":
-                for taker, each in by_path.get(above, ()):
-                    if taker != place and each.kind != "folder":
-                        found.setdefault(above, (above, min(taker, place), max(taker, place)))
-    return list(found.values())
-
-
-def _agree(one: Change, other: Change) -> bool:
-    if (one.kind, one.mode) != (other.kind, other.mode):
-        return False
-    if one.kind == "file":
-        return filecmp.cmp(one.value, other.value, shallow=False)
-    # Each one's lines are added to a log. Of two equal appends, one would be lost.
-    return one.kind == "log" or (one.kind != "added" and one.value == other.value)
