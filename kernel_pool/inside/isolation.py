@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import landlock, linux, processes
-from .keeper import CONTROL_FD
+from .job import CONTROL_FD
 
 _NEW_MOUNT, _NEW_UTS, _NEW_IPC = 0x20000, 0x4000000, 0x8000000
 _NEW_USER, _NEW_PID, _NEW_NET = 0x10000000, 0x20000000, 0x40000000

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from . import isolation, linux, loading, processes, protocol
-from .keeper import CONTROL_FD
+from .job import CONTROL_FD
 from .kernels import Kernel
 from .protocol import ForkSession, ForkTemplate
 from .supervisor.limits import Limits

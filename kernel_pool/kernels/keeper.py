@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 
-from ..inside.keeper import FIRST_FILE_FD, Job
+from ..inside.job import FIRST_FILE_FD, Job
 from ..inside.workdir import folders
 from ..machine import cache_folder
 from ..sandboxes import cgroups

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import PurePath
 
-from ..inside.keeper import FIRST_FILE_FD
+from ..inside.job import FIRST_FILE_FD
 from . import seccomp
 from .base import CannotStart, Plan, linux_version, with_private_folders
 from .grants import Grants

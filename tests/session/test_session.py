@@ -237,7 +237,8 @@ def test_the_blocking_and_async_forms_have_the_same_methods():
 
     assert methods(kp.Pool) == methods(kp.AsyncPool)
     assert methods(kp.Session) == methods(kp.AsyncSession)
-    assert all(getattr(kp, name).__name__ == name for name in kp.__all__)
+    aliases = {"Output", "Status"}
+    assert all(getattr(kp, name).__name__ == name for name in {*kp.__all__} - aliases)
 
 
 def test_a_cell_may_remove_its_own_folders(open_session):
