@@ -1,4 +1,4 @@
-"""Failures of the platform, by what the caller does next. A failing cell is a `Result`."""
+"""kpool's exceptions, by what the caller should do next. A failing cell is a `Result` instead."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ class InvalidRequest(KernelPoolError, ValueError):
 
 
 class SandboxUnavailable(KernelPoolError):
-    """No permitted sandbox works on this host, so no cell ran. Mend the host."""
+    """No permitted sandbox works on this host, so no cell ran. Fix the host's setup."""
 
     def __init__(self, message: str, refusals: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class SandboxUnavailable(KernelPoolError):
 
 
 class KernelStartError(KernelPoolError):
-    """The sandbox works, but the kernel did not start in it. Mend its environment."""
+    """The sandbox works, but the kernel did not start in it. Fix its environment."""
 
 
 class PoolBusy(KernelPoolError, TimeoutError):

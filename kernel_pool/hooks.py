@@ -24,18 +24,19 @@ __all__ = ["Answer", "Cell", "Edit", "Finding", "Fix", "Reject", "Rewrite"]
 @dataclass(frozen=True)
 class Cell:
     code: str
-    """As the hooks before this one left it."""
+    """The cell's code, with the rewrites of any earlier hooks."""
     language: str
     number: int
-    """Its place in the session, from 1."""
+    """The cell's place in the session, counted from 1."""
     session_id: str
-    """The same for all cells of a session: a key for what a hook remembers."""
+    """The session's id. A hook can use it as a key for what it remembers about the session."""
     session: Any = None
     """In `before_cell` and `after_cell`, a `Session` for a blocking method and an `AsyncSession`
     for an async one. Cells run on it pass no hook and are not saved in the notebook."""
     memory: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """For what hooks know of the kernel's state, whose fate it shares: a fork or a checkpoint gets
-    a shallow copy, a rollback puts that back, and a restart empties it."""
+    """A place for hooks to keep what they know of the kernel's state. A fork or a checkpoint gets a
+    shallow copy, a rollback puts that copy back, and a restart empties it.
+    """
     later: Sequence[str] | None = field(default=None, compare=False, repr=False)
     """The code of the cells to come, if a notebook is being run."""
     magic: str | None = None

@@ -26,7 +26,7 @@ def config_folder() -> Path:
 
 
 def _user_folder(kind: str, as_on_linux: str, named: str | None) -> Path:
-    """On every system, a folder that is named or is in Linux's place goes before the native one."""
+    """kpool's folder below `named`, else at the Linux path if that exists, else the native one."""
     folder = Path(named or Path.home() / as_on_linux, "kpool")
     if named or os.path.lexists(folder):
         return folder

@@ -40,9 +40,9 @@ def _one_word(text: str) -> str:
 
 def _variable_name(name: str) -> str:
     if not name or "=" in name or "\0" in name:
-        raise ValueError("should be a variable's name alone")
+        raise ValueError("should be a variable's name, with no = or value")
     if name in ("HOME", "TMPDIR", "PATH", "USER"):
-        raise ValueError("every session needs that one")
+        raise ValueError(f"{name} cannot be unset, since every session needs it")
     return name
 
 
@@ -73,7 +73,7 @@ class Policy(BaseModel):
     """Seconds for each cell, or None for no limit."""
     memory_mb: _Count = 2048
     cpus: Annotated[_Amount, Field(le=65536)] | None = None
-    """Cores' worth of time. It also sizes the thread pools of BLAS, OpenMP and DuckDB."""
+    """CPU time, in cores. It also sizes the thread pools of BLAS, OpenMP and DuckDB."""
     processes: _Count = 512
     """Processes and threads at once."""
     disk_mb: _Count = 1024
@@ -90,7 +90,7 @@ class Policy(BaseModel):
     env: dict[str, str | None] = Field(default_factory=dict, repr=False)
     """Variables to set. None, or a bare name in a list, takes the host's value."""
     unset: Annotated[tuple[_Variable, ...], Field(max_length=1000)] = ()
-    """Variables that the cells are not to have. A notebook may then ask for them."""
+    """Variables to withhold on purpose, so that a notebook which looks for them does not fail."""
     python: str | None = None
     """An interpreter or an environment's folder. The default is the running interpreter."""
     packages: Annotated[tuple[_Package, ...], Field(max_length=1000)] = ()

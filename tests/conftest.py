@@ -152,7 +152,7 @@ def logging_as_it_was():
 # These two import late, so that the other tests run without the `server` extra.
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
-    from front_doors import plugin_in
+    from front_ends import plugin_in
 
     return plugin_in(tmp_path_factory.mktemp("site"))
 
@@ -160,7 +160,7 @@ def site(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, site):
     """One gateway for all the tests that leave it as they found it."""
-    from front_doors import gateway
+    from front_ends import gateway
 
     folder = tmp_path_factory.mktemp("gateway")
     for name in ("shared/locked", "seen"):

@@ -137,7 +137,7 @@ class Toolbox:
         return self._service.sessions.find(full_name(name, client_of(context)))
 
     async def _when_idle(self, hosted: Hosted) -> AsyncSession:
-        """The session, once its cells have ended. A client would not wait for a long cell."""
+        """Wait briefly for the session's cells to end and return it, or raise PoolBusy."""
         if hosted.jobs:
             await asyncio.wait([job.task for job in hosted.jobs], timeout=_FOR_A_TURN)
         if running := [job for job in hosted.jobs if not job.task.done()]:

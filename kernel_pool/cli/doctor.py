@@ -104,7 +104,7 @@ async def _examine(policy: Policy) -> Examined:
 
 
 async def _probe(pool: AsyncPool) -> list[str]:
-    """Try a file and a port of our own, and learn the gaps that come only with some grants."""
+    """Check that a cell cannot reach a test file and port, and find gaps that grants open."""
     found: list[str] = []
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as server:
         canary, project = Path(folder, "canary"), Path(folder, "project")

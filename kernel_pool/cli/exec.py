@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 class _Unread(Exception):
-    """Nothing takes the code's output any more, which would end an ordinary program too."""
+    """Standard output has been closed, which would end an ordinary program too."""
 
 
 def _show(output: Output) -> None:

@@ -68,7 +68,7 @@ async def _serve(options: SpecOptions, info: dict[str, Any]) -> None:
 
 
 async def _follow_client(kernel: LocalKernel) -> None:
-    """End with the process that launched us, as Jupyter's kernels do."""
+    """Shut the kernel down when the process that launched it ends, as Jupyter's kernels do."""
     pid = os.environ.get("JPY_PARENT_PID", "")
     if os.name != "posix" or not pid.isdecimal() or not psutil.pid_exists(int(pid)):
         return

@@ -57,7 +57,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def _load(command: str) -> Any:
-    """Import the function that runs a command. Imports leave no garbage, so none is looked for."""
+    """Import the function that runs a command, with garbage collection off for speed."""
     module = _SHARED_MODULES.get(command, command)
     name = "main" if module == command else command
     gc.disable()

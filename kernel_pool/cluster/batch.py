@@ -49,7 +49,7 @@ class ClusterBatch:
     ) -> None:
         if options.cache:
             raise InvalidRequest(
-                "the cache knows only this machine; leave out --cache, or --scheduler"
+                "--cache works only on this machine; leave out --cache or --scheduler"
             )
         self._targets, self._options, self._watcher = targets, options, watcher
         self._scheduler, self._excluded = scheduler, PathPatterns(exclude)
@@ -158,7 +158,7 @@ class ClusterBatch:
         return [[e] for stage in stages for e in stage] if self._options.jobs == 1 else stages
 
     def _orders(self, jobs: list[Job]) -> list[list[Job]]:
-        """Group jobs into orders, the longest first. Jobs that share their first cells are one."""
+        """Group jobs into orders, longest first. Jobs that share their first cells go together."""
         shared = sweeps.find(jobs) if self._options.share else {}
         groups: dict[object, list[Job]] = {}
         for job in jobs:
@@ -248,7 +248,7 @@ class ClusterBatch:
                 self._finished(job)
 
     def _fail_for_what_is_here(self, job: Job) -> None:
-        """Fail a job that looked for a path which its worker lacked and this machine may have."""
+        """Fail a job that looked for a path which its worker lacks but this machine may have."""
         for denial in withheld.among(job.progress.lookups, job.caller, job.policy):
             said = f"Withheld: {denial.sentence} It must also be at that path on the workers."
             job.progress.failures.append(Problem("error", self._options.secrets.mask(said)))

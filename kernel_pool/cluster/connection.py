@@ -82,7 +82,7 @@ class RunPlugin(WorkerPlugin):
 
     def _open(self) -> Handler:
         if (own := version("kernel-pool")) != self._version:
-            raise KernelPoolError(f"kernel-pool is {own}; install {self._version} there")
+            raise KernelPoolError(f"it has kernel-pool {own}; install {self._version} there")
         self._folder = (
             self._folder or Path(tempfile.mkdtemp("", "kpool-", self._local_directory)).resolve()
         )

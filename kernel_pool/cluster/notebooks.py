@@ -25,7 +25,7 @@ from . import shipping
 from .shipping import Changes, Files
 
 OUTCOME = ("denied", "notices", "progress", "plots", "error", "ran", "sandbox", "seconds", "setup")
-"""The fields of a job that its run sets."""
+"""The fields of a job that are filled in by running it."""
 _STAYS = (
     "links, repositories, environments and what is over 512 MB do not travel; "
     "make it in a folder from tempfile, or run this notebook without --scheduler"
@@ -66,10 +66,10 @@ class Order:
 class Done:
     outcomes: list[dict[str, Any]]
     ends: list[float]
-    """For each job, the seconds from its end to that of the order."""
+    """For each job, how many seconds before the end of the order it ended."""
     notebooks: list[bytes | None]
     turn: int
-    """Of two answers from one worker, the later has the newer files."""
+    """Counts this worker's answers. An answer with a higher number has newer files."""
     files: list[Files]
     copies: Files
     unsaved: list[str]
@@ -169,14 +169,14 @@ class Runner:
             raise error
 
     def _here(self, path: Path) -> Path:
-        """This worker's path for one of the caller's. A path that was not sent stays as it is."""
+        """Translate a caller's path to this worker's. A path that was not sent is unchanged."""
         for top, place in zip(self._roots, self._work.places, strict=True):
             if path.is_relative_to(place):
                 return top / (place.name if place in self._alone else path.relative_to(place))
         return path
 
     def _in_text(self, text: str) -> str:
-        """A variable or a parameter, which may list paths, with this worker's paths in it."""
+        """Translate the caller's paths in a variable's or a parameter's text to this worker's."""
         for top, place in zip(self._roots, self._work.places, strict=True):
             if place not in self._alone:
                 start = rf"(?<![^{os.pathsep}]){re.escape(str(place))}(?![^/{os.pathsep}])"
@@ -246,7 +246,10 @@ class Runner:
         )
 
     def _put_paths_right(self, files: Files) -> list[str]:
-        """Put the caller's paths into text files. Names other files that hold this worker's."""
+        """Replace this worker's paths with the caller's in text files.
+
+        Returns a message for each binary file that holds such a path.
+        """
         wrong = []
         for name, file in files.items():
             if file and any(os.fsencode(top) in file[0] for top in self._roots):
@@ -309,7 +312,7 @@ def _is_text(data: bytes) -> bool:
 
 
 def _link_unsent(granted: list[Path], place: Path, top: Path) -> None:
-    """What is granted in the project but was not sent is taken from this machine's own path."""
+    """Link each granted path of the project that was not sent to the worker's own file there."""
     for path in sorted(each for each in granted if place in each.parents and os.path.exists(each)):
         link = top / path.relative_to(place)
         if not os.path.lexists(link) and link.parent.resolve().is_relative_to(top.resolve()):

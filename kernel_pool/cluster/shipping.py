@@ -140,7 +140,7 @@ def stamps(
 
 
 class Changes:
-    """Finds the files of a folder that have changed since the last look, less those `apart`."""
+    """Finds the files of a folder that changed since the last `take`, except those in `apart`."""
 
     def __init__(self, top: Path, apart: Collection[Path]) -> None:
         self._top, self._apart = top, apart
@@ -207,9 +207,9 @@ class Sender:
     notebook: str
     worker: str
     turn: int
-    """Of two answers from one worker, the later has the newer files."""
+    """Counts the worker's answers. An answer with a higher number has newer files."""
     stage: int
-    """A worker has seen all that was written in the stages before."""
+    """The notebook's stage. Its worker had all the files that earlier stages wrote."""
 
 
 @dataclass
@@ -217,11 +217,11 @@ class Taken:
     clashes: list[str] = field(default_factory=list)
     """A sentence for each file that another worker had changed too."""
     unsaved: list[str] = field(default_factory=list)
-    """A sentence for each other file that is not in its place."""
+    """A sentence for each other file that could not be saved under its own name."""
 
 
 class LocalProject:
-    """Writes the files that workers bring back, but never over one that they have not seen."""
+    """Saves the files that workers bring back, but never over a version that they did not see."""
 
     def __init__(
         self,
@@ -230,10 +230,10 @@ class LocalProject:
         saved: Collection[Path],
         protected: Mapping[Path, bool] | None = None,
     ) -> None:
-        """`sent` has the stamps of the files as they were sent; without it, no file is taken.
+        """`sent` has the stamps of the files as they were sent. Without it, no file is saved.
 
-        The `saved` notebooks come by another way. Of the `protected` paths that hold a file, the
-        deepest says whether the file may not be changed.
+        `saved` lists the notebooks that the runner saves itself. `protected` maps paths to whether
+        they are read-only; the deepest path that holds a file decides.
         """
         self._top, self._known, self._protected = top, sent, protected or {}
         self._saved = [each.relative_to(top).as_posix() for each in saved if top in each.parents]
@@ -289,8 +289,9 @@ class LocalProject:
         return next((self._protected[each] for each in places if each in self._protected), False)
 
     def _other_writer(self, name: str, sender: Sender) -> Sender | None:
-        """Another worker that changed the file, unseen by the sender. Even equal files clash, since
-        each may have added the same line.
+        """The other worker that changed this file in the same stage, if any.
+
+        Even equal files clash, since each worker may have added the same line.
         """
         last = self._writers.get(name)
         return (

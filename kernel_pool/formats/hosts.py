@@ -1,4 +1,4 @@
-"""The allow-list: how its entries are spelled, and what they open."""
+"""Parses the entries of the allow-list of hosts, and decides which addresses they allow."""
 
 import contextlib
 import ipaddress

@@ -23,12 +23,12 @@ class Declared:
 
     packages: tuple[str, ...] = ()
     python: str | None = None
-    """The versions of Python that will do."""
+    """The versions of Python that the code accepts."""
     uv: dict[str, Any] = field(default_factory=dict, hash=False)
     """The block's `[tool.uv]`, which is checked and not followed."""
 
     def check_python(self, version: object) -> None:
-        """Raise InvalidRequest if the kernel's `version` of Python is not one that will do."""
+        """Raise InvalidRequest if the code does not accept the kernel's `version` of Python."""
         if self.python and (found := re.match(r"\d{1,4}(\.\d{1,4}){0,2}", str(version))):
             from packaging.specifiers import SpecifierSet
 
@@ -118,7 +118,7 @@ def _parse(block: str) -> Declared:
         SpecifierSet(python := str(python))
     for package in packages:
         if not is_by_name(package) or package.strip().endswith(_ARCHIVES):
-            raise ValueError(f"a file cannot ask for {package[:200]!r}, but --with can")
+            raise ValueError(f"{package[:200]!r} is a path or a URL, which only --with may name")
         try:
             checked(package)
         except ValueError:

@@ -56,9 +56,9 @@ class NewCell(Execute):
 class CellState(Body):
     id: str
     outputs: list[Output]
-    """The cell's outputs, less the first `after`."""
+    """The cell's outputs, without the first `after` of them."""
     next: int
-    """The `after` for the next call."""
+    """The value to pass as `after` in the next call."""
     result: Result | None
     """Null while the cell runs."""
 

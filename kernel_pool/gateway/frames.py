@@ -56,9 +56,9 @@ class Packed:
 
 
 def for_relay(message: Message, size: int) -> tuple[Message | None, str]:
-    """What a Jupyter server in gateway mode can pass on of a message, and what was left out.
+    """The part of a message that a Jupyter server in gateway mode can pass on, and what was cut.
 
-    It dies on a binary frame, and drops the connection on a large one.
+    Such a server dies on a binary frame, and drops the connection on a large frame.
     """
     content, kind, problem = message["content"], message["msg_type"], ""
     if message["buffers"]:

@@ -1,4 +1,4 @@
-"""What every request must pass before any route sees it."""
+"""The checks that every request must pass before any route sees it."""
 
 import asyncio
 import hmac

@@ -14,14 +14,14 @@ class Job(NamedTuple):
     host: int
     """The host's process id."""
     control: int
-    """The descriptor that leads from the command to the host."""
+    """The descriptor of the socket between the command and the host."""
     on_standard_streams: bool
     """The command gets `control` as its input and output, and not as CONTROL_FD."""
     argv: list[str]
     env: dict[str, str]
     folder: str | None
     files: list[str]
-    """The content of each, in hexadecimal."""
+    """The contents, in hexadecimal, of the files that the command gets as open descriptors."""
     confinement: dict[str, Any] | None
     name: str
     """The prefix of the names of the sandbox's cgroups."""
@@ -29,4 +29,4 @@ class Job(NamedTuple):
     """The files that the command writes to in order to join its cgroup."""
     cgroups: list[str]
     temporary: list[str]
-    """These two list the folders in which earlier hosts may have left something."""
+    """The folders to search for dead hosts' leftover files, as `cgroups` is for their cgroups."""

@@ -17,7 +17,7 @@ from .workdir import folders
 
 
 class Refusal(Exception):
-    """There will be no kernel. `event` tells the host why."""
+    """The kernel could not be built. `event` tells the host why."""
 
     def __init__(self, error: BaseException, module: str | None = None) -> None:
         self.event = protocol.Refused(
@@ -38,7 +38,7 @@ def make_folders(root: str, links: dict[str, str], copies: dict[str, str]) -> No
 
 
 def move_in(root: str, folder: str | None, env: dict[str, str]) -> None:
-    """Take the private folders below `root`, and start in `folder` or else in the private one."""
+    """Set HOME and TMPDIR below `root`, and change to `folder` or the private working folder."""
     os.environ.update(env, HOME=f"{root}/home", TMPDIR=f"{root}/tmp")
     tempfile.tempdir = None
     os.chdir(folder or f"{root}/work")

@@ -55,7 +55,7 @@ def remove_cgroups(parent: str, prefix: str | None) -> None:
 
 
 def _place() -> str:
-    """A code for this machine, user and pid namespace, within which process ids hold."""
+    """A hash of this machine, user and pid namespace, within which process ids are unique."""
     place: list[object] = [socket.gethostname(), os.path.expanduser("~")]
     if sys.platform == "linux":
         place[1:] = os.getuid(), os.stat("/proc/self/ns/pid").st_ino
@@ -63,7 +63,7 @@ def _place() -> str:
 
 
 def _birth(pid: int) -> str | None:
-    """What tells a process from a later one with its id. None if it is gone."""
+    """A process's start time, which tells it from a later one with its id. None if it is gone."""
     if sys.platform == "linux":
         fields = processes.stat_fields(pid)
         return fields[19].decode() if fields and fields[0] != b"Z" else None

@@ -180,7 +180,7 @@ class CellView:
         self._outgoing.publish(kind, content, self.parent, message)
 
     def explain(self, result: Result, advice: str = "") -> None:
-        """Show what the result has to say that the kernel has not said."""
+        """Show the result's failure, message and findings, unless the kernel has shown them."""
         said = _unsaid(result)
         if not result.ok and (self.error is None or result.status in ("crashed", "rejected")):
             if result.status == "error" and result.error:

@@ -1,4 +1,4 @@
-"""Works out, from a language and a policy, all that a sandbox is told."""
+"""Works out, from a language and a policy, everything needed to start a sandbox."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ _AT_START = re.compile(r"(LANG|LANGUAGE|PATH|TZ|(LC_|LD_|PYTHON|MALLOC_|GLIBC_)\
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that a sandbox is told, for one language and policy."""
+    """Everything needed to start a sandbox, for one language and policy."""
 
     policy: Policy
     python: str

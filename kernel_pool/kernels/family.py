@@ -76,7 +76,7 @@ class Family:
 
     @property
     def usable(self) -> bool:
-        """Whether it is starting, or alive, or has failed in a way that a new one would too."""
+        """Whether the family is starting or alive, or failed in a way that a retry would repeat."""
         if not self._root.done():
             return True
         if self._root.cancelled() or self._root.exception():

@@ -146,7 +146,7 @@ class Launcher:
         forking: Callable[[tuple[str, ...]], Awaitable[T]],
         alone: Callable[[str], Awaitable[T]],
     ) -> tuple[T, dict[str, str]]:
-        """What the first sandbox that works gives, and why those before it did not."""
+        """Try each sandbox in turn. Returns the first result, and why the earlier ones failed."""
         names = choice.candidates(policy)
         refusals = self._given_up.get(policy_key(policy), {}) if self._given_up else {}
         if not refusals and (first := tuple(name for name in names if name in choice.FORKING)):
@@ -315,7 +315,7 @@ def _announce(kernel: Kernel, refusals: dict[str, str]) -> None:
 
 
 def _is_news(fact: str) -> bool:
-    """Whether this process is told the fact for the first time."""
+    """Whether this is the first call with this `fact` in this process."""
     news = fact not in _said
     _said.add(fact)
     return news

@@ -152,7 +152,7 @@ class Inbox:
 
 
 class Mailbox:
-    """What one kernel has said, sorted by who waits for it. It lasts through restarts."""
+    """The messages of one kernel, sorted by who waits for them. It outlasts restarts."""
 
     def __init__(self, supervisor: "Supervisor") -> None:
         self.ready = protocol.Ready({})
@@ -161,7 +161,7 @@ class Mailbox:
         self.settled = asyncio.Event()
         """Set when the kernel is ready or dead."""
         self.inboxes: dict[str, Inbox] = {}
-        """By the id of the request."""
+        """The inbox of each open request, by the request's id."""
         self.cell: Inbox | None = None
         self.answers: dict[int, asyncio.Future[Answer]] = {}
         self.on_exit: Callable[[], None] | None = None
@@ -180,7 +180,7 @@ class Mailbox:
         self.settled.clear()
 
     def close(self) -> None:
-        """Nobody wants the kernel any more. The mailbox stays until the kernel has ended."""
+        """Mark the kernel as unwanted. The mailbox stays until the kernel has ended."""
         if not self.closed:
             self.closed = True
             self._supervisor.users -= 1
@@ -285,7 +285,7 @@ class Supervisor:
         return number
 
     def note_restart(self) -> None:
-        """Note whether a preload has changed, since a restart brings back the old one."""
+        """Note whether a preloaded module has changed, since a restart brings back the old code."""
         self._old_preload = self.basis.sources and self.basis.sources.changed()
 
     def why_outdated(self) -> str | None:
@@ -318,7 +318,7 @@ class Supervisor:
     def _on_frame(self, frame: protocol.Frame) -> None:
         if frame.kind == protocol.TUNNEL:
             if not self.proxy:
-                raise protocol.ProtocolError("it has no allow-list, and opened a tunnel")
+                raise protocol.ProtocolError("a tunnel was opened with no allow-list")
             self.proxy.on_frame(frame.payload)
             return
         event = protocol.parse(frame, untrusted_json)

@@ -104,7 +104,7 @@ class Proxy:
         """With `shared_loopback`, others can reach the port, so the proxy wants a password."""
         self.send: Callable[[bytes], None] = lambda _: None
         self.refused: dict[str, str] = {}
-        """What to add to the allow-list, and why, for the requests since it was last cleared."""
+        """Maps each entry that the allow-list lacked to the reason. The caller clears it."""
         self._allowed = hosts.AllowList(allowed)
         self._login = f"kpool:{os.urandom(16).hex()}" if shared_loopback else None
         self._tunnels: dict[int, _Tunnel] = {}

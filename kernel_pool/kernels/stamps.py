@@ -21,7 +21,7 @@ _UNKNOWN = (-1,)
 
 
 class Stamps:
-    """What some paths led to at one moment. They need not exist."""
+    """A snapshot of some paths, to tell later whether one has changed. They need not exist."""
 
     def __init__(
         self,
@@ -76,9 +76,9 @@ class Basis:
     named: Stamps
     """The paths that the policy names, and the settings by which it gets packages."""
     held: Stamps
-    """The named paths that a sandbox keeps as it found them."""
+    """The granted paths whose replacement on the host a running sandbox would not see."""
     targets: dict[Path, Path]
-    """Where each grant led."""
+    """The real path of each grant."""
     variables: dict[str, str | None]
     """The host's values of the variables that the policy passes on."""
     sources: Stamps | None = None
@@ -88,7 +88,7 @@ class Basis:
 
     @classmethod
     def of(cls, blueprint: "Blueprint", began: int, on_host: bool) -> "Basis":
-        """`began` is the time at which the blueprint began to be worked out."""
+        """Stamp what the blueprint depends on. `began` is when the work on it started, in ns."""
         policy, grants = blueprint.policy, blueprint.grants
         mounts = [host_path(path) for path, *_ in grants.mounts]
         files = [path for path in grants.depends_on if os.path.isfile(path)]

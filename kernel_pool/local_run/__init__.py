@@ -1,4 +1,4 @@
-"""For a session that stands in for a local run: finds where its sandbox made a cell go otherwise.
+"""Finds where the sandbox made a cell behave differently from a local run.
 
 The sandbox reports what a cell looked for in vain and what it saved in its private folders. Only
 the host knows what the caller has, so it decides, and none of that enters the sandbox.

@@ -32,7 +32,7 @@ class Caller:
         return [path for path in dict.fromkeys(found) if 1 < len(path) < 4096][:_MAX_NAMED]
 
     def on_host(self, path: str, root: str) -> str:
-        """What a path in the sandbox stands for. `root` holds the private folders."""
+        """The host path that a path in the sandbox stands for. `root` holds the private folders."""
         path = re.sub(r"(^|[/\\])\.\.(?=[/\\]|$)", "", f"/{path.lstrip('/')}")
         folders = {"home": Path.home(), "tmp": tempfile.gettempdir(), "work": self.folder}
         for name, real in folders.items():

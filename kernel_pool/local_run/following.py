@@ -16,7 +16,7 @@ from .caller import Caller
 from .saved import Saved
 
 Difference = tuple[str, Denial]
-"""The name of the cell's error, and what it says."""
+"""The name and the message of the error that a cell fails with."""
 
 _SHOWN = 5
 _WATCH = (
@@ -32,7 +32,7 @@ class LocalRun:
         """
         self.caller, self.interactive = caller, interactive
         self.lookups: dict[withheld.Lookup, None] = {}
-        """All that cells have looked for in vain."""
+        """The variables, paths, programs and hosts that cells looked for and did not find."""
         self.saved = Saved(caller, policy)
         self._policy = policy
         self._project = [sandbox_path(path.resolve()) for path in (*policy.read, *policy.write)]

@@ -27,7 +27,7 @@ class Saved:
         return bool(self._seen.saved)
 
     def named_in_sandbox(self, root: str) -> list[str]:
-        """The places that parameters name, however a cell may spell them."""
+        """The paths that the notebook's parameters name, and their forms in the private home."""
         home = str(Path.home())
         below = [path[len(home) :] for path in self._named if is_within(path, home)]
         return [*self._named, *(f"{root}/home{rest}" for rest in below)]
@@ -105,7 +105,10 @@ class Saved:
         return size
 
     def _is_expected(self, path: str) -> bool:
-        """A parameter may name a file, its folder, or the start of its name."""
+        """Whether the user would look for a file at this path after a local run.
+
+        A parameter may name the file, its folder, or the start of its name.
+        """
         folders = [Path.home(), *([] if self._policy.workdir else [self._caller.folder])]
         return path.startswith(tuple(self._named)) or any(is_within(path, f) for f in folders)
 

@@ -1,4 +1,4 @@
-"""Decides which of the things that cells looked for in vain a local run would have found."""
+"""Decides which of the things that cells could not find a local run would have found."""
 
 import contextlib
 import fnmatch
@@ -120,8 +120,9 @@ def _itself_or_folder(path: str) -> str:
 
 
 def _first_unseen(folder: str, pattern: str, names: str) -> str | None:
-    """The first of these paths that a local run would have seen. What other programs leave in the
-    temporary folder counts only if a pattern asks for it.
+    """The first host file in `folder` that matches `pattern` and is not among the `names` seen.
+
+    Other programs' files in the temporary folder count only if there is a pattern.
     """
     if not pattern and folder in ("/tmp", tempfile.gettempdir()):
         return None

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MASK = "***"
 SHORTEST = 6
-"""Of a value that the user has not named as a secret. A shorter one would be found everywhere."""
+"""The least length of a secret that the user did not name. A shorter one would match everywhere."""
 _SECRET_NAME = "(?i)KEY|TOKEN|SECRET|PASSW|CREDENTIAL"
 
 
@@ -99,7 +99,7 @@ def secrets_of(owner: Any) -> tuple[str, ...]:
 
 
 def granted(variables: Mapping[str, str | None]) -> Iterator[str]:
-    """The secrets among a policy's variables. The path of a key's file is none."""
+    """The secret values among a policy's variables. The path of a key file is not a secret."""
     for name, given in variables.items():
         value = (os.environ.get(name) if given is None else given) or ""
         is_path = os.path.isabs(value) and os.path.exists(value)
@@ -108,7 +108,7 @@ def granted(variables: Mapping[str, str | None]) -> Iterator[str]:
 
 
 def spans(text: str, values: tuple[str, ...], *, by_shape: bool = True) -> list[Span]:
-    """Where the secrets are, in order and apart from each other."""
+    """The start and end of each secret in the text, sorted and without overlaps."""
     from . import known, shapes  # not at start-up, since most runs mask nothing
 
     found = [each.span for each in shapes.find(text, partial=True)] if by_shape else []
@@ -126,5 +126,5 @@ def covered(text: str, where: Iterable[Span], cover: Callable[[str], str] | None
 
 
 def _masked(line: str) -> str:
-    """Its colour codes stay, or a colour that ends in it would run on."""
+    """The mask for a line. It keeps the line's colour codes, or a colour could run on past it."""
     return MASK + colours_in(line)

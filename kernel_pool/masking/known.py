@@ -28,7 +28,7 @@ _ELLIPSIS = r"(?:\.\.\.|…)"
 
 
 class _Spellings:
-    """Those that are read with one filler."""
+    """The ways to write some secrets, to search for in text with the `filler` pattern removed."""
 
     def __init__(self, texts: set[str], filler: str, encoded: Iterable[str] = ()) -> None:
         self.filler = filler
@@ -52,7 +52,7 @@ class _Spellings:
                             yield view.span(start, min(end, len(text)))
 
     def begun(self, view: View) -> Iterator[int]:
-        """The places from which the rest of the view is the start of a spelling."""
+        """The offsets near the end of the view where a secret may have begun but not ended."""
         text = view.text
         for at in range(max(0, len(text) - _PIECE + 1), len(text)):
             rest = text[at:]
@@ -80,14 +80,14 @@ class Index:
             yield plain.span(*found.span())
 
     def whole(self, text: str) -> Iterator[Span]:
-        """Only where all of a value stands, as it is or in another spelling."""
+        """The spans that hold a whole secret, plain or escaped or encoded. Pieces do not count."""
         for group in self._groups:
             view = View(text, group.filler)
             yield from (view.span(*each) for each in _places(group.spellings, view.text))
         yield from _places(self._whole, text)
 
     def undecided(self, text: str) -> int:
-        """Where the part begins that more text could show to be a secret.
+        """The offset from which to hold the text back, since more text could complete a secret.
 
         Many lines end in a secret's first letter, and waiting would delay them all. So at the end
         of a line, a start counts only if it begins a word or has some length.
@@ -122,7 +122,7 @@ def _texts(value: str) -> Iterator[str]:
 
 
 def _escaped(text: str) -> Iterator[str]:
-    """As Python, JSON, HTML or a URL would write it. A shell and SQL only add filler."""
+    """The text as Python, JSON, HTML or a URL would write it. Shells and SQL only add filler."""
     data, marked = _bytes(text), html.escape(text)
     yield from (text, ascii(text), json.dumps(text), repr(data)[1:])
     yield from (quote(data), quote(data, ""), quote_plus(data))
@@ -155,14 +155,14 @@ def _pieces(text: str) -> Iterator[str]:
 
 
 def _without_filler(text: str, filler: str) -> Iterator[str]:
-    """The pieces of a value that has filler in it, which are shorter than the others."""
+    """The pieces of a secret that contain filler, with that filler removed."""
     windows = (text[at : at + _PIECE] for at in range(len(text) - _PIECE + 1))
     bare = (View(each, filler).text for each in windows)
     return (each for each in bare if len(each) >= _PIECE - 2)
 
 
 def _ends(text: str) -> Iterator[str]:
-    """Patterns for what a table or a short `repr` leaves of it, and for `token[:6]`."""
+    """Patterns for a secret's first or last characters, as a cut `repr` or `token[:6]` shows."""
     random, size = _random_places(text), len(text)
     for kept in range(min(_PIECE, size) - 1, SHORTEST - 1, -1):
         start, end = re.escape(text[:kept]), re.escape(text[-kept:])
@@ -186,7 +186,7 @@ def _random_places(text: str) -> list[bool]:
 
 
 def _is_telling(text: str, random: list[bool], start: int, end: int) -> bool:
-    """What could be a number or a word never is, since ordinary output may have it."""
+    """Whether `text[start:end]` is random enough to give a secret away: not a word or a number."""
     piece = text[start:end]
     is_word = compiled(_WORD).fullmatch(piece) and not compiled(_CONSONANTS % 4).search(piece)
     return sum(random[start:end]) >= SHORTEST and any(map(str.isalpha, piece)) and not is_word

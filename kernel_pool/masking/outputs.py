@@ -23,7 +23,7 @@ _WIDGET_ID = r"(?:IPY_MODEL_[0-9a-f]{32})\Z"
 
 class _Stream:
     shown: str = ""
-    """The end of what has gone by, as it came: the name or the start of a secret may be there."""
+    """The end of the text already passed on, unmasked. It may hold a secret's name or start."""
     held: str = ""
     ends_masked: bool = False
 
@@ -62,7 +62,7 @@ class Masker:
         return covered(text, self._spans(text))
 
     def _release(self, stream: _Stream, is_all: bool) -> str:
-        """The held text that is settled, masked."""
+        """Mask and return the held text that no later output affects, or all of it if `is_all`."""
         text, start = stream.shown + stream.held, len(stream.shown)
         found = self._spans(text)
         cut = len(text) if is_all else max(start, self._undecided(text, found))
@@ -150,7 +150,7 @@ class Masker:
         return masked
 
     def _comm(self, content: dict[str, Any], buffers: list[bytes]) -> tuple[Any, list[bytes]]:
-        """A comm message's content and buffers."""
+        """A comm message's content and buffers, masked."""
         data = content.get("data")
         masked = self._data(data)
         if isinstance(data, dict) and data.get("method") == "echo_update":
@@ -161,7 +161,7 @@ class Masker:
         return {**content, "data": masked}, [*map(self._buffer, buffers)]
 
     def _buffer(self, buffer: bytes) -> bytes:
-        """It keeps its length, since it may be an array. Only what is text in it is read."""
+        """Mask the text in a binary buffer. The length stays, since it may be an array."""
 
         def stars(line: str) -> str:
             return "*" * len(line.encode())
@@ -176,7 +176,7 @@ class Masker:
             return compiled(rb"[\t-\r -~]{8,}").sub(lambda run: masked(run[0]), buffer)
 
     def _result(self, result: Result) -> Result:
-        """The parts of a result that no output has carried."""
+        """Mask the parts of a result that did not pass through `on_output`."""
         findings = [
             e.model_copy(update={"message": self._text(e.message)}) for e in result.findings
         ]
@@ -205,5 +205,5 @@ class MaskingHook(Masker):
 
 
 def joined(text: Any) -> Any:
-    """A notebook's file may have a text as a list of lines."""
+    """Join a text that a notebook's file has stored as a list of lines."""
     return "".join(map(str, text)) if isinstance(text, list) else text

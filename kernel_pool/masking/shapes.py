@@ -29,9 +29,9 @@ _CUT = (
     r"(?:gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|[rs]k_(?:live|test)_|AIza|AKIA|pypi-AgE"
     r"|sk-(?:proj|ant|svcacct|or)-)[\w-]{6,255}|eyJ[\w-]{10,2000}+\.eyJ[\w-]{6,8000}"
 )
-"""The start of a format that nothing else begins with."""
+"""Matches a truncated token, for formats whose prefix is unmistakable."""
 _WHOLE = r"gh[pousr]_\w{36}|github_pat_\w{82}|hf_\w{34}|npm_\w{36}|AIza.{35}|A[KS]IA\w{16}"
-"""The formats that have one length, so that the next line is no part of them."""
+"""Matches the formats of fixed length, which show where a wrapped token ends."""
 _NAMES = (
     r"pass(?:word|wd|phrase)|secret(?:[_-]?(?:access[_-]?)?key)?|token"
     r"|(?:api|access|account|private)[_-]?key"
@@ -57,7 +57,7 @@ _PREFIXES = (
 ).split()
 _HINTS = [*map(str.lower, _PREFIXES), "://", "bearer", "basic"]
 _HINTS += "pass pwd key secret token api access account private".split()
-"""Every match begins with one."""
+"""Every secret or its name begins with one of these, so the search looks for them first."""
 _HINT = "|".join(map(re.escape, _HINTS))
 _PREFIX = "|".join(map(re.escape, _PREFIXES))
 _BEGINNINGS = sorted({re.escape(each[:end]) for each in _PREFIXES for end in range(1, len(each))})
@@ -80,7 +80,7 @@ class Secret:
     end: int
     kind: str
     is_sure: bool
-    """It has the form of one, and not just the name."""
+    """True if it matches a known token format, False if only its name or a prefix suggests it."""
 
     @property
     def span(self) -> Span:
@@ -88,8 +88,10 @@ class Secret:
 
 
 def find(text: str, *, bare: bool = True, partial: bool = False) -> list[Secret]:
-    """In order. Unless `bare`, a value with no quotes must look random, since in most code it is
-    a name. With `partial`, the start of a token counts without its rest.
+    """Find what looks like a secret, in order.
+
+    Unless `bare`, a value with no quotes must look random, since in most code it is a name. With
+    `partial`, a truncated token counts too.
     """
     plain = View(text, COLOUR)
     joined = View(plain, LINE_BREAK)
@@ -106,7 +108,7 @@ def find(text: str, *, bare: bool = True, partial: bool = False) -> list[Secret]
 
 
 def undecided(text: str, found: list[Span]) -> int:
-    """Where the part begins that more text could show to be a secret, or more of one `found`."""
+    """The offset from which to hold the text back, since more could start or extend a secret."""
     key = text.rfind("-----BEGIN")
     if key >= 0 and not compiled("-----END [A-Z ]*-----").search(text, key):
         return key
@@ -182,7 +184,7 @@ def _formatted(text: str, at: int, end: int, partial: bool) -> Secret | None:
 
 
 def _as_wrapped(view: View, at: int, found: Secret, bare: bool, partial: bool) -> Secret | None:
-    """A match in joined lines, as far as they seem to be one secret and not what follows it."""
+    """Trim a match that spans line breaks to the lines that seem to be one secret, if any do."""
     text, ends = view.text, [*view.cuts(found.start + 1, found.end - 1), found.end]
     follows_a_break = view.cuts(at + 1, found.start)
     is_closed = text[found.end : found.end + 1] in ("'", '"')
@@ -197,7 +199,7 @@ def _as_wrapped(view: View, at: int, found: Secret, bare: bool, partial: bool) -
 
 
 def _end_of_wrapped(text: str, first: int, ends: list[int]) -> int:
-    """Where the last of the lines that look random ends. A full line among them need not."""
+    """The end of the last line that looks random. Full-width lines before it need not."""
     kept, width = first, 0
     for start, end in itertools.pairwise([first, *ends]):
         if compiled(_WHOLE).fullmatch(text, first, end):
@@ -211,7 +213,7 @@ def _end_of_wrapped(text: str, first: int, ends: list[int]) -> int:
 
 
 def _changes(text: str) -> float:
-    """How often it changes case or between letters and digits, which words seldom do."""
+    """How often the text switches case or between letters and digits, which words seldom do."""
     return len(compiled(_CHANGE).findall(text)) / max(1, len(text))
 
 
@@ -229,7 +231,7 @@ def _is_likely(found: re.Match[str], bare: bool) -> bool:
 
 
 def _suits(name: str, value: str, is_words: bool, is_quoted: bool) -> bool:
-    """A person may choose a word for a password, but a key is made by a machine."""
+    """Whether the value is likely for a secret of this name. Only a password may be a word."""
     if name.startswith("pass") and len(value) >= 6:
         return not (is_words and re.search(r"[_.:)]", value)) and (is_quoted or not value.istitle())
     if is_words and not (is_quoted and "secret" in name and re.search(r"\d", value)):
@@ -238,7 +240,7 @@ def _suits(name: str, value: str, is_words: bool, is_quoted: bool) -> bool:
 
 
 def _is_random(value: str) -> bool:
-    """Not a hash or an id in one case, a path, or a name with a number."""
+    """Whether the value looks random, unlike a one-case hash, a path or a numbered name."""
     kinds = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d[A-Za-z]"))
     return (
         kinds and len(value) >= 12 and _entropy(value) > 3.3 and not compiled(_NAMED).search(value)
@@ -246,6 +248,6 @@ def _is_random(value: str) -> bool:
 
 
 def _entropy(text: str) -> float:
-    """In bits for each character."""
+    """The text's Shannon entropy, in bits per character."""
     shares = (count / len(text) for count in Counter(text).values())
     return -sum(share * math.log2(share) for share in shares)

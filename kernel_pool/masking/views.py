@@ -1,4 +1,4 @@
-"""Reads text without what may stand in the middle of a secret, and finds the way back."""
+"""Removes what may split a secret, such as colour codes, and maps offsets back to the original."""
 
 import bisect
 import functools
@@ -11,7 +11,7 @@ compiled = functools.cache(re.compile)
 """Patterns are compiled at their first use, since most runs mask nothing."""
 
 LONGEST = 1 << 14
-"""Of a secret that is followed from one write to the next."""
+"""The length of the longest secret that is still found when it is split across writes."""
 COLOUR = r"\x1b\[[0-9;:]{0,40}[mK]"
 MARGIN = r"""\"'\\+|│┃"""
 """What printers put at the ends of a line that they break: quotes, signs and a table's rules."""
@@ -21,11 +21,14 @@ LINE_BREAK = (
     rf"(?:(?<![ \t,{MARGIN}])[ \t{MARGIN}]*?(?:(?<=[\"']),[ \t]*)?)?(?:{_LINE_END})"
     rf"(?:{_LINE_END}|[\s>#{MARGIN}]|(?<=\s)b(?=[\"'])){{0,400}}"
 )
-"""With its margins. A run of those is tried only from its start, which keeps the time linear."""
+"""Matches a line break and the `MARGIN` characters around it.
+
+A run of those characters is tried only from its start, which keeps the time linear.
+"""
 
 
 class View:
-    """`text` is the source without what the pattern matches."""
+    """A text with every match of `pattern` removed, which can map its offsets back to `source`."""
 
     def __init__(self, source: "str | View", pattern: str) -> None:
         self._below = source if isinstance(source, View) else None
@@ -35,7 +38,7 @@ class View:
 
     @functools.cached_property
     def _cuts(self) -> tuple[list[int], list[int]]:
-        """The places where something was left out, and how much had been by each."""
+        """The offsets where text was removed, and the running total of characters removed."""
         places, totals = [], [0]
         for found in self._pattern.finditer(self._source):
             places.append(found.start() - totals[-1])
@@ -43,12 +46,12 @@ class View:
         return places, totals
 
     def cuts(self, start: int, end: int) -> list[int]:
-        """The places from `start` to `end`, both included, where something was left out."""
+        """The offsets from `start` to `end`, both included, where text was removed."""
         places = self._cuts[0]
         return places[bisect.bisect_left(places, start) : bisect.bisect_right(places, end)]
 
     def place(self, at: int) -> int:
-        """Where a character is in the original text."""
+        """The offset in the original text of the character at `at`."""
         places, totals = self._cuts
         at += totals[bisect.bisect_right(places, at)]
         return self._below.place(at) if self._below else at

@@ -1,4 +1,4 @@
-"""A pool's open sessions: their number, their names, their tree, and which must make room."""
+"""Tracks a pool's open sessions by id and name, limits their number, and evicts idle ones."""
 
 import asyncio
 import time
@@ -169,9 +169,7 @@ class Registry:
         self._free_memory()
 
     def _make_room(self, wanted: int) -> bool:
-        """Evict idle sessions. Returns whether each waiting caller, and `wanted` more, then has a
-        place.
-        """
+        """Evict idle sessions. Returns whether the waiting callers and `wanted` more now fit."""
         if self._most_mb is None:
             return False
         self._count_uses()

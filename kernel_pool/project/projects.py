@@ -15,7 +15,7 @@ from . import settings
 
 CELL_TIMEOUT = 600
 FOR_RESULTS = ("PYTHONHASHSEED", "PYTHONWARNINGS", "SOURCE_DATE_EPOCH")
-"""Variables that no cell asks for, and that change what a notebook gives. They hold no secret."""
+"""Variables that Python or a library reads and that change results. They hold no secret."""
 _MAX_SEARCHED, _MAX_LINKS = 50_000, 100
 
 

@@ -138,7 +138,7 @@ class Batch:
                     self._finished(job)
 
     async def _free(self, pending: list[Job]) -> list[Job]:
-        """The jobs that need not wait for a sweep's leader. With none, wait and return none.
+        """The jobs that need not wait for a sweep's leader. If all must, wait and return [].
 
         The jobs of a sweep that has its snapshot come first, since finishing it frees memory.
         """

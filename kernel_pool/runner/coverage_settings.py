@@ -54,7 +54,7 @@ class CoverageSettings:
 
     @property
     def data_file(self) -> str:
-        """The name of the data file. A project may name only a new file of its own, or old data."""
+        """The data file's name. Settings may name only a new file in the project, or old data."""
         if name := os.environ.get("COVERAGE_FILE"):
             return name
         name = str(self._read.get_option("run:data_file"))
@@ -64,7 +64,10 @@ class CoverageSettings:
         is_own = path.is_relative_to(self.folder) and ".git" not in path.parts
         if is_own and (not path.exists() or _is_coverage_data(path)):
             return name
-        raise InvalidRequest(f"{self._file} may not have {name} written over; set COVERAGE_FILE")
+        raise InvalidRequest(
+            f"{self._file} names {name} as the data file, which must be a new file in the project "
+            "or old coverage data; correct it, or set COVERAGE_FILE"
+        )
 
     def wants(self, path: Path) -> bool:
         if self._omit and self._omit.match(str(path)):

@@ -117,7 +117,7 @@ def _starting_step(result: Result, steps: Sequence[Step]) -> Step:
 
 
 def failure_of(result: Result, steps: Sequence[Step], secrets: Secrets) -> Problem:
-    """The problem for a failed result. `steps` have run, and a thread may be of an earlier one."""
+    """The problem for a failed result. A failed thread may come from any of the `steps` so far."""
     step, error = _starting_step(result, steps), result.error
     line, message = error and error.line, result.message
     if error and not line and (frames := _FRAME.findall(error.traceback)):

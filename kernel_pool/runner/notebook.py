@@ -42,7 +42,7 @@ class Observer:
 
 @dataclass(frozen=True)
 class Head:
-    """How a run's first cells went, for a fork of it to go on from."""
+    """The record of a sweep's shared first cells, from which each fork continues."""
 
     cells: list[CellRecord]
     warnings: list[Problem]

@@ -149,6 +149,7 @@ def load(job: Job, options: Options) -> Plan:
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
+    """A value that changes when a notebook is edited or replaced, but not when its mode is."""
     with contextlib.suppress(OSError):
         info = path.lstat()
         return info.st_ino, info.st_size, info.st_mtime_ns

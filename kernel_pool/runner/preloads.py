@@ -23,7 +23,7 @@ _ORDER = {name: index for index, name in enumerate(SAFE_TO_FORK)}
 
 
 def plan(wanted: Sequence[frozenset[str]]) -> list[Stages]:
-    """The stages for each notebook, given what each could have preloaded."""
+    """The stages of imports for each notebook, given the modules that each may have preloaded."""
     stages: list[Stages] = [()] * len(wanted)
     groups = [list(range(len(wanted)))]
     for _ in range(_MAX_TEMPLATES):
@@ -68,7 +68,7 @@ def _loaded(stages: Stages) -> set[str]:
 
 
 async def usable(launcher: Launcher, policy: Policy, stages: Stages) -> Preload:
-    """As many of `stages` as this notebook would have loaded in just the same way."""
+    """The longest start of `stages` that loads just as it would in the notebook's own cells."""
     for end in range(len(stages), 0, -1):
         preload = Preload(stages[:end])
         try:

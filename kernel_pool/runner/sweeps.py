@@ -82,7 +82,7 @@ class Sweep:
             self.decided.clear()
 
     async def branch(self, job: Job, plan: Plan) -> Context | None:
-        """A fork of the leader at its parameters, if there is one to be had."""
+        """A fork of the leader's snapshot, or None if there is none or it cannot be used."""
         if not (snapshot := self._snapshot):
             return None
         self._forking += 1
@@ -102,7 +102,7 @@ class Sweep:
         return fork
 
     async def begin(self, job: Job, plan: Plan, session: AsyncSession) -> int | None:
-        """If the job leads, watch it and return the step before which it must call `share`."""
+        """If the job leads, trace it and return the step before which it must call `share`."""
         if job is not self._leader:
             return None
         place = next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)

@@ -137,7 +137,7 @@ class Cgroup:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[list[tuple[str, int]]]:
-        """(role, descriptor) of the join files and the meters, for a supervisor."""
+        """Open the cgroup's join and usage files for a supervisor, as (role, descriptor) pairs."""
         with contextlib.ExitStack() as stack:
             handles = []
             for path in self.join_files:

@@ -51,6 +51,7 @@ def cleaned(file: Path) -> bytes | None:
 
 
 def stamp(file: Path) -> tuple[int, ...] | None:
+    """A value that changes when the file has to be searched for tokens again."""
     with contextlib.suppress(OSError):
         info = os.stat(file)
         # git adds to a log in place, which leaves the mount over it.

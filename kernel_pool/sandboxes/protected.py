@@ -35,7 +35,7 @@ def within(folder: Path, workdir: Path | None = None) -> list[Path]:
 
 
 def marks(paths: Iterable[str], granted: Collection[str]) -> Marks:
-    """The status of each file at or below these paths, but for the `granted` ones."""
+    """The status of each file at or below these paths, except the `granted` ones."""
     present = filter(os.path.lexists, paths)
     return {file: mark for path in present for file, mark in _marks(path, granted).items()}
 
@@ -59,7 +59,7 @@ def _marks(top: str, granted: Collection[str]) -> Marks:
 
 
 def holder(path: str, among: Iterable[str]) -> Path:
-    """The deepest of the protected paths that is this one, or a folder above it."""
+    """The deepest path in `among` that is `path` or a folder above it."""
     return Path(max((each for each in among if Path(path).is_relative_to(each)), key=len))
 
 

@@ -37,9 +37,10 @@ def _equals(argument: int, value: int, mask: int = _INT) -> tuple[int | str, ...
 
 
 def lets_supervisor_trace() -> bool:
-    """If so, a sandbox leaves ptrace open, and its supervisor denies it to each kernel before any
-    cell runs (`inside/tracing`). Elsewhere it is of no use, and before Linux 4.8 it gets round a
-    filter.
+    """Whether a supervisor on this machine can trace its kernels with ptrace.
+
+    If so, the sandbox allows ptrace, and the supervisor denies it to each kernel before any cell
+    runs (`inside/tracing`). Elsewhere it is of no use, and before Linux 4.8 it can bypass a filter.
     """
     is_known = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
     return is_known and sys.maxsize > 1 << 32 and linux_version() >= (5, 7)
@@ -142,7 +143,7 @@ def exported(built: Any) -> bytes:
 
 
 def profile(rules: tuple[Rule, ...]) -> str:
-    """The same as a Docker engine takes it, for one that has no profile of its own.
+    """The rules as a Docker seccomp profile, for an engine that has no profile of its own.
 
     It always denies ptrace, since its container may get no filter of ours.
     """

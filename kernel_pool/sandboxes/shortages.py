@@ -1,6 +1,6 @@
-"""Tells a host that has run out of something from one that does not allow a sandbox.
+"""Tells a host that has run out of a resource from a host that does not allow a sandbox.
 
-Only the second is a reason to try the next sandbox. The first passes, and is an error.
+Only the second is a reason to try the next sandbox. A shortage is temporary, and is an error.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ _REFUSAL = re.compile(
 
 
 def named_in(words: str) -> KernelStartError | None:
-    """The error for the shortage that a failure's words tell of, if they tell of one."""
+    """The error for the shortage that a failure's message reports, or None if it reports none."""
     for pattern, what, remedy in _KINDS:
         if re.search(pattern, words) and not ("namespaces" in what and _namespaces_are_off()):
             return KernelStartError(f"this machine is short of {what} ({words}); {remedy}")
@@ -59,7 +59,7 @@ def is_refusal(words: str) -> bool:
 
 
 def check_now() -> None:
-    """Raise if no program can be started. Libraries that start one take that for a missing part."""
+    """Raise if a shortage keeps programs from starting. Libraries would report a missing part."""
     with named(), suppressed():
         subprocess.run(["/bin/sh", "-c", ""], capture_output=True, input=b"", check=False)
 
@@ -84,7 +84,7 @@ def suppressed(*also: int) -> Iterator[None]:
 
 
 def _namespaces_are_off() -> bool:
-    """A limit of 0 is how some hosts forbid them."""
+    """Whether the limit on namespaces is 0, which is how some hosts forbid them."""
     for kind in ("user", "mnt", "pid", "net", "ipc", "uts"):
         with contextlib.suppress(OSError):
             if Path(f"/proc/sys/user/max_{kind}_namespaces").read_text().strip() == "0":

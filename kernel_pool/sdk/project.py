@@ -62,12 +62,16 @@ class Place:
     """The project of a file or a folder, and the folder in which to run it."""
 
     root: Path | None
-    """None if it lies right in a home folder, which is never a project."""
+    """The project's root. None if that would be a home folder, which is never a project."""
     folder: Path
 
     @classmethod
     def of(cls, path: Path) -> "Place":
-        """A notebook runs in its own folder, and the rest in the current one if that is inside."""
+        """Find the project of `path`, and the folder to run it in.
+
+        A notebook runs in its own folder. Anything else runs in the current folder, if that is in
+        the project.
+        """
         folder = path if path.is_dir() else path.parent
         root = find_project(folder)
         if root and path.suffix.lower() != ".ipynb":

@@ -115,7 +115,7 @@ class Details:
 
     @property
     def dialect(self) -> str:
-        """python, deno, bash or sql, also for a kernel that goes by another name."""
+        """The cells' language: python, deno, bash or sql, whatever the kernel is named."""
         return self._main.language.dialect
 
     @property
@@ -134,7 +134,7 @@ class Details:
 
     @property
     def has_companions(self) -> bool:
-        """Whether it has started a kernel for `%%sql`, `%%js` or `%%ts` cells."""
+        """Whether the session has started a kernel for `%%sql`, `%%js` or `%%ts` cells."""
         return bool(self._context.state.companions)
 
     @property

@@ -62,7 +62,7 @@ class Value(Body):
     value: Any
     """Plain data as itself, and other kinds as objects with a `$`."""
     buffers: list[str] = []
-    """In base64, for arrays and tables."""
+    """The binary parts of arrays and tables, in base64."""
 
 
 class CheckpointInfo(Body):
@@ -80,7 +80,7 @@ class Argument:
     default: Any
     """`inspect.Parameter.empty` if it must be given."""
     about: str | None
-    """The sentences of the method's docstring that name it."""
+    """The sentences of the method's docstring that name the parameter."""
 
 
 class Method:
@@ -100,7 +100,7 @@ class Method:
             self.arguments = [_argument(each, hints[each.name], doc) for each in sent]
             self.answer_type = _answer_type(self.returns)
         except TypeError as error:
-            raise TypeError(f"{self.name} needs its own code in each front door: {error}") from None
+            raise TypeError(f"{self.name} needs its own code in each front end: {error}") from None
         self.in_path = [each.name for each in self.arguments if f"{{{each.name}:" in self.path]
         self._values = [each.name for each in self.arguments if each.kind == "value"]
 
@@ -131,7 +131,7 @@ class Method:
         return path, body or None
 
     def result(self, answer: Any, policy: Policy) -> Any:
-        """What the server's answer stands for. A checkpoint comes as a `CheckpointInfo`."""
+        """Decode the server's answer. A checkpoint comes as a `CheckpointInfo`."""
         if self.returns is Any:
             return unpack(answer, ["value"], policy, self.name)["value"]
         return self._adapter.validate_python(answer)
@@ -161,7 +161,7 @@ class Method:
     async def receive(
         self, session: AsyncSession, fields: Mapping[str, Any], find: Callable[[str], AsyncSession]
     ) -> inspect.BoundArguments:
-        """The arguments that valid JSON `fields` stand for. `find` gives the client's sessions."""
+        """Decode the arguments from validated JSON `fields`. `find` looks up a client's session."""
         given = {each.name: fields[each.name] for each in self.arguments}
         for each in self.arguments:
             if each.kind == "timeout":
@@ -222,7 +222,7 @@ def _json_type(hint: Any) -> Any:
 
 
 def _answer_type(hint: Any) -> Any:
-    """None for no result, and for a session, which each front door describes in its own way."""
+    """A result's JSON type. None for no result, or a session, which each front end describes."""
     if hint in (*_KINDS, NoneType):
         return {Any: Value, Checkpoint: CheckpointInfo}.get(hint)
     item = typing.get_args(hint)[0] if typing.get_origin(hint) is list else hint
@@ -245,12 +245,12 @@ def _quoted(name: object) -> str:
 
 
 def timeout_to_send(timeout: float | None, policy: Policy) -> float | None:
-    """JSON has no infinity, so that becomes a number which a session with a limit refuses."""
+    """The timeout as a JSON number. For infinity it is one that a session with a limit refuses."""
     return time_limit(timeout, policy) or (policy.timeout and sys.float_info.max)
 
 
 def readable() -> list[str]:
-    """The rich kinds of value, arrays and tables, that this process has the packages to read."""
+    """The formats for arrays and tables that this process has the packages to read."""
     return tables.readable()
 
 
@@ -271,7 +271,7 @@ def pack(values: Mapping[str, Any], rich: Collection[str], action: str) -> dict[
 def unpack(
     fields: Mapping[str, Any], names: Iterable[str], policy: Policy, action: str
 ) -> dict[str, Any]:
-    """The values of these `names` that `pack` made fields of. A table must fit the policy."""
+    """Decode the named fields that `pack` made. A table must fit the policy's memory limit."""
     try:
         data = [base64.b64decode(each) for each in fields.get("buffers", ())]
         decoder = Decoder(data, lambda table: tables.unpack(table, policy.memory_mb << 20))

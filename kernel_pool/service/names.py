@@ -66,7 +66,7 @@ class Names:
                 self._ours[name] = path.rename(path.with_suffix(f".{_ENDED}-{os.urandom(4).hex()}"))
 
     def let_go(self, name: str | None) -> None:
-        """Mark a session as lost that the server is about to close on its own."""
+        """Mark a session as lost and stop tracking it, since the server is about to close it."""
         self.lose(name)
         self._ours.pop(name or "", None)
 

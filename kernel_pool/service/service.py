@@ -138,7 +138,7 @@ class Jobs:
         self._jobs.pop((owner, job.id), None)
 
     def abandon(self, owner: str) -> None:
-        """Stop the cells with no lasting session of a client that has gone for good."""
+        """Stop the one-off cells of a client that has gone for good, by closing their sessions."""
         for (whose, _), job in self._jobs.items():
             if whose == owner and job.once and not job.ended:
                 self._sessions.close(job.hosted)

@@ -58,7 +58,7 @@ class Control:
             return await self.session._run(code, request, None if begin() else _interrupt_early)
 
     def interrupt(self, *, insist: bool = False) -> None:
-        """With `insist`, a kernel that does not stop is killed."""
+        """Interrupt the running cell. With `insist`, a kernel that does not stop is killed."""
         self._state.interrupt(insist=insist)
 
     def send_input(self, text: str) -> None:
@@ -67,7 +67,7 @@ class Control:
             slot.kernel.send("input_reply", {"status": "ok", "value": text}, channel="stdin")
 
     async def replace_dead_kernel(self) -> None:
-        """If a call is under way, that will do it."""
+        """Replace a kernel that has died, unless a call is under way, which will replace it."""
         if self.kernel.exited and not self.calls:
             async with self.session._turn():
                 await self._state.ready()
@@ -90,7 +90,7 @@ class Control:
             return await self._context.run_internal(code, self.session.policy.timeout)
 
     def compare_with(self, local_run: LocalRun) -> None:
-        """Have a cell say so when it would have done otherwise outside the sandbox."""
+        """Have each cell report where the sandbox made it differ from a local run."""
         self._context.safeguards.local_run = local_run
 
     def report_loss(self, why: str) -> None:
@@ -98,7 +98,7 @@ class Control:
         self._state.main.loss = why
 
     def begin_closing(self, error: tuple[type[Closed], str] | None = None) -> asyncio.Future[None]:
-        """Close it at once; the future tells when its processes are gone. Calls raise `error`."""
+        """Close the session. Calls then raise `error`. The future ends when its processes have."""
         self._state.why_closed = error or self._state.why_closed
         return self.session._begin_closing()
 

@@ -89,7 +89,7 @@ class HookChain:
         return False, outputs
 
     async def on_output(self, output: Output) -> Output | None:
-        """The output as the hooks leave it. None once a required one has broken, as it may mask."""
+        """The output after all hooks. None if a required hook has broken, since it may mask."""
         return await self._through(self._having("on_output"), output)
 
     async def flush_output(self) -> list[Output]:

@@ -41,9 +41,9 @@ class NoAnswer(KernelPoolError):
 @dataclass(frozen=True, eq=False)
 class _Package:
     name: str
-    """Its name in a kernel."""
+    """The package's name in a kernel."""
     sources: dict[str, str]
-    """By module. The source of a package `p` is under `p.__init__`."""
+    """The source of each module, by its name. That of a package `p` is under `p.__init__`."""
 
 
 class LoadedCode:
@@ -83,7 +83,7 @@ class LoadedCode:
         try:
             return _checker(shape).validate_json(answer)
         except ValidationError:
-            raise NoAnswer("its data arrived malformed") from None
+            raise NoAnswer(f"the answer of {function} is malformed") from None
 
     def expression(self, name: str) -> str:
         """Python source for a name such as `"module.function"`, to use in a cell of the session.
@@ -96,7 +96,7 @@ class LoadedCode:
         return f"{self._package.name}.{name}"
 
     async def _install(self) -> None:
-        """Send what the kernel lacks. Its memory forks with it, and empties if it is replaced."""
+        """Send the packages that the kernel lacks. Its `memory` lists those that it has."""
         state, sources = self._session._state, {}
         await state.ready()
         known = {*state.main.memory.get(_SDK, ())}
@@ -181,7 +181,7 @@ def _answer_in(outputs: list[Output]) -> str | None:
 def _as_json(value: object) -> str:
     if isinstance(value, Path):
         return sandbox_path(value)
-    raise TypeError(f"{type(value).__name__} does not")
+    raise TypeError(f"{type(value).__name__} is not a JSON type")
 
 
 @functools.lru_cache(256)

@@ -44,7 +44,7 @@ async def _checkpoint(context: "Context", name: str, replay: bool) -> str:
 
 
 async def _undo(context: "Context", name: str, replay: bool) -> str:
-    """The log stays, so that the session's notebook runs again the same way."""
+    """Roll back to a checkpoint. The log stays, so that the session's notebook replays the same."""
     if not context.checkpoints.latest:
         raise InvalidRequest("there is no checkpoint to go back to; run %checkpoint first")
     found = context.checkpoints.find(name)
@@ -60,7 +60,7 @@ async def _atomic(context: "Context", word: str, replay: bool) -> str:
     elif word == "off":
         context.atomic_cells = None
     elif word:
-        raise InvalidRequest(f"it cannot use {word[:80]!r}; write on or off")
+        raise InvalidRequest(f"unknown argument {word[:80]!r}; write on or off")
     if context.atomic_cells:
         return "Atomic cells are on: one that fails leaves the variables as they were."
     return "Atomic cells are off."
@@ -71,7 +71,7 @@ BUILT_IN: dict[str, Callable[["Context", str, bool], Awaitable[str]]] = {
     "undo": _undo,
     "atomic": _atomic,
 }
-"""Each gets the rest of its line and whether that had `--replay`, and returns what to print."""
+"""Each function takes its line's argument and whether it had `--replay`, and returns a message."""
 
 _ANY = re.compile(rf"^[ \t]*%({'|'.join(BUILT_IN)})(?=\s|$)", re.MULTILINE)
 _LINE = re.compile(rf"%({'|'.join(BUILT_IN)})(\s[^#]*)?(#.*)?")
@@ -102,7 +102,7 @@ async def with_answering_hook(
 
 
 async def _is_the_users(context: "Context", magic: str) -> bool:
-    """Whether they have loaded an IPython magic of the same name, which then comes first."""
+    """Whether the user has loaded an IPython magic of the same name, which then comes first."""
     if context.state.main.language in (PYTHON, IPYKERNEL):
         with contextlib.suppress(CallFailed, Unfit):
             return (await Values(context).look(magic)).has_magic

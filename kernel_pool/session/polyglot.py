@@ -39,10 +39,10 @@ class Uses:
 
     needed: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
-    """Those that it could reach without naming them, through a function for example."""
+    """The names that the cell could reach without spelling them, as through a function."""
     made: list[str] = field(default_factory=list)
     compared: list[str] = field(default_factory=list)
-    """The tables whose rows it compares as a whole."""
+    """The tables whose whole rows the cell compares."""
 
 
 async def perform(cell: "CellRun", code: str) -> None:
@@ -111,14 +111,14 @@ class Shared:
 
     @property
     def _seen(self) -> dict[str, str]:
-        """The digest of each Python value when the companion last took it, gave it or hid it."""
+        """Each Python variable's digest when the companion last copied, returned or shadowed it."""
         return self._memory.get("seen", {})
 
     def _see(self, digests: dict[str, str]) -> None:
         self._memory["seen"] = self._seen | digests
 
     async def before(self, code: str, passed: Passed, frames: list[str]) -> dict[str, str]:
-        """Returns the digests of the variables whose names the cell gives to something new."""
+        """Update the companion's copies. Returns the digests of the names that the cell rebinds."""
         self._memory["followed"] = self._followed.union(passed.inputs)
         uses = await self._uses(code, passed, frames)
         returned = [name for name in passed.outputs if name in self._seen]  # never an old copy
@@ -153,7 +153,10 @@ class Shared:
     def _digest_to_compare(
         self, name: str, digests: dict[str, str], frames: list[str], uses: Uses
     ) -> str | None:
-        """A borrowed table goes when its DataFrame does. What `-i` passed outlives a `del`."""
+        """The digest to compare a companion's copy with, `_GONE` to drop it, or None to leave it.
+
+        An automatic copy of a DataFrame goes with it. A copy passed by `-i` outlives a `del`.
+        """
         if name not in self._followed:
             return digests.get(name, _GONE) if name in frames else _GONE
         return digests.get(name) if name in uses.needed else digests.get(name) or None

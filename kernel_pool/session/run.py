@@ -1,7 +1,7 @@
 """The life of a cell, from top to bottom: hooks, the kernel, its outputs, hooks, a `Result`.
 
-Every cell comes this way, whichever front door sent it. `CellRun.run` lists the steps, and the
-methods below it follow in the same order. `Outcome`, at the end, words how the cell ended.
+Every cell comes this way, whichever front end sent it. `CellRun.run` lists the steps, and the
+methods below it follow in the same order. `Outcome`, at the end, records how the cell ended.
 """
 
 import inspect
@@ -70,7 +70,7 @@ class Request:
     stdin: str | None = None
     on_output: OnOutput | None = None
     silent: bool = False
-    """Leave it out of the session's notebook and of the kernel's count of cells."""
+    """Leave the cell out of the session's notebook and of the kernel's count of cells."""
     internal: bool = False
     """The code is kpool's own. Only the hook of `--secret` sees it, and it is not audited."""
     atomic: bool = False
@@ -145,19 +145,19 @@ def time_limit(timeout: float | None, policy: Policy) -> float | None:
 
 
 class CellRun:
-    """One cell on its way. The caller must hold the session's turn."""
+    """Runs one cell. The caller must hold the session's turn."""
 
     def __init__(self, context: Context, code: str, request: Request, logged: bool = True) -> None:
         self.context, self.state = context, context.state
         self.code, self.request = code, request
         self.logged = logged and not request.silent
-        """It is a cell of the session's notebook."""
+        """Whether the cell goes in the session's notebook."""
         self.log = self.state.log if self.logged else CellLog(None)
         self.outcome = Outcome()
         self.findings: list[Finding] = []
         self.hooks: HookChain | None = None
         self.sent = False
-        """A kernel has been asked to run it."""
+        """Whether a kernel has been asked to run the cell."""
         self.snapshot: State | None = None
         """An atomic cell's fork, if it is still on its way. The kernel makes it before the cell."""
         self.count: int | None = None
@@ -175,7 +175,7 @@ class CellRun:
         return self.hooks and self.hooks.rejection
 
     async def run(self, hooks: Sequence[Any], lend: Lend, perform: Perform | None = None) -> Result:
-        """`lend` gives a hook the session. `perform` replaces the step that runs the code."""
+        """Run the cell. `lend` gives a hook the session. `perform` replaces the kernel's step."""
         written = self.code
         magic = await self._choose_hooks(hooks, lend)
         self.log.begin(written)
@@ -288,7 +288,7 @@ class CellRun:
         return True
 
     async def _start_notes(self, slot: Slot) -> dict[str, str]:
-        """Have a new kernel note what its cells look for in vain. Returns the cell's metadata."""
+        """Have a new kernel note what its cells cannot find. Returns the cell's metadata."""
         local_run = self.context.safeguards.local_run_of(slot)
         assert local_run is not None
         code, metadata = await local_run.set_up(slot.kernel, slot.language.dialect)
@@ -392,7 +392,7 @@ class CellRun:
     # 4. The kernel's reply, or its death, says how the cell ended.
 
     def _keep_a_kernel(self, slot: Slot, execution: Execution) -> None:
-        """Replace a kernel that has ended, unless a snapshot will, or it was only a trial's."""
+        """Replace a kernel that has ended, unless it was a trial's or a snapshot will do so."""
         if execution.exited or execution.asked_to_exit:
             is_done_with = self.request.atomic or slot.kernel.trial
             if not (execution.exited and is_done_with):
@@ -574,7 +574,7 @@ class Outcome:
     def record_ending(
         self, execution: Execution, request: Request, policy: Policy, exit_is_ok: bool
     ) -> None:
-        """Word an end by a limit, an interrupt or the kernel's death."""
+        """Record that a limit, an interrupt or the kernel's death ended the cell."""
         exited, lost = execution.exited, "The kernel was replaced, so its state is lost"
         state = "" if request.atomic else f". {lost if self.state_lost else 'Its state is kept'}"
         if self._is_out_of_memory(exited):

@@ -16,7 +16,7 @@ from ..sandboxes.grants import sandbox_path
 from ..state.state import Slot
 
 Faults = list[tuple[str, Denial]]
-"""Reasons to fail a cell. Each has the name of an error, and what that says."""
+"""Reasons to fail a cell. Each has an error's name and its message."""
 
 _LEAVE_ALL_WRITABLE = {"files", "read_only_inside_writable"}
 _DENIALS_KEPT = 64
@@ -40,9 +40,9 @@ class Verdict(NamedTuple):
     fault: str
     """Why the cell must fail, if it must."""
     copied: str
-    """Where the files that it saved outside the project have been copied."""
+    """Where the files that the cell saved outside the project have been copied."""
     flags: tuple[Flag, ...]
-    """The flags that would have granted what it was refused."""
+    """The flags that would have granted what the cell was refused."""
 
 
 class Safeguards:
@@ -110,7 +110,7 @@ class Safeguards:
         return found
 
     async def last_look(self, slot: Slot) -> str:
-        """Copy out what threads and exit handlers saved. Returns what no cell is left to show."""
+        """Copy out what threads and exit handlers saved. Returns a message about it for the log."""
         found, local_run = await self.look(slot), self.local_run_of(slot)
         copied = await local_run.saved.copy_out(slot.kernel, found) if local_run else ""
         return " ".join(filter(None, (*(denial.sentence for _, denial in found), copied)))
@@ -148,8 +148,9 @@ class Safeguards:
 
 
 def _exposed_token(kernel: Kernel) -> str | None:
-    """Why no cell may run. git replaces its settings as it changes them, and Linux then drops the
-    mount that covered them.
+    """A reason to refuse cells if a git token has become readable.
+
+    git replaces its settings file to change it, and Linux then drops the mount that hid it.
     """
     if kernel.sandbox.name != "none":
         for file, stamp in kernel.supervisor.grants.searched.items():
@@ -163,7 +164,7 @@ def _exposed_token(kernel: Kernel) -> str | None:
 
 
 class _Protected:
-    """The files that the host runs unasked, as they were at the last look."""
+    """Watches the files that the host runs by itself, such as git's hooks."""
 
     def __init__(self, kernel: Kernel, policy: Policy) -> None:
         grants = kernel.supervisor.grants
@@ -182,7 +183,7 @@ class _Protected:
         return protected.marks(self._paths, self._granted) if self._paths else {}
 
     async def change(self, kernel: Kernel) -> Denial | None:
-        """A change since the last look that a cell may have made."""
+        """A change to those files, since the last check, that a cell may have made."""
         before, self._marks = self._marks, self._look()
         if before == self._marks:
             return None

@@ -182,7 +182,7 @@ class AsyncSession:
             return await self._context.checkpoints.add(self._state, replay)
 
     async def rollback(self, checkpoint: Checkpoint) -> None:
-        """Go back, or forward, to a checkpoint of this session, even after a crash. All stay."""
+        """Go back or forward to a checkpoint, even after a crash. Every checkpoint is kept."""
         async with self._turn():
             in_a_cell = self._lender is not None  # which is still adding to the log
             await self._context.checkpoints.roll_back(self._state, checkpoint, keep_log=in_a_cell)
@@ -214,8 +214,8 @@ class AsyncSession:
     async def merge(
         self, other: "AsyncSession", names: Iterable[str], *, overwrite: bool = True
     ) -> Merge:
-        """Copy variables from `other`, all or none. One that has another value here is a conflict,
-        and is kept unless `overwrite`.
+        """Copy variables from `other`, all or none. A variable that has a different value here is a
+        conflict, and keeps its value unless `overwrite`.
         """
         is_peer = isinstance(other, AsyncSession) and other._registry is self._registry
         if not is_peer or other._state is self._state:
@@ -280,7 +280,7 @@ class AsyncSession:
 
     @property
     def _owner(self) -> "AsyncSession":
-        """A property, since a cycle would keep a closed session's outputs in memory."""
+        """The session behind a hook's handle. Not an attribute: a cycle would hold its outputs."""
         return self._lender or self
 
     @property
@@ -295,7 +295,7 @@ class AsyncSession:
         return await cell.run(self._hooks, self._lend, perform)
 
     async def _run_hidden(self, code: str, timeout: float | None, *, internal: bool) -> Result:
-        """Run code that is no cell of the notebook."""
+        """Run code without adding it to the session's notebook."""
         async with self._turn():
             return await self._run(code, Request(timeout, silent=True, internal=internal))
 

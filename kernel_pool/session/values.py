@@ -51,7 +51,7 @@ class Merge:
 
 
 def check_name(language: Language, name: Any, *, callable: bool = False) -> str:
-    """Refuse what is not a name, since a kernel may put the name into code."""
+    """Return `name` if it is valid in the language, since a kernel may put it into code."""
     if language not in BUILT_IN:
         raise InvalidRequest(
             f"values cannot travel to the kernel {language.name!r}; use upload and download"
@@ -147,7 +147,7 @@ class Values:
         """The header of the kernel's reply, which must be of this kind."""
         reply = await self._ask(value_file.pack(values or {}, ())._replace(header=order))
         if not isinstance(reply.header, kind):
-            raise Unfit("it arrived malformed")
+            raise Unfit(f"the kernel's reply is malformed: it should be a {kind.__name__}")
         return reply.header
 
     async def take(self, order: GetValues) -> ValueFile:
@@ -157,7 +157,7 @@ class Values:
         await self._ask(values._replace(header=order))
 
     def _trusts(self, source: "Values") -> bool:
-        """Whether the source could run code here anyway, so that a pickle from it is no harm."""
+        """Whether `source` could run code in this kernel anyway, so that its pickles are safe."""
         ours, theirs = self.slot.kernel, source.slot.kernel
         is_held = theirs.read_only_area and not ours.read_only_area
         return ours.supervisor is theirs.supervisor and ours.forked_python and not is_held
@@ -207,12 +207,12 @@ class Values:
         limit = self._policy.memory_mb * MIB
         found = await in_thread(reply.unpack, lambda table: tables.unpack(table, limit))
         if name not in found:
-            raise Unfit("it arrived malformed")
+            raise Unfit(f"the kernel's reply is malformed: it has no value for {name!r}")
         return found[name]
 
 
 def _second_request(reply: ValueFile, request: ValueFile) -> ValueFile | None:
-    """A Python function's result may need awaiting, and a JavaScript constant declaring."""
+    """The follow-up that a reply asks for: to await a result, or to declare Deno's constants."""
     wanted, order = reply.header, request.header
     if isinstance(wanted, protocol.MustAwait):
         return ValueFile(protocol.AwaitResult())
@@ -224,7 +224,9 @@ def _second_request(reply: ValueFile, request: ValueFile) -> ValueFile | None:
 
 def _check_count(names: Collection[str]) -> None:
     if len(names) > MAX_NAMES:
-        raise InvalidRequest(f"{len(names):,} names are over {MAX_NAMES:,}; put them in a dict")
+        raise InvalidRequest(
+            f"{len(names):,} variables are over the limit of {MAX_NAMES:,}; put them in a dict"
+        )
 
 
 @contextlib.contextmanager

@@ -95,8 +95,9 @@ def _pack(entries: Entries, path: Path) -> None:
 
 
 def _links_last(entries: Entries) -> Iterator[tuple[str, File | str]]:
-    """Nothing may be written through a link, so one whose place is taken is left out, and so is
-    one below another link.
+    """The entries with files before links, so that nothing is written through a link.
+
+    A link is left out if its path is already taken, or lies below another link.
     """
     links: list[tuple[PurePosixPath, str]] = []
     taken: set[PurePosixPath] = set()

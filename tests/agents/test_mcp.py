@@ -18,7 +18,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 import kernel_pool as kp
-from front_doors import PLOT, TOKEN
+from front_ends import PLOT, TOKEN
 from index import python_index, wheel
 from kernel_pool.agents.toolbox import MAX_TEXT
 from support import PATIENCE, descendants, running, wait_for

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import InvalidStatus
 
 import kernel_pool as kp
-from front_doors import TOKEN, Socket, gateway
+from front_ends import TOKEN, Socket, gateway
 from kernel_pool.cli.main import main
 from kernel_pool.service.sessions import MAX_CALLS
 from support import PATIENCE, descendants, running, wait_for

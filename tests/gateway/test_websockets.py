@@ -9,7 +9,7 @@ import pytest
 from jupyter_server.services.kernels.connection import base as jupyters
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from front_doors import TOKEN, Ran, Socket, flaky_line, jupyter, request
+from front_ends import TOKEN, Ran, Socket, flaky_line, jupyter, request
 from kernel_pool.gateway.channels import Outbox
 from kernel_pool.gateway.frames import V1, Packed
 from support import PATIENCE, wait_for

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from front_doors import install
+from front_ends import install
 from kernel_pool import provisioner
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from front_doors import PLOT, TOKEN, jupyter
+from front_ends import PLOT, TOKEN, jupyter
 from support import PATIENCE, kpool, missing, notebook, wait_for
 
 pytestmark = pytest.mark.xdist_group("browser")

@@ -6,7 +6,7 @@ import sys
 import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 
-from front_doors import install
+from front_ends import install
 from kernel_pool.cli.kernel import options_of_spec
 from kernel_pool.cli.main import main
 from kernel_pool.kernels import languages

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from front_doors import Front, install
+from front_ends import Front, install
 from kernel_pool.jupyter import specs
 from support import descendants
 

@@ -15,7 +15,7 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from front_doors import PLOT, Front, install
+from front_ends import PLOT, Front, install
 from kernel_pool import provisioner
 from kernel_pool.project import settings
 from support import PATIENCE, descendants, notebook, printed, running, saved, wait_for

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernel_pool as kp
-from front_doors import Front, install
+from front_ends import Front, install
 from kernel_pool.hooks import Cell
 from kernel_pool.sdk import mask, secrets_of
 from kernel_pool_analysis import Redact

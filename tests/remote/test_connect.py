@@ -10,7 +10,7 @@ import pandas
 import pytest
 
 import kernel_pool as kp
-from front_doors import TOKEN, flaky_line
+from front_ends import TOKEN, flaky_line
 from kernel_pool.remote.pool import RemotePool
 from kernel_pool.remote.session import RemoteSession
 from support import saved, succeeds, web_server

@@ -1,4 +1,4 @@
-"""A new method of a session takes one implementation, and one line for each front door."""
+"""A new method of a session takes one implementation, and one line for each front end."""
 
 import contextlib
 import datetime
@@ -15,7 +15,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 import kernel_pool as kp
-from front_doors import TOKEN
+from front_ends import TOKEN
 from kernel_pool import AsyncSession, Checkpoint
 from kernel_pool.agents import server as mcp_server
 from kernel_pool.agents import tools as built_in

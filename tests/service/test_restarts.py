@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import kernel_pool as kp
-from front_doors import TOKEN, gateway
+from front_ends import TOKEN, gateway
 from kernel_pool.service.names import Names
 from support import PATIENCE
 

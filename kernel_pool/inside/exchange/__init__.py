@@ -2,4 +2,4 @@
 
 
 class Unfit(Exception):
-    """A value cannot travel, or what arrived is no value. The text says why, and what to do."""
+    """A value cannot be sent, or arrived malformed. The message says why, and what to do."""

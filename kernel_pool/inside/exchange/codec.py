@@ -61,7 +61,7 @@ class Encoder:
             number = float(value)
             return number if math.isfinite(number) else {"$": "float", "v": repr(number)}
         if depth >= MAX_DEPTH:
-            raise Unfit(f"it holds itself, or is nested over {MAX_DEPTH} deep")
+            raise Unfit(f"it contains itself, or is nested over {MAX_DEPTH} deep")
         depth += 1
         if isinstance(value, Mapping):
             return self._mapping(value, depth)
@@ -103,7 +103,7 @@ class Encoder:
 
 
 def _scalar(value: Any) -> Any:
-    """One of the standard library's types that JSON lacks, or a subclass of str."""
+    """Encode a standard-library type that JSON lacks, or a subclass of str."""
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, (bytes, bytearray, memoryview)):
@@ -139,7 +139,7 @@ class Decoder:
         try:
             return self._decode(document, 0)
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            raise Unfit(f"it arrived malformed ({type(error).__name__})") from None
+            raise Unfit(f"the encoded value is malformed ({type(error).__name__})") from None
 
     def _decode(self, document: Any, depth: int) -> Any:
         kind = type(document)

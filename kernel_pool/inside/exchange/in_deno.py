@@ -12,7 +12,7 @@ _MODULE = f"(await import({json.dumps(Path(__file__).with_suffix('.js').as_uri()
 
 
 def code_for(path: str) -> str:
-    """The host has checked the names, which are all of an order that becomes code."""
+    """The cell for the order at `path`. Only names, which the host has checked, become code."""
     order, second, constants = value_file.order_in(path), "null", []
     if isinstance(order, SetValues):
         constants = [name for name in order.names if name in order.constants]

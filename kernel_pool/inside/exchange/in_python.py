@@ -88,7 +88,7 @@ class PythonStore(Store):
         try:
             return pickle.loads(data)
         except Exception as error:
-            raise Unfit(f"it cannot be made here ({str(error)[:200]}); define its class") from None
+            raise Unfit(f"it cannot be unpickled ({str(error)[:200]}); define its class") from None
 
 
 def _digests(names: Sequence[str]) -> ValueFile:

@@ -73,7 +73,7 @@ class Store(abc.ABC):
         self.given = order
         values = request.unpack(self.table, self.unpickler if order.unpickle else None)
         if not values.keys() >= {*order.names}:
-            raise Unfit("it arrived malformed")
+            raise Unfit("the host's order is malformed")
         self.set({name: values[name] for name in order.names})
         return ValueFile(Done())
 
@@ -82,7 +82,7 @@ class Store(abc.ABC):
 
 
 def text_of(value: Any) -> str:
-    """A value as text, for a language that has no more.
+    """A value as text, for a language whose only type is text.
 
     Bytes are in base64, dates in ISO 8601, and what is nested is JSON.
     """

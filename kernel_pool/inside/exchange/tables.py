@@ -38,7 +38,7 @@ class Rows(NamedTuple):
     columns: list[str]
     rows: list[Any]
     labels: Sequence[Any] = ()
-    """The names in a DataFrame's index, which is then the first columns."""
+    """The names of a DataFrame's index levels, which travel as its first columns."""
     orders: Orders = ()
 
     def records(self) -> list[dict[str, Any]]:
@@ -55,7 +55,7 @@ def _installed(module: str) -> bool:
 
 
 def readable() -> list[str]:
-    """The rich kinds that this interpreter can read."""
+    """The formats for arrays and tables that this interpreter has the packages to read."""
     arrow = _installed("pyarrow") and _arrow_version() >= _FIRST_SAFE_ARROW
     return ["array"] * _installed("numpy") + ["parquet"] * arrow
 
@@ -76,7 +76,10 @@ def classes() -> tuple[type, ...]:
 
 
 def has_numbers_for_labels(table: Any) -> bool:
-    """Whether a table's index becomes a column, though a filter or a sort may have left it."""
+    """Whether a table has an unnamed integer index with gaps or out of order, as after a filter.
+
+    Such an index travels as a column.
+    """
     if not hasattr(type(table), "reset_index"):
         return False
     index = table.index

@@ -66,12 +66,12 @@ def combine(files: Mapping[str, ValueFile], unpickle: bool) -> ValueFile:
 
 
 def load_reply(data: bytes) -> ValueFile:
-    """On the host. The data is untrusted."""
+    """Parse a kernel's reply on the host. The data is untrusted."""
     try:
         header, (values, *buffers) = protocol.split(data)
         reply = protocol.parse_value_reply(_object(header, _MAX_HEADER))
     except ValueError:
-        raise Unfit("it arrived malformed") from None
+        raise Unfit("the kernel's reply is malformed") from None
     return ValueFile(reply, values, tuple(buffers))
 
 
@@ -82,7 +82,7 @@ def load_order(path: str) -> ValueFile:
 
 
 def order_in(path: str) -> protocol.ValueOrder:
-    """Read only the header."""
+    """Read the order in a value file, without its values."""
     with open(path, "rb") as file:
         return protocol.value_order(json.loads(file.read(int.from_bytes(file.read(4), "big"))))
 
@@ -95,7 +95,7 @@ def _object(text: bytes, limit: int) -> dict[str, Any]:
             return found
     except (ValueError, RecursionError):
         pass
-    raise Unfit("it arrived malformed")
+    raise Unfit("the value file is malformed")
 
 
 def _too_large(limit: int) -> str:

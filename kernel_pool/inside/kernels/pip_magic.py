@@ -70,7 +70,7 @@ def register(shell: Any) -> None:
 def _parse(line: str) -> tuple[list[str], str | None, str] | None:
     """The words after `install`, and the shell's operator and command that follow them.
 
-    None if it is no install of ours. Output that would go to a file or a pipe is left out.
+    None if the real pip should handle the line. Redirected output becomes `--quiet`.
     """
     if not (parts := _PARTS.fullmatch(line)):
         return None
@@ -82,7 +82,7 @@ def _parse(line: str) -> tuple[list[str], str | None, str] | None:
 
 
 def activate() -> None:
-    """Put what this session has installed first, for the kernel and for its children."""
+    """Put the packages that this session installed on the import path, also for child processes."""
     folder = _folder()
     if os.path.isdir(folder) and folder not in sys.path:
         first = (n for n, path in enumerate(sys.path) if "packages" in path)
@@ -126,7 +126,7 @@ def _remedy(missing: list[str]) -> str:
 
 
 def adopt(archive: str) -> None:
-    """Take packages that the host has fetched."""
+    """Unpack a tar file of packages that the host has fetched, and make them importable."""
     import tarfile
 
     with tarfile.open(archive) as tar:
@@ -141,7 +141,7 @@ def _folder() -> str:
 
 
 def _options(words: list[str]) -> Iterator[tuple[str, ...]]:
-    """Each word alone, or with the value that it takes."""
+    """Split pip's arguments into tuples: a word alone, or an option and its value."""
     rest = iter(words)
     for word in rest:
         name, equals, value = word.partition("=")
@@ -154,7 +154,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _with_files_read(words: list[str], folder: str = "", depth: int = 0) -> Iterator[str]:
-    """The requirements, and the names of the options."""
+    """The requirements and the options' names in `words`, and in the files that `-r` names."""
     for name, *value in _options(words):
         if name in ("-r", "--requirement"):
             if depth > 16:

@@ -47,7 +47,9 @@ class Askers:
         return None
 
     def project_asks(self, is_it: Callable[[Any], bool]) -> bool:
-        """Whether the project asks, itself or by giving a library a value that `is_it`."""
+        """Whether the project's code made this lookup: directly, or by passing a library an
+        argument for which `is_it` is true.
+        """
         frame, called = self.caller(), None
         while frame and not self.is_own(frame):
             frame, called = frame.f_back, frame

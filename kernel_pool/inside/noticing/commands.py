@@ -126,7 +126,7 @@ class Commands:
 
 
 def _text_for_a_shell(command: Any) -> str:
-    """What a list of arguments has a shell run, if that is what it starts."""
+    """The script that this list of arguments gives to a shell, or "" if it starts no shell."""
     words = [*map(str, command)] if isinstance(command, (list, tuple)) else []
     if len(words) < 2 or os.path.basename(words[0]) not in _SHELLS:
         return ""

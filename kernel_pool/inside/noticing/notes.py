@@ -1,4 +1,4 @@
-"""The file in which a kernel and its children note what the project's code asked for in vain.
+"""The file in which a kernel and its children note what the project's code could not find.
 
 Each line is a kind and its words, with NULs between. The supervisor hands them to the host.
 """
@@ -18,7 +18,7 @@ _OF_THE_MACHINE = ("/proc/", "/dev/", "/sys/")
 
 
 def plan(file: str, project: list[str], granted: list[str]) -> str:
-    """What `Notes` needs, as text that fits in a variable and that is read with no import."""
+    """The settings of `Notes`, as text that fits in a variable and needs no import to parse."""
     return "\x1e".join(map("\x1f".join, ([file], project, granted)))
 
 

@@ -37,7 +37,7 @@ class Script:
         self.programs: list[str] = []
         """The programs that the script asks for with `command -v` or its like."""
         self.checked: list[tuple[int, int]] = []
-        """Where each command begins and ends at whose failure `set -e` would stop."""
+        """The start and end offsets of each command whose failure would stop `set -e`."""
         self._assigned = set() if assigned is None else assigned
         self._documents: list[tuple[str, bool]] = []  # here-documents: the end, and if it expands
         self._at = 0
@@ -134,7 +134,7 @@ class Script:
         return text[start : self._at]
 
     def _expanding(self, end: str, limit: int | None = None) -> None:
-        """Text in which only expansions and backslashes count, up to the character `end`."""
+        """Read up to the character `end`, in text where only expansions and backslashes count."""
         while self._at < (len(self.text) if limit is None else limit):
             if not self._expansion():
                 self._at += 1 + ((here := self.text[self._at]) == "\\")

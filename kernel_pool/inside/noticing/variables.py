@@ -40,7 +40,7 @@ class Variables:
         when_imported("click.core", self._watch_click)
 
     def lacks(self, name: str) -> bool:
-        """Whether a local run could have a value where this one has none, or a library's."""
+        """Whether the variable is unset or only has a default here, so a local run could differ."""
         is_cleared = peek("PATH") is None
         is_missing = name in self._defaults or peek(name) is None
         return is_missing and name not in self._removed and not is_cleared
@@ -63,7 +63,7 @@ class Variables:
         passing = (os.getenv.__code__.co_filename, type(os.environ).get.__code__.co_filename)
 
         def encodekey(name: str) -> Any:
-            """Each lookup begins with this, which has returned before any KeyError is raised."""
+            """Note a lookup. `os.environ` calls this first, so it is in no KeyError's traceback."""
             frame: Any = None if self._is_compiling() else sys._getframe(1)
             if frame and frame.f_code.co_name == "__getitem__" and type(name) is str:
                 while frame.f_back and frame.f_code.co_filename in passing:
@@ -86,8 +86,9 @@ class Variables:
         wrap(type(os.environ), "__setitem__", put)
 
     def _list(self, real: Any, environ: Any) -> Any:
-        """No lookup in a plain copy can be seen. So code that takes all the variables at once is
-        taken to ask for those that it spells out.
+        """When the project's code lists all the variables, note each name that the code spells out.
+
+        Later lookups in that list or its copy cannot be seen.
         """
         caller = self._askers.caller()
         if caller and self._askers.is_own(caller) and not _is_calling(caller, "copy"):

@@ -91,7 +91,7 @@ _FINDER = _Finder()
 
 
 def _apply(change: Callable[[Any], object], module: Any) -> None:
-    """Change a module, unless it is another version, or the project's own of that name."""
+    """Patch a module. Skip one that lacks the attribute, such as another version or a namesake."""
     with contextlib.suppress(AttributeError):
         change(module)
 

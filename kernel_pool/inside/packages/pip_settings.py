@@ -1,4 +1,4 @@
-"""Reads where pip would look for packages, and says the same to uv.
+"""Reads where pip would look for packages, and translates those settings for uv.
 
 pip has no public interface for this, and may not be installed.
 """
@@ -89,7 +89,7 @@ def local_path(place: str) -> str | None:
 def for_uv(
     settings: Mapping[str, str], own: Mapping[str, str], has_main: bool
 ) -> tuple[dict[str, str], list[str]]:
-    """The variables and the flags for uv. Its `own` variables come first.
+    """Translate pip's settings to variables and flags for uv. uv's `own` variables win.
 
     With `has_main`, the command names the main index itself.
     """
@@ -117,7 +117,10 @@ def for_uv(
 
 
 def _with_the_public_last(settings: Mapping[str, str]) -> tuple[str | None, list[str]]:
-    """The main index and the others. uv asks the main one last, and stops at the first match."""
+    """The main index and the extra ones, with the public index made the main one.
+
+    uv asks the main index last, and stops at the first match.
+    """
     main, extra = settings.get("index-url"), settings.get("extra-index-url", "").split()
     if public := [each for each in extra if is_public(each)]:
         return main and public[0], [each for each in (*extra, main) if each and not is_public(each)]

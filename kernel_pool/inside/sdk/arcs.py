@@ -29,7 +29,7 @@ def project_file(name: str, root: str | None) -> str | None:
 
 
 def outside_of(code: CodeType) -> int:
-    """The line that stands for the way in and out."""
+    """The negative line number by which coverage.py marks entering and leaving this code."""
     return -1 if code.co_name == "<module>" else -code.co_firstlineno
 
 
@@ -72,7 +72,7 @@ class Arcs:
             self._by_path.setdefault(path, defaultdict(set))[line].add(to)
 
     def report(self) -> dict[str, Any]:
-        """Stop tracing, and give each file's arcs. `displaced` says that it had been stopped."""
+        """Stop tracing, and return each file's arcs. `displaced` means another tracer took over."""
         displaced = self._displaced or (self._started and sys.gettrace() is not self._trace)
         sys.settrace(None)
         files = {

@@ -93,7 +93,7 @@ _reports: list[dict[str, Any]] = []
 
 
 def run_in_new_process(arguments: list[str], folder: str, env: dict[str, str | None]) -> None:
-    """Its output is the cell's. `take_report` then has the outcomes."""
+    """Run pytest in a new process, printing to the cell. `take_report` then has the outcomes."""
     env = {**os.environ, "MPLBACKEND": None, "NO_COLOR": "1", **env}  # the kernel's is for cells
     with tempfile.NamedTemporaryFile("r") as saved:
         process = subprocess.Popen(

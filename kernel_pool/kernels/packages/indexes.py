@@ -88,7 +88,7 @@ class Indexes:
         return list(dict.fromkeys(found))
 
     def needs_login(self) -> bool:
-        """Whether an index would refuse a stranger, after which pip would ask the next."""
+        """Whether a package index needs a login. Without it, pip would go on to the next index."""
         import netrc
 
         known = {}
@@ -174,9 +174,10 @@ def _for_pip(prefix: Path | None) -> tuple[dict[str, str], list[Path]]:
 
 
 def for_image(wanted: Iterable[str] | None) -> dict[str, bytes]:
-    """The files that tell a build where to look. None stands for the kernels, which are public.
+    """The settings files that tell an image's build where to find the `wanted` packages.
 
-    An image keeps them, and a package's own code may read them, so they have no password.
+    None means the kernels' own packages, which are public. The files hold no password, since the
+    image keeps them and a package's code may read them.
     """
     files = {".npmrc": as_npmrc(_registries()).encode()}
     python = [each for each in wanted or () if not requirements.for_deno(each)]
@@ -209,7 +210,7 @@ def files(prefix: Path | str) -> list[Path]:
 
 
 def for_deno() -> dict[str, str]:
-    """The variables that name Deno's registries, under whose names it keeps what it fetched."""
+    """The variables that name Deno's registries. Deno files its cache under those names."""
     settings = _registries()
     found = {"JSR_URL": without_passwords(url)} if (url := os.environ.get("JSR_URL")) else {}
     if "registry" in settings:
@@ -225,7 +226,7 @@ def _registries() -> Settings:
 
 
 def npm_settings(*projects: Path) -> Settings:
-    """The registries, their logins and the certificate, as they would be with a project's file."""
+    """npm's registries, logins and certificate, from the user's settings and `projects`' files."""
     found: Settings = {}
     for path in filter(Path.is_file, (*_npmrcs(), *projects)):
         text = re.sub(r"\$\{(\w+)\??\}", lambda name: os.environ.get(name[1], ""), text_of(path))

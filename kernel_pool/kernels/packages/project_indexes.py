@@ -64,8 +64,9 @@ def _python_names(packages: Iterable[str]) -> list[str]:
 
 
 def _uv_tables(folder: Path) -> Iterator[tuple[Path, Table]]:
-    """The nearest settings, and those of a workspace above them. A uv.toml leaves only the
-    `sources` of the pyproject.toml beside it in force.
+    """uv's nearest settings at or above `folder`, and those of a workspace further up.
+
+    A uv.toml overrides all but the `sources` of the pyproject.toml beside it.
     """
     has_nearer = False
     for up in (folder, *folder.parents):

@@ -135,7 +135,7 @@ class Keys:
         return Key(_digest([json.dumps(parts, sort_keys=True)]), project, places, mounts, sites)
 
     def _variables(self, job: Job, env: Iterable[tuple[str, str]]) -> dict[str, str]:
-        """The variables that count. The default thread counts go by the machine, so they do not."""
+        """The variables for the key, without the default thread counts, which vary by machine."""
         chosen = {*os.environ, *job.chosen.values.get("env", ())}
         left_out = set(THREAD_COUNTS) - chosen
         return {name: self._secrets.get(name, text) for name, text in env if name not in left_out}

@@ -133,7 +133,7 @@ def _names(project: str, path: str, state: str) -> bool:
 
 
 def _as_it_was(before: list[int] | None, now: list[int] | None, seen: int, written: bool) -> bool:
-    """Whether a second run would learn the same of this path as the first did."""
+    """Whether the part of a path's status that the notebook saw is the same now as before."""
     if not written and seen:
         return before == now
     compared = {marks.UNSEEN: 0, marks.EXISTENCE: 2, marks.CONTENT: 3}.get(seen, 4)

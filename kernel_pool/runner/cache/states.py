@@ -85,9 +85,9 @@ class States:
             return UNKNOWABLE
 
     def as_found(self, path: str, details: Iterable[str], project: str | None) -> str:
-        """What else a notebook can have learned of a path: its mode, whose it is, and `details`.
+        """A text for a path's mode, its owner and the status fields in `details`.
 
-        A project's own folder is not of the checkout, so there only `details` count.
+        The project's own folder is not part of the checkout, so for it only `details` count.
         """
         try:
             if not (info := marks.status(path)):

@@ -26,7 +26,10 @@ def declared(notebook: Notebook, dialect: str) -> dict[str, Default]:
 
 
 def taken(notebook: Notebook, dialect: str, names: Iterable[str]) -> dict[str, Default]:
-    """Those of `names` that the notebook declares or, with no such cell, uses and never sets."""
+    """The `names` that the notebook takes as parameters, with their defaults.
+
+    With no cell tagged `parameters`, it takes the names that it uses and never sets.
+    """
     known = declared(notebook, dialect)
     if _tagged(notebook, "parameters") is None:
         cells = [c for c in notebook["cells"] if c["cell_type"] == "code"]

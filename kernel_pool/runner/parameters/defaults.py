@@ -88,7 +88,7 @@ def _python_default(
 
 
 def _sample(node: ast.expr | None) -> tuple[Any, str]:
-    """A value of the expression's type, and the function that makes that type of plain data."""
+    """A sample value of the expression's type, and the type's constructor if it needs one."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         value = node and ast.literal_eval(node)
         return value, type(value).__name__ if isinstance(value, tuple | set) else ""

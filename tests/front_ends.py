@@ -1,4 +1,4 @@
-"""Clients and servers for the tests of the front doors."""
+"""Clients and servers for the tests of the front ends."""
 
 import contextlib
 import json
