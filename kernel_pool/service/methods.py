@@ -26,9 +26,9 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
 
-from ..errors import InvalidRequest
+from ..errors import InvalidRequest, KernelPoolError
 from ..inside.exchange import Unfit, tables
 from ..inside.exchange.codec import Decoder, Encoder
 from ..policy import Policy
@@ -134,7 +134,14 @@ class Method:
         """Decode the server's answer. A checkpoint comes as a `CheckpointInfo`."""
         if self.returns is Any:
             return unpack(answer, ["value"], policy, self.name)["value"]
-        return self._adapter.validate_python(answer)
+        try:
+            return self._adapter.validate_python(answer)
+        except ValidationError as error:
+            raise KernelPoolError(
+                f"the server's {self.name} returned {answer!r:.80}, which does not match its "
+                f"annotation, {inspect.formatannotation(self.returns)}; correct the method, or "
+                "install the same kernel-pool here and on the server"
+            ) from error
 
     def _sent(self, argument: Argument, value: Any, session: Any) -> Any:
         name, parameter = argument.name, self.signature.parameters[argument.name]

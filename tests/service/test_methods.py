@@ -159,6 +159,16 @@ def test_what_cannot_travel_safely_is_refused_when_the_method_is_offered(hint):
         Method(method)
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+def test_a_result_that_does_not_match_its_annotation_is_a_clear_error(served, monkeypatch):
+    monkeypatch.setattr(f"{__name__}.Tally", lambda *_: None)
+    said = r"the server's tally returned None, which does not match its annotation, \S*Tally;"
+    with kp.connect(served.url, TOKEN) as pool, pool.session() as session:
+        with pytest.raises(kp.KernelPoolError, match=said):
+            session.tally(session, [], 1)
+        assert session.run("1 + 1").value == 2
+
+
 def test_the_starred_arguments_of_a_call_are_checked(served):
     served.http.post("/api/sessions", json={"name": "c"})
     for field, said in (("arguments", "must be a list"), ("keywords", "must be an object")):
