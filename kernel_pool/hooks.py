@@ -24,7 +24,8 @@ __all__ = ["Answer", "Cell", "Edit", "Finding", "Fix", "Reject", "Rewrite"]
 @dataclass(frozen=True)
 class Cell:
     code: str
-    """The cell's code, with the rewrites of any earlier hooks."""
+    """The cell's code, with the rewrites of any earlier hooks. For `Session.call` it is only a
+    placeholder without the arguments, such as `f(...)`."""
     language: str
     number: int
     """The cell's place in the session, counted from 1."""

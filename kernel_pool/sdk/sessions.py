@@ -61,6 +61,9 @@ async def run_hidden(
 ) -> Result:
     """Run code that stays out of the session's notebook and its count of cells.
 
+    In Python the result has no `value` or `text`. To get data back, print it, assign it and use
+    `session.get`, or call a function through `load`.
+
     `internal` code is the extension's own: it is not audited, and passes no hook but that of a
     notebook's `--secret`. So `mask` its result before you show it. Pass False for anything that a
     user or a model wrote.

@@ -71,6 +71,14 @@ def test_hidden_code_and_a_launcher_are_kept_from_the_hooks_and_the_notebook(hoo
     assert [cell.source for cell in session.to_notebook().cells] == ["x"]
 
 
+def test_hidden_python_has_no_value_but_can_print_or_assign(python):
+    async def work(session, _):
+        result = await sdk.run_hidden(session, "x = 1 + 1; print(x); x")
+        return result.value, result.text, result.stdout, await session.get("x")
+
+    assert sdk.run_async(python, work) == (None, None, "2\n", 2)
+
+
 def test_an_interrupt_stops_a_hooks_work(hooked):
     working = threading.Event()
 
