@@ -1,9 +1,9 @@
 """Runs an extension's tasks on the workers of a Dask cluster."""
 
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,27 +36,20 @@ async def on_cluster(
     env = {
         name: os.environ.get(name) if text is None else text for name, text in policy.env.items()
     }
-    opener = _Opener(start, policy.model_copy(update={"env": env}))
+    opener = functools.partial(_Handler, start, policy.model_copy(update={"env": env}))
     sent = [(folder.name, await in_thread(shipping.pack, folder, lambda _: False, {}))]
     async with connected(address, sent, opener, None in policy.env.values()) as connection:
         yield connection
 
 
-@dataclass(frozen=True)
-class _Opener:
-    start: Start
-    policy: Policy
-
-    def __call__(self, folders: list[Path], threads: int) -> "_Handler":
-        env = projects.defaults_for(threads)["env"] | self.policy.env
-        policy = self.policy.model_copy(update={"env": env})
-        pool = AsyncPool(policy, warm=0, max_sessions=2 * threads)
-        return _Handler(pool, self.start(folders[0], pool, threads))
-
-
 class _Handler:
-    def __init__(self, pool: AsyncPool, perform: Callable[[Any], Awaitable[Any]]) -> None:
-        self._pool, self._perform = pool, perform
+    """Does an extension's tasks on one worker, with a pool of its own."""
+
+    def __init__(self, start: Start, policy: Policy, folders: list[Path], threads: int) -> None:
+        env = projects.defaults_for(threads)["env"] | policy.env
+        policy = policy.model_copy(update={"env": env})
+        self._pool = AsyncPool(policy, warm=0, max_sessions=2 * threads)
+        self._perform = start(folders[0], self._pool, threads)
 
     async def handle(self, order: Any) -> Any:
         return await self._perform(order)
