@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..session.magics import answered_by_a_hook
     from ..session.run import check_cell
     from ..tasks import in_thread
-    from ..workdir.copies import File, private_folder, upload_files
+    from ..workdir.copies import File, private_folder
     from .blocking import run_async
     from .cluster import on_cluster
     from .pytest_run import PytestReport, run_tests
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         trial,
         unless_interrupted,
     )
+    from .uploads import upload_files
     from .values import decode_value, encode_value
 
 __all__ = [
@@ -80,7 +81,7 @@ _HOMES = {
     ".runner.coverage_settings": "CoverageSettings",
     ".agents.toolbox": "Toolbox",
     ".cluster": "WorkerLost",
-    ".workdir.copies": "File private_folder upload_files",
+    ".workdir.copies": "File private_folder",
     "cluster": "on_cluster",
     ".session.loading": "LoadedCode NoAnswer load",
     "pytest_run": "PytestReport run_tests",
@@ -92,6 +93,7 @@ _HOMES = {
     ".session.run": "check_cell",
     ".tasks": "in_thread",
     "blocking": "run_async",
+    "uploads": "upload_files",
     "values": "decode_value encode_value",
     "sessions": "Details Interrupted run_hidden run_through touched_files trial unless_interrupted",
 }

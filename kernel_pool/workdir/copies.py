@@ -13,25 +13,10 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 
-from ..errors import InvalidRequest
-from ..tasks import in_thread
 from .transfer import checked
 
-if TYPE_CHECKING:
-    from ..session.session import AsyncSession
-
 _MTIME = 946_684_800  # a wheel cannot hold a file from before 1980
-_UNPACK_TIMEOUT = 600
-_UNPACK = """
-import os, tarfile
-os.makedirs(to, exist_ok=True)
-with tarfile.open(archive) as packed:
-    packed.extraction_filter = lambda member, _: member  # the host has checked the names
-    packed.extractall(to)
-os.remove(archive)
-"""
 
 
 @dataclass(frozen=True)
@@ -68,20 +53,8 @@ def private_folder(entries: Entries, name: str = "project") -> Iterator[Path]:
         yield top
 
 
-async def upload_files(session: "AsyncSession", entries: Entries, to: str) -> None:
-    """Put the entries in `to`, a new folder in the working folder of a Python session."""
-    if session._state.main.language.dialect != "python":
-        raise InvalidRequest(f"upload_files needs a Python session, not {session.language}")
-    names = {"to": checked(to)}
-    with tempfile.TemporaryDirectory(prefix="kpool-") as temporary:
-        await in_thread(_pack, entries, archive := Path(temporary, "kpool-files.tar"))
-        names["archive"] = await session.upload(archive)
-    done = await session._run_hidden(f"exec({_UNPACK!r}, {names})", _UNPACK_TIMEOUT, internal=True)
-    if not done.ok:
-        raise InvalidRequest(f"cannot upload the files to {to}: {done.message}")
-
-
-def _pack(entries: Entries, path: Path) -> None:
+def pack(entries: Entries, path: Path) -> None:
+    """Write the entries as a tar file, which `sdk.upload_files` sends to a session."""
     with tarfile.open(path, "w") as archive:
         for name, entry in _links_last(entries):
             member = tarfile.TarInfo(name)

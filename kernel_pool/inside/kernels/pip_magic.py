@@ -127,12 +127,9 @@ def _remedy(missing: list[str]) -> str:
 
 def adopt(archive: str) -> None:
     """Unpack a tar file of packages that the host has fetched, and make them importable."""
-    import tarfile
+    from ..unpacking import unpack
 
-    with tarfile.open(archive) as tar:
-        tar.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
-        tar.extractall(_folder())
-    os.unlink(archive)
+    unpack(archive, _folder())
     activate()
 
 
