@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import re
 import shlex
@@ -159,7 +160,7 @@ def _with_files_read(words: list[str], folder: str = "", depth: int = 0) -> Iter
             path = os.path.join(folder, value[0])
             with open(path, "rb") as file:
                 data = file.read()
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = data.decode(json.detect_encoding(data))  # as the host's read_text does
             for line in re.sub(r"\\\r?\n", " ", text).splitlines():
                 line = re.sub(r"(^|\s)#.*|\s--hash\S*", "", line).strip()
                 nested = shlex.split(line) if line.startswith("-") else [line] * bool(line)
