@@ -7,14 +7,17 @@ a tutorial the blocks run in order, `py` blocks are notebook cells, and `text` b
 import itertools
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
+from kernel_pool import sdk
 from support import ROOT, kpool, notebook, saved
 
 DOCS = ROOT / "docs"
@@ -145,6 +148,19 @@ def test_the_package_of_the_hook_guide_installs_and_works(tmp_path):
     assert done.returncode == 0, done.stdout
     done = run([sys.executable, "-c", usage], tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert done.returncode == 0, done.stdout
+
+
+def test_the_session_method_in_contributing_works(python, tmp_path):
+    page = (DOCS.parent / "CONTRIBUTING.md").read_text()
+    [example] = re.findall(r"(?s)```py\n(.*?)```", page)
+    (module := tmp_path / "method.py").write_text(textwrap.dedent(example))
+    has = runpy.run_path(str(module))["has"]
+    python.run("x = 1")
+
+    async def work(session, _):
+        return [await has(session, name) for name in "xy"]
+
+    assert sdk.run_async(python, work) == [True, False]
 
 
 def prose(page):
