@@ -136,6 +136,20 @@ def test_tutorial(page, clone, tmp_path, monkeypatch):
     assert_shows(output, expected.splitlines())
 
 
+WAYS_TO_LOSE_DATA = """
+import pytest
+
+with kp.Pool(hooks=["keep"]) as pool, pool.session() as session:
+    session.upload(b"1", "data/raw.csv")
+    assert session.run("import os; os.rename('data', 'old')").status == "rejected"
+    assert session.run("input(); open('data/raw.csv', 'w')", stdin="yes").status == "rejected"
+    assert session.run("def save(mode): mode == 'w' and open('data/raw.csv', mode)").ok
+    with pytest.raises(kp.CallFailed, match="cannot try a call"):
+        session.call("save", "w")
+    assert session.download("data/raw.csv") == b"1"
+"""
+
+
 def test_the_package_of_the_hook_guide_installs_and_works(tmp_path):
     found = blocks(DOCS / "guides/writing-a-hook.md")
     [project] = [code for language, code in found if language == "toml"]
@@ -146,7 +160,8 @@ def test_the_package_of_the_hook_guide_installs_and_works(tmp_path):
     install = ["uv", "pip", "install", "--offline", "--no-deps", "--no-build-isolation"]
     done = run([*install, "--python", sys.executable, "--target", "site", folder], tmp_path)
     assert done.returncode == 0, done.stdout
-    done = run([sys.executable, "-c", usage], tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    script = usage + WAYS_TO_LOSE_DATA
+    done = run([sys.executable, "-c", script], tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert done.returncode == 0, done.stdout
 
 
