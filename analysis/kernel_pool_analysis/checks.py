@@ -145,7 +145,7 @@ def custom_rules(source: Source) -> list[Finding]:
 
 def _as_custom(item: object) -> Finding:
     if not isinstance(item, Finding):
-        raise TypeError(f"it gave a {type(item).__name__}, not a Finding")
+        raise TypeError(f"the rule returned a {type(item).__name__}, not a Finding")
     return item if item.category else item.model_copy(update={"category": "custom"})
 
 
@@ -176,7 +176,7 @@ class FalseAlarms:
 
     @functools.cached_property
     def _passed_on(self) -> set[tuple[str, str]]:
-        """Each imported name, with the last part of the name of the module that it is from."""
+        """The imported names, as pairs of the last part of a module's name and the name."""
         nodes = (node for each in self._sources for node in each._nodes)
         imports = (node for node in nodes if type(node) is ast.ImportFrom)
         return {((n.module or "").rpartition(".")[2], e.name) for n in imports for e in n.names}
@@ -201,7 +201,7 @@ class FalseAlarms:
 
 
 def _may_be_for_its_effect(found: Finding, source: Source) -> bool:
-    """Reading a property may do something, and a test may want an expression to raise."""
+    """Whether an unused expression may be on purpose: it reads a property, or is meant to raise."""
     here = (n.value for n in source._nodes if type(n) is ast.Expr and n.lineno == found.line)
     for expression in here:
         match expression:

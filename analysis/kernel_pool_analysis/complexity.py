@@ -99,7 +99,7 @@ def _subject(test: ast.expr) -> str | None:
 
 
 def _extraction(function: Any, nodes: list[ast.AST]) -> Iterator[str]:
-    """Suggest the statements to move out: most decisions, fewest values passed in and out."""
+    """Suggest statements to extract: those with the most decisions and the fewest variables."""
     weigh = functools.cache(lambda statement: decisions([statement]))
     total = sum(map(weigh, function.body))
     runs = ((sum(map(weigh, run)), run) for node in (function, *nodes) for run in _runs(node))

@@ -23,7 +23,7 @@ _HARMLESS = ("staticmethod", "classmethod", "property", "dataclass", "cache", "l
 
 
 Public = Literal["none", "undocumented", "all"]
-"""Which public names are expected to be used here, and not only by others."""
+"""Which public names to report if nothing here uses them. Other projects may use the rest."""
 
 
 def check(
@@ -88,7 +88,7 @@ def _unused(source: Source, used: set[str], public: Public) -> Iterator[Finding]
 
 
 def _candidates(source: Source, public: Public) -> Iterator[Any]:
-    """The definitions that may be reported. A framework may call a public method, so none is."""
+    """The definitions that may be reported. Public methods are not, as frameworks call them."""
     is_open = public == "none" or PurePosixPath(source.file or "").name in _READ_BY_OTHERS
     for node in in_scope(source.tree):
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):

@@ -50,9 +50,7 @@ class Document:
             self.parts[number] = parts
 
     def take(self, sources: list[Source]) -> bool:
-        """Add the sources, unless one is past the limits of Python's parser and would
-        crash ruff.
-        """
+        """Add the sources, unless one exceeds the parser's limits and would crash ruff."""
         for each in (each for each in sources if each.language == "python"):
             if isinstance(error := each._parsed, SyntaxError) and not error.lineno:
                 self.refuse(error.msg, each.cell)
@@ -125,7 +123,7 @@ def _bytes(path: Path) -> bytes:
                 raise InvalidRequest(f"it is over {MAX_SIZE >> 20} MB; split it, or exclude it")
             return file.read(size)
     except OSError as error:
-        raise InvalidRequest(f"it cannot be read: {error.strerror}; mend or exclude it") from None
+        raise InvalidRequest(f"it cannot be read: {error.strerror}; fix or exclude it") from None
 
 
 def _decode(data: bytes, language: str) -> str:

@@ -248,7 +248,7 @@ def _statement_starts(lines: list[str], start: int) -> Iterator[int]:
 
 
 def _expansions(text: str, evaluated: bool) -> list[str]:
-    """The Python in `{...}` and `$name`; or, where IPython does not evaluate it, only its names."""
+    """The Python in a magic's `{...}` and `$name`. If it is not `evaluated`, only its names."""
     found = ["".join(each) for each in _EXPANSION.findall(text)]
     if not evaluated:
         return [word for each in found for word in _WORD.findall(each)]

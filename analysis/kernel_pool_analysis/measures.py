@@ -156,7 +156,7 @@ def _measure_python(source: Source, measured: Measured) -> None:
 
 
 def decisions(nodes: Iterable[ast.AST]) -> int:
-    """Count decisions. An `assert` is none, as it adds no path that a reader must follow."""
+    """Count the decisions. An `assert` does not count, as it adds no path to follow."""
     visitor = _Decisions(off=False, no_assert=True)
     for node in nodes:
         visitor.visit(node)

@@ -76,7 +76,7 @@ class Source:
     _shifts: Mapping[int, int] = field(default_factory=dict)
     """How many characters were taken off the start of each line."""
     _stand_ins: Collection[int] = ()
-    """Lines that only show which names a magic uses and defines."""
+    """Lines that replace a magic, and only show which names it uses and defines."""
     _is_fragment: bool = False
     """Whether this is part of a line, such as `!ls`, and so is checked only for security."""
     _depth: int = 0

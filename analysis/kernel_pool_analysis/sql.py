@@ -68,7 +68,7 @@ def check(source: Source) -> list[Finding]:
 
 
 def place(source: Source, statement: Statement, node: Any = None) -> dict[str, Any]:
-    """The line and column of a node's first name or literal, which are all that sqlglot places."""
+    """The line and column of a node's first name or literal. sqlglot locates nothing else."""
     starts = [each.meta["start"] for each in node.walk() if "start" in each.meta] if node else []
     return place_in(source.code, min(starts, default=statement.tokens[0].start))
 

@@ -33,7 +33,7 @@ class Survey:
     def run(
         self, documents: Sequence[Document], programs: Iterable[Job], ours: Iterable[Job]
     ) -> list[Finding]:
-        """Check the documents. `programs` join the tools in threads, while this one runs `ours`."""
+        """Check the documents. `programs` run in threads with the tools, `ours` in this thread."""
         self._false_alarms = checks.FalseAlarms(documents)
         with ThreadPoolExecutor(cores() + 1, "kpool-review") as threads:
             try:

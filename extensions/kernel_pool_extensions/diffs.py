@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 Span = tuple[int, int, int, int]
-"""A start and an end in the old sequence, and those in the new one."""
+"""A start and an end in the old sequence, then a start and an end in the new one."""
 
 _SMALL = 40_000  # pairs of items, up to which difflib's quadratic time does not matter
 

@@ -41,7 +41,7 @@ async def python_answer(session: AsyncSession, module: str, function: str, *argu
 async def sql_rows(
     session: AsyncSession, query: str, timeout: float | None = None
 ) -> list[dict[str, object]] | None:
-    """Return None if the query fails."""
+    """The rows of a query, or None if it fails."""
     rows = (await sdk.run_hidden(session, query, timeout=timeout)).value
     return [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else None
 

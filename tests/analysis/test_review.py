@@ -318,7 +318,7 @@ def test_gates_set_the_exit_code(tmp_path, command):
     for wrong, remedy in {
         "max_complexty = 1": "max_complexity",
         "types = 1": "boolean",
-        'layers = ["a", "bb"]': "bb is no module",
+        'layers = ["a", "bb"]': "bb is not a module",
         "[tool.kpool.reveiw]": "unknown table",
         'sql_dialect = "x"': "postgres",
         "[": "correct it",

@@ -60,7 +60,7 @@ read = "../outside"
     [
         ('run = """false\ntrue"""', "exit code 1"),
         ('run = "sleep 60"\ntimeout = 0.3', "0.3 s"),
-        ('run = "true"\noutputs = ["dist"]', "it made no dist"),
+        ('run = "true"\noutputs = ["dist"]', "made no file that matches dist"),
         (
             'run = "echo $DEPLOY_KEY > k"\noutputs = "k"\nsecrets = "DEPLOY_KEY"',
             "its output k holds a secret",

@@ -91,7 +91,7 @@ def test_a_change_that_fails_goes_nowhere_and_a_retry_opens_one_request(server, 
     assert delivered("    return extra + price").pull_request.created
     assert not delivered("    return extra + price").pull_request.created
     repo.add("private.txt", "x"), repo.commit("Not for others yet")
-    with pytest.raises(kp.InvalidRequest, match="1 of this branch's commits would go with it"):
+    with pytest.raises(kp.InvalidRequest, match="would include 1 other commit"):
         delivered("    return extra + price")
 
 
@@ -310,7 +310,7 @@ def test_an_upgrade_is_proved_or_refused_by_the_tests(tmp_path, pool, monkeypatc
         (lambda repo: repo.add(PRICES, "x"), "exists"),
         (lambda repo: repo.edit(PRICES, "x", old="price"), "times"),
         (lambda repo: repo.commit("Nothing", [PRICES]), "nothing to commit"),
-        (lambda repo: repo.diff("--output=x"), "is no commit"),
+        (lambda repo: repo.diff("--output=x"), "is not a commit"),
         (lambda repo: repo.push(), "no remote 'origin'"),
         (lambda repo: repo.depend("x @ file:///x"), "not a requirement"),
         (lambda repo: Repository.clone("--upload-pack=x"), "not a repository's address"),

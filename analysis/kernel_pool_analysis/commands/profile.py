@@ -95,7 +95,7 @@ def _report(arguments: argparse.Namespace) -> "Report":
 
 
 def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
-    """A word is a file if there is one, or if it could hardly be code."""
+    """The code or the file to profile, and its arguments. An existing name is always a file."""
     from kernel_pool.sdk.cli import read_code
 
     words: list[str] = arguments.paths
@@ -115,7 +115,7 @@ def _target(arguments: argparse.Namespace) -> tuple[str | Path, list[str]]:
 
 
 def _sandbox(arguments: argparse.Namespace, target: str | Path) -> dict[str, Any]:
-    """Code has the defaults of `kpool exec`, and a file those of `kpool run`."""
+    """The pool's options: the defaults of `kpool exec` for code, and of `kpool run` for a file."""
     from kernel_pool.sdk.project import Place
 
     if isinstance(target, str):

@@ -44,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     destination = Destination(arguments.output or "-")
     if destination.path and destination.path.suffix.lower() in ENDINGS:
-        raise InvalidRequest(f"{arguments.output} is a name for code; give the report another")
+        raise InvalidRequest(f"{arguments.output} is a source file's name; change --output")
     if destination.path and is_baseline(destination.path):
         raise InvalidRequest(f"{arguments.output} is a baseline; give the report another name")
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}

@@ -37,7 +37,7 @@ class Fit:
     exponent: float | None = None
     alternatives: tuple[str, ...] = ()
     doubt: str = ""
-    """Why there is no class, with the remedy."""
+    """Why no class of growth fits, and what to try."""
 
 
 def fit(sizes: Sequence[int], times: Sequence[float]) -> Fit:

@@ -70,7 +70,7 @@ class Profiler:
         tables = reading.tables(self._measure, ended_well)
 
         def at(row: FunctionTime | LineTime | Allocation) -> tuple[str, dict[str, Any]]:
-            """Words for a place outside this cell, or else the finding's own line."""
+            """Locate a row: as " at PLACE" for the message, or as a line if it is in this cell."""
             if row.cell == number and row.line not in secret:  # a runner quotes that line
                 return "", {"line": row.line}
             return f" at {text.place(row.file, row.cell, row.line)}", {}

@@ -65,9 +65,7 @@ class _Counted(_Model):
 class FileCoverage(_Counted, _Placed):
     missing_lines: list[int]
     missing_branches: list[tuple[int, int]]
-    """Each is from a line to another. A negative line is the exit of the function that begins
-    there.
-    """
+    """Pairs of a line and the next. A negative number is the exit of the function on that line."""
 
 
 class Coverage(_Counted):
@@ -113,7 +111,7 @@ class Point(_Model):
 class Growth(Report):
     points: list[Point] = []
     clock: Literal["cpu", "wall"] = "cpu"
-    """The times that were fitted: the wall clock's if the call mostly waits."""
+    """Which times were fitted: wall-clock times if the call mostly waits."""
     complexity: str | None = None
     """The class, such as `O(n log n)`. None if the times cannot tell; `notes` then says why."""
     alternatives: list[str] = []

@@ -129,7 +129,7 @@ class _Job:
     async def _run(
         self, pool: AsyncPool, measure: frozenset[str], show: Show | None
     ) -> tuple[Result, Trace | sdk.NoAnswer, int]:
-        """The result, the trace or why there is none, and the time at which it began."""
+        """Run once. Return the result, the trace or its error, and the start time in ns."""
         subject = self.subject
         async with await subject.open(pool) as session:
             began = time.time_ns()

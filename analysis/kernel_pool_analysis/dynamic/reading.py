@@ -56,7 +56,7 @@ class Reading:
         }
 
     def coverage(self, settings: CoverageSettings | None, keep: Path | None) -> Coverage | None:
-        """The coverage of the cells, the file to `keep`, and the modules that the settings want."""
+        """The coverage of the cells, of the file `keep`, and of the modules in the settings."""
 
         def wanted(unit: TracedUnit) -> bool:
             path = unit.file and Path(host_path(unit.file))
@@ -195,7 +195,7 @@ def _joined(
 
 
 def _without_awaits(source: str) -> str:
-    """The same lines and branches in code that compiles as a module, where `await` cannot stand."""
+    """Remove `await` and `async`, so that a cell compiles as a module with the same branches."""
     if "await" not in source and "async" not in source:
         return source
     lines = io.StringIO(source).readlines()

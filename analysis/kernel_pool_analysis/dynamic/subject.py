@@ -129,7 +129,7 @@ def checked_policy(policy: Policy | None) -> Policy:
 def checked_words(arguments: Iterable[str]) -> list[str]:
     words = [] if isinstance(arguments, str) else list(arguments)
     if isinstance(arguments, str) or not all(isinstance(w, str) and "\0" not in w for w in words):
-        raise InvalidRequest(f"arguments is {arguments!r}; give a list of words")
+        raise InvalidRequest(f"arguments must be a list of strings, not {arguments!r}")
     return words
 
 
@@ -148,7 +148,7 @@ def in_pool(
 
 
 def shared(result: Result) -> dict[str, Any]:
-    """What a report takes from the result of its run."""
+    """The fields that a report copies from the result of its run."""
     names = "status message error exit_code stdout stderr usage findings sandbox"
     return {name: getattr(result, name) for name in names.split()}
 

@@ -97,7 +97,7 @@ async def run_program(
 
 
 def _as_it_ended(result: Result, trace: Trace) -> Result:
-    """Give the result the program's own line and exit code, which the kernel does not know."""
+    """Add the program's failing line and exit code to the result, as the kernel lacks them."""
     line = trace.error and trace.error.line
     changes: dict[str, Any] = {
         "error": result.error and result.error.model_copy(update={"line": line}),

@@ -25,7 +25,7 @@ class Checker:
 
     def __init__(self, *, reject: Severity | None = None, ignore: Iterable[str] = ()) -> None:
         if reject is not None and reject not in SEVERITIES:
-            raise InvalidRequest(f"{reject!r} is no severity; use {', '.join(SEVERITIES)}")
+            raise InvalidRequest(f"{reject!r} is not a severity; use {', '.join(SEVERITIES)}")
         self.required = reject is not None
         self._reject: Severity | None = reject
         self._ignore = words(ignore, "ignore")

@@ -99,7 +99,7 @@ def _python(source: Source) -> list[Finding]:
 def _in_session(
     source: Source, known: frozenset[str] | None, later: Sequence[str] | None
 ) -> Iterator[Finding]:
-    """Lint a cell, given the names that its session has. With `known` None, it may have any."""
+    """Lint a cell, given its session's names. If `known` is None, no name counts as undefined."""
     last = source.tree.body[-1].lineno if source.tree and source.tree.body else 0
     for each in _python(source):
         name, line = name_in(each), each.line or 0

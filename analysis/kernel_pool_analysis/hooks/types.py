@@ -23,7 +23,7 @@ _MAX_CONTEXT = 200_000  # characters
 
 @dataclass(frozen=True, eq=False)
 class _Statement:
-    """A statement that has run, with the statements that defined the names it uses."""
+    """A statement that has run, with the statements that defined the names that it uses."""
 
     order: tuple[int, int]
     code: str
@@ -32,7 +32,7 @@ class _Statement:
 
 
 class Types(Checker):
-    """Checks each Python cell with pyright, below the statements that its names come from."""
+    """Checks each Python cell with pyright, after the earlier statements that define its names."""
 
     name = "types"
     timeout = 120  # the first cell that imports a large library waits for that to be read
@@ -83,7 +83,7 @@ class Types(Checker):
 
 
 def _context(past: Mapping[str, _Statement], source: Source) -> str:
-    """The earlier statements that a cell needs. So its check does not slow as the session grows."""
+    """Only the earlier statements that a cell needs, so that checks stay fast in a long session."""
     needed: set[_Statement] = set()
     waiting, size = [past[name] for name in names.used(source) if name in past], 0
     while waiting:
@@ -98,7 +98,7 @@ def _context(past: Mapping[str, _Statement], source: Source) -> str:
 def _after(
     past: Mapping[str, _Statement], source: Source, number: int, reached: int | None
 ) -> dict[str, _Statement]:
-    """The statement behind each name after a cell. `reached` is the line at which it failed."""
+    """Map each name to the statement that last defined it. `reached` is the line that failed."""
     now = dict(past)
     for index, node in enumerate(source.tree.body):
         alone = Source(_text(node), "python")
@@ -115,7 +115,7 @@ def _after(
 
 
 def _text(node: ast.stmt) -> str:
-    """The statement's code, less any declared type: a session may give the name another."""
+    """The statement's code without a declared type, since a later cell may assign another type."""
     try:
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value:
             name, declared = node.target.id, ast.unparse(node.annotation)

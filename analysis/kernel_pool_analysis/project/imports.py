@@ -56,7 +56,9 @@ def check_names(levels: Sequence[str], roots: Sequence[Path]) -> None:
     for name in (name for level in levels for name in re.findall(r"[\w.]+", level)):
         places = (root.joinpath(*name.split(".")) for root in roots)
         if not any(os.path.isdir(each) or os.path.isfile(f"{each}.py") for each in places):
-            raise InvalidRequest(f"the layer {name} is no module in {roots[0]}; correct `layers`")
+            raise InvalidRequest(
+                f"the layer {name} is not a module in {roots[0]}; correct `layers`"
+            )
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class Graph:
         )
 
     def _name(self, document: Document, path: Path, root: Path) -> None:
-        """Record a module's names. Without `__init__.py`, they start at the root or at `src`."""
+        """Record a module's possible dotted names: from its package, from `src` and from root."""
         own, names = import_root(path), []
         for top in (own, root / "src", root):
             if path.is_relative_to(top):

@@ -228,7 +228,7 @@ class _Reviewer:
 
 
 def _failing_if_unchecked(found: Finding) -> Finding:
-    """Make it an error that Python was too new to read, so that no gate passes it unchecked."""
+    """Turn "this syntax is too new to read" into an error, so that such a file passes no gate."""
     if (found.rule, found.severity) != ("not-checked", "warning"):
         return found
     remedy = "install kpool on a newer Python, or accept that with --ignore not-checked"

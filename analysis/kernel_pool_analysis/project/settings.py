@@ -38,7 +38,7 @@ def find_root(paths: Sequence[Path]) -> Path:
     try:
         common = Path(os.path.commonpath([p if p.is_dir() else p.parent for p in paths]))
     except ValueError:
-        raise InvalidRequest("the paths are on different drives; review them apart") from None
+        raise InvalidRequest("the paths are on different drives; review them separately") from None
     projects = []
     for folder in upwards(common):
         if os.path.isfile(folder / "pyproject.toml") or os.path.lexists(folder / ".git"):

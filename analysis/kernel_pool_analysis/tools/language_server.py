@@ -54,9 +54,7 @@ class LanguageServer:
 
     @contextlib.contextmanager
     def _taking_turn(self, patience: float = _PATIENCE) -> Iterator[None]:
-        """Hold the lock. A call that has held it too long is ended, or it would block all
-        others.
-        """
+        """Hold the lock. If another call has held it too long, end that call first."""
         while not self._turn.acquire(timeout=0.5):
             if time.monotonic() - self._began > patience:
                 self._kill()
@@ -108,7 +106,7 @@ class LanguageServer:
         for _ in range(20):
             if report := self._ask("textDocument/diagnostic", textDocument={"uri": self._uri}):
                 return report["items"]
-        raise ValueError("it keeps cancelling")
+        raise ValueError("it cancelled the request 20 times in a row")
 
     def _ask(self, method: str, **params: Any) -> Any:
         """Send a request and return its result, or None if the server wants to be asked again."""
@@ -135,5 +133,5 @@ class LanguageServer:
             if header.lower().startswith(b"content-length:"):
                 size = int(header.partition(b":")[2])
         if not size:
-            raise ValueError("it ended")
+            raise ValueError("its process exited before it answered")
         return json.loads(self._process.stdout.read(size))

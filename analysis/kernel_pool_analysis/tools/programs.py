@@ -64,7 +64,7 @@ def run(
 
 @contextlib.contextmanager
 def answer(tool: str, output: str) -> Iterator[Any]:
-    """Parse a tool's JSON. If the block finds another shape there, the tool has failed."""
+    """Parse a tool's JSON. Raise ToolFailed if that fails, or if the block finds it malformed."""
     try:
         yield json.loads(output)
     except (ValueError, LookupError, TypeError) as error:

@@ -171,9 +171,7 @@ def _settings(path: Path | None, roots: Sequence[Path], packages: Packages) -> d
 
 
 def _findings(item: dict[str, Any], joined: Joined, chosen: bool) -> list[Finding]:
-    """The finding for one diagnostic, if any. One with no rule is about syntax, and left
-    to ruff.
-    """
+    """The finding for a diagnostic, if any. Syntax errors have no rule, and are left to ruff."""
     rule = item.get("rule") or item.get("code")
     start = item.get("range", {}).get("start", {"line": 0, "character": 0})
     found = joined.find(start["line"])
@@ -201,7 +199,7 @@ def _unless_a_word(text: re.Match[str]) -> str:
 
 
 def _default_severity(rule: str, message: str) -> Severity | None:
-    """The severity for a project without pyright's settings, where only plain mismatches count."""
+    """The severity in a project without pyright settings. Subtle mismatches give None."""
     quoted = re.findall(r'"([^"]*)"', message)
     given = quoted if rule == "reportOperatorIssue" else quoted[:1]
     is_union = any(" | " in each for each in given)

@@ -31,7 +31,7 @@ FAULTS = (
 ).split()
 STYLE = "E401 E501 E701 E702 E713 E714 E731 E741 N801 N802 D101 D103".split()
 NEVER = ["F405", "PLE0604", "PLE0605"]
-"""Rules that are mostly wrong: on every name after `import *`, and on a computed `__all__`."""
+"""Rules that mostly give false alarms: after `import *`, and on a computed `__all__`."""
 LINE_LENGTH = 120
 TARGET = "py314"
 
@@ -41,7 +41,7 @@ SECURITY: dict[str, Severity] = {
     **dict.fromkeys("S502 S503 S505 S507 S609 S610 S611 S612 S701".split(), "warning"),
     **dict.fromkeys(["S303", "S314", "S324"], "info"),
 }
-"""The security rules, less those that any `assert`, `random` or `subprocess.run` sets off."""
+"""The security rules, without those that report every `assert`, `random` or `subprocess.run`."""
 
 _ERRORS = ("invalid-syntax", "E9", "F404", "F407", "F50", "F52", "F62", "F7", "F82", "PLE")
 _LESSER = ("F403", "F504", "F522", "F523", "F541", "PLE25", "E711", "E712", "E721")

@@ -12,7 +12,7 @@ from kernel_pool.sdk import mask, secrets_of
 from ..inspecting import last_json, printed, python_answer, sql_rows, sql_tables
 
 Fingerprints = dict[str, str | None]
-"""A text for each variable that changes when it does. None if there can be no such text."""
+"""Each variable's fingerprint: a text that changes with its value, or None if it has none."""
 
 _MAX_NAMES, _MAX_LINE = 200, 1500
 _TEXTS = TypeAdapter(Fingerprints)

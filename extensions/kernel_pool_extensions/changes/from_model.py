@@ -83,7 +83,8 @@ def _question(root: Path, names: list[str], description: str, terms: Terms) -> s
 def _changes(root: Path, names: list[str], reply: Reply) -> tuple[Change, ...]:
     draft, found = Draft(root), [*replacements(reply)]
     if not found:
-        raise InvalidRequest("it was cut off" if reply.cut_off else f"it had no block. {FORM}")
+        problem = "was cut off" if reply.cut_off else f"had no block. {FORM}"
+        raise InvalidRequest(f"the reply {problem}")
     for each in found:
         name = draft.name(each.heading)
         if name not in names and (each.old.strip() or (root / name).exists()):

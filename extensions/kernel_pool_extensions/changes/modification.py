@@ -74,7 +74,7 @@ class Scope(_Options):
     allow_tests: bool = False
     """Whether it may change the tests that judge it."""
     ignore: Sequence[str] = ()
-    """Rules of the analysis that are not held against it."""
+    """Analysis rules whose findings do not count against the modification."""
 
     def allows(self, name: str) -> bool:
         return not self.paths or PathPatterns(self.paths).covers(Path(name))
@@ -89,7 +89,7 @@ class Terms(_Options):
     """pytest's arguments."""
     test_command: str | None = None
     protected: dict[str, str] = {}
-    """The digests of other files that judged it, such as an evaluator. It cannot change them."""
+    """The digests of files that it must not change, such as the evaluator that scored it."""
     packages: tuple[str, ...] = ()
     """Packages to install for the tests. If there are any, at least one test must pass."""
 

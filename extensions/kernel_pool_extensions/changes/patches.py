@@ -41,7 +41,7 @@ def apply(draft: Draft, diff: str | bytes) -> None:
     try:
         files = PatchSet(lines_of(text if text.endswith("\n") else f"{text}\n"))
     except UnidiffParseError as error:
-        raise InvalidRequest(f"the diff is malformed ({error!s:.100}); make it anew") from None
+        raise InvalidRequest(f"the diff is malformed ({error!s:.100}); regenerate it") from None
     if not files:
         raise InvalidRequest("that is not a unified diff; make one with `git diff` or `diff -u`")
     for each in files:
@@ -65,7 +65,9 @@ def _apply(draft: Draft, patch: PatchedFile) -> None:
     assert file
     if new is None:
         if draft.text(name):
-            raise InvalidRequest(f"the diff deletes {name}, which holds more; make it anew")
+            raise InvalidRequest(
+                f"the diff deletes {name}, but not all of its lines; regenerate it"
+            )
         draft.put(name, None)
     elif patch.target_mode and patch.target_mode != patch.source_mode:
         runs = (file.mode & 0o444) >> 2 if patch.target_mode.endswith("755") else 0
@@ -74,7 +76,7 @@ def _apply(draft: Draft, patch: PatchedFile) -> None:
 
 def _check_names(draft: Draft, old: str | None, new: str | None) -> None:
     if old != new and new and draft.file(new):
-        raise InvalidRequest(f"the diff adds {new}, which exists; make it anew")
+        raise InvalidRequest(f"the diff adds {new}, which exists; regenerate it")
     if old and not draft.file(old):
         raise InvalidRequest(f"the diff changes {old}, which is not in {draft.root}; correct it")
 
@@ -150,7 +152,7 @@ def _patched(name: str, text: str, patch: PatchedFile, read: Callable[[str], str
         wanted = hunk.source_start - bool(old)
         if (at := _find(lines, old, wanted + shift, done)) is None:
             raise InvalidRequest(
-                f"the diff does not fit {name} at line {hunk.source_start}; make it anew"
+                f"the diff does not fit {name} at line {hunk.source_start}; regenerate it"
             )
         done, shift = at + len(old), at - wanted
         splices.append((at, done, "".join(new)))

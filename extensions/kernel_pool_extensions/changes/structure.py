@@ -81,8 +81,8 @@ def _is_meant(project: Any, method: str, use: Any) -> bool:
     defined = sum(len(re.findall(rf"\bdef {method}\b|\.{method} *=[^=]", e.read())) for e in files)
     if defined > 1 or any(hasattr(each, method) for each in (str, list, dict, set, int, Path)):
         raise InvalidRequest(
-            f"{use.resource.path}:{use.lineno} uses .{method}, and may mean another class's; "
-            "use a diff"
+            f"{use.resource.path}:{use.lineno} uses .{method}, which may be "
+            "another class's method; use a diff"
         )
     return True
 
@@ -111,7 +111,9 @@ def _check_extractable(source: Source, first: int, last: int) -> None:
         raise InvalidRequest(f"a closure changes {name}, which those lines use; use a diff")
     is_tried = any(isinstance(each, ast.Try) for each in around)
     if is_tried and inside[1:] and any(isinstance(each.ctx, ast.Store) for each in names):
-        raise InvalidRequest("an error would lose what those lines set; extract the whole `try`")
+        raise InvalidRequest(
+            "an exception would lose the variables that those lines set; extract the whole `try`"
+        )
 
 
 def _shared_with_closures(around: list[ast.AST]) -> set[str]:

@@ -48,7 +48,7 @@ class SandboxedProject:
         return PytestReport(exit_code=exit_code, output=result.stdout)
 
     async def run_tests(self, terms: Terms) -> tuple[PytestReport, list[str]]:
-        """Also return the test files that changed during the run."""
+        """Run the tests. Return their report, and the test files that the run changed."""
         watched = [name for name in self.names if is_test(name, terms) and name.endswith(_CODE)]
         shape = dict[str, list[int]]
         before = await self.code.call("stamps", _FOLDER, watched, shape=shape)
@@ -66,12 +66,12 @@ class SandboxedProject:
         for pattern in patterns:
             found = await self.code.call("matches", _FOLDER, pattern, shape=dict[str, int])
             if not found:
-                raise InvalidRequest(f"it made no {pattern}")
+                raise InvalidRequest(f"the step made no file that matches {pattern}")
             for name, mode in found.items():
                 data = await self.session.download(f"{_FOLDER}/{name}")
                 if (room := room - len(data)) < 0 or len(files) >= _MAX_OUTPUTS:
                     raise InvalidRequest(
-                        f"its outputs are over {MAX_PROJECT_SIZE >> 20:,} MB or "
+                        f"the step's outputs are over {MAX_PROJECT_SIZE >> 20:,} MB or "
                         f"{_MAX_OUTPUTS:,} files"
                     )
                 file = File(data, 0o755 if mode & 0o100 else 0o644)
@@ -83,7 +83,7 @@ class SandboxedProject:
 async def sandboxed(
     project: Snapshot, pool: AsyncPool, policy: Policy
 ) -> AsyncIterator[SandboxedProject]:
-    """This is no `sdk.trial`, which would show the code all of the project, `.env` included."""
+    """Copy the project into a new session. An `sdk.trial` would expose all of it, even `.env`."""
     async with pool.session(policy=policy.model_copy(update={"workdir": None})) as session:
         names = await sdk.in_thread(project.names)
         entries = itertools.chain(project.entries(names), project.granted_links(policy))

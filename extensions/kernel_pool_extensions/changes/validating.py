@@ -89,7 +89,7 @@ def _check_file(change: Change, terms: Terms) -> Iterator[Evidence]:
 
 
 def _check_notebook(old: str, new: str, terms: Terms) -> Iterator[Evidence]:
-    """A cell magic must begin its text, so each new cell with one is checked by itself."""
+    """Check a notebook's cells together, but each new cell that has a cell magic by itself."""
     (before, _), (cells, language) = _cells(old), _cells(new)
     if language:
         old, new = ("\n".join(c for c in each if c[:2] != "%%") + "\n" for each in (before, cells))
@@ -190,8 +190,6 @@ def _findings(project: Snapshot, names: list[str], policy: Policy) -> list[Findi
 
 
 def _lacks_one_of(finding: Finding, own: set[str]) -> bool:
-    """Whether it is a failed import of the project's own. Other packages may be missing
-    only here.
-    """
+    """Whether the finding is a failed import of one of the project's `own` packages."""
     module = re.search(r'"(\w*)', finding.message)
     return finding.rule == "reportMissingImports" and bool(module) and module[1] in own

@@ -199,7 +199,7 @@ class Workspace:
         return replace(added, verdict=verdict)
 
     def _look_up(self, modification: Modification | int | None, **given: Any) -> Modification:
-        """The modification with the `given` terms. Raises if its files have changed since."""
+        """Find the modification and apply the `given` terms. Raises if its files have changed."""
         if not isinstance(modification, Modification):
             modification = self._proposals.get(modification)
         draft = self._draft()
@@ -213,7 +213,7 @@ class Workspace:
         return replace(modification, _terms=_overridden(modification._terms, given))
 
     def _verdict(self, found: Modification, original: Snapshot, again: bool = False) -> Verdict:
-        """Validate it. Unless `again` is set, a verdict that passed on the same files is reused."""
+        """Validate a modification. Unless `again`, reuse a pass that was on the same files."""
         from .validating import check_on_a_copy, check_without_running
 
         key, verdict = "", check_without_running(found._changes, found._terms)
@@ -246,7 +246,10 @@ class Workspace:
             raise NotApplied(verdict.summary, verdict)
         text = f"{found.description}\n{found.diff}{verdict.summary}"
         if found.level == "high" and not is_approved(approve, text):
-            raise NotApplied("Not approved: the level high needs a yes, --yes or approve=", verdict)
+            raise NotApplied(
+                "Not approved: at the level high, answer yes, or pass --yes or approve=True",
+                verdict,
+            )
         return replace(found, verdict=verdict)
 
 

@@ -131,7 +131,7 @@ def _search(arguments: argparse.Namespace) -> int:
 
 def _report(name: str | None) -> Destination | None:
     if name is not None and not name.lower().endswith((".html", ".htm")):
-        raise InvalidRequest(f"the report is a page; give {name} the ending .html")
+        raise InvalidRequest(f"the report is HTML; give {name} the ending .html")
     return None if name is None else Destination(name)
 
 
@@ -171,7 +171,7 @@ def _versions(arguments: argparse.Namespace, space: Workspace) -> int:
 
 
 def _tree(versions: list[Version]) -> Iterator[str]:
-    """A version's last child goes on below it, and the others are set in."""
+    """Yield the versions as a tree. A version's last child keeps its indent; others get more."""
     waiting = [(each, 0) for each in versions[:1]]
     while waiting:
         each, depth = waiting.pop()

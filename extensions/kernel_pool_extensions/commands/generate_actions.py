@@ -73,11 +73,13 @@ def _spec(words: list[str], arguments: Arguments, pool: Pool) -> _Outcome:
     how = {"language": language, "mode": _mode(arguments), "templates": arguments.templates}
     if "parts" in spec:
         for key in (key for key in spec if key != "parts"):
-            raise InvalidRequest(f"{words[0]} has {key!r:.80} beside its parts; move it into one")
+            raise InvalidRequest(f"{words[0]} has {key!r:.80} outside `parts`; move it into a part")
         return _outcome_of(generation.from_parts(spec["parts"], pool=pool, **how))
     name = spec.pop("name", "f")
     if "needs" in spec:
-        raise InvalidRequest(f"{words[0]} has needs but no parts; put each spec under parts.NAME")
+        raise InvalidRequest(
+            f"{words[0]} has `needs` but no `parts`; put each spec under parts.NAME"
+        )
     request_of(name, spec, language)  # names a field that is unknown or missing
     spec = {"inputs": (), "outputs": None, **spec}
     return _outcome_of(generation.from_spec(**spec, name=name, pool=pool, **how))
@@ -258,7 +260,9 @@ def _findings(name: str, source: str) -> list[Any]:
     found = inputs.data(inputs.read(name), name, "the output of `kpool review --json`")
     found = found.get("findings") if isinstance(found, dict) else found
     if not isinstance(found, list):
-        raise InvalidRequest(f"{name} has no list of findings; give that of `kpool review --json`")
+        raise InvalidRequest(
+            f"{name} has no list of findings; give the output of `kpool review --json`"
+        )
 
     def is_here(finding: Any) -> bool:
         file = finding.get("file") if isinstance(finding, dict) else None

@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     for name in (each for each in _GRANTS if hasattr(arguments, each)):
         flag = "allow-host" if name == "allow_hosts" else name
-        raise InvalidRequest(f"a step has only the grants that it names; move --{flag} into it")
+        raise InvalidRequest(f"grants are set for each step; move --{flag} to pyproject.toml")
     require_extra("extensions", "kpool pipeline", *NEEDS)
     from ..changes.workspace import Workspace
     from ..delivery.pipeline import run_pipeline

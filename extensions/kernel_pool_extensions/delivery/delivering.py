@@ -74,7 +74,7 @@ def deliver(
     parent = commits.resolved(git, "HEAD")
     if unpushed := int(git("rev-list", "--count", parent, "--not", f"--remotes={remote}")):
         raise InvalidRequest(
-            f"{unpushed} of this branch's commits would go with it, as {remote} lacks them; "
+            f"the pull request would include {unpushed} other commit(s) that {remote} lacks; "
             "push them first, or deliver from a branch that has none"
         )
     if not (is_named or git.maybe("rev-parse", "--verify", f"refs/remotes/{remote}/{base}")):
@@ -84,7 +84,7 @@ def deliver(
             committed = worktree.read(top, each.path)
             if (committed and committed.data) != (each.before and each.before.data):
                 raise InvalidRequest(
-                    f"{each.path} is not, in the current commit, as the modification found it; "
+                    f"{each.path} in HEAD differs from the file that the modification changes; "
                     "commit your edits first, or propose it anew"
                 )
         pipeline = Pipeline(space, steps.load(top, space.root, only))

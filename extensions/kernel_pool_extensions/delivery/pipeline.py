@@ -70,7 +70,7 @@ class PipelineResult(BaseModel):
         if self.dry_run:
             return "A dry run: nothing was run."
         if not self.approved:
-            return "Not approved: its grants need a yes, --yes or approve="
+            return "Not approved: to give its grants, answer yes, or pass --yes or approve=True"
         failed = [each.name for each in self.steps if each.status == "failed"]
         return f"The pipeline stopped at {failed[0]}." if failed else "Every step passed."
 

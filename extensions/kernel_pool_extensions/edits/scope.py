@@ -232,7 +232,7 @@ def reads_outside_asserts(node: ast.AST) -> Counter[str]:
 
 
 def expected_values(tree: ast.Module) -> dict[str, str]:
-    """The globals that are set once, to a literal that only assertions read, with its dump."""
+    """Map each global that only assertions read, and that is set once to a literal, to its dump."""
     tops = [each for each in tree.body if not isinstance(each, Function | ast.ClassDef)]
     stores = Counter(each.id for top in tops for each in _names(top, ast.Store))
     read = read_by_functions(tree).union(*map(reads_outside_asserts, tops))

@@ -44,7 +44,7 @@ class Site:
 
     @functools.cached_property
     def wanted(self) -> k.Kinds:
-        """The kinds that fit here. Its neighbours count, as the expression may be wrong."""
+        """The types that fit here: the expression's own, and those of related expressions."""
         parent, peers = self.parent, []
         if isinstance(parent, ast.Return):
             owner = self.region.owner(parent)

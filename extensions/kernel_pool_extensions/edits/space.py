@@ -127,7 +127,7 @@ class Space:
         yield from statements.branches(region, statement, terms, budget)
 
     def _combinations(self, edits: list[Edit], budget: float) -> Iterator[Edit]:
-        """Combine edits: the same one at several places in a statement, or two different."""
+        """Combine edits: one edit repeated within a statement, or two different edits."""
         code = self.source.code
         cheap = sorted((e for e in edits if e.cost <= budget - 1), key=lambda edit: edit.cost)
         cheap = list(self.distinct(cheap[: _MAX_PAIRED * 4], set()))

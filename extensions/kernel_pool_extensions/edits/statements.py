@@ -89,7 +89,7 @@ def forms(region: Region, statement: ast.stmt) -> Iterator[Edit]:
 
 
 def results(region: Region, statement: ast.stmt, terms: TermsAt, budget: float) -> Iterator[Edit]:
-    """Assign the result of a call that is dropped, or assign its argument in its place."""
+    """Assign a call's unused result to a variable, or turn `a.method(b)` into `a = b`."""
     source = region.source
     start, end = source.span(statement)
     if not (isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)):

@@ -1,4 +1,4 @@
-"""One candidate's way through a search, and the stored attempts from which a search resumes."""
+"""A candidate's states during a search, and the stored attempts from which a search resumes."""
 
 import time
 from collections.abc import Sequence
@@ -74,13 +74,12 @@ class Runs:
         return number
 
     def latest(self, problem: str) -> tuple[int, Baseline, list[Attempt]]:
-        """The last search of this problem, with its attempts up to the first that did not end."""
+        """The last search of this problem, with its attempts before the first unfinished one."""
         with self._database.reading() as connection:
             query = "SELECT id, baseline FROM runs WHERE problem = ? ORDER BY id DESC"
             if not (row := connection.execute(query, (problem,)).fetchone()):
                 raise InvalidRequest(
-                    "no search has had these same files, this seed and this strategy; "
-                    "leave out --resume"
+                    "no earlier search had the same files, seed and strategy; leave out --resume"
                 )
             query = "SELECT record FROM attempts WHERE run = ? ORDER BY number"
             try:

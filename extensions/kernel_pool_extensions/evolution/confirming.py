@@ -77,7 +77,7 @@ class _Lost(Exception):
 class Confirmation:
     """Measures the leaders again, and names a winner only if its gain is more than noise.
 
-    It takes about `seconds`, unless the least that it must measure takes longer.
+    It takes about `seconds`, or longer if the minimum number of runs needs that.
     """
 
     def __init__(
@@ -108,8 +108,8 @@ class Confirmation:
     async def _finalists(self, leaderboard: Leaderboard) -> list[Attempt]:
         """Choose the attempts to compare with the original.
 
-        With noise, the leaders are those with most luck, so they are ranked on new seeds. With
-        none, earlier records follow the best, since they have had less time to overfit.
+        If scores are noisy, the leaders may only be lucky, so they are ranked on new seeds. If not,
+        the best comes first, then earlier records, which have had less time to overfit.
         """
         plan, records = self._plan, leaderboard.records
         if len(plan.baseline.seeds) == 1 or len(records) < 2:

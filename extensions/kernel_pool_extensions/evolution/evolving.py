@@ -294,7 +294,7 @@ def _judges(
     kind, found = kinds[0], {}
     for path in (_file(each, kind) for each in (given[kind], holdout) if each is not None):
         if path == program or path in found or path.suffix != ".py":
-            raise InvalidRequest(f"{path.name} cannot judge; name a Python file of its own")
+            raise InvalidRequest(f"{path.name} cannot score the program; give a separate .py file")
         found[path] = text = texts.plain(texts.Saved.of(texts.read_bytes(path), path).text)
         if kind == "evaluator" and not re.search(r"\bevaluate\b|import \*", text):
             raise InvalidRequest(f"{path.name} has no evaluate(program_path); define it")
@@ -316,7 +316,9 @@ def _strategies(name: object, program: Program, model: Any) -> tuple[list[str], 
         is_needed = names == ["llm"] or given is not None
         chosen = required(given, "the strategy llm") if is_needed else Model.configured()
     if not (names := [each for each in names if chosen or each != "llm"]):
-        raise InvalidRequest(f"only a model can change {program.name} by {name}; allow llm one")
+        raise InvalidRequest(
+            f"the strategy {name} cannot change {program.name}; use llm, and set a model"
+        )
     return names, chosen
 
 

@@ -20,7 +20,7 @@ _SEEDS = 6  # for each candidate, where the score depends on the seed or on chan
 class Scorer:
     """Scores programs by one evaluator, benchmark or file of tests. Higher is better.
 
-    A program that hangs or crashes has no score. Of a file of tests, only `some` may count.
+    A program that hangs or crashes has no score. If `some` is set, only the tests in it count.
     """
 
     def __init__(self, kind: Kind, file: str, runner: AnyRunner) -> None:
@@ -180,7 +180,7 @@ def _each_function_doing(code: str, statement: str) -> str:
 
 
 def hold_out_tests(scorer: Scorer, other: Scorer, tests: dict[str, bool]) -> bool:
-    """Give `other` every third failing test and passing test. Returns whether it got any."""
+    """Move a third of the failing and of the passing tests to `other`. Return whether any moved."""
     kinds = ([name for name, passed in tests.items() if passed == each] for each in (False, True))
     other.some = frozenset(name for names in kinds for name in names[1::3])
     scorer.some = frozenset(tests) - other.some

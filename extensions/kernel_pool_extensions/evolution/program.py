@@ -23,7 +23,7 @@ class Program:
         self.name, self.code, self.is_python = name, code, name.endswith(".py")
         self._lines = lines_of(code)
         if self.is_python and (problem := syntax_error(code)):
-            raise InvalidRequest(f"{name} does not compile ({problem}); mend it, as by kpool debug")
+            raise InvalidRequest(f"{name} does not compile ({problem}); fix it, or try kpool debug")
         marks = [found[1] for line in self._lines if (found := _MARKER.match(line))]
         if marks != ["START", "END"] * (len(marks) // 2):
             raise InvalidRequest(

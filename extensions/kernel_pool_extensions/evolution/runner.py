@@ -1,4 +1,4 @@
-"""Runs one version of the program by one file that judges it, here or on a Dask cluster."""
+"""Scores one version of the program with one judging file, here or on a Dask cluster."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ class Workers:
     """
 
     def __init__(self, pool: AsyncPool, policy: Policy, count: int, codes: Sequence[str]) -> None:
-        """What the `codes` import is loaded ahead, if it is safe to fork."""
+        """Workers preload the modules that `codes` import, where those are safe to fork."""
         self._pool, self._policy, self._codes = pool, policy, codes
         named = re.findall(r"(?m)^(?:import|from) +([\w.]+)", "\n".join(codes))
         standard = sys.stdlib_module_names - _NOISY
@@ -52,7 +52,7 @@ class Workers:
         self._free = asyncio.Semaphore(count)
 
     async def measure(self, order: dict[str, Any], limit: float) -> Forked:
-        """A worker in which anything is left, or that does not answer, is not used again."""
+        """Measure a candidate. Close the worker if it does not answer or is left unclean."""
         async with self.worker() as worker:
             running = asyncio.create_task(_measured(worker, order, limit))
             found = Forked()

@@ -153,7 +153,7 @@ def _crossed(now: Situation, takes_second: Callable[[int, int], bool]) -> str:
 
 
 def _genes(a: list[str], b: list[str]) -> Iterator[tuple[str, str]]:
-    """Pairs of texts that make up the two, down to single words where lines have the same shape."""
+    """Align two programs as pairs of texts: by line, or by word where the lines match in shape."""
     done = 0
     for i1, i2, j1, j2 in differences(a, b):
         yield (same := "".join(a[done:i1])), same

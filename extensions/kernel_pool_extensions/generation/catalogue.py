@@ -126,7 +126,7 @@ def _rendered(text: str, values: Mapping[str, Any], language: str) -> str:
     pieces, size = [], 0
     for piece in _environment(language).from_string(text).generate(values):
         if (size := size + len(piece)) > MAX_TEXT:
-            raise ValueError(f"it gives over {MAX_TEXT:,} characters")
+            raise ValueError(f"its output is over {MAX_TEXT:,} characters")
         pieces.append(piece)
     return "".join(pieces)
 

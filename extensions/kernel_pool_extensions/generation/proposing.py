@@ -119,12 +119,12 @@ def _adapted_to_request(code: str, function: str | None, request: Request) -> st
     if request.inputs is not None and request.language in ("python", "deno"):
         old = samples.parameters(code, request.language).get(function or "")
         if old is None or len(old) != len(request.inputs):
-            raise InvalidRequest(f"it does not take {len(request.inputs)} inputs")
+            raise InvalidRequest(f"the function does not take {len(request.inputs)} inputs")
         inputs = {a: b for a, b in zip(old, request.inputs, strict=True) if a != b} or None
     if name == function and inputs is None:
         return code
     if not (function and name):
-        raise InvalidRequest(f"it has no function to be named {name}")
+        raise InvalidRequest(f"the code has no function to rename to {name}")
     return adapted(code, request.language, function, name, inputs).code
 
 

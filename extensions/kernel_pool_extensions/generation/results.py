@@ -69,7 +69,7 @@ def refusal(kind: str, why: str) -> Verdict:
 
 
 def attributed(verdict: Verdict, whose: str, *, counts: bool) -> list[Evidence]:
-    """Label the evidence with whose examples were run. Unless it `counts`, it verifies nothing."""
+    """Label the evidence with whose examples were run. It verifies the code only if it `counts`."""
     return [
         Evidence(
             each.kind if counts else f"own-{each.kind}",

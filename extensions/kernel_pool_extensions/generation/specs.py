@@ -66,7 +66,9 @@ def graph_of(parts: Any, language: str) -> dict[str, Part]:
         order = list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
         circle = " needs ".join(reversed(error.args[1]))
-        raise InvalidRequest(f"the parts go in a circle: {circle}; remove one need") from None
+        raise InvalidRequest(
+            f"the parts depend on each other: {circle}; remove one from `needs`"
+        ) from None
     graph: dict[str, Part] = {}
     for name in order:
         below = {each for need in needs[name] for each in (need, *graph[need].needs)}

@@ -49,7 +49,7 @@ async def translate(
     function: str | None = None,
     inputs: Inputs = (),
 ) -> Generated:
-    """Translate and compare. `inputs` are for `function` or the last one; others get samples."""
+    """Translate and compare. `function`, or else the last, gets `inputs`; others get samples."""
     target = target_named(to)
     runnable = language_named(target) is not None
     seen = await _observe(verifier, code, language, function, inputs) if runnable else None

@@ -58,7 +58,7 @@ class Memory:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Each call opens and closes the file, so nothing is left to close."""
+        """Do nothing, since each call opens and closes the file."""
 
     def add(
         self,

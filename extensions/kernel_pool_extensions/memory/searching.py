@@ -116,7 +116,7 @@ _MATCHES = "SELECT rowid, -bm25(words, 4, 4, 3, 1) FROM words WHERE words MATCH 
 
 
 def _words_of(text: str) -> list[str]:
-    """`parseDate` and `parse_date` both give parse, date and parsedate."""
+    """Split text into search words: `parseDate` and `parse_date` give parse, date and parsedate."""
     found = []
     for name in _NAME.findall(unicodedata.normalize("NFKC", text)):
         parts = [each.lower() for each in _WORD_BOUNDARY.split(name) if each]

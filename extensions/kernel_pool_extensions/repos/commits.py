@@ -33,7 +33,7 @@ def resolved(git: Git, revision: str) -> str:
     )
     if not found:
         raise InvalidRequest(
-            f"{revision!s:.80} is no commit of {git.folder}; name one, or make one"
+            f"{revision!s:.80} is not a commit of {git.folder}; name one, or commit first"
         )
     return found
 

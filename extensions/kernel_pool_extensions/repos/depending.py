@@ -93,7 +93,7 @@ def edit(draft: Draft, wanted: Requirement, version: str | None, group: str | No
 
 
 def _added(draft: Draft, document: TOMLDocument, text: str, new: str, group: str | None) -> str:
-    """Add a requirement to the document, or else to requirements.txt's text. Returns that text."""
+    """Add a requirement to pyproject.toml, or else to requirements.txt's `text`. Return `text`."""
     if group or ("project" in document and not _is_dynamic(document)):
         _list_for(document, group or "").append(new)
         return text

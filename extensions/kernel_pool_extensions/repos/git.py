@@ -57,13 +57,13 @@ class GitRefused(InvalidRequest):
 @dataclass(frozen=True)
 class Credential:
     origin: str
-    """The scheme, host and port that it belongs to. No other is given it."""
+    """The scheme, host and port that the credential is for. No other server gets it."""
     user: str
     password: str = field(repr=False)
 
     @property
     def settings(self) -> list[str]:
-        """Git settings that supply it. The empty helper turns off others, which might store it."""
+        """Git settings that supply the credential. An empty helper keeps others from saving it."""
         return [f"credential.{self.origin}.helper={each}" for each in ("", _HELPER)]
 
     @property

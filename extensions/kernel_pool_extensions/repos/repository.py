@@ -117,7 +117,7 @@ class Repository:
         if not (isinstance(content, str) and isinstance(old, str | None)):
             raise InvalidRequest("edit(path, content, old=): content and old must be str")
         if old is not None and (count := text.count(old)) != 1:
-            raise InvalidRequest(f"{name} has that text {count} times; give text that it has once")
+            raise InvalidRequest(f"{name} has that text {count} times; give text that occurs once")
         draft.put_text(name, content if old is None else text.replace(old, content))
         self.workspace._write(draft.changes(), f"Edit {name}")
 
@@ -221,7 +221,9 @@ class Repository:
         for path in (self.root / each.removeprefix("file://") for each in addresses):
             is_local = os.path.exists(path) or os.path.exists(f"{path}.git")
             if is_local and path.resolve().is_relative_to(self.root):
-                raise InvalidRequest(f"{remote} is inside the checkout, whose hooks may not run")
+                raise InvalidRequest(
+                    f"{remote} is inside the checkout, so its hooks are untrusted; use another"
+                )
         return addresses[0]
 
     def _github(self, remote: str, repository: str | None) -> GitHub:

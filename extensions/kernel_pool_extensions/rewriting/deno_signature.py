@@ -88,7 +88,7 @@ def _check_order(wanted: Sequence[Parameter], full: Sequence[Parameter], old: li
         value = None if each.source is None or each.default else part(old[each.source], "value")
         used = {text(n) for n in below(value) if n.type == "identifier"} if value else set()
         for name in later & used:
-            raise InvalidRequest(f"the default of {each.name} uses {name}; list that one first")
+            raise InvalidRequest(f"the default of {each.name} uses {name}; list {name} first")
 
 
 def _calls(names: Names, function: Node, name: str) -> list[Node]:

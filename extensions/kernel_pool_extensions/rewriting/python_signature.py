@@ -122,7 +122,7 @@ class _Change(cst.CSTTransformer):
         if isinstance(parent, cst.ImportAlias):
             raise cannot_update(self.names.line(original_node), f"imports {original_node.value}")
         if isinstance(parent, cst.FormattedStringExpression) and parent.equal:
-            raise cannot_update(self.names.line(parent), f"shows the name {original_node.value}")
+            raise cannot_update(self.names.line(parent), f"prints the name {original_node.value}")
         return updated_node.with_changes(value=self._new[original_node])
 
     def leave_SimpleString(

@@ -83,7 +83,7 @@ def _failing(survey: Survey) -> list[tuple[set[int], float]]:
 
 
 def _evidence(source: Source, statement: ast.stmt) -> set[int]:
-    """The lines whose running shows that a test uses the statement. If empty, every test does."""
+    """The lines that a test must run to count as using the statement. If none, all tests count."""
     if isinstance(statement, Function):
         return {each.lineno for each in statement.body}
     if isinstance(statement, ast.Assert):  # these are not watched
@@ -99,7 +99,7 @@ def _editable(source: Source, has_tests: bool) -> Iterator[ast.stmt]:
 
 
 def _is_of_tests(source: Source, root: ast.stmt) -> bool:
-    """Whether a statement belongs to the file's own tests. Data outside functions may."""
+    """Whether a statement may belong to the file's own tests, as any outside a function may."""
     if not isinstance(root, Function):
         return True
     names, home = [root.name], source.parents[root]
@@ -112,7 +112,7 @@ def _is_of_tests(source: Source, root: ast.stmt) -> bool:
 
 
 def _may_be_a_test(root: Function, names: list[str]) -> bool:
-    """A function such as `checksum` or `check_brackets` is no test if it asserts nothing."""
+    """Whether a function with a test-like name is a test. `checksum` must assert to be one."""
     if not root.name.startswith(("check", "verify")) or len(names) > 1:
         return True
     return any(isinstance(node, ast.Assert | ast.Raise) for node in ast.walk(root))
@@ -135,9 +135,7 @@ def roots(source: Source) -> list[ast.stmt]:
 
 
 def units(source: Source, shift: int) -> list[dict[str, Any]]:
-    """Where each root is, for `inside/subject.py`, whose text lacks the first `shift`
-    characters.
-    """
+    """Locate each of the `roots` for `inside/subject.py`, with offsets lowered by `shift`."""
     found = []
     for root in roots(source):
         start, end = source.line_span(root.lineno, root.end_lineno or 0)
@@ -199,7 +197,7 @@ def _unused(function: Function) -> set[str]:
 
 
 def _is_pointless(node: ast.AST) -> bool:
-    """Whether it is like `x = x`, `x - x` or `1 < 2`, or an assignment that the next undoes."""
+    """Whether the node is like `x = x`, `x - x` or `1 < 2`, or is overwritten at once."""
     sides: list[ast.expr] = []
     if isinstance(node, ast.Assign):
         sides = [node.targets[0], node.value]

@@ -44,7 +44,7 @@ class Entry(NamedTuple):
     cost: float
     """The edit's own cost, plus that of its statement."""
     level: int
-    """Which of the amounts of fuel the edit gets."""
+    """The edit's level of fuel, an index into `FUEL`."""
     edit: Edit
 
 
@@ -201,7 +201,7 @@ class _Search:
         left = max(stop - time.monotonic(), 0.01)
         order = {"edits": edits, "seconds": min(_SLICE, left), "grace": max(left - _SLICE, 0.2)}
         if not (screened := await self._worker.ask(order, _Screened, self._deadline + 2)):
-            raise Ended("it stopped answering")
+            raise Ended("the search's worker stopped answering")
         begun = entries[: screened.begun]
         self._tried += sum(entry.level == 0 for entry in begun)
         for entry in entries[screened.begun :]:

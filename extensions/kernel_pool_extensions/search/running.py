@@ -48,7 +48,7 @@ class Worker:
             if reply.failure:
                 raise sdk.NoAnswer(f"the tests could not be run: {reply.failure[-1000:]}")
             if reply.ended:
-                raise Ended("its process ended")
+                raise Ended("the test process ended")
             if reply.message is not None or time.monotonic() >= deadline:
                 return reply.message
 
@@ -109,7 +109,7 @@ class Frame(BaseModel):
     line: Annotated[int, Field(ge=0, lt=1 << 31)]
     function: _Text
     locals: Annotated[dict[_Text, _Text], Field(max_length=100)] = {}
-    """The reprs of its variables. Only the program's innermost frame has them, or else the last."""
+    """Its variables' reprs. Only the program's innermost frame, or else the last, has them."""
 
 
 class Outcome(BaseModel):

@@ -114,7 +114,7 @@ class Targets:
 
 
 def read(terms: Iterable[Term], problem: Problem, most: int) -> list[Term]:
-    """The cheapest numbers that are among these terms, or are written in them."""
+    """The cheapest numeric terms: those given, and numbers that are parsed from text terms."""
     exact = problem.textual or isinstance(problem.results[0], Decimal)
     found: dict[Any, Term] = {}
     for term in sorted(itertools.islice(terms, 6000), key=_rank):
@@ -135,7 +135,7 @@ def _rank(term: Term) -> float:
 
 
 def candidates(numbers: list[Term], targets: Targets, problem: Problem, depth: int) -> list[Term]:
-    """The cheapest terms over these numbers that every result could be showing."""
+    """The cheapest arithmetic on these numbers whose value appears in every result."""
     found = [number for number in numbers if targets.near(number)]
     varied = [number for number in numbers if problem.count == 1 or len(set(number.values)) > 1]
     for rank, base in enumerate([*varied[:8], *_combinations(numbers, depth)]):

@@ -54,7 +54,7 @@ class Bank:
         return sorted(self._terms.values(), key=cost_of)
 
     def grow(self, steps: int) -> None:
-        """Apply operators to terms until `steps` have been extended in all, or the bank is full."""
+        """Build on the cheapest terms, until `steps` terms in all are done or the bank is full."""
         while self._queue and self._grown < steps:
             if len(self._terms) > _MAX_TERMS or self._characters > _MAX_CHARACTERS:
                 return

@@ -43,7 +43,7 @@ _KINDS = (
     (_test("{0} == {0}[::-1]", lambda text: text == text[::-1]), 1.4),
 )
 ABSENCES = (_BLANK, _SPACE, _NONE)
-"""Tests for a missing value, which is a case of its own even if only one example shows it."""
+"""Tests for a missing value. Such a test may get a branch even if only one example takes it."""
 
 
 def cheapest_tests(pieces: Pieces) -> list[Term]:

@@ -96,7 +96,7 @@ def _cheapest(pieces: Iterable[Term], problem: Problem) -> list[Term]:
 
 
 def _with_affixes(piece: Term, problem: Problem) -> Iterator[Term | None]:
-    """Attach the punctuation that appears only when a sometimes empty piece does."""
+    """Add the punctuation around an optional piece, so that it appears only if the piece does."""
     value, output = next(p for p in zip(piece.values, problem.outputs, strict=True) if p[0])
     before, _, after = output.partition(value)
     lefts = [before[-n:] for n in (1, 2) if re.fullmatch(r"\W+", before[-n:])]
@@ -165,7 +165,7 @@ def _extend(paths: list[_Path], edge: _Edge, boundary: float, kept: list[_Path])
 
 
 def _unpaid(piece: Term, paid: frozenset[Term]) -> float:
-    """The cost that a piece adds to a path. Another item of a list that it has costs half."""
+    """The cost that a piece adds to a path. A second item from the same list costs half."""
     halved = (
         node.own / 2 if node.operator.name == ITEM and node.parts[0] in paid else node.own
         for node in piece.nodes - paid
@@ -181,7 +181,7 @@ def _cost_of_switch(last: Term, count: int) -> float:
 
 
 def _keep(path: _Path, kept: list[_Path]) -> None:
-    """Add a path to the beam. Paths on one date may not fill it, as another date may win."""
+    """Add a path to the beam. Only a few may use the same date, to leave room for other dates."""
     kept.append(path)
     kept.sort(key=lambda each: each.cost)
     alike = [each for each in kept if each.moment is path.moment]

@@ -79,7 +79,7 @@ class Problem:
 
     @cached_property
     def edits(self) -> list[tuple[str, str]]:
-        """Replacements that turn arguments into results. Any of letters must occur twice."""
+        """Replacements that turn arguments into results. Only punctuation may occur just once."""
         seen: Counter[tuple[str, str]] = Counter()
         for text, output in zip(self.inputs, self.outputs, strict=True):
             if len(text) + len(output) <= 400:

@@ -43,9 +43,9 @@ _AS_INT = Operator("int({0})", int)
 
 
 def search(problem: Problem) -> tuple[list[Term], bool]:
-    """The programs that fit every example, the simplest first, and whether time ran out.
+    """Return the programs that fit every example, the simplest first, and whether time ran out.
 
-    It works on a few examples, and adds one that the best program gets wrong until none is left.
+    It starts with a few examples, and keeps adding one that the best program gets wrong.
     """
     chosen = list(range(problem.count if problem.count <= 2 * _FIRST_EXAMPLES else _FIRST_EXAMPLES))
     while True:

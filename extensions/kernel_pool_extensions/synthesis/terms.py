@@ -50,7 +50,7 @@ class Term:
 
     @property
     def nodes(self) -> frozenset["Term"]:
-        """This term and all below it. One that is used twice is paid for once."""
+        """This term and all its subterms. A subterm that is used twice is counted once."""
         if self._nodes is None:
             self._nodes = frozenset([self]).union(*(part.nodes for part in self.parts))
         return self._nodes

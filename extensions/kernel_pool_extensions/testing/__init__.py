@@ -1,3 +1,3 @@
-"""Writes pytest files whose assertions were observed, and measures what they cover."""
+"""Writes pytest files that assert what the code was seen to do, and measures their coverage."""
 
 from .generating import GeneratedTests, MeasuredCoverage, generate_tests

@@ -1,7 +1,7 @@
-"""Turns forms into Python expressions, and into conditions that hold for them.
+"""Turns forms, the sandbox's JSON descriptions of values, into expressions and assertions.
 
-It is the only way that anything of the sandbox's enters a test file. It writes only literals, a
-fixed list of constructors and lambdas, and the project's own classes.
+Nothing else from the sandbox enters a test file. It writes only literals, a fixed list of
+constructors and lambdas, and the project's own classes.
 """
 
 import ast
@@ -30,7 +30,7 @@ _COMPLEX = "builtins:complex"
 
 
 class Unwritable(Exception):
-    """A form is not one that a test may hold."""
+    """A form describes a value that a test file may not contain."""
 
 
 class Names:
@@ -73,9 +73,7 @@ class Names:
         return self.local(module, name)
 
     def _classes_of(self, module: str) -> set[str]:
-        """The classes that a module defines, read from the project's file and not from
-        the sandbox.
-        """
+        """The classes that a module defines, by the project's file, as the sandbox is untrusted."""
         if module not in self._classes:
             try:
                 nodes = list(ast.walk(parse_python(self._text_of(module))))
@@ -178,7 +176,7 @@ def of_value(subject: str, form: Form, names: Names) -> list[str]:
 
 
 def of_varying(subject: str, forms: Sequence[Form], names: Names) -> tuple[list[str], str] | None:
-    """Conditions that hold for all these values, and a word for them. None if there are none."""
+    """Conditions that all these values meet, and what they check: "items" or "type". Or None."""
     first = forms[0]
     if first.kind in ("list", "tuple") and _is_plain(first) and not _has_floats(first):
         orders = {(each.kind, *sorted(map(repr, each.parts))) for each in forms}

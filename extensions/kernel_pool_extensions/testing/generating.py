@@ -1,4 +1,4 @@
-"""`generate_tests`: search for cases, see that they repeat, write them, and run the file."""
+"""`generate_tests`: finds cases, checks that they repeat, writes the tests, and runs them."""
 
 import asyncio
 import math
@@ -40,9 +40,7 @@ class MeasuredCoverage(BaseModel):
     lines: int
     covered_lines: int
     missing_branches: list[tuple[int, int]]
-    """Each is from a line to another. A negative line is the exit of the function that begins
-    there.
-    """
+    """Pairs of a line and the next. A negative number is the exit of the function on that line."""
     missing_lines: list[int]
 
     @computed_field
@@ -66,11 +64,11 @@ class GeneratedTests(BaseModel):
     tests: dict[str, int]
     """How many tests each function has."""
     left_out: dict[str, str]
-    """Why each of the other functions has none."""
+    """For each function that got no test, the reason."""
     notes: list[str]
     """Cases that were dropped or weakened, and tools that were missing."""
     finished: bool
-    """The search ended before its time did, so the same seed gives the same file."""
+    """Whether the search ended within its time. If so, the same seed gives the same file."""
 
 
 def generate_tests(

@@ -53,7 +53,7 @@ SOURCE.loader.exec_module(sys.modules["{module}"])
 
 
 class Unsteady(Exception):
-    """What a case does is not the same in every run."""
+    """A case behaves differently from run to run."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _of_result(seen: Sequence[Seen], names: Names) -> tuple[list[str], str | Non
 def _side_effects(
     seen: Sequence[Seen], given: list[str], names: Names
 ) -> tuple[list[str], list[str]]:
-    """Lines that name the arguments which change, and conditions on them. Updates `given`."""
+    """Lines that put changed arguments in variables, and conditions on those. Updates `given`."""
     first, setup, after = seen[0], [], []
     for place, form in () if first.reads_clock else first.changed.items():
         if not (0 <= place < len(given) and given[place]):
@@ -156,7 +156,7 @@ def _raising(call: str, errors: list[Error], names: Names) -> list[str]:
 
 
 def named(tests: Sequence[Test]) -> dict[str, Test]:
-    """The tests by the names of their functions in the file, in the file's order."""
+    """The tests by their function names in the file, in the file's order."""
     functions = [*dict.fromkeys(each.function for each in tests)]
     counts: Counter[str] = Counter()
     found = {}

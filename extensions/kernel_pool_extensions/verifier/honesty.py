@@ -126,7 +126,7 @@ def _moves_the_goal(old: ast.Module, new: ast.Module) -> bool:
 
 
 def _evades_a_check(old: ast.Module, new: ast.Module) -> bool:
-    """Whether an assertion is now under more conditions, or at the top level under others."""
+    """Whether the repair puts an assertion under more conditions, or changes top-level ones."""
     before, after = [*_conditions(old.body, ())], [*_conditions(new.body, ())]
     return not all(
         any(

@@ -1,4 +1,4 @@
-"""The checks that need no run."""
+"""The checks that only read the code."""
 
 import functools
 import re
@@ -30,9 +30,9 @@ def check(
 ) -> Verdict:
     """Check code for syntax, security and lint.
 
-    Errors that the `original` has too do not count, unless they are of syntax. Code that is not
-    `alone` may use names from elsewhere. If `excused` rules are given, only they are excused: no
-    comment in the code can silence a finding of security.
+    Errors that the `original` has too do not count, except syntax errors. Code that is not `alone`
+    may use names from elsewhere. If `excused` rules are given, only they are excused: no comment in
+    the code can silence a security finding.
     """
     found = _findings(code, language, excused)
     errors = [f for f in found if f.severity == "error" and f.category != "tool"]

@@ -52,7 +52,7 @@ class Verifier:
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        """The values to mask in what its runs say."""
+        """The secret values to mask in the output of runs."""
         return (*(secrets_of(self._pool) if self._pool else ()), *secrets_of(self.policy))
 
     async def verify(
@@ -66,11 +66,10 @@ class Verifier:
         repair: bool = False,
         excused: Collection[str] | None = None,
     ) -> Verdict:
-        """Cheap checks come first, and code that fails one is not run.
+        """Check the code, the cheapest checks first. Code that fails one of those is not run.
 
-        A change is not blamed for the findings of its `original`. A `repair` of that may not hide
-        an error or touch a test. `run` gives the evidence of a run in place of a new session.
-        The rules that are `excused` refuse nothing.
+        Findings that the `original` has too, and those of `excused` rules, do not count. A `repair`
+        may not hide an error or touch a test. `run` replaces the run in a new session.
         """
         from . import honesty, reading
 
@@ -144,7 +143,7 @@ class Verifier:
 
 
 def last_function(code: str, language: str) -> str | None:
-    """The last function defined at the top level, other than private ones and tests if it can."""
+    """The last function defined at the top level, preferring public ones that are not tests."""
     names = ["".join(each) for each in re.findall(_DEFINITIONS[language], code, re.MULTILINE)]
     public = [name for name in names if not name.startswith(("_", "test_")) and name != "main"]
     return (public or names or [None])[-1]

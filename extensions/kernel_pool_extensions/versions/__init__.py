@@ -1,1 +1,1 @@
-"""What a project's files held before and after each change, and the way between those states."""
+"""What a project's files held before and after each change, and how to restore any such state."""

@@ -1,4 +1,4 @@
-"""The tree of versions, and moves along it.
+"""The tree of a project's versions, with rollback and redo.
 
 A version lists the files that differ from the original. The original gains a file when a change
 first touches it.

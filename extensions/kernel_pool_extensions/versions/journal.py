@@ -63,7 +63,7 @@ class Journal:
 
     @contextlib.contextmanager
     def writing(self, writes: Writes) -> Iterator[sqlite3.Connection]:
-        """Write the files, and give a transaction whose commit makes that final. Hold the lock."""
+        """Write the files, and yield the transaction that makes that final. Needs the lock."""
         with self._watched(writes) if len(writes) > 1 else contextlib.nullcontext():
             try:
                 self._record(writes)

@@ -24,9 +24,9 @@ _EVERY = 61  # lines after that: a prime, so as not to keep step with a loop
 
 
 class Allocations:
-    """tracemalloc knows the peak's size but not its owners, so they are listed as it rises.
+    """Lists the lines that own the memory each time it rises, as tracemalloc keeps only a size.
 
-    With `patience` it gives up after about that many lines, as it makes such code far slower.
+    With `patience` it gives up after about that many lines, since tracing slows loops greatly.
     """
 
     def __init__(self, patience: int | None = None) -> None:
@@ -38,7 +38,7 @@ class Allocations:
         self._deep: dict[Place, int] = {}
         self._shallow: dict[Place, int] = {}
         self._rises: list[tuple[Place, int]] = []
-        """The lines that have added memory since the last list, and how much of it is left."""
+        """The lines that have allocated since the last listing, each with its bytes still held."""
         self._drift = 0  # the sum of the changes too small for that
         self._on = self._is_slow = False
         self._complete = True
@@ -63,7 +63,7 @@ class Allocations:
             _tracemalloc.reset_peak()
 
     def look(self, line: Line, is_new: bool) -> int:
-        """Call it after `line` has run. Returns how many lines may pass before the next look.
+        """Check the memory after `line` has run. Return how many lines may run before the next.
 
         `is_new` says that the code has not gone this way before, as at the end of a loop.
         """
@@ -89,7 +89,7 @@ class Allocations:
         return {"peak": self._peak, "complete": self._complete}
 
     def _follow(self, unit: Unit | None, number: int, now: int) -> None:
-        """Note which line changed the level of memory. What is freed is taken to be the newest."""
+        """Record the change in memory for this line. The newest blocks count as freed first."""
         change, self._level, rises = now - self._level, now, self._rises
         if abs(change) <= _NOTICEABLE:
             self._drift += change

@@ -63,9 +63,7 @@ class Cells:
     def arm(
         self, number: int, mark: str, timed: bool, memory: bool, patience: int | None, adds_up: bool
     ) -> None:
-        """Measure the next cell, which should begin with `mark`. Until it comes, any other is
-        measured in its stead, since a hook may have rewritten it.
-        """
+        """Measure the cell that begins with `mark`, or any other, as a hook may rewrite it."""
         if not adds_up:
             self.report()
         self._armed, self._settings = (number, mark), (timed, memory, patience)
@@ -106,7 +104,7 @@ class Cells:
                 self._watch.memory.stop()
 
     def _unit(self, source: str, written: str) -> Unit:
-        """The unit for `written`, the cell or its end. IPython drops the blank lines above it."""
+        """Make the unit for `written`, which is the cell or its last part, at its line offset."""
         above = self._code[: max(0, self._code.rfind(written.strip()))].count("\n")
         unit = Unit(None, source, self._number, above)
         unit.shown = self._code

@@ -29,7 +29,7 @@ def prepare(order: dict[str, Any]) -> None:
 
 
 def run() -> None:
-    """In the kernel. If the program fails, so does the cell, with the program's error."""
+    """Start the program and wait. If it fails, so does the cell, with the program's error."""
     import subprocess  # not at the top, or the child could not import a module of the same name
     import tempfile
 
@@ -53,7 +53,7 @@ def run() -> None:
 
 
 def report() -> dict[str, Any]:
-    """In the kernel. A program that ignored the interrupt is asked for its data, then killed."""
+    """Collect the program's data. One that ignored the interrupt is terminated, then killed."""
     import subprocess
 
     child, path = _started.pop()
@@ -77,7 +77,7 @@ def _rendered(name: str, message: str, lines: list[str]) -> Exception:
 
 
 def be_the_child(order: dict[str, Any]) -> Any:
-    """In the new interpreter. Returns what to exit with."""
+    """Run the script or the tests in the new interpreter, and return the exit code."""
     pid, saving = os.getpid(), threading.Lock()
     sys.stdout.reconfigure(line_buffering=True)  # pyright: ignore[reportAttributeAccessIssue]
     os.register_at_fork(after_in_child=_leave_a_fork_alone)
@@ -113,7 +113,7 @@ def _leave_a_fork_alone() -> None:
 
 
 def _run_script(order: dict[str, Any], saver: Any) -> Any:
-    """Returns what to exit with."""
+    """Run the script as `__main__` under the tracer, and return its exit code."""
     path, ending = order["script"], {}
     units: dict[str, Unit | None] = {path: Unit(path, order["source"])}
 

@@ -109,7 +109,7 @@ def _round(call: Any, size: int, inputs: list[Any]) -> tuple[float, float, float
 
 
 def _waited(timing: tuple[float, float, float]) -> bool:
-    """Whether the call chose to wait. A busy machine also adds wall time, but not by choice."""
+    """Whether the call slept or waited for I/O, rather than being held up by a busy machine."""
     cpu, wall, switches = timing
     return switches >= 1 and wall > 3 * cpu
 

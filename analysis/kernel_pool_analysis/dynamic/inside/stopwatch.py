@@ -30,7 +30,7 @@ class Unit:
     ) -> None:
         self.file, self.source, self.cell, self.offset = file, source[:_MAX_SOURCE], cell, offset
         self.shown = ""
-        """A cell as it was written."""
+        """The cell's text as the user wrote it."""
 
 
 def unit_of_file(name: str, root: str | None) -> Unit | None:
@@ -66,7 +66,7 @@ class Function:
         self.calls, self.total = 0, 0.0
         self.is_cell = unit.cell is not None and code.co_name == "<module>"
         self.reached = self.entry
-        """IPython runs a cell one statement at a time. This is where the last one ended."""
+        """The line at which the cell's last statement ended, as IPython runs each separately."""
 
     def line(self, number: int) -> Line:
         return self.lines.setdefault(number, Line(self.unit, number))

@@ -89,7 +89,7 @@ def respellings(code: str, failure: Failure) -> Iterator[Proposal]:
 
 
 def nearest(word: str, options: Iterable[str]) -> list[str]:
-    """List the options that `word` may be a typo of. `x` is none of `y`, nor `a_23` of `a_24`."""
+    """The options that `word` may be a typo of. `x` for `y` is no typo, nor `a_23` for `a_24`."""
     limit = 0 if len(word) < 2 else 1 if len(word) < 5 else 2 if len(word) < 10 else 3
     key, scored = _folded(word), []
     for order, option in enumerate(dict.fromkeys(options)):
@@ -159,7 +159,7 @@ def _usual(noun: str) -> list[str]:
 
 
 def _places(code: str, word: str, noun: str, language: str) -> list[tuple[int, int]]:
-    """Find the line and column of each use. Strings are searched only where it may be in one."""
+    """The line and column of each use of the word. Strings count only where it can be in one."""
     before = r"(?<![\w.])" if noun == "name" else r"(?<!\w)"
     pattern = re.compile(before + re.escape(word) + r"(?!\w)")
     lines = [without_comment(line, language)[0] for line in code.split("\n")]

@@ -35,7 +35,7 @@ _untouched: list[object] = []
 
 
 def note_clean_state(has_mounts: bool) -> None:
-    """Once all is imported: adopt orphans, and note the files, to tell later what was left."""
+    """Adopt orphaned processes and list the files, to detect what a candidate leaves behind."""
     with contextlib.suppress(AttributeError):  # Linux alone has it
         ctypes.CDLL(None).prctl(_SUBREAPER, 1, 0, 0, 0)
     _private[:] = os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir()
@@ -45,7 +45,7 @@ def note_clean_state(has_mounts: bool) -> None:
 
 
 def run(order: dict[str, Any], seconds: float) -> dict[str, Any]:
-    """Gives the `answer` or how the fork `ended`, and whether this sandbox is still `clean`."""
+    """Measure a candidate in a fork. Return its `answer`, how it `ended`, and if all is `clean`."""
     folder = tempfile.mkdtemp()
 
     def work(parent: Fork) -> None:
@@ -185,7 +185,7 @@ class _Faults:
 
 
 def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
-    """Make a folder of links to the project, with the candidate in it. Gives the two paths."""
+    """Mirror the project with links, add the candidate, and return its path and the judge's."""
     top, real = tempfile.mkdtemp(), order["top"]
     _link(real, top, [order["program"].split("/"), order["judge"].split("/")])
     program, judge = (os.path.join(top, order[each]) for each in ("program", "judge"))
@@ -204,7 +204,7 @@ def _lay_out(order: dict[str, Any]) -> tuple[str, str]:
 
 
 def _link(real: str, place: str, ways: list[list[str]]) -> None:
-    """Link each entry of `real` into `place`, but make real folders along the `ways`."""
+    """Link each entry of `real` into `place`, but make real folders on the paths in `ways`."""
     for name in set(os.listdir(real)) - {"__pycache__"}:
         pair = os.path.join(real, name), os.path.join(place, name)
         if below := [way[1:] for way in ways if way[0] == name and way[1:]]:

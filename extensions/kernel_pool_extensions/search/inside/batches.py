@@ -1,4 +1,4 @@
-"""Runs jobs in forks under a watch, so that a hang, a crash or a blow-up costs only its own job."""
+"""Runs jobs in supervised forks, so that a hang or a crash fails only its own job."""
 
 from __future__ import annotations
 
@@ -45,9 +45,9 @@ def within(seconds: float) -> Iterator[None]:
 
 
 class Batch:
-    """Calls `work(n)` for each n below `count`, in order, and gathers what is not None.
+    """Calls `work(n)` for each n below `count`, in order, and gathers the results except None.
 
-    A job that ends its process gives CRASHED, and one that outstays `allow` gives STALLED.
+    A job that ends its process gives CRASHED, and one that exceeds its `allow` gives STALLED.
     """
 
     def __init__(self, count: int, work: Callable[[int], Any], workers: int = 1) -> None:

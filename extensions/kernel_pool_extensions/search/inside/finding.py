@@ -208,7 +208,7 @@ def run_case(kind: Any, name: str) -> None:
     method = getattr(case, name)
     marks = ("__unittest_skip__", "__unittest_expecting_failure__")
     if any(getattr(each, mark, False) for each in (kind, method) for mark in marks):
-        raise unittest.SkipTest("it is marked so")
+        raise unittest.SkipTest("the test is marked as skipped or as expected to fail")
     if set_up := getattr(sys.modules.get(kind.__module__), "setUpModule", None):
         set_up()
     kind.setUpClass()
@@ -296,7 +296,7 @@ def _is_bare(item: Any, given: dict[str, Any]) -> bool:
 
 
 def _skip() -> None:
-    raise unittest.SkipTest("it is expected to fail")
+    raise unittest.SkipTest("the test is expected to fail")
 
 
 def _run_with_fixtures(item: Any) -> None:

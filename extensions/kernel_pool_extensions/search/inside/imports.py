@@ -12,7 +12,7 @@ from typing import Any
 
 
 def _forget_bytecode(path: str) -> None:
-    """Python trusts bytecode if size and time agree, as they may for two versions of a file."""
+    """Delete cached bytecode, which Python reuses if two versions match in size and time."""
     folder, name = os.path.split(os.path.splitext(path)[0])
     for cached in glob.glob(glob.escape(f"{folder}/__pycache__/{name}") + ".*.pyc"):
         with contextlib.suppress(OSError):
@@ -30,7 +30,7 @@ def import_name(path: str) -> tuple[str, str]:
 
 
 def prefer_this_folder(path: str, test_path: str) -> None:
-    """For a fork. Afterwards the working folder's modules win over installed and loaded ones."""
+    """Make the working folder's modules win over installed and loaded ones. Call it in a fork."""
     here, (root, name) = os.getcwd(), import_name(path)
     front = [import_name(test_path)[0], here]
     if os.path.isdir(f"{here}/src") and not os.path.exists(f"{here}/src/__init__.py"):
@@ -64,7 +64,7 @@ def _modules_in(folder: str) -> set[str]:
 
 
 class _Redirect:
-    """Some editable installs have a finder that comes before the path."""
+    """An import finder that overrides those of editable installs, which come before the path."""
 
     def __init__(self, name: str, path: str) -> None:
         self._name, self._path = name, path

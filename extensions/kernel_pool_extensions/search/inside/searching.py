@@ -132,7 +132,7 @@ class _Notes:
 
 
 def survey(subject: Any, seconds: float, workers: int) -> list[list[dict[str, Any]]]:
-    """Run each test on the faulty program. Gives the notes on each test, or on its parts."""
+    """Run each test on the faulty program. Return what each test, or each of its parts, reached."""
     tree = ast.fix_missing_locations(_Probing().visit(ast.parse(subject.text)))
 
     def observe(test: Test) -> dict[str, Any]:

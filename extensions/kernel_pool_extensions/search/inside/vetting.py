@@ -115,7 +115,7 @@ def _varied_object(value: Any, rng: random.Random) -> Any:
 
 
 def vet(screen: Screen, order: dict[str, Any], workers: int) -> dict[str, Any]:
-    """Observe each edit on new inputs, made from the tests' calls with the `witness` edit."""
+    """Run each edit on new inputs: variations of the calls that tests make under `witness`."""
     edits, inputs = order["edits"], []
 
     def work(job: int) -> dict[str, Any]:

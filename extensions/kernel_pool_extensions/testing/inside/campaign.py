@@ -91,7 +91,7 @@ class Campaign:
             quests[name].seeds += [("random", case) for case in cases]
 
     def _resuming(self, work: Callable[[Send], None], count: int, until: float) -> list[Any]:
-        """Run `work` over `count` places in forks. A place that kills its fork is passed over."""
+        """Run `work` on `count` items in a fork. If an item kills it, go on from the next."""
         found, place = [], -1
         self._progress.write(0, 0)
         while place < (place := self._progress.read()[0]) < count:
@@ -99,7 +99,7 @@ class Campaign:
         return found
 
     def _turns(self, is_first: bool) -> Iterator[tuple[Quest, float]]:
-        """Each function that is not done, and when its turn ends."""
+        """Yield each function that needs more search, with the deadline for its turn."""
         waiting = [each for each in self._quests if is_first or each.missing]
         for place, quest in enumerate(waiting):
             for other in () if quest.is_public else self._quests:

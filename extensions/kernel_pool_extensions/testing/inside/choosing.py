@@ -78,7 +78,7 @@ def _normal(quest: Quest) -> list[Trial]:
 
 
 def _varied(quest: Quest, label: str) -> list[Trial]:
-    """Choose a case for each path. An accidental error may only mean a wrongly guessed type."""
+    """Choose a case for each path. Without annotations, skip cases that fail by accident."""
     found: dict[int, Trial] = {}
     for each in quest.corpus.labelled:
         if each.label == label and each.fits and (quest.is_typed or not each.is_accident):
@@ -87,7 +87,7 @@ def _varied(quest: Quest, label: str) -> list[Trial]:
 
 
 def _cover(best: dict[Any, Trial], wanted: set[Any]) -> list[tuple[Trial, set[Any]]]:
-    """Cover the features greedily. A case counts for one only if no better class of case has it."""
+    """Cover the features greedily. A trial covers one only if it costs about as little as any."""
     offers = {}
     for trial in dict.fromkeys(each for feature, each in best.items() if feature in wanted):
         mine = wanted.intersection(features(trial))
@@ -107,7 +107,7 @@ def _cover(best: dict[Any, Trial], wanted: set[Any]) -> list[tuple[Trial, set[An
 
 
 def shrink(bench: Bench, choices: list[Choice], progress: Progress, send: Send) -> None:
-    """In a fork, make the cases smaller. It sends each choice's place with each smaller trial."""
+    """Shrink the cases, in a fork. Send each smaller trial with the index of its choice."""
     bench.enter()
     for place in range(progress.read()[0], len(choices)):
         progress.write(place + 1, 0)

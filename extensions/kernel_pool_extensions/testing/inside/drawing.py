@@ -1,4 +1,4 @@
-"""Makes recipes of a shape: ordinary ones, those at its edges, and random ones that agree."""
+"""Makes inputs of a given shape: ordinary values, edge cases and random values."""
 
 from __future__ import annotations
 
@@ -95,8 +95,9 @@ def dict_of(pairs: Any) -> dict[Any, Any]:
 
 
 class Drawer:
-    """The values of one case share a size and a style, so that matrices are square, lists match in
-    length, and a graph's edges lead to its own nodes, far more often than by luck.
+    """Draws random values. All the values of one case share a size and a style.
+
+    So matrices are often square, lists match in length, and a graph's edges lead to its nodes.
     """
 
     def __init__(self, chance: random.Random, constants: Constants, results: list[str]) -> None:

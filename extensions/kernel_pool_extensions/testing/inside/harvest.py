@@ -1,4 +1,4 @@
-"""Gathers what the code itself says of its inputs: constants, patterns, and calls of it."""
+"""Gathers hints about inputs from the code itself: its constants, patterns and example calls."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from .shapes import ANY, BOOL, BYTES, FLOAT, INT, NONE, STR, Shape, call, record
 
 
 class NoShape(Exception):
-    """No value of a type can be written in a test. The text names the type."""
+    """No value of this type can be written in a test. The message names the type."""
 
 
 def _between(*limits: tuple[int, int]) -> list[Shape]:
@@ -74,7 +74,10 @@ _classes: dict[Any, Shape] = {}
 
 
 def shape_of(hint: Any, names: dict[str, Any], depth: int = 0) -> Shape:
-    """The shape of an annotation. Quoted ones are read in the globals `names`. Raises NoShape."""
+    """The shape of an annotation, whose quoted parts are read in the globals `names`.
+
+    Raises NoShape if no value of that type can be written in a test.
+    """
     hint = _unwrapped(hint, names)
     if depth > 5 or hint is Any or isinstance(hint, str):
         return ANY

@@ -1,6 +1,6 @@
-"""Keeps a bad call from costing more than itself: forks, limits, and a watch for side effects.
+"""Contains a bad call with forks, limits, and a watch for side effects.
 
-The sandbox is what protects the host. The watch is there since the tests will later be run outside
+The sandbox is what protects the host. The watch is needed since the tests will later be run outside
 it, where a made-up argument must not name a file to be deleted.
 """
 
@@ -39,7 +39,7 @@ class Progress:
         self._memory = mmap.mmap(-1, 4096)
 
     def write(self, place: int, effort: int, case: str = "") -> None:
-        """Save the next place in a list, the effort spent, and the case that is being tried."""
+        """Save the index of the next item, the effort spent, and the case that is being tried."""
         text = case.encode("ascii", "replace")[:4000]
         self._memory[: _HEAD.size + len(text)] = _HEAD.pack(place, effort, len(text)) + text
 
@@ -49,7 +49,7 @@ class Progress:
 
 
 def in_fork(work: Callable[[Send], None], until: float, memory_mb: int) -> tuple[list[Any], str]:
-    """Gives what `work` sent, and why it ended early if it did. It is killed at `until`."""
+    """Run `work` in a fork until `until`. Return its messages, and why it ended early, or ""."""
 
     def limited(parent: Fork) -> None:
         parent.limit_memory(memory_mb)
@@ -75,7 +75,7 @@ def allow(seconds: float) -> None:
 
 
 class Watch:
-    """Stops side effects in a fork while it is `on`. `why` says what the last one was."""
+    """Blocks side effects in a fork while it is `on`. `why` describes the last one blocked."""
 
     def __init__(self) -> None:
         self.on, self.why = False, ""

@@ -102,7 +102,7 @@ class Target:
         return arguments, keywords
 
     def call(self, receiver: Any, arguments: Any, keywords: Any) -> Any:
-        """Call the target, and set `how` it answered: returned, awaited, listed, or only begun."""
+        """Call the target. Set `how` to returned, awaited, listed, or begun for a long iterator."""
         self.how = "returned"
         found = getattr(receiver, self.last) if self.has_self else self.function
         result = found if self.style == "property" else found(*arguments, **keywords)

@@ -1,4 +1,4 @@
-"""Changes a case a little: at random, or so as to turn a comparison that it was seen to make."""
+"""Changes a case a little: at random, or so as to flip a comparison that it was seen to make."""
 
 from __future__ import annotations
 
@@ -217,7 +217,7 @@ class Steerer:
         return self._mutator.changed(case)
 
     def _wanted(self, how: str, a: Any, b: Any) -> Any:
-        """The values of `a` that would have turned the comparison."""
+        """A value for `a` that would have flipped the comparison."""
         chance = self._chance
         if how in _CLASSES:
             return "".join(chance.choices(_CLASSES[how], k=chance.choice((len(a) or 1, 1))))
@@ -248,7 +248,7 @@ class Steerer:
         return put(case, path, value[:at] + piece + value[at:])
 
     def _shifts(self, case: Case, a: int, b: int) -> list[tuple[Path, int]]:
-        """Changes to a number of the case, of which `a` may be a sum, a remainder or some bits."""
+        """Ways to change an integer of the case so that `a`, if computed from it, becomes `b`."""
         found = []
         for path, _, value in self._mutator.parts(case):
             if type(value) is int:
@@ -260,7 +260,7 @@ class Steerer:
         return found
 
     def _swaps(self, shape: Shape, value: Any, a: Any, b: Any) -> list[Any]:
-        """What this part could become, if `a` came from it."""
+        """Replacements for `value` that would turn `a` into `b`, if `a` came from that value."""
         kind, found = type(value), []
         is_number = type(a) in _NUMBERS and type(b) in _NUMBERS and math.isfinite(b)
         if (kind is type(a) or (is_number and kind in _NUMBERS)) and value == a:
@@ -306,7 +306,7 @@ class Steerer:
 
 
 def _spellings(kind: type, a: Any, b: Any) -> list[tuple[Any, Any]]:
-    """How two compared values might stand in a text."""
+    """The ways in which two compared values might be written in a text, as pairs."""
     if type(a) is type(b) is kind:
         return [(a, b)]
     if kind is str and type(a) is type(b) is list:

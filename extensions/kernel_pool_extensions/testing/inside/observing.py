@@ -24,7 +24,7 @@ _REPEATS = 30
 
 
 def observe(order: dict[str, Any]) -> dict[str, Any]:
-    """For each case, the different things that it was seen to do. A case that died has none."""
+    """For each case, list its distinct behaviours. A case that killed its process has none."""
     module, cases, progress = loading.load(order), order["cases"], Progress()
     places = list(range(len(cases)))[:: -1 if order["backwards"] else 1]
     found: list[list[Any]] = [[] for _ in cases]
@@ -44,7 +44,7 @@ def observe(order: dict[str, Any]) -> dict[str, Any]:
 
 
 def _paths_in_use(order: dict[str, Any]) -> list[int]:
-    """The places in `paths` of the folders that something was imported from."""
+    """The indexes in `paths` of the folders that something was imported from."""
     homes = set()
     for name, module in list(sys.modules.items()):
         path, tail = str(getattr(module, "__file__", "")), "/" + name.replace(".", "/")
@@ -116,8 +116,9 @@ def described(value: Any) -> Form:
 
 
 class _Describer:
-    """A value's form. What has no literal is an `object` with its attributes, and what is too
-    much to read is `large`, with its length and its beginning.
+    """Describes a value as a form.
+
+    A value with no literal is an `object`, and a very long one is `large`, with only its start.
     """
 
     def __init__(self) -> None:
@@ -154,9 +155,7 @@ class _Describer:
         return form(kind, "", [self.form(each, depth) for each in value])
 
     def _exact(self, value: Any) -> Form | None:
-        """A value's exact form, if its recipe builds an equal value. Floats are compared one by
-        one.
-        """
+        """The value's exact form, if its recipe builds an equal value, and otherwise None."""
         with contextlib.suppress(NoRecipe, Exception):
             made = form_of(recipe := recipes.recipe_of(value))
             is_rough = "'kind': 'float'" in repr(made) and recipes.is_own(type(value))

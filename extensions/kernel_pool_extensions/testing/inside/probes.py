@@ -1,6 +1,7 @@
 """Rewrites a module's conditions to report how near each came to going the other way.
 
-Lines keep their numbers, so the arcs are those of the real module.
+A site is the number of a condition, and an aim is one outcome at a site. Lines keep their numbers,
+so the arcs are those of the real module.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 NAME = "__kpool_probe__"
 EQUAL = 2
-"""An aim is `3 * site` plus False, True or this, which stands for a comparison's boundary."""
+"""The outcome in which both sides are equal. An aim is `3 * site` plus False, True or EQUAL."""
 
 _FAR = 1e300
 _OPERATORS = {
@@ -179,7 +180,7 @@ class Rewriter(ast.NodeTransformer):
 
 
 def _matching(pattern: Any) -> list[Any]:
-    """Values that a `case` might take. Python 3.9 has none of these classes to name."""
+    """Values that a `case` pattern might match. Classes go by name, as Python 3.9 lacks them."""
     if hasattr(pattern, "keys"):
         keys = [getattr(key, "value", None) for key in pattern.keys]
         pairs = zip(keys, pattern.patterns)

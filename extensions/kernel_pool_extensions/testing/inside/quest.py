@@ -1,6 +1,6 @@
-"""A `Quest` is all that is known of one function: its goals, its seeds and its best trials.
+"""A `Quest` is the state of the search for one function: its goals, seeds and best trials.
 
-The process that forks the searches keeps it.
+It lives in the parent process, which forks each search.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _MAX_PATHS, _MAX_HITS = 500, 30
 
 
 def features(trial: Trial) -> list[Any]:
-    """A trial's goals, the aims that it met, and what it raised. A mistyped case has only goals."""
+    """What a trial reached: goals, aims and its exception. For a mistyped case, only the goals."""
     if not trial.fits:
         return [*trial.goals]
     met = [aim for aim, gap in trial.near.items() if not gap]
@@ -116,7 +116,7 @@ def goals_within(bench: Bench, lines: list[int]) -> set[Goal]:
 
 
 def shape_of_target(target: Target, node: ast.AST | None) -> Shape:
-    """Raises NoShape."""
+    """The shape of the target's arguments, with `self`. Raises NoShape if they have none."""
     defined = getattr(inspect.unwrap(target.function), "__module__", None)
     names = vars(sys.modules[getattr(target.owner, "__module__", defined) or "builtins"])
     shape = hints.shape_of_parameters(target.parameters, names, node)
@@ -127,7 +127,7 @@ def shape_of_target(target: Target, node: ast.AST | None) -> Shape:
 
 class Quest:
     def __init__(self, bench: Bench, about: dict[str, Any]) -> None:
-        """Raises NoShape."""
+        """Raises NoShape if a test could not write one of the function's arguments."""
         self.name, self.is_public = about["name"], about["public"]
         self.target = Target(bench.module, self.name)
         kinds = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -146,7 +146,7 @@ class Quest:
         """The goals that only calls with side effects have reached."""
         self.fatal: set[str] = set()
         self.digits = 60
-        """Numbers with this many digits have made the function hang."""
+        """Numbers with this many digits are not tried. It is lowered if one makes a call hang."""
         self.forks = 0
 
     @property

@@ -54,7 +54,7 @@ class NoRecipe(Exception):
 
 
 class Call:
-    """`given` is a tuple of arguments, a dict of keywords, or None for the named thing itself."""
+    """A call to make. `given` is its arguments or its keywords, or None to name it uncalled."""
 
     __slots__ = ("given", "module", "name")
 
@@ -109,7 +109,7 @@ def is_own(kind: type) -> bool:
 
 
 def recipe_of(value: Any, depth: int = 0) -> Any:
-    """A recipe for a value. For an object it is a guess, to build and compare. Raises NoRecipe."""
+    """A recipe that builds the value, or raises NoRecipe. For an object it is only a guess."""
     kind = type(value)
     if kind in SCALARS:
         return value
@@ -206,7 +206,7 @@ def keyword(name: str, value: Form) -> Form:
 
 
 def from_form(given: Form) -> Any:
-    """The recipe that `form_of` was given. A keyword comes back as a pair."""
+    """The inverse of `form_of`. A keyword argument comes back as a pair."""
     kind, text, parts = given["kind"], given["text"], [*map(from_form, given["parts"])]
     module, _, name = text.partition(":")
     has_keywords = bool(parts) and given["parts"][0]["kind"] == "keyword"

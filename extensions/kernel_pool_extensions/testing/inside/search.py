@@ -1,6 +1,6 @@
 """Looks, in a fork, for cases that reach more of one function.
 
-Effort is counted in lines run, not in seconds, so that a seed repeats.
+Effort is counted in lines run, not in seconds, so that the same seed gives the same cases.
 """
 
 from __future__ import annotations
@@ -26,9 +26,7 @@ _UGLY = re.compile(r"\\|[^ -~]|\d{5}|\bnan\b|\binf\b")
 
 
 def priced(trial: Trial, quest: Quest, text: str) -> Trial:
-    """Set a trial's cost. A cheap case is short, has the declared types, and fails only
-    by design.
-    """
+    """Set a trial's cost. A cheap case is short, is well typed, and raises only on purpose."""
     trial.fits = fits(quest.shape, trial.case)
     trial.cost = len(text) + 4 * len(_UGLY.findall(text)) + trial.steps / 500
     trial.cost += 5000 * (not trial.fits) + 3500 * trial.is_accident
@@ -99,7 +97,7 @@ class Search:
             self._repair(trial, 2)
 
     def _repair(self, trial: Trial, tries: int) -> None:
-        """Flip the last condition that the call tested, repeatedly, while the call gets as far."""
+        """Keep flipping the last condition that the call tested, while the call gets no shorter."""
         failures = 0
         while (tries := tries - 1) >= 0 and failures < 4:
             if LAST not in _made_plain(trial).seen:
@@ -111,7 +109,7 @@ class Search:
                 failures += 1
 
     def _parent(self) -> tuple[Trial, int | None]:
-        """Choose a case to change, mostly one that nearly took a missing branch, with that aim."""
+        """Choose a case to mutate, mostly one that nearly took a missing branch, and its aim."""
         chance, corpus, lines = self._chance, self._quest.corpus, self._bench.site_lines
         pick, aims = chance.random(), list(corpus.nearest)
         if pick > 0.85 and self._forks:

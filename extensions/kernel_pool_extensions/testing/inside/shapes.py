@@ -1,4 +1,4 @@
-"""A shape is the set of recipes that a parameter may be given. These walk a recipe by its shape."""
+"""A shape is the set of recipes that a parameter may be given. This walks recipes by shape."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ GIVEN = object()
 
 
 class Key:
-    """In a path, a dict's key itself."""
+    """A step of a path that leads to a dict's key, and not to its value."""
 
     def __init__(self, key: Any) -> None:
         self.key = key
@@ -115,7 +115,7 @@ def _resembles(shape: Shape, value: Any) -> bool:
 
 
 def narrowed(shape: Shape, value: Any) -> Shape:
-    """The one kind of shape that describes the top of this value."""
+    """The shape, never a union, that describes the outermost level of this value."""
     if shape.kind == "union":
         chosen = next((part for part in shape.parts if fits(part, value)), ANY)
         return narrowed(chosen, value)
@@ -147,7 +147,7 @@ def parts_of(shape: Shape, value: Any, path: Path = ()) -> Iterator[tuple[Path, 
 
 
 def replaced(value: Any, path: Path, new: Any) -> Any:
-    """A copy with one part changed. Raises TypeError if that makes a key of what cannot be one."""
+    """A copy with the part at `path` replaced. Raises TypeError if a key becomes unhashable."""
     if not path:
         return new
     step = path[0]

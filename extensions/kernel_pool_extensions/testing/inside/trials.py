@@ -14,7 +14,7 @@ from . import isolation, loading, probes, recipes
 from .isolation import Refused, Watch
 
 Goal = tuple[int, int]
-"""A branch from a line to another, or 0 and a line."""
+"""A branch, as a pair of lines, or a line to reach, as (0, line)."""
 Case = dict[str, Any]
 """A recipe for each parameter that is given."""
 
@@ -172,7 +172,7 @@ class Bench:
 
 
 def _hint_in(error: BaseException | None) -> tuple[str, Any, Any] | None:
-    """The comparison that the code would have made, had it tested for this error."""
+    """The check that would have avoided this error, as a comparison that the search can flip."""
     said = error.args[0] if type(error) in (KeyError, ValueError) and error and error.args else None
     if type(error) is KeyError:
         return "In", said, []

@@ -15,7 +15,7 @@ from kernel_pool.sdk.inside import PytestRun
 
 
 def stand_in(imports: list[tuple[str, str]]) -> None:
-    """Make up the modules from which the tests import the code, as pairs of a module and a name."""
+    """Fake the missing modules that tests import the code from. `imports` has (module, name)."""
     space = sys.modules["IPython"].get_ipython().user_ns
     for name, member in imports:
         if member in space and name not in sys.modules and not importlib.util.find_spec(name):
