@@ -1,6 +1,6 @@
 """Looks at a session's state by running hidden cells, whose output the caller must mask."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -25,17 +25,15 @@ def last_json(text: str, shape: TypeAdapter[T]) -> T | None:
         return None
 
 
-async def python_answer(session: AsyncSession, module: str, function: str, *arguments: Any) -> str:
-    """Call a function of an `inside` module. Return the output, which ends in its result as JSON.
-
-    The output is empty if the kernel is in no state to load the module.
-    """
+async def python_answer(
+    session: AsyncSession, module: str, function: str, argument: object, shape: type[T]
+) -> T | None:
+    """Call a function of an `inside` module. Return None if it fails or its answer is malformed."""
     try:
-        called = (await sdk.load(session, module)).expression(function)
+        code = await sdk.load(session, module)
+        return await code.call(function, argument, shape=shape, timeout=_SECONDS)
     except sdk.NoAnswer:
-        return ""
-    answer = f"__import__('json').dumps({called}(*{arguments!r}))"
-    return await printed(session, f"__import__('builtins').print('\\n' + {answer})")
+        return None
 
 
 async def sql_rows(

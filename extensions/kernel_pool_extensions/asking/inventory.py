@@ -63,7 +63,7 @@ async def outline(branch: AsyncSession, with_values: bool) -> str:
     """Describe each variable in a line. Data is shown only `with_values`, and secrets never."""
     language = sdk.Details(branch).dialect
     if language == "python":
-        found = await _from_python(branch, "schemas", with_values)
+        found = await python_answer(branch, _INVENTORY, "schemas", with_values, Fingerprints)
     elif language == "deno":
         sample = ' + " = " + Deno.inspect(value, { iterableLimit: 3 })' * with_values
         found = await _from_deno(branch, "", f"outline(value, false){sample}")
@@ -85,19 +85,13 @@ async def fingerprints(branch: AsyncSession, code: str) -> Fingerprints | None:
     """Take the fingerprints of the variables. Return None if the kernel does not answer."""
     language = sdk.Details(branch).dialect
     if language == "python":
-        return await _from_python(branch, "fingerprints", code)
+        return await python_answer(branch, _INVENTORY, "fingerprints", code, Fingerprints)
     if language == "deno":
         return await _from_deno(branch, code, "fingerprint(value, name)")
     if language == "sql":
         return await _fingerprints_in_sql(branch)
     found = (await _from_bash(branch)).items()
     return {name: hashlib.sha256(repr(each).encode()).hexdigest() for name, each in found} or None
-
-
-async def _from_python(
-    branch: AsyncSession, function: str, argument: object
-) -> Fingerprints | None:
-    return last_json(await python_answer(branch, _INVENTORY, function, argument), _TEXTS)
 
 
 async def _from_deno(branch: AsyncSession, code: str, description: str) -> Fingerprints | None:

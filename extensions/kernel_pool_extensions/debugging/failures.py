@@ -150,11 +150,10 @@ def parse_state(text: str) -> FailureState:
 
 
 async def _python(session: AsyncSession, failure: Failure, file: str | None) -> FailureState:
-    state = parse_state(
-        await python_answer(session, f"{__package__}.inside.failure_state", "of_last_error", file)
-    )
+    module = f"{__package__}.inside.failure_state"
+    state = await python_answer(session, module, "of_last_error", file, FailureState)
     kind = "KeyboardInterrupt" if failure.kind == "timeout" else failure.kind
-    return state if state.error and state.error[0] == kind else FailureState()
+    return state if state and state.error and state.error[0] == kind else FailureState()
 
 
 async def _deno(session: AsyncSession, line: str) -> FailureState:
