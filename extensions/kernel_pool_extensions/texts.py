@@ -28,6 +28,11 @@ def read_bytes(path: Path, limit: int = MAX_SIZE) -> bytes:
     return data
 
 
+def read_source(path: Path, *, python: bool = False) -> str:
+    """A source file's text, with LF line ends. With `python` it is Python, whatever its name."""
+    return plain(Saved.of(read_bytes(path), path, python=python).text)
+
+
 def overwrite(path: Path, before: bytes, after: bytes) -> None:
     if read_bytes(path, len(before) + MAX_SIZE) != before:
         raise InvalidRequest(f"{path} has changed meanwhile, and is left as it is; try again")
@@ -66,8 +71,8 @@ class Saved:
     _is_python: bool
 
     @classmethod
-    def of(cls, data: bytes, name: object) -> Self:
-        is_python = str(name).lower().endswith(".py")
+    def of(cls, data: bytes, name: object, *, python: bool = False) -> Self:
+        is_python = python or str(name).lower().endswith(".py")
         try:
             text = read_text(data, python=is_python, keep_ends=True)
         except UnicodeError:

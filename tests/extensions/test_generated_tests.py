@@ -72,7 +72,7 @@ def test_the_file_passes_and_notices_a_change(made, python):
         ("def f(:\n", {}, "line 1"),
         ("x = 1\n", {}, "defines no functions"),
         ("def first(): pass\n", {"functions": ["frist"]}, "did you mean 'first'"),
-        ("absent.py", {}, "is not a file"),
+        ("absent.py", {}, "cannot read .*absent.py"),
         ("def f(): pass\n", {"seconds": 0}, "above 0"),
         ("import absent\ndef f(): pass\n", {}, "--with PACKAGE"),
     ],

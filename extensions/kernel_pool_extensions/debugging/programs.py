@@ -60,7 +60,7 @@ async def debug_file(
         return await _debug_notebook(job, path, write)
     saved = Saved.of(texts.read_bytes(path), path)
     language = dialect_of(language or _language_of(path, saved.text))
-    tests = test_path and texts.plain(Saved.of(texts.read_bytes(test_path), test_path).text)
+    tests = test_path and texts.read_source(test_path)
     files = [each.resolve() for each in (path, test_path or path)]
     policy = _policy_for_files(job.verifier.policy, files, language)
     policy = Program([saved.text, tests or ""], policy, language).policy

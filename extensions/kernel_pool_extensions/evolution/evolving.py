@@ -295,7 +295,7 @@ def _judges(
     for path in (_file(each, kind) for each in (given[kind], holdout) if each is not None):
         if path == program or path in found or path.suffix != ".py":
             raise InvalidRequest(f"{path.name} cannot score the program; give a separate .py file")
-        found[path] = text = texts.plain(texts.Saved.of(texts.read_bytes(path), path).text)
+        found[path] = text = texts.read_source(path)
         if kind == "evaluator" and not re.search(r"\bevaluate\b|import \*", text):
             raise InvalidRequest(f"{path.name} has no evaluate(program_path); define it")
     return kind, found

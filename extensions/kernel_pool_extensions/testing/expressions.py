@@ -14,9 +14,10 @@ from pathlib import Path
 from kernel_pool import InvalidRequest
 from kernel_pool_analysis.syntax import parse_python
 
+from ..texts import read_source
 from .inside.recipes import CONSTRUCTORS, LAMBDAS
 from .stages import Form
-from .subject import Subject, is_name, read_source
+from .subject import Subject, is_name
 
 _CLASS_MAKERS = ("namedtuple", "NamedTuple", "Enum", "IntEnum", "Flag", "make_dataclass")
 _OURS = "pytest math asyncio itertools re sys types importlib result raised capsys instance SOURCE"

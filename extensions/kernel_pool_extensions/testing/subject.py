@@ -12,12 +12,10 @@ from pathlib import Path
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean
 from kernel_pool.sdk.project import Place
-from kernel_pool.sdk.text import read_text
 from kernel_pool_analysis.syntax import parse_python
 
-from ..texts import plain
+from ..texts import MAX_SIZE, plain, read_source
 
-MAX_SOURCE = 1 << 20
 MAX_FUNCTIONS = 500
 TEXT_MODULE = "subject"
 _TAKEN = {*sys.stdlib_module_names, "pytest", "coverage", "hypothesis", "crosshair"}
@@ -91,7 +89,7 @@ class Subject:
 def load(source: str | os.PathLike[str]) -> Subject:
     """Read a module from a path or from text. One line of text that ends in `.py` is a path."""
     if isinstance(source, str) and not re.fullmatch(r"[^\n\0]*\.py", source):
-        if len(source) > MAX_SOURCE:
+        if len(source) > MAX_SIZE:
             raise InvalidRequest("the source text is over 1 MB; give a smaller module")
         text = plain(source)
         # The text is decoded already, and is saved as UTF-8.
@@ -100,7 +98,7 @@ def load(source: str | os.PathLike[str]) -> Subject:
     if not isinstance(source, str | os.PathLike):
         raise InvalidRequest(f"source must be a path or text, not {type(source).__name__}")
     path = Path(source).resolve()
-    tree = _parsed(text := read_source(path), os.fspath(source))
+    tree = _parsed(text := read_source(path, python=True), os.fspath(source))
     depth = max((n.level for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)), default=0)
     base = path.parent
     while base != base.parent and (depth > 0 or _is_package(base)):
@@ -126,19 +124,6 @@ def is_name(text: str) -> bool:
 
 def _is_package(folder: Path) -> bool:
     return is_name(folder.name) and (folder / "__init__.py").is_file()
-
-
-def read_source(path: Path) -> str:
-    if not path.is_file():
-        raise InvalidRequest(f"{path} is not a file; give a Python file, or source text")
-    try:
-        if path.stat().st_size > MAX_SOURCE:
-            raise InvalidRequest(f"{path} is over 1 MB; give a smaller module")
-        return read_text(path, python=True)
-    except OSError as error:
-        raise InvalidRequest(f"{path}: {error.strerror}; give a file that can be read") from None
-    except UnicodeError:
-        raise InvalidRequest(f"{path} is not UTF-8; save it as UTF-8") from None
 
 
 def _parsed(text: str, title: str) -> ast.Module:
