@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kernel_pool_analysis import syntax
 
-from ...splicing import indent_of, with_line, with_lines_after
+from ...splicing import Splice, indent_of, with_line, with_lines_after
 from ..failures import Failure
 from .names import nearest
 from .proposal import Proposal, blank_strings, without_comment
@@ -132,45 +132,44 @@ def _changes(code: str, language: str, at: list[int | None]) -> Iterator[tuple[s
 
 
 def _of_a_line(line: str, language: str) -> Iterator[tuple[str, str]]:
-    code, comment = without_comment(line, language)
+    code = without_comment(line, language)[0]
     bare = blank_strings(code)
     for found in re.finditer(r"\b[A-Za-z]{2,}\b", bare):
         word = found[0].lower() if language == "sql" else found[0]
         for meant in nearest(word, _KEYWORDS[language])[:1] * (word not in _KEYWORDS[language]):
             meant = meant.upper() if found[0].isupper() and language == "sql" else meant
-            text = line[: found.start()] + meant + line[found.end() :]
-            yield text, f"`{found[0]}` becomes `{meant}`"
+            yield Splice(*found.span(), meant).applied(line), f"`{found[0]}` becomes `{meant}`"
     yield from _rewritten(line, language, _REWRITES[language])
-    for text, why in (*_quotes(code, bare), *_brackets(code, bare)):
-        yield text + comment, why
+    for splice, why in (*_quotes(code, bare), *_brackets(code, bare)):
+        yield splice.applied(line), why
     gaps = r"""(?<=[\w"')\]}])(?= +[\w"'(\[{]|$)"""
     for gap in re.finditer(gaps, bare) if language != "bash" else ():
-        yield f"{line[: gap.start()]},{line[gap.start() :]}", "a comma is added"
+        yield Splice(*gap.span(), ",").applied(line), "a comma is added"
 
 
 def _rewritten(
     line: str, language: str, rewrites: list[tuple[str, str, str]]
 ) -> Iterator[tuple[str, str]]:
-    code, comment = without_comment(line, language)
+    code = without_comment(line, language)[0]
     for pattern, replacement, why in rewrites:
         for place in re.finditer(pattern, blank_strings(code)):
             if found := re.compile(pattern).match(code, place.start()):
-                text = code[: found.start()] + found.expand(replacement) + code[found.end() :]
-                if text != code:
-                    yield text + comment, why
+                text = Splice(*found.span(), found.expand(replacement)).applied(line)
+                if text != line:
+                    yield text, why
 
 
-def _quotes(code: str, bare: str) -> Iterator[tuple[str, str]]:
+def _quotes(code: str, bare: str) -> Iterator[tuple[Splice, str]]:
     for quote in (each for each in "\"'" if bare.count(each) % 2):
         start = bare.rindex(quote)
         if other := re.search("[\"']", code[start + 1 :]):
             at = start + 1 + other.start()
-            yield code[:at] + quote + code[at + 1 :], "the quotes are made to match"
+            yield Splice(at, at + 1, quote), "the quotes are made to match"
         for end in range(max(len(code.rstrip(")]};,: ")), start + 1), len(code) + 1):
-            yield code[:end] + quote + code[end:], "the string is closed"
+            yield Splice(end, end, quote), "the string is closed"
 
 
-def _brackets(code: str, bare: str) -> Iterator[tuple[str, str]]:
+def _brackets(code: str, bare: str) -> Iterator[tuple[Splice, str]]:
     opened: list[str] = []
     for at, mark in enumerate(bare):
         if mark in _CLOSERS:
@@ -180,14 +179,14 @@ def _brackets(code: str, bare: str) -> Iterator[tuple[str, str]]:
         elif mark in ")]}":
             if opened:
                 if mark in opened:
-                    yield code[:at] + opened[-1] + code[at:], f"`{opened[-1]}` is added"
-                yield code[:at] + opened[-1] + code[at + 1 :], f"`{mark}` becomes `{opened[-1]}`"
-            yield code[:at] + code[at + 1 :], f"a `{mark}` is taken out"
+                    yield Splice(at, at, opened[-1]), f"`{opened[-1]}` is added"
+                yield Splice(at, at + 1, opened[-1]), f"`{mark}` becomes `{opened[-1]}`"
+            yield Splice(at, at + 1, ""), f"a `{mark}` is taken out"
             return
     end = len(re.sub(r"(?:\s*[:;{])$", "", code))
     closers = "".join(reversed(opened[: len(opened) - code.endswith("{")]))
     for missing in [closers] if closers else ")]" * (not opened):
-        yield code[:end] + missing + code[end:], f"`{missing}` is added"
+        yield Splice(end, end, missing), f"`{missing}` is added"
 
 
 def _indents(lines: list[str], number: int) -> Iterator[tuple[str, str]]:
