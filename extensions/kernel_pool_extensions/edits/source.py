@@ -54,15 +54,17 @@ class Edit(Splice):
     """A few words that tell the user what the edit does."""
 
 
-def parse(code: str) -> ast.Module:
-    """Parse Python without printing warnings. Raises InvalidRequest."""
+def parse(code: str, what: str = "the code") -> ast.Module:
+    """Parse Python without printing warnings. Raises InvalidRequest, which calls it `what`."""
     try:
         return parse_python(code.removeprefix("\ufeff"))
     except SyntaxError as error:
-        where = f" at line {error.lineno}" if error.lineno else ""
-        raise InvalidRequest(
-            f"the code cannot be parsed{where} ({error.msg}); correct it first"
-        ) from None
+        raise does_not_parse(error.lineno, error.msg, what) from None
+
+
+def does_not_parse(line: int | None, why: str, what: str = "the code") -> InvalidRequest:
+    where = f" at line {line}" if line else ""
+    return InvalidRequest(f"{what} does not parse{where} ({why}); correct it first")
 
 
 class Source(Text):

@@ -5,8 +5,9 @@ import re
 from typing import TYPE_CHECKING
 
 from kernel_pool import InvalidRequest
-from kernel_pool_analysis.syntax import Source, normalize, parse_python
+from kernel_pool_analysis.syntax import Source, normalize
 
+from ..edits.source import does_not_parse, parse
 from ..verifier import dialect_of
 
 if TYPE_CHECKING:
@@ -33,10 +34,7 @@ def checked(code: str, language: str) -> tuple[str, str]:
 
 
 def python_tree(code: str) -> ast.Module:
-    try:
-        tree = parse_python(code)
-    except SyntaxError as error:
-        raise does_not_parse(error.lineno, error.msg) from None
+    tree = parse(code)
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
@@ -57,11 +55,6 @@ def syntax_tree(code: str, language: str) -> "Node":
     if root.has_error:
         raise does_not_parse(min(broken, default=None), "invalid syntax")
     return root
-
-
-def does_not_parse(line: int | None, why: str) -> InvalidRequest:
-    where = f" at line {line}" if line else ""
-    return InvalidRequest(f"the code does not parse{where} ({why}); correct it first")
 
 
 def no_functions() -> InvalidRequest:

@@ -7,7 +7,8 @@ from typing import Any
 import libcst as cst
 from libcst import metadata
 
-from .parsing import does_not_parse, python_tree
+from ..edits.source import does_not_parse
+from .parsing import python_tree
 from .signatures import Scope, Use
 
 _CAPTURES = (cst.MatchAs, cst.MatchStar, cst.MatchMapping)

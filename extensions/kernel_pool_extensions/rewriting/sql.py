@@ -9,8 +9,8 @@ from sqlglot.tokenizer_core import Token, TokenType
 
 from kernel_pool import InvalidRequest
 
+from ..edits.source import does_not_parse
 from ..splicing import Editor
-from .parsing import does_not_parse
 from .signatures import name_taken
 
 _DUCKDB = Dialect.get_or_raise("duckdb")

@@ -12,8 +12,8 @@ from pathlib import Path
 from kernel_pool import InvalidRequest, Policy
 from kernel_pool.sdk import did_you_mean
 from kernel_pool.sdk.project import Place
-from kernel_pool_analysis.syntax import parse_python
 
+from ..edits.source import parse
 from ..texts import MAX_SIZE, plain, read_source
 
 MAX_FUNCTIONS = 500
@@ -94,11 +94,11 @@ def load(source: str | os.PathLike[str]) -> Subject:
         text = plain(source)
         # The text is decoded already, and is saved as UTF-8.
         text = re.sub(r"\A((?:.*\n)?[ \t\f]*#.*?coding)[:=]", r"\1", text)
-        return Subject(text, _functions(_parsed(text, "the source text")))
+        return Subject(text, _functions(parse(text, "the source text")))
     if not isinstance(source, str | os.PathLike):
         raise InvalidRequest(f"source must be a path or text, not {type(source).__name__}")
     path = Path(source).resolve()
-    tree = _parsed(text := read_source(path, python=True), os.fspath(source))
+    tree = parse(text := read_source(path, python=True), os.fspath(source))
     depth = max((n.level for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)), default=0)
     base = path.parent
     while base != base.parent and (depth > 0 or _is_package(base)):
@@ -124,14 +124,6 @@ def is_name(text: str) -> bool:
 
 def _is_package(folder: Path) -> bool:
     return is_name(folder.name) and (folder / "__init__.py").is_file()
-
-
-def _parsed(text: str, title: str) -> ast.Module:
-    try:
-        return parse_python(text)
-    except SyntaxError as error:
-        where = f", line {error.lineno}" if error.lineno else ""
-        raise InvalidRequest(f"{title}{where}: {error.msg}; give Python that parses") from None
 
 
 def _functions(tree: ast.Module) -> list[Function]:
