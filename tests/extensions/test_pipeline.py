@@ -103,7 +103,7 @@ def test_the_review_gate_and_the_notebooks(run, monkeypatch):
         "The pipeline stopped at review.\n"
     )
     assert (run.root / "a.py").read_text() == "x = 1\n"
-    assert "move --network into it" in command("pipeline", "--network", cwd=run.root)[1]
+    assert "move --network to" in command("pipeline", "--network", cwd=run.root)[1]
 
 
 @pytest.mark.parametrize(
