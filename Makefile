@@ -8,7 +8,7 @@ setup: .venv/.installed
 
 # Compiled now, because a sandbox cannot write bytecode into the environment. JupyterLab brings
 # rfc3987-syntax, which nothing here uses, and which adds seconds to each import of jsonschema.
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml setup.py constraints.txt kernel_pool/inside/branching/threads.c
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(UV) pip install --python $(BIN)/python --constraint constraints.txt --editable '.[all]' --group dev

@@ -45,6 +45,13 @@ conda_python() {
     install "$1" 'ipykernel==6.31.0'
 }
 
+# The newest one, whose threads a fork must carry too.
+newest_python() {
+    "$conda" create --quiet --yes --prefix "$1" --override-channels --channel conda-forge \
+        'python=3.14.*=*_cp314' > /dev/null
+    install "$1" --constraint constraints.txt ipykernel
+}
+
 # Without it, each sandbox that imports matplotlib would look through all the fonts.
 font_list() {
     MPLCONFIGDIR=$1 .venv/bin/python -c 'import matplotlib.font_manager'
@@ -55,6 +62,7 @@ environment venv old_ipykernel
 environment uv untested_ipykernel
 if conda=$(command -v micromamba || command -v mamba || command -v conda); then
     environment conda conda_python
+    environment newest newest_python
 else
     echo "micromamba, mamba and conda are all missing, so the conda tests cannot run." >&2
 fi

@@ -31,7 +31,7 @@ as_ordinary_user() {
     home=$(mktemp --directory /var/tmp/user.XXXXXX)
     trap 'rm -rf "$home"' EXIT
     mkdir "$home/project"
-    cp -r pyproject.toml README.md kernel_pool analysis extensions docs tests "$home/project"
+    cp -r pyproject.toml setup.py README.md kernel_pool analysis extensions docs tests "$home/project"
     .venv/bin/uv --quiet venv --python /usr/bin/python3 "$home/env"
     .venv/bin/uv --quiet pip install --python "$home/env" --link-mode copy \
         --constraint constraints.txt "$home/project" hypothesis pytest pytest-timeout pytest-xdist

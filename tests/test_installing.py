@@ -33,9 +33,8 @@ def uv(*words):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """The checkout as it is now, committed."""
-    names = git(
-        ROOT, "ls-files", "-co", "--exclude-standard", "pyproject.toml", "README.md", *PACKAGES
-    ).split("\n")
+    tops = ("pyproject.toml", "setup.py", "README.md", *PACKAGES)
+    names = git(ROOT, "ls-files", "-co", "--exclude-standard", *tops).split("\n")
     return committed(
         tmp_path_factory.mktemp("source"),
         {e: (ROOT / e).read_bytes() for e in names if (ROOT / e).exists()},
@@ -52,7 +51,9 @@ def test_the_wheel_has_every_file_and_no_bare_name(source, wheel):
     with zipfile.ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if ".dist-info/" not in name}
     tracked = git(source, "ls-files", *PACKAGES).split("\n")
-    assert found == {name.removeprefix("analysis/").removeprefix("extensions/") for name in tracked}
+    sources = {name.removeprefix("analysis/").removeprefix("extensions/") for name in tracked}
+    helpers = {f"kernel_pool/inside/branching/threads-{each}.so" for each in ("x86_64", "aarch64")}
+    assert found == sources | helpers
 
 
 @pytest.mark.parametrize(

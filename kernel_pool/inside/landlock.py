@@ -39,11 +39,16 @@ def abi_version() -> int:
 
 def restrict_files(abi: int, rules: Iterable[Sequence]) -> None:
     """Add a layer that allows only these (path, rights), and no signal to a process outside it."""
+    _restrict(file_rules(abi, rules))
+
+
+def file_rules(abi: int, rules: Iterable[Sequence]) -> int:
+    """The descriptor of the rule set that `restrict_files` would apply."""
     handled = _REFER - 1
     for version, right in ((2, _REFER), (3, _TRUNCATE), (5, _IOCTL_DEV), (9, _RESOLVE_UNIX)):
         if abi >= version:
             handled |= right
-    _restrict(abi, handled, rules, None)
+    return _ruleset(abi, handled, rules, None)
 
 
 def restrict_kernel(abi: int, ports: Sequence[int] | None, proxy: int | None) -> None:
@@ -53,10 +58,17 @@ def restrict_kernel(abi: int, ports: Sequence[int] | None, proxy: int | None) ->
     tcp = None
     if ports is not None and abi >= PORTS:
         tcp = [(_BIND_TCP, port) for port in ports] + ([(_CONNECT_TCP, proxy)] if proxy else [])
-    _restrict(abi, handled, [("/", handled)], tcp)
+    _restrict(_ruleset(abi, handled, [("/", handled)], tcp))
 
 
-def _restrict(abi: int, handled: int, rules: Iterable[Sequence], ports: Sequence | None) -> None:
+def _restrict(ruleset: int) -> None:
+    try:
+        call("syscall", _RESTRICT, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _ruleset(abi: int, handled: int, rules: Iterable[Sequence], ports: Sequence | None) -> int:
     attributes = struct.pack(
         "QQQ",
         handled,
@@ -77,6 +89,7 @@ def _restrict(abi: int, handled: int, rules: Iterable[Sequence], ports: Sequence
             os.close(fd)
         for right, port in ports or ():
             call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", right, port), 0)
-        call("syscall", _RESTRICT, ruleset, 0)
-    finally:
+    except BaseException:
         os.close(ruleset)
+        raise
+    return ruleset

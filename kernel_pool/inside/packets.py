@@ -24,7 +24,6 @@ MESSAGE = 6
 STARTED = 7  # the busy status of an execute request
 DONE = 8  # its idle status
 READY = 9
-BORN = 10  # the process id of a branch, as text
 
 _FIRST, _LAST = 1, 2
 _HEADER = struct.Struct("<8sBBHI")  # mark, kind, flags, length, tag

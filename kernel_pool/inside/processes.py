@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 
 def stat_fields(pid: int) -> list[bytes] | None:
@@ -36,6 +37,20 @@ def children(parent: int | None = None) -> list[int]:
     """The children of this process, or of `parent`."""
     wanted = b"%d" % (parent or os.getpid())
     return [pid for pid in all_pids() if (fields := stat_fields(pid)) and fields[1] == wanted]
+
+
+def child_names(parent: int, skipped: Collection[int] = ()) -> list[str]:
+    """Name the living children of a process, for a message."""
+    try:
+        pids = []
+        for task in os.listdir(f"/proc/{parent}/task"):
+            with open(f"/proc/{parent}/task/{task}/children", "rb", 0) as file:
+                pids += map(int, file.read().split())
+    except OSError:
+        pids = children(parent)
+    found = (read_proc(f"/proc/{pid}/stat") for pid in pids if pid not in skipped)
+    parts = (re.match(rb"(\d+) \((.*)\) [^ZX]", line, re.DOTALL) for line in found)
+    return [f"the child process {os.fsdecode(each[2])!r}" for each in parts if each]
 
 
 def reap() -> Iterator[tuple[int, int]]:

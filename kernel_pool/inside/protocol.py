@@ -21,7 +21,7 @@ MIB = 1 << 20
 MAX_REQUEST = 64 * MIB
 MAX_DATAGRAM = 128 * 1024  # between the host and a template
 FILE_CHUNK = MIB
-MAX_NAMED = 20  # threads, processes or files that a fork's `Ready` names
+MAX_NAMED = 20  # processes, sockets or files that a fork's `Ready` names
 
 # The files of a cgroup that a supervisor reads, by version: (role, controller, name).
 METERS = {
@@ -127,7 +127,7 @@ class ForkOptions(NamedTuple):
     park: bool = False
     """The copy runs no cell. It sleeps until it is woken or forked."""
     brief: bool = False
-    """The copy sleeps for one atomic cell, as the original's own child."""
+    """The copy sleeps for one atomic cell."""
     replacing: bool = False
     """The copy is about to take the place of a kernel."""
     read_only: bool = False
@@ -177,18 +177,14 @@ class Close(NamedTuple):
 
 
 class Wake(NamedTuple):
-    """Have a parked kernel run cells. The supervisor passes this on to the kernel."""
-
-
-class Release(NamedTuple):
-    """Let a trial change the real files."""
+    """Have a sleeping copy run cells, once the kernel that it replaces has ended."""
 
 
 class AbandonFile(NamedTuple):
     """Drop the upload or download that is under way."""
 
 
-Order = Union[Start, Fork, Restart, Interrupt, Kill, Close, Wake, Release, AbandonFile]
+Order = Union[Start, Fork, Restart, Interrupt, Kill, Close, Wake, AbandonFile]
 
 
 # Questions: the orders to which a supervisor sends an `Answer`. NUL separates its paths.
@@ -213,8 +209,25 @@ class ListTouched(NamedTuple):
     """Ask for the paths that a trial changed, or tried to change."""
 
 
-class ListDoings(NamedTuple):
-    """Ask what a trial made and appended to outside its own copy, as JSON for `ListChanges`."""
+class ListChanges(NamedTuple):
+    """Ask for the `Changes` that a trial has made."""
+
+
+class KeepChanges(NamedTuple):
+    """Apply a trial's changes to the real files. Its kernel then sleeps until it gets `Wake`."""
+
+
+class SetAside(NamedTuple):
+    """After `ListChanges`, save the changed files in a folder below the session's current one."""
+
+    folder: str
+
+
+class TakeLocks(NamedTuple):
+    """Have a sleeping copy take its locks on files, but for those that it has to wait for."""
+
+    replaced: int
+    """The kernel that it is to replace."""
 
 
 class ListAccesses(NamedTuple):
@@ -260,7 +273,10 @@ Question = Union[
     ListChanged,
     ListPrivate,
     ListTouched,
-    ListDoings,
+    ListChanges,
+    KeepChanges,
+    SetAside,
+    TakeLocks,
     ListAccesses,
     Observe,
     ReadFile,
@@ -268,11 +284,33 @@ Question = Union[
 ]
 
 
-# Orders from a supervisor to a kernel, beside `Wake`.
+# Between a supervisor and a kernel.
+
+
+class Hold(NamedTuple):
+    """Answer `Paused`, stop the threads, and obey until a `Release`. The socket comes with it."""
+
+    to_fork: bool
+
+
+class Paused(NamedTuple):
+    """What a kernel tells its supervisor before it is held."""
+
+    problem: str = ""
+    """Why it cannot be copied. It is then not held."""
+    language_info: dict[str, Any] = {}
+    sure_to_start: bool = False
+    """A copy is ready as soon as it is let go, so it sends no `Ready`."""
+    left_behind: Sequence[str] = ()
+    own_children: Sequence[int] = ()
+    own_fds: Sequence[int] = ()
+    """These two list what a copy does without or gets again, so that its loss is not reported."""
+    watched: Sequence[tuple[int, int, int]] = ()
+    """What its event loop waits for, which gVisor does not tell: epoll, descriptor and events."""
 
 
 class Setup(NamedTuple):
-    """What a new kernel is to be. A kernel that is sent one forks, and the copy becomes that."""
+    """What a new kernel or a copy is to be."""
 
     id: int
     options: ForkOptions
@@ -290,22 +328,22 @@ class Leave(NamedTuple):
     """The kernel is about to be closed while others in its sandbox go on."""
 
 
-# Orders to a trial's kernel, which come as the content of a `FILES_REQUEST`.
+class Forked(NamedTuple):
+    """Go on as the original. The copy with this id exists."""
+
+    id: int
 
 
-class ListChanges(NamedTuple):
-    """Ask for the `Changes` that the trial has made."""
-
-    doings: str
-
-
-class SetAside(NamedTuple):
-    """Save the changed files in a folder below the session's current one."""
+class Moved(NamedTuple):
+    """Go on as a race's winner, whose cells are to run in this real folder."""
 
     folder: str
 
 
-TrialOrder = Union[ListChanges, SetAside]
+Release = Union[Setup, Forked, Moved]
+
+
+# What a trial has done to files, as the data of the answer to `ListChanges`.
 
 
 class Change(NamedTuple):
@@ -443,7 +481,7 @@ class Ready(NamedTuple):
 
     language_info: dict[str, Any]
     left_behind: _Names = ()
-    """The threads, child processes and sockets that a fork did not carry over."""
+    """The child processes and connections that a fork did not carry over."""
     written: _Names = ()
     """The files that both a fork and its original have open for writing."""
 
@@ -506,7 +544,7 @@ class Observed(NamedTuple):
     """Each link of the project that a call followed out of the grants, where it led, and whether
     the call was a write. None if links are not watched."""
     writable: Optional[Sequence[_Word]] = None
-    """Those of `Observe.writable` that a cell could change."""
+    """The paths in `Observe.writable` that a cell could change."""
 
 
 TemplateEvent = Union[Isolated, Refused, TemplateReady]
@@ -546,7 +584,7 @@ class PythonFacts(NamedTuple):
 
 class Digests(NamedTuple):
     digests: dict[str, Annotated[str, _first(64)]]
-    """Of each variable that exists. One that cannot travel has an empty digest."""
+    """The digest of each variable that exists. It is empty if the value cannot be sent."""
     numbered: list[str]
     """The tables whose index is made of numbers, and is not 0, 1, 2 and so on."""
 
@@ -574,11 +612,6 @@ ValueReply = Union[Done, Problem, MustAwait, MustDeclare, PythonFacts, Digests, 
 
 Message = dict[str, Any]
 """A Jupyter message, with `channel`, `msg_type`, `buffers` and its `size` in bytes at the top."""
-
-KEEP_REQUEST, KEEP_REPLY = "kpool_keep_request", "kpool_keep_reply"
-"""A trial that has won applies its changes to the real files."""
-FILES_REQUEST, FILES_REPLY = "kpool_files_request", "kpool_files_reply"
-"""The request's content has a `TrialOrder` under "order", and the reply's has "found"."""
 
 
 class Key:
@@ -730,7 +763,7 @@ def _by_name(*unions: Any) -> dict[str, Any]:
 
 
 _ORDERS = _by_name(
-    Union[StartTemplate, StartAlone, Setup, Leave], TemplateOrder, Order, Question, TrialOrder
+    Union[StartTemplate, StartAlone, Hold, Leave], Release, TemplateOrder, Order, Question
 )
 _VALUE_ORDERS, _VALUE_REPLIES = _by_name(ValueOrder), _by_name(ValueReply)
 _EVENTS, _TEMPLATE_EVENTS = _by_name(Event), _by_name(TemplateEvent)

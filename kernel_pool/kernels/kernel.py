@@ -38,6 +38,8 @@ class Kernel:
         """Names the one folder in which a read-only kernel can write. A restart keeps it."""
         self.trial: protocol.TrialMode = False
         """The kernel works on its own copy of the files, also after a restart."""
+        self.is_asleep = False
+        """Its threads are stopped, and it runs no cell until `wake`."""
         self._session = os.urandom(8).hex()
         self._serial = itertools.count(1)
 
@@ -223,6 +225,7 @@ class Kernel:
     def fork(self, how: ForkOptions) -> "Kernel":
         """A copy of this idle kernel, which is starting."""
         made = self._relative(how)
+        made.is_asleep = how.park
         made.order(protocol.Fork(self.id, made._start(how)))
         return made
 
@@ -239,15 +242,11 @@ class Kernel:
         return made
 
     def wake(self) -> None:
-        """Have a snapshot run cells. Await `started`."""
+        """Have a sleeping copy run cells. Await `started`."""
+        self.is_asleep = False
         if not self.exited:
             self.mailbox.settled.clear()
             self.order(protocol.Wake())
-
-    def release(self) -> None:
-        """Let a trial that has won change the real files."""
-        self.trial = False
-        self.order(protocol.Release())
 
     def abandon_file(self) -> None:
         """Drop a transfer that is under way."""

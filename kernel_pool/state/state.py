@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import CannotFork, Closed
-from ..inside.protocol import Exited, ForkOptions, Key
+from ..inside.protocol import Exited, ForkOptions, Key, TakeLocks
 from ..kernels.kernel import (
     EXIT_GRACE,
     START_TIMEOUT,
@@ -49,7 +49,7 @@ class Slot:
     memory: dict[str, Any] = field(default_factory=dict)
     """What hooks remember about the kernel. Change it in place: a running cell holds it too."""
     left_behind: tuple[str, ...] = ()
-    """The threads, child processes and sockets that a fork did not carry over."""
+    """The child processes and connections that a fork did not carry over."""
     loss: str | None = None
     """Why the kernel's variables were lost, until a result has reported that."""
     execution: Execution | None = None
@@ -67,6 +67,10 @@ class Slot:
         self.history, self.left_behind, self.loss = other.history, other.left_behind, other.loss
         self.memory.clear()
         self.memory.update(other.memory)
+
+    def note_left_behind(self) -> None:
+        left = dict.fromkeys((*self.left_behind, *self.kernel.ready.left_behind))
+        self.left_behind = tuple(left)[-_MAX_NAMED:]
 
     def replace_kernel(self, trace: dict[str, Any] | None = None) -> None:
         """Start an empty kernel in the same sandbox, without waiting for it."""
@@ -141,13 +145,13 @@ class State:
 
         The present kernels are killed only once their replacements exist.
         """
-        is_asleep = saved._forked_as.brief
         if saved._forked_as == CHECKPOINT:
             await self.settle()
-            saved = await saved.fork(ForkOptions(replacing=True))
+            saved = await saved.fork(ForkOptions(park=True, replacing=True))
         try:
-            if is_asleep:
+            if saved._forked_as.park:
                 await self._prepare_to_wake(saved)
+            await self._take_locks(saved)
             self.check_open()
             self.main.take_over(saved.main)
             if saved._is_partial:
@@ -158,10 +162,12 @@ class State:
             self.log = self.log if keep_log else saved.log
         finally:
             saved.discard()
-        for slot in saved.slots if is_asleep else ():
-            if (kernel := self.slot(slot.language).kernel).forks:
-                kernel.wake()
-                await kernel.started()
+        woken = [slot for slot in self.slots if slot.kernel.is_asleep]
+        for slot in woken:
+            slot.kernel.wake()
+        for slot in woken:
+            await slot.kernel.started()
+            slot.note_left_behind()
 
     async def compare(self, *others: "State") -> Comparison:
         """What this trial has done to files, and where that clashes with `others` of its origin."""
@@ -242,22 +248,29 @@ class State:
             said = exited.log.strip().rpartition("\n")[2][:500] if exited.cause is None else ""
             raise CannotFork(f"cannot fork the session: {said or describe(exited)}")
         if kernel.forks:
-            left = dict.fromkeys((*slot.left_behind, *kernel.ready.left_behind))
-            slot.left_behind = tuple(left)[-_MAX_NAMED:]
+            slot.note_left_behind()
         else:
             await replaying.run_again(made, slot)
 
-    async def _prepare_to_wake(self, snapshot: "State") -> None:
-        """Give each slot of an atomic cell's snapshot a kernel that can take over."""
-        for slot in snapshot.slots:
-            slot.loss = self.slot(slot.language).loss
+    async def _prepare_to_wake(self, saved: "State") -> None:
+        """Give each slot of a sleeping copy a kernel that can take over, or raise CannotFork."""
+        for slot in saved.slots:
+            if saved._forked_as.brief:
+                slot.loss = self.slot(slot.language).loss
             if not slot.kernel.forks:
                 placeholder = slot.kernel
                 slot.kernel = placeholder.beside(ForkOptions(replacing=True))
                 placeholder.discard()
             elif exited := slot.kernel.exited:
                 raise CannotFork(f"its snapshot is gone, as {describe(exited)}")
-            await self._finish_copy(snapshot, slot)
+            await self._finish_copy(saved, slot)
+
+    async def _take_locks(self, saved: "State") -> None:
+        """Do it while the present kernels live, so that no other process finds a file unlocked."""
+        for slot in (slot for slot in saved.slots if slot.kernel.is_asleep):
+            question = TakeLocks(self.slot(slot.language).kernel.id)
+            if problem := (await slot.kernel.ask(question)).problem:
+                raise CannotFork(f"cannot restore the session: {problem[:500]}")
 
     # Keeping the kernels working.
 

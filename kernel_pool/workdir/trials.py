@@ -1,15 +1,14 @@
 """The files of trials. Each works on its own copy, which can be compared, kept or set aside."""
 
 import asyncio
-import contextlib
 import posixpath
 from collections.abc import Sequence
-from typing import Any
 
 from ..errors import KernelPoolError
 from ..inside import protocol
 from ..inside.protocol import Change
 from ..kernels.kernel import START_TIMEOUT, Kernel
+from ..kernels.link import untrusted_json
 
 _MAX_FILES = 10_000
 
@@ -47,22 +46,20 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
 
 
 async def keep(kernel: Kernel) -> None:
-    """Apply a trial's changes to the real files, and let it change those from now on."""
-    kernel.release()
-    await _request(kernel, None)
+    """Apply a trial's changes to the real files. Its kernel then sleeps, until it is restored."""
+    kernel.trial, kernel.is_asleep = False, kernel.forks
+    await _ask(kernel, protocol.KeepChanges(), "kept")
 
 
 async def set_aside(kernel: Kernel, folder: str) -> None:
-    """Save the files that a trial changed in `folder`, below the session's current folder."""
-    kernel.release()
-    await _request(kernel, protocol.SetAside(folder))
+    """After `clashes`, save a trial's changed files in `folder`, below the current folder."""
+    await _ask(kernel, protocol.SetAside(folder), "saved")
 
 
 async def _changes(kernel: Kernel) -> protocol.Changes:
-    doings = (await kernel.ask(protocol.ListDoings())).data.decode(errors="replace")
-    answer = await _request(kernel, protocol.ListChanges(doings))
+    answer = await _ask(kernel, protocol.ListChanges(), "compared")
     try:
-        return protocol.checker(protocol.Changes)(answer)
+        return protocol.checker(protocol.Changes)(untrusted_json(answer))
     except ValueError:
         raise KernelPoolError("a candidate sent a malformed list of its files") from None
 
@@ -95,16 +92,12 @@ def _paths(data: bytes) -> list[str]:
     return data.decode(errors="replace").split("\0") if data else []
 
 
-async def _request(kernel: Kernel, order: protocol.TrialOrder | None) -> Any:
-    """Give an order to a trial's kernel, and return its answer. None means: keep the files."""
-    request, content = protocol.KEEP_REQUEST, {}
-    if order is not None:
-        request, content = protocol.FILES_REQUEST, {"order": protocol.document_of(order)}
-    reply = None
-    with contextlib.suppress(TimeoutError):
+async def _ask(kernel: Kernel, question: protocol.Question, outcome: str) -> bytes:
+    try:
         async with asyncio.timeout(START_TIMEOUT):
-            reply = await kernel.request(request, content)
-    if reply is None or reply["content"].get("status") != "ok":
-        why = str(reply["content"].get("evalue"))[:300] if reply else "its kernel has ended"
-        raise KernelPoolError(f"a candidate's files could not be kept: {why}")
-    return reply["content"].get("found")
+            _, problem, data = await kernel.ask(question)
+    except TimeoutError:
+        problem, data = f"its kernel did not stop in {START_TIMEOUT} s", b""
+    if problem:
+        raise KernelPoolError(f"a candidate's files could not be {outcome}: {problem[:300]}")
+    return data

@@ -114,11 +114,11 @@ def test_every_kind_of_output_and_input_reaches_the_right_session(python):
 @pytest.mark.parametrize(
     "before", ["%%bash\ntrue", "%%bash --bg\nsleep 600", "await asyncio.to_thread(int)"]
 )
-def test_the_kernel_s_own_threads_start_again(python, before):
+def test_the_kernel_s_own_threads_work_in_a_branch(python, before):
     succeeds(python, "import asyncio")
     succeeds(python, before)
     branch = python.fork()
-    assert bool(branch.left_behind) == (before != "%%bash\ntrue")
+    assert bool(branch.left_behind) == ("--bg" in before)
     for each in (branch, python):
         assert succeeds(each, "%%bash\necho hi").stdout == "hi\n"
         assert succeeds(each, "await asyncio.to_thread(int, '1')").value == 1
@@ -174,33 +174,6 @@ def test_random_state_is_copied_unless_it_is_reseeded(python):
     drawn = [succeeds(each, draw).value for each in (python, same, other, another)]
     assert drawn[0] == drawn[1]
     assert len({number for numbers in drawn[1:] for number in numbers}) == 12
-
-
-def test_what_does_not_carry_over_is_reported_and_named_at_a_timeout(python):
-    succeeds(
-        python,
-        """
-import concurrent.futures, socket, subprocess
-workers = concurrent.futures.ThreadPoolExecutor(1, 'helper'); workers.submit(int).result()
-child = subprocess.Popen(['cat'], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-server = socket.create_server(('127.0.0.1', 8123))
-""",
-    )
-    branch = python.fork()
-    left = ("the thread 'helper_0'", "the child process 'cat'", "a socket at 127.0.0.1:8123")
-    assert branch.left_behind == left == branch.fork().left_behind and python.left_behind == ()
-    result = branch.run("workers.submit(int).result()", timeout=0.2)
-    assert result.status == "timeout" and all(name in result.message for name in left)
-    assert branch.run("child.stdin.write(b'theirs')").error.name == "BrokenPipeError"
-    assert succeeds(python, "child.stdin.write(b'ours'); child.stdout.read(4)").text == "b'ours'"
-    succeeds(python, "server.close(); socket.create_server(('127.0.0.1', 8123))")
-    branch.restart()
-    assert branch.left_behind == ()
-
-
-def test_native_threads_are_reported_by_their_library(python):
-    succeeds(python, "import duckdb; database = duckdb.connect(config={'threads': 2})")
-    assert "duckdb" in " ".join(python.fork().left_behind)
 
 
 def test_open_files_and_shared_memory_are_each_branch_s_own(python):

@@ -75,7 +75,8 @@ def test_the_original_runs_an_atomic_cell_and_keeps_its_threads(python):
     pid = succeeds(python, start + "random.seed(1); workers.submit(os.getpid).result()").value
     assert succeeds(python, "workers.submit(os.getpid).result()", atomic=True).value == pid
     result = python.run("random.random(); 1 / 0", atomic=True)
-    assert "did not survive: the thread 'w_0'" in result.message
+    assert "did not survive" not in result.message
+    assert succeeds(python, "workers.submit(os.getpid).result()").value != pid
     assert succeeds(python, "random.random() == random.Random(1).random()").value
 
 

@@ -103,6 +103,17 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "semop": (65, 193, []),
     "semtimedop": (220, 192, []),
     "io_getevents": (208, 4, []),
+    # What the supervisor has a held process do.
+    "chdir": (80, 49, []),
+    "close": (3, 57, []),
+    "dup3": (292, 24, []),
+    "epoll_ctl": (233, 21, []),
+    "fcntl": (72, 25, []),
+    "flock": (73, 32, []),
+    "landlock_restrict_self": (446, 446, []),
+    "mmap": (9, 222, []),
+    "prctl": (157, 167, []),
+    "pwrite64": (18, 68, []),
 }
 OPEN_FLAGS = {"open": 1, "openat": 2}  # the argument that has them
 

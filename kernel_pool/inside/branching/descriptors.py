@@ -1,48 +1,65 @@
-"""Gives a fork descriptors of its own, under the numbers that its objects know.
+"""Gives a copy descriptors of its own, under the numbers that its objects know.
 
-Inherited ones would share file offsets, take the parent's input, and hold its connections open.
+Inherited ones would share file offsets, take the original's input, and hold its connections open.
+The supervisor borrows each from the held original, and gives the copy another like it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import errno
 import fcntl
 import os
 import re
 import select
-import socket
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import struct
+from collections.abc import Iterable, Mapping
 
-from .. import linux, processes
+from .. import linux
+from ..supervisor.tasks import Fds
+from . import Refused, sockets
+from .held import Held, Passed
 
 Identity = tuple[int, int]
+NAMELESS = " (deleted)"
+"""How /proc ends the path of a file that has no name."""
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_PATH
-_WATCHED = re.compile(rb"tfd:\s*(\d+)\s+events:\s*(\w+)")
+_WATCHED = re.compile(rb"tfd:\s*(\d+)\s+events:\s*(\w+)\s+data:\s*(\w+)")
+_EPOLL_EVENT = struct.Struct("=IQ" if os.uname().machine in ("x86_64", "i686") else "IQ")
+_TIMER = re.compile(rb"clockid:\s*(\d+)\s+ticks:\s*(\d+)")
+_GPU = re.compile(r"/dev/(nvidia|kfd$|dxg$|dri/|accel/)")
+_STATELESS = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
+_ADD, _SEMAPHORE, _NO_WAIT = 1, 1, 2
+_SET_PIPE_SIZE, _GET_PIPE_SIZE = 1031, 1032
 
-_LOCK = re.compile(rb"^lock:.* (POSIX|FLOCK) +\w+ +(READ|WRITE) .* (\d+) (\d+|EOF)$", re.MULTILINE)
 
-_cut: set[Identity] = set()  # the sockets that stand in for those which an earlier fork lost
-
-
-def identity(fd: int) -> Identity:
-    info = os.fstat(fd)
+def identity(file: int | str) -> Identity:
+    info = os.stat(file)
     return info.st_dev, info.st_ino
 
 
 class Descriptor:
-    def __init__(self, fd: int) -> None:
-        info = os.fstat(fd)
+    """One open file of a held process. `dup` may have given it several numbers."""
+
+    def __init__(self, pid: int, number: int, closes_on_exec: bool, fd: int, fds: Fds) -> None:
         self.fd = fd
-        self.identity = info.st_dev, info.st_ino
+        """The supervisor's duplicate."""
+        self.new: int | None = None
+        """The supervisor's descriptor that is to take its place."""
+        self.number, self.numbers = number, {number: closes_on_exec}
+        self.info = os.fstat(fd)
+        self.identity = self.info.st_dev, self.info.st_ino
         self.flags = fcntl.fcntl(fd, fcntl.F_GETFL) & _KEPT_FLAGS
-        self.path = os.readlink(f"/proc/self/fd/{fd}")
-        self.mode = info.st_mode
-        self.is_file = stat.S_ISREG(info.st_mode) and self.path.startswith("/")
+        self.path = os.readlink(f"/proc/{pid}/fd/{number}")
+        is_open = self.path.startswith("/") and not self.flags & os.O_PATH
+        self.is_file = is_open and stat.S_ISREG(self.info.st_mode)
+        self.is_folder = is_open and stat.S_ISDIR(self.info.st_mode)
         self.offset = 0
-        self._locks: list[tuple[bytes, ...]] = []
-        if self.is_file:
+        self._pid, self._fds = pid, fds
+        if self.is_file or self.is_folder:
             with contextlib.suppress(OSError):
                 self.offset = os.lseek(fd, 0, os.SEEK_CUR)
 
@@ -54,31 +71,26 @@ class Descriptor:
     def only_writes(self) -> bool:
         return self.is_file and self.flags & os.O_ACCMODE == os.O_WRONLY
 
-    def replace(self, source: int) -> None:
-        os.dup2(source, self.fd, os.get_inheritable(self.fd))
+    @property
+    def is_nameless(self) -> bool:
+        return self.is_file and self.path.endswith(NAMELESS)
+
+    def details(self) -> bytes:
+        """What Linux tells of it, such as its locks. gVisor tells only the flags."""
+        with open(f"/proc/{self._pid}/fdinfo/{self.number}", "rb") as file:
+            return file.read()
+
+    def replace(self, fd: int) -> None:
+        """Have `fd` take its place. The survey's owner closes `fd`."""
+        self.new = self._fds.add(fd)
+        os.set_blocking(fd, not self.flags & os.O_NONBLOCK)
 
     def reopen(self, path: str | None = None, flags: int | None = None) -> None:
         """Open the file again, or another, at the same offset. Raises OSError."""
-        fd = os.open(path or f"/proc/self/fd/{self.fd}", self.flags if flags is None else flags)
+        flags = self.flags if flags is None else flags
+        self.replace(fd := os.open(path or f"/proc/self/fd/{self.fd}", flags | os.O_NONBLOCK))
         if self.offset:
             os.lseek(fd, self.offset, os.SEEK_SET)
-        self.replace(fd)
-        os.close(fd)
-
-    def note_locks(self) -> None:
-        """Remember the file's locks. A fork, or closing any of its descriptors, would lose them."""
-        self._locks = _LOCK.findall(processes.read_proc(f"/proc/self/fdinfo/{self.fd}"))
-
-    def lock_again(self) -> None:
-        """Take the locks that were noted, unless another process is in the way."""
-        for kind, access, start, end in self._locks:
-            how = fcntl.LOCK_NB | (fcntl.LOCK_SH if access == b"READ" else fcntl.LOCK_EX)
-            size = 0 if end == b"EOF" else int(end) - int(start) + 1
-            with contextlib.suppress(OSError):
-                if kind == b"FLOCK":
-                    fcntl.flock(self.fd, how)
-                else:
-                    fcntl.lockf(self.fd, how, size, int(start))
 
     def protect(self) -> None:
         try:
@@ -86,130 +98,157 @@ class Descriptor:
         except OSError:
             self.reopen(os.devnull, os.O_RDONLY)
 
+    def is_duplicate_of(self, other: Descriptor) -> bool:
+        """Both must have one identity. Duplicates share their flags, so this changes one."""
+        if stat.S_ISSOCK(self.info.st_mode) or stat.S_ISFIFO(self.info.st_mode):
+            return self.flags == other.flags
+        if self.flags != other.flags or self.flags & os.O_PATH or stat.S_ISCHR(self.info.st_mode):
+            return False
+        blocks = os.get_blocking(self.fd)
+        os.set_blocking(self.fd, not blocks)
+        has_followed = os.get_blocking(other.fd) != blocks
+        os.set_blocking(self.fd, blocks)
+        return has_followed
 
-def listing(skip: Collection[int] = ()) -> list[Descriptor]:
-    found = []
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # that of the listing itself
-            found += [] if fd in skip else [Descriptor(fd)]
-    return found
+
+async def survey(process: Held, fds: Fds) -> list[Descriptor]:
+    """All that a held process has open. `fds` owns the duplicates and the replacements."""
+    numbers = [*map(int, os.listdir(f"/proc/{process.pid}/fd"))]
+    alike: dict[tuple[Identity, str], list[Descriptor]] = {}
+    for number, lent in zip(numbers, await process.borrow(numbers, fds)):
+        each = Descriptor(process.pid, number, *lent, fds)
+        if each.identity == process.control:
+            os.dup2(fds.add(os.open(os.devnull, os.O_RDONLY)), each.fd)  # or it would never end
+            continue
+        others = alike.setdefault((each.identity, each.path), [])
+        if first := next(filter(each.is_duplicate_of, others), None):
+            first.numbers.update(each.numbers)
+        else:
+            others.append(each)
+    return [each for group in alike.values() for each in group]
 
 
-def has_only(own: Collection[int]) -> bool:
-    return len({*map(int, os.listdir("/proc/self/fd"))}.difference(own)) <= 1  # the listing's
+async def install(process: Held, found: Iterable[Descriptor]) -> None:
+    """Put each replacement in the process."""
+    for each in found:
+        for number, closes_on_exec in each.numbers.items() if each.new is not None else ():
+            await process.post("dup3", Passed(each.new or 0), number, os.O_CLOEXEC * closes_on_exec)
 
 
-class Survey:
-    """All that a kernel has open. It is taken before the fork, for the offsets of that moment."""
+class Renewal:
+    """Makes a replacement for each descriptor, with what the original held at that moment."""
 
     def __init__(
-        self, ends: list[Identity], new_ends: list[int], pairs: Iterable[tuple[int, int]]
+        self, original: Held, found: list[Descriptor], lines: Mapping[Identity, int]
     ) -> None:
-        """The lines to the supervisor are `ends`. `pairs` are sockets known to be joined."""
-        self._ends = dict(zip(ends, new_ends))
-        everything = listing(new_ends)
-        self._lines = [each for each in everything if each.identity in self._ends]
-        self._rest = [each for each in everything if each.identity not in self._ends]
-        self.files = [each for each in self._rest if each.is_file]
-        self._sort_sockets(pairs)
+        """`lines` has the copy's socket and pipes to the supervisor, by those that they replace."""
+        self.files = [each for each in found if each.is_file and each.identity not in lines]
+        self.left_behind: list[str] = []
+        self._original, self._found = original, found
+        self._watched: list[tuple[int, int, bytes]] = []
+        self._pipes: dict[Identity, list[Descriptor]] = {}
+        self._sockets: list[Descriptor] = []
+        for each in found:
+            if each.identity in lines:
+                each.new = lines[each.identity]
+            elif not each.flags & os.O_PATH:
+                self._renew(each)
+        for ends in self._pipes.values():
+            _renew_pipe(ends)
+        named, self.addresses = sockets.renew(self._sockets)
+        self.left_behind += [name for each, name in named if not self._is_own(each)]
 
-    def _sort_sockets(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """A pair is made again in the fork. Any other socket is cut off there."""
-        sockets = {each.fd: each for each in self._rest if stat.S_ISSOCK(each.mode)}
-        self._pairs = [
-            (sockets.pop(one), sockets.pop(other))
-            for one, other in pairs
-            if one in sockets and other in sockets
-        ]
-        dead = [sockets.pop(fd) for fd in [*sockets] if sockets[fd].identity in _cut]
-        names = {fd: _describe(fd) for fd in sockets}
-        # The two ends of a pair are made one after the other.
-        unnamed = {each.identity[1]: each for fd, each in sockets.items() if not names[fd]}
-        for inode in sorted(unnamed):
-            if inode in unnamed and inode + 1 in unnamed:
-                self._pairs.append((unnamed.pop(inode), unnamed.pop(inode + 1)))
-        paired = {each.fd for pair in self._pairs for each in pair}
-        self._sockets = [each for fd, each in sockets.items() if fd not in paired]
-        self.cut = [f"a socket{names[each.fd]}" for each in self._sockets]
-        self._sockets += dead
+    async def install(self, copy: Held) -> None:
+        await install(copy, self._found)
+        for epoll, number, event in self._watched:  # it may watch a number that has been closed
+            stale = (errno.EBADF, errno.EPERM, errno.EEXIST)
+            await copy.post("epoll_ctl", epoll, _ADD, number, event, allowed=stale)
 
-    def renew(self, watched: Mapping[int, Mapping[int, int]]) -> None:
-        """Give the fork its own descriptors. `watched` has the events of the known epoll ones."""
-        for each in self._lines:
-            each.replace(self._ends[each.identity])
-        for fd in self._ends.values():
-            os.close(fd)
-        for each in self.files:
-            if not each.only_writes:  # or each would write over the other's lines of a log
-                with contextlib.suppress(OSError):  # then it stays shared
+    def _is_own(self, each: Descriptor) -> bool:
+        return not each.numbers.keys().isdisjoint(self._original.paused.own_fds)
+
+    def _renew(self, each: Descriptor) -> None:
+        kind = each.path.removeprefix("anon_inode:").strip("[]")
+        if _GPU.match(each.path):
+            raise Refused(
+                f"it uses a GPU ({each.path}), whose state cannot be copied; fork before the "
+                "first cell that uses the GPU"
+            )
+        if each.is_file or each.is_folder:
+            # A log keeps one offset, or each would write over the other's lines.
+            if not each.only_writes or re.search(rb"lock:.* (FLOCK|OFDLCK) ", each.details()):
+                with contextlib.suppress(PermissionError, FileNotFoundError):  # it stays shared
                     each.reopen()
-        for pair in self._pairs:
-            with _borrowed(pair[0].fd) as old:
-                ends = socket.socketpair(type=old.type)
-            for each, end in zip(pair, ends):
-                _take(each, end.detach())
-        dead = {each.fd for each in self._sockets}
-        for each in self._sockets:
-            end, other = socket.socketpair()
-            other.close()
-            _take(each, end.detach())
-            _cut.add(identity(each.fd))
-        self._renew_pipes()
-        for each in self._rest:
-            if each.path == "anon_inode:[eventfd]":
-                _take(each, linux.call("eventfd", 0, 0))
-        for each in self._rest:
-            if each.path == "anon_inode:[eventpoll]":
-                _renew_epoll(each, watched.get(each.fd), dead)
+        elif stat.S_ISSOCK(each.info.st_mode):
+            self._sockets.append(each)
+        elif each.path.startswith("pipe:"):
+            self._pipes.setdefault(each.identity, []).append(each)
+        elif kind == "eventpoll":
+            self._renew_epoll(each)
+        elif kind == "eventfd":
+            _renew_counter(each)
+        elif kind == "timerfd":
+            _renew_timer(each)
+        elif kind != "signalfd" and each.path not in _STATELESS:  # a signalfd hears its reader's
+            each.replace(sockets.ended())
+            if kind != "pidfd" and not self._is_own(each):  # that process is named itself
+                self.left_behind.append(f"the descriptor of {kind}")
 
-    def _renew_pipes(self) -> None:
-        """Replace each pipe. If another process has the other end, the new pipe has none."""
-        pipes: dict[Identity, list[Descriptor]] = {}
-        for each in self._rest:
-            if stat.S_ISFIFO(each.mode):
-                pipes.setdefault(each.identity, []).append(each)
-        for group in pipes.values():
-            ends = os.pipe()
-            for each in group:
-                _take(each, os.dup(ends[each.flags & os.O_ACCMODE != os.O_RDONLY]))
-            for fd in ends:
-                os.close(fd)
+    def _renew_epoll(self, each: Descriptor) -> None:
+        found = _WATCHED.findall(each.details())
+        events = [(int(fd), int(mask, 16), int(data, 16)) for fd, mask, data in found]
+        told = self._original.paused.watched
+        if not events and told and not _WATCHED.search(self._details_of(told[0][0])):
+            events = [(fd, mask, fd) for epoll, fd, mask in told if epoll in each.numbers]
+            if not events:
+                raise Refused(
+                    "it has a second event loop, which gVisor does not let us copy; close that "
+                    "loop, or use another runtime"
+                )
+        each.replace(linux.call("epoll_create1", 0))
+        self._watched += [(each.number, fd, _EPOLL_EVENT.pack(*event)) for fd, *event in events]
 
-
-def _take(each: Descriptor, fd: int) -> None:
-    os.set_blocking(fd, not each.flags & os.O_NONBLOCK)
-    each.replace(fd)
-    os.close(fd)
+    def _details_of(self, number: int) -> bytes:
+        return next(each for each in self._found if number in each.numbers).details()
 
 
-def _renew_epoll(each: Descriptor, events: Mapping[int, int] | None, dead: set[int]) -> None:
-    if events is None:
-        found = _WATCHED.findall(processes.read_proc(f"/proc/self/fdinfo/{each.fd}"))
-        events = {int(fd): int(mask, 16) for fd, mask in found}
-    with select.epoll() as fresh:
-        for fd, mask in events.items():
-            with contextlib.suppress(OSError):
-                if fd not in dead:  # or it would be ready for ever
-                    fresh.register(fd, mask)
-        each.replace(fresh.fileno())
+def _events(fd: int) -> int:
+    waits = select.poll()
+    waits.register(fd, select.POLLIN)
+    return dict(waits.poll(0)).get(fd, 0)
 
 
-@contextlib.contextmanager
-def _borrowed(fd: int) -> Iterator[socket.socket]:
-    blocking = os.get_blocking(fd)  # a default timeout would change that
-    sock = socket.socket(fileno=fd)
-    try:
-        yield sock
-    finally:
-        sock.detach()
-        os.set_blocking(fd, blocking)
+def _renew_counter(each: Descriptor) -> None:
+    details = each.details()
+    found = re.search(rb"eventfd-count:\s*(\w+)", details)
+    count = int(found[1], 16) if found else _events(each.fd) & select.POLLIN
+    each.replace(fd := linux.call("eventfd", 0, _SEMAPHORE * (b"semaphore: 1" in details)))
+    os.write(fd, struct.pack("Q", count))
 
 
-def _describe(fd: int) -> str:
-    with contextlib.suppress(OSError), _borrowed(fd) as sock:
-        for word, ask in (("to", sock.getpeername), ("at", sock.getsockname)):
-            with contextlib.suppress(OSError):
-                if address := ask():
-                    inet = isinstance(address, tuple)
-                    return f" {word} {f'{address[0]}:{address[1]}' if inet else repr(address)}"
-    return ""
+def _renew_timer(each: Descriptor) -> None:
+    found = _TIMER.search(each.details())
+    times = (ctypes.c_long * 4)()  # the interval, and the time that is left
+    linux.call("timerfd_gettime", each.fd, times)
+    if _events(each.fd):
+        times[2:] = [0, 1]
+    each.replace(fd := linux.call("timerfd_create", int(found[1]) if found else 1, 0))
+    linux.call("timerfd_settime", fd, 0, times, None)
+
+
+def _renew_pipe(ends: list[Descriptor]) -> None:
+    """Make the pipe again with what is in it. If it leads to another process, using it raises."""
+    readers = [each for each in ends if each.flags & os.O_ACCMODE == os.O_RDONLY]
+    if not readers or (readers == ends and not _events(ends[0].fd) & select.POLLHUP):
+        for each in ends:
+            each.replace(sockets.ended())
+        return
+    with Fds() as fds:
+        new = [*map(fds.add, os.pipe())]
+        size = fcntl.fcntl(readers[0].fd, _GET_PIPE_SIZE)
+        if size != fcntl.fcntl(new[1], _GET_PIPE_SIZE):
+            fcntl.fcntl(new[1], _SET_PIPE_SIZE, size)
+        if _events(readers[0].fd) & select.POLLIN:
+            linux.call("tee", readers[0].fd, new[1], size, _NO_WAIT)
+        for each in ends:
+            each.replace(os.dup(new[each not in readers]))

@@ -13,16 +13,16 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from .. import processes
-from ..branching import Refused, leftovers
+from ..branching import Refused
 from ..exchange.in_bash import BashStore
 from ..noticing import shell_text
 from ..noticing.notes import CHILDREN, PLAN, Notes
-from ..protocol import ForkOptions, Key
+from ..protocol import ForkOptions, Key, Paused
 from .connection import Message
 from .driver import Driver
 from .language import CellError, LanguageKernel
@@ -287,25 +287,19 @@ class BashDriver(Driver):
         if status := self.kernel.process.process.returncode:  # from its EXIT trap
             processes.die_like(status)
 
-    def folder(self) -> str:
-        return os.readlink(f"/proc/{self.kernel.process.process.pid}/cwd")
-
     def moved(self, folder: str) -> None:
         self.kernel.process.ask(f"builtin cd -- {shlex.quote(folder)}", ":")
 
-    def pause(self) -> None:
+    def pause(self) -> Paused:
         if (state := self.kernel.process.dump()) is None:
             raise Refused("its shell has ended; run a cell to get a new one")
         self._state = state
         pid = self.kernel.process.process.pid
         self._limits = {each: resource.prlimit(pid, each) for each in range(_RESOURCES)}
         with contextlib.suppress(OSError):  # the folder has been removed
-            os.chdir(self.folder())
-
-    def left_behind(self, snapshots: Iterable[int]) -> list[str]:
-        shell = self.kernel.process
-        jobs = leftovers.children(shell.process.pid, ())
-        return jobs + [f"the descriptor {fd}" for fd in shell.descriptors()]
+            os.chdir(os.readlink(f"/proc/{pid}/cwd"))
+        opened = [f"the descriptor {fd}" for fd in self.kernel.process.descriptors()]
+        return Paused(left_behind=processes.child_names(pid) + opened, own_children=[pid])
 
     def revive(self, options: ForkOptions) -> None:
         self.kernel.process.disown()

@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import packets, protocol
-from ..branching import descriptors
-from ..branching.forking import ForkOrder
+from ..branching.forking import HoldOrder
 from ..protocol import Key, Message
-from ..workdir.trial import Trial
 
 _ROOM_FOR_FDS = socket.CMSG_SPACE(16)
 _UNCOUNTED = {"status", "execute_input"}
@@ -33,19 +31,18 @@ class Connection:
         self.closed = False
         self.memory_limit = 0  # the session's, in bytes
         self.setup = setup
-        self.trial: Trial | None = None
         self.leaves_others = False
         """Other kernels go on, and may need what this one's exit handlers would remove."""
         self.is_direct = False
         """The kernel makes its own messages, so the idle status follows a reply at once."""
         self.echoes = False
         """The echo of the cell's code follows the next busy status at once."""
-        self.ends = [descriptors.identity(fd) for fd in (requests.fileno(), 0, 1, 2)]
+        self.unread_fds: list[int] = []
+        """Those that have come ahead of their orders."""
         self._limit = limit
-        self._fds: list[int] = []
         self._decoder = protocol.Decoder(protocol.MAX_REQUEST)
 
-    def receive(self) -> list[Message | ForkOrder | protocol.Wake]:
+    def receive(self) -> list[Message | HoldOrder]:
         """The requests that have arrived. It sets `closed` when the supervisor wants us to exit."""
         try:
             data, extra, _, _ = self.requests.recvmsg(65536, _ROOM_FOR_FDS, socket.MSG_CMSG_CLOEXEC)
@@ -55,52 +52,31 @@ class Connection:
             data, extra = b"", []
         self.closed = not data
         for _, _, fds in extra:
-            self._fds += array.array("i", fds)
+            self.unread_fds += array.array("i", fds)
         messages = []
         for frame in self._decoder.feed(data):
             if frame.kind == protocol.CONTROL:
                 order = protocol.unpack(frame.payload)[0]
-                if isinstance(order, protocol.Setup):
-                    messages.append(ForkOrder(order, self._fds[:4]))
-                    del self._fds[:4]
-                elif isinstance(order, protocol.Leave):
+                if isinstance(order, protocol.Leave):
                     self.leaves_others = True
-                else:
-                    messages.append(order)
+                else:  # Linux drops the socket if we have too many files open
+                    messages.append(
+                        HoldOrder(order, self.unread_fds.pop(0) if self.unread_fds else -1)
+                    )
                 continue
             message, buffers = protocol.load(frame.payload)
             header = message["header"]
             message.update(msg_id=header["msg_id"], msg_type=header["msg_type"])
-            if message["msg_type"] == protocol.FILES_REQUEST:
-                self._answer_for_trial(message)
-                continue
             message["buffers"] = [memoryview(buffer) for buffer in buffers]
             messages.append(message)
         return messages
 
-    def renew(self, setup: protocol.Setup, ends: list[tuple[int, int]]) -> None:
-        """Start afresh in a fork, whose descriptors are new. Unread orders were the original's."""
-        self.setup, self.ends, self.closed = setup, ends, False
-        self.requests.setblocking(False)
+    def renew(self, setup: protocol.Setup) -> None:
+        """Start afresh in a copy, whose descriptors are new. Unread orders were the original's."""
+        self.setup, self.closed = setup, False
         self._decoder = protocol.Decoder(protocol.MAX_REQUEST)
-        self._fds = []
-
-    def keep_trial(self, folder: str) -> str:
-        """See `Trial.keep`."""
-        trial, self.trial = self.trial, None
-        return trial.keep(folder) if trial else folder
-
-    def _answer_for_trial(self, request: Message) -> None:
-        """See `Trial.answer`."""
-        try:
-            order = protocol.order_from(request["content"]["order"])
-            found = self.trial.answer(order) if self.trial else None
-            content = {"status": "ok", "found": found}
-        except (OSError, ValueError) as error:
-            content = {"status": "error", "evalue": ascii(error)}
-        reply = {"channel": "shell", "header": {"msg_type": protocol.FILES_REPLY}, "metadata": {}}
-        reply.update(parent_header=request["header"], content=content)
-        self.writer.payload(packets.MESSAGE, protocol.join(protocol.dump(reply)))
+        while self.unread_fds:
+            os.close(self.unread_fds.pop())
 
     def scratch(self) -> str:
         """A folder that is this kernel's alone, and is removed when it ends."""

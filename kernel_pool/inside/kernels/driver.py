@@ -21,9 +21,9 @@ from typing import Any
 import tornado.platform.asyncio  # noqa: F401  (or each fork would import it)
 from tornado.ioloop import IOLoop
 
-from ..branching.forking import Forkable, Forker, ForkOrder
+from ..branching.forking import Forkable, Forker, HoldOrder
 from ..isolation import Isolation
-from ..protocol import KEEP_REQUEST, Key, Ready, Wake
+from ..protocol import Key, Ready
 from . import Kernel
 from . import ipykernel_private as private
 from .connection import Connection, Message, is_terse
@@ -50,22 +50,15 @@ class Driver(Kernel, Forkable):
             session=self._session, iopub_socket="iopub", stdin_socket="stdin", log=log, **options
         )
         private.adapt(self.kernel, self._ask, self._abort_queued)
-        self._queue: deque[Message | ForkOrder] = deque()
+        self._queue: deque[Message | HoldOrder] = deque()
         self._answers: deque[Message] = deque()
         self._comm_tasks: set[asyncio.Task[None]] = set()
         self._busy = False
         self._interrupts = _Interrupts()
-        self._fork_order: ForkOrder | None = None
+        self._hold_order: HoldOrder | None = None
 
     def language_info(self) -> Any:
         return self.kernel.language_info
-
-    def folder(self) -> str:
-        """Where cells run."""
-        return os.getcwd()
-
-    def moved(self, folder: str) -> None:
-        """This process has changed its folder, and cells are to run there."""
 
     def after_fork(self) -> None:
         """Make what must not be shared with the template."""
@@ -107,19 +100,17 @@ class Driver(Kernel, Forkable):
         if not self.sure_to_start:
             connection.ready(Ready(self.kernel.language_info))
         forker = self._forker = Forker(self, connection)
-        pairs = [(wakeup.fileno(), waker.fileno()), private.self_pipe(loop)]
         while True:
             with contextlib.suppress(KeyboardInterrupt):
                 loop.run_forever()
-                order, self._fork_order = self._fork_order, None
+                order, self._hold_order = self._hold_order, None
                 if order is None:
                     break
                 # Between two runs, a fork finds no loop running that it would have to disown.
                 watched = {key.fd: _EPOLL[key.events] for key in selector.get_map().values()}
-                if forker.fork(order, pairs, {selector.fileno(): watched}):
+                if forker.obey(order, {selector.fileno(): watched}):
                     self._take_identity()
                     self._queue.clear()
-                    asyncio.set_event_loop(loop)
         del dispatcher
         self.before_exit()
 
@@ -129,9 +120,7 @@ class Driver(Kernel, Forkable):
 
     def _receive(self) -> None:
         for message in self._connection.receive():
-            if isinstance(message, Wake):  # only a parked kernel waits for that
-                continue
-            if isinstance(message, ForkOrder):
+            if isinstance(message, HoldOrder):
                 self._enqueue(message)
             elif message["channel"] == "stdin":
                 self._answers.append(message)
@@ -144,7 +133,7 @@ class Driver(Kernel, Forkable):
         if self._connection.closed:
             self._loop.stop()
 
-    def _enqueue(self, request: Message | ForkOrder) -> None:
+    def _enqueue(self, request: Message | HoldOrder) -> None:
         self._queue.append(request)
         self._arrived.set()
 
@@ -156,8 +145,8 @@ class Driver(Kernel, Forkable):
                     self._arrived.clear()
                     await self._arrived.wait()
                 message = self._queue.popleft()
-                if isinstance(message, ForkOrder):
-                    self._fork_order = message
+                if isinstance(message, HoldOrder):
+                    self._hold_order = message
                     self._loop.stop()
                     await asyncio.sleep(0)
                     continue
@@ -202,9 +191,6 @@ class Driver(Kernel, Forkable):
         snapshot = message["metadata"].get(Key.SNAPSHOT)  # the host did not wait for it
         if message.get("aborted") or snapshot not in (None, self._forker.latest):
             self._reply(message, status="aborted")
-        elif message["msg_type"] == KEEP_REQUEST:
-            self.moved(self._connection.keep_trial(self.folder()))
-            self._reply(message, status="ok")
         elif handler and inspect.isawaitable(outcome := handler("shell", [], message)):
             await outcome
 

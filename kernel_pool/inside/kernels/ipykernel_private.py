@@ -81,34 +81,10 @@ def adapt(
         kernel.shell_channel_thread = SimpleNamespace(parent_thread=threading.main_thread())
 
 
-def self_pipe(loop: Any) -> tuple[int, int]:
-    """The sockets by which other threads wake an asyncio loop."""
-    return loop._ssock.fileno(), loop._csock.fileno()
-
-
-def stop_script_thread(shell: Any, in_copy: bool) -> None:
-    """`%%bash` and its kin keep a loop on a thread, and start another if they find none."""
-    magics: Any = dict.get(shell.magics_manager.registry, "ScriptMagics")  # that loads nothing
-    if (loop := getattr(magics, "event_loop", None)) is None:
-        return
-    if not in_copy and any(each.returncode is None for each in magics.bg_processes):
-        return
-    magics.event_loop = None
-    if in_copy:
+def forget_background_scripts(shell: Any) -> None:
+    """In a copy, the processes of `%%bash --bg` are the original's to end."""
+    if magics := dict.get(shell.magics_manager.registry, "ScriptMagics"):  # that loads nothing
         magics.bg_processes = []
-        if finalizer := getattr(magics, "_event_loop_finalizer", None):
-            finalizer.detach()
-        return
-    for thread in threading.enumerate():
-        if getattr(thread, "_target", None) == loop.run_forever:
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
-
-
-def forget_executor(loop: Any) -> None:
-    """Drop the loop's executor in a fork, where its worker threads are gone."""
-    loop._default_executor = None
 
 
 def forget_printed_text(shell: Any) -> None:

@@ -7,11 +7,9 @@ import contextlib
 import ctypes
 import gc
 import os
-import random
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterable
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
@@ -21,7 +19,7 @@ from IPython.core.application import BaseIPythonApplication
 from ..branching import libraries
 from ..linux import libc
 from ..noticing import in_ipython, incidents  # noqa: F401  (or each notebook would import them)
-from ..protocol import ForkOptions, Key
+from ..protocol import ForkOptions, Key, Paused
 from . import ipykernel_private as private
 from . import pip_magic, seeds, shell_escape, values
 from .connection import Message
@@ -158,20 +156,13 @@ class PythonDriver(Driver):
             gc.collect()
         libc.fflush(None)
 
-    def pause(self) -> None:
-        libraries.stop_workers()
-        private.stop_script_thread(self.kernel.shell, in_copy=False)
+    def pause(self) -> Paused:
         libc.fflush(None)
-        self._random = random.getstate()  # the standard library reseeds it in a fork
-
-    def left_behind(self, snapshots: Iterable[int]) -> list[str]:
-        return super().left_behind([*snapshots, *(each._pid for each in libraries.trackers())])
+        return libraries.before_fork()
 
     def revive(self, options: ForkOptions) -> None:
-        libraries.forget_children()
-        private.stop_script_thread(self.kernel.shell, in_copy=True)
-        private.forget_executor(self._loop)
-        random.setstate(self._random)
+        libraries.in_copy()
+        private.forget_background_scripts(self.kernel.shell)
         if options.reseed:
             seeds.renew_all()
 

@@ -19,7 +19,7 @@ from jupyter_client.connect import write_connection_file
 
 from .. import packets, processes
 from ..isolation import Isolation
-from ..protocol import KEEP_REPLY, KEEP_REQUEST, Key, Ready
+from ..protocol import Key, Ready
 from . import Kernel
 from .connection import Connection, Message
 from .streams import pack, parent_of
@@ -186,18 +186,7 @@ class Relay(Kernel):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGINT)
 
-    def _keep(self, request: Message) -> None:
-        content = {"status": "ok"}
-        try:
-            self.connection.keep_trial(os.getcwd())
-        except OSError as error:
-            content = {"status": "error", "evalue": str(error)}
-        self.send("shell", self.session.msg(KEEP_REPLY, content, request))
-
     def to_kernel(self, message: Message) -> None:
-        if message["msg_type"] == KEEP_REQUEST:
-            self._keep(message)
-            return
         if message["msg_type"] == "execute_request":
             if path := message["metadata"].get(Key.VALUE_FILE):
                 message["content"]["code"] = self.code_for_value_file(path)

@@ -10,13 +10,20 @@ import socket
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import linux, packets, protocol
+from ..branching import Refused
+from ..branching.descriptors import identity
 from ..kernels import Connection
 from ..protocol import Key
 from .output import Output
 from .uplink import Uplink
+
+if TYPE_CHECKING:
+    from ..branching.claims import Lock
+    from ..workdir.trial import Trial
+    from .forks import Sleeper
 
 _LINGER = 0.004
 _PARENTS_KEPT = 256
@@ -34,15 +41,22 @@ class Channel:
         on_packet: Callable[[Channel, int, bytes], bool],
         is_fork: bool,
     ) -> None:
-        """`on_packet` gets each BORN, READY and DONE. It returns whether to pass a DONE on."""
+        """`on_packet` gets each READY and DONE. It returns whether to pass a DONE on."""
         self.id = setup.id
         self.child = child
         self.setup = setup
         self.is_fork = is_fork
-        self.is_traced = False
         self.is_recorded = setup.options.own_record
         """The files that the kernel uses are recorded apart from those of other kernels."""
         self.parked = setup.options.park
+        self.sleeper: Sleeper | None = None
+        self.ready: protocol.Ready | None = None
+        """What the host is to hear of a copy, once that is parked or running."""
+        self.trial: Trial | None = None
+        self.withheld_locks: list[Lock] = []
+        """The original's exclusive locks on files that a trial can only read, until it wins."""
+        self.layers: set[str] = set()
+        """The filters that the kernel has, and that its forks inherit."""
         self.output = Output(limit, self._send_text, self._send_output)
         self.open_pipes = {child.stdout, child.stderr}
         self.startup_log: bytearray | None = bytearray()
@@ -63,18 +77,7 @@ class Channel:
     def can_exit(self) -> bool:
         """Whether the kernel is idle, and may have files to flush."""
         has_run = bool(self.cell) or self.is_fork
-        return has_run and not (self.requested or self.parked or self.startup_log is not None)
-
-    @property
-    def is_distant(self) -> bool:
-        """Whether to watch the kernel's socket, where it may ask to be traced.
-
-        The socket also shows the death of a kernel that is another's child.
-        """
-        starting = self.startup_log is not None
-        return self.parked or (
-            starting and (self.is_fork or self.is_traced or bool(self.setup.mirror))
-        )
+        return has_run and not (self.requested or self.sleeper or self.startup_log is not None)
 
     def forward(self, message: dict[str, Any], payload: bytes) -> bool:
         """Pass a message to the kernel. Returns whether it begins a cell."""
@@ -167,7 +170,7 @@ class Channel:
     def _take_payload(self, kind: int, payload: bytes) -> None:
         if kind in (packets.READY, packets.OUTPUT, packets.DONE):
             self._read_stderr()  # what was written there first must not fall behind
-        if kind in (packets.BORN, packets.READY):
+        if kind == packets.READY:
             if self.startup_log is not None:
                 self._on_packet(self, kind, payload)
         elif kind == packets.OUTPUT:
@@ -198,18 +201,23 @@ class Channel:
 
 
 class Child:
-    """The socket and pipes to one kernel's process, which `start` or `branch_from` makes."""
+    """The socket and pipes to one kernel's process, which `start` or a fork makes."""
 
     def __init__(self, limit: int, mark: bytes | None = None) -> None:
         self.mark = mark or packets.new_mark()
         self.pid = 0
         self._limit = limit
-        self.socket, self._theirs = socket.socketpair()
-        self.stdout, self._their_stdout = os.pipe()
-        self.stderr, self._their_stderr = os.pipe()
+        self.socket, their_socket = socket.socketpair()
+        their_socket.setblocking(False)
+        theirs = their_socket.detach()
+        self.stdout, their_stdout = os.pipe()
+        self.stderr, their_stderr = os.pipe()
         # A file, not a pipe: every reader in the sandbox finds the cell's input and then its end.
         self._stdin = linux.memory_file("stdin")
         self._fed = self.closed = False
+        self._ends_to_give = [theirs, os.dup(self._stdin), their_stdout, their_stderr]
+        self.ends = [*map(identity, self._ends_to_give)]
+        """The identities of the kernel's ends: its socket, and its descriptors 0, 1 and 2."""
         os.set_blocking(self.stdout, False)
         os.set_blocking(self.stderr, False)
         self.requests = protocol.Outbox(self.socket.fileno())
@@ -217,25 +225,28 @@ class Child:
 
     def start(self, setup: protocol.Setup, serve: Callable[[Connection], None]) -> None:
         """Fork a process that calls `serve` with its standard streams leading to us."""
+        ends = self.take_their_ends()
         try:
             self.pid = os.fork()
             if self.pid == 0:
-                self._serve(setup, serve)
+                self._serve(setup, serve, *ends)
         finally:
-            self._let_go()
+            for fd in ends:
+                os.close(fd)
 
-    def branch_from(self, parent: Child, setup: protocol.Setup) -> None:
-        """Ask another kernel to fork. The fork tells its `pid` in a packet."""
-        try:
-            parent.requests.flush()
-            if parent.requests.pending:
-                raise BlockingIOError("its kernel has stopped reading")
-            ends = [self._theirs.fileno(), self._stdin, self._their_stdout, self._their_stderr]
-            socket.send_fds(parent.socket, [protocol.control(setup)], ends)
-        finally:
-            self._let_go()
+    def take_their_ends(self) -> list[int]:
+        """The descriptors of `ends`, which the caller must close."""
+        ends, self._ends_to_give = self._ends_to_give, []
+        return ends
 
-    def tell(self, order: protocol.Wake | protocol.Leave) -> None:
+    def hold(self, order: protocol.Hold, control: int) -> None:
+        if not self.closed:
+            self.requests.flush()
+        if self.closed or self.requests.pending:
+            raise Refused("its kernel has stopped reading")
+        socket.send_fds(self.socket, [protocol.control(order)], [control])
+
+    def tell(self, order: protocol.Leave) -> None:
         self.requests.pending += protocol.control(order)
         self.requests.flush()
 
@@ -255,27 +266,30 @@ class Child:
     def close(self) -> None:
         self.closed = True
         self.socket.close()
-        for fd in (self.stdout, self.stderr, self._stdin):
+        for fd in (self.stdout, self.stderr, self._stdin, *self.take_their_ends()):
             os.close(fd)
 
-    def _serve(self, setup: protocol.Setup, serve: Callable[[Connection], None]) -> None:
+    def _serve(
+        self,
+        setup: protocol.Setup,
+        serve: Callable[[Connection], None],
+        requests: int,
+        *streams: int,
+    ) -> None:
         try:
             os.setsid()
             linux.set_dumpable(True)
-            for number, fd in enumerate((self._stdin, self._their_stdout, self._their_stderr)):
+            for number, fd in enumerate(streams):
                 os.dup2(fd, number)
             self.close()
-            os.close(self._their_stderr)
+            stdin, stdout, stderr = streams
+            os.close(stdin)
+            os.close(stderr)
             gc.enable()
-            writer = packets.Writer(self._their_stdout, self.mark)
-            serve(Connection(self._theirs, writer, self._limit, setup))
+            writer = packets.Writer(stdout, self.mark)
+            serve(Connection(socket.socket(fileno=requests), writer, self._limit, setup))
             os._exit(0)
         except BaseException:
             os.write(2, traceback.format_exc().encode())
         finally:
             os._exit(1)
-
-    def _let_go(self) -> None:
-        self._theirs.close()
-        os.close(self._their_stdout)
-        os.close(self._their_stderr)

@@ -6,20 +6,22 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from .. import linux, packets, processes, protocol
+from ..branching import Refused, forking
+from ..branching.held import Held
 from ..isolation import Isolation
-from ..kernels import Connection
+from ..kernels import Connection, Kernel
 from ..tracing import notices, stops, tracer
 from ..tracing.record import Links, Record
 from ..workdir.guard import Guard
 from ..workdir.transfer import Files
-from . import oom
+from . import oom, tasks
 from .channel import Channel, Child
+from .forks import Forks
 from .limits import Limits
 from .process_tree import ProcessTree
 from .uplink import Uplink
@@ -37,17 +39,20 @@ class KernelTable:
         root: str,
         plan: protocol.SessionPlan,
         limits: Limits,
-        become_kernel: Callable[[Connection], None],
-        starts_children: bool,
+        become_kernel: Callable[[Connection, int | None], None],
+        kernel: Kernel,
     ) -> None:
-        self._starts_children = starts_children
+        self._starts_children = kernel.starts_children
         self.channels: dict[int, Channel] = {}
         self.has_forked = False
         self.files = Files(os.getcwd(), watched=not plan.folder)
         self._tree = ProcessTree(lambda: not all(each.child.pid for each in self.channels.values()))
         self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._tree)
-        self.guard = Guard()
+        self.guard = Guard(self._listen)
         self.stops = stops.Stops(self._decide, self.guard.adjust)
+        self.tasks = tasks.Tasks()
+        can_hold = isinstance(kernel, forking.Forkable)
+        self.forks = Forks(root, self.stops, self.guard, self._born, can_hold)
         self._watch = plan.watch  # for every kernel
         self._tracer: tracer.Tracer | None = None
         if self._watch:
@@ -72,7 +77,12 @@ class KernelTable:
         if not self.channels:
             self.watchdog.forget_kills()
 
+        is_confined = plan or setup.options.read_only or setup.options.trial
+        held = Held() if is_confined else None
+
         def serve(connection: Connection) -> None:
+            control = os.dup(held.their_end) if held else None
+            tasks.close_all()
             for other in self.channels.values():
                 other.child.close()
             for listener in self.listeners:
@@ -81,15 +91,18 @@ class KernelTable:
                 os.close(transfer.fd)
             if self._denial:
                 linux.load_seccomp(self._denial)
-            if plan:
-                tracer.attach(plan, connection.requests)
-            self._become_kernel(connection)
+            self._become_kernel(connection, control)
 
-        if channel := self._open(setup, None, lambda child: child.start(setup, serve)):
-            channel.is_traced = bool(plan)
+        if channel := self._open(setup, None, serve):
             channel.is_recorded |= bool(order.trace)
             self._enrol(channel)
             self.watchdog.begin_cell(channel.child.pid)
+        if held and channel:
+            held.pid = channel.child.pid
+            held.close_their_end()
+            self._prepare(channel, self._confine(channel, held, plan))
+        elif held:
+            held.close()
 
     def fork(self, order: protocol.Fork) -> None:
         """Have a kernel make a copy of itself."""
@@ -105,13 +118,15 @@ class KernelTable:
         if not options.brief:  # from now on, an orphan could be either kernel's
             self._tree.scan()
             self._tree.note_owners()
-        self._open(setup, parent.child, lambda child: child.branch_from(parent.child, setup))
+        if channel := self._open(setup, parent.child, None):
+            self._prepare(channel, self._fork(parent, channel))
 
     def wake(self, channel: Channel) -> None:
+        if channel.parked:
+            self._tree.parked.discard(channel.child.pid)
+            self.watchdog.note_fork(channel.child.pid)
         channel.parked, channel.startup_log = False, bytearray()
-        self._tree.parked.discard(channel.child.pid)
-        self.watchdog.note_fork(channel.child.pid)
-        channel.child.tell(protocol.Wake())
+        self._prepare(channel, self._wake(channel, is_alone=True))
 
     def begin_cell(self, channel: Channel) -> None:
         self.watchdog.begin_cell(channel.child.pid)
@@ -122,28 +137,6 @@ class KernelTable:
         """Update the out-of-memory scores. `in_haste`, do so only near the limit."""
         if self._ranks and not (in_haste and self.watchdog.memory_left() > _MOST_BETWEEN_SAMPLES):
             self._ranks.update([each for each in self.channels.values() if each.child.pid])
-
-    def hear_socket(self, channel: Channel) -> None:
-        """Read the socket of a kernel that is starting or parked, and may not be our child."""
-        if not channel.child.pid:  # it has told that first
-            channel.read(stderr_too=False)
-        if channel.child.closed:
-            return
-        try:
-            data, fds, _, _ = socket.recv_fds(channel.child.socket, 1, 1)
-        except BlockingIOError:
-            return
-        except OSError:
-            data, fds = b"", []
-        for fd in fds:
-            if data == notices.LISTEN:
-                self.listeners.append(self._listen(fd, channel.id))
-            elif not self.stops.seize(channel.child.pid, channel.id, fd) and self._tracer:
-                self._tracer.give_up(channel.id)
-        if not data:
-            self.end(
-                channel, "memory" if channel.parked and self.watchdog.out_of_memory() else None
-            )
 
     def reap(self) -> None:
         self.stops.serve()
@@ -203,6 +196,10 @@ class KernelTable:
         channel.over_limit = cause not in (None, "killed", "late")
         channel.read(stderr_too=True)
         child.close()
+        if channel.sleeper:
+            channel.sleeper.process.close()
+        if channel.trial:
+            channel.trial.close()
         self._clear_away(channel)
         if not self._tree.awake:
             self.on_all_ended()
@@ -226,7 +223,38 @@ class KernelTable:
             self._tracer.see(kernel, thread, call, arguments)
         return self.guard.decide(kernel, thread, call, arguments) if tag == stops.TO_GUARD else 0
 
-    def _listen(self, fd: int, first: int) -> notices.Listener:
+    def _prepare(self, channel: Channel, work: Coroutine[Any, Any, None]) -> None:
+        """Do work that a kernel needs in order to run. If it fails, the kernel ends."""
+
+        async def task() -> None:
+            try:
+                await work
+            except (Refused, OSError, ValueError, LookupError) as error:
+                channel.startup_log = bytearray(forking.reason(error).encode(errors="replace"))
+                self.end(channel, "memory" if self._died_of_memory(channel) else None)
+
+        self.tasks.start(task())
+
+    def _died_of_memory(self, channel: Channel) -> bool:
+        return bool(channel.child.pid) and self.watchdog.out_of_memory()
+
+    async def _confine(self, channel: Channel, held: Held, plan: dict[str, Any] | None) -> None:
+        program = bytes.fromhex(plan["program"]) if plan else None
+        if not await self.forks.confine(channel, held, program) and plan and self._tracer:
+            self._tracer.give_up(channel.id)
+
+    async def _fork(self, parent: Channel, channel: Channel) -> None:
+        await self.forks.fork(parent, channel)
+        if channel.parked:
+            self._ready(channel, b"")
+        else:
+            await self._wake(channel, is_alone=False)
+
+    async def _wake(self, channel: Channel, is_alone: bool) -> None:
+        if await self.forks.wake(channel, is_alone):
+            self._ready(channel, b"")  # the first cell can be on its way while the rest is done
+
+    def _listen(self, fd: int, first: int) -> None:
         """`first` is the kernel that loaded the filter, which its forks inherit."""
 
         def decide(thread: int, call: int, arguments: list[int]) -> int:
@@ -234,7 +262,7 @@ class KernelTable:
             owners = (each.id for each in self.channels.values() if each.child.pid == pid)
             return self.guard.decide(next(owners, first), thread, call, arguments)
 
-        return notices.Listener(fd, decide)
+        self.listeners.append(notices.Listener(fd, decide))
 
     def _setup(self, order: protocol.Start, beside: bool) -> protocol.Setup:
         area = f"{self._root}/read-only-{order.area}" if order.area else f"{self._root}/scratch"
@@ -242,12 +270,17 @@ class KernelTable:
         return protocol.Setup(order.id, order.options, area, f"{area}/{order.id}", mirror, beside)
 
     def _open(
-        self, setup: protocol.Setup, parent: Child | None, make: Callable[[Child], None]
+        self,
+        setup: protocol.Setup,
+        parent: Child | None,
+        serve: Callable[[Connection], None] | None,
     ) -> Channel | None:
+        """With `serve`, this also starts the kernel's process."""
         child = None
         try:
             child = Child(self._limit, parent and parent.mark)
-            make(child)
+            if serve:
+                child.start(setup, serve)
         except OSError as error:
             if child:
                 child.close()
@@ -273,9 +306,7 @@ class KernelTable:
     def _on_packet(self, channel: Channel, kind: int, payload: bytes) -> bool:
         if channel.id not in self.channels:
             return not channel.over_limit  # the cell that passed the limit must tell of it
-        if kind == packets.BORN:
-            self._born(channel, int(payload) if payload[:9].isdigit() and len(payload) < 9 else 0)
-        elif kind == packets.READY and channel.child.pid:
+        if kind == packets.READY and channel.child.pid:
             self._ready(channel, payload)
         elif kind == packets.DONE:
             self._link.held_until = 0
@@ -288,19 +319,18 @@ class KernelTable:
         return not channel.child.closed
 
     def _born(self, channel: Channel, pid: int) -> None:
-        if channel.child.pid or pid in self._tree.kernels or not self._tree.holds(pid):
-            self.end(channel, None)
-            return
+        if channel.child.closed or pid in self._tree.kernels or not self._tree.holds(pid):
+            raise Refused("its kernel has ended")
         channel.child.pid = pid
         self._enrol(channel)
         if not channel.parked:
             self.watchdog.note_fork(pid)
 
     def _ready(self, channel: Channel, payload: bytes) -> None:
-        if channel.setup.options.trial:
-            self.hear_socket(channel)
+        """A new kernel sends its own `Ready`, as `payload`."""
         if channel.child.closed:
             return
+        payload = protocol.pack(channel.ready) if channel.ready else payload
         channel.startup_log = None
         if self.has_forked:
             self.rank(in_haste=True)

@@ -7,12 +7,14 @@ the template, and a restart is one more fork of it. When the link closes it kill
 from __future__ import annotations
 
 import os
+import resource
 import select
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
 
 from .. import linux, processes, protocol
-from ..branching import confinement
+from ..branching import Refused, forking
 from ..isolation import Isolation
 from ..kernels import Connection, Kernel
 from ..workdir import folders
@@ -23,6 +25,7 @@ from .limits import Limits
 from .uplink import Tunnels, Uplink
 
 _REPORT_EVERY = 0.25
+_ABOUT_A_COPY = (protocol.TakeLocks, protocol.ListChanges, protocol.KeepChanges, protocol.SetAside)
 _MAX_UNSENT = protocol.MIB  # past this the kernels' writes block until the host catches up
 
 
@@ -47,7 +50,7 @@ class Supervisor:
             plan,
             limits,
             self._become_kernel,
-            kernel.starts_children,
+            kernel,
         )
         self._channels, self._watchdog = self._table.channels, self._table.watchdog
         self._tunnels: Tunnels | None = None
@@ -58,12 +61,15 @@ class Supervisor:
             os.environ.update({name: f"{address}:{port}" for name, address in proxy.items()})
         self._watch = processes.ChildWatch()
         self._held: dict[int, list[protocol.Frame]] = {}  # for kernels that wait for another's end
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._connected = True
         self._next_sample = self._next_report = 0.0
         self._reported: protocol.Live | None = None
 
     def run(self) -> None:
         linux.set_dumpable(False)
+        # For a fork, it borrows all that the kernel has open, and opens each again.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
         try:
             self._table.start(protocol.Start(0))
             self._next_sample = time.monotonic() + self._watchdog.interval(busy=False)
@@ -114,9 +120,7 @@ class Supervisor:
         if self._watch.fd in ready:
             self._watch.clear()
             self._table.reap()
-        for channel in channels:
-            if channel.is_distant and channel.child.socket.fileno() in ready:
-                self._table.hear_socket(channel)
+        self._table.tasks.step(ready)
 
     def _wait(self, channels: list[Channel]) -> dict[int, int]:
         link, waits, now = self._link, select.poll(), time.monotonic()
@@ -133,6 +137,8 @@ class Supervisor:
             waits.register(link.fd, select.POLLOUT | both * select.POLLIN)
         for listener in self._table.listeners:
             waits.register(listener.fd or -1, select.POLLIN)
+        if self._table.tasks.register(waits):
+            wake = now
         has_room = len(link.pending) < _MAX_UNSENT or not self._connected
         for channel in channels:
             wake = min(wake, channel.output.deadline() or wake, channel.exit_by or wake)
@@ -165,7 +171,9 @@ class Supervisor:
             self._next_report, self._reported = now + _REPORT_EVERY, live
             self._link.report(0, live)
 
-    def _become_kernel(self, connection: Connection) -> None:
+    def _become_kernel(self, connection: Connection, control: int | None) -> None:
+        """With `control`, the kernel is to be held, so that it can be traced or confined."""
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
         self._watch.close()
         self._link.disown()
         if self._tunnels:
@@ -175,7 +183,8 @@ class Supervisor:
             folders.make_private(self._root, {})
             os.chdir(self._folder)
         connection.memory_limit = self._limits.memory
-        connection.trial = confinement.confine_new(connection.setup, connection.requests)
+        if control is not None:
+            forking.be_confined(control)
         self._kernel.serve(connection, self._isolation)
 
     def _take(self, frame: protocol.Frame) -> None:
@@ -223,8 +232,6 @@ class Supervisor:
             table.close(channel, order.patience)
         elif isinstance(order, protocol.Wake):
             table.wake(channel)
-        elif isinstance(order, protocol.Release):
-            table.guard.release(channel.id)
 
     def _restart(self, old: Channel | None, successor: protocol.Start) -> None:
         def start() -> None:
@@ -253,8 +260,8 @@ class Supervisor:
             answer(_joined(table.files.changed()))
         elif isinstance(question, protocol.ListTouched):
             answer(_joined(table.guard.touched(kernel)), None if channel else "it has ended")
-        elif isinstance(question, protocol.ListDoings):
-            answer(protocol.dump(table.guard.doings(kernel)))
+        elif isinstance(question, _ABOUT_A_COPY):
+            table.tasks.start(_answer_later(self._work_on_copy(channel, question), answer))
         elif isinstance(question, protocol.ListPrivate):
             answer(_joined(folders.list_private(self._root)))
         elif isinstance(question, protocol.Observe):
@@ -268,6 +275,22 @@ class Supervisor:
             table.close(channel)
         else:
             answer(protocol.dump(table.accesses(kernel, afresh=bool(channel))))
+
+    async def _work_on_copy(self, channel: Channel | None, question: protocol.Question) -> bytes:
+        forks = self._table.forks
+        if not channel:
+            raise Refused("its kernel has ended")
+        if isinstance(question, protocol.TakeLocks):
+            await forks.take_locks(channel, self._channels.get(question.replaced))
+        elif isinstance(question, protocol.KeepChanges):
+            await forks.keep(
+                channel, os.readlink(f"/proc/{self._runs_cells(channel.child.pid)}/cwd")
+            )
+        elif isinstance(question, protocol.SetAside):
+            await forks.set_aside(channel, question.folder)
+        else:
+            return protocol.dump(await forks.list_changes(channel))
+        return b""
 
     def _move_file(
         self, kernel: int, channel: Channel | None, order: protocol.ReadFile | protocol.WriteFile
@@ -290,14 +313,20 @@ class Supervisor:
         return min(children, default=kernel)
 
 
+async def _answer_later(work: Coroutine[Any, Any, bytes], answer: Callable[..., None]) -> None:
+    try:
+        answer(await work)
+    except (Refused, OSError, ValueError, LookupError) as error:
+        answer(b"", forking.reason(error))
+
+
 def _joined(paths: Iterable[str]) -> bytes:
     return b"\0".join(map(os.fsencode, paths))
 
 
 def _register(channel: Channel, waits: select.poll, with_output: bool) -> None:
     child = channel.child
-    if child.requests.pending or channel.is_distant:
-        writing = select.POLLOUT if child.requests.pending else 0
-        waits.register(child.socket, writing | channel.is_distant * select.POLLIN)
+    if child.requests.pending:
+        waits.register(child.socket, select.POLLOUT)
     for fd in channel.open_pipes if with_output else ():
         waits.register(fd, select.POLLIN)

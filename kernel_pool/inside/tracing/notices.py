@@ -7,36 +7,33 @@ can end the wait, and the call then fails with EINTR. So the cache never uses it
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import select
-import socket
 import struct
 from collections.abc import Callable
 
-from .. import linux
+from ..branching.held import Held
+from ..supervisor.tasks import Fds
 
 NEW_LISTENER = 8
-LISTEN = b"L"
-"""A kernel sends this to its supervisor, with the listener."""
 
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _NOTICE, _REPLY = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
-_CONTINUE = _SET_FILTER = 1
+_CONTINUE = 1
 _WAIT_KILLABLE = 32
 
 
-def install(seccomp: int, program: bytes, channel: socket.socket) -> None:
-    """Load a filter, and send its listener to the supervisor. `seccomp` is that call's number."""
-    code = ctypes.create_string_buffer(program)
-    descriptor = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+async def install(process: Held, program: bytes) -> int:
+    """Load a filter in a held kernel, and return the listener for its calls."""
     try:
-        fd = linux.call("syscall", seccomp, _SET_FILTER, NEW_LISTENER | _WAIT_KILLABLE, descriptor)
+        number = await process.load_filter(program, NEW_LISTENER | _WAIT_KILLABLE)
     except OSError:
-        fd = linux.call("syscall", seccomp, _SET_FILTER, NEW_LISTENER, descriptor)
-    socket.send_fds(channel, [LISTEN], [fd])
-    os.close(fd)
+        number = await process.load_filter(program, NEW_LISTENER)
+    with Fds() as fds:
+        [(_, fd)] = await process.borrow([number], fds)
+        await process.call("close", number)
+        return os.dup(fd)
 
 
 class Listener:

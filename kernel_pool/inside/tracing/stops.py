@@ -12,27 +12,23 @@ import errno
 import os
 import re
 import signal
-import socket
 from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import linux, processes
 from ..branching import calls
+from ..branching.held import Held
 from . import ptrace, shields
 
 TO_NOTE, TO_GUARD, _TO_SHIELD = range(3)
 """The tags by which a filter says why it stops a call."""
 TRACE = 0x7FF00000
 """A filter's action, to which it adds a tag."""
-TRACE_ME = b"T"
-"""A kernel sends this to its supervisor, with a socket for the answer."""
 OLDEST_LINUX = (5, 7)
 """Before it, reading the memory of a process whose thread calls exec could block us for ever."""
 
 _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _RELATIVES = re.compile(rb"^(?:Tgid|PPid):\s*(\d+)", re.MULTILINE)
-
-_is_traced = False  # a fork inherits that
 
 
 def denial(isolation: dict[str, Any]) -> bytes | None:
@@ -43,21 +39,6 @@ def denial(isolation: dict[str, Any]) -> bytes | None:
     if not (is_filtered and calls.is_known_machine()):
         return None
     return calls.program([calls.Rule("ptrace", calls.failing(errno.EPERM))], hiding=False)
-
-
-def enter(channel: socket.socket) -> bool:
-    """Ask to be traced, in a kernel with one thread. Returns whether the supervisor agreed."""
-    global _is_traced
-    if not _is_traced:
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                socket.send_fds(channel, [TRACE_ME], [theirs.fileno()])
-            ours.setblocking(True)
-            _is_traced = bool(ours.recv(1))
-        if _is_traced:
-            linux.load_seccomp(calls.program(shields.rules(TRACE | _TO_SHIELD)))
-    return _is_traced
 
 
 class Stops:
@@ -81,19 +62,19 @@ class Stops:
         self._early: set[int] = set()  # seen before the one that started them had said so
         self._shields: shields.Shields | None = None
 
-    def seize(self, pid: int, kernel: int, answer: int) -> bool:
-        """Trace a kernel that has called `enter`. Closing `answer` in silence tells it no."""
+    async def enter(self, process: Held, kernel: int) -> bool:
+        """Trace a held kernel whose threads have not started. Returns False if that cannot be."""
+        if process.pid in self.kernel_of:  # a fork of one that is traced
+            return True
+        if not calls.is_known_machine() or linux.version() < OLDEST_LINUX:
+            return False
         try:
-            if not (pid and calls.is_known_machine() and linux.version() >= OLDEST_LINUX):
-                return False
-            ptrace.seize(pid)
-            self.kernel_of[pid] = kernel
-            self._shields = self._shields or shields.Shields()
-            linux.call("send", answer, b"y", 1, int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL))
+            ptrace.seize(process.pid)
         except OSError:
             return False
-        finally:
-            os.close(answer)
+        self.kernel_of[process.pid] = kernel
+        self._shields = self._shields or shields.Shields()
+        await process.load_filter(calls.program(shields.rules(TRACE | _TO_SHIELD)))
         return True
 
     def serve(self) -> None:

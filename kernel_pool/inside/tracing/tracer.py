@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import stat
 from typing import Any, NamedTuple
 
-from .. import linux
-from . import call_paths, notices, ptrace, stops
+from . import call_paths, notices, ptrace
 from .marks import CONTENT, EXISTENCE, HINT
 from .record import Links, Record, writes
 
@@ -21,12 +19,6 @@ _EXCHANGE, _AT_SYMLINK_NOFOLLOW = 2, 0x100
 _MAX_HOPS = 40
 _OF_THE_NAME = {"peek", "read link", "make", "make link", "remove", "move", "replace"}
 _PLAINLY = {"read link": "peek", "make link": "make"}
-
-
-def attach(plan: dict[str, Any], channel: socket.socket) -> None:
-    """Have this process, a kernel, traced by its supervisor."""
-    if stops.enter(channel):
-        linux.load_seccomp(bytes.fromhex(plan["program"]))
 
 
 class _Way(NamedTuple):

@@ -10,50 +10,18 @@ import contextlib
 import errno
 import os
 import re
-import socket
 import stat
+from collections.abc import Callable
 
 from .. import linux
 from ..branching import Refused, calls
+from ..branching.held import Held
 from ..tracing import call_paths, notices, stops
 from . import stand_ins
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAX_MADE, _MAX_TOUCHED = 100_000, 10_000
 _OWN_DESCRIPTORS = re.compile(r"/dev/(std(in|out|err)$|fd/)|/proc/(thread-)?self/")
-
-_installed: bool | None = None  # whether with ptrace. A fork inherits the filter
-
-
-def install(channel: socket.socket) -> bool:
-    """Have this kernel's calls that change files stop for the supervisor's `Guard`.
-
-    Returns whether that is done with ptrace, which `stand_ins` needs.
-    """
-    global _installed
-    if _installed is not None:
-        return _installed
-    changes = [name for name, (_, _, uses) in calls.CALLS.items() if uses]
-
-    def program(action: int, *others: calls.Rule) -> bytes:
-        ours = (calls.Rule(name, action, calls.OPEN_FLAGS.get(name), _WRITING) for name in changes)
-        return calls.program([*ours, *others])
-
-    try:
-        if is_traced := stops.enter(channel):
-            looks = stand_ins.rules(stops.TRACE | stops.TO_NOTE)
-            linux.load_seccomp(program(stops.TRACE | stops.TO_GUARD, *looks))
-        elif linux.version() < (5, 5):
-            raise OSError(errno.ENOSYS, "it needs Linux 5.5, without gVisor")
-        else:
-            notices.install(calls.number("seccomp") or 0, program(calls.NOTIFY), channel)
-    except OSError as error:
-        raise Refused(
-            f"this sandbox cannot keep a candidate's files apart ({error.strerror}); "
-            "run the candidates on forks instead, or use bubblewrap"
-        ) from None
-    _installed = is_traced
-    return is_traced
 
 
 class _Guarded:
@@ -86,9 +54,33 @@ class _Guarded:
 class Guard:
     """The supervisor's part, which allows or refuses each call. `kernel` is a kernel's id."""
 
-    def __init__(self) -> None:
+    def __init__(self, listen: Callable[[int, int], None]) -> None:
+        """Where ptrace is denied, `listen(fd, kernel)` gets the listener of a kernel's calls."""
+        self._listen = listen
         self._trials: dict[int, _Guarded] = {}
         self._names: dict[int | None, str] = {}
+
+    async def install(self, process: Held, kernel: int, is_traced: bool) -> None:
+        """Have a held kernel's calls that change files stop for `decide`."""
+        changes = [name for name, (_, _, uses) in calls.CALLS.items() if uses]
+
+        def program(action: int, *others: calls.Rule) -> bytes:
+            ours = (calls.Rule(e, action, calls.OPEN_FLAGS.get(e), _WRITING) for e in changes)
+            return calls.program([*ours, *others])
+
+        try:
+            if is_traced:
+                looks = stand_ins.rules(stops.TRACE | stops.TO_NOTE)
+                await process.load_filter(program(stops.TRACE | stops.TO_GUARD, *looks))
+            elif linux.version() < (5, 5):
+                raise OSError(errno.ENOSYS, "it needs Linux 5.5, without gVisor")
+            else:
+                self._listen(await notices.install(process, program(calls.NOTIFY)), kernel)
+        except OSError as error:
+            raise Refused(
+                f"this sandbox cannot keep a candidate's files apart ({error.strerror}); "
+                "run the candidates on forks instead, or use bubblewrap"
+            ) from None
 
     def admit(self, kernel: int, own: list[str]) -> None:
         """Guard a new trial. `own` has its mirror, and then the other paths that it may change."""
@@ -124,10 +116,10 @@ class Guard:
     def touched(self, kernel: int) -> list[str]:
         return sorted(self._trials[kernel].touched) if kernel in self._trials else []
 
-    def doings(self, kernel: int) -> dict[str, list[str]]:
-        """What a trial has done that its mirror does not show."""
+    def doings(self, kernel: int) -> tuple[list[str], list[str]]:
+        """What a trial's mirror does not show: the paths made outside it, and those appended to."""
         trial = self._trials.get(kernel) or _Guarded([""])
-        return {"made": sorted(trial.made), "appended": sorted(trial.appended)}
+        return sorted(trial.made), sorted(trial.appended)
 
     def release(self, kernel: int) -> None:
         """Stop guarding a trial that has won."""

@@ -10,6 +10,8 @@ import stat
 from collections import deque
 from collections.abc import Iterable
 
+from ..supervisor.tasks import take_turns
+from .copying import copy_file
 from .stand_ins import MARK, target_of, unmarked
 
 MAX_ENTRIES, MAX_BYTES = 2000, 32 << 20
@@ -28,13 +30,15 @@ class Mirror:
         self._needed = [f"{folder}/{path}/" for path in needed]
         self._before: dict[str, tuple[int, ...]] = {}  # by real path
         self._stand_ins: set[str] = set()
-        os.makedirs(root + folder)
-        self._copy()
-        up = folder
+
+    async def fill(self) -> None:
+        os.makedirs(self.root + self.folder)
+        await self._copy()
+        up = self.folder
         while up != "/":
             up = os.path.dirname(up)
             for entry in _entries(up, _MAX_NEIGHBOURS) or ():
-                if not os.path.lexists(root + entry.path):
+                if not os.path.lexists(self.root + entry.path):
                     self._stand_in(entry.path)
             self.note(up)
 
@@ -55,14 +59,15 @@ class Mirror:
             and (os.path.isfile(path) or os.path.isdir(path))
         )
 
-    def changes(self) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
+    async def changes(self) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
         """The real path and the mode of what has gone, and of what is new or has changed.
 
         A path whose kind has changed is in both.
         """
         now, pending = {}, [self.root]
         while pending:
-            for entry in os.scandir(pending.pop()):
+            for entry in [*os.scandir(pending.pop())]:
+                await take_turns()
                 mark = now[entry.path[len(self.root) :]] = _mark(entry.path)
                 pending += [entry.path] if stat.S_ISDIR(mark[0]) else []
         gone = [
@@ -75,12 +80,12 @@ class Mirror:
         changed = ((path, mark[0]) for path, mark in now.items() if mark != self._before.get(path))
         return gone, sorted(changed)
 
-    def apply(self) -> None:
+    async def apply(self) -> None:
         """Make the same changes to the real files, in place, as the cell would have."""
-        gone, changed = self.changes()
+        gone, changed = await self.changes()
         _remove(gone)
         for path, mode in changed:
-            self._put(path, mode)
+            await self._put(path, mode)
         _remove([each for each in gone if not os.path.lexists(self.root + each[0])])  # by a move
         for path, mode in reversed(changed):
             if stat.S_ISDIR(mode):
@@ -92,7 +97,8 @@ class Mirror:
         with contextlib.suppress(OSError):
             os.symlink("/", self.root)
 
-    def _put(self, path: str, mode: int) -> None:
+    async def _put(self, path: str, mode: int) -> None:
+        await take_turns()
         copy = self.root + path
         if stat.S_ISDIR(mode):
             os.makedirs(path, exist_ok=True)
@@ -113,9 +119,9 @@ class Mirror:
             try:
                 os.link(copy, path)  # for a new one, which SQLite then knows for the same
             except OSError:
-                shutil.copy2(copy, path)
+                await copy_file(copy, path)
 
-    def _copy(self) -> None:
+    async def _copy(self) -> None:
         room, size_left = MAX_ENTRIES, MAX_BYTES
         top = _entries(self.folder, 10 * MAX_ENTRIES)
         if top is None:
@@ -123,6 +129,7 @@ class Mirror:
         self.note(self.folder)
         pending, room = deque([top]), max(0, room - len(top))
         while pending:
+            await take_turns()
             files = []
             for entry in pending.popleft():
                 path, copy = entry.path, self.root + entry.path
@@ -144,7 +151,7 @@ class Mirror:
             for size, path in sorted(files):
                 if size <= size_left and os.access(path, os.R_OK):
                     size_left -= size
-                    shutil.copy2(path, self.root + path)
+                    await copy_file(path, self.root + path)
                     self.note(path)
                 else:
                     self._stand_in(path)
@@ -175,7 +182,7 @@ def _entries(folder: str, most: int) -> list[os.DirEntry[str]] | None:
 def _mark(path: str) -> tuple[int, ...]:
     if target := target_of(path):
         return stat.S_IFLNK, hash(target)
-    info = os.stat(path)  # in a trial, `lstat` would stop for the supervisor
+    info = os.stat(path)
     if stat.S_ISDIR(info.st_mode):
         return (info.st_mode,)
     return info.st_mode, info.st_ino, info.st_size, info.st_mtime_ns

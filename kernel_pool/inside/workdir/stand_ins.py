@@ -45,7 +45,7 @@ def rules(action: int) -> list[calls.Rule]:
 
 
 def target_of(path: str) -> str | None:
-    """A link's target, or None. In a trial, `lstat` would not say that a stand-in is a link."""
+    """A link's target, or None for any other path."""
     try:
         return os.readlink(path)
     except OSError:

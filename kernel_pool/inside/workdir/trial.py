@@ -3,177 +3,144 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import hashlib
-import json
 import mmap
 import os
 import shutil
-import socket
 import stat
 import tempfile
-from typing import Any
+from typing import NamedTuple
 
-from .. import linux
-from ..branching import Refused, calls, descriptors, libraries, mappings
+from ..branching import Refused, descriptors, mappings
 from ..branching.descriptors import Descriptor
+from ..branching.held import Held
 from ..branching.mappings import Mapping
-from ..protocol import Change, Changes, ListChanges, Setup, TrialOrder
-from . import guard, stand_ins
+from ..protocol import Change, Changes, Setup
+from ..supervisor.tasks import Fds, take_turns
+from . import stand_ins
+from .copying import copy_file
 from .mirror import Mirror
+
+_CHUNK = 1 << 20
+
+
+class _Spool(NamedTuple):
+    """A file that collects what a trial writes to a log, for `keep` to add to the real one."""
+
+    path: str
+    log: str
+    flags: int
 
 
 class Trial:
-    """Moves this kernel, with its open files and mappings, into a mirror of its current folder."""
+    """Keeps one kernel, with its open files and mappings, in a mirror of its current folder.
 
-    def __init__(
-        self,
-        setup: Setup,
-        channel: socket.socket,
-        files: list[Descriptor],
-        shared: list[Mapping],
-    ) -> None:
-        os.makedirs(setup.scratch, 0o700, exist_ok=True)
-        folder, self._scratch = os.getcwd(), setup.scratch
+    It runs in the supervisor. `files` are always those that the held kernel has open at the time.
+    """
+
+    def __init__(self, setup: Setup, folder: str) -> None:
+        self._scratch = setup.scratch
+        self._mirror = Mirror(setup.mirror, folder, setup.options.needed)
         self._changes: dict[str, Change] = {}
-        self._locked: list[Descriptor] | None = None
-        self._mirror = mirror = Mirror(setup.mirror, folder, setup.options.needed)
-        self._spooled: list[tuple[Descriptor, str]] = []
-        self._protected: list[tuple[Descriptor, tuple[int, int]]] = []
+        self._spools: list[_Spool] = []
+        self._protected: dict[tuple[int, descriptors.Identity], int] = {}  # the flags each had
+        self._private: list[Mapping] = []
+        self._copied_logs: dict[str, tuple[int, int]] = {}  # the size and the flags of each
+        self._fds = Fds()
         # These have the parent's offsets, which must not stay behind what a winner has added.
-        self._logs = [os.dup(each.fd) for each in files if each.only_writes]
-        self._copied_logs: list[tuple[Descriptor, int]] = []  # each with its size
+        self._logs: list[int] = []
+
+    def close(self) -> None:
+        self._fds.close()
+        self._logs.clear()
+
+    def real_path(self, path: str) -> str:
+        return self._mirror.original_of(path) or path
+
+    async def enter(
+        self, process: Held, files: list[Descriptor], shared: list[Mapping]
+    ) -> list[Descriptor]:
+        """Make the mirror, and move the kernel into it. Returns the files that it can only read."""
+        mirror = self._mirror
+        os.makedirs(self._scratch, 0o700, exist_ok=True)
+        await mirror.fill()
+        self._logs = [self._fds.add(os.dup(each.fd)) for each in files if each.only_writes]
         for each in files:
             if copy := mirror.copy_of(each.path):
                 each.reopen(copy)
                 if each.only_writes:
-                    self._copied_logs.append((each, os.path.getsize(copy)))
+                    self._copied_logs[each.path] = os.path.getsize(copy), each.flags
             elif each.only_writes:  # such as a log
-                self._spool(each)
+                each.reopen(self._spool(each.path, each.flags), os.O_WRONLY | os.O_APPEND)
             elif each.writes:
                 each.protect()
-                self._protected.append((each, descriptors.identity(each.fd)))
-        self._private = mappings.make_private(shared)
-        for each in files:
-            if mirror.copy_of(each.path):
-                each.lock_again()
-        _move(mirror.root + folder)
-        linux.forbid_new_privileges()
-        if setup.options.trial == "offline":
-            rule = calls.Rule("connect", calls.failing(errno.ENETUNREACH))
-            linux.load_seccomp(calls.program([rule]))
-        if not guard.install(channel) and (left_out := mirror.left_out()):
+                self._protected[each.number, descriptors.identity(each.new or 0)] = each.flags
+        self._private = await mappings.make_private(process, shared)
+        await process.call("chdir", os.fsencode(mirror.root + mirror.folder))
+        return [each for each in files if not mirror.copy_of(each.path)]
+
+    def refuse_if_partial(self) -> None:
+        """Without ptrace, the links that stand in for what was not copied cannot be hidden."""
+        if left_out := self._mirror.left_out():
             raise Refused(
                 f"{_printable(left_out[0])} does not fit in a candidate's copy of the current "
                 "folder, and with ptrace denied here a search of the folder would miss it; "
                 "change to a smaller folder first, or run the candidates on forks"
             )
 
-    def answer(self, order: TrialOrder) -> Any:
-        """List its changes or set them aside, for a race that keeps several trials' files."""
-        if isinstance(order, ListChanges):
-            self._list_changes(**json.loads(order.doings))
-            changes = self._changes.items()
-            listed = [(_printable(path), _with_digest(change)) for path, change in changes]
-            return Changes(_printable(self._mirror.folder), listed)
-        self._set_aside(f"{self._mirror.folder}/{order.folder}")
-        return None
-
-    def keep(self, folder: str) -> str:
-        """Apply the changes to the real files, and leave the mirror. The guard must have let go.
-
-        Returns the real path of `folder`, which is the kernel's current folder.
-        """
+    async def keep(self, process: Held | None, files: list[Descriptor]) -> None:
+        """Apply the changes to the real files, and move the kernel out of the mirror."""
         mirror = self._mirror
-        locked = self._settle()
-        mirror.apply()
-        now = {each.fd: each for each in descriptors.listing()}
-        for each, spool in self._spooled:
+        await mirror.apply()
+        for spool in self._spools:
             with (
                 contextlib.suppress(FileNotFoundError),
-                open(spool, "rb") as source,
-                open(os.open(each.path, each.flags), "wb") as target,
+                open(spool.path, "rb") as source,
+                open(os.open(spool.log, spool.flags), "wb") as target,
             ):
                 target.seek(0, os.SEEK_END)
                 shutil.copyfileobj(source, target)
                 target.flush()
-                if each.fd in now and now[each.fd].path == spool:
-                    each.replace(target.fileno())
+                for each in (each for each in files if each.path == spool.path):
+                    each.replace(os.dup(target.fileno()))
         for fd in self._logs:
             with contextlib.suppress(OSError):
                 os.lseek(fd, 0, os.SEEK_END)
-                os.close(fd)
-        for each, identity in self._protected:
-            if each.fd in now and now[each.fd].identity == identity:
-                now[each.fd].reopen(flags=each.flags)
-        for each in now.values():
-            if original := mirror.original_of(each.path):
-                with contextlib.suppress(OSError):  # it was deleted
-                    each.reopen(original)
-        for mapping in self._mapped():
-            mapping.write_to(mapping.path)
-            mapping.remap(mapping.path, mmap.MAP_SHARED)
-        for mapping in mappings.shared():
-            if not mapping.is_memory and (original := mirror.original_of(mapping.path)):
-                mapping.remap(original, mmap.MAP_SHARED)
-        _move(folder := mirror.original_of(folder) or folder)
+        if process:
+            await self._leave(process, files)
         mirror.dissolve()
-        for each in locked:  # or another program would remove SQLite's log from under us
-            each.lock_again()
-        return folder
 
-    def _settle(self) -> list[Descriptor]:
-        """Flush the open copies, and return them with their locks, which reading a copy drops."""
-        if self._locked is None:
-            libraries.flush_files()
-            copies = (each for each in descriptors.listing() if self._mirror.original_of(each.path))
-            self._locked = [each for each in copies if each.is_file]
-            for each in self._locked:
-                each.note_locks()
-        return self._locked
-
-    def _spool(self, log: Descriptor, start: bytes = b"", is_open: bool = True) -> None:
-        """Collect what is written to a log from now on, for `keep` to add to the real file."""
-        fd, spool = tempfile.mkstemp(dir=self._scratch)
-        with open(fd, "wb") as file:
-            file.write(start)
-            if is_open:
-                log.replace(fd)
-        self._spooled.append((log, spool))
-
-    def _list_changes(self, made: list[str], appended: list[str]) -> None:
+    async def list_changes(
+        self, process: Held | None, files: list[Descriptor], made: list[str], appended: list[str]
+    ) -> Changes:
+        """`made` and `appended` are from the guard."""
         mirror, changes = self._mirror, self._changes
-        still_open = {each.fd: mirror.original_of(each.path) for each in self._settle()}
-        for log, size in {each[0].path: each for each in self._copied_logs}.values():
-            if added := _added_to(log.path, mirror.root + log.path, size):
-                mirror.note(log.path)
-                self._spool(log, added, still_open.get(log.fd) == log.path)
-        for log, spool in self._spooled:
-            if os.path.getsize(spool):
-                changes[log.path] = Change("log", spool)
+        await self._spool_copied_logs(process, files)
+        for spool in self._spools:
+            if os.path.getsize(spool.path):
+                changes[spool.log] = Change("log", spool.path)
         changes.update({path: _change(path) for path in made if os.path.lexists(path)})
-        gone, changed = mirror.changes()
+        gone, changed = await mirror.changes()
         changes.update({path: Change("gone") for path, _ in gone})
         for path, _ in changed:
             change = _change(mirror.root + path)
             if change.kind == "link":
-                change = change._replace(value=mirror.original_of(change.value) or change.value)
+                change = change._replace(value=self.real_path(change.value))
             changes[path] = change
         for path in appended:
             if path in changes and changes[path].kind == "file":
                 changes[path] = changes[path]._replace(kind="added")
-        for mapping in self._mapped():
-            digest = hashlib.sha256()
-            for at, data in mapping.differences():
-                digest.update(b"%d " % at + data)
-            if digest.digest() != hashlib.sha256().digest():
-                before = changes.get(mapping.path, Change("mapped")).value
-                changes[mapping.path] = Change("mapped", before + digest.hexdigest())
+        if process:
+            await self._note_mapped(process.pid)
+        listed = [(_printable(path), await _with_digest(each)) for path, each in changes.items()]
+        return Changes(_printable(mirror.folder), listed)
 
-    def _set_aside(self, folder: str) -> None:
-        """Put its version of each file that it changed in `folder`, and nowhere else."""
+    async def set_aside(self, pid: int, name: str) -> None:
+        """Put its version of each listed change in the folder `name`, and nowhere else."""
+        folder = f"{self._mirror.folder}/{name}"
         for path, change in sorted(self._changes.items(), reverse=True):
-            short = self._short(path)
+            await take_turns()
+            short = path.removeprefix(f"{self._mirror.folder}/")
             place = f"{folder}/outside{short}" if short.startswith("/") else f"{folder}/{short}"
             copy = self._mirror.root + path
             is_real = not os.path.lexists(copy) or change.value == path
@@ -183,23 +150,77 @@ class Trial:
             if change.kind in ("gone", "folder"):
                 continue
             os.makedirs(os.path.dirname(place), exist_ok=True)
+            source = change.value if change.kind == "log" else path if is_real else copy
             if change.kind == "mapped":
-                shutil.copyfile(path if is_real else copy, place)
-                for mapping in self._mapped():
-                    if mapping.path == path:
-                        mapping.write_to(place)
+                await copy_file(source, place)
+                for mapping in (each for each in self._mapped(pid) if each.path == path):
+                    await _write_mapping(pid, mapping, place)
             else:
-                shutil.move(
-                    change.value if change.kind == "log" else path if is_real else copy, place
-                )
+                shutil.move(source, place)
 
-    def _mapped(self) -> list[Mapping]:
-        """The inherited mappings that were made private, and that it still has."""
-        maps = mappings.read_maps() if self._private else b""
+    async def _leave(self, process: Held, files: list[Descriptor]) -> None:
+        """Point the kernel's descriptors, mappings and folder at the real files."""
+        mirror, pid = self._mirror, process.pid
+        for each in files:
+            if flags := self._protected.get((each.number, each.identity)):
+                each.reopen(flags=flags)
+            elif (original := mirror.original_of(each.path)) and not each.is_nameless:
+                with contextlib.suppress(OSError):
+                    each.reopen(original)
+        await descriptors.install(process, files)
+        for mapping in self._mapped(pid):
+            await _write_mapping(pid, mapping, mapping.path)
+            await mapping.remap(process, mapping.path, mmap.MAP_SHARED)
+        for mapping in mappings.shared(pid):
+            if not mapping.is_memory and (original := mirror.original_of(mapping.path)):
+                await mapping.remap(process, original, mmap.MAP_SHARED)
+        await process.call("chdir", os.fsencode(self.real_path(os.readlink(f"/proc/{pid}/cwd"))))
+
+    def _spool(self, log: str, flags: int, start: bytes = b"") -> str:
+        fd, path = tempfile.mkstemp(dir=self._scratch)
+        with open(fd, "wb") as file:
+            file.write(start)
+        self._spools.append(_Spool(path, log, flags))
+        return path
+
+    async def _spool_copied_logs(self, process: Held | None, files: list[Descriptor]) -> None:
+        """Take what was added to a log out of its copy, so that each trial's lines can be kept."""
+        mirror = self._mirror
+        while self._copied_logs:
+            log, (size, flags) = self._copied_logs.popitem()
+            if added := _added_to(log, mirror.root + log, size):
+                mirror.note(log)
+                spool = self._spool(log, flags, added)
+                for each in files:
+                    if each.only_writes and each.path == mirror.root + log:
+                        each.reopen(spool, os.O_WRONLY | os.O_APPEND)
+        if process:
+            await descriptors.install(process, files)
+            await process.settle()
+
+    async def _note_mapped(self, pid: int) -> None:
+        for mapping in self._mapped(pid):
+            digest = hashlib.sha256()
+            with Fds() as fds:
+                for at, data in mapping.differences(pid, fds):
+                    digest.update(b"%d " % at + data if data else b"")
+                    await take_turns()
+            if digest.digest() != hashlib.sha256().digest():
+                before = self._changes.get(mapping.path, Change("mapped")).value
+                self._changes[mapping.path] = Change("mapped", before + digest.hexdigest())
+
+    def _mapped(self, pid: int) -> list[Mapping]:
+        """The inherited mappings that were made private, and that the kernel still has."""
+        maps = mappings.read_maps(pid) if self._private else b""
         return [each for each in self._private if each.is_still_there(maps)]
 
-    def _short(self, path: str) -> str:
-        return path.removeprefix(f"{self._mirror.folder}/")
+
+async def _write_mapping(pid: int, mapping: Mapping, path: str) -> None:
+    with Fds() as fds:
+        target = fds.add(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+        for at, data in mapping.differences(pid, fds):
+            os.pwrite(target, data, at)
+            await take_turns()
 
 
 def _change(path: str) -> Change:
@@ -209,15 +230,17 @@ def _change(path: str) -> Change:
     return Change("folder", "", mode) if stat.S_ISDIR(mode) else Change("file", path, mode)
 
 
-def _with_digest(change: Change) -> Change:
+async def _with_digest(change: Change) -> Change:
     """The change, with a digest in place of the name of the file that has its content."""
     if change.kind != "file":
         return change._replace(value=_printable(change.value))
     digest = hashlib.sha256()
     if stat.S_ISREG(change.mode):
-        with open(change.value, "rb") as file:
-            while data := file.read(1 << 20):
+        with Fds() as fds:
+            fd = fds.add(os.open(change.value, os.O_RDONLY | os.O_NONBLOCK))
+            while data := os.read(fd, _CHUNK):
                 digest.update(data)
+                await take_turns()
     return change._replace(value=digest.hexdigest())
 
 
@@ -231,8 +254,3 @@ def _added_to(real: str, copy: str, size: int) -> bytes:
 
 def _printable(path: str) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
-
-
-def _move(folder: str) -> None:
-    os.chdir(folder)
-    os.environ["PWD"] = folder

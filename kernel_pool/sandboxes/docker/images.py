@@ -61,7 +61,7 @@ def with_our_code(
             _follow(api.pull(name, stream=True, decode=True), None)
             image = api.inspect_image(name)
     base = _with_packages(api, image, packages, dict(settings)) if packages else image
-    sources = (path for path in INSIDE.rglob("*") if path.suffix in (".py", ".js", ".bash"))
+    sources = (path for path in INSIDE.rglob("*") if path.suffix in (".py", ".js", ".bash", ".so"))
     root = INSIDE_IMAGE.lstrip("/")
     data = archive({f"{root}/{p.relative_to(INSIDE).as_posix()}": p.read_bytes() for p in sources})
 

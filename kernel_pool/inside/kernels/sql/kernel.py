@@ -8,7 +8,7 @@ import re
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import duckdb
@@ -16,7 +16,7 @@ import duckdb
 from ...branching import Refused
 from ...exchange import value_file
 from ...noticing.notes import Notes
-from ...protocol import CallFunction, ForkOptions, GetValues, Key, SqlUses
+from ...protocol import CallFunction, ForkOptions, GetValues, Key, Paused, SqlUses
 from ..connection import Message
 from ..driver import Driver
 from ..language import CellError, LanguageKernel
@@ -47,7 +47,6 @@ _ENCODINGS = (
     "that Windows saves. Save any other as UTF-8, such as one in cp1252 that has € or curly quotes."
 )
 _WRITABLE_FILES = "SELECT path FROM duckdb_databases() WHERE path IS NOT NULL AND NOT readonly"
-_THREADS = "SELECT name, value FROM duckdb_settings() WHERE name IN ('threads', 'async_threads')"
 _FAILURES = (duckdb.Error, sqlite3.Error, OSError, AmbiguousFile)
 
 
@@ -278,7 +277,6 @@ class SqlDriver(Driver):
     def __init__(self, network: bool) -> None:
         super().__init__(SqlKernel)
         self._network = network
-        self._threads: dict[str, str] = {}
 
     def after_fork(self) -> None:
         # Only now: a database has threads. Offline, each try at a download would waste seconds.
@@ -301,9 +299,8 @@ class SqlDriver(Driver):
     def before_exit(self) -> None:
         self.kernel.database.close()
 
-    def pause(self) -> None:
-        """Stop the worker threads. The database is then only memory, which a fork can copy."""
-        database, self._threads = self.kernel.database, {}
+    def pause(self) -> Paused:
+        database = self.kernel.database
         try:
             if files := database.execute(_WRITABLE_FILES).fetchall():
                 raise Refused(
@@ -312,26 +309,15 @@ class SqlDriver(Driver):
                 )
             if database.execute("FROM duckdb_temporary_files()").fetchall():
                 raise Refused("its tables have spilled to disk; drop some, or raise memory_mb")
-            for name, value in database.execute(_THREADS).fetchall():
-                database.execute(f"SET {name} = {int(name == 'threads')}")
-                self._threads[name] = value
         except duckdb.Error as error:
             raise Refused(_cell_error(error, 1).message) from None
-
-    def left_behind(self, snapshots: Iterable[int]) -> list[str]:
-        return []
-
-    def resume(self) -> None:
-        for name, value in self._threads.items():
-            with contextlib.suppress(duckdb.Error):  # at the limit of processes
-                self.kernel.database.execute(f"SET {name} = {int(value)}")
+        return Paused()
 
     def revive(self, options: ForkOptions) -> None:
         os.makedirs(f"{self._connection.scratch()}/duckdb", exist_ok=True)
         fd = os.open(self._connection.scratch(), os.O_RDONLY)
         os.dup2(fd, self._spills, inheritable=False)
         os.close(fd)
-        self.resume()
 
 
 def build(plan: dict[str, Any]) -> SqlDriver:

@@ -1,0 +1,244 @@
+"""The supervisor's part in a fork: it holds the kernel, has it copied, and lets both go on.
+
+A checkpoint is a copy that is never let go. It has no threads running and runs no Python, and is
+copied in the same way as a kernel that has just been stopped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
+
+from .. import processes, protocol
+from ..branching import Refused, confinement, descriptors, mappings
+from ..branching.claims import Claims, locks_of
+from ..branching.descriptors import Descriptor
+from ..branching.held import Held
+from ..branching.mappings import Mapping
+from ..protocol import MAX_NAMED, Forked, Hold, Ready
+from ..tracing.stops import Stops
+from ..workdir.guard import Guard
+from ..workdir.trial import Trial
+from .channel import Channel
+from .tasks import Fds, until_readable
+
+
+class Sleeper(NamedTuple):
+    """A kernel that stays held until it is woken."""
+
+    process: Held
+    claims: Claims
+    release: protocol.Release
+
+
+class Forks:
+    """Each method raises Refused or OSError if it fails."""
+
+    def __init__(
+        self,
+        root: str,
+        stops: Stops,
+        guard: Guard,
+        on_born: Callable[[Channel, int], None],
+        can_hold: bool,
+    ) -> None:
+        """Without `can_hold`, the kernels only relay for another process, and cannot fork."""
+        self._can_hold = can_hold
+        self._root, self._stops, self._guard, self._on_born = root, stops, guard, on_born
+        self._in_use: set[Held] = set()
+
+    async def fork(self, parent: Channel, channel: Channel) -> None:
+        """Make the kernel of `channel` as a copy of `parent`'s. It is left asleep."""
+        copy = Held()
+        try:
+            with Fds() as fds:
+                lines = dict(zip(parent.child.ends, map(fds.add, channel.child.take_their_ends())))
+                async with self._holding(parent, Hold(True), Forked(channel.id)) as original:
+                    renewal, claims = await self._copy(original, parent, channel, copy, lines, fds)
+                await renewal.install(copy)
+                await copy.settle()
+            await self._limit_rights(copy, channel)
+        except BaseException:
+            copy.close()
+            raise
+        self._put_to_sleep(channel, Sleeper(copy, claims, channel.setup))
+
+    async def confine(self, channel: Channel, process: Held, tracing: bytes | None) -> bool:
+        """Prepare a new kernel, and let it go. Returns whether it has the filter `tracing`."""
+        with contextlib.closing(process):
+            await process.arrive()
+            if is_traced := bool(tracing) and await self._stops.enter(process, channel.id):
+                await process.load_filter(tracing or b"")
+            await self._separate_files(process, channel, [], [])
+            await self._limit_rights(process, channel)
+            process.let_go(channel.setup)
+        return is_traced
+
+    async def take_locks(self, channel: Channel, replaced: Channel | None) -> None:
+        """Before a sleeping copy replaces a kernel, make sure that it can have its locks."""
+        if sleeper := channel.sleeper:
+            sleeper.claims.check_files()
+            await sleeper.claims.take_locks(sleeper.process, replaced.child.pid if replaced else 0)
+
+    async def wake(self, channel: Channel, is_alone: bool) -> bool:
+        """Start a sleeping kernel's threads. `is_alone` says that its original has ended.
+
+        Returns whether it is ready. If not, it will say so itself.
+        """
+        if not channel.sleeper:
+            raise Refused("its kernel is not asleep")
+        process, claims, release = channel.sleeper
+        if not is_alone:
+            await claims.take_locks(process)
+        lost = await claims.take_the_rest(process, is_alone)
+        await process.start_threads()
+        _note_left_behind(channel, lost)
+        channel.sleeper = None
+        process.let_go(release)
+        return process.paused.sure_to_start or isinstance(release, protocol.Moved)
+
+    async def list_changes(self, channel: Channel) -> protocol.Changes:
+        trial, doings = _trial_of(channel), self._guard.doings(channel.id)
+        async with self._holding_trial(channel) as (process, files):
+            return await trial.list_changes(process, files, *doings)
+
+    async def set_aside(self, channel: Channel, folder: str) -> None:
+        self._guard.release(channel.id)
+        await _trial_of(channel).set_aside(channel.child.pid, folder)
+
+    async def keep(self, channel: Channel, cells_folder: str) -> None:
+        """Apply a trial's changes to the real files. It then sleeps, in case it is adopted."""
+        trial = _trial_of(channel)
+        self._guard.release(channel.id)
+        async with self._holding_trial(channel) as (process, files):
+            locks = locks_of(files)
+            await trial.keep(process, files)
+            if process:
+                claims = Claims.after_move(process.pid, locks, channel.withheld_locks)
+                channel.ready = channel.ready or Ready(process.paused.language_info)
+                moved = protocol.Moved(trial.real_path(cells_folder))
+                self._put_to_sleep(channel, Sleeper(process, claims, moved))
+        channel.trial = None
+        trial.close()
+
+    async def _copy(
+        self,
+        original: Held,
+        parent: Channel,
+        channel: Channel,
+        copy: Held,
+        lines: dict[descriptors.Identity, int],
+        fds: Fds,
+    ) -> tuple[descriptors.Renewal, Claims]:
+        """Do all that needs the original to stand still."""
+        options, pid = channel.setup.options, original.pid
+        found = await descriptors.survey(original, fds)
+        is_confined = options.read_only or options.trial
+        shared = mappings.shared(pid) if is_confined or mappings.may_write_shared(pid) else []
+        await original.begin_copy(copy)
+        renewal = descriptors.Renewal(original, found, lines)  # while Linux copies the process
+        files = renewal.files
+        claims = parent.sleeper.claims if parent.sleeper else Claims.of(files, renewal.addresses)
+        children = processes.child_names(pid, original.paused.own_children)
+        await original.finish_copy(copy)
+        self._on_born(channel, copy.pid)
+        await mappings.copy_nameless(copy, files, shared, self._root)
+        written = [each.path for each in files if each.writes and not each.is_nameless]
+        written += [each.path for each in shared if each.writes and not each.is_memory]
+        channel.ready = Ready(original.paused.language_info, (), tuple(written[:MAX_NAMED]))
+        _note_left_behind(channel, [*original.paused.left_behind, *children, *renewal.left_behind])
+        channel.layers = {*parent.layers}
+        protected = await self._separate_files(copy, channel, files, shared)
+        claims, channel.withheld_locks = claims.for_reading(protected)
+        return renewal, claims
+
+    async def _separate_files(
+        self, process: Held, channel: Channel, files: list[Descriptor], shared: list[Mapping]
+    ) -> list[Descriptor]:
+        """Take a read-only kernel or a trial off the real files. Returns those it can only read."""
+        setup, named = channel.setup, [each for each in files if not each.is_nameless]
+        if setup.options.trial:
+            channel.trial = trial = Trial(setup, os.readlink(f"/proc/{process.pid}/cwd"))
+            return await trial.enter(process, named, shared)
+        if not setup.options.read_only or "read-only" in channel.layers:
+            return []
+        await mappings.make_private(process, shared)
+        for each in (protected := [each for each in named if each.writes]):
+            each.protect()
+        return protected
+
+    async def _limit_rights(self, process: Held, channel: Channel) -> None:
+        """Each fork inherits its filters, and Landlock stacks only 16 layers."""
+        options, layers = channel.setup.options, channel.layers
+        if options.read_only and "read-only" not in layers:
+            await confinement.forbid_writes(process, channel.setup.area)
+            layers.add("read-only")
+        if options.trial == "offline":
+            await confinement.forbid_connections(process)
+        if channel.trial:
+            is_traced = await self._stops.enter(process, channel.id)
+            if "guard" not in layers:
+                await self._guard.install(process, channel.id, is_traced)
+                layers.add("guard")
+            if not is_traced:
+                channel.trial.refuse_if_partial()
+
+    @contextlib.asynccontextmanager
+    async def _holding(
+        self, channel: Channel, hold: Hold, release: protocol.Release | None = None
+    ) -> AsyncIterator[Held]:
+        """Stop a kernel for the length of the block. If that ends well, it gets `release`."""
+        if sleeper := channel.sleeper:
+            while sleeper.process in self._in_use:
+                await until_readable(None)
+            self._in_use.add(process := sleeper.process)
+            try:
+                yield process
+            finally:
+                with contextlib.suppress(Refused, OSError):
+                    await process.settle()
+                self._in_use.remove(process)
+            return
+        process = Held(channel.child.pid)
+        try:
+            channel.child.hold(hold, process.their_end)
+            process.close_their_end()
+            await process.arrive()
+            yield process
+            if not channel.sleeper:
+                process.let_go(release)
+        finally:
+            if not channel.sleeper:
+                process.close()
+
+    @contextlib.asynccontextmanager
+    async def _holding_trial(
+        self, channel: Channel
+    ) -> AsyncIterator[tuple[Held | None, list[Descriptor]]]:
+        if not self._can_hold:
+            yield None, []
+            return
+        with Fds() as fds:
+            async with self._holding(channel, Hold(False)) as process:
+                found = await descriptors.survey(process, fds)
+                yield process, [each for each in found if each.is_file]
+
+    def _put_to_sleep(self, channel: Channel, sleeper: Sleeper) -> None:
+        if channel.child.closed:
+            sleeper.process.close()
+            raise Refused("its kernel has ended")
+        channel.sleeper = sleeper
+
+
+def _trial_of(channel: Channel) -> Trial:
+    if not channel.trial:
+        raise Refused("it has no copy of the files")
+    return channel.trial
+
+
+def _note_left_behind(channel: Channel, names: list[str]) -> None:
+    if channel.ready:
+        unique = dict.fromkeys((*channel.ready.left_behind, *names))
+        channel.ready = channel.ready._replace(left_behind=tuple(unique)[:MAX_NAMED])
