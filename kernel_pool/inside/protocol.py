@@ -305,6 +305,8 @@ class Paused(NamedTuple):
     own_children: Sequence[int] = ()
     own_fds: Sequence[int] = ()
     """These two list what a copy does without or gets again, so that its loss is not reported."""
+    loop_fds: Sequence[int] = ()
+    """The descriptors that it has had from its start, for its event loop and its supervisor."""
     watched: Sequence[tuple[int, int, int]] = ()
     """What its event loop waits for, which gVisor does not tell: epoll, descriptor and events."""
 

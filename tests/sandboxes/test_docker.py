@@ -158,3 +158,15 @@ def test_closing_does_not_wait_for_an_engine_that_never_answers(monkeypatch):
             connection.setblocking(False)
             with pytest.raises(BlockingIOError):  # the pool has closed, and its request still waits
                 connection.recv(1)
+
+
+def test_gvisor_carries_threads(open_session):
+    session = open_session(oci_runtime="runsc")
+    succeeds(session, "import concurrent.futures as f, asyncio; pool = f.ThreadPoolExecutor(2)")
+    use = "sum(pool.map(abs, range(100))) + await asyncio.to_thread(int)"
+    assert succeeds(session, use).value == 4950
+    assert session.run("1 / 0", atomic=True).rolled_back
+    assert [succeeds(each, use).value for each in (session.fork().fork(), session)] == [4950] * 2
+    sql = open_session("sql", oci_runtime="runsc")
+    succeeds(sql, "CREATE TABLE t AS FROM range(1000000)")
+    assert succeeds(sql.fork(), "SELECT count(DISTINCT range) AS n FROM t").value == [{"n": 10**6}]

@@ -85,11 +85,14 @@ def test_what_was_not_copied_can_be_copied_and_moved_but_not_changed(pool, proje
         (project / "moved").rename(project / "sub")
 
 
-def test_without_ptrace_a_folder_that_does_not_fit_is_refused(pool, project):
-    deny = "import sys\n[stops] = (m for n, m in sys.modules.items() if n.endswith('.stops'))\n"
-    deny += "stops.enter = lambda channel: False"
-    with pool.session(policy=policy_for(project)) as session:
-        succeeds(session, deny)
+def test_without_ptrace_a_folder_that_does_not_fit_is_refused(project):
+    (project / "no_ptrace.py").write_text(  # a preload runs before the supervisor does
+        "import sys; sys.modules['_kpool_inside.tracing.stops'].OLDEST_LINUX = (999,)"
+    )
+    with (
+        kp.Pool(policy_for(project), preload=["no_ptrace"], warm=0) as pool,
+        pool.session() as session,
+    ):
         with pytest.raises(kp.CannotFork, match=r"big\.bin does not fit.*smaller folder"):
             session.race({"a": "1"})
         succeeds(session, "import os; os.chdir('sub')")

@@ -141,7 +141,7 @@ class Renewal:
     def __init__(
         self, original: Held, found: list[Descriptor], lines: Mapping[Identity, int]
     ) -> None:
-        """`lines` has the copy's socket and pipes to the supervisor, by those that they replace."""
+        """`lines` has ready-made replacements, by the identity of what they replace."""
         self.files = [each for each in found if each.is_file and each.identity not in lines]
         self.left_behind: list[str] = []
         self._original, self._found = original, found

@@ -10,7 +10,6 @@ import signal
 import stat
 import sys
 import tempfile
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import protocol
@@ -50,8 +49,9 @@ class Forkable:
 
 
 class Forker:
-    def __init__(self, kernel: Forkable, connection: Connection) -> None:
+    def __init__(self, kernel: Forkable, connection: Connection, loop_fds: list[int]) -> None:
         self._kernel, self._connection = kernel, connection
+        self._loop_fds = [0, 1, 2, connection.requests.fileno(), connection.writer.fd, *loop_fds]
         self.latest: int | None = None
         """The id of the last copy that was made."""
 
@@ -76,12 +76,14 @@ class Forker:
 
     def _pause(self, hold: protocol.Hold, watched: dict[int, dict[int, int]]) -> Paused:
         paused = self._kernel.pause() if hold.to_fork else Paused()
-        if any(map(_is_file_to_write, _open_fds())):
+        opened = {*map(int, os.listdir("/proc/self/fd"))}.difference(self._loop_fds)
+        if any(map(_is_file_to_write, opened)):
             libraries.flush_files()  # or both would write the rest
         return paused._replace(
             language_info=self._kernel.language_info(),
             sure_to_start=self._kernel.sure_to_start,
             own_fds=[*paused.own_fds, *self._connection.unread_fds],
+            loop_fds=self._loop_fds,
             watched=[(epoll, *each) for epoll, fds in watched.items() for each in fds.items()],
         )
 
@@ -133,10 +135,6 @@ def _adapt(setup: Setup, was_read_only: bool) -> None:
     if setup.options.read_only and not was_read_only:
         os.environ["TMPDIR"], tempfile.tempdir = f"{setup.area}/tmp", None
         sys.dont_write_bytecode = True
-
-
-def _open_fds() -> Iterable[int]:
-    return (fd for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2)
 
 
 def _is_file_to_write(fd: int) -> bool:

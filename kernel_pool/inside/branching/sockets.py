@@ -45,7 +45,7 @@ class Address(NamedTuple):
                 sock.bind(self.address)
             except OSError:
                 is_inet = isinstance(self.address, tuple)
-                sock.bind((self.address[0], 0, *self.address[2:]) if is_inet else "")
+                sock.bind((self.address[0], 0, *self.address[2:]) if is_inet else _new_name())
                 note = f"a socket at {_shown(self.address)}"
                 note += f" (now at port {sock.getsockname()[1]})" if is_inet else ""
             if self.is_listening:
@@ -57,20 +57,20 @@ def ended() -> int:
     """A descriptor on which a read raises ConnectionResetError, and a write BrokenPipeError."""
     end, other = socket.socketpair()
     with other:
-        end.bind(_ENDED + os.urandom(8).hex().encode())
+        end.bind(_new_name(_ENDED))
         end.send(b".")  # the other end is closed with this unread
     return end.detach()
 
 
 def renew(found: list[Descriptor]) -> tuple[list[tuple[Descriptor, str]], list[Address]]:
-    """Replace each socket. Returns the connections that end, each with a name, and the addresses."""
+    """Replace each socket. Returns the connections that end, with names, and the addresses."""
     lost, addresses = [], []
     with contextlib.ExitStack() as stack:
         opened = {each: stack.enter_context(_borrowed(each.fd)) for each in found}
         for sock in opened.values():
             # The two ends of a pair can be told only by their names, so each gets one.
             if sock.family == socket.AF_UNIX and _peer(sock) is not None and not sock.getsockname():
-                sock.bind("")
+                sock.bind(_new_name())
         names = {each: (sock.getsockname(), _peer(sock)) for each, sock in opened.items()}
         local = {names[each]: each for each in found if opened[each].family == socket.AF_UNIX}
         for each, sock in opened.items():
@@ -143,6 +143,11 @@ def _borrowed(fd: int) -> Iterator[socket.socket]:
     finally:
         sock.detach()
         os.set_blocking(fd, blocking)
+
+
+def _new_name(prefix: bytes = b"\0kpool-") -> bytes:
+    """An abstract address, which is no file."""
+    return prefix + os.urandom(8).hex().encode()
 
 
 def _peer(sock: socket.socket) -> Any:

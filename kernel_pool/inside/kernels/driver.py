@@ -99,7 +99,8 @@ class Driver(Kernel, Forkable):
         dispatcher = loop.create_task(self._dispatch_forever())
         if not self.sure_to_start:
             connection.ready(Ready(self.kernel.language_info))
-        forker = self._forker = Forker(self, connection)
+        loop_fds = [selector.fileno(), wakeup.fileno(), waker.fileno(), *private.self_pipe(loop)]
+        forker = self._forker = Forker(self, connection, loop_fds)
         while True:
             with contextlib.suppress(KeyboardInterrupt):
                 loop.run_forever()

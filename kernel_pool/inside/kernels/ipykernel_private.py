@@ -81,6 +81,11 @@ def adapt(
         kernel.shell_channel_thread = SimpleNamespace(parent_thread=threading.main_thread())
 
 
+def self_pipe(loop: Any) -> tuple[int, int]:
+    """The sockets by which other threads wake an asyncio loop."""
+    return loop._ssock.fileno(), loop._csock.fileno()
+
+
 def forget_background_scripts(shell: Any) -> None:
     """In a copy, the processes of `%%bash --bg` are the original's to end."""
     if magics := dict.get(shell.magics_manager.registry, "ScriptMagics"):  # that loads nothing

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 from .. import processes, protocol
@@ -31,6 +31,8 @@ class Sleeper(NamedTuple):
     process: Held
     claims: Claims
     release: protocol.Release
+    old_ends: list[descriptors.Identity] | None = None
+    """Its original's lines to the supervisor, if its descriptors have yet to be renewed."""
 
 
 class Forks:
@@ -51,19 +53,26 @@ class Forks:
 
     async def fork(self, parent: Channel, channel: Channel) -> None:
         """Make the kernel of `channel` as a copy of `parent`'s. It is left asleep."""
-        copy = Held()
+        copy, claims, old_ends = Held(), Claims([], [], {}), None
+        channel.layers = {*parent.layers}
         try:
             with Fds() as fds:
-                lines = dict(zip(parent.child.ends, map(fds.add, channel.child.take_their_ends())))
                 async with self._holding(parent, Hold(True), Forked(channel.id)) as original:
-                    renewal, claims = await self._copy(original, parent, channel, copy, lines, fds)
-                await renewal.install(copy)
-                await copy.settle()
+                    if channel.setup.options.brief and _has_opened_nothing(original):
+                        # Most such snapshots are never woken, so the rest waits until then.
+                        await original.begin_copy(copy)
+                        await self._meet_copy(original, channel, copy)
+                        renewal, old_ends = None, parent.child.ends
+                    else:
+                        renewal, claims = await self._copy(original, parent, channel, copy, fds)
+                if renewal:
+                    await renewal.install(copy)
+                    await copy.settle()
             await self._limit_rights(copy, channel)
         except BaseException:
             copy.close()
             raise
-        self._put_to_sleep(channel, Sleeper(copy, claims, channel.setup))
+        self._put_to_sleep(channel, Sleeper(copy, claims, channel.setup, old_ends))
 
     async def confine(self, channel: Channel, process: Held, tracing: bytes | None) -> bool:
         """Prepare a new kernel, and let it go. Returns whether it has the filter `tracing`."""
@@ -89,7 +98,13 @@ class Forks:
         """
         if not channel.sleeper:
             raise Refused("its kernel is not asleep")
-        process, claims, release = channel.sleeper
+        process, claims, release, old_ends = channel.sleeper
+        if old_ends:
+            with Fds() as fds:
+                found = await descriptors.survey(process, fds)
+                await descriptors.Renewal(process, found, _lines(old_ends, channel, fds)).install(
+                    process
+                )
         if not is_alone:
             await claims.take_locks(process)
         lost = await claims.take_the_rest(process, is_alone)
@@ -124,35 +139,35 @@ class Forks:
         trial.close()
 
     async def _copy(
-        self,
-        original: Held,
-        parent: Channel,
-        channel: Channel,
-        copy: Held,
-        lines: dict[descriptors.Identity, int],
-        fds: Fds,
+        self, original: Held, parent: Channel, channel: Channel, copy: Held, fds: Fds
     ) -> tuple[descriptors.Renewal, Claims]:
         """Do all that needs the original to stand still."""
         options, pid = channel.setup.options, original.pid
         found = await descriptors.survey(original, fds)
         is_confined = options.read_only or options.trial
         shared = mappings.shared(pid) if is_confined or mappings.may_write_shared(pid) else []
-        await original.begin_copy(copy)
-        renewal = descriptors.Renewal(original, found, lines)  # while Linux copies the process
+        await original.begin_copy(copy)  # Linux copies the process during the next steps
+        renewal = descriptors.Renewal(original, found, _lines(parent.child.ends, channel, fds))
         files = renewal.files
         claims = parent.sleeper.claims if parent.sleeper else Claims.of(files, renewal.addresses)
-        children = processes.child_names(pid, original.paused.own_children)
-        await original.finish_copy(copy)
-        self._on_born(channel, copy.pid)
-        await mappings.copy_nameless(copy, files, shared, self._root)
         written = [each.path for each in files if each.writes and not each.is_nameless]
         written += [each.path for each in shared if each.writes and not each.is_memory]
-        channel.ready = Ready(original.paused.language_info, (), tuple(written[:MAX_NAMED]))
-        _note_left_behind(channel, [*original.paused.left_behind, *children, *renewal.left_behind])
-        channel.layers = {*parent.layers}
+        await self._meet_copy(original, channel, copy, written)
+        _note_left_behind(channel, renewal.left_behind)
+        await mappings.copy_nameless(copy, files, shared, self._root)
         protected = await self._separate_files(copy, channel, files, shared)
         claims, channel.withheld_locks = claims.for_reading(protected)
         return renewal, claims
+
+    async def _meet_copy(
+        self, original: Held, channel: Channel, copy: Held, written: Sequence[str] = ()
+    ) -> None:
+        paused = original.paused
+        channel.ready = Ready(paused.language_info, (), tuple(written[:MAX_NAMED]))
+        children = processes.child_names(original.pid, paused.own_children)
+        _note_left_behind(channel, [*paused.left_behind, *children])
+        await original.finish_copy(copy)
+        self._on_born(channel, copy.pid)
 
     async def _separate_files(
         self, process: Held, channel: Channel, files: list[Descriptor], shared: list[Mapping]
@@ -230,6 +245,20 @@ class Forks:
             sleeper.process.close()
             raise Refused("its kernel has ended")
         channel.sleeper = sleeper
+
+
+def _has_opened_nothing(process: Held) -> bool:
+    opened = {*map(int, os.listdir(f"/proc/{process.pid}/fd"))}.difference(process.paused.loop_fds)
+    return len(opened) == 1 and not mappings.may_write_shared(process.pid)  # the one is for orders
+
+
+def _lines(
+    old_ends: list[descriptors.Identity], channel: Channel, fds: Fds
+) -> dict[descriptors.Identity, int]:
+    """A copy's socket and pipes to the supervisor, by the identities of its original's."""
+    if channel.child.closed:
+        raise Refused("its kernel has ended")
+    return dict(zip(old_ends, map(fds.add, channel.child.take_their_ends())))
 
 
 def _trial_of(channel: Channel) -> Trial:
