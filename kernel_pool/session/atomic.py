@@ -22,7 +22,7 @@ async def execute(cell: "CellRun", code: str) -> None:
 
 @contextlib.asynccontextmanager
 async def undone_on_failure(cell: "CellRun", slots: Sequence[Slot]) -> AsyncIterator[None]:
-    """The original kernels run the cell, so one that succeeds keeps its threads and children."""
+    """The original kernels run the cell, so one that succeeds keeps its child processes."""
     if not cell.request.atomic:
         yield
         return

@@ -89,7 +89,7 @@ class AsyncSession:
 
     @property
     def left_behind(self) -> tuple[str, ...]:
-        """The threads, child processes and sockets that a fork or a rollback did not carry over."""
+        """The child processes and connections that a fork or a rollback did not carry over."""
         return self._state.left_behind
 
     @property

@@ -13,7 +13,7 @@ class Checkpoint:
     def __init__(self, owner: "Checkpoints", number: int, name: str, saved: State) -> None:
         self.number = number
         self.left_behind = saved.left_behind
-        """The threads, child processes and sockets that a rollback to it will not bring back."""
+        """The child processes and connections that a rollback to it will not bring back."""
         self._owner, self._name = owner, name or str(number)
         self._loop = asyncio.get_running_loop()
         self._why_gone = "it was released"

@@ -158,9 +158,9 @@ def test_a_shell_that_has_seeded_random_runs_on_its_own(tmp_path):
     ("above", "below", "why"),
     [
         (
-            "import concurrent.futures as f; pool = f.ThreadPoolExecutor(1, 'w'); pool.submit(int).result()",
-            "print(pool.submit(int, n).result())",
-            "would lose the thread 'w_0'",
+            "import subprocess; child = subprocess.Popen(['sleep', '600'])",
+            "print(child.poll(), n); child.kill()",
+            "would lose the child process 'sleep'",
         ),
         ("log = open('log', 'w')", "print(n)", "log open for writing"),
         (
@@ -170,12 +170,20 @@ def test_a_shell_that_has_seeded_random_runs_on_its_own(tmp_path):
         ),
         ("%atomic on", "print(n)", "%checkpoint or %atomic"),
     ],
-    ids=["thread", "open file", "temporary", "atomic"],
+    ids=["child", "open file", "temporary", "atomic"],
 )
 def test_where_a_fork_would_differ_each_runs_on_its_own(tmp_path, above, below, why):
     outputs, runs, reports = sweep(tmp_path, [COUNT, above], [below], "-j", 1)
     assert [each.split()[-1] for each in outputs] == ["1", "2", "3"]
     assert runs == 3 and why in notes(reports)
+
+
+def test_the_shared_cells_threads_are_in_each_combination(tmp_path):
+    above = (
+        "import concurrent.futures as f; pool = f.ThreadPoolExecutor(1); pool.submit(int).result()"
+    )
+    outputs, runs, _ = sweep(tmp_path, [COUNT, above], ["print(pool.submit(int, n).result())"])
+    assert ([each.split()[-1] for each in outputs], runs) == (["1", "2", "3"], 1)
 
 
 RUN = "import atexit, os, subprocess, time, uuid; run = f'runs-{uuid.uuid4()}'; os.mkdir(run)"
