@@ -1,42 +1,43 @@
-"""What well-known Python libraries need around a fork of a live kernel."""
+"""What well-known Python libraries need around a fork of a live kernel.
+
+A library is adapted once, before the first copy that has it. It then behaves as before, until it
+finds itself in a copy.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import io
+import os
 import sys
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..noticing.wrapping import wrap
 from ..protocol import Paused
+from . import children, workers
 
-_TRACKERS = (
-    "multiprocessing.resource_tracker",
-    "joblib.externals.loky.backend.resource_tracker",
-    "loky.backend.resource_tracker",
-)
-_EXECUTORS = ("joblib.externals.loky.reusable_executor", "loky.reusable_executor")
+# The finalizers of `multiprocessing` that end only the process's own threads and descriptors.
+_PRIVATE_FINALIZERS = ("_terminate_pool", "_finalize_close", "close_fds")
+
+_clients: weakref.WeakKeyDictionary[Any, Callable[[Any], Iterable[Any]]]
+_clients = weakref.WeakKeyDictionary()
+"""Each object that keeps HTTP connections open, and the function that lists its idle sockets."""
 
 
 def before_fork() -> Paused:
-    """Stop joblib's idle workers. It starts new ones when it next needs them."""
-    for name in _EXECUTORS:
-        executor = getattr(sys.modules.get(name), "_executor", None)
-        if executor is not None and not getattr(executor, "_pending_work_items", None):
-            executor.shutdown(wait=True)
-    return Paused(own_children=[each._pid for each in _trackers() if each._pid])
+    children.note()
+    for name in [name for name in _TO_ADAPT if name in sys.modules]:
+        with contextlib.suppress(AttributeError):  # another version, or one still being imported
+            _TO_ADAPT[name](sys.modules[name])
+            del _TO_ADAPT[name]
+    return Paused(own_children=workers.replaceable(), own_fds=_idle_connections())
 
 
 def in_copy() -> None:
-    for tracker in _trackers():
-        tracker._fd = tracker._pid = None
-    getattr(sys.modules.get("multiprocessing.process"), "_children", set()).clear()
-
-
-def _trackers() -> list[Any]:
-    """The resource trackers, which watch the original's semaphores. A copy starts its own."""
-    found = (getattr(sys.modules.get(name), "_resource_tracker", None) for name in _TRACKERS)
-    return [each for each in found if each is not None]
+    workers.let_go()
 
 
 def flush_files() -> None:
@@ -44,3 +45,82 @@ def flush_files() -> None:
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
+
+
+def _renumber(owner: type, name: str, applies: Callable[[Any], bool] = lambda _: True) -> None:
+    """Make an attribute that holds an original's process id read as the copy's id.
+
+    Objects note that id to refuse work after a plain fork, which would have lost their threads.
+    """
+
+    def read(instance: Any) -> Any:
+        if name not in vars(instance):
+            raise AttributeError(name)
+        pid = vars(instance)[name]
+        return os.getpid() if children.is_original(pid) and applies(instance) else pid
+
+    setattr(owner, name, property(read, lambda instance, pid: vars(instance).update({name: pid})))
+
+
+def _is_private(finalizer: Any) -> bool:
+    return getattr(finalizer._callback, "__name__", "") in _PRIVATE_FINALIZERS
+
+
+def _adapt_fsspec(module: Any) -> None:
+    """Each subclass has a `_pid` of its own, which would hide the one of `_renumber`."""
+    real = module.AsyncFileSystem.loop.fget
+
+    def loop(files: Any) -> Any:
+        if children.is_original(files._pid):
+            files._pid = os.getpid()
+        return real(files)
+
+    module.AsyncFileSystem.loop = property(loop)
+
+
+def _idle_connections() -> list[int]:
+    """Their clients see them end in a copy, and connect again."""
+    found: list[int] = []
+    for reference in _clients.keyrefs():
+        with contextlib.suppress(Exception):  # it is then named, like any other connection
+            client = reference()
+            found += [each.fileno() for each in _clients[client](client)]
+    return found
+
+
+def _track(owner: type, idle_sockets: Callable[[Any], Iterable[Any]]) -> None:
+    def create(real: Any, client: Any, /, *arguments: Any, **options: Any) -> None:
+        real(client, *arguments, **options)
+        _clients[client] = idle_sockets
+
+    wrap(owner, "__init__", create)
+    _clients.update(
+        {each: idle_sockets for each in gc.get_objects() if owner in type(each).__mro__}
+    )
+
+
+def _track_urllib3(module: Any) -> None:
+    def idle_sockets(pool: Any) -> Iterable[Any]:
+        return [each.sock for each in [*pool.pool.queue] if each and each.sock]
+
+    _track(module.HTTPConnectionPool, idle_sockets)
+
+
+def _track_httpcore(module: Any) -> None:
+    def idle_sockets(connection: Any) -> Iterable[Any]:
+        return [connection._network_stream.get_extra_info("socket")] if connection.is_idle() else []
+
+    for owner in (module.HTTP11Connection, module.AsyncHTTP11Connection):
+        _track(owner, idle_sockets)
+
+
+_TO_ADAPT: dict[str, Callable[[Any], None]] = {
+    "multiprocessing.process": lambda module: _renumber(module.BaseProcess, "_parent_pid"),
+    "multiprocessing.util": lambda module: _renumber(module.Finalize, "_pid", _is_private),
+    "fsspec.asyn": _adapt_fsspec,
+    "multiprocessing.pool": workers.adapt_pool,
+    "torch.utils.data.dataloader": workers.adapt_data_loader,
+    "urllib3.connectionpool": _track_urllib3,
+    "httpcore": _track_httpcore,
+    "httpcore2": _track_httpcore,
+}
