@@ -10,7 +10,7 @@ python=$("${TOOLS_PYTHON:-.venv/bin/python}" -c 'import sys; print(sys.executabl
 environment() {
     local name=$1 stamp=$tools/$1/.installed
     shift
-    if [[ ! $stamp -nt $0 || ! $stamp -nt constraints.txt ]]; then
+    if [[ ! $stamp -nt $0 || ! $stamp -nt constraints.txt || ! $stamp -nt tests/libraries.txt ]]; then
         rm -rf "${tools:?}/$name"
         "$@" "$tools/$name"
         touch "$stamp"
@@ -52,6 +52,19 @@ newest_python() {
     install "$1" --constraint constraints.txt ipykernel
 }
 
+# Libraries with threads and workers of their own. Unlike uv, pip may be set up to find a build of
+# PyTorch for the CPU, which saves gigabytes. The imports leave bytecode for the sandboxes.
+libraries() {
+    "$uv" --quiet venv --python "$python" "$1"
+    .venv/bin/python -m pip --python "$1/bin/python" install --quiet --no-deps --no-compile \
+        --constraint tests/libraries.txt torch
+    install "$1" --constraint constraints.txt --requirement tests/libraries.txt \
+        duckdb fsspec ipykernel joblib pyarrow requests scikit-learn torch tqdm
+    "$1/bin/python" -I -c 'import fsspec.asyn, httpcore, httpx, jax, lightgbm, numba, polars, torch
+import pyarrow.dataset, pyarrow.parquet, requests, sklearn.cluster, sklearn.ensemble, tqdm
+numba.njit(lambda: 0)()'
+}
+
 # Without it, each sandbox that imports matplotlib would look through all the fonts.
 font_list() {
     MPLCONFIGDIR=$1 .venv/bin/python -c 'import matplotlib.font_manager'
@@ -60,6 +73,7 @@ font_list() {
 environment fonts font_list
 environment venv old_ipykernel
 environment uv untested_ipykernel
+environment libraries libraries
 if conda=$(command -v micromamba || command -v mamba || command -v conda); then
     environment conda conda_python
     environment newest newest_python
