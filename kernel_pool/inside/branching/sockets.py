@@ -58,6 +58,7 @@ def ended() -> int:
     end, other = socket.socketpair()
     with other:
         end.bind(_new_name(_ENDED))
+        other.bind(_new_name())  # anyio takes a peer's name apart
         end.send(b".")  # the other end is closed with this unread
     return end.detach()
 
