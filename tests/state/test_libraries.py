@@ -249,6 +249,17 @@ def test_an_idle_connection_is_made_again_and_not_named(open_libraries, client, 
     assert session.fork().left_behind == ("a socket to 127.0.0.1:8123",)
 
 
+def test_zeromq_raises_in_a_copy_and_a_new_context_works(python):
+    make = "context = zmq.Context(); a, b = context.socket(zmq.PAIR), context.socket(zmq.PAIR)"
+    make += "; a.bind('inproc://x'); b.connect('inproc://x')"
+    use = "a.send_string('x'); b.recv_string()"
+    succeeds(python, f"import zmq; {make}")
+    branch = python.fork()
+    for code in (use, "b.recv()", "context.socket(zmq.PAIR)"):
+        assert "made before a fork" in branch.run(code).message
+    assert quietly(branch, f"{make}; {use}") == quietly(python, use) == "x"
+
+
 # Child processes.
 
 # Waits until the kernel's other threads have ended, so that none spins or prints later.
@@ -278,6 +289,9 @@ def test_joblib_keeps_its_workers_in_the_original_and_starts_new_ones_in_a_copy(
         with session.fork() as branch:
             assert branch.left_behind == () and not {*quietly(branch, code)} & {*first}
     assert len(first) == 2 and quietly(session, use) == first
+    kept = "kept(joblib.delayed(abs)(-n) for n in range(3))"
+    quietly(session, f"kept = joblib.Parallel(2).__enter__(); {kept}")
+    assert quietly(session.fork(), kept) == [0, 1, 2]
 
 
 def test_a_child_counts_as_killed_and_gets_no_signal(each_python):
@@ -393,6 +407,15 @@ stream, future = pool.imap(len, [bytes(100_000)] * 9), executor.submit(time.slee
     assert errors[3] in ("ProcessError", "BrokenPipeError")
     quietly(branch, "pool.close(); pool.join(); executor.shutdown()")
     assert quietly(each_python, "one.ready(), future.done()") == [False, False]
+
+
+def test_a_copy_cannot_pass_the_original_s_lock_to_a_spawned_process(each_python):
+    succeeds(each_python, "import multiprocessing; mp = multiprocessing.get_context('spawn')")
+    succeeds(each_python, "event = mp.Event()")
+    use = "process = mp.Process(target=event.set); process.start(); process.join(); event.is_set()"
+    branch = each_python.fork()
+    assert "made before a fork" in branch.run(use).message
+    assert quietly(branch, f"event = mp.Event(); {use}") is quietly(each_python, use) is True
 
 
 def test_a_data_loader_starts_its_persistent_workers_again(open_libraries):

@@ -21,6 +21,7 @@ from . import children, workers
 
 # The finalizers of `multiprocessing` that end only the process's own threads and descriptors.
 _PRIVATE_FINALIZERS = ("_terminate_pool", "_finalize_close", "close_fds")
+_MAKER = "_kpool_maker"
 
 _clients: weakref.WeakKeyDictionary[Any, Callable[[Any], Iterable[Any]]]
 _clients = weakref.WeakKeyDictionary()
@@ -30,9 +31,9 @@ _clients = weakref.WeakKeyDictionary()
 def before_fork() -> Paused:
     children.note()
     for name in [name for name in _TO_ADAPT if name in sys.modules]:
-        with contextlib.suppress(AttributeError):  # another version, or one still being imported
-            _TO_ADAPT[name](sys.modules[name])
-            del _TO_ADAPT[name]
+        with contextlib.suppress(AttributeError, TypeError):  # it is another version
+            if not getattr(sys.modules[name].__spec__, "_initializing", False):  # in a thread
+                _TO_ADAPT.pop(name)(sys.modules[name])
     return Paused(own_children=workers.replaceable(), own_fds=_idle_connections())
 
 
@@ -60,6 +61,35 @@ def _renumber(owner: type, name: str, applies: Callable[[Any], bool] = lambda _:
         return os.getpid() if children.is_original(pid) and applies(instance) else pid
 
     setattr(owner, name, property(read, lambda instance, pid: vars(instance).update({name: pid})))
+
+
+def _refuse(owner: type, what: str, *methods: str) -> None:
+    """Make these methods raise in a copy, for each object that was made before the fork."""
+
+    def create(real: Any, instance: Any, /, *arguments: Any, **options: Any) -> None:
+        vars(instance)[_MAKER] = os.getpid()
+        real(instance, *arguments, **options)
+
+    def use(real: Any, instance: Any, /, *arguments: Any, **options: Any) -> Any:
+        if children.is_original(getattr(instance, _MAKER)):
+            raise RuntimeError(f"{what} was made before a fork or a rollback; make a new one")
+        return real(instance, *arguments, **options)
+
+    setattr(owner, _MAKER, os.getpid())  # for the objects that exist already
+    wrap(owner, "__init__", create)
+    for name in methods:
+        wrap(owner, name, use)
+
+
+def _adapt_zmq(module: Any) -> None:
+    """libzmq compares process ids in C, and would wait for ever."""
+    _refuse(module.Context, "this ZeroMQ context", "socket")
+    _refuse(module.Socket, "this ZeroMQ socket", "send", "recv", "poll")
+
+
+def _adapt_locks(module: Any) -> None:
+    """A spawned process opens a lock by name, and so would get the original's."""
+    _refuse(module.SemLock, "a lock or queue that is passed to the new process", "__getstate__")
 
 
 def _is_private(finalizer: Any) -> bool:
@@ -117,9 +147,12 @@ def _track_httpcore(module: Any) -> None:
 _TO_ADAPT: dict[str, Callable[[Any], None]] = {
     "multiprocessing.process": lambda module: _renumber(module.BaseProcess, "_parent_pid"),
     "multiprocessing.util": lambda module: _renumber(module.Finalize, "_pid", _is_private),
-    "fsspec.asyn": _adapt_fsspec,
+    "multiprocessing.synchronize": _adapt_locks,
     "multiprocessing.pool": workers.adapt_pool,
+    "joblib._parallel_backends": workers.adapt_joblib,
     "torch.utils.data.dataloader": workers.adapt_data_loader,
+    "fsspec.asyn": _adapt_fsspec,
+    "zmq": _adapt_zmq,
     "urllib3.connectionpool": _track_urllib3,
     "httpcore": _track_httpcore,
     "httpcore2": _track_httpcore,

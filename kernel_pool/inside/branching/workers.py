@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ _EXECUTORS = ("joblib.externals.loky.reusable_executor", "loky.reusable_executor
 _LOST = "its processes were left behind by a fork or a rollback; make a new one"
 _PATIENCE = 1  # seconds, for a thread that is about to end
 
+_lost_executors: weakref.WeakSet[Any] = weakref.WeakSet()
 _lost_managers: set[Any] = set()
 
 
@@ -42,7 +44,9 @@ def let_go() -> None:
     for tracker in _trackers():
         tracker._fd = tracker._pid = None
     for module in filter(None, map(sys.modules.get, _EXECUTORS)):
-        vars(module)["_executor"] = None  # its thread may not have seen the workers' end yet
+        if executor := vars(module).get("_executor"):
+            _lost_executors.add(executor)
+            vars(module)["_executor"] = None  # its thread may not have seen the workers' end yet
     getattr(sys.modules.get("multiprocessing.process"), "_children", set()).clear()
     finalizers = getattr(sys.modules.get("multiprocessing.util"), "_finalizer_registry", {})
     for finalizer in [*finalizers.values()]:
@@ -63,6 +67,17 @@ def adapt_pool(module: Any) -> None:
             real(*arguments)
 
     wrap(module.Pool, "_maintain_pool", maintain)
+
+
+def adapt_joblib(module: Any) -> None:
+    """A `Parallel` that keeps its workers between calls gets new ones too."""
+
+    def start_call(real: Any, backend: Any) -> None:
+        if getattr(backend, "_workers", None) in _lost_executors:
+            backend.parallel._initialize_backend()
+        real(backend)
+
+    wrap(module.LokyBackend, "start_call", start_call)
 
 
 def adapt_data_loader(module: Any) -> None:
