@@ -221,11 +221,7 @@ FOR_EVER = "limits=httpx.Limits(keepalive_expiry=None), timeout=None"
     [
         ("requests.Session()", ""),
         (f"httpx.Client({FOR_EVER})", ""),
-        pytest.param(
-            f"httpx.AsyncClient({FOR_EVER})",
-            "await ",
-            marks=pytest.mark.xfail(reason="anyio needs an ended socket's peer to have a name"),
-        ),
+        (f"httpx.AsyncClient({FOR_EVER})", "await "),
     ],
     ids=["requests", "httpx", "async-httpx"],
 )
