@@ -26,8 +26,10 @@ QUIET = 0.3  # seconds for the last contestant's processes to end
 
 
 class Stock:
-    def __init__(self):
+    def __init__(self, python=None):
         self.manager = KernelManager()
+        if python:
+            self.manager.kernel_spec.argv[0] = str(python)
         self.manager.start_kernel(
             extra_arguments=["--HistoryManager.hist_file=:memory:"], stderr=subprocess.DEVNULL
         )

@@ -99,7 +99,7 @@ class Result(_Model):
     state_lost: bool = False
     """The kernel was replaced, so what earlier cells defined is gone."""
     rolled_back: bool = False
-    """An atomic cell failed, so the variables are as they were before it."""
+    """An atomic cell failed, so the variables and private files are as they were before it."""
     sandbox: SandboxInfo
 
     @computed_field

@@ -4,20 +4,22 @@
 """
 
 import copy
+import math
 import random
 from dataclasses import dataclass, field
 
 import kernel_pool as kp
 
+TOPS = ("$PWD/a", "$PWD/b", "$HOME/a", "$TMPDIR/a")
 MAX_SESSIONS, MAX_CHECKPOINTS = 4, 3
 
-# Every change goes through threads, and two more work all the time. The pipe and the temporary
+# Every change goes through threads, and three more work all the time. The pipe and the temporary
 # file hold a byte for each unit of the worker's total.
 SET_UP = """
-import concurrent.futures, os, queue, tempfile, threading, time, zlib
+import concurrent.futures, os, pathlib, queue, tempfile, threading, time, zlib
 values, pool = {}, concurrent.futures.ThreadPoolExecutor(2)
 asked, answers, (reader, writer) = queue.Queue(), queue.Queue(), os.pipe()
-file, lock, accounts, rounds = tempfile.TemporaryFile(buffering=0), threading.Lock(), [100, 0], [0, 0]
+file, lock, accounts, rounds = tempfile.TemporaryFile(buffering=0), threading.Lock(), [100, 0, 0], [0, 0]
 def serve():
     total = 0
     while True:
@@ -40,6 +42,21 @@ def pump():
         rounds[1] += 1
 for work in (serve, transfer, pump):
     threading.Thread(target=work, daemon=True).start()
+def record():
+    while True:
+        with lock:
+            accounts[2] += 1
+            log.write(b'.')
+        time.sleep(0.001)
+log = open('log', 'wb', 0)
+threading.Thread(target=record, daemon=True).start()
+def write(path, text):
+    os.makedirs(os.path.dirname(path := os.path.expandvars(path)), exist_ok=True)
+    with open(path, 'w') as file:
+        file.write(text)
+def files():
+    tops = {top: pathlib.Path(os.path.expandvars(top)) for top in ('$PWD/a', '$PWD/b', '$HOME/a', '$TMPDIR/a')}
+    return {f'{top}/{each.name}': each.read_text() for top, path in tops.items() for each in path.glob('*')}
 def change(name, number):
     pool.submit(values.__setitem__, name, number).result()
     asked.put(number)
@@ -50,13 +67,15 @@ def look():
         time.sleep(0.001)
     asked.put(0)
     with lock:
-        return [values, answers.get(), file.tell(), os.fstat(file.fileno()).st_size, sum(accounts)]
+        assert os.path.getsize('log') == log.tell() == accounts[2] and sum(accounts[:2]) == 100
+        return [values, files(), answers.get(), file.tell(), os.fstat(file.fileno()).st_size]
 """
 
 
 @dataclass(eq=False)
 class Expected:
     values: dict = field(default_factory=dict)
+    files: dict = field(default_factory=dict)
     total: int = 0
 
 
@@ -64,18 +83,24 @@ class Expected:
 class Tracked:
     session: kp.Session
     expected: Expected
+    generation: int = 0
     saved: list = field(default_factory=list)
 
 
 class Model:
-    def __init__(self, session, seed):
+    def __init__(self, session, seed, ballast=0):
+        """With a `ballast` of many files, branches in bubblewrap are overlays."""
+        self._max_generation = math.inf if session.policy.sandbox == "bubblewrap" else 10
         self._random, self._all = random.Random(seed), [Tracked(session, Expected())]
         self.trail = []
-        self._run(session, SET_UP)
+        self._run(session, f"{SET_UP}\nfor n in range({ballast}): write(f'$PWD/ballast/{{n}}', '')")
 
     def step(self):
         steps = (
             self._change,
+            self._write,
+            self._remove,
+            self._rename,
             self._fork,
             self._checkpoint,
             self._roll_back,
@@ -100,7 +125,11 @@ class Model:
     def _check(self, one):
         values, total = one.expected.values, one.expected.total
         found = self._run(one.session, "look()")
-        assert found == [values, total, total, total, 100], (found, one.expected, self.trail[-20:])
+        assert found == [values, one.expected.files, total, total, total], (
+            found,
+            one.expected,
+            self.trail[-20:],
+        )
         assert one.session.left_behind == ()
 
     def _change(self, one):
@@ -109,8 +138,34 @@ class Model:
         one.expected.values[name] = number
         one.expected.total += number
 
+    def _write(self, one):
+        path = f"{self._random.choice(TOPS)}/{self._random.randrange(3)}"
+        one.expected.files[path] = text = str(self._random.randrange(100))
+        self._run(one.session, f"pool.submit(write, {path!r}, {text!r}).result()")
+
+    def _remove(self, one):
+        if one.expected.files:
+            del one.expected.files[path := self._random.choice(sorted(one.expected.files))]
+            self._run(one.session, f"os.unlink(os.path.expandvars({path!r}))")
+
+    def _rename(self, one):
+        """Swap two folders."""
+        code = "[os.makedirs(each, exist_ok=True) for each in 'ab']"
+        self._run(
+            one.session, f"{code}; os.rename('a', 'c'); os.rename('b', 'a'); os.rename('c', 'b')"
+        )
+        other = {"$PWD/a": "$PWD/b", "$PWD/b": "$PWD/a"}
+        files = one.expected.files.items()
+        one.expected.files = {
+            other.get(path[:6], path[:6]) + path[6:]: text for path, text in files
+        }
+
     def _fork(self, one):
-        self._all.append(Tracked(one.session.fork(), copy.deepcopy(one.expected)))
+        if one.generation >= self._max_generation:
+            return
+        self._all.append(
+            Tracked(one.session.fork(), copy.deepcopy(one.expected), one.generation + 1)
+        )
         if len(self._all) > MAX_SESSIONS:
             self._all.pop(self._random.randrange(len(self._all))).session.close()
 
@@ -127,7 +182,10 @@ class Model:
 
     def _fail(self, one):
         ending = self._random.choice(["1 / 0", "os._exit(1)", "os.kill(os.getpid(), 9)"])
-        result = one.session.run(f"change('a', 50); {ending}", atomic=True)
+        result = one.session.run(
+            f"change('a', 50); write('$PWD/a/0', 'no'); write('$HOME/a/9', 'no'); {ending}",
+            atomic=True,
+        )
         assert result.rolled_back and not result.state_lost, (result.message, self.trail[-20:])
 
     def _kill(self, one):

@@ -15,6 +15,7 @@ left_out=(
     'or docker and (test_limits.py or test_network.py or test_neighbours.py or out_of_memory)'
     # More cases of what stays in, for each sandbox.
     'or closed_until_granted and not bash'
+    'or branch and (test_limits.py or test_network.py)'
     'or sigkill_of_the_host and (idle or forked)'
 )
 guarantees=(--quiet -p no:cacheprovider tests/guarantees -k "not (${left_out[*]})")

@@ -6,18 +6,20 @@ to a sandbox of its own, in the way that the host's plan names.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
+import re
 import resource
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from . import landlock, linux, processes
 from .job import CONTROL_FD
 
-_NEW_MOUNT, _NEW_UTS, _NEW_IPC = 0x20000, 0x4000000, 0x8000000
+NEW_MOUNTS, _NEW_UTS, _NEW_IPC = 0x20000, 0x4000000, 0x8000000
 _NEW_USER, _NEW_PID, _NEW_NET = 0x10000000, 0x20000000, 0x40000000
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _BIND, _RECURSIVE = 1, 2, 4, 8, 0x1000, 0x4000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -40,6 +42,14 @@ class Isolation:
         """A folder on each tmpfs that the session has to itself."""
         return []
 
+    def aliases(self) -> dict[str, str]:
+        """The private folders that have a fixed path, by name."""
+        return {}
+
+    def outside(self, root: str) -> list[tuple[str, int]]:
+        """Landlock's rules for all that a session may use but its private folders."""
+        return [(path, landlock.WRITE) for path in _all_but(root)]
+
     def prepare(self) -> None:
         """Called once, first. It returns in the process that is to be the template."""
 
@@ -51,11 +61,17 @@ class Isolation:
         os.mkdir(root, 0o700)
         linux.become_subreaper()
 
+    def leave_supervisor(self) -> None:
+        """Called in each fork of the supervisor, to give up what only that may do."""
+
     def confine_kernel(self, ports: Sequence[int] = ()) -> None:
         """Called in the process that will run cells, which may listen on `ports`."""
 
 
 class Landlock(Isolation):
+    def outside(self, root: str) -> list[tuple[str, int]]:
+        return self.plan["rules"]
+
     def enter(self, root: str, disk: int) -> None:
         super().enter(root, disk)
         landlock.restrict_files(self.plan["abi"], [*self.plan["rules"], (root, landlock.WRITE)])
@@ -77,6 +93,14 @@ class Standalone(Isolation):
     def in_memory(self, root: str) -> list[str]:
         return self.plan.get("tmpfs", [])
 
+    def aliases(self) -> dict[str, str]:
+        return {"system-tmp": "/tmp"} if "/tmp" in self.in_memory("") else {}
+
+    def outside(self, root: str) -> list[tuple[str, int]]:
+        closed = self.aliases().get("system-tmp", root)
+        grants = (path for path in _mount_points() if path.startswith(f"{closed}/"))
+        return [(path, landlock.WRITE) for path in (*_all_but(closed), *grants)]
+
     def prepare(self) -> None:
         linux.set_dumpable(False)
         linux.become_subreaper()
@@ -97,15 +121,18 @@ class Namespaces(Isolation):
     def in_memory(self, root: str) -> list[str]:
         return [root]
 
+    def aliases(self) -> dict[str, str]:
+        return self.plan["scratch"]
+
     def prepare(self) -> None:
         # Only a child enters a new pid namespace, and forking a loaded template is the dearest step
         # of a start. With namespaces of its own, the template can make a session's in one fork.
         self._proc = os.open("/proc", os.O_PATH)  # writable, unlike those mounted from here on
-        self._unshare_with_user(_NEW_MOUNT | _NEW_PID)
+        self._unshare_with_user(NEW_MOUNTS | _NEW_PID)
         if child := os.fork():
             os.close(CONTROL_FD)
             processes.die_like(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-        _mount("proc", "/proc", "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC)
+        mount("proc", "/proc", "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC)
         self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
 
     def fork(self) -> int:
@@ -119,16 +146,32 @@ class Namespaces(Isolation):
         return pid
 
     def enter(self, root: str, disk: int) -> None:
-        linux.call("unshare", _NEW_MOUNT)
+        linux.call("unshare", NEW_MOUNTS)
         self._mount(root, disk)
         self._unshare_with_user(_NEW_IPC | _NEW_UTS | (0 if self.plan["network"] else _NEW_NET))
-        os.close(self._proc)
-        os.close(self._own_pids)
         if not self.plan["network"]:
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
                 fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-        linux.drop_privileges()
+        # A branch's files need a few capabilities. They hold only in this last user namespace,
+        # which owns nothing but a copy of the mounts, and in which those are locked.
+        self._unshare_with_user(NEW_MOUNTS)
+        os.close(self._proc)
+        os.close(self._own_pids)
+        linux.drop_privileges(kept=linux.TO_MOUNT | linux.OVER_FILES)
+        linux.set_capabilities(linux.TO_MOUNT, linux.TO_MOUNT | linux.OVER_FILES)
+
+    def leave_supervisor(self) -> None:
+        """The filter leaves one use for the capabilities: to join a branch's namespace."""
+        linux.set_capabilities(linux.TO_MOUNT, linux.TO_MOUNT)
         linux.load_seccomp(bytes.fromhex(self.plan["seccomp"]))
+
+    def cover(self, folders: str) -> None:
+        """In a new mount namespace, put a branch's private folders in the place of the first."""
+        covered = self._hold_covered()
+        mount(folders, self.plan["folder"], None, _BIND)
+        for name, path in self.plan["scratch"].items():
+            mount(_unlinked(f"{self.plan['folder']}/{name}"), path, None, _BIND)
+        self._uncover(covered)
 
     def _unshare_with_user(self, flags: int) -> None:
         uid, gid = os.getuid(), os.getgid()
@@ -140,30 +183,39 @@ class Namespaces(Isolation):
             os.close(fd)
 
     def _mount(self, root: str, disk: int) -> None:
-        # Grants below /tmp are about to be covered, so take hold of them first.
-        covered = [(path, os.open(path, os.O_PATH)) for path in self.plan["covered_mounts"]]
-        _mount("proc", "/proc", "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC)
-        _mount("devpts", "/dev/pts", "devpts", _NOSUID | _NOEXEC, "newinstance,ptmxmode=0666")
+        covered = self._hold_covered()
+        mount("proc", "/proc", "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC)
+        mount("devpts", "/dev/pts", "devpts", _NOSUID | _NOEXEC, "newinstance,ptmxmode=0666")
         size = f"size={disk},nr_inodes={disk // 4096 + 4096}"  # empty files take memory too
-        _mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, f"{size},mode=0700")
+        mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, f"{size},mode=0700")
         for name, path in self.plan["scratch"].items():
             os.mkdir(f"{root}/{name}", 0o700)
-            _mount(f"{root}/{name}", path, None, _BIND)
+            mount(f"{root}/{name}", path, None, _BIND)
         for path, target in self.plan["covered_links"]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.symlink(target, path)
+        self._uncover(covered)
+
+    def _hold_covered(self) -> list[tuple[str, int]]:
+        """Open the grants below /tmp, which is about to be covered."""
+        return [(each, os.open(_unlinked(each), os.O_PATH)) for each in self.plan["covered_mounts"]]
+
+    def _uncover(self, covered: list[tuple[str, int]]) -> None:
         for path, fd in covered:
+            _unlinked(path)
             source = f"/proc/self/fd/{fd}"
             if os.path.isdir(source):
                 os.makedirs(path, exist_ok=True)
             else:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.close(os.open(path, os.O_CREAT))
-            _mount(source, path, None, _BIND | _RECURSIVE)
+            mount(source, path, None, _BIND | _RECURSIVE)
             os.close(fd)
 
 
-def _mount(source: str, target: str, kind: str | None, flags: int, options: str = "") -> None:
+def mount(
+    source: str, target: str, kind: str | None, flags: int = _NOSUID | _NODEV, options: str = ""
+) -> None:
     try:
         linux.call(
             "mount",
@@ -175,6 +227,29 @@ def _mount(source: str, target: str, kind: str | None, flags: int, options: str 
         )
     except OSError as error:
         raise OSError(error.errno, error.strerror, target) from None
+
+
+def _unlinked(path: str) -> str:
+    """The path, unless a cell has put a link on the way to it, which must not steer a mount."""
+    if os.path.realpath(path) != path:
+        raise OSError(errno.ELOOP, "a link has taken its place", path)
+    return path
+
+
+def _all_but(closed: str) -> Iterator[str]:
+    """What lies beside a path, and beside each folder above it."""
+    while closed != "/":
+        folder, name = os.path.split(closed)
+        others = (os.path.join(folder, each) for each in os.listdir(folder) if each != name)
+        yield from (each for each in others if not os.path.islink(each))
+        closed = folder
+
+
+def _mount_points() -> Iterator[str]:
+    with open("/proc/self/mountinfo", "rb") as lines:
+        for line in lines:
+            path = re.sub(rb"\\(\d{3})", lambda found: bytes([int(found[1], 8)]), line.split()[4])
+            yield os.fsdecode(path)
 
 
 def from_plan(plan: dict[str, Any]) -> Isolation:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
 import re
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 libc = ctypes.CDLL(None, use_errno=True)
+
+TO_MOUNT = 1 << 18 | 1 << 21
+"""The capabilities SYS_CHROOT and SYS_ADMIN, which joining a mount namespace takes."""
+OVER_FILES = 0b11111
+"""CHOWN, DAC_OVERRIDE, DAC_READ_SEARCH, FOWNER and FSETID."""
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_SECCOMP = 22
@@ -61,15 +68,29 @@ def forbid_new_privileges() -> None:
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 
-def drop_privileges() -> None:
-    """Give up every capability, for good."""
+def drop_privileges(kept: int = 0) -> None:
+    """Give up every capability for good, but for the mask `kept`. No program inherits those."""
     forbid_new_privileges()
     for capability in range(64):
         # It fails past the last capability, and for a process that has none to drop.
         if libc.prctl(_PR_CAPBSET_DROP, ctypes.c_long(capability), None, None, None):
             break
+    set_capabilities(kept, kept)
+
+
+def set_capabilities(effective: int, permitted: int) -> None:
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
-    call("capset", header, bytes(24))
+    call("capset", header, struct.pack("6I", effective, permitted, 0, 0, 0, 0))
+
+
+@contextlib.contextmanager
+def file_capabilities() -> Iterator[None]:
+    """In a supervisor that has kept them, override files' modes for the length of the block."""
+    set_capabilities(TO_MOUNT | OVER_FILES, TO_MOUNT | OVER_FILES)
+    try:
+        yield
+    finally:
+        set_capabilities(TO_MOUNT, TO_MOUNT | OVER_FILES)
 
 
 def can_unshare() -> bool:

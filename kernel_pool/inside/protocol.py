@@ -130,6 +130,8 @@ class ForkOptions(NamedTuple):
     """The copy sleeps for one atomic cell."""
     replacing: bool = False
     """The copy is about to take the place of a kernel."""
+    own_files: bool = False
+    """The copy has its own private folders. One that sleeps has a snapshot of them."""
     read_only: bool = False
     reseed: bool = False
     trial: TrialMode = False
@@ -149,6 +151,10 @@ class Start(NamedTuple):
     """Names the one folder in which a read-only kernel and its own forks can write."""
     trace: Optional[dict[str, Any]] = None
     """A tracer's plan, if the supervisor is to record which files the kernel uses."""
+    folders: int = 0
+    """The number of its private folders. The first kernel's are 0."""
+    copied_folders: int = 0
+    """If no folders have that number yet, they begin as a copy of these."""
 
 
 class Fork(NamedTuple):
@@ -180,11 +186,17 @@ class Wake(NamedTuple):
     """Have a sleeping copy run cells, once the kernel that it replaces has ended."""
 
 
+class DropFolders(NamedTuple):
+    """Remove private folders, whose last kernel has ended."""
+
+    number: int
+
+
 class AbandonFile(NamedTuple):
     """Drop the upload or download that is under way."""
 
 
-Order = Union[Start, Fork, Restart, Interrupt, Kill, Close, Wake, AbandonFile]
+Order = Union[Start, Fork, Restart, Interrupt, Kill, Close, Wake, DropFolders, AbandonFile]
 
 
 # Questions: the orders to which a supervisor sends an `Answer`. NUL separates its paths.
@@ -324,6 +336,10 @@ class Setup(NamedTuple):
     """The folder for a trial's copy of the files."""
     beside: bool
     """It starts empty in a sandbox that has other kernels."""
+    moves: Sequence[tuple[str, str]] = ()
+    """The old and the new path of each private folder that it finds in another place."""
+    inodes: Sequence[tuple[int, int, int, int]] = ()
+    """The old device and inode, and the new ones, of each private file that it has open."""
 
 
 class Leave(NamedTuple):

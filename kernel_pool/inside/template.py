@@ -62,6 +62,7 @@ def _try_isolation(confinement: isolation.Isolation) -> None:
     if pid == 0:
         try:
             confinement.enter(root, protocol.MIB)
+            confinement.leave_supervisor()
             confinement.confine_kernel()
             os.write(write_end, b"ok")
         except Exception as error:

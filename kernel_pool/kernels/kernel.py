@@ -29,10 +29,13 @@ Overhearer = Callable[["Kernel", Message | Exited], None]
 
 
 class Kernel:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, folders: int = 0) -> None:
         """A sandbox's first kernel starts by itself. For others, see `fork` and `beside`."""
         self.supervisor = supervisor
         self.mailbox = Mailbox(supervisor)
+        self.folders = self._copied_folders = folders
+        """The number of its private folders in the sandbox. A restart keeps them."""
+        supervisor.folder_users[folders] += 1
         self.forks = self.forked_python = self.warm = False
         self.read_only_area = ""
         """Names the one folder in which a read-only kernel can write. A restart keeps it."""
@@ -61,7 +64,10 @@ class Kernel:
 
     @property
     def sandbox(self) -> SandboxInfo:
-        return self.supervisor.sandbox
+        sandbox = self.supervisor.sandbox
+        if self.folders and sandbox.name != "bubblewrap":
+            return SandboxInfo(name=sandbox.name, unenforced=[*sandbox.unenforced, "moved_folders"])
+        return sandbox
 
     @property
     def language_info(self) -> dict[str, Any]:
@@ -224,14 +230,14 @@ class Kernel:
 
     def fork(self, how: ForkOptions) -> "Kernel":
         """A copy of this idle kernel, which is starting."""
-        made = self._relative(how)
+        made = self._relative(how := self._with_own_files(how))
         made.is_asleep = how.park
         made.order(protocol.Fork(self.id, made._start(how)))
         return made
 
     def beside(self, how: ForkOptions) -> "Kernel":
         """A new kernel in the same sandbox, which is starting."""
-        made = self._relative(how)
+        made = self._relative(how := self._with_own_files(how))
         made.order(made._start(how))
         return made
 
@@ -279,21 +285,28 @@ class Kernel:
 
     async def close(self, patience: float = EXIT_GRACE) -> None:
         """End the kernel, and wait until its processes are gone. The last one ends the sandbox."""
-        is_last = self._leave()
+        was_open, is_last = not self.mailbox.closed, self._leave()
         try:
             await self.end(patience)
         finally:
             if is_last:
                 await self.supervisor.close()
+            elif was_open:
+                self._leave_folders()
 
     def discard(self) -> None:
         """Kill the kernel, and wait for nothing."""
         self.kill()
+        was_open = not self.mailbox.closed
         if self._leave():
             self.link.hang_up()
+        elif was_open:
+            self._leave_folders()
 
     def _relative(self, how: ForkOptions) -> "Kernel":
-        made = Kernel(self.supervisor)
+        is_branch = how.own_files and not how.park
+        made = Kernel(self.supervisor, self.supervisor.new_folders() if is_branch else self.folders)
+        made._copied_folders = self.folders
         made.forks, made.forked_python = self.forks, self.forked_python
         made.mailbox.ready = protocol.Ready(self.language_info)
         made.read_only_area = self.read_only_area or (made._session if how.read_only else "")
@@ -304,7 +317,19 @@ class Kernel:
 
     def _start(self, how: ForkOptions) -> protocol.Start:
         confined = how._replace(read_only=bool(self.read_only_area), trial=self.trial)
-        return protocol.Start(self.id, confined, self.read_only_area)
+        folders = self.folders, self._copied_folders
+        return protocol.Start(self.id, confined, self.read_only_area, None, *folders)
+
+    def _with_own_files(self, how: ForkOptions) -> ForkOptions:
+        """A trial has a copy of its own kind, and a read-only kernel changes no file."""
+        return how._replace(own_files=False) if self.trial or self.read_only_area else how
+
+    def _leave_folders(self) -> None:
+        users = self.supervisor.folder_users
+        users[self.folders] -= 1
+        if not users[self.folders]:
+            del users[self.folders]
+            self.order(protocol.DropFolders(self.folders))
 
     def _leave(self) -> bool:
         """Returns whether no kernel of the sandbox is wanted any more."""

@@ -8,7 +8,9 @@ import abc
 import asyncio
 import contextlib
 import functools
+import itertools
 import socket
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -267,6 +269,9 @@ class Supervisor:
         self.mailboxes: dict[int, Mailbox] = {}
         self.users = 0
         """How many of its kernels have not been closed."""
+        self.folder_users: Counter[int] = Counter()
+        """The same for each set of private folders, by its number."""
+        self.new_folders = itertools.count(1).__next__
         self._next_id = 0
         self._old_preload: str | None = None
         self._memory_mb = blueprint.policy.memory_mb

@@ -38,6 +38,7 @@ class LocalRun:
         self._project = [sandbox_path(path.resolve()) for path in (*policy.read, *policy.write)]
         self._file = f"notes-{os.urandom(6).hex()}"
         self._root = ""
+        self._folders: object = None  # those that `_root` holds
         self._told: tuple[object, int] | None = None
 
     def for_another_kernel(self) -> "LocalRun":
@@ -51,8 +52,9 @@ class LocalRun:
         supervisor = kernel.supervisor
         if self._told == (supervisor, kernel.id):
             return "", {}
-        if not self._told or self._told[0] is not supervisor:
+        if self._folders != (supervisor, kernel.folders):
             self._root = (await kernel.observe(Observe())).root
+            self._folders = supervisor, kernel.folders
         self._told, file = (supervisor, kernel.id), f"{self._root}/{self._file}"
         plan = notes.plan(file, self._project, [path for path, _ in supervisor.grants.mounts])
         if dialect == "python":

@@ -23,7 +23,7 @@ from ..sandboxes.base import CannotStart
 from ..session.run import Context
 from ..session.session import AsyncSession
 from ..state.log import CellLog
-from ..state.state import CHECKPOINT, Slot, State
+from ..state.state import Slot, State
 from ..workdir import trials
 from .cache.states import Accesses, Doubt
 from .conventions import Plan
@@ -126,7 +126,7 @@ class Sweep:
                 raise CannotFork("they use %checkpoint or %atomic, which does not reach a fork")
             if session.language == "bash" and not await _succeeds(context, _RANDOM_IS_UNUSED):
                 raise CannotFork("they use RANDOM, whose state does not reach a fork")
-            snapshot = await state.fork(CHECKPOINT)
+            snapshot = await state.fork(ForkOptions(park=True))
             self._snapshot = context.for_fork(snapshot)
             if left := snapshot.left_behind:
                 raise CannotFork(f"a fork would lose {left[0]}")

@@ -96,5 +96,5 @@ def _session_isolation(grants: Grants) -> dict[str, object]:
             path for path in covered if not any(path.startswith(f"{up}/") for up in covered)
         ],
         "covered_links": [link for link in grants.links if link[0].startswith(below)],
-        "seccomp": seccomp.program(seccomp.NAMESPACES).hex(),
+        "seccomp": seccomp.program(seccomp.ALL_BUT_JOINING_MOUNTS).hex(),
     }

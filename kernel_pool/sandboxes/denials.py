@@ -41,7 +41,9 @@ _WRITING = re.compile(
     r"""["'][wax][bt+]?["']|\.to_\w+\(|\.save\w*\(|write|mkdir|makedirs|>\s*\S*/"""
 )
 _PRIVATE = re.compile(r"/run/kpool/|/\.kpool/|/kpool-\w{8}-[\w-]+/|^/(proc|dev)/")
-_PRIVATE_HOME = re.compile(r"^(.*/\.kpool|/run/kpool|.*/kpool-\w{8}-[\w-]+/[^/]+)/home(?=/|$)")
+_PRIVATE_HOME = re.compile(
+    r"^(.*/\.kpool|/run/kpool|.*/kpool-\w{8}-[\w-]+/[^/]+)(?:/\.family/\d+/\d+)?/home(?=/|$)"
+)
 _CREDENTIALS = (
     *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config", ".password-store"),
     *(".kaggle", ".oci", ".terraform.d", ".local/share/keyrings", ".cache/huggingface/token"),

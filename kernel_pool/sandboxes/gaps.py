@@ -19,6 +19,7 @@ GAPS = {
     "file_metadata": Gap("Files", "a cell can see that a file exists, and change its mode"),
     "read_only_inside_writable": Gap("Files", "a cell can change .git in a writable folder"),
     "truncation": Gap("Files", "a cell can empty a file that it can read"),
+    "moved_folders": Gap("Files", "this branch has its private folders at another path"),
     "network": Gap("Network", "the network is open"),
     "listening_ports": Gap("Network", "some kernels can listen on a port of the host"),
     "proxy_port": Gap("Network", "with --allow-host, one port is open on every address"),

@@ -13,6 +13,7 @@ _INT = 0xFFFFFFFF  # the kernel reads only this much of an `int` argument, so on
 _AF_UNIX, _AF_INET, _AF_VSOCK = 1, 2, 40
 _SOCK_STREAM, _SOCK_DGRAM, _SOCK_RAW = 1, 2, 3
 _SETUID, _O_CREAT, _O_TMPFILE = 0o4000, 0o100, 0o20000000
+_NEW_MOUNTS = 0x20000
 LINUX_ENOSYS = 38  # not that of the host, which may be another system
 
 _MOUNT_API = {428: "open_tree", 429: "move_mount", 430: "fsopen", 431: "fsconfig", 432: "fsmount"}
@@ -72,12 +73,15 @@ ALWAYS = (
     Rule(437, error=LINUX_ENOSYS),  # openat2, whose mode cannot be inspected
 )
 
-NAMESPACES = (
-    *_calls("unshare setns mount umount2 pivot_root chroot"),
+_MAKING_NAMESPACES = (
+    *_calls("unshare mount umount2 pivot_root chroot fanotify_init"),
     *(Rule(number) for number in _MOUNT_API),
     *(Rule("clone", (_equals(0, 1 << bit, 1 << bit),)) for bit in (17, 25, 26, 27, 28, 29, 30)),
     Rule("clone3", error=LINUX_ENOSYS),  # its flags cannot be inspected; libc falls back to clone
 )
+NAMESPACES = (Rule("setns"), *_MAKING_NAMESPACES)
+ALL_BUT_JOINING_MOUNTS = (Rule("setns", ((1, "NE", _NEW_MOUNTS),)), *_MAKING_NAMESPACES)
+"""For a kernel in bubblewrap, whose branch joins a mount namespace to get its own files."""
 
 CONTAINER = ALWAYS + NAMESPACES
 

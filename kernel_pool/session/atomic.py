@@ -11,7 +11,7 @@ from ..state.state import Slot, State
 if TYPE_CHECKING:
     from .run import CellRun
 
-_SNAPSHOT = ForkOptions(park=True, brief=True)
+_SNAPSHOT = ForkOptions(park=True, brief=True, own_files=True)
 
 
 async def execute(cell: "CellRun", code: str) -> None:

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from ..errors import CallFailed, Closed, InvalidRequest
 from ..formats import notebook_file
@@ -118,7 +118,7 @@ class AsyncSession:
         `timeout` replaces the policy's; `math.inf` lifts it. `stdin` is all that the cell can read.
         `on_output`, plain or async, gets each nbformat output as it comes. If the call is cancelled
         or `on_output` raises, the cell is stopped as at a timeout. If an `atomic` cell does not
-        succeed, the variables are put back. `replay` is as for `fork`.
+        succeed, the variables and the private files are put back. `replay` is as for `fork`.
         """
         check_cell(code, stdin, on_output)
         limit = time_limit(timeout, self.policy)
@@ -153,18 +153,22 @@ class AsyncSession:
         self,
         *,
         name: str | None = None,
+        files: Literal["own", "shared"] = "own",
         read_only: bool = False,
         reseed: bool = False,
         replay: bool = False,
         timeout: float | None = QUEUE_TIMEOUT,
     ) -> "AsyncSession":
-        """A new session with a copy of this one's state. The two share a sandbox and its files.
+        """A new session with a copy of this one's variables, threads and private files. With
+        `files="shared"` the two use the same files. They always share a sandbox and its limits.
 
         With `read_only` it cannot change files. With `reseed` its random numbers differ. `replay`
         lets a kernel that cannot fork, such as Deno's, run its cells again, which may change files
         again. `timeout` is for the pool's queue.
         """
-        how = ForkOptions(read_only=bool(read_only), reseed=bool(reseed))
+        if files not in ("own", "shared"):
+            raise InvalidRequest(f"files is {files!r:.80}; use 'own' or 'shared'")
+        how = ForkOptions(own_files=files == "own", read_only=bool(read_only), reseed=bool(reseed))
 
         async def start() -> Context:
             return self._context.for_fork(await self._state.fork(how, replay=replay))
@@ -173,7 +177,7 @@ class AsyncSession:
             return await self._registry.open(start, timeout, name, (*self._ancestors, self.id))
 
     async def checkpoint(self, *, replay: bool = False) -> Checkpoint:
-        """Save the present state, apart from files, so that `rollback` can return to it. Past
+        """Save the present state, with the private files, so that `rollback` can return to it. Past
         the pool's limit, 16 by default, the checkpoint that was unused for longest is dropped.
 
         `replay` lets a kernel that cannot fork, such as Deno's, run its cells again.

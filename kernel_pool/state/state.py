@@ -32,8 +32,8 @@ from .replay import History
 MAX_KERNELS = 128  # in one sandbox, whose supervisor holds four descriptors for each
 _MAX_NAMED = 20
 
-BRANCH = ForkOptions()
-CHECKPOINT = ForkOptions(park=True)
+BRANCH = ForkOptions(own_files=True)
+CHECKPOINT = ForkOptions(park=True, own_files=True)
 
 NewKernel = Callable[[Language], Awaitable[Kernel]]
 
@@ -147,7 +147,7 @@ class State:
         """
         if saved._forked_as == CHECKPOINT:
             await self.settle()
-            saved = await saved.fork(ForkOptions(park=True, replacing=True))
+            saved = await saved.fork(CHECKPOINT._replace(replacing=True))
         try:
             if saved._forked_as.park:
                 await self._prepare_to_wake(saved)

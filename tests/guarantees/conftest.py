@@ -13,9 +13,36 @@ import pytest
 from support import ALL_SANDBOXES, available
 
 
-@pytest.fixture(params=ALL_SANDBOXES)
+@pytest.fixture(params=[*ALL_SANDBOXES, "bubblewrap branch", "process branch"])
 def sandbox(request):
-    return available(request.param)
+    return available(request.param.split()[0])
+
+
+@pytest.fixture
+def open_session(open_session, request):
+    """For a "branch", each session in that sandbox is a branch's branch, whose ancestors have ended."""
+    if not _is_for_a_branch(request.node):
+        return open_session
+
+    def open_branch(language="python", **policy):
+        session = open_session(language, **policy)
+        for _ in range(0 if "sandbox" in policy else 2):
+            with session:
+                session = session.fork(replay=True)
+        return session
+
+    return open_branch
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        each for each in items if "open_session" in each.fixturenames or not _is_for_a_branch(each)
+    ]
+
+
+def _is_for_a_branch(item):
+    parameters = getattr(item, "callspec", None) and item.callspec.params
+    return str((parameters or {}).get("sandbox")).endswith(" branch")
 
 
 class Listener:

@@ -136,9 +136,14 @@ def test_gvisor_contains_and_limits(open_session, canary):
     assert session.run("while True: pass", timeout=1).status == "timeout"
     result = session.run("os = [b'x' * 10**7 for _ in range(100)]", atomic=True)
     assert (result.status, result.rolled_back) == ("out_of_memory", True)
-    with session.fork() as branch:
+    with pytest.raises(kp.CannotFork, match=r"need Landlock.*files='shared'"):
+        session.fork()
+    with session.fork(files="shared") as branch:
         succeeds(branch, "os.getpid()")
-    for attempt in (lambda: session.fork(read_only=True), lambda: session.race({"a": "1"})):
+    for attempt in (
+        lambda: session.fork(files="shared", read_only=True),
+        lambda: session.race({"a": "1"}),
+    ):
         with pytest.raises(kp.CannotFork, match="without gVisor"):
             attempt()
     forks = "import subprocess; [p.wait() for p in [subprocess.Popen(['sleep', '60']) for _ in range(30)]]"
@@ -166,7 +171,11 @@ def test_gvisor_carries_threads(open_session):
     use = "sum(pool.map(abs, range(100))) + await asyncio.to_thread(int)"
     assert succeeds(session, use).value == 4950
     assert session.run("1 / 0", atomic=True).rolled_back
-    assert [succeeds(each, use).value for each in (session.fork().fork(), session)] == [4950] * 2
+    assert [succeeds(each, use).value for each in (session.fork(files="shared"), session)] == [
+        4950
+    ] * 2
     sql = open_session("sql", oci_runtime="runsc")
     succeeds(sql, "CREATE TABLE t AS FROM range(1000000)")
-    assert succeeds(sql.fork(), "SELECT count(DISTINCT range) AS n FROM t").value == [{"n": 10**6}]
+    assert succeeds(sql.fork(files="shared"), "SELECT count(DISTINCT range) AS n FROM t").value == [
+        {"n": 10**6}
+    ]

@@ -82,7 +82,7 @@ def test_the_end_of_one_kernel_takes_its_children_and_spares_the_other(python, v
 
 
 def test_branches_run_at_once_and_are_interrupted_apart(python):
-    branch, results = python.fork(), []
+    branch, results = python.fork(files="shared"), []
     waiting = "import os, time\nprint('began')\nwhile not os.path.exists('go'): time.sleep(0.01)"
     began = threading.Event()
     thread = threading.Thread(
@@ -189,12 +189,19 @@ memory, number = mmap.mmap(-1, 4096), multiprocessing.Value('i', 1)
     )
     code = "memory[0] += 1; number.value += 1; log.write('.'); log.flush(); lines.read(1), memory[0], number.value"
     assert [succeeds(each, code).text for each in (python.fork(), python)] == ["(b'b', 1, 2)"] * 2
+    assert python.download("log") == b"once."
+
+
+def test_a_log_in_shared_files_gets_the_lines_of_both(python):
+    succeeds(python, "log = open('log', 'w'); log.write('once')")
+    for each in (python.fork(files="shared"), python):
+        succeeds(each, "log.write('.'); log.flush()")
     assert python.download("log") == b"once.."
 
 
 def test_exit_handlers_wait_for_the_last_kernel(python):
     succeeds(python, "import os, tempfile; folder = tempfile.TemporaryDirectory()")
-    branch = python.fork()
+    branch = python.fork(files="shared")
     succeeds(branch, "1")
     branch.close()
     assert succeeds(python, "os.path.isdir(folder.name)").value

@@ -88,13 +88,13 @@ def test_a_cell_that_can_have_no_snapshot_does_not_run(open_session):
     assert not succeeds(session, "CREATE TABLE t (a INT)").state_lost
 
 
-def test_a_rollback_restores_no_files_and_ends_what_was_started_since(python):
+def test_a_rollback_removes_and_ends_what_was_made_since(python):
     saved = python.checkpoint()
     code = "import subprocess; open('made', 'w').close(); subprocess.Popen(['sleep', '600']).pid"
     pid = succeeds(python, code).value
     python.rollback(saved)
     check = f"import os; [os.path.exists('made'), os.path.exists('/proc/{pid}')]"
-    assert succeeds(python, check).value == [True, False]
+    assert succeeds(python, check).value == [False, False]
 
 
 def test_a_checkpoint_outlives_a_crash_and_a_restart(python):

@@ -114,6 +114,7 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "mmap": (9, 222, []),
     "prctl": (157, 167, []),
     "pwrite64": (18, 68, []),
+    "setns": (308, 268, []),
 }
 OPEN_FLAGS = {"open": 1, "openat": 2}  # the argument that has them
 

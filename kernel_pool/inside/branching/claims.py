@@ -13,7 +13,7 @@ import glob
 import os
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ..supervisor.tasks import Fds
@@ -68,18 +68,22 @@ class Claims(NamedTuple):
     addresses: list[sockets.Address]
     versions: dict[str, dict[str, tuple[int, ...]]]
     """For each locked file that the kernel was in the middle of changing, its state on disk."""
+    private: Collection[int] = ()
+    """The descriptors of files that are copied or restored with the kernel."""
 
     @classmethod
-    def of(cls, files: list[Descriptor], addresses: list[sockets.Address]) -> Claims:
+    def of(
+        cls, files: list[Descriptor], addresses: list[sockets.Address], private: Collection[int]
+    ) -> Claims:
         locks = locks_of(files)
         # With an exclusive lock on a database, or on one of its side files, a program trusts its
         # memory of them. A file that it only writes is a log or a plain lock.
         edited = {each.number for each in files if each.writes and not each.only_writes}
-        named = [each for each in locks if not each.path.endswith(NAMELESS)]
+        named = cls(locks, [], {}, private)._shared_locks
         changing = [each.path for each in named if each.is_exclusive]
         stems = {each.path for each in named if each.number in edited}
         wanted = (stem for stem in stems if any(path.startswith(stem) for path in changing))
-        return cls(locks, addresses, {stem: _version(stem) for stem in wanted})
+        return cls(locks, addresses, {stem: _version(stem) for stem in wanted}, private)
 
     @classmethod
     def after_move(cls, pid: int, on_copies: list[Lock], withheld: list[Lock]) -> Claims:
@@ -90,15 +94,20 @@ class Claims(NamedTuple):
                 locks += [each] if each.as_it_is_in(pid) == each else []
         return cls(locks, [], {})
 
-    def for_reading(self, files: Iterable[Descriptor]) -> tuple[Claims, list[Lock]]:
-        """The claims of a copy that can only read these files, and the locks that it lacks."""
-        numbers = {each.number for each in files}
+    @property
+    def _shared_locks(self) -> list[Lock]:
+        """The locks on files that other processes can use too."""
+        named = (each for each in self.locks if not each.path.endswith(NAMELESS))
+        return [each for each in named if each.number not in self.private]
+
+    def for_reading(self, numbers: Collection[int]) -> tuple[Claims, list[Lock]]:
+        """The claims of a copy that can only read these descriptors, and the locks it lacks."""
         withheld = [each for each in self.locks if each.is_exclusive and each.number in numbers]
         return self._replace(locks=[each for each in self.locks if each not in withheld]), withheld
 
     async def take_locks(self, process: Held, replaced: int = 0) -> None:
         """Take the locks, or raise Refused. Those of the process `replaced` wait for its end."""
-        for lock in self.locks:
+        for lock in self._shared_locks:
             if not await lock.take(process) and not _has_locked(replaced, lock):
                 raise Refused(
                     f"it has a lock on {lock.path} that a second process cannot have; "
@@ -108,7 +117,7 @@ class Claims(NamedTuple):
     def check_files(self) -> None:
         """Refuse a restore if a locked file has gone on without the copy."""
         remedy = "so its lock cannot be held again; go back to a state from before it was opened"
-        for lock in (each for each in self.locks if not each.path.endswith(NAMELESS)):
+        for lock in self._shared_locks:
             if _mark(lock.path)[:2] != lock.identity:
                 raise Refused(f"{lock.path} has been removed or replaced since, {remedy}")
         for path, version in self.versions.items():

@@ -6,15 +6,15 @@ import errno
 import os
 
 from .. import landlock
-from ..supervisor.tasks import Fds
+from ..workdir.private import PrivateFolders
 from . import Refused, calls
-from .held import Held, Passed
+from .held import Held
 
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/ptmx", "/dev/pts")
 _SET_FILE_FLAGS = (0x40086602, 0x401C5820)  # as `chattr` does
 
 
-async def forbid_writes(process: Held, area: str) -> None:
+async def forbid_writes(process: Held, private: PrivateFolders, area: str) -> None:
     """Let it write only in `area`. Its threads must not have started, so that they inherit this."""
     if not (abi := landlock.abi_version()):
         raise Refused(
@@ -30,11 +30,11 @@ async def forbid_writes(process: Held, area: str) -> None:
         for name, flags in calls.OPEN_FLAGS.items():
             rules.append(calls.Rule(name, denied, flags, os.O_ACCMODE | os.O_TRUNC, os.O_TRUNC))
     await process.load_filter(calls.program(rules))
-    os.makedirs(f"{area}/tmp", 0o700, exist_ok=True)
     writable = ((path, landlock.WRITE) for path in (area, *_DEVICES))
-    with Fds() as fds:
-        ruleset = fds.add(landlock.file_rules(abi, [("/", landlock.READ), *writable]))
-        await process.call("landlock_restrict_self", Passed(ruleset))
+    with private.enter():
+        os.makedirs(f"{area}/tmp", 0o700, exist_ok=True)
+        ruleset = landlock.file_rules(abi, [("/", landlock.READ), *writable])
+    await process.restrict_files(ruleset)
 
 
 async def forbid_connections(process: Held) -> None:

@@ -6,15 +6,17 @@ import contextlib
 import fcntl
 import json
 import os
+import pkgutil
 import signal
 import stat
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import protocol
-from ..protocol import Forked, ForkOptions, Moved, Paused, Ready, Setup
-from . import Refused, holding, libraries
+from ..protocol import Forked, Moved, Paused, Ready, Setup
+from . import Refused, holding, libraries, sqlite
 
 if TYPE_CHECKING:
     from ..kernels.connection import Connection
@@ -41,7 +43,7 @@ class Forkable:
         """Called in the original, before the fork. It may raise Refused."""
         return Paused()
 
-    def revive(self, options: ForkOptions) -> None:
+    def revive(self, setup: Setup) -> None:
         """Called in the copy before its first cell. Its threads are running by then."""
 
     def moved(self, folder: str) -> None:
@@ -94,7 +96,7 @@ class Forker:
             holding.renumber_threads()
             for which, times in timers.items():
                 signal.setitimer(which, *times)
-            self._kernel.revive(setup.options)
+            self._kernel.revive(setup)
         except BaseException as error:
             os.write(2, f"\n{reason(error)}".encode(errors="replace"))
             os._exit(1)
@@ -129,12 +131,39 @@ def _hold(control: int, paused: Paused) -> protocol.Release | None:
 
 
 def _adapt(setup: Setup, was_read_only: bool) -> None:
-    """Tell Python where the supervisor has left this kernel able to write."""
+    """Tell Python where the supervisor has put this kernel's files."""
+    if setup.moves:
+        _follow(setup.moves)
+    sqlite.follow_copies(setup.inodes)
     if setup.options.trial:
         os.environ["PWD"] = os.getcwd()
     if setup.options.read_only and not was_read_only:
         os.environ["TMPDIR"], tempfile.tempdir = f"{setup.area}/tmp", None
         sys.dont_write_bytecode = True
+
+
+def after_moves(text: str, moves: Sequence[Sequence[str]]) -> str:
+    for old, new in moves:
+        text = text.replace(old, new)
+    return text
+
+
+def _follow(moves: Sequence[Sequence[str]]) -> None:
+    """Have variables and imports lead to the private folders at their new paths."""
+
+    def find_moved(path: str) -> Any:
+        if (new := after_moves(path, moves)) == path or not (finder := pkgutil.get_importer(new)):
+            raise ImportError
+        return finder
+
+    for name, value in os.environ.copy().items():
+        if (new := after_moves(value, moves)) != value:
+            os.environ[name] = new
+    tempfile.tempdir = None
+    sys.path[:] = [after_moves(each, moves) if isinstance(each, str) else each for each in sys.path]
+    sys.path_hooks.insert(0, find_moved)  # for the rest of a package that has been imported
+    for path in [each for each in sys.path_importer_cache if after_moves(each, moves) != each]:
+        del sys.path_importer_cache[path]
 
 
 def _is_file_to_write(fd: int) -> bool:

@@ -113,6 +113,13 @@ class Held:
             return await self.call("prctl", _SET_SECCOMP, _FILTER, described)
         return await self.call("seccomp", 1, flags, described)
 
+    async def restrict_files(self, ruleset: int) -> None:
+        """Add a Landlock layer. This closes `ruleset`."""
+        with Fds() as fds:
+            fds.add(ruleset)
+            await self.post("prctl", _NO_NEW_PRIVILEGES, 1)
+            await self.call("landlock_restrict_self", Passed(ruleset))
+
     async def begin_copy(self, copy: Held) -> None:
         await self.post("copy", Passed(copy.their_end))
         copy.close_their_end()

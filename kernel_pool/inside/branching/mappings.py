@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -21,8 +23,9 @@ from .held import Held, Passed
 
 _SHARED = re.compile(rb"^(\w+)-(\w+) (...)s (\w+) (\S+ (\d+)) *(.*)$", re.MULTILINE)
 _SHARING = re.compile(rb"s [0-9a-f]{8}")
-# The PROCMAP_QUERY ioctl, and its struct: a size, and the flags "next", "shared" and "writable".
-_QUERY, _FIRST_SHARED_AND_WRITABLE = 0xC0686611, struct.pack("QQ88x", 104, 0x10 | 0x08 | 0x02)
+# The PROCMAP_QUERY ioctl, its struct, and the flags that ask for the next shared mapping.
+_QUERY, _QUERIED, _NEXT_SHARED = 0xC0686611, struct.Struct("9Q4I2Q"), 0x10 | 0x08
+_MAX_PATH = 4096 + len(NAMELESS)
 _FIXED = 0x10  # MAP_FIXED
 _CHUNK = 1 << 20
 
@@ -71,22 +74,47 @@ class Mapping:
         return bool(re.search(line, maps, re.MULTILINE))
 
 
-def may_write_shared(pid: int) -> bool:
-    """Whether a shared mapping may be writable. Linux 6.11 says so 50 times faster than a list."""
-    fd = os.open(f"/proc/{pid}/maps", os.O_RDONLY)
-    try:
-        fcntl.ioctl(fd, _QUERY, _FIRST_SHARED_AND_WRITABLE)
-    except OSError as error:
-        return error.errno != errno.ENOENT
-    finally:
-        os.close(fd)
-    return True
-
-
 def shared(pid: int) -> list[Mapping]:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb", 0) as file:
+        return [*_queried(file.fileno())]
     maps = read_maps(pid)
     starts = {maps.rfind(b"\n", 0, each.start()) + 1 for each in _SHARING.finditer(maps)}
     return [Mapping(found.groups()) for at in sorted(starts) if (found := _SHARED.match(maps, at))]
+
+
+def _queried(maps: int) -> Iterator[Mapping]:
+    """From Linux 6.11, this is 50 times faster than reading the whole list."""
+    name, end = ctypes.create_string_buffer(_MAX_PATH), 0
+    while True:
+        asked = (
+            _QUERIED.size,
+            _NEXT_SHARED,
+            end,
+            *[0] * 8,
+            _MAX_PATH,
+            0,
+            ctypes.addressof(name),
+            0,
+        )
+        name.value = b""
+        try:
+            found = _QUERIED.unpack(fcntl.ioctl(maps, _QUERY, _QUERIED.pack(*asked)))
+        except FileNotFoundError:
+            return
+        start, end, flags, _, offset, inode, major, minor = found[3:11]
+        access = bytes(each if flags & 1 << bit else ord("-") for bit, each in enumerate(b"rwx"))
+        identity = b"%02x:%02x %d" % (major, minor, inode)
+        yield Mapping(
+            (
+                b"%x" % start,
+                b"%x" % end,
+                access,
+                b"%x" % offset,
+                identity,
+                b"%d" % inode,
+                name.value,
+            )
+        )
 
 
 async def copy_nameless(

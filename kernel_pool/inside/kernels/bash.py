@@ -19,10 +19,11 @@ from typing import Any, ClassVar
 
 from .. import processes
 from ..branching import Refused
+from ..branching.forking import after_moves
 from ..exchange.in_bash import BashStore
 from ..noticing import shell_text
 from ..noticing.notes import CHILDREN, PLAN, Notes
-from ..protocol import ForkOptions, Key, Paused
+from ..protocol import Key, Paused, Setup
 from .connection import Message
 from .driver import Driver
 from .language import CellError, LanguageKernel
@@ -301,11 +302,12 @@ class BashDriver(Driver):
         opened = [f"the descriptor {fd}" for fd in self.kernel.process.descriptors()]
         return Paused(left_behind=processes.child_names(pid) + opened, own_children=[pid])
 
-    def revive(self, options: ForkOptions) -> None:
+    def revive(self, setup: Setup) -> None:
         self.kernel.process.disown()
         self.kernel.process = Shell(self._connection.scratch())
-        temporary = os.environ["TMPDIR"] if options.read_only else None
-        self.kernel.process.restore(self._state, temporary)
+        temporary = os.environ["TMPDIR"] if setup.options.read_only else None
+        script = os.fsencode(after_moves(os.fsdecode(self._state[0]), setup.moves))
+        self.kernel.process.restore((script, self._state[1]), temporary)
         for each, limits in self._limits.items():
             if limits != resource.getrlimit(each):
                 resource.prlimit(self.kernel.process.process.pid, each, limits)

@@ -19,7 +19,7 @@ from IPython.core.application import BaseIPythonApplication
 from ..branching import libraries
 from ..linux import libc
 from ..noticing import in_ipython, incidents  # noqa: F401  (or each notebook would import them)
-from ..protocol import ForkOptions, Key, Paused
+from ..protocol import Key, Paused, Setup
 from . import ipykernel_private as private
 from . import pip_magic, seeds, shell_escape, values
 from .connection import Message
@@ -145,6 +145,7 @@ class PythonDriver(Driver):
         _renew_process_state()
         pip_magic.activate()
         private.move_shell(self.kernel.shell, self._home)
+        self._home = os.environ["HOME"]
 
     def before_exit(self) -> None:
         alone = not self._connection.leaves_others
@@ -160,10 +161,13 @@ class PythonDriver(Driver):
         libc.fflush(None)
         return libraries.before_fork()
 
-    def revive(self, options: ForkOptions) -> None:
+    def revive(self, setup: Setup) -> None:
         libraries.in_copy()
         private.forget_background_scripts(self.kernel.shell)
-        if options.reseed:
+        if setup.moves:
+            private.move_shell(self.kernel.shell, self._home)
+            self._home = os.environ["HOME"]
+        if setup.options.reseed:
             seeds.renew_all()
 
 

@@ -22,6 +22,7 @@ from .uplink import Uplink
 
 if TYPE_CHECKING:
     from ..branching.claims import Lock
+    from ..workdir.private import PrivateFolders
     from ..workdir.trial import Trial
     from .forks import Sleeper
 
@@ -39,12 +40,14 @@ class Channel:
         link: Uplink,
         limit: int,
         on_packet: Callable[[Channel, int, bytes], bool],
+        private: PrivateFolders,
         is_fork: bool,
     ) -> None:
         """`on_packet` gets each READY and DONE. It returns whether to pass a DONE on."""
         self.id = setup.id
         self.child = child
         self.setup = setup
+        self.private = private
         self.is_fork = is_fork
         self.is_recorded = setup.options.own_record
         """The files that the kernel uses are recorded apart from those of other kernels."""

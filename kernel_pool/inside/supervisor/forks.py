@@ -12,17 +12,31 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 from .. import processes, protocol
-from ..branching import Refused, confinement, descriptors, mappings
+from ..branching import Refused, calls, confinement, descriptors, mappings
 from ..branching.claims import Claims, locks_of
 from ..branching.descriptors import Descriptor
 from ..branching.held import Held
 from ..branching.mappings import Mapping
+from ..branching.open_files import OpenFiles
 from ..protocol import MAX_NAMED, Forked, Hold, Ready
-from ..tracing.stops import Stops
+from ..tracing.stops import TO_NOTE, TRACE, Stops
+from ..workdir import overlays
+from ..workdir.branches import Branches
 from ..workdir.guard import Guard
+from ..workdir.snapshots import Node
 from ..workdir.trial import Trial
 from .channel import Channel
 from .tasks import Fds, until_readable
+
+_MAX_INODES = 1000  # they must fit in one order
+_SHARED = "the earlier state of the files, which a branch shares"
+
+
+class SavedFiles(NamedTuple):
+    """A kernel's private files as they were when it was copied."""
+
+    snapshot: Node
+    opened: OpenFiles
 
 
 class Sleeper(NamedTuple):
@@ -31,6 +45,7 @@ class Sleeper(NamedTuple):
     process: Held
     claims: Claims
     release: protocol.Release
+    files: SavedFiles | None = None
     old_ends: list[descriptors.Identity] | None = None
     """Its original's lines to the supervisor, if its descriptors have yet to be renewed."""
 
@@ -40,7 +55,7 @@ class Forks:
 
     def __init__(
         self,
-        root: str,
+        branches: Branches,
         stops: Stops,
         guard: Guard,
         on_born: Callable[[Channel, int], None],
@@ -48,31 +63,38 @@ class Forks:
     ) -> None:
         """Without `can_hold`, the kernels only relay for another process, and cannot fork."""
         self._can_hold = can_hold
-        self._root, self._stops, self._guard, self._on_born = root, stops, guard, on_born
+        self._branches, self._stops, self._guard, self._on_born = branches, stops, guard, on_born
         self._in_use: set[Held] = set()
 
     async def fork(self, parent: Channel, channel: Channel) -> None:
         """Make the kernel of `channel` as a copy of `parent`'s. It is left asleep."""
-        copy, claims, old_ends = Held(), Claims([], [], {}), None
-        channel.layers = {*parent.layers}
+        sleeper = Sleeper(Held(), Claims([], [], {}), channel.setup)
+        copy, channel.layers = sleeper.process, {*parent.layers}
         try:
             with Fds() as fds:
                 async with self._holding(parent, Hold(True), Forked(channel.id)) as original:
-                    if channel.setup.options.brief and _has_opened_nothing(original):
+                    shared = mappings.shared(original.pid)
+                    if channel.setup.options.brief and _has_opened_nothing(original, shared):
                         # Most such snapshots are never woken, so the rest waits until then.
                         await original.begin_copy(copy)
+                        files = await self._save_files(parent, channel, [], shared)
                         await self._meet_copy(original, channel, copy)
-                        renewal, old_ends = None, parent.child.ends
+                        renewal = None
+                        sleeper = sleeper._replace(files=files, old_ends=parent.child.ends)
                     else:
-                        renewal, claims = await self._copy(original, parent, channel, copy, fds)
+                        renewal, sleeper = await self._copy(
+                            original, parent, channel, sleeper, shared, fds
+                        )
                 if renewal:
                     await renewal.install(copy)
                     await copy.settle()
+            if sleeper.files and not channel.parked:
+                sleeper = await self._branch_files(parent, channel, sleeper, sleeper.files)
             await self._limit_rights(copy, channel)
         except BaseException:
             copy.close()
             raise
-        self._put_to_sleep(channel, Sleeper(copy, claims, channel.setup, old_ends))
+        self._put_to_sleep(channel, sleeper)
 
     async def confine(self, channel: Channel, process: Held, tracing: bytes | None) -> bool:
         """Prepare a new kernel, and let it go. Returns whether it has the filter `tracing`."""
@@ -80,6 +102,10 @@ class Forks:
             await process.arrive()
             if is_traced := bool(tracing) and await self._stops.enter(process, channel.id):
                 await process.load_filter(tracing or b"")
+            if channel.private is not self._branches.first:
+                opened = OpenFiles(self._branches.first, process.pid, [], [])
+                await self._move_in(process, channel)
+                await opened.open_in(process, channel.private, read_only=False)
             await self._separate_files(process, channel, [], [])
             await self._limit_rights(process, channel)
             process.let_go(channel.setup)
@@ -91,20 +117,22 @@ class Forks:
             sleeper.claims.check_files()
             await sleeper.claims.take_locks(sleeper.process, replaced.child.pid if replaced else 0)
 
-    async def wake(self, channel: Channel, is_alone: bool) -> bool:
-        """Start a sleeping kernel's threads. `is_alone` says that its original has ended.
+    async def wake(self, channel: Channel, is_alone: bool, shares_files: bool = False) -> bool:
+        """Start a sleeping kernel's threads. Returns whether it is ready; if not, it will say so.
 
-        Returns whether it is ready. If not, it will say so itself.
+        `is_alone` says that its original has ended. Its private files are then restored too,
+        unless it `shares_files` with a kernel that goes on.
         """
         if not channel.sleeper:
             raise Refused("its kernel is not asleep")
-        process, claims, release, old_ends = channel.sleeper
+        process, claims, release, files, old_ends = channel.sleeper
         if old_ends:
             with Fds() as fds:
                 found = await descriptors.survey(process, fds)
-                await descriptors.Renewal(process, found, _lines(old_ends, channel, fds)).install(
-                    process
-                )
+                lines = _lines(old_ends, channel, fds)
+                await descriptors.Renewal(process, found, lines).install(process)
+        if files:
+            release = await _restore_files(process, channel, files, shares_files)
         if not is_alone:
             await claims.take_locks(process)
         lost = await claims.take_the_rest(process, is_alone)
@@ -139,25 +167,69 @@ class Forks:
         trial.close()
 
     async def _copy(
-        self, original: Held, parent: Channel, channel: Channel, copy: Held, fds: Fds
-    ) -> tuple[descriptors.Renewal, Claims]:
+        self,
+        original: Held,
+        parent: Channel,
+        channel: Channel,
+        sleeper: Sleeper,
+        shared: list[Mapping],
+        fds: Fds,
+    ) -> tuple[descriptors.Renewal, Sleeper]:
         """Do all that needs the original to stand still."""
-        options, pid = channel.setup.options, original.pid
-        found = await descriptors.survey(original, fds)
-        is_confined = options.read_only or options.trial
-        shared = mappings.shared(pid) if is_confined or mappings.may_write_shared(pid) else []
+        copy, found = sleeper.process, await descriptors.survey(original, fds)
         await original.begin_copy(copy)  # Linux copies the process during the next steps
         renewal = descriptors.Renewal(original, found, _lines(parent.child.ends, channel, fds))
-        files = renewal.files
-        claims = parent.sleeper.claims if parent.sleeper else Claims.of(files, renewal.addresses)
+        saved = await self._save_files(parent, channel, found, shared)
+        private = saved.opened.numbers if saved else set()
+        earlier = parent.sleeper and parent.sleeper.claims
+        claims = earlier or Claims.of(renewal.files, renewal.addresses, private)
+        for each in (each for each in found if each.number in private):
+            each.reopen(os.devnull, os.O_RDONLY)  # until it is opened again by name
+        files = [each for each in renewal.files if each.number not in private]
+        shared = [each for each in shared if not (saved and each.start in saved.opened.addresses)]
         written = [each.path for each in files if each.writes and not each.is_nameless]
         written += [each.path for each in shared if each.writes and not each.is_memory]
         await self._meet_copy(original, channel, copy, written)
         _note_left_behind(channel, renewal.left_behind)
-        await mappings.copy_nameless(copy, files, shared, self._root)
-        protected = await self._separate_files(copy, channel, files, shared)
+        await mappings.copy_nameless(copy, files, shared, parent.private.root)
+        protected = {
+            each.number for each in await self._separate_files(copy, channel, files, shared)
+        }
+        protected |= private if channel.setup.options.read_only else set()
         claims, channel.withheld_locks = claims.for_reading(protected)
-        return renewal, claims
+        return renewal, sleeper._replace(claims=claims, files=saved)
+
+    async def _save_files(
+        self, parent: Channel, channel: Channel, found: list[Descriptor], shared: list[Mapping]
+    ) -> SavedFiles | None:
+        if parent.sleeper or not channel.setup.options.own_files:
+            return parent.sleeper.files if parent.sleeper else None
+        opened = OpenFiles(parent.private, parent.child.pid, found, shared)
+        return SavedFiles(await parent.private.save(opened.mapped_to_write), opened)
+
+    async def _branch_files(
+        self, parent: Channel, channel: Channel, sleeper: Sleeper, files: SavedFiles
+    ) -> Sleeper:
+        """Give a copy private folders of its own, with all that it had open in the old ones."""
+        copy, private = sleeper.process, channel.private
+        await self._branches.fill(
+            private, parent.private, files.snapshot, lambda: self._stops.enter(copy, channel.id)
+        )
+        private.note_mapped(files.opened.mapped_to_write)
+        await self._move_in(copy, channel)
+        inodes, _ = await files.opened.open_in(copy, private, channel.setup.options.read_only)
+        return sleeper._replace(
+            release=channel.setup._replace(inodes=inodes[:_MAX_INODES]), files=None
+        )
+
+    async def _move_in(self, process: Held, channel: Channel) -> None:
+        await self._branches.move_in(process, channel.private)
+        if self._branches.is_overlay(channel.private) and "renames" not in channel.layers:
+            if not await self._stops.enter(process, channel.id):
+                raise Refused("its folders need ptrace, which is denied here")
+            rules = (calls.Rule(name, TRACE | TO_NOTE) for name in overlays.RENAMES)
+            await process.load_filter(calls.program(rules, hiding=False))
+            channel.layers.add("renames")
 
     async def _meet_copy(
         self, original: Held, channel: Channel, copy: Held, written: Sequence[str] = ()
@@ -188,7 +260,7 @@ class Forks:
         """Each fork inherits its filters, and Landlock stacks only 16 layers."""
         options, layers = channel.setup.options, channel.layers
         if options.read_only and "read-only" not in layers:
-            await confinement.forbid_writes(process, channel.setup.area)
+            await confinement.forbid_writes(process, channel.private, channel.setup.area)
             layers.add("read-only")
         if options.trial == "offline":
             await confinement.forbid_connections(process)
@@ -247,9 +319,20 @@ class Forks:
         channel.sleeper = sleeper
 
 
-def _has_opened_nothing(process: Held) -> bool:
+async def _restore_files(
+    process: Held, channel: Channel, files: SavedFiles, shares_files: bool
+) -> protocol.Setup:
+    private, setup = channel.private, channel.setup
+    if not shares_files:
+        await private.restore(files.snapshot, files.opened.mapped_to_write)
+    inodes, lost = await files.opened.open_in(process, private, False, not shares_files)
+    _note_left_behind(channel, [_SHARED] * shares_files + lost)
+    return setup._replace(inodes=inodes[:_MAX_INODES])
+
+
+def _has_opened_nothing(process: Held, shared: list[Mapping]) -> bool:
     opened = {*map(int, os.listdir(f"/proc/{process.pid}/fd"))}.difference(process.paused.loop_fds)
-    return len(opened) == 1 and not mappings.may_write_shared(process.pid)  # the one is for orders
+    return len(opened) == 1 and not any(each.writes for each in shared)  # the one is for orders
 
 
 def _lines(

@@ -17,7 +17,9 @@ from ..isolation import Isolation
 from ..kernels import Connection, Kernel
 from ..tracing import notices, stops, tracer
 from ..tracing.record import Links, Record
+from ..workdir import branches, folders, overlays
 from ..workdir.guard import Guard
+from ..workdir.private import FAMILY, PrivateFolders, Store
 from ..workdir.transfer import Files
 from . import oom, tasks
 from .channel import Channel, Child
@@ -45,14 +47,19 @@ class KernelTable:
         self._starts_children = kernel.starts_children
         self.channels: dict[int, Channel] = {}
         self.has_forked = False
-        self.files = Files(os.getcwd(), watched=not plan.folder)
         self._tree = ProcessTree(lambda: not all(each.child.pid for each in self.channels.values()))
         self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._tree)
+        self._branches = branches.for_sandbox(
+            isolation, root, Store(root, self.watchdog.room_for_files)
+        )
+        self._granted, self._disk = plan.folder and os.getcwd(), plan.disk
+        self._private: dict[int, PrivateFolders] = {}  # by kernel, also after it has ended
+        self._files: dict[PrivateFolders, Files] = {}
         self.guard = Guard(self._listen)
-        self.stops = stops.Stops(self._decide, self.guard.adjust)
+        self.stops = stops.Stops(self._decide, self._adjust)
         self.tasks = tasks.Tasks()
         can_hold = isinstance(kernel, forking.Forkable)
-        self.forks = Forks(root, self.stops, self.guard, self._born, can_hold)
+        self.forks = Forks(self._branches, self.stops, self.guard, self._born, can_hold)
         self._watch = plan.watch  # for every kernel
         self._tracer: tracer.Tracer | None = None
         if self._watch:
@@ -61,24 +68,29 @@ class KernelTable:
         self._denial = stops.denial(isolation.plan)
         self.listeners: list[notices.Listener] = []
         self.on_all_ended: Callable[[], None] = lambda: None
-        self._link, self._root, self._become_kernel = link, root, become_kernel
+        self._link, self._become_kernel = link, become_kernel
         self._limit = plan.output
         self._owns_all_pids = os.getpid() == 1 and not isolation.folders_on_host
         self._ranks = oom.Ranks(self._tree, link) if "memory" in limits.hard else None
 
     def start(self, order: protocol.Start) -> None:
         """Start an empty kernel, as a fork of this process."""
+        if order.folders not in self._branches.all:
+            self.tasks.start(self._start_in_a_copy(order))
+            return
         if plan := order.trace or self._watch:
             self._tracer = self._tracer or tracer.Tracer(plan)
             if order.trace:
                 self._tracer.records[order.id] = Record(plan)
-        setup = self._setup(order, beside=bool(self.channels))
+        private = self._branches.all[order.folders]
+        setup = self._setup(order, self._branches.first, private, beside=bool(self.channels))
         self.has_forked |= setup.beside
         if not self.channels:
             self.watchdog.forget_kills()
-
         is_confined = plan or setup.options.read_only or setup.options.trial
-        held = Held() if is_confined else None
+        held = Held() if is_confined or private is not self._branches.first else None
+        if order.id:  # another kernel may have removed them
+            folders.make_private(private.real, {})
 
         def serve(connection: Connection) -> None:
             control = os.dup(held.their_end) if held else None
@@ -87,29 +99,32 @@ class KernelTable:
                 other.child.close()
             for listener in self.listeners:
                 listener.close()
-            for transfer in self.files.transfers.values():
-                os.close(transfer.fd)
+            for files in self._files.values():
+                for transfer in files.transfers.values():
+                    os.close(transfer.fd)
             if self._denial:
                 linux.load_seccomp(self._denial)
             self._become_kernel(connection, control)
 
-        if channel := self._open(setup, None, serve):
+        if channel := self._open(setup, private, None, serve):
             channel.is_recorded |= bool(order.trace)
             self._enrol(channel)
             self.watchdog.begin_cell(channel.child.pid)
         if held and channel:
             held.pid = channel.child.pid
             held.close_their_end()
-            self._prepare(channel, self._confine(channel, held, plan))
+            self._prepare(channel, self._confine(channel, held, plan), private.enter)
         elif held:
             held.close()
 
     def fork(self, order: protocol.Fork) -> None:
         """Have a kernel make a copy of itself."""
-        setup = self._setup(order.copy, beside=False)
         if not (parent := self.channels.get(order.parent)):
-            self._refuse(setup.id, "its kernel has ended")
+            self._refuse(order.copy.id, "its kernel has ended")
             return
+        number, origin = order.copy.folders, parent.private
+        private = self._branches.all.get(number) or self._branches.add(number, origin)
+        setup = self._setup(order.copy, origin, private, beside=False)
         self.has_forked, options = True, setup.options
         if self._tracer and (record := self._tracer.records.get(parent.id)):
             if options.trial:  # what led to it, such as a model's answer, is not on record
@@ -118,8 +133,46 @@ class KernelTable:
         if not options.brief:  # from now on, an orphan could be either kernel's
             self._tree.scan()
             self._tree.note_owners()
-        if channel := self._open(setup, parent.child, None):
-            self._prepare(channel, self._fork(parent, channel))
+        if channel := self._open(setup, private, parent.child, None):
+            context = private.enter if options.trial else contextlib.nullcontext
+            self._prepare(channel, self._fork(parent, channel), context)
+
+    def files(self, kernel: int) -> Files:
+        """The working folder of a kernel. Use it inside `private(kernel).enter`."""
+        private = self.private(kernel)
+        if private not in self._files:
+            self._files[private] = Files(private, self._granted)
+        return self._files[private]
+
+    def private(self, kernel: int) -> PrivateFolders:
+        return self._private.get(kernel, self._branches.first)
+
+    def drop_folders(self, number: int) -> None:
+        async def drop() -> None:
+            with contextlib.suppress(Refused, OSError):  # they then go with the sandbox
+                await self._branches.drop(number)
+            self._free_room()
+
+        private = self._branches.all.get(number)
+        for kernel in [each for each, theirs in self._private.items() if theirs is private]:
+            if channel := self.channels.get(kernel):
+                self.end(channel, "killed")
+            self.files(kernel).abandon(kernel)
+            del self._private[kernel]
+        if private:
+            self._files.pop(private, None)
+            self.tasks.start(drop())
+
+    def dismiss_trials(self) -> None:
+        for channel in self.channels.values():
+            with channel.private.enter():
+                self.guard.dismiss(channel.id)
+
+    def abandon_transfers(self) -> None:
+        for private, files in self._files.items():
+            with private.enter():
+                for kernel in [*files.transfers]:
+                    files.abandon(kernel)
 
     def wake(self, channel: Channel) -> None:
         if channel.parked:
@@ -192,7 +245,7 @@ class KernelTable:
         if child.pid:
             self._kill(channel, is_dead=returncode is not None)
         self._tree.remove(child.pid)
-        self.files.observer.forget(channel.id)
+        self.files(channel.id).observer.forget(channel.id)
         channel.over_limit = cause not in (None, "killed", "late")
         channel.read(stderr_too=True)
         child.close()
@@ -200,17 +253,21 @@ class KernelTable:
             channel.sleeper.process.close()
         if channel.trial:
             channel.trial.close()
-        self._clear_away(channel)
+        with channel.private.enter():
+            self._clear_away(channel)
+        channel.sleeper = None
+        self._free_room()
         if not self._tree.awake:
             self.on_all_ended()
         log = bytes(channel.startup_log or b"").decode(errors="replace")
-        removed = self.watchdog.make_room(cause)[:100]
+        removed = self._make_room(cause, channel.private)
         if cause == "memory":
             self.watchdog.forget_kills()
         summary = self._finish_cell(channel)
         self._link.report(channel.id, protocol.Exited(cause, returncode, log, summary, removed))
         if channel.afterwards:
-            channel.afterwards()
+            with self._branches.first.enter():
+                channel.afterwards()
 
     def kill_all(self) -> None:
         if self._owns_all_pids:
@@ -219,11 +276,75 @@ class KernelTable:
         processes.kill_descendants(wait=self.stops.wait_for)
 
     def _decide(self, kernel: int, thread: int, call: int, arguments: list[int], tag: int) -> int:
-        if self._tracer:
-            self._tracer.see(kernel, thread, call, arguments)
-        return self.guard.decide(kernel, thread, call, arguments) if tag == stops.TO_GUARD else 0
+        private = self.private(kernel)
+        with private.enter():
+            if self._tracer:
+                self._tracer.see(kernel, thread, call, arguments)
+            if tag == stops.TO_GUARD and (
+                error := self.guard.decide(kernel, thread, call, arguments)
+            ):
+                return error
+            if self._branches.is_overlay(private):
+                with contextlib.suppress(OSError, RecursionError):  # the call then fails by itself
+                    overlays.before_rename(private, thread, call, arguments)
+        return 0
 
-    def _prepare(self, channel: Channel, work: Coroutine[Any, Any, None]) -> None:
+    def _adjust(
+        self, kernel: int, thread: int, call: int, arguments: list[int]
+    ) -> Callable[[], None] | None:
+        if not self.guard.mirror_of(kernel):
+            return None
+        with (private := self.private(kernel)).enter():
+            after = self.guard.adjust(kernel, thread, call, arguments)
+        return after and private.enter()(after)
+
+    def _free_room(self) -> None:
+        """A large snapshot that is kept only for speed would take the session's own room."""
+        used = self._branches.all.values()
+        if len({*self._private.values()}) == 1 and not any(
+            e.sleeper for e in self.channels.values()
+        ):
+            for private in used:
+                if private.last and private.last.bytes > self._disk // 4:
+                    self._branches.forget(private)
+
+    def _make_room(self, cause: str | None, private: PrivateFolders) -> list[str]:
+        """Only the kernel's own files may go: no snapshot's, and no other branch's."""
+
+        def is_own(path: str) -> bool:
+            if private is self._branches.first:
+                return not path.startswith(f"{private.real}/{FAMILY}/")
+            return path.startswith(f"{private.real}/")
+
+        with self._branches.first.enter():
+            return self.watchdog.make_room(cause, is_own)[:100]
+
+    async def _start_in_a_copy(self, order: protocol.Start) -> None:
+        async def no_tracing() -> bool:
+            return False
+
+        try:
+            origin = self._branches.all[order.copied_folders]
+            self._private[order.id] = private = self._branches.add(order.folders, origin)
+            await self._branches.fill(private, origin, await origin.save(()), no_tracing)
+            if order.folders not in self._branches.all or order.id not in self._private:
+                raise Refused("it was closed")
+        except (Refused, OSError, LookupError) as error:
+            self._refuse(order.id, forking.reason(error))
+        else:
+            self._count_changes_from_now(order.id)
+            self.start(order)
+
+    def _count_changes_from_now(self, kernel: int) -> None:
+        if snapshot := self.private(kernel).last:
+            self.files(kernel).start_from(snapshot)
+
+    def _prepare(
+        self,
+        channel: Channel,
+        work: Coroutine[Any, Any, None],
+        context: tasks.Context = contextlib.nullcontext,
+    ) -> None:
         """Do work that a kernel needs in order to run. If it fails, the kernel ends."""
 
         async def task() -> None:
@@ -233,7 +354,7 @@ class KernelTable:
                 channel.startup_log = bytearray(forking.reason(error).encode(errors="replace"))
                 self.end(channel, "memory" if self._died_of_memory(channel) else None)
 
-        self.tasks.start(task())
+        self.tasks.start(task(), context)
 
     def _died_of_memory(self, channel: Channel) -> bool:
         return bool(channel.child.pid) and self.watchdog.out_of_memory()
@@ -251,7 +372,14 @@ class KernelTable:
             await self._wake(channel, is_alone=False)
 
     async def _wake(self, channel: Channel, is_alone: bool) -> None:
-        if await self.forks.wake(channel, is_alone):
+        others = (
+            each for each in self.channels.values() if each is not channel and not each.parked
+        )
+        shares = any(each.private is channel.private and not each.trial for each in others)
+        is_ready = await self.forks.wake(channel, is_alone, shares)
+        if channel.setup.options.own_files and not shares:
+            self._count_changes_from_now(channel.id)
+        if is_ready:
             self._ready(channel, b"")  # the first cell can be on its way while the rest is done
 
     def _listen(self, fd: int, first: int) -> None:
@@ -260,18 +388,25 @@ class KernelTable:
         def decide(thread: int, call: int, arguments: list[int]) -> int:
             pid = self._tree.owner(thread)
             owners = (each.id for each in self.channels.values() if each.child.pid == pid)
-            return self.guard.decide(next(owners, first), thread, call, arguments)
+            with self.private(kernel := next(owners, first)).enter():
+                return self.guard.decide(kernel, thread, call, arguments)
 
         self.listeners.append(notices.Listener(fd, decide))
 
-    def _setup(self, order: protocol.Start, beside: bool) -> protocol.Setup:
-        area = f"{self._root}/read-only-{order.area}" if order.area else f"{self._root}/scratch"
-        mirror = f"{self._root}/trial-{os.urandom(4).hex()}" if order.options.trial else ""
-        return protocol.Setup(order.id, order.options, area, f"{area}/{order.id}", mirror, beside)
+    def _setup(
+        self, order: protocol.Start, origin: PrivateFolders, private: PrivateFolders, beside: bool
+    ) -> protocol.Setup:
+        """`origin` has the folders that the process begins with."""
+        root, moves = private.root, self._branches.moves(origin, private)
+        area = f"{root}/read-only-{order.area}" if order.area else f"{root}/scratch"
+        mirror = f"{root}/trial-{os.urandom(4).hex()}" if order.options.trial else ""
+        scratch = f"{area}/{order.id}"
+        return protocol.Setup(order.id, order.options, area, scratch, mirror, beside, moves)
 
     def _open(
         self,
         setup: protocol.Setup,
+        private: PrivateFolders,
         parent: Child | None,
         serve: Callable[[Connection], None] | None,
     ) -> Channel | None:
@@ -286,8 +421,10 @@ class KernelTable:
                 child.close()
             self._refuse(setup.id, error.strerror or str(error))
             return None
-        channel = Channel(child, setup, self._link, self._limit, self._on_packet, bool(parent))
-        self.channels[setup.id] = channel
+        channel = Channel(
+            child, setup, self._link, self._limit, self._on_packet, private, bool(parent)
+        )
+        self.channels[setup.id], self._private[setup.id] = channel, private
         return channel
 
     def _refuse(self, kernel: int, reason: str) -> None:
@@ -341,8 +478,9 @@ class KernelTable:
 
     def _finish_cell(self, channel: Channel) -> protocol.Finished:
         usage = self.watchdog.cell_usage(channel.child.pid)
-        files = [] if channel.parked else self.files.changed()
-        quiet = self.files.observer.is_quiet(channel.id)
+        with channel.private.enter():
+            files = [] if channel.parked else self.files(channel.id).changed()
+            quiet = self.files(channel.id).observer.is_quiet(channel.id)
         return usage._replace(truncated=channel.finish_cell(), files=files, quiet=quiet)
 
     def _kill(self, channel: Channel, is_dead: bool) -> None:
@@ -365,7 +503,8 @@ class KernelTable:
         self.guard.dismiss(channel.id)
         if channel.parked and not setup.options.read_only:
             return
-        shared = any(each.setup.area == setup.area for each in self.channels.values())
+        others = (each for each in self.channels.values() if each.private is channel.private)
+        shared = any(each.setup.area == setup.area for each in others)
         # Unlike our own removal, this cannot be led astray by a kernel that is still running.
         for path in (setup.scratch if shared else setup.area, setup.mirror):
             if path and os.path.lexists(path):

@@ -42,7 +42,7 @@ class Supervisor:
         """`link` has the descriptors from the host and to it, which may be one."""
         self._link = Uplink(*link)
         self._kernel, self._isolation, self._limits = kernel, isolation, limits
-        self._root, self._folder = root, os.getcwd()
+        self._folder = os.getcwd()
         self._table = KernelTable(
             self._link,
             isolation,
@@ -82,10 +82,9 @@ class Supervisor:
             while any(channel.exit_by for channel in self._channels.values()):
                 self._step()
         finally:
-            for kernel in list(self._table.files.transfers):
-                self._table.files.abandon(kernel)
+            self._table.abandon_transfers()
             self._table.kill_all()
-            self._table.guard.dismiss_all()
+            self._table.dismiss_trials()
 
     def _step(self) -> None:
         """Wait for something to do, and do it."""
@@ -179,8 +178,9 @@ class Supervisor:
         if self._tunnels:
             self._tunnels.close()
         self._limits.impose()
-        if connection.setup.id:  # another kernel may have removed them
-            folders.make_private(self._root, {})
+        self._isolation.leave_supervisor()
+        if connection.setup.id:
+            os.makedirs(self._folder, 0o700, exist_ok=True)
             os.chdir(self._folder)
         connection.memory_limit = self._limits.memory
         if control is not None:
@@ -202,7 +202,8 @@ class Supervisor:
             if number is None:
                 self._obey(frame.kernel, channel, order)
             else:
-                self._answer(frame.kernel, channel, order, number)
+                with self._table.private(frame.kernel).enter():
+                    self._answer(frame.kernel, channel, order, number)
         elif channel and channel.forward(protocol.load(frame.payload)[0], frame.payload):
             self._table.begin_cell(channel)
             soon = time.monotonic() + self._watchdog.interval(busy=True)
@@ -217,7 +218,10 @@ class Supervisor:
         elif isinstance(order, protocol.Restart):
             self._restart(channel, order.successor)
         elif isinstance(order, protocol.AbandonFile):
-            table.files.abandon(kernel)
+            with table.private(kernel).enter():
+                table.files(kernel).abandon(kernel)
+        elif isinstance(order, protocol.DropFolders):
+            table.drop_folders(order.number)
         elif channel is None:
             return
         elif isinstance(order, protocol.Interrupt) and order.callback:
@@ -257,15 +261,16 @@ class Supervisor:
             fields = channel and processes.stat_fields(channel.child.pid)
             answer(protocol.ASLEEP if fields and fields[0] == b"S" else b"")
         elif isinstance(question, protocol.ListChanged):
-            answer(_joined(table.files.changed()))
+            answer(_joined(table.files(kernel).changed()))
         elif isinstance(question, protocol.ListTouched):
             answer(_joined(table.guard.touched(kernel)), None if channel else "it has ended")
         elif isinstance(question, _ABOUT_A_COPY):
-            table.tasks.start(_answer_later(self._work_on_copy(channel, question), answer))
+            task = _answer_later(self._work_on_copy(channel, question), answer)
+            table.tasks.start(task, table.private(kernel).enter)
         elif isinstance(question, protocol.ListPrivate):
-            answer(_joined(folders.list_private(self._root)))
+            answer(_joined(folders.list_private(table.private(kernel).root)))
         elif isinstance(question, protocol.Observe):
-            found = table.files.observer.observe(kernel, question)
+            found = table.files(kernel).observer.observe(kernel, question)
             answer(protocol.dump(found._replace(links=table.links_followed(kernel))))
         elif not isinstance(question, protocol.ListAccesses):
             answer(*self._move_file(kernel, channel, question))
@@ -302,9 +307,9 @@ class Supervisor:
         mirror = self._table.guard.mirror_of(kernel)
         copy = Copy(mirror, self._runs_cells(channel.child.pid)) if mirror and channel else None
         try:
-            return self._table.files.move(kernel, order, value_file, copy), None
+            return self._table.files(kernel).move(kernel, order, value_file, copy), None
         except OSError as error:
-            self._table.files.abandon(kernel)
+            self._table.files(kernel).abandon(kernel)
             return b"", error.strerror
 
     def _runs_cells(self, kernel: int) -> int:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import socket
 import time
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 _TURN = 0.01  # seconds
@@ -59,28 +60,31 @@ async def take_turns() -> None:
         await until_readable(None)
 
 
+Context = Callable[[], contextlib.AbstractContextManager[None]]
+_Task = Coroutine[Any, None, None]
+
+
 class Tasks:
     def __init__(self) -> None:
-        self._waiting: dict[Coroutine[Any, None, None], socket.socket | None] = {}
+        self._waiting: dict[_Task, tuple[socket.socket | None, Context]] = {}
 
-    def start(self, task: Coroutine[Any, None, None]) -> None:
+    def start(self, task: _Task, context: Context = contextlib.nullcontext) -> None:
+        """Run a task until it waits. Each of its steps runs inside `context()`."""
         global _turn_ends
         _turn_ends = time.monotonic() + _TURN
-        try:
-            self._waiting[task] = task.send(None)
-        except StopIteration:
-            return
+        with context(), contextlib.suppress(StopIteration):
+            self._waiting[task] = task.send(None), context
 
     def register(self, waits: select.poll) -> bool:
         """Add what the tasks wait for. Returns whether one can go on at once."""
-        fds = [source.fileno() if source else -1 for source in self._waiting.values()]
+        fds = [source.fileno() if source else -1 for source, _ in self._waiting.values()]
         for fd in fds:
             if fd >= 0:
                 waits.register(fd, select.POLLIN)
         return any(fd < 0 for fd in fds)
 
     def step(self, ready: dict[int, int]) -> None:
-        for task, source in [*self._waiting.items()]:
+        for task, (source, context) in [*self._waiting.items()]:
             if not source or source.fileno() < 0 or source.fileno() in ready:
                 del self._waiting[task]
-                self.start(task)
+                self.start(task, context)

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Callable
 
 from .. import processes
 from ..protocol import MIB, Finished, Live
@@ -47,7 +48,7 @@ class Watchdog:
         self._high_water: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
         self._cpu_ms = self._debt_ms = 0.0
-        self._memory = self._tasks = self._kills = 0
+        self._memory = self._tasks = self._kills = self._sampled_tmpfs = 0
         self._sampled = self._walked = time.monotonic()
         self._paused = self._interrupted = False
         self._walk_time = self._next_share = 0.0
@@ -101,6 +102,14 @@ class Watchdog:
     def memory_left(self) -> int:
         return self._limits.memory - self._memory
 
+    def room_for_files(self) -> int:
+        """How many more bytes the private folders can take, within the limits."""
+        if not self._tmpfs:
+            return self._limits.disk - sum(size for size, _ in folders.sizes(self._root))
+        space = os.statvfs(self._root)
+        since_sample = self._in_tmpfs() - self._sampled_tmpfs
+        return min(space.f_bavail * space.f_frsize, self.memory_left() - since_sample)
+
     def size_of(self, kernel: int) -> int:
         """The memory of a kernel's processes, shared or not, when it was last measured."""
         return sum(size for pid, size in self._sizes.items() if self._tree.owner(pid) == kernel)
@@ -130,7 +139,8 @@ class Watchdog:
         quick = cell and time.monotonic() < cell.began + _QUICK
         counted = self._limits.cpu_ms() if quick else None
         if counted is not None and self._tree.running() == {kernel}:
-            self._memory = _anonymous(kernel) + max(0, -self._repeats[0]) + self._in_tmpfs()
+            self._sampled_tmpfs = self._in_tmpfs()
+            self._memory = _anonymous(kernel) + max(0, -self._repeats[0]) + self._sampled_tmpfs
             if self._memory <= self._limits.memory:
                 self._note_peak(self._memory)
                 self._cpu_ms = counted
@@ -149,17 +159,18 @@ class Watchdog:
         self._interrupted = True
         self._pause(False)
 
-    def make_room(self, cause: str | None) -> list[str]:
+    def make_room(self, cause: str | None, may_remove: Callable[[str], bool]) -> list[str]:
         """Remove the largest private files, if a new kernel would be over the limit with them."""
         limits = self._limits
         if cause == "disk":
-            return folders.shrink([self._root], limits.disk // 2)
+            return folders.shrink([self._root], limits.disk // 2, may_remove)
         if cause != "memory" or not self._tmpfs:
             return []
         held = sum(_proportional(pid)[0] for pid in self._tree.ours)
         room = max((limits.memory - held) // 4, limits.memory - held - _ROOM_TO_RESTART)
         spare = limits.memory // 16 if held else 0  # then small files are not what filled it
-        return folders.shrink(self._tmpfs, room) if self._in_tmpfs() > max(room, spare) else []
+        is_full = self._in_tmpfs() > max(room, spare)
+        return folders.shrink(self._tmpfs, room, may_remove) if is_full else []
 
     def _note_peak(self, memory: int) -> None:
         for cell in self._cells.values():
@@ -188,7 +199,8 @@ class Watchdog:
                 spike = max(spike, high - sizes.get(b"VmRSS", high))
         memory, shared = self._counted_once([*own.values()], mapped, at_leisure and exact)
         memory = memory if exact else min(memory, _all_anonymous())
-        self._memory = memory + max(shared, self._in_tmpfs())  # a mapped file would be in both
+        self._sampled_tmpfs = self._in_tmpfs()
+        self._memory = memory + max(shared, self._sampled_tmpfs)  # a mapped file would be in both
         self._note_peak(self._memory + spike)
         self._high_water, self._sizes, self._tasks = high_water, own, tasks
         counted = self._limits.cpu_ms()

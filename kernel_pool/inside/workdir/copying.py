@@ -45,3 +45,13 @@ def _filled(fd: int, size: int) -> Iterator[tuple[int, int]]:
                 yield end, size
             return
         yield start, end
+
+
+async def is_same_content(one: int, other: int) -> bool:
+    at = 0
+    while (data := os.pread(one, _CHUNK, at)) == os.pread(other, _CHUNK, at):
+        if not data:
+            return True
+        at += len(data)
+        await take_turns()
+    return False

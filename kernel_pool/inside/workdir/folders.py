@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _MAX_SEED = 8 << 20
 
@@ -75,11 +75,11 @@ def sizes(root: str) -> Iterator[tuple[int, str]]:
                     yield info.st_blocks * 512, entry.path
 
 
-def shrink(roots: list[str], room: int) -> list[str]:
+def shrink(roots: list[str], room: int, may_remove: Callable[[str], bool]) -> list[str]:
     """Remove the largest files until the rest fit in `room`. Their writers must be dead."""
     files = sorted(entry for root in roots for entry in sizes(root))
     total = sum(size for size, _ in files)
-    removed = []
+    files, removed = [each for each in files if may_remove(each[1])], []
     while files and total > room:
         size, path = files.pop()
         with contextlib.suppress(OSError):

@@ -135,10 +135,6 @@ class Guard:
                 with contextlib.suppress(OSError):
                     (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
-    def dismiss_all(self) -> None:
-        for kernel in list(self._trials):
-            self.dismiss(kernel)
-
     def _decide(self, trial: _Guarded, thread: int, name: str, arguments: list[int]) -> int:
         source = None
         for use in calls.CALLS[name][2]:

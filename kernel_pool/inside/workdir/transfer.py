@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from ..protocol import FILE_CHUNK, ReadFile, WriteFile
 from ..supervisor.observing import Observer
+from .private import PrivateFolders
+from .snapshots import Node
 
 _MAX_LISTED = 10_000
 
@@ -64,20 +66,41 @@ class Transfer:
 
 
 class Files:
-    """A sandbox's working folder: the transfers that are under way, and what has changed."""
+    """One working folder: the transfers that are under way, and what has changed."""
 
-    def __init__(self, folder: str, watched: bool) -> None:
-        self._folder = folder
-        self.observer = Observer(os.path.dirname(os.environ["HOME"]))
-        self._watched = watched
-        self._seen = self._scan()
+    def __init__(self, private: PrivateFolders, granted: str | None) -> None:
+        """`granted` is the host folder that cells start in, if any. Use it in `private.enter`."""
+        self.folder = granted or f"{private.root}/work"
+        self.observer = Observer(private.root)
+        self._private, self._watched = private, not granted
+        self._seen: dict[str, tuple[int, ...]] = {}
+        self._seen_snapshot: Node | None = None  # if set, `_seen` has yet to be made from it
         self.transfers: dict[int, Transfer] = {}
         """By the id of the kernel whose session asked."""
 
     def changed(self) -> list[str]:
         """The files made or changed since the last call, if the folder is watched."""
-        before, self._seen = self._seen, self._scan()
-        return sorted(name for name, mark in self._seen.items() if before.get(name) != mark)
+        private = self._private
+        if self._seen_snapshot and self._seen_snapshot is private.last and private.changes.are_none:
+            return []
+        before, self._seen = self._marks(), self._scan()
+        # A snapshot knows no inodes, so its marks are shorter.
+        news = (
+            each for each in self._seen.items() if before.get(each[0]) not in (each[1], each[1][1:])
+        )
+        return sorted(name for name, _ in news)
+
+    def start_from(self, snapshot: Node) -> None:
+        """Count only what changes from this snapshot, which the folders now match."""
+        self._seen_snapshot = snapshot
+
+    def _marks(self) -> dict[str, tuple[int, ...]]:
+        snapshot, self._seen_snapshot = self._seen_snapshot, None
+        if snapshot:
+            work = snapshot.children.get("work") if self._watched else None
+            files = work.files() if work else ()
+            self._seen = {path: (node.mark[2], node.mark[1]) for path, node in files}
+        return self._seen
 
     def move(
         self, kernel: int, order: ReadFile | WriteFile, value_file: str, copy: Copy | None
@@ -98,7 +121,7 @@ class Files:
             transfer.write(order.data, order.last)
             if name and transfer.done and not copy:
                 mark = _mark(os.fstat(transfer.fd))
-                self._seen[os.path.relpath(transfer.path, self._folder)] = mark
+                self._marks()[os.path.relpath(transfer.path, self.folder)] = mark
         data = os.fsencode(transfer.path) if writing else transfer.read()
         if transfer.done:
             self.abandon(kernel)
@@ -111,19 +134,19 @@ class Files:
     def _resolve(self, name: str, copy: Copy | None, writing: bool) -> str:
         if name in self.observer.saved:
             return self.observer.saved[name]
-        path = os.path.join(os.readlink(f"/proc/{copy.pid}/cwd") if copy else self._folder, name)
+        path = os.path.join(os.readlink(f"/proc/{copy.pid}/cwd") if copy else self.folder, name)
         if copy and writing:  # a link may lead to the real file, so it is replaced
             path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
             allowed = [copy.mirror]
         else:
-            path, allowed = os.path.realpath(path), [self._folder, *([copy.mirror] if copy else [])]
+            path, allowed = os.path.realpath(path), [self.folder, *([copy.mirror] if copy else [])]
         if not any(path.startswith(each.rstrip("/") + "/") for each in allowed):
             raise OSError(errno.EACCES, "it leads outside the working folder")
         return path
 
-    def _scan(self) -> dict[str, tuple[int, int, int]]:
+    def _scan(self) -> dict[str, tuple[int, ...]]:
         found = {}
-        pending = [self._folder] if self._watched else []
+        pending = [self.folder] if self._watched else []
         room = _MAX_LISTED
         while pending:
             try:
@@ -135,7 +158,7 @@ class Files:
                             if entry.name != "__pycache__":
                                 pending.append(entry.path)
                         elif entry.is_file(follow_symlinks=False):
-                            found[entry.path[len(self._folder) + 1 :]] = _mark(entry.stat())
+                            found[entry.path[len(self.folder) + 1 :]] = _mark(entry.stat())
             except OSError:
                 continue
         return found

@@ -16,7 +16,7 @@ import duckdb
 from ...branching import Refused
 from ...exchange import value_file
 from ...noticing.notes import Notes
-from ...protocol import CallFunction, ForkOptions, GetValues, Key, Paused, SqlUses
+from ...protocol import CallFunction, GetValues, Key, Paused, Setup, SqlUses
 from ..connection import Message
 from ..driver import Driver
 from ..language import CellError, LanguageKernel
@@ -313,7 +313,7 @@ class SqlDriver(Driver):
             raise Refused(_cell_error(error, 1).message) from None
         return Paused()
 
-    def revive(self, options: ForkOptions) -> None:
+    def revive(self, setup: Setup) -> None:
         os.makedirs(f"{self._connection.scratch()}/duckdb", exist_ok=True)
         fd = os.open(self._connection.scratch(), os.O_RDONLY)
         os.dup2(fd, self._spills, inheritable=False)

@@ -1,0 +1,189 @@
+"""A kernel's private folders as part of its state: they are saved, restored and forked."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from .. import linux
+from ..branching import Refused
+from ..isolation import NEW_MOUNTS
+from ..protocol import MIB
+from ..supervisor.tasks import Fds, until_readable
+from . import snapshots
+from .changes import Changes, Watcher
+from .snapshots import ALL, Node, Owned
+
+FAMILY = ".family"
+"""The folder, in the first kernel's root, that holds the snapshots and the branches' folders."""
+NO_ROOM = (
+    "there is no room for a copy of its private files; remove some, close some branches, or raise "
+    "disk_mb or memory_mb"
+)
+
+
+class Located(NamedTuple):
+    """A path in some private folders."""
+
+    names: tuple[str, ...]
+    """The names that lead to it in a snapshot."""
+    root: str
+    path: str
+
+
+class Store:
+    """Where a sandbox keeps the contents of its snapshots."""
+
+    def __init__(self, root: str, room: Callable[[], int]) -> None:
+        """`room()` is how many more bytes the sandbox's files may take."""
+        self.path, self.watcher = f"{root}/{FAMILY}/store", Watcher()
+        self._room, self._spent, self._allowed = room, 0, 0
+        self._names = itertools.count()
+
+    def new_path(self) -> Owned:
+        if not (name := next(self._names)):
+            os.makedirs(self.path, 0o700, exist_ok=True)
+        return Owned(f"{self.path}/{name}")
+
+    def new_file(self, size: int) -> Owned:
+        self.spend(size)
+        return self.new_path()
+
+    def spend(self, size: int) -> None:
+        """Raise Refused if so many more bytes do not fit. It measures seldom, as that is slow."""
+        self._spent += size
+        if self._spent > self._allowed + MIB:
+            self._spent, self._allowed = size, self._room()
+            if size > self._allowed:
+                self._spent = self._allowed = 0
+                raise Refused(NO_ROOM)
+
+    def measure_again(self) -> None:
+        self._spent = self._allowed = 0
+
+
+class PrivateFolders:
+    """A working folder, a home and temporary folders. Several kernels can share one set."""
+
+    def __init__(self, store: Store, real: str, root: str, aliases: dict[str, str]) -> None:
+        """The supervisor finds them below `real`, and their kernels below `root`.
+
+        `aliases` has the other paths at which the kernels find some, such as /tmp, by name.
+        """
+        self.real, self.root, self.aliases = real, root, aliases
+        self.tops = {name: f"{real}/{name}" for name in ("work", "home", "tmp", *aliases)}
+        self.last: Node | None = None
+        """The snapshot that was last saved or restored."""
+        self.changes = Changes(store.watcher)
+        self.mounts: int | None = None
+        """The descriptor of their kernels' mount namespace, once the sandbox has several."""
+        self._store, self._is_busy = store, False
+
+    @contextlib.contextmanager
+    def enter(self) -> Iterator[None]:
+        """Inside, a path means to the supervisor what it means to these folders' kernels."""
+        if self.mounts is None:
+            yield
+            return
+        with Fds() as fds:
+            before = fds.add(os.open("/proc/self/ns/mnt", os.O_RDONLY))
+            linux.call("setns", self.mounts, NEW_MOUNTS)
+            try:
+                yield
+            finally:
+                linux.call("setns", before, NEW_MOUNTS)
+
+    def locate(self, path: str) -> Located | None:
+        """None if a kernel's path is not one of these files. Call it inside `enter`."""
+        is_below_root = path.startswith(f"{self.root}/")
+        tops = (
+            {name: f"{self.root}/{name}" for name in self.tops} if is_below_root else self.aliases
+        )
+        for name, top in tops.items():
+            if f"{path}/".startswith(f"{top}/") and path != self.root:
+                with contextlib.suppress(OSError):
+                    if os.lstat(path).st_dev == os.stat(top).st_dev:  # or it is a grant
+                        return Located((name, *path[len(top) :].split("/")[1:]), self.root, path)
+        return None
+
+    def path_of(self, found: Located) -> str:
+        """Where these folders' kernels find what was located here, or in a relative's."""
+        return found.path if found.root == self.root else "/".join((self.root, *found.names))
+
+    async def save(self, mapped: Iterable[Located]) -> Node:
+        """The `mapped` files are mapped for writing, so that nothing tells when they change."""
+        async with self.in_turn():
+            self._store.measure_again()
+            self.note_mapped(mapped := [*mapped])
+            self.last = await self._read(self._store.new_file)
+            self.note_mapped(mapped)
+            return self.last
+
+    async def restore(self, snapshot: Node, mapped: Iterable[Located]) -> None:
+        """Make the folders match a snapshot. No process may be using them."""
+        async with self.in_turn():
+            now = await self._read(None)
+            await self.write(now, snapshot)
+            self.note_mapped(mapped)
+
+    async def write(self, now: Node | None, snapshot: Node) -> None:
+        """Turn `now`, which the folders hold, into a snapshot. The caller must have the turn."""
+        self.forget()
+        unwatched = []
+
+        def watch(path: str, names: tuple[str, ...]) -> None:
+            if not self._store.watcher.add(path, self.changes, names):
+                unwatched.append(names)
+
+        await snapshots.Writer(watch).write(self.tops, now, snapshot)
+        self.changes.take()  # our own
+        self.last = snapshot
+        for names in unwatched:
+            self.changes.note(names, ALL)
+
+    async def empty(self) -> None:
+        async with self.in_turn():
+            now = await self._read(None)
+            tops = {name: Node(each.mark) for name, each in now.children.items()}
+            await self.write(now, Node(now.mark, tops))
+
+    def note_mapped(self, mapped: Iterable[Located]) -> None:
+        for each in mapped:
+            self.changes.note(each.names, ALL)
+
+    def forget(self) -> None:
+        """Let go of the last snapshot. The next one then copies every file."""
+        self.last = None
+        self.changes.note((), ALL)
+
+    @contextlib.asynccontextmanager
+    async def in_turn(self) -> AsyncIterator[None]:
+        while self._is_busy:
+            await until_readable(None)
+        self._is_busy = True
+        try:
+            with _explained():
+                yield
+        except BaseException:
+            self.forget()
+            raise
+        finally:
+            self._is_busy = False
+
+    async def _read(self, new_file: Callable[[int], Owned] | None) -> Node:
+        reader = snapshots.Reader(self.changes.watch, new_file, skipped=(self.real,))
+        return await reader.read(self.tops, self.last, self.changes.take())
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise Refused(NO_ROOM) from None
+        raise

@@ -1,0 +1,296 @@
+"""Snapshots of folders: reading one from the files, and making the files match one.
+
+A snapshot is a tree of `Node`s that never change. The next snapshot reuses each node whose file
+has not changed, so two trees are compared by identity, and the work is that of the difference.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from typing import Literal, Union
+
+from ..branching import Refused
+from ..supervisor.tasks import Fds, take_turns
+from . import copying, folders
+
+MAX_DEPTH = 200
+ALL: Literal[True] = True
+Changed = Union[dict[str, "Changed"], Literal[True], None]
+"""What may have changed at a path: nothing, `ALL` at and below it, or the path itself and these
+names in it."""
+
+
+class Owned:
+    """A path that is removed when nothing refers to it any more."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._pid = path, os.getpid()
+        self.folder: Owned | None = None
+        """The folder that it has been moved to, and that is removed in its place."""
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid() and not self.folder:  # a kernel is a fork of the supervisor
+            try:
+                os.unlink(self.path)
+            except OSError:
+                folders.remove(self.path)
+
+
+class Node:
+    __slots__ = ("bytes", "children", "content", "count", "folders", "has_links", "mark", "target")
+
+    def __init__(self, mark: tuple[int, int, int], children: dict[str, Node] | None = None) -> None:
+        self.mark = mark
+        """Its mode, its time of change and its size."""
+        self.children = children or {}
+        self.content: Owned | None = None
+        self.target = ""
+        self.has_links = any(each.has_links for each in self.children.values())
+        """It is, or it holds, a file with several names. Those all have the same node."""
+        self.folders = [name for name, each in self.children.items() if each.is_folder]
+        self.count = 1 + sum(each.count for each in self.children.values())
+        self.bytes = mark[2] + sum(each.bytes for each in self.children.values())
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mark[0])
+
+    @property
+    def is_linked(self) -> bool:
+        return self.has_links and not self.is_folder
+
+    def files(self, prefix: str = "") -> Iterator[tuple[str, Node]]:
+        """Each regular file below it, by its path from here."""
+        for name, child in self.children.items():
+            if stat.S_ISREG(child.mark[0]):
+                yield prefix + name, child
+            yield from child.files(f"{prefix}{name}/")
+
+
+Watch = Callable[[str, tuple[str, ...]], None]
+"""It is called with each folder before that is listed: its path, and its names from the top."""
+
+
+class Reader:
+    """Reads folders into nodes. It follows no link, and enters no other file system."""
+
+    def __init__(
+        self, watch: Watch, new_file: Callable[[int], Owned] | None, skipped: tuple[str, ...]
+    ) -> None:
+        """`new_file(size)` gives a place for a file's content. Without it, no content is kept."""
+        self._watch, self._new_file, self._skipped = watch, new_file, skipped
+        self._device = 0
+        self._linked: dict[int, Node] = {}
+        self._is_thorough = self._suspects_links = False
+
+    async def read(self, tops: dict[str, str], old: Node | None, changed: Changed) -> Node:
+        """A node with a child for each of the `tops`. `old` is as they were before `changed`."""
+        found = await self._read_tops(tops, old, changed)
+        if self._suspects_links and changed is not ALL:
+            # A file may have been changed under another name, so look at the time of every one.
+            self._is_thorough, self._linked = True, {}
+            found = await self._read_tops(tops, found, {})
+        return found
+
+    async def _read_tops(self, tops: dict[str, str], old: Node | None, changed: Changed) -> Node:
+        if old and changed is None:
+            return old
+        children = {}
+        for name, path in tops.items():
+            self._device = os.stat(path if os.path.isdir(path) else os.path.dirname(path)).st_dev
+            before = old.children.get(name) if old else None
+            if node := await self._read(path, (name,), before, _below(changed, name)):
+                children[name] = node
+        return old if old and old.children == children else Node((stat.S_IFDIR, 0, 0), children)
+
+    async def _read(
+        self, path: str, names: tuple[str, ...], old: Node | None, changed: Changed
+    ) -> Node | None:
+        if changed is None and not self._is_thorough:
+            return old
+        await take_turns()
+        try:
+            info = os.lstat(path)
+            if info.st_dev != self._device or path in self._skipped:
+                return None
+            if stat.S_ISDIR(info.st_mode):
+                return await self._read_folder(path, names, info, old, changed)
+            return await self._read_file(path, info, old, changed)
+        except (FileNotFoundError, NotADirectoryError):
+            self._suspects_links |= not old or old.has_links
+            return None
+
+    async def _read_folder(
+        self,
+        path: str,
+        names: tuple[str, ...],
+        info: os.stat_result,
+        old: Node | None,
+        changed: Changed,
+    ) -> Node:
+        if len(names) > MAX_DEPTH:
+            raise Refused(f"its private folders are over {MAX_DEPTH} levels deep; remove some")
+        before = old.children if old and old.is_folder else {}
+        changed = changed if old and old.is_folder else ALL
+        with _permitted(path, info.st_mode, stat.S_IRUSR | stat.S_IXUSR):
+            if changed is ALL or self._is_thorough:
+                self._watch(path, names)
+                children, wanted = {}, os.listdir(path)
+            else:
+                children, wanted = before.copy(), [*(changed or ())]
+            for name in wanted:
+                below = _below(changed, name)
+                if node := await self._read(
+                    f"{path}/{name}", (*names, name), before.get(name), below
+                ):
+                    children[name] = node
+                else:
+                    children.pop(name, None)
+        if old and old.has_links:
+            gone = [before[name] for name in before.keys() - children.keys()]
+            self._suspects_links |= old.is_linked or any(each.has_links for each in gone)
+        mark = info.st_mode, info.st_mtime_ns, 0
+        return old if old and (old.mark, before) == (mark, children) else Node(mark, children)
+
+    async def _read_file(
+        self, path: str, info: os.stat_result, old: Node | None, changed: Changed
+    ) -> Node:
+        is_file = stat.S_ISREG(info.st_mode)
+        node = Node((info.st_mode, info.st_mtime_ns, info.st_size * is_file))
+        node.has_links = is_file and info.st_nlink > 1
+        had_links = node.is_linked or bool(old and old.has_links)
+        self._suspects_links |= had_links
+        if node.is_linked and self._linked.setdefault(info.st_ino, node) is not node:
+            return self._linked[info.st_ino]
+        if stat.S_ISLNK(info.st_mode):
+            node.target = os.readlink(path)
+        elif is_file and old and old.mark == node.mark and changed is None:
+            node.content = old.content
+        elif is_file:
+            node.content = await self._read_content(path, info, old)
+        is_same = old and (old.mark, old.content, old.target) == (
+            node.mark,
+            node.content,
+            node.target,
+        )
+        # Linked files always get new nodes, so two snapshots share all of them or none.
+        return old if old and is_same and not had_links else node
+
+    async def _read_content(
+        self, path: str, info: os.stat_result, old: Node | None
+    ) -> Owned | None:
+        with Fds() as fds:
+            with _permitted(path, info.st_mode, stat.S_IRUSR):
+                source = fds.add(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+            if old and old.content and old.mark[2] == info.st_size:
+                kept = fds.add(os.open(old.content.path, os.O_RDONLY))
+                if await copying.is_same_content(source, kept):
+                    return old.content
+            if not self._new_file:
+                return None
+            content = self._new_file(min(info.st_size, info.st_blocks * 512))
+            await copying.copy_content(source, fds.add(_create(content.path)))
+            return content
+
+
+class Writer:
+    """Makes folders match a snapshot."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._linked: dict[Node, str] = {}
+
+    async def write(self, tops: dict[str, str], now: Node | None, wanted: Node) -> None:
+        """`now` is what the `tops` hold. Nothing is removed that it does not have."""
+        for name, path in tops.items():
+            old = now.children.get(name) if now else None
+            await self._write(path, (name,), old, wanted.children.get(name))
+
+    async def _write(
+        self, path: str, names: tuple[str, ...], now: Node | None, wanted: Node | None
+    ) -> None:
+        if now is wanted:
+            return
+        await take_turns()
+        if now and not (wanted and wanted.is_folder and now.is_folder):
+            await _remove(path, now)
+            now = None
+        if not wanted:
+            return
+        if wanted.is_folder:
+            await self._write_folder(path, names, now, wanted)
+        elif wanted.is_linked and self._linked.setdefault(wanted, path) != path:
+            os.link(self._linked[wanted], path)
+        elif not await self._write_file(path, wanted):
+            return
+        mode, time, _ = wanted.mark
+        if not stat.S_ISLNK(mode):
+            os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)
+        os.utime(path, ns=(time, time), follow_symlinks=False)
+
+    async def _write_folder(
+        self, path: str, names: tuple[str, ...], now: Node | None, wanted: Node
+    ) -> None:
+        present = now.children if now else {}
+        if not now:
+            with contextlib.suppress(FileExistsError):  # a grant is mounted below it
+                os.mkdir(path, 0o700)
+        elif ~now.mark[0] & stat.S_IRWXU:
+            os.chmod(path, 0o700)
+        for name in present.keys() - wanted.children.keys():  # first, to make room
+            await _remove(f"{path}/{name}", present[name])
+        for name, child in wanted.children.items():
+            if (old := present.get(name)) is not child:
+                await self._write(f"{path}/{name}", (*names, name), old, child)
+        self._watch(path, names)
+
+    async def _write_file(self, path: str, wanted: Node) -> bool:
+        """Returns False for a socket, which would lead nowhere."""
+        if wanted.content:
+            with Fds() as fds:
+                source = fds.add(os.open(wanted.content.path, os.O_RDONLY))
+                await copying.copy_content(source, fds.add(_create(path)))
+        elif wanted.target:
+            os.symlink(wanted.target, path)
+        elif stat.S_ISFIFO(wanted.mark[0]):
+            os.mkfifo(path)
+        else:
+            return False
+        return True
+
+
+async def _remove(path: str, node: Node) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if not node.is_folder:
+            os.unlink(path)
+            return
+        os.chmod(path, 0o700)
+        for name, child in node.children.items():
+            await take_turns()
+            await _remove(f"{path}/{name}", child)
+        with contextlib.suppress(OSError):  # a grant is mounted on it, or below it
+            os.rmdir(path)
+
+
+def _below(changed: Changed, name: str) -> Changed:
+    return changed.get(name) if isinstance(changed, dict) else changed
+
+
+def _create(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+@contextlib.contextmanager
+def _permitted(path: str, mode: int, needed: int) -> Iterator[None]:
+    """Lift a mode that closes the path to its own owner, for the length of the block."""
+    if mode & needed == needed:
+        yield
+        return
+    os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID | needed)
+    try:
+        yield
+    finally:
+        os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)

@@ -1,0 +1,274 @@
+"""A session's private folders are part of its state: a branch has its own, and a rollback restores them."""
+
+import pytest
+
+import kernel_pool as kp
+from kernel_pool.inside.workdir.overlays import SMALL_COUNT
+from support import available, succeeds
+
+SET_UP = """
+import mmap, os, pathlib, shutil, sqlite3, stat, subprocess, tempfile
+from pathlib import Path
+def listing():
+    found, inodes = {}, {}
+    for top in ('.', os.environ['HOME'], os.environ['TMPDIR']):
+        for folder, folders, files in os.walk(f'{top}/tree'):
+            for path in sorted(f'{folder}/{name}' for name in ('.', *folders, *files)):
+                info = os.lstat(path)
+                is_file = stat.S_ISREG(info.st_mode) and info.st_mode & 0o400
+                content = Path(path).read_text() if is_file else os.path.islink(path) and os.readlink(path)
+                found[f'{len(found)} {path[len(top):]}'] = [info.st_mode, info.st_mtime_ns, content, info.st_nlink if is_file else 0]
+            folders.sort()
+    return found
+for top in ('.', os.environ['HOME'], os.environ['TMPDIR']):
+    os.makedirs(f'{top}/tree/sub/deep')
+    for name in ('file', 'other', 'linked', 'secret', 'sub/deep/file'):
+        Path(top, 'tree', name).write_text(name)
+os.link('tree/linked', 'tree/sub/twin'); os.symlink('sub/deep', 'tree/link'); os.mkfifo('tree/pipe')
+os.chmod('tree/secret', 0); os.mkdir('tree/fixed'); Path('tree/fixed/file').write_text('fixed'); os.chmod('tree/fixed', 0o555)
+"""
+CHANGES = [
+    "Path('tree/file').write_text('same')",
+    "Path('~/tree/new').expanduser().write_text('new'); Path(tempfile.gettempdir(), 'tree/file').unlink()",
+    "os.chmod('tree/file', 0o751); os.chmod('tree/sub', 0o711)",
+    "os.rename('tree/sub', 'tree/moved'); Path('tree/moved/deep/file').write_text('moved')",
+    "subprocess.run('mv tree/sub/deep tree/up && mv tree forest', shell=True, check=True)",
+    "shutil.rmtree('tree/sub'); Path('tree/sub').write_text('a file now')",
+    "os.unlink('tree/file'); os.makedirs('tree/file/folder')",
+    "os.unlink('tree/link'); os.symlink('file', 'tree/link')",
+    "Path('tree/linked').write_text('both'); assert Path('tree/sub/twin').read_text() == 'both'",
+    "os.link('tree/file', 'second'); Path('second').write_text('by another name'); os.unlink('second')",
+    "os.chmod('tree/fixed', 0o755); os.unlink('tree/fixed/file'); os.chmod('tree/fixed', 0)",
+    "os.chmod('tree/secret', 0o600); assert Path('tree/secret').read_text() == 'secret'",
+    "t = os.stat('tree/other')\nwith open('tree/other', 'r+b') as f, mmap.mmap(f.fileno(), 0) as m: m[0] = m[1]\nos.utime('tree/other', ns=(t.st_atime_ns, t.st_mtime_ns))",
+]
+BALLAST = (
+    f"os.mkdir('ballast'); [Path(f'ballast/{{n}}').write_text('.') for n in range({SMALL_COUNT})]"
+)
+
+
+@pytest.fixture(params=["bubblewrap", "overlay", "process", "docker"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def sandbox(kind):
+    return "bubblewrap" if kind == "overlay" else available(kind)
+
+
+@pytest.fixture
+def session(open_session, kind):
+    succeeds(made := open_session(), SET_UP + BALLAST * (kind == "overlay"))
+    return made
+
+
+def listing(session):
+    return succeeds(session, "listing()").value
+
+
+def test_each_change_stays_in_its_branch_and_is_rolled_back(session, kind):
+    before, saved, sibling = listing(session), session.checkpoint(), session.fork()
+    is_overlay = (
+        "any(' /run/kpool ' in line and 'overlay' in line for line in open('/proc/self/mounts'))"
+    )
+    assert succeeds(sibling, is_overlay).value == (kind == "overlay")
+    for code in CHANGES:
+        with session.fork() as branch:
+            assert branch.run(f"{code}\n1 / 0", atomic=True).rolled_back
+            assert listing(branch) == before, code
+            succeeds(branch, code)
+            with branch.fork() as child:
+                assert listing(child) == listing(branch) != before, code
+        succeeds(session, code)
+        after, later = listing(session), session.checkpoint()
+        for checkpoint, expected in ((saved, before), (later, after), (saved, before)):
+            session.rollback(checkpoint)
+            assert listing(session) == expected, code
+        later.release()
+    assert listing(sibling) == before
+
+
+def test_open_files_mappings_locks_and_the_folder_follow_the_copy(session):
+    succeeds(
+        session,
+        """
+import fcntl, numpy, sys
+array = numpy.memmap('array', mode='w+', shape=4); view = numpy.memmap('array', mode='r')
+log, file, folder = open('log', 'w'), open('tree/file', 'r+b', 0), os.open('tree', os.O_RDONLY)
+file.read(1); fcntl.lockf(file, fcntl.LOCK_EX); log.write('a'); os.chdir('tree/sub')
+def use():
+    array[0] += 1; log.write('b'); log.flush(); file.write(b'!'); os.mkdir('made', dir_fd=folder); open('here', 'x')
+    probe = [sys.executable, '-c', 'import fcntl; fcntl.lockf(open("../file", "r+"), fcntl.LOCK_EX | fcntl.LOCK_NB)']
+    is_locked = b'BlockingIOError' in subprocess.run(probe, capture_output=True).stderr
+    return [int(view[0]), is_locked, *(Path('../..', name).read_text()[:4] for name in ('array', 'log', 'tree/file'))]
+""",
+    )
+    expected = [1, True, "\1\0\0\0", "ab", "f!le"]
+    saved, branch = session.checkpoint(), session.fork()
+    for each in (branch.fork(), branch, session):
+        assert succeeds(each, "use()").value == expected
+    succeeds(
+        session,
+        "array[0] = 9; os.unlink('../../log'); os.chdir('/'); shutil.rmtree(Path.home() / '../work/tree/sub')",
+    )
+    session.rollback(saved)
+    assert session.run("use(); 1 / 0", atomic=True).rolled_back
+    assert succeeds(session, "use()").value == expected and session.left_behind == ()
+
+
+@pytest.mark.parametrize("mode", ["wal", "delete"])
+def test_an_open_database_is_whole_on_both_sides_and_after_a_rollback(session, sandbox, mode):
+    succeeds(
+        session,
+        f"db = sqlite3.connect('db'); db.executescript('pragma journal_mode={mode}; create table t(x)')",
+    )
+    succeeds(session, "db.execute('insert into t values (1)')")  # and it stays in that transaction
+    add = "db.execute('insert into t values ({})'); db.commit()\n"
+    add += "[x for x, in sqlite3.connect('db').execute('select x from t')], db.execute('pragma integrity_check').fetchone()[0]"
+    saved, branch = session.checkpoint(), session.fork()
+    if sandbox == "bubblewrap" or mode == "wal":
+        assert succeeds(branch, add.format(2)).value == [[1, 2], "ok"]
+    else:  # SQLite names its journal by the old path
+        assert branch.run(add.format(2)).error.name == "OperationalError"
+    assert succeeds(session, add.format(3)).value == [[1, 3], "ok"]
+    succeeds(session, "db.close()")
+    session.rollback(saved)
+    assert succeeds(session, add.format(4)).value == [[1, 4], "ok"]
+
+
+def test_an_absolute_path_leads_to_the_branch_s_own_file_or_fails(session, sandbox):
+    succeeds(
+        session,
+        "paths = [os.path.abspath('tree/file'), os.path.expanduser('~/tree/file'), tempfile.gettempdir() + '/tree/file']",
+    )
+    if sandbox != "process":
+        succeeds(session, "paths.append('/tmp/top'); Path('/tmp/top').write_text('file')")
+    if sandbox == "bubblewrap":
+        succeeds(session, "paths.append('/dev/shm/top'); Path('/dev/shm/top').write_text('file')")
+    branch = session.fork()
+    for each in (branch, branch.fork()):
+        for place in range(len(session.get("paths"))):
+            result = each.run(f"Path(paths[{place}]).write_text('changed')")
+            assert result.ok if sandbox == "bubblewrap" else result.error.name == "PermissionError"
+        assert ("moved_folders" in result.sandbox.unenforced) == (sandbox != "bubblewrap")
+    assert succeeds(session, "{Path(each).read_text() for each in paths}").text == "{'file'}"
+
+
+def test_transfers_new_files_restarts_and_races_use_the_branch_s_folder(session):
+    branch = session.fork()
+    branch.upload(b"up", "uploaded")
+    assert succeeds(branch, "shutil.copy('uploaded', 'tree/file')").files == ["tree/file"]
+    assert branch.race({"a": "Path('raced').write_text('won')"}).winner == "a"
+    branch.restart()
+    succeeds(
+        branch,
+        "import os; os.rename('tree', 'moved'); open(os.path.expanduser('~/tree/file'), 'w')",
+    )
+    assert [branch.download(name) for name in ("moved/file", "raced")] == [b"up", b"won"]
+    assert session.download("tree/file") == b"file"
+    assert succeeds(
+        session, "os.path.exists('uploaded'), Path.home().joinpath('tree/file').read_text()"
+    ).value == [False, "file"]
+
+
+def test_the_rest_of_an_imported_package_is_found_in_a_branch(session):
+    succeeds(
+        session,
+        "os.mkdir('mine'); Path('mine/__init__.py').touch(); Path('mine/late.py').write_text('x = 1'); import mine",
+    )
+    assert succeeds(session.fork().fork(), "import mine.late; mine.late.x").value == 1
+
+
+def test_a_grant_is_never_copied_or_rolled_back(open_session, tmp_path, kind):
+    (tmp_path / "kept").write_text("old")
+    session = open_session(write=[tmp_path])
+    succeeds(session, SET_UP + BALLAST * (kind == "overlay") + f"\ngrant = Path({str(tmp_path)!r})")
+    saved = session.checkpoint()
+    with session.fork() as branch:
+        succeeds(branch, "(grant / 'kept').write_text('new'); os.symlink(grant, 'granted')")
+    succeeds(
+        session,
+        "(grant / 'file').write_text('made'); shutil.rmtree('tree/sub/deep'); os.symlink(grant, 'tree/sub/deep')",
+    )
+    session.rollback(saved)
+    other = session.fork()
+    session.close()
+    assert succeeds(
+        other, "sorted(os.listdir(grant)), Path('tree/sub/deep/file').read_text()"
+    ).value == [["file", "kept"], "sub/deep/file"]
+    assert [(tmp_path / name).read_text() for name in ("kept", "file")] == ["new", "made"]
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "process"])
+def test_the_limit_on_disk_counts_a_family_and_a_closed_branch_gives_its_room_back(open_session):
+    session = open_session(disk_mb=10)
+    succeeds(session, "import os; open('data', 'wb').write(os.urandom(3 << 20))")
+    for _ in range(5):
+        with session.fork(), pytest.raises(kp.CannotFork, match=r"no room.*raise disk_mb"):
+            session.fork()
+    succeeds(session, "open('more', 'wb').write(os.urandom(6 << 20))")
+    with pytest.raises(kp.CannotFork, match="no room"):
+        session.run("os.unlink('data')", atomic=True)
+    assert len(session.download("data")) == 3 << 20
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+def test_shared_files_are_one_folder_and_are_not_rolled_back_while_shared(session):
+    saved, branch = session.checkpoint(), session.fork(files="shared")
+    succeeds(branch, "Path('tree/file').write_text('theirs')")
+    session.rollback(saved)
+    assert (
+        session.download("tree/file") == b"theirs" and "a branch shares" in session.left_behind[0]
+    )
+    branch.close()
+    session.rollback(saved)
+    assert session.download("tree/file") == b"file"
+    with pytest.raises(kp.InvalidRequest, match="use 'own' or 'shared'"):
+        session.fork(files="copy")
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "process"])
+@pytest.mark.parametrize(
+    ("language", "write"),
+    [("bash", 'echo {0} > "$PWD/{0}"'), ("sql", "COPY (SELECT 1) TO '{0}'"), ("deno", "Deno.writeTextFileSync('{0}', '')")],
+)  # fmt: skip
+def test_other_languages_have_their_own_files_too(open_session, language, write):
+    def has(each, name):
+        try:
+            return each.download(name) is not None
+        except kp.InvalidRequest:
+            return False
+
+    session = open_session(language)
+    session.upload(b"", "before")
+    branch = session.fork(replay=True)
+    succeeds(branch, write.format("new"))
+    assert [has(branch, "before"), has(branch, "new"), has(session, "new")] == [True, True, False]
+    saved = session.checkpoint(replay=True)
+    succeeds(session, write.format("later"))
+    session.rollback(saved)
+    assert has(session, "later") == (language == "deno")  # a replay only runs the cells again
+
+
+@pytest.mark.parametrize("kind", ["process"])
+def test_where_folders_move_the_generations_are_limited(session):
+    line = [session]
+    with pytest.raises(kp.CannotFork, match=r"no more generations.*files='shared'"):
+        for _ in range(17):
+            line.append(line[-1].fork())
+    assert len(line) > 10 and listing(line[-1].fork(files="shared")) == listing(session)
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+def test_more_changes_than_inotify_can_hold_are_all_found(session):
+    before, saved = listing(session), session.checkpoint()
+    with open("/proc/sys/fs/inotify/max_queued_events") as file:
+        many = min(int(file.read()), 100_000)
+    succeeds(
+        session,
+        f"for n in range({many}): os.utime('tree/' + ('file', 'linked')[n % 2])\n{CHANGES[-1]}",
+    )
+    session.rollback(saved)
+    assert listing(session) == before
