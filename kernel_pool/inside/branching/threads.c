@@ -199,6 +199,8 @@ static void resume_sleep(struct thread *thread, context *saved) {
     bool is_pause = number == __NR_rt_sigsuspend;
 #ifdef __x86_64__
     is_pause |= number == __NR_pause;
+#else /* there is no such call, so `pause` polls nothing for ever */
+    is_pause |= number == __NR_ppoll && !arguments[1] && !arguments[2];
 #endif
     if (number == __NR_clock_nanosleep && arguments[3] && !(arguments[1] & ABSOLUTE))
         THIRD_ARGUMENT(saved) = arguments[3]; /* the time that is left */
