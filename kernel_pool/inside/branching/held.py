@@ -52,6 +52,7 @@ class Held:
         self._data_at = 0
 
     def close_their_end(self) -> None:
+        self.their_end = -1
         self._theirs.close()
 
     def close(self) -> None:
@@ -82,7 +83,7 @@ class Held:
             replies.append(reply := await self._next_reply(fds))
             name, allowed = self._unanswered.popleft()
             if reply[0] < 0 and -reply[0] not in allowed:
-                failure = failure or OSError(-reply[0], f"{name}: {os.strerror(-reply[0])}")
+                failure = failure or _error(name, -reply[0])
         if failure:
             raise failure
         return replies
@@ -121,21 +122,16 @@ class Held:
             await self.call("landlock_restrict_self", Passed(ruleset))
 
     async def begin_copy(self, copy: Held) -> None:
-        await self.post("copy", Passed(copy.their_end))
-        copy.close_their_end()
+        """Order the copy, unless that is done. It can be ordered before `arrive`."""
+        if copy.their_end >= 0:
+            await self.post("copy", Passed(copy.their_end))
+            copy.close_their_end()
 
     async def finish_copy(self, copy: Held) -> None:
         """The copy is then held too. It has no threads until `start_threads`."""
-        try:
-            await self.settle()
-        except OSError as error:
-            if error.errno != holding.NO_HELPER:
-                raise
-            raise Refused(
-                "it has threads, which can be copied only on x86-64 or 64-bit Arm with glibc; "
-                "end them first, or use an image such as python:3-slim"
-            ) from None
-        copy.pid, copy.paused = (await copy._next_reply())[0], self.paused
+        await self.settle()
+        if not copy.pid:
+            copy.pid, copy.paused = (await copy._next_reply())[0], self.paused
 
     async def start_threads(self) -> None:
         await self.call("start")
@@ -173,12 +169,22 @@ class Held:
         data, extra = b"", []
         while self._socket.fileno() >= 0:
             try:
-                with contextlib.suppress(ConnectionError):
-                    data, extra, _, _ = self._socket.recvmsg(holding.MAX_DATA, _ROOM_FOR_FD)
+                data, extra, _, _ = self._socket.recvmsg(holding.MAX_DATA, _ROOM_FOR_FD)
                 break
+            except ConnectionResetError:  # it has left an order unread, and may have said why
+                continue
             except BlockingIOError:
                 await until_readable(self._socket)
         if not data:
             raise Refused("its kernel has ended")
         lent = [fds.add(fd) for _, _, rights in extra for fd in array.array("i", rights)]
         return data, lent[0] if lent else -1
+
+
+def _error(call: str, number: int) -> Exception:
+    if (call, number) == ("copy", holding.NO_HELPER):
+        return Refused(
+            "it has threads, which can be copied only on x86-64 or 64-bit Arm with glibc; "
+            "end them first, or use an image such as python:3-slim"
+        )
+    return OSError(number, f"{call}: {os.strerror(number)}")

@@ -7,6 +7,7 @@ copied in the same way as a kernel that has just been stopped.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
@@ -65,6 +66,7 @@ class Forks:
         self._can_hold = can_hold
         self._branches, self._stops, self._guard, self._on_born = branches, stops, guard, on_born
         self._in_use: set[Held] = set()
+        self._has_traced = False
 
     async def fork(self, parent: Channel, channel: Channel) -> None:
         """Make the kernel of `channel` as a copy of `parent`'s. It is left asleep."""
@@ -72,11 +74,15 @@ class Forks:
         copy, channel.layers = sleeper.process, {*parent.layers}
         try:
             with Fds() as fds:
-                async with self._holding(parent, Hold(True), Forked(channel.id)) as original:
+                at_once = copy if channel.setup.options.brief else None  # a cell is waiting
+                async with self._holding(
+                    parent, Hold(True), Forked(channel.id), at_once
+                ) as original:
                     shared = mappings.shared(original.pid)
-                    if channel.setup.options.brief and _has_opened_nothing(original, shared):
+                    if at_once:
+                        await original.finish_copy(copy)  # it has one more descriptor until then
+                    if at_once and _has_opened_nothing(original, shared):
                         # Most such snapshots are never woken, so the rest waits until then.
-                        await original.begin_copy(copy)
                         files = await self._save_files(parent, channel, [], shared)
                         await self._meet_copy(original, channel, copy)
                         renewal = None
@@ -89,7 +95,7 @@ class Forks:
                     await renewal.install(copy)
                     await copy.settle()
             if sleeper.files and not channel.parked:
-                sleeper = await self._branch_files(parent, channel, sleeper, sleeper.files)
+                sleeper = await self._branch_files(channel, sleeper, sleeper.files)
             await self._limit_rights(copy, channel)
         except BaseException:
             copy.close()
@@ -180,6 +186,9 @@ class Forks:
         await original.begin_copy(copy)  # Linux copies the process during the next steps
         renewal = descriptors.Renewal(original, found, _lines(parent.child.ends, channel, fds))
         saved = await self._save_files(parent, channel, found, shared)
+        if saved and not channel.parked:
+            trace = functools.partial(self._can_trace, original, copy, channel.id)
+            await self._branches.fill(channel.private, parent.private, saved.snapshot, trace)
         private = saved.opened.numbers if saved else set()
         earlier = parent.sleeper and parent.sleeper.claims
         claims = earlier or Claims.of(renewal.files, renewal.addresses, private)
@@ -207,14 +216,16 @@ class Forks:
         opened = OpenFiles(parent.private, parent.child.pid, found, shared)
         return SavedFiles(await parent.private.save(opened.mapped_to_write), opened)
 
-    async def _branch_files(
-        self, parent: Channel, channel: Channel, sleeper: Sleeper, files: SavedFiles
-    ) -> Sleeper:
-        """Give a copy private folders of its own, with all that it had open in the old ones."""
+    async def _can_trace(self, original: Held, copy: Held, kernel: int) -> bool:
+        """Only the first time does this have to wait for the copy, and try."""
+        if not self._has_traced:
+            await original.finish_copy(copy)
+            self._has_traced = await self._stops.enter(copy, kernel)
+        return self._has_traced
+
+    async def _branch_files(self, channel: Channel, sleeper: Sleeper, files: SavedFiles) -> Sleeper:
+        """Move a copy into its own private folders, with all that it had open in the old ones."""
         copy, private = sleeper.process, channel.private
-        await self._branches.fill(
-            private, parent.private, files.snapshot, lambda: self._stops.enter(copy, channel.id)
-        )
         private.note_mapped(files.opened.mapped_to_write)
         await self._move_in(copy, channel)
         inodes, _ = await files.opened.open_in(copy, private, channel.setup.options.read_only)
@@ -274,9 +285,16 @@ class Forks:
 
     @contextlib.asynccontextmanager
     async def _holding(
-        self, channel: Channel, hold: Hold, release: protocol.Release | None = None
+        self,
+        channel: Channel,
+        hold: Hold,
+        release: protocol.Release | None = None,
+        copy: Held | None = None,
     ) -> AsyncIterator[Held]:
-        """Stop a kernel for the length of the block. If that ends well, it gets `release`."""
+        """Stop a kernel for the length of the block. If that ends well, it gets `release`.
+
+        With `copy`, the order to make that is waiting for the kernel when it stops.
+        """
         if sleeper := channel.sleeper:
             while sleeper.process in self._in_use:
                 await until_readable(None)
@@ -290,6 +308,8 @@ class Forks:
             return
         process = Held(channel.child.pid)
         try:
+            if copy:
+                await process.begin_copy(copy)
             channel.child.hold(hold, process.their_end)
             process.close_their_end()
             await process.arrive()

@@ -473,13 +473,14 @@ class KernelTable:
             self.rank(in_haste=True)
         self._link.send(protocol.CONTROL, channel.id, payload)
         self._link.flush()
-        if not channel.parked:
-            self.watchdog.sample(rescan=self._starts_children)  # the first cell's baseline
+        # The first cell's baseline. Beside other kernels, a cell is measured by its own process.
+        if not channel.parked and (self._starts_children or self._tree.awake == 1):
+            self.watchdog.sample(rescan=self._starts_children)
 
     def _finish_cell(self, channel: Channel) -> protocol.Finished:
         usage = self.watchdog.cell_usage(channel.child.pid)
         with channel.private.enter():
-            files = [] if channel.parked else self.files(channel.id).changed()
+            files = self.files(channel.id).changed() if channel.requested else []
             quiet = self.files(channel.id).observer.is_quiet(channel.id)
         return usage._replace(truncated=channel.finish_cell(), files=files, quiet=quiet)
 
