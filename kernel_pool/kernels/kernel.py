@@ -24,6 +24,7 @@ EXIT_GRACE = 2
 _PING_TIMEOUT = 2
 _KILL_AFTER = 1.0  # an interrupt that has had no effect
 _GIVE_UP_AFTER = 0.7  # a kill that has had no answer
+_GIVE_UP_ON_A_FAMILY = 60  # its supervisor may be moving files, and every branch would be lost
 
 Overhearer = Callable[["Kernel", Message | Exited], None]
 
@@ -532,7 +533,9 @@ class Execution:
         if not self._inbox.complete:
             self._killed = True
             self._kernel.kill()
-            self._later(_GIVE_UP_AFTER, self._give_up)
+            supervisor = self._kernel.supervisor
+            has_branches = supervisor.folder_users.keys() != {0}
+            self._later(_GIVE_UP_ON_A_FAMILY if has_branches else _GIVE_UP_AFTER, self._give_up)
 
     def _give_up(self) -> None:
         if not self._kernel.exited:

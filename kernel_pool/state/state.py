@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import CannotFork, Closed
+from ..errors import CannotFork, Closed, KernelStartError
 from ..inside.protocol import Exited, ForkOptions, Key, TakeLocks
 from ..kernels.kernel import (
     EXIT_GRACE,
@@ -315,6 +315,8 @@ class State:
     async def restart(self, trace: dict[str, Any] | None = None) -> None:
         """Start an empty kernel and drop the companions. The files and the log stay."""
         await self.settle()
+        with contextlib.suppress(KernelStartError):  # a cancelled rollback is still writing files
+            await self.main.kernel.started()
         self.main.loss = None
         if self.main.kernel.forked_python:
             self.main.kernel.supervisor.note_restart()

@@ -1,5 +1,7 @@
 """A session's private folders are part of its state: a branch has its own, and a rollback restores them."""
 
+import contextlib
+
 import pytest
 
 import kernel_pool as kp
@@ -272,3 +274,168 @@ def test_more_changes_than_inotify_can_hold_are_all_found(session):
     )
     session.rollback(saved)
     assert listing(session) == before
+
+
+LINUX = pytest.mark.parametrize("kind", ["bubblewrap", "overlay", "process"])
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+@pytest.mark.parametrize(
+    "ending",
+    ["Path('/tmp/out').write_bytes(bytes(30 << 20))", "for _ in range(300): os.mkdir('d'); os.chdir('d')\n1 / 0"],
+    ids=["full", "deep"],
+)  # fmt: skip
+def test_a_rollback_undoes_a_full_disk_and_a_very_deep_folder(open_session, ending):
+    session = open_session(disk_mb=20)
+    succeeds(
+        session, "import os; from pathlib import Path; Path('data').write_bytes(b'x' * (6 << 20))"
+    )
+    assert session.run(f"os.remove('data')\n{ending}", atomic=True).rolled_back
+    assert succeeds(
+        session, "os.listdir(), os.listdir('/tmp'), Path('data').read_bytes().count(b'x') >> 20"
+    ).value == [["data"], [], 6]
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+def test_a_rollback_that_cannot_fit_is_refused_beforehand(open_session):
+    session = open_session(disk_mb=20)
+    branch = session.fork()
+    succeeds(session, "import os; open('data', 'wb').write(b'x' * (6 << 20))")
+    saved = session.checkpoint()
+    succeeds(session, "os.remove('data'); x = 1")
+    succeeds(branch, "open('more', 'wb').write(b'x' * (12 << 20))")
+    with pytest.raises(kp.CannotFork, match="no room"):
+        session.rollback(saved)
+    assert session.get("x") == 1
+    branch.close()
+    session.rollback(saved)
+    assert len(session.download("data")) == 6 << 20
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_old_versions_of_a_file_give_their_room_back(open_session, in_a_branch):
+    session = open_session(disk_mb=60)
+    session = session.fork() if in_a_branch else session
+    for turn in range(12):
+        succeeds(
+            session,
+            f"import os; open('model', 'wb').write(os.urandom(8 << 20)); open('log{turn}', 'w').write('.')",
+        )
+        assert session.run("os.remove('model'); 1 / 0", atomic=True).rolled_back
+        with session.fork() as branch:
+            assert (
+                succeeds(branch, "sum(len(open(e, 'rb').read(1)) for e in os.listdir())").value
+                == turn + 2
+            )
+
+
+@LINUX
+def test_a_top_folder_can_be_made_anew_or_be_replaced_by_a_link(open_session, tmp_path, kind):
+    session = open_session(write=[tmp_path])
+    succeeds(session, SET_UP + BALLAST * (kind == "overlay"))
+    session = session.fork() if kind == "overlay" else session
+    before, saved, mode = listing(session), session.checkpoint(), tmp_path.stat().st_mode
+    remake = "os.chmod('tree/fixed', 0o700); here = os.getcwd(); shutil.rmtree(here); os.mkdir(here); os.chdir(here)"
+    succeeds(session, remake)
+    session.checkpoint()
+    session.upload(b"new", "new")
+    assert session.fork().download("new") == b"new"
+    succeeds(session, f"shutil.rmtree(Path.home()); os.symlink({str(tmp_path)!r}, Path.home())")
+    session.rollback(saved)
+    assert listing(session) == before and not succeeds(session, "os.path.exists('new')").value
+    succeeds(session, "shutil.rmtree(Path.home()); os.symlink('/nowhere', Path.home())")
+    with contextlib.suppress(kp.KernelStartError):  # the sandbox must outlive that
+        session.restart()
+    session.rollback(saved)
+    assert listing(session) == before
+    assert ([*tmp_path.iterdir()], tmp_path.stat().st_mode) == ([], mode)
+
+
+@LINUX
+def test_every_kind_of_mapping_shows_the_copy_s_own_file(session, kind):
+    succeeds(
+        session,
+        """
+import numpy, pyarrow
+for name in 'ab': numpy.ones(3 * 4096, 'u1').tofile(name)
+cow, arrow, reader = numpy.memmap('a', mode='c'), pyarrow.memory_map('a').read_buffer(), numpy.memmap('b', mode='r')
+cow[0] = 7
+def write(name, value): numpy.memmap(name, mode='r+')[:] = value
+def look(): return [int(cow[0]), int(cow[-1]), arrow[-1], int(reader[0])]
+""",
+    )
+    saved, branch = session.checkpoint(), session.fork()
+    succeeds(session, "write('a', 2); write('b', 2)")
+    assert succeeds(branch, "look()").value == [7, 1, 1, 1]
+    assert succeeds(branch, "write('b', 3); look()").value == [7, 1, 1, 3]
+    assert succeeds(branch.fork(files="shared", read_only=True), "look()").value == [7, 1, 1, 3]
+    session.rollback(saved)
+    assert succeeds(session, "look()").value == [7, 1, 1, 1]
+    late = branch.run(
+        "late = numpy.memmap('tree/file', mode='r'); write('tree/file', 5); int(late[0])"
+    )
+    assert "Text file busy" in late.message if kind == "overlay" else late.value == 5
+
+
+def test_without_inotify_contents_are_compared(tmp_path):
+    (tmp_path / "no_inotify.py").write_text(  # a preload runs before the supervisor does
+        "import sys; sys.modules['_kpool_inside.workdir.changes'].Watcher.add = lambda *_: False"
+    )
+    policy = kp.Policy(sandbox="bubblewrap", read=[tmp_path], env={"PYTHONPATH": str(tmp_path)})
+    with kp.Pool(policy, preload=["no_inotify"], warm=0) as pool, pool.session() as session:
+        succeeds(session, SET_UP)
+        before, saved = listing(session), session.checkpoint()
+        for code in CHANGES:
+            succeeds(session, code)
+            with session.fork() as branch:
+                assert listing(branch) == listing(session) != before, code
+            session.rollback(saved)
+            assert listing(session) == before, code
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+def test_a_granted_file_in_the_temporary_folder_stays_granted(open_session, tmp_path):
+    (path := tmp_path / "granted").write_text("host")
+    session = open_session(write=[path], disk_mb=10)
+    for each in (session.fork(), session):
+        saved = each.checkpoint()
+        succeeds(each, "open('big', 'wb').write(b'x' * (6 << 20))")
+        with pytest.raises(kp.CannotFork, match="no room"):
+            each.checkpoint()
+        each.rollback(saved)
+        succeeds(each, f"with open({str(path)!r}, 'a') as file: file.write('!')")
+    assert path.read_text() == "host!!"
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+def test_a_socket_at_a_private_path_is_each_copy_s_own(session):
+    succeeds(
+        session,
+        "import socket; server = socket.socket(socket.AF_UNIX); server.bind('/tmp/s'); server.listen()",
+    )
+    use = "(client := socket.socket(socket.AF_UNIX)).connect('/tmp/s'); server.accept()[0].close(); client.close()"
+    for each in (session.fork(), session):
+        succeeds(each, use)
+        each.rollback(each.checkpoint())
+        succeeds(each, use)
+        assert each.left_behind == ()
+
+
+@pytest.mark.parametrize("kind", ["process"])
+def test_passing_the_limit_on_disk_beside_a_branch_spares_small_files(open_session):
+    session = open_session(disk_mb=30)
+    succeeds(
+        session, "open('data', 'wb').write(b'x' * (8 << 20)); open('small', 'w').write('kept')"
+    )
+    session.fork()
+    fill = "import time; open('more', 'wb').write(b'x' * (12 << 20)); time.sleep(30)"
+    assert "over their limit" in session.run(fill).message
+    assert session.download("small") == b"kept"
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "process"])
+def test_a_file_with_holes_takes_no_room_in_a_copy(open_session):
+    session = open_session(disk_mb=50)
+    succeeds(session, "import os; [open(name, 'w').truncate(40 << 20) for name in 'ab']")
+    assert succeeds(session.fork(), "os.path.getsize('a') >> 20").value == 40

@@ -104,6 +104,7 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "semtimedop": (220, 192, []),
     "io_getevents": (208, 4, []),
     # What the supervisor has a held process do.
+    "bind": (49, 200, []),
     "chdir": (80, 49, []),
     "close": (3, 57, []),
     "dup3": (292, 24, []),

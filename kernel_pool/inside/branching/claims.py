@@ -12,11 +12,14 @@ import fcntl
 import glob
 import os
 import re
+import socket
+import stat
 import struct
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ..supervisor.tasks import Fds
+from ..workdir.private import PrivateFolders
 from . import Refused, descriptors, sockets
 from .descriptors import NAMELESS, Descriptor
 from .held import Held, Passed
@@ -124,7 +127,9 @@ class Claims(NamedTuple):
             if _version(path) != version:
                 raise Refused(f"{path} has changed since, {remedy}")
 
-    async def take_the_rest(self, process: Held, is_alone: bool) -> list[str]:
+    async def take_the_rest(
+        self, process: Held, private: PrivateFolders, is_alone: bool
+    ) -> list[str]:
         """Take all, as the copy starts to run. Returns the names of what it could not have.
 
         `is_alone` says that it has replaced the original, whose addresses are therefore free.
@@ -136,8 +141,28 @@ class Claims(NamedTuple):
                     await process.call("dup3", Passed(fds.add(sockets.ended())), lock.number)
                     lost.append(f"the locked file {lock.path}")
             lent = await process.borrow([each.number for each in self.addresses], fds)
-            lost += [each.take(fd, is_alone) for each, (_, fd) in zip(self.addresses, lent)]
+            for each, (_, fd) in zip(self.addresses, lent):
+                if isinstance(each.address, str):
+                    await _bind_to_path(process, private, each.number, each.address, is_alone)
+                lost.append(each.take(fd, is_alone))
         return [name for name in lost if name]
+
+
+async def _bind_to_path(
+    process: Held, private: PrivateFolders, number: int, path: str, is_alone: bool
+) -> None:
+    """Only the process itself can tell what its path means. If this fails, it stays unbound."""
+    with contextlib.suppress(OSError):
+        with private.enter():
+            whole = os.path.join(os.readlink(f"/proc/{process.pid}/cwd"), path)
+            folder, name = os.path.split(whole)
+            whole = os.path.join(os.path.realpath(folder), name)
+            if is_alone and private.locate(whole) and stat.S_ISSOCK(os.lstat(whole).st_mode):
+                os.unlink(whole)  # it was the original's
+            if not private.locate(os.path.dirname(whole)):
+                return
+        address = struct.pack("H", socket.AF_UNIX) + os.fsencode(path)
+        await process.call("bind", number, address, len(address))
 
 
 def _has_locked(pid: int, lock: Lock) -> bool:

@@ -12,7 +12,7 @@ import re
 import stat
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .. import linux
 from ..supervisor.tasks import Fds
@@ -21,11 +21,13 @@ from . import Refused
 from .descriptors import NAMELESS, Descriptor
 from .held import Held, Passed
 
-_SHARED = re.compile(rb"^(\w+)-(\w+) (...)s (\w+) (\S+ (\d+)) *(.*)$", re.MULTILINE)
+_LINE = re.compile(rb"^(\w+)-(\w+) (...)[ps] (\w+) (\S+ (\d+)) *(.*)$", re.MULTILINE)
 _SHARING = re.compile(rb"s [0-9a-f]{8}")
 # The PROCMAP_QUERY ioctl, its struct, and the flags that ask for the next shared mapping.
 _QUERY, _QUERIED, _NEXT_SHARED = 0xC0686611, struct.Struct("9Q4I2Q"), 0x10 | 0x08
 _MAX_PATH = 4096 + len(NAMELESS)
+# By the top byte of an entry in pagemap: the page is present or swapped, and is not the file's.
+_IS_WRITTEN = bytes(ord("01"[bool(top & 0xC0 and not top & 0x20)]) for top in range(256))
 _FIXED = 0x10  # MAP_FIXED
 _CHUNK = 1 << 20
 
@@ -39,7 +41,7 @@ class Mapping:
     def __init__(self, fields: tuple[bytes, ...]) -> None:
         self.start, self.offset = int(fields[0], 16), int(fields[3], 16)
         self.size = int(fields[1], 16) - self.start
-        self.writes = b"w" in fields[2]
+        self.writes, self.runs = b"w" in fields[2], b"x" in fields[2]
         self._protection = sum(1 << bit for bit in range(3) if fields[2][bit] != ord("-"))
         self.identity, self.inode = fields[4], int(fields[5])
         self.path = os.fsdecode(fields[6])
@@ -49,6 +51,16 @@ class Mapping:
     async def move_to(self, process: Held, fd: int, sharing: int) -> None:
         place = self.start, self.size, self._protection, sharing | _FIXED
         await process.post("mmap", *place, Passed(fd), self.offset)
+
+    async def move_unwritten_to(self, process: Held, fd: int) -> None:
+        """Of a copy-on-write mapping, move the pages that still show the file."""
+        page = mmap.PAGESIZE
+        with open(f"/proc/{process.pid}/pagemap", "rb", 0) as pages:
+            entries = os.pread(pages.fileno(), self.size // page * 8, self.start // page * 8)
+        for run in re.finditer(rb"0+", entries[7::8].translate(_IS_WRITTEN)):
+            at, size = run.start() * page, len(run[0]) * page
+            place = self.start + at, size, self._protection, mmap.MAP_PRIVATE | _FIXED
+            await process.post("mmap", *place, Passed(fd), self.offset + at)
 
     async def remap(self, process: Held, path: str, sharing: int) -> None:
         writing = self.writes and sharing == mmap.MAP_SHARED
@@ -77,9 +89,20 @@ class Mapping:
 def shared(pid: int) -> list[Mapping]:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb", 0) as file:
         return [*_queried(file.fileno())]
-    maps = read_maps(pid)
-    starts = {maps.rfind(b"\n", 0, each.start()) + 1 for each in _SHARING.finditer(maps)}
-    return [Mapping(found.groups()) for at in sorted(starts) if (found := _SHARED.match(maps, at))]
+    return _lines_with(_SHARING, read_maps(pid))
+
+
+def private_below(pid: int, folders: Iterable[str]) -> list[Mapping]:
+    """The copy-on-write mappings of files in these folders, but for those of programs."""
+    paths = b"|".join(re.escape(os.fsencode(each)) for each in folders)
+    found = _lines_with(re.compile(rb"p [0-9a-f]{8,} \S+ \d+ +(?:%s)/" % paths), read_maps(pid))
+    programs = {each.identity for each in found if each.runs}
+    return [each for each in found if each.identity not in programs and not each.is_memory]
+
+
+def _lines_with(pattern: re.Pattern[bytes], maps: bytes) -> list[Mapping]:
+    starts = {maps.rfind(b"\n", 0, each.start()) + 1 for each in pattern.finditer(maps)}
+    return [Mapping(found.groups()) for at in sorted(starts) if (found := _LINE.match(maps, at))]
 
 
 def _queried(maps: int) -> Iterator[Mapping]:
@@ -171,7 +194,7 @@ async def make_private(process: Held, found: list[Mapping]) -> list[Mapping]:
     files = [each for each in found if not each.is_memory]
     for each in files:  # a read-only one too, which `mprotect` could open
         try:
-            await each.remap(process, each.path, mmap.MAP_PRIVATE)
+            await each.remap(process, f"/proc/{process.pid}/root{each.path}", mmap.MAP_PRIVATE)
         except OSError as error:
             raise Refused(
                 f"its mapping of {each.path} cannot be made private ({error.strerror}); close it"

@@ -5,13 +5,14 @@ It is opened again by name, in a copy of those folders or after they have been r
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 from typing import NamedTuple
 
 from ..supervisor.tasks import Fds
 from ..workdir.private import Located, PrivateFolders
-from . import sockets
+from . import mappings, sockets
 from .descriptors import Descriptor, Identity
 from .held import Held, Passed
 from .mappings import Mapping
@@ -31,6 +32,7 @@ class OpenFiles:
     ) -> None:
         self._opened: list[_Opened] = []
         self._mapped: list[tuple[Located, Mapping]] = []
+        self._copied_on_write: list[tuple[Located, Mapping]] = []
         self._folder = os.readlink(f"/proc/{pid}/cwd")
         with private.enter():
             self._private_folder = private.locate(self._folder)
@@ -47,6 +49,13 @@ class OpenFiles:
         self.addresses = {mapping.start for _, mapping in self._mapped}
         self.mapped_to_write = [place for place, mapping in self._mapped if mapping.writes]
 
+    def add_private_mappings(self, private: PrivateFolders, pid: int) -> None:
+        """Until a page of such a mapping is written, it shows each change of the file."""
+        with private.enter():
+            for mapping in mappings.private_below(pid, [private.root, *private.aliases.values()]):
+                if place := private.locate(mapping.path):
+                    self._copied_on_write.append((place, mapping))
+
     async def open_in(
         self, process: Held, private: PrivateFolders, read_only: bool, is_restored: bool = True
     ) -> tuple[list[tuple[int, int, int, int]], list[str]]:
@@ -55,6 +64,12 @@ class OpenFiles:
         Unless the folders are restored, a file may be gone, and a log may have grown.
         """
         inodes, lost = [], []
+        for place, _ in () if read_only else self._mapped:
+            # An overlay copies a file when it is first opened to write, and no mapping follows.
+            with contextlib.suppress(OSError), private.enter():
+                os.close(
+                    os.open(private.path_of(place), os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+                )
         for each in self._opened:
             with Fds() as fds:
                 try:
@@ -78,6 +93,9 @@ class OpenFiles:
                 await mapping.move_to(
                     process, fd, mmap.MAP_PRIVATE if read_only else mmap.MAP_SHARED
                 )
+        for place, mapping in self._copied_on_write if is_restored else ():
+            with Fds() as fds, contextlib.suppress(FileNotFoundError):  # gVisor has no pagemap
+                await mapping.move_unwritten_to(process, fds.add(_open_anyhow(private, place, 0)))
         await self._change_folder(process, private)
         return inodes, lost
 

@@ -36,14 +36,13 @@ class Address(NamedTuple):
     is_listening: bool
 
     def take(self, fd: int, is_free: bool) -> str | None:
-        """Bind the copy's socket. If it gets another address, this returns a note of that."""
+        """Bind the copy's socket, if need be. Returns a note if it gets another address."""
         with _borrowed(fd) as sock:
             note = None
-            try:
-                if not is_free:
-                    raise OSError
-                sock.bind(self.address)
-            except OSError:
+            if is_free and not isinstance(self.address, str):
+                with contextlib.suppress(OSError):
+                    sock.bind(self.address)
+            if not _is_bound(sock.getsockname()):
                 is_inet = isinstance(self.address, tuple)
                 sock.bind((self.address[0], 0, *self.address[2:]) if is_inet else _new_name())
                 note = f"a socket at {_shown(self.address)}"
@@ -84,7 +83,7 @@ def renew(found: list[Descriptor]) -> tuple[list[tuple[Descriptor, str]], list[A
                 each.replace(ended())
                 if not (isinstance(own, bytes) and own.startswith(_ENDED)):
                     lost.append((each, f"a socket to {_shown(peer)}" if peer else "a socket"))
-            elif peer is None and (own[1] if isinstance(own, tuple) else own):
+            elif peer is None and _is_bound(own):
                 is_listening = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
                 addresses.append(Address(each.number, own, bool(is_listening)))
     return lost, addresses
@@ -144,6 +143,10 @@ def _borrowed(fd: int) -> Iterator[socket.socket]:
     finally:
         sock.detach()
         os.set_blocking(fd, blocking)
+
+
+def _is_bound(address: Any) -> bool:
+    return bool(address[1] if isinstance(address, tuple) else address)
 
 
 def _new_name(prefix: bytes = b"\0kpool-") -> bytes:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ..branching.claims import Lock
     from ..workdir.private import PrivateFolders
     from ..workdir.trial import Trial
-    from .forks import Sleeper
+    from .copying import Sleeper
 
 _LINGER = 0.004
 _PARENTS_KEPT = 256
@@ -81,6 +81,11 @@ class Channel:
         """Whether the kernel is idle, and may have files to flush."""
         has_run = bool(self.cell) or self.is_fork
         return has_run and not (self.requested or self.sleeper or self.startup_log is not None)
+
+    def note_left_behind(self, names: list[str]) -> None:
+        if self.ready:
+            unique = dict.fromkeys((*self.ready.left_behind, *names))
+            self.ready = self.ready._replace(left_behind=tuple(unique)[: protocol.MAX_NAMED])
 
     def forward(self, message: dict[str, Any], payload: bytes) -> bool:
         """Pass a message to the kernel. Returns whether it begins a cell."""

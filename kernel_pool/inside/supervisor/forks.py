@@ -8,47 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable
 
-from .. import processes, protocol
-from ..branching import Refused, calls, confinement, descriptors, mappings
+from .. import protocol
+from ..branching import Refused, calls, confinement, descriptors
 from ..branching.claims import Claims, locks_of
 from ..branching.descriptors import Descriptor
+from ..branching.forking import reason
 from ..branching.held import Held
-from ..branching.mappings import Mapping
 from ..branching.open_files import OpenFiles
-from ..protocol import MAX_NAMED, Forked, Hold, Ready
+from ..protocol import Forked, Hold, Ready
 from ..tracing.stops import TO_NOTE, TRACE, Stops
 from ..workdir import overlays
 from ..workdir.branches import Branches
 from ..workdir.guard import Guard
-from ..workdir.snapshots import Node
 from ..workdir.trial import Trial
 from .channel import Channel
+from .copying import Copying, SavedFiles, Sleeper, leave_real_files, new_lines
 from .tasks import Fds, until_readable
 
 _MAX_INODES = 1000  # they must fit in one order
 _SHARED = "the earlier state of the files, which a branch shares"
-
-
-class SavedFiles(NamedTuple):
-    """A kernel's private files as they were when it was copied."""
-
-    snapshot: Node
-    opened: OpenFiles
-
-
-class Sleeper(NamedTuple):
-    """A kernel that stays held until it is woken."""
-
-    process: Held
-    claims: Claims
-    release: protocol.Release
-    files: SavedFiles | None = None
-    old_ends: list[descriptors.Identity] | None = None
-    """Its original's lines to the supervisor, if its descriptors have yet to be renewed."""
 
 
 class Forks:
@@ -70,36 +50,22 @@ class Forks:
 
     async def fork(self, parent: Channel, channel: Channel) -> None:
         """Make the kernel of `channel` as a copy of `parent`'s. It is left asleep."""
-        sleeper = Sleeper(Held(), Claims([], [], {}), channel.setup)
-        copy, channel.layers = sleeper.process, {*parent.layers}
-        try:
-            with Fds() as fds:
-                at_once = copy if channel.setup.options.brief else None  # a cell is waiting
-                async with self._holding(
-                    parent, Hold(True), Forked(channel.id), at_once
-                ) as original:
-                    shared = mappings.shared(original.pid)
-                    if at_once:
-                        await original.finish_copy(copy)  # it has one more descriptor until then
-                    if at_once and _has_opened_nothing(original, shared):
-                        # Most such snapshots are never woken, so the rest waits until then.
-                        files = await self._save_files(parent, channel, [], shared)
-                        await self._meet_copy(original, channel, copy)
-                        renewal = None
-                        sleeper = sleeper._replace(files=files, old_ends=parent.child.ends)
-                    else:
-                        renewal, sleeper = await self._copy(
-                            original, parent, channel, sleeper, shared, fds
-                        )
-                if renewal:
-                    await renewal.install(copy)
-                    await copy.settle()
-            if sleeper.files and not channel.parked:
-                sleeper = await self._branch_files(channel, sleeper, sleeper.files)
-            await self._limit_rights(copy, channel)
-        except BaseException:
-            copy.close()
-            raise
+        with Fds() as fds:
+            copying = Copying(parent, channel, fds, self._on_born)
+            at_once = copying.copy if channel.setup.options.brief else None  # a cell is waiting
+            holding = self._holding(parent, Hold(True), Forked(channel.id), at_once)
+            try:
+                async with holding as original:
+                    trace = functools.partial(self._can_trace, original, copying.copy, channel.id)
+                    fill = functools.partial(self._branches.fill, channel.private, parent.private)
+                    await copying.take_from(original, functools.partial(fill, trace=trace))
+                sleeper = await copying.finish()
+                if sleeper.files and not channel.parked:
+                    sleeper = await self._branch_files(channel, sleeper, sleeper.files)
+                await self._limit_rights(sleeper.process, channel)
+            except BaseException:
+                copying.copy.close()
+                raise
         self._put_to_sleep(channel, sleeper)
 
     async def confine(self, channel: Channel, process: Held, tracing: bytes | None) -> bool:
@@ -112,15 +78,18 @@ class Forks:
                 opened = OpenFiles(self._branches.first, process.pid, [], [])
                 await self._move_in(process, channel)
                 await opened.open_in(process, channel.private, read_only=False)
-            await self._separate_files(process, channel, [], [])
+            await leave_real_files(process, channel, [], [])
             await self._limit_rights(process, channel)
             process.let_go(channel.setup)
         return is_traced
 
     async def take_locks(self, channel: Channel, replaced: Channel | None) -> None:
-        """Before a sleeping copy replaces a kernel, make sure that it can have its locks."""
+        """Before a sleeping copy replaces a kernel, make sure that it can have locks and files."""
         if sleeper := channel.sleeper:
             sleeper.claims.check_files()
+            if sleeper.files:
+                with self._branches.first.enter():
+                    channel.private.check_room(sleeper.files.snapshot)
             await sleeper.claims.take_locks(sleeper.process, replaced.child.pid if replaced else 0)
 
     async def wake(self, channel: Channel, is_alone: bool, shares_files: bool = False) -> bool:
@@ -135,15 +104,15 @@ class Forks:
         if old_ends:
             with Fds() as fds:
                 found = await descriptors.survey(process, fds)
-                lines = _lines(old_ends, channel, fds)
+                lines = new_lines(old_ends, channel, fds)
                 await descriptors.Renewal(process, found, lines).install(process)
         if files:
             release = await _restore_files(process, channel, files, shares_files)
         if not is_alone:
             await claims.take_locks(process)
-        lost = await claims.take_the_rest(process, is_alone)
+        lost = await claims.take_the_rest(process, channel.private, is_alone)
         await process.start_threads()
-        _note_left_behind(channel, lost)
+        channel.note_left_behind(lost)
         channel.sleeper = None
         process.let_go(release)
         return process.paused.sure_to_start or isinstance(release, protocol.Moved)
@@ -172,50 +141,6 @@ class Forks:
         channel.trial = None
         trial.close()
 
-    async def _copy(
-        self,
-        original: Held,
-        parent: Channel,
-        channel: Channel,
-        sleeper: Sleeper,
-        shared: list[Mapping],
-        fds: Fds,
-    ) -> tuple[descriptors.Renewal, Sleeper]:
-        """Do all that needs the original to stand still."""
-        copy, found = sleeper.process, await descriptors.survey(original, fds)
-        await original.begin_copy(copy)  # Linux copies the process during the next steps
-        renewal = descriptors.Renewal(original, found, _lines(parent.child.ends, channel, fds))
-        saved = await self._save_files(parent, channel, found, shared)
-        if saved and not channel.parked:
-            trace = functools.partial(self._can_trace, original, copy, channel.id)
-            await self._branches.fill(channel.private, parent.private, saved.snapshot, trace)
-        private = saved.opened.numbers if saved else set()
-        earlier = parent.sleeper and parent.sleeper.claims
-        claims = earlier or Claims.of(renewal.files, renewal.addresses, private)
-        for each in (each for each in found if each.number in private):
-            each.reopen(os.devnull, os.O_RDONLY)  # until it is opened again by name
-        files = [each for each in renewal.files if each.number not in private]
-        shared = [each for each in shared if not (saved and each.start in saved.opened.addresses)]
-        written = [each.path for each in files if each.writes and not each.is_nameless]
-        written += [each.path for each in shared if each.writes and not each.is_memory]
-        await self._meet_copy(original, channel, copy, written)
-        _note_left_behind(channel, renewal.left_behind)
-        await mappings.copy_nameless(copy, files, shared, parent.private.root)
-        protected = {
-            each.number for each in await self._separate_files(copy, channel, files, shared)
-        }
-        protected |= private if channel.setup.options.read_only else set()
-        claims, channel.withheld_locks = claims.for_reading(protected)
-        return renewal, sleeper._replace(claims=claims, files=saved)
-
-    async def _save_files(
-        self, parent: Channel, channel: Channel, found: list[Descriptor], shared: list[Mapping]
-    ) -> SavedFiles | None:
-        if parent.sleeper or not channel.setup.options.own_files:
-            return parent.sleeper.files if parent.sleeper else None
-        opened = OpenFiles(parent.private, parent.child.pid, found, shared)
-        return SavedFiles(await parent.private.save(opened.mapped_to_write), opened)
-
     async def _can_trace(self, original: Held, copy: Held, kernel: int) -> bool:
         """Only the first time does this have to wait for the copy, and try."""
         if not self._has_traced:
@@ -235,37 +160,11 @@ class Forks:
 
     async def _move_in(self, process: Held, channel: Channel) -> None:
         await self._branches.move_in(process, channel.private)
-        if self._branches.is_overlay(channel.private) and "renames" not in channel.layers:
+        if self._branches.is_overlay(channel.private) and "overlay" not in channel.layers:
             if not await self._stops.enter(process, channel.id):
                 raise Refused("its folders need ptrace, which is denied here")
-            rules = (calls.Rule(name, TRACE | TO_NOTE) for name in overlays.RENAMES)
-            await process.load_filter(calls.program(rules, hiding=False))
-            channel.layers.add("renames")
-
-    async def _meet_copy(
-        self, original: Held, channel: Channel, copy: Held, written: Sequence[str] = ()
-    ) -> None:
-        paused = original.paused
-        channel.ready = Ready(paused.language_info, (), tuple(written[:MAX_NAMED]))
-        children = processes.child_names(original.pid, paused.own_children)
-        _note_left_behind(channel, [*paused.left_behind, *children])
-        await original.finish_copy(copy)
-        self._on_born(channel, copy.pid)
-
-    async def _separate_files(
-        self, process: Held, channel: Channel, files: list[Descriptor], shared: list[Mapping]
-    ) -> list[Descriptor]:
-        """Take a read-only kernel or a trial off the real files. Returns those it can only read."""
-        setup, named = channel.setup, [each for each in files if not each.is_nameless]
-        if setup.options.trial:
-            channel.trial = trial = Trial(setup, os.readlink(f"/proc/{process.pid}/cwd"))
-            return await trial.enter(process, named, shared)
-        if not setup.options.read_only or "read-only" in channel.layers:
-            return []
-        await mappings.make_private(process, shared)
-        for each in (protected := [each for each in named if each.writes]):
-            each.protect()
-        return protected
+            await process.load_filter(calls.program(overlays.rules(TRACE | TO_NOTE), hiding=False))
+            channel.layers.add("overlay")
 
     async def _limit_rights(self, process: Held, channel: Channel) -> None:
         """Each fork inherits its filters, and Landlock stacks only 16 layers."""
@@ -343,34 +242,18 @@ async def _restore_files(
     process: Held, channel: Channel, files: SavedFiles, shares_files: bool
 ) -> protocol.Setup:
     private, setup = channel.private, channel.setup
-    if not shares_files:
-        await private.restore(files.snapshot, files.opened.mapped_to_write)
-    inodes, lost = await files.opened.open_in(process, private, False, not shares_files)
-    _note_left_behind(channel, [_SHARED] * shares_files + lost)
+    problems = [_SHARED] * shares_files
+    try:
+        if not shares_files:
+            await private.restore(files.snapshot, files.opened.mapped_to_write)
+    except (Refused, OSError) as error:  # the old kernel is gone, so this one must go on
+        problems.append(f"some private files, as {reason(error)}")
+    inodes, lost = await files.opened.open_in(process, private, False, not problems)
+    channel.note_left_behind(problems + lost)
     return setup._replace(inodes=inodes[:_MAX_INODES])
-
-
-def _has_opened_nothing(process: Held, shared: list[Mapping]) -> bool:
-    opened = {*map(int, os.listdir(f"/proc/{process.pid}/fd"))}.difference(process.paused.loop_fds)
-    return len(opened) == 1 and not any(each.writes for each in shared)  # the one is for orders
-
-
-def _lines(
-    old_ends: list[descriptors.Identity], channel: Channel, fds: Fds
-) -> dict[descriptors.Identity, int]:
-    """A copy's socket and pipes to the supervisor, by the identities of its original's."""
-    if channel.child.closed:
-        raise Refused("its kernel has ended")
-    return dict(zip(old_ends, map(fds.add, channel.child.take_their_ends())))
 
 
 def _trial_of(channel: Channel) -> Trial:
     if not channel.trial:
         raise Refused("it has no copy of the files")
     return channel.trial
-
-
-def _note_left_behind(channel: Channel, names: list[str]) -> None:
-    if channel.ready:
-        unique = dict.fromkeys((*channel.ready.left_behind, *names))
-        channel.ready = channel.ready._replace(left_behind=tuple(unique)[:MAX_NAMED])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -17,12 +18,12 @@ from ..isolation import Isolation
 from ..kernels import Connection, Kernel
 from ..tracing import notices, stops, tracer
 from ..tracing.record import Links, Record
-from ..workdir import branches, folders, overlays
+from ..workdir import folders
 from ..workdir.guard import Guard
-from ..workdir.private import FAMILY, PrivateFolders, Store
-from ..workdir.transfer import Files
+from ..workdir.private import PrivateFolders
 from . import oom, tasks
 from .channel import Channel, Child
+from .folder_table import FolderTable
 from .forks import Forks
 from .limits import Limits
 from .process_tree import ProcessTree
@@ -47,14 +48,11 @@ class KernelTable:
         self._starts_children = kernel.starts_children
         self.channels: dict[int, Channel] = {}
         self.has_forked = False
+        self._ends = 0
         self._tree = ProcessTree(lambda: not all(each.child.pid for each in self.channels.values()))
         self.watchdog = Watchdog(limits, root, isolation.in_memory(root), self._tree)
-        self._branches = branches.for_sandbox(
-            isolation, root, Store(root, self.watchdog.room_for_files)
-        )
-        self._granted, self._disk = plan.folder and os.getcwd(), plan.disk
-        self._private: dict[int, PrivateFolders] = {}  # by kernel, also after it has ended
-        self._files: dict[PrivateFolders, Files] = {}
+        self.folders = FolderTable(isolation, root, plan, self.watchdog)
+        self._branches = self.folders.branches
         self.guard = Guard(self._listen)
         self.stops = stops.Stops(self._decide, self._adjust)
         self.tasks = tasks.Tasks()
@@ -90,7 +88,8 @@ class KernelTable:
         is_confined = plan or setup.options.read_only or setup.options.trial
         held = Held() if is_confined or private is not self._branches.first else None
         if order.id:  # another kernel may have removed them
-            folders.make_private(private.real, {})
+            with contextlib.suppress(OSError):
+                folders.make_private(private.real, {})
 
         def serve(connection: Connection) -> None:
             control = os.dup(held.their_end) if held else None
@@ -99,9 +98,8 @@ class KernelTable:
                 other.child.close()
             for listener in self.listeners:
                 listener.close()
-            for files in self._files.values():
-                for transfer in files.transfers.values():
-                    os.close(transfer.fd)
+            for fd in self.folders.transferring().values():
+                os.close(fd)
             if self._denial:
                 linux.load_seccomp(self._denial)
             self._become_kernel(connection, control)
@@ -137,42 +135,20 @@ class KernelTable:
             context = private.enter if options.trial else contextlib.nullcontext
             self._prepare(channel, self._fork(parent, channel), context)
 
-    def files(self, kernel: int) -> Files:
-        """The working folder of a kernel. Use it inside `private(kernel).enter`."""
-        private = self.private(kernel)
-        if private not in self._files:
-            self._files[private] = Files(private, self._granted)
-        return self._files[private]
-
-    def private(self, kernel: int) -> PrivateFolders:
-        return self._private.get(kernel, self._branches.first)
-
     def drop_folders(self, number: int) -> None:
         async def drop() -> None:
             with contextlib.suppress(Refused, OSError):  # they then go with the sandbox
-                await self._branches.drop(number)
+                await self.folders.drop(number)
             self._free_room()
 
-        private = self._branches.all.get(number)
-        for kernel in [each for each, theirs in self._private.items() if theirs is private]:
-            if channel := self.channels.get(kernel):
-                self.end(channel, "killed")
-            self.files(kernel).abandon(kernel)
-            del self._private[kernel]
-        if private:
-            self._files.pop(private, None)
-            self.tasks.start(drop())
+        for kernel in self.channels.keys() & self.folders.kernels_in(number):
+            self.end(self.channels[kernel], "killed")
+        self.tasks.start(drop())
 
     def dismiss_trials(self) -> None:
         for channel in self.channels.values():
             with channel.private.enter():
                 self.guard.dismiss(channel.id)
-
-    def abandon_transfers(self) -> None:
-        for private, files in self._files.items():
-            with private.enter():
-                for kernel in [*files.transfers]:
-                    files.abandon(kernel)
 
     def wake(self, channel: Channel) -> None:
         if channel.parked:
@@ -245,7 +221,7 @@ class KernelTable:
         if child.pid:
             self._kill(channel, is_dead=returncode is not None)
         self._tree.remove(child.pid)
-        self.files(channel.id).observer.forget(channel.id)
+        self.folders.files(channel.id).observer.forget(channel.id)
         channel.over_limit = cause not in (None, "killed", "late")
         channel.read(stderr_too=True)
         child.close()
@@ -260,11 +236,17 @@ class KernelTable:
         if not self._tree.awake:
             self.on_all_ended()
         log = bytes(channel.startup_log or b"").decode(errors="replace")
-        removed = self._make_room(cause, channel.private)
+        removed = [] if channel.parked else self.folders.make_room(cause, channel.private)
         if cause == "memory":
             self.watchdog.forget_kills()
         summary = self._finish_cell(channel)
         self._link.report(channel.id, protocol.Exited(cause, returncode, log, summary, removed))
+        if channel.parked:
+            self.folders.by_kernel.pop(channel.id, None)
+        # The collector is off here, and a channel or an error's traceback is a cycle.
+        self._ends += 1
+        if self._ends % 64 == 0 or (cause, returncode) == (None, None):
+            gc.collect()
         if channel.afterwards:
             with self._branches.first.enter():
                 channel.afterwards()
@@ -276,7 +258,7 @@ class KernelTable:
         processes.kill_descendants(wait=self.stops.wait_for)
 
     def _decide(self, kernel: int, thread: int, call: int, arguments: list[int], tag: int) -> int:
-        private = self.private(kernel)
+        private = self.folders.of(kernel)
         with private.enter():
             if self._tracer:
                 self._tracer.see(kernel, thread, call, arguments)
@@ -284,9 +266,8 @@ class KernelTable:
                 error := self.guard.decide(kernel, thread, call, arguments)
             ):
                 return error
-            if self._branches.is_overlay(private):
-                with contextlib.suppress(OSError, RecursionError):  # the call then fails by itself
-                    overlays.before_rename(private, thread, call, arguments)
+            with contextlib.suppress(OSError, RecursionError):  # the call then fails by itself
+                return self._branches.before_call(private, thread, call, arguments)
         return 0
 
     def _adjust(
@@ -294,30 +275,13 @@ class KernelTable:
     ) -> Callable[[], None] | None:
         if not self.guard.mirror_of(kernel):
             return None
-        with (private := self.private(kernel)).enter():
+        with (private := self.folders.of(kernel)).enter():
             after = self.guard.adjust(kernel, thread, call, arguments)
         return after and private.enter()(after)
 
     def _free_room(self) -> None:
-        """A large snapshot that is kept only for speed would take the session's own room."""
-        used = self._branches.all.values()
-        if len({*self._private.values()}) == 1 and not any(
-            e.sleeper for e in self.channels.values()
-        ):
-            for private in used:
-                if private.last and private.last.bytes > self._disk // 4:
-                    self._branches.forget(private)
-
-    def _make_room(self, cause: str | None, private: PrivateFolders) -> list[str]:
-        """Only the kernel's own files may go: no snapshot's, and no other branch's."""
-
-        def is_own(path: str) -> bool:
-            if private is self._branches.first:
-                return not path.startswith(f"{private.real}/{FAMILY}/")
-            return path.startswith(f"{private.real}/")
-
-        with self._branches.first.enter():
-            return self.watchdog.make_room(cause, is_own)[:100]
+        if not any(each.parked for each in self.channels.values()):
+            self.folders.forget_a_large_snapshot()
 
     async def _start_in_a_copy(self, order: protocol.Start) -> None:
         async def no_tracing() -> bool:
@@ -325,19 +289,15 @@ class KernelTable:
 
         try:
             origin = self._branches.all[order.copied_folders]
-            self._private[order.id] = private = self._branches.add(order.folders, origin)
+            self.folders.by_kernel[order.id] = private = self._branches.add(order.folders, origin)
             await self._branches.fill(private, origin, await origin.save(()), no_tracing)
-            if order.folders not in self._branches.all or order.id not in self._private:
+            if order.id not in self.folders.by_kernel:
                 raise Refused("it was closed")
         except (Refused, OSError, LookupError) as error:
             self._refuse(order.id, forking.reason(error))
         else:
-            self._count_changes_from_now(order.id)
+            self.folders.count_changes_from_now(order.id)
             self.start(order)
-
-    def _count_changes_from_now(self, kernel: int) -> None:
-        if snapshot := self.private(kernel).last:
-            self.files(kernel).start_from(snapshot)
 
     def _prepare(
         self,
@@ -350,7 +310,7 @@ class KernelTable:
         async def task() -> None:
             try:
                 await work
-            except (Refused, OSError, ValueError, LookupError) as error:
+            except Exception as error:  # a kernel can answer anything
                 channel.startup_log = bytearray(forking.reason(error).encode(errors="replace"))
                 self.end(channel, "memory" if self._died_of_memory(channel) else None)
 
@@ -378,7 +338,7 @@ class KernelTable:
         shares = any(each.private is channel.private and not each.trial for each in others)
         is_ready = await self.forks.wake(channel, is_alone, shares)
         if channel.setup.options.own_files and not shares:
-            self._count_changes_from_now(channel.id)
+            self.folders.count_changes_from_now(channel.id)
         if is_ready:
             self._ready(channel, b"")  # the first cell can be on its way while the rest is done
 
@@ -388,7 +348,7 @@ class KernelTable:
         def decide(thread: int, call: int, arguments: list[int]) -> int:
             pid = self._tree.owner(thread)
             owners = (each.id for each in self.channels.values() if each.child.pid == pid)
-            with self.private(kernel := next(owners, first)).enter():
+            with self.folders.of(kernel := next(owners, first)).enter():
                 return self.guard.decide(kernel, thread, call, arguments)
 
         self.listeners.append(notices.Listener(fd, decide))
@@ -424,7 +384,7 @@ class KernelTable:
         channel = Channel(
             child, setup, self._link, self._limit, self._on_packet, private, bool(parent)
         )
-        self.channels[setup.id], self._private[setup.id] = channel, private
+        self.channels[setup.id], self.folders.by_kernel[setup.id] = channel, private
         return channel
 
     def _refuse(self, kernel: int, reason: str) -> None:
@@ -480,8 +440,8 @@ class KernelTable:
     def _finish_cell(self, channel: Channel) -> protocol.Finished:
         usage = self.watchdog.cell_usage(channel.child.pid)
         with channel.private.enter():
-            files = self.files(channel.id).changed() if channel.requested else []
-            quiet = self.files(channel.id).observer.is_quiet(channel.id)
+            files = self.folders.files(channel.id).changed() if channel.requested else []
+            quiet = self.folders.files(channel.id).observer.is_quiet(channel.id)
         return usage._replace(truncated=channel.finish_cell(), files=files, quiet=quiet)
 
     def _kill(self, channel: Channel, is_dead: bool) -> None:

@@ -82,7 +82,8 @@ class Supervisor:
             while any(channel.exit_by for channel in self._channels.values()):
                 self._step()
         finally:
-            self._table.abandon_transfers()
+            for kernel in self._table.folders.transferring():
+                self._table.folders.abandon_transfer(kernel)
             self._table.kill_all()
             self._table.dismiss_trials()
 
@@ -202,7 +203,7 @@ class Supervisor:
             if number is None:
                 self._obey(frame.kernel, channel, order)
             else:
-                with self._table.private(frame.kernel).enter():
+                with self._table.folders.of(frame.kernel).enter():
                     self._answer(frame.kernel, channel, order, number)
         elif channel and channel.forward(protocol.load(frame.payload)[0], frame.payload):
             self._table.begin_cell(channel)
@@ -218,8 +219,7 @@ class Supervisor:
         elif isinstance(order, protocol.Restart):
             self._restart(channel, order.successor)
         elif isinstance(order, protocol.AbandonFile):
-            with table.private(kernel).enter():
-                table.files(kernel).abandon(kernel)
+            table.folders.abandon_transfer(kernel)
         elif isinstance(order, protocol.DropFolders):
             table.drop_folders(order.number)
         elif channel is None:
@@ -261,16 +261,16 @@ class Supervisor:
             fields = channel and processes.stat_fields(channel.child.pid)
             answer(protocol.ASLEEP if fields and fields[0] == b"S" else b"")
         elif isinstance(question, protocol.ListChanged):
-            answer(_joined(table.files(kernel).changed()))
+            answer(_joined(table.folders.files(kernel).changed()))
         elif isinstance(question, protocol.ListTouched):
             answer(_joined(table.guard.touched(kernel)), None if channel else "it has ended")
         elif isinstance(question, _ABOUT_A_COPY):
             task = _answer_later(self._work_on_copy(channel, question), answer)
-            table.tasks.start(task, table.private(kernel).enter)
+            table.tasks.start(task, table.folders.of(kernel).enter)
         elif isinstance(question, protocol.ListPrivate):
-            answer(_joined(folders.list_private(table.private(kernel).root)))
+            answer(_joined(folders.list_private(table.folders.of(kernel).root)))
         elif isinstance(question, protocol.Observe):
-            found = table.files(kernel).observer.observe(kernel, question)
+            found = table.folders.files(kernel).observer.observe(kernel, question)
             answer(protocol.dump(found._replace(links=table.links_followed(kernel))))
         elif not isinstance(question, protocol.ListAccesses):
             answer(*self._move_file(kernel, channel, question))
@@ -307,9 +307,9 @@ class Supervisor:
         mirror = self._table.guard.mirror_of(kernel)
         copy = Copy(mirror, self._runs_cells(channel.child.pid)) if mirror and channel else None
         try:
-            return self._table.files(kernel).move(kernel, order, value_file, copy), None
+            return self._table.folders.files(kernel).move(kernel, order, value_file, copy), None
         except OSError as error:
-            self._table.files(kernel).abandon(kernel)
+            self._table.folders.files(kernel).abandon(kernel)
             return b"", error.strerror
 
     def _runs_cells(self, kernel: int) -> int:
@@ -321,7 +321,7 @@ class Supervisor:
 async def _answer_later(work: Coroutine[Any, Any, bytes], answer: Callable[..., None]) -> None:
     try:
         answer(await work)
-    except (Refused, OSError, ValueError, LookupError) as error:
+    except Exception as error:  # a kernel can answer anything
         answer(b"", forking.reason(error))
 
 

@@ -27,7 +27,8 @@ class Branches:
 
     def __init__(self, isolation: Isolation, root: str, store: Store) -> None:
         self._isolation, self._root, self._store = isolation, root, store
-        self.first = PrivateFolders(store, root, root, isolation.aliases())
+        self._covered: list[str] = isolation.plan.get("covered_mounts", [])
+        self.first = PrivateFolders(store, root, root, isolation.aliases(), self._covered)
         self.all = {0: self.first}
 
     def add(self, number: int, origin: PrivateFolders) -> PrivateFolders:
@@ -55,6 +56,16 @@ class Branches:
     def is_overlay(self, private: PrivateFolders) -> bool:
         return False
 
+    def before_call(
+        self, private: PrivateFolders, thread: int, call: int, arguments: list[int]
+    ) -> int:
+        """See `Overlays.before_call`."""
+        return 0
+
+    def kept_bytes(self, private: PrivateFolders) -> int:
+        """The room that `forget` would give back."""
+        return private.last.bytes if private.last else 0
+
     def forget(self, private: PrivateFolders) -> None:
         """Give back the room that makes the next snapshot or branch of these folders quick."""
         private.forget()
@@ -68,6 +79,7 @@ class Branches:
             self.forget(private)
             return
         async with private.in_turn():
+            private.is_dropped = True
             del self.all[number]
             private.forget()
             self._remove(private)
@@ -86,7 +98,8 @@ class AtTheSamePath(Branches):
 
     def add(self, number: int, origin: PrivateFolders) -> PrivateFolders:
         real = f"{self._root}/{FAMILY}/{number}"
-        self.all[number] = PrivateFolders(self._store, real, self._root, self.first.aliases)
+        aliases = self.first.aliases
+        self.all[number] = PrivateFolders(self._store, real, self._root, aliases, self._covered)
         return self.all[number]
 
     async def fill(
@@ -108,7 +121,15 @@ class AtTheSamePath(Branches):
 
     def forget(self, private: PrivateFolders) -> None:
         super().forget(private)
-        self._overlays.bases.pop(private, None)
+        self._overlays.forget_base(private)
+
+    def kept_bytes(self, private: PrivateFolders) -> int:
+        return super().kept_bytes(private) + self._overlays.stale_bytes(private)
+
+    def before_call(
+        self, private: PrivateFolders, thread: int, call: int, arguments: list[int]
+    ) -> int:
+        return self._overlays.before_call(private, thread, call, arguments)
 
     async def move_in(self, process: Held, private: PrivateFolders) -> None:
         await process.call("setns", Passed(private.mounts or -1), NEW_MOUNTS)

@@ -27,6 +27,7 @@ class Changes:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._changed: Changed = ALL
+        self._unwatched: set[tuple[str, ...]] = set()
 
     @property
     def are_none(self) -> bool:
@@ -38,10 +39,15 @@ class Changes:
         """All since the last call."""
         self._watcher.listen()
         changed, self._changed = self._changed, None
+        for names in self._unwatched:
+            self.note(names, ALL)
         return changed
 
     def watch(self, path: str, names: tuple[str, ...]) -> None:
-        if not self._watcher.add(path, self, names):
+        if self._watcher.add(path, self, names):
+            self._unwatched.discard(names)
+        else:
+            self._unwatched.add(names)
             self.note(names, ALL)
 
     def note(self, names: tuple[str, ...], change: Changed) -> None:

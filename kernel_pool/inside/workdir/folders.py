@@ -80,6 +80,7 @@ def shrink(roots: list[str], room: int, may_remove: Callable[[str], bool]) -> li
     files = sorted(entry for root in roots for entry in sizes(root))
     total = sum(size for size, _ in files)
     files, removed = [each for each in files if may_remove(each[1])], []
+    room += (total - sum(size for size, _ in files)) // 2  # what must stay leaves less to share out
     while files and total > room:
         size, path = files.pop()
         with contextlib.suppress(OSError):

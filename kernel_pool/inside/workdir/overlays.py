@@ -6,13 +6,15 @@ made to match the branch's own snapshot, so one base serves until the files are 
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import os
 import stat
-from typing import NamedTuple
+import weakref
 
 from .. import linux
-from ..branching import calls
+from ..branching import calls, mappings
 from ..isolation import mount
 from ..protocol import MIB
 from ..supervisor.tasks import take_turns
@@ -23,21 +25,44 @@ from .snapshots import Node, Owned
 
 # Up to these, a plain copy is as fast, and needs no tracing.
 SMALL_COUNT, SMALL_BYTES = 200, 4 * MIB
-RENAMES = ("rename", "renameat", "renameat2")
+_WRITING = os.O_WRONLY | os.O_RDWR
+_RENAMES = ("rename", "renameat", "renameat2")
 _DETACH = 2
 
 
-class _Base(NamedTuple):
-    folder: Owned
-    tree: Node
+def rules(action: int) -> list[calls.Rule]:
+    """The calls that must stop for `Overlays.before_call`."""
+    opens = (calls.Rule(name, action, at, _WRITING) for name, at in calls.OPEN_FLAGS.items())
+    return [*(calls.Rule(name, action) for name in _RENAMES), *opens]
+
+
+@functools.cache
+def _names() -> dict[int | None, str]:
+    return {calls.number(rule.call): rule.call for rule in rules(0)}
+
+
+class _Base:
+    """The contents of a snapshot are moved into it, and those still wanted move back at its end."""
+
+    def __init__(self, folder: Owned) -> None:
+        self.folder, self.tree = folder, Node((0, 0, 0))
+        self.contents: weakref.WeakSet[Owned] = weakref.WeakSet()
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        del self.tree
+        for each in [*self.contents] if self._pid == os.getpid() else ():
+            with contextlib.suppress(OSError):
+                os.chmod(os.path.dirname(each.path), 0o700)
+                os.rename(each.path, each.own_path)
+                each.path = each.own_path
 
 
 class Overlays:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.mounted: dict[PrivateFolders, tuple[_Base, Owned]] = {}
-        self.bases: dict[PrivateFolders, _Base] = {}
-        """The base that was last laid out from each set of folders."""
+        self._bases: dict[PrivateFolders, _Base] = {}  # the last one laid out from each set
         self._works: bool | None = None
 
     def suits(self, snapshot: Node) -> bool:
@@ -65,16 +90,50 @@ class Overlays:
         return True
 
     def remove(self, private: PrivateFolders) -> None:
-        self.bases.pop(private, None)
+        self.forget_base(private)
         if private in self.mounted:
             linux.call("umount2", os.fsencode(private.real), _DETACH)
             del self.mounted[private]
+
+    def forget_base(self, origin: PrivateFolders) -> None:
+        self._bases.pop(origin, None)
+
+    def stale_bytes(self, origin: PrivateFolders) -> int:
+        """The room of the files that only the base of these folders still has."""
+        return _difference(origin.last, base.tree)[1] if (base := self._bases.get(origin)) else 0
+
+    def before_call(
+        self, private: PrivateFolders, thread: int, call: int, arguments: list[int]
+    ) -> int:
+        """Make up for what an overlay does differently. Returns an errno for the call, or 0.
+
+        Call it inside `private.enter`, while the thread is stopped.
+        """
+        if not (private in self.mounted and (name := _names().get(call))):
+            return 0
+        for use in calls.CALLS[name][2]:
+            text = call_paths.text_at(thread, arguments[use.path or 0])
+            folder = None if use.folder is None else arguments[use.folder]
+            path = call_paths.absolute(thread, text, folder).rstrip("/")
+            if name in _RENAMES:
+                _make_movable(private, path)
+            elif (flags := arguments[calls.OPEN_FLAGS[name]]) & _WRITING and not flags & os.O_TRUNC:
+                return errno.ETXTBSY * self._is_mapped_from_base(private, thread, path)
+        return 0
+
+    def _is_mapped_from_base(self, private: PrivateFolders, thread: int, path: str) -> bool:
+        """A write would go to a new copy of such a file, which the mapping would never show."""
+        if not (place := private.locate(os.path.realpath(path))):
+            return False
+        if os.path.lexists("/".join((self.mounted[private][1].path, "upper", *place.names))):
+            return False
+        mapped = (private.locate(each.path) for each in mappings.shared(thread))
+        return any(each and each.names == place.names for each in mapped)
 
     def _is_supported(self) -> bool:
         """An overlay that an ordinary user mounts needs these attributes: on tmpfs, Linux 6.6."""
         if self._works is None:
             try:
-                os.makedirs(self._store.path, 0o700, exist_ok=True)
                 os.setxattr(self._store.path, "user.probe", b"")
                 self._works = True
             except OSError:
@@ -82,21 +141,23 @@ class Overlays:
         return self._works
 
     async def _base_for(self, origin: PrivateFolders, snapshot: Node) -> _Base:
-        for base in filter(None, (self.bases.get(origin), self.mounted.get(origin, [None])[0])):
-            count, size = _difference(base.tree, snapshot)
-            if _is_small(count, size) or (4 * count < snapshot.count and 4 * size < snapshot.bytes):
+        own = self.mounted[origin][0] if origin in self.mounted else None
+        for base in (self._bases.get(origin), own):
+            if base and _is_near(base.tree, snapshot):
                 return base
+        base = None
+        self.forget_base(origin)  # first, so that the new base can have its contents
         self._store.measure_again()
-        folder = self._store.new_path()
-        tree = await self._lay_out(snapshot, folder.path, folder)
-        self.bases[origin] = _Base(folder, tree or snapshot)
-        return self.bases[origin]
+        base = _Base(self._store.new_path())
+        base.tree = await self._lay_out(snapshot, base.folder.path, base) or snapshot
+        self._bases[origin] = base
+        return base
 
-    async def _lay_out(self, node: Node, path: str, base: Owned) -> Node | None:
+    async def _lay_out(self, node: Node, path: str, base: _Base) -> Node | None:
         """Returns what it has made: the node, less what an overlay would get wrong."""
         await take_turns()
-        mode, time, size = node.mark
-        if node.is_folder and (path == base.path or mode & 0o500 == 0o500):
+        mode, time, _ = node.mark
+        if node.is_folder and (path == base.folder.path or mode & 0o500 == 0o500):
             os.mkdir(path, 0o700)
             made = {
                 name: await self._lay_out(e, f"{path}/{name}", base)
@@ -108,37 +169,29 @@ class Overlays:
             if not node.target:
                 return None
             os.symlink(node.target, path)
-        elif node.content.folder:  # it is in another base
-            self._store.spend(size)
+        elif node.content.path != node.content.own_path:  # it is in another base
+            self._store.spend(node.bytes)
             await copying.copy_file(node.content.path, path)
         else:
             os.rename(node.content.path, path)
-            node.content.path, node.content.folder = path, base
-        if path != base.path:
+            node.content.path = path
+            base.contents.add(node.content)
+        if path != base.folder.path:
             if not node.target:
                 os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)
             os.utime(path, ns=(time, time), follow_symlinks=False)
         return node
 
 
-def before_rename(private: PrivateFolders, thread: int, call: int, arguments: list[int]) -> None:
-    """An ordinary user's overlay cannot rename a folder of its base, so make that folder anew.
-
-    Call it inside `private.enter`, while the thread's call is held.
-    """
-    name = next((each for each in RENAMES if calls.number(each) == call), None)
-    for use in calls.CALLS[name][2] if name else ():
-        text = call_paths.text_at(thread, arguments[use.path or 0])
-        path = call_paths.absolute(
-            thread, text, None if use.folder is None else arguments[use.folder]
-        )
-        above, last = os.path.split(path.rstrip("/"))
-        path = os.path.join(os.path.realpath(above), last)
-        if os.path.isdir(path) and not os.path.islink(path) and private.locate(path):
-            aside = f"{os.path.dirname(path)}/.kpool-{os.urandom(6).hex()}"
-            with linux.file_capabilities():  # what is in a folder has no say in its renaming
-                _move(path, aside)
-                os.rename(aside, path)
+def _make_movable(private: PrivateFolders, path: str) -> None:
+    """An ordinary user's overlay cannot rename a folder of its base, so make that folder anew."""
+    above, name = os.path.split(path)
+    path = os.path.join(os.path.realpath(above), name)
+    if os.path.isdir(path) and not os.path.islink(path) and private.locate(path):
+        aside = f"{os.path.dirname(path)}/.kpool-{os.urandom(6).hex()}"
+        with linux.file_capabilities():  # what is in a folder has no say in its renaming
+            _move(path, aside)
+            os.rename(aside, path)
 
 
 def _move(source: str, target: str) -> None:
@@ -168,6 +221,11 @@ def _move(source: str, target: str) -> None:
 
 def _is_small(count: int, size: int) -> bool:
     return count <= SMALL_COUNT and size <= SMALL_BYTES
+
+
+def _is_near(base: Node, snapshot: Node) -> bool:
+    count, size = _difference(base, snapshot)
+    return _is_small(count, size) or (4 * count < snapshot.count and 4 * size < snapshot.bytes)
 
 
 def _difference(base: Node | None, node: Node) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ from ..branching import Refused
 from ..isolation import NEW_MOUNTS
 from ..protocol import MIB
 from ..supervisor.tasks import Fds, until_readable
-from . import snapshots
+from . import folders, snapshots
 from .changes import Changes, Watcher
 from .snapshots import ALL, Node, Owned
 
@@ -40,14 +41,18 @@ class Store:
 
     def __init__(self, root: str, room: Callable[[], int]) -> None:
         """`room()` is how many more bytes the sandbox's files may take."""
-        self.path, self.watcher = f"{root}/{FAMILY}/store", Watcher()
-        self._room, self._spent, self._allowed = room, 0, 0
+        self.watcher = Watcher()
+        self._root, self._room, self._spent, self._allowed = root, room, 0, 0
         self._names = itertools.count()
 
+    @functools.cached_property
+    def path(self) -> str:
+        """By a descriptor, so that it also holds in a branch's mount namespace."""
+        os.makedirs(folder := f"{self._root}/{FAMILY}/store", 0o700, exist_ok=True)
+        return f"/proc/self/fd/{Fds().add(os.open(folder, os.O_RDONLY))}"
+
     def new_path(self) -> Owned:
-        if not (name := next(self._names)):
-            os.makedirs(self.path, 0o700, exist_ok=True)
-        return Owned(f"{self.path}/{name}")
+        return Owned(f"{self.path}/{next(self._names)}")
 
     def new_file(self, size: int) -> Owned:
         self.spend(size)
@@ -69,10 +74,18 @@ class Store:
 class PrivateFolders:
     """A working folder, a home and temporary folders. Several kernels can share one set."""
 
-    def __init__(self, store: Store, real: str, root: str, aliases: dict[str, str]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        real: str,
+        root: str,
+        aliases: dict[str, str],
+        grants: Iterable[str] = (),
+    ) -> None:
         """The supervisor finds them below `real`, and their kernels below `root`.
 
         `aliases` has the other paths at which the kernels find some, such as /tmp, by name.
+        The `grants` are mounted below those.
         """
         self.real, self.root, self.aliases = real, root, aliases
         self.tops = {name: f"{real}/{name}" for name in ("work", "home", "tmp", *aliases)}
@@ -81,7 +94,29 @@ class PrivateFolders:
         self.changes = Changes(store.watcher)
         self.mounts: int | None = None
         """The descriptor of their kernels' mount namespace, once the sandbox has several."""
+        self.is_dropped = False
         self._store, self._is_busy = store, False
+        self._inodes: dict[str, int | None] = {}
+        mount_points = (
+            f"{real}/{name}{grant[len(path) :]}"
+            for grant in grants
+            for name, path in aliases.items()
+            if grant.startswith(f"{path}/")
+        )
+        self._skipped = (real, *mount_points)
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the working folder is sure to match `last`. Call it inside `enter`."""
+        return self.changes.are_none and _inode(f"{self.root}/work") == self._inodes.get("work")
+
+    def check_room(self, snapshot: Node) -> None:
+        """Raise Refused if a restore could not fit, even with all the present files removed."""
+        space = os.statvfs(self.real)
+        lacking = snapshot.bytes - space.f_bavail * space.f_frsize
+        tops = (top for top in self.tops.values() if os.path.isdir(top))
+        if lacking > 0 and lacking > sum(size for top in tops for size, _ in folders.sizes(top)):
+            raise Refused(NO_ROOM)
 
     @contextlib.contextmanager
     def enter(self) -> Iterator[None]:
@@ -133,20 +168,15 @@ class PrivateFolders:
     async def write(self, now: Node | None, snapshot: Node) -> None:
         """Turn `now`, which the folders hold, into a snapshot. The caller must have the turn."""
         self.forget()
-        unwatched = []
-
-        def watch(path: str, names: tuple[str, ...]) -> None:
-            if not self._store.watcher.add(path, self.changes, names):
-                unwatched.append(names)
-
-        await snapshots.Writer(watch).write(self.tops, now, snapshot)
+        await snapshots.Writer(self.changes.watch).write(self.tops, now, snapshot)
+        self._note_replaced_tops()
         self.changes.take()  # our own
         self.last = snapshot
-        for names in unwatched:
-            self.changes.note(names, ALL)
 
     async def empty(self) -> None:
+        """Remove what is in the folders, which no kernel will use again."""
         async with self.in_turn():
+            self.is_dropped = True
             now = await self._read(None)
             tops = {name: Node(each.mark) for name, each in now.children.items()}
             await self.write(now, Node(now.mark, tops))
@@ -164,19 +194,36 @@ class PrivateFolders:
     async def in_turn(self) -> AsyncIterator[None]:
         while self._is_busy:
             await until_readable(None)
+        if self.is_dropped:
+            raise Refused("its session has been closed")
         self._is_busy = True
         try:
             with _explained():
                 yield
         except BaseException:
-            self.forget()
+            self.changes.note((), ALL)
             raise
         finally:
             self._is_busy = False
 
     async def _read(self, new_file: Callable[[int], Owned] | None) -> Node:
-        reader = snapshots.Reader(self.changes.watch, new_file, skipped=(self.real,))
+        self._note_replaced_tops()
+        reader = snapshots.Reader(self.changes.watch, new_file, self._skipped)
         return await reader.read(self.tops, self.last, self.changes.take())
+
+    def _note_replaced_tops(self) -> None:
+        """Nothing watches the folder above them, where a cell may remove one and make another."""
+        for name, path in self.tops.items():
+            if (inode := _inode(path)) != self._inodes.get(name):
+                self._inodes[name] = inode
+                self.changes.note((name,), ALL)
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_ino
+    except OSError:
+        return None
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ..branching import Refused
 from ..supervisor.tasks import Fds, take_turns
 from . import copying, folders
 
-MAX_DEPTH = 200
+MAX_DEPTH, _MAX_PATH = 200, 3000
 ALL: Literal[True] = True
 Changed = Union[dict[str, "Changed"], Literal[True], None]
 """What may have changed at a path: nothing, `ALL` at and below it, or the path itself and these
@@ -27,12 +27,12 @@ class Owned:
     """A path that is removed when nothing refers to it any more."""
 
     def __init__(self, path: str) -> None:
-        self.path, self._pid = path, os.getpid()
-        self.folder: Owned | None = None
-        """The folder that it has been moved to, and that is removed in its place."""
+        self.path = self.own_path = path
+        """`path` is where it is now. While that is in another's folder, it goes with that."""
+        self._pid = os.getpid()
 
     def __del__(self) -> None:
-        if self._pid == os.getpid() and not self.folder:  # a kernel is a fork of the supervisor
+        if self._pid == os.getpid() and self.path == self.own_path:  # a kernel is a fork of ours
             try:
                 os.unlink(self.path)
             except OSError:
@@ -42,7 +42,10 @@ class Owned:
 class Node:
     __slots__ = ("bytes", "children", "content", "count", "folders", "has_links", "mark", "target")
 
-    def __init__(self, mark: tuple[int, int, int], children: dict[str, Node] | None = None) -> None:
+    def __init__(
+        self, mark: tuple[int, int, int], children: dict[str, Node] | None = None, size: int = 0
+    ) -> None:
+        """`size` is the room that a file takes, which with holes is less than its length."""
         self.mark = mark
         """Its mode, its time of change and its size."""
         self.children = children or {}
@@ -52,7 +55,7 @@ class Node:
         """It is, or it holds, a file with several names. Those all have the same node."""
         self.folders = [name for name, each in self.children.items() if each.is_folder]
         self.count = 1 + sum(each.count for each in self.children.values())
-        self.bytes = mark[2] + sum(each.bytes for each in self.children.values())
+        self.bytes = size + sum(each.bytes for each in self.children.values())
 
     @property
     def is_folder(self) -> bool:
@@ -69,6 +72,9 @@ class Node:
                 yield prefix + name, child
             yield from child.files(f"{prefix}{name}/")
 
+
+_TOO_DEEP = Node((0, 0, 0))
+"""Stands for a folder that cannot be read, in a tree that is only to be replaced."""
 
 Watch = Callable[[str, tuple[str, ...]], None]
 """It is called with each folder before that is listed: its path, and its names from the top."""
@@ -100,7 +106,7 @@ class Reader:
             return old
         children = {}
         for name, path in tops.items():
-            self._device = os.stat(path if os.path.isdir(path) else os.path.dirname(path)).st_dev
+            self._device = os.stat(path if _is_folder(path) else os.path.dirname(path)).st_dev
             before = old.children.get(name) if old else None
             if node := await self._read(path, (name,), before, _below(changed, name)):
                 children[name] = node
@@ -131,8 +137,13 @@ class Reader:
         old: Node | None,
         changed: Changed,
     ) -> Node:
-        if len(names) > MAX_DEPTH:
-            raise Refused(f"its private folders are over {MAX_DEPTH} levels deep; remove some")
+        if len(names) > MAX_DEPTH or len(os.fsencode(path)) > _MAX_PATH:
+            if not self._new_file:
+                return _TOO_DEEP
+            raise Refused(
+                f"its private folders are over {MAX_DEPTH} levels or {_MAX_PATH:,} bytes deep; "
+                "remove some"
+            )
         before = old.children if old and old.is_folder else {}
         changed = changed if old and old.is_folder else ALL
         with _permitted(path, info.st_mode, stat.S_IRUSR | stat.S_IXUSR):
@@ -159,7 +170,8 @@ class Reader:
         self, path: str, info: os.stat_result, old: Node | None, changed: Changed
     ) -> Node:
         is_file = stat.S_ISREG(info.st_mode)
-        node = Node((info.st_mode, info.st_mtime_ns, info.st_size * is_file))
+        mark = info.st_mode, info.st_mtime_ns, info.st_size * is_file
+        node = Node(mark, size=min(mark[2], info.st_blocks * 512))
         node.has_links = is_file and info.st_nlink > 1
         had_links = node.is_linked or bool(old and old.has_links)
         self._suspects_links |= had_links
@@ -205,23 +217,20 @@ class Writer:
 
     async def write(self, tops: dict[str, str], now: Node | None, wanted: Node) -> None:
         """`now` is what the `tops` hold. Nothing is removed that it does not have."""
-        for name, path in tops.items():
-            old = now.children.get(name) if now else None
-            await self._write(path, (name,), old, wanted.children.get(name))
+        present = now.children if now else {}
+        for name, old in present.items():  # all of that first, to make room
+            await _clear(tops[name], old, wanted.children.get(name))
+        for name, node in wanted.children.items():
+            await self._write(tops[name], (name,), present.get(name), node)
 
     async def _write(
-        self, path: str, names: tuple[str, ...], now: Node | None, wanted: Node | None
+        self, path: str, names: tuple[str, ...], now: Node | None, wanted: Node
     ) -> None:
         if now is wanted:
             return
         await take_turns()
-        if now and not (wanted and wanted.is_folder and now.is_folder):
-            await _remove(path, now)
-            now = None
-        if not wanted:
-            return
         if wanted.is_folder:
-            await self._write_folder(path, names, now, wanted)
+            await self._write_folder(path, names, now if now and now.is_folder else None, wanted)
         elif wanted.is_linked and self._linked.setdefault(wanted, path) != path:
             os.link(self._linked[wanted], path)
         elif not await self._write_file(path, wanted):
@@ -236,12 +245,7 @@ class Writer:
     ) -> None:
         present = now.children if now else {}
         if not now:
-            with contextlib.suppress(FileExistsError):  # a grant is mounted below it
-                os.mkdir(path, 0o700)
-        elif ~now.mark[0] & stat.S_IRWXU:
-            os.chmod(path, 0o700)
-        for name in present.keys() - wanted.children.keys():  # first, to make room
-            await _remove(f"{path}/{name}", present[name])
+            os.mkdir(path, 0o700)
         for name, child in wanted.children.items():
             if (old := present.get(name)) is not child:
                 await self._write(f"{path}/{name}", (*names, name), old, child)
@@ -262,8 +266,26 @@ class Writer:
         return True
 
 
+async def _clear(path: str, now: Node, wanted: Node | None) -> None:
+    """Remove all that differs from `wanted`, but for the folders that it has too."""
+    if now is wanted:
+        return
+    if not (wanted and wanted.is_folder and now.is_folder):
+        await _remove(path, now)
+        return
+    if ~now.mark[0] & stat.S_IRWXU:
+        os.chmod(path, 0o700)
+    for name, child in now.children.items():
+        if (other := wanted.children.get(name)) is not child:
+            await take_turns()
+            await _clear(f"{path}/{name}", child, other)
+
+
 async def _remove(path: str, node: Node) -> None:
     with contextlib.suppress(FileNotFoundError):
+        if node is _TOO_DEEP:
+            folders.remove(path)
+            return
         if not node.is_folder:
             os.unlink(path)
             return
@@ -277,6 +299,10 @@ async def _remove(path: str, node: Node) -> None:
 
 def _below(changed: Changed, name: str) -> Changed:
     return changed.get(name) if isinstance(changed, dict) else changed
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _create(path: str) -> int:

@@ -81,9 +81,9 @@ class Files:
     def changed(self) -> list[str]:
         """The files made or changed since the last call, if the folder is watched."""
         private = self._private
-        if self._seen_snapshot and self._seen_snapshot is private.last and private.changes.are_none:
+        if self._seen_snapshot and self._seen_snapshot is private.last and private.is_unchanged:
             return []
-        before, self._seen = self._marks(), self._scan()
+        before, self._seen = self.marks(), self._scan()
         # A snapshot knows no inodes, so its marks are shorter.
         news = (
             each for each in self._seen.items() if before.get(each[0]) not in (each[1], each[1][1:])
@@ -94,7 +94,8 @@ class Files:
         """Count only what changes from this snapshot, which the folders now match."""
         self._seen_snapshot = snapshot
 
-    def _marks(self) -> dict[str, tuple[int, ...]]:
+    def marks(self) -> dict[str, tuple[int, ...]]:
+        """The mark of each file, as it was last seen."""
         snapshot, self._seen_snapshot = self._seen_snapshot, None
         if snapshot:
             work = snapshot.children.get("work") if self._watched else None
@@ -121,7 +122,7 @@ class Files:
             transfer.write(order.data, order.last)
             if name and transfer.done and not copy:
                 mark = _mark(os.fstat(transfer.fd))
-                self._marks()[os.path.relpath(transfer.path, self.folder)] = mark
+                self.marks()[os.path.relpath(transfer.path, self.folder)] = mark
         data = os.fsencode(transfer.path) if writing else transfer.read()
         if transfer.done:
             self.abandon(kernel)

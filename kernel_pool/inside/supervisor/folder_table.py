@@ -1,0 +1,79 @@
+"""Which private folders each kernel of a sandbox has, and when they are removed."""
+
+from __future__ import annotations
+
+import os
+
+from .. import protocol
+from ..isolation import Isolation
+from ..workdir import branches
+from ..workdir.private import FAMILY, PrivateFolders, Store
+from ..workdir.transfer import Files
+from .watchdog import Watchdog
+
+
+class FolderTable:
+    def __init__(
+        self, isolation: Isolation, root: str, plan: protocol.SessionPlan, watchdog: Watchdog
+    ) -> None:
+        self.branches = branches.for_sandbox(isolation, root, Store(root, watchdog.room_for_files))
+        self.by_kernel: dict[int, PrivateFolders] = {}
+        """A kernel that has run cells stays here after its end, for the host's last questions."""
+        self._granted, self._disk, self._watchdog = plan.folder and os.getcwd(), plan.disk, watchdog
+        self._files: dict[PrivateFolders, Files] = {}
+
+    def of(self, kernel: int) -> PrivateFolders:
+        return self.by_kernel.get(kernel, self.branches.first)
+
+    def files(self, kernel: int) -> Files:
+        """A kernel's working folder. Use it inside `of(kernel).enter`."""
+        if (private := self.of(kernel)) not in self._files:
+            self._files[private] = Files(private, self._granted)
+        return self._files[private]
+
+    def count_changes_from_now(self, kernel: int) -> None:
+        """The kernel's folders have just been made or restored, which is no cell's doing."""
+        if snapshot := self.of(kernel).last:
+            self.files(kernel).start_from(snapshot)
+
+    def kernels_in(self, number: int) -> list[int]:
+        private = self.branches.all.get(number)
+        return [kernel for kernel, theirs in self.by_kernel.items() if theirs is private]
+
+    async def drop(self, number: int) -> None:
+        """Remove a set of folders, whose kernels must have ended."""
+        for kernel in self.kernels_in(number):
+            self.abandon_transfer(kernel)
+            del self.by_kernel[kernel]
+        if private := self.branches.all.get(number):
+            self._files.pop(private, None)
+            await self.branches.drop(number)
+
+    def abandon_transfer(self, kernel: int) -> None:
+        with self.of(kernel).enter():
+            self.files(kernel).abandon(kernel)
+
+    def transferring(self) -> dict[int, int]:
+        """The descriptor of each upload or download that is under way, by its kernel."""
+        transfers = (each for files in self._files.values() for each in files.transfers.items())
+        return {kernel: transfer.fd for kernel, transfer in transfers}
+
+    def forget_a_large_snapshot(self) -> None:
+        """With no checkpoint or branch, it is kept only for speed, and takes the cells' room."""
+        used = [each for each in self.branches.all.values() if not each.is_dropped]
+        if len(used) == 1 and self.branches.kept_bytes(used[0]) > self._disk // 4:
+            self.branches.forget(used[0])
+            if files := self._files.get(used[0]):
+                files.marks()  # it then needs no snapshot either
+
+    def make_room(self, cause: str | None, private: PrivateFolders) -> list[str]:
+        """After a kernel has passed a limit, remove its own largest files, and name them."""
+        first = self.branches.first
+
+        def is_own(path: str) -> bool:
+            if private is first:
+                return not path.startswith(f"{private.real}/{FAMILY}/")
+            return path.startswith(f"{private.real}/")
+
+        with first.enter():
+            return self._watchdog.make_room(cause, is_own)[:100]
