@@ -42,7 +42,7 @@ _WRITING = re.compile(
 )
 _PRIVATE = re.compile(r"/run/kpool/|/\.kpool/|/kpool-\w{8}-[\w-]+/|^/(proc|dev)/")
 _PRIVATE_HOME = re.compile(
-    r"^(.*/\.kpool|/run/kpool|.*/kpool-\w{8}-[\w-]+/[^/]+)(?:/\.family/\d+/\d+)?/home(?=/|$)"
+    r"^(.*/\.kpool|/run/kpool|.*/kpool-\w{8}-[\w-]+/[^/]+)(?:/\.family/all/\d+/\d+)?/home(?=/|$)"
 )
 _CREDENTIALS = (
     *(".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".config", ".password-store"),

@@ -166,7 +166,10 @@ class State:
         for slot in woken:
             slot.kernel.wake()
         for slot in woken:
-            await slot.kernel.started()
+            try:
+                await slot.kernel.started()
+            finally:
+                self.check_open()
             slot.note_left_behind()
 
     async def compare(self, *others: "State") -> Comparison:

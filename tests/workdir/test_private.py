@@ -439,3 +439,51 @@ def test_a_file_with_holes_takes_no_room_in_a_copy(open_session):
     session = open_session(disk_mb=50)
     succeeds(session, "import os; [open(name, 'w').truncate(40 << 20) for name in 'ab']")
     assert succeeds(session.fork(), "os.path.getsize('a') >> 20").value == 40
+
+
+@LINUX
+def test_a_search_from_above_finds_no_relative_s_files(session):
+    saved, branch, before = session.checkpoint(), session.fork(), listing(session)
+    session.run("!find .. -name other -delete")
+    assert listing(session) != before == listing(branch)
+    session.rollback(saved)
+    assert listing(session) == before
+
+
+@LINUX
+def test_a_detached_child_ends_with_a_rollback_while_a_branch_is_open(session):
+    branch, saved = session.fork(), session.checkpoint()
+    start = "int(subprocess.check_output('setsid sleep 600 >/dev/null 2>&1 & echo $!', shell=True))"
+    pids = [succeeds(each, start).value for each in (session, branch)]
+    session.rollback(saved)
+    assert succeeds(session, f"[os.path.exists(f'/proc/{{n}}') for n in {pids}]").value == [
+        False,
+        True,
+    ]
+
+
+@LINUX
+def test_a_file_that_is_mapped_and_locked_and_oddly_named_follows(session):
+    succeeds(session, "import fcntl; f = open(name := 'x (deleted)', 'w+b', 0); f.write(b'a')")
+    succeeds(session, "fcntl.flock(f, fcntl.LOCK_EX); m = mmap.mmap(f.fileno(), 1)")
+    saved, branch = session.checkpoint(), session.fork()
+    session.rollback(saved)
+    for each in (branch, session):
+        assert succeeds(each, "m[0] += 1; f.write(b'!'); Path(name).read_text()").value == "b!"
+
+
+@pytest.mark.parametrize("kind", ["overlay"])
+def test_an_overlay_never_leaves_a_cell_in_an_empty_folder(session):
+    succeeds(branch := session.fork(), "os.chdir('tree/sub')")
+    assert "cross-device" in branch.run("os.rename('../../tree', '../../moved')").message
+    assert succeeds(branch, "sorted(os.listdir())").value == ["deep", "twin"]
+
+
+def test_a_grant_that_holds_the_private_folders_refuses_a_moved_branch(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with (
+        kp.Pool(kp.Policy(sandbox="process", write=[tmp_path]), warm=0) as pool,
+        pool.session() as session,
+        pytest.raises(kp.CannotFork, match=r"holds its private folders.*files='shared'"),
+    ):
+        session.fork()

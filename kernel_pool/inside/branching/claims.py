@@ -10,6 +10,7 @@ import contextlib
 import errno
 import fcntl
 import glob
+import mmap
 import os
 import re
 import socket
@@ -23,6 +24,7 @@ from ..workdir.private import PrivateFolders
 from . import Refused, descriptors, sockets
 from .descriptors import NAMELESS, Descriptor
 from .held import Held, Passed
+from .mappings import Mapping
 
 _LOCK = re.compile(
     rb"^lock:.* (POSIX|FLOCK|OFDLCK) +\w+ +(READ|WRITE) .* (\d+) (\d+|EOF)$", re.MULTILINE
@@ -107,6 +109,13 @@ class Claims(NamedTuple):
         """The claims of a copy that can only read these descriptors, and the locks it lacks."""
         withheld = [each for each in self.locks if each.is_exclusive and each.number in numbers]
         return self._replace(locks=[each for each in self.locks if each not in withheld]), withheld
+
+    async def release_mappings(self, copy: Held, shared: list[Mapping]) -> None:
+        """Map locked files afresh. An inherited mapping would keep the original's `flock` alive."""
+        locked = {each.path for each in self.locks if each.kind != b"POSIX"}
+        for each in shared:
+            if each.path in locked and not each.is_memory:
+                await each.remap(copy, f"/proc/{copy.pid}/root{each.path}", mmap.MAP_SHARED)
 
     async def take_locks(self, process: Held, replaced: int = 0) -> None:
         """Take the locks, or raise Refused. Those of the process `replaced` wait for its end."""

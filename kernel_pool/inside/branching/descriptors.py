@@ -41,6 +41,11 @@ def identity(file: int | str) -> Identity:
     return info.st_dev, info.st_ino
 
 
+def is_nameless(pid: int, path: str) -> bool:
+    """Whether the path that /proc gives for a process's file no longer leads to it."""
+    return path.endswith(NAMELESS) and not os.path.lexists(f"/proc/{pid}/root{path}")
+
+
 class Descriptor:
     """One open file of a held process. `dup` may have given it several numbers."""
 
@@ -57,6 +62,7 @@ class Descriptor:
         is_open = self.path.startswith("/") and not self.flags & os.O_PATH
         self.is_file = is_open and stat.S_ISREG(self.info.st_mode)
         self.is_folder = is_open and stat.S_ISDIR(self.info.st_mode)
+        self.is_nameless = self.is_file and is_nameless(pid, self.path)
         self.offset = 0
         self._pid, self._fds = pid, fds
         if self.is_file or self.is_folder:
@@ -70,10 +76,6 @@ class Descriptor:
     @property
     def only_writes(self) -> bool:
         return self.is_file and self.flags & os.O_ACCMODE == os.O_WRONLY
-
-    @property
-    def is_nameless(self) -> bool:
-        return self.is_file and self.path.endswith(NAMELESS)
 
     def details(self) -> bytes:
         """What Linux tells of it, such as its locks. gVisor tells only the flags."""

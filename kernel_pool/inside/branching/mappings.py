@@ -18,7 +18,7 @@ from .. import linux
 from ..supervisor.tasks import Fds
 from ..workdir import copying
 from . import Refused
-from .descriptors import NAMELESS, Descriptor
+from .descriptors import NAMELESS, Descriptor, is_nameless
 from .held import Held, Passed
 
 _LINE = re.compile(rb"^(\w+)-(\w+) (...)[ps] (\w+) (\S+ (\d+)) *(.*)$", re.MULTILINE)
@@ -38,14 +38,14 @@ def read_maps(pid: int) -> bytes:
 
 
 class Mapping:
-    def __init__(self, fields: tuple[bytes, ...]) -> None:
+    def __init__(self, pid: int, fields: tuple[bytes, ...]) -> None:
         self.start, self.offset = int(fields[0], 16), int(fields[3], 16)
         self.size = int(fields[1], 16) - self.start
         self.writes, self.runs = b"w" in fields[2], b"x" in fields[2]
         self._protection = sum(1 << bit for bit in range(3) if fields[2][bit] != ord("-"))
         self.identity, self.inode = fields[4], int(fields[5])
         self.path = os.fsdecode(fields[6])
-        self.is_memory = not self.path or self.path.endswith(NAMELESS)
+        self.is_memory = not self.path or is_nameless(pid, self.path)
         """The mapping has no file that another process could find by name."""
 
     async def move_to(self, process: Held, fd: int, sharing: int) -> None:
@@ -88,24 +88,27 @@ class Mapping:
 
 def shared(pid: int) -> list[Mapping]:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb", 0) as file:
-        return [*_queried(file.fileno())]
-    return _lines_with(_SHARING, read_maps(pid))
+        return [*_queried(pid, file.fileno())]
+    return _lines_with(_SHARING, pid)
 
 
 def private_below(pid: int, folders: Iterable[str]) -> list[Mapping]:
     """The copy-on-write mappings of files in these folders, but for those of programs."""
     paths = b"|".join(re.escape(os.fsencode(each)) for each in folders)
-    found = _lines_with(re.compile(rb"p [0-9a-f]{8,} \S+ \d+ +(?:%s)/" % paths), read_maps(pid))
+    found = _lines_with(re.compile(rb"p [0-9a-f]{8,} \S+ \d+ +(?:%s)/" % paths), pid)
     programs = {each.identity for each in found if each.runs}
     return [each for each in found if each.identity not in programs and not each.is_memory]
 
 
-def _lines_with(pattern: re.Pattern[bytes], maps: bytes) -> list[Mapping]:
+def _lines_with(pattern: re.Pattern[bytes], pid: int) -> list[Mapping]:
+    maps = read_maps(pid)
     starts = {maps.rfind(b"\n", 0, each.start()) + 1 for each in pattern.finditer(maps)}
-    return [Mapping(found.groups()) for at in sorted(starts) if (found := _LINE.match(maps, at))]
+    return [
+        Mapping(pid, found.groups()) for at in sorted(starts) if (found := _LINE.match(maps, at))
+    ]
 
 
-def _queried(maps: int) -> Iterator[Mapping]:
+def _queried(pid: int, maps: int) -> Iterator[Mapping]:
     """From Linux 6.11, this is 50 times faster than reading the whole list."""
     name, end = ctypes.create_string_buffer(_MAX_PATH), 0
     while True:
@@ -128,6 +131,7 @@ def _queried(maps: int) -> Iterator[Mapping]:
         access = bytes(each if flags & 1 << bit else ord("-") for bit, each in enumerate(b"rwx"))
         identity = b"%02x:%02x %d" % (major, minor, inode)
         yield Mapping(
+            pid,
             (
                 b"%x" % start,
                 b"%x" % end,
@@ -136,7 +140,7 @@ def _queried(maps: int) -> Iterator[Mapping]:
                 identity,
                 b"%d" % inode,
                 name.value,
-            )
+            ),
         )
 
 

@@ -76,6 +76,8 @@ class Copying:
             await fill(saved.snapshot)
         await self._meet_copy(original, saved)
         channel.note_left_behind(renewal.left_behind)
+        if not parent.sleeper:
+            await claims.release_mappings(copy, shared)
         protected = await self._separate(*_without(saved, found, renewal.files, shared))
         protected |= private if channel.setup.options.read_only else set()
         claims, channel.withheld_locks = claims.for_reading(protected)

@@ -7,7 +7,8 @@ import os
 from .. import protocol
 from ..isolation import Isolation
 from ..workdir import branches
-from ..workdir.private import FAMILY, PrivateFolders, Store
+from ..workdir.folders import FAMILY
+from ..workdir.private import PrivateFolders, Store
 from ..workdir.transfer import Files
 from .watchdog import Watchdog
 

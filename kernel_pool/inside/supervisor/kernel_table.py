@@ -454,10 +454,17 @@ class KernelTable:
             self.kill_all()
         elif not channel.parked:
             others = any(not (each.parked and each.child.pid) for each in self.channels.values())
-            processes.kill_descendants(
-                lambda child: tree.owner(child) != pid if others else child in tree.parked,
-                self.stops.wait_for,
-            )
+            awake = (each for each in self.channels.values() if not each.parked)
+            has_own_files = all(each.private is not channel.private for each in awake)
+
+            def is_spared(child: int) -> bool:
+                if not others:
+                    return child in tree.parked
+                if (owner := tree.owner(child)) is None and has_own_files and tree.is_complete():
+                    return not channel.private.holds_process(child)  # it has detached itself
+                return owner != pid
+
+            processes.kill_descendants(is_spared, self.stops.wait_for)
 
     def _clear_away(self, channel: Channel) -> None:
         setup = channel.setup

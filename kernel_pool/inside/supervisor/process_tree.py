@@ -27,6 +27,10 @@ class ProcessTree:
     def awake(self) -> int:
         return len(self.kernels) - len(self.parked)
 
+    def is_complete(self) -> bool:
+        """Whether every kernel is known, so that an orphan is not one."""
+        return not self._expecting()
+
     def running(self) -> set[int]:
         return self.ours - self.parked
 

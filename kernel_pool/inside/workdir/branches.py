@@ -12,7 +12,8 @@ from ..branching.held import Held, Passed
 from ..isolation import NEW_MOUNTS, Isolation, Namespaces
 from ..supervisor.tasks import Fds
 from . import folders, overlays
-from .private import FAMILY, PrivateFolders, Store
+from .folders import FAMILY
+from .private import PrivateFolders, Store
 from .snapshots import Node
 
 Trace = Callable[[], Awaitable[bool]]
@@ -46,6 +47,7 @@ class Branches:
         async with private.in_turn():
             self._store.measure_again()
             self._store.spend(snapshot.bytes)
+            folders.make_family(self._root)
             os.makedirs(private.real, 0o700)
             await private.write(None, snapshot)
 
@@ -171,7 +173,13 @@ class AtAnotherPath(Branches):
         own = [private.root, *(f"{self._root}/{FAMILY}/{generation}" for generation in later)]
         for path in own:
             os.makedirs(path, 0o700, exist_ok=True)
-        rules = [*self._isolation.outside(self._root), *((path, landlock.WRITE) for path in own)]
+        rules = [*self._isolation.outside(self._root)]
+        if above := [path for path, _ in rules if self._root.startswith(f"{path.rstrip('/')}/")]:
+            raise Refused(
+                f"the grant of {above[0]} holds its private folders, so a branch cannot be kept "
+                f"out of them; {_SHARE}"
+            )
+        rules += [(path, landlock.WRITE) for path in own]
         try:
             await process.restrict_files(landlock.file_rules(abi, rules))
         except OSError as error:

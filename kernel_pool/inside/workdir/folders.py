@@ -7,6 +7,8 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 
+FAMILY = ".family/all"
+"""The folder, in the first kernel's root, that holds the snapshots and the branches' folders."""
 _MAX_SEED = 8 << 20
 
 
@@ -21,6 +23,14 @@ def make_private(root: str, links: dict[str, str]) -> None:
             os.makedirs(os.path.dirname(link), exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 os.symlink(target, link)
+
+
+def make_family(root: str) -> str:
+    """The folder above it cannot be listed, so that no cell comes upon it by a search."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(os.path.dirname(f"{root}/{FAMILY}"), 0o300)
+    os.makedirs(f"{root}/{FAMILY}", 0o700, exist_ok=True)
+    return f"{root}/{FAMILY}"
 
 
 def list_private(root: str) -> list[str]:
@@ -71,7 +81,10 @@ def sizes(root: str) -> Iterator[tuple[int, str]]:
                     if info.st_dev != device:  # a grant that is mounted here
                         continue
                     if stat.S_ISDIR(info.st_mode):
-                        pending.append(entry.path)
+                        is_family = entry.name == os.path.dirname(FAMILY)
+                        pending.append(
+                            f"{entry.path}/{os.path.basename(FAMILY)}" if is_family else entry.path
+                        )
                     yield info.st_blocks * 512, entry.path
 
 

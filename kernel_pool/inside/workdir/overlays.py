@@ -111,14 +111,18 @@ class Overlays:
         """
         if not (private in self.mounted and (name := _names().get(call))):
             return 0
+        paths = []
         for use in calls.CALLS[name][2]:
             text = call_paths.text_at(thread, arguments[use.path or 0])
             folder = None if use.folder is None else arguments[use.folder]
             path = call_paths.absolute(thread, text, folder).rstrip("/")
             if name in _RENAMES:
-                _make_movable(private, path)
+                paths.append(path)
             elif (flags := arguments[calls.OPEN_FLAGS[name]]) & _WRITING and not flags & os.O_TRUNC:
                 return errno.ETXTBSY * self._is_mapped_from_base(private, thread, path)
+        if paths and os.path.isdir(os.path.dirname(paths[1])):
+            for path in paths:
+                _make_movable(private, path, thread)
         return 0
 
     def _is_mapped_from_base(self, private: PrivateFolders, thread: int, path: str) -> bool:
@@ -183,11 +187,15 @@ class Overlays:
         return node
 
 
-def _make_movable(private: PrivateFolders, path: str) -> None:
-    """An ordinary user's overlay cannot rename a folder of its base, so make that folder anew."""
+def _make_movable(private: PrivateFolders, path: str, thread: int) -> None:
+    """An ordinary user's overlay cannot rename a folder of its base, so make that folder anew.
+
+    A thread that is inside would be left in an empty folder, so its call is let fail.
+    """
     above, name = os.path.split(path)
     path = os.path.join(os.path.realpath(above), name)
-    if os.path.isdir(path) and not os.path.islink(path) and private.locate(path):
+    is_inside = f"{os.readlink(f'/proc/{thread}/cwd')}/".startswith(f"{path}/")
+    if os.path.isdir(path) and not (os.path.islink(path) or is_inside) and private.locate(path):
         aside = f"{os.path.dirname(path)}/.kpool-{os.urandom(6).hex()}"
         with linux.file_capabilities():  # what is in a folder has no say in its renaming
             _move(path, aside)

@@ -19,8 +19,6 @@ from . import folders, snapshots
 from .changes import Changes, Watcher
 from .snapshots import ALL, Node, Owned
 
-FAMILY = ".family"
-"""The folder, in the first kernel's root, that holds the snapshots and the branches' folders."""
 NO_ROOM = (
     "there is no room for a copy of its private files; remove some, close some branches, or raise "
     "disk_mb or memory_mb"
@@ -48,7 +46,7 @@ class Store:
     @functools.cached_property
     def path(self) -> str:
         """By a descriptor, so that it also holds in a branch's mount namespace."""
-        os.makedirs(folder := f"{self._root}/{FAMILY}/store", 0o700, exist_ok=True)
+        os.makedirs(folder := f"{folders.make_family(self._root)}/store", 0o700, exist_ok=True)
         return f"/proc/self/fd/{Fds().add(os.open(folder, os.O_RDONLY))}"
 
     def new_path(self) -> Owned:
@@ -131,6 +129,14 @@ class PrivateFolders:
                 yield
             finally:
                 linux.call("setns", before, NEW_MOUNTS)
+
+    def holds_process(self, pid: int) -> bool:
+        """Whether a process can be seen to use these folders, and no relative's."""
+        with contextlib.suppress(OSError):
+            if self.mounts is not None:
+                return os.stat(f"/proc/{pid}/ns/mnt").st_ino == os.fstat(self.mounts).st_ino
+            return bool(self.locate(os.readlink(f"/proc/{pid}/cwd")))
+        return False
 
     def locate(self, path: str) -> Located | None:
         """None if a kernel's path is not one of these files. Call it inside `enter`."""
