@@ -356,6 +356,8 @@ class Moved(NamedTuple):
     """Go on as a race's winner, whose cells are to run in this real folder."""
 
     folder: str
+    inodes: Sequence[tuple[int, int, int, int]]
+    """As in `Setup`, for the copies whose place the real files have taken."""
 
 
 Release = Union[Setup, Forked, Moved]

@@ -49,7 +49,7 @@ async def _undo(context: "Context", name: str, replay: bool) -> str:
         raise InvalidRequest("there is no checkpoint to go back to; run %checkpoint first")
     found = context.checkpoints.find(name)
     await context.checkpoints.roll_back(context.state, found, keep_log=True)
-    said = f"The variables are as they were at checkpoint {found._name}. Your own files are not."
+    said = f"The variables are as they were at checkpoint {found._name}. Project files are not."
     return _with_missing(said, "These did not survive", found)
 
 

@@ -310,3 +310,15 @@ def test_clashes_are_found_across_the_sandboxes_of_a_session_and_its_companion(p
         assert [(project / name).read_text() for name in ("a.csv", "b.csv")] == ["1", "2\n2\n"]
         with pytest.raises(kp.InvalidRequest, match=r"'a' and 'b' both changed 'c.csv'"):
             session.race({"a": write.format("c.csv"), "b": copy.format("c.csv")}, select="all")
+
+
+def test_an_adopted_winner_can_write_to_a_database_that_it_opened(pool, project):
+    with contextlib.closing(sqlite3.connect(project / "db")) as ours:
+        ours.execute("CREATE TABLE t (a)")
+        insert = "db.execute('INSERT INTO t VALUES (1)'); db.commit()"
+        with pool.session(policy=kp.Policy(sandbox="bubblewrap", workdir=project)) as session:
+            assert session.race(
+                {"a": f"import sqlite3; db = sqlite3.connect('db'); {insert}"}, adopt=True
+            ).winner
+            succeeds(session, insert)
+        assert ours.execute("SELECT count(*) FROM t").fetchone() == (2,)

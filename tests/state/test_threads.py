@@ -135,8 +135,8 @@ def look():
 pool.submit(set_up).result()
 signal.setitimer(signal.ITIMER_REAL, 900)
 [thread] = pool._threads
-while open(f'/proc/self/task/{thread.native_id}/syscall').read().startswith('running'): time.sleep(0.01)
-time.sleep(0.1)
+# Until it waits for work, which has no time limit.
+while open(f'/proc/self/task/{thread.native_id}/syscall').read().split()[3:5] != ['0x0', '0x0']: time.sleep(0.01)
 """,
     )
     branch, look = python.fork(), "pool.submit(look).result()"
@@ -153,8 +153,10 @@ import ctypes, threading, time
 libc, ended = ctypes.CDLL(None), []
 sleeps = [lambda: libc.sleep(600), lambda: libc.usleep(600_000_000), libc.pause]
 threads = [threading.Thread(target=lambda f=f: ended.append(f()), daemon=True) for f in sleeps]
-for each in threads: each.start()
-time.sleep(0.3)
+for each in threads:
+    each.start()
+    while open(f'/proc/self/task/{each.native_id}/syscall').read().split()[0] in ('running', '202', '98', '-1'):  # futex
+        time.sleep(0.01)
 """,
     )
     for each in (python.fork(), python):

@@ -73,6 +73,7 @@ class Forker:
             self.latest = release.id
         elif isinstance(release, Moved):
             os.environ["PWD"] = os.getcwd()
+            sqlite.follow_copies(release.inodes)
             self._kernel.moved(release.folder)
         return isinstance(release, Setup)
 

@@ -136,7 +136,9 @@ class Forks:
             if process:
                 claims = Claims.after_move(process.pid, locks, channel.withheld_locks)
                 channel.ready = channel.ready or Ready(process.paused.language_info)
-                moved = protocol.Moved(trial.real_path(cells_folder))
+                replaced = (each for each in files if each.new is not None)
+                inodes = [(*e.identity, *descriptors.identity(e.new or 0)) for e in replaced]
+                moved = protocol.Moved(trial.real_path(cells_folder), inodes[:_MAX_INODES])
                 self._put_to_sleep(channel, Sleeper(process, claims, moved))
         channel.trial = None
         trial.close()
