@@ -31,7 +31,7 @@ KernelTable._finish_cell = finish
 BAD = {
     "is over": b"\xff\xff\xff\xff\0\0\1",
     "EOF while parsing": protocol.encode(protocol.CONTROL, 0, protocol.join(b"{")),
-    "opened a tunnel": protocol.encode(protocol.TUNNEL, 0, protocol.tunnel(1, protocol.OPEN)),
+    "a tunnel was opened": protocol.encode(protocol.TUNNEL, 0, protocol.tunnel(1, protocol.OPEN)),
 }
 
 VALUES = st.recursive(
