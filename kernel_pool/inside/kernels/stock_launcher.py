@@ -6,16 +6,29 @@ with an echo. The rest is what follows from that, and from having no terminals o
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
+from typing import Any
 
 from . import pip_magic, shell_escape
+
+_PATIENCE = 30  # seconds
 
 
 def _write_to_descriptors() -> None:
     for number, name in ((1, "stdout"), (2, "stderr")):
         stream = open(number, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
+
+
+def _end_control_thread(thread: Any) -> None:
+    """At exit, ipykernel closes its output first. If its control thread is still flushing that, as
+    on a busy machine, the two then wait for each other for ever.
+    """
+    if thread and thread.is_alive():
+        thread.stop()
+        thread.join(_PATIENCE)
 
 
 def main() -> None:
@@ -29,6 +42,7 @@ def main() -> None:
     options = ["--IPKernelApp.capture_fd_output=False", "--HistoryManager.hist_file=:memory:"]
     app = IPKernelApp.instance()
     app.initialize([*sys.argv[1:], *options, "--log-level=CRITICAL"])
+    atexit.register(_end_control_thread, app.control_thread)  # it runs before ipykernel's own
     pip_magic.register(app.shell)
     pip_magic.activate()
     app.start()
