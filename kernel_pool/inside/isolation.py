@@ -98,7 +98,7 @@ class Standalone(Isolation):
 
     def outside(self, root: str) -> list[tuple[str, int]]:
         closed = self.aliases().get("system-tmp", root)
-        grants = (path for path in _mount_points() if path.startswith(f"{closed}/"))
+        grants = (path for path in mount_points() if path.startswith(f"{closed}/"))
         return [(path, landlock.WRITE) for path in (*_all_but(closed), *grants)]
 
     def prepare(self) -> None:
@@ -245,7 +245,7 @@ def _all_but(closed: str) -> Iterator[str]:
         closed = folder
 
 
-def _mount_points() -> Iterator[str]:
+def mount_points() -> Iterator[str]:
     with open("/proc/self/mountinfo", "rb") as lines:
         for line in lines:
             path = re.sub(rb"\\(\d{3})", lambda found: bytes([int(found[1], 8)]), line.split()[4])

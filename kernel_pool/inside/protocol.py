@@ -118,7 +118,7 @@ TemplateOrder = Union[ForkSession, ForkTemplate, Rehearse]
 # Orders to a supervisor. Each is about the kernel that its frame names.
 
 
-TrialMode = Union[bool, Literal["offline"]]
+TrialMode = Union[bool, Literal["offline", "candidate"]]
 
 
 class ForkOptions(NamedTuple):
@@ -135,9 +135,9 @@ class ForkOptions(NamedTuple):
     read_only: bool = False
     reseed: bool = False
     trial: TrialMode = False
-    """The copy works on its own copy of the files. An offline one also has no network."""
-    needed: Sequence[str] = ()
-    """Files that a trial must be able to change, however large their folder is."""
+    """The copy's changes to files are its own. A candidate's may be kept, and an offline one has
+    no network.
+    """
     own_record: bool = False
     """The supervisor records the files that the copy uses apart from the original's."""
 
@@ -370,9 +370,9 @@ class Change(NamedTuple):
     """What a trial has done to one path."""
 
     kind: str
-    """gone, folder, link, file, added (a file that was appended to), mapped or log."""
+    """gone, moved, folder, link, file, added (a file that was appended to), mapped or log."""
     value: str = ""
-    """A link's target, or what tells one new content from another."""
+    """A link's target, an old path, or what tells one new content from another."""
     mode: int = 0
 
 

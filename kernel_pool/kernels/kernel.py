@@ -311,7 +311,9 @@ class Kernel:
         made.forks, made.forked_python = self.forks, self.forked_python
         made.mailbox.ready = protocol.Ready(self.language_info)
         made.read_only_area = self.read_only_area or (made._session if how.read_only else "")
-        made.trial = False if made.read_only_area else how.trial  # it then has no files to lose
+        made.trial = how.trial or self.trial
+        if made.read_only_area and not self.trial:  # it has no files to lose
+            made.trial = False
         if self.lost:
             made.mailbox.put(Exited("lost", log="its sandbox has ended"))
         return made

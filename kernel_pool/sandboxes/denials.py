@@ -64,15 +64,13 @@ class Denial:
 
 
 def by_branch(error: CellError, stderr: str, read_only: bool) -> str:
-    """Explain a write that failed only because the session is a read-only branch or a trial."""
-    if not _REFUSED_WRITE.search(f"{error.message[:2000]}\n{stderr[-2000:]}"):
-        return ""
-    if read_only:
+    """Explain a write that may have failed because the session is a read-only branch or a trial."""
+    text = f"{error.message[:2000]}\n{stderr[-2000:]}"
+    if read_only and _REFUSED_WRITE.search(text):
         return "This branch is read-only, and can write only in its temporary folder."
-    return (
-        "A race's candidate can change only small files below its current folder, by relative "
-        "paths. Elsewhere it can only make files, with names that no other candidate has taken."
-    )
+    if "Text file busy" in text:
+        return "A race's candidate must close a large file before it opens that again to write."
+    return ""
 
 
 def explain(

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from ..errors import CannotFork, InvalidRequest, KernelPoolError
@@ -21,19 +21,16 @@ class Interrupted(KernelPoolError):
 
 
 @contextlib.asynccontextmanager
-async def trial(
-    session: AsyncSession, *, offline: bool = True, needs: Sequence[str] = ()
-) -> AsyncIterator[AsyncSession]:
+async def trial(session: AsyncSession, *, offline: bool = True) -> AsyncIterator[AsyncSession]:
     """A fork of the session to try code on. Its variables and its changes to files end with it.
 
-    An `offline` trial has no network. It can change the files that it `needs`, however large their
-    folder is. Its cells pass only the other hooks that are required or that mask secrets. A kernel
-    that cannot fork runs its cells again. `upload` and `download` use the trial's copy of the
-    current folder.
+    An `offline` trial has no network. Its cells pass only the other hooks that are required or that
+    mask secrets. A kernel that cannot fork runs its cells again. `upload` and `download` use the
+    trial's own version of its current folder.
     """
     policy = _checked(session).policy
     offline = offline and (policy.network or bool(policy.allow_hosts))
-    how = ForkOptions(trial="offline" if offline else True, needed=[*needs])
+    how = ForkOptions(trial="offline" if offline else True)
     others = (hook for hook in session._owner._hooks if hook is not session._borrower)
     hooks = [*filter(_protects, others)]
     async with contextlib.AsyncExitStack() as stack:

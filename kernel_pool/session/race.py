@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..errors import InvalidRequest
+from ..errors import CannotFork, InvalidRequest
 from ..inside.protocol import ForkOptions
 from ..result import Result
 from ..state.state import State
@@ -69,10 +69,12 @@ class Rules:
 
 async def run_race(session: "AsyncSession", rules: Rules, request: Request) -> Race:
     """The caller must hold the session's turn."""
+    if session._state.trial_kernels:
+        raise CannotFork("a trial or a race's candidate cannot hold a race; race its session")
     count, can_fork, tasks = len(rules.candidates), session._state.can_fork, Tasks()
     try:
         async with session._trials(
-            count, ForkOptions(trial=True), replay=rules.replay, hooks=session._hooks
+            count, ForkOptions(trial="candidate"), replay=rules.replay, hooks=session._hooks
         ) as made:
             racers = dict(zip(rules.candidates, made, strict=True))
             try:

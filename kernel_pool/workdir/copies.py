@@ -1,6 +1,6 @@
 """Puts chosen files of the host in a private folder: a session's, or a temporary one on the host.
 
-A trial copies a folder that its session can already see. These functions are for a folder of which
+A trial sees all the files that its session can see. These functions are for a folder of which
 a sandbox or a tool may see only a part, such as a project without its `.git` and its `.env`.
 """
 

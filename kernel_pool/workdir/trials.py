@@ -39,8 +39,7 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
         listed = await _changes(kernel)
         folder = folder or listed.folder
         for path, change in listed.paths:
-            if "/__pycache__/" not in path:  # bytecode names the trial's copy, and any will do
-                by_path.setdefault(path, []).append((place, change))
+            by_path.setdefault(path, []).append((place, change))
     found = _find_clashes(by_path).items()
     return [(path.removeprefix(f"{folder}/"), one, other) for path, (one, other) in found]
 
@@ -76,7 +75,7 @@ def _find_clashes(by_path: dict[str, list[tuple[int, Change]]]) -> dict[str, tup
             above = path[:4096]
             while (above := posixpath.dirname(above)).strip("/"):
                 for taker, each in by_path.get(above, ()):
-                    if taker != place and each.kind != "folder":
+                    if taker != place and each.kind not in ("folder", "moved"):
                         found.setdefault(above, (min(taker, place), max(taker, place)))
     return found
 

@@ -70,7 +70,7 @@ def test_the_names_in_an_event_are_bounded():
 
 
 def test_an_order_arrives_with_its_types_and_its_data():
-    start = protocol.Start(2, protocol.ForkOptions(trial="offline", needed=["a"]))
+    start = protocol.Start(2, protocol.ForkOptions(trial="offline"))
     order, number = protocol.unpack(protocol.pack(protocol.Fork(1, start)))
     assert (order.copy.options.trial, order.copy, number) == ("offline", start, None)
     write = protocol.WriteFile("a", True, False, b"\xff")

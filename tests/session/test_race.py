@@ -221,14 +221,6 @@ def test_what_a_kernel_writes_for_itself_is_no_clash(pool, language, code):
         assert [each.files for each in race.results.values()] == [["a"], ["b"]]
 
 
-def test_a_candidate_cannot_make_one_file_under_two_names(python):
-    succeeds(python, "import os; here = os.getcwd()")
-    names = ["'new'", "f'{here}/new'"]
-    for order in (names, names[::-1]):
-        race = python.race({"a": "\n".join(f"open({name}, 'a').write('row')" for name in order)})
-        assert "Read-only" in race.results["a"].message
-
-
 @pytest.mark.parametrize("opener", ["session", "winner"])
 def test_an_adopted_winner_keeps_its_locks_on_a_database(pool, project, opener):
     def rows():  # the last to close it removes its log

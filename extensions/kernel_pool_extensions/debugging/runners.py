@@ -45,7 +45,7 @@ class CellRunner:
         self.session, self.language = session, dialect_of(sdk.Details(session).dialect)
         self.done = ""
         """The start of the cell, which has already had its effect and must not run again."""
-        self._offline, self._needed = offline, []
+        self._offline = offline
 
     def rest_of(self, code: str) -> str:
         """Blank out the part that is `done`, so that line numbers stay the same."""
@@ -54,7 +54,7 @@ class CellRunner:
         return "\n" * self.done.count("\n") + code[len(self.done) :]
 
     def branch(self) -> contextlib.AbstractAsyncContextManager[AsyncSession]:
-        return sdk.trial(self.session, offline=self._offline, needs=self._needed)
+        return sdk.trial(self.session, offline=self._offline)
 
     async def attempt(self, code: str, seconds: float) -> Outcome:
         async with self.branch() as branch:
@@ -113,7 +113,7 @@ class ScriptRunner(CellRunner):
 
     def __init__(self, session: AsyncSession, path: str) -> None:
         super().__init__(session, offline=False)
-        self.path, self._needed = path, [path]
+        self.path = path
 
     async def _run(self, branch: AsyncSession, code: str, seconds: float) -> Result:
         if self.language == "bash":
@@ -141,7 +141,7 @@ class TestedScriptRunner(ScriptRunner):
 
     def __init__(self, session: AsyncSession, path: str, test_path: str, tests: str) -> None:
         super().__init__(session, path)
-        self._test_path, self.tests, self._needed = test_path, tests, [path, test_path]
+        self._test_path, self.tests = test_path, tests
 
     async def attempt(self, code: str, seconds: float) -> Outcome:
         async with self.branch() as branch:

@@ -217,7 +217,7 @@ class Runner:
     async def _by_tests(self, worker: AsyncSession, job: Job) -> Measured:
         program, began = self._layout.program, time.monotonic()
         try:
-            async with sdk.trial(worker, offline=False, needs=[program]) as branch:
+            async with sdk.trial(worker, offline=False) as branch:
                 ran = await search.run_tests(branch, program, job.code, job.judge, job.limit)
         except sdk.NoAnswer as error:
             return Measured(status="crashed", detail=str(error))

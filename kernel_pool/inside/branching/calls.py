@@ -1,4 +1,4 @@
-"""The system calls that change files, a few others, and seccomp filters on them.
+"""The system calls that name files, a few others, and seccomp filters on them.
 
 They are assembled here, since a host of another system or architecture cannot do it.
 """
@@ -22,7 +22,7 @@ ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
 class Use(NamedTuple):
     kind: str
-    """open, make, remove, change or replace. `label` changes a mode, an owner, a time or a tag."""
+    """look, open, make, remove, change, replace, or label for a mode, owner, time or tag."""
     folder: int | None
     path: int | None
     follows: bool = False
@@ -80,10 +80,27 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "fremovexattr": (199, 16, _OPEN_FILE),
     "removexattrat": (466, 466, _at("label", True)),
     "file_setattr": (469, 469, _at("label", True)),
-    "stat": (4, None, []),
-    "lstat": (6, None, []),
-    "newfstatat": (262, 79, []),
-    "statx": (332, 291, []),
+    "stat": (4, None, _plain("look", True)),
+    "lstat": (6, None, _plain("look")),
+    "fstat": (5, 80, [Use("look", 0, None)]),
+    "newfstatat": (262, 79, _at("look", True)),
+    "statx": (332, 291, _at("look", True)),
+    "statfs": (137, 43, _plain("look", True)),
+    "access": (21, None, _plain("look", True)),
+    "faccessat": (269, 48, _at("look", True)),
+    "faccessat2": (439, 439, _at("look", True)),
+    "readlink": (89, None, _plain("look")),
+    "readlinkat": (267, 78, _at("look")),
+    "getxattr": (191, 8, _plain("look", True)),
+    "lgetxattr": (192, 9, _plain("look")),
+    "listxattr": (194, 11, _plain("look", True)),
+    "llistxattr": (195, 12, _plain("look")),
+    "inotify_add_watch": (254, 27, [Use("look", None, 1, True)]),
+    "chdir": (80, 49, _plain("look", True)),
+    "execve": (59, 221, _plain("look", True)),
+    "execveat": (322, 281, _at("look", True)),
+    "getcwd": (79, 17, []),
+    "lseek": (8, 62, []),
     "getdents64": (217, 61, []),
     "openat2": (437, 437, []),
     "io_uring_setup": (425, 425, []),
@@ -105,7 +122,6 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "io_getevents": (208, 4, []),
     # What the supervisor has a held process do.
     "bind": (49, 200, []),
-    "chdir": (80, 49, []),
     "close": (3, 57, []),
     "dup3": (292, 24, []),
     "epoll_ctl": (233, 21, []),

@@ -15,9 +15,12 @@ from ..branching.mappings import Mapping
 from ..branching.open_files import OpenFiles
 from ..protocol import MAX_NAMED, Ready
 from ..workdir.snapshots import Node
-from ..workdir.trial import Trial
 from .channel import Channel
 from .tasks import Fds
+
+LeaveRealFiles = Callable[
+    [Held, Channel, list[Descriptor], list[Mapping], Channel], Awaitable[list[Descriptor]]
+]
 
 
 class SavedFiles(NamedTuple):
@@ -45,8 +48,9 @@ class Copying:
         channel: Channel,
         fds: Fds,
         on_born: Callable[[Channel, int], None],
+        leave_real_files: LeaveRealFiles,
     ) -> None:
-        self.copy = Held()
+        self.copy, self._leave_real_files = Held(), leave_real_files
         self._parent, self._channel, self._fds, self._on_born = parent, channel, fds, on_born
         self._sleeper = Sleeper(self.copy, Claims([], [], {}), channel.setup)
         self._renewal: descriptors.Renewal | None = None
@@ -58,7 +62,7 @@ class Copying:
         shared = mappings.shared(original.pid)
         if channel.setup.options.brief:  # its copy has been ordered already
             await original.finish_copy(copy)
-            if _has_opened_nothing(original, shared):
+            if not parent.trial and _has_opened_nothing(original, shared):
                 # Most such snapshots are never woken, so the rest waits until then.
                 saved = await self._save_files([], shared)
                 self._sleeper = self._sleeper._replace(files=saved, old_ends=parent.child.ends)
@@ -118,23 +122,8 @@ class Copying:
         written += [each.path for each in shared if each.writes and not each.is_memory]
         channel.ready = channel.ready and channel.ready._replace(written=(*written[:MAX_NAMED],))
         await mappings.copy_nameless(self.copy, files, shared, self._parent.private.root)
-        return {each.number for each in await leave_real_files(self.copy, channel, files, shared)}
-
-
-async def leave_real_files(
-    process: Held, channel: Channel, files: list[Descriptor], shared: list[Mapping]
-) -> list[Descriptor]:
-    """Take a read-only kernel or a trial off the real files. Returns those it can only read."""
-    setup, named = channel.setup, [each for each in files if not each.is_nameless]
-    if setup.options.trial:
-        channel.trial = trial = Trial(setup, os.readlink(f"/proc/{process.pid}/cwd"))
-        return await trial.enter(process, named, shared)
-    if not setup.options.read_only or "read-only" in channel.layers:
-        return []
-    await mappings.make_private(process, shared)
-    for each in (protected := [each for each in named if each.writes]):
-        each.protect()
-    return protected
+        protected = await self._leave_real_files(self.copy, channel, files, shared, self._parent)
+        return {each.number for each in protected}
 
 
 def new_lines(

@@ -11,20 +11,22 @@ import functools
 from collections.abc import AsyncIterator, Callable
 
 from .. import protocol
-from ..branching import Refused, calls, confinement, descriptors
+from ..branching import Refused, calls, confinement, descriptors, mappings
 from ..branching.claims import Claims, locks_of
 from ..branching.descriptors import Descriptor
 from ..branching.forking import reason
 from ..branching.held import Held
+from ..branching.mappings import Mapping
 from ..branching.open_files import OpenFiles
 from ..protocol import Forked, Hold, Ready
 from ..tracing.stops import TO_NOTE, TRACE, Stops
-from ..workdir import overlays
+from ..workdir import folders, overlays
+from ..workdir.bounds import Bounds
 from ..workdir.branches import Branches
 from ..workdir.guard import Guard
 from ..workdir.trial import Trial
 from .channel import Channel
-from .copying import Copying, SavedFiles, Sleeper, leave_real_files, new_lines
+from .copying import Copying, SavedFiles, Sleeper, new_lines
 from .tasks import Fds, until_readable
 
 _MAX_INODES = 1000  # they must fit in one order
@@ -51,7 +53,7 @@ class Forks:
     async def fork(self, parent: Channel, channel: Channel) -> None:
         """Make the kernel of `channel` as a copy of `parent`'s. It is left asleep."""
         with Fds() as fds:
-            copying = Copying(parent, channel, fds, self._on_born)
+            copying = Copying(parent, channel, fds, self._on_born, self._leave_real_files)
             at_once = copying.copy if channel.setup.options.brief else None  # a cell is waiting
             holding = self._holding(parent, Hold(True), Forked(channel.id), at_once)
             try:
@@ -78,7 +80,7 @@ class Forks:
                 opened = OpenFiles(self._branches.first, process.pid, [], [])
                 await self._move_in(process, channel)
                 await opened.open_in(process, channel.private, read_only=False)
-            await leave_real_files(process, channel, [], [])
+            await self._leave_real_files(process, channel, [], [], None)
             await self._limit_rights(process, channel)
             process.let_go(channel.setup)
         return is_traced
@@ -118,27 +120,30 @@ class Forks:
         return process.paused.sure_to_start or isinstance(release, protocol.Moved)
 
     async def list_changes(self, channel: Channel) -> protocol.Changes:
-        trial, doings = _trial_of(channel), self._guard.doings(channel.id)
+        trial, made = _trial_of(channel), self._guard.made_in_place(channel.id)
         async with self._holding_trial(channel) as (process, files):
-            return await trial.list_changes(process, files, *doings)
+            return await trial.list_changes(process, files, made)
 
     async def set_aside(self, channel: Channel, folder: str) -> None:
-        self._guard.release(channel.id)
+        self._guard.keep_what_it_made(channel.id)
         await _trial_of(channel).set_aside(channel.child.pid, folder)
 
-    async def keep(self, channel: Channel, cells_folder: str) -> None:
+    async def keep(self, channel: Channel, runs_cells: int) -> None:
         """Apply a trial's changes to the real files. It then sleeps, in case it is adopted."""
         trial = _trial_of(channel)
-        self._guard.release(channel.id)
         async with self._holding_trial(channel) as (process, files):
+            folder = trial.folder_of(runs_cells)
+            self._guard.release(channel.id)
             locks = locks_of(files)
             await trial.keep(process, files)
             if process:
                 claims = Claims.after_move(process.pid, locks, channel.withheld_locks)
                 channel.ready = channel.ready or Ready(process.paused.language_info)
                 replaced = (each for each in files if each.new is not None)
-                inodes = [(*e.identity, *descriptors.identity(e.new or 0)) for e in replaced]
-                moved = protocol.Moved(trial.real_path(cells_folder), inodes[:_MAX_INODES])
+                inodes = [
+                    (*trial.identity_of(e), *descriptors.identity(e.new or 0)) for e in replaced
+                ]
+                moved = protocol.Moved(folder, inodes[:_MAX_INODES])
                 self._put_to_sleep(channel, Sleeper(process, claims, moved))
         channel.trial = None
         trial.close()
@@ -168,6 +173,29 @@ class Forks:
             await process.load_filter(calls.program(overlays.rules(TRACE | TO_NOTE), hiding=False))
             channel.layers.add("overlay")
 
+    async def _leave_real_files(
+        self,
+        process: Held,
+        channel: Channel,
+        files: list[Descriptor],
+        shared: list[Mapping],
+        parent: Channel | None,
+    ) -> list[Descriptor]:
+        """Take a read-only kernel or a trial off the real files. Returns those it can only read."""
+        setup, named = channel.setup, [each for each in files if not each.is_nameless]
+        if setup.options.trial:
+            is_traced = await self._stops.enter(process, channel.id)
+            folders.make_family(channel.private.root)
+            bounds = Bounds(channel.private, self._branches.granted, setup.scratch)
+            channel.trial = Trial(setup, bounds, is_traced, parent and parent.trial)
+            return await channel.trial.enter(process, named, shared)
+        if not setup.options.read_only or "read-only" in channel.layers:
+            return []
+        await mappings.make_private(process, shared)
+        for each in (protected := [each for each in named if each.writes]):
+            each.protect()
+        return protected
+
     async def _limit_rights(self, process: Held, channel: Channel) -> None:
         """Each fork inherits its filters, and Landlock stacks only 16 layers."""
         options, layers = channel.setup.options, channel.layers
@@ -176,13 +204,11 @@ class Forks:
             layers.add("read-only")
         if options.trial == "offline":
             await confinement.forbid_connections(process)
-        if channel.trial:
-            is_traced = await self._stops.enter(process, channel.id)
+        if trial := channel.trial:
             if "guard" not in layers:
-                await self._guard.install(process, channel.id, is_traced)
+                await self._guard.install(process, channel.id, trial.is_traced)
                 layers.add("guard")
-            if not is_traced:
-                channel.trial.refuse_if_partial()
+            self._guard.admit(channel.id, process.pid, trial.mirror, trial.is_traced)
 
     @contextlib.asynccontextmanager
     async def _holding(

@@ -18,6 +18,7 @@ from ..isolation import Isolation
 from ..kernels import Connection, Kernel
 from ..tracing import notices, stops, tracer
 from ..tracing.record import Links, Record
+from ..tracing.stopped_call import After
 from ..workdir import folders
 from ..workdir.guard import Guard
 from ..workdir.private import PrivateFolders
@@ -54,7 +55,7 @@ class KernelTable:
         self.folders = FolderTable(isolation, root, plan, self.watchdog)
         self._branches = self.folders.branches
         self.guard = Guard(self._listen)
-        self.stops = stops.Stops(self._decide, self._adjust)
+        self.stops = stops.Stops(self._decide)
         self.tasks = tasks.Tasks()
         can_hold = isinstance(kernel, forking.Forkable)
         self.forks = Forks(self._branches, self.stops, self.guard, self._born, can_hold)
@@ -257,27 +258,18 @@ class KernelTable:
                 os.kill(-1, signal.SIGKILL)
         processes.kill_descendants(wait=self.stops.wait_for)
 
-    def _decide(self, kernel: int, thread: int, call: int, arguments: list[int], tag: int) -> int:
-        private = self.folders.of(kernel)
+    def _decide(self, kernel: int, thread: int, call: int, arguments: list[int]) -> int | After:
+        private, is_trial = self.folders.of(kernel), self.guard.redirects(kernel)
+        if not (is_trial or self._tracer or self._branches.is_overlay(private)):
+            return 0  # it has won a race, and cannot lose its filter
         with private.enter():
             if self._tracer:
                 self._tracer.see(kernel, thread, call, arguments)
-            if tag == stops.TO_GUARD and (
-                error := self.guard.decide(kernel, thread, call, arguments)
-            ):
-                return error
+            if is_trial:
+                return self.guard.redirect(kernel, thread, call, arguments)
             with contextlib.suppress(OSError, RecursionError):  # the call then fails by itself
                 return self._branches.before_call(private, thread, call, arguments)
         return 0
-
-    def _adjust(
-        self, kernel: int, thread: int, call: int, arguments: list[int]
-    ) -> Callable[[], None] | None:
-        if not self.guard.mirror_of(kernel):
-            return None
-        with (private := self.folders.of(kernel)).enter():
-            after = self.guard.adjust(kernel, thread, call, arguments)
-        return after and private.enter()(after)
 
     def _free_room(self) -> None:
         if not any(each.parked for each in self.channels.values()):
@@ -349,7 +341,7 @@ class KernelTable:
             pid = self._tree.owner(thread)
             owners = (each.id for each in self.channels.values() if each.child.pid == pid)
             with self.folders.of(kernel := next(owners, first)).enter():
-                return self.guard.decide(kernel, thread, call, arguments)
+                return self.guard.check(kernel, thread, call, arguments)
 
         self.listeners.append(notices.Listener(fd, decide))
 
@@ -359,7 +351,7 @@ class KernelTable:
         """`origin` has the folders that the process begins with."""
         root, moves = private.root, self._branches.moves(origin, private)
         area = f"{root}/read-only-{order.area}" if order.area else f"{root}/scratch"
-        mirror = f"{root}/trial-{os.urandom(4).hex()}" if order.options.trial else ""
+        mirror = f"{root}/{folders.FAMILY}/t{order.id}" if order.options.trial else ""
         scratch = f"{area}/{order.id}"
         return protocol.Setup(order.id, order.options, area, scratch, mirror, beside, moves)
 
@@ -391,14 +383,12 @@ class KernelTable:
         self._link.report(kernel, protocol.Exited(None, 1, reason, self.watchdog.cell_usage(0)))
 
     def _enrol(self, channel: Channel) -> None:
-        pid, setup = channel.child.pid, channel.setup
+        pid = channel.child.pid
         self._tree.add(pid)
         if channel.parked:
             self._tree.parked.add(pid)
         if pid in self.stops.kernel_of:  # a fork of one that is traced
             self.stops.kernel_of[pid] = channel.id
-        if setup.options.trial:
-            self.guard.admit(channel.id, [setup.mirror, setup.scratch, f"{setup.scratch}.value"])
 
     def _on_packet(self, channel: Channel, kind: int, payload: bytes) -> bool:
         if channel.id not in self.channels:
@@ -469,14 +459,14 @@ class KernelTable:
     def _clear_away(self, channel: Channel) -> None:
         setup = channel.setup
         self.guard.dismiss(channel.id)
-        if channel.parked and not setup.options.read_only:
+        if channel.parked and not (setup.options.read_only or setup.mirror):
             return
         others = (each for each in self.channels.values() if each.private is channel.private)
         shared = any(each.setup.area == setup.area for each in others)
         # Unlike our own removal, this cannot be led astray by a kernel that is still running.
-        for path in (setup.scratch if shared else setup.area, setup.mirror):
-            if path and os.path.lexists(path):
-                with contextlib.suppress(RecursionError):
-                    shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(RecursionError):
+            shutil.rmtree(setup.scratch if shared else setup.area, ignore_errors=True)
+        if channel.trial:
+            channel.trial.mirror.remove()
         with contextlib.suppress(OSError):
             os.unlink(f"{setup.scratch}.value")

@@ -24,6 +24,7 @@ from .kernel_table import KernelTable
 from .limits import Limits
 from .uplink import Tunnels, Uplink
 
+_MAX_TOUCHED = 10_000
 _REPORT_EVERY = 0.25
 _ABOUT_A_COPY = (protocol.TakeLocks, protocol.ListChanges, protocol.KeepChanges, protocol.SetAside)
 _MAX_UNSENT = protocol.MIB  # past this the kernels' writes block until the host catches up
@@ -263,7 +264,8 @@ class Supervisor:
         elif isinstance(question, protocol.ListChanged):
             answer(_joined(table.folders.files(kernel).changed()))
         elif isinstance(question, protocol.ListTouched):
-            answer(_joined(table.guard.touched(kernel)), None if channel else "it has ended")
+            touched = channel.trial.mirror.touched if channel and channel.trial else ()
+            answer(_joined(sorted(touched)[:_MAX_TOUCHED]), None if channel else "it has ended")
         elif isinstance(question, _ABOUT_A_COPY):
             task = _answer_later(self._work_on_copy(channel, question), answer)
             table.tasks.start(task, table.folders.of(kernel).enter)
@@ -288,9 +290,7 @@ class Supervisor:
         if isinstance(question, protocol.TakeLocks):
             await forks.take_locks(channel, self._channels.get(question.replaced))
         elif isinstance(question, protocol.KeepChanges):
-            await forks.keep(
-                channel, os.readlink(f"/proc/{self._runs_cells(channel.child.pid)}/cwd")
-            )
+            await forks.keep(channel, self._runs_cells(channel.child.pid))
         elif isinstance(question, protocol.SetAside):
             await forks.set_aside(channel, question.folder)
         else:
@@ -304,9 +304,10 @@ class Supervisor:
         if not order.name and not channel:
             return b"", "its kernel has ended"
         value_file = f"{channel.setup.scratch}.value" if channel else ""
-        mirror = self._table.guard.mirror_of(kernel)
-        copy = Copy(mirror, self._runs_cells(channel.child.pid)) if mirror and channel else None
         try:
+            copy = None
+            if channel and (trial := channel.trial):
+                copy = Copy(trial.mirror, trial.folder_of(self._runs_cells(channel.child.pid)))
             return self._table.folders.files(kernel).move(kernel, order, value_file, copy), None
         except OSError as error:
             self._table.folders.files(kernel).abandon(kernel)

@@ -60,6 +60,12 @@ async def take_turns() -> None:
         await until_readable(None)
 
 
+def finish(work: Coroutine[Any, Any, None]) -> None:
+    """Do work that only takes turns, while the loop waits."""
+    for _ in work.__await__():
+        pass
+
+
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 _Task = Coroutine[Any, None, None]
 

@@ -101,12 +101,17 @@ def repeat_call(thread: int, values: list[int]) -> None:
     _leave_call(thread, values)
 
 
+def renumber_call(thread: int, number: int) -> None:
+    """On Arm, the number of the held call is not among the registers."""
+    if not IS_X86:
+        struct.pack_into("=i", _buffer, 0, number)
+        _transfer(_SET_REGISTERS, thread, _ARM_CALL, 4)
+
+
 def _leave_call(thread: int, values: list[int]) -> None:
     if IS_X86:
         values[NUMBER] = -1
-    else:
-        struct.pack_into("=i", _buffer, 0, -1)
-        _transfer(_SET_REGISTERS, thread, _ARM_CALL, 4)
+    renumber_call(thread, -1)
     set_registers(thread, values)
 
 

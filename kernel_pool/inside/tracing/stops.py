@@ -19,8 +19,9 @@ from .. import linux, processes
 from ..branching import calls
 from ..branching.held import Held
 from . import ptrace, shields
+from .stopped_call import After
 
-TO_NOTE, TO_GUARD, _TO_SHIELD = range(3)
+TO_NOTE, _TO_SHIELD = range(2)
 """The tags by which a filter says why it stops a call."""
 TRACE = 0x7FF00000
 """A filter's action, to which it adds a tag."""
@@ -46,19 +47,17 @@ class Stops:
 
     def __init__(
         self,
-        decide: Callable[[int, int, int, list[int], int], int],
-        adjust: Callable[[int, int, int, list[int]], Callable[[], None] | None],
+        decide: Callable[[int, int, int, list[int]], int | After],
     ) -> None:
-        """`decide(kernel, thread, call, arguments, tag)` returns an errno, or 0 to let it go on.
-
-        `adjust` then gets the first four, and may return something to do when the call ends.
+        """`decide(kernel, thread, call, arguments)` returns an errno, or 0 to let the call go on,
+        or something to do when it has ended.
         """
         self.ended: list[tuple[int, int]] = []
         """The id and return code of each process that has ended, for the caller to take."""
         self.kernel_of: dict[int, int] = {}
         """For each traced thread, the id of the kernel that it came from."""
-        self._decide, self._adjust = decide, adjust
-        self._after: dict[int, Callable[[], None]] = {}
+        self._decide = decide
+        self._after: dict[int, After] = {}
         self._early: set[int] = set()  # seen before the one that started them had said so
         self._shields: shields.Shields | None = None
 
@@ -136,12 +135,13 @@ class Stops:
         call, arguments, tag = ptrace.held_call(thread)
         if tag == _TO_SHIELD:
             return shielded.at_call(thread, call, arguments)
-        kernel = self.kernel_of[thread]
-        if error := self._decide(kernel, thread, call, arguments, tag):
-            ptrace.fail_call(thread, error)
-        elif after := self._adjust(kernel, thread, call, arguments):
-            self._after[thread] = after
+        if not isinstance(
+            said := self._decide(self.kernel_of[thread], thread, call, arguments), int
+        ):
+            self._after[thread] = said
             return ptrace.TO_NEXT_EDGE
+        if said:
+            ptrace.fail_call(thread, said)
         return ptrace.CONTINUE
 
     def _at_edge(self, thread: int, shielded: shields.Shields) -> int:

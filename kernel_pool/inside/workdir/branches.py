@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 from collections.abc import Awaitable, Callable
 
@@ -31,6 +32,11 @@ class Branches:
         self._covered: list[str] = isolation.plan.get("covered_mounts", [])
         self.first = PrivateFolders(store, root, root, isolation.aliases(), self._covered)
         self.all = {0: self.first}
+
+    @functools.cached_property
+    def granted(self) -> list[tuple[str, int]]:
+        """Landlock's rules for all that the sandbox may use but private folders."""
+        return self._isolation.outside(self._root)
 
     def add(self, number: int, origin: PrivateFolders) -> PrivateFolders:
         """New folders, for `fill`."""

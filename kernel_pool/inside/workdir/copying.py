@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
@@ -18,7 +19,8 @@ async def copy_file(source: str, target: str) -> None:
         reader = fds.add(os.open(source, os.O_RDONLY | os.O_NONBLOCK))
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK
         await copy_content(reader, fds.add(os.open(target, flags, 0o600)))
-    shutil.copystat(source, target)
+    with contextlib.suppress(PermissionError):  # the target is another user's
+        shutil.copystat(source, target)
 
 
 async def copy_content(source: int, target: int) -> None:

@@ -146,7 +146,7 @@ class Reader:
             )
         before = old.children if old and old.is_folder else {}
         changed = changed if old and old.is_folder else ALL
-        with _permitted(path, info.st_mode, stat.S_IRUSR | stat.S_IXUSR):
+        with permitted(path, info.st_mode, stat.S_IRUSR | stat.S_IXUSR):
             if changed is ALL or self._is_thorough:
                 self._watch(path, names)
                 children, wanted = {}, os.listdir(path)
@@ -195,7 +195,7 @@ class Reader:
         self, path: str, info: os.stat_result, old: Node | None
     ) -> Owned | None:
         with Fds() as fds:
-            with _permitted(path, info.st_mode, stat.S_IRUSR):
+            with permitted(path, info.st_mode, stat.S_IRUSR):
                 source = fds.add(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
             if old and old.content and old.mark[2] == info.st_size:
                 kept = fds.add(os.open(old.content.path, os.O_RDONLY))
@@ -310,7 +310,7 @@ def _create(path: str) -> int:
 
 
 @contextlib.contextmanager
-def _permitted(path: str, mode: int, needed: int) -> Iterator[None]:
+def permitted(path: str, mode: int, needed: int) -> Iterator[None]:
     """Lift a mode that closes the path to its own owner, for the length of the block."""
     if mode & needed == needed:
         yield

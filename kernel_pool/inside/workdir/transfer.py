@@ -13,17 +13,43 @@ from typing import NamedTuple
 
 from ..protocol import FILE_CHUNK, ReadFile, WriteFile
 from ..supervisor.observing import Observer
+from .mirror import Mirror, Place
 from .private import PrivateFolders
 from .snapshots import Node
 
 _MAX_LISTED = 10_000
+_OUTSIDE = "it leads outside the working folder"
 
 
 class Copy(NamedTuple):
-    """Where a trial's files are. Names are taken from the current folder of the process `pid`."""
+    """Where a trial's files are. Names are taken from its current `folder`."""
 
-    mirror: str
-    pid: int
+    mirror: Mirror
+    folder: str
+
+    def to_read(self, name: str) -> tuple[str, str]:
+        """The path that a name has for the trial, and the one at which the supervisor finds it."""
+        place = self.mirror.place_of(os.path.join(self.folder, name))
+        return place.path, self.mirror.shown(place)
+
+    def to_write(self, name: str) -> tuple[str, str]:
+        """A link may lead to a real file, so it is replaced."""
+        above, last = os.path.split(name)
+        folder = self.mirror.place_of(self.folder)
+        for each in filter(None, above.split("/")):
+            if not (found := self.mirror.place_of(f"{folder.path}/{each}")).mode:
+                os.mkdir(self._in_mirror(found))
+            folder = self.mirror.place_of(found.path)
+        place = self.mirror.step(folder, last)
+        if stat.S_ISREG(place.mode):  # for its mode
+            self.mirror.for_writing(place, keep=False)
+        return place.path, self._in_mirror(self.mirror.step(folder, last))
+
+    def _in_mirror(self, place: Place) -> str:
+        path = self.mirror.for_name(place)
+        if not self.mirror.original_of(os.path.realpath(os.path.dirname(path))):
+            raise OSError(errno.EACCES, _OUTSIDE)
+        return path
 
 
 class Transfer:
@@ -108,7 +134,7 @@ class Files:
     ) -> bytes:
         """Write or read a chunk. An order with no name is about the kernel's `value_file`.
 
-        A trial has a `copy` of its current folder, which takes the place of the working folder.
+        A trial has a `copy`, whose folder takes the place of the working folder.
         """
         writing, name = isinstance(order, WriteFile), order.name
         if order.first:
@@ -135,14 +161,13 @@ class Files:
     def _resolve(self, name: str, copy: Copy | None, writing: bool) -> str:
         if name in self.observer.saved:
             return self.observer.saved[name]
-        path = os.path.join(os.readlink(f"/proc/{copy.pid}/cwd") if copy else self.folder, name)
-        if copy and writing:  # a link may lead to the real file, so it is replaced
-            path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            allowed = [copy.mirror]
+        if copy:
+            named, path = copy.to_write(name) if writing else copy.to_read(name)
         else:
-            path, allowed = os.path.realpath(path), [self.folder, *([copy.mirror] if copy else [])]
-        if not any(path.startswith(each.rstrip("/") + "/") for each in allowed):
-            raise OSError(errno.EACCES, "it leads outside the working folder")
+            named = path = os.path.realpath(os.path.join(self.folder, name))
+        allowed = (self.folder, copy.folder if copy else self.folder)
+        if not any(named.startswith(each.rstrip("/") + "/") for each in allowed):
+            raise OSError(errno.EACCES, _OUTSIDE)
         return path
 
     def _scan(self) -> dict[str, tuple[int, ...]]:

@@ -11,17 +11,18 @@ import stat
 import tempfile
 from typing import NamedTuple
 
-from ..branching import Refused, descriptors, mappings
+from ..branching import descriptors, mappings
 from ..branching.descriptors import Descriptor
 from ..branching.held import Held
 from ..branching.mappings import Mapping
 from ..protocol import Change, Changes, Setup
 from ..supervisor.tasks import Fds, take_turns
-from . import stand_ins
+from . import keeping, untraced
+from .bounds import Bounds
 from .copying import copy_file
 from .mirror import Mirror
 
-_CHUNK = 1 << 20
+_CHUNK, _SHARE_OF_ROOM = 1 << 20, 8
 
 
 class _Spool(NamedTuple):
@@ -33,14 +34,17 @@ class _Spool(NamedTuple):
 
 
 class Trial:
-    """Keeps one kernel, with its open files and mappings, in a mirror of its current folder.
+    """Keeps one kernel, with its open files and mappings, on a mirror of the real files.
 
     It runs in the supervisor. `files` are always those that the held kernel has open at the time.
     """
 
-    def __init__(self, setup: Setup, folder: str) -> None:
-        self._scratch = setup.scratch
-        self._mirror = Mirror(setup.mirror, folder, setup.options.needed)
+    def __init__(self, setup: Setup, bounds: Bounds, is_traced: bool, origin: Trial | None) -> None:
+        """A fork of a trial begins with the changes of that `origin`."""
+        os.makedirs(setup.scratch, 0o700, exist_ok=True)
+        self.mirror, self.is_traced = Mirror(setup.mirror, bounds), is_traced
+        self._scratch, self._origin, self._folder = setup.scratch, origin, ""
+        self._may_be_kept = setup.options.trial == "candidate"
         self._changes: dict[str, Change] = {}
         self._spools: list[_Spool] = []
         self._protected: dict[tuple[int, descriptors.Identity], int] = {}  # the flags each had
@@ -54,44 +58,70 @@ class Trial:
         self._fds.close()
         self._logs.clear()
 
-    def real_path(self, path: str) -> str:
-        return self._mirror.original_of(path) or path
+    def identity_of(self, file: Descriptor) -> descriptors.Identity:
+        """The device and inode by which its kernel knows an open file."""
+        return self.mirror.identity(file.identity) if self.is_traced else file.identity
+
+    def folder_of(self, pid: int) -> str:
+        """The current folder of one of its processes, by its real name."""
+        return self.mirror.name_of(os.readlink(f"/proc/{pid}/cwd"))
 
     async def enter(
         self, process: Held, files: list[Descriptor], shared: list[Mapping]
     ) -> list[Descriptor]:
-        """Make the mirror, and move the kernel into it. Returns the files that it can only read."""
-        mirror = self._mirror
-        os.makedirs(self._scratch, 0o700, exist_ok=True)
-        await mirror.fill()
+        """Point a new kernel at its mirror. Returns the files that it can only read."""
+        mirror, origin, self._origin = self.mirror, self._origin, None
+        self._folder = (origin or self).folder_of(process.pid)
+        if not self._may_be_kept:
+            mirror.bounds.open_up(self._folder)
+        if origin:
+            mirror.copy_from(origin.mirror)
+        elif not self.is_traced:
+            await untraced.fill(mirror, self._folder)
         self._logs = [self._fds.add(os.dup(each.fd)) for each in files if each.only_writes]
-        for each in files:
-            if copy := mirror.copy_of(each.path):
-                each.reopen(copy)
-                if each.only_writes:
-                    self._copied_logs[each.path] = os.path.getsize(copy), each.flags
-            elif each.only_writes:  # such as a log
-                each.reopen(self._spool(each.path, each.flags), os.O_WRONLY | os.O_APPEND)
-            elif each.writes:
-                each.protect()
-                self._protected[each.number, descriptors.identity(each.new or 0)] = each.flags
-        self._private = await mappings.make_private(process, shared)
-        await process.call("chdir", os.fsencode(mirror.root + mirror.folder))
-        return [each for each in files if not mirror.copy_of(each.path)]
+        real = [each for each in files if not await self._enter_file(each)]
+        mapped = [each for each in shared if not await self._enter_mapping(process, each)]
+        self._private = await mappings.make_private(process, mapped)
+        if origin or not self.is_traced:
+            await process.call("chdir", os.fsencode(mirror.shown(mirror.place_of(self._folder))))
+        return real
 
-    def refuse_if_partial(self) -> None:
-        """Without ptrace, the links that stand in for what was not copied cannot be hidden."""
-        if left_out := self._mirror.left_out():
-            raise Refused(
-                f"{_printable(left_out[0])} does not fit in a candidate's copy of the current "
-                "folder, and with ptrace denied here a search of the folder would miss it; "
-                "change to a smaller folder first, or run the candidates on forks"
-            )
+    async def _enter_file(self, file: Descriptor) -> bool:
+        """Returns whether it now leads to a copy."""
+        await take_turns()
+        if copy := self._copy_of(file.path, file.writes, file.only_writes):
+            file.reopen(copy)
+            if file.only_writes:
+                self._copied_logs[file.path] = os.path.getsize(copy), file.flags
+        elif file.only_writes:  # such as a log
+            file.reopen(self._spool(file.path, file.flags), os.O_WRONLY | os.O_APPEND)
+        elif file.writes:
+            file.protect()
+            self._protected[file.number, descriptors.identity(file.new or 0)] = file.flags
+        return bool(copy)
+
+    async def _enter_mapping(self, process: Held, mapping: Mapping) -> bool:
+        if mapping.is_memory or not (copy := self._copy_of(mapping.path, mapping.writes)):
+            return False
+        await mapping.remap(process, copy, mmap.MAP_SHARED)
+        return True
+
+    def _copy_of(self, path: str, writes: bool, is_log: bool = False) -> str | None:
+        """One that can be written is copied unless it is large beside the room that is left."""
+        mirror, space = self.mirror, os.statvfs(self.mirror.root)
+        room = space.f_bavail * space.f_frsize // _SHARE_OF_ROOM * (writes and not is_log)
+        with contextlib.suppress(OSError):
+            file = mirror.place_of(path)
+            if not file.mode or (file.real and not self.is_traced):
+                return None
+            if (copy := mirror.spare_copy(file, room)) and writes:
+                mirror.note_writer(mirror.place_of(path))
+            return copy
+        return None
 
     async def keep(self, process: Held | None, files: list[Descriptor]) -> None:
         """Apply the changes to the real files, and move the kernel out of the mirror."""
-        mirror = self._mirror
-        await mirror.apply()
+        await keeping.apply(self.mirror)
         for spool in self._spools:
             with (
                 contextlib.suppress(FileNotFoundError),
@@ -108,46 +138,51 @@ class Trial:
                 os.lseek(fd, 0, os.SEEK_END)
         if process:
             await self._leave(process, files)
-        mirror.dissolve()
+        self.mirror.remove()
+        with contextlib.suppress(OSError):  # a path into it that the winner has kept still works
+            os.symlink("/", self.mirror.root)
 
     async def list_changes(
-        self, process: Held | None, files: list[Descriptor], made: list[str], appended: list[str]
+        self, process: Held | None, files: list[Descriptor], made: list[str]
     ) -> Changes:
-        """`made` and `appended` are from the guard."""
-        mirror, changes = self._mirror, self._changes
+        """`made` has the paths that it has made outside its mirror."""
+        mirror, changes = self.mirror, self._changes
         await self._spool_copied_logs(process, files)
         for spool in self._spools:
             if os.path.getsize(spool.path):
                 changes[spool.log] = Change("log", spool.path)
         changes.update({path: _change(path) for path in made if os.path.lexists(path)})
-        gone, changed = await mirror.changes()
-        changes.update({path: Change("gone") for path, _ in gone})
-        for path, _ in changed:
-            change = _change(mirror.root + path)
-            if change.kind == "link":
-                change = change._replace(value=self.real_path(change.value))
-            changes[path] = change
-        for path in appended:
-            if path in changes and changes[path].kind == "file":
-                changes[path] = changes[path]._replace(kind="added")
+        gone, changed, _ = await keeping.difference(mirror)
+        changes.update({path: Change("gone") for path in gone})
+        changes.update({each.path: self._change_of(each) for each in changed})
         if process:
             await self._note_mapped(process.pid)
-        listed = [(_printable(path), await _with_digest(each)) for path, each in changes.items()]
-        return Changes(_printable(mirror.folder), listed)
+        told = (each for each in changes.items() if not mirror.bounds.is_cache(each[0]))
+        listed = [(_printable(path), await _with_digest(each)) for path, each in told]
+        return Changes(_printable(self._folder), listed)
+
+    def _change_of(self, changed: keeping.Changed) -> Change:
+        if changed.moved_from:
+            return Change("moved", changed.moved_from)
+        change = _change(self.mirror.root + changed.path)
+        if change.kind == "link":
+            return change._replace(value=self.mirror.original_of(change.value) or change.value)
+        is_added = change.kind == "file" and changed.path in self.mirror.appended
+        return change._replace(kind="added") if is_added else change
 
     async def set_aside(self, pid: int, name: str) -> None:
         """Put its version of each listed change in the folder `name`, and nowhere else."""
-        folder = f"{self._mirror.folder}/{name}"
+        folder = f"{self._folder}/{name}"
         for path, change in sorted(self._changes.items(), reverse=True):
             await take_turns()
-            short = path.removeprefix(f"{self._mirror.folder}/")
+            short = path.removeprefix(f"{self._folder}/")
             place = f"{folder}/outside{short}" if short.startswith("/") else f"{folder}/{short}"
-            copy = self._mirror.root + path
+            copy = self.mirror.root + path
             is_real = not os.path.lexists(copy) or change.value == path
             if change.kind == "folder" and is_real:
                 with contextlib.suppress(OSError):  # another's files are in it
                     os.rmdir(path)
-            if change.kind in ("gone", "folder"):
+            if change.kind in ("gone", "folder", "moved"):  # the real files still have its data
                 continue
             os.makedirs(os.path.dirname(place), exist_ok=True)
             source = change.value if change.kind == "log" else path if is_real else copy
@@ -160,7 +195,7 @@ class Trial:
 
     async def _leave(self, process: Held, files: list[Descriptor]) -> None:
         """Point the kernel's descriptors, mappings and folder at the real files."""
-        mirror, pid = self._mirror, process.pid
+        mirror, pid = self.mirror, process.pid
         for each in files:
             if flags := self._protected.get((each.number, each.identity)):
                 each.reopen(flags=flags)
@@ -174,7 +209,8 @@ class Trial:
         for mapping in mappings.shared(pid):
             if not mapping.is_memory and (original := mirror.original_of(mapping.path)):
                 await mapping.remap(process, original, mmap.MAP_SHARED)
-        await process.call("chdir", os.fsencode(self.real_path(os.readlink(f"/proc/{pid}/cwd"))))
+        if original := mirror.original_of(os.readlink(f"/proc/{pid}/cwd")):
+            await process.call("chdir", os.fsencode(original))
 
     def _spool(self, log: str, flags: int, start: bytes = b"") -> str:
         fd, path = tempfile.mkstemp(dir=self._scratch)
@@ -185,7 +221,7 @@ class Trial:
 
     async def _spool_copied_logs(self, process: Held | None, files: list[Descriptor]) -> None:
         """Take what was added to a log out of its copy, so that each trial's lines can be kept."""
-        mirror = self._mirror
+        mirror = self.mirror
         while self._copied_logs:
             log, (size, flags) = self._copied_logs.popitem()
             if added := _added_to(log, mirror.root + log, size):
@@ -224,8 +260,8 @@ async def _write_mapping(pid: int, mapping: Mapping, path: str) -> None:
 
 
 def _change(path: str) -> Change:
-    if target := stand_ins.target_of(path):
-        return Change("link", stand_ins.unmarked(target))
+    if os.path.islink(path):
+        return Change("link", os.readlink(path))
     mode = os.lstat(path).st_mode
     return Change("folder", "", mode) if stat.S_ISDIR(mode) else Change("file", path, mode)
 

@@ -1,0 +1,278 @@
+"""A candidate's cell does to files just what an ordinary one would, but only once it has won."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+import stat
+
+import pytest
+
+import kernel_pool as kp
+from kernel_pool import sdk
+from kernel_pool.inside.workdir.mirror import SPARE_BYTES, SPARE_FILES
+from support import ALL_SANDBOXES, PATIENCE, available, succeeds
+
+DEEP = "deep/a/b/c/d/e/f/g"
+RANDOM_CALLS = r"""
+import errno, os, random, shutil, stat
+def act(seed, steps):
+    draw, top, told = random.Random(seed), os.getcwd(), []
+    held = os.open('a', os.O_RDONLY)
+    def path():
+        names = '/'.join(draw.choices(['a', 'b', 'f', 'g', 'l'], k=draw.choice([1, 1, 2, 2, 3])))
+        return draw.choice(['', f'{top}/', './', 'a/../']) + names + draw.choice([''] * 9 + ['/'])
+    def write(mode):
+        with open(path(), mode) as file:
+            file.write(str(draw.random()))
+    def status(look):
+        info = look(path())
+        return info.st_mode, 0 if stat.S_ISDIR(info.st_mode) else info.st_size
+    def visit():
+        os.chdir(path())
+        try:
+            return os.getcwd().removeprefix(top), sorted(os.listdir())
+        finally:
+            os.chdir(top)
+    def listing(folder):
+        return sorted((e.name, e.is_dir(follow_symlinks=False), e.is_symlink()) for e in os.scandir(folder))
+    calls = {
+        'write': lambda: write(draw.choice(['w', 'a', 'x', 'r+'])),
+        'read': lambda: open(path()).read(),
+        'mkdir': lambda: os.mkdir(path()),
+        'rmdir': lambda: os.rmdir(path()),
+        'unlink': lambda: os.unlink(path()),
+        'rename': lambda: os.rename(path(), path()),
+        'move': lambda: os.rename(path(), path()),
+        'symlink': lambda: os.symlink(draw.choice(['f', 'a', 'b/f', f'{top}/b']), path()),
+        'readlink': lambda: os.readlink(path()).removeprefix(top),
+        'link': lambda: os.link(path(), path(), follow_symlinks=False),
+        'chmod': lambda: os.chmod(path(), draw.choice([0o700, 0o750, 0o500])),
+        'truncate': lambda: os.truncate(path(), draw.randrange(3)),
+        'stat': lambda: status(draw.choice([os.stat, os.lstat])),
+        'list': lambda: listing(path()),
+        'visit': visit,
+        'held': lambda: listing(held),
+        'made in held': lambda: os.close(os.open('g', os.O_CREAT, 0o644, dir_fd=held)),
+        'rmtree': lambda: draw.random() < 0.2 and shutil.rmtree(path()),
+    }
+    for name in draw.choices([*calls], k=steps):
+        try:
+            told.append([name, calls[name]()])
+        except OSError as error:
+            told.append([name, 'failed'])
+    return told
+"""
+SEEDS = (1, 4, 9, 180, 262, 314, 327, 363)  # each of these found a fault
+
+
+def make(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    return folder
+
+
+def tree(folder):
+    """Each entry's mode and content, and the first name of its inode."""
+    found, first = {}, {}
+    for path in sorted(folder.rglob("*")):
+        info, name = path.lstat(), str(path.relative_to(folder))
+        content = stat.S_ISREG(info.st_mode) and path.read_bytes()
+        target = path.is_symlink() and os.readlink(path).removeprefix(str(folder))
+        found[name] = info.st_mode, content, target, first.setdefault(info.st_ino, name)
+    return found
+
+
+def policy_for(project, sandbox="bubblewrap", **more):
+    return kp.Policy(sandbox=available(sandbox), timeout=PATIENCE, workdir=project, **more)
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_random_calls_have_the_results_of_an_ordinary_cell(pool, tmp_path, sandbox):
+    names = [f"{up}{name}" for up in ("", "a/", "b/", "a/b/", "b/a/") for name in "fg"]
+    with pool.session(policy=policy_for(tmp_path, sandbox)) as session:
+        succeeds(session, RANDOM_CALLS)
+        for seed in SEEDS:
+            plain, raced = (make(tmp_path / f"{seed}{each}", *names) for each in "pr")
+            for each in (plain, raced):
+                (each / "l").symlink_to("a")
+            before, code = tree(raced), f"act({seed}, 150)"
+            expected = succeeds(session, f"os.chdir({str(plain)!r}); {code}").value
+            succeeds(session, f"os.chdir({str(raced)!r})")
+            assert session.race({"a": f"{code}; os._exit(1)"}).winner is None
+            assert tree(raced) == before, seed
+            assert session.race({"a": code}).value == expected, seed
+            assert tree(raced) == tree(plain), seed
+
+
+@pytest.fixture
+def large(tmp_path):
+    names = [f"data/{n}" for n in range(SPARE_FILES + 1)]
+    folder = make(tmp_path / "project", *names, "big.bin", f"{DEEP}/1", f"{DEEP}/../2", ".git/HEAD")
+    os.truncate(folder / "big.bin", SPARE_BYTES + 1)
+    return folder
+
+
+PROGRAMS = r"""
+import os, subprocess, sys, venv
+def sh(command):
+    return subprocess.run(command, shell=True, check=True, capture_output=True, text=True).stdout.strip()
+here = os.getcwd()
+sh(f'''set -e; echo more >> {here}/data/7; rm data/8; sed -i s/data/new/ data/9; echo x >> big.bin
+cp -a deep copy; chmod -R g+w deep; tar cf deep.tar deep; rm -r deep; tar xpf deep.tar; mv data moved
+mkdir bin; printf '#!/bin/sh\necho "$0" "$1"' > bin/first; printf '#!%s/bin/first\n' "$PWD" > second
+chmod +x bin/first second''')
+open('mine.py', 'w').write('answer = 42')
+import mine
+venv.create('env', symlinks=True)
+[sh('find . -type f ! -path "./env/*" ! -name "*.pyc" | wc -l'), sh('grep -rl more moved'), sh('bin/first one'),
+ sh('cd bin && /bin/pwd') == f'{here}/bin', sh('env/bin/python -c "import sys; print(sys.prefix)"') == f'{here}/env',
+ sh('./second').endswith('./second'), mine.answer, sum(len(files) for _, _, files, _ in os.fwalk('moved'))]
+"""
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_programs_can_change_any_file_of_a_large_project_by_any_path(pool, large, sandbox):
+    seen = [str(SPARE_FILES + 10), "moved/7", "bin/first one", True, True, True, 42, SPARE_FILES]
+    before = tree(large)
+    with pool.session(policy=policy_for(large, sandbox)) as session:
+        lost = session.race({"a": f"{PROGRAMS}\nos._exit(1)"})
+        assert lost.results["a"].status == "crashed" and tree(large) == before, lost
+        race = session.race({"a": PROGRAMS, "b": PROGRAMS}, select="best", score="1", adopt=True)
+        assert [each.value for each in race.results.values()] == [seen, seen], race
+    assert (large / "moved/7").read_text() == "data/7more\n" and not (large / "moved/8").exists()
+    assert (large / "big.bin").stat().st_size == SPARE_BYTES + 3
+    assert (large / DEEP / "1").stat().st_mode & stat.S_IWGRP and (large / "copy/a").is_dir()
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_candidate_has_its_own_version_of_every_folder(pool, tmp_path, sandbox):
+    project, granted = make(tmp_path / "project", "f"), make(tmp_path / "granted", "f")
+    with pool.session(policy=policy_for(project, sandbox, write=[granted])) as session:
+        session.set("granted", str(granted))
+        paths = "[Path(up, 'f') for up in (os.getcwd(), granted, Path.home(), gettempdir())]"
+        succeeds(session, "import os; from pathlib import Path; from tempfile import gettempdir")
+        succeeds(session, f"paths = {paths}; [each.write_text('0') for each in paths]")
+        adding = "[each.write_text(each.read_text() + '{}') for each in paths]\n"
+        reading = "[each.read_text() for each in paths]"
+        codes = {name: adding.format(name) + reading for name in "ab"}
+        race = session.race(codes, select="best", score=lambda result: result.value[0] == "0b")
+        assert [each.value for each in race.results.values()] == [["0a"] * 4, ["0b"] * 4]
+        assert succeeds(session, reading).value == ["0b"] * 4
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_candidate_is_refused_what_its_session_is(pool, tmp_path, sandbox, canary):
+    project, shown = make(tmp_path / "project", ".git/HEAD"), make(tmp_path / "shown", "f")
+    codes = [f"open('{shown}/f', 'w')", f"os.mkdir('{shown}/new')", f"os.unlink('{shown}/f')"]
+    codes += [f"open('{canary}').read()", f"os.rename('{project}', '{project}2')"]
+    codes += ["open('.git/HEAD', 'a')", "os.rename('.git', 'other')"] * (sandbox != "process")
+    with pool.session(policy=policy_for(project, sandbox, read=[shown])) as session:
+        succeeds(session, "import os")
+        race = session.race({code: code for code in codes}, select="all")
+        for code, result in race.results.items():
+            plain = session.run(code)
+            assert not plain.ok and result.message == plain.message
+
+
+def test_a_reader_sees_what_is_written_or_the_write_is_refused(pool, large):
+    code = "reader = open('{0}', 'rb'); reader.read()\n"
+    code += "with open('{0}', 'ab') as writer: writer.write(b'more')\nreader.read().decode()"
+    with pool.session(policy=policy_for(large)) as session:
+        race = session.race(
+            {name: code.format(name) for name in ("data/1", "big.bin")}, select="all"
+        )
+    assert race.value == "more" and "must close a large file" in race.results["big.bin"].message
+
+
+@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
+@pytest.mark.parametrize("size", [0, SPARE_BYTES])
+def test_candidates_write_to_a_database_that_their_session_has_open(pool, tmp_path, journal, size):
+    opening = "import sqlite3; db = sqlite3.connect('db', isolation_level=None)\n"
+    opening += f"db.executescript('PRAGMA journal_mode = {journal}; CREATE TABLE t (a); "
+    opening += f"CREATE TABLE ballast AS SELECT zeroblob({size})')"
+    insert = (
+        "db.execute('INSERT INTO t VALUES ({})'); [a for (a,) in db.execute('SELECT a FROM t')]"
+    )
+    with pool.session(policy=policy_for(tmp_path)) as session:
+        succeeds(session, opening)
+        codes = {str(n): insert.format(n) for n in (1, 2)}
+        race = session.race(codes, select="best", score=lambda each: each.value[0], adopt=True)
+        assert [each.value for each in race.results.values()] == [[1], [2]], race
+        assert succeeds(session, insert.format(3)).value == [2, 3]
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as ours:
+        assert ours.execute("SELECT a FROM t").fetchall() == [(2,), (3,)]
+
+
+def test_a_file_that_a_winner_only_opened_keeps_what_the_user_wrote_meanwhile(pool, tmp_path):
+    def edit(_):
+        (tmp_path / "f").write_text("edited")
+        return 1
+
+    with pool.session(policy=policy_for(make(tmp_path, "f"))) as session:
+        assert session.race({"a": "open('f', 'r+').read()"}, select="best", score=edit).value == "f"
+    assert (tmp_path / "f").read_text() == "edited"
+
+
+def test_a_candidate_can_use_processes_and_named_sockets(python):
+    code = "import multiprocessing as mp\nwith mp.Manager() as manager, mp.Pool(2) as workers:\n"
+    code += "    found = [*manager.list(workers.map(abs, [-1, -2]))]\nfound"
+    assert python.race({"a": code}).value == [1, 2]
+
+
+@pytest.mark.parametrize("traced", [True, False])
+def test_copies_of_a_trial_begin_with_its_files_and_change_no_real_one(tmp_path, traced):
+    project = make(tmp_path, "box/f") if traced else without_ptrace(make(tmp_path, "box/f"))
+    before = tree(project / "box")
+
+    async def main():
+        preload = [] if traced else ["no_ptrace"]
+        async with (
+            kp.AsyncPool(policy_for(project), preload=preload, warm=0) as pool,
+            pool.session() as session,
+            sdk.trial(session) as trial,
+        ):
+            await trial.run("import os; os.rename('box', 'crate'); log = open('crate/f', 'ab', 0)")
+            await trial.upload(b"up", "new/file")
+            saved = await trial.checkpoint()
+            assert (await trial.run("log.write(b'!'); 1 / 0", atomic=True)).rolled_back
+            async with sdk.trial(trial) as inner:
+                assert (
+                    await inner.run("log.write(b'2'); open('crate/f').read()")
+                ).value == "box/f2"
+            assert (await trial.run("log.write(b'3'); open('crate/f').read()")).value == "box/f3"
+            await trial.rollback(saved)
+            assert [await trial.download(e) for e in ("crate/f", "new/file")] == [b"box/f", b"up"]
+            with pytest.raises(kp.CannotFork, match="cannot hold a race"):
+                await trial.race({"a": "1"})
+
+    asyncio.run(main())
+    assert tree(project / "box") == before and not (project / "new").exists()
+
+
+def without_ptrace(project):
+    (project / "no_ptrace.py").write_text(  # a preload runs before the supervisor does
+        "import sys; sys.modules['_kpool_inside.tracing.stops'].OLDEST_LINUX = (999,)"
+    )
+    return project
+
+
+def test_without_ptrace_a_candidate_works_in_a_copy_of_a_small_folder(large):
+    with (
+        kp.Pool(policy_for(without_ptrace(large)), preload=["no_ptrace"], warm=0) as pool,
+        pool.session() as session,
+    ):
+        with pytest.raises(kp.CannotFork, match=r"over 2,000 entries or 32 MB.*smaller folder"):
+            session.race({"a": "1"})
+        succeeds(session, "import os; os.chdir('deep'); here = os.getcwd()")
+        codes = {
+            "wins": "os.rename('a', 'z'); open('/tmp/won', 'w'); open('../data/1').read()",
+            "loses": "open('lost', 'w'); open(f'{here}/absolute', 'w'); 1 / 0",
+            "outside": "open('../data/1', 'w')",
+            "two names": "open('new', 'w'); open(f'{here}/new', 'w')",
+        }
+        race = session.race(codes, select="all")
+        assert race.value == "data/1" and succeeds(session, "os.path.exists('/tmp/won')").value
+        assert all("Read-only" in race.results[name].message for name in ("outside", "two names"))
+    assert os.listdir(large / "deep") == ["z"] and (large / "deep/z/b/c/d/e/f/2").is_file()
