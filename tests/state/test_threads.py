@@ -145,6 +145,76 @@ while open(f'/proc/self/task/{thread.native_id}/syscall').read().split()[3:5] !=
     succeeds(branch, "pool.shutdown()")
 
 
+ASLEEP = """
+def until_asleep(thread):
+    '''Until it waits for a lock of Python's, with no time limit.'''
+    while open(f'/proc/self/task/{thread.native_id}/syscall').read().split()[3:5] != ['0x0', '0x0']:
+        time.sleep(0.01)
+"""
+
+
+def test_a_thread_that_sleeps_in_a_function_of_sqlite_releases_the_database(python):
+    succeeds(
+        python,
+        ASLEEP
+        + """
+import signal, sqlite3, threading, time
+database, rows = sqlite3.connect(':memory:', check_same_thread=False), []
+inside, wake = threading.Event(), threading.Event()
+def slow():
+    inside.set(); wake.wait()
+    return database.execute('SELECT 7').fetchone()[0]  # it takes the recursive mutex again
+database.create_function('slow', 0, slow)
+thread = threading.Thread(target=lambda: rows.extend(database.execute('SELECT slow()')))
+thread.start(); inside.wait(); until_asleep(thread)
+""",
+    )
+    finish = "time.clock_gettime(time.pthread_getcpuclockid(thread.ident))"
+    finish += "; wake.set(); thread.join(); [*rows, *database.execute('SELECT 8')]"
+    saved, branch = python.checkpoint(), python.fork()
+    succeeds(branch, "until_asleep(thread)")
+    for each in (branch.fork(), branch, python):
+        assert succeeds(each, finish).value == [[7], [8]]
+    python.rollback(saved)
+    assert succeeds(python, finish).value == [[7], [8]]
+
+
+# Each defines `lock`, a library's `take` and `release`, and an `attempt` that does not wait.
+C_LOCKS = {
+    "recursive": """
+import _sqlite3
+library = ctypes.CDLL(_sqlite3.__file__)
+library.sqlite3_mutex_alloc.restype = ctypes.c_void_p
+lock = ctypes.c_void_p(library.sqlite3_mutex_alloc(1))
+take, release, attempt = library.sqlite3_mutex_enter, library.sqlite3_mutex_leave, libc.pthread_mutex_trylock
+""",
+    "error-checking": """
+import _sqlite3
+library, lock, kind = ctypes.CDLL(_sqlite3.__file__), (ctypes.c_long * 8)(), ctypes.c_long()
+libc.pthread_mutexattr_settype(ctypes.byref(kind), 2); libc.pthread_mutex_init(lock, ctypes.byref(kind))
+take, release, attempt = library.sqlite3_mutex_enter, library.sqlite3_mutex_leave, libc.pthread_mutex_trylock
+""",
+    "write": """
+import _ssl
+library, lock = ctypes.CDLL(_ssl.__file__), (ctypes.c_long * 8)()
+take, release, attempt = library.CRYPTO_THREAD_write_lock, library.CRYPTO_THREAD_unlock, libc.pthread_rwlock_trywrlock
+""",
+}
+
+
+@pytest.mark.parametrize("kind", C_LOCKS)
+def test_a_lock_of_c_that_is_held_between_cells_opens_only_for_its_owner(python, kind):
+    succeeds(python, "import concurrent.futures as f, ctypes; libc = ctypes.CDLL(None)")
+    python.fork().close()  # a library may be loaded after the first copy
+    succeeds(python, f"{C_LOCKS[kind]}take(lock); other = f.ThreadPoolExecutor(1)")
+    is_free = "other.submit(attempt, lock).result() == 0"
+    branch = python.fork()
+    for each in (branch.fork(), branch, python):
+        if kind != "write":  # to release another thread's write lock is undefined
+            assert succeeds(each, f"other.submit(release, lock).result(); {is_free}").value is False
+        assert succeeds(each, f"[{is_free}, (release(lock), {is_free})[1]]").value == [False, True]
+
+
 def test_a_sleep_in_c_is_not_cut_short(python):
     succeeds(
         python,

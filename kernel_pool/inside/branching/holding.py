@@ -42,6 +42,7 @@ def _load() -> tuple[Any, tuple[int, int, int]] | None:
         _libc.gnu_get_libc_version  # noqa: B018  (another libc lays its threads out differently)
         path = os.path.join(os.path.dirname(__file__), f"threads-{os.uname().machine}.so")
         helper, own_id = ctypes.PyDLL(path), _address_of_own_id()
+        helper.kpool_set_up(_libc.dlsym, ctypes.c_long(os.sysconf("SC_PAGESIZE")))
     except (AttributeError, OSError, ValueError):
         return None
     helper.kpool_hold.argtypes, helper.kpool_hold.restype = [ctypes.c_long] * 4, ctypes.c_char_p

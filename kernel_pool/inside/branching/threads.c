@@ -14,8 +14,10 @@
 #include <asm/signal.h>
 #include <asm/ucontext.h>
 #include <asm/unistd.h>
+#include <linux/elf.h>
 #include <linux/fcntl.h>
 #include <linux/futex.h>
+#include <linux/mman.h>
 #include <linux/prctl.h>
 #include <linux/sched.h>
 #include <linux/time_types.h>
@@ -29,6 +31,8 @@
 enum {
     STOP_SIGNAL = 33, /* glibc's own, which it lets no thread block */
     MAX_THREADS = 4096,
+    MAX_LIBRARIES = 8192,
+    FORMER_IDS = 32768,
     PATIENCE_MS = 5000,
     SOON_MS = 10, /* a wait for Python's global lock times out sooner than this */
     REALTIME = 0,
@@ -58,7 +62,7 @@ _Noreturn void return_from_signal(void *frame);
 #define FRAME(info, saved) (saved)
 #define BEFORE_CALL(number, first) (number) /* what the result's register held */
 #define FORK(flags, id) SYS(clone, flags, 0, 0, id)
-enum { CALL_SIZE = 2, RSEQ_SIGNATURE = 0x53053053 };
+enum { CALL_SIZE = 2, RSEQ_SIGNATURE = 0x53053053, GLOB_DAT = 6, JUMP_SLOT = 7 };
 
 __asm__(".text\n.hidden start_thread, return_from_signal, restorer\n"
         "start_thread: mov %rcx, %r10; mov $56, %eax; syscall; test %rax, %rax; jz 1f; ret\n"
@@ -88,7 +92,7 @@ static char *thread_locals(void) {
 #define FRAME(info, saved) (info)
 #define BEFORE_CALL(number, first) (first)
 #define FORK(flags, id) SYS(clone, flags, 0, 0, 0, id)
-enum { CALL_SIZE = 4, RSEQ_SIGNATURE = 0xd428bc00 };
+enum { CALL_SIZE = 4, RSEQ_SIGNATURE = 0xd428bc00, GLOB_DAT = 1025, JUMP_SLOT = 1026 };
 
 __asm__(".text\n.balign 4\n.hidden start_thread, return_from_signal, restorer\n"
         "start_thread: mov x5, x3; mov x3, x4; mov x4, x5; mov x8, 220; svc 0; cbz x0, 1f; ret\n"
@@ -334,6 +338,114 @@ static void release_threads(void) {
     wait_for_count(&departures, stopped);
 }
 
+/* A recursive or error-checking mutex, or a write lock, holds its owner's id and opens for no other.
+ * Nothing lists the locks that a thread holds. So libraries call glibc's lock functions through the
+ * ones here, which correct a lock when they find a former id of the calling thread in it. */
+
+static struct {
+    int id;
+    char *locals;
+} former[FORMER_IDS];
+
+static void note_former_id(int id, char *locals) {
+    former[id % FORMER_IDS].id = id, former[id % FORMER_IDS].locals = locals;
+}
+
+static void correct_owner(int *owner) {
+    unsigned id = LOAD(*owner);
+    char *locals = thread_locals();
+    int own = *(int *)(locals + offsets.id);
+    if (id == own || former[id % FORMER_IDS].id != id || former[id % FORMER_IDS].locals != locals) return;
+    if (SYS(tgkill, SYS(getpid), id, 0) == -ESRCH) STORE(*owner, own); /* or a new thread has that id */
+}
+
+/* The places and kinds are glibc's. A lock that processes share is still the original's. */
+static void correct_mutex(int *mutex) {
+    enum { OWNER = 2, KIND = 4, RECURSIVE = 1, ERROR_CHECKING = 2 };
+    unsigned char kind = mutex[KIND];
+    if (kind == RECURSIVE || kind == ERROR_CHECKING) correct_owner(&mutex[OWNER]);
+}
+
+static void correct_rwlock(int *lock) {
+    enum { WRITER = 6, IS_SHARED = 7 };
+    if (!lock[IS_SHARED]) correct_owner(&lock[WRITER]);
+}
+
+typedef int lock_function(int *a, int *b, long c, long d);
+#define LOCK_FUNCTIONS(EACH) \
+    EACH(mutex_lock, correct_mutex(a)) EACH(mutex_trylock, correct_mutex(a)) \
+    EACH(mutex_timedlock, correct_mutex(a)) EACH(mutex_clocklock, correct_mutex(a)) \
+    EACH(mutex_unlock, correct_mutex(a)) EACH(rwlock_unlock, correct_rwlock(a)) \
+    EACH(cond_wait, correct_mutex(b)) EACH(cond_timedwait, correct_mutex(b)) \
+    EACH(cond_clockwait, correct_mutex(b))
+#define DEFINE(name, correct) \
+    static lock_function *real_##name; \
+    static int name(int *a, int *b, long c, long d) { return correct, real_##name(a, b, c, d); }
+#define LIST(name, correct) {"pthread_" #name, &real_##name, name},
+LOCK_FUNCTIONS(DEFINE)
+static const struct detour {
+    const char *name;
+    lock_function **real, *ours;
+} detours[] = {LOCK_FUNCTIONS(LIST){0}};
+
+struct library { /* the loader's link_map */
+    unsigned long base;
+    char *name;
+    Elf64_Dyn *dynamic;
+    struct library *next;
+};
+static struct { /* the loader's r_debug */
+    int version;
+    struct library *first;
+    long breakpoint;
+    int is_changing;
+} *loader;
+static long page_size;
+
+/* Call this once, with `dlsym`. */
+EXPORTED void kpool_set_up(void *(*find)(void *library, const char *name), long page) {
+    for (const struct detour *each = detours; each->name; each++) *each->real = find(0, each->name);
+    loader = find(0, "_r_debug"), page_size = page;
+}
+
+static void overwrite(lock_function **slot, lock_function *value) {
+    long page = (long)slot & -page_size;
+    bool is_read_only = SYS(rt_sigpending, slot, sizeof *slot) == -EFAULT; /* any call that writes */
+    if (is_read_only && SYS(mprotect, page, page_size, PROT_READ | PROT_WRITE)) return;
+    *slot = value;
+    if (is_read_only) SYS(mprotect, page, page_size, PROT_READ);
+}
+
+static unsigned long dynamic_value(struct library *library, long tag) {
+    for (Elf64_Dyn *each = library->dynamic; each && each->d_tag; each++)
+        if (each->d_tag == tag) return each->d_un.d_val;
+    return 0;
+}
+
+static void redirect_table(struct library *library, long table_tag, long size_tag, long first) {
+    unsigned long at = dynamic_value(library, table_tag);
+    Elf64_Rela *table = (void *)(at < library->base ? at + library->base : at);
+    for (long n = first, size = dynamic_value(library, size_tag) / sizeof *table; n < size; n++) {
+        int type = ELF64_R_TYPE(table[n].r_info);
+        lock_function **slot = (void *)(library->base + table[n].r_offset);
+        if ((type != GLOB_DAT && type != JUMP_SLOT) || !*slot) continue;
+        for (const struct detour *each = detours; each->name; each++)
+            if (*slot == *each->real) overwrite(slot, each->ours);
+    }
+}
+
+/* Change the imports of each library that is new since the last time. The threads must be stopped. */
+static void redirect_locks(void) {
+    static Elf64_Dyn *done[MAX_LIBRARIES];
+    struct library *each = loader && !loader->is_changing ? loader->first : 0;
+    for (int n = 0; each && n < MAX_LIBRARIES; n++, each = each->next) {
+        if (done[n] == each->dynamic) continue;
+        done[n] = each->dynamic;
+        redirect_table(each, DT_JMPREL, DT_PLTRELSZ, 0);
+        redirect_table(each, DT_RELA, DT_RELASZ, dynamic_value(each, DT_RELACOUNT));
+    }
+}
+
 static _Noreturn void revive(struct thread *thread) {
     SYS(set_robust_list, thread->robust_locks, thread->robust_size);
     SYS(prctl, PR_SET_NAME, thread->name);
@@ -357,8 +469,9 @@ static long start_threads(void) {
         long id = start_thread(flags, stack, 0, id_in_glibc, thread->locals);
         if (id < 0) return id;
         thread->new_id = id;
-        /* A recursive mutex or a write lock holds its owner's id, and opens for no other. So a
-         * thread that is at work keeps its old id in glibc's record, until a copy finds it idle. */
+        note_former_id(*id_in_glibc, thread->locals);
+        /* A thread that is at work may be past `correct_owner`, or hold one of glibc's own locks.
+         * So it keeps its old id in glibc's record, until a copy finds it idle. */
         if (thread->is_idle) *id_in_glibc = id;
     }
     return 0;
@@ -436,6 +549,7 @@ static long copy(long control, int new_control) {
     long id = FORK(CLONE_PARENT | CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID | SIGCHLD, id_in_glibc);
     if (id) return id;
     is_copy = true;
+    note_former_id(self.new_id, self.locals);
     self.new_id = SYS(getpid);
     SYS(setsid);
     SYS(set_robust_list, self.robust_locks, self.robust_size);
@@ -481,7 +595,9 @@ EXPORTED const char *kpool_hold(long control, char *id_in_glibc, long rseq_offse
     offsets.id = id_in_glibc - self.locals, offsets.rseq = rseq_offset;
     is_copy = false;
     find_noted_ids(note_offset);
-    reply(control, stop_threads(), -1);
+    long stopped = stop_threads();
+    reply(control, stopped, -1);
+    if (stopped >= 0) redirect_locks();
     const char *outcome = obey(control);
     release_threads();
     SYS(rt_sigprocmask, SIG_SETMASK, &blocked, 0, sizeof all);
