@@ -110,6 +110,7 @@ CALLS: dict[str, tuple[int | None, int | None, list[Use]]] = {
     "ptrace": (101, 117, []),
     "read": (0, 63, []),
     "write": (1, 64, []),
+    "futex": (202, 98, []),
     "sendto": (44, 206, []),
     "recvfrom": (45, 207, []),
     "getrandom": (318, 278, []),
