@@ -46,6 +46,8 @@ rm -rf "$root/project" "$arm/disk"
 mkdir "$root/project"
 { git ls-files --cached --others --exclude-standard; ls -d kernel_pool/inside/branching/*.so; } |
     tar -c --ignore-failed-read --files-from - | tar -x -C "$root/project"
+# Beside busy threads, a cell that takes milliseconds here can take half a minute in the guest.
+sed -i 's/^PATIENCE = [0-9]*/PATIENCE = 600/' "$root/project/tests/support.py"
 cp -r .venv/lib/*/site-packages/kernel_pool-*.dist-info "$root"/env/lib/*/site-packages
 printf '/project/%s\n' . analysis extensions > "$(echo "$root"/env/lib/*/site-packages)/project.pth"
 /usr/bin/python3 -m compileall -qq -s "$root" -p / "$root/project" || :
@@ -65,7 +67,7 @@ busybox ip link set lo up
 ldconfig
 echo "\$(uname -srvm), \$(getconf GNU_LIBC_VERSION), \$(python --version)"
 cd /project
-python -m pytest --timeout 900 ${*@Q} < /dev/null
+python -m pytest --timeout 1800 ${*@Q} < /dev/null
 echo "pytest's status: \$?"
 busybox poweroff -f
 END
