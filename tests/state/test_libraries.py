@@ -245,15 +245,63 @@ def test_an_idle_connection_is_made_again_and_not_named(open_libraries, client, 
     assert session.fork().left_behind == ("a socket to 127.0.0.1:8123",)
 
 
-def test_zeromq_raises_in_a_copy_and_a_new_context_works(python):
-    make = "context = zmq.Context(); a, b = context.socket(zmq.PAIR), context.socket(zmq.PAIR)"
-    make += "; a.bind('inproc://x'); b.connect('inproc://x')"
-    use = "a.send_string('x'); b.recv_string()"
-    succeeds(python, f"import zmq; {make}")
-    branch = python.fork()
-    for code in (use, "b.recv()", "context.socket(zmq.PAIR)"):
-        assert "made before a fork" in branch.run(code).message
-    assert quietly(branch, f"{make}; {use}") == quietly(python, use) == "x"
+ZEROMQ = """
+import zmq, zmq.asyncio
+def pair(context):
+    a, b = context.socket(zmq.PAIR), context.socket(zmq.PAIR)
+    a.bind('inproc://x'); b.connect('inproc://x')
+    return a, b
+a, b = pair(context := zmq.Context())
+x, y = pair(async_context := zmq.asyncio.Context())
+(poller := zmq.Poller()).register(b, zmq.POLLIN)
+"""
+
+
+def test_zeromq_raises_in_a_copy_and_a_new_context_works(each_python):
+    use = "a.send(b'1'); await x.send(b'2'); len(poller.poll()), int(b.recv() + await y.recv())"
+    succeeds(each_python, ZEROMQ)
+    branch = each_python.fork()
+    succeeds(branch, "pair(zmq.Context())[0].get(zmq.EVENTS)")
+    for code in (
+        *("a.send(b'')", "b.recv()", "b.recv_into(bytearray(1))", "b.poll()", "b.events"),
+        *("a.bind('inproc://y')", "a.connect('inproc://y')", "context.socket(zmq.PAIR)"),
+        *("poller.poll()", "zmq.select([b], [], [])", "zmq.proxy(a, b)"),
+        *("zmq.Socket.shadow(b).recv()", "zmq.Socket(context, zmq.PAIR).recv()"),
+        *("await y.recv()", "await y.poll()", "await x.send(b'')"),
+    ):
+        assert "made before a fork" in branch.run(code).message, code
+    quietly(branch, "context.term(); async_context.destroy(linger=0)")
+    assert quietly(branch, ZEROMQ + use) == quietly(each_python, use) == [1, 12]
+
+
+def test_a_wait_of_zeromq_that_was_under_way_ends_in_a_copy(python):
+    succeeds(
+        python,
+        ZEROMQ
+        + """
+import concurrent.futures as futures, threading, time
+from zmq.utils.garbage import gc as collector
+sent = a.send(frame := zmq.Frame(bytes(100_000), track=True, copy=False), track=True)
+b.recv()  # for a message that is not copied, pyzmq has started a thread of its own
+pool, awaited = futures.ThreadPoolExecutor(9), y.recv()
+def wait(work):
+    job = pool.submit(work)
+    while not job.running(): time.sleep(0.005)
+    return job
+def polls(thread): return open(f'/proc/self/task/{thread.native_id}/syscall').read().split()[0] in ('7', '73')
+jobs = [wait(a.recv), wait(poller.poll)]
+while not all(map(polls, [*pool._threads, collector.thread])): time.sleep(0.005)
+""",
+    )
+    for _ in ("begun before the first copy", "and after it"):
+        with python.fork() as branch:
+            errors = quietly(branch, "collector.thread.join(); [str(j.exception()) for j in jobs]")
+            errors += [branch.run(code).message for code in ("await awaited", "sent.wait()")]
+            assert all("made before a fork" in each for each in errors), errors
+        succeeds(python, "jobs.append(wait(context.socket(zmq.PULL).recv))")
+    finish = "await x.send(b'5'); int(await awaited), any(each.done() for each in jobs)"
+    assert quietly(python, finish) == [5, False]
+    succeeds(python, "threading.Thread(target=context.term, daemon=True).start(); pool.shutdown()")
 
 
 # Child processes.
@@ -312,6 +360,10 @@ while not awaited._waitpid_lock.locked(): time.sleep(0.005)
         assert quietly(each, "ended[0].wait(), ended[1].poll()") == [0, 3]
         for code in ("os.kill(polled.pid, 9)", "os.killpg(leader.pid, 9)", "os.killpg(os.getpgid(polled.pid), 9)"):  # fmt: skip
             assert each.run(code).error.name == "ProcessLookupError"
+        signal = "import psutil; psutil.Process(polled.pid).kill()"
+        assert each.run(signal).error.name == "NoSuchProcess"
+        if quietly(each, "hasattr(os, 'pidfd_open')"):
+            assert each.run("os.pidfd_open(polled.pid)").error.name == "ProcessLookupError"
         own = "own = subprocess.Popen('cat', stdin=-1); own.terminate()"
         assert quietly(each, f"{own}; own.wait(), subprocess.call('true')") == [-15, 0]
     finish = "[each.stdin.close() for each in living]; [each.wait() for each in (*living, *ended)]"
@@ -343,7 +395,7 @@ def test_an_asyncio_child_has_ended_in_a_copy(each_python):
     succeeds(each_python, f"import asyncio, contextlib; {start}")
     branch = each_python.fork()
     succeeds(branch, "with contextlib.suppress(ProcessLookupError): child.kill()")
-    assert succeeds(branch, "await child.wait()").value in (-9, 255)
+    assert quietly(branch, "await child.wait()") == -9
     assert branch.run("await child.stdout.read()").error.name == "ConnectionResetError"
     assert quietly(branch, f"{start}; {talk}") == quietly(each_python, talk) == ["a", 0]
 
@@ -379,7 +431,7 @@ def test_process_pools_raise_in_a_copy_and_new_ones_work(each_python):
         }.items():
             assert quietly(each, f"raised(lambda: {code})") == error, code
         quietly(each, SETTLE)
-        assert quietly(each, "process.kill(); process.join(); process.exitcode") in (-9, 255)
+        assert quietly(each, "process.kill(); process.join(); process.exitcode") == -9
         quietly(each, "pool.terminate(); pool.join(); executor.shutdown(); manager.shutdown()")
         assert quietly(each, "make(); use()") == USED
     end_with_exit_handlers(session.fork())
@@ -403,6 +455,59 @@ stream, future = pool.imap(len, [bytes(100_000)] * 9), executor.submit(time.slee
     assert errors[3] in ("ProcessError", "BrokenPipeError")
     quietly(branch, "pool.close(); pool.join(); executor.shutdown()")
     assert quietly(each_python, "one.ready(), future.done()") == [False, False]
+
+
+SHARED = """
+import concurrent.futures as futures, ctypes, multiprocessing, os, threading, time
+from multiprocessing.connection import wait
+mp = multiprocessing.get_context('fork')
+queue, full, simple, joinable = mp.Queue(), mp.Queue(1), mp.SimpleQueue(), mp.JoinableQueue()
+event, lock, condition, barrier = mp.Event(), mp.Lock(), mp.Condition(), mp.Barrier(2)
+(near, far), (reader, writer), ready = mp.Pipe(), mp.Pipe(False), mp.Event()
+def work():
+    with lock: ready.set(); queue.put(far.recv())
+mp.Process(target=work, daemon=True).start(); ready.wait()
+def later(value): time.sleep(0.3); queue.put(value)
+def wait_in_c():
+    libc, thread = ctypes.CDLL(None), ctypes.c_long()
+    libc.pthread_create(ctypes.byref(thread), None, libc.usleep, 300_000); libc.pthread_join(thread, None)
+mp.Process(target=(stop := mp.Event()).wait, daemon=True).start()
+while not stop._cond._sleeping_count.get_value(): time.sleep(0.005)
+queue.put('kept'); full.put(0); joinable.put(0)
+idle = futures.ThreadPoolExecutor(1); idle.submit(int).result()
+"""
+
+
+def test_a_wait_that_only_a_lost_process_could_end_raises(each_python):
+    succeeds(each_python, SHARED)
+    branch = each_python.fork().fork()
+    assert quietly(branch, "queue.get(), event.wait(0.01), lock.acquire(False)") == ["kept", False, False]  # fmt: skip
+    for code in (
+        *("queue.get()", "full.put(1)", "simple.get()", "joinable.join()", "event.wait()"),
+        *("lock.acquire()", "with lock: pass", "with condition: condition.wait()"),
+        *("barrier.wait()", "near.recv()", "near.poll(None)", "wait([near, reader])"),
+        "writer.send(bytes(1_000_000))",
+    ):
+        assert "ProcessError: this would wait for ever" in branch.run(code).message, code
+    assert quietly(branch, "stop.set(); stop.set(); stop.wait()") is True
+    assert quietly(each_python, "queue.get(), near.send(5), queue.get()") == ["kept", None, 5]
+
+
+def test_a_wait_goes_on_for_a_thread_or_a_new_child_of_the_copy(each_python):
+    succeeds(each_python, f"{SHARED}queue.get(); listening = idle.submit(simple.get)")
+    branch = each_python.fork()
+    for value, start in enumerate((
+        "threading.Timer(0.3, queue.put, [0]).start()",
+        "mp.Process(target=later, args=[1]).start()",
+        "threading.Thread(target=lambda: queue.put(sum(range(20_000_000)) and 2)).start()",
+        "threading.Thread(target=lambda: (wait_in_c(), queue.put(3))).start()",
+    )):  # fmt: skip
+        assert succeeds(branch, f"{start}\nqueue.get()").value == value
+    bare = "if not os.fork(): time.sleep(0.3); writer.send(4); os._exit(0)"
+    assert succeeds(branch, f"{bare}\nreader.recv()").value == 4
+    assert branch.run("queue.get()").error.name == "ProcessError"
+    assert quietly(branch, "simple.put(bytes(1_000_000)); len(listening.result())") == 1_000_000
+    succeeds(each_python, "simple.put(0)")
 
 
 def test_a_copy_cannot_pass_the_original_s_lock_to_a_spawned_process(each_python):

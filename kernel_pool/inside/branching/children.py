@@ -12,6 +12,7 @@ import errno
 import os
 import signal
 import subprocess
+import sys
 import threading
 from typing import Any
 
@@ -47,6 +48,19 @@ def is_lost(pid: int) -> bool:
     return _noted_status(pid) is not None or is_original(_session_of(pid))
 
 
+def were_lost() -> bool:
+    """Whether this is a copy of a kernel that had children."""
+    return any(found for kernel, found in [*_noted.items()] if is_original(kernel))
+
+
+def living() -> list[int]:
+    found = []
+    for pid in _list():
+        with contextlib.suppress(ChildProcessError):
+            found += [] if _ending(pid) else [pid]
+    return found
+
+
 def _list() -> list[int]:
     try:
         found = []
@@ -58,10 +72,13 @@ def _list() -> list[int]:
     return found
 
 
+def _ending(pid: int) -> os.waitid_result | None:
+    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+
+
 def _status_in_copy(pid: int) -> int:
     """The real status of a child that has ended, which stays there for the original to collect."""
-    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    if ended is None:
+    if (ended := _ending(pid)) is None:
         return signal.SIGKILL.value
     return ended.si_status << 8 if ended.si_code == os.CLD_EXITED else ended.si_status
 
@@ -113,6 +130,11 @@ def _install() -> None:
         wrap(os, "killpg", _signal_group)
         wrap(subprocess.Popen, "_internal_poll", _poll)
         wrap(subprocess.Popen, "_handle_exitstatus", _take_status)
+        asyncio = sys.modules["asyncio"]  # the supervisor loads this file too, and does without
+        wrap(asyncio.base_subprocess.BaseSubprocessTransport, "_process_exited", _take_code)
+        asyncio.log.logger.addFilter(_is_about_no_lost_child)
+        if hasattr(os, "pidfd_open"):
+            wrap(os, "pidfd_open", _open)
 
 
 def _wait(real: Any, pid: int, options: int) -> tuple[int, int]:
@@ -136,6 +158,12 @@ def _signal_group(real: Any, group: int, number: int) -> None:
     _signal(lambda *_: real(group, number), -group, number)
 
 
+def _open(real: Any, pid: int, flags: int = 0) -> int:
+    """`signal.pidfd_send_signal` needs such a descriptor. A copy inherits none."""
+    _signal(lambda *_: None, pid, 0)
+    return real(pid, flags)
+
+
 def _poll(real: Any, child: Any, *arguments: Any, **options: Any) -> int | None:
     """`Popen` polls through its own reference to the real `waitpid`."""
     if child.returncode is None and (status := _lost_status(child.pid)) is not None:
@@ -146,3 +174,14 @@ def _poll(real: Any, child: Any, *arguments: Any, **options: Any) -> int | None:
 def _take_status(real: Any, child: Any, status: int) -> None:
     """A thread that began to wait before `_install` gets 0 for a missing child."""
     real(child, status or _noted_status(child.pid) or 0)
+
+
+def _take_code(real: Any, transport: Any, code: int) -> None:
+    """Such a thread of asyncio's gives 255 instead."""
+    status = _noted_status(transport.get_pid()) if code == 255 else None
+    real(transport, code if status is None else os.waitstatus_to_exitcode(status))
+
+
+def _is_about_no_lost_child(record: Any) -> bool:
+    is_unknown = str(record.msg).startswith("Unknown child process")
+    return not (is_unknown and _noted_status(record.args[0]) is not None)

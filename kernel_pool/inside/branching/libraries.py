@@ -17,7 +17,7 @@ from typing import Any
 
 from ..noticing.wrapping import wrap
 from ..protocol import Paused
-from . import children, workers
+from . import children, waits, workers, zeromq
 
 # The finalizers of `multiprocessing` that end only the process's own threads and descriptors.
 _PRIVATE_FINALIZERS = ("_terminate_pool", "_finalize_close", "close_fds")
@@ -39,6 +39,8 @@ def before_fork() -> Paused:
 
 def in_copy() -> None:
     workers.let_go()
+    waits.watch()
+    zeromq.fail_futures()
 
 
 def flush_files() -> None:
@@ -63,33 +65,24 @@ def _renumber(owner: type, name: str, applies: Callable[[Any], bool] = lambda _:
     setattr(owner, name, property(read, lambda instance, pid: vars(instance).update({name: pid})))
 
 
-def _refuse(owner: type, what: str, *methods: str) -> None:
-    """Make these methods raise in a copy, for each object that was made before the fork."""
-
-    def create(real: Any, instance: Any, /, *arguments: Any, **options: Any) -> None:
-        vars(instance)[_MAKER] = os.getpid()
-        real(instance, *arguments, **options)
-
-    def use(real: Any, instance: Any, /, *arguments: Any, **options: Any) -> Any:
-        if children.is_original(getattr(instance, _MAKER)):
-            raise RuntimeError(f"{what} was made before a fork or a rollback; make a new one")
-        return real(instance, *arguments, **options)
-
-    setattr(owner, _MAKER, os.getpid())  # for the objects that exist already
-    wrap(owner, "__init__", create)
-    for name in methods:
-        wrap(owner, name, use)
-
-
-def _adapt_zmq(module: Any) -> None:
-    """libzmq compares process ids in C, and would wait for ever."""
-    _refuse(module.Context, "this ZeroMQ context", "socket")
-    _refuse(module.Socket, "this ZeroMQ socket", "send", "recv", "poll")
-
-
 def _adapt_locks(module: Any) -> None:
     """A spawned process opens a lock by name, and so would get the original's."""
-    _refuse(module.SemLock, "a lock or queue that is passed to the new process", "__getstate__")
+
+    def create(real: Any, lock: Any, /, *arguments: Any, **options: Any) -> None:
+        setattr(lock, _MAKER, os.getpid())
+        real(lock, *arguments, **options)
+
+    def pickle(real: Any, lock: Any) -> Any:
+        if children.is_original(getattr(lock, _MAKER)):
+            raise RuntimeError(
+                "a lock or queue that is passed to the new process was made before a fork or a "
+                "rollback; make a new one"
+            )
+        return real(lock)
+
+    setattr(module.SemLock, _MAKER, os.getpid())  # for the locks that exist already
+    wrap(module.SemLock, "__init__", create)
+    wrap(module.SemLock, "__getstate__", pickle)
 
 
 def _is_private(finalizer: Any) -> bool:
@@ -148,11 +141,12 @@ _TO_ADAPT: dict[str, Callable[[Any], None]] = {
     "multiprocessing.process": lambda module: _renumber(module.BaseProcess, "_parent_pid"),
     "multiprocessing.util": lambda module: _renumber(module.Finalize, "_pid", _is_private),
     "multiprocessing.synchronize": _adapt_locks,
+    "multiprocessing.popen_forkserver": workers.adapt_fork_server,
     "multiprocessing.pool": workers.adapt_pool,
     "joblib._parallel_backends": workers.adapt_joblib,
     "torch.utils.data.dataloader": workers.adapt_data_loader,
     "fsspec.asyn": _adapt_fsspec,
-    "zmq": _adapt_zmq,
+    "zmq": zeromq.adapt,
     "urllib3.connectionpool": _track_urllib3,
     "httpcore": _track_httpcore,
     "httpcore2": _track_httpcore,

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
+import signal
+import stat
 import sys
 import weakref
 from collections.abc import Iterable
@@ -39,6 +42,13 @@ def replaceable() -> list[int]:
     return found
 
 
+def any_running() -> bool:
+    """Whether a child is alive, other than those that only keep books or start workers."""
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    spared = {getattr(server, "_forkserver_pid", None), *(each._pid for each in _trackers())}
+    return bool(sys.modules["multiprocessing"].active_children() or {*children.living()} - spared)
+
+
 def let_go() -> None:
     """In a copy, part each pool from the original's processes."""
     for tracker in _trackers():
@@ -67,6 +77,17 @@ def adapt_pool(module: Any) -> None:
             real(*arguments)
 
     wrap(module.Pool, "_maintain_pool", maintain)
+
+
+def adapt_fork_server(module: Any) -> None:
+    """The server sends a worker's status through a pipe. A copy has a reset socket in its place."""
+
+    def poll(real: Any, worker: Any, /, *arguments: Any, **options: Any) -> int | None:
+        if worker.returncode is None and stat.S_ISSOCK(os.fstat(worker.sentinel).st_mode):
+            worker.returncode = -signal.SIGKILL.value
+        return real(worker, *arguments, **options)
+
+    wrap(module.Popen, "poll", poll)
 
 
 def adapt_joblib(module: Any) -> None:
