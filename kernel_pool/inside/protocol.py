@@ -242,6 +242,22 @@ class TakeLocks(NamedTuple):
     """The kernel that it is to replace."""
 
 
+class SaveFiles(NamedTuple):
+    """For a kernel with no process, keep a snapshot of private folders until it is killed."""
+
+    folders: int
+    same_as: Optional[int] = None
+    """Another such kernel, whose snapshot it is to have."""
+
+
+class RestoreFiles(NamedTuple):
+    """Put that snapshot back. The answer names what is left behind."""
+
+    folders: int
+    user: int
+    """The one kernel that may be using the folders. Beside any other, nothing is restored."""
+
+
 class ListAccesses(NamedTuple):
     """Ask for the tracer's record as JSON. The kernel ends first, unless `so_far` is set."""
 
@@ -289,6 +305,8 @@ Question = Union[
     KeepChanges,
     SetAside,
     TakeLocks,
+    SaveFiles,
+    RestoreFiles,
     ListAccesses,
     Observe,
     ReadFile,

@@ -42,6 +42,9 @@ class Kernel:
         """Names the one folder in which a read-only kernel can write. A restart keeps it."""
         self.trial: protocol.TrialMode = False
         """The kernel works on its own copy of the files, also after a restart."""
+        self.has_saved_files = False
+        self.saved_like: int | None = None
+        """A placeholder can keep a snapshot of the files, which may be that of another."""
         self.is_asleep = False
         """Its threads are stopped, and it runs no cell until `wake`."""
         self._session = os.urandom(8).hex()
@@ -73,6 +76,11 @@ class Kernel:
     @property
     def language_info(self) -> dict[str, Any]:
         return self.ready.language_info
+
+    @property
+    def changes_real_files(self) -> bool:
+        """A trial changes only its mirror, and a read-only kernel changes no file."""
+        return not (self.trial or self.read_only_area)
 
     @property
     def lost(self) -> bool:
@@ -246,6 +254,7 @@ class Kernel:
         """A kernel with no process, which keeps the sandbox open."""
         made = self._relative(ForkOptions())
         made.mailbox.exited = Exited("killed")
+        made.saved_like = self.id if self.has_saved_files else None
         return made
 
     def wake(self) -> None:
@@ -324,8 +333,7 @@ class Kernel:
         return protocol.Start(self.id, confined, self.read_only_area, None, *folders)
 
     def _with_own_files(self, how: ForkOptions) -> ForkOptions:
-        """A trial has a copy of its own kind, and a read-only kernel changes no file."""
-        return how._replace(own_files=False) if self.trial or self.read_only_area else how
+        return how if self.changes_real_files else how._replace(own_files=False)
 
     def _leave_folders(self) -> None:
         users = self.supervisor.folder_users

@@ -1,16 +1,17 @@
 """Copies a kernel that cannot fork, such as Deno's, by running its cells again in a new one."""
 
+import contextlib
 import dataclasses
 import io
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..errors import CannotFork
 from ..inside.exchange import Unfit, value_file
 from ..inside.exchange.value_file import ValueFile
-from ..inside.protocol import MIB, Key, Problem
-from ..kernels.kernel import Code
+from ..inside.protocol import MIB, Key, Problem, RestoreFiles, SaveFiles
+from ..kernels.kernel import Code, Kernel
 from ..workdir import transfer
 
 if TYPE_CHECKING:
@@ -68,6 +69,63 @@ def check(slots: Sequence["Slot"], allowed: bool) -> None:
                 f"the session's cells and values are over {MAX_SIZE >> 20} MB, and were not kept "
                 "for a replay; put large data in files"
             )
+
+
+async def save_files(placeholder: Kernel) -> None:
+    """Have a kernel with no process keep a snapshot of its private folders."""
+    if placeholder.changes_real_files:
+        await _ask(placeholder, SaveFiles(placeholder.folders, placeholder.saved_like))
+        placeholder.has_saved_files = True
+
+
+@contextlib.asynccontextmanager
+async def on_saved_files(saver: Kernel, user: Callable[[], "Slot"]) -> AsyncIterator[None]:
+    """The block replays on the files that `saver` has, and what it writes again is then undone.
+
+    If it raises, the files are as they were before. `user()` is the slot that has the folders.
+    """
+    present = saver.placeholder()
+    present.saved_like = None
+    try:
+        await save_files(present)
+        try:
+            await _restore_files(saver, user())
+            yield
+        except BaseException:
+            with contextlib.suppress(CannotFork):
+                await _restore_files(present, user())
+            raise
+        try:
+            left = await _restore_files(saver, user())
+        except CannotFork as error:  # the old kernel is gone, so the new one must go on
+            left = f"some private files ({error})"
+        user().left_behind += (left,) if left else ()
+    finally:
+        present.discard()
+        saver.discard()
+
+
+async def run_in_a_branch(state: "State", slot: "Slot") -> None:
+    """Run the history on a copy of the files, which already has what the cells wrote."""
+    saver = slot.kernel.placeholder()
+    try:
+        await save_files(saver)
+        await run_again(state, slot)
+        await _restore_files(saver, slot)
+    finally:
+        saver.discard()
+
+
+async def _restore_files(saver: Kernel, user: "Slot") -> str:
+    question = RestoreFiles(saver.folders, user.kernel.id)
+    return await _ask(saver, question) if saver.has_saved_files else ""
+
+
+async def _ask(kernel: Kernel, question: SaveFiles | RestoreFiles) -> str:
+    _, problem, data = await kernel.ask(question)
+    if problem:
+        raise CannotFork(f"cannot copy the session's files: {problem[:500]}")
+    return data[:200].decode(errors="replace")
 
 
 async def run_again(state: "State", slot: "Slot") -> None:

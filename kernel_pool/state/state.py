@@ -7,6 +7,7 @@ shared sweeps are made of those four operations. Its callers must take turns.
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -148,29 +149,17 @@ class State:
         if saved._forked_as == CHECKPOINT:
             await self.settle()
             saved = await saved.fork(CHECKPOINT._replace(replacing=True))
-        try:
-            if saved._forked_as.park:
-                await self._prepare_to_wake(saved)
-            await self._take_locks(saved)
-            self.check_open()
-            self.main.take_over(saved.main)
-            if saved._is_partial:
-                for language, slot in saved.companions.items():
-                    self.companions[language].take_over(slot)
-            else:
-                self.companions, saved.companions = saved.companions, self.companions
-            self.log = self.log if keep_log else saved.log
-        finally:
-            saved.discard()
-        woken = [slot for slot in self.slots if slot.kernel.is_asleep]
-        for slot in woken:
-            slot.kernel.wake()
-        for slot in woken:
+        async with contextlib.AsyncExitStack() as replays:
             try:
-                await slot.kernel.started()
-            finally:
+                if saved._forked_as.park:
+                    await self._prepare_to_wake(saved, replays)
+                await self._take_locks(saved)
                 self.check_open()
-            slot.note_left_behind()
+                self._take_over(saved)
+                self.log = self.log if keep_log else saved.log
+            finally:
+                saved.discard()
+            await self._wake()
 
     async def compare(self, *others: "State") -> Comparison:
         """What this trial has done to files, and where that clashes with `others` of its origin."""
@@ -211,6 +200,8 @@ class State:
         for slot in made.slots:
             if slot.kernel.forks or not made._forked_as.park:
                 await self._finish_copy(made, slot)
+            else:
+                await replaying.save_files(slot.kernel)
         self.check_open()
 
     @contextlib.asynccontextmanager
@@ -252,21 +243,42 @@ class State:
             raise CannotFork(f"cannot fork the session: {said or describe(exited)}")
         if kernel.forks:
             slot.note_left_behind()
+        elif made._forked_as.own_files and not made._forked_as.park:
+            await replaying.run_in_a_branch(made, slot)
         else:
             await replaying.run_again(made, slot)
 
-    async def _prepare_to_wake(self, saved: "State") -> None:
+    async def _prepare_to_wake(self, saved: "State", replays: contextlib.AsyncExitStack) -> None:
         """Give each slot of a sleeping copy a kernel that can take over, or raise CannotFork."""
         for slot in saved.slots:
             if saved._forked_as.brief:
                 slot.loss = self.slot(slot.language).loss
             if not slot.kernel.forks:
-                placeholder = slot.kernel
-                slot.kernel = placeholder.beside(ForkOptions(replacing=True))
-                placeholder.discard()
+                user = functools.partial(self.slot, slot.language)
+                await replays.enter_async_context(replaying.on_saved_files(slot.kernel, user))
+                slot.kernel = slot.kernel.beside(ForkOptions(replacing=True))
             elif exited := slot.kernel.exited:
                 raise CannotFork(f"its snapshot is gone, as {describe(exited)}")
             await self._finish_copy(saved, slot)
+
+    def _take_over(self, saved: "State") -> None:
+        self.main.take_over(saved.main)
+        if saved._is_partial:
+            for language, slot in saved.companions.items():
+                self.companions[language].take_over(slot)
+        else:
+            self.companions, saved.companions = saved.companions, self.companions
+
+    async def _wake(self) -> None:
+        woken = [slot for slot in self.slots if slot.kernel.is_asleep]
+        for slot in woken:
+            slot.kernel.wake()
+        for slot in woken:
+            try:
+                await slot.kernel.started()
+            finally:
+                self.check_open()
+            slot.note_left_behind()
 
     async def _take_locks(self, saved: "State") -> None:
         """Do it while the present kernels live, so that no other process finds a file unlocked."""

@@ -251,7 +251,56 @@ def test_other_languages_have_their_own_files_too(open_session, language, write)
     saved = session.checkpoint(replay=True)
     succeeds(session, write.format("later"))
     session.rollback(saved)
-    assert has(session, "later") == (language == "deno")  # a replay only runs the cells again
+    assert not has(session, "later")
+
+
+REPLAYED = {
+    "deno": (
+        "const log = Deno.openSync('log', {create: true, append: true}); "
+        "const add = text => log.writeSync(new TextEncoder().encode(text)); "
+        "const given = Deno.readTextFileSync('given'); add('1')",
+        "Deno.writeTextFileSync('given', 'spoiled'); add('x')",
+    ),
+    "ipykernel": (
+        "log = open('log', 'ab', 0); add = lambda text: log.write(text.encode())\n"
+        "given = open('given').read(); add('1')",
+        "open('given', 'w').write('spoiled'); add('x')",
+    ),
+}
+
+
+@pytest.mark.parametrize("language", REPLAYED)
+def test_a_replay_reads_the_saved_files_and_leaves_them_as_they_were(open_session, language):
+    def files(each):
+        succeeds(each, "add('2')")
+        return [each.get("given"), each.download("given"), each.download("log")]
+
+    session, (first, spoiling) = open_session(language), REPLAYED[language]
+    session.upload(b"good", "given")
+    succeeds(session, first)
+    saved = session.checkpoint(replay=True)
+    assert files(session.fork(replay=True)) == ["good", b"good", b"12"]
+    assert session.run(f"{spoiling}; missing", atomic=True, replay=True).rolled_back
+    assert files(session) == ["good", b"good", b"12"]
+    for _ in range(2):
+        succeeds(session, spoiling)
+        session.rollback(saved)
+        assert files(session) == ["good", b"good", b"12"]
+    sharing = session.fork(files="shared", replay=True)
+    session.rollback(saved)
+    assert "which a branch shares" in session.left_behind[-1] and len(sharing.download("log")) > 2
+
+
+def test_a_replay_that_fails_leaves_the_files_as_they_were(open_session, tmp_path):
+    (tmp_path / "needed").touch()
+    session = open_session("deno", read=[tmp_path])
+    succeeds(session, f"Deno.statSync('{tmp_path}/needed'); Deno.writeTextFileSync('a', 'first')")
+    saved = session.checkpoint(replay=True)
+    session.upload(b"later", "a")
+    (tmp_path / "needed").unlink()
+    with pytest.raises(kp.CannotFork, match="failed when it was run again"):
+        session.rollback(saved)
+    assert session.download("a") == b"later"
 
 
 @pytest.mark.parametrize("kind", ["process"])

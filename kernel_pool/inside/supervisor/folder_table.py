@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 
 from .. import protocol
+from ..branching import Refused
 from ..isolation import Isolation
 from ..workdir import branches
 from ..workdir.folders import FAMILY
 from ..workdir.private import PrivateFolders, Store
+from ..workdir.snapshots import Node
 from ..workdir.transfer import Files
 from .watchdog import Watchdog
 
@@ -20,6 +22,8 @@ class FolderTable:
         self.branches = branches.for_sandbox(isolation, root, Store(root, watchdog.room_for_files))
         self.by_kernel: dict[int, PrivateFolders] = {}
         """A kernel that has run cells stays here after its end, for the host's last questions."""
+        self.saved: dict[int, Node | None] = {}
+        """The files of each checkpoint that has no process, as its kernel cannot fork."""
         self._granted, self._disk, self._watchdog = plan.folder and os.getcwd(), plan.disk, watchdog
         self._files: dict[PrivateFolders, Files] = {}
 
@@ -36,6 +40,23 @@ class FolderTable:
         """The kernel's folders have just been made or restored, which is no cell's doing."""
         if snapshot := self.of(kernel).last:
             self.files(kernel).start_from(snapshot)
+
+    async def save(self, kernel: int, order: protocol.SaveFiles) -> None:
+        if order.same_as is not None:
+            self.saved[kernel] = self.saved.get(order.same_as)
+            return
+        self.saved[kernel] = None
+        snapshot = await self.branches.all[order.folders].save(())
+        if kernel in self.saved:  # or it has been killed meanwhile
+            self.saved[kernel] = snapshot
+
+    async def restore(self, kernel: int, private: PrivateFolders) -> None:
+        if not (snapshot := self.saved.get(kernel)):
+            raise Refused("its snapshot of the files is gone")
+        private.check_room(snapshot)
+        await private.restore_in_use(snapshot)
+        if files := self._files.get(private):
+            files.start_from(snapshot)
 
     def kernels_in(self, number: int) -> list[int]:
         private = self.branches.all.get(number)
@@ -62,7 +83,11 @@ class FolderTable:
     def forget_a_large_snapshot(self) -> None:
         """With no checkpoint or branch, it is kept only for speed, and takes the cells' room."""
         used = [each for each in self.branches.all.values() if not each.is_dropped]
-        if len(used) == 1 and self.branches.kept_bytes(used[0]) > self._disk // 4:
+        if (
+            len(used) == 1
+            and not self.saved
+            and self.branches.kept_bytes(used[0]) > self._disk // 4
+        ):
             self.branches.forget(used[0])
             if files := self._files.get(used[0]):
                 files.marks()  # it then needs no snapshot either

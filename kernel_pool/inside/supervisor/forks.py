@@ -30,7 +30,7 @@ from .copying import Copying, SavedFiles, Sleeper, new_lines
 from .tasks import Fds, until_readable
 
 _MAX_INODES = 1000  # they must fit in one order
-_SHARED = "the earlier state of the files, which a branch shares"
+SHARED = "the earlier state of the files, which a branch shares"
 
 
 class Forks:
@@ -270,7 +270,7 @@ async def _restore_files(
     process: Held, channel: Channel, files: SavedFiles, shares_files: bool
 ) -> protocol.Setup:
     private, setup = channel.private, channel.setup
-    problems = [_SHARED] * shares_files
+    problems = [SHARED] * shares_files
     try:
         if not shares_files:
             await private.restore(files.snapshot, files.opened.mapped_to_write)

@@ -25,7 +25,7 @@ from ..workdir.private import PrivateFolders
 from . import oom, tasks
 from .channel import Channel, Child
 from .folder_table import FolderTable
-from .forks import Forks
+from .forks import SHARED, Forks
 from .limits import Limits
 from .process_tree import ProcessTree
 from .uplink import Uplink
@@ -145,6 +145,21 @@ class KernelTable:
         for kernel in self.channels.keys() & self.folders.kernels_in(number):
             self.end(self.channels[kernel], "killed")
         self.tasks.start(drop())
+
+    async def work_on_files(
+        self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles
+    ) -> bytes:
+        if isinstance(order, protocol.SaveFiles):
+            await self.folders.save(kernel, order)
+        elif self._is_shared(private := self._branches.all[order.folders], order.user):
+            return SHARED.encode()
+        else:
+            await self.folders.restore(kernel, private)
+        return b""
+
+    def drop_saved_files(self, kernel: int) -> None:
+        if self.folders.saved.pop(kernel, None):
+            self._free_room()
 
     def dismiss_trials(self) -> None:
         for channel in self.channels.values():
@@ -324,15 +339,16 @@ class KernelTable:
             await self._wake(channel, is_alone=False)
 
     async def _wake(self, channel: Channel, is_alone: bool) -> None:
-        others = (
-            each for each in self.channels.values() if each is not channel and not each.parked
-        )
-        shares = any(each.private is channel.private and not each.trial for each in others)
+        shares = self._is_shared(channel.private, channel.id)
         is_ready = await self.forks.wake(channel, is_alone, shares)
         if channel.setup.options.own_files and not shares:
             self.folders.count_changes_from_now(channel.id)
         if is_ready:
             self._ready(channel, b"")  # the first cell can be on its way while the rest is done
+
+    def _is_shared(self, private: PrivateFolders, user: int) -> bool:
+        others = (each for each in self.channels.values() if each.id != user and not each.parked)
+        return any(each.private is private and not each.trial for each in others)
 
     def _listen(self, fd: int, first: int) -> None:
         """`first` is the kernel that loaded the filter, which its forks inherit."""

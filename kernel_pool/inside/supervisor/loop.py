@@ -224,7 +224,8 @@ class Supervisor:
         elif isinstance(order, protocol.DropFolders):
             table.drop_folders(order.number)
         elif channel is None:
-            return
+            if isinstance(order, protocol.Kill):
+                table.drop_saved_files(kernel)
         elif isinstance(order, protocol.Interrupt) and order.callback:
             channel.interrupt_callback()
         elif isinstance(order, protocol.Interrupt):
@@ -269,6 +270,8 @@ class Supervisor:
         elif isinstance(question, _ABOUT_A_COPY):
             task = _answer_later(self._work_on_copy(channel, question), answer)
             table.tasks.start(task, table.folders.of(kernel).enter)
+        elif isinstance(question, (protocol.SaveFiles, protocol.RestoreFiles)):
+            table.tasks.start(_answer_later(table.work_on_files(kernel, question), answer))
         elif isinstance(question, protocol.ListPrivate):
             answer(_joined(folders.list_private(table.folders.of(kernel).root)))
         elif isinstance(question, protocol.Observe):

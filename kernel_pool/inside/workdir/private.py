@@ -19,6 +19,7 @@ from . import folders, snapshots
 from .changes import Changes, Watcher
 from .snapshots import ALL, Node, Owned
 
+_CACHES = ("home", ".cache")
 NO_ROOM = (
     "there is no room for a copy of its private files; remove some, close some branches, or raise "
     "disk_mb or memory_mb"
@@ -171,10 +172,17 @@ class PrivateFolders:
             await self.write(now, snapshot)
             self.note_mapped(mapped)
 
-    async def write(self, now: Node | None, snapshot: Node) -> None:
+    async def restore_in_use(self, snapshot: Node) -> None:
+        """For a kernel that runs on. Its open files stay open, and its caches stay as they are."""
+        async with self.in_turn():
+            now = await self._read(None)
+            await self.write(now.without(*_CACHES), snapshot.without(*_CACHES), in_place=True)
+            self.changes.note(_CACHES, ALL)
+
+    async def write(self, now: Node | None, snapshot: Node, in_place: bool = False) -> None:
         """Turn `now`, which the folders hold, into a snapshot. The caller must have the turn."""
         self.forget()
-        await snapshots.Writer(self.changes.watch).write(self.tops, now, snapshot)
+        await snapshots.Writer(self.changes.watch, in_place).write(self.tops, now, snapshot)
         self._note_replaced_tops()
         self.changes.take()  # our own
         self.last = snapshot

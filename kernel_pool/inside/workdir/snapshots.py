@@ -65,6 +65,13 @@ class Node:
     def is_linked(self) -> bool:
         return self.has_links and not self.is_folder
 
+    def without(self, name: str, *below: str) -> Node:
+        """The same tree, less what these names lead to."""
+        if not (child := self.children.get(name)):
+            return self
+        others = {other: each for other, each in self.children.items() if other != name}
+        return Node(self.mark, {**others, name: child.without(*below)} if below else others)
+
     def files(self, prefix: str = "") -> Iterator[tuple[str, Node]]:
         """Each regular file below it, by its path from here."""
         for name, child in self.children.items():
@@ -211,15 +218,16 @@ class Reader:
 class Writer:
     """Makes folders match a snapshot."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, watch: Watch, in_place: bool = False) -> None:
+        """`in_place` rewrites a file that differs, for a process that has it open."""
+        self._watch, self._in_place = watch, in_place
         self._linked: dict[Node, str] = {}
 
     async def write(self, tops: dict[str, str], now: Node | None, wanted: Node) -> None:
         """`now` is what the `tops` hold. Nothing is removed that it does not have."""
         present = now.children if now else {}
         for name, old in present.items():  # all of that first, to make room
-            await _clear(tops[name], old, wanted.children.get(name))
+            await _clear(tops[name], old, wanted.children.get(name), self._in_place)
         for name, node in wanted.children.items():
             await self._write(tops[name], (name,), present.get(name), node)
 
@@ -266,9 +274,16 @@ class Writer:
         return True
 
 
-async def _clear(path: str, now: Node, wanted: Node | None) -> None:
+async def _clear(path: str, now: Node, wanted: Node | None, in_place: bool) -> None:
     """Remove all that differs from `wanted`, but for the folders that it has too."""
     if now is wanted:
+        return
+    if (
+        in_place
+        and wanted
+        and all(stat.S_ISREG(e.mark[0]) and not e.is_linked for e in (now, wanted))
+    ):
+        os.chmod(path, 0o600)
         return
     if not (wanted and wanted.is_folder and now.is_folder):
         await _remove(path, now)
@@ -278,7 +293,7 @@ async def _clear(path: str, now: Node, wanted: Node | None) -> None:
     for name, child in now.children.items():
         if (other := wanted.children.get(name)) is not child:
             await take_turns()
-            await _clear(f"{path}/{name}", child, other)
+            await _clear(f"{path}/{name}", child, other, in_place)
 
 
 async def _remove(path: str, node: Node) -> None:
@@ -306,7 +321,9 @@ def _is_folder(path: str) -> bool:
 
 
 def _create(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    return os.open(
+        path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600
+    )
 
 
 @contextlib.contextmanager
