@@ -17,6 +17,7 @@ MAX_SESSIONS, MAX_CHECKPOINTS = 4, 3
 # file hold a byte for each unit of the worker's total.
 SET_UP = """
 import concurrent.futures, os, pathlib, queue, tempfile, threading, time, zlib
+get_ipython().displayhook.cache_size = 10**6  # or it warns after 1,000 results
 values, pool = {}, concurrent.futures.ThreadPoolExecutor(2)
 asked, answers, (reader, writer) = queue.Queue(), queue.Queue(), os.pipe()
 file, lock, accounts, rounds = tempfile.TemporaryFile(buffering=0), threading.Lock(), [100, 0, 0], [0, 0]
@@ -106,6 +107,7 @@ class Model:
             self._roll_back,
             self._fail,
             self._kill,
+            self._race,
         )
         step, one = self._random.choice(steps), self._random.choice(self._all)
         self.trail.append(step.__name__)
@@ -187,6 +189,18 @@ class Model:
             atomic=True,
         )
         assert result.rolled_back and not result.state_lost, (result.message, self.trail[-20:])
+
+    def _race(self, one):
+        path, text = f"{self._random.choice(TOPS)}/{self._random.randrange(3)}", "won"
+        codes = {
+            "loses": f"change('a', 50); write({path!r}, 'no'); write('$HOME/a/9', 'no'); 1 / 0",
+            "wins": f"change('b', 2); write({path!r}, {text!r}); lock.release()",
+        }
+        self._run(one.session, "lock.acquire()")  # or the session would add to the log meanwhile
+        race = one.session.race(codes, select="best", score="1", adopt=True)
+        assert race.winner == "wins", (race, self.trail[-20:])
+        one.expected.files[path], one.expected.values["b"] = text, 2
+        one.expected.total += 2
 
     def _kill(self, one):
         if not one.saved:

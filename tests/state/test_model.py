@@ -10,4 +10,4 @@ def test_random_copies_and_restores_agree_with_a_plain_model(open_session, sandb
     model = Model(open_session(timeout=30), f"{sandbox}{ballast}", ballast)
     for _ in range(150):
         model.step()
-    assert len(set(model.trail)) == 9
+    assert len(set(model.trail)) == 10

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 import kernel_pool as kp
+from kernel_pool.inside import linux
 from kernel_pool.inside.workdir.overlays import SMALL_COUNT
 from support import available, succeeds
 
@@ -155,6 +156,35 @@ def test_an_absolute_path_leads_to_the_branch_s_own_file_or_fails(session, sandb
             assert result.ok if sandbox == "bubblewrap" else result.error.name == "PermissionError"
         assert ("moved_folders" in result.sandbox.unenforced) == (sandbox != "bubblewrap")
     assert succeeds(session, "{Path(each).read_text() for each in paths}").text == "{'file'}"
+
+
+def test_what_a_living_child_has_written_to_a_mapping_is_saved(session):
+    child = "import mmap; f = open('tree/file', 'r+b'); m = mmap.mmap(f.fileno(), 0)\n"
+    child += "while True: m[:] = m[:] and input().encode(); print(flush=True)"
+    succeeds(
+        session,
+        f"import sys; child = subprocess.Popen([sys.executable, '-c', {child!r}], stdin=-1, stdout=-1, bufsize=0)",
+    )
+    saved = {}
+    for text in ("1111", "2222", "3333"):
+        succeeds(session, f"child.stdin.write(b'{text}\\n'); child.stdout.readline()")
+        saved[text] = session.checkpoint()
+    for text, each in saved.items():
+        session.rollback(each)
+        assert session.download("tree/file") == text.encode()
+
+
+@pytest.mark.skipif(linux.version() < (6, 6), reason="tmpfs has no extended attributes")
+def test_extended_attributes_are_copied_and_restored(session):
+    tags = (
+        "[{e: os.getxattr(p, e).decode() for e in os.listxattr(p)} for p in ('tree', 'tree/file')]"
+    )
+    tagging = "[os.setxattr(path, 'user.{}', b'{}') for path in ('tree', 'tree/file')]"
+    succeeds(session, tagging.format("a", 1))
+    saved, branch = session.checkpoint(), session.fork()
+    succeeds(session, f"{tagging.format('a', 2)}; {tagging.format('b', 3)}")
+    session.rollback(saved)
+    assert [succeeds(each, tags).value for each in (session, branch)] == [[{"user.a": "1"}] * 2] * 2
 
 
 def test_transfers_new_files_restarts_and_races_use_the_branch_s_folder(session):

@@ -215,6 +215,19 @@ def test_a_file_that_a_winner_only_opened_keeps_what_the_user_wrote_meanwhile(po
     assert (tmp_path / "f").read_text() == "edited"
 
 
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_a_winner_s_lines_are_added_to_a_log_that_has_grown_meanwhile(pool, tmp_path, mode):
+    def add(_):
+        with open(tmp_path / "log", "a") as log:
+            return log.write("2")
+
+    with pool.session(policy=policy_for(tmp_path)) as session:
+        succeeds(session, f"log = open('log', '{mode}b', 0); log.write(b'1')")
+        session.race({"a": "log.write(b'3')"}, select="best", score=add, adopt=True)
+        succeeds(session, "log.write(b'4')")
+    assert (tmp_path / "log").read_text() == "1234"
+
+
 def test_a_candidate_can_use_processes_and_named_sockets(python):
     code = "import multiprocessing as mp\nwith mp.Manager() as manager, mp.Pool(2) as workers:\n"
     code += "    found = [*manager.list(workers.map(abs, [-1, -2]))]\nfound"

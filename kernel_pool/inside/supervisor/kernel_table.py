@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from .. import linux, packets, processes, protocol
-from ..branching import Refused, forking
+from ..branching import Refused, forking, mappings
 from ..branching.held import Held
 from ..isolation import Isolation
 from ..kernels import Connection, Kernel
@@ -132,6 +132,8 @@ class KernelTable:
         if not options.brief:  # from now on, an orphan could be either kernel's
             self._tree.scan()
             self._tree.note_owners()
+        if options.own_files and not parent.parked:
+            self._note_mapped_by_others(parent)
         if channel := self._open(setup, private, parent.child, None):
             context = private.enter if options.trial else contextlib.nullcontext
             self._prepare(channel, self._fork(parent, channel), context)
@@ -345,6 +347,18 @@ class KernelTable:
             self.folders.count_changes_from_now(channel.id)
         if is_ready:
             self._ready(channel, b"")  # the first cell can be on its way while the rest is done
+
+    def _note_mapped_by_others(self, kernel: Channel) -> None:
+        """Nothing tells when a child, or a branch that shares the files, writes to a mapping."""
+        if processes.child_names(kernel.child.pid):
+            self._tree.scan()
+        others = (
+            e for e in self.channels.values() if e is kernel or e.private is not kernel.private
+        )
+        for pid in self._tree.running().difference(each.child.pid for each in others):
+            with contextlib.suppress(OSError), kernel.private.enter():
+                written = (each.path for each in mappings.shared(pid) if each.writes)
+                kernel.private.note_mapped(filter(None, map(kernel.private.locate, written)))
 
     def _is_shared(self, private: PrivateFolders, user: int) -> bool:
         others = (each for each in self.channels.values() if each.id != user and not each.parked)

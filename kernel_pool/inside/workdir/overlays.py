@@ -160,7 +160,9 @@ class Overlays:
     async def _lay_out(self, node: Node, path: str, base: _Base) -> Node | None:
         """Returns what it has made: the node, less what an overlay would get wrong."""
         await take_turns()
-        mode, time, _ = node.mark
+        mode = node.mark[0]
+        if node.tags:  # a content in a base may outlive the node that has them
+            return None
         if node.is_folder and (path == base.folder.path or mode & 0o500 == 0o500):
             os.mkdir(path, 0o700)
             made = {
@@ -181,9 +183,7 @@ class Overlays:
             node.content.path = path
             base.contents.add(node.content)
         if path != base.folder.path:
-            if not node.target:
-                os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)
-            os.utime(path, ns=(time, time), follow_symlinks=False)
+            node.label(path)
         return node
 
 

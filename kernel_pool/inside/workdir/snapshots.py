@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, Union
 
 from ..branching import Refused
@@ -40,7 +40,17 @@ class Owned:
 
 
 class Node:
-    __slots__ = ("bytes", "children", "content", "count", "folders", "has_links", "mark", "target")
+    __slots__ = (
+        "bytes",
+        "children",
+        "content",
+        "count",
+        "folders",
+        "has_links",
+        "mark",
+        "tags",
+        "target",
+    )
 
     def __init__(
         self, mark: tuple[int, int, int], children: dict[str, Node] | None = None, size: int = 0
@@ -51,6 +61,8 @@ class Node:
         self.children = children or {}
         self.content: Owned | None = None
         self.target = ""
+        self.tags: dict[str, bytes] = {}
+        """Its extended attributes."""
         self.has_links = any(each.has_links for each in self.children.values())
         """It is, or it holds, a file with several names. Those all have the same node."""
         self.folders = [name for name, each in self.children.items() if each.is_folder]
@@ -64,6 +76,19 @@ class Node:
     @property
     def is_linked(self) -> bool:
         return self.has_links and not self.is_folder
+
+    def label(self, path: str, old_tags: Iterable[str] = ()) -> None:
+        """Give a path its attributes, mode and time."""
+        for name in {*old_tags, *self.tags}:
+            with contextlib.suppress(OSError):  # it is a new file, or a link to one that is done
+                if name in self.tags:
+                    os.setxattr(path, name, self.tags[name])
+                else:
+                    os.removexattr(path, name)
+        mode, time, _ = self.mark
+        if not stat.S_ISLNK(mode):
+            os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)
+        os.utime(path, ns=(time, time), follow_symlinks=False)
 
     def without(self, name: str, *below: str) -> Node:
         """The same tree, less what these names lead to."""
@@ -154,6 +179,7 @@ class Reader:
         before = old.children if old and old.is_folder else {}
         changed = changed if old and old.is_folder else ALL
         with permitted(path, info.st_mode, stat.S_IRUSR | stat.S_IXUSR):
+            tags = _tags(path)
             if changed is ALL or self._is_thorough:
                 self._watch(path, names)
                 children, wanted = {}, os.listdir(path)
@@ -171,7 +197,11 @@ class Reader:
             gone = [before[name] for name in before.keys() - children.keys()]
             self._suspects_links |= old.is_linked or any(each.has_links for each in gone)
         mark = info.st_mode, info.st_mtime_ns, 0
-        return old if old and (old.mark, before) == (mark, children) else Node(mark, children)
+        if old and (old.mark, old.tags, before) == (mark, tags, children):
+            return old
+        node = Node(mark, children)
+        node.tags = tags
+        return node
 
     async def _read_file(
         self, path: str, info: os.stat_result, old: Node | None, changed: Changed
@@ -187,13 +217,14 @@ class Reader:
         if stat.S_ISLNK(info.st_mode):
             node.target = os.readlink(path)
         elif is_file and old and old.mark == node.mark and changed is None:
-            node.content = old.content
+            node.content, node.tags = old.content, old.tags
         elif is_file:
             node.content = await self._read_content(path, info, old)
-        is_same = old and (old.mark, old.content, old.target) == (
-            node.mark,
-            node.content,
-            node.target,
+            with permitted(path, info.st_mode, stat.S_IRUSR):
+                node.tags = _tags(path)
+        is_same = old and all(
+            getattr(old, each) == getattr(node, each)
+            for each in ("mark", "content", "target", "tags")
         )
         # Linked files always get new nodes, so two snapshots share all of them or none.
         return old if old and is_same and not had_links else node
@@ -243,10 +274,7 @@ class Writer:
             os.link(self._linked[wanted], path)
         elif not await self._write_file(path, wanted):
             return
-        mode, time, _ = wanted.mark
-        if not stat.S_ISLNK(mode):
-            os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)
-        os.utime(path, ns=(time, time), follow_symlinks=False)
+        wanted.label(path, now.tags if now else ())
 
     async def _write_folder(
         self, path: str, names: tuple[str, ...], now: Node | None, wanted: Node
@@ -310,6 +338,12 @@ async def _remove(path: str, node: Node) -> None:
             await _remove(f"{path}/{name}", child)
         with contextlib.suppress(OSError):  # a grant is mounted on it, or below it
             os.rmdir(path)
+
+
+def _tags(path: str) -> dict[str, bytes]:
+    with contextlib.suppress(OSError):
+        return {name: os.getxattr(path, name) for name in os.listxattr(path) if name[:5] == "user."}
+    return {}
 
 
 def _below(changed: Changed, name: str) -> Changed:

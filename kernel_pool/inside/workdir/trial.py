@@ -92,7 +92,10 @@ class Trial:
         if copy := self._copy_of(file.path, file.writes, file.only_writes):
             file.reopen(copy)
             if file.only_writes:
-                self._copied_logs[file.path] = os.path.getsize(copy), file.flags
+                self._copied_logs[self.mirror.original_of(copy) or ""] = (
+                    os.path.getsize(copy),
+                    file.flags,
+                )
         elif file.only_writes:  # such as a log
             file.reopen(self._spool(file.path, file.flags), os.O_WRONLY | os.O_APPEND)
         elif file.writes:
@@ -121,6 +124,7 @@ class Trial:
 
     async def keep(self, process: Held | None, files: list[Descriptor]) -> None:
         """Apply the changes to the real files, and move the kernel out of the mirror."""
+        self._spool_copied_logs(files)
         await keeping.apply(self.mirror)
         for spool in self._spools:
             with (
@@ -147,7 +151,10 @@ class Trial:
     ) -> Changes:
         """`made` has the paths that it has made outside its mirror."""
         mirror, changes = self.mirror, self._changes
-        await self._spool_copied_logs(process, files)
+        self._spool_copied_logs(files)
+        if process:
+            await descriptors.install(process, files)
+            await process.settle()
         for spool in self._spools:
             if os.path.getsize(spool.path):
                 changes[spool.log] = Change("log", spool.path)
@@ -219,20 +226,18 @@ class Trial:
         self._spools.append(_Spool(path, log, flags))
         return path
 
-    async def _spool_copied_logs(self, process: Held | None, files: list[Descriptor]) -> None:
-        """Take what was added to a log out of its copy, so that each trial's lines can be kept."""
+    def _spool_copied_logs(self, files: list[Descriptor]) -> None:
+        """Take what was added to a log out of its copy, so that others' lines stay too."""
         mirror = self.mirror
         while self._copied_logs:
             log, (size, flags) = self._copied_logs.popitem()
-            if added := _added_to(log, mirror.root + log, size):
+            if (added := _added_to(log, mirror.root + log, size)) is not None:
                 mirror.note(log)
                 spool = self._spool(log, flags, added)
                 for each in files:
                     if each.only_writes and each.path == mirror.root + log:
                         each.reopen(spool, os.O_WRONLY | os.O_APPEND)
-        if process:
-            await descriptors.install(process, files)
-            await process.settle()
+                        each.path = spool
 
     async def _note_mapped(self, pid: int) -> None:
         for mapping in self._mapped(pid):
@@ -280,12 +285,12 @@ async def _with_digest(change: Change) -> Change:
     return change._replace(value=digest.hexdigest())
 
 
-def _added_to(real: str, copy: str, size: int) -> bytes:
+def _added_to(real: str, copy: str, size: int) -> bytes | None:
     """The end of a copy whose first `size` bytes are still those of the real file."""
     with contextlib.suppress(OSError), open(real, "rb") as one, open(copy, "rb") as other:
         if one.read(size) == other.read(size):
             return other.read()
-    return b""
+    return None
 
 
 def _printable(path: str) -> str:
