@@ -14,7 +14,7 @@ from typing import NamedTuple
 from . import Refused
 
 NOTIFY = 0x7FC00000
-_ALLOW, _ERRNO = 0x7FFF0000, 0x50000
+ALLOW, _ERRNO = 0x7FFF0000, 0x50000
 _LOAD, _AND, _IF_EQUAL, _IF_ABOVE, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x35, 0x06
 _X32 = 0x40000000
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
@@ -181,5 +181,5 @@ def program(rules: Iterable[Rule], *, hiding: bool = True) -> bytes:
                 test.append((_IF_EQUAL, 0, 1, rule.equals))
         code += [(_LOAD, 0, 0, 0), (_IF_EQUAL, 0, len(test) + 1, found), *test]
         code.append((_RETURN, 0, 0, rule.action))
-    code.append((_RETURN, 0, 0, _ALLOW))
+    code.append((_RETURN, 0, 0, ALLOW))
     return b"".join(struct.pack("HBBI", *line) for line in code)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import protocol
 from ..protocol import Forked, Moved, Paused, Ready, Setup
+from ..workdir import imports
 from . import Refused, holding, libraries, sqlite
 
 if TYPE_CHECKING:
@@ -138,6 +139,7 @@ def _adapt(setup: Setup, was_read_only: bool) -> None:
     sqlite.follow_copies(setup.inodes)
     if setup.options.trial:
         os.environ["PWD"] = os.getcwd()
+        imports.hasten()
     if setup.options.read_only and not was_read_only:
         os.environ["TMPDIR"], tempfile.tempdir = f"{setup.area}/tmp", None
         sys.dont_write_bytecode = True

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from .. import isolation, landlock
 from .private import PrivateFolders
 
+SELDOM_CHANGED = {".git", ".venv", "venv", "site-packages", "node_modules", "__pycache__"}
 _ACCESS = ((os.R_OK, stat.S_IRUSR), (os.W_OK, stat.S_IWUSR), (os.X_OK, stat.S_IXUSR))
 
 
@@ -67,6 +68,6 @@ class Bounds:
 
     def _is_opened(self, real: str) -> bool:
         path = f"{real}/"
-        return (
-            bool(self._opened) and path.startswith(self._opened) and path.startswith(self._readable)
-        )
+        if not (self._opened and path.startswith(self._opened) and path.startswith(self._readable)):
+            return False
+        return SELDOM_CHANGED.isdisjoint(path[len(self._opened) :].split("/"))

@@ -21,13 +21,12 @@ from typing import NamedTuple
 from .. import linux
 from ..branching.descriptors import NAMELESS, Identity
 from ..supervisor.tasks import finish
-from .bounds import Bounds
+from .bounds import SELDOM_CHANGED, Bounds
 from .copying import copy_file
 from .snapshots import permitted
 
 SPARE_FILES, SPARE_BYTES = 2000, 32 << 20
 """How much is copied that a trial only reads, so that a reader sees what is then written."""
-SELDOM_CHANGED = {".git", ".venv", "venv", "site-packages", "node_modules", "__pycache__"}
 _HERE, _SWAP = -100, 2
 _STAND_IN = "/././."
 _MAX_HOPS, _MAX_NOTED = 40, 100_000

@@ -23,6 +23,7 @@ from ..branching import calls, mappings
 from ..branching.descriptors import NAMELESS
 from ..tracing import call_paths
 from ..tracing.stopped_call import StoppedCall
+from . import imports
 from .mirror import Mirror, Place, failure
 
 _NO_FOLLOW, _FOLLOW, _REMOVE_FOLDER, _KEEP_TARGET, _EXCHANGE = 0x100, 0x400, 0x200, 1, 2
@@ -37,7 +38,9 @@ _UNIX, _MAX_ADDRESS = struct.pack("=H", socket.AF_UNIX), 110
 
 def rules(action: int) -> list[calls.Rule]:
     named = [name for name, (_, _, uses) in calls.CALLS.items() if uses]
-    return [calls.Rule(e, action) for e in (*named, "getdents64", "getcwd", "bind", "connect")]
+    stopped = (*named, "getdents64", "getcwd", "bind", "connect")
+    passed = (calls.Rule(e, calls.ALLOW, 0, equals=imports.PASS) for e in ("newfstatat", "openat"))
+    return [*passed, *(calls.Rule(name, action) for name in stopped)]
 
 
 class _Named(NamedTuple):

@@ -17,7 +17,8 @@ from collections.abc import Collection
 from ..branching import Refused, calls
 from ..supervisor.tasks import take_turns
 from ..tracing import call_paths
-from .mirror import SELDOM_CHANGED, SPARE_BYTES, SPARE_FILES, Mirror, Place
+from .bounds import SELDOM_CHANGED
+from .mirror import SPARE_BYTES, SPARE_FILES, Mirror, Place
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAX_MADE, _MAX_NEIGHBOURS = 100_000, 256

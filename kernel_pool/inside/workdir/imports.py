@@ -1,0 +1,72 @@
+"""Lets a trial's Python import installed packages without stopping for the supervisor.
+
+Six calls for each module would double the time of an import. A filter cannot read a path, but it
+can see a folder's descriptor, which Linux ignores beside an absolute path. So that is the pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import importlib.machinery
+import os
+import stat
+import sys
+from typing import Any
+
+from ..noticing.wrapping import wrap
+
+PASS = 0x7FFFFFF0
+
+
+@functools.cache
+def hasten() -> None:
+    """Call this in a trial's kernel."""
+    wrap(sys.modules["_frozen_importlib_external"], "_path_stat", _status)
+    wrap(importlib.machinery.SourceFileLoader, "get_data", _read)
+
+
+def _status(real: Any, path: str) -> os.stat_result:
+    return _status_if_installed(path) or real(path)
+
+
+def _read(real: Any, loader: Any, path: str) -> bytes:
+    if not (info := _status_if_installed(path)):
+        return real(loader, path)
+    fd, parts = os.open(path, os.O_RDONLY, dir_fd=PASS), []
+    try:
+        while data := os.read(fd, info.st_size + 1):
+            parts.append(data)
+    finally:
+        os.close(fd)
+    return b"".join(parts)
+
+
+def _status_if_installed(path: object) -> os.stat_result | None:
+    if not (isinstance(path, str) and _is_installed(path.rpartition("/")[0])):
+        return None
+    info = os.lstat(path, dir_fd=PASS)
+    return None if stat.S_ISLNK(info.st_mode) else info
+
+
+@functools.cache
+def _is_installed(folder: str) -> bool:
+    """Whether it is in an environment that the trial cannot change, with no link on the way."""
+    above, _, name = folder.rpartition("/")
+    if above in (sys.prefix, sys.base_prefix) and name == "lib":
+        return _is_read_only(folder)
+    if name.endswith("-packages") and not _is_read_only(folder):
+        return False
+    with contextlib.suppress(OSError):
+        if above and name != ".." and _is_installed(above):
+            return stat.S_ISDIR(os.lstat(folder, dir_fd=PASS).st_mode)
+    return False
+
+
+def _is_read_only(folder: str) -> bool:
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
+    except OSError as error:
+        return error.errno in (errno.EROFS, errno.EACCES)
+    return False
