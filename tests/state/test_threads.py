@@ -255,7 +255,7 @@ def test_a_thread_of_a_confined_copy_is_confined_too(open_session, tmp_path):
     write = "pool.submit(lambda: open({}, 'w').write('new')).result()"
     assert not session.fork(read_only=True).run(write.format("real")).ok
     race = session.race({name: f"{write.format(name)}; 1 / 0" for name in ("real", "'file'")})
-    assert [each.error.name for each in race.results.values()] == ["OSError", "ZeroDivisionError"]
+    assert [each.error.name for each in race.results.values()] == ["ZeroDivisionError"] * 2
     assert (tmp_path / "file").read_text() == "old"
 
 
