@@ -140,6 +140,10 @@ class ForkOptions(NamedTuple):
     """
     own_record: bool = False
     """The supervisor records the files that the copy uses apart from the original's."""
+    worth: Optional[float] = None
+    """For a sleeping copy that nobody asked for, about how many seconds it could save. The
+    supervisor ends such copies, the least useful first, before a cell lacks memory or disk.
+    """
 
 
 class Start(NamedTuple):
@@ -248,6 +252,10 @@ class SaveFiles(NamedTuple):
     folders: int
     same_as: Optional[int] = None
     """Another such kernel, whose snapshot it is to have."""
+    with_changes_since: Optional[int] = None
+    """A third. What has changed in the working folder since its snapshot is changed in the new one
+    too, and the answer is the path of one such change.
+    """
 
 
 class RestoreFiles(NamedTuple):

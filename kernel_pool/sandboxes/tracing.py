@@ -44,6 +44,7 @@ _CALLS: dict[str, list[tuple[str, int | None, int | None, int | None]]] = {
     "getdents": [("list", 0, None, None)],
     "getdents64": [("list", 0, None, None)],
     "connect": [("connect", None, 1, None)],
+    "sendto": [("connect", None, 4, None)],
     "symlink": [("make link", None, 1, None)],
     "symlinkat": [("make link", 1, 2, None)],
     "link": [("change", None, 0, None), ("make", None, 1, None)],
@@ -74,6 +75,7 @@ def plan() -> dict[str, Any]:
                 when = (
                     [pyseccomp.Arg(flags, pyseccomp.MASKED_EQ, _AT_EMPTY_PATH, 0)] if flags else []
                 )
+                when += [pyseccomp.Arg(4, pyseccomp.NE, 0)] * (name == "sendto")
                 built.add_rule(stop, number, *when)
                 calls[number] = uses
         for number in _UNSEEN:

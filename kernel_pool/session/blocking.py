@@ -151,6 +151,7 @@ class Session:
     read_only: bool = _shared(AsyncSession.read_only)
     left_behind: tuple[str, ...] = _shared(AsyncSession.left_behind)
 
+    run_notebook = _blocking(AsyncSession.run_notebook)
     get = _blocking(AsyncSession.get)
     set = _blocking(AsyncSession.set)
     call = _blocking(AsyncSession.call)

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import CannotFork, InvalidRequest
 from ..hooks import Cell
@@ -29,6 +29,9 @@ from .audit import Origin
 from .hook_chain import HookChain, Lend
 from .monitor import Monitor
 from .safeguards import Ended, Safeguards
+
+if TYPE_CHECKING:
+    from ..runner.resuming import Resumer
 
 MAX_INPUT = 4 << 20  # characters of code, and of standard input
 OWN_TIMEOUT = 60  # seconds, for code that kpool runs for its own purposes
@@ -101,6 +104,8 @@ class Context:
         self.last_failure: tuple[str, Result] | None = None
         self.atomic_cells: magics.AtomicCells | None = None
         """Set while `%atomic on` holds."""
+        self.resumer: Resumer | None = None
+        """The states that `run_notebook` has kept."""
 
     def for_fork(self, state: State) -> "Context":
         made = Context(state, self.monitor, self.checkpoints.limit, self.as_notebook)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from nbformat import NotebookNode
 
     from ..pool.registry import Registry
+    from ..runner.resuming import Run
 
 log = logging.getLogger("kernel_pool")
 
@@ -125,6 +126,23 @@ class AsyncSession:
         request = Request(limit, stdin, on_output, atomic=bool(atomic), replay=replay)
         async with self._turn():
             return await self._run(code, request)
+
+    async def run_notebook(
+        self,
+        notebook: "StrPath | Mapping[str, Any]",
+        *,
+        until: int | str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> "Run":
+        """Run a notebook, given as a path or as a notebook, in place of the session's variables.
+
+        Called again, it goes back to the state before the first cell that a change affects, and
+        runs the rest. The outputs and files are those of a clean run. `until` is the number, id or
+        tag of the last cell to run. `parameters` are as for `kpool run -p`.
+        """
+        from ..runner.resuming import run_notebook
+
+        return await run_notebook(self, notebook, until, parameters)
 
     async def get(self, name: str) -> Any:
         """A copy of a variable, which must be plain data, an array or a table."""
@@ -345,6 +363,8 @@ class AsyncSession:
         limit = _JUPYTERS_EXIT_LIMIT if in_jupyter else self.policy.timeout or _EXIT_LIMIT
         alive = [slot.kernel for slot in state.slots if not slot.kernel.exited]
         self._context.checkpoints.clear()
+        if self._context.resumer:
+            self._context.resumer.clear()
         try:
             if in_jupyter:
                 await asyncio.gather(*(kernel.end(limit) for kernel in alive))

@@ -104,6 +104,8 @@ class State:
         )
         self.interrupts = 0
         """How often it has been interrupted. A cell that has not been sent yet watches this."""
+        self.trace: dict[str, Any] | None = None
+        """A tracer's plan, by which each new companion's use of files is recorded."""
         self._forked_as = BRANCH
         self._is_partial = False
         self._trials: list[State] = []
@@ -146,9 +148,9 @@ class State:
 
         The present kernels are killed only once their replacements exist.
         """
-        if saved._forked_as == CHECKPOINT:
+        if (how := saved._forked_as).park and not how.brief:
             await self.settle()
-            saved = await saved.fork(CHECKPOINT._replace(replacing=True))
+            saved = await saved.fork(how._replace(replacing=True, worth=None))
         async with contextlib.AsyncExitStack() as replays:
             try:
                 if saved._forked_as.park:
@@ -398,9 +400,9 @@ class State:
             await kernel.close()
             self.check_open()
         main = self.main.kernel
-        if main.read_only_area or main.trial:
+        if main.read_only_area or main.trial or self.trace:
             kernel.read_only_area, kernel.trial = main.read_only_area, main.trial
-            kernel.restart()
+            kernel.restart(self.trace)
         return kernel
 
 

@@ -7,7 +7,7 @@ import os
 from .. import protocol
 from ..branching import Refused
 from ..isolation import Isolation
-from ..workdir import branches
+from ..workdir import branches, snapshots
 from ..workdir.folders import FAMILY
 from ..workdir.private import PrivateFolders, Store
 from ..workdir.snapshots import Node
@@ -41,14 +41,20 @@ class FolderTable:
         if snapshot := self.of(kernel).last:
             self.files(kernel).start_from(snapshot)
 
-    async def save(self, kernel: int, order: protocol.SaveFiles) -> None:
-        if order.same_as is not None:
-            self.saved[kernel] = self.saved.get(order.same_as)
-            return
-        self.saved[kernel] = None
+    async def save(self, kernel: int, order: protocol.SaveFiles) -> str:
+        """Returns the answer that `SaveFiles` describes."""
+        base, changed = None if order.same_as is None else self.saved.get(order.same_as), []
+        self.saved[kernel] = base
+        if order.same_as is not None and order.with_changes_since is None:
+            return ""
         snapshot = await self.branches.all[order.folders].save(())
+        if base and (earlier := self.saved.get(order.with_changes_since or 0)):
+            works = (each.children.get("work") for each in (base, earlier, snapshot))
+            work = snapshots.merge(*works, changed=changed)
+            snapshot = Node(base.mark, {**base.children, "work": work} if work else base.children)
         if kernel in self.saved:  # or it has been killed meanwhile
             self.saved[kernel] = snapshot
+        return changed[0] if changed else ""
 
     async def restore(self, kernel: int, private: PrivateFolders) -> None:
         if not (snapshot := self.saved.get(kernel)):

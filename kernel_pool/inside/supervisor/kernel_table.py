@@ -152,11 +152,10 @@ class KernelTable:
         self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles
     ) -> bytes:
         if isinstance(order, protocol.SaveFiles):
-            await self.folders.save(kernel, order)
-        elif self._is_shared(private := self._branches.all[order.folders], order.user):
+            return os.fsencode(await self.folders.save(kernel, order))
+        if self._is_shared(private := self._branches.all[order.folders], order.user):
             return SHARED.encode()
-        else:
-            await self.folders.restore(kernel, private)
+        await self.folders.restore(kernel, private)
         return b""
 
     def drop_saved_files(self, kernel: int) -> None:
@@ -200,7 +199,7 @@ class KernelTable:
             return {"doubt": "its kernel ended", "paths": {}}
         if afresh:
             records[kernel] = record.successor()
-        return record.report()
+        return record.report(self.channels[kernel].child.pid if afresh else 0)
 
     def links_followed(self, kernel: int) -> list[tuple[str, str, bool]] | None:
         """See `Links.take`. None if they are not being watched."""
@@ -261,6 +260,7 @@ class KernelTable:
         self._link.report(channel.id, protocol.Exited(cause, returncode, log, summary, removed))
         if channel.parked:
             self.folders.by_kernel.pop(channel.id, None)
+            self.accesses(channel.id, afresh=False)
         # The collector is off here, and a channel or an error's traceback is a cycle.
         self._ends += 1
         if self._ends % 64 == 0 or (cause, returncode) == (None, None):

@@ -6,7 +6,7 @@ import ctypes
 import errno
 import os
 import socket
-import struct
+import sys
 
 AT_FDCWD = -100
 
@@ -30,19 +30,29 @@ def place(thread: int, fd: int) -> str:
     return path if path.startswith("/") else ""
 
 
-def text_at(thread: int, address: int, in_socket_address: bool = False) -> str:
+def text_at(thread: int, address: int) -> str:
+    return os.fsdecode(_bytes_at(thread, address).partition(b"\0")[0])
+
+
+def socket_at(thread: int, address: int) -> str | None:
+    """The path in a socket's address, if it has one. None for an internet address."""
+    data = _bytes_at(thread, address)
+    family = int.from_bytes(data[:2], sys.byteorder)
+    if family in (socket.AF_INET, socket.AF_INET6):
+        return None
+    return os.fsdecode(data[2:110].partition(b"\0")[0]) if family == socket.AF_UNIX else ""
+
+
+def _bytes_at(thread: int, address: int) -> bytes:
     if not 0 < address < 1 << 63:
-        return ""
+        return b""
     memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
     try:
         data = os.pread(memory, 256, address)
-        data = data if b"\0" in data else os.pread(memory, 4096, address)
+        return data if b"\0" in data else os.pread(memory, 4096, address)
     except OSError as error:
         if error.errno != errno.EIO:
             raise
-        return ""  # a bad address, at which the call will fail too
+        return b""  # a bad address, at which the call will fail too
     finally:
         os.close(memory)
-    if in_socket_address:
-        data = data[2:110] if data[:2] == struct.pack("=H", socket.AF_UNIX) else b""
-    return os.fsdecode(data.partition(b"\0")[0])

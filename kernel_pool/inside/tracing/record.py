@@ -57,22 +57,27 @@ class Record:
         self._plan = plan
         self.doubt: str | None = None
         """Why the record cannot be trusted."""
+        self.connected = False
+        """Whether it has connected or sent to an internet address, if only on loopback."""
         self._within, self._without = folders(plan["within"]), folders(plan["without"])
         self._paths: dict[str, Access] = {}
-        self._by_identity: dict[str, list[Access]] = {}
+        self._by_identity: dict[str, set[str]] = {}  # a status can be read long after it was taken
         self._hints: dict[int, str] = {}
         self._first_looks: dict[int, Access | None] = {}
 
     def successor(self) -> Record:
         """An empty record. It keeps the doubt, whose cause may last."""
         made = Record(self._plan)
-        made.doubt = self.doubt
+        made.doubt, made._by_identity = self.doubt, self._by_identity
         return made
 
-    def report(self) -> dict[str, Any]:
+    def report(self, pid: int) -> dict[str, Any]:
+        """`pid` is the kernel's, or 0 if it has ended."""
         paths = {} if self.doubt else self._paths
         return {
             "doubt": self.doubt,
+            "connected": self.connected,
+            "stays_connected": bool(pid and self._plan.get("network") and _has_connection(pid)),
             "paths": {
                 path: [each.before, each.seen, each.written, each.listings]
                 for path, each in paths.items()
@@ -88,8 +93,8 @@ class Record:
             if access := self._first_looks.pop(thread, None):
                 access.seen = UNSEEN
         elif word in FIELDS:
-            for access in self._by_identity.get(identity, ()):
-                if not access.own:
+            for path in [*self._by_identity.get(identity, ())]:
+                if (access := self.note(path, UNSEEN)) and not access.own:
                     access.details.add(word)
         else:
             self._hints[thread] = hint
@@ -136,10 +141,24 @@ class Record:
             info = status(path)
             access = self._paths[path] = Access(mark_of(info))
             if info:
-                self._by_identity.setdefault(f"{info.st_dev} {info.st_ino}", []).append(access)
+                self._by_identity.setdefault(f"{info.st_dev} {info.st_ino}", set()).add(path)
         if not access.own:
             access.seen = max(access.seen, seen)
         return access
+
+
+def _has_connection(pid: int) -> bool:
+    """Whether a process has an internet socket open, which it can use with no call that we see."""
+    own = set()
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                own.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    for kind in ("tcp", "tcp6", "udp", "udp6"):
+        with contextlib.suppress(FileNotFoundError), open(f"/proc/{pid}/net/{kind}") as table:
+            if any(f"socket:[{row.split()[9]}]" in own for row in table):
+                return True
+    return False
 
 
 def _is_folder(path: str, access: Access) -> bool:

@@ -67,7 +67,13 @@ class Tracer:
         source, record = None, self._record
         for general, folder, name, flags in uses:
             address = 0 if name is None else arguments[name]
-            text = call_paths.text_at(thread, address, general == "connect")
+            text = (call_paths.socket_at if general == "connect" else call_paths.text_at)(
+                thread, address
+            )
+            if text is None:
+                if record:
+                    record.connected = True
+                return
             if text.startswith(HINT):
                 if record:
                     record.hear(thread, text[len(HINT) :])

@@ -77,6 +77,11 @@ class Node:
     def is_linked(self) -> bool:
         return self.has_links and not self.is_folder
 
+    def is_same_file(self, other: Node) -> bool:
+        return (self.mark, self.target, self.tags) == (other.mark, other.target, other.tags) and (
+            self.content is other.content
+        )
+
     def label(self, path: str, old_tags: Iterable[str] = ()) -> None:
         """Give a path its attributes, mode and time."""
         for name in {*old_tags, *self.tags}:
@@ -103,6 +108,25 @@ class Node:
             if stat.S_ISREG(child.mark[0]):
                 yield prefix + name, child
             yield from child.files(f"{prefix}{name}/")
+
+
+def merge(
+    base: Node | None, old: Node | None, new: Node | None, *, changed: list[str], path: str = ""
+) -> Node | None:
+    """`base`, with the changes that turned `old` into `new`. Their paths are added to `changed`."""
+    if old is new:
+        return base
+    if not (old and new and old.is_folder and new.is_folder):
+        if old and new and old.is_same_file(new):
+            return base
+        changed.append(path)
+        return new
+    children, count = dict(base.children) if base else {}, len(changed)
+    for name in sorted({*old.children, *new.children}):
+        below = children.pop(name, None), old.children.get(name), new.children.get(name)
+        if child := merge(*below, changed=changed, path=f"{path}/{name}".lstrip("/")):
+            children[name] = child
+    return Node(new.mark, children) if len(changed) > count else base
 
 
 _TOO_DEEP = Node((0, 0, 0))
@@ -222,12 +246,8 @@ class Reader:
             node.content = await self._read_content(path, info, old)
             with permitted(path, info.st_mode, stat.S_IRUSR):
                 node.tags = _tags(path)
-        is_same = old and all(
-            getattr(old, each) == getattr(node, each)
-            for each in ("mark", "content", "target", "tags")
-        )
         # Linked files always get new nodes, so two snapshots share all of them or none.
-        return old if old and is_same and not had_links else node
+        return old if old and old.is_same_file(node) and not had_links else node
 
     async def _read_content(
         self, path: str, info: os.stat_result, old: Node | None

@@ -1,0 +1,1 @@
+"""Runs a notebook again from the first cell that a change affects."""
