@@ -63,6 +63,8 @@ def options_from(arguments: argparse.Namespace) -> Options:
         read_only=arguments.read_only,
         parameters=parameters,
         matrix=matrix,
+        until=given.get("until"),
+        skip_tags=given.get("skip_tag", ()),
         share=given.get("share", False),
         secrets=secrets,
         jobs=jobs,

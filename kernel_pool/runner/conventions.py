@@ -67,6 +67,8 @@ class Plan:
     """The status of the notebook's file when it was read, by which an edit is noticed."""
     is_kept: bool = False
     """Whether the outputs will be saved."""
+    left_out: list[Step] = field(default_factory=list)
+    """The steps that `until` and `skip_tags` took out of `steps`. They have no outputs."""
 
 
 def steps(notebook: Notebook, *, only_nbclient: bool = False) -> list[Step]:

@@ -100,6 +100,8 @@ class Job:
     stages: preloads.Stages = ()
     template: asyncio.Task[Any] | None = None
     code_digest: str = ""
+    left_out: tuple[int, ...] = ()
+    """The numbers of the cells that `until` and `skip_tags` keep from running."""
     expected_seconds: float = 0
     timed: bool = False
     """Whether `expected_seconds` was measured, and not guessed."""

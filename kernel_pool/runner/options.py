@@ -38,6 +38,9 @@ class Options:
     read_only: bool = False
     parameters: Mapping[str, Any] = field(default_factory=dict)
     matrix: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    until: int | str | None = None
+    """The last cell to run: its number among all the cells of the file, its id, or its tag."""
+    skip_tags: Sequence[str] = ()
     share: bool = False
     """The combinations of the matrix share the cells above their parameters."""
     secrets: Secrets = field(default_factory=Secrets)

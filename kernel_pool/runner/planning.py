@@ -21,13 +21,14 @@ from ..kernels.packages import project_indexes
 from ..policy import Policy
 from ..project import settings
 from ..project.projects import defaults_for, links_out, policy_for
-from . import conventions, imports, preloads
+from . import conventions, imports, preloads, selection
 from .cache.keys import may_preload
 from .conventions import Plan, Step
 from .discovery import Target
 from .job import Job, digest
 from .options import Options
 from .parameters import binding
+from .selection import Selection
 
 _LONGEST_LABEL = 100
 _KEPT = 20_000
@@ -44,6 +45,7 @@ class Planner:
         self._names = [*options.parameters, *options.matrix]
         self._taken: set[str] = set()
         self._declared: set[str] = set()
+        self._tags: set[str] = set()
         self._any_read = False
         self._links_in = functools.cache(links_out)
         self._variables = frozenset(() if options.flags_only else os.environ)
@@ -54,7 +56,7 @@ class Planner:
         A bad notebook gives a job with an error, and a bad call raises InvalidRequest.
         """
         job = self._job(target)
-        if not self._names and not self._in_shard(job):
+        if not (self._names or self._options.skip_tags or self._in_shard(job)):
             return []
         try:
             notebook = notebook_file.read(target.source)
@@ -63,15 +65,22 @@ class Planner:
             job.error = error
             return [job] if self._in_shard(job) else []
         self._any_read = True
+        self._tags.update(selection.tags_in(notebook))
         try:
-            return [each for each in self._variants(job, notebook) if self._in_shard(each)]
+            jobs = self._variants(job, notebook)
         except InvalidRequest as error:
             raise InvalidRequest(f"{target.shown}: {error}") from None
+        try:
+            self._select(jobs, notebook)
+        except InvalidRequest as error:
+            job.error, jobs = error, [job]
+        return [each for each in jobs if self._in_shard(each)]
 
     def check_names(self) -> None:
-        """Refuse a parameter that no notebook takes. Call this when all have been read."""
+        """Refuse a parameter or a tag that no notebook has. Call this when all have been read."""
         if self._any_read:
             binding.check_names(self._names, self._taken, self._declared)
+            selection.check_tags(self._options.skip_tags, self._tags)
 
     def _job(self, target: Target) -> Job:
         folder, options = target.path.parent, self._options
@@ -126,6 +135,24 @@ class Planner:
             jobs.append(each)
         return jobs
 
+    def _select(self, jobs: list[Job], notebook: Notebook) -> None:
+        """Record which cells the jobs of one notebook will leave out. It changes `notebook`."""
+        if self._options.until is None and not self._options.skip_tags:
+            return
+        steps, left_out, notices = _steps(jobs[0], notebook, self._options)
+        numbers = tuple(step.number for step in left_out if step.number)
+        if numbers:
+            notices.append(f"leaves out {selection.cell_list(numbers)}")
+        if left_out and not steps:
+            notices.append("has no code left to run")
+        if jobs[0].parameters and len(numbers) < len(left_out):
+            notices.append("stops before its parameters are set, so they have no effect")
+        estimate = _estimate(steps)
+        for job in jobs:
+            job.left_out, job.progress.total = numbers, len(steps)
+            job.expected_seconds, job.timed = estimate
+            job.notices += notices
+
     def _in_shard(self, job: Job) -> bool:
         """Whether the job is in this shard. Its name alone decides, so no other job moves it."""
         index, count = self._options.shard
@@ -134,9 +161,22 @@ class Planner:
 
 
 def load(job: Job, options: Options) -> Plan:
-    """Read the job's notebook as it is now, and inject its parameters."""
+    """Read the job's notebook as it is now, inject its parameters, and choose the steps to run."""
     before = stamp(job.target.source)
     notebook = notebook_file.read(job.target.source)
+    steps, left_out, _ = _steps(job, notebook, options)
+    for step in left_out:
+        step.clear()
+        step.cell["metadata"]["kpool"] = {"status": "not_run"}
+    is_kept = bool(job.target.save_as or options.cache)
+    return Plan(notebook, steps, conventions.execution(notebook), before, is_kept, left_out)
+
+
+def _steps(
+    job: Job, notebook: Notebook, options: Options
+) -> tuple[list[Step], list[Step], list[str]]:
+    """Inject the parameters. Returns the steps to run, those left out, and notices on that."""
+    chosen = Selection(notebook, options.until, options.skip_tags)
     numbers = {id(cell): number for number, cell in enumerate(notebook["cells"], 1)}
     shown, hidden = _cell_sources(job, notebook, options)
     injected = shown and binding.inject(notebook, shown)
@@ -144,8 +184,7 @@ def load(job: Job, options: Options) -> Plan:
     for step in steps:
         step.number = 0 if step.cell is injected else numbers[id(step.cell)]
         step.hidden = hidden if step.cell is injected else ""
-    is_kept = bool(job.target.save_as or options.cache)
-    return Plan(notebook, steps, conventions.execution(notebook), before, is_kept)
+    return *chosen.split(steps), chosen.notices
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
@@ -164,16 +203,18 @@ def choose_preloads(jobs: list[Job], options: Options) -> None:
     for job in jobs:
         if job.language is PYTHON and (not options.cache or may_preload(job)):
             if (source := job.target.source) not in found:
-                found[source] = _preloadable(source)
+                found[source] = _preloadable(source, options)
             wanted.setdefault((job.project, job.policy.packages), {})[job] = found[source]
     for group in wanted.values():
         for job, stages in zip(group, preloads.plan(list(group.values())), strict=True):
             job.stages = stages
 
 
-def _preloadable(path: Path) -> frozenset[str]:
+def _preloadable(path: Path, options: Options) -> frozenset[str]:
     try:
-        steps = conventions.steps(notebook_file.read(path))
+        notebook = notebook_file.read(path)
+        chosen = Selection(notebook, options.until, options.skip_tags)
+        steps, _ = chosen.split(conventions.steps(notebook))
     except InvalidRequest:
         return frozenset()
     return imports.preloadable(code for step in steps for code in (step.source, step.afterwards))
@@ -274,6 +315,8 @@ class History:
 
 def _history_keys(job: Job) -> list[str]:
     """A job's keys in the history: one for its code, and one for its name in case of an edit."""
+    if job.left_out:  # the history has the times of whole notebooks
+        return []
     project = job.project.name if job.project else ""
     names = (f"{job.code_digest} {job.label}", f"{project}/{job.relative} {job.label}")
     return [digest(name) for name in names]

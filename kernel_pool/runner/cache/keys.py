@@ -123,6 +123,7 @@ class Keys:
             FORMAT,
             code,
             compared,
+            bool(plan.left_out),  # a part of a notebook never stands for a whole one
             dataclasses.asdict(plan.execution),
             {**vars(rules), "sanitizers": [(p.pattern, text) for p, text in rules.sanitizers]},
             [self._options.read_only, job.label, job.policy.packages, job.declared.python],

@@ -72,6 +72,7 @@ def _of_job(job: Job) -> dict[str, Any]:
         "seconds": round(job.seconds, 3),
         "peak_memory_mb": progress.peak_memory_mb,
         "saved_as": str(job.target.save_as) if saved and job.target.save_as else None,
+        "left_out": [*job.left_out],
         "notes": [f"it {notice}" for notice in job.notices],
         "failures": [asdict(each) for each in progress.failures],
         "warnings": [asdict(each) for each in progress.warnings],
@@ -128,6 +129,7 @@ def totals(summary: Summary) -> str:
         (counts["error"] + counts["not_run"], "not run or not saved"),
         (counts["interrupted"], "stopped"),
         (counts["cached"], "cached"),
+        (sum(bool(job.left_out) for job in summary.jobs if job.ran or job.cached), "run in part"),
         (warnings, "warning" if warnings == 1 else "warnings"),
     )
     parts += [f"{count} {what}" for count, what in others if count]
