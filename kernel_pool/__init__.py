@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .pool.pool import AsyncPool
     from .remote import connect
     from .result import CellError, Finding, Output, Result, SandboxInfo, Status, Usage
+    from .runner.in_session import Run
     from .session.blocking import Session
     from .session.race import Race
     from .session.session import AsyncSession
@@ -51,6 +52,7 @@ __all__ = [
     "PoolBusy",
     "Race",
     "Result",
+    "Run",
     "SandboxInfo",
     "SandboxUnavailable",
     "Session",
@@ -75,6 +77,7 @@ _HOMES = {
     "pool.pool": "AsyncPool",
     "session.race": "Race",
     "remote": "connect",
+    "runner.in_session": "Run",
     "result": "CellError Finding Output Result SandboxInfo Status Usage",
     "session.session": "AsyncSession",
     "session.values": "Merge",

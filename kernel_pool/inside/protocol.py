@@ -159,6 +159,8 @@ class Start(NamedTuple):
     """The number of its private folders. The first kernel's are 0."""
     copied_folders: int = 0
     """If no folders have that number yet, they begin as a copy of these."""
+    subfolder: str = ""
+    """Where it starts, below the working folder."""
 
 
 class Fork(NamedTuple):
@@ -252,9 +254,9 @@ class SaveFiles(NamedTuple):
     folders: int
     same_as: Optional[int] = None
     """Another such kernel, whose snapshot it is to have."""
-    with_changes_since: Optional[int] = None
-    """A third. What has changed in the working folder since its snapshot is changed in the new one
-    too, and the answer is the path of one such change.
+    with_changes: Sequence[int] = ()
+    """Two more. What changed in the working folder between their snapshots is changed in the new
+    one too, and the answer has those paths.
     """
 
 
@@ -262,14 +264,19 @@ class RestoreFiles(NamedTuple):
     """Put that snapshot back. The answer names what is left behind."""
 
     folders: int
-    user: int
-    """The one kernel that may be using the folders. Beside any other, nothing is restored."""
+    user: Optional[int]
+    """The one kernel that may be using the folders, if any may. Its caches then stay as they are.
+    Beside any other, nothing is restored.
+    """
 
 
 class ListAccesses(NamedTuple):
     """Ask for the tracer's record as JSON. The kernel ends first, unless `so_far` is set."""
 
     so_far: bool = False
+    """The kernel goes on, with a new record."""
+    again: bool = False
+    """With `so_far`, it keeps its record, so that the next answer has all this again."""
 
 
 class Observe(NamedTuple):
@@ -366,6 +373,7 @@ class Setup(NamedTuple):
     """The old and the new path of each private folder that it finds in another place."""
     inodes: Sequence[tuple[int, int, int, int]] = ()
     """The old device and inode, and the new ones, of each private file that it has open."""
+    subfolder: str = ""
 
 
 class Leave(NamedTuple):

@@ -42,6 +42,8 @@ class Kernel:
         """Names the one folder in which a read-only kernel can write. A restart keeps it."""
         self.trial: protocol.TrialMode = False
         """The kernel works on its own copy of the files, also after a restart."""
+        self.subfolder = ""
+        """Where a restart starts the next kernel, below the working folder."""
         self.has_saved_files = False
         self.saved_like: int | None = None
         """A placeholder can keep a snapshot of the files, which may be that of another."""
@@ -330,7 +332,9 @@ class Kernel:
     def _start(self, how: ForkOptions) -> protocol.Start:
         confined = how._replace(read_only=bool(self.read_only_area), trial=self.trial)
         folders = self.folders, self._copied_folders
-        return protocol.Start(self.id, confined, self.read_only_area, None, *folders)
+        return protocol.Start(
+            self.id, confined, self.read_only_area, None, *folders, self.subfolder
+        )
 
     def _with_own_files(self, how: ForkOptions) -> ForkOptions:
         return how if self.changes_real_files else how._replace(own_files=False)

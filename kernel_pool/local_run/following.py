@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from ..inside.noticing import notes
 from ..inside.protocol import Key, Observe
@@ -26,10 +27,12 @@ _WATCH = (
 
 
 class LocalRun:
-    def __init__(self, caller: Caller, policy: Policy, interactive: bool) -> None:
+    def __init__(self, caller: Caller | None, policy: Policy, interactive: bool) -> None:
         """If `interactive`, files are copied out after each cell, and failures that a cell only
-        prints are left to the person reading them.
+        prints are left to the person reading them. With no `caller`, only hidden failures are
+        followed.
         """
+        self.compares, caller = bool(caller), caller or Caller(frozenset(), Path(), Path())
         self.caller, self.interactive = caller, interactive
         self.lookups: dict[withheld.Lookup, None] = {}
         """The variables, paths, programs and hosts that cells looked for and did not find."""
@@ -43,7 +46,7 @@ class LocalRun:
 
     def for_another_kernel(self) -> "LocalRun":
         """A follower for another kernel of the session, which adds to the same `lookups`."""
-        made = LocalRun(self.caller, self._policy, self.interactive)
+        made = LocalRun(self.caller if self.compares else None, self._policy, self.interactive)
         made.lookups = self.lookups
         return made
 
@@ -80,6 +83,8 @@ class LocalRun:
             work=self._policy.workdir is None,
         )
         seen = await kernel.observe(question)
+        if not self.compares:
+            return []
         links = [("link", self.caller.on_host(link, self._root)) for link, *_ in seen.links or ()]
         if seen.links is None and seen.root:
             links = [

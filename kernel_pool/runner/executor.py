@@ -19,7 +19,7 @@ from . import planning, preloads
 from .cache.passes import Passes
 from .conventions import Plan
 from .job import Job, Plot
-from .notebook import Head, NotebookRun, Observer, Pause
+from .notebook import AfterCell, Head, NotebookRun, Observer
 from .options import Options
 from .planning import History
 from .sweeps import Sweep
@@ -115,9 +115,7 @@ class Executor:
         session = await self._pool._registry.adopt(fork) if fork else (await self._open(job))[0]
         try:
             async with session:
-                place = await sweep.begin(job, plan, session)
-                share = functools.partial(sweep.share, job, plan, session)
-                pause = None if place is None else (place, share)
+                pause = await sweep.begin(job, plan, session)
                 await self._run_cells(job, plan, session, observer, fork and sweep.head, pause)
                 await sweep.check(job, session, self._options.secrets)
         finally:
@@ -136,7 +134,7 @@ class Executor:
         session: AsyncSession,
         observer: Observer,
         head: Head | None = None,
-        pause: Pause | None = None,
+        pause: AfterCell | None = None,
     ) -> None:
         context, kernel, options = session._context, session._state.main.kernel, self._options
         context.origin.notebook = job.name

@@ -42,7 +42,7 @@ class Observer:
 
 @dataclass(frozen=True)
 class Head:
-    """The record of a sweep's shared first cells, from which each fork continues."""
+    """The record of a notebook's first cells, from which a fork of its session continues."""
 
     cells: list[CellRecord]
     warnings: list[Problem]
@@ -50,8 +50,8 @@ class Head:
     lookups: list[Sequence[str]]
 
 
-Pause = tuple[int, Callable[[Head], Awaitable[None]]]
-"""A step's index, and what to call before it."""
+AfterCell = Callable[[Head], Awaitable[None]]
+"""It is called after each cell that passes. If it is cancelled, the run is interrupted."""
 
 
 class NotebookRun:
@@ -65,8 +65,9 @@ class NotebookRun:
         secrets: Secrets,
         progress: Progress,
         observer: Observer,
-        caller: Caller,
+        caller: Caller | None,
     ) -> None:
+        """With no `caller`, it stands in for no local run, and its kernel goes on afterwards."""
         self._session, self._context, self._state = session, session._context, session._state
         self._local = LocalRun(caller, session.policy, interactive=False)
         self._context.safeguards.local_run = self._local
@@ -81,10 +82,10 @@ class NotebookRun:
     async def run(
         self,
         head: Head | None = None,
-        pause: Pause | None = None,
+        pause: AfterCell | None = None,
         before_the_end: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Run the cells and end the kernel. The session stays open.
+        """Run the cells and, with a caller, end the kernel. The session stays open.
 
         If cancelled, interrupt the cell, record how far the run got, and then raise.
         """
@@ -94,19 +95,21 @@ class NotebookRun:
             step.clear()
         try:
             if head:
-                self._inherit(head)
+                await self._inherit(head)
             elif code := _SET_UP.get(self._session.language):
                 await self._call(self._session._run_hidden(code, OWN_TIMEOUT, internal=True))
             self.began = time.perf_counter()
             for index in range(len(progress.cells), len(steps)):
-                if pause and index == pause[0] and not progress.interrupted:
-                    await self._pause(pause[1])
                 if progress.interrupted or not await self._run_step(index, steps[index]):
                     break
-            await self._settle()
+                if pause and not progress.interrupted:
+                    await self._pause(pause)
+            if self._local.compares:
+                await self._settle()
             if before_the_end and not progress.interrupted:
                 await before_the_end()
-            await self._end()
+            if self._local.compares:
+                await self._end()
         finally:
             self.fold()
         self._judge.outputs()
@@ -125,14 +128,18 @@ class NotebookRun:
             metadata["language_info"] = info
         self._secrets.mask_results(self._plan.notebook)
 
-    def _inherit(self, head: Head) -> None:
+    async def _inherit(self, head: Head) -> None:
         self._progress.cells += [replace(each, start=0, seconds=0, cpu_ms=0) for each in head.cells]
         self._progress.warnings += head.warnings
         self._inherited_seconds = head.seconds
         self._local.lookups.update(dict.fromkeys(head.lookups))
+        if len(head.cells) == len(self._plan.steps):  # no cell is left to start the notes
+            for slot in self._state.slots:
+                await self._context.internal_cell()._start_notes(slot)
 
-    async def _pause(self, call: Callable[[Head], Awaitable[None]]) -> None:
-        progress, seconds = self._progress, time.perf_counter() - self.began
+    async def _pause(self, call: AfterCell) -> None:
+        progress = self._progress
+        seconds = self._inherited_seconds + sum(each.seconds for each in progress.cells)
         try:
             lookups = [*self._local.lookups]
             await call(Head([*progress.cells], [*progress.warnings], seconds, lookups))

@@ -163,13 +163,16 @@ class Planner:
 def load(job: Job, options: Options) -> Plan:
     """Read the job's notebook as it is now, inject its parameters, and choose the steps to run."""
     before = stamp(job.target.source)
-    notebook = notebook_file.read(job.target.source)
+    return plan_of(notebook_file.read(job.target.source), job, options, before)
+
+
+def plan_of(notebook: Notebook, job: Job, options: Options, read_at: object = None) -> Plan:
     steps, left_out, _ = _steps(job, notebook, options)
     for step in left_out:
         step.clear()
         step.cell["metadata"]["kpool"] = {"status": "not_run"}
     is_kept = bool(job.target.save_as or options.cache)
-    return Plan(notebook, steps, conventions.execution(notebook), before, is_kept, left_out)
+    return Plan(notebook, steps, conventions.execution(notebook), read_at, is_kept, left_out)
 
 
 def _steps(

@@ -28,7 +28,7 @@ from ..workdir import trials
 from .cache.states import Accesses, Doubt
 from .conventions import Plan
 from .job import Job, Problem
-from .notebook import SHELL, Head
+from .notebook import SHELL, AfterCell, Head
 from .secrets import Secrets
 
 _OURS = ("cell", "joblib_", "pymp-")  # in the temporary folder, and harmless
@@ -101,8 +101,8 @@ class Sweep:
         self._sharers.add(job)
         return fork
 
-    async def begin(self, job: Job, plan: Plan, session: AsyncSession) -> int | None:
-        """If the job leads, trace it and return the step before which it must call `share`."""
+    async def begin(self, job: Job, plan: Plan, session: AsyncSession) -> AfterCell | None:
+        """If the job leads, trace it, and return what it must call after each cell."""
         if job is not self._leader:
             return None
         place = next((n for n, step in enumerate(plan.steps) if step.number == 0), 0)
@@ -116,16 +116,18 @@ class Sweep:
             self.give_up(job, str(reason))
             return None
         self._private = await trials.private(session._state.main.kernel)
-        return place
 
-    async def share(self, job: Job, plan: Plan, session: AsyncSession, head: Head) -> None:
+        async def after_cell(head: Head) -> None:
+            if len(head.cells) == place:
+                await self._share(job, plan, session, head)
+
+        return after_cell
+
+    async def _share(self, job: Job, plan: Plan, session: AsyncSession, head: Head) -> None:
         """Keep a snapshot of the leader for the others to fork, or give up."""
         context, state = session._context, session._state
         try:
-            if context.checkpoints.latest or context.atomic_cells:
-                raise CannotFork("they use %checkpoint or %atomic, which does not reach a fork")
-            if session.language == "bash" and not await _succeeds(context, _RANDOM_IS_UNUSED):
-                raise CannotFork("they use RANDOM, whose state does not reach a fork")
+            await check_forkable(session)
             snapshot = await state.fork(ForkOptions(park=True))
             self._snapshot = context.for_fork(snapshot)
             if left := snapshot.left_behind:
@@ -186,6 +188,15 @@ def find(jobs: Sequence[Job]) -> dict[Job, Sweep]:
     for group in groups.values():
         found |= dict.fromkeys(group, Sweep(group)) if len(group) > 1 else {}
     return found
+
+
+async def check_forkable(session: AsyncSession) -> None:
+    """Raise CannotFork if a notebook's cells have left something that a fork would not have."""
+    context = session._context
+    if context.checkpoints.latest or context.atomic_cells:
+        raise CannotFork("the cells use %checkpoint or %atomic, which does not reach a fork")
+    if session.language == "bash" and not await _succeeds(context, _RANDOM_IS_UNUSED):
+        raise CannotFork("the cells use RANDOM, whose state does not reach a fork")
 
 
 async def _watch(context: Context) -> None:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from nbformat import NotebookNode
 
     from ..pool.registry import Registry
-    from ..runner.resuming import Run
+    from ..runner.in_session import Run
 
 log = logging.getLogger("kernel_pool")
 
@@ -140,7 +140,7 @@ class AsyncSession:
         runs the rest. The outputs and files are those of a clean run. `until` is the number, id or
         tag of the last cell to run. `parameters` are as for `kpool run -p`.
         """
-        from ..runner.resuming import run_notebook
+        from ..runner.in_session import run_notebook
 
         return await run_notebook(self, notebook, until, parameters)
 

@@ -400,8 +400,9 @@ class State:
             await kernel.close()
             self.check_open()
         main = self.main.kernel
-        if main.read_only_area or main.trial or self.trace:
+        if main.read_only_area or main.trial or main.subfolder or self.trace:
             kernel.read_only_area, kernel.trial = main.read_only_area, main.trial
+            kernel.subfolder = main.subfolder
             kernel.restart(self.trace)
         return kernel
 

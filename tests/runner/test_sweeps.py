@@ -151,7 +151,7 @@ def test_a_shell_that_has_seeded_random_runs_on_its_own(tmp_path):
     (tmp_path / "seed.sh").write_text("RANDOM=7")
     above, below = ["printf . >> runs; . ./seed.sh"], ["echo $RANDOM $RANDOM"]
     outputs, runs, reports = sweep(tmp_path, above, below, kernel="bash", language="bash")
-    assert (len(set(outputs)), runs) == (1, 3) and "they use RANDOM" in notes(reports)
+    assert (len(set(outputs)), runs) == (1, 3) and "cells use RANDOM" in notes(reports)
 
 
 @pytest.mark.parametrize(

@@ -41,26 +41,26 @@ class FolderTable:
         if snapshot := self.of(kernel).last:
             self.files(kernel).start_from(snapshot)
 
-    async def save(self, kernel: int, order: protocol.SaveFiles) -> str:
-        """Returns the answer that `SaveFiles` describes."""
-        base, changed = None if order.same_as is None else self.saved.get(order.same_as), []
-        self.saved[kernel] = base
-        if order.same_as is not None and order.with_changes_since is None:
-            return ""
-        snapshot = await self.branches.all[order.folders].save(())
-        if base and (earlier := self.saved.get(order.with_changes_since or 0)):
-            works = (each.children.get("work") for each in (base, earlier, snapshot))
-            work = snapshots.merge(*works, changed=changed)
-            snapshot = Node(base.mark, {**base.children, "work": work} if work else base.children)
-        if kernel in self.saved:  # or it has been killed meanwhile
+    async def save(self, kernel: int, order: protocol.SaveFiles) -> list[str]:
+        """Returns the paths of the order's changes."""
+        changed: list[str] = []
+        if order.same_as is None:
+            self.saved[kernel] = None
+            snapshot = await self.branches.all[order.folders].save(())
+        elif (snapshot := self.saved.get(order.same_as)) and order.with_changes:
+            trees = (snapshot, *(self.saved[each] for each in order.with_changes))
+            works = (each and each.children.get("work") for each in trees)
+            if work := snapshots.merge(*works, changed=changed):
+                snapshot = Node(snapshot.mark, {**snapshot.children, "work": work})
+        if order.same_as is not None or kernel in self.saved:  # or it has been killed meanwhile
             self.saved[kernel] = snapshot
-        return changed[0] if changed else ""
+        return changed
 
-    async def restore(self, kernel: int, private: PrivateFolders) -> None:
+    async def restore(self, kernel: int, private: PrivateFolders, in_use: bool) -> None:
         if not (snapshot := self.saved.get(kernel)):
             raise Refused("its snapshot of the files is gone")
         private.check_room(snapshot)
-        await private.restore_in_use(snapshot)
+        await (private.restore_in_use(snapshot) if in_use else private.restore(snapshot, ()))
         if files := self._files.get(private):
             files.start_from(snapshot)
 

@@ -152,10 +152,10 @@ class KernelTable:
         self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles
     ) -> bytes:
         if isinstance(order, protocol.SaveFiles):
-            return os.fsencode(await self.folders.save(kernel, order))
+            return b"\0".join(map(os.fsencode, await self.folders.save(kernel, order)))
         if self._is_shared(private := self._branches.all[order.folders], order.user):
             return SHARED.encode()
-        await self.folders.restore(kernel, private)
+        await self.folders.restore(kernel, private, order.user is not None)
         return b""
 
     def drop_saved_files(self, kernel: int) -> None:
@@ -192,13 +192,15 @@ class KernelTable:
                 cause = "killed" if channel.exit_by else None
                 self.end(channel, "memory" if self.watchdog.out_of_memory() else cause, returncode)
 
-    def accesses(self, kernel: int, afresh: bool) -> dict[str, Any]:
-        """Take the report of a kernel's record. With `afresh`, the kernel starts a new one."""
+    def accesses(self, kernel: int, afresh: bool, again: bool = False) -> dict[str, Any]:
+        """Take the report of a kernel's record. With `afresh`, the kernel starts a new one, or
+        with `again` goes on with the same.
+        """
         records = self._tracer.records if self._tracer else {}
         if not (record := records.pop(kernel, None)):
             return {"doubt": "its kernel ended", "paths": {}}
-        if afresh:
-            records[kernel] = record.successor()
+        if afresh or again:
+            records[kernel] = record if again else record.successor()
         return record.report(self.channels[kernel].child.pid if afresh else 0)
 
     def links_followed(self, kernel: int) -> list[tuple[str, str, bool]] | None:
@@ -360,7 +362,7 @@ class KernelTable:
                 written = (each.path for each in mappings.shared(pid) if each.writes)
                 kernel.private.note_mapped(filter(None, map(kernel.private.locate, written)))
 
-    def _is_shared(self, private: PrivateFolders, user: int) -> bool:
+    def _is_shared(self, private: PrivateFolders, user: int | None) -> bool:
         others = (each for each in self.channels.values() if each.id != user and not each.parked)
         return any(each.private is private and not each.trial for each in others)
 
@@ -383,7 +385,8 @@ class KernelTable:
         area = f"{root}/read-only-{order.area}" if order.area else f"{root}/scratch"
         mirror = f"{root}/{folders.FAMILY}/t{order.id}" if order.options.trial else ""
         scratch = f"{area}/{order.id}"
-        return protocol.Setup(order.id, order.options, area, scratch, mirror, beside, moves)
+        setup = protocol.Setup(order.id, order.options, area, scratch, mirror, beside, moves)
+        return setup._replace(subfolder=order.subfolder)
 
     def _open(
         self,

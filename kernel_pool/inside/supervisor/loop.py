@@ -182,8 +182,9 @@ class Supervisor:
         self._limits.impose()
         self._isolation.leave_supervisor()
         if connection.setup.id:
-            os.makedirs(self._folder, 0o700, exist_ok=True)
-            os.chdir(self._folder)
+            folder = os.path.join(self._folder, connection.setup.subfolder)
+            os.makedirs(folder, 0o700, exist_ok=True)
+            os.chdir(folder)
         connection.memory_limit = self._limits.memory
         if control is not None:
             forking.be_confined(control)
@@ -284,7 +285,7 @@ class Supervisor:
             channel.afterwards = lambda: answer(protocol.dump(table.accesses(kernel, afresh=False)))
             table.close(channel)
         else:
-            answer(protocol.dump(table.accesses(kernel, afresh=bool(channel))))
+            answer(protocol.dump(table.accesses(kernel, bool(channel), question.again)))
 
     async def _work_on_copy(self, channel: Channel | None, question: protocol.Question) -> bytes:
         forks = self._table.forks

@@ -28,6 +28,7 @@ _EFFECTS = {  # what it learns of the old file, whether it writes, and whether n
     "change": (CONTENT, True, False),
     "overwrite": (UNSEEN, True, True),
     "replace": (UNSEEN, True, True),
+    "empty": (EXISTENCE, True, True),
     "make": (EXISTENCE, True, True),
     "remove": (EXISTENCE, True, True),
     "move": (CONTENT, True, True),
@@ -83,6 +84,7 @@ class Record:
                 for path, each in paths.items()
             },
             "details": {path: sorted(each.details) for path, each in paths.items() if each.details},
+            "added": [path for path, each in paths.items() if each.written and not each.own],
             "folders": [path for path, each in paths.items() if _is_folder(path, each)],
         }
 
@@ -106,6 +108,9 @@ class Record:
             del self._hints[thread]
         if not (access := self.note(path, UNSEEN)):
             return
+        moves_a_folder = use == "replace" and source and os.path.isdir(source)
+        if moves_a_folder:  # which works only if the place is free
+            self.use(thread, "list", path, None)
         if use != "peek":  # the runner's own code peeks at each path that was not found
             self._first_looks[thread] = access if use == "look" and not access.seen else None
         if use == "list":
@@ -121,7 +126,7 @@ class Record:
         self.note(path, UNSEEN if hint == "either" else seen)
         access.written |= written
         access.own |= own
-        if use == "replace" and source and os.path.isdir(source):
+        if source and moves_a_folder:
             for folder, inner, files in os.walk(source):
                 for name in (*inner, *files):
                     self.use(thread, "move", f"{folder}/{name}", None)

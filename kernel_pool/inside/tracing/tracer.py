@@ -167,9 +167,11 @@ def _use_of_open(flags: int) -> str:
         return "look"
     if flags & os.O_CREAT and flags & (os.O_EXCL | os.O_TRUNC):
         return "make" if flags & os.O_EXCL else "overwrite"
+    if flags & os.O_TRUNC:
+        return "empty"
     if flags & os.O_ACCMODE == os.O_WRONLY:
         return "add" if flags & os.O_CREAT else "touch"
-    return "change" if flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) else "read"
+    return "change" if flags & (os.O_ACCMODE | os.O_CREAT) else "read"
 
 
 def _names(path: str) -> list[str]:

@@ -26,118 +26,17 @@ from ...sandboxes.grants import INSIDE
 from ...session.loading import NoAnswer, load
 from ...session.session import AsyncSession
 from ...tasks import in_thread
-from .. import preloads
 from ..conventions import Plan
 from ..job import Job, Progress
 from ..options import Options
+from .dependencies import Dependencies, dependencies_from, within_grants
 from .keys import FORMAT, Key, Keys, why_never
-from .states import ABSENT, UNKNOWABLE, UNLISTED, Accesses, Doubt, States
+from .states import Accesses, Doubt, States
 
-_WORTH_READING = 64 << 20  # of a file that was only looked at
-_DETAILS = (*marks.FIELDS, marks.TAGS)
 KEPT_DAYS = 30
 
 _OURS = re.compile(r"[0-9a-f]{40}(\.outputs)?\.json")
 _METADATA = ("widgets", "language_info")
-
-
-class Dependencies(BaseModel):
-    """The state of every file and folder that a pass used."""
-
-    model_config = ConfigDict(defer_build=True)
-
-    files: dict[str, str] = {}
-    statuses: dict[str, tuple[list[str], str]] = {}
-    """For each path that exists, the details that were read, and what `States.as_found` gave."""
-    listings: list[tuple[str, str, str]] = []
-    """The folder, the kind and the digest of each listing."""
-    preloaded: str = ""
-    """The modules that the template looked for. A local file of such a name would replace one."""
-
-    rooted: str | None = None
-    """The project's path, if one of the files holds it. The pass then counts only there."""
-
-    def hold(self, key: Key, states: States, folder: Path | None) -> bool:
-        """Whether every path is still as the pass found it.
-
-        Parents are checked before their children, so a link in a folder's place is never followed.
-        """
-        path_of = key.places.path_of
-        try:
-            return (
-                self.rooted in (None, key.project)
-                and all(
-                    states.of(path_of(name), by_status=state.startswith("status ")) == state
-                    for name, state in self.files.items()
-                )
-                and all(
-                    states.as_found(path_of(name), details, key.project) == state
-                    for name, (details, state) in self.statuses.items()
-                )
-                and all(
-                    states.listing(path_of(n), kind) == state for n, kind, state in self.listings
-                )
-                and not preloads.overridden(folder, frozenset(self.preloaded.split()))
-            )
-        except KeyError:
-            return False
-
-
-def _dependencies_from(
-    data: bytes, key: Key, states: States, preloaded: frozenset[str]
-) -> Dependencies:
-    """Read a tracer's report, once the sandbox has ended. Raises Doubt."""
-    report = _checked(data, key)
-    found = Dependencies(preloaded=" ".join(sorted(preloaded)))
-    for path, (before, seen, written, listings) in sorted(report.paths.items()):
-        name = key.places.name_of(path)
-        shown = name.removeprefix("<project>/").replace("<project>", "its project")
-        large = bool(before and before[1:] and before[1] > _WORTH_READING)
-        state = states.of(path, by_status=large and seen < marks.CONTENT and not written)
-        details = [each for each in _DETAILS if each in report.details.get(path, ())]
-        rest = states.as_found(path, details, key.project)
-        if UNKNOWABLE in (state, rest):
-            raise Doubt(f"it used {shown}, which is no file that can be read")
-        # After the digest, so that no change can come between the two unseen.
-        if not _as_it_was(before, marks.mark_of(marks.status(path)), seen, written):
-            raise Doubt(f"{shown} changed after the notebook had looked at it")
-        found.files[name] = state
-        if rest:
-            found.statuses[name] = (details, rest)
-        if key.project and not found.rooted and seen and _names(key.project, path, state):
-            found.rooted = key.project
-        if state != ABSENT:
-            _check_listings(states, path, listings, shown)
-            found.listings += ((name, kind, digest) for kind, digest in listings.items())
-    return found
-
-
-def _checked(data: bytes, key: Key) -> Accesses:
-    report = Accesses.parse(data)
-    granted = tuple(f"{mount.rstrip('/')}/" for mount in key.mounts)
-    for path in report.paths:
-        if not f"{path}/".startswith(granted) or os.path.normpath(path) != path or "\0" in path:
-            raise Doubt(UNLISTED)
-    return report
-
-
-def _check_listings(states: States, path: str, listings: dict[str, str], shown: str) -> None:
-    if any(states.listing(path, kind) != digest for kind, digest in listings.items()):
-        raise Doubt(f"the names in {shown} changed after the notebook had listed them")
-
-
-def _names(project: str, path: str, state: str) -> bool:
-    if state.startswith("file") and path.startswith(f"{project}/"):
-        return os.fsencode(project) in safe_files.read(Path(path), _WORTH_READING)
-    return state.startswith("link") and project in state
-
-
-def _as_it_was(before: list[int] | None, now: list[int] | None, seen: int, written: bool) -> bool:
-    """Whether the part of a path's status that the notebook saw is the same now as before."""
-    if not written and seen:
-        return before == now
-    compared = {marks.UNSEEN: 0, marks.EXISTENCE: 2, marks.CONTENT: 3}.get(seen, 4)
-    return not compared or (before or [])[:compared] == (now or [])[:compared]
 
 
 class Pass(BaseModel):
@@ -282,7 +181,9 @@ class Passes:
     def _store(self, job: Job, plan: Plan, watch: Watch) -> None:
         if job.progress.left_files:
             raise Doubt("it saved files outside its project")
-        rests_on = _dependencies_from(watch.report, watch.key, self._states, watch.preloaded)
+        report = within_grants(Accesses.parse(watch.report), watch.key)
+        rests_on = dependencies_from(report, watch.key, self._states)
+        rests_on.preloaded = " ".join(sorted(watch.preloaded))
         if any(
             self._secrets.mask(text, pieces=False) != text
             for texts in (*rests_on.files.items(), *job.progress.lookups)

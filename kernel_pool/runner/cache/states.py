@@ -38,6 +38,11 @@ class Accesses(BaseModel):
     """For each path: its status before, how much was seen, whether it was written, and listings."""
     details: dict[str, list[str]] = {}
     folders: set[str] = set()
+    added: list[str] = []
+    """The paths that it opened to write, with what they held left in place."""
+    connected: bool = False
+    """Whether it turned to an internet address, if only on loopback."""
+    stays_connected: bool = False
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -54,13 +59,14 @@ class Accesses(BaseModel):
 class States:
     """Describes paths. It remembers each digest by the file's status, as git's index does."""
 
-    def __init__(self, memory: Path) -> None:
+    def __init__(self, memory: Path | None = None) -> None:
+        """`memory` is the file that keeps the digests between runs."""
         self._memory = memory
         self._digests: dict[str, list[str]] = {}
         self._changed = False
         self._umask = _umask()
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
-            kept = json.loads(safe_files.read(memory))
+            kept = json.loads(safe_files.read(memory)) if memory else {}
             self._digests = {path: [str(a), str(b)] for path, (a, b) in kept.items()}
 
     def of(self, path: str, *, by_status: bool = False) -> str:
@@ -115,7 +121,7 @@ class States:
             return UNKNOWABLE
 
     def save(self) -> None:
-        if self._changed:
+        if self._changed and self._memory:
             latest = dict(list(self._digests.items())[-_KEPT:])
             with contextlib.suppress(OSError):
                 safe_files.replace(self._memory, json.dumps(latest).encode())

@@ -1,0 +1,152 @@
+"""What one cell of a notebook read and wrote, and whether a clean run would find the same now."""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ..inside.tracing import marks
+from ..kernels.kernel import Kernel
+from ..policy import Policy
+from ..sandboxes.grants import sandbox_path
+from .cache.dependencies import Dependencies, dependencies_from, within_grants
+from .cache.keys import Key, Places
+from .cache.states import Accesses, Doubt, States
+
+_WORTH_READING = 16 << 20  # a larger file that is only read is known by its size and times
+
+Mark = list[int] | None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The parts of a sandbox whose use is observed."""
+
+    key: Key
+    own: tuple[str, ...]
+    """The folders that the user granted. Their files are compared by content."""
+    work: str
+    """The private working folder."""
+    shown_from: str
+    """The folder from which messages name a file."""
+    has_network: bool
+
+    @classmethod
+    def of(cls, kernel: Kernel, policy: Policy, root: str) -> "Scope":
+        """`root` holds the kernel's private folders."""
+        grants = kernel.supervisor.grants
+        key = Key("", None, Places({}), tuple(path for path, _ in grants.mounts), ())
+        named = (*policy.read, *policy.write, *filter(None, [policy.workdir]))
+        own = tuple(f"{sandbox_path(path.resolve())}/" for path in named)
+        folder = own[-1] if policy.workdir else "\0"
+        return cls(key, own, f"{root}/work/", folder, grants.network or grants.proxy)
+
+    def shown(self, text: str) -> str:
+        text = text.replace(self.shown_from, "")
+        return text.replace(f" {self.shown_from[:-1]} ", " its folder ")
+
+    def is_own(self, path: str) -> bool:
+        return f"{path}/".startswith(self.own) and "-packages/" not in f"{path}/"
+
+
+class Observation:
+    """Making one reads the files that the cell used, so do that before the next cell runs."""
+
+    def __init__(self, answers: Sequence[bytes], scope: Scope, states: States | None) -> None:
+        """`answers` has the tracer's report for each kernel.
+
+        Without `states`, the cell is not to be kept, and no file is read.
+        """
+        self._scope = scope
+        self.is_blind = False
+        """There is no sure record of what it used."""
+        self.doubt: str | None = None
+        """Why the cell cannot be kept, as a clause about it."""
+        self.connected = self.stays_connected = False
+        self.looks: dict[str, Mark] = {}
+        """The status of each granted path as the cell found it."""
+        self.written: set[str] = set()
+        self.listed: dict[str, frozenset[str] | None] = {}
+        """The names in each of the user's folders that it listed. None if they have changed."""
+        self._private: set[str] = set()
+        self._private_listed: set[str] = set()
+        self._by_status: dict[str, Mark] = {}
+        self._by_content: list[Dependencies] = []
+        for data in answers:
+            try:
+                self._take(self._report(data), states)
+            except Doubt as reason:
+                self.doubt = self.doubt or scope.shown(str(reason))
+
+    def change(self, states: States) -> str | None:
+        """A granted file or folder that is no longer as the cell left it."""
+        # Before the comparison, so that no change can come between the two unseen.
+        self.looks |= {path: mark(path) for path in self.looks.keys() - self._by_status.keys()}
+        found = next((path for path, was in self._by_status.items() if mark(path) != was), None)
+        for each in self._by_content:
+            found = found or each.first_change(self._scope.key, states)
+        return found and self._scope.shown(f" {found} ").strip()
+
+    def used_one_of(self, private: Collection[str]) -> str | None:
+        """The first of these paths of the private working folder that it used."""
+        listed = (each for each in private if posixpath.dirname(each) in self._private_listed)
+        return min(self._private.intersection(private).union(listed), default=None)
+
+    def _report(self, data: bytes) -> Accesses:
+        """The report for the granted paths. This notes the others."""
+        try:
+            report, work = Accesses.parse(data), self._scope.work
+            for path in [each for each in report.paths if f"{each}/".startswith(work)]:
+                self._private.add(name := path[len(work) :])
+                self._private_listed.update([name] * ("all" in report.paths.pop(path)[3]))
+            return within_grants(report, self._scope.key)
+        except Doubt:
+            self.is_blind = True
+            raise
+
+    def _take(self, report: Accesses, states: States | None) -> None:
+        self.connected |= report.connected and self._scope.has_network
+        self.stays_connected |= report.stays_connected
+        for path, (before, seen, written, listings) in [*report.paths.items()]:
+            is_own = self._scope.is_own(path)
+            if path.endswith("-packages"):
+                before = mark(path)
+            if seen:
+                self.looks.setdefault(path, before)
+            if written:
+                self.written.add(path)
+            elif is_own and "all" in listings:
+                now = names_in(path)
+                self.listed[path] = now if _is_as_listed(path, listings["all"]) else None
+            is_large = bool(before and before[1:] and before[1] > _WORTH_READING)
+            if not written and (is_large or not is_own):
+                self._by_status[path] = before
+                del report.paths[path]
+        for path in report.added if states else ():
+            if path in report.paths and mark(path) != report.paths[path][0]:
+                raise Doubt(f"it adds to {path}, or changes it in place")
+        if states:
+            self._by_content.append(dependencies_from(report, self._scope.key, states))
+
+
+def mark(path: str) -> Mark:
+    """A path's status. That of a folder of packages changes when one is installed."""
+    info = marks.status(path)
+    return (
+        [info.st_mode, 0, info.st_mtime_ns]
+        if info and path.endswith("-packages")
+        else (marks.mark_of(info))
+    )
+
+
+def names_in(folder: str) -> frozenset[str]:
+    with contextlib.suppress(OSError):
+        return frozenset(os.listdir(folder)) - {"__pycache__"}
+    return frozenset()
+
+
+def _is_as_listed(folder: str, digest: str) -> bool:
+    with contextlib.suppress(OSError):
+        return marks.listing(folder, only_packages=False) == digest
+    return False
