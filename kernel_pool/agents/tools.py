@@ -2,8 +2,9 @@
 
 import base64
 import contextlib
+import functools
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import Context
 from mcp.types import (
@@ -29,6 +30,7 @@ from ..session.control import Control
 from ..session.run import Request, check_cell
 from ..session.session import AsyncSession
 from ..state.checkpoints import Checkpoint
+from . import notebooks
 from .reports import MAX_IMAGE, Reader
 from .toolbox import MAX_TEXT, SHARED, Name, Toolbox, client_of, full_name, owner_of, short_name
 
@@ -108,13 +110,32 @@ def _for_cells(tools: Toolbox) -> None:
         limit = tools._time_limit(hosted, timeout)
         request = Request(limit, stdin, None, atomic=atomic)
         job = jobs.start(hosted, code, request, once=name is None, owner=_owner(context))
-        job.reader = reader = Reader(job)
-        try:
-            await job.wait(min(wait, WAIT))
-        except BaseException:  # the call was cancelled, so nobody will get the handle
-            job.stop()
-            raise
-        return reader.news()
+        return await _first_news(job, wait)
+
+    @tools.tool(destructive=True, open_world=reaches_out)
+    async def code_run_notebook(
+        context: Context,
+        session: Annotated[str, Field(description="A name. Give the same one each time.")],
+        path: Annotated[
+            str, Field(description="An .ipynb or jupytext file in the session's working folder.")
+        ],
+        until: Annotated[str, Field(description="The last cell's number, id or tag.")] = "",
+        parameters: Annotated[
+            dict[str, Any], Field(description="Values for the cell tagged `parameters`.")
+        ] = {},  # noqa: B006
+        output: Annotated[str, Field(description="Where to save it with its outputs.")] = "",
+        language: Annotated[str, Field(description="If the session is new. Default: python.")] = "",
+        wait: Wait = WAIT,
+    ) -> CallToolResult:
+        """Run a notebook, and get the result of a clean run from the top. After you edit it or its
+        data, call this again: only the cells from the first affected one on are run, and their
+        outputs returned. It replaces the session's variables, which code_execute can then inspect.
+        """
+        hosted = await sessions.open(language or None, full_name(session, client_of(context)))
+        await tools._when_idle(hosted)
+        call = notebooks.Call(path, until or None, parameters, output)
+        work = functools.partial(call.run, hosted.live, tools._time_limit(hosted, None))
+        return await _first_news(jobs.begin(hosted, work, once=False, owner=_owner(context)), wait)
 
     @tools.tool(read_only=True)
     async def code_read_output(
@@ -158,6 +179,16 @@ def _for_cells(tools: Toolbox) -> None:
             "may_add_packages": sessions.allow_packages,
         }
         return json.dumps(about)
+
+
+async def _first_news(job: Job, wait: float) -> CallToolResult:
+    job.reader = reader = Reader(job)
+    try:
+        await job.wait(min(wait, WAIT))
+    except BaseException:  # the call was cancelled, so nobody will get the handle
+        job.stop()
+        raise
+    return reader.news()
 
 
 def _owner(context: Context) -> str:

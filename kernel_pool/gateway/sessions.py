@@ -11,12 +11,14 @@ from typing import Annotated, Any
 import fastapi
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import FileResponse
+from pydantic import Field
 from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
 from ..errors import InvalidRequest
 from ..formats import notebook_file
 from ..policy import Policy
+from ..runner import in_session
 from ..service.methods import Body, Method
 from ..service.refusals import NoFile
 from ..service.service import Service
@@ -180,6 +182,23 @@ route(AsyncSession.restart)
 @router.delete("/{session}/checkpoints/{number}", status_code=204)
 async def release_checkpoint(hosted: TheSession, number: int) -> None:
     hosted.control.find_checkpoint(number).release()
+
+
+class NotebookToRun(Body):
+    notebook: dict[str, Any]
+    """As in an .ipynb file."""
+    until: int | str | None = None
+    """The number, id or tag of the last cell to run."""
+    parameters: dict[str, Any] | None = None
+    folder: Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=4096)] = ""
+    """Where its cells start, below a working folder that the server was given."""
+
+
+@router.post("/{session}/run_notebook", response_model=dict[str, Any])
+async def run_notebook(hosted: TheSession, body: NotebookToRun) -> Response:
+    """Run a notebook, from the first cell that has been affected since the last call."""
+    how = body.until, body.parameters, body.folder
+    return AnyText(vars(await in_session.run_notebook(hosted.use(), body.notebook, *how)))
 
 
 @router.get("/{session}/notebook", response_model=dict[str, Any])

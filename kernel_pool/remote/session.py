@@ -1,6 +1,7 @@
 """`RemoteSession`: a session of a gateway, with the methods of `Session`."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
@@ -24,6 +25,7 @@ from ..workdir.transfer import StrPath
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
+    from ..runner.in_session import Run
     from .pool import RemotePool
 
 T = TypeVar("T")
@@ -146,6 +148,25 @@ class RemoteSession:
             with contextlib.suppress(KernelPoolError):
                 self._http.call("DELETE", f"/api/cells/{handle}")
             raise
+
+    def run_notebook(
+        self,
+        notebook: "StrPath | Mapping[str, Any]",
+        *,
+        until: int | str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> "Run":
+        """As `Session.run_notebook`. A path is read on this machine, and the cells run there."""
+        import nbformat
+
+        from ..runner.in_session import Run, read, subfolder
+
+        body = {"notebook": read(notebook), "until": until, "parameters": parameters}
+        if not isinstance(notebook, Mapping):
+            body["folder"] = subfolder(Path(notebook).parent, self.policy.workdir)
+        answer = self._call("POST", "/run_notebook", body)
+        answer["notebook"] = nbformat.from_dict(answer["notebook"])
+        return Run(**{each.name: answer[each.name] for each in dataclasses.fields(Run)})
 
     def race(
         self,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from .notebook import NotebookRun, Observer
 from .options import Options
 from .parameters import binding
 from .reports import text
-from .resuming import Resumer, Resumption, subfolder
+from .resuming import Resumer, Resumption
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -56,18 +56,29 @@ async def run_notebook(
     parameters: Mapping[str, Any] | None,
     folder: str = "",
     observer: Observer | None = None,
+    timeout: float | None = None,
 ) -> Run:
-    """`folder` is where the cells start, below the working folder, if `source` is no path."""
+    """If `source` is no path, `folder` is the one that holds it, below the working folder.
+
+    `timeout` is for each cell, if the session has no limit.
+    """
     if session._lender:
         raise InvalidRequest("a hook cannot run a notebook in the session that it was lent")
     job, options, plan = _planned(session, source, until, parameters)
-    if not isinstance(source, Mapping):
-        folder = subfolder(job.target.path, session.policy.workdir)
+    workdir = session.policy.workdir
+    place = Path(workdir or "", folder) if isinstance(source, Mapping) else Path(source).parent
+    folder = subfolder(place, workdir)
+    # A notebook may shorten the session's limit, and never lift it.
+    if limit := session.policy.timeout or timeout:
+        own = min(plan.execution.timeout or limit, limit)
+        is_usual = own == session.policy.timeout
+        plan.execution = replace(plan.execution, timeout=None if is_usual else own)
     resumer = session._context.resumer = session._context.resumer or Resumer(session._state)
     async with resumer.resumed(session, plan, options.rules, None, folder) as resumed:
         resumed.session._context.origin.notebook = job.name
         about = options.rules, options.secrets, job.progress, observer or Observer()
         run = NotebookRun(resumed.session, plan, *about, caller=None)
+        job.progress.interrupted = resumer.was_interrupted
         try:
             await run.run(resumed.head, resumer.after_cell)
         except asyncio.CancelledError:
@@ -89,6 +100,13 @@ def read(source: StrPath | Mapping[str, Any]) -> Notebook:
         raise InvalidRequest(f"cannot run {_name(source)}: {error}") from None
 
 
+def subfolder(folder: Path, workdir: Path | None) -> str:
+    """Where a notebook's cells start: in its own `folder`, if that is in the working folder."""
+    folder, top = Path(os.path.realpath(folder)), workdir and workdir.resolve()
+    is_inside = top and folder.is_relative_to(top) and folder.is_dir()
+    return "/".join(folder.relative_to(top).parts) if top and is_inside else ""
+
+
 def _planned(
     session: AsyncSession,
     source: StrPath | Mapping[str, Any],
@@ -97,20 +115,21 @@ def _planned(
 ) -> tuple[Job, Options, Plan]:
     if isinstance(until, bool) or not isinstance(until, int | str | None):
         raise InvalidRequest(f"until is {until!r:.80}; give a cell's number, id or tag")
-    parameters = {} if parameters is None else parameters
-    if not (isinstance(parameters, Mapping) and all(type(name) is str for name in parameters)):
-        raise InvalidRequest("parameters must be a mapping from names to values")
+    try:
+        values = {**(parameters or {})}
+        json.dumps(values)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"parameters must map names to plain data ({error})") from None
     notebook, language = read(source), session._state.main.language
     path = Path() if isinstance(source, Mapping) else Path(source)
     target = Target(_name(source), path.parent.resolve() / path.name, path, None)
-    job = Job(target, None, session.policy, Settings({}, []), language=language)
+    job = Job(target, None, session.policy, Settings({}, []), {}, values, language=language)
     options = Options(until=until)
     options.secrets.follow(session._hooks)
     try:
         _check_fit(notebook, session)
-        known = binding.taken(notebook, language.dialect, parameters)
-        binding.check_names(parameters, known, binding.declared(notebook, language.dialect))
-        job.parameters = binding.with_types(parameters, known)
+        known = binding.taken(notebook, language.dialect, names := [*map(str, values)])
+        binding.check_names(names, known, binding.declared(notebook, language.dialect))
         plan = planning.plan_of(notebook, job, options)
     except InvalidRequest as error:
         said = str(error).replace("--until", "`until`")

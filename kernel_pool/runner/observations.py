@@ -1,6 +1,7 @@
 """What one cell of a notebook read and wrote, and whether a clean run would find the same now."""
 
 import contextlib
+import functools
 import os
 import posixpath
 from collections.abc import Collection, Sequence
@@ -63,12 +64,12 @@ class Observation:
         """There is no sure record of what it used."""
         self.doubt: str | None = None
         """Why the cell cannot be kept, as a clause about it."""
-        self.connected = self.stays_connected = False
+        self.connected = self.stays_connected = self.reads_details = False
         self.looks: dict[str, Mark] = {}
         """The status of each granted path as the cell found it."""
         self.written: set[str] = set()
-        self.listed: dict[str, frozenset[str] | None] = {}
-        """The names in each of the user's folders that it listed. None if they have changed."""
+        self.listed: dict[str, tuple[frozenset[str], bool]] = {}
+        """The names in each of the user's folders that it listed, and whether it saw just those."""
         self._private: set[str] = set()
         self._private_listed: set[str] = set()
         self._by_status: dict[str, Mark] = {}
@@ -79,6 +80,11 @@ class Observation:
             except Doubt as reason:
                 self.doubt = self.doubt or scope.shown(str(reason))
 
+    @functools.cached_property
+    def folders(self) -> set[str]:
+        """The user's folders in which it looked."""
+        return {*filter(self._scope.is_own, {*map(posixpath.dirname, self.looks), *self.listed})}
+
     def change(self, states: States) -> str | None:
         """A granted file or folder that is no longer as the cell left it."""
         # Before the comparison, so that no change can come between the two unseen.
@@ -87,6 +93,12 @@ class Observation:
         for each in self._by_content:
             found = found or each.first_change(self._scope.key, states)
         return found and self._scope.shown(f" {found} ").strip()
+
+    def note_details(self, later: "Observation") -> None:
+        """A later cell has read fields of a file's status, which this cell may have taken."""
+        statuses = (pair for each in later._by_content for pair in each.statuses.items())
+        if shared := {path: now for path, now in statuses if now[0] and path in self.looks}:
+            self._by_content.append(Dependencies(statuses=shared))
 
     def used_one_of(self, private: Collection[str]) -> str | None:
         """The first of these paths of the private working folder that it used."""
@@ -107,6 +119,7 @@ class Observation:
 
     def _take(self, report: Accesses, states: States | None) -> None:
         self.connected |= report.connected and self._scope.has_network
+        self.reads_details |= bool(report.details)
         self.stays_connected |= report.stays_connected
         for path, (before, seen, written, listings) in [*report.paths.items()]:
             is_own = self._scope.is_own(path)
@@ -117,10 +130,9 @@ class Observation:
             if written:
                 self.written.add(path)
             elif is_own and "all" in listings:
-                now = names_in(path)
-                self.listed[path] = now if _is_as_listed(path, listings["all"]) else None
+                self.listed[path] = names_in(path), _is_as_listed(path, listings["all"])
             is_large = bool(before and before[1:] and before[1] > _WORTH_READING)
-            if not written and (is_large or not is_own):
+            if not (written or path in report.details) and (is_large or not is_own):
                 self._by_status[path] = before
                 del report.paths[path]
         for path in report.added if states else ():

@@ -11,7 +11,6 @@ import functools
 import json
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ..errors import CannotFork, InvalidRequest
 from ..inside.protocol import ListAccesses, Observe
@@ -57,7 +56,7 @@ class _Passed:
     why_unsaved: str = "those after slower cells save more time"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Resumption:
     session: AsyncSession
     """The handle on which to run the rest."""
@@ -94,6 +93,11 @@ class Resumer:
         """What the cells of the latest run used, the kept ones too."""
         self.stop_early = False
         """Set this to end the run once its present cell has passed and been kept."""
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether an interrupt has come during this run, if only between two cells."""
+        return self._state.interrupts > self._interrupts
 
     @contextlib.asynccontextmanager
     async def resumed(
@@ -149,6 +153,8 @@ class Resumer:
             why_run = why_run or used.doubt or (None if KEEP in tags else self._network(used))
             self.observations.append(used)
             self._was_connected = used.stays_connected
+            for each in passed if used.reads_details else ():
+                each.used.note_details(used)
             if may_keep:
                 cell = _Passed(self._keys[count - 1], step.number, head.seconds, used, why_run)
                 cell.why_unsaved = why_unsaved
@@ -158,7 +164,7 @@ class Resumer:
                     unless_kept.pop_all()
                     self._thin_out()
         is_done = count == len(self._steps)
-        if not is_done and (self.stop_early or self._state.interrupts > self._interrupts):
+        if not is_done and (self.stop_early or self.was_interrupted):
             raise asyncio.CancelledError
 
     async def so_far(self) -> list[Observation]:
@@ -360,13 +366,6 @@ def keys_of(plan: Plan, rules: Rules) -> list[str]:
         return json.dumps(parts, default=str)
 
     return [*map(key, plan.steps)]
-
-
-def subfolder(notebook: Path, workdir: Path | None) -> str:
-    """Where a notebook's cells start: in its own folder, if that is in the working folder."""
-    if workdir and notebook.parent.is_relative_to(workdir := workdir.resolve()):
-        return "/".join(notebook.parent.relative_to(workdir).parts)
-    return ""
 
 
 def _as_notebook(session: AsyncSession) -> AsyncSession:

@@ -6,14 +6,14 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import KernelPoolError
 from ..pool.pool import AsyncPool
 from ..result import Output, Result
-from ..session.run import Request
+from ..session.run import OnOutput, Request
 from ..tasks import Tasks
 from .names import Names
 from .refusals import NotFound, within_limit
@@ -27,11 +27,13 @@ _MOST_SIZE = 128 << 20
 
 _TO_COLLECT = 1  # seconds that a server which is stopping gives a client to fetch a result
 
+Work = Callable[[OnOutput], Coroutine[Any, Any, Result]]
+
 
 class Job:
-    """A cell that runs on while its client is away."""
+    """A cell, or a notebook, that runs on while its client is away."""
 
-    def __init__(self, id: str, hosted: Hosted, code: str, request: Request, once: bool) -> None:
+    def __init__(self, id: str, hosted: Hosted, work: Work, once: bool) -> None:
         """With `once`, the session was opened for this cell alone, and closes after it."""
         self.id, self.hosted, self.once = id, hosted, once
         self.outputs: list[Output] = []
@@ -44,8 +46,7 @@ class Job:
         """Where the MCP server notes how far its client has read."""
         self._news = asyncio.Event()
         hosted.jobs.append(self)
-        request = dataclasses.replace(request, on_output=self._add)
-        self.task = asyncio.create_task(hosted.run(code, request))
+        self.task = asyncio.create_task(work(self._add))
         self.task.add_done_callback(self._finish)
 
     @property
@@ -118,7 +119,14 @@ class Jobs:
             if once:
                 self._sessions.close(hosted)
             raise
-        job = Job(id or os.urandom(6).hex(), hosted, code, request, once)
+
+        def work(on_output: OnOutput) -> Coroutine[Any, Any, Result]:
+            return hosted.run(code, dataclasses.replace(request, on_output=on_output))
+
+        return self.begin(hosted, work, once=once, owner=owner, id=id)
+
+    def begin(self, hosted: Hosted, work: Work, *, once: bool, owner: str, id: str = "") -> Job:
+        job = Job(id or os.urandom(6).hex(), hosted, work, once)
         self._jobs[owner, job.id] = job
         job.task.add_done_callback(lambda _: self._after(job))
         return job

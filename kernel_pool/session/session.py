@@ -138,7 +138,7 @@ class AsyncSession:
 
         Called again, it goes back to the state before the first cell that a change affects, and
         runs the rest. The outputs and files are those of a clean run. `until` is the number, id or
-        tag of the last cell to run. `parameters` are as for `kpool run -p`.
+        tag of the last cell to run. `parameters` replace the defaults in the cell of that tag.
         """
         from ..runner.in_session import run_notebook
 

@@ -334,3 +334,23 @@ def test_it_ends_and_leaves_nothing(end, tmp_path):
         started.send_signal(signal.SIGTERM) if end == "a signal" else started.stdin.close()
         assert started.wait(PATIENCE) == 0
     assert family and not running(family)
+
+
+def test_an_edited_notebook_runs_only_from_its_edit(agent):
+    def run(last, **more):
+        text = f"# %%\nimport os; print(open('data').read())\n# %%\nitems = [1]\n# %%\n{last}\n"
+        agent.says("write_file", session="nb", path="a.py", content=text)
+        return agent.says("run_notebook", session="nb", path="a.py", **more)
+
+    agent.says("write_file", session="nb", path="data", content="tweet")
+    assert run("items").startswith("[cell 1]\ntweet\n[cell 3]\n[1]\n[Ran 3 of its code cells")
+    said = run("items.append(2); 1 / 0", failing=True)
+    assert "tweet" not in said and "ZeroDivisionError" in said and "Kept the first 2" in said
+    assert run("items + [3]", output="out.ipynb").startswith("[cell 3]\n[1, 3]\n[Kept the first 2")
+    assert "tweet" in agent.says("read_file", session="nb", path="out.ipynb")
+    assert "items + [3]" in agent.says("read_file", session="nb", path="a.py")
+    handle = re.search(r'handle="(\w+)"', run("import time; time.sleep(100)", wait=0))[1]
+    assert "interrupted" in agent.says("stop", handle=handle)
+    said = agent.says("run_notebook", failing=True, session="nb", path="../a.py")
+    assert "inside the working folder" in said
+    agent.says("close", session="nb")

@@ -13,7 +13,7 @@ import kernel_pool as kp
 from front_ends import TOKEN, flaky_line
 from kernel_pool.remote.pool import RemotePool
 from kernel_pool.remote.session import RemoteSession
-from support import saved, succeeds, web_server
+from support import cell, notebook, saved, succeeds, web_server
 
 pytestmark = pytest.mark.xdist_group("gateway")
 
@@ -178,3 +178,15 @@ def test_a_wrong_address_or_token_is_named(server):
         line.cut()
         with pytest.raises(kp.Unreachable, match="start `kpool serve`"):
             pool.stats()
+
+
+def test_a_notebook_resumes_as_in_a_local_pool(remote, tmp_path):
+    session, top = remote.session(), cell("n = 1", "parameters")
+    first = session.run_notebook(notebook(tmp_path / "a.ipynb", top, "n"), parameters={"n": 2})
+    assert first.notebook.cells[2].outputs[0].data["text/plain"] == "2"
+    edited = saved(notebook(tmp_path / "a.ipynb", top, "m = n * 2; 1 / 0", "3"))
+    run = session.run_notebook(edited, parameters={"n": 2}, until=2)
+    assert (run.ok, run.kept, run.ran, session.get("m")) == (False, 2, 1, 4)
+    assert isinstance(run, kp.Run) and "ZeroDivisionError" in run.message
+    with pytest.raises(kp.InvalidRequest, match="no cell 'end'"):
+        session.run_notebook(edited, until="end")

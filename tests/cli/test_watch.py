@@ -1,0 +1,190 @@
+"""`kpool run --watch`, as a person at an editor meets it."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support import cell, descendants, kpool, notebook, printed, running, wait_for
+
+IDLE = "Watching for changes"
+DRAW = "import os; print(os.urandom(8).hex())"
+
+
+class Watching:
+    def __init__(self, process, log):
+        self.process, self._log, self._read = process, log, 0
+
+    def until(self, words=IDLE):
+        """What it has printed since the last call, up to these words."""
+        wait_for(lambda: words in self._log.read_text()[self._read :])
+        news = self._log.read_text()[self._read :].partition(words)[0] + words
+        self._read += len(news)
+        return news
+
+
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "pyproject.toml").touch()
+    return folder
+
+
+@pytest.fixture
+def watch(project, tmp_path):
+    with contextlib.ExitStack() as ending:
+
+        def start(*arguments):
+            command = [sys.executable, "-P", "-m", "kernel_pool", "run", "--watch", *arguments]
+            log = ending.enter_context((tmp_path / "log").open("w"))
+            process = subprocess.Popen(command, cwd=project, stdout=log, stderr=log)
+            ending.callback(process.wait)
+            ending.callback(process.terminate)
+            return Watching(process, tmp_path / "log")
+
+        yield start
+
+
+def save(path, *cells, **options):
+    """As an editor does, by a rename."""
+    notebook(path.with_name(".saving"), *cells, **options).replace(path)
+
+
+def test_each_save_runs_the_affected_cells_and_updates_the_outputs(project, watch):
+    (project / "data").mkdir()
+    (project / "data/a.txt").write_text("one")
+    (project / "helper.py").write_text("def show(x): print('old', x)")
+    top = DRAW, "import helper", "text = open('data/a.txt').read()"
+    save(project / "a.ipynb", *top, "helper.show(text)")
+    watching, out = watch("a.ipynb", "-o", "out", "--report", "a.html"), project / "out/a.ipynb"
+    assert "a.ipynb: running from the top (this is its first run)" in watching.until()
+    drawn = printed(out).split()[0]
+
+    save(project / "a.ipynb", *top, "helper.show(text.upper())")
+    said = watching.until()
+    assert "kept cells 1 to 3, saving " in said and "[4/4] cell 4: helper.show(text.upper" in said
+    assert "[3/4]" not in said and printed(out) == f"{drawn}\nold ONE\n"
+
+    (project / "data/a.txt").write_text("two")
+    assert "(data/a.txt has changed since cell 3 used it)" in watching.until()
+    assert printed(out) == f"{drawn}\nold TWO\n"
+
+    (project / "helper.py").write_text("def show(x): 1 / 0")
+    said = watching.until()
+    assert "kept cell 1, " in said and "FAILED  a.ipynb" in said
+    assert "ZeroDivisionError" in (project / "a.html").read_text()
+
+    (project / "helper.py").write_text("def show(x): print('new', x)")
+    assert "ok      a.ipynb" in watching.until() and printed(out) == f"{drawn}\nnew TWO\n"
+    assert "ZeroDivisionError" not in (project / "a.html").read_text()
+
+    family = descendants(watching.process.pid)
+    watching.process.send_signal(signal.SIGINT)
+    assert watching.process.wait() == 130
+    wait_for(lambda: not running(family))
+
+
+def test_a_half_written_file_gets_one_line_and_the_watch_goes_on(project, watch):
+    save(path := project / "a.ipynb", "x = 1", "x")
+    (watching := watch("a.ipynb")).until()
+    (project / "half").write_text(path.read_text()[:50])
+    (project / "half").replace(path)
+    assert "a.ipynb: it is not valid JSON" in watching.until("Waiting for the next save")
+    save(path, "x = 1", "x + 1")
+    assert watching.until().split("\n")[1].startswith("a.ipynb: kept cell 1,")
+
+
+def test_its_own_writes_and_unread_files_start_no_run(project, watch):
+    own = "import os; os.listdir(); open('log', 'a+').write('x'); open('made', 'w').write('x')"
+    (project / "other").mkdir()
+    save(path := project / "a.ipynb", own, "print(1)")
+    (watching := watch("a.ipynb", "--inplace", "--report", "a.html")).until()
+    assert printed(path) == "1\n"
+    (project / "other/unread.txt").write_text("new")
+    save(path, own, "print(2)")
+    watching.until()
+    (project / "listed").touch()
+    watching.until()
+    assert (project / "log").read_text() == "xxx" and printed(path) == "2\n"
+
+
+def test_a_save_interrupts_only_a_run_that_it_affects(project, watch):
+    (project / "data.txt").write_text("one")
+    (project / "later.txt").write_text("one")
+    top = "text = open('data.txt').read()"
+    # The cell makes the gate itself, so a write to it is no change of what the run has read.
+    gate = (
+        "import time; gate = open('gate', 'w+'); gate.write('-'); gate.flush()\n"
+        "open('starts', 'a').write('x')\n"
+        "while not gate.read(): time.sleep(0.01)"
+    )
+
+    def starts(count):
+        wait_for(lambda: (project / "starts").exists() and read("starts") == "x" * count)
+
+    def read(name):
+        return (project / name).read_text()
+
+    def let_through():
+        with (project / "gate").open("a") as file:
+            file.write("!")
+
+    last = "print(text, open('later.txt').read())"
+    save(path := project / "a.ipynb", top, gate, last)
+    watching = watch("a.ipynb", "-o", "out")
+    starts(1)
+    (project / "data.txt").write_text("two")
+    starts(2)
+    save(path, top, f"{gate}  # edited", last)
+    starts(3)
+    (project / "later.txt").write_text("two")
+    (project / "unread.txt").write_text("two")
+    let_through()
+    said = watching.until()
+    assert read("starts") == "xxx" and printed(project / "out/a.ipynb") == "two two\n"
+    assert said.count("[3/3]") == 1 and "STOPPED" not in said
+
+
+def test_an_edit_below_lets_the_running_cell_finish_and_keeps_it(project, watch):
+    slow = "import time; print(open('pipe', 'w').write('x')); time.sleep(5)"
+    save(path := project / "a.ipynb", slow, "print('old')")
+    watching = watch("a.ipynb", "-o", "out")
+    wait_for((project / "pipe").exists)
+    save(path, slow, "print('new')")
+    said = watching.until("kept cell 1,") + watching.until()
+    assert said.count("[1/2]") == 1 and printed(project / "out/a.ipynb") == "1\nnew\n"
+
+
+def test_a_text_notebook_with_parameters_feeds_another_notebook(project, watch):
+    text = "# %% tags=['parameters']\nn = 1\n# %%\nprint(n * {}, file=open('made', 'w'))\n"
+    (project / "a.py").write_text(text.replace("'parameters'", '"parameters"').format(2))
+    save(project / "b.ipynb", "x = 1", "print(open('made').read())", cell("1 / 0", "slow"))
+    watching = watch("a.py", "b.ipynb", "-p", "n", "5", "--skip-tag", "slow", "-o", "out")
+    watching.until()
+    assert printed(project / "out/b.ipynb") == "10\n\n"
+    (project / "new").write_text(text.replace("'parameters'", '"parameters"').format(3))
+    (project / "new").replace(project / "a.py")
+    assert "b.ipynb: kept cell 1," in watching.until()
+    assert printed(project / "out/b.ipynb") == "15\n\n"
+
+
+def test_exit_handlers_and_threads_finish_as_in_any_run(project, watch):
+    top = "import atexit; atexit.register(lambda: open('out', 'w').write(last))"
+    save(path := project / "a.ipynb", top, "last = 'one'")
+    (watching := watch("a.ipynb")).until()
+    assert (project / "out").read_text() == "one"
+    save(path, top, "last = 'two'")
+    assert "kept cell 1," in watching.until() and (project / "out").read_text() == "two"
+    for kept in ("kept cell 1,", "kept cells 1 to 2,"):
+        save(path, top, "last = None")
+        said = watching.until()
+        assert kept in said and "An exit handler failed" in said
+
+
+@pytest.mark.parametrize("flags", [["--cache"], ["--matrix", "n=1,2"], ["--json"], ["-j", "2"]])
+def test_flags_that_do_not_go_with_it_are_refused(project, flags):
+    save(project / "a.ipynb", "n")
+    done = kpool("run", "--watch", "a.ipynb", *flags, cwd=project)
+    assert done.returncode == 2 and f"leave out {flags[0]}, since --watch" in done.stderr
