@@ -57,8 +57,8 @@ test:
 	$(MAKE) --no-print-directory --jobs 3 lint prepare
 	tests/engine.sh tests/run.sh
 
-BENCHMARKS := sessions commands growth branches copies tutorial cache jupyter_starts gateway cluster \
-	checking repairs transformations generated_tests evolution faults soak
+BENCHMARKS := sessions commands growth branches copies resuming undo tutorial cache \
+	jupyter_starts gateway cluster checking repairs transformations generated_tests evolution faults soak
 
 # One that misses its target does not keep the others from running.
 bench: prepare
