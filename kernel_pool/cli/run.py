@@ -35,6 +35,8 @@ def main(arguments: argparse.Namespace) -> int:
     targets = discover(arguments.paths, arguments.output, arguments.inplace, arguments.exclude)
     junit, page = (_destination(name) for name in (arguments.junit, arguments.report))
     taken = arguments.json or any(each and each.to_stdout for each in (junit, page))
+    if taken and options.debugger:
+        raise InvalidRequest("--pdb and the report both need standard output; save it in a file")
     out = sys.stderr if taken else sys.stdout
     out.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
     display = Display(out)

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import plugins
 from ..errors import InvalidRequest
@@ -21,6 +21,7 @@ from ..runner.secrets import Secrets
 
 if TYPE_CHECKING:
     from ..runner.coverage_data import CoverageFile
+    from .debugger import DebuggerTerminal
 
 
 def options_from(arguments: argparse.Namespace) -> Options:
@@ -30,10 +31,8 @@ def options_from(arguments: argparse.Namespace) -> Options:
         raise InvalidRequest(f"-j cannot be {jobs}: it should be 1 or more")
     if (limit := arguments.notebook_timeout) is not None and not limit > 0:
         raise InvalidRequest(f"--notebook-timeout cannot be {limit:g}: give seconds above 0")
-    parameters = {}
-    for path in arguments.parameters_file:
-        parameters |= read_parameters(path)
-    parameters |= {name: Plain(value) for name, value in arguments.parameter}
+    debugger = _debugger(arguments) if given.get("pdb") else None
+    parameters = _parameters(arguments)
     matrix, secrets = _matrix(arguments.matrix), Secrets(arguments.secret)
     for name in set(matrix).intersection(name for name, _ in arguments.parameter):
         raise InvalidRequest(f"{name} is given by both -p and --matrix; leave one out")
@@ -67,14 +66,39 @@ def options_from(arguments: argparse.Namespace) -> Options:
         skip_tags=given.get("skip_tag", ()),
         share=given.get("share", False),
         secrets=secrets,
-        jobs=jobs,
+        jobs=1 if debugger else jobs,
         shard=_shard(given.get("shard")),
         fail_fast=given.get("fail_fast", False),
         cache=_cache(arguments.cache_dir) if cached else None,
         audit=arguments.audit,
         keep_plots=bool(given.get("report")),
         coverage=coverage,
+        show_locals=given.get("show_locals", False),
+        debugger=debugger,
     )
+
+
+def _parameters(arguments: argparse.Namespace) -> dict[str, Any]:
+    parameters = {}
+    for path in arguments.parameters_file:
+        parameters |= read_parameters(path)
+    return parameters | {name: Plain(value) for name, value in arguments.parameter}
+
+
+def _debugger(arguments: argparse.Namespace) -> "DebuggerTerminal":
+    from .debugger import DebuggerTerminal
+
+    if (arguments.jobs or 1) > 1:
+        raise InvalidRequest("--pdb debugs one notebook at a time; leave out -j")
+    if arguments.scheduler is not None:
+        raise InvalidRequest(
+            "--pdb cannot reach a kernel on a worker; leave out --scheduler, or use --show-locals"
+        )
+    if arguments.json:
+        raise InvalidRequest(
+            "--pdb and --json both need standard output; leave out --json, or use --show-locals"
+        )
+    return DebuggerTerminal()
 
 
 def _coverage() -> "CoverageFile":

@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidRequest, KernelStartError
 from ..formats import notebook_file
@@ -23,6 +23,9 @@ from .notebook import AfterCell, Head, NotebookRun, Observer
 from .options import Options
 from .planning import History
 from .sweeps import Sweep
+
+if TYPE_CHECKING:
+    from .post_mortem import PostMortem
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/svg+xml")
 _PLOTS_EACH, _PLOTS_SIZE = 24, 48 << 20
@@ -142,18 +145,39 @@ class Executor:
         job.declared.check_python(kernel.language_info.get("version"))
         about = options.rules, options.secrets, job.progress, observer, job.caller
         run = NotebookRun(session, plan, *about)
-        if options.coverage and not head:  # a fork goes on with its leader's
+        post_mortem, examined = self._post_mortem(job, plan, session), 0.0
+        if post_mortem and not head:  # a fork goes on with its leader's
+            await post_mortem.begin()
+        if options.coverage and not head:
             await options.coverage.begin(job, session)
+
+        async def before_the_end() -> None:
+            nonlocal examined
+            if options.coverage:
+                await options.coverage.collect(job, session)
+            if post_mortem:
+                began = time.perf_counter()
+                await post_mortem.examine()
+                examined = time.perf_counter() - began
+                run.began += examined  # or --notebook-timeout would leave exit handlers no time
+
         try:
-            coverage = options.coverage
-            await run.run(
-                head, pause, coverage and functools.partial(coverage.collect, job, session)
-            )
+            await run.run(head, pause, before_the_end)
+            if post_mortem:
+                post_mortem.end()
         finally:
             run.mark()
             job.ran = bool(job.progress.cells) or not job.progress.interrupted
-            job.setup = run.began - self._began - job.start
+            job.setup = run.began - examined - self._began - job.start
             job.denied = list(context.safeguards.denied)
+
+    def _post_mortem(self, job: Job, plan: Plan, session: AsyncSession) -> "PostMortem | None":
+        show, terminal = self._options.show_locals, self._options.debugger
+        if not (show or terminal):
+            return None
+        from .post_mortem import PostMortem  # not at start-up, since few runs need it
+
+        return PostMortem(job, plan, session, show, terminal)
 
     def _keep(self, job: Job, plan: Plan) -> None:
         if self._options.keep_plots:

@@ -32,6 +32,18 @@ class CellRecord:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """A frame of a failure, masked and cut to size."""
+
+    place: str
+    source: str
+    variables: dict[str, str]
+    more_variables: int
+    more_frames: int
+    """How many frames are left out between this one and the next."""
+
+
+@dataclass(frozen=True)
 class Problem:
     """A failure or a warning."""
 
@@ -47,6 +59,8 @@ class Problem:
     details: tuple[str, ...] = ()
     """A diff, or the last lines that a failed command printed."""
     traceback: str = ""
+    frames: tuple[Frame, ...] = ()
+    """What `--show-locals` found."""
 
     @property
     def place(self) -> str:

@@ -14,7 +14,7 @@ from .secrets import Secrets
 
 _FAILED_TESTS = re.compile(r"^FAILED \| \d+ passed[^|\n]*\| [1-9]\d* failed.*", re.MULTILINE)
 _FRAME = re.compile(r"^\s*Cell In\s?\[(\d{1,9})\], line (\d{1,9})", re.MULTILINE)
-_ELSEWHERE = re.compile(r"In a (thread|task|test run)(?: of In\[(\d{1,9})\])?:")
+ELSEWHERE = re.compile(r"In a (thread|task|test run)(?: of In\[(\d{1,9})\])?:")
 _CHILD_FAILED = re.compile(r"^Process \S+:\nTraceback", re.MULTILINE)
 _WARNINGS_KEPT, _TRACEBACK_KEPT = 20, 8000
 
@@ -111,7 +111,7 @@ def problem_at(step: Step, line: int | None, kind: str, message: str, secrets: S
 
 def _starting_step(result: Result, steps: Sequence[Step]) -> Step:
     """The step that started the thread which failed, or else the last."""
-    found = result.error and _ELSEWHERE.match(result.error.traceback)
+    found = result.error and ELSEWHERE.match(result.error.traceback)
     count = int(found[2] or 0) if found else 0
     return steps[count - 1] if 1 <= count <= len(steps) else steps[-1]
 
@@ -127,7 +127,7 @@ def failure_of(result: Result, steps: Sequence[Step], secrets: Secrets) -> Probl
         line += step.source.lstrip().startswith("%%")  # the magic runs the rest as a cell
     if error and error.name == "NoneType" and error.traceback.strip():  # as for a broken repr
         message = error.traceback.strip().rpartition("\n")[2]
-    if error and (place := _ELSEWHERE.match(error.traceback)):
+    if error and (place := ELSEWHERE.match(error.traceback)):
         message += f" (in a {place[1]})"
     problem = problem_at(
         quotable(step, result) if step is steps[-1] else step, line, result.status, message, secrets

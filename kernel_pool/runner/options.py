@@ -12,6 +12,7 @@ from .secrets import Secrets
 
 if TYPE_CHECKING:
     from .coverage_data import Arcs
+    from .post_mortem import Terminal
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Options:
     audit: str | None = None
     keep_plots: bool = False
     coverage: "Arcs | None" = None
+    show_locals: bool = False
+    debugger: "Terminal | None" = None
+    """Where to debug a failure. It needs `jobs` to be 1."""
     flags_only: bool = False
     """Whether to use the flags alone, as if there were no variables and no files of settings."""
 

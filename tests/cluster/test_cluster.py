@@ -481,3 +481,13 @@ def test_a_run_that_cannot_begin_says_why(tmp_path, monkeypatch, flags, code, sa
         "run", notebook(tmp_path / "a.ipynb", "1"), "--scheduler", *flags, cwd=tmp_path
     )
     assert status == code and said in text
+
+
+def test_workers_run_part_of_a_notebook_and_show_its_variables(dask, tmp_path):
+    cells = ["x = 1", cell("x = 2", "slow", outputs="stale"), "assert x == 2", "x = 3"]
+    notebook(tmp_path / "a.ipynb", *cells)
+    flags = ["--skip-tag", "slow", "--until", 3, "--show-locals", "-o", "out"]
+    code, reports = run_json("a.ipynb", *flags, "--scheduler", dask.address, cwd=tmp_path)
+    assert (code, reports["a"]["left_out"]) == (1, [2, 4])
+    assert reports["a"]["failures"][0]["frames"][0]["variables"] == {"x": "1"}
+    assert saved(tmp_path / "out/a.ipynb").cells[1].outputs == []

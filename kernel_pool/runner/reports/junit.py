@@ -42,7 +42,8 @@ def _add_case(suite: Element, job: Job, ending: str | None) -> None:
         message = _legal(one_line(problems[0].message))
         failure = SubElement(case, "failure", type=problems[0].kind, message=message)
         traces = (each.traceback for each in problems if each.traceback)
-        failure.text = _legal("\n".join([*text.failures(job), "", *traces]).rstrip())
+        lines = [*text.failures(job), "", *traces, "", *text.variables(job)]
+        failure.text = _legal("\n".join(lines).rstrip())
     elif job.status not in ("passed", "cached"):
         # A run that was cut short must not look green.
         reason = job.error or ending

@@ -45,6 +45,8 @@ def _failures(jobs: Iterable[Job]) -> Iterator[str]:
         yield f"<article><h3>{html_text(job.name)}</h3><pre>{_lines(map(str, lines))}</pre>"
         for trace in filter(None, (each.traceback for each in job.progress.failures)):
             yield f"<details><summary>Traceback</summary><pre>{html_text(trace)}</pre></details>"
+        if variables := html_text("\n".join(text.variables(job))):
+            yield f"<details open><summary>Variables</summary><pre>{variables}</pre></details>"
         yield "</article>"
 
 

@@ -87,7 +87,7 @@ def headline(job: Job) -> str:
 
 
 def details(job: Job) -> list[str]:
-    return notes(job) + failures(job)
+    return notes(job) + failures(job) + variables(job)
 
 
 def notes(job: Job) -> list[str]:
@@ -113,6 +113,21 @@ def failure(problem: Problem) -> list[str]:
         [*where, message, *more] if problem.kind == "output_differs" else [*where, *more, message]
     )
     return [log_line(line) for line in lines]
+
+
+def variables(job: Job) -> list[str]:
+    """The lines of `--show-locals`."""
+    lines = []
+    for frame in (frame for each in job.progress.failures for frame in each.frames):
+        source = f": {frame.source}" if frame.source else ""
+        lines.append(f"Variables in {frame.place}{source}")
+        for name, value in frame.variables.items():
+            rows = [f"    {row}" for row in value.split("\n")]
+            lines += [f"  {name} =", *rows] if rows[1:] else [f"  {name} = {value}"]
+        lines += ["  none"] * (not frame.variables)
+        lines += [f"  and {frame.more_variables:,} more"] * bool(frame.more_variables)
+        lines += [f"Frames left out: {frame.more_frames:,}"] * bool(frame.more_frames)
+    return [*map(log_line, lines)]
 
 
 def warning(problem: Problem) -> str:
