@@ -47,6 +47,14 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--coverage", action="store_true", help="write .coverage for the project's modules"
     )
+    group.add_argument(
+        "--watch", action="store_true", help="run again at each save, from the first affected cell"
+    )
+    add = parser.add_argument_group("finding out why a run failed").add_argument
+    add("--show-locals", action="store_true", help="print the failing frames' variables")
+    add("--pdb", action="store_true", help="open the debugger in the failed kernel")
+    add("--until", metavar="CELL", help="stop after this cell: a number, an id or a tag")
+    add("--skip-tag", action="append", default=[], metavar="TAG", help="leave out these cells")
     add_notebook_flags(parser)
 
 

@@ -1,6 +1,7 @@
 """`kpool run`."""
 
 import argparse
+import functools
 import os
 import shlex
 import shutil
@@ -31,6 +32,10 @@ if TYPE_CHECKING:
 
 def main(arguments: argparse.Namespace) -> int:
     began = time.perf_counter()
+    if arguments.watch:
+        from . import watch
+
+        watch.check(arguments)
     options = options_from(arguments)
     targets = discover(arguments.paths, arguments.output, arguments.inplace, arguments.exclude)
     junit, page = (_destination(name) for name in (arguments.junit, arguments.report))
@@ -39,6 +44,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise InvalidRequest("--pdb and the report both need standard output; save it in a file")
     out = sys.stderr if taken else sys.stdout
     out.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
+    if arguments.watch:
+        return _watch(targets, options, junit, page, out)
     display = Display(out)
     batch = _batch(arguments, targets, options, display)
     try:
@@ -54,6 +61,31 @@ def main(arguments: argparse.Namespace) -> int:
         display.clear()
 
     summary = Summary(batch.jobs, time.perf_counter() - began, ending or None)
+    _write_reports(junit, page, summary)
+    _conclude(arguments, options, summary, out)
+    return summary.exit_code
+
+
+def _watch(
+    targets: list[Target],
+    options: Options,
+    junit: Destination | None,
+    page: Destination | None,
+    out: TextIO,
+) -> int:
+    from ..runner.watching import Watch
+    from .watch import WatchDisplay
+
+    display = WatchDisplay(out, options.secrets, functools.partial(_write_reports, junit, page))
+    reports = [each.path for each in (junit, page) if each and each.path]
+    try:
+        return 128 + (run_until_signal(Watch(targets, options, display, reports).run()) or 0)
+    except KernelPoolError as error:
+        error.args = (options.secrets.mask(str(error)),)
+        raise
+
+
+def _write_reports(junit: Destination | None, page: Destination | None, summary: Summary) -> None:
     if junit:
         from ..runner.reports.junit import render
 
@@ -62,8 +94,6 @@ def main(arguments: argparse.Namespace) -> int:
         from ..runner.reports.page import render
 
         page.write(render(summary))
-    _conclude(arguments, options, summary, out)
-    return summary.exit_code
 
 
 def _conclude(

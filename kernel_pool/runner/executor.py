@@ -1,10 +1,10 @@
 """Takes a job from its file to its saved result, through the cache or a session."""
 
 import base64
-import functools
+import contextlib
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,20 +59,33 @@ class Executor:
         A cached pass is used only if the job runs `alone`, with no other notebook to change its
         files.
         """
-        began = time.perf_counter()
-        job.start = began - self._began
         try:
-            if sweep:
-                await self._run_in_sweep(job, observer, sweep)
-            elif not (alone and await self._from_cache(job)):
-                await self._run(job, observer)
-        except (InvalidRequest, KernelStartError) as error:
-            job.error = type(error)(self._options.secrets.mask(str(error)))
+            with self.recording(job):
+                if sweep:
+                    await self._run_in_sweep(job, observer, sweep)
+                elif not (alone and await self._from_cache(job)):
+                    await self._run(job, observer)
         finally:
             if sweep:
                 sweep.end(job)
-            job.seconds = time.perf_counter() - began
         self.history.note(job)
+
+    @contextlib.contextmanager
+    def recording(self, job: Job) -> Iterator[None]:
+        """Note in the job how long the block took, and why the notebook could not be run."""
+        began = time.perf_counter()
+        job.start = began - self._began
+        try:
+            yield
+        except (InvalidRequest, KernelStartError) as error:
+            job.error = type(error)(self._options.secrets.mask(str(error)))
+        finally:
+            job.seconds = time.perf_counter() - began
+
+    def forget(self, job: Job) -> None:
+        """Free the room of a job that no report will show any more."""
+        self._room_for_plots += sum(len(each.base64) for each in job.plots)
+        job.plots = []
 
     async def close(self) -> None:
         self.history.save()
@@ -92,45 +105,45 @@ class Executor:
             if not self._passes.restore(found, plan):
                 return False
             self._options.secrets.mask_results(plan.notebook)
-            self._keep(job, plan)
+            self.keep(job, plan)
         job.progress, job.cached = found.progress, True
         return True
 
     async def _run(self, job: Job, observer: Observer) -> None:
         plan, passes = planning.load(job, self._options), self._passes
-        session, preload = await self._open(job)
+        session, preload = await self.open(job)
         try:
             async with session:
                 watch = passes and await passes.watch(job, plan, session, preload)
-                await self._run_cells(job, plan, session, observer)
+                await self.run_cells(job, plan, session, observer)
                 if watch:
                     await watch.take_report(session)
             if passes and watch:
                 await passes.store(job, plan, watch)
         finally:
             if job.ran:
-                self._keep(job, plan)
+                self.keep(job, plan)
         await self._check_bytecode(job)
 
     async def _run_in_sweep(self, job: Job, observer: Observer, sweep: Sweep) -> None:
         plan = planning.load(job, self._options)
         fork = await sweep.branch(job, plan)
-        session = await self._pool._registry.adopt(fork) if fork else (await self._open(job))[0]
+        session = await self._pool._registry.adopt(fork) if fork else (await self.open(job))[0]
         try:
             async with session:
                 pause = await sweep.begin(job, plan, session)
-                await self._run_cells(job, plan, session, observer, fork and sweep.head, pause)
+                await self.run_cells(job, plan, session, observer, fork and sweep.head, pause)
                 await sweep.check(job, session, self._options.secrets)
         finally:
             if job.ran:
-                self._keep(job, plan)
+                self.keep(job, plan)
 
-    async def _open(self, job: Job) -> tuple[AsyncSession, Preload]:
+    async def open(self, job: Job) -> tuple[AsyncSession, Preload]:
         preload = await preloads.usable(self.launcher, job.policy, job.stages)
         opening = self._pool._open(job.language, job.policy, None, notebook_preload=preload)
         return await opening, preload
 
-    async def _run_cells(
+    async def run_cells(
         self,
         job: Job,
         plan: Plan,
@@ -179,7 +192,7 @@ class Executor:
 
         return PostMortem(job, plan, session, show, terminal)
 
-    def _keep(self, job: Job, plan: Plan) -> None:
+    def keep(self, job: Job, plan: Plan) -> None:
         if self._options.keep_plots:
             self._keep_plots(job, plan)
         if save_as := job.target.save_as:

@@ -115,6 +115,7 @@ class Watch:
     async def _round(self) -> bool:
         """Run each notebook that a change affects, once. Returns whether there was any."""
         ran: list[_Watched] = []
+        before = self._jobs
         while found := await self._next(but=ran):
             ran.append(found)
             restarts: list[str] = []
@@ -124,8 +125,13 @@ class Watch:
             written = _written(each for one in ran for each in one.observations)
             for each in ran:
                 each.settled = {path: mark(path) for path in written}
-            self._viewer.idle([each.job for each in self._all if each.job])
+        if self._jobs != before:
+            self._viewer.idle(self._jobs)
         return bool(ran)
+
+    @property
+    def _jobs(self) -> list[Job]:
+        return [each.job for each in self._all if each.job]
 
     async def _next(self, but: Collection[_Watched]) -> _Watched | None:
         waiting = [each for each in self._all if each not in but]
@@ -145,7 +151,7 @@ class Watch:
             self._viewer.say(watched.target, f"{error}. Waiting for the next save")
             return None
         watched.settled, cause = {}, None
-        task = asyncio.create_task(self._executor.guarded(job, self._resume(watched, job)))
+        task = asyncio.create_task(self._resume(watched, job))
         task.add_done_callback(lambda _: self._woken.set())
         try:
             while not task.done():
@@ -169,6 +175,10 @@ class Watch:
         return None
 
     async def _resume(self, watched: _Watched, job: Job) -> None:
+        with self._executor.recording(job):
+            await self._run_cells(watched, job)
+
+    async def _run_cells(self, watched: _Watched, job: Job) -> None:
         plan, was_run = planning.load(job, self._options), bool(watched.resumer)
         watched.stamp, watched.keys = plan.stamp, keys_of(plan, self._options.rules)
         session, is_new = await self._session(watched, job)
@@ -186,6 +196,7 @@ class Watch:
                 )
         finally:
             if job.ran and not (watched.is_superseded or job.progress.interrupted):
+                self._executor.forget(watched.job or job)
                 self._executor.keep(job, plan)
 
     async def _session(self, watched: _Watched, job: Job) -> tuple[AsyncSession, bool]:

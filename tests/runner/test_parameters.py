@@ -232,3 +232,11 @@ def test_a_secret_reaches_the_cells_and_nothing_that_is_written(tmp_path):
         )
     assert all("***" in (out / f"{name}.ipynb").read_text() for name in ("deno", "sql", "bash"))
     assert "is not set" in kpool("run", ".", "--secret", "TOKEN", cwd=project).stderr
+
+
+def test_a_deno_notebook_with_no_cell_for_them_takes_parameters_and_secrets(tmp_path):
+    code = "console.log(`${n + 1} ${Deno.env.get('WORD').length}`)"
+    notebook(tmp_path / "a.ipynb", code, kernel="deno")
+    flags = "-p", "n", "2", "--secret", "WORD", "--inplace"
+    assert run_json("a.ipynb", *flags, cwd=tmp_path, env={"WORD": "tweet-tweet"})[0] == 0
+    assert printed(tmp_path / "a.ipynb") == "3 11\n"

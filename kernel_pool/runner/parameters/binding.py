@@ -38,7 +38,8 @@ def taken(notebook: Notebook, dialect: str, names: Iterable[str]) -> dict[str, D
         comment = re.escape(COMMENTS.get(dialect, "#"))
         code = re.sub(rf"(?m)(^|\s){comment}.*", "", "\n".join(sources))
         words = set(re.findall(r"\w+", code)) - own
-        known = {name: Default(name, None, "") for name in names if name in words}
+        form = "var" if dialect == "deno" else ""  # nothing has declared these
+        known = {name: Default(name, None, "", form=form) for name in names if name in words}
     if dialect == "sql":
         known |= {name: each for each in known.values() for name in names if _same(name, each.name)}
     return {name: known[name] for name in names if name in known}
