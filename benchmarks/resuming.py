@@ -16,9 +16,11 @@ from pathlib import Path
 
 import papermill
 import psutil
-from nbformat import read, v4, write
+from nbformat import v4, write
 
 import kernel_pool as kp
+from kernel_pool.runner import in_session, resuming
+from kernel_pool.runner.notebook import NotebookRun, Observer
 from report import describe_machine
 from tutorial_notebooks import write_all
 
@@ -82,13 +84,17 @@ def an_edit(folder):
 
 
 def first_runs(folder):
-    """The seconds for the tutorial's notebooks, cell by cell with `run`, and with states kept."""
+    """The seconds for the tutorial's notebooks, each in a new session: without states, and with."""
     write_all(folder)
     paths = sorted(folder.glob("*.ipynb"))
 
     def plainly(session, path):
-        cells = (each for each in read(path, 4).cells if each.cell_type == "code")
-        assert all(session.run(each.source).ok for each in cells)
+        """The same run of the notebook, with nothing traced and nothing kept."""
+        job, options, plan = in_session._planned(session._session, path, None, None)
+        about = options.rules, options.secrets, job.progress, Observer()
+        run = NotebookRun(resuming._as_notebook(session._session), plan, *about, caller=None)
+        session._portal.call(lambda _: run.run())
+        assert len(job.progress.cells) == len(plan.steps) and not job.progress.failures
 
     def with_states(session, path):
         assert session.run_notebook(path).ok

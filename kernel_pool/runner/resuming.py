@@ -11,8 +11,10 @@ import functools
 import json
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import CannotFork, InvalidRequest
+from ..inside import boot
 from ..inside.protocol import ListAccesses, Observe
 from ..inside.tracing import marks
 from ..kernels.kernel import EXIT_GRACE, Kernel
@@ -35,6 +37,8 @@ from .options import Rules
 from .private_files import PrivateFiles
 
 MAX_STATES = 24
+_WORTH_A_FORK = 0.25  # seconds. A fork and the pages that it makes the next cell copy take 15 ms.
+_FEW_CELLS = 8  # so few can each have a state, however quick they are
 ALWAYS_RUN, KEEP = "always-run", "keep"
 
 
@@ -53,7 +57,7 @@ class _Passed:
     head: Head | None = None
     start: Kernel | None = None
     """The private files that its run began with."""
-    why_unsaved: str = "those after slower cells save more time"
+    why_unsaved: str = "it would have saved little time"
 
 
 @dataclass
@@ -87,7 +91,8 @@ class Resumer:
         self._steps: Sequence[Step] = ()
         self._keys: list[str] = []
         self._handle: AsyncSession | None = None
-        self._interrupts = 0
+        self._interrupts = self._kept = 0
+        self._edited = 0  # how many cells lie above the first that had to run
         self._is_running = self._was_connected = False
         self.observations: list[Observation] = []
         """What the cells of the latest run used, the kept ones too."""
@@ -120,6 +125,7 @@ class Resumer:
                 await self._end_kernels()
                 reason = await self._drop_stale(setting, caller)
                 resumption = await self._go_back(handle, reason, folder)
+                self._kept = resumption.kept
                 self._is_running, self._was_connected = True, False  # a copy has no connection
                 try:
                     yield resumption
@@ -203,6 +209,7 @@ class Resumer:
             self._drop_from(0)
             return "its settings have changed" if before else "this is its first run"
         count, reason = await in_thread(self._first_stale, caller)
+        self._edited = count
         if count < len(self._steps):
             self._drop_from(count)
         return self._never or reason
@@ -267,10 +274,11 @@ class Resumer:
             try:
                 precision = await load(handle, INSIDE / "tracing" / "precision.py")
                 await precision.call("install", marks.HINT, marks.FIELDS)
+                await precision.call("hasten_imports", marks.HINT, f"{boot.NAME}.workdir.imports")
             except NoAnswer as error:
                 raise InvalidRequest(f"the session's Python cannot be watched: {error}") from None
 
-    def _plan(self) -> dict[str, object] | None:
+    def _plan(self) -> dict[str, Any] | None:
         """The order for a kernel's tracer."""
         assert self._scope
         try:
@@ -311,9 +319,11 @@ class Resumer:
         gaps = self._gaps()
         worth = seconds - max((each.seconds for each in gaps), default=0)
         is_near_the_end = count >= len(self._steps) - 1 or self.stop_early
-        if len(gaps) < MAX_STATES or is_near_the_end or worth > 2 * min(gaps.values()):
-            return worth
-        return None
+        is_one_of_few = len(self._steps) - self._kept <= _FEW_CELLS
+        least = _WORTH_A_FORK if len(gaps) < MAX_STATES else max(_WORTH_A_FORK, min(gaps.values()))
+        is_before_the_edit = count == self._edited  # where the next edit is likely to be
+        is_of_use = is_near_the_end or is_one_of_few or is_before_the_edit or worth > least
+        return worth if is_of_use else None
 
     def _gaps(self) -> dict[_Passed, float]:
         """For each kept state, the seconds since the one before it."""

@@ -54,6 +54,7 @@ _CALLS: dict[str, list[tuple[str, int | None, int | None, int | None]]] = {
     "renameat2": [("move", 0, 1, None), ("replace", 2, 3, 4)],
 }
 _OF_A_DESCRIPTOR = {"newfstatat": 3, "statx": 2}  # as libc's fstat calls them
+_MAY_PASS = ("newfstatat", "openat")  # see `inside/workdir/imports.py`
 _UNSEEN = (437, 425)  # openat2 and io_uring_setup, which an engine's own profile may allow
 
 
@@ -63,6 +64,7 @@ def plan() -> dict[str, Any]:
     if not lets_supervisor_trace():
         raise CannotStart("watching its files needs Linux 5.7, on x86-64 or 64-bit Arm")
     from ..inside.tracing import stops
+    from ..inside.workdir import imports
 
     try:
         import pyseccomp
@@ -76,6 +78,7 @@ def plan() -> dict[str, Any]:
                     [pyseccomp.Arg(flags, pyseccomp.MASKED_EQ, _AT_EMPTY_PATH, 0)] if flags else []
                 )
                 when += [pyseccomp.Arg(4, pyseccomp.NE, 0)] * (name == "sendto")
+                when += [pyseccomp.Arg(0, pyseccomp.NE, imports.PASS)] * (name in _MAY_PASS)
                 built.add_rule(stop, number, *when)
                 calls[number] = uses
         for number in _UNSEEN:

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import sqlite3
+import sysconfig
+import venv
 
 import nbformat
 import pytest
@@ -383,3 +385,22 @@ def test_a_branch_resumes_on_its_own_files_and_a_shared_one_is_refused(python, t
     python.fork(files="shared")
     with pytest.raises(kp.CannotFork, match="a branch shares them"):
         Project(python, tmp_path).run(*cells)
+
+
+@in_bubblewrap
+def test_a_package_that_is_edited_or_installed_counts(open_session, tmp_path):
+    environment = tmp_path / "environment"
+    venv.create(environment)
+    [site] = environment.glob("lib/*/site-packages")
+    (site / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "package").mkdir()
+    (site / "package/__init__.py").write_text("VALUE = 1")
+    project = Project(open_session(python=str(environment)), tmp_path)
+    found = "import importlib.util; bool(importlib.util.find_spec('later'))"
+    cells = "x = 0", "import package; package.VALUE", found
+    assert [project.run(*cells).kept for _ in range(2)] == [0, 3]
+    (site / "package/__init__.py").write_text("VALUE = 22")
+    run = project.run(*cells)
+    assert (run.kept, shown(run)[1:]) == (1, ["22", "False"])
+    (site / "later.py").touch()
+    assert shown(project.run(*cells))[2] == "True"

@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any
 
 _INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
+_LONGEST_HINT = 4000  # it travels as a path
 
 
 class _AnyName:
@@ -115,3 +116,28 @@ def install(hint: str, fields: tuple[str, ...]) -> None:
         path = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(path, str) and not _is_installed(path):
             posix.access(path, os.F_OK)
+
+
+def hasten_imports(hint: str, module: str) -> None:
+    """Name installed modules to the tracer many at a time, and not by six calls for each.
+
+    `module` is the name of `workdir/imports.py`, which only our own kernel has.
+    """
+    told, batch = set(), bytearray()
+
+    def send() -> None:
+        names, batch[:] = bytes(batch), b""
+        if names:
+            posix.access(f"{hint}found ".encode() + names, os.F_OK)
+
+    def gather(path: str) -> None:
+        if path not in told and "/__pycache__/" not in path:
+            told.add(path)
+            if len(batch) + len(name := os.fsencode(path)) > _LONGEST_HINT:
+                send()
+            batch.extend(name + b"\n")
+
+    if imports := sys.modules.get(module):
+        imports.listeners.append(gather)
+        imports.hasten()
+        sys.modules["IPython"].get_ipython().events.register("post_execute", send)

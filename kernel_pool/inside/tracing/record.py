@@ -94,6 +94,9 @@ class Record:
         if word == "unlook":
             if access := self._first_looks.pop(thread, None):
                 access.seen = UNSEEN
+        elif word == "found":
+            for path in identity.split("\n"):
+                self.note(path, EXISTENCE)
         elif word in FIELDS:
             for path in [*self._by_identity.get(identity, ())]:
                 if (access := self.note(path, UNSEEN)) and not access.own:

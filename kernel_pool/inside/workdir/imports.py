@@ -1,4 +1,4 @@
-"""Lets a trial's Python import installed packages without stopping for the supervisor.
+"""Lets a traced Python import installed packages without stopping for the supervisor.
 
 Six calls for each module would double the time of an import. A filter cannot read a path, but it
 can see a folder's descriptor, which Linux ignores beside an absolute path. So that is the pass.
@@ -11,18 +11,23 @@ import errno
 import functools
 import importlib.machinery
 import os
+import posix
 import stat
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..noticing.wrapping import wrap
 
 PASS = 0x7FFFFFF0
 
+listeners: list[Callable[[str], None]] = []
+"""Each is called with the paths that the supervisor is not shown."""
+
 
 @functools.cache
 def hasten() -> None:
-    """Call this in a trial's kernel."""
+    """Call this in the kernel."""
     wrap(sys.modules["_frozen_importlib_external"], "_path_stat", _status)
     wrap(importlib.machinery.SourceFileLoader, "get_data", _read)
 
@@ -34,7 +39,7 @@ def _status(real: Any, path: str) -> os.stat_result:
 def _read(real: Any, loader: Any, path: str) -> bytes:
     if not (info := _status_if_installed(path)):
         return real(loader, path)
-    fd, parts = os.open(path, os.O_RDONLY, dir_fd=PASS), []
+    fd, parts = posix.open(path, os.O_RDONLY, dir_fd=PASS), []
     try:
         while data := os.read(fd, info.st_size + 1):
             parts.append(data)
@@ -46,13 +51,17 @@ def _read(real: Any, loader: Any, path: str) -> bytes:
 def _status_if_installed(path: object) -> os.stat_result | None:
     if not (isinstance(path, str) and _is_installed(path.rpartition("/")[0])):
         return None
-    info = os.lstat(path, dir_fd=PASS)
-    return None if stat.S_ISLNK(info.st_mode) else info
+    info = posix.lstat(path, dir_fd=PASS)  # a notebook's kernel wraps those of `os`
+    if stat.S_ISLNK(info.st_mode):
+        return None
+    for each in listeners:
+        each(path)
+    return info
 
 
 @functools.cache
 def _is_installed(folder: str) -> bool:
-    """Whether it is in an environment that the trial cannot change, with no link on the way."""
+    """Whether it is in an environment that the kernel cannot change, with no link on the way."""
     above, _, name = folder.rpartition("/")
     if above in (sys.prefix, sys.base_prefix) and name == "lib":
         return _is_read_only(folder)
