@@ -308,9 +308,10 @@ def test_bash_s_seeded_numbers_are_a_clean_run_s(open_session, tmp_path):
     assert shown(runs[0]) == shown(runs[1]) and runs[1].kept == 1 and "RANDOM" in runs[1].reason
 
 
-def test_states_are_few_and_lie_after_the_slow_cells(project):
+def test_states_are_few_and_lie_after_the_slow_cells(project, monkeypatch):
+    monkeypatch.setattr("kernel_pool.runner.resuming._WORTH_A_FORK", 0)
     cells = [f"x = {n}" for n in range(3 * MAX_STATES)]
-    cells[40] = "import time; time.sleep(1)"
+    cells[40] = "import time; time.sleep(2)"
     project.run(*cells)
     assert project.session._session._state.main.kernel.supervisor.users <= MAX_STATES + 2
     assert project.run(*cells[:-1], "x").kept == len(cells) - 1
