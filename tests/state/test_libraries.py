@@ -464,8 +464,9 @@ mp = multiprocessing.get_context('fork')
 queue, full, simple, joinable = mp.Queue(), mp.Queue(1), mp.SimpleQueue(), mp.JoinableQueue()
 event, lock, condition, barrier = mp.Event(), mp.Lock(), mp.Condition(), mp.Barrier(2)
 (near, far), (reader, writer), ready = mp.Pipe(), mp.Pipe(False), mp.Event()
+counter = mp.Value('i')
 def work():
-    with lock: ready.set(); queue.put(far.recv())
+    with lock, counter: ready.set(); queue.put(far.recv())
 mp.Process(target=work, daemon=True).start(); ready.wait()
 def later(value): time.sleep(0.3); queue.put(value)
 def wait_in_c():
@@ -486,7 +487,7 @@ def test_a_wait_that_only_a_lost_process_could_end_raises(each_python):
         *("queue.get()", "full.put(1)", "simple.get()", "joinable.join()", "event.wait()"),
         *("lock.acquire()", "with lock: pass", "with condition: condition.wait()"),
         *("barrier.wait()", "near.recv()", "near.poll(None)", "wait([near, reader])"),
-        "writer.send(bytes(1_000_000))",
+        *("writer.send(bytes(1_000_000))", "counter.value"),
     ):
         assert "ProcessError: this would wait for ever" in branch.run(code).message, code
     assert quietly(branch, "stop.set(); stop.set(); stop.wait()") is True

@@ -122,6 +122,11 @@ def _adapt_locks(module: Any) -> None:
     module.Condition.acquire = property(lambda each: each._lock.acquire, lambda *_: None)
 
 
+def _adapt_values(module: Any) -> None:
+    """A `Value` or an `Array` has bound its lock's method too."""
+    module.SynchronizedBase.acquire = property(lambda each: each._lock.acquire, lambda *_: None)
+
+
 def _adapt_connections(module: Any) -> None:
     def when_ready(fd: int, event: int) -> int:
         (waits := select.poll()).register(fd, event)
@@ -154,5 +159,6 @@ def _adapt_connections(module: Any) -> None:
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "multiprocessing.synchronize": _adapt_locks,
+    "multiprocessing.sharedctypes": _adapt_values,
     "multiprocessing.connection": _adapt_connections,
 }
