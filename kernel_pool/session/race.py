@@ -9,7 +9,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from ..errors import CannotFork, InvalidRequest
 from ..inside.protocol import ForkOptions
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     from .session import AsyncSession
 
 MAX_CANDIDATES = 32
+_OBSTACLES = {
+    "held": ("on which the session has a lock", "Pass adopt=True, or close that file first"),
+    "locked": ("on which another process has a lock", "Close it there, or use session.run"),
+    "outdated": ("which has also changed outside the race", "Run the race again"),
+}
 
 Select = Literal["fastest", "best", "all"]
 Score = Callable[[Result], Any] | str
@@ -196,6 +201,8 @@ class _Contest:
         if self._rules.adopt and winner is not None and not self._origin.can_fork:
             names.remove(winner)  # the session runs the winner's cell itself
         for name in names:
+            await _refuse_an_obstacle(kept, name, self._rules.adopt and name == winner)
+        for name in names:
             state = self._racers[name]._state
             for kernel in state.trial_kernels:
                 await trials.keep(kernel)
@@ -242,17 +249,30 @@ async def _refuse_a_clash(names: dict[State, str]) -> None:
         f"{names[one][:40]!r} and {names[other][:40]!r} both changed {path[:200]!r}"
         for path, one, other in (await first.compare(*others)).clashes
     ]
-    if not clashes:
-        return
+    if clashes:
+        problem = f"{'; '.join(clashes[:3])}{', and more' * (len(clashes) > 3)}"
+        await _refuse(names, problem, "Give each candidate files of its own, or use select='best'")
+
+
+async def _refuse_an_obstacle(names: dict[State, str], name: str, is_adopted: bool) -> None:
+    """The same, if keeping one candidate's files would undo the work of the session or another."""
+    (state,) = (each for each in names if names[each] == name)
+    for kernel in state.trial_kernels:
+        for path, kind in await trials.obstacles(kernel):
+            if not (is_adopted and kind == "held"):
+                why, remedy = _OBSTACLES[kind]
+                await _refuse(names, f"{name[:40]!r} changed {path[:200]!r}, {why}", remedy)
+
+
+async def _refuse(names: dict[State, str], problem: str, remedy: str) -> NoReturn:
     folder = f"kpool-clash-{secrets.token_hex(3)}"
     kernels = [(name, kernel) for state, name in names.items() for kernel in state.trial_kernels]
     for number, (name, kernel) in enumerate(kernels, 1):
         plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", name)[:40]
         await trials.set_aside(kernel, f"{folder}/{number}-{plain}")
     raise InvalidRequest(
-        f"{'; '.join(clashes[:3])}{', and more' * (len(clashes) > 3)}. No change was kept, and "
-        f"each candidate's files are in {folder}, in the session's current folder. Give each "
-        "candidate files of its own, or use select='best'"
+        f"{problem}. No change was kept, and each candidate's files are in {folder}, in the "
+        f"session's current folder. {remedy}"
     )
 
 

@@ -10,7 +10,8 @@ from ..inside.protocol import Change
 from ..kernels.kernel import START_TIMEOUT, Kernel
 from ..kernels.link import untrusted_json
 
-_MAX_FILES = 10_000
+_MAX_FILES, _MAX_PAGES = 10_000, 8
+_OBSTACLES = ("locked", "held", "outdated")
 
 
 async def touched(kernels: Sequence[Kernel]) -> list[str] | None:
@@ -36,12 +37,33 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
     by_path: dict[str, list[tuple[int, Change]]] = {}
     folder = ""
     for place, kernel in enumerate(kernels):
-        listed = await _changes(kernel)
-        folder = folder or listed.folder
-        for path, change in listed.paths:
-            by_path.setdefault(path, []).append((place, change))
+        for _ in range(_MAX_PAGES):
+            listed = await _changes(kernel)
+            folder = folder or listed.folder
+            for path, change in listed.paths:
+                if change.kind not in (*_OBSTACLES, "more"):
+                    by_path.setdefault(path, []).append((place, change))
+            if ("", Change("more")) not in listed.paths[-1:]:
+                break
+        else:
+            raise KernelPoolError(
+                "a candidate changed too many files to compare with the others'; have it write an "
+                "archive, or use select='best'"
+            )
     found = _find_clashes(by_path).items()
     return [(path.removeprefix(f"{folder}/"), one, other) for path, (one, other) in found]
+
+
+async def obstacles(kernel: Kernel) -> list[tuple[str, str]]:
+    """Each file for which `keep` would undo another's work, and why.
+
+    It is `locked` by another process, `held` by the session, or `outdated` by a later change.
+    """
+    if not (kernel.ready.written or await touched([kernel])):
+        return []
+    folder, paths = await _changes(kernel)
+    found = ((path, change.kind) for path, change in paths if change.kind in _OBSTACLES)
+    return [(path.removeprefix(f"{folder}/"), kind) for path, kind in found]
 
 
 async def keep(kernel: Kernel) -> None:

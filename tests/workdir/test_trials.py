@@ -5,6 +5,9 @@ import contextlib
 import os
 import sqlite3
 import stat
+import subprocess
+import sys
+import threading
 
 import pytest
 
@@ -226,6 +229,132 @@ def test_a_winner_s_lines_are_added_to_a_log_that_has_grown_meanwhile(pool, tmp_
         session.race({"a": "log.write(b'3')"}, select="best", score=add, adopt=True)
         succeeds(session, "log.write(b'4')")
     assert (tmp_path / "log").read_text() == "1234"
+
+
+def meanwhile(session, code, change, **options):
+    """Race one candidate, and call `change` between its cell and the keeping of its files."""
+
+    def score(_):
+        change()
+        return 1
+
+    return session.race({"a": code}, select="best", score=score, **options)
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_a_winner_appends_to_a_file_beside_others(pool, tmp_path, sandbox, name):
+    def add():
+        with open(tmp_path / name, "a") as file:
+            file.write("1")
+
+    with pool.session(policy=policy_for(make(tmp_path, "old"), sandbox)) as session:
+        meanwhile(session, f"file = open('{name}', 'ab', 0); file.write(b'2')", add, adopt=True)
+        succeeds(session, "file.write(b'3')")
+    assert (tmp_path / name).read_text() == "old" * (name == "old") + "123"
+
+
+def test_an_edit_stays_that_comes_between_a_winner_s_reading_and_opening(pool, tmp_path):
+    def edit():
+        with open(tmp_path / "pipe", "w"):  # the candidate has read the file by then
+            (tmp_path / "f").write_text("edited")
+
+    os.mkfifo(make(tmp_path, "f") / "pipe")
+    threading.Thread(target=edit, daemon=True).start()
+    code = "open('f').read(); open('pipe').read(); open('f', 'r+').close()"
+    with pool.session(policy=policy_for(tmp_path)) as session:
+        assert session.race({"a": code}).winner
+    assert (tmp_path / "f").read_text() == "edited"
+
+
+def database(folder, journal):
+    made = sqlite3.connect(folder / "db", isolation_level=None, check_same_thread=False)
+    made.executescript(f"PRAGMA journal_mode = {journal}; CREATE TABLE IF NOT EXISTS t (a)")
+    return contextlib.closing(made)
+
+
+def rows(folder):
+    """As a new process sees them."""
+    code = "import sqlite3; print(*(a for a, in sqlite3.connect('db').execute('SELECT a FROM t')))"
+    return subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True).split()
+
+
+CONNECT = "import sqlite3; db = sqlite3.connect('db', isolation_level=None)\n"
+INSERT = "db.execute('INSERT INTO t VALUES ({})')\n"
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_winner_leaves_a_database_whole_for_a_program_that_has_it_open(pool, tmp_path, sandbox):
+    with (
+        database(tmp_path, "WAL") as ours,
+        pool.session(policy=policy_for(tmp_path, sandbox)) as session,
+    ):
+        query = f"{CONNECT}found = db.execute('SELECT a FROM t').fetchall(); db.close(); found"
+        ours.execute("INSERT INTO t VALUES (1)")
+        race = meanwhile(session, query, lambda: ours.execute("INSERT INTO t VALUES (2)"))
+        assert race.value == [[1]]
+        with pytest.raises(kp.InvalidRequest, match=r"'db-.*No change was kept"):
+            session.race({"a": f"{CONNECT}{INSERT.format(9)}db.close()"})
+        ours.execute("INSERT INTO t VALUES (3)")
+        assert rows(tmp_path) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
+def test_a_winner_does_not_undo_what_was_committed_during_the_race(pool, tmp_path, journal):
+    def commit():
+        with database(tmp_path, journal) as ours:
+            ours.execute("INSERT INTO t VALUES (1)")
+
+    commit()
+    with (
+        pool.session(policy=policy_for(tmp_path)) as session,
+        pytest.raises(kp.InvalidRequest, match="'db', which has also changed outside the race"),
+    ):
+        meanwhile(session, CONNECT + INSERT.format(9), commit, adopt=True)
+    assert rows(tmp_path) == ["1", "1"] and [*tmp_path.glob("kpool-clash-*/1-a/db*")]
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+@pytest.mark.parametrize(
+    ("opening", "ending"),
+    [
+        (f"{CONNECT}db.execute('PRAGMA journal_mode = WAL')", "db.close(); "),
+        (f"{CONNECT}db.execute('PRAGMA locking_mode = EXCLUSIVE')", ""),
+    ],
+    ids=["closed", "exclusive"],
+)
+def test_only_an_adopted_winner_changes_what_its_session_has_locked(
+    pool, tmp_path, sandbox, opening, ending
+):
+    code = INSERT.format(2) + ending + opening * bool(ending)
+    with pool.session(policy=policy_for(tmp_path, sandbox)) as session:
+        succeeds(session, f"{opening}; db.execute('CREATE TABLE t (a)')")
+        with pytest.raises(kp.InvalidRequest, match=r"session has a lock.*adopt=True"):
+            session.race({"a": code})
+        succeeds(session, INSERT.format(1))
+        assert session.race({"a": code}, adopt=True).winner
+        succeeds(session, f"{INSERT.format(3)}db.close()")
+    assert rows(tmp_path) == ["1", "2", "3"]
+
+
+def test_a_winner_does_not_write_under_its_session_s_duckdb(python):
+    succeeds(
+        python, "import duckdb; db = duckdb.connect('db'); db.execute('CREATE TABLE t (a INT)')"
+    )
+    with pytest.raises(kp.InvalidRequest, match="'db', on which the session has a lock"):
+        python.race({"a": INSERT.format(1)})
+    query = "db.execute('SELECT a FROM t').fetchall()"
+    assert python.race({"a": INSERT.format(2)}, adopt=True).winner
+    assert python.race({"a": query}).value == [[2]]
+
+
+def test_a_clash_is_found_in_a_list_of_changes_that_is_longer_than_a_frame(pool, tmp_path):
+    many = "for n in range(3200): open(f'{deep}/{n}', 'w').close()\nopen('a', 'w').write('1')"
+    with pool.session(policy=policy_for(tmp_path, output_mb=1)) as session:
+        succeeds(session, "import os; deep = '/'.join(['d' * 250] * 14); os.makedirs(deep)")
+        with pytest.raises(kp.InvalidRequest, match="both changed 'a'"):
+            session.race({"many": many, "one": "open('a', 'w').write('2')"}, select="all")
+        assert succeeds(session, "os.listdir(deep)").value == []
 
 
 def test_a_candidate_can_use_processes_and_named_sockets(python):

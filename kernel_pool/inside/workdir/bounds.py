@@ -25,7 +25,7 @@ class Bounds:
         self._readable = tuple(f"{path}/" for path, _ in granted)
         self._writable = tuple(f"{path}/" for path, rights in granted if rights & ~landlock.READ)
         self._direct = (f"{scratch}/", f"{scratch}.value/", "/proc/", "/sys/")
-        self._root, self._opened = f"{private.root}/", ""
+        self._root, self._opened, self._locate = f"{private.root}/", "", private.locate
         pairs = ((f"{private.root}/{name}", path) for name, path in private.aliases.items())
         self.aliases = {one: other for one, other in pairs if one != other and os.path.isdir(one)}
         """Each second path of a folder, with the path to use for it."""
@@ -45,6 +45,10 @@ class Bounds:
             return not path.startswith(self._private) or path.startswith(self._direct)
         is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
         return is_device or path.startswith(self._direct)
+
+    def is_granted(self, real: str) -> bool:
+        """Whether a file is the host's, which others may change during a trial."""
+        return not self._locate(real if os.path.lexists(real) else os.path.dirname(real))
 
     def is_cache(self, path: str) -> bool:
         """Whether libraries write here for themselves, so that any trial's version will do."""

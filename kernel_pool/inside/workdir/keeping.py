@@ -9,10 +9,13 @@ import stat
 from pathlib import PurePath
 from typing import NamedTuple
 
+from ..branching import holders
 from ..supervisor.tasks import Fds, take_turns
 from . import copying
 from .mirror import Mark, Mirror, mark_of
 from .snapshots import permitted
+
+_SIDE_FILES = ("-wal", ".wal", "-journal")  # of SQLite and DuckDB
 
 
 class Changed(NamedTuple):
@@ -62,7 +65,52 @@ async def difference(mirror: Mirror) -> Difference:
         sources[path] = shows
     # Where calls are not redirected, `cp -a` can copy a stand-in.
     changed = [e._replace(moved_from=None) if e.moved_from in staying else e for e in found.changed]
+    changed = _without_readers_marks(mirror, changed)
     return found._replace(gone=sorted(mirror.before.keys() - kept, reverse=True), changed=changed)
+
+
+def _without_readers_marks(mirror: Mirror, changed: list[Changed]) -> list[Changed]:
+    """A query changes SQLite's shared memory, which is of no use to those who have the real one."""
+    written = {each.path.removesuffix("-wal") for each in changed}
+    indexes = (path for path in mirror.locked_by_others if path.endswith("-shm"))
+    needless = {path for path in indexes if path.removesuffix("-shm") not in written}
+    return [each for each in changed if each.path not in needless]
+
+
+async def obstacles(mirror: Mirror, found: Difference, logs: list[str]) -> dict[str, str]:
+    """The real files for which `apply` would undo another's work, each with a kind of obstacle.
+
+    It is `locked` by another process, `held` by the trial's session, or `outdated`.
+    """
+    kinds, gone = {}, set(found.gone)
+    changed = {each.path: each for each in found.changed if stat.S_ISREG(each.mode)}
+    for path in (*found.gone, *changed, *logs):
+        await take_turns()
+        if mirror.bounds.is_cache(path):
+            continue
+        is_edited = path in changed and not changed[path].is_new
+        if is_edited and path not in mirror.emptied and mirror.is_outdated(path):
+            kinds[path] = "outdated"
+        stems = [path.removesuffix(each) for each in _SIDE_FILES if path.endswith(each)]
+        for stem in stems:
+            if stem in mirror.written and mirror.is_outdated(stem):
+                kinds[stem] = "outdated"
+        for real in filter(os.path.isfile, stems if path in logs else (path, *stems)):
+            stays = is_edited if real == path else path not in gone
+            if kind := _lock_in_the_way(mirror, real, real == path, stays):
+                kinds[real] = kind
+    return kinds
+
+
+def _lock_in_the_way(mirror: Mirror, real: str, is_changed: bool, stays: bool) -> str | None:
+    """For a file that is changed itself, or whose side file is. What is changed `stays` if it
+    is still the same file, which a session with a shared lock then reads again.
+    """
+    holding = holders.of(real)
+    in_the_way = [each for each in holding if each.is_exclusive or not stays]
+    if mirror.others_holding(real, holding if is_changed else in_the_way):
+        return "locked"
+    return "held" if in_the_way else None
 
 
 def _has_stayed(

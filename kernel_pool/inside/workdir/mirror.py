@@ -19,8 +19,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .. import linux
+from ..branching import holders
 from ..branching.descriptors import NAMELESS, Identity
-from ..supervisor.tasks import finish
+from ..supervisor.tasks import Fds, finish
 from .bounds import SELDOM_CHANGED, Bounds
 from .copying import copy_file
 from .snapshots import permitted
@@ -29,7 +30,7 @@ SPARE_FILES, SPARE_BYTES = 2000, 32 << 20
 """How much is copied that a trial only reads, so that a reader sees what is then written."""
 _HERE, _SWAP = -100, 2
 _STAND_IN = "/././."
-_MAX_HOPS, _MAX_NOTED = 40, 100_000
+_MAX_HOPS, _MAX_NOTED, _MAX_LOCKED = 40, 100_000, 32
 
 
 class Mark(NamedTuple):
@@ -65,6 +66,13 @@ class Mirror:
         """The real files that the trial has changed, or was kept from changing."""
         self.appended: set[str] = set()
         """The files that it has opened to append to."""
+        self.emptied: set[str] = set()
+        """The files that it has opened to write afresh."""
+        self.locked_by_session: set[str] = set()
+        self.locked_by_others: set[str] = set()
+        """The real files that were locked when they were copied."""
+        self.locks = Fds()
+        """Others' shared locks are held on the copies too, or SQLite would remove their log."""
         self.uncopied: set[str] = set()
         """The real files that it has opened with no spare copy."""
         self.before: dict[str, Mark] = {}
@@ -77,6 +85,7 @@ class Mirror:
         """The inodes of the folders whose mode or list of names the trial has changed."""
         self.written: dict[str, Mark] = {}
         """The real files whose copies were opened to write, as they were when they were copied."""
+        self._copied: dict[str, Mark] = {}  # the same, for every copy
         self._aliases = {**bounds.aliases, root: ""}
         self._placed: dict[int, str] = {}  # the real path of each inode in `before`
         self._moved: dict[str, str] = {}  # the path of each real folder that was renamed or removed
@@ -177,18 +186,44 @@ class Mirror:
                 return real if (real := target[len(_STAND_IN) :]) in self.before else None
         return None
 
+    def is_outdated(self, real: str) -> bool:
+        """Whether someone else has changed a host's file since it was copied."""
+        if real not in self._copied or not self.bounds.is_granted(real):
+            return False
+        return not os.path.lexists(real) or mark_of(real) != self._copied[real]
+
+    def size_before_appending(self, path: str) -> int | None:
+        """For a host's file to which the trial has appended, and that has changed meanwhile."""
+        if path in self.emptied or not self.bounds.is_granted(path):
+            return None
+        with contextlib.suppress(OSError):
+            file, before = self.place_of(path, False), self.before.get(path)
+            if file.real or not stat.S_ISREG(file.mode) or _expected(file) != path:
+                return None
+            if not before:
+                return 0 if os.path.isfile(path) else None
+            if before.inode == file.inode and self.is_outdated(path):
+                return version[0] if isinstance(version := before.version, tuple) else None
+        return None
+
+    def others_holding(self, real: str, found: list[holders.Holder]) -> list[holders.Holder]:
+        """Those of a file's holders that are not the trial's session."""
+        return [each for each in found if each.is_outside or real not in self.locked_by_session]
+
+    def note_opening(self, path: str, flags: int) -> None:
+        if flags & (os.O_TRUNC | os.O_APPEND):
+            _note(self.emptied if flags & os.O_TRUNC else self.appended, path)
+
     # Getting ready for a change. Each returns the path at which to make it, or raises the OSError
     # that an ordinary cell would get.
 
-    def for_writing(self, file: Place, *, keep: bool = True, appends: bool = False) -> str:
+    def for_writing(self, file: Place, *, keep: bool = True) -> str:
         """Without `keep`, the file is about to be emptied."""
         self._touch(file)
         if not self._takes(file):
             return self.shown(file)
         if file.real and not self.bounds.mode_of_copy(file.real, os.stat(file.real)) & stat.S_IWUSR:
             raise failure(errno.EACCES)
-        if appends and keep:
-            _note(self.appended, file.path)
         return self._copy_to_change(file, keep)
 
     def for_label(self, place: Place) -> str:
@@ -285,20 +320,27 @@ class Mirror:
         else:
             self._put(place, real, lambda copy: os.close(os.open(copy, os.O_CREAT)), info)
             self.before[real] = self.before[real]._replace(version=None)
+        if not stat.S_ISREG(info.st_mode):
+            return
+        self._copied[real] = Mark(info.st_mode, info.st_ino, (info.st_size, info.st_mtime_ns))
+        found = self.others_holding(real, holders.of(real))
+        if found and len(self.locked_by_others) < _MAX_LOCKED:
+            self.locked_by_others.add(real)
+            holders.imitate(found, self.root + place.path, self.locks)
 
     def stand_in(self, place: Place, real: str) -> None:
         target = os.readlink(real) if stat.S_ISLNK(place.mode) else _STAND_IN + real
         self._put(place, real, lambda copy: os.symlink(target, copy))
 
     def note_writer(self, file: Place) -> None:
-        if (real := file.real or _expected(file)) in self.before and real not in self.written:
-            with contextlib.suppress(OSError):
-                self.written[real] = mark_of(real)
+        if (real := file.real or _expected(file)) in self._copied:
+            self.written[real] = self._copied[real]
 
     def note(self, real: str) -> None:
         """Count the copy of this real path, as it is now, as unchanged."""
         self.before[real] = mark_of(self.root + real)
         self.written.pop(real, None)
+        self._copied.pop(real, None)
 
     # Its beginning and end.
 

@@ -129,6 +129,7 @@ class Redirects:
         is_exclusive = use.kind == "make" or (flags & os.O_CREAT and flags & os.O_EXCL)
         if not place.mode:
             if is_exclusive or flags & os.O_CREAT:
+                mirror.note_opening(place.path, flags)
                 return mirror.for_name(place)
             raise failure(errno.ENOENT)
         if is_exclusive:
@@ -162,7 +163,9 @@ class Redirects:
             keep = not flags & os.O_TRUNC
             if keep and place.real in mirror.uncopied and self._has_open(call.thread, place):
                 raise failure(errno.ETXTBSY)  # that reader would never see the change
-            return mirror.for_writing(place, keep=keep, appends=bool(flags & os.O_APPEND))
+            path = mirror.for_writing(place, keep=keep)
+            mirror.note_opening(place.path, flags)
+            return path
         return mirror.spare_copy(place) or mirror.shown(place)
 
     def _label(self, call: StoppedCall, use: calls.Use, place: Place) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import mmap
 import os
 import shutil
@@ -12,6 +13,7 @@ import tempfile
 from typing import NamedTuple
 
 from ..branching import descriptors, mappings
+from ..branching.claims import locks_of
 from ..branching.descriptors import Descriptor
 from ..branching.held import Held
 from ..branching.mappings import Mapping
@@ -21,8 +23,10 @@ from . import keeping, untraced
 from .bounds import Bounds
 from .copying import copy_file
 from .mirror import Mirror
+from .snapshots import permitted
 
 _CHUNK, _SHARE_OF_ROOM = 1 << 20, 8
+_PAGE, _MAX_OBSTACLES = 8 << 20, 100  # a page of changes must fit in one frame
 
 
 class _Spool(NamedTuple):
@@ -46,6 +50,7 @@ class Trial:
         self._scratch, self._origin, self._folder = setup.scratch, origin, ""
         self._may_be_kept = setup.options.trial == "candidate"
         self._changes: dict[str, Change] = {}
+        self._unlisted: list[tuple[str, Change]] = []
         self._spools: list[_Spool] = []
         self._protected: dict[tuple[int, descriptors.Identity], int] = {}  # the flags each had
         self._private: list[Mapping] = []
@@ -56,6 +61,7 @@ class Trial:
 
     def close(self) -> None:
         self._fds.close()
+        self.mirror.locks.close()
         self._logs.clear()
 
     def identity_of(self, file: Descriptor) -> descriptors.Identity:
@@ -72,6 +78,7 @@ class Trial:
         """Point a new kernel at its mirror. Returns the files that it can only read."""
         mirror, origin, self._origin = self.mirror, self._origin, None
         self._folder = (origin or self).folder_of(process.pid)
+        mirror.locked_by_session = {each.path for each in locks_of(files)}
         if not self._may_be_kept:
             mirror.bounds.open_up(self._folder)
         if origin:
@@ -149,23 +156,41 @@ class Trial:
     async def list_changes(
         self, process: Held | None, files: list[Descriptor], made: list[str]
     ) -> Changes:
-        """`made` has the paths that it has made outside its mirror."""
+        """The obstacles to keeping its changes, and then those. `made` has the paths that it has
+        made outside its mirror. If the list ends with `more`, the next call gives the next page.
+        """
+        if self._unlisted:
+            return await self._next_page()
         mirror, changes = self.mirror, self._changes
         self._spool_copied_logs(files)
         if process:
+            locks = locks_of(each for each in files if each.new is not None)
             await descriptors.install(process, files)
+            for lock in locks:  # on the spool, from where `keep` takes them to the log
+                await lock.take(process)
             await process.settle()
         for spool in self._spools:
             if os.path.getsize(spool.path):
                 changes[spool.log] = Change("log", spool.path)
         changes.update({path: _change(path) for path in made if os.path.lexists(path)})
-        gone, changed, _ = await keeping.difference(mirror)
-        changes.update({path: Change("gone") for path in gone})
-        changes.update({each.path: self._change_of(each) for each in changed})
+        found = await keeping.difference(mirror)
+        changes.update({path: Change("gone") for path in found.gone})
+        changes.update({each.path: self._change_of(each) for each in found.changed})
         if process:
             await self._note_mapped(process.pid)
-        told = (each for each in changes.items() if not mirror.bounds.is_cache(each[0]))
-        listed = [(_printable(path), await _with_digest(each)) for path, each in told]
+        logs = [path for path, change in changes.items() if change.kind == "log"]
+        obstacles = sorted((await keeping.obstacles(mirror, found, logs)).items(), key=_is_held)
+        self._unlisted = [each for each in changes.items() if not mirror.bounds.is_cache(each[0])]
+        self._unlisted += [(path, Change(kind)) for path, kind in obstacles[_MAX_OBSTACLES::-1]]
+        return await self._next_page()
+
+    async def _next_page(self) -> Changes:
+        listed, size = [], 0
+        while self._unlisted and size < _PAGE:
+            path, change = self._unlisted.pop()
+            listed.append((_printable(path), await _with_digest(change)))
+            size += len(json.dumps(listed[-1]))
+        listed += [("", Change("more"))] * bool(self._unlisted)
         return Changes(_printable(self._folder), listed)
 
     def _change_of(self, changed: keeping.Changed) -> Change:
@@ -210,6 +235,7 @@ class Trial:
                 with contextlib.suppress(OSError):
                     each.reopen(original)
         await descriptors.install(process, files)
+        await process.settle()  # its locks are then looked up by descriptor
         for mapping in self._mapped(pid):
             await _write_mapping(pid, mapping, mapping.path)
             await mapping.remap(process, mapping.path, mmap.MAP_SHARED)
@@ -229,6 +255,9 @@ class Trial:
     def _spool_copied_logs(self, files: list[Descriptor]) -> None:
         """Take what was added to a log out of its copy, so that others' lines stay too."""
         mirror = self.mirror
+        for path in mirror.appended:
+            if (size := mirror.size_before_appending(path)) is not None:
+                self._copied_logs.setdefault(path, (size, os.O_WRONLY | os.O_APPEND))
         while self._copied_logs:
             log, (size, flags) = self._copied_logs.popitem()
             if (added := _added_to(log, mirror.root + log, size)) is not None:
@@ -271,6 +300,10 @@ def _change(path: str) -> Change:
     return Change("folder", "", mode) if stat.S_ISDIR(mode) else Change("file", path, mode)
 
 
+def _is_held(obstacle: tuple[str, str]) -> bool:
+    return obstacle[1] == "held"
+
+
 async def _with_digest(change: Change) -> Change:
     """The change, with a digest in place of the name of the file that has its content."""
     if change.kind != "file":
@@ -278,7 +311,8 @@ async def _with_digest(change: Change) -> Change:
     digest = hashlib.sha256()
     if stat.S_ISREG(change.mode):
         with Fds() as fds:
-            fd = fds.add(os.open(change.value, os.O_RDONLY | os.O_NONBLOCK))
+            with permitted(change.value, change.mode, stat.S_IRUSR):
+                fd = fds.add(os.open(change.value, os.O_RDONLY | os.O_NONBLOCK))
             while data := os.read(fd, _CHUNK):
                 digest.update(data)
                 await take_turns()
@@ -288,7 +322,8 @@ async def _with_digest(change: Change) -> Change:
 def _added_to(real: str, copy: str, size: int) -> bytes | None:
     """The end of a copy whose first `size` bytes are still those of the real file."""
     with contextlib.suppress(OSError), open(real, "rb") as one, open(copy, "rb") as other:
-        if one.read(size) == other.read(size):
+        steps = (min(_CHUNK, size - at) for at in range(0, size, _CHUNK))
+        if all(one.read(step) == other.read(step) for step in steps):
             return other.read()
     return None
 

@@ -109,8 +109,8 @@ class Checks:
         if os.path.exists(path) and not os.path.isfile(path):
             return None  # a device, a pipe, or a file with no name
         flags, copied = arguments[calls.OPEN_FLAGS[name]], self._mirror.original_of(path)
-        if copied and flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND:
-            self._mirror.appended.add(copied)
+        if copied:
+            self._mirror.note_opening(copied, flags)
         return ("make" if flags & os.O_EXCL else "replace") if flags & os.O_CREAT else "change"
 
     def _allows(self, kind: str, path: str, others: Collection[Checks]) -> bool:
