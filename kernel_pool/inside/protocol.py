@@ -215,6 +215,10 @@ class Ping(NamedTuple):
 ASLEEP = b"asleep"
 
 
+class OwnMemory(NamedTuple):
+    """Ask how many bytes ending this sleeping copy would free. The answer is in decimal digits."""
+
+
 class ListChanged(NamedTuple):
     """Ask for the paths that are new or changed in the private working folder."""
 
@@ -313,6 +317,7 @@ class WriteFile(NamedTuple):
 
 Question = Union[
     Ping,
+    OwnMemory,
     ListChanged,
     ListPrivate,
     ListTouched,

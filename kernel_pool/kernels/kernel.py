@@ -215,6 +215,13 @@ class Kernel:
             return protocol.checker(Observed)(untrusted_json(answer.data))
         return Observed()
 
+    async def own_memory(self) -> int:
+        """The bytes that ending this sleeping copy would free: the pages, page tables and saved
+        files that it shares with no other kernel. It is 0 once the copy has ended.
+        """
+        digits = (await self.ask(protocol.OwnMemory())).data
+        return int(digits) if digits.isdigit() and len(digits) < 16 else 0
+
     def interrupt(self) -> None:
         self.order(protocol.Interrupt())
 

@@ -128,6 +128,10 @@ class State:
     def is_busy(self) -> bool:
         return any(slot.execution for each in (self, *self._trials) for slot in each.slots)
 
+    async def own_memory(self) -> int:
+        """The bytes that discarding this sleeping copy would free."""
+        return sum([await slot.kernel.own_memory() for slot in self.slots])
+
     # The four operations.
 
     async def fork(self, how: ForkOptions = BRANCH, *, replay: bool = False) -> "State":

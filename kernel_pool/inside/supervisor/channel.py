@@ -23,6 +23,7 @@ from .uplink import Uplink
 if TYPE_CHECKING:
     from ..branching.claims import Lock
     from ..workdir.private import PrivateFolders
+    from ..workdir.snapshots import Node
     from ..workdir.trial import Trial
     from .copying import Sleeper
 
@@ -81,6 +82,11 @@ class Channel:
         """Whether the kernel is idle, and may have files to flush."""
         has_run = bool(self.cell) or self.is_fork
         return has_run and not (self.requested or self.sleeper or self.startup_log is not None)
+
+    @property
+    def snapshot(self) -> Node | None:
+        """The private files that a sleeping copy would wake to."""
+        return self.sleeper.files.snapshot if self.sleeper and self.sleeper.files else None
 
     def note_left_behind(self, names: list[str]) -> None:
         if self.ready:

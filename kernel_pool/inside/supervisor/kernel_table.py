@@ -22,7 +22,8 @@ from ..tracing.stopped_call import After
 from ..workdir import folders
 from ..workdir.guard import Guard
 from ..workdir.private import PrivateFolders
-from . import oom, tasks
+from ..workdir.snapshots import Node
+from . import holdings, oom, tasks
 from .channel import Channel, Child
 from .folder_table import FolderTable
 from .forks import SHARED, Forks
@@ -162,6 +163,14 @@ class KernelTable:
         if self.folders.saved.pop(kernel, None):
             self._free_room()
 
+    def own_memory(self, kernel: int) -> int:
+        """The bytes that ending a sleeping copy would free."""
+        channel, snapshots = self.channels.get(kernel), self._snapshots()
+        pages = holdings.own_pages(channel.child.pid) if channel else 0
+        own = snapshots.pop(kernel, None)
+        latest = (each.last for each in self._branches.all.values())
+        return pages + holdings.own_files([own], [*snapshots.values(), *latest])
+
     def dismiss_trials(self) -> None:
         for channel in self.channels.values():
             with channel.private.enter():
@@ -289,6 +298,10 @@ class KernelTable:
             with contextlib.suppress(OSError, RecursionError):  # the call then fails by itself
                 return self._branches.before_call(private, thread, call, arguments)
         return 0
+
+    def _snapshots(self) -> dict[int, Node | None]:
+        """The files that each kernel has saved."""
+        return {**self.folders.saved, **{e.id: e.snapshot for e in self.channels.values()}}
 
     def _free_room(self) -> None:
         if not any(each.parked for each in self.channels.values()):

@@ -263,6 +263,8 @@ class Supervisor:
         if isinstance(question, protocol.Ping):  # a fatal or stopping signal ends a sleep at once
             fields = channel and processes.stat_fields(channel.child.pid)
             answer(protocol.ASLEEP if fields and fields[0] == b"S" else b"")
+        elif isinstance(question, protocol.OwnMemory):
+            answer(b"%d" % table.own_memory(kernel))
         elif isinstance(question, protocol.ListChanged):
             answer(_joined(table.folders.files(kernel).changed()))
         elif isinstance(question, protocol.ListTouched):
