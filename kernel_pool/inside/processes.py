@@ -9,11 +9,19 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterator
 
+_EXITING, _SIGKILL = 4, 1 << 8
+
 
 def stat_fields(pid: int) -> list[bytes] | None:
     """The fields of /proc/PID/stat that follow the name, or None if the process is gone."""
     data = read_proc(f"/proc/{pid}/stat")
     return data.rpartition(b") ")[2].split() if data else None
+
+
+def is_dying(pid: int) -> bool:
+    """Whether a process has been killed, is exiting or is gone."""
+    fields = stat_fields(pid)
+    return not fields or bool(int(fields[6]) & _EXITING or int(fields[28]) & _SIGKILL)
 
 
 def read_proc(path: str) -> bytes:

@@ -22,6 +22,8 @@ MAX_REQUEST = 64 * MIB
 MAX_DATAGRAM = 128 * 1024  # between the host and a template
 FILE_CHUNK = MIB
 MAX_NAMED = 20  # processes, sockets or files that a fork's `Ready` names
+MAX_SPARES = 120  # in one sandbox; see `ForkOptions.worth`
+SPARE_TASKS = MAX_SPARES + 8  # that they may add to its limit of processes, as some come and go
 
 # The files of a cgroup that a supervisor reads, by version: (role, controller, name).
 METERS = {
@@ -144,6 +146,11 @@ class ForkOptions(NamedTuple):
     """For a sleeping copy that nobody asked for, about how many seconds it could save. The
     supervisor ends such copies, the least useful first, before a cell lacks memory or disk.
     """
+
+    @property
+    def is_spare(self) -> bool:
+        """Such a copy is never woken. To restore it, fork it."""
+        return self.park and self.worth is not None and not (self.brief or self.replacing)
 
 
 class Start(NamedTuple):
@@ -575,7 +582,9 @@ class Exited(NamedTuple):
     """The kernel is gone."""
 
     cause: Optional[str]
-    """None, or killed (at our request), late, memory, processes, disk or lost (its sandbox is)."""
+    """None, or killed (at our request), late, memory, processes, disk, lost (its sandbox is) or
+    dropped (it was a spare copy).
+    """
     returncode: Optional[int] = None
     log: str = ""
     summary: Finished = Finished()

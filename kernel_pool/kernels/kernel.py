@@ -30,10 +30,10 @@ Overhearer = Callable[["Kernel", Message | Exited], None]
 
 
 class Kernel:
-    def __init__(self, supervisor: Supervisor, folders: int = 0) -> None:
+    def __init__(self, supervisor: Supervisor, folders: int = 0, is_spare: bool = False) -> None:
         """A sandbox's first kernel starts by itself. For others, see `fork` and `beside`."""
         self.supervisor = supervisor
-        self.mailbox = Mailbox(supervisor)
+        self.mailbox = Mailbox(supervisor, is_spare)
         self.folders = self._copied_folders = folders
         """The number of its private folders in the sandbox. A restart keeps them."""
         supervisor.folder_users[folders] += 1
@@ -219,6 +219,8 @@ class Kernel:
         """The bytes that ending this sleeping copy would free: the pages, page tables and saved
         files that it shares with no other kernel. It is 0 once the copy has ended.
         """
+        if self.mailbox.closed:
+            return 0
         digits = (await self.ask(protocol.OwnMemory())).data
         return int(digits) if digits.isdigit() and len(digits) < 16 else 0
 
@@ -324,7 +326,8 @@ class Kernel:
 
     def _relative(self, how: ForkOptions) -> "Kernel":
         is_branch = how.own_files and not how.park
-        made = Kernel(self.supervisor, self.supervisor.new_folders() if is_branch else self.folders)
+        folders = self.supervisor.new_folders() if is_branch else self.folders
+        made = Kernel(self.supervisor, folders, how.is_spare)
         made._copied_folders = self.folders
         made.forks, made.forked_python = self.forks, self.forked_python
         made.mailbox.ready = protocol.Ready(self.language_info)
@@ -356,7 +359,7 @@ class Kernel:
     def _leave(self) -> bool:
         """Returns whether no kernel of the sandbox is wanted any more."""
         self.mailbox.close()
-        return not self.supervisor.users
+        return not (self.supervisor.users or self.supervisor.spares)
 
 
 def describe(exited: Exited) -> str:
@@ -369,6 +372,8 @@ def describe(exited: Exited) -> str:
         return "it went over its limit of processes; raise --processes (processes=)"
     if exited.cause == "disk":
         return "its private folders went over their limit; raise --disk (disk_mb=)"
+    if exited.cause == "dropped":
+        return "it was dropped to make room"
     if exited.cause == "late":
         return "its exit handlers ran past the time limit"
     if exited.returncode is None:

@@ -13,14 +13,21 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pydantic_core import from_json
 
+from ..errors import CannotFork
 from ..inside import protocol
 from ..inside.protocol import Answer, Event, Exited, Finished, Message
 from ..result import SandboxInfo
+from ..sandboxes.base import CannotStart
+from ..tasks import in_thread
 from .proxy import Proxy
 from .stamps import Basis
+
+if TYPE_CHECKING:
+    from ..sandboxes.docker.container import Container
 
 CLOSE_TIMEOUT = 5
 # It reads 200 levels at most. Its cache of values would keep a closed session's text.
@@ -47,6 +54,9 @@ class Listener:
 
 class Link(abc.ABC):
     """A stream of frames. It owns its transport from the start, so cancelling cannot leak it."""
+
+    container: "Container"
+    """Only a link to a container has this."""
 
     def __init__(self, listener: Listener, greeted: bool) -> None:
         """Unless `greeted`, all that comes before `protocol.GREETING` is dropped."""
@@ -156,7 +166,7 @@ class Inbox:
 class Mailbox:
     """The messages of one kernel, sorted by who waits for them. It outlasts restarts."""
 
-    def __init__(self, supervisor: "Supervisor") -> None:
+    def __init__(self, supervisor: "Supervisor", is_spare: bool = False) -> None:
         self.ready = protocol.Ready({})
         self.was_ready = False
         self.exited: Exited | None = None
@@ -170,9 +180,10 @@ class Mailbox:
         self.overhear: Callable[[Message | Exited], None] | None = None
         """Gets the messages that no inbox is waiting for, and the kernel's end."""
         self.closed = False
-        self._supervisor = supervisor
+        self._supervisor, self._is_spare = supervisor, is_spare
         self.id = supervisor.enrol(self)
-        supervisor.users += 1
+        supervisor.users += not is_spare
+        supervisor.spares += is_spare
 
     def renew(self) -> None:
         """Take a new id for the kernel's successor. What the old kernel still says is dropped."""
@@ -185,7 +196,8 @@ class Mailbox:
         """Mark the kernel as unwanted. The mailbox stays until the kernel has ended."""
         if not self.closed:
             self.closed = True
-            self._supervisor.users -= 1
+            self._supervisor.users -= not self._is_spare
+            self._supervisor.spares -= self._is_spare
             if self.exited:
                 self._forget()
 
@@ -267,12 +279,12 @@ class Supervisor:
         self.expect_completions: Callable[[], object] = lambda: None
         """Asks the template to make the first completion quick for later sessions."""
         self.mailboxes: dict[int, Mailbox] = {}
-        self.users = 0
-        """How many of its kernels have not been closed."""
+        self.users = self.spares = 0
+        """How many of its kernels have not been closed. Spare copies are counted apart."""
         self.folder_users: Counter[int] = Counter()
-        """The same for each set of private folders, by its number."""
+        """How many of both kinds each set of private folders has, by its number."""
         self.new_folders = itertools.count(1).__next__
-        self._next_id = 0
+        self._next_id = self._extra_tasks = 0
         self._old_preload: str | None = None
         self._memory_mb = blueprint.policy.memory_mb
         # The output, and a reply and an echo of the code, each of which may be as large.
@@ -288,6 +300,21 @@ class Supervisor:
         number, self._next_id = self._next_id, self._next_id % (_IDS - 1) + 1
         self.mailboxes[number] = mailbox
         return number
+
+    async def allow_a_spare(self) -> None:
+        """Keep a container's spare copies from using up its cells' processes, or raise CannotFork.
+
+        Only the engine can raise that limit, and it is slow. So it is asked for several at once.
+        """
+        wanted = min(self.spares + 2, protocol.SPARE_TASKS)
+        if wanted > self._extra_tasks and hasattr(self.link, "container"):
+            wanted += -wanted % 16
+            try:
+                await in_thread(self.link.container.allow_tasks, wanted)
+            except CannotStart as error:
+                if "hard_process_limit" not in self.sandbox.unenforced:
+                    raise CannotFork(f"cannot keep a spare copy: {error}") from None
+            self._extra_tasks = wanted
 
     def note_restart(self) -> None:
         """Note whether a preloaded module has changed, since a restart brings back the old code."""

@@ -148,6 +148,9 @@ class Cgroup:
                     if controller in parent.controllers:
                         handles.append((role, os.open(path / name, os.O_RDONLY)))
                         stack.callback(os.close, handles[-1][1])
+                if "pids" in parent.controllers & self.hard:  # spare copies are allowed on top
+                    handles.append(("most_tasks", os.open(path / "pids.max", os.O_WRONLY)))
+                    stack.callback(os.close, handles[-1][1])
             yield handles
 
     def has_killed(self) -> bool:

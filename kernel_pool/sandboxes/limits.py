@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ..inside.protocol import MIB
+from ..inside.protocol import MIB, SPARE_TASKS
 from ..policy import Policy
 
 
@@ -29,7 +29,7 @@ class Limits:
         )
 
     def with_room_for_a_supervisor(self) -> Self:
-        return replace(self, memory=self.memory + 64 * MIB, tasks=self.tasks + 16)
+        return replace(self, memory=self.memory + 64 * MIB, tasks=self.tasks + 16 + SPARE_TASKS)
 
     def for_templates(self, sessions: int) -> Self:
         """The limits for templates and their supervisors, which buffer uploads and output."""

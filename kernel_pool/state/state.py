@@ -30,7 +30,7 @@ from . import replay as replaying
 from .log import CellLog
 from .replay import History
 
-MAX_KERNELS = 128  # in one sandbox, whose supervisor holds four descriptors for each
+MAX_KERNELS = 128  # in one sandbox, beside spare copies; its supervisor has descriptors for each
 _MAX_NAMED = 20
 
 BRANCH = ForkOptions(own_files=True)
@@ -195,11 +195,15 @@ class State:
             for slot in slots:
                 await self.ready(slot)
             replaying.check(slots, replay)
+        for slot in slots if how.is_spare else ():
+            await slot.kernel.supervisor.allow_a_spare()
         for slot in slots:
             _check_room(slot.kernel, how)
         copies = [slot.copy(_begin_copy(slot.kernel, how)) for slot in slots]
         made = State(copies, self.policy, self.new_kernel, self.log if only else self.log.copy())
         made._forked_as, made._is_partial = how, bool(only)
+        for slot in copies if how.is_spare else ():
+            slot.kernel.mailbox.on_exit = functools.partial(made._end_with, slot.kernel)
         return made
 
     async def finish_fork(self, made: "State") -> None:
@@ -232,6 +236,12 @@ class State:
     def trial_kernels(self) -> list[Kernel]:
         """The kernels that have a private copy of the files."""
         return [slot.kernel for slot in self.slots if slot.kernel.trial]
+
+    def _end_with(self, kernel: Kernel) -> None:
+        """A spare copy is whole or gone, although each sandbox drops its kernel by itself."""
+        for slot in self.slots:
+            slot.kernel.mailbox.put(kernel.exited or Exited("dropped"))
+        kernel.discard()
 
     async def _finish_copy(self, made: "State", slot: Slot) -> None:
         kernel, limit = slot.kernel, max(self.policy.timeout or 0, START_TIMEOUT)
@@ -413,7 +423,9 @@ class State:
 
 def _check_room(source: Kernel, how: ForkOptions) -> None:
     """A rollback or an atomic cell may go one over the limit, as its copy is soon the only one."""
-    if source.supervisor.users >= MAX_KERNELS + (how.brief or how.replacing):
+    if how.is_spare and not source.forks:
+        raise CannotFork("a kernel that cannot be forked has no spare copies; make a checkpoint")
+    if not how.is_spare and source.supervisor.users >= MAX_KERNELS + (how.brief or how.replacing):
         raise CannotFork(
             f"the sandbox is at its limit of {MAX_KERNELS} branches and checkpoints; close some"
         )

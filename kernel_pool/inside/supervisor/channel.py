@@ -53,6 +53,9 @@ class Channel:
         self.is_recorded = setup.options.own_record
         """The files that the kernel uses are recorded apart from those of other kernels."""
         self.parked = setup.options.park
+        self.is_spare = setup.options.is_spare
+        self.copied = 0
+        """The bytes of shared memory and of files with no name that were copied for it."""
         self.sleeper: Sleeper | None = None
         self.ready: protocol.Ready | None = None
         """What the host is to hear of a copy, once that is parked or running."""

@@ -121,6 +121,9 @@ class Copying:
         written = [each.path for each in files if each.writes and not each.is_nameless]
         written += [each.path for each in shared if each.writes and not each.is_memory]
         channel.ready = channel.ready and channel.ready._replace(written=(*written[:MAX_NAMED],))
+        nameless = {e.info.st_ino: e.info.st_blocks for e in files if e.is_nameless and e.writes}
+        memory = (e.size for e in shared if e.is_memory and e.writes and e.inode not in nameless)
+        channel.copied = 512 * sum(nameless.values()) + sum(memory)
         await mappings.copy_nameless(self.copy, files, shared, self._parent.private.root)
         protected = await self._leave_real_files(self.copy, channel, files, shared, self._parent)
         return {each.number for each in protected}

@@ -98,6 +98,17 @@ class FolderTable:
             if files := self._files.get(used[0]):
                 files.marks()  # it then needs no snapshot either
 
+    def latest(self) -> list[Node | None]:
+        """The last snapshot of each set of folders."""
+        return [each.last for each in self.branches.all.values()]
+
+    def let_go(self, private: PrivateFolders, snapshot: Node, earlier: Node | None) -> None:
+        """Keep a snapshot no longer for speed. `earlier` is one that is kept in any case."""
+        if private.last is snapshot:
+            private.forget(earlier)
+        if files := self._files.get(private):
+            files.marks()
+
     def make_room(self, cause: str | None, private: PrivateFolders) -> list[str]:
         """After a kernel has passed a limit, remove its own largest files, and name them."""
         first = self.branches.first

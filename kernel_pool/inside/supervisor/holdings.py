@@ -2,44 +2,126 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from .. import processes
 from ..workdir.snapshots import Node, Owned
+from .process_tree import ProcessTree
+from .tasks import take_turns
 
-_PRIVATE = re.compile(rb"Private_Dirty:\s*(\d+)")
-_TABLES = re.compile(rb"VmPTE:\s*(\d+)")
+HAS_SHARES = os.path.exists("/proc/self/smaps_rollup")
+"""Whether Linux tells which pages a process shares. gVisor does not."""
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_WRITTEN_BY_A_COPY = 256 << 10
+_SIZES = re.compile(rb"^(\w+):\s*(\d+) kB", re.MULTILINE)
 
 
-def own_pages(pid: int) -> int:
-    """The bytes of a process's page tables, and of the pages that it shares with no other."""
-    return _size(_PRIVATE, f"/proc/{pid}/smaps_rollup") + page_tables(pid)
+class Pages(NamedTuple):
+    """A process's bytes. In the first two, a page is divided among the processes that have it."""
+
+    anonymous: int
+    shared_memory: int
+    private: int
+
+
+def pages(pid: int) -> Pages:
+    """Linux walks the process's page tables for this, which takes milliseconds for each GB."""
+    found = sizes(f"/proc/{pid}/smaps_rollup")
+    anonymous = found.get(b"Pss_Anon", 0)
+    private = min(anonymous, found.get(b"Private_Dirty", 0))
+    return Pages(anonymous, found.get(b"Pss_Shmem", 0), private)
+
+
+def anonymous(pid: int) -> int:
+    """The anonymous memory of a process, shared or not."""
+    counts = processes.read_proc(f"/proc/{pid}/statm").split() or [0] * 3
+    return (int(counts[1]) - int(counts[2])) * _PAGE
+
+
+def all_anonymous() -> int:
+    """The anonymous memory of the whole machine, for gVisor, which lists none by process."""
+    return sizes("/proc/meminfo").get(b"AnonPages", 1 << 62)
 
 
 def page_tables(pid: int) -> int:
-    return _size(_TABLES, f"/proc/{pid}/status")
+    return sizes(f"/proc/{pid}/status").get(b"VmPTE", 0)
 
 
-def own_files(snapshots: Iterable[Node | None], others: Iterable[Node | None]) -> int:
-    """The bytes of the contents that `snapshots` have and `others` lack."""
-    seen: set[Node] = set()
-    shared = dict(_contents(others, seen))
-    return sum(
-        size for each, size in dict(_contents(snapshots, seen)).items() if each not in shared
-    )
+def sizes(path: str) -> dict[bytes, int]:
+    """The sizes that a file of /proc lists, in bytes."""
+    return {name: int(size) << 10 for name, size in _SIZES.findall(processes.read_proc(path))}
 
 
-def _contents(snapshots: Iterable[Node | None], seen: set[Node]) -> Iterator[tuple[Owned, int]]:
-    """Snapshots share most of their nodes, so those in `seen` are passed over."""
-    pending = {each for each in snapshots if each} - seen
-    while pending:
-        seen.add(node := pending.pop())
-        if node.content:
-            yield node.content, node.bytes
-        pending |= {*node.children.values()} - seen
+class Ledger:
+    """An upper bound on the pages of a sandbox that has spare copies, which walks none of them.
+
+    A sleeping copy makes no pages. So all that is new since a count is private to what runs, or was
+    so at a fork.
+    """
+
+    def __init__(self, tree: ProcessTree) -> None:
+        self._tree = tree
+        self._old = self._new = 0
+
+    @property
+    def total(self) -> int:
+        return self._old + self._new
+
+    def refresh(self, in_use: int) -> None:
+        """Walk the running processes. `in_use` is the memory of all but the spare copies."""
+        if not HAS_SHARES:
+            self._old, self._new = 0, all_anonymous()
+            return
+        found = [*map(pages, self._tree.running())]
+        self._new = found[0].private if len(found) == 1 else sum(each.anonymous for each in found)
+        self._old = max(self._old if self._tree.spares else 0, in_use - self._new)
+
+    def note_fork(self, tables: int) -> None:
+        self._old, self._new = self.total + tables + _WRITTEN_BY_A_COPY, 0
+
+    async def count(self, in_use: int) -> dict[int, int]:
+        """Walk every process, which makes `total` exact. Returns each spare copy's part of what
+        only they hold, by its process id.
+        """
+        self.refresh(in_use)
+        before, spares = self.total, [*self._tree.spares]
+        if not HAS_SHARES:
+            return dict.fromkeys(spares, max(1, (before - in_use) // max(1, len(spares))))
+        used, kept = await _walk(self._tree.ours), await _walk(spares)
+        tables = {pid: page_tables(pid) for pid in spares}
+        held = sum(each.anonymous for each in (*used.values(), *kept.values())) - in_use
+        held = max(held, sum(each.private for each in kept.values())) + sum(tables.values())
+        self._old += in_use + held - before
+        common = max((each.anonymous - each.private for each in used.values()), default=0)
+        return {pid: max(e.private, e.anonymous - common) + tables[pid] for pid, e in kept.items()}
 
 
-def _size(field: re.Pattern[bytes], path: str) -> int:
-    found = field.search(processes.read_proc(path))
-    return int(found[1]) << 10 if found else 0
+async def _walk(pids: Iterable[int]) -> dict[int, Pages]:
+    found = {}
+    for pid in [*pids]:
+        await take_turns()
+        found[pid] = pages(pid)
+    return found
+
+
+def files(snapshots: Iterable[Node | None], others: Iterable[Node | None]) -> list[int]:
+    """For each snapshot, the bytes of the contents that `others` and those before it lack."""
+    nodes: set[Node] = set()
+    contents: set[Owned] = set()
+
+    def unseen(snapshot: Node | None) -> Iterator[int]:
+        pending = {snapshot} - nodes if snapshot else set()
+        while pending:
+            nodes.add(node := pending.pop())
+            if node.children:
+                pending |= {*node.children.values()} - nodes
+            elif node.content and node.content not in contents:
+                contents.add(node.content)
+                yield -(-node.bytes // _PAGE) * _PAGE or 1  # an empty one takes an inode
+
+    for each in others:
+        sum(unseen(each))
+    return [sum(unseen(each)) for each in snapshots]

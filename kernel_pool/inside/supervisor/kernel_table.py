@@ -22,18 +22,17 @@ from ..tracing.stopped_call import After
 from ..workdir import folders
 from ..workdir.guard import Guard
 from ..workdir.private import PrivateFolders
-from ..workdir.snapshots import Node
 from . import holdings, oom, tasks
 from .channel import Channel, Child
 from .folder_table import FolderTable
 from .forks import SHARED, Forks
 from .limits import Limits
 from .process_tree import ProcessTree
+from .spares import Spares
 from .uplink import Uplink
 from .watchdog import Watchdog
 
 PATIENCE = 2.0  # seconds for exit handlers and open files, unless the host names another time
-_MOST_BETWEEN_SAMPLES = 512 * protocol.MIB
 
 
 class KernelTable:
@@ -49,6 +48,7 @@ class KernelTable:
     ) -> None:
         self._starts_children = kernel.starts_children
         self.channels: dict[int, Channel] = {}
+        """Every kernel but the spare copies."""
         self.has_forked = False
         self._ends = 0
         self._tree = ProcessTree(lambda: not all(each.child.pid for each in self.channels.values()))
@@ -71,11 +71,18 @@ class KernelTable:
         self._link, self._become_kernel = link, become_kernel
         self._limit = plan.output
         self._owns_all_pids = os.getpid() == 1 and not isolation.folders_on_host
-        self._ranks = oom.Ranks(self._tree, link) if "memory" in limits.hard else None
+        self._ranks = oom.Ranks(self._tree, link, limits.memory, self.watchdog)
+        self._is_ranked = "memory" in limits.hard
+        parts = limits, self._tree, self.watchdog, self.folders, self.stops, self.tasks
+        self.spares = Spares(self.channels, *parts, self.end)
+
+    def find(self, kernel: int) -> Channel | None:
+        return self.channels.get(kernel) or self.spares.channels.get(kernel)
 
     def start(self, order: protocol.Start) -> None:
         """Start an empty kernel, as a fork of this process."""
         if order.folders not in self._branches.all:
+            self.spares.make_way(None, copies=2)
             self.tasks.start(self._start_in_a_copy(order))
             return
         if plan := order.trace or self._watch:
@@ -96,7 +103,7 @@ class KernelTable:
         def serve(connection: Connection) -> None:
             control = os.dup(held.their_end) if held else None
             tasks.close_all()
-            for other in self.channels.values():
+            for other in (*self.channels.values(), *self.spares.channels.values()):
                 other.child.close()
             for listener in self.listeners:
                 listener.close()
@@ -119,8 +126,10 @@ class KernelTable:
 
     def fork(self, order: protocol.Fork) -> None:
         """Have a kernel make a copy of itself."""
-        if not (parent := self.channels.get(order.parent)):
-            self._refuse(order.copy.id, "its kernel has ended")
+        try:
+            parent = self._make_room_to_fork(order)
+        except Refused as error:
+            self._refuse(order.copy.id, str(error))
             return
         number, origin = order.copy.folders, parent.private
         private = self._branches.all.get(number) or self._branches.add(number, origin)
@@ -145,13 +154,14 @@ class KernelTable:
                 await self.folders.drop(number)
             self._free_room()
 
-        for kernel in self.channels.keys() & self.folders.kernels_in(number):
-            self.end(self.channels[kernel], "killed")
+        for channel in filter(None, map(self.find, self.folders.kernels_in(number))):
+            self.end(channel, "killed")
         self.tasks.start(drop())
 
     async def work_on_files(
         self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles
     ) -> bytes:
+        self.spares.make_way(None, copies=1)
         if isinstance(order, protocol.SaveFiles):
             return b"\0".join(map(os.fsencode, await self.folders.save(kernel, order)))
         if self._is_shared(private := self._branches.all[order.folders], order.user):
@@ -162,14 +172,6 @@ class KernelTable:
     def drop_saved_files(self, kernel: int) -> None:
         if self.folders.saved.pop(kernel, None):
             self._free_room()
-
-    def own_memory(self, kernel: int) -> int:
-        """The bytes that ending a sleeping copy would free."""
-        channel, snapshots = self.channels.get(kernel), self._snapshots()
-        pages = holdings.own_pages(channel.child.pid) if channel else 0
-        own = snapshots.pop(kernel, None)
-        latest = (each.last for each in self._branches.all.values())
-        return pages + holdings.own_files([own], [*snapshots.values(), *latest])
 
     def dismiss_trials(self) -> None:
         for channel in self.channels.values():
@@ -184,22 +186,32 @@ class KernelTable:
         self._prepare(channel, self._wake(channel, is_alone=True))
 
     def begin_cell(self, channel: Channel) -> None:
+        self.spares.before_cell()
         self.watchdog.begin_cell(channel.child.pid)
-        if self.has_forked:
+        if self.has_forked and not (self._tree.spares and self._tree.awake == 1):  # as it was
             self.rank(in_haste=True)
 
     def rank(self, *, in_haste: bool) -> None:
         """Update the out-of-memory scores. `in_haste`, do so only near the limit."""
-        if self._ranks and not (in_haste and self.watchdog.memory_left() > _MOST_BETWEEN_SAMPLES):
+        in_haste &= not (self._tree.spares or self._ranks.are_lowered)
+        is_far = in_haste and self.watchdog.memory_left() > oom.MOST_BETWEEN_SAMPLES
+        if self._is_ranked and not is_far:
             self._ranks.update([each for each in self.channels.values() if each.child.pid])
 
     def reap(self) -> None:
         self.stops.serve()
+        has_lost_a_spare = False
         while self.stops.ended:
             pid, returncode = self.stops.ended.pop(0)
+            if pid in self._tree.spares:
+                self.spares.note_death(pid)
+                has_lost_a_spare = True
             for channel in [each for each in self.channels.values() if each.child.pid == pid]:
                 cause = "killed" if channel.exit_by else None
                 self.end(channel, "memory" if self.watchdog.out_of_memory() else cause, returncode)
+        if has_lost_a_spare:
+            self.rank(in_haste=False)
+            self.spares.review(stirred=False)
 
     def accesses(self, kernel: int, afresh: bool, again: bool = False) -> dict[str, Any]:
         """Take the report of a kernel's record. With `afresh`, the kernel starts a new one, or
@@ -210,7 +222,8 @@ class KernelTable:
             return {"doubt": "its kernel ended", "paths": {}}
         if afresh or again:
             records[kernel] = record if again else record.successor()
-        return record.report(self.channels[kernel].child.pid if afresh else 0)
+        channel = self.find(kernel)
+        return record.report(channel.child.pid if afresh and channel else 0)
 
     def links_followed(self, kernel: int) -> list[tuple[str, str, bool]] | None:
         """See `Links.take`. None if they are not being watched."""
@@ -218,6 +231,9 @@ class KernelTable:
         return links.take(kernel) if links else None
 
     def enforce(self, exceeded: str | None) -> None:
+        if exceeded == "memory" and self.spares.channels and not holdings.HAS_SHARES:
+            self.spares.drop_all()  # whose pages cannot be told from the others'
+            exceeded = self.watchdog.sample(rescan=False)
         if exceeded and (chosen := oom.choose(self.channels.values(), self.watchdog)):
             self.end(chosen, exceeded)
 
@@ -244,9 +260,11 @@ class KernelTable:
     def end(self, channel: Channel, cause: str | None, returncode: int | None = None) -> None:
         """Kill what is left of a kernel, then send its last output and how it ended."""
         child = channel.child
-        if self.channels.pop(channel.id, None) is None:
+        if (self.spares if channel.is_spare else self).channels.pop(channel.id, None) is None:
             return
-        if child.pid:
+        if channel.is_spare:
+            self.spares.remove(channel)
+        elif child.pid:
             self._kill(channel, is_dead=returncode is not None)
         self._tree.remove(child.pid)
         self.folders.files(channel.id).observer.forget(channel.id)
@@ -264,6 +282,8 @@ class KernelTable:
         if not self._tree.awake:
             self.on_all_ended()
         log = bytes(channel.startup_log or b"").decode(errors="replace")
+        if cause in ("memory", "disk") and self.spares.channels:
+            self.spares.free_files()  # before any of the user's
         removed = [] if channel.parked else self.folders.make_room(cause, channel.private)
         if cause == "memory":
             self.watchdog.forget_kills()
@@ -299,9 +319,17 @@ class KernelTable:
                 return self._branches.before_call(private, thread, call, arguments)
         return 0
 
-    def _snapshots(self) -> dict[int, Node | None]:
-        """The files that each kernel has saved."""
-        return {**self.folders.saved, **{e.id: e.snapshot for e in self.channels.values()}}
+    def _make_room_to_fork(self, order: protocol.Fork) -> Channel:
+        """Returns the kernel that is to be copied."""
+        if not (parent := self.find(order.parent)):
+            raise Refused("its kernel has ended")
+        options = order.copy.options
+        with self.spares.using(parent):
+            if options.is_spare:
+                self.spares.admit(parent)
+            else:
+                self.spares.make_way(parent, copies=options.own_files * (1 if options.park else 2))
+        return parent
 
     def _free_room(self) -> None:
         if not any(each.parked for each in self.channels.values()):
@@ -341,7 +369,7 @@ class KernelTable:
         self.tasks.start(task(), context)
 
     def _died_of_memory(self, channel: Channel) -> bool:
-        return bool(channel.child.pid) and self.watchdog.out_of_memory()
+        return bool(channel.child.pid) and not channel.is_spare and self.watchdog.out_of_memory()
 
     async def _confine(self, channel: Channel, held: Held, plan: dict[str, Any] | None) -> None:
         program = bytes.fromhex(plan["program"]) if plan else None
@@ -349,7 +377,10 @@ class KernelTable:
             self._tracer.give_up(channel.id)
 
     async def _fork(self, parent: Channel, channel: Channel) -> None:
-        await self.forks.fork(parent, channel)
+        with self.spares.using(parent):
+            await self.forks.fork(parent, channel)
+        if channel.is_spare:
+            self.spares.settle(channel)
         if channel.parked:
             self._ready(channel, b"")
         else:
@@ -422,7 +453,8 @@ class KernelTable:
         channel = Channel(
             child, setup, self._link, self._limit, self._on_packet, private, bool(parent)
         )
-        self.channels[setup.id], self.folders.by_kernel[setup.id] = channel, private
+        (self.spares if channel.is_spare else self).channels[setup.id] = channel
+        self.folders.by_kernel[setup.id] = private
         return channel
 
     def _refuse(self, kernel: int, reason: str) -> None:
@@ -430,9 +462,10 @@ class KernelTable:
 
     def _enrol(self, channel: Channel) -> None:
         pid = channel.child.pid
-        self._tree.add(pid)
-        if channel.parked:
-            self._tree.parked.add(pid)
+        if not channel.is_spare:
+            self._tree.add(pid)
+            if channel.parked:
+                self._tree.parked.add(pid)
         if pid in self.stops.kernel_of:  # a fork of one that is traced
             self.stops.kernel_of[pid] = channel.id
 
@@ -452,10 +485,14 @@ class KernelTable:
         return not channel.child.closed
 
     def _born(self, channel: Channel, pid: int) -> None:
-        if channel.child.closed or pid in self._tree.kernels or not self._tree.holds(pid):
+        is_known = pid in self._tree.kernels or pid in self._tree.spares
+        if channel.child.closed or is_known or not self._tree.holds(pid):
             raise Refused("its kernel has ended")
         channel.child.pid = pid
         self._enrol(channel)
+        self.spares.note_birth(channel)
+        if self._tree.spares:  # it has inherited its original's score
+            self.rank(in_haste=False)
         if not channel.parked:
             self.watchdog.note_fork(pid)
 
@@ -470,7 +507,8 @@ class KernelTable:
         self._link.send(protocol.CONTROL, channel.id, payload)
         self._link.flush()
         # The first cell's baseline. Beside other kernels, a cell is measured by its own process.
-        if not channel.parked and (self._starts_children or self._tree.awake == 1):
+        may_be_next = channel.is_spare or not channel.parked
+        if may_be_next and (self._starts_children or self._tree.awake == 1):
             self.watchdog.sample(rescan=self._starts_children)
 
     def _finish_cell(self, channel: Channel) -> protocol.Finished:
@@ -486,16 +524,16 @@ class KernelTable:
             tree.scan()
         if not is_dead:
             processes.kill_group(pid)
-        if not self.channels:
+        if not (self.channels or tree.spares):
             self.kill_all()
-        elif not channel.parked:
+        elif not (channel.parked and self.channels):
             others = any(not (each.parked and each.child.pid) for each in self.channels.values())
             awake = (each for each in self.channels.values() if not each.parked)
             has_own_files = all(each.private is not channel.private for each in awake)
 
             def is_spared(child: int) -> bool:
-                if not others:
-                    return child in tree.parked
+                if child in tree.spares or not others:
+                    return child in tree.parked or child in tree.spares
                 if (owner := tree.owner(child)) is None and has_own_files and tree.is_complete():
                     return not channel.private.holds_process(child)  # it has detached itself
                 return owner != pid

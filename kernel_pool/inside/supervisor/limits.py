@@ -6,13 +6,13 @@ import contextlib
 import os
 import re
 import resource
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .. import processes
-from ..protocol import METERS, SessionPlan
+from ..protocol import METERS, SPARE_TASKS, SessionPlan
 
 _SPARE_ADDRESSES = 4 << 30  # for what allocators and thread stacks reserve and never touch
-_SPARE_TASKS = 4096
+_OTHERS_TASKS = 4096
 
 
 class Limits:
@@ -26,6 +26,7 @@ class Limits:
         self._only_private = plan.only_private
         self._handles = handles
         self._meters = dict(handles)
+        self._extra_tasks = 0
 
     def impose(self) -> None:
         """Put this process, a kernel, under the limits. The supervisor stays outside them."""
@@ -42,11 +43,27 @@ class Limits:
             _lower(resource.RLIMIT_DATA, data + 2 * self.memory + _SPARE_ADDRESSES)
         if "pids" not in self.hard:
             # This counts the supervisor too or, with no namespace, all of the user's tasks.
-            others = re.search(rb"/(\d+)", processes.read_proc("/proc/loadavg"))
-            spare = 1 if "nproc" in self.hard else int(others[1] if others else 0) + _SPARE_TASKS
-            _lower(resource.RLIMIT_NPROC, self.tasks + spare)
+            found = re.search(rb"/(\d+)", processes.read_proc("/proc/loadavg"))
+            others = 1 if "nproc" in self.hard else int(found[1] if found else 0) + _OTHERS_TASKS
+            _lower(resource.RLIMIT_NPROC, self.tasks + others + SPARE_TASKS)
+            self._set_most_tasks(0, self.tasks + others + self._extra_tasks)
         if "disk" not in self.hard and self._only_private:
             _lower(resource.RLIMIT_FSIZE, self.disk)
+
+    def allow_tasks(self, extra: int, pids: Iterable[int]) -> None:
+        """Allow these processes so many tasks beyond the limit. For a container, the host does."""
+        before, self._extra_tasks = self._extra_tasks, min(extra, SPARE_TASKS)
+        most = self.tasks + self._extra_tasks
+        if "most_tasks" in self._meters and before != self._extra_tasks:
+            with contextlib.suppress(OSError):  # it is more than Linux can have
+                os.pwrite(self._meters["most_tasks"], b"%d" % most, 0)
+        if "nproc" in self.hard and "pids" not in self.hard and (before or extra):
+            for pid in pids:
+                self._set_most_tasks(pid, most + 1)
+
+    def kills_all_at_once(self) -> bool:
+        """Whether Linux would end the whole cgroup with any process that it kills for memory."""
+        return bool(self._count("kills_all", rb"(\d+)"))
 
     def kills(self) -> int:
         """How many processes were killed for want of memory."""
@@ -62,6 +79,11 @@ class Limits:
         microseconds = self._count("cpu_us", rb"usage_usec (\d+)")
         return None if microseconds is None else microseconds / 1e3
 
+    def _set_most_tasks(self, pid: int, most: int) -> None:
+        with contextlib.suppress(OSError):
+            hard = resource.prlimit(pid, resource.RLIMIT_NPROC)[1]
+            resource.prlimit(pid, resource.RLIMIT_NPROC, (min(most, hard), hard))
+
     def _count(self, role: str, pattern: bytes) -> int | None:
         if role in self._meters:
             with contextlib.suppress(OSError):
@@ -74,7 +96,7 @@ def container_meters() -> list[tuple[str, int]]:
     """Open the counters of the cgroup that a container engine has mounted."""
     version = 2 if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else 1
     handles = []
-    for role, controller, name in METERS[version]:
+    for role, controller, name in (*METERS[version], ("kills_all", "memory", "memory.oom.group")):
         folder = "/sys/fs/cgroup" if version == 2 else f"/sys/fs/cgroup/{controller}"
         with contextlib.suppress(OSError):
             handles.append((role, os.open(f"{folder}/{name}", os.O_RDONLY)))

@@ -162,15 +162,20 @@ class Supervisor:
 
     def _sample(self, now: float) -> None:
         busy = any(channel.requested for channel in self._channels.values())
-        self._next_sample = now + self._watchdog.interval(busy)
-        if self._channels and (busy or not self._watchdog.is_still()):
+        if stirred := bool(self._channels) and (busy or not self._watchdog.is_still()):
             self._table.enforce(self._watchdog.sample(rescan=True))
         if self._table.has_forked:
+            self._table.spares.review(stirred=stirred)
             self._table.rank(in_haste=False)
+        self._next_sample = now + self._interval(busy)
         live = self._watchdog.live_usage()
         if now >= self._next_report and live != self._reported and not self._link.pending:
             self._next_report, self._reported = now + _REPORT_EVERY, live
             self._link.report(0, live)
+
+    def _interval(self, busy: bool) -> float:
+        usual = self._watchdog.interval(busy)
+        return min(usual, self._table.spares.interval()) if busy else usual
 
     def _become_kernel(self, connection: Connection, control: int | None) -> None:
         """With `control`, the kernel is to be held, so that it can be traced or confined."""
@@ -197,7 +202,7 @@ class Supervisor:
         elif frame.kernel in self._held:
             self._held[frame.kernel].append(frame)
         else:
-            self._pass_on(frame, self._channels.get(frame.kernel))
+            self._pass_on(frame, self._table.find(frame.kernel))
 
     def _pass_on(self, frame: protocol.Frame, channel: Channel | None) -> None:
         if frame.kind == protocol.CONTROL:
@@ -209,7 +214,7 @@ class Supervisor:
                     self._answer(frame.kernel, channel, order, number)
         elif channel and channel.forward(protocol.load(frame.payload)[0], frame.payload):
             self._table.begin_cell(channel)
-            soon = time.monotonic() + self._watchdog.interval(busy=True)
+            soon = time.monotonic() + self._interval(busy=True)
             self._next_sample = min(self._next_sample, soon)
 
     def _obey(self, kernel: int, channel: Channel | None, order: protocol.Order) -> None:
@@ -233,7 +238,7 @@ class Supervisor:
             if channel.requested:
                 self._watchdog.let_run()
             channel.interrupt()
-        elif isinstance(order, protocol.Kill):
+        elif isinstance(order, protocol.Kill) or channel.is_spare:  # which is never woken
             table.end(channel, "killed")
         elif isinstance(order, protocol.Close):
             table.close(channel, order.patience)
@@ -264,7 +269,7 @@ class Supervisor:
             fields = channel and processes.stat_fields(channel.child.pid)
             answer(protocol.ASLEEP if fields and fields[0] == b"S" else b"")
         elif isinstance(question, protocol.OwnMemory):
-            answer(b"%d" % table.own_memory(kernel))
+            answer(b"%d" % table.spares.own_memory(kernel))
         elif isinstance(question, protocol.ListChanged):
             answer(_joined(table.folders.files(kernel).changed()))
         elif isinstance(question, protocol.ListTouched):
@@ -310,6 +315,8 @@ class Supervisor:
         if not order.name and not channel:
             return b"", "its kernel has ended"
         value_file = f"{channel.setup.scratch}.value" if channel else ""
+        if isinstance(order, protocol.WriteFile) and self._watchdog.spare_files:
+            self._table.spares.free_files()
         try:
             copy = None
             if channel and (trial := channel.trial):

@@ -20,6 +20,8 @@ class ProcessTree:
         self.kernels: set[int] = set()
         self.parked: set[int] = set()
         """The kernels that are snapshots, and run nothing."""
+        self.spares: dict[int, int] = {}
+        """The size of each spare copy. These are in none of the sets above."""
         self._foreign: set[int] = set()
         self._owners: dict[int, int] = {}  # as last seen, since an orphan no longer shows it
 
@@ -38,6 +40,10 @@ class ProcessTree:
         self.ours.add(kernel)
         self.kernels.add(kernel)
         self._foreign.discard(kernel)
+
+    def add_spare(self, pid: int, size: int) -> None:
+        self.spares[pid] = size
+        self.ours.discard(pid)
 
     def remove(self, kernel: int) -> None:
         for group in (self.ours, self.kernels, self.parked):
@@ -60,7 +66,7 @@ class ProcessTree:
 
     def scan(self) -> None:
         me = os.getpid()
-        alive = set(processes.all_pids()) - {me}
+        alive = set(processes.all_pids()).difference(above := {me, *self.spares})
         self._foreign &= alive
         self.ours &= alive
         parents = {
@@ -68,7 +74,7 @@ class ProcessTree:
             for pid in alive - self._foreign - self.ours
             if (fields := processes.stat_fields(pid))
         }
-        while found := [pid for pid, up in parents.items() if up == me or up in self.ours]:
+        while found := [pid for pid, up in parents.items() if up in above or up in self.ours]:
             for pid in found:
                 self.ours.add(pid)
                 del parents[pid]

@@ -12,15 +12,15 @@ from collections.abc import Callable
 from .. import processes
 from ..protocol import MIB, Finished, Live
 from ..workdir import folders
+from . import holdings
 from .limits import Limits
 from .process_tree import ProcessTree
 
 _TICK_MS = 1000 / os.sysconf("SC_CLK_TCK")
 _STATUS = re.compile(rb"^(VmHWM|VmRSS|RssAnon|RssShmem):\s*(\d+)", re.MULTILINE)
-_SHARES = re.compile(rb"Pss_(Anon|Shmem):\s*(\d+)")
 _BUSY_SAMPLE, _IDLE_SAMPLE = 0.05, 1.0
 _QUICK = 0.015
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+_INODE = 4096  # a tmpfs has one for so many bytes
 _BURST_MS = 50  # of its share of the CPU, that a session may be ahead by
 _ROOM_TO_RESTART = 96 * MIB
 
@@ -35,10 +35,15 @@ class CellUse:
 
 
 class Watchdog:
-    """The limits are for a whole sandbox, however many kernels it has."""
+    """The limits are for a whole sandbox, with all its kernels but the spare copies."""
 
     def __init__(self, limits: Limits, root: str, tmpfs: list[str], tree: ProcessTree) -> None:
         """`tmpfs` has a path on each file system in memory that the session can write to."""
+        self.in_processes = 0
+        """The part of the memory that is not files, at the last sample."""
+        self.spare_files = 0
+        """The bytes in the private folders that only spare copies need."""
+        self.has_files_in_memory = bool(tmpfs)
         self._limits = limits
         self._root = root
         self._tmpfs = tmpfs
@@ -53,7 +58,8 @@ class Watchdog:
         self._paused = self._interrupted = False
         self._walk_time = self._next_share = 0.0
         self._repeats = (0, 0)
-        self._sharers = 0
+        self._sharers = self._on_disk = 0
+        self._excused: set[int] = set()
         self._settled_at: float | None = None
 
     def forget_kills(self) -> None:
@@ -61,7 +67,14 @@ class Watchdog:
 
     def note_fork(self, pid: int) -> None:
         """Note a new branch, all of whose memory is counted already."""
-        self._repeats = (self._repeats[0] + _anonymous(pid), self._repeats[1])
+        self._repeats = (self._repeats[0] + holdings.anonymous(pid), self._repeats[1])
+
+    def forget_spare(self, pid: int) -> None:
+        """Note that a spare copy is gone. Neither its death nor its time is any cell's doing."""
+        self._excuse_spares()
+        self._excused.discard(pid)
+        if self._tree.spares.pop(pid, None) is not None and not self._cells:
+            self._measure(at_leisure=False)
 
     def begin_cell(self, kernel: int) -> None:
         own = _cpu_of(kernel) if self._tree.awake > 1 else None
@@ -105,10 +118,23 @@ class Watchdog:
     def room_for_files(self) -> int:
         """How many more bytes the private folders can take, within the limits."""
         if not self._tmpfs:
-            return self._limits.disk - sum(size for size, _ in folders.sizes(self._root))
+            self.measure_files()
+            return self._limits.disk - self._on_disk
         space = os.statvfs(self._root)
         since_sample = self._in_tmpfs() - self._sampled_tmpfs
         return min(space.f_bavail * space.f_frsize, self.memory_left() - since_sample)
+
+    def files_in_use(self) -> int:
+        """The bytes in the private folders. On a disk, that is as `measure_files` last found it."""
+        if not self._tmpfs:
+            return self._on_disk
+        space = os.statvfs(self._root)
+        inodes = (space.f_files - space.f_ffree) * _INODE
+        return max((space.f_blocks - space.f_bfree) * space.f_frsize, inodes) - self.spare_files
+
+    def measure_files(self) -> None:
+        if not self._tmpfs:
+            self._on_disk = sum(size for size, _ in folders.sizes(self._root)) - self.spare_files
 
     def size_of(self, kernel: int) -> int:
         """The memory of a kernel's processes, shared or not, when it was last measured."""
@@ -140,7 +166,8 @@ class Watchdog:
         counted = self._limits.cpu_ms() if quick else None
         if counted is not None and self._tree.running() == {kernel}:
             self._sampled_tmpfs = self._in_tmpfs()
-            self._memory = _anonymous(kernel) + max(0, -self._repeats[0]) + self._sampled_tmpfs
+            self.in_processes = holdings.anonymous(kernel) + max(0, -self._repeats[0])
+            self._memory = self.in_processes + self._sampled_tmpfs
             if self._memory <= self._limits.memory:
                 self._note_peak(self._memory)
                 self._cpu_ms = counted
@@ -149,7 +176,7 @@ class Watchdog:
 
     def out_of_memory(self) -> bool:
         """Whether the cgroup has killed a process, which it does at the limit."""
-        if self._limits.kills() > self._kills:
+        if self._limits.kills() > self._kills and not self._excuse_spares():
             self._note_peak(self._limits.memory)
             return True
         return False
@@ -166,11 +193,23 @@ class Watchdog:
             return folders.shrink([self._root], limits.disk // 2, may_remove)
         if cause != "memory" or not self._tmpfs:
             return []
-        held = sum(_proportional(pid)[0] for pid in self._tree.ours)
+        held = sum(holdings.pages(pid).anonymous for pid in self._tree.ours)
         room = max((limits.memory - held) // 4, limits.memory - held - _ROOM_TO_RESTART)
         spare = limits.memory // 16 if held else 0  # then small files are not what filled it
         is_full = self._in_tmpfs() > max(room, spare)
         return folders.shrink(self._tmpfs, room, may_remove) if is_full else []
+
+    def _excuse_spares(self) -> bool:
+        """Put a kill down to each spare copy that has died. Returns whether that leaves none."""
+        kills = self._limits.kills()
+        for pause in (0, 0.002, 0.01):  # Linux counts a kill just before it sends the signal
+            if kills <= self._kills or not (living := self._tree.spares.keys() - self._excused):
+                break
+            time.sleep(pause)
+            dead = [*filter(processes.is_dying, living)][: kills - self._kills]
+            self._excused.update(dead)
+            self._kills += len(dead)
+        return kills <= self._kills
 
     def _note_peak(self, memory: int) -> None:
         for cell in self._cells.values():
@@ -198,7 +237,7 @@ class Watchdog:
             if high > self._high_water.get(pid, 0):  # it rose and fell between two samples
                 spike = max(spike, high - sizes.get(b"VmRSS", high))
         memory, shared = self._counted_once([*own.values()], mapped, at_leisure and exact)
-        memory = memory if exact else min(memory, _all_anonymous())
+        self.in_processes = memory = memory if exact else min(memory, holdings.all_anonymous())
         self._sampled_tmpfs = self._in_tmpfs()
         self._memory = memory + max(shared, self._sampled_tmpfs)  # a mapped file would be in both
         self._note_peak(self._memory + spike)
@@ -222,7 +261,7 @@ class Watchdog:
         if len(own) < 2 and not branched:
             self._repeats, self._sharers = (0, 0), 0
         elif rough > self._limits.memory or (at_leisure and due):
-            private, shared = map(sum, zip((0, 0), *map(_proportional, self._tree.ours)))
+            private, shared = self._proportional()
             self._repeats = (totals[0] - private, totals[1] - shared) if private else (0, 0)
             self._next_share = began + 20 * (time.monotonic() - began)
             self._sharers = len(own)
@@ -230,18 +269,27 @@ class Watchdog:
             totals[1] - self._repeats[1], 0, *mapped
         )
 
+    def _proportional(self) -> tuple[int, int]:
+        found = {pid: holdings.pages(pid) for pid in self._tree.ours}
+        private, shared, alone = map(sum, zip((0, 0, 0), *found.values()))
+        if private and self._tree.spares:  # which take their part of each page that they share
+            common = max(holdings.anonymous(pid) - each.private for pid, each in found.items())
+            private = max(private, alone + common)
+        return private, shared
+
     def _in_tmpfs(self) -> int:
         spaces = map(os.statvfs, self._tmpfs)
-        return sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in spaces)
+        used = sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in spaces)
+        return max(0, used - self.spare_files)
 
     def _over_disk(self) -> bool:
         began = time.monotonic()
         if began < self._walked + 20 * self._walk_time:  # walking gets a twentieth of the time
             return False
-        size = sum(size for size, _ in folders.sizes(self._root))
+        self.measure_files()
         self._walked = time.monotonic()
         self._walk_time = min(self._walked - began, 0.25)
-        return size > self._limits.disk + MIB
+        return self._on_disk > self._limits.disk + MIB
 
     def _throttle(self, used_ms: float, passed_ms: float, may_stop: bool) -> None:
         share = self._limits.cpus or 0
@@ -259,21 +307,5 @@ class Watchdog:
         self._paused = paused
 
 
-def _anonymous(pid: int) -> int:
-    pages = processes.read_proc(f"/proc/{pid}/statm").split() or [0] * 3
-    return (int(pages[1]) - int(pages[2])) * _PAGE
-
-
 def _cpu_of(pid: int) -> float:
     return sum(map(int, (processes.stat_fields(pid) or [])[11:15])) * _TICK_MS
-
-
-def _proportional(pid: int) -> tuple[int, int]:
-    sizes = dict(_SHARES.findall(processes.read_proc(f"/proc/{pid}/smaps_rollup")))
-    return int(sizes.get(b"Anon", 0)) << 10, int(sizes.get(b"Shmem", 0)) << 10
-
-
-def _all_anonymous() -> int:
-    """The anonymous memory of the whole machine, for gVisor, which lists none by process."""
-    found = re.search(rb"AnonPages:\s*(\d+)", processes.read_proc("/proc/meminfo"))
-    return int(found[1]) << 10 if found else 1 << 62

@@ -199,9 +199,9 @@ class PrivateFolders:
         for each in mapped:
             self.changes.note(each.names, ALL)
 
-    def forget(self) -> None:
-        """Let go of the last snapshot. The next one then copies every file."""
-        self.last = None
+    def forget(self, earlier: Node | None = None) -> None:
+        """Let go of the last snapshot. The next one then copies each file that `earlier` lacks."""
+        self.last = earlier
         self.changes.note((), ALL)
 
     @contextlib.asynccontextmanager

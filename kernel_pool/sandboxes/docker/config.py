@@ -13,7 +13,7 @@ from typing import Any
 from ... import machine
 from ...errors import InvalidRequest, did_you_mean
 from ...formats import safe_files
-from ...inside.protocol import MIB
+from ...inside.protocol import MIB, SPARE_TASKS
 from .. import seccomp
 from ..base import CannotStart
 from ..grants import Grants, host_path
@@ -68,7 +68,7 @@ def design(
     # gVisor takes about eleven of the host's tasks for each process.
     layered = (runtime or engine.default_runtime) not in _PLAIN_RUNTIMES
     memory = limits.memory * 5 // 4 + 256 * MIB if layered else limits.memory
-    tasks = 16 * limits.tasks + 512 if layered else limits.tasks + 1
+    tasks = 16 * (limits.tasks + SPARE_TASKS) + 512 if layered else limits.tasks + 1
     hard = {*engine.controllers, "disk"} - (
         {"pids"} if layered or tasks < _TASKS_TO_START else set()
     )

@@ -60,6 +60,15 @@ class Container:
         self._input.put(data)
         return self._queued - self._sent
 
+    def allow_tasks(self, extra: int) -> None:
+        """Put its limit of processes so far above the first. It blocks, and raises CannotStart."""
+        api = self._api
+        if most := self._config["HostConfig"].get("PidsLimit"):
+            with daemon.explained("the engine cannot raise its limit of processes"):
+                url = f"{api.base_url}/v{api.api_version}/containers/{self._id}/update"
+                wanted = {"PidsLimit": min(most + extra, 1 << 22)}  # which the SDK cannot send
+                api.post(url, json=wanted, timeout=api.timeout).raise_for_status()
+
     def end_input(self) -> None:
         self._wanted = False
         self._input.put(None)
