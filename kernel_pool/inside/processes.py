@@ -20,6 +20,10 @@ def stat_fields(pid: int) -> list[bytes] | None:
 
 def is_dying(pid: int) -> bool:
     """Whether a process has been killed, is exiting or is gone."""
+    # The process's SIGKILL stays pending. Its thread's is cleared a moment before the exit begins.
+    found = re.search(rb"^ShdPnd:\s*(\w+)", read_proc(f"/proc/{pid}/status"), re.MULTILINE)
+    if found and int(found[1], 16) & _SIGKILL:
+        return True
     fields = stat_fields(pid)
     return not fields or bool(int(fields[6]) & _EXITING or int(fields[28]) & _SIGKILL)
 

@@ -112,6 +112,14 @@ def test_a_cell_that_fits_without_them_succeeds(open_session, keep, cell):
             restore(session, copies[-1])
 
 
+def test_many_small_ones_are_killed_and_no_cell_is_blamed(open_session, keep):
+    session = open_session(memory_mb=300)
+    for number in range(30):
+        succeeds(session, f"x = {number}")
+        keep(session)
+    assert succeeds(session, "more = b'y' * (235 << 20); x").value == 29
+
+
 def test_a_cell_that_does_not_fit_is_blamed_and_costs_no_checkpoint(open_session, keep):
     session = open_session(memory_mb=400)
     keep(session)

@@ -206,9 +206,9 @@ class Watchdog:
             if kills <= self._kills or not (living := self._tree.spares.keys() - self._excused):
                 break
             time.sleep(pause)
-            dead = [*filter(processes.is_dying, living)][: kills - self._kills]
+            dead = [*filter(processes.is_dying, living)]
             self._excused.update(dead)
-            self._kills += len(dead)
+            self._kills = min(self._kills + len(dead), self._limits.kills())  # it may kill on
         return kills <= self._kills
 
     def _note_peak(self, memory: int) -> None:
