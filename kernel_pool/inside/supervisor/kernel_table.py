@@ -231,7 +231,7 @@ class KernelTable:
         return links.take(kernel) if links else None
 
     def enforce(self, exceeded: str | None) -> None:
-        if exceeded == "memory" and self.spares.channels and not holdings.HAS_SHARES:
+        if exceeded == "memory" and self._tree.spares and not holdings.HAS_SHARES:
             self.spares.drop_all()  # whose pages cannot be told from the others'
             exceeded = self.watchdog.sample(rescan=False)
         if exceeded and (chosen := oom.choose(self.channels.values(), self.watchdog)):

@@ -234,7 +234,8 @@ class Spares:
         """Linux waits for the memory of its own victims, but not for ours. If a cell reached the
         limit while ours was exiting, the cell would be killed. So Linux deals with a fast one.
         """
-        return "memory" not in self._limits.hard or self._is_calm or not self._is_busy()
+        is_up_to_linux = "memory" in self._limits.hard and holdings.HAS_SHARES  # not under gVisor
+        return not is_up_to_linux or self._is_calm or not self._is_busy()
 
     def _allow_tasks(self, more: int = 0) -> None:
         unborn = sum(not each.child.pid for each in self.channels.values())
