@@ -416,7 +416,11 @@ class Change(NamedTuple):
     """What a trial has done to one path."""
 
     kind: str
-    """gone, moved, folder, link, file, added (a file that was appended to), mapped or log."""
+    """gone, moved, folder, link, file, added (a file that was appended to), mapped or log.
+
+    A list begins with its obstacles (locked, held or outdated), and ends with `more` if it has
+    another page.
+    """
     value: str = ""
     """A link's target, an old path, or what tells one new content from another."""
     mode: int = 0

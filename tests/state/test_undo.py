@@ -153,3 +153,24 @@ def test_atomic_cells_leave_no_snapshot(python):
         succeeds(python, "1", atomic=True)
     wait_for(lambda: not running(descendants() - before))
     assert len(descendants() - before) < 5
+
+
+def test_a_rollback_by_replay_restores_a_database_that_is_written_through_a_mapping(open_session):
+    session = open_session("ipykernel")
+    opening = "import sqlite3; db = sqlite3.connect('db', isolation_level=None)"
+    making = "db.execute('pragma journal_mode=wal'); db.execute('create table if not exists t(a)')"
+    succeeds(session, f"{opening}; {making}; db.execute('insert into t values (1)')")
+    saved = session.checkpoint(replay=True)
+    succeeds(session, "db.execute('insert into t values (2)')")
+    session.rollback(saved)
+    succeeds(session, "db.execute('insert into t values (3)'); db.close()")
+    rows = "print([a for a, in sqlite3.connect('db').execute('select * from t')])"
+    assert succeeds(session, rows).stdout == "[1, 3]\n"
+
+
+def test_a_very_long_list_of_new_files_is_cut_and_harms_nothing(open_session):
+    session = open_session(output_mb=1)
+    folder = "/".join(["d" * 250] * 11)
+    code = f"import os; os.makedirs({folder!r})\nfor n in range(9000): open(f'{folder}/{{n}}', 'w')"
+    assert 100 < len(succeeds(session, code).files) < 9000
+    assert succeeds(session, "n").value == 8999

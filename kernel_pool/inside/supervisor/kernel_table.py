@@ -162,6 +162,8 @@ class KernelTable:
         self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles
     ) -> bytes:
         self.spares.make_way(None, copies=1)
+        self._tree.scan()
+        self._note_mapped(self._branches.all[order.folders], self._tree.running())
         if isinstance(order, protocol.SaveFiles):
             return b"\0".join(map(os.fsencode, await self.folders.save(kernel, order)))
         if self._is_shared(private := self._branches.all[order.folders], order.user):
@@ -401,10 +403,14 @@ class KernelTable:
         others = (
             e for e in self.channels.values() if e is kernel or e.private is not kernel.private
         )
-        for pid in self._tree.running().difference(each.child.pid for each in others):
-            with contextlib.suppress(OSError), kernel.private.enter():
+        pids = self._tree.running().difference(each.child.pid for each in others)
+        self._note_mapped(kernel.private, pids)
+
+    def _note_mapped(self, private: PrivateFolders, pids: set[int]) -> None:
+        for pid in pids:
+            with contextlib.suppress(OSError), private.enter():
                 written = (each.path for each in mappings.shared(pid) if each.writes)
-                kernel.private.note_mapped(filter(None, map(kernel.private.locate, written)))
+                private.note_mapped(filter(None, map(private.locate, written)))
 
     def _is_shared(self, private: PrivateFolders, user: int | None) -> bool:
         others = (each for each in self.channels.values() if each.id != user and not each.parked)

@@ -67,16 +67,7 @@ class Tracer:
         source, record = None, self._record
         for general, folder, name, flags in uses:
             address = 0 if name is None else arguments[name]
-            text = (call_paths.socket_at if general == "connect" else call_paths.text_at)(
-                thread, address
-            )
-            if text is None:
-                if record:
-                    record.connected = True
-                return
-            if text.startswith(HINT):
-                if record:
-                    record.hear(thread, text[len(HINT) :])
+            if (text := self._path_at(thread, address, general)) is None:
                 return
             is_folder = text.endswith(("/", "/."))
             text = call_paths.absolute(thread, text, None if folder is None else arguments[folder])
@@ -96,6 +87,17 @@ class Tracer:
                 elif use == "replace" and option & _EXCHANGE:
                     record.doubt = "it swapped two files"
             source = way.path if way.is_whole else None
+
+    def _path_at(self, thread: int, address: int, use: str) -> str | None:
+        """None if the call has a hint or an internet address there, which this notes."""
+        text = (call_paths.socket_at if use == "connect" else call_paths.text_at)(thread, address)
+        if text is not None and not text.startswith(HINT):
+            return text
+        if self._record and text:
+            self._record.hear(thread, text[len(HINT) :])
+        elif self._record:
+            self._record.connected = True
+        return None
 
     def _tell_links(
         self, links: Links, kernel: int, thread: int, use: str, way: _Way, is_write: bool

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from .private import PrivateFolders
 from .snapshots import Node
 
 _MAX_LISTED = 10_000
+_MAX_NAMES = 1 << 20  # characters of changed names, which have to fit in one frame
 _OUTSIDE = "it leads outside the working folder"
 
 
@@ -114,7 +116,9 @@ class Files:
         news = (
             each for each in self._seen.items() if before.get(each[0]) not in (each[1], each[1][1:])
         )
-        return sorted(name for name, _ in news)
+        names = sorted(name for name, _ in news)
+        sizes = itertools.accumulate(map(len, names))
+        return [name for name, size in zip(names, sizes) if size <= _MAX_NAMES]
 
     def start_from(self, snapshot: Node) -> None:
         """Count only what changes from this snapshot, which the folders now match."""
