@@ -698,8 +698,10 @@ class Key:
     VALUE_FILE = "kpool_value_file"  # run no code, but answer the value file at this path
     KEEP_ROWS = "kpool_keep"  # a SQL cell keeps the rows of its last query
     NOTES = "kpool_notes"  # the plan for noting what cells look for
+    BACKGROUND = "kpool_background"  # tell whether anything will run after the cell has ended
+    MAGICS = "kpool_magics"  # the names of the magics that packages on the host answer
     # In what a kernel sends.
-    FACTS = "kpool"  # value, exit_code, line and state_lost
+    FACTS = "kpool"  # value, exit_code, line, state_lost and background
     TRUNCATED = "kpool_truncated"  # the message has lost its middle
     INCIDENTS = "kpool_incidents"  # errors and warnings that did not fail the cell
     SHOWN_AT = "kpool_shown_at"  # the line that showed an error without raising it
