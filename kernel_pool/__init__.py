@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .session.blocking import Session
     from .session.race import Race
     from .session.session import AsyncSession
+    from .session.undoing import Undone
     from .session.values import Merge
     from .state.checkpoints import Checkpoint
 
@@ -57,6 +58,7 @@ __all__ = [
     "SandboxUnavailable",
     "Session",
     "Status",
+    "Undone",
     "Unreachable",
     "Usage",
     "connect",
@@ -80,6 +82,7 @@ _HOMES = {
     "runner.in_session": "Run",
     "result": "CellError Finding Output Result SandboxInfo Status Usage",
     "session.session": "AsyncSession",
+    "session.undoing": "Undone",
     "session.values": "Merge",
 }
 

@@ -33,6 +33,7 @@ class Pool:
         max_checkpoints: int = 16,
         evict: bool = False,
         max_memory_mb: int | None = None,
+        undo: int = 0,
     ) -> None:
         pool = AsyncPool(
             policy,
@@ -44,6 +45,7 @@ class Pool:
             max_checkpoints=max_checkpoints,
             evict=evict,
             max_memory_mb=max_memory_mb,
+            undo=undo,
         )
         self.policy, self.preload, self.hooks = pool.policy, pool.preload, pool.hooks
         self.warm, self.max_sessions = pool.warm, pool.max_sessions

@@ -22,6 +22,7 @@ from ..session.run import Context
 from ..session.session import QUEUE_TIMEOUT, AsyncSession
 from ..state.log import CellLog
 from ..state.state import Slot, State
+from ..state.undo import MAX_UNDO
 from ..tasks import Tasks
 from .registry import Registry
 from .warm import Stock
@@ -37,7 +38,8 @@ class AsyncPool:
     ready for Python, and for each other language from its first use. Past `max_sessions`, callers
     queue. `hooks` are objects or entry-point names, called in this order. `audit` is a file that
     gets a line of JSON for each cell. Each session keeps `max_checkpoints`. With `evict`, idle
-    sessions are closed to stay within `max_sessions` and `max_memory_mb`.
+    sessions are closed to stay within `max_sessions` and `max_memory_mb`. Each session keeps the
+    states before its last `undo` cells, for `session.undo`.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class AsyncPool:
         max_checkpoints: int = 16,
         evict: bool = False,
         max_memory_mb: int | None = None,
+        undo: int = 0,
     ) -> None:
         self.policy = _checked(policy, Policy())
         self.preload = _module_names(preload)
@@ -59,11 +62,13 @@ class AsyncPool:
         self.max_sessions = _at_least(1, "max_sessions", max_sessions)
         self.hooks = load_hooks(hooks)
         self._max_checkpoints = _at_least(1, "max_checkpoints", max_checkpoints)
+        if _at_least(0, "undo", undo) > MAX_UNDO:
+            raise InvalidRequest(f"undo is {undo}; give at most {MAX_UNDO}")
         memory = _eviction_limit(evict, max_memory_mb)
         self._monitor = Monitor(None if audit is None else AuditFile(audit))
         self._key = policy_key(self.policy)
         self._launcher = Launcher()
-        self._registry = Registry(self.hooks, self._monitor, max_sessions, memory)
+        self._registry = Registry(self.hooks, self._monitor, max_sessions, memory, undo)
         self._stocks: dict[tuple[Language, object], Stock] = {}  # the latest used is last
         self._retiring = Tasks()
         self._closing: asyncio.Task[None] | None = None
@@ -162,7 +167,9 @@ class AsyncPool:
         async def start() -> Context:
             main = Slot(language, await new_kernel(language))
             state = State([main], policy, new_kernel, CellLog(None if as_notebook else _LOG_SIZE))
-            return Context(state, self._monitor, self._max_checkpoints, as_notebook)
+            context = Context(state, self._monitor, self._max_checkpoints, as_notebook)
+            context.undo.keep(0 if as_notebook else self._registry.undo)
+            return context
 
         return await self._registry.open(start, timeout, name)
 

@@ -27,9 +27,12 @@ class Registry:
         monitor: Monitor,
         max_sessions: int,
         evict_above_mb: float | None,
+        undo: int = 0,
     ) -> None:
         """With `evict_above_mb` None, nothing is evicted."""
         self.hooks = hooks
+        self.undo = undo
+        """How many cells each session can undo."""
         self.sessions: dict[str, AsyncSession] = {}
         """The open sessions, by id."""
         self.admission = Admission(max_sessions)

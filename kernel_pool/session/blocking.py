@@ -158,6 +158,7 @@ class Session:
     fork = _opening(AsyncSession.fork)
     checkpoint = _blocking(AsyncSession.checkpoint)
     rollback = _blocking(AsyncSession.rollback)
+    undo = _blocking(AsyncSession.undo)
     race = _blocking(AsyncSession.race)
     merge: Callable[..., Merge] = _blocking(AsyncSession.merge)
     pin = _blocking(AsyncSession.pin)

@@ -18,6 +18,7 @@ from ..state.checkpoints import Checkpoint
 from ..workdir import transfer
 from .hook_chain import HookChain
 from .run import CellRun, Outcome, Request
+from .safeguards import exposed_token
 from .session import AsyncSession
 
 
@@ -88,6 +89,38 @@ class Control:
             module = f"__import__('sys').modules['{boot.NAME}.kernels.pip_magic']"
             code = f"{module}.adopt({path!r})"
             return await self._context.run_internal(code, self.session.policy.timeout)
+
+    def keep_undo(self, at_least: int, notebook: str = "") -> None:
+        """Keep the states before so many cells, or as many as the pool says if that is more.
+
+        An undo does not name the file `notebook` among those that cells changed.
+        """
+        history, limit = self._context.undo, max(at_least, self.session._registry.undo)
+        history.keep(limit)
+        history.files.notebook = notebook
+        if not limit:
+            history.clear()
+            history.is_on = history.rewinds = False
+
+    def note_change(self, what: str) -> None:
+        """Note that a message to the kernel may change its state. `what` names the sender."""
+        self._context.undo.note_change(what)
+
+    @property
+    def checkpoint_names(self) -> list[str]:
+        return [each._key for each, _ in self._context.checkpoints.all()]
+
+    async def restart_as_in_jupyter(self) -> None:
+        """Restart in the same sandbox, after the exit handlers have had Jupyter's time."""
+        self._state.interrupt(insist=True)
+        async with self.session._turn():
+            await self._state.settle()
+            await self.session._end_as_in_jupyter()
+        await self.session.restart()
+
+    def needs_new_sandbox(self) -> bool:
+        """Whether the host has changed in a way that this sandbox cannot follow."""
+        return bool(self.kernel.supervisor.why_outdated() or exposed_token(self.kernel))
 
     def compare_with(self, local_run: LocalRun) -> None:
         """Have each cell report where the sandbox made it differ from a local run."""

@@ -6,7 +6,9 @@ packages add theirs, such as `%fix`, by naming a hook in the entry-point group `
 
 import contextlib
 import dataclasses
+import inspect
 import re
+import runpy
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +17,11 @@ from ..errors import CallFailed, CannotFork, InvalidRequest
 from ..hooks import Cell, Reject
 from ..inside.exchange import Unfit
 from ..kernels.languages import IPYKERNEL, PYTHON
+from ..sandboxes.grants import INSIDE
 from ..state import replay as replaying
-from ..state.checkpoints import Checkpoint
+from ..state.undo import MAX_UNDO
 from ..tasks import in_thread
-from . import polyglot
+from . import polyglot, undoing
 from .hook_chain import load_hooks
 from .values import Values
 
@@ -28,6 +31,11 @@ if TYPE_CHECKING:
 _NAME = re.compile(r"[^\W\d][\w.-]{0,63}")
 _COMMENTS = {"python": "#", "bash": "#", "deno": "//", "sql": "--"}
 _LEADING = re.compile(r"\s*%%?(\w+)(?=\s|$)")
+_ASKS_FOR_HELP = re.compile(r"\s*(?:\?\??%%?(\w+)|%%?(\w+)\?\??)\s*")
+_NO_IDS = (
+    "Rewinding stays off: it knows a cell by its id, and this client sends none. JupyterLab, "
+    "Notebook 7 and VS Code do. Here, run %undo before you run a cell again."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,25 +43,74 @@ class AtomicCells:
     replay: bool
 
 
-async def _checkpoint(context: "Context", name: str, replay: bool) -> str:
+async def _checkpoint(cell: "CellRun", name: str, replay: bool) -> str:
+    context = cell.context
     if name and not _NAME.fullmatch(name):
         raise InvalidRequest(f"{name[:80]!r} cannot name a checkpoint; use one word, or none")
     made = await context.checkpoints.add(context.state, replay, name)
-    said = f"Checkpoint {made._name} is saved; %undo goes back to it."
-    return _with_missing(said, "It does not hold", made)
+    context.undo.is_on |= context.as_notebook  # to tell whether a count of cells leads to it
+    context.undo.note_checkpoint(made)
+    said = f"Checkpoint {made._name} is saved; %undo {made._key} goes back to it."
+    missing = ", ".join(made.left_behind)
+    return f"{said} It does not hold: {missing}." if missing else said
 
 
-async def _undo(context: "Context", name: str, replay: bool) -> str:
-    """Roll back to a checkpoint. The log stays, so that the session's notebook replays the same."""
+async def _checkpoints(cell: "CellRun", option: str, replay: bool) -> str:
+    history = cell.context.undo
+    if not option:
+        return await undoing.table(cell.context)
+    found = re.fullmatch(r"--keep[ =]([0-9]{1,2})", option)
+    if not found or int(found[1]) > MAX_UNDO:
+        raise InvalidRequest(f"cannot use {option[:80]!r}; write --keep N, from 0 to {MAX_UNDO}")
+    if cell.context.as_notebook:
+        return "A notebook's run keeps only the states that %checkpoint saves."
+    history.rewinds &= int(found[1]) > 0
+    history.keep(int(found[1]))
+    return f"%undo can go back {history.limit} cells." if history.limit else "%undo is off."
+
+
+async def _undo(cell: "CellRun", word: str, replay: bool) -> str:
+    """The log stays, so that the session's notebook runs again the same way."""
+    context = cell.context
+    counts_cells = context.undo.is_on or context.as_notebook
+    if counts_cells and re.fullmatch(r"(-?[0-9]{1,9})?", word):
+        if (count := int(word or 1)) < 1:
+            raise InvalidRequest(f"cannot go back {word} cells; write a number from 1 up")
+        if not cell.logged:
+            raise InvalidRequest("code that runs outside a cell cannot undo cells; use a cell")
+        undone = await undoing.undo(context, count, keep_log=True)
+        cell.step = None
+        return undone.message
     if not context.checkpoints.latest:
         raise InvalidRequest("there is no checkpoint to go back to; run %checkpoint first")
-    found = context.checkpoints.find(name)
-    await context.checkpoints.roll_back(context.state, found, keep_log=True)
+    found = context.checkpoints.find(word)
     said = f"The variables are as they were at checkpoint {found._name}. Project files are not."
-    return _with_missing(said, "These did not survive", found)
+    return "\n".join([said, *await undoing.roll_back(context, found, cell)])
 
 
-async def _atomic(context: "Context", word: str, replay: bool) -> str:
+async def _rewind(cell: "CellRun", word: str, replay: bool) -> str:
+    history = cell.context.undo
+    if word not in ("on", "off", ""):
+        raise InvalidRequest(f"unknown argument {word[:80]!r}; write on or off")
+    if word == "on":
+        if cell.context.as_notebook:
+            return "Each cell of this run runs once, so there is nothing to rewind."
+        if not cell.id:
+            return _NO_IDS
+        if not cell.state.can_fork:
+            raise InvalidRequest("this session cannot be forked; restart it to run cells afresh")
+        if not history.limit:
+            raise InvalidRequest("no states are being kept; run %checkpoints --keep 10 first")
+    history.rewinds = word == "on" if word else history.rewinds
+    if history.rewinds:
+        return (
+            "Rewinding is on: a cell that is run again starts from the state before its last run."
+        )
+    return "Rewinding is off."
+
+
+async def _atomic(cell: "CellRun", word: str, replay: bool) -> str:
+    context = cell.context
     if word == "on":
         replaying.check([context.state.main], replay)
         context.atomic_cells = AtomicCells(replay)
@@ -66,9 +123,11 @@ async def _atomic(context: "Context", word: str, replay: bool) -> str:
     return "Atomic cells are off."
 
 
-BUILT_IN: dict[str, Callable[["Context", str, bool], Awaitable[str]]] = {
+BUILT_IN: dict[str, Callable[["CellRun", str, bool], Awaitable[str]]] = {
     "checkpoint": _checkpoint,
+    "checkpoints": _checkpoints,
     "undo": _undo,
+    "rewind": _rewind,
     "atomic": _atomic,
 }
 """Each function takes its line's argument and whether it had `--replay`, and returns a message."""
@@ -117,23 +176,75 @@ class _Missing:
         return Reject(self.why)
 
 
+def names() -> list[str]:
+    """The magics that every language has, as they are typed."""
+    return [f"%{name}" for name in sorted({*BUILT_IN, *plugins.names(plugins.MAGICS)})]
+
+
+async def prepare_undo(cell: "CellRun") -> bool:
+    """Save the state before a cell, and rewind if that is on. Returns whether the cell may run.
+
+    A cell of built-in magics alone is no step to undo.
+    """
+    history = cell.context.undo
+    if not cell.logged:
+        if not cell.request.internal and len(cell.context.running) == 1:
+            history.note_change("code that ran outside a cell")
+        return True
+    first, rest, _ = _split(cell.code, _comment(cell)) if "%" in cell.code else ([], "", None)
+    leading = [_words(line) for _, line in first]
+    if leading and (not _has_code(rest, _comment(cell)) or any(w[0] == "undo" for w in leading)):
+        return True
+    switches = (
+        words[1:] == ["on"] for words in leading[::-1] if words[0] == "rewind" and words[1:]
+    )
+    try:
+        await undoing.begin_step(cell, rewind=next(switches, history.rewinds))
+    except (InvalidRequest, CannotFork) as error:
+        await cell.fail("UsageError", f"%rewind: {error}")
+        return False
+    return True
+
+
 async def perform(cell: "CellRun") -> None:
     """Run a cell that may have built-in magics on its first lines or on its last."""
+    if await _answer_for_help(cell):
+        return
     if not _ANY.search(cell.code):
         await _run(cell, cell.code)
         return
-    comment = _COMMENTS.get(cell.state.main.language.dialect, "")
+    comment = _comment(cell)
     first, rest, last = _split(cell.code, comment)
     for number, line in first:
         if not await _obey(cell, number, line):
             return
+    if _has_code(rest, comment):
+        await undoing.begin_step(cell)
+        cell.context.undo.note_code(cell.step)
     # A cell of magics alone still has a number.
     await _run(cell, rest if rest.strip() else comment and f"{comment} {first[0][1]}")
-    error = cell.outcome.error
-    if error and (stray := _ANY.search(rest)) and f"`%{stray[1]}` not found" in error.message:
-        cell.outcome.note(f"%{stray[1]} works only at the top of a cell, or on its last line")
     if last and cell.outcome.status == "ok":
         await _obey(cell, *last)
+
+
+async def _answer_for_help(cell: "CellRun") -> bool:
+    """Answer `%name?` where IPython cannot: for a package's magic, and in other languages."""
+    name = (asked := _ASKS_FOR_HELP.fullmatch(cell.code)) and (asked[1] or asked[2])
+    if name in BUILT_IN and cell.state.main.language not in (PYTHON, IPYKERNEL):
+        # Its package imports what only Linux has.
+        texts = runpy.run_path(str(INSIDE / "kernels" / "own_magics.py"))["HELP"]
+        await cell.say(texts[f"%{name}"])
+        return True
+    if not name or name not in plugins.names(plugins.MAGICS):
+        return False
+    if await _is_the_users(cell.context, name):
+        return False
+    try:
+        kind = await in_thread(plugins.load, plugins.MAGICS, name, "magic")
+        await cell.say(inspect.getdoc(kind) or f"%{name} has no help.")
+    except InvalidRequest as error:
+        await cell.fail("UsageError", str(error))
+    return True
 
 
 async def _run(cell: "CellRun", code: str) -> None:
@@ -150,16 +261,28 @@ async def _run(cell: "CellRun", code: str) -> None:
 
 async def _obey(cell: "CellRun", number: int, line: str) -> bool:
     """Run one magic's line. Returns whether it succeeded."""
-    magic, *words = line[1:].partition("#")[0].split()
+    magic, *words = _words(line)
     argument = " ".join(word for word in words if word != "--replay")
     try:
-        said = await BUILT_IN[magic](cell.context, argument, "--replay" in words)
+        said = await BUILT_IN[magic](cell, argument, "--replay" in words)
     except (InvalidRequest, CannotFork) as error:
         await cell.fail("UsageError", f"%{magic}: {_for_cells(error)}", number)
         return False
-    if not cell.request.silent:
-        await cell.show({"output_type": "stream", "name": "stdout", "text": f"{said}\n"})
+    await cell.say(said)
     return True
+
+
+def _words(line: str) -> list[str]:
+    return line[1:].partition("#")[0].split()
+
+
+def _comment(cell: "CellRun") -> str:
+    return _COMMENTS.get(cell.state.main.language.dialect, "")
+
+
+def _has_code(text: str, comment: str) -> bool:
+    lines = filter(None, map(str.strip, text.split("\n")))
+    return any(not (comment and line.startswith(comment)) for line in lines)
 
 
 def _split(code: str, comment: str) -> tuple[list[tuple[int, str]], str, tuple[int, str] | None]:
@@ -180,8 +303,3 @@ def _split(code: str, comment: str) -> tuple[list[tuple[int, str]], str, tuple[i
 
 def _for_cells(error: Exception) -> str:
     return str(error).replace("pass replay=True", "add --replay")
-
-
-def _with_missing(said: str, lead: str, checkpoint: Checkpoint) -> str:
-    missing = ", ".join(checkpoint.left_behind)
-    return f"{said} {lead}: {missing}." if missing else said

@@ -7,6 +7,7 @@ import math
 import numbers
 import re
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -77,6 +78,10 @@ async def run_race(session: "AsyncSession", rules: Rules, request: Request) -> R
     if session._state.trial_kernels:
         raise CannotFork("a trial or a race's candidate cannot hold a race; race its session")
     count, can_fork, tasks = len(rules.candidates), session._state.can_fork, Tasks()
+    history, in_a_cell = session._context.undo, session._lender is not None
+    is_step = history.is_on and rules.adopt and can_fork and not in_a_cell
+    before = await history.present() if is_step else None
+    began = time.time_ns()
     try:
         async with session._trials(
             count, ForkOptions(trial="candidate"), replay=rules.replay, hooks=session._hooks
@@ -87,8 +92,12 @@ async def run_race(session: "AsyncSession", rules: Rules, request: Request) -> R
             finally:
                 tasks.cancel()
             if rules.adopt and race.winner is not None and can_fork:
-                in_a_cell = session._lender is not None  # which is still adding to the log
+                # A hook's cell is still adding to the log.
                 await session._state.restore(racers[race.winner]._state, keep_log=in_a_cell)
+                if before:
+                    history.add(rules.candidates[race.winner], before).began = began
+            elif race.winner is not None and not rules.adopt:
+                session._note_change("a race")
     finally:
         await asyncio.shield(tasks.wait())
     if rules.adopt and race.winner is not None and not can_fork:

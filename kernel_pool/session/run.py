@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .. import plugins
 from ..errors import CannotFork, InvalidRequest
 from ..hooks import Cell
 from ..inside import protocol
@@ -24,7 +25,8 @@ from ..sandboxes.denials import Flag
 from ..state.checkpoints import Checkpoints
 from ..state.log import CellLog
 from ..state.state import Slot, State
-from . import atomic, magics
+from ..state.undo import Step, UndoHistory
+from . import atomic, magics, undoing
 from .audit import Origin
 from .hook_chain import HookChain, Lend
 from .monitor import Monitor
@@ -93,6 +95,10 @@ class Context:
         self.state, self.monitor, self.as_notebook = state, monitor, as_notebook
         self.origin = Origin(os.urandom(8).hex(), None, state.main.language.name)
         self.checkpoints = Checkpoints(max_checkpoints)
+        self.undo = UndoHistory(state, self.checkpoints)
+        """It is off until its `keep` is called."""
+        self.refusal_told = ""
+        """The reason for having no undo that the user was last given."""
         self.safeguards = Safeguards(state.policy, as_notebook)
         self.cells_run = 0
         self.running: list[CellRun] = []
@@ -167,6 +173,8 @@ class CellRun:
         """An atomic cell's fork, if it is still on its way. The kernel makes it before the cell."""
         self.count: int | None = None
         """The execution count to show, where a companion kernel has another."""
+        self.step: Step | None = None
+        """Its place in the history that undo follows."""
         self._interrupts = self.state.interrupts
         self._raw_error: str | None = None  # its name, before the hooks saw it
         self._streaming: protocol.Message | None = None  # the parent of text that hooks may hold
@@ -179,6 +187,21 @@ class CellRun:
     def rejection(self) -> str | None:
         return self.hooks and self.hooks.rejection
 
+    @property
+    def id(self) -> str | None:
+        """The id that its front end gave the cell."""
+        found = self._from_front_end("cellId")
+        return found[:256] if found and isinstance(found, str) else None
+
+    @property
+    def deleted_ids(self) -> list[Any]:
+        found = self._from_front_end("deletedCells")
+        return found if isinstance(found, list) else []
+
+    def _from_front_end(self, key: str) -> object:
+        asked = self.request.watch and self.request.watch.asked
+        return asked["metadata"].get(key) if asked else None
+
     async def run(self, hooks: Sequence[Any], lend: Lend, perform: Perform | None = None) -> Result:
         """Run the cell. `lend` gives a hook the session. `perform` replaces the kernel's step."""
         written = self.code
@@ -188,7 +211,8 @@ class CellRun:
         self.context.cells_run += 1
         number = self.context.origin.cell if self.context.as_notebook else self.context.cells_run
         try:
-            if await self._before_cell():
+            may_run = not self.context.undo.is_on or await magics.prepare_undo(self)
+            if may_run and await self._before_cell():
                 await (perform or CellRun._perform)(self)
             result = await self._after_cell()
         except BaseException as error:
@@ -244,8 +268,8 @@ class CellRun:
             await atomic.execute(self, self.code)
         else:
             await self.execute(self.code)
-        if self.outcome.state_lost and (latest := self.context.checkpoints.latest):
-            self.outcome.note(f"%undo goes back to checkpoint {latest._name}")
+        if self.step or self.outcome.state_lost or self.outcome.status == "out_of_memory":
+            undoing.end_step(self)
 
     async def execute(
         self, code: str, slot: Slot | None = None, metadata: dict[str, Any] | None = None
@@ -255,6 +279,9 @@ class CellRun:
         if not await self._prepare(slot, metadata):
             return
         kernel, left_behind = slot.kernel, slot.left_behind
+        if follows := self.context.undo.limit and slot is self.state.main:
+            metadata[Key.BACKGROUND] = True
+            self.context.undo.note_still(False)
         with self.state.executing(slot, self._order(code, kernel, metadata)) as execution:
             self.sent = True
             if self.logged:
@@ -264,6 +291,8 @@ class CellRun:
             execution.start_clock()
             while message := await execution.next_message():
                 await self._take(message)
+        if follows and not execution.lost_state:
+            self.context.undo.note_still(not execution.facts.get("background"))
         self._keep_a_kernel(slot, execution)
         await self._read_reply(slot, execution)
         if left_behind and self.outcome.status == "timeout":
@@ -312,6 +341,8 @@ class CellRun:
             proxy.refused.clear()
         if self.snapshot:
             metadata[Key.SNAPSHOT] = self.snapshot.main.kernel.id
+        if "lsmagic" in code:
+            metadata[Key.MAGICS] = sorted(plugins.names(plugins.MAGICS))
         if watch:
             kernel.overheard_by(watch.overhear)
         elif not self.context.as_notebook:
@@ -332,6 +363,11 @@ class CellRun:
     async def show(self, output: Output) -> None:
         """Add an output that no kernel sent."""
         await self._take(outputs.message_of(output))
+
+    async def say(self, text: str) -> None:
+        """Print kpool's own lines under the cell."""
+        if not self.request.silent:
+            await self.show({"output_type": "stream", "name": "stdout", "text": f"{text}\n"})
 
     async def fail(self, name: str, message: str, line: int | None = None) -> None:
         """Fail the cell with an error that no kernel raised."""
@@ -369,6 +405,8 @@ class CellRun:
         watch = self.request.watch
         if self.hooks:
             message = await self.hooks.on_comm(message)
+        if self.step and message["msg_type"] == "execute_input":  # a crash leaves no reply
+            self.step.count = _whole_number(message["content"].get("execution_count"))
         if watch:
             await watch.show(message)
         # A front end keeps its widgets itself, and answers for them.
@@ -453,8 +491,10 @@ class CellRun:
 
     async def _check_afterwards(self, slot: Slot, execution: Execution) -> None:
         outcome, request = self.outcome, self.request
-        if outcome.status == "out_of_memory" and slot.kernel.supervisor.users > 1 + request.atomic:
-            outcome.note("Its branches and checkpoints count towards the same limit")
+        if outcome.status == "out_of_memory":
+            unasked = self.context.undo.kernels
+            if slot.kernel.supervisor.users > 1 + request.atomic + unasked:
+                outcome.note("Its branches and checkpoints count towards the same limit")
         streams = outcome.stream("stdout"), outcome.stream("stderr")
         ended = Ended(self.code, outcome.status, outcome.error, *streams, self.findings)
         verdict = await self.context.safeguards.after(

@@ -72,7 +72,7 @@ class Safeguards:
 
     def before(self, slot: Slot) -> str | None:
         """Why no cell may run on this kernel, if none may."""
-        why = _exposed_token(slot.kernel)
+        why = exposed_token(slot.kernel)
         self.failed_last = bool(why)
         # Between the cells of a session, though not of a notebook's run, the user may edit files.
         if not why and not (self._as_notebook and slot.language in self._protected):
@@ -147,7 +147,7 @@ class Safeguards:
         return Denial(flags=denials.wanted_packages(cell.stderr)) if cell.stderr else None
 
 
-def _exposed_token(kernel: Kernel) -> str | None:
+def exposed_token(kernel: Kernel) -> str | None:
     """A reason to refuse cells if a git token has become readable.
 
     git replaces its settings file to change it, and Linux then drops the mount that hid it.

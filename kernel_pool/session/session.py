@@ -18,8 +18,10 @@ from ..result import Result
 from ..state.checkpoints import Checkpoint
 from ..workdir import transfer
 from ..workdir.transfer import StrPath
+from . import undoing
 from .race import Combine, Race, Rules, Score, Select, run_race
 from .run import CellRun, Context, OnOutput, Perform, Request, check_cell, time_limit
+from .undoing import Undone
 from .values import Merge, Values, check_name
 
 if TYPE_CHECKING:
@@ -189,7 +191,9 @@ class AsyncSession:
         how = ForkOptions(own_files=files == "own", read_only=bool(read_only), reseed=bool(reseed))
 
         async def start() -> Context:
-            return self._context.for_fork(await self._state.fork(how, replay=replay))
+            made = self._context.for_fork(await self._state.fork(how, replay=replay))
+            made.undo.keep(self._registry.undo)
+            return made
 
         async with self._turn():
             return await self._registry.open(start, timeout, name, (*self._ancestors, self.id))
@@ -201,13 +205,32 @@ class AsyncSession:
         `replay` lets a kernel that cannot fork, such as Deno's, run its cells again.
         """
         async with self._turn():
-            return await self._context.checkpoints.add(self._state, replay)
+            made = await self._context.checkpoints.add(self._state, replay)
+            if not self._lender:  # or its cell goes on to change the state
+                self._context.undo.note_checkpoint(made)
+            return made
 
     async def rollback(self, checkpoint: Checkpoint) -> None:
         """Go back or forward to a checkpoint, even after a crash. Every checkpoint is kept."""
         async with self._turn():
-            in_a_cell = self._lender is not None  # which is still adding to the log
-            await self._context.checkpoints.roll_back(self._state, checkpoint, keep_log=in_a_cell)
+            if self._lender:  # its cell is still adding to the log
+                await self._context.checkpoints.roll_back(self._state, checkpoint, keep_log=True)
+            else:
+                await undoing.roll_back(self._context, checkpoint, None)
+
+    async def undo(self, cells: int = 1) -> Undone:
+        """Go back to the state before the last `cells`, even after a crash. Files in granted
+        folders stay as they are, and the result names those that changed.
+
+        The pool must keep states, as with `Pool(undo=10)`. If the one that is asked for is gone,
+        this raises `InvalidRequest` and changes nothing.
+        """
+        if type(cells) is not int or cells < 1:
+            raise InvalidRequest(f"cells is {cells!r:.80}; give a whole number of 1 or more")
+        if self._lender:
+            raise InvalidRequest("a hook cannot undo cells; use checkpoint and rollback")
+        async with self._turn():
+            return await undoing.undo(self._context, cells, keep_log=False)
 
     async def race(
         self,
@@ -248,6 +271,7 @@ class AsyncSession:
         chosen = [*dict.fromkeys(check_name(self._state.main.language, name) for name in listed)]
         first, second = sorted((self, other), key=lambda each: each.id)  # or two could deadlock
         async with first._turn(), second._turn():
+            self._note_change("merge")
             return await Values(self._context).merge(Values(other._context), chosen, overwrite)
 
     async def pin(self, pinned: bool = True) -> None:
@@ -263,7 +287,8 @@ class AsyncSession:
         """Stop any running cell and start a new kernel. The working folder's files stay."""
         self._state.interrupt(insist=True)
         async with self._turn():
-            self._context.atomic_cells = None
+            self._context.atomic_cells, self._context.undo.rewinds = None, False
+            self._context.undo.clear()
             await self._state.restart()
 
     async def close(self) -> None:
@@ -275,6 +300,7 @@ class AsyncSession:
     async def upload(self, source: StrPath | bytes, name: StrPath | None = None) -> str:
         """Put a host file, or bytes, in the working folder. Returns its name there."""
         async with self._turn():
+            self._note_change("upload")
             return await transfer.upload(await self._state.ready(), source, name)
 
     @overload
@@ -341,7 +367,13 @@ class AsyncSession:
 
     async def _set_all(self, variables: Mapping[Any, Any]) -> None:
         async with self._turn():
+            self._note_change("set")
             await Values(self._context).set(variables)
+
+    def _note_change(self, what: str) -> None:
+        """What a hook does belongs to its cell."""
+        if not self._lender:
+            self._context.undo.note_change(what)
 
     def _notebook(self, path: StrPath | None) -> "NotebookNode":
         main = self._state.main
@@ -366,11 +398,9 @@ class AsyncSession:
         if self._context.resumer:
             self._context.resumer.clear()
         try:
+            await self._context.undo.close()
             if in_jupyter:
-                await asyncio.gather(*(kernel.end(limit) for kernel in alive))
-            for slot in state.slots if in_jupyter else ():
-                if said := await safeguards.last_look(slot):
-                    log.warning("kpool: as a kernel ended: %s", log_line(said))
+                await self._end_as_in_jupyter()
         finally:
             await state.close(limit)
         if any(kernel.exited and kernel.exited.cause == "late" for kernel in alive):
@@ -379,6 +409,14 @@ class AsyncSession:
                 f"its exit handlers ran past the limit of {limit:g} s, and were killed; {remedy}"
             )
             log.warning("kpool: a session was closed, and %s", self._cut_short)
+
+    async def _end_as_in_jupyter(self) -> None:
+        """End the kernels, and copy out what their exit handlers save. The sandboxes stay."""
+        slots = self._state.slots
+        await asyncio.gather(*(slot.kernel.end(_JUPYTERS_EXIT_LIMIT) for slot in slots))
+        for slot in slots:
+            if said := await self._context.safeguards.last_look(slot):
+                log.warning("kpool: as a kernel ended: %s", log_line(said))
 
     def _with_its_end(self, result: Result) -> Result:
         """The result of a closed session's only cell, failed if the exit handlers were killed."""
@@ -399,10 +437,15 @@ class AsyncSession:
                     raise Closed("a hook may use the session only until it returns")
                 self._state.check_open()
                 self._holder = asyncio.current_task()
+                undo = self._context.undo
                 try:
+                    if undo.is_on and not self._lender:
+                        await undo.begin_turn()
                     yield
                 finally:
                     self._holder = None
+                    if undo.is_on and not self._lender:
+                        undo.end_turn()
         finally:
             self._queued -= 1
             self._calls += 1

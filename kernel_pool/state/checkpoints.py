@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from ..errors import InvalidRequest
 from .state import CHECKPOINT, State
@@ -15,6 +16,8 @@ class Checkpoint:
         self.left_behind = saved.left_behind
         """The child processes and connections that a rollback to it will not bring back."""
         self._owner, self._name = owner, name or str(number)
+        self._key = name or f"@{number}"  # for %undo, where a bare number counts cells
+        self._made = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._why_gone = "it was released"
 
@@ -40,6 +43,13 @@ class Checkpoints:
         """The checkpoint that was last made or used."""
         return next(reversed(self._saved), None)
 
+    def __contains__(self, checkpoint: object) -> bool:
+        return checkpoint in self._saved
+
+    def all(self) -> list[tuple[Checkpoint, State]]:
+        """The one that was last made or used is first."""
+        return [*reversed(self._saved.items())]
+
     async def add(self, state: State, replay: bool, name: str = "") -> Checkpoint:
         """Save the state. The new checkpoint replaces one of the same name."""
         saved = await state.fork(CHECKPOINT, replay=replay)
@@ -53,7 +63,8 @@ class Checkpoints:
             self.drop(oldest)
         return made
 
-    async def roll_back(self, state: State, checkpoint: Checkpoint, *, keep_log: bool) -> None:
+    async def check(self, checkpoint: Checkpoint) -> None:
+        """Raise unless it is one of these."""
         if not isinstance(checkpoint, Checkpoint) or checkpoint._owner is not self:
             raise InvalidRequest(
                 f"{checkpoint!r:.80} is not a checkpoint of this session; use its checkpoint()"
@@ -61,17 +72,20 @@ class Checkpoints:
         await asyncio.sleep(0)  # a release that was just asked for comes first
         if checkpoint not in self._saved:
             raise InvalidRequest(f"checkpoint {checkpoint.number} is gone: {checkpoint._why_gone}")
+
+    async def roll_back(self, state: State, checkpoint: Checkpoint, *, keep_log: bool) -> None:
+        await self.check(checkpoint)
         saved = self._saved[checkpoint] = self._saved.pop(checkpoint)
         await state.restore(saved, keep_log=keep_log)
 
     def find(self, key: str | int | None) -> Checkpoint:
         """The checkpoint with this name or number. With no key, the latest."""
         for each in reversed(self._saved):
-            if key in (None, "") or str(key) in (each._name, str(each.number)):
+            if key in (None, "") or str(key).removeprefix("@") in (each._name, str(each.number)):
                 return each
         if not self._saved:
             raise InvalidRequest("there is no checkpoint to go back to; make one first")
-        known = ", ".join(each._name for each in self._saved)
+        known = ", ".join(each._key for each in self._saved)
         raise InvalidRequest(f"the session has no checkpoint {key!r:.80}; use one of {known:.500}")
 
     def drop(self, checkpoint: Checkpoint) -> None:

@@ -65,6 +65,13 @@ class CellLog:
         if self._client:
             self._client.clear_before_next_output = False
 
+    def drop_last(self) -> None:
+        """Take out the cell that was begun last."""
+        self.cells.pop()
+        self._size -= self._sizes.pop()
+        if self._client:
+            self._client.clear_display_id_mapping(len(self.cells))
+
     def add(self, message: Message) -> None:
         """Apply an iopub message to the latest cell."""
         output = output_of(message)

@@ -71,6 +71,16 @@ class Driver(Kernel, Forkable):
     def before_exit(self) -> None:
         """Finish as the interpreter would; the process then ends without clean-up."""
 
+    def has_background_work(self) -> bool:
+        """Whether a thread, a task or a timer could change the state between two cells."""
+        return (
+            len(sys._current_frames()) > 1
+            or len(asyncio.all_tasks(self._loop)) > 1
+            or len(self._selector.get_map()) > self._own_readers
+            or private.has_work(self._loop)
+            or signal.getitimer(signal.ITIMER_REAL)[0] > 0
+        )
+
     def serve(self, connection: Connection, isolation: Isolation) -> None:
         isolation.confine_kernel()
         self._connection = self._session.connection = connection
@@ -82,7 +92,7 @@ class Driver(Kernel, Forkable):
         if self.sure_to_start:  # then the first cell is on its way while the rest is done
             connection.ready(Ready(self.kernel.language_info))
 
-        selector = selectors.EpollSelector()
+        selector = self._selector = selectors.EpollSelector()
         self._loop = loop = asyncio.SelectorEventLoop(selector)
         asyncio.set_event_loop(loop)
         self.kernel.io_loop = IOLoop.current()
@@ -93,6 +103,7 @@ class Driver(Kernel, Forkable):
         signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
         loop.add_reader(wakeup, wakeup.recv, 4096)
         loop.add_reader(connection.requests, self._receive)
+        self._own_readers = len(selector.get_map())
 
         self.after_fork()
         # One task for all cells, so that context variables last from each to the next.

@@ -86,6 +86,11 @@ def self_pipe(loop: Any) -> tuple[int, int]:
     return loop._ssock.fileno(), loop._csock.fileno()
 
 
+def has_work(loop: Any) -> bool:
+    """Whether an asyncio loop has a timer or a callback waiting."""
+    return any(not each.cancelled() for each in (*loop._scheduled, *loop._ready))
+
+
 def forget_background_scripts(shell: Any) -> None:
     """In a copy, the processes of `%%bash --bg` are the original's to end."""
     if magics := dict.get(shell.magics_manager.registry, "ScriptMagics"):  # that loads nothing

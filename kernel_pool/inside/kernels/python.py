@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
@@ -21,7 +22,7 @@ from ..linux import libc
 from ..noticing import in_ipython, incidents  # noqa: F401  (or each notebook would import them)
 from ..protocol import Key, Paused, Setup
 from . import ipykernel_private as private
-from . import pip_magic, seeds, shell_escape, values
+from . import own_magics, pip_magic, seeds, shell_escape, values
 from .connection import Message
 from .driver import Driver
 from .language import request_metadata
@@ -34,6 +35,7 @@ class PythonKernel(IPythonKernel):
 
     shell: Any
     outcome: Any = None
+    has_background_work: Callable[[], bool]
 
     async def do_execute(self, *arguments: Any, **options: Any) -> Any:
         self.outcome = None
@@ -70,6 +72,8 @@ class PythonKernel(IPythonKernel):
                 facts["line"] = self._line(error, outcome)
             if isinstance(error, SystemExit):
                 facts["exit_code"] = values.exit_code(error.code)
+        if Key.BACKGROUND in parent["metadata"]:
+            metadata.setdefault(Key.FACTS, {})["background"] = self.has_background_work()
         return super().finish_metadata(parent, metadata, reply_content)
 
     def _line(self, error: BaseException, outcome: Any) -> int | None:
@@ -115,6 +119,8 @@ class PythonDriver(Driver):
         private.call_before_code(shell, self.before_code)
         shell_escape.install_if_needed()
         pip_magic.register(shell)
+        own_magics.register(shell)
+        self.kernel.has_background_work = self.has_background_work
         self._home = os.environ["HOME"]
         # What the first cell would import or compile, each fork gets for nothing.
         for turn in range(16):
@@ -122,6 +128,11 @@ class PythonDriver(Driver):
             shell.display_formatter.format([1, "a"])
             shell.display_formatter.format(turn)
             self.kernel.session.msg("status", {})
+
+    def _handle(self, message: Message) -> Any:
+        if names := message["metadata"].get(Key.MAGICS):
+            own_magics.add_those_of_packages(self.kernel.shell, names)
+        return super()._handle(message)
 
     def preload(self, module: str) -> None:
         with self.kernel.shell.builtin_trap:  # pandas picks its defaults by `get_ipython()`

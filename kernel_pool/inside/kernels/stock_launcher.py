@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any
 
-from . import pip_magic, shell_escape
+from . import own_magics, pip_magic, shell_escape
 
 _PATIENCE = 30  # seconds
 
@@ -44,5 +44,6 @@ def main() -> None:
     app.initialize([*sys.argv[1:], *options, "--log-level=CRITICAL"])
     atexit.register(_end_control_thread, app.control_thread)  # it runs before ipykernel's own
     pip_magic.register(app.shell)
+    own_magics.register(app.shell)
     pip_magic.activate()
     app.start()
