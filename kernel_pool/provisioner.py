@@ -98,10 +98,14 @@ class Provisioner(LocalProvisioner):
         await _on_kernel_thread(deliver)
 
     async def kill(self, restart: bool = False) -> None:
-        await self.send_signal(signal.SIGTERM)
+        async def stop() -> None:
+            if self._kernel:
+                self._kernel.shut_down(restart)
+
+        await _on_kernel_thread(stop)
 
     async def terminate(self, restart: bool = False) -> None:
-        await self.send_signal(signal.SIGTERM)
+        await self.kill(restart)
 
     async def shutdown_requested(self, restart: bool = False) -> None:
         """Wait for the kernel to stop, since Jupyter would poll only every tenth of a second."""
@@ -111,7 +115,7 @@ class Provisioner(LocalProvisioner):
             try:
                 await asyncio.wait_for(self._kernel.stopped.wait(), _FOR_ITS_MESSAGE)
             except TimeoutError:  # its request must not reach the next kernel
-                self._kernel.shut_down()
+                self._kernel.shut_down(restart)
                 await self._close_sockets()
 
         if await self.poll() is None:

@@ -20,6 +20,7 @@ from websockets.protocol import State
 
 from ..errors import PoolBusy
 from ..inside.protocol import MIB, Message
+from ..jupyter.bridge import UNDO
 from ..service.sessions import Hosted, Sessions
 from ..tasks import Tasks
 from . import frames
@@ -155,6 +156,8 @@ class Channels:
         self._dismissed = asyncio.Event()
         self._tasks = Tasks()
         table[self.id] = self
+        if not hosted.viewers:
+            hosted.control.keep_undo(UNDO)
         hosted.viewers.append(self)
 
     @property
@@ -181,6 +184,8 @@ class Channels:
         self._table.pop(self.id, None)
         if self in self.hosted.viewers:
             self.hosted.viewers.remove(self)
+            if not self.hosted.viewers:
+                self.hosted.control.keep_undo(0)
         self._dismissed.set()
 
     async def shut_down(self) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from ..inside.protocol import MIB, Message
 from ..kernels.languages import IPYKERNEL, Language
 from ..result import Result
 from ..sandboxes.denials import Flag
+from ..session import magics
 from ..session.control import Control
 from ..session.run import Request, Watch, check_cell
 from ..session.session import AsyncSession
@@ -32,6 +34,7 @@ from .side_messages import SideMessages
 
 log = logging.getLogger("kernel_pool")
 
+UNDO = 10  # cells that a person at a front end can undo
 MAX_QUEUED = 4096
 _MAX_QUEUED_SIZE = 128 * MIB
 _COMMS = ("comm_open", "comm_msg", "comm_close")
@@ -163,6 +166,8 @@ class Bridge(abc.ABC):
             with contextlib.suppress(KernelPoolError):  # the first cell will tell of it
                 await self._attached()
             self._answer(asked, self._info())
+        elif self.language.dialect != "python" and (completions := _complete_magic(asked)):
+            self._answer(asked, completions)
         elif asked.kind in _FOR_THE_KERNEL:
             side = await self._attached()
             await side.control.replace_dead_kernel()
@@ -320,6 +325,19 @@ def _for_kernel(asked: Incoming, may_evaluate: bool) -> Message:
         "user_expressions": _typed(given.get("user_expressions") if may_evaluate else {}, dict),
     }
     return {"header": asked.header, "metadata": asked.metadata, "content": content}
+
+
+def _complete_magic(asked: Incoming) -> Message | None:
+    """The reply to a request to complete one of our magics, for a kernel that knows of none."""
+    code, end = asked.content.get("code"), asked.content.get("cursor_pos")
+    if asked.kind != "complete_request" or not (isinstance(code, str) and type(end) is int):
+        return None
+    typed = code[:end].rpartition("\n")[2].lstrip()
+    if not re.fullmatch(r"%\w*", typed):
+        return None
+    matches = [name for name in magics.names() if name.startswith(typed)]
+    place = {"cursor_start": end - len(typed), "cursor_end": end}
+    return {"status": "ok", "matches": matches, "metadata": {}, **place}
 
 
 def _unknown(asked: Incoming) -> Message:

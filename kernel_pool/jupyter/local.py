@@ -22,7 +22,7 @@ from ..sandboxes.denials import Flag
 from ..session.control import Control
 from ..session.session import AsyncSession
 from ..tasks import Tasks
-from .bridge import Bridge
+from .bridge import UNDO, Bridge
 from .sockets import Sockets
 
 _KEPT = 4  # with no session
@@ -31,6 +31,10 @@ _MAX_SESSIONS = 10_000
 _IN_HOME = (
     "This notebook is in your home folder itself, which is never opened to a kernel, so it works "
     "in a private folder that a restart empties. Move it to a folder of its own."
+)
+_NEW_SANDBOX = (
+    "The restart needed a new sandbox, since the settings or the project's files have changed, so "
+    "these checkpoints are gone: {}"
 )
 
 _BY_FLAG = {f"--{flag}": name for name, flag in settings.FLAGS.items()}
@@ -109,6 +113,12 @@ class SpecOptions:
         return projects.policy_for(folder, project, chosen, defaults, self.read_only), chosen.hooks
 
 
+@dataclass(frozen=True)
+class _Opened:
+    session: AsyncSession
+    hooks: Sequence[str]
+
+
 class LocalKernel(Bridge):
     """What Jupyter sees as one kernel. It outlives real kernels that die, and if none can start,
     each cell says why.
@@ -124,20 +134,23 @@ class LocalKernel(Bridge):
         before: "LocalKernel | None" = None,
     ) -> None:
         """`variables` are the environment that Jupyter would have given a kernel's process. No cell
-        runs until the kernel `before` this one has ended.
+        runs until the kernel `before` this one has ended. After a restart, this one goes on in the
+        same session if that has checkpoints.
         """
         super().__init__(options.language, sockets.publish)
         self.stopped = asyncio.Event()
         self._options, self._folder, self._variables = options, folder, variables
         self._sockets, self._pools = sockets, pools
         self._earlier = before and before._ending
+        self._opened: _Opened | None = None
+        """The session that this kernel must close, or else hand to the next."""
+        if before and self._earlier:
+            self._opened, before._opened = before._opened, None
         self._ending: asyncio.Task[None] | None = None
         self._notice = ""
         self._failure_told = False
         self._opening = asyncio.create_task(self._open())
-        sockets.serve(
-            lambda message, respond: self.receive(message, respond, lambda _: self.shut_down())
-        )
+        sockets.serve(lambda message, respond: self.receive(message, respond, self.shut_down))
 
     async def session(self) -> AsyncSession:
         if self._failure_told:  # the user may have mended it
@@ -152,11 +165,15 @@ class LocalKernel(Bridge):
             self._earlier = None
         return session
 
-    def shut_down(self) -> None:
-        """Begin to end. A restart does the same, since the client starts the next kernel."""
+    def shut_down(self, restart: bool = False) -> None:
+        """Begin to end. For a restart, the client starts the next kernel."""
         if not self._ending:
             self._sockets.pause()
-            self._ending = asyncio.create_task(self._end())
+            self._opening.cancel()
+            control = self._opened and Control(self._opened.session)
+            stays = bool(restart and control and control.checkpoint_names)
+            self._opened = self._opened if stays else None
+            self._ending = asyncio.create_task(self._end(control, stays))
             self.stopped.set()
 
     async def end(self) -> None:
@@ -164,6 +181,8 @@ class LocalKernel(Bridge):
         self.shut_down()
         assert self._ending is not None
         await asyncio.shield(self._ending)
+        if self._opened:  # no kernel came to take it over
+            await self._opened.session.close()
 
     def after_cell(self, code: str, result: Result, denied: tuple[Flag, ...]) -> str:
         notice, self._notice = self._notice, ""
@@ -178,26 +197,45 @@ class LocalKernel(Bridge):
             name: self._variables.get(name) for name, text in policy.env.items() if text is None
         }
         policy = policy.model_copy(update={"env": policy.env | given})
-        self._notice = "" if policy.workdir else _IN_HOME
+        self._notice = self._notice or ("" if policy.workdir else _IN_HOME)
+        if session := await self._inherited(policy, hooks):
+            return session
         session = await self._pools.open(
             options.language, policy, hooks, options.preload, options.audit
         )
+        self._opened = _Opened(session, hooks)
         name = Path(self._variables.get("JPY_SESSION_NAME") or "kernel").name
+        Control(session).keep_undo(UNDO, notebook=name)
         caller = Caller(
             frozenset(self._variables), self._folder, folder_for_copies(self._folder / name)
         )
         Control(session).compare_with(LocalRun(caller, policy, interactive=True))
         return session
 
-    async def _end(self) -> None:
-        self._opening.cancel()
+    async def _inherited(self, policy: Policy, hooks: Sequence[str]) -> AsyncSession | None:
+        """The session from before a restart, unless a new one would differ from it."""
+        if not (opened := self._opened):
+            return None
+        if self._earlier:
+            await asyncio.wait([self._earlier])
+        session, control = opened.session, Control(opened.session)
+        is_same = (session.policy, opened.hooks) == (policy, hooks)
+        if is_same and not (session.closed or control.needs_new_sandbox()):
+            return session
+        if names := ", ".join(control.checkpoint_names):
+            self._notice = _NEW_SANDBOX.format(names)
+        await session.close()
+        return None
+
+    async def _end(self, control: Control | None, stays: bool) -> None:
+        closing = control.begin_closing() if control and not stays else None
         await asyncio.wait([self._opening])
-        closing = None
-        with contextlib.suppress(asyncio.CancelledError, KernelPoolError):
-            closing = Control(self._opening.result()).begin_closing()
         await self.close()
         if waits := [each for each in (closing, self._earlier) if each]:
             await asyncio.wait(waits)
+        if control and stays:
+            with contextlib.suppress(KernelPoolError):  # the next cell tells of it
+                await control.restart_as_in_jupyter()
         self._pools.tidy()
 
 

@@ -7,8 +7,9 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
+from .. import plugins
 from ..inside import protocol
-from ..inside.protocol import MIB, Exited, Message
+from ..inside.protocol import MIB, Exited, Key, Message
 from ..kernels import outputs
 from ..kernels.kernel import Kernel
 from ..session.control import Control
@@ -61,12 +62,17 @@ class SideMessages:
             return
         if asked.kind == "complete_request" and kernel.forked_python:
             kernel.supervisor.expect_completions()
+        metadata = asked.metadata
+        if asked.kind.startswith("comm_") and asked.kind != "comm_info_request":
+            self.control.note_change("a widget" if _is_from_a_person(asked) else "")
+        elif "%" in str(asked.content.get("code")):
+            metadata = {**metadata, Key.MAGICS: sorted(plugins.names(plugins.MAGICS))}
         kernel.overheard_by(self.overhear)
         kernel.send(
             asked.kind,
             asked.content,
             channel=asked.channel,
-            metadata=asked.metadata,
+            metadata=metadata,
             buffers=asked.buffers,
             header=asked.header,
         )
@@ -185,3 +191,13 @@ class SideMessages:
                 self._outgoing.reply(asked, refusal("KernelDied", "the kernel gave no answer"))
             if pending.wants_idle:
                 self._outgoing.status("idle", asked.header)
+
+
+def _is_from_a_person(asked: Incoming) -> bool:
+    """A front end also asks for widgets' states, and tells an Output widget what it shows."""
+    data = asked.content.get("data")
+    if asked.kind != "comm_msg" or not isinstance(data, dict):
+        return False
+    state = data.get("state")
+    is_echo = isinstance(state, dict) and state.keys() <= {"outputs"}
+    return not (is_echo or data.get("method") in ("request_state", "request_states"))
