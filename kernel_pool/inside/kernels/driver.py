@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import inspect
 import logging
+import math
 import os
 import select
 import selectors
@@ -14,6 +15,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import uuid
 from collections import deque
 from typing import Any
@@ -27,11 +29,13 @@ from ..protocol import Key, Ready
 from . import Kernel
 from . import ipykernel_private as private
 from .connection import Connection, Message, is_terse
+from .hot_pages import HotPages
 from .streams import LinkSession
 
 # What `signal` wraps. Its wrappers raise and catch an error for each handler that is a function.
 _signal: Any = sys.modules["_signal"]
 _COMM_TYPES = {"comm_open", "comm_msg", "comm_close"}
+_IDLE = 0.03  # seconds after a cell. A fork that comes sooner has the next cell waiting for it
 _EPOLL = (0, select.EPOLLIN, select.EPOLLOUT, select.EPOLLIN | select.EPOLLOUT)  # by selectors'
 
 
@@ -56,6 +60,8 @@ class Driver(Kernel, Forkable):
         self._busy = False
         self._interrupts = _Interrupts()
         self._hold_order: HoldOrder | None = None
+        self._hot_pages = HotPages()
+        self._undoable_since = math.inf  # the end of the last cell, if a copy for undo may follow
 
     def language_info(self) -> Any:
         return self.kernel.language_info
@@ -120,11 +126,24 @@ class Driver(Kernel, Forkable):
                     break
                 # Between two runs, a fork finds no loop running that it would have to disown.
                 watched = {key.fd: _EPOLL[key.events] for key in selector.get_map().values()}
+                if is_idle := time.monotonic() > self._undoable_since + _IDLE:
+                    self._hot_pages.learn()
+                self._undoable_since = math.inf
                 if forker.obey(order, {selector.fileno(): watched}):
                     self._take_identity()
                     self._queue.clear()
+                elif is_idle:
+                    self._copy_hot_pages()
         del dispatcher
         self.before_exit()
+
+    def _copy_hot_pages(self) -> None:
+        """A request that arrives meanwhile comes first."""
+        waits = select.poll()
+        waits.register(self._connection.requests, select.POLLIN)
+        for _ in self._hot_pages.copy():
+            if self._queue or waits.poll(0):
+                return
 
     def _take_identity(self) -> None:
         self._session.session = self.kernel.ident = str(uuid.uuid4())
@@ -197,6 +216,8 @@ class Driver(Kernel, Forkable):
             os._exit(0)
         self._busy = False
         self._publish_status("idle", message)
+        if Key.BACKGROUND in message["metadata"]:
+            self._undoable_since = time.monotonic()
 
     async def _handle(self, message: Message) -> None:
         handler = self.kernel.shell_handlers.get(message["msg_type"])
