@@ -19,6 +19,7 @@ log = logging.getLogger("kernel_pool")
 _KINDS = dict.fromkeys(("shell", "control", "stdin", "hb"), zmq.ROUTER) | {"iopub": zmq.XPUB}
 _UNREAD = 100_000  # messages, past which a client that does not read misses some
 _LINGER_MS = 500
+_MORE = int(zmq.SNDMORE)
 
 
 class Sockets:
@@ -31,6 +32,7 @@ class Sockets:
         self._context.setsockopt(zmq.MAXMSGSIZE, 2 * MAX_MESSAGE)
         self._context.setsockopt(zmq.SNDHWM, _UNREAD)
         self._sockets = {name: self._context.socket(kind) for name, kind in _KINDS.items()}
+        self._senders = {name: zmq.Socket(shadow=each) for name, each in self._sockets.items()}
         self._tasks, self._readers = Tasks(), Tasks()
         try:
             self._session = _session(info)
@@ -76,8 +78,15 @@ class Sockets:
 
     def _send(self, message: Message, route: list[bytes]) -> None:
         socket = self._sockets[message["channel"]]
-        if not socket.closed:  # neither kind of socket ever waits to send
-            socket.send_multipart([*self._session.serialize(message, route), *message["buffers"]])
+        if socket.closed:
+            return
+        # Neither kind of socket ever waits to send, so this skips the futures, at half the cost.
+        send = self._senders[message["channel"]].send
+        *parts, last = *self._session.serialize(message, route), *message["buffers"]
+        for part in parts:
+            send(part, _MORE)
+        send(last)
+        socket.get(zmq.EVENTS)  # sending can swallow the signal that a request has come
 
     async def _read(self, channel: str, receive: Callable[[Message, Send], None]) -> None:
         socket = self._sockets[channel]

@@ -124,7 +124,8 @@ class UndoHistory:
     async def begin_turn(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._still, self._disturbed = None, False
+            self._trim()
+        self._timer, self._still, self._disturbed = None, None, False
         deadline = time.monotonic() + _PATIENCE
         await self._wait_for_copy(lambda: time.monotonic() > deadline)
 
@@ -132,8 +133,7 @@ class UndoHistory:
         """Any call may have changed the state, so it is copied again."""
         self._end_step()
         self._present = None
-        self._trim()
-        if self.limit and self._still:
+        if (self._kept or self._still) and not self._state.closed:
             self._timer = asyncio.get_running_loop().call_later(_DELAY, self._copy_ahead)
 
     def note_still(self, is_still: bool) -> None:
@@ -170,6 +170,9 @@ class UndoHistory:
         return saved
 
     def _copy_ahead(self) -> None:
+        """Also free what is no longer wanted, which a cell would otherwise wait for."""
+        self._timer = None
+        self._trim()
         state, kernel = self._state, self._state.main.kernel
         is_whole = not (state.closed or any(slot.kernel.exited for slot in state.slots))
         if self._still == (kernel, kernel.id) and is_whole and not self._disturbed:
@@ -218,7 +221,6 @@ class UndoHistory:
         cells = {each.cell_id: each for each in outdated if each.cell_id not in (None, cell_id)}
         self.steps.append(step := Step(code, before, start, parent, cell_id, [*cells.values()]))
         self._present = self._checkpoint = None
-        self._trim()
         return step
 
     def follow(self, checkpoint: Checkpoint) -> Sequence[Step]:
