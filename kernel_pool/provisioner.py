@@ -98,9 +98,11 @@ class Provisioner(LocalProvisioner):
         await _on_kernel_thread(deliver)
 
     async def kill(self, restart: bool = False) -> None:
+        """Jupyter may not say until `cleanup` that this is for a restart."""
+
         async def stop() -> None:
             if self._kernel:
-                self._kernel.shut_down(restart)
+                self._kernel.shut_down(restart=True)
 
         await _on_kernel_thread(stop)
 
