@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from front_ends import PLOT, TOKEN, jupyter
-from support import PATIENCE, kpool, missing, notebook, wait_for
+from front_ends import PLOT, TOKEN, install, jupyter
+from support import PATIENCE, kpool, missing, notebook, tool_python, wait_for
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -86,6 +86,31 @@ class Lab:
         self.page.keyboard.press("Control+Enter")
         return self.cells.nth(index).locator(".jp-OutputArea").first
 
+    def complete(self, index, expected):
+        """Press Tab at the end of a cell, until it has that text."""
+        (editor := self.cells.nth(index).locator(".cm-content")).click()
+        editor.press("End")
+
+        def completed():
+            """JupyterLab gives a kernel one second, which a first completion may not keep to."""
+            editor.press("Tab")
+            self.page.wait_for_timeout(300)
+            return editor.inner_text() == expected
+
+        wait_for(completed)
+
+    def restart(self):
+        """With the button, as a person does."""
+        kernel = "jupyterapp.shell.currentWidget.sessionContext"
+        self.page.evaluate("window.restarted = false")
+        self.page.evaluate(
+            f"{kernel}.statusChanged.connect((_, status) => window.restarted ||= status == 'restarting')"
+        )
+        self.page.locator("[data-command='notebook:restart-kernel']:visible").click()
+        self.page.locator(".jp-Dialog .jp-mod-accept").click()
+        self.page.wait_for_function("window.restarted")
+        self.wait_until_idle()
+
 
 @pytest.fixture(scope="module")
 def lab(browser, kernelspecs, project, site):
@@ -154,26 +179,68 @@ def test_input_completion_findings_interrupt_and_restart(lab):
     lab.page.locator("[data-command='notebook:interrupt-kernel']:visible").click()
     expect(endless).to_contain_text("KeyboardInterrupt")
     expect(lab.run(2).locator("img")).to_have_js_property("naturalWidth", 7)
-    (editor := lab.cells.nth(3).locator(".cm-content")).click()
-    editor.press("End")
-
-    def completed():
-        """JupyterLab gives a kernel one second, which a first completion may not keep to."""
-        editor.press("Tab")
-        lab.page.wait_for_timeout(300)
-        return editor.inner_text() == "smell.upper"
-
-    wait_for(completed)
+    lab.complete(3, "smell.upper")
     look_at(lab.page, "findings")
-    kernel = "jupyterapp.shell.currentWidget.sessionContext"
-    lab.page.evaluate(
-        f"{kernel}.statusChanged.connect((_, status) => window.restarted ||= status == 'restarting')"
-    )
-    lab.page.locator("[data-command='notebook:restart-kernel']:visible").click()
-    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
-    lab.page.wait_for_function("window.restarted")
-    lab.wait_until_idle()
+    lab.restart()
     expect(lab.run(3)).to_contain_text("NameError")
+
+
+@pytest.fixture
+def polars(lab):
+    """The name of a kernel that has it."""
+    install("-l", "python", "--name", "polars", "--python", tool_python("libraries"))
+    lab.page.evaluate("jupyterapp.serviceManager.kernelspecs.refreshSpecs()")
+    return "kpool-polars-python"
+
+
+LOAD_SALES = """import polars as pl
+sales = pl.DataFrame({"drink": ["tea", "latte", "mocha"] * 28, "cups": range(84)})
+sales.lazy().group_by("drink").agg(pl.sum("cups")).collect().height"""
+
+
+def test_undo_and_rewind_with_polars(lab, polars):
+    cells = [
+        f"%rewind on\n{LOAD_SALES}",
+        'sales = sales.with_columns(pl.col("cups") * 2)  # run it again: it doubles only once\nsales["cups"].sum()',
+        'best = sales.group_by("drink").sum().sort("cups")["drink"][-1]; best',
+        'sales = sales.filter(drink="tea"); sales.write_csv("sales.csv")  # a mistake',
+        "%undo\nsales.height",
+    ]
+    lab.open("sales", polars, *cells)
+    lab.command("notebook:run-all-cells")
+    outputs = [lab.cells.nth(index).locator(".jp-OutputArea").first for index in range(5)]
+    expect(outputs[4]).to_contain_text(
+        re.compile(r"Undid \[4\] sales = sales.filter.*as they are: sales.csv\s.*84", re.S)
+    )
+    expect(outputs[2]).to_contain_text("mocha")
+    expect(lab.run(1)).to_contain_text(re.compile(r"out of date:\s+\[3\] best = .*6972", re.S))
+    expect(lab.run(2)).to_contain_text("mocha")
+    lab.run(1)
+    expect(outputs[1]).to_contain_text(re.compile(r"out of date:\s+\[3\] best = .*6972", re.S))
+    look_at(lab.page, "undo")
+
+
+def test_a_crash_and_the_restart_button_with_polars(lab, polars):
+    cells = [
+        f"{LOAD_SALES}\n%checkpoint loaded",
+        "sales = sales.head(9)",
+        "import ctypes; ctypes.string_at(0)",
+        '%undo\nsales.lazy().group_by("drink").len().collect()["len"].sum() * 111',
+        "%checkpoints",
+        "sales.height",
+        '%undo loaded\nsales.lazy().group_by("drink").len().collect()["len"].sum() * 111',
+        "%rewi",
+    ]
+    lab.open("crash", polars, *cells)
+    expect(lab.run(0)).to_contain_text("Checkpoint loaded is saved")
+    lab.run(1)
+    expect(lab.run(2)).to_contain_text("%undo goes back to before this cell")
+    expect(lab.run(3)).to_contain_text("999")
+    expect(lab.run(4)).to_contain_text(re.compile(r"%undo loaded +after \[1\] import polars.* MB"))
+    lab.restart()
+    expect(lab.run(5)).to_contain_text("NameError")
+    expect(lab.run(6)).to_contain_text("9324")
+    lab.complete(7, "%rewind")
 
 
 def test_the_debugger_stops_at_a_breakpoint(lab):

@@ -59,7 +59,7 @@ def test_atomic_cells_until_it_is_turned_off(python):
 
 def test_a_crash_names_the_way_back(python):
     result = python.run("%checkpoint safe\nimport os; os._exit(1)")
-    assert result.message.endswith("%undo goes back to checkpoint safe")
+    assert result.message.endswith("%undo safe goes back to checkpoint safe")
 
 
 def test_a_notebook_saved_on_our_kernel_runs_and_sweeps_with_them(tmp_path):
@@ -67,12 +67,26 @@ def test_a_notebook_saved_on_our_kernel_runs_and_sweeps_with_them(tmp_path):
         "x = 1\n%checkpoint",
         cell("n = 0", "parameters"),
         "print(n); x = 2",
-        "%undo\nprint(x)",
+        "%rewind on\n%undo @1\nprint(x)",
     ]
     notebook(tmp_path / "n.ipynb", *cells, kernel="kpool-data-python")
     code, reports = run_json("n.ipynb", "--matrix", "n=7,8", "-o", "out", cwd=tmp_path)
     assert (code, set(statuses(reports).values())) == (0, {"passed"})
-    assert printed(tmp_path / "out" / "n.n=8.ipynb").splitlines()[1::2] == ["8", "1"]
+    assert printed(tmp_path / "out" / "n.n=8.ipynb").splitlines()[1::3] == ["8", "1"]
+
+
+def test_a_notebooks_run_undoes_cells_as_jupyter_does_or_fails(tmp_path):
+    cells = {
+        "same": ["x = 1\n%checkpoint", "x = 2", "%checkpoint\nx = 3", "x = 4", "%undo 2", "%undo"],
+        "further": ["x = 1", "%checkpoint\nx = 2", "x = 3", "%undo"],
+        "numbered": ["x = 1\n%checkpoint", "x = 2", "x = 3", "%undo 1"],
+        "none": ["x = 1", "x = 2", "%undo"],
+    }
+    for name, code in cells.items():
+        notebook(tmp_path / f"{name}.ipynb", *code, "assert x == 1")
+    _, reports = run_json(".", cwd=tmp_path)
+    assert statuses(reports) == {**dict.fromkeys(cells, "failed"), "same": "passed"}
+    assert all("write %undo NAME" in str(reports[name]) for name in cells if name != "same")
 
 
 def test_a_package_registers_a_magic_and_the_users_own_comes_first(python, tmp_path, monkeypatch):
