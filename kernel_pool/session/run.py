@@ -491,10 +491,8 @@ class CellRun:
 
     async def _check_afterwards(self, slot: Slot, execution: Execution) -> None:
         outcome, request = self.outcome, self.request
-        if outcome.status == "out_of_memory":
-            unasked = self.context.undo.kernels
-            if slot.kernel.supervisor.users > 1 + request.atomic + unasked:
-                outcome.note("Its branches and checkpoints count towards the same limit")
+        if outcome.status == "out_of_memory" and slot.kernel.supervisor.users > 1 + request.atomic:
+            outcome.note("Its branches and checkpoints count towards the same limit")
         streams = outcome.stream("stdout"), outcome.stream("stderr")
         ended = Ended(self.code, outcome.status, outcome.error, *streams, self.findings)
         verdict = await self.context.safeguards.after(

@@ -75,9 +75,18 @@ def end_step(cell: "CellRun") -> None:
     context, outcome = cell.context, cell.outcome
     if outcome.state_lost or (outcome.status == "out_of_memory" and not outcome.rolled_back):
         outcome.note(_offer(context))
-    if not cell.step:
+    if not (step := cell.step):
         return
-    cell.step.count = cell.log.cells[-1]["execution_count"] or cell.step.count
+    step.count = cell.log.cells[-1]["execution_count"] or step.count
+    if (
+        outcome.status == "error"
+        and step.cell_id
+        and step.start is not step.before
+        and step.outdated
+    ):
+        # No front end tells where a cell stands, so one that was added above counts as later.
+        first = f"run {_title(step.parent)} again" if step.parent else "restart the kernel"
+        outcome.note(f"If it needs a cell that is out of date, {first}, then that cell, then this")
     if (refusal := context.undo.refusal) and refusal != context.refusal_told:
         remedy = "" if cell.state.can_fork else ". %checkpoint --replay NAME saves a state instead"
         outcome.note(f"%undo is off while the session cannot be copied: {refusal}{remedy}")

@@ -15,7 +15,7 @@ from ..errors import KernelPoolError
 from ..kernels.kernel import Kernel
 from .checkpoints import Checkpoint, Checkpoints
 from .project_files import Changed, Listing, ProjectFiles
-from .state import CHECKPOINT, MAX_KERNELS, State
+from .state import CHECKPOINT, State
 
 MAX_UNDO = 50
 _DELAY = 0.05  # seconds, in which a result reaches its reader and a queued cell begins
@@ -93,11 +93,6 @@ class UndoHistory:
     @property
     def last(self) -> Step | None:
         return self.steps[-1] if self.steps else None
-
-    @property
-    def kernels(self) -> int:
-        """How many sleeping kernels it has in the main kernel's sandbox."""
-        return sum(each.state is not None for each in self._kept)
 
     def keep(self, limit: int) -> None:
         """Keep the states before so many cells, from now on."""
@@ -288,8 +283,6 @@ class UndoHistory:
                 self._kept.remove(saved)
             elif saved.state and not saved.is_kept:
                 saved.drop(self.why_gone(saved))
-            elif saved.state and saved.state.main.kernel.supervisor.users > MAX_KERNELS // 2:
-                saved.drop("it was dropped to leave room for branches and checkpoints")
 
 
 def _back_from(step: Step | None) -> Iterator[Step]:

@@ -194,35 +194,35 @@ def polars(lab):
 
 
 LOAD_SALES = """import polars as pl
-sales = pl.DataFrame({"drink": ["tea", "latte", "mocha"] * 28, "cups": range(84)})
-sales.lazy().group_by("drink").agg(pl.sum("cups")).collect().height"""
+sales = pl.DataFrame({"drink": ["tea", "latte", "mocha"] * 28, "cups": range(84)})"""
 
 
 def test_undo_and_rewind_with_polars(lab, polars):
     cells = [
         f"%rewind on\n{LOAD_SALES}",
-        'sales = sales.with_columns(pl.col("cups") * 2)  # run it again: it doubles only once\nsales["cups"].sum()',
-        'best = sales.group_by("drink").sum().sort("cups")["drink"][-1]; best',
-        'sales = sales.filter(drink="tea"); sales.write_csv("sales.csv")  # a mistake',
-        "%undo\nsales.height",
+        'sales = sales.with_columns(pl.col("cups") * 2)  # however often it is run\nsales["cups"].sum()',
+        'by_drink = sales.lazy().group_by("drink").sum().collect()',
+        'sales = sales.filter(drink="tea")  # a mistake\nsales.write_csv("sales.csv")',
+        "%undo",
+        "sales.height, by_drink.height",
     ]
     lab.open("sales", polars, *cells)
     lab.command("notebook:run-all-cells")
-    outputs = [lab.cells.nth(index).locator(".jp-OutputArea").first for index in range(5)]
-    expect(outputs[4]).to_contain_text(
-        re.compile(r"Undid \[4\] sales = sales.filter.*as they are: sales.csv\s.*84", re.S)
-    )
-    expect(outputs[2]).to_contain_text("mocha")
-    expect(lab.run(1)).to_contain_text(re.compile(r"out of date:\s+\[3\] best = .*6972", re.S))
-    expect(lab.run(2)).to_contain_text("mocha")
-    lab.run(1)
-    expect(outputs[1]).to_contain_text(re.compile(r"out of date:\s+\[3\] best = .*6972", re.S))
+    outputs = [lab.cells.nth(index).locator(".jp-OutputArea").first for index in range(6)]
+    expect(outputs[5]).to_contain_text("(84, 3)")
+    expect(outputs[4]).to_contain_text('Undid [4] sales = sales.filter(drink="tea")')
+    expect(outputs[4]).to_contain_text("are left as they are: sales.csv")
+    expect(lab.run(1)).to_contain_text(re.compile(r"out of date:\s+\[3\] by_drink.*6972", re.S))
     look_at(lab.page, "undo")
+    expect(lab.run(5)).to_contain_text("name 'by_drink' is not defined")
+    lab.run(1)
+    lab.run(2)
+    expect(lab.run(5)).to_contain_text("(84, 3)")
 
 
 def test_a_crash_and_the_restart_button_with_polars(lab, polars):
     cells = [
-        f"{LOAD_SALES}\n%checkpoint loaded",
+        f'{LOAD_SALES}\nsales.lazy().group_by("drink").sum().collect()\n%checkpoint loaded',
         "sales = sales.head(9)",
         "import ctypes; ctypes.string_at(0)",
         '%undo\nsales.lazy().group_by("drink").len().collect()["len"].sum() * 111',

@@ -72,6 +72,16 @@ def test_rewinding_runs_a_cell_on_the_state_before_its_last_run(python):
     assert python.cell("b", "%rewind off\nx += 1; x").text == "3"
 
 
+def test_a_rewound_cell_that_needs_a_newer_one_says_how_to_put_them_in_order(python):
+    python.cell("a", "x = 1\n%rewind on")
+    assert not python.cell("c", "x + y").stream("stderr")
+    python.cell("b", "y = 2")
+    assert "run [1] x = 1 ... again, then that cell" in python.cell("c", "x + y").stream("stderr")
+    python.cell("a", "x = 1")
+    python.cell("b", "y = 2")
+    assert python.cell("c", "x + y").text == "3"
+
+
 def test_undo_takes_back_a_rewind_and_a_checkpoint_ends_the_runs_after_it(python):
     python.cell("a", "%rewind on")
     python.cell("b", "x = 1\n%checkpoint one")

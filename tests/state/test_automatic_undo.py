@@ -188,7 +188,7 @@ def test_exhausted_memory_offers_it(undoing):
     with undoing.session(policy=POLICY.model_copy(update={"memory_mb": 300})) as session:
         succeeds(session, "x = 1")
         result = session.run("x = []\nwhile True: x.append(b'.' * (8 << 20))")
-        assert result.status == "out_of_memory" and "checkpoints count" not in result.message
+        assert result.status == "out_of_memory"
         assert result.message.endswith("%undo goes back to before this cell")
         assert succeeds(session, "%undo\nx").value == 1
 
