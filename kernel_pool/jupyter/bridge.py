@@ -302,6 +302,8 @@ class Bridge(abc.ABC):
                 banner += f", which does not enforce: {', '.join(kernel.sandbox.unenforced)}"
             if folders := self._side.control.session.policy.write:
                 banner += f". It can change {', '.join(map(str, folders))}"
+            if kernel.forks:
+                banner += ". %undo takes back the last cell"
         debugs = not self._why_no_debugger()
         return {
             "status": "ok",

@@ -99,8 +99,13 @@ def _offer(context: "Context") -> str:
         if step.before.state and step.before.is_kept and not step.before.state.main.loss:
             where = "this cell" if step is cell.step else _title(step)
             return f"{_command(count)} goes back to before {where}"
-    latest = context.checkpoints.latest
-    return f"%undo {latest._key} goes back to checkpoint {latest._name}" if latest else ""
+    if latest := context.checkpoints.latest:
+        return f"%undo {latest._key} goes back to checkpoint {latest._name}"
+    if cell.step and cell.step.before.state and not cell.step.before.is_kept:
+        return (
+            "The states for %undo are gone too; %checkpoint NAME saves one that does not give way"
+        )
+    return ""
 
 
 # Going back.
@@ -158,21 +163,22 @@ async def roll_back(
 
     A `cell` keeps the log, so that the session's notebook runs again the same way.
     """
-    history, state = context.undo, context.state
+    history, state, step = context.undo, context.state, cell and cell.step
     await context.checkpoints.check(checkpoint)
-    is_step = history.is_on and (cell is None or cell.logged) and not (cell and cell.step)
-    before = await history.present(in_a_cell=bool(cell)) if is_step else None
+    is_new_step = history.is_on and not step and (cell is None or cell.logged)
+    before = await history.present(in_a_cell=bool(cell)) if is_new_step else None
     await context.checkpoints.roll_back(state, checkpoint, keep_log=bool(cell))
     if before:
         step = history.add(cell.code if cell else f"rollback({checkpoint!r})", before)
         step.start = Saved(checkpoint=checkpoint)
-        if cell:
-            cell.step = step
-    elif not (cell and cell.step):
+    if not step:
         history.note_change("a rollback")
         return [*_left_behind(state)]
-    left = history.follow(checkpoint)
-    return [*_remarks(state, (), await history.changed_by(left))] if cell else []
+    left = history.follow(step, checkpoint)
+    if not cell:
+        return []
+    cell.step = step
+    return [*_remarks(state, (), await history.changed_by(left))]
 
 
 # Telling.

@@ -218,9 +218,9 @@ class UndoHistory:
         self._present = self._checkpoint = None
         return step
 
-    def follow(self, checkpoint: Checkpoint) -> Sequence[Step]:
-        """Note that the last step has gone to a checkpoint. Returns the steps that it took back."""
-        step, head = self.steps[-1], self._heads.get(checkpoint)
+    def follow(self, step: Step, checkpoint: Checkpoint) -> Sequence[Step]:
+        """Note that a step has gone to a checkpoint. Returns the steps that it took back."""
+        head = self._heads.get(checkpoint)
         reached = {*_back_from(head)}
         left = [*itertools.takewhile(lambda each: each not in reached, _back_from(step.parent))]
         step.parent, self._checkpoint = head, checkpoint

@@ -184,10 +184,11 @@ def test_a_crash_offers_it(session, code):
     assert (after.value, after.state_lost) == (1, False)
 
 
-def test_exhausted_memory_offers_it(undoing):
+@pytest.mark.parametrize("hoard", ["bytearray(1 << 50)", "while True: x.append(b'.' * (8 << 20))"])
+def test_exhausted_memory_offers_it(undoing, hoard):
     with undoing.session(policy=POLICY.model_copy(update={"memory_mb": 300})) as session:
         succeeds(session, "x = 1")
-        result = session.run("x = []\nwhile True: x.append(b'.' * (8 << 20))")
+        result = session.run(f"x = []\n{hoard}")
         assert result.status == "out_of_memory"
         assert result.message.endswith("%undo goes back to before this cell")
         assert succeeds(session, "%undo\nx").value == 1
@@ -266,6 +267,37 @@ def test_a_number_counts_cells_and_going_to_a_checkpoint_can_be_undone(session):
     succeeds(session, "x = 8")
     session.rollback(saved)
     assert session.undo().cells == ["rollback(<Checkpoint 2>)"] and session.get("x") == 8
+
+
+HELD = {
+    "pipe": ("p = subprocess.Popen('cat', stdin=subprocess.PIPE)", "p.stdin.close(); p.wait()"),
+    "port": (
+        "s = socket.create_server(('127.0.0.1', 0)); address = s.getsockname()",
+        "s.close(); socket.create_server(address)",
+    ),
+    "lock": (
+        "f = open('a', 'w'); fcntl.flock(f, fcntl.LOCK_EX)",
+        "f.close(); fcntl.flock(open('a'), fcntl.LOCK_EX | fcntl.LOCK_NB)",
+    ),
+}
+
+
+@pytest.mark.parametrize("what", HELD)
+def test_the_states_hold_nothing_that_a_cell_lets_go(undoing, tmp_path, what):
+    with undoing.session(policy=POLICY.model_copy(update={"workdir": tmp_path})) as session:
+        succeeds(session, f"import fcntl, socket, subprocess; {HELD[what][0]}")
+        succeeds(session, HELD[what][1])
+        assert history(session).last.before.is_kept
+
+
+def test_it_works_with_atomic_cells_and_what_hooks_remember():
+    with kp.Pool(POLICY, warm=0, undo=3, hooks=["lint"]) as pool, pool.session() as session:
+        succeeds(session, "%atomic on\nx = 1")
+        succeeds(session, "y = 2")
+        assert session.run("x = 3; 1 / 0").rolled_back
+        assert not succeeds(session, "%checkpoints").findings
+        session.undo(2)
+        assert ["`y`" in each.message for each in session.run("print(x, y)").findings] == [True]
 
 
 def test_a_race_that_is_adopted_is_a_cell(session):
