@@ -46,14 +46,14 @@ def run(socket, *cells):
     return (time.perf_counter() - began) * 1000, text
 
 
-def medians(sockets, rounds, *cells):
+def medians(sockets, rounds, queued=1):
     """Milliseconds for each cell. Every kernel of ours must then be able to undo the last."""
     times, last = {name: [] for name in sockets}, {}
     for _ in range(rounds):
         for name, socket in sockets.items():
             time.sleep(PAUSE)
-            elapsed, last[name] = run(socket, *cells)
-            times[name].append(elapsed / len(cells))
+            elapsed, last[name] = run(socket, *[CELL] * queued)
+            times[name].append(elapsed / queued)
     for name in sockets.keys() - {"peer"}:
         assert int(run(sockets[name], "%undo\nx")[1]) == int(last[name]) - 1
     return {name: statistics.median(each) for name, each in times.items()}
@@ -62,11 +62,11 @@ def medians(sockets, rounds, *cells):
 def measure(sockets):
     for socket in sockets.values():
         run(socket, "x = 0")
-    small = medians(sockets, ROUNDS, CELL)
-    queued = medians(sockets, 5, *[CELL] * QUEUED)
+    small = medians(sockets, ROUNDS)
+    queued = medians(sockets, 5, QUEUED)
     for socket in sockets.values():
         run(socket, LOAD)
-    large = medians(sockets, ROUNDS, CELL)
+    large = medians(sockets, ROUNDS)
     reached = print_table(
         [
             ("A cell at a person's pace", "ms", 1, small),
