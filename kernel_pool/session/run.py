@@ -269,7 +269,7 @@ class CellRun:
         else:
             await self.execute(self.code)
         if self.step or self.outcome.state_lost or self.outcome.status == "out_of_memory":
-            undoing.end_step(self)
+            await undoing.end_step(self)
 
     async def execute(
         self, code: str, slot: Slot | None = None, metadata: dict[str, Any] | None = None

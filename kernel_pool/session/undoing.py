@@ -70,11 +70,11 @@ async def begin_step(cell: "CellRun", *, rewind: bool = False) -> None:
     await cell.say("\n".join([*lines, *_remarks(cell.state, again, changed)]))
 
 
-def end_step(cell: "CellRun") -> None:
+async def end_step(cell: "CellRun") -> None:
     """Tell of the way back after a loss, and, once, that there is none."""
     context, outcome = cell.context, cell.outcome
     if outcome.state_lost or (outcome.status == "out_of_memory" and not outcome.rolled_back):
-        outcome.note(_offer(context))
+        outcome.note(await _offer(context))
     if not (step := cell.step):
         return
     step.count = cell.log.cells[-1]["execution_count"] or step.count
@@ -93,10 +93,14 @@ def end_step(cell: "CellRun") -> None:
     context.refusal_told = refusal
 
 
-def _offer(context: "Context") -> str:
+async def _offer(context: "Context") -> str:
     history, cell = context.undo, context.running[-1]
-    for count, step in enumerate(reversed(history.steps), 1):
-        if step.before.state and step.before.is_kept and not step.before.state.main.loss:
+    for count, step in enumerate(history.steps[::-1], 1):
+        saved = step.before.state
+        # Only its sandbox knows yet whether the copy was killed along with the cell.
+        if saved and cell.outcome.status == "out_of_memory" and not await saved.own_memory():
+            continue
+        if saved and step.before.is_kept and not saved.main.loss:
             where = "this cell" if step is cell.step else _title(step)
             return f"{_command(count)} goes back to before {where}"
     if latest := context.checkpoints.latest:
