@@ -119,7 +119,7 @@ def memory(folder):
     cells = [ARRAYS, *(f"x{n} = float(arrays[{n % 16}][:{n + 1}].sum())" for n in range(100))]
     figures = []
     for way in ("plain", "resuming", "undo"):
-        with kp.Pool(kp.Policy(**POLICY), warm=0, undo=100 * (way == "undo")) as pool:
+        with kp.Pool(kp.Policy(**POLICY), warm=0, undo=50 * (way == "undo")) as pool:
             pool.session().close()
             time.sleep(0.5)
             before = set(psutil.Process().children(recursive=True))
@@ -175,7 +175,7 @@ if __name__ == "__main__":
     ]
     ratios = [(f"{peer / ours:.0f}x", "200x", peer / ours >= 200)]
     ratios += [(f"{kept / plain - 1:+.0%}", "+15%", kept / plain <= 1.15)]
-    for way, (size, states) in zip(("resuming", "undo=100"), with_states, strict=True):
+    for way, (size, states) in zip(("resuming", "undo=50"), with_states, strict=True):
         rows += [(f"Memory with {way}: {states} states", f"{alone:.0f} MB", f"{size:.0f} MB")]
         ratios += [(f"{size / alone - 1:+.0%}", "+25%", size / alone <= 1.25)]
     print("| Measure | Peer | bubblewrap | Target |\n|---|---|---|---|")

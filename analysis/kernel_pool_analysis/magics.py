@@ -22,7 +22,7 @@ _DEFINE_ANYTHING = {"run", "load", "pylab", "store", "paste", "cpaste", "cython"
 _WITHOUT_PERCENT = {*_COMMANDS, *"pip conda cd pwd env who whos history run time timeit".split()}
 _WITHOUT_PERCENT |= {"matplotlib", "load_ext", "reset", "store"}
 
-_OURS = re.compile(r"[ \t]*%(checkpoint|undo|atomic)(\s.*)?")
+_OURS = re.compile(r"[ \t]*%(checkpoints?|undo|rewind|atomic)(\s.*)?")
 _CELL_MAGIC = re.compile(r"\s*%%(\w+|!)(.*)")
 _LINE = re.compile(r"(\s*)(?:([\w.,()\[\]*\s]+?)\s*=\s*)?(?:%(\w+)|!!?|%)\s*(.*)")
 _HELP = re.compile(r"(\s*)(?:\?\??([%\w.*]*)|([%\w.*]+)\?\??)\s*")

@@ -210,6 +210,8 @@ def _for_state(tools: Toolbox) -> None:
 
     tools._method(AsyncSession.checkpoint, _say_saved, destructive=True)
     tools._method(AsyncSession.rollback, _say_restored, destructive=True, open_world=reaches_out)
+    if sessions.pool._registry.undo:
+        tools._method(AsyncSession.undo, lambda done, **_: done.message, destructive=True)
     tools._method(AsyncSession.fork, _say_forked, destructive=True, open_world=reaches_out)
 
     @tools.tool(destructive=True, idempotent=True)

@@ -163,6 +163,7 @@ def _add_server_flags(parser: argparse.ArgumentParser, port: str, idle: str) -> 
     add = group.add_argument
     add("--max-sessions", type=int, default=128, metavar="N", help="default: 128")
     add("--idle-timeout", default=idle, metavar="SECONDS", help=f"then it is closed: {idle}")
+    add("--undo", type=int, default=0, metavar="N", help="cells that a session can undo: 0")
     add("--warm", type=int, default=1, metavar="N", help="kernels kept ready: 1")
     _add_preload_flag(group)
     add("--allow-packages", action="store_true", help="let clients add packages from your index")

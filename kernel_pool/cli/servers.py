@@ -55,7 +55,7 @@ def _run(
     idle = None if arguments.idle_timeout.lower() == "none" else _number(arguments, "idle_timeout")
     drain = _number(arguments, "drain", least=0)
     access = None if port is None else _access(arguments, port)
-    for name, least in (("max_sessions", 1), ("warm", 0)):
+    for name, least in (("max_sessions", 1), ("warm", 0), ("undo", 0)):
         _number(arguments, name, least)
     pool = AsyncPool(
         chosen.policy(timeout=timeout),
@@ -64,6 +64,7 @@ def _run(
         max_sessions=arguments.max_sessions,
         hooks=chosen.hooks,
         audit=arguments.audit,
+        undo=arguments.undo,
     )
     _allow_descriptors()
 

@@ -146,6 +146,10 @@ class ForkOptions(NamedTuple):
     """For a sleeping copy that nobody asked for, about how many seconds it could save. The
     supervisor ends such copies, the least useful first, before a cell lacks memory or disk.
     """
+    is_lifeline: bool = False
+    """While it is the newest such copy and holds little, a cell that fills the memory ends before
+    it does, so that the cell can be undone.
+    """
 
     @property
     def is_spare(self) -> bool:

@@ -83,6 +83,7 @@ class RemoteSession:
     fork = cast(Callable[..., "RemoteSession"], _remote(AsyncSession.fork))
     checkpoint = _remote(AsyncSession.checkpoint)
     rollback = _remote(AsyncSession.rollback)
+    undo = _remote(AsyncSession.undo)
     merge: Callable[..., Merge] = _remote(AsyncSession.merge)
     pin = _remote(AsyncSession.pin)
     restart = _remote(AsyncSession.restart)

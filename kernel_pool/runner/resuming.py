@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import CannotFork, InvalidRequest
+from ..formats.notebook_file import MAX_SIZE
 from ..inside import boot
 from ..inside.protocol import ListAccesses, Observe
 from ..inside.tracing import marks
@@ -82,6 +83,7 @@ class Resumer:
 
     def __init__(self, state: State) -> None:
         self._state, self._files, self._digests = state, PrivateFiles(state), States()
+        self._log_limit = state.log.max_size  # which would drop a notebook's first outputs
         self._passed: list[_Passed] = []
         self._setting: object = None
         self._failed: str | None = None  # the key of the cell at which the last run stopped
@@ -115,6 +117,7 @@ class Resumer:
         """
         state = self._state
         async with session._turn():
+            session._context.undo.clear()
             self._handle = handle = _as_notebook(session)
             self._steps, self._keys = plan.steps, keys_of(plan, rules)
             self._interrupts, self.stop_early, self.observations = state.interrupts, False, []
@@ -133,6 +136,7 @@ class Resumer:
                     await self._finish()
             finally:
                 self._handle, state.trace, state.main.kernel.subfolder = None, None, ""
+                state.log.max_size = self._log_limit
                 handle._context.checkpoints.clear()
                 session._context.cells_run += handle._context.cells_run
                 if not state.closed:
@@ -140,6 +144,8 @@ class Resumer:
 
     async def after_cell(self, head: Head) -> None:
         """Note what the cell that has just passed used, and keep the state if that is of use."""
+        if self._log_limit and self._state.log.size > MAX_SIZE:
+            raise InvalidRequest(f"the notebook's outputs are over {MAX_SIZE >> 20} MB; show less")
         count, passed = len(head.cells), self._passed
         step = self._steps[count - 1]
         may_keep = not self._never and len(passed) == count - 1

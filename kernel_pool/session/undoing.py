@@ -142,7 +142,7 @@ def _why_not(context: "Context", count: int) -> str:
             "this is to go back to, and write %undo NAME"
         )
     if not history.is_on:
-        return "this session keeps no states between cells; make its pool with Pool(undo=10)"
+        return "this session keeps no states between cells; use Pool(undo=10), or a server's --undo"
     if count > ran:
         so_far = f"cannot undo {count} cells, as the session has run {ran}"
         return so_far if ran else "there is no cell to undo"

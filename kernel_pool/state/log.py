@@ -31,9 +31,9 @@ class CellLog:
     def __init__(self, max_size: int | None) -> None:
         """Past `max_size` bytes of output, the oldest cells lose theirs."""
         self.cells: list[dict[str, Any]] = []
-        self._max_size = max_size
+        self.max_size = max_size
         self._sizes: deque[int] = deque()  # of the last cells, which still have their outputs
-        self._size = 0
+        self.size = 0
         self._client: Any = None
         self._widget_updates: dict[str, tuple[Message, Message]] = {}
 
@@ -52,10 +52,10 @@ class CellLog:
         return other
 
     def begin(self, source: str) -> None:
-        while self._max_size is not None and self._size > self._max_size:
+        while self.max_size is not None and self.size > self.max_size:
             index = len(self.cells) - len(self._sizes)
             if size := self._sizes.popleft():
-                self._size -= size
+                self.size -= size
                 self.cells[index]["outputs"] = [dict(_DROPPED)]
                 if self._client:
                     self._client.clear_display_id_mapping(index)
@@ -68,7 +68,7 @@ class CellLog:
     def drop_last(self) -> None:
         """Take out the cell that was begun last."""
         self.cells.pop()
-        self._size -= self._sizes.pop()
+        self.size -= self._sizes.pop()
         if self._client:
             self._client.clear_display_id_mapping(len(self.cells))
 
@@ -79,7 +79,7 @@ class CellLog:
             return
         size = message.get("size", 512)
         self._sizes[-1] += size
-        self._size += size
+        self.size += size
         transient = message["content"].get("transient") if output and "data" in output else None
         if not self._client and message["msg_type"] not in _FOLDED and not transient:
             self.cells[-1]["outputs"].append(output)

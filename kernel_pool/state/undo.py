@@ -190,7 +190,8 @@ class UndoHistory:
         listing = asyncio.ensure_future(self.files.listing(in_haste=in_haste))
         try:
             # A later state saves all the time that an earlier one would, so it is dropped later.
-            saved.state = await self._state.fork(CHECKPOINT._replace(worth=self._seconds + 1))
+            how = CHECKPOINT._replace(worth=self._seconds + 1, is_lifeline=True)
+            saved.state = await self._state.fork(how)
             saved.files, self.refusal = await listing, ""
         except KernelPoolError as error:
             self.refusal = saved.why_gone = str(error)

@@ -354,3 +354,15 @@ def test_an_edited_notebook_runs_only_from_its_edit(agent):
     said = agent.says("run_notebook", failing=True, session="nb", path="../a.py")
     assert "inside the working folder" in said
     agent.says("close", session="nb")
+
+
+def test_with_undo_an_agent_can_take_a_cell_back(tmp_path):
+    flags = [*COMMAND, "--undo", "2"]
+    server = StdioServerParameters(
+        command=sys.executable, args=flags, env={**os.environ}, cwd=tmp_path
+    )
+    with connected(lambda: stdio_client(server, errlog=subprocess.DEVNULL)) as agent:
+        for code in ("rows = [1, 2]", "rows.clear()"):
+            agent.run(code, session="a")
+        assert "rows.clear()" in agent.says("undo", session="a")
+        assert agent.run("rows", session="a") == "[1, 2]"

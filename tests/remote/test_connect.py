@@ -10,7 +10,7 @@ import pandas
 import pytest
 
 import kernel_pool as kp
-from front_ends import TOKEN, flaky_line
+from front_ends import TOKEN, flaky_line, gateway
 from kernel_pool.remote.pool import RemotePool
 from kernel_pool.remote.session import RemoteSession
 from support import cell, notebook, saved, succeeds, web_server
@@ -190,3 +190,13 @@ def test_a_notebook_resumes_as_in_a_local_pool(remote, tmp_path):
     assert isinstance(run, kp.Run) and "ZeroDivisionError" in run.message
     with pytest.raises(kp.InvalidRequest, match="no cell 'end'"):
         session.run_notebook(edited, until="end")
+
+
+def test_undo(remote, tmp_path):
+    with pytest.raises(kp.InvalidRequest, match="a server's --undo"):
+        remote.session().undo()
+    with gateway(tmp_path, "--undo", 2) as server, kp.connect(server.url, TOKEN) as pool:
+        session = pool.session()
+        for code in ("x = 1", "x = 2"):
+            succeeds(session, code)
+        assert session.undo().cells == ["x = 2"] and session.get("x") == 1

@@ -405,3 +405,34 @@ def test_a_package_that_is_edited_or_installed_counts(open_session, tmp_path):
     assert (run.kept, shown(run)[1:]) == (1, ["22", "False"])
     (site / "later.py").touch()
     assert shown(project.run(*cells))[2] == "True"
+
+
+def test_undo_begins_anew_after_a_notebook(tmp_path):
+    with (
+        kp.Pool(kp.Policy(sandbox="bubblewrap"), warm=0, undo=3) as pool,
+        pool.session() as session,
+    ):
+        project = Project(session, tmp_path)
+        succeeds(session, "x = 0")
+        project.run("x = 1", "x += 1")
+        with pytest.raises(kp.InvalidRequest):
+            session.undo()
+        succeeds(session, "x = 9")
+        assert session.undo().cells == ["x = 9"] and session.get("x") == 2
+        assert project.run("x = 1", "x += 2").kept == 1 and session.get("x") == 3
+
+
+@in_bubblewrap
+def test_kept_states_never_cost_a_cell_its_memory(open_session, tmp_path):
+    project = Project(open_session(memory_mb=400), tmp_path)
+    top = "import numpy; a = numpy.zeros(250 << 20, 'u1'); a += 1"
+    project.run(top, "a += 1", "a += 1", "int(a[-1])")
+    run = project.run(top, "a += 2", "a += 1", "int(a[-1])")
+    assert (run.kept, shown(run)[3]) == (0, "4") and "dropped to make room" in run.reason
+
+
+def test_outputs_past_their_limit_are_refused(project, monkeypatch):
+    monkeypatch.setattr("kernel_pool.runner.resuming.MAX_SIZE", 1 << 20)
+    with pytest.raises(kp.InvalidRequest, match="outputs are over 1 MB"):
+        project.run("x = 1", "print('x' * (2 << 20))")
+    assert project.run("x = 1", "x").kept == 1

@@ -355,3 +355,14 @@ def test_only_so_many_states_are_held_and_they_end_with_the_session(undoing):
         succeeds(session, "2")
         assert session.undo().cells == ["2"]
     wait_for(lambda: not running(descendants() - others))
+
+
+def test_the_last_state_gives_way_to_a_cell_that_replaces_what_it_holds(undoing):
+    fill = "for each in blocks:\n    each[:] = b'{}' * len(each); time.sleep(0.1)"
+    with undoing.session(policy=POLICY.model_copy(update={"memory_mb": 400})) as session:
+        succeeds(session, "import time; blocks = [bytearray(8 << 20) for _ in range(28)]")
+        succeeds(session, fill.format("a").replace("0.1", "0"))
+        succeeds(session, fill.format("b"))
+        with pytest.raises(kp.InvalidRequest, match="dropped to free memory"):
+            session.undo()
+        assert succeeds(session, "blocks[-1][-1]").value == ord("b")

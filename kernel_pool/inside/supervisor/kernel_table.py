@@ -198,7 +198,8 @@ class KernelTable:
         in_haste &= not (self._tree.spares or self._ranks.are_lowered)
         is_far = in_haste and self.watchdog.memory_left() > oom.MOST_BETWEEN_SAMPLES
         if self._is_ranked and not is_far:
-            self._ranks.update([each for each in self.channels.values() if each.child.pid])
+            born = [each for each in self.channels.values() if each.child.pid]
+            self._ranks.update(born, self.spares.lifeline)
 
     def reap(self) -> None:
         self.stops.serve()

@@ -57,11 +57,12 @@ class Ranks:
         self._scores: dict[int | None, int] = {}
         self._by_host = False  # outside a container, /proc is read-only here
 
-    def update(self, channels: Collection[Channel]) -> None:
-        tree, top = self._tree, self._top_score(channels)
+    def update(self, channels: Collection[Channel], lifeline: Channel | None) -> None:
+        """The `lifeline` is a spare copy that ranks as a snapshot."""
+        tree, top = self._tree, self._top_score(channels, lifeline and lifeline.child.pid)
         self.are_lowered = bool(tree.spares)
         scores: dict[int | None, int] = dict.fromkeys(tree.spares, _SPARE)
-        for each in channels:
+        for each in (*channels, *filter(None, [lifeline])):
             busy = each.requested or tree.awake == 1
             score = _SNAPSHOT if each.parked else _BUSY if busy else _IDLE
             scores[each.child.pid] = score * top // _BUSY
@@ -82,12 +83,13 @@ class Ranks:
         if self._by_host and wanted:
             self._link.report(0, protocol.Ranks(wanted))
 
-    def _top_score(self, channels: Collection[Channel]) -> int:
+    def _top_score(self, channels: Collection[Channel], but: int | None) -> int:
         """The highest with which a process that fills the limit is behind every spare copy."""
         if not self._tree.spares:
             return _BUSY
         least = least_spare(channels, self._limit, self._watchdog)
-        if not (sizes := [size for size in self._tree.spares.values() if size >= least]):
+        others = (size for pid, size in self._tree.spares.items() if pid != but)
+        if not (sizes := [size for size in others if size >= least]):
             return _BUSY
         # The other half is for mapped files, which Linux adds to a size.
         return min(_BUSY, max(min(sizes) // 2, least) * 1000 // self._limit)

@@ -60,8 +60,18 @@ class Spares:
         self._measured_at = self._next_measure = 0.0
         self._is_stale = self._is_calm = self._is_counting = False
         self._counted: object = None
-        self._wanted_files = 0
+        self._wanted_files = self._held_before = 0
+        self._little = max(limits.memory // 32, _SMALL)
         self._most_files = limits.disk // (4 if limits.disk >= 2 * _RESERVE else 64)
+
+    @property
+    def lifeline(self) -> Channel | None:
+        """The newest copy for undo, unless the cells since have replaced much of what it holds."""
+        newest = next(reversed(self.channels.values()), None)
+        if not (newest and newest.setup.options.is_lifeline and newest.sleeper):
+            return None
+        self._held_before = min(self._held_before, held := self._held())
+        return newest if held - self._held_before <= self._little else None
 
     @contextlib.contextmanager
     def using(self, channel: Channel) -> Iterator[None]:
@@ -123,6 +133,7 @@ class Spares:
         while len(self.channels) > most or sum(self._tables.values()) > most_tables:
             if not self._drop_one():
                 break
+        self._held_before = self._held()
 
     def review(self, *, stirred: bool) -> None:
         """Drop what is over the budget. `stirred` says that a process may have run since."""
@@ -135,7 +146,7 @@ class Spares:
         if "memory" in self._limits.hard:
             least = oom.least_spare(self._kernels.values(), self._limits.memory, self._watchdog)
             for each in self._droppable():
-                if self._tree.spares[each.child.pid] < least:
+                if self._tree.spares[each.child.pid] < least and each is not self.lifeline:
                     self._end(each, "dropped")
         if self._may_kill():
             for pid in [*self._leaving]:
@@ -272,6 +283,8 @@ class Spares:
         left = self._watchdog.memory_left() - limit // 8
         if "memory" not in self._limits.hard:  # so little cannot harm, and may undo a runaway cell
             left = max(left, limit // 32)
+        if self.lifeline:
+            left = max(left, self._little)
         if b"MemAvailable" in machine:
             to_spare = machine[b"MemAvailable"] - min(machine[b"MemTotal"] // 20, 1024 * MIB)
             left = min(left, self._held() + to_spare)
@@ -287,6 +300,8 @@ class Spares:
         in_memory = self._watchdog.has_files_in_memory
         files = self._files_of_each(self._folders.latest()).items()
         sizes = {each: pages.get(each.child.pid, 1) + size * in_memory for each, size in files}
+        if lifeline := self.lifeline:
+            sizes.pop(lifeline, None)
         self._shed(sizes, self._held() - self._budget() * 7 // 8)
 
     # Files.
