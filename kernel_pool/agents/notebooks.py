@@ -13,6 +13,7 @@ from ..result import Output, Result
 from ..runner.conventions import Step
 from ..runner.in_session import Run, run_notebook
 from ..runner.notebook import Observer
+from ..runner.resuming import Place
 from ..session.control import Control
 from ..session.run import OnOutput
 from ..session.session import AsyncSession
@@ -41,7 +42,8 @@ class Call:
             notebook = await in_thread(notebook_file.parse, data, ending)
         except InvalidRequest as error:
             raise InvalidRequest(f"cannot run {path}: {error}") from None
-        how = self.until, self.parameters, posixpath.dirname(path), _Headings(show), timeout
+        place = Place(path, posixpath.dirname(path))
+        how = self.until, self.parameters, place, _Headings(show), timeout
         run = await run_notebook(session, notebook, *how)
         if output:
             if output == path and data != await control.download(path, limit, "save it elsewhere"):

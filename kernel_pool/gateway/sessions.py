@@ -19,6 +19,7 @@ from ..errors import InvalidRequest
 from ..formats import notebook_file
 from ..policy import Policy
 from ..runner import in_session
+from ..runner.resuming import Place
 from ..service.methods import Body, Method
 from ..service.refusals import NoFile
 from ..service.service import Service
@@ -192,13 +193,15 @@ class NotebookToRun(Body):
     """The number, id or tag of the last cell to run."""
     parameters: dict[str, Any] | None = None
     folder: Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=4096)] = ""
-    """Where its cells start, below a working folder that the server was given."""
+    """Where its cells start, below the working folder."""
+    name: str = ""
+    """Give each notebook of a session its own, so that the files which the others wrote stay."""
 
 
 @router.post("/{session}/run_notebook", response_model=dict[str, Any])
 async def run_notebook(hosted: TheSession, body: NotebookToRun) -> Response:
     """Run a notebook, from the first cell that has been affected since the last call."""
-    how = body.until, body.parameters, body.folder
+    how = body.until, body.parameters, Place(body.name, body.folder)
     return AnyText(vars(await in_session.run_notebook(hosted.use(), body.notebook, *how)))
 
 

@@ -160,11 +160,10 @@ class RemoteSession:
         """As `Session.run_notebook`. A path is read on this machine, and the cells run there."""
         import nbformat
 
-        from ..runner.in_session import Run, read, subfolder
+        from ..runner.in_session import Run, place_of, read
 
         body = {"notebook": read(notebook), "until": until, "parameters": parameters}
-        if not isinstance(notebook, Mapping):
-            body["folder"] = subfolder(Path(notebook).parent, self.policy.workdir)
+        body |= place_of(notebook, self.policy)._asdict()
         answer = self._call("POST", "/run_notebook", body)
         answer["notebook"] = nbformat.from_dict(answer["notebook"])
         return Run(**{each.name: answer[each.name] for each in dataclasses.fields(Run)})

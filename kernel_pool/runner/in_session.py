@@ -12,18 +12,20 @@ from ..errors import InvalidRequest
 from ..formats import notebook_file, requirements
 from ..formats.notebook_file import Notebook
 from ..kernels import languages
+from ..policy import Policy
 from ..project.settings import Settings
 from ..session.session import AsyncSession
+from ..workdir import transfer
 from ..workdir.transfer import StrPath
 from . import planning
 from .conventions import Plan
 from .discovery import Target
-from .job import Job
+from .job import Job, digest
 from .notebook import NotebookRun, Observer
 from .options import Options
 from .parameters import binding
 from .reports import text
-from .resuming import Resumer, Resumption
+from .resuming import Place, Resumer, Resumption
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -54,27 +56,24 @@ async def run_notebook(
     source: StrPath | Mapping[str, Any],
     until: int | str | None,
     parameters: Mapping[str, Any] | None,
-    folder: str = "",
+    place: Place | None = None,
     observer: Observer | None = None,
     timeout: float | None = None,
 ) -> Run:
-    """If `source` is no path, `folder` is the one that holds it, below the working folder.
-
-    `timeout` is for each cell, if the session has no limit.
+    """A server gives the `place` of a notebook that it has read. `timeout` is for each cell, if
+    the session has no limit.
     """
     if session._lender:
         raise InvalidRequest("a hook cannot run a notebook in the session that it was lent")
     job, options, plan = _planned(session, source, until, parameters)
-    workdir = session.policy.workdir
-    place = Path(workdir or "", folder) if isinstance(source, Mapping) else Path(source).parent
-    folder = subfolder(place, workdir)
+    place = _checked(place, session.policy) if place else place_of(source, session.policy)
     # A notebook may shorten the session's limit, and never lift it.
     if limit := session.policy.timeout or timeout:
         own = min(plan.execution.timeout or limit, limit)
         is_usual = own == session.policy.timeout
         plan.execution = replace(plan.execution, timeout=None if is_usual else own)
     resumer = session._context.resumer = session._context.resumer or Resumer(session._state)
-    async with resumer.resumed(session, plan, options.rules, None, folder) as resumed:
+    async with resumer.resumed(session, plan, options.rules, None, place) as resumed:
         resumed.session._context.origin.notebook = job.name
         about = options.rules, options.secrets, job.progress, observer or Observer()
         run = NotebookRun(resumed.session, plan, *about, caller=None)
@@ -100,7 +99,19 @@ def read(source: StrPath | Mapping[str, Any]) -> Notebook:
         raise InvalidRequest(f"cannot run {_name(source)}: {error}") from None
 
 
-def subfolder(folder: Path, workdir: Path | None) -> str:
+def place_of(source: StrPath | Mapping[str, Any], policy: Policy) -> Place:
+    if isinstance(source, Mapping):
+        return Place()
+    return Place(digest(os.path.realpath(source)), _subfolder(Path(source).parent, policy.workdir))
+
+
+def _checked(place: Place, policy: Policy) -> Place:
+    if workdir := policy.workdir:
+        return place._replace(folder=_subfolder(workdir / place.folder, workdir))
+    return place._replace(folder=place.folder and transfer.checked(place.folder))
+
+
+def _subfolder(folder: Path, workdir: Path | None) -> str:
     """Where a notebook's cells start: in its own `folder`, if that is in the working folder."""
     folder, top = Path(os.path.realpath(folder)), workdir and workdir.resolve()
     is_inside = top and folder.is_relative_to(top) and folder.is_dir()

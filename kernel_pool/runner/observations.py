@@ -11,11 +11,12 @@ from ..inside.tracing import marks
 from ..kernels.kernel import Kernel
 from ..policy import Policy
 from ..sandboxes.grants import sandbox_path
-from .cache.dependencies import Dependencies, dependencies_from, within_grants
+from .cache.dependencies import Dependencies, as_it_was, dependencies_from, within_grants
 from .cache.keys import Key, Places
 from .cache.states import Accesses, Doubt, States
 
 _WORTH_READING = 16 << 20  # a larger file that is only read is known by its size and times
+_OF_PACKAGES = ("/site-packages", "/dist-packages")
 
 Mark = list[int] | None
 
@@ -48,7 +49,8 @@ class Scope:
         return text.replace(f" {self.shown_from[:-1]} ", " its folder ")
 
     def is_own(self, path: str) -> bool:
-        return f"{path}/".startswith(self.own) and "-packages/" not in f"{path}/"
+        is_installed = any(f"{each}/" in f"{path}/" for each in _OF_PACKAGES)
+        return f"{path}/".startswith(self.own) and not is_installed
 
 
 class Observation:
@@ -74,6 +76,7 @@ class Observation:
         self._private_listed: set[str] = set()
         self._by_status: dict[str, Mark] = {}
         self._by_content: list[Dependencies] = []
+        self._inodes: dict[str, int | None] = {}  # of the files that it left open to write
         for data in answers:
             try:
                 self._take(self._report(data), states)
@@ -92,6 +95,7 @@ class Observation:
         found = next((path for path, was in self._by_status.items() if mark(path) != was), None)
         for each in self._by_content:
             found = found or each.first_change(self._scope.key, states)
+        found = found or next((p for p, was in self._inodes.items() if _inode(p) != was), None)
         return found and self._scope.shown(f" {found} ").strip()
 
     def note_details(self, later: "Observation") -> None:
@@ -123,7 +127,7 @@ class Observation:
         self.stays_connected |= report.stays_connected
         for path, (before, seen, written, listings) in [*report.paths.items()]:
             is_own = self._scope.is_own(path)
-            if path.endswith("-packages"):
+            if path.endswith(_OF_PACKAGES):
                 before = mark(path)
             if seen:
                 self.looks.setdefault(path, before)
@@ -132,14 +136,26 @@ class Observation:
             elif is_own and "all" in listings:
                 self.listed[path] = names_in(path), _is_as_listed(path, listings["all"])
             is_large = bool(before and before[1:] and before[1] > _WORTH_READING)
-            if not (written or path in report.details) and (is_large or not is_own):
+            # A folder's status does not tell which names it has. Imports list the installed ones.
+            needs_more = path in report.details or ("all" in listings and "/lib/python" not in path)
+            if not (written or needs_more) and (is_large or not is_own):
                 self._by_status[path] = before
                 del report.paths[path]
-        for path in report.added if states else ():
-            if path in report.paths and mark(path) != report.paths[path][0]:
-                raise Doubt(f"it adds to {path}, or changes it in place")
         if states:
+            _check_repeatable(report)
             self._by_content.append(dependencies_from(report, self._scope.key, states))
+            self._inodes |= {path: _inode(path) for path in self.written.intersection(report.held)}
+
+
+def _check_repeatable(report: Accesses) -> None:
+    """Raise Doubt if the cell, run again on the files that it left, could leave others."""
+    added = {*report.added}
+    for path, (before, seen, written, _) in report.paths.items():
+        if path in added and mark(path) != before:
+            raise Doubt(f"it adds to {path}, or changes it in place")
+        if written and not as_it_was(before, mark(path), seen, written):
+            did = "changed" if before else "made"
+            raise Doubt(f"it looked at {path} before it {did} that")
 
 
 def mark(path: str) -> Mark:
@@ -147,7 +163,7 @@ def mark(path: str) -> Mark:
     info = marks.status(path)
     return (
         [info.st_mode, 0, info.st_mtime_ns]
-        if info and path.endswith("-packages")
+        if info and path.endswith(_OF_PACKAGES)
         else (marks.mark_of(info))
     )
 
@@ -156,6 +172,11 @@ def names_in(folder: str) -> frozenset[str]:
     with contextlib.suppress(OSError):
         return frozenset(os.listdir(folder)) - {"__pycache__"}
     return frozenset()
+
+
+def _inode(path: str) -> int | None:
+    info = marks.status(path)
+    return info and info.st_ino
 
 
 def _is_as_listed(folder: str, digest: str) -> bool:

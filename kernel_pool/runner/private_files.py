@@ -63,7 +63,7 @@ class PrivateFiles:
             each.discard()
 
     def clear(self) -> None:
-        self.start = self._left = None
+        self.start, self._left, self._problem = None, None, ""
         self.release()
 
     async def _save_or_note(self) -> Kernel | None:

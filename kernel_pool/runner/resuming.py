@@ -11,7 +11,7 @@ import functools
 import json
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import CannotFork, InvalidRequest
 from ..formats.notebook_file import MAX_SIZE
@@ -61,6 +61,13 @@ class _Passed:
     why_unsaved: str = "it would have saved little time"
 
 
+class Place(NamedTuple):
+    name: str = ""
+    """It tells the notebook from the session's others."""
+    folder: str = ""
+    """Where its cells start, below the working folder."""
+
+
 @dataclass
 class Resumption:
     session: AsyncSession
@@ -86,6 +93,7 @@ class Resumer:
         self._log_limit = state.log.max_size  # which would drop a notebook's first outputs
         self._passed: list[_Passed] = []
         self._setting: object = None
+        self._name: str | None = None
         self._failed: str | None = None  # the key of the cell at which the last run stopped
         self._scope: Scope | None = None
         self._sandbox = state.main.kernel.supervisor
@@ -108,15 +116,18 @@ class Resumer:
 
     @contextlib.asynccontextmanager
     async def resumed(
-        self, session: AsyncSession, plan: Plan, rules: Rules, caller: Caller | None, folder: str
+        self, session: AsyncSession, plan: Plan, rules: Rules, caller: Caller | None, place: Place
     ) -> AsyncIterator[Resumption]:
         """Go back as far as is needed. The block runs the rest, and calls `after_cell`.
 
-        The cells start in `folder`, below the working folder. With a `caller`, they stand in for a
-        run outside a sandbox.
+        With a `caller`, the cells stand in for a run outside a sandbox.
         """
-        state = self._state
+        state, folder = self._state, place.folder
         async with session._turn():
+            if self._name not in (None, place.name):  # what the other one wrote is now the user's
+                await state.settle()
+                self.clear()
+            self._name = place.name
             session._context.undo.clear()
             self._handle = handle = _as_notebook(session)
             self._steps, self._keys = plan.steps, keys_of(plan, rules)
@@ -191,6 +202,7 @@ class Resumer:
     def clear(self) -> None:
         self._drop_from(0)
         self._files.clear()
+        self._setting = None
 
     # Before the run.
 
@@ -224,7 +236,11 @@ class Resumer:
         for index, (step, key) in enumerate(zip(self._steps, self._keys, strict=True)):
             cell = _name(step.number)
             if index == len(self._passed):
-                why = "did not pass last time" if key == self._failed else "is new or was edited"
+                why = (
+                    "failed or was stopped last time"
+                    if key == self._failed
+                    else "is new or was edited"
+                )
                 return index, f"{cell} {why}"
             earlier = self._passed[index]
             if earlier.key != key:
@@ -236,7 +252,7 @@ class Resumer:
             lookups = earlier.head.lookups if earlier.head else ()
             if caller and any(withheld.among(lookups, caller, self._state.policy)):
                 return index, f"something that {cell} looked for is now outside its sandbox"
-        return len(self._steps), "nothing has changed"
+        return len(self._steps), "nothing has changed" if self._steps else "it has no code to run"
 
     async def _go_back(self, handle: AsyncSession, reason: str, folder: str) -> Resumption:
         state, more = self._state, ""

@@ -15,6 +15,7 @@ from pathlib import Path
 import watchfiles
 
 from ..errors import InvalidRequest
+from ..formats import safe_files
 from ..session.session import AsyncSession
 from ..tasks import Tasks, in_thread
 from . import planning
@@ -26,11 +27,12 @@ from .job import Job
 from .notebook import Observer
 from .observations import Mark, Observation, mark, names_in
 from .options import Options
-from .resuming import Resumer, Resumption, keys_of
+from .resuming import Place, Resumer, Resumption, keys_of
 
 MAX_LIVE = 4  # notebooks whose states are kept
 _QUIET_MS, _LONGEST_SAVE_MS, _LOOK_EVERY_MS = 10, 200, 1000
 _MAX_RESTARTS = 3  # in a row for one file, which another program may never stop writing
+_CODE = (".py", ".sh", ".sql", ".js", ".ts")  # a person saves these, so they always count
 _MAX_FOLDERS = 1000
 
 
@@ -59,7 +61,7 @@ class _Watched:
     settled: dict[str, Mark] = field(default_factory=dict)
     """The status after the last run of each file that a notebook wrote."""
     told: dict[str, object] = field(default_factory=dict)
-    """The changes that have started a run, so that none starts a second."""
+    """The changes that have started a run, so that none starts a second while it lasts."""
     is_superseded: bool = False
 
     @property
@@ -102,6 +104,9 @@ class Watch:
             self._planner.check_names()
             self._executor.launcher.check(jobs[0].policy)
             self._viewer.planned(jobs)
+            for folder in {job.target.save_as.parent for job in jobs if job.target.save_as}:
+                with contextlib.suppress(OSError):  # now, or a cell that lists it would be stale
+                    safe_files.make_folder(folder)
             while True:
                 self._listen()
                 self._woken.clear()
@@ -125,6 +130,7 @@ class Watch:
             written = _written(each for one in ran for each in one.observations)
             for each in ran:
                 each.settled = {path: mark(path) for path in written}
+                each.told = {path: was for path, was in each.told.items() if _now(path) == was}
         if self._jobs != before:
             self._viewer.idle(self._jobs)
         return bool(ran)
@@ -186,7 +192,7 @@ class Watch:
             watched.resumer = session._context.resumer = Resumer(session._state)
         resumer, rules = watched.resumer, self._options.rules
         try:
-            async with resumer.resumed(session, plan, rules, job.caller, "") as resumed:
+            async with resumer.resumed(session, plan, rules, job.caller, Place()) as resumed:
                 if is_new and was_run:
                     resumed.reason = "it needed a new session"
                 self._viewer.resumed(job, resumed)
@@ -231,12 +237,14 @@ class Watch:
                 if keys[: len(used)] != watched.keys[: len(used)]:
                     return source
                 resumer.stop_early = keys != watched.keys
-        if len(restarts) >= _MAX_RESTARTS and restarts[-1] != source:
-            return None
-        return await self._change(watched, used)
+        is_restless = len(restarts) >= _MAX_RESTARTS and restarts[-1] != source
+        return await self._change(watched, used, _CODE if is_restless else ("",))
 
-    async def _change(self, watched: _Watched, used: Sequence[Observation]) -> str | None:
-        found = await in_thread(self._changes, watched, used)
+    async def _change(
+        self, watched: _Watched, used: Sequence[Observation], endings: tuple[str, ...] = ("",)
+    ) -> str | None:
+        changes = await in_thread(self._changes, watched, used)
+        found = {path: now for path, now in changes.items() if path.endswith(endings)}
         watched.told |= found
         return next(iter(found), None)
 
@@ -277,6 +285,11 @@ class Watch:
 
 def _written(used: Iterable[Observation]) -> set[str]:
     return {path for each in used for path in each.written}
+
+
+def _now(path: str) -> object:
+    """How a path of `_differences` is now."""
+    return names_in(path) if path.endswith("/") else mark(path)
 
 
 def _differences(

@@ -336,6 +336,15 @@ def test_it_ends_and_leaves_nothing(end, tmp_path):
     assert family and not running(family)
 
 
+def test_a_notebook_starts_in_its_own_folder(agent):
+    text = "# %%\nprint(open('data').read())\n"
+    agent.says("write_file", session="inner", path="in/a.py", content=text)
+    for data in ("tweet", "chirp"):
+        agent.says("write_file", session="inner", path="in/data", content=data)
+        assert data in agent.says("run_notebook", session="inner", path="in/a.py")
+    agent.says("close", session="inner")
+
+
 def test_an_edited_notebook_runs_only_from_its_edit(agent):
     def run(last, **more):
         text = f"# %%\nimport os; print(open('data').read())\n# %%\nitems = [1]\n# %%\n{last}\n"

@@ -110,6 +110,15 @@ def test_its_own_writes_and_unread_files_start_no_run(project, watch):
     assert (project / "log").read_text() == "xxx" and printed(path) == "2\n"
 
 
+def test_a_file_that_is_removed_a_second_time_starts_a_run_again(project, watch):
+    save(project / "a.ipynb", "import os\nif not os.path.exists('made'): open('made', 'w').close()")
+    (watching := watch("a.ipynb")).until()
+    for _ in range(2):
+        (project / "made").unlink()
+        watching.until()
+        assert (project / "made").exists()
+
+
 def test_a_save_interrupts_only_a_run_that_it_affects(project, watch):
     (project / "data.txt").write_text("one")
     (project / "later.txt").write_text("one")
@@ -145,6 +154,18 @@ def test_a_save_interrupts_only_a_run_that_it_affects(project, watch):
     said = watching.until()
     assert read("starts") == "xxx" and printed(project / "out/a.ipynb") == "two two\n"
     assert said.count("[3/3]") == 1 and "STOPPED" not in said
+
+
+def test_every_save_of_a_helper_stops_a_run(project, watch):
+    (project / "helper.py").write_text("N = 1000")
+    code = "import helper, time; open(f'began{helper.N}', 'w').close(); time.sleep(helper.N)"
+    save(project / "a.ipynb", code)
+    watching = watch("a.ipynb")
+    for old, new in ((1000, 1001), (1001, 1002), (1002, 1003), (1003, 0)):
+        wait_for((project / f"began{old}").exists)
+        (project / "new").write_text(f"N = {new}")
+        (project / "new").replace(project / "helper.py")
+    assert "ok      a.ipynb" in watching.until()
 
 
 def test_an_edit_below_lets_the_running_cell_finish_and_keeps_it(project, watch):

@@ -184,12 +184,14 @@ def test_a_notebook_resumes_as_in_a_local_pool(remote, tmp_path):
     session, top = remote.session(), cell("n = 1", "parameters")
     first = session.run_notebook(notebook(tmp_path / "a.ipynb", top, "n"), parameters={"n": 2})
     assert first.notebook.cells[2].outputs[0].data["text/plain"] == "2"
-    edited = saved(notebook(tmp_path / "a.ipynb", top, "m = n * 2; 1 / 0", "3"))
+    edited = notebook(tmp_path / "a.ipynb", top, "m = n * 2; 1 / 0", "3")
     run = session.run_notebook(edited, parameters={"n": 2}, until=2)
     assert (run.ok, run.kept, run.ran, session.get("m")) == (False, 2, 1, 4)
     assert isinstance(run, kp.Run) and "ZeroDivisionError" in run.message
     with pytest.raises(kp.InvalidRequest, match="no cell 'end'"):
-        session.run_notebook(edited, until="end")
+        session.run_notebook(saved(edited), until="end")
+    assert session.run_notebook(notebook(tmp_path / "b.ipynb", "open('made', 'w').close()")).ok
+    assert session.run_notebook(notebook(tmp_path / "c.ipynb", "open('made')")).ok
 
 
 def test_undo(remote, tmp_path):

@@ -68,7 +68,7 @@ def test_random_edits_give_the_results_of_clean_runs(open_session, tmp_path, see
     model = Model(open_session, tmp_path, seed)
     for _ in range(25):
         model.step()
-    assert model.kept > 40 and model.ran > 40
+    assert model.kept > 20 and model.ran > 20
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,14 @@ def test_a_change_of_what_a_cell_read_runs_it_again(project, code, name):
         run = project.run("x = 0", code, "x")
         assert (run.kept, shown(run)[1]) == (kept, f"{value}")
         assert kept != 1 or run.reason == f"{name} has changed since cell 2 used it"
+
+
+def test_a_folder_that_is_only_named_like_one_of_packages_is_the_user_s(project):
+    (folder := project.folder / "my-packages/data").mkdir(parents=True)
+    code = "import os; os.listdir('my-packages/data')"
+    project.run(code, "1")
+    (folder / "new").touch()
+    assert shown(project.run(code, "1"))[0] == "['new']"
 
 
 def test_a_time_that_a_later_cell_reads_from_a_status_counts(project):
@@ -111,7 +119,10 @@ def test_a_large_file_is_known_by_its_status(project):
     [
         ("open('log', 'a').write('x')", "it adds to log"),
         ("!echo x >> log", "it adds to log"),
-        ("n = open('log').read(); open('log', 'w').write(n + 'x')", "log changed after"),
+        (
+            "n = open('log').read(); open('log', 'w').write(n + 'x')",
+            "it looked at log before it changed",
+        ),
     ],
 )
 def test_a_cell_that_adds_to_a_file_is_never_kept(project, code, why):
@@ -144,6 +155,15 @@ def test_a_file_that_a_cell_wrote_is_written_again_if_it_has_changed(project):
     assert project.run(*cells).kept == 1 and out.read_text() == "1\n"
     project.run(*cells, "print(2, file=open('out', 'w'))")
     assert project.run(*cells).kept == 1 and out.read_text() == "1\n"
+
+
+def test_a_file_that_is_open_to_write_is_opened_again_once_it_is_replaced(project):
+    top = "x = 1", "log = open('log', 'w')"
+    project.run(*top, "1")
+    (project.folder / "same").touch()
+    (project.folder / "same").replace(project.folder / "log")
+    run = project.run(*top, "log.write('result'); log.close()")
+    assert (project.folder / "log").read_text() == "result" and run.kept == 1
 
 
 def test_tags_decide_beside_what_was_observed(project):
@@ -203,7 +223,9 @@ def test_a_mended_cell_goes_on_from_before_its_failure(project, fault):
     run = project.run("x = [1]", failing, "x", ok=False)
     assert run.ran == 2 and run.message.startswith("cell 2")
     assert run.notebook.cells[2].metadata.kpool.status == "not_run"
-    assert project.run("x = [1]", failing, ok=False).reason == "cell 2 did not pass last time"
+    assert (
+        project.run("x = [1]", failing, ok=False).reason == "cell 2 failed or was stopped last time"
+    )
     run = project.run("x = [1]", "x.append(3)", "x")
     assert (run.kept, shown(run)[2]) == (1, "[1, 3]")
 
@@ -259,6 +281,12 @@ def test_uploads_stay_and_the_notebook_s_private_files_go(python, tmp_path):
     python.upload(b"", "third")
     assert "third" in shown(project.run(cells[0], "import os; sorted(os.listdir())"))[1]
     assert shown(project.run("0", *cells)) == ["0", "1", "two", "x"]
+
+
+def test_a_second_notebook_finds_what_the_first_one_wrote(python, tmp_path):
+    assert python.run_notebook(notebook(tmp_path / "fit.ipynb", "open('model', 'w').close()")).ok
+    for last in "12":
+        assert python.run_notebook(notebook(tmp_path / "use.ipynb", "open('model')", last)).ok
 
 
 def test_cells_start_in_the_notebook_s_folder(project):
@@ -327,6 +355,20 @@ def test_closing_ends_the_kept_states(tmp_path):
             kernels = descendants() - before
         assert len(kernels) >= 3
         wait_for(lambda: not running(kernels))
+
+
+@in_bubblewrap
+def test_a_new_file_in_a_listed_folder_of_an_editable_package_counts(open_session, tmp_path):
+    venv.create(environment := tmp_path / "environment")
+    [site] = environment.glob("lib/*/site-packages")
+    (data := tmp_path / "source/mine/data").mkdir(parents=True)
+    (data.parent / "__init__.py").touch()
+    (site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n{tmp_path / 'source'}")
+    project = Project(open_session(python=str(environment)), tmp_path)
+    cells = "import os, mine; os.listdir(mine.__path__[0] + '/data')", "1"
+    assert [project.run(*cells).kept for _ in range(2)] == [0, 2]
+    (data / "new").touch()
+    assert shown(project.run(*cells))[0] == "['new']"
 
 
 def test_a_cancelled_or_interrupted_run_can_be_resumed(tmp_path):

@@ -85,6 +85,7 @@ class Record:
             },
             "details": {path: sorted(each.details) for path, each in paths.items() if each.details},
             "added": [path for path, each in paths.items() if each.written and not each.own],
+            "held": sorted(_open_in(pid) & paths.keys()),
             "folders": [path for path, each in paths.items() if _is_folder(path, each)],
         }
 
@@ -155,13 +156,18 @@ class Record:
         return access
 
 
-def _has_connection(pid: int) -> bool:
-    """Whether a process has an internet socket open, which it can use with no call that we see."""
+def _open_in(pid: int) -> set[str]:
     own = set()
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(FileNotFoundError):
                 own.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return own
+
+
+def _has_connection(pid: int) -> bool:
+    """Whether a process has an internet socket open, which it can use with no call that we see."""
+    own = _open_in(pid)
     for kind in ("tcp", "tcp6", "udp", "udp6"):
         with contextlib.suppress(FileNotFoundError), open(f"/proc/{pid}/net/{kind}") as table:
             if any(f"socket:[{row.split()[9]}]" in own for row in table):

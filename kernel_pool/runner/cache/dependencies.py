@@ -73,7 +73,7 @@ def dependencies_from(report: Accesses, key: Key, states: States) -> Dependencie
         if UNKNOWABLE in (state, rest):
             raise Doubt(f"it used {shown}, which is no file that can be read")
         # After the digest, so that no change can come between the two unseen.
-        if not _as_it_was(before, marks.mark_of(marks.status(path)), seen, written):
+        if not as_it_was(before, marks.mark_of(marks.status(path)), seen, written):
             raise Doubt(f"{shown} changed after the notebook had looked at it")
         found.files[name] = state
         if rest:
@@ -106,7 +106,7 @@ def _names(project: str, path: str, state: str) -> bool:
     return state.startswith("link") and project in state
 
 
-def _as_it_was(before: list[int] | None, now: list[int] | None, seen: int, written: bool) -> bool:
+def as_it_was(before: list[int] | None, now: list[int] | None, seen: int, written: bool) -> bool:
     """Whether the part of a path's status that the notebook saw is the same now as before."""
     if not written and seen:
         return before == now

@@ -40,6 +40,8 @@ class Accesses(BaseModel):
     folders: set[str] = set()
     added: list[str] = []
     """The paths that it opened to write, with what they held left in place."""
+    held: list[str] = []
+    """The paths that the kernel still has open."""
     connected: bool = False
     """Whether it turned to an internet address, if only on loopback."""
     stays_connected: bool = False
