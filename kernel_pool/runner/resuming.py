@@ -158,34 +158,10 @@ class Resumer:
         if self._log_limit and self._state.log.size > MAX_SIZE:
             raise InvalidRequest(f"the notebook's outputs are over {MAX_SIZE >> 20} MB; show less")
         count, passed = len(head.cells), self._passed
-        step = self._steps[count - 1]
-        may_keep = not self._never and len(passed) == count - 1
-        may_keep = may_keep and not (passed and passed[-1].why_run)
-        tags = step.cell["metadata"].get("tags", ())
-        why_run = f"it is tagged {ALWAYS_RUN}" if ALWAYS_RUN in tags and KEEP not in tags else None
-        saved, why_unsaved = None, _Passed.why_unsaved
-        with contextlib.ExitStack() as unless_kept:
-            # The copy comes first, or a thread could read a file for it after the report.
-            if may_keep and not why_run and (worth := self._worth(count, head.seconds)) is not None:
-                try:
-                    saved = await self._save(worth)
-                    unless_kept.callback(saved.discard)
-                except CannotFork as error:
-                    why_unsaved = str(error)
-            used = await self._observe(reads_files=may_keep)
-            why_run = why_run or used.doubt or (None if KEEP in tags else self._network(used))
-            self.observations.append(used)
-            self._was_connected = used.stays_connected
-            for each in passed if used.reads_details else ():
-                each.used.note_details(used)
-            if may_keep:
-                cell = _Passed(self._keys[count - 1], step.number, head.seconds, used, why_run)
-                cell.why_unsaved = why_unsaved
-                passed.append(cell)
-                if saved and not why_run:
-                    cell.saved, cell.head, cell.start = saved, head, self._files.start
-                    unless_kept.pop_all()
-                    self._thin_out()
+        if self._never or len(passed) != count - 1 or (passed and passed[-1].why_run):
+            await self._note_cell(reads_files=False)
+        else:
+            await self._keep(self._steps[count - 1], head)
         is_done = count == len(self._steps)
         if not is_done and (self.stop_early or self.was_interrupted):
             raise asyncio.CancelledError
@@ -321,20 +297,43 @@ class Resumer:
 
     # During the run, and after it.
 
+    async def _keep(self, step: Step, head: Head) -> None:
+        """Record a cell above which all can be kept, with the state after it if that is of use."""
+        count, tags = len(head.cells), step.cell["metadata"].get("tags", ())
+        why_run = f"it is tagged {ALWAYS_RUN}" if ALWAYS_RUN in tags and KEEP not in tags else None
+        saved, why_unsaved, was_connected = None, _Passed.why_unsaved, self._was_connected
+        with contextlib.ExitStack() as unless_kept:
+            # The copy comes first, or a thread could read a file for it after the report.
+            if not why_run and (worth := self._worth(count, head.seconds)) is not None:
+                try:
+                    saved = await self._save(worth)
+                    unless_kept.callback(saved.discard)
+                except CannotFork as error:
+                    why_unsaved = str(error)
+            used = await self._note_cell(reads_files=True)
+            online = None if KEEP in tags else _network(used, was_connected)
+            why_run = why_run or used.doubt or online
+            cell = _Passed(self._keys[count - 1], step.number, head.seconds, used, why_run)
+            cell.why_unsaved = why_unsaved
+            self._passed.append(cell)
+            if saved and not why_run:
+                cell.saved, cell.head, cell.start = saved, head, self._files.start
+                unless_kept.pop_all()
+                self._thin_out()
+
+    async def _note_cell(self, *, reads_files: bool) -> Observation:
+        self.observations.append(used := await self._observe(reads_files=reads_files))
+        self._was_connected = used.stays_connected
+        for each in self._passed if used.reads_details else ():
+            each.used.note_details(used)
+        return used
+
     async def _observe(self, *, reads_files: bool, again: bool = False) -> Observation:
         assert self._scope
         question = ListAccesses(so_far=True, again=again)
         answers = [(await slot.kernel.ask(question)).data for slot in self._state.slots]
         made = functools.partial(Observation, answers, self._scope)
         return await in_thread(made, self._digests if reads_files else None)
-
-    def _network(self, used: Observation) -> str | None:
-        advice = f"tag it {KEEP} if its result may be used again"
-        if used.connected:
-            return f"it used the network; {advice}"
-        if self._was_connected:
-            return f"it began with a connection open, which it may have used; {advice}"
-        return None
 
     def _worth(self, count: int, seconds: float) -> float | None:
         """The time that a state after so many cells would save. None if others save more."""
@@ -406,6 +405,15 @@ def _as_notebook(session: AsyncSession) -> AsyncSession:
     context.origin, context.as_notebook = copy.copy(session._context.origin), True
     context.safeguards = Safeguards(session.policy, as_notebook=True)
     return AsyncSession(context, session._registry)
+
+
+def _network(used: Observation, was_connected: bool) -> str | None:
+    advice = f"tag it {KEEP} if its result may be used again"
+    if used.connected:
+        return f"it used the network; {advice}"
+    if was_connected:
+        return f"it began with a connection open, which it may have used; {advice}"
+    return None
 
 
 def _check_whole(state: State) -> None:

@@ -131,10 +131,13 @@ class Record:
         access.written |= written
         access.own |= own
         if source and moves_a_folder:
-            for folder, inner, files in os.walk(source):
-                for name in (*inner, *files):
-                    self.use(thread, "move", f"{folder}/{name}", None)
-                    self.use(thread, "overwrite", f"{path}{folder[len(source) :]}/{name}", None)
+            self._move_all(thread, source, path)
+
+    def _move_all(self, thread: int, source: str, path: str) -> None:
+        for folder, inner, files in os.walk(source):
+            for name in (*inner, *files):
+                self.use(thread, "move", f"{folder}/{name}", None)
+                self.use(thread, "overwrite", f"{path}{folder[len(source) :]}/{name}", None)
 
     def note(self, path: str, seen: int) -> Access | None:
         access = self._paths.get(path)
