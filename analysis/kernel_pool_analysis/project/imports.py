@@ -42,7 +42,8 @@ def contracts(table: Mapping[str, Any]) -> Iterator[Layers]:
     """The layers that import-linter's contracts declare."""
     for contract in _listed(table, "contracts"):
         if (levels := _listed(contract, "layers")) and contract.get("type") == "layers":
-            allowed = [*map(str, _listed(contract, "ignore_imports"))]
+            keys = "ignored_imports", "ignore_imports"  # import-linter takes both
+            allowed = [str(each) for key in keys for each in _listed(contract, key)]
             for container in _listed(contract, "containers") or [""]:
                 yield Layers([*map(str, levels)], str(container), allowed)
 
