@@ -49,7 +49,7 @@ def save(path, cells):
 
 
 def an_edit(folder):
-    """The seconds that papermill takes, and those from a save to its result under --watch."""
+    """The seconds that papermill takes, and those from a save to its output and its verdict."""
     import numpy
     import pandas
 
@@ -57,6 +57,7 @@ def an_edit(folder):
         folder / "data.csv", index=False
     )
     path, peers, ours = save(folder / "fit.ipynb", [*FIT, LAST.format("first")]), [], []
+    ends = []
     peers_path = save(folder / "peer.ipynb", [*FIT, LAST.format("peer")])
     command = [sys.executable, "-m", "kernel_pool", "run", "--watch", path.name, "-o", "out"]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as watch:
@@ -75,12 +76,15 @@ def an_edit(folder):
                     time.sleep(1.3)
                     save(path, [*FIT, LAST.format(edit)])
                     began = time.perf_counter()
-                    until("ok")
+                    while f"edit {edit} (200000" not in (folder / "out/fit.ipynb").read_text():
+                        assert time.perf_counter() < began + 60
+                        time.sleep(0.002)
                     ours.append(time.perf_counter() - began)
-                    assert f"edit {edit} (200000" in (folder / "out/fit.ipynb").read_text()
+                    until("ok")
+                    ends.append(time.perf_counter() - began)
         finally:
             watch.terminate()
-    return statistics.median(peers), statistics.median(ours)
+    return map(statistics.median, (peers, ours, ends))
 
 
 def first_runs(folder):
@@ -167,7 +171,7 @@ if __name__ == "__main__":
     parser.add_argument("--edits", type=int, default=1000, help="of the differential test")
     edits = parser.parse_args().edits
     describe_machine("ipykernel", "papermill")
-    (peer, ours), (plain, kept) = in_a_new_folder(an_edit), in_a_new_folder(first_runs)
+    (peer, ours, end), (plain, kept) = in_a_new_folder(an_edit), in_a_new_folder(first_runs)
     (alone, _), *with_states = in_a_new_folder(memory)
     rows = [
         ("Save to result, after a fit of 30 s", f"{peer:.1f} s", f"{ours * 1000:.0f} ms"),
@@ -181,6 +185,7 @@ if __name__ == "__main__":
     print("| Measure | Peer | bubblewrap | Target |\n|---|---|---|---|")
     for (measure, theirs, own), (ratio, target, met) in zip(rows, ratios, strict=True):
         print(f"| {measure} | {theirs} | {own} ({ratio}) | {target}{', missed' * (not met)} |")
+    print(f"\nThe kernel's exit handlers had run {end * 1000:.0f} ms after the save.", flush=True)
     kept, ran = in_a_new_folder(against_clean_runs, edits)
     print(
         f"\n{edits:,} edits gave a clean run's results. {kept:,} cells were kept, and {ran:,} ran."

@@ -2,20 +2,24 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from ..errors import InvalidRequest
 from ..formats.terminal import log_line
+from ..result import Output
 from ..runner import judge
 from ..runner.conventions import Step
 from ..runner.discovery import Target
 from ..runner.job import Job
+from ..runner.notebook import Observer
 from ..runner.reports import text
 from ..runner.reports.text import Summary
 from ..runner.resuming import Resumption
 from ..runner.secrets import Secrets
 from ..runner.watching import Viewer
+from ..service.rendering import Page
 
+_LINES, _WIDTH = 12, 200
 _NOT_WITH = {
     "scheduler": "keeps its states on this machine",
     "cache": "skips cells by itself",
@@ -38,8 +42,32 @@ def check(arguments: argparse.Namespace) -> None:
         raise InvalidRequest("leave out -j, since --watch runs one notebook at a time")
 
 
+class _Cells(Observer):
+    """Prints a line as each cell begins, and the last lines of its output as it ends."""
+
+    def __init__(self, job: Job, secrets: Secrets, show: Callable[[str], None]) -> None:
+        self._progress, self._secrets, self._show = job.progress, secrets, show
+        self._page = Page()
+
+    def before_cell(self, step: Step) -> None:
+        place = f"[{len(self._progress.cells) + 1}/{self._progress.total}]"
+        name = f"cell {step.number}" if step.number else "parameters"
+        heading = judge.source_line(self._secrets.mask(step.source), None)
+        self._show(f"    {place} {name}: {heading[:70]}")
+        self._page = Page()
+
+    def on_output(self, output: Output) -> None:
+        if output["output_type"] != "error":  # the outcome has it
+            self._page.add(output)
+
+    def after_cell(self, step: Step, failed: bool, times: dict[str, Any]) -> None:
+        lines = self._secrets.mask(self._page.text).splitlines()
+        for line in ["..."] * (len(lines) > _LINES) + lines[-_LINES:]:
+            self._show(f"        {line[:_WIDTH]}")
+
+
 class WatchDisplay(Viewer):
-    """Prints which cells each run keeps, a line for each of the others, and the outcome."""
+    """Prints which cells each run keeps, the others as they run, and the outcome."""
 
     def __init__(self, out: TextIO, secrets: Secrets, save: Callable[[Summary], None]) -> None:
         """`save` writes the reports."""
@@ -53,11 +81,8 @@ class WatchDisplay(Viewer):
             did = f"kept {cells}, saving {resumption.seconds_saved:.1f} s"
         self.say(job.target, f"{did} ({resumption.reason})")
 
-    def cell(self, job: Job, step: Step) -> None:
-        place = f"[{len(job.progress.cells) + 1}/{job.progress.total}]"
-        name = f"cell {step.number}" if step.number else "parameters"
-        heading = judge.source_line(self._secrets.mask(step.source), None)
-        self._print(f"    {place} {name}: {heading[:70]}")
+    def observer(self, job: Job) -> Observer:
+        return _Cells(job, self._secrets, self._print)
 
     def say(self, target: Target, line: str) -> None:
         self._print(f"{target.shown}: {line}")

@@ -151,7 +151,10 @@ class Executor:
         observer: Observer,
         head: Head | None = None,
         pause: AfterCell | None = None,
+        *,
+        saves_early: bool = False,
     ) -> None:
+        """With `saves_early`, the outputs are also saved before the kernel is given time to end."""
         context, kernel, options = session._context, session._state.main.kernel, self._options
         context.origin.notebook = job.name
         job.sandbox = kernel.sandbox.name
@@ -166,6 +169,10 @@ class Executor:
 
         async def before_the_end() -> None:
             nonlocal examined
+            if saves_early and (path := job.target.save_as) and path != job.target.source:
+                run.fold()
+                with contextlib.suppress(InvalidRequest):  # `keep` will tell
+                    self._save(job, plan, path)
             if options.coverage:
                 await options.coverage.collect(job, session)
             if post_mortem:

@@ -15,21 +15,18 @@ from typing import Any, NamedTuple
 
 from ..errors import CannotFork, InvalidRequest
 from ..formats.notebook_file import MAX_SIZE
-from ..inside import boot
 from ..inside.protocol import ListAccesses, Observe
-from ..inside.tracing import marks
 from ..kernels.kernel import EXIT_GRACE, Kernel
 from ..local_run import Caller, withheld
 from ..sandboxes import tracing
 from ..sandboxes.base import CannotStart
-from ..sandboxes.grants import INSIDE
-from ..session.loading import NoAnswer, load
 from ..session.safeguards import Safeguards
 from ..session.session import AsyncSession
 from ..state.log import CellLog
 from ..state.state import CHECKPOINT, State
 from ..tasks import in_thread
 from . import sweeps
+from .cache.passes import watch_python
 from .cache.states import States
 from .conventions import Plan, Step
 from .notebook import Head
@@ -268,13 +265,9 @@ class Resumer:
         if not state.can_fork:
             name = "Deno" if handle.language == "deno" else "its kernel"
             self._never = f"{name} cannot be copied, so it runs from the top"
-        if state.trace and state.main.language.dialect == "python":
-            try:
-                precision = await load(handle, INSIDE / "tracing" / "precision.py")
-                await precision.call("install", marks.HINT, marks.FIELDS)
-                await precision.call("hasten_imports", marks.HINT, f"{boot.NAME}.workdir.imports")
-            except NoAnswer as error:
-                raise InvalidRequest(f"the session's Python cannot be watched: {error}") from None
+        is_python = state.trace and state.main.language.dialect == "python"
+        if is_python and (problem := await watch_python(handle, hasten=True)):
+            raise InvalidRequest(f"the session's Python cannot be watched: {problem}")
 
     def _plan(self) -> dict[str, Any] | None:
         """The order for a kernel's tracer."""
@@ -339,7 +332,7 @@ class Resumer:
         """The time that a state after so many cells would save. None if others save more."""
         gaps = self._gaps()
         worth = seconds - max((each.seconds for each in gaps), default=0)
-        is_near_the_end = count >= len(self._steps) - 1 or self.stop_early
+        is_near_the_end = count == len(self._steps) - 1 or self.stop_early
         is_one_of_few = len(self._steps) - self._kept <= _FEW_CELLS
         least = _WORTH_A_FORK if len(gaps) < MAX_STATES else max(_WORTH_A_FORK, min(gaps.values()))
         is_before_the_edit = count == self._edited  # where the next edit is likely to be

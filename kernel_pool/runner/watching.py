@@ -20,7 +20,6 @@ from ..session.session import AsyncSession
 from ..tasks import Tasks, in_thread
 from . import planning
 from .batch import Watcher
-from .conventions import Step
 from .discovery import Target
 from .executor import Executor
 from .job import Job
@@ -41,7 +40,9 @@ class Viewer(Watcher):
 
     def resumed(self, job: Job, resumption: Resumption) -> None: ...
 
-    def cell(self, job: Job, step: Step) -> None: ...
+    def observer(self, job: Job) -> Observer:
+        """What follows the cells of one run."""
+        return Observer()
 
     def say(self, target: Target, line: str) -> None: ...
 
@@ -71,14 +72,6 @@ class _Watched:
     @property
     def was_saved(self) -> bool:
         return planning.stamp(self.target.source) != self.stamp
-
-
-class _Progress(Observer):
-    def __init__(self, viewer: Viewer, job: Job) -> None:
-        self._viewer, self._job = viewer, job
-
-    def before_cell(self, step: Step) -> None:
-        self._viewer.cell(self._job, step)
 
 
 class Watch:
@@ -196,10 +189,8 @@ class Watch:
                 if is_new and was_run:
                     resumed.reason = "it needed a new session"
                 self._viewer.resumed(job, resumed)
-                observer = _Progress(self._viewer, job)
-                await self._executor.run_cells(
-                    job, plan, resumed.session, observer, resumed.head, resumer.after_cell
-                )
+                how = self._viewer.observer(job), resumed.head, resumer.after_cell
+                await self._executor.run_cells(job, plan, resumed.session, *how, saves_early=True)
         finally:
             if job.ran and not (watched.is_superseded or job.progress.interrupted):
                 self._executor.forget(watched.job or job)

@@ -65,6 +65,7 @@ def test_each_save_runs_the_affected_cells_and_updates_the_outputs(project, watc
     save(project / "a.ipynb", *top, "helper.show(text.upper())")
     said = watching.until()
     assert "kept cells 1 to 3, saving " in said and "[4/4] cell 4: helper.show(text.upper" in said
+    assert "\n        old ONE\n" in said and drawn not in said
     assert "[3/4]" not in said and printed(out) == f"{drawn}\nold ONE\n"
 
     (project / "data/a.txt").write_text("two")

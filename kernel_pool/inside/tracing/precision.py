@@ -1,8 +1,7 @@
 """Tells the tracer what Python does that system calls do not show, or show as more than it is.
 
 Importing lists the notebook's folder, so any new file there would run it again. And every `stat`
-returns a file's times, though few programs use them. The runner sends this file's text to the
-kernel, so it imports nothing of ours.
+returns a file's times, though few programs use them.
 """
 
 from __future__ import annotations
@@ -16,6 +15,9 @@ from collections.abc import Callable
 from importlib import machinery
 from types import FrameType
 from typing import Any
+
+from ..workdir import imports
+from .marks import FIELDS, HINT
 
 _INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
 _LONGEST_HINT = 4000  # it travels as a path
@@ -77,11 +79,11 @@ def _tell_of_reads(field: str, say: Callable[[str], None]) -> None:
     setattr(os.stat_result, field, property(told))
 
 
-def install(hint: str, fields: tuple[str, ...]) -> None:
+def install(hasten: bool) -> None:
     def say(word: str) -> None:
-        posix.access(hint + word, os.F_OK)  # the runner wraps those of `os`
+        posix.access(HINT + word, os.F_OK)  # the runner wraps those of `os`
 
-    for field in fields:
+    for field in FIELDS:
         _tell_of_reads(field, say)
 
     def audit(event: str, _: Any) -> None:
@@ -112,23 +114,22 @@ def install(hint: str, fields: tuple[str, ...]) -> None:
     sys.path_hooks.insert(0, _find)
     for path in [path for path in sys.path_importer_cache if not _is_installed(path)]:
         del sys.path_importer_cache[path]
-    for module in list(sys.modules.values()):  # what the template loaded, before any tracing
+    for name, module in [*sys.modules.items()]:  # what the template loaded, before any tracing
         path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and not _is_installed(path):
+        if isinstance(path, str) and not (_is_installed(path) or name.startswith("_kpool")):
             posix.access(path, os.F_OK)
+    if hasten:
+        _hasten_imports()
 
 
-def hasten_imports(hint: str, module: str) -> None:
-    """Name installed modules to the tracer many at a time, and not by six calls for each.
-
-    `module` is the name of `workdir/imports.py`, which only our own kernel has.
-    """
+def _hasten_imports() -> None:
+    """Name installed modules to the tracer many at a time, and not by six calls for each."""
     told, batch = set(), bytearray()
 
     def send() -> None:
         names, batch[:] = bytes(batch), b""
         if names:
-            posix.access(f"{hint}found ".encode() + names, os.F_OK)
+            posix.access(f"{HINT}found ".encode() + names, os.F_OK)
 
     def gather(path: str) -> None:
         if path not in told and "/__pycache__/" not in path:
@@ -137,7 +138,6 @@ def hasten_imports(hint: str, module: str) -> None:
                 send()
             batch.extend(name + b"\n")
 
-    if imports := sys.modules.get(module):
-        imports.listeners.append(gather)
-        imports.hasten()
-        sys.modules["IPython"].get_ipython().events.register("post_execute", send)
+    imports.listeners.append(gather)
+    imports.hasten()
+    sys.modules["IPython"].get_ipython().events.register("post_execute", send)

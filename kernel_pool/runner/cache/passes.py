@@ -15,15 +15,12 @@ from pydantic import BaseModel, ConfigDict
 from ...errors import InvalidRequest
 from ...formats import safe_files
 from ...inside.protocol import ListAccesses
-from ...inside.tracing import marks
 from ...kernels.family import Preload
 from ...kernels.languages import PYTHON
 from ...kernels.launcher import Launcher
 from ...local_run import withheld
 from ...sandboxes import tracing
 from ...sandboxes.base import CannotStart
-from ...sandboxes.grants import INSIDE
-from ...session.loading import NoAnswer, load
 from ...session.session import AsyncSession
 from ...tasks import in_thread
 from ..conventions import Plan
@@ -127,13 +124,9 @@ class Passes:
         except (Doubt, CannotStart) as reason:
             job.notices.append(f"is never cached, as {reason}")
             return None
-        if job.language.dialect == "python":
-            try:
-                precision = await load(session, INSIDE / "tracing" / "precision.py")
-                await precision.call("install", marks.HINT, marks.FIELDS)
-            except NoAnswer as error:
-                job.notices.append(f"is not cached, as its Python cannot be watched: {error}")
-                return None
+        if job.language.dialect == "python" and (problem := await watch_python(session)):
+            job.notices.append(f"is not cached, as its Python cannot be watched: {problem}")
+            return None
         template = None
         if preload.stages:
             template = await self._launcher.template(PYTHON, job.policy, preload)
@@ -213,3 +206,11 @@ class Passes:
     def _is_granted(self, job: Job) -> bool:
         writable = [*job.policy.write] + ([] if job.project else [job.policy.workdir])
         return any(path and self._folder.is_relative_to(path.resolve()) for path in writable)
+
+
+async def watch_python(session: AsyncSession, *, hasten: bool = False) -> str:
+    """Start `inside/tracing/precision.py` in a traced kernel. Returns why that failed, if so."""
+    boot = session._state.main.kernel.supervisor.basis.blueprint.boot
+    module = f"__import__('runpy').run_path({boot!r})['load']('tracing.precision')"
+    outcome = await session._context.run_internal(f"{module}.install({hasten})")
+    return "" if outcome.status == "ok" else outcome.message[:300]
