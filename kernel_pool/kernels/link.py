@@ -354,6 +354,8 @@ class Supervisor:
             self.proxy.on_frame(frame.payload)
             return
         event = protocol.parse(frame, untrusted_json)
+        if isinstance(event, Exited) and self.was_out_of_memory() and event.cause is None:
+            event = event._replace(cause="memory")  # its supervisor cannot see that cgroup
         if isinstance(event, Finished | Exited):
             self.live = (event.summary if isinstance(event, Exited) else event).live
         if isinstance(event, protocol.Live):

@@ -108,6 +108,7 @@ class Cgroup:
         self.hard: set[str] = set()
         """The controllers that enforce the group's limits."""
         self._inner_ids: dict[str, int] = {}
+        self._kills = 0
         self._made: list[tuple[Path, Parent]] = []
         with contextlib.ExitStack() as on_failure:
             for parent in parents():
@@ -154,11 +155,12 @@ class Cgroup:
             yield handles
 
     def has_killed(self) -> bool:
-        """Whether a process in it was killed for want of memory."""
+        """Whether a process in it was killed for want of memory, since the last call."""
+        before = self._kills
         with contextlib.suppress(OSError), self.opened() as handles:
-            counts = (os.read(fd, 1024) for role, fd in handles if role == "kills")
-            return any(re.search(rb"oom_kill [1-9]", text) for text in counts)
-        return False
+            text = b"".join(os.read(fd, 1024) for role, fd in handles if role == "kills")
+            self._kills = sum(map(int, re.findall(rb"oom_kill (\d+)", text)))
+        return self._kills > before
 
     def rank(self, scores: Mapping[int, int]) -> None:
         """Set the out-of-memory scores of the group's processes, given by their ids in the sandbox.

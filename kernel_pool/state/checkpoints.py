@@ -85,7 +85,7 @@ class Checkpoints:
                 return each
         if not self._saved:
             raise InvalidRequest("there is no checkpoint to go back to; make one first")
-        known = ", ".join(each._key for each in self._saved)
+        known = ", ".join(str(e.number) if type(key) is int else e._key for e in self._saved)
         raise InvalidRequest(f"the session has no checkpoint {key!r:.80}; use one of {known:.500}")
 
     def drop(self, checkpoint: Checkpoint) -> None:

@@ -106,6 +106,7 @@ def test_the_tools_and_their_annotations(agent, server):
     losing = {
         "checkpoint",
         "execute",
+        "run_notebook",
         "stop",
         "rollback",
         "fork",

@@ -59,3 +59,18 @@ def test_it_runs_sessions_with_the_grants_and_the_limits(pool, canary, language)
 def test_one_that_does_not_work_is_named(name, error, words):
     with pytest.raises(error, match=words):
         kp.execute("1", policy=kp.Policy(sandbox=name))
+
+
+def test_a_kill_by_its_cgroup_between_two_samples_is_for_want_of_memory(pool):
+    """The cell stops its supervisor, which a helper lets go on once the kernel has been killed."""
+    code = """
+import os, signal, subprocess
+supervisor = os.getppid()
+helper = subprocess.Popen(f"read end; kill -CONT {supervisor}", shell=True, stdin=subprocess.PIPE)
+os.kill(supervisor, signal.SIGSTOP)
+kept = b'x' * 600_000_000
+helper.communicate()  # where there is no cgroup
+"""
+    with pool.session(policy=kp.Policy(sandbox="plain", memory_mb=200)) as session:
+        assert session.run(code).status == "out_of_memory"
+        assert session.run("import os; os.kill(os.getpid(), 9)").status == "crashed"
