@@ -48,14 +48,19 @@ def watch(project, tmp_path):
 
 
 def save(path, *cells, **options):
-    """As an editor does, by a rename."""
-    notebook(path.with_name(".saving"), *cells, **options).replace(path)
+    """By a rename from outside the project, so that a busy machine shows no half of a save."""
+    notebook(path.parent.with_name("saving"), *cells, **options).replace(path)
+
+
+def put(project, name, text):
+    (saving := project.with_name("saving")).write_text(text)
+    saving.replace(project / name)
 
 
 def test_each_save_runs_the_affected_cells_and_updates_the_outputs(project, watch):
     (project / "data").mkdir()
-    (project / "data/a.txt").write_text("one")
-    (project / "helper.py").write_text("def show(x): print('old', x)")
+    put(project, "data/a.txt", "one")
+    put(project, "helper.py", "def show(x): print('old', x)")
     top = DRAW, "import helper", "text = open('data/a.txt').read()"
     save(project / "a.ipynb", *top, "helper.show(text)")
     watching, out = watch("a.ipynb", "-o", "out", "--report", "a.html"), project / "out/a.ipynb"
@@ -68,16 +73,16 @@ def test_each_save_runs_the_affected_cells_and_updates_the_outputs(project, watc
     assert "\n        old ONE\n" in said and drawn not in said
     assert "[3/4]" not in said and printed(out) == f"{drawn}\nold ONE\n"
 
-    (project / "data/a.txt").write_text("two")
+    put(project, "data/a.txt", "two")
     assert "(data/a.txt has changed since cell 3 used it)" in watching.until()
     assert printed(out) == f"{drawn}\nold TWO\n"
 
-    (project / "helper.py").write_text("def show(x): 1 / 0")
+    put(project, "helper.py", "def show(x): 1 / 0")
     said = watching.until()
     assert "kept cell 1, " in said and "FAILED  a.ipynb" in said
     assert "ZeroDivisionError" in (project / "a.html").read_text()
 
-    (project / "helper.py").write_text("def show(x): print('new', x)")
+    put(project, "helper.py", "def show(x): print('new', x)")
     assert "ok      a.ipynb" in watching.until() and printed(out) == f"{drawn}\nnew TWO\n"
     assert "ZeroDivisionError" not in (project / "a.html").read_text()
 
@@ -103,7 +108,7 @@ def test_its_own_writes_and_unread_files_start_no_run(project, watch):
     save(path := project / "a.ipynb", own, "print(1)")
     (watching := watch("a.ipynb", "--inplace", "--report", "a.html")).until()
     assert printed(path) == "1\n"
-    (project / "other/unread.txt").write_text("new")
+    put(project, "other/unread.txt", "new")
     save(path, own, "print(2)")
     watching.until()
     (project / "listed").touch()
@@ -121,8 +126,8 @@ def test_a_file_that_is_removed_a_second_time_starts_a_run_again(project, watch)
 
 
 def test_a_save_interrupts_only_a_run_that_it_affects(project, watch):
-    (project / "data.txt").write_text("one")
-    (project / "later.txt").write_text("one")
+    put(project, "data.txt", "one")
+    put(project, "later.txt", "one")
     top = "text = open('data.txt').read()"
     # The cell makes the gate itself, so a write to it is no change of what the run has read.
     gate = (
@@ -145,12 +150,12 @@ def test_a_save_interrupts_only_a_run_that_it_affects(project, watch):
     save(path := project / "a.ipynb", top, gate, last)
     watching = watch("a.ipynb", "-o", "out")
     starts(1)
-    (project / "data.txt").write_text("two")
+    put(project, "data.txt", "two")
     starts(2)
     save(path, top, f"{gate}  # edited", last)
     starts(3)
-    (project / "later.txt").write_text("two")
-    (project / "unread.txt").write_text("two")
+    put(project, "later.txt", "two")
+    put(project, "unread.txt", "two")
     let_through()
     said = watching.until()
     assert read("starts") == "xxx" and printed(project / "out/a.ipynb") == "two two\n"
@@ -158,7 +163,7 @@ def test_a_save_interrupts_only_a_run_that_it_affects(project, watch):
 
 
 def test_every_save_of_a_helper_stops_a_run(project, watch):
-    (project / "helper.py").write_text("N = 1000")
+    put(project, "helper.py", "N = 1000")
     code = "import helper, time; open(f'began{helper.N}', 'w').close(); time.sleep(helper.N)"
     save(project / "a.ipynb", code)
     watching = watch("a.ipynb")
@@ -181,7 +186,7 @@ def test_an_edit_below_lets_the_running_cell_finish_and_keeps_it(project, watch)
 
 def test_a_text_notebook_with_parameters_feeds_another_notebook(project, watch):
     text = "# %% tags=['parameters']\nn = 1\n# %%\nprint(n * {}, file=open('made', 'w'))\n"
-    (project / "a.py").write_text(text.replace("'parameters'", '"parameters"').format(2))
+    put(project, "a.py", text.replace("'parameters'", '"parameters"').format(2))
     save(project / "b.ipynb", "x = 1", "print(open('made').read())", cell("1 / 0", "slow"))
     watching = watch("a.py", "b.ipynb", "-p", "n", "5", "--skip-tag", "slow", "-o", "out")
     watching.until()
