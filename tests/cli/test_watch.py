@@ -39,12 +39,19 @@ def watch(project, tmp_path):
         def start(*arguments):
             command = [sys.executable, "-P", "-m", "kernel_pool", "run", "--watch", *arguments]
             log = ending.enter_context((tmp_path / "log").open("w"))
-            process = subprocess.Popen(command, cwd=project, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                command, cwd=project, stdout=log, stderr=log, preexec_fn=hear_ctrl_c
+            )
             ending.callback(process.wait)
             ending.callback(process.terminate)
             return Watching(process, tmp_path / "log")
 
         yield start
+
+
+def hear_ctrl_c():
+    """A job that a shell has put in the background ignores it, and so do its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def save(path, *cells, **options):
