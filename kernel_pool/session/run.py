@@ -4,6 +4,8 @@ Every cell comes this way, whichever front end sent it. `CellRun.run` lists the 
 methods below it follow in the same order. `Outcome`, at the end, records how the cell ended.
 """
 
+import asyncio
+import contextlib
 import inspect
 import math
 import os
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 MAX_INPUT = 4 << 20  # characters of code, and of standard input
 OWN_TIMEOUT = 60  # seconds, for code that kpool runs for its own purposes
 
+_TO_SKIP = 2  # seconds
 _UNWATCHED = "this kernel cannot tell of withheld variables, or of failures in threads and commands"
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 # A request for memory that was refused, so that the kernel lived on.
@@ -287,7 +290,7 @@ class CellRun:
             if self.logged:
                 self.context.times = execution.times
             if self.snapshot:
-                await self._wait_for_snapshot(self.snapshot)
+                await self._wait_for_snapshot(self.snapshot, execution)
             execution.start_clock()
             while message := await execution.next_message():
                 await self._take(message)
@@ -350,12 +353,16 @@ class CellRun:
         stdin = "" if request.stdin is None and not self.context.as_notebook else request.stdin
         return Code(code, request.timeout, stdin, request.silent, metadata, watch and watch.asked)
 
-    async def _wait_for_snapshot(self, snapshot: State) -> None:
+    async def _wait_for_snapshot(self, snapshot: State, execution: Execution) -> None:
         try:
             await self.state.finish_fork(snapshot)
         except CannotFork:
             self.sent = snapshot.main.kernel.mailbox.was_ready  # if so, the cell runs
             if not self.sent:
+                # The kernel skips the cell. An interrupt could come late, and hit the next one.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_TO_SKIP):
+                        await execution.drain()
                 raise
 
     # 3. Each output passes the hooks, and goes to the log and to the caller.
