@@ -415,6 +415,8 @@ Release = Union[Setup, Forked, Moved]
 
 # What a trial has done to files, as the data of the answer to `ListChanges`.
 
+OBSTACLES = ("locked", "outdated", "held", "open", "in use")
+
 
 class Change(NamedTuple):
     """What a trial has done to one path."""
@@ -422,7 +424,7 @@ class Change(NamedTuple):
     kind: str
     """gone, moved, folder, link, file, added (a file that was appended to), mapped or log.
 
-    A list begins with its obstacles (locked, held or outdated), and ends with `more` if it has
+    A list begins with one example of each of its `OBSTACLES`, and ends with `more` if it has
     another page.
     """
     value: str = ""

@@ -70,6 +70,8 @@ def by_branch(error: CellError, stderr: str, read_only: bool) -> str:
         return "This branch is read-only, and can write only in its temporary folder."
     if "Text file busy" in text:
         return "A race's candidate must close a large file before it opens that again to write."
+    if "Too many links" in text:
+        return "A race's candidate cannot both change a hard-linked file and rename or remove it."
     return ""
 
 

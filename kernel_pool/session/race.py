@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 MAX_CANDIDATES = 32
 _OBSTACLES = {
     "held": ("on which the session has a lock", "Pass adopt=True, or close that file first"),
+    "open": ("which the session is still writing", "Pass adopt=True, or close that file first"),
+    "in use": (
+        "which one of its child processes still has open",
+        "Have the candidate wait for that process, or start it after the race",
+    ),
     "locked": ("on which another process has a lock", "Close it there, or use session.run"),
     "outdated": ("which has also changed outside the race", "Run the race again"),
 }
@@ -267,10 +272,9 @@ async def _refuse_an_obstacle(names: dict[State, str], name: str, is_adopted: bo
     """The same, if keeping one candidate's files would undo the work of the session or another."""
     (state,) = (each for each in names if names[each] == name)
     for kernel in state.trial_kernels:
-        for path, kind in await trials.obstacles(kernel):
-            if not (is_adopted and kind == "held"):
-                why, remedy = _OBSTACLES[kind]
-                await _refuse(names, f"{name[:40]!r} changed {path[:200]!r}, {why}", remedy)
+        for path, kind in await trials.obstacles(kernel, is_adopted):
+            why, remedy = _OBSTACLES[kind]
+            await _refuse(names, f"{name[:40]!r} changed {path[:200]!r}, {why}", remedy)
 
 
 async def _refuse(names: dict[State, str], problem: str, remedy: str) -> NoReturn:

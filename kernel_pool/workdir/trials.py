@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from ..errors import KernelPoolError
 from ..inside import protocol
-from ..inside.protocol import Change
+from ..inside.protocol import OBSTACLES, Change
 from ..kernels.kernel import START_TIMEOUT, Kernel
 from ..kernels.link import untrusted_json
 
 _MAX_FILES, _MAX_PAGES = 10_000, 8
-_OBSTACLES = ("locked", "held", "outdated")
 
 
 async def touched(kernels: Sequence[Kernel]) -> list[str] | None:
@@ -41,7 +40,7 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
             listed = await _changes(kernel)
             folder = folder or listed.folder
             for path, change in listed.paths:
-                if change.kind not in (*_OBSTACLES, "more"):
+                if change.kind not in (*OBSTACLES, "more"):
                     by_path.setdefault(path, []).append((place, change))
             if ("", Change("more")) not in listed.paths[-1:]:
                 break
@@ -54,15 +53,16 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
     return [(path.removeprefix(f"{folder}/"), one, other) for path, (one, other) in found]
 
 
-async def obstacles(kernel: Kernel) -> list[tuple[str, str]]:
-    """Each file for which `keep` would undo another's work, and why.
+async def obstacles(kernel: Kernel, is_adopted: bool) -> list[tuple[str, str]]:
+    """Files for which `keep` would lose someone's work, each with one of `OBSTACLES`.
 
-    It is `locked` by another process, `held` by the session, or `outdated` by a later change.
+    An adopted trial takes its session's place, and only its children live on.
     """
-    if not (kernel.ready.written or await touched([kernel])):
+    if not (is_adopted or kernel.ready.written or await touched([kernel])):
         return []
     folder, paths = await _changes(kernel)
-    found = ((path, change.kind) for path, change in paths if change.kind in _OBSTACLES)
+    kinds = [e for e in OBSTACLES if e not in (("held", "open") if is_adopted else ("in use",))]
+    found = ((path, kind) for kind in kinds for path, change in paths if change.kind == kind)
     return [(path.removeprefix(f"{folder}/"), kind) for path, kind in found]
 
 

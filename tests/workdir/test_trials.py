@@ -348,6 +348,144 @@ def test_a_winner_does_not_write_under_its_session_s_duckdb(python):
     assert python.race({"a": query}).value == [[2]]
 
 
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_lock_of_another_program_is_seen_behind_the_session_s(pool, tmp_path, sandbox):
+    with pool.session(policy=policy_for(tmp_path, sandbox)) as session:
+        succeeds(session, f"{CONNECT}db.executescript('PRAGMA journal_mode = WAL')")
+        succeeds(session, "db.execute('CREATE TABLE t (a)')")
+        with database(tmp_path, "WAL") as ours:
+            with pytest.raises(kp.InvalidRequest, match="another process has a lock"):
+                session.race({"a": f"{INSERT.format(9)}db.close()"}, adopt=True)
+            ours.execute("INSERT INTO t VALUES (1)")
+            assert rows(tmp_path) == ["1"]
+
+
+WRITERS = {
+    "text": ("f = open('f', 'w+'); f.write('1')", "f.write('2')", "open('f').read()", "12"),
+    "header": (
+        "f = open('f', 'w'); f.write('00')",
+        "f.seek(0); f.write('1'); f.seek(2)",
+        "open('f').read()",
+        "10",
+    ),
+    "in place": (
+        "f = open('f', 'wb+', 0); f.write(b'00')",
+        "os.pwrite(f.fileno(), b'1', 0)",
+        "open('f').read()",
+        "10",
+    ),
+    "zip": (
+        "f = zipfile.ZipFile('f', 'w'); f.writestr('a', '')",
+        "f.writestr('b', ''); f.close()",
+        "zipfile.ZipFile('f').namelist()",
+        ["a", "b"],
+    ),
+    "gzip": (
+        "f = gzip.open('f', 'at'); f.write('1')",
+        "f.write('2'); f.close()",
+        "gzip.open('f', 'rt').read()",
+        "12",
+    ),
+    "rotated": (
+        "f = open('f', 'a'); f.write('1')",
+        "f.close(); os.rename('f', 'old'); f = open('f', 'a'); f.write('2')",
+        "open('old').read() + open('f').read()",
+        "12",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", WRITERS)
+def test_only_an_adopted_winner_uses_its_session_s_writer(python, case):
+    opening, writing, reading, expected = WRITERS[case]
+    succeeds(python, f"import gzip, os, zipfile; {opening}")
+    with pytest.raises(kp.InvalidRequest, match=r"'f', which the session is still writing"):
+        python.race({"a": writing})
+    assert python.race({"a": writing}, adopt=True).winner
+    assert succeeds(python, f"f.close(); {reading}").value == expected
+
+
+def test_a_winner_can_change_an_open_file_by_name_or_through_sqlite(python):
+    succeeds(python, f"{CONNECT}import tempfile; f = tempfile.NamedTemporaryFile('w+')")
+    code = f"open(f.name, 'w').write('1'); db.execute('CREATE TABLE t (a)'); {INSERT.format(2)}"
+    assert python.race({"a": code}).winner
+    assert succeeds(python, "[f.read(), *db.execute('SELECT a FROM t')]").value == ["1", [2]]
+
+
+def test_a_candidate_can_go_back_in_a_large_file_that_is_open_to_write(pool, large):
+    with pool.session(policy=policy_for(large)) as session:
+        succeeds(session, "import os; fd = os.open('big.bin', os.O_WRONLY)")
+        assert session.race({"a": "os.write(fd, b'BIG')"}, adopt=True).winner
+    data = (large / "big.bin").read_bytes()
+    assert (data[:7], len(data)) == (b"BIG.bin", SPARE_BYTES + 1)
+
+
+CHILD = """import subprocess
+child = subprocess.Popen(['cat'], stdin=subprocess.PIPE, stdout=open({!r}, 'a'))
+"""
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+@pytest.mark.parametrize("name", ["old", "new", "private"])
+def test_an_adopted_winner_s_child_loses_no_write(pool, tmp_path, sandbox, name):
+    with pool.session(policy=policy_for(make(tmp_path, "old"), sandbox)) as session:
+        private = succeeds(session, "import tempfile; tempfile.gettempdir()").value
+        path = f"{private}/new" if name == "private" else name
+        try:
+            assert session.race({"a": CHILD.format(path)}, adopt=True).winner
+        except kp.InvalidRequest as error:
+            assert name != "private" and f"{name!r}, which one of its child" in str(error)
+            succeeds(session, CHILD.format(path))
+        found = succeeds(session, f"child.communicate(b'late'); open({path!r}).read()").value
+    assert found == "old" * (name == "old") + "late"
+
+
+@pytest.fixture
+def twins(tmp_path):
+    os.link(make(tmp_path, "one") / "one", tmp_path / "two")
+    return tmp_path
+
+
+def test_the_names_of_a_hard_linked_file_stay_one_file(pool, twins):
+    code = "import os\nfor name in ('one', 'two'):\n    with open(name, 'a') as f: f.write(name)\n"
+    code += "os.rename('two', 'three'); [open('three').read(), os.stat('one').st_nlink]"
+    with pool.session(policy=policy_for(twins)) as session:
+        assert session.race({"a": code}).value == ["oneonetwo", 2]
+    assert (twins / "three").read_text() == "oneonetwo" and (twins / "one").samefile(
+        twins / "three"
+    )
+
+
+@pytest.mark.parametrize(
+    "steps", ["{write}; os.unlink('one')", "{write}; {move}", "{move}; open('new', 'w')"]
+)
+def test_a_change_that_would_miss_a_hard_link_fails(pool, twins, steps):
+    code = steps.format(write="os.truncate('one', 1)", move="os.rename('one', 'new')")
+    with pool.session(policy=policy_for(twins)) as session:
+        result = session.race({"a": f"import os; {code}"}).results["a"]
+    assert "cannot both change a hard-linked file" in result.message
+
+
+def test_a_winner_s_attributes_and_folder_times_are_kept(python):
+    succeeds(python, "import os; os.mkdir('d'); os.mkdir('e'); open('f', 'w').close()")
+    succeeds(python, "[os.setxattr(e, f'user.{n}', b'') for e in 'df' for n in ('old', 'stays')]")
+    code = "for e in 'df': os.removexattr(e, 'user.old'); os.setxattr(e, 'user.new', b'')\n"
+    assert python.race({"a": f"{code}os.utime('e', (5, 5))"}).winner
+    found = succeeds(python, "[*(sorted(os.listxattr(e)) for e in 'df'), os.stat('e').st_mtime]")
+    assert found.value == [["user.new", "user.stays"], ["user.new", "user.stays"], 5]
+    with pytest.raises(kp.InvalidRequest, match="both changed 'f'"):
+        python.race({n: f"os.setxattr('f', 'user.{n}', b'')" for n in "ab"}, select="all")
+
+
+def test_a_winner_s_change_of_a_log_s_mode_is_kept(python):
+    succeeds(python, "import os; log = open('log', 'ab', 0); log.write(b'1')")
+    assert python.race({"a": "log.write(b'2'); os.chmod('log', 0o600)"}, adopt=True).winner
+    found = succeeds(
+        python, "log.write(b'3'); [open('log').read(), os.stat('log').st_mode & 0o777]"
+    )
+    assert found.value == ["123", 0o600]
+
+
 def test_a_clash_is_found_in_a_list_of_changes_that_is_longer_than_a_frame(pool, tmp_path):
     many = "for n in range(3200): open(f'{deep}/{n}', 'w').close()\nopen('a', 'w').write('1')"
     with pool.session(policy=policy_for(tmp_path, output_mb=1)) as session:

@@ -30,6 +30,8 @@ _LOCK = re.compile(
     rb"^lock:.* (POSIX|FLOCK|OFDLCK) +\w+ +(READ|WRITE) .* (\d+) (\d+|EOF)$", re.MULTILINE
 )
 _SET_LOCK = {b"POSIX": fcntl.F_SETLK, b"OFDLCK": 37}
+_GET_LOCK = {b"POSIX": fcntl.F_GETLK, b"OFDLCK": 36}
+_SPAN = struct.Struct("hhqqi0q")
 
 
 class Lock(NamedTuple):
@@ -53,8 +55,16 @@ class Lock(NamedTuple):
             how = fcntl.LOCK_NB | (fcntl.LOCK_EX if self.is_exclusive else fcntl.LOCK_SH)
             return await process.call("flock", number, how, allowed=busy) == 0
         how = fcntl.F_WRLCK if self.is_exclusive else fcntl.F_RDLCK
-        span = struct.pack("hhqqi0q", how, os.SEEK_SET, self.start, self.size, 0)
+        span = _SPAN.pack(how, os.SEEK_SET, self.start, self.size, 0)
         return await process.call("fcntl", number, _SET_LOCK[self.kind], span, allowed=busy) == 0
+
+    async def is_shared(self, process: Held) -> bool:
+        """Whether another process has this lock of `fcntl` too. Only its holder can see past it."""
+        if self.kind == b"FLOCK" or self.is_exclusive:
+            return False
+        span = _SPAN.pack(fcntl.F_WRLCK, os.SEEK_SET, self.start, self.size, 0)
+        await process.call("fcntl", self.number, _GET_LOCK[self.kind], span)
+        return _SPAN.unpack(process.read_back(_SPAN.size))[0] != fcntl.F_UNLCK
 
 
 def locks_of(files: Iterable[Descriptor]) -> list[Lock]:

@@ -93,6 +93,11 @@ class Held:
         await self.post(name, *arguments, allowed=allowed)
         return (await self.settle())[-1][0]
 
+    def read_back(self, size: int) -> bytes:
+        """The bytes that the last call was given, as that call has left them."""
+        with open(f"/proc/{self.pid}/mem", "rb", 0) as memory:
+            return os.pread(memory.fileno(), size, self._data_at)
+
     async def borrow(self, numbers: Sequence[int], fds: Fds) -> list[tuple[bool, int]]:
         """For each of its descriptors, whether exec closes it, and a duplicate that `fds` owns."""
         await self.settle()

@@ -60,6 +60,8 @@ class Channel:
         self.ready: protocol.Ready | None = None
         """What the host is to hear of a copy, once that is parked or running."""
         self.trial: Trial | None = None
+        self.origin: Channel | None = None
+        """The kernel that a trial was copied from."""
         self.withheld_locks: list[Lock] = []
         """The original's exclusive locks on files that a trial can only read, until it wins."""
         self.layers: set[str] = set()

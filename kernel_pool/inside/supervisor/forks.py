@@ -121,6 +121,11 @@ class Forks:
 
     async def list_changes(self, channel: Channel) -> protocol.Changes:
         trial, made = _trial_of(channel), self._guard.made_in_place(channel.id)
+        if trial.mirror.locked_by_session and channel.origin and not channel.origin.child.closed:
+            async with self._holding_trial(channel.origin) as (process, files):
+                for lock in locks_of(files):
+                    if process and await lock.is_shared(process):
+                        trial.mirror.locked_by_session.discard(lock.path)
         async with self._holding_trial(channel) as (process, files):
             return await trial.list_changes(process, files, made)
 
@@ -145,7 +150,7 @@ class Forks:
                 ]
                 moved = protocol.Moved(folder, inodes[:_MAX_INODES])
                 self._put_to_sleep(channel, Sleeper(process, claims, moved))
-        channel.trial = None
+        channel.trial = channel.origin = None
         trial.close()
 
     async def _can_trace(self, original: Held, copy: Held, kernel: int) -> bool:
@@ -188,6 +193,7 @@ class Forks:
             folders.make_family(channel.private.root)
             bounds = Bounds(channel.private, self._branches.granted, setup.scratch)
             channel.trial = Trial(setup, bounds, is_traced, parent and parent.trial)
+            channel.origin = parent
             return await channel.trial.enter(process, named, shared)
         if not setup.options.read_only or "read-only" in channel.layers:
             return []

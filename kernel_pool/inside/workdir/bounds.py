@@ -46,6 +46,13 @@ class Bounds:
         is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
         return is_device or path.startswith(self._direct)
 
+    def beside_mirror(self, path: str) -> str:
+        """The name of a private path under which a file of the mirror can be linked to it."""
+        for second, first in self.aliases.items():
+            if f"{path}/".startswith(f"{first}/") and not self.is_granted(path):
+                return second + path[len(first) :]
+        return path
+
     def is_granted(self, real: str) -> bool:
         """Whether a file is the host's, which others may change during a trial."""
         return not self._locate(real if os.path.lexists(real) else os.path.dirname(real))

@@ -9,13 +9,10 @@ import stat
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ..branching import holders
 from ..supervisor.tasks import Fds, take_turns
 from . import copying
 from .mirror import Mark, Mirror, mark_of
-from .snapshots import permitted
-
-_SIDE_FILES = ("-wal", ".wal", "-journal")  # of SQLite and DuckDB
+from .snapshots import permitted, retag
 
 
 class Changed(NamedTuple):
@@ -77,42 +74,6 @@ def _without_readers_marks(mirror: Mirror, changed: list[Changed]) -> list[Chang
     return [each for each in changed if each.path not in needless]
 
 
-async def obstacles(mirror: Mirror, found: Difference, logs: list[str]) -> dict[str, str]:
-    """The real files for which `apply` would undo another's work, each with a kind of obstacle.
-
-    It is `locked` by another process, `held` by the trial's session, or `outdated`.
-    """
-    kinds, gone = {}, set(found.gone)
-    changed = {each.path: each for each in found.changed if stat.S_ISREG(each.mode)}
-    for path in (*found.gone, *changed, *logs):
-        await take_turns()
-        if mirror.bounds.is_cache(path):
-            continue
-        is_edited = path in changed and not changed[path].is_new
-        if is_edited and path not in mirror.emptied and mirror.is_outdated(path):
-            kinds[path] = "outdated"
-        stems = [path.removesuffix(each) for each in _SIDE_FILES if path.endswith(each)]
-        for stem in stems:
-            if stem in mirror.written and mirror.is_outdated(stem):
-                kinds[stem] = "outdated"
-        for real in filter(os.path.isfile, stems if path in logs else (path, *stems)):
-            stays = is_edited if real == path else path not in gone
-            if kind := _lock_in_the_way(mirror, real, real == path, stays):
-                kinds[real] = kind
-    return kinds
-
-
-def _lock_in_the_way(mirror: Mirror, real: str, is_changed: bool, stays: bool) -> str | None:
-    """For a file that is changed itself, or whose side file is. What is changed `stays` if it
-    is still the same file, which a session with a shared lock then reads again.
-    """
-    holding = holders.of(real)
-    in_the_way = [each for each in holding if each.is_exclusive or not stays]
-    if mirror.others_holding(real, holding if is_changed else in_the_way):
-        return "locked"
-    return "held" if in_the_way else None
-
-
 def _has_stayed(
     mirror: Mirror, real: str, mark: Mark, shows: str | None, shown: set[str | None]
 ) -> bool:
@@ -140,8 +101,11 @@ async def apply(mirror: Mirror) -> None:
             await _put_file(mirror, each, linked)
     for each in reversed(changed):
         before = mirror.before.get(each.moved_from or "")
-        if stat.S_ISDIR(each.mode) and not (before and before.mode == each.mode):
-            shutil.copystat(mirror.root + each.path, each.path)
+        if stat.S_ISDIR(each.mode):
+            mark = mark_of(copy := mirror.root + each.path)
+            if not (before and before.mode == each.mode) or mark.inode in mirror.labelled:
+                shutil.copystat(copy, each.path)
+                _drop_tags(mirror, each, mark)
 
 
 async def _walk(mirror: Mirror, folder: str, mode: int, entries: list[_Entry]) -> None:
@@ -158,10 +122,10 @@ async def _walk(mirror: Mirror, folder: str, mode: int, entries: list[_Entry]) -
 
 async def _is_unchanged(mirror: Mirror, path: str, real: str, mark: Mark) -> bool:
     """A write through a mapping need not change a file's time."""
-    if mark != mirror.before[real]:
+    if mark != mirror.before[real] or mark.inode in mirror.labelled:
         return False
     with contextlib.suppress(OSError), Fds() as fds:
-        if stat.S_ISREG(mark.mode) and mirror.written.get(real) == mark_of(real):
+        if stat.S_ISREG(mark.mode) and real in mirror.written and mirror.is_as_copied(real):
             pair = (os.open(e, os.O_RDONLY | os.O_NONBLOCK) for e in (real, mirror.root + path))
             return await copying.is_same_content(*map(fds.add, pair))
     return True
@@ -199,21 +163,26 @@ async def _put_file(mirror: Mirror, change: Changed, linked: dict[int, str]) -> 
             target = mirror.stands_in_for(copy) or os.readlink(copy)
             os.symlink(mirror.original_of(target) or target, path)
             return
-        for source in (
-            first,
-            copy,
-        ):  # a new file that is linked stays open in the winner's children
+        # A new file that is linked stays open in the winner's children.
+        for source in (mirror.bounds.beside_mirror(first), copy):
             with contextlib.suppress(OSError):
-                os.link(source, path, follow_symlinks=False)
+                os.link(source, mirror.bounds.beside_mirror(path), follow_symlinks=False)
                 return
         if stat.S_ISFIFO(mode):
             os.mkfifo(path, stat.S_IMODE(mode))
         elif stat.S_ISREG(mode):
             with contextlib.suppress(OSError):
                 os.chmod(path, os.stat(path).st_mode & 0o777 | stat.S_IWUSR)
+            _drop_tags(mirror, change, mark_of(copy))
             await copying.copy_file(copy, path)
             with contextlib.suppress(PermissionError):
                 os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)
+
+
+def _drop_tags(mirror: Mirror, change: Changed, mark: Mark) -> None:
+    """Remove the extended attributes that the trial has removed."""
+    if before := mirror.before.get(change.moved_from or change.path):
+        retag(change.path, {}, dict(before.tags).keys() - dict(mark.tags).keys())
 
 
 def _move(source: str, target: str) -> None:

@@ -6,6 +6,8 @@ its real folder that were never placed. So a path that was placed and is missing
 
 A file that is only to be moved or removed is not copied. A *stand-in*, which is a marked link to
 the real file, takes its place.
+
+A real file with several hard links has one copy, to which all its names lead.
 """
 
 from __future__ import annotations
@@ -16,15 +18,15 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import linux
 from ..branching import holders
-from ..branching.descriptors import NAMELESS, Identity
+from ..branching.descriptors import NAMELESS, Identity, identity
 from ..supervisor.tasks import Fds, finish
 from .bounds import SELDOM_CHANGED, Bounds
 from .copying import copy_file
-from .snapshots import permitted
+from .snapshots import permitted, retag, tags_of
 
 SPARE_FILES, SPARE_BYTES = 2000, 32 << 20
 """How much is copied that a trial only reads, so that a reader sees what is then written."""
@@ -39,6 +41,7 @@ class Mark(NamedTuple):
     mode: int
     inode: int
     version: object = None
+    tags: tuple[tuple[str, bytes], ...] = ()
 
 
 class Place(NamedTuple):
@@ -69,11 +72,12 @@ class Mirror:
         self.emptied: set[str] = set()
         """The files that it has opened to write afresh."""
         self.locked_by_session: set[str] = set()
+        """The real files that the trial's session has locked, and no other process is known to."""
         self.locked_by_others: set[str] = set()
         """The real files that were locked when they were copied."""
         self.locks = Fds()
         """Others' shared locks are held on the copies too, or SQLite would remove their log."""
-        self.uncopied: set[str] = set()
+        self.uncopied: set[Identity] = set()
         """The real files that it has opened with no spare copy."""
         self.before: dict[str, Mark] = {}
         """By real path, each entry as it was placed."""
@@ -83,6 +87,10 @@ class Mirror:
         """The device and inode that a copy shows in place of its own, by its inode."""
         self.edited: set[int] = set()
         """The inodes of the folders whose mode or list of names the trial has changed."""
+        self.labelled: set[int] = set()
+        """The inodes of the folders whose mode, times or attributes it has set."""
+        self.linked: dict[Identity, tuple[str, int]] = {}
+        """For each copied file that has several names, the copied one and their number."""
         self.written: dict[str, Mark] = {}
         """The real files whose copies were opened to write, as they were when they were copied."""
         self._copied: dict[str, Mark] = {}  # the same, for every copy
@@ -145,6 +153,16 @@ class Mirror:
                 return Place(path, None, 0, 0, folder)
         return Place(path, real, self._real_mode(real or ""), 0, folder)
 
+    def main_name(self, file: Place) -> Place:
+        """The copy of a real file, if that was made under another of its names."""
+        if self.linked and file.real and stat.S_ISREG(file.mode):
+            with contextlib.suppress(KeyError, OSError):
+                real = self.linked[wanted := identity(file.real)][0]
+                copy = self.place_of(self.name_of(real), False)
+                if copy.real is None and self.identities.get(copy.inode) == wanted:
+                    return copy
+        return file
+
     def place_of(self, path: str, follow: bool = True) -> Place:
         if not (place := self.find(path, follow)[0]):
             raise failure(errno.EINVAL)
@@ -190,7 +208,15 @@ class Mirror:
         """Whether someone else has changed a host's file since it was copied."""
         if real not in self._copied or not self.bounds.is_granted(real):
             return False
-        return not os.path.lexists(real) or mark_of(real) != self._copied[real]
+        return not (os.path.lexists(real) and self.is_as_copied(real))
+
+    def is_as_copied(self, real: str) -> bool:
+        return mark_of(real)._replace(tags=()) == (self.written.get(real) or self._copied[real])
+
+    def has_its_labels(self, real: str) -> bool:
+        """Whether a copy still has the mode and the attributes that it was made with."""
+        before, now = self.before.get(real), mark_of(self.root + real)
+        return not before or (before.mode, before.tags) == (now.mode, now.tags)
 
     def size_before_appending(self, path: str) -> int | None:
         """For a host's file to which the trial has appended, and that has changed meanwhile."""
@@ -233,7 +259,8 @@ class Mirror:
             return self.shown(place)
         if not place.is_folder:
             return self._copy_to_change(place, True)
-        self.edited.add(self.place_folder(place))
+        self.edited.add(inode := self.place_folder(place))
+        self.labelled.add(inode)
         return self.root + place.path
 
     def for_nameless(self, folder: Place) -> str:
@@ -250,6 +277,7 @@ class Mirror:
         self._takes(place.above)
         if place.real in self.bounds.mount_points:
             raise failure(errno.EBUSY)
+        self._keep_linked(place, False)
         self.edited.add(self.place_folder(place.above))
         if place.is_folder:
             self.place_folder(place)
@@ -263,15 +291,16 @@ class Mirror:
             return self.shown(file)
         if self.bounds.is_direct(real) or self.bounds.refusal(real):
             return None
-        size = os.stat(real).st_size
+        size = (info := os.stat(real)).st_size
         is_wanted = self._spare_files > 0 and SELDOM_CHANGED.isdisjoint(file.path.split("/"))
+        is_wanted &= info.st_nlink == 1
         if size < room or (is_wanted and size <= self._spare_bytes):
             self._spare_files -= 1
             self._spare_bytes = max(0, self._spare_bytes - size)
             with contextlib.suppress(OSError):
                 self.copy(file, real)
                 return self.root + file.path
-        _note(self.uncopied, real)
+        _note(self.uncopied, (info.st_dev, info.st_ino))
         return None
 
     # Changes that the supervisor makes for the trial, to know what has become of each entry.
@@ -282,6 +311,8 @@ class Mirror:
             (os.rmdir if is_folder else os.unlink)(path)
 
     def rename(self, source: Place, target: Place, *, swaps: bool) -> None:
+        for each in (source, target)[: 1 + swaps]:
+            self._keep_linked(each, True)
         paths = self.for_name(source), self.for_name(target)
         if target.mode and os.lstat(paths[0]).st_ino == os.lstat(paths[1]).st_ino:
             return
@@ -323,6 +354,8 @@ class Mirror:
         if not stat.S_ISREG(info.st_mode):
             return
         self._copied[real] = Mark(info.st_mode, info.st_ino, (info.st_size, info.st_mtime_ns))
+        if info.st_nlink > 1:
+            self.linked[info.st_dev, info.st_ino] = real, info.st_nlink
         found = self.others_holding(real, holders.of(real))
         if found and len(self.locked_by_others) < _MAX_LOCKED:
             self.locked_by_others.add(real)
@@ -358,7 +391,7 @@ class Mirror:
         self.touched, self.uncopied = {*other.touched}, {*other.uncopied}
         self.written, self._aliases = {**other.written}, {**other._aliases, **self._aliases}
         self._placed = {inodes[old]: each for old, each in other._placed.items() if old in inodes}
-        self._moved = {**other._moved}
+        self._moved, self.linked = {**other._moved}, {**other.linked}
 
     def remove(self) -> None:
         """No link leads this astray, even if a process is still at work."""
@@ -379,6 +412,7 @@ class Mirror:
             with permitted(source, info.st_mode, stat.S_IRUSR | stat.S_IXUSR):
                 for name in os.listdir(source):
                     self._copy_tree(other, f"{path}/{name}", inodes, linked)
+                retag(copy, tags_of(source))
             _label(copy, info, info.st_mode)
         elif linked.setdefault(info.st_ino, copy) != copy:
             os.link(linked[info.st_ino], copy, follow_symlinks=False)
@@ -398,6 +432,14 @@ class Mirror:
             raise failure(error)
         return True
 
+    def _keep_linked(self, file: Place, is_renamed: bool) -> None:
+        """A copy's change reaches the file's other names only through the name that was copied."""
+        real = self.linked.get(self.identities.get(file.inode, (0, 0)), ("", 0))[0]
+        if real and real == _expected(file):
+            is_written = mark_of(copy := self.root + file.path).version != self.before[real].version
+            if is_renamed or is_written or os.stat(copy).st_nlink > 1:
+                raise failure(errno.EMLINK)
+
     def _touch(self, place: Place) -> None:
         real = place.real or _expected(place)
         is_old = place.real or real in self.before
@@ -406,6 +448,8 @@ class Mirror:
 
     def _copy_to_change(self, file: Place, keep: bool) -> str:
         if real := file.real:
+            if real != _expected(file) and os.lstat(real).st_nlink > 1:  # it has been renamed
+                raise failure(errno.EMLINK)
             self.copy(file, real, keep)
         self.note_writer(file)
         return self.root + file.path
@@ -437,6 +481,7 @@ class Mirror:
         if info and (place.is_folder or info.st_nlink == 1):
             self.identities.pop(info.st_ino, None)
             self.edited.discard(info.st_ino)
+            self.labelled.discard(info.st_ino)
             if real := self.sources.pop(info.st_ino, None):
                 self._moved[real] = place.path + NAMELESS
             if (real := self._placed.pop(info.st_ino, None)) is not None:
@@ -463,6 +508,7 @@ class Mirror:
                     os.unlink(draft)
         os.utime(folder, ns=(above.st_atime_ns, above.st_mtime_ns))
         if info:
+            retag(copy, {} if stat.S_ISLNK(info.st_mode) else tags_of(real))
             _label(copy, info, self.bounds.mode_of_copy(real, info))
         mark = self.before[real] = mark_of(copy)
         self._placed[mark.inode] = real
@@ -474,9 +520,8 @@ def mark_of(path: str) -> Mark:
     info = os.lstat(path)
     if stat.S_ISLNK(info.st_mode):
         return Mark(info.st_mode, info.st_ino, os.readlink(path))
-    if stat.S_ISDIR(info.st_mode):
-        return Mark(info.st_mode, info.st_ino)
-    return Mark(info.st_mode, info.st_ino, (info.st_size, info.st_mtime_ns))
+    version = None if stat.S_ISDIR(info.st_mode) else (info.st_size, info.st_mtime_ns)
+    return Mark(info.st_mode, info.st_ino, version, (*sorted(tags_of(path).items()),))
 
 
 def _expected(place: Place) -> str:
@@ -500,7 +545,7 @@ def _label(path: str, info: os.stat_result, mode: int) -> None:
     os.utime(path, ns=(info.st_atime_ns, info.st_mtime_ns), follow_symlinks=False)
 
 
-def _note(paths: set[str], path: str) -> None:
+def _note(paths: set[Any], path: object) -> None:
     if len(paths) < _MAX_NOTED:
         paths.add(path)
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from .. import processes
 from ..branching import calls, mappings
-from ..branching.descriptors import NAMELESS
+from ..branching.descriptors import NAMELESS, Identity, identity
 from ..tracing import call_paths
 from ..tracing.stopped_call import StoppedCall
 from . import imports
@@ -122,10 +122,10 @@ class Redirects:
 
     def _lead(self, call: StoppedCall, use: calls.Use, named: _Named) -> str:
         """The path at which Linux is to do what the call asks."""
-        mirror, place = self._mirror, named.place
-        flags = _open_flags(call)
+        mirror, flags = self._mirror, _open_flags(call)
         if use.kind in ("remove", "replace") and not flags:
-            return mirror.shown(place)
+            return mirror.shown(named.place)
+        named = named._replace(place=(place := mirror.main_name(named.place)))
         is_exclusive = use.kind == "make" or (flags & os.O_CREAT and flags & os.O_EXCL)
         if not place.mode:
             if is_exclusive or flags & os.O_CREAT:
@@ -161,7 +161,7 @@ class Redirects:
             return mirror.shown(place)
         if flags & (os.O_ACCMODE | os.O_TRUNC):
             keep = not flags & os.O_TRUNC
-            if keep and place.real in mirror.uncopied and self._has_open(call.thread, place):
+            if keep and place.real and self._is_being_read(call.thread, identity(place.real)):
                 raise failure(errno.ETXTBSY)  # that reader would never see the change
             path = mirror.for_writing(place, keep=keep)
             mirror.note_opening(place.path, flags)
@@ -197,13 +197,12 @@ class Redirects:
             mirror.rename(*places, swaps=bool(flags & _EXCHANGE))
         return True
 
-    def _has_open(self, thread: int, place: Place) -> bool:
-        for pid in {thread, self._pid}:
-            fds = (int(os.path.basename(each)) for each in glob.glob(f"/proc/{pid}/fd/*"))
-            if any(call_paths.place(pid, fd) == place.real for fd in fds):
-                return True
-            if any(each.path == place.real for each in mappings.shared(pid)):
-                return True
+    def _is_being_read(self, thread: int, wanted: Identity) -> bool:
+        for pid in {thread, self._pid} if wanted in self._mirror.uncopied else ():
+            for path in (*glob.glob(f"/proc/{pid}/fd/*"), *(e.path for e in mappings.shared(pid))):
+                with contextlib.suppress(OSError):
+                    if identity(path) == wanted:
+                        return True
         return False
 
     def _interpret(self, call: StoppedCall, script: _Named) -> str:
@@ -232,7 +231,8 @@ class Redirects:
             status = call.status_at(address := call.arguments[_STATUS[call.name]])
             if (shown := self._mirror.identity(status.identity)) != status.identity:
                 # As on an overlay, a folder's count of links then says nothing of its subfolders.
-                links = 1 if stat.S_ISDIR(status.mode) else status.links
+                names = self._mirror.linked.get(shown, ("", 1))[1]
+                links = 1 if stat.S_ISDIR(status.mode) else status.links + names - 1
                 call.set_status(address, status._replace(identity=shown, links=links))
 
         call.on_success = correct

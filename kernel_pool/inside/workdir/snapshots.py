@@ -84,12 +84,7 @@ class Node:
 
     def label(self, path: str, old_tags: Iterable[str] = ()) -> None:
         """Give a path its attributes, mode and time."""
-        for name in {*old_tags, *self.tags}:
-            with contextlib.suppress(OSError):  # it is a new file, or a link to one that is done
-                if name in self.tags:
-                    os.setxattr(path, name, self.tags[name])
-                else:
-                    os.removexattr(path, name)
+        retag(path, self.tags, old_tags)
         mode, time, _ = self.mark
         if not stat.S_ISLNK(mode):
             os.chmod(path, stat.S_IMODE(mode) & ~stat.S_ISUID)
@@ -203,7 +198,7 @@ class Reader:
         before = old.children if old and old.is_folder else {}
         changed = changed if old and old.is_folder else ALL
         with permitted(path, info.st_mode, stat.S_IRUSR | stat.S_IXUSR):
-            tags = _tags(path)
+            tags = tags_of(path)
             if changed is ALL or self._is_thorough:
                 self._watch(path, names)
                 children, wanted = {}, os.listdir(path)
@@ -245,7 +240,7 @@ class Reader:
         elif is_file:
             node.content = await self._read_content(path, info, old)
             with permitted(path, info.st_mode, stat.S_IRUSR):
-                node.tags = _tags(path)
+                node.tags = tags_of(path)
         # Linked files always get new nodes, so two snapshots share all of them or none.
         return old if old and old.is_same_file(node) and not had_links else node
 
@@ -360,7 +355,17 @@ async def _remove(path: str, node: Node) -> None:
             os.rmdir(path)
 
 
-def _tags(path: str) -> dict[str, bytes]:
+def retag(path: str, tags: dict[str, bytes], old_tags: Iterable[str] = ()) -> None:
+    for name in {*old_tags, *tags}:
+        with contextlib.suppress(OSError):  # it is a new file, or a link to one that is done
+            if name in tags:
+                os.setxattr(path, name, tags[name])
+            else:
+                os.removexattr(path, name)
+
+
+def tags_of(path: str) -> dict[str, bytes]:
+    """The extended attributes that a user can set."""
     with contextlib.suppress(OSError):
         return {name: os.getxattr(path, name) for name in os.listxattr(path) if name[:5] == "user."}
     return {}

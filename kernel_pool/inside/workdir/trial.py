@@ -19,14 +19,14 @@ from ..branching.held import Held
 from ..branching.mappings import Mapping
 from ..protocol import Change, Changes, Setup
 from ..supervisor.tasks import Fds, take_turns
-from . import keeping, untraced
+from . import keeping, obstacles, untraced
 from .bounds import Bounds
 from .copying import copy_file
 from .mirror import Mirror
-from .snapshots import permitted
+from .snapshots import permitted, tags_of
 
 _CHUNK, _SHARE_OF_ROOM = 1 << 20, 8
-_PAGE, _MAX_OBSTACLES = 8 << 20, 100  # a page of changes must fit in one frame
+_PAGE = 8 << 20  # a page of changes must fit in one frame
 
 
 class _Spool(NamedTuple):
@@ -55,6 +55,7 @@ class Trial:
         self._protected: dict[tuple[int, descriptors.Identity], int] = {}  # the flags each had
         self._private: list[Mapping] = []
         self._copied_logs: dict[str, tuple[int, int]] = {}  # the size and the flags of each
+        self._inherited: list[obstacles.Inherited] = []
         self._fds = Fds()
         # These have the parent's offsets, which must not stay behind what a winner has added.
         self._logs: list[int] = []
@@ -86,6 +87,12 @@ class Trial:
         elif not self.is_traced:
             await untraced.fill(mirror, self._folder)
         self._logs = [self._fds.add(os.dup(each.fd)) for each in files if each.only_writes]
+        in_memory = {each.path for each in shared}
+        self._inherited = [
+            obstacles.Inherited(e.path, e.number, e.identity, e.offset, e.path in in_memory)
+            for e in files
+            if e.writes
+        ]
         real = [each for each in files if not await self._enter_file(each)]
         mapped = [each for each in shared if not await self._enter_mapping(process, each)]
         self._private = await mappings.make_private(process, mapped)
@@ -96,14 +103,17 @@ class Trial:
     async def _enter_file(self, file: Descriptor) -> bool:
         """Returns whether it now leads to a copy."""
         await take_turns()
-        if copy := self._copy_of(file.path, file.writes, file.only_writes):
+        # Only what is added to a log can be kept without a copy of the rest.
+        can_seek = self._may_be_kept and not file.flags & os.O_APPEND
+        is_log = file.only_writes and (not can_seek or self.mirror.bounds.is_direct(file.path))
+        if copy := self._copy_of(file.path, file.writes, is_log):
             file.reopen(copy)
             if file.only_writes:
                 self._copied_logs[self.mirror.original_of(copy) or ""] = (
                     os.path.getsize(copy),
                     file.flags,
                 )
-        elif file.only_writes:  # such as a log
+        elif is_log:
             file.reopen(self._spool(file.path, file.flags), os.O_WRONLY | os.O_APPEND)
         elif file.writes:
             file.protect()
@@ -121,11 +131,11 @@ class Trial:
         mirror, space = self.mirror, os.statvfs(self.mirror.root)
         room = space.f_bavail * space.f_frsize // _SHARE_OF_ROOM * (writes and not is_log)
         with contextlib.suppress(OSError):
-            file = mirror.place_of(path)
+            file = mirror.main_name(mirror.place_of(path))
             if not file.mode or (file.real and not self.is_traced):
                 return None
             if (copy := mirror.spare_copy(file, room)) and writes:
-                mirror.note_writer(mirror.place_of(path))
+                mirror.note_writer(mirror.place_of(file.path))
             return copy
         return None
 
@@ -178,10 +188,15 @@ class Trial:
         changes.update({each.path: self._change_of(each) for each in found.changed})
         if process:
             await self._note_mapped(process.pid)
-        logs = [path for path, change in changes.items() if change.kind == "log"]
-        obstacles = sorted((await keeping.obstacles(mirror, found, logs)).items(), key=_is_held)
+        logs = {path: change.value for path, change in changes.items() if change.kind == "log"}
+        kinds = [obstacles.of_session(mirror, found, logs, self._inherited, files)]
+        if process:
+            spools = {each.path: each.log for each in self._spools}
+            kinds.append(await obstacles.of_children(mirror, found, spools, process.pid))
+        kinds.append(await obstacles.of_locks_and_edits(mirror, found, logs))
         self._unlisted = [each for each in changes.items() if not mirror.bounds.is_cache(each[0])]
-        self._unlisted += [(path, Change(kind)) for path, kind in obstacles[_MAX_OBSTACLES::-1]]
+        examples = {kind: path for each in kinds for path, kind in [*each.items()][::-1]}
+        self._unlisted += [(path, Change(kind)) for kind, path in examples.items()]
         return await self._next_page()
 
     async def _next_page(self) -> Changes:
@@ -260,7 +275,8 @@ class Trial:
                 self._copied_logs.setdefault(path, (size, os.O_WRONLY | os.O_APPEND))
         while self._copied_logs:
             log, (size, flags) = self._copied_logs.popitem()
-            if (added := _added_to(log, mirror.root + log, size)) is not None:
+            added = _added_to(log, mirror.root + log, size)
+            if added is not None and mirror.has_its_labels(log):
                 mirror.note(log)
                 spool = self._spool(log, flags, added)
                 for each in files:
@@ -297,18 +313,20 @@ def _change(path: str) -> Change:
     if os.path.islink(path):
         return Change("link", os.readlink(path))
     mode = os.lstat(path).st_mode
-    return Change("folder", "", mode) if stat.S_ISDIR(mode) else Change("file", path, mode)
+    if stat.S_ISDIR(mode):
+        return Change("folder", _tags_as_text(path), mode)
+    return Change("file", path, mode)
 
 
-def _is_held(obstacle: tuple[str, str]) -> bool:
-    return obstacle[1] == "held"
+def _tags_as_text(path: str) -> str:
+    return repr(sorted(tags_of(path).items()))
 
 
 async def _with_digest(change: Change) -> Change:
     """The change, with a digest in place of the name of the file that has its content."""
     if change.kind != "file":
         return change._replace(value=_printable(change.value))
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(_tags_as_text(change.value).encode())
     if stat.S_ISREG(change.mode):
         with Fds() as fds:
             with permitted(change.value, change.mode, stat.S_IRUSR):

@@ -47,7 +47,7 @@ async def fill(mirror: Mirror, folder: str) -> None:
                     f"that has over {SPARE_FILES:,} entries or {SPARE_BYTES >> 20} MB; change to a "
                     "smaller folder first, or run the candidates on forks"
                 )
-            if is_file:
+            if is_file and os.stat(place.path).st_nlink == 1:  # two copies of one file would differ
                 mirror.copy(place, place.path)
             elif place.is_folder and is_wanted and os.access(place.path, os.R_OK | os.X_OK):
                 pending.append(place.path)
