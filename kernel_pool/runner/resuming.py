@@ -35,7 +35,7 @@ from .options import Rules
 from .private_files import PrivateFiles
 
 MAX_STATES = 24
-_WORTH_A_FORK = 0.25  # seconds. A fork and the pages that it makes the next cell copy take 15 ms.
+_WORTH_A_FORK = 0.5  # seconds. With pandas, a fork and the pages that are then copied take 50 ms.
 _FEW_CELLS = 8  # so few can each have a state, however quick they are
 ALWAYS_RUN, KEEP = "always-run", "keep"
 

@@ -149,7 +149,7 @@ class Lookups:
 
         self._noting.add(thread)
         try:
-            if (real := self.notes.outside(path)) and self.askers.project_asks(is_it):
+            if self.askers.project_asks(is_it) and (real := self.notes.outside(path)):
                 if kind == "list":
                     self.notes.add_listing(real, _pattern())
                 elif below and any(e.f_code.co_name.startswith(_SAVERS) for e in frames()):

@@ -11,7 +11,8 @@ import importlib.metadata
 import os
 import posix
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from importlib import machinery
 from types import FrameType
 from typing import Any
@@ -21,6 +22,7 @@ from .marks import FIELDS, HINT
 
 _INSTALLED = ("site-packages", "dist-packages", os.path.dirname(os.__file__))
 _LONGEST_HINT = 4000  # it travels as a path
+_CLOCK_STEP = 0.02  # seconds, in which a folder can change again and keep its time
 
 
 class _AnyName:
@@ -29,7 +31,35 @@ class _AnyName:
 
 
 class _Finder(machinery.FileFinder):
-    """An import finder that tries each name, where the standard one would list the folder."""
+    """An import finder that depends on the names which it seeks, and not on its folder's list.
+
+    Most names are not there, and it tells the tracer so in one call.
+    """
+
+    def __init__(self, path: str, *loaders: Any) -> None:
+        super().__init__(path, *loaders)
+        self._real, self._endings = os.path.realpath(path), ["", *machinery.all_suffixes()]
+        self._listed: tuple[object, set[str]] = None, set()
+
+    def find_spec(self, fullname: str, target: Any = None) -> Any:
+        name = fullname.rpartition(".")[2]
+        paths = [f"{self._real}/{name}{each}" for each in self._endings]
+        hint = "found " + "\n".join(paths)
+        if "\n" not in paths[0] and len(os.fsencode(hint)) < _LONGEST_HINT:
+            _say(hint)
+            with contextlib.suppress(OSError):
+                if name not in self._stems():
+                    return None
+        return super().find_spec(fullname, target)
+
+    def _stems(self) -> set[str]:
+        info = posix.stat(self.path)
+        if (version := (info.st_ino, info.st_ctime_ns)) != self._listed[0]:
+            is_settled = time.time() > info.st_ctime + _CLOCK_STEP
+            with _listing_packages():
+                stems = {each.partition(".")[0] for each in posix.listdir(self.path)}
+            self._listed = version if is_settled else None, stems
+        return self._listed[1]
 
     def _fill_cache(self) -> None:
         self._path_cache = _AnyName()
@@ -39,6 +69,20 @@ class _Loader(machinery.SourceFileLoader):
     def path_stats(self, path: str) -> Any:
         """Use no bytecode, which can outlive a quick edit that keeps the file's size."""
         raise OSError
+
+
+def _say(hint: str) -> None:
+    posix.access(HINT + hint, os.F_OK)  # the runner wraps those of `os`
+
+
+@contextlib.contextmanager
+def _listing_packages() -> Iterator[None]:
+    """In this block, only the names of packages' metadata count in a folder that is listed."""
+    _say("packages")
+    try:
+        yield
+    finally:
+        _say("")
 
 
 def _is_installed(path: str) -> bool:
@@ -60,7 +104,7 @@ def _find(path: str) -> _Finder:
     return _Finder(path, *loaders)
 
 
-def _tell_of_reads(field: str, say: Callable[[str], None]) -> None:
+def _tell_of_reads(field: str) -> None:
     """Tell the tracer when the notebook's own code reads this field of a file's status.
 
     Libraries read such fields only for caches and copies.
@@ -73,18 +117,15 @@ def _tell_of_reads(field: str, say: Callable[[str], None]) -> None:
             caller = caller.f_back
         place = caller.f_code.co_filename
         if not (_is_ours(caller) or place.startswith("<frozen") or _is_installed(place)):
-            say(f"{field} {info.st_dev} {info.st_ino}")
+            _say(f"{field} {info.st_dev} {info.st_ino}")
         return read(info)
 
     setattr(os.stat_result, field, property(told))
 
 
 def install(hasten: bool) -> None:
-    def say(word: str) -> None:
-        posix.access(HINT + word, os.F_OK)  # the runner wraps those of `os`
-
     for field in FIELDS:
-        _tell_of_reads(field, say)
+        _tell_of_reads(field)
 
     def audit(event: str, _: Any) -> None:
         """Two idioms look for a file, and go on in the same way whether or not it is there."""
@@ -95,19 +136,16 @@ def install(hasten: bool) -> None:
                     caller = caller.f_back
                 module = caller.f_globals.get("__name__", "").partition(".")[0]
                 if event == "open" and (module, caller.f_code.co_name) == ("PIL", "save"):
-                    say("unlook")
+                    _say("unlook")
                 elif module in ("os", "pathlib") and caller.f_locals.get("exist_ok"):
-                    say("either")
+                    _say("either")
 
     metadata: Any = importlib.metadata
     children = metadata.FastPath.children
 
     def packages_in(folder: Any) -> Any:
-        say("packages")
-        try:
+        with _listing_packages():
             return children(folder)
-        finally:
-            say("")
 
     metadata.FastPath.children = packages_in
     sys.addaudithook(audit)
@@ -129,7 +167,7 @@ def _hasten_imports() -> None:
     def send() -> None:
         names, batch[:] = bytes(batch), b""
         if names:
-            posix.access(f"{HINT}found ".encode() + names, os.F_OK)
+            _say(f"found {os.fsdecode(names)}")
 
     def gather(path: str) -> None:
         if path not in told and "/__pycache__/" not in path:
