@@ -1,5 +1,6 @@
 """The requests of a front end, and the messages that answer them and show a cell."""
 
+import asyncio
 import html
 import json
 from collections.abc import Callable
@@ -86,6 +87,7 @@ class Outgoing:
     def __init__(self, publish: Send) -> None:
         self._publish = publish
         self.session = Session(username="kernel")
+        self._busy_for: Message | None = None
 
     def publish(
         self, kind: str, content: Message, parent: Message, like: Message | None = None
@@ -95,6 +97,17 @@ class Outgoing:
 
     def status(self, state: str, parent: Message) -> None:
         self.publish("status", {"execution_state": state}, parent)
+
+    def busy_soon(self, parent: Message) -> None:
+        """Tell of the busy status next, but let the request reach its kernel first."""
+        self._tell_busy()
+        self._busy_for = parent
+        asyncio.get_running_loop().call_soon(self._tell_busy)
+
+    def _tell_busy(self) -> None:
+        parent, self._busy_for = self._busy_for, None
+        if parent is not None:
+            self.status("busy", parent)
 
     def note(self, text: str, parent: Message) -> None:
         self._publish(self.note_of(text, parent))
@@ -120,6 +133,7 @@ class Outgoing:
     def _make(
         self, channel: str, kind: str, content: Message, parent: Message, like: Message
     ) -> Message:
+        self._tell_busy()
         told = like.get("metadata", {}).items()
         metadata = {key: value for key, value in told if not key.startswith(Key.OURS)}
         message = self.session.msg(kind, content, metadata=metadata)
@@ -156,7 +170,7 @@ class CellView:
     def begin(self) -> None:
         if not self._begun:
             self._begun, self.started = True, datetime.now(UTC)
-            self._outgoing.status("busy", self.parent)
+            self._outgoing.busy_soon(self.parent)
 
     def end(self) -> None:
         if self._begun:

@@ -75,8 +75,12 @@ class Safeguards:
         why = exposed_token(slot.kernel)
         self.failed_last = bool(why)
         # Between the cells of a session, though not of a notebook's run, the user may edit files.
-        if not why and not (self._as_notebook and slot.language in self._protected):
-            self._protected[slot.language] = _Protected(slot.kernel, self._policy)
+        files = self._protected.get(slot.language)
+        if not why and not (self._as_notebook and files):
+            if files and files.grants is slot.kernel.supervisor.grants:
+                files.look_again()
+            else:
+                self._protected[slot.language] = _Protected(slot.kernel, self._policy)
         return why
 
     async def after(
@@ -167,7 +171,7 @@ class _Protected:
     """Watches the files that the host runs by itself, such as git's hooks."""
 
     def __init__(self, kernel: Kernel, policy: Policy) -> None:
-        grants = kernel.supervisor.grants
+        grants = self.grants = kernel.supervisor.grants
         self._mounts_hold = _LEAVE_ALL_WRITABLE.isdisjoint(kernel.sandbox.unenforced)
         # Editors replace the others, after which they are mounted no more.
         self._paths = [
@@ -177,6 +181,9 @@ class _Protected:
             or grants.access(sandbox_path(path)) is not False
         ]
         self._granted = {str(path.resolve()) for path in policy.write} if self._paths else set()
+        self._marks = self._look()
+
+    def look_again(self) -> None:
         self._marks = self._look()
 
     def _look(self) -> dict[str, Any]:
