@@ -511,6 +511,54 @@ def test_a_wait_goes_on_for_a_thread_or_a_new_child_of_the_copy(each_python):
     succeeds(each_python, "simple.put(0)")
 
 
+def test_a_wait_for_a_thread_that_waits_for_a_lost_process_raises(each_python):
+    succeeds(each_python, f"{SHARED}import asyncio; queue.get(); unused = mp.Queue()")
+    succeeds(each_python, "(old := threading.Thread(target=event.wait, daemon=True)).start()")
+    for code in (
+        "await asyncio.to_thread(queue.get)",
+        "await asyncio.get_running_loop().run_in_executor(None, queue.get)",
+        "await asyncio.gather(asyncio.sleep(0.01), asyncio.to_thread(queue.get))",
+        "futures.ThreadPoolExecutor().submit(queue.get).result()",
+        "futures.wait([idle.submit(queue.get)])",
+        "(thread := threading.Thread(target=queue.get)).start(); thread.join()",
+        "old.join()",
+        "queue.put(bytes(1_000_000)); queue.close(); queue.join_thread()",
+        "unused.put(bytes(1_000_000)); unused.close(); unused.join_thread()",
+    ):
+        with each_python.fork() as branch:
+            assert "ProcessError: this would wait for ever" in branch.run(code).message, code
+    branch = each_python.fork()
+    assert not branch.run("await asyncio.wrap_future(job := idle.submit(queue.get))").ok
+    assert (
+        quietly(branch, "queue.put(1); job.result(); await asyncio.sleep(0.01); job.result()") == 1
+    )
+
+
+def test_exit_handlers_run_beside_a_worker_that_waits_for_a_lost_process(open_session, tmp_path):
+    session = open_session(write=[tmp_path])
+    succeeds(session, SHARED)
+    session.rollback(session.checkpoint())
+    succeeds(session, f"import atexit; atexit.register(open, '{tmp_path}/ran', 'w')")
+    succeeds(session, "idle.submit(simple.get); queue.put(bytes(1_000_000))")
+    session.close()
+    assert (tmp_path / "ran").exists()
+
+
+def test_a_wait_for_a_thread_goes_on_while_anything_could_end_it(each_python):
+    succeeds(each_python, f"{SHARED}import asyncio, signal, socket; queue.get()")
+    branch = each_python.fork()
+    succeeds(branch, "async def soon(value): await asyncio.sleep(0.3); queue.put(value)")
+    for value, start in enumerate((
+        "threading.Timer(0.3, queue.put, [0]).start()",
+        "mp.Process(target=later, args=[1]).start()",
+        "signal.signal(signal.SIGALRM, lambda *_: queue.put(2)); signal.setitimer(0, 0.3)",
+        "import _thread; _thread.start_new_thread(later, (3,))",
+    )):  # fmt: skip
+        for wait in ("await asyncio.to_thread(queue.get)", "idle.submit(queue.get).result()", "queue.get()"):  # fmt: skip
+            assert quietly(branch, f"{start}\n{wait}") == value
+    assert quietly(branch, "task = asyncio.create_task(soon(4)); await asyncio.to_thread(queue.get)") == 4  # fmt: skip
+
+
 def test_a_copy_cannot_pass_the_original_s_lock_to_a_spawned_process(each_python):
     succeeds(each_python, "import multiprocessing; mp = multiprocessing.get_context('spawn')")
     succeeds(each_python, "event = mp.Event()")

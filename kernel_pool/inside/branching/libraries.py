@@ -20,7 +20,7 @@ from ..protocol import Paused
 from . import children, waits, workers, zeromq
 
 # The finalizers of `multiprocessing` that end only the process's own threads and descriptors.
-_PRIVATE_FINALIZERS = ("_terminate_pool", "_finalize_close", "close_fds")
+_PRIVATE_FINALIZERS = ("_terminate_pool", "_finalize_close", "_finalize_join", "close_fds")
 _MAKER = "_kpool_maker"
 
 _clients: weakref.WeakKeyDictionary[Any, Callable[[Any], Iterable[Any]]]

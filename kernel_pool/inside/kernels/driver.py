@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import math
@@ -23,6 +24,7 @@ from typing import Any
 import tornado.platform.asyncio  # noqa: F401  (or each fork would import it)
 from tornado.ioloop import IOLoop
 
+from ..branching import waits
 from ..branching.forking import Forkable, Forker, HoldOrder
 from ..isolation import Isolation
 from ..protocol import Key, Ready
@@ -82,7 +84,7 @@ class Driver(Kernel, Forkable):
         return (
             len(sys._current_frames()) > 1
             or len(asyncio.all_tasks(self._loop)) > 1
-            or len(self._selector.get_map()) > self._own_readers
+            or self._has_connections()
             or private.has_work(self._loop)
             or signal.getitimer(signal.ITIMER_REAL)[0] > 0
         )
@@ -132,17 +134,41 @@ class Driver(Kernel, Forkable):
                 if forker.obey(order, {selector.fileno(): watched}):
                     self._take_identity()
                     self._queue.clear()
+                    if waits.is_on():
+                        selector.select = functools.partial(self._select_in_a_copy, dispatcher)
                 elif is_idle:
                     self._copy_hot_pages()
         del dispatcher
         self.before_exit()
 
+    def _select_in_a_copy(
+        self, dispatcher: asyncio.Task[None], timeout: float | None = None
+    ) -> Any:
+        """Fail a cell that awaits a thread which waits for a lost process.
+
+        With no `timeout`, the loop has no timer or callback. A connection or a widget could still
+        end the wait.
+        """
+        attempt = functools.partial(selectors.EpollSelector.select, self._selector)
+        if timeout is not None or not self._busy or self._has_connections():
+            return attempt(timeout)
+        if private.CONCURRENT_COMMS and self.kernel.comm_manager.comms:
+            return attempt(timeout)
+        try:
+            return waits.until_a_thread_acts(attempt)
+        except sys.modules["multiprocessing"].ProcessError as error:
+            private.raise_in(dispatcher, error.with_traceback(None))
+            return []
+
+    def _has_connections(self) -> bool:
+        return len(self._selector.get_map()) > self._own_readers
+
     def _copy_hot_pages(self) -> None:
         """A request that arrives meanwhile comes first."""
-        waits = select.poll()
-        waits.register(self._connection.requests, select.POLLIN)
+        requests = select.poll()
+        requests.register(self._connection.requests, select.POLLIN)
         for _ in self._hot_pages.copy():
-            if self._queue or waits.poll(0):
+            if self._queue or requests.poll(0):
                 return
 
     def _take_identity(self) -> None:
@@ -260,11 +286,11 @@ class Driver(Kernel, Forkable):
         self._answers.clear()
         request = {"prompt": prompt, "password": password}
         self._session.send("stdin", "input_request", request, parent)
-        waits = select.poll()
-        waits.register(self._connection.requests, select.POLLIN)
+        requests = select.poll()
+        requests.register(self._connection.requests, select.POLLIN)
         try:
             while not self._answers and not self._connection.closed:
-                waits.poll(50)  # on another thread, the loop may take the answer first
+                requests.poll(50)  # on another thread, the loop may take the answer first
                 self._receive()
         except KeyboardInterrupt:
             raise KeyboardInterrupt("Interrupted by user") from None

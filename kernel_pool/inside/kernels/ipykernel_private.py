@@ -91,6 +91,14 @@ def has_work(loop: Any) -> bool:
     return any(not each.cancelled() for each in (*loop._scheduled, *loop._ready))
 
 
+def raise_in(task: Any, error: Exception) -> None:
+    """Raise an error where a task, or the task that it awaits, is waiting."""
+    while hasattr(task, "_fut_waiter"):
+        task = task._fut_waiter
+    if task and not task.done():
+        task.set_exception(error)
+
+
 def forget_background_scripts(shell: Any) -> None:
     """In a copy, the processes of `%%bash --bg` are the original's to end."""
     if magics := dict.get(shell.magics_manager.registry, "ScriptMagics"):  # that loads nothing

@@ -161,7 +161,8 @@ class PythonDriver(Driver):
     def before_exit(self) -> None:
         alone = not self._connection.leaves_others
         if alone:
-            incidents.finish_pools()
+            with contextlib.suppress(Exception):  # a worker waits for a process that is lost
+                incidents.finish_pools()
             atexit._run_exitfuncs()  # pyright: ignore[reportAttributeAccessIssue]
         libraries.flush_files()
         if alone:
