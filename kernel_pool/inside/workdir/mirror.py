@@ -393,6 +393,35 @@ class Mirror:
         self._placed = {inodes[old]: each for old, each in other._placed.items() if old in inodes}
         self._moved, self.linked = {**other._moved}, {**other.linked}
 
+    def start_afresh(self, copies: list[str], spared: str) -> None:
+        """Count nothing as changed, but in the folder `spared`.
+
+        Outside that, the mirror must hold only the `copies`, each with the real entry's content.
+        """
+        kept = {each for each in self.before if f"{each}/".startswith(f"{spared}/")}
+        inodes = {self._top.inode, *(self.before[each].inode for each in kept)}
+        identities = self.identities
+        for by_path in (self.before, self._copied, self.written, self._moved):
+            for path in by_path.keys() - kept:
+                del by_path[path]
+        self.sources, self._placed = (
+            {inode: path for inode, path in each.items() if inode in inodes}
+            for each in (self.sources, self._placed)
+        )
+        self.identities = {each: identities[each] for each in inodes & identities.keys()}
+        self.edited &= inodes
+        self.touched, self.emptied, self._real_modes = set(), set(), {}
+        for real in reversed(copies):
+            _label(self.root + real, info := os.lstat(real), self.bounds.mode_of_copy(real, info))
+            mark = self.before[real] = mark_of(self.root + real)
+            self._placed[mark.inode] = real
+            if mark.inode in identities:  # a library may check that its open file is still there
+                self.identities[mark.inode] = identities[mark.inode]
+            if stat.S_ISDIR(mark.mode):
+                self.sources[mark.inode] = real
+            else:
+                self.written[real] = self._copied[real] = mark_of(real)
+
     def remove(self) -> None:
         """No link leads this astray, even if a process is still at work."""
         with contextlib.suppress(OSError, RecursionError):
