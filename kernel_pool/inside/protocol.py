@@ -273,6 +273,10 @@ class SaveFiles(NamedTuple):
     """Two more. What changed in the working folder between their snapshots is changed in the new
     one too, and the answer has those paths.
     """
+    open_in: Optional[int] = None
+    """The kernel that a replay is to replace. What it has open is then moved out of the folders,
+    and comes back if the snapshot is restored.
+    """
 
 
 class RestoreFiles(NamedTuple):
@@ -283,6 +287,28 @@ class RestoreFiles(NamedTuple):
     """The one kernel that may be using the folders, if any may. Its caches then stay as they are.
     Beside any other, nothing is restored.
     """
+    note: Optional[int] = None
+    """Put back the files of this `NoteFiles` instead. The snapshot has the large ones."""
+    replaced: Optional[int] = None
+    """The kernel that `user` is to replace, which does not count as another."""
+
+
+class NoteFiles(NamedTuple):
+    """Keep the private files as the next cell finds them, for a replay.
+
+    The answer is the number of entries.
+    """
+
+    folders: int
+    number: int
+    needed: Sequence[int]
+    """The earlier notes that are still of use."""
+
+
+class RewindTrial(NamedTuple):
+    """Show a trial the files of a `NoteFiles`. With None, drop all that the trial has changed."""
+
+    note: Optional[int]
 
 
 class ListAccesses(NamedTuple):
@@ -338,6 +364,8 @@ Question = Union[
     TakeLocks,
     SaveFiles,
     RestoreFiles,
+    NoteFiles,
+    RewindTrial,
     ListAccesses,
     Observe,
     ReadFile,

@@ -201,6 +201,8 @@ class Kernel:
         number, answers = next(self._serial), self.mailbox.answers
         if self.lost:
             return Answer(number, "the sandbox has ended", b"")
+        if _edits_files(question):
+            self.supervisor.edited_folders.add(self.folders)
         future = answers[number] = asyncio.get_running_loop().create_future()
         try:
             self.link.send(protocol.CONTROL, self.id, protocol.pack(question, number))
@@ -258,6 +260,8 @@ class Kernel:
     def beside(self, how: ForkOptions) -> "Kernel":
         """A new kernel in the same sandbox, which is starting."""
         made = self._relative(how := self._with_own_files(how))
+        if not (how.own_files or how.replacing) and made.changes_real_files:
+            self.supervisor.shared_folders.add(self.folders)
         made.order(made._start(how))
         return made
 
@@ -360,6 +364,12 @@ class Kernel:
         """Returns whether no kernel of the sandbox is wanted any more."""
         self.mailbox.close()
         return not (self.supervisor.users or self.supervisor.spares)
+
+
+def _edits_files(question: protocol.Question) -> bool:
+    if isinstance(question, protocol.WriteFile):
+        return bool(question.name)
+    return isinstance(question, protocol.RestoreFiles | protocol.KeepChanges | protocol.SetAside)
 
 
 def describe(exited: Exited) -> str:

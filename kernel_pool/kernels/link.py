@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -253,6 +254,13 @@ class Mailbox:
         self.fail_questions()
 
 
+@dataclass(frozen=True)
+class Note:
+    """Private files that a supervisor keeps for a replay, for as long as this is referred to."""
+
+    number: int
+
+
 class Supervisor:
     """The host's handle on a sandbox's supervisor, which all kernels of the sandbox share."""
 
@@ -284,6 +292,12 @@ class Supervisor:
         self.folder_users: Counter[int] = Counter()
         """How many of both kinds each set of private folders has, by its number."""
         self.new_folders = itertools.count(1).__next__
+        self.edited_folders: set[int] = set()
+        """The private folders that the host has changed since their files were last noted."""
+        self.shared_folders: set[int] = set()
+        """Those that have had two sessions."""
+        self.notes: weakref.WeakSet[Note] = weakref.WeakSet()
+        self.new_note = itertools.count(1).__next__
         self._next_id = self._extra_tasks = 0
         self._old_preload: str | None = None
         self._memory_mb = blueprint.policy.memory_mb

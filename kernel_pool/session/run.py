@@ -308,7 +308,8 @@ class CellRun:
     async def _prepare(self, slot: Slot, metadata: dict[str, Any]) -> bool:
         """Get the kernel ready. Returns False, having failed the cell, if it must not run."""
         context = self.context
-        await self.state.ready(slot)
+        if not (kernel := await self.state.ready(slot)).forks:
+            await slot.history.note_files(kernel)
         if not self.request.internal and not (slot.loss and context.as_notebook):
             if why := context.safeguards.before(slot):
                 await self.fail("TokenExposed", why)

@@ -69,8 +69,10 @@ class Slot:
         self.memory.clear()
         self.memory.update(other.memory)
 
-    def note_left_behind(self) -> None:
-        left = dict.fromkeys((*self.left_behind, *self.kernel.ready.left_behind))
+    def note_left_behind(self, *more: str) -> None:
+        left = dict.fromkeys(
+            (*self.left_behind, *self.kernel.ready.left_behind, *filter(None, more))
+        )
         self.left_behind = tuple(left)[-_MAX_NAMED:]
 
     def replace_kernel(self, trace: dict[str, Any] | None = None) -> None:
@@ -208,10 +210,13 @@ class State:
 
     async def finish_fork(self, made: "State") -> None:
         for slot in made.slots:
-            if slot.kernel.forks or not made._forked_as.park:
-                await self._finish_copy(made, slot)
-            else:
+            if slot.kernel.forks:
+                await self._finish_copy(slot)
+            elif made._forked_as.park:
                 await replaying.save_files(slot.kernel)
+            else:
+                await self._finish_copy(slot)
+                await replaying.run_in_a_fork(made, slot, made._forked_as.own_files)
         self.check_open()
 
     @contextlib.asynccontextmanager
@@ -243,7 +248,7 @@ class State:
             slot.kernel.mailbox.put(kernel.exited or Exited("dropped"))
         kernel.discard()
 
-    async def _finish_copy(self, made: "State", slot: Slot) -> None:
+    async def _finish_copy(self, slot: Slot) -> None:
         kernel, limit = slot.kernel, max(self.policy.timeout or 0, START_TIMEOUT)
         try:
             async with asyncio.timeout(limit):
@@ -259,10 +264,6 @@ class State:
             raise CannotFork(f"cannot fork the session: {said or describe(exited)}")
         if kernel.forks:
             slot.note_left_behind()
-        elif made._forked_as.own_files and not made._forked_as.park:
-            await replaying.run_in_a_branch(made, slot)
-        else:
-            await replaying.run_again(made, slot)
 
     async def _prepare_to_wake(self, saved: "State", replays: contextlib.AsyncExitStack) -> None:
         """Give each slot of a sleeping copy a kernel that can take over, or raise CannotFork."""
@@ -271,11 +272,14 @@ class State:
                 slot.loss = self.slot(slot.language).loss
             if not slot.kernel.forks:
                 user = functools.partial(self.slot, slot.language)
-                await replays.enter_async_context(replaying.on_saved_files(slot.kernel, user))
+                saver = await replays.enter_async_context(replaying.in_place_of(user, slot.kernel))
                 slot.kernel = slot.kernel.beside(ForkOptions(replacing=True))
+                await self._finish_copy(slot)
+                await replaying.run_again(saved, slot, saver, replaced=user().kernel.id)
             elif exited := slot.kernel.exited:
                 raise CannotFork(f"its snapshot is gone, as {describe(exited)}")
-            await self._finish_copy(saved, slot)
+            else:
+                await self._finish_copy(slot)
 
     def _take_over(self, saved: "State") -> None:
         self.main.take_over(saved.main)

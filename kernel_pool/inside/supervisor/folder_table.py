@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from .. import protocol
 from ..branching import Refused
 from ..isolation import Isolation
-from ..workdir import branches, snapshots
+from ..workdir import branches, rewinding, snapshots
 from ..workdir.folders import FAMILY
 from ..workdir.private import PrivateFolders, Store
 from ..workdir.snapshots import Node
@@ -19,13 +20,16 @@ class FolderTable:
     def __init__(
         self, isolation: Isolation, root: str, plan: protocol.SessionPlan, watchdog: Watchdog
     ) -> None:
-        self.branches = branches.for_sandbox(isolation, root, Store(root, watchdog.room_for_files))
+        self._store = Store(root, watchdog.room_for_files)
+        self.branches = branches.for_sandbox(isolation, root, self._store)
+        self.notes = rewinding.Notes(self._store, plan.disk)
         self.by_kernel: dict[int, PrivateFolders] = {}
         """A kernel that has run cells stays here after its end, for the host's last questions."""
         self.saved: dict[int, Node | None] = {}
         """The files of each checkpoint that has no process, as its kernel cannot fork."""
         self._granted, self._disk, self._watchdog = plan.folder and os.getcwd(), plan.disk, watchdog
         self._files: dict[PrivateFolders, Files] = {}
+        self._moved_away: dict[int, rewinding.OpenEntries] = {}  # by the keys of `saved`
 
     def of(self, kernel: int) -> PrivateFolders:
         return self.by_kernel.get(kernel, self.branches.first)
@@ -56,11 +60,29 @@ class FolderTable:
             self.saved[kernel] = snapshot
         return changed
 
-    async def restore(self, kernel: int, private: PrivateFolders, in_use: bool) -> None:
+    def move_open_files_away(
+        self, kernel: int, private: PrivateFolders, pids: Iterable[int]
+    ) -> None:
+        """They come back when the snapshot of `kernel` is restored."""
+        if kernel in self.saved:
+            self._moved_away[kernel] = rewinding.OpenEntries(private.opened_by(pids), self._store)
+
+    def drop_saved(self, kernel: int) -> bool:
+        """Returns whether it had a snapshot."""
+        self._moved_away.pop(kernel, None)
+        return bool(self.saved.pop(kernel, None))
+
+    async def restore(self, kernel: int, order: protocol.RestoreFiles) -> None:
         if not (snapshot := self.saved.get(kernel)):
             raise Refused("its snapshot of the files is gone")
+        private, in_use = self.branches.all[order.folders], order.user is not None
+        moved_away = self._moved_away.pop(kernel, None) if order.note is None else None
+        if order.note is not None:
+            snapshot = rewinding.completed(self.notes[order.note], snapshot)
         private.check_room(snapshot)
         await (private.restore_in_use(snapshot) if in_use else private.restore(snapshot, ()))
+        if moved_away:
+            moved_away.put_back()
         if files := self._files.get(private):
             files.start_from(snapshot)
 

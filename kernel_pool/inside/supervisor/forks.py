@@ -24,6 +24,8 @@ from ..workdir import folders, overlays
 from ..workdir.bounds import Bounds
 from ..workdir.branches import Branches
 from ..workdir.guard import Guard
+from ..workdir.rewinding import TrialView
+from ..workdir.snapshots import Node
 from ..workdir.trial import Trial
 from .channel import Channel
 from .copying import Copying, SavedFiles, Sleeper, new_lines
@@ -128,6 +130,11 @@ class Forks:
                         trial.mirror.locked_by_session.discard(lock.path)
         async with self._holding_trial(channel) as (process, files):
             return await trial.list_changes(process, files, made)
+
+    async def rewind(self, channel: Channel, note: Node | None) -> None:
+        trial = _trial_of(channel)
+        view = TrialView(trial.mirror, channel.private, trial.is_traced)
+        await (view.show(note) if note else view.forget_changes())
 
     async def set_aside(self, channel: Channel, folder: str) -> None:
         self._guard.keep_what_it_made(channel.id)

@@ -159,20 +159,26 @@ class KernelTable:
         self.tasks.start(drop())
 
     async def work_on_files(
-        self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles
+        self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles | protocol.NoteFiles
     ) -> bytes:
+        private = self._branches.all[order.folders]
+        if isinstance(order, protocol.NoteFiles):
+            return b"%d" % (await self.folders.notes.add(private, order)).count
         self.spares.make_way(None, copies=1)
         self._tree.scan()
-        self._note_mapped(self._branches.all[order.folders], self._tree.running())
+        self._note_mapped(private, self._tree.running())
         if isinstance(order, protocol.SaveFiles):
-            return b"\0".join(map(os.fsencode, await self.folders.save(kernel, order)))
-        if self._is_shared(private := self._branches.all[order.folders], order.user):
+            changed = await self.folders.save(kernel, order)
+            if order.open_in is not None and not self._is_shared(private, order.open_in):
+                self.folders.move_open_files_away(kernel, private, self._tree.running())
+            return b"\0".join(map(os.fsencode, changed))
+        if self._is_shared(private, order.user, order.replaced):
             return SHARED.encode()
-        await self.folders.restore(kernel, private, order.user is not None)
+        await self.folders.restore(kernel, order)
         return b""
 
     def drop_saved_files(self, kernel: int) -> None:
-        if self.folders.saved.pop(kernel, None):
+        if self.folders.drop_saved(kernel):
             self._free_room()
 
     def dismiss_trials(self) -> None:
@@ -413,8 +419,8 @@ class KernelTable:
                 written = (each.path for each in mappings.shared(pid) if each.writes)
                 private.note_mapped(filter(None, map(private.locate, written)))
 
-    def _is_shared(self, private: PrivateFolders, user: int | None) -> bool:
-        others = (each for each in self.channels.values() if each.id != user and not each.parked)
+    def _is_shared(self, private: PrivateFolders, *users: int | None) -> bool:
+        others = (each for each in self.channels.values() if not (each.id in users or each.parked))
         return any(each.private is private and not each.trial for each in others)
 
     def _listen(self, fd: int, first: int) -> None:

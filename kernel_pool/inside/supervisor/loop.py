@@ -26,7 +26,13 @@ from .uplink import Tunnels, Uplink
 
 _MAX_TOUCHED = 10_000
 _REPORT_EVERY = 0.25
-_ABOUT_A_COPY = (protocol.TakeLocks, protocol.ListChanges, protocol.KeepChanges, protocol.SetAside)
+_ABOUT_A_COPY = (
+    protocol.TakeLocks,
+    protocol.ListChanges,
+    protocol.KeepChanges,
+    protocol.SetAside,
+    protocol.RewindTrial,
+)
 _MAX_UNSENT = protocol.MIB  # past this the kernels' writes block until the host catches up
 
 
@@ -278,8 +284,9 @@ class Supervisor:
         elif isinstance(question, _ABOUT_A_COPY):
             task = _answer_later(self._work_on_copy(channel, question), answer)
             table.tasks.start(task, table.folders.of(kernel).enter)
-        elif isinstance(question, (protocol.SaveFiles, protocol.RestoreFiles)):
-            table.tasks.start(_answer_later(table.work_on_files(kernel, question), answer))
+        elif isinstance(question, (protocol.SaveFiles, protocol.RestoreFiles, protocol.NoteFiles)):
+            task = _answer_later(table.work_on_files(kernel, question), answer)
+            table.tasks.start(task, table.folders.branches.first.enter)
         elif isinstance(question, protocol.ListPrivate):
             answer(_joined(folders.list_private(table.folders.of(kernel).root)))
         elif isinstance(question, protocol.Observe):
@@ -304,6 +311,9 @@ class Supervisor:
             await forks.keep(channel, self._runs_cells(channel.child.pid))
         elif isinstance(question, protocol.SetAside):
             await forks.set_aside(channel, question.folder)
+        elif isinstance(question, protocol.RewindTrial):
+            notes = self._table.folders.notes
+            await forks.rewind(channel, None if question.note is None else notes[question.note])
         else:
             return protocol.dump(await forks.list_changes(channel))
         return b""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import glob
 import itertools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ from . import folders, snapshots
 from .changes import Changes, Watcher
 from .snapshots import ALL, Node, Owned
 
-_CACHES = ("home", ".cache")
+CACHES = ("home", ".cache")
 NO_ROOM = (
     "there is no room for a copy of its private files; remove some, close some branches, or raise "
     "disk_mb or memory_mb"
@@ -165,6 +166,26 @@ class PrivateFolders:
             self.note_mapped(mapped)
             return self.last
 
+    async def outline(self, earlier: Node | None, new_file: snapshots.NewFile) -> Node:
+        """A snapshot with no caches, and with the contents that `new_file` has room for."""
+        skipped = (*self._skipped, "/".join((self.real, *CACHES)))
+        async with self.in_turn():
+            reader = snapshots.Reader(lambda *_: None, new_file, skipped)
+            return await reader.read(self.tops, earlier, ALL)
+
+    def opened_by(self, pids: Iterable[int]) -> set[str]:
+        """The files and folders below the tops that processes have open, but for the caches."""
+        found: list[Located | None] = []
+        with self.enter():
+            for pid in pids:
+                for link in (f"/proc/{pid}/cwd", *glob.glob(f"/proc/{pid}/fd/*")):
+                    with contextlib.suppress(OSError):
+                        found.append(self.locate(os.readlink(link)))
+        names = {each.names for each in found if each and each.names[:2] != CACHES}
+        paths = {"/".join((self.tops[top], *below)) for top, *below in names if below}
+        mounted = [f"{each}/" for each in self._skipped]
+        return {path for path in paths if not any(e.startswith(f"{path}/") for e in mounted)}
+
     async def restore(self, snapshot: Node, mapped: Iterable[Located]) -> None:
         """Make the folders match a snapshot. No process may be using them."""
         async with self.in_turn():
@@ -176,8 +197,8 @@ class PrivateFolders:
         """For a kernel that runs on. Its open files stay open, and its caches stay as they are."""
         async with self.in_turn():
             now = await self._read(None)
-            await self.write(now.without(*_CACHES), snapshot.without(*_CACHES), in_place=True)
-            self.changes.note(_CACHES, ALL)
+            await self.write(now.without(*CACHES), snapshot.without(*CACHES), in_place=True)
+            self.changes.note(CACHES, ALL)
 
     async def write(self, now: Node | None, snapshot: Node, in_place: bool = False) -> None:
         """Turn `now`, which the folders hold, into a snapshot. The caller must have the turn."""

@@ -10,7 +10,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, Union
+from typing import Literal, Optional, Union
 
 from ..branching import Refused
 from ..supervisor.tasks import Fds, take_turns
@@ -129,15 +129,15 @@ _TOO_DEEP = Node((0, 0, 0))
 
 Watch = Callable[[str, tuple[str, ...]], None]
 """It is called with each folder before that is listed: its path, and its names from the top."""
+NewFile = Callable[[int], Optional[Owned]]
+"""It gives a place for the content of a file of that size, or None if that is not to be kept."""
 
 
 class Reader:
     """Reads folders into nodes. It follows no link, and enters no other file system."""
 
-    def __init__(
-        self, watch: Watch, new_file: Callable[[int], Owned] | None, skipped: tuple[str, ...]
-    ) -> None:
-        """`new_file(size)` gives a place for a file's content. Without it, no content is kept."""
+    def __init__(self, watch: Watch, new_file: NewFile | None, skipped: tuple[str, ...]) -> None:
+        """Without `new_file`, no content is kept."""
         self._watch, self._new_file, self._skipped = watch, new_file, skipped
         self._device = 0
         self._linked: dict[int, Node] = {}
@@ -254,10 +254,9 @@ class Reader:
                 kept = fds.add(os.open(old.content.path, os.O_RDONLY))
                 if await copying.is_same_content(source, kept):
                     return old.content
-            if not self._new_file:
-                return None
-            content = self._new_file(min(info.st_size, info.st_blocks * 512))
-            await copying.copy_content(source, fds.add(_create(content.path)))
+            content = self._new_file and self._new_file(min(info.st_size, info.st_blocks * 512))
+            if content:
+                await copying.copy_content(source, fds.add(_create(content.path)))
             return content
 
 
