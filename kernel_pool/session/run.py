@@ -303,6 +303,8 @@ class CellRun:
                 f"It may have waited for what did not survive a fork: {', '.join(left_behind)}; "
                 "start that again in this session"
             )
+        elif left_behind and kernel.trial == "candidate" and not kernel.forks:
+            self.outcome.note(f"Its replay left behind {', '.join(left_behind)}")
         await self._check_afterwards(slot, execution)
 
     async def _prepare(self, slot: Slot, metadata: dict[str, Any]) -> bool:

@@ -149,6 +149,7 @@ def test_what_cannot_be_rewound_is_named(start, tmp_path):
         "what cells read from 'f' before that changed",
         "the failure of cell 2, which succeeded when run again",
     )
+    assert "left behind what cells read from 'f'" in raced(session, "1").results["only"].message
 
 
 def test_a_read_only_branch_has_its_files_rewound_too(start):
@@ -173,3 +174,18 @@ def test_a_trial_of_a_trial_has_the_writes_of_the_first(start, pool):
     succeeds(session, "append('log', '1')")
     assert pool._portal.call(lambda _: look(session._session)) == "12"
     assert session.download("log") == b"1"
+
+
+def test_links_modes_renames_and_an_open_database_are_replayed(start):
+    session = start("ipykernel")
+    succeeds(session, "import os, shutil, sqlite3; os.makedirs('a/b'); write('a/b/f', '1')")
+    succeeds(session, "os.symlink('a/b', 'link'); os.mkfifo('pipe'); os.chmod('a/b', 0o500)")
+    succeeds(session, "db = sqlite3.connect('db', isolation_level=None); sql = db.execute")
+    succeeds(session, "sql('pragma journal_mode=wal'); sql('create table t as select 1')")
+    session.upload(b"", "uploaded")
+    succeeds(session, "a = read('link/f'); os.rename('a', 'z'); remove('link'); mkdir('link')")
+    succeeds(session, "write('a', ''); append(Path.home() / '.log', 'x'); sql('insert into t values (2)')")  # fmt: skip
+    look = "[a, sorted(os.listdir()), os.stat('z/b').st_mode, read(Path.home() / '.log'), sql('select sum(\"1\") from t').fetchone()[0]]"
+    right = succeeds(session, look).value
+    assert raced(session, look).value == succeeds(session, look).value == right
+    assert succeeds(session.fork(replay=True), look).value == right
