@@ -410,6 +410,9 @@ class Mirror:
         )
         self.identities = {each: identities[each] for each in inodes & identities.keys()}
         self.edited &= inodes
+        self.labelled &= inodes
+        staying = {*copies}
+        self.linked = {key: each for key, each in self.linked.items() if each[0] in staying}
         self.touched, self.emptied, self._real_modes = set(), set(), {}
         for real in reversed(copies):
             _label(self.root + real, info := os.lstat(real), self.bounds.mode_of_copy(real, info))
@@ -420,7 +423,7 @@ class Mirror:
             if stat.S_ISDIR(mark.mode):
                 self.sources[mark.inode] = real
             else:
-                self.written[real] = self._copied[real] = mark_of(real)
+                self.written[real] = self._copied[real] = mark_of(real)._replace(tags=())
 
     def remove(self) -> None:
         """No link leads this astray, even if a process is still at work."""
