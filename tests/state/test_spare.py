@@ -94,7 +94,7 @@ def test_own_memory_is_what_no_other_has(open_session, keep):
         REWRITE.format(1) + "\nmore = b'y' * (130 << 20)",
         "del data; more = b'y' * (330 << 20)",
         "import subprocess, sys; del data\n"
-        "subprocess.run([sys.executable, '-c', 'b\"y\" * (250 << 20)'], check=True)",
+        "subprocess.run([sys.executable, '-c', 'b\"y\" * (320 << 20)'], check=True)",
     ],
     ids=["rewrites", "allocates", "child"],
 )

@@ -25,6 +25,8 @@ class Pages(NamedTuple):
     anonymous: int
     shared_memory: int
     private: int
+    resident: int
+    """All of its anonymous memory, shared or not, at the same moment."""
 
 
 def pages(pid: int) -> Pages:
@@ -32,7 +34,7 @@ def pages(pid: int) -> Pages:
     found = sizes(f"/proc/{pid}/smaps_rollup")
     anonymous = found.get(b"Pss_Anon", 0)
     private = min(anonymous, found.get(b"Private_Dirty", 0))
-    return Pages(anonymous, found.get(b"Pss_Shmem", 0), private)
+    return Pages(anonymous, found.get(b"Pss_Shmem", 0), private, found.get(b"Anonymous", 0))
 
 
 def anonymous(pid: int) -> int:

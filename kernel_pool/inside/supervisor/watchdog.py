@@ -257,25 +257,30 @@ class Watchdog:
         totals, began = (sum(own), sum(mapped)), time.monotonic()
         branched = len(self._tree.kernels) > 1  # then a plain sum is often far past the limit
         due = began > self._next_share or (len(own) != self._sharers and not branched)
-        rough = sum(totals) - branched * sum(self._repeats) + self._in_tmpfs()
+        trusted = (each if branched else min(each, 0) for each in self._repeats)
+        rough = sum(totals) - sum(trusted) + self._in_tmpfs()
         if len(own) < 2 and not branched:
             self._repeats, self._sharers = (0, 0), 0
         elif rough > self._limits.memory or (at_leisure and due):
-            private, shared = self._proportional()
-            self._repeats = (totals[0] - private, totals[1] - shared) if private else (0, 0)
+            # A process may have grown since `own` was read, and that is no snapshot's memory.
+            resident, private, shared = self._proportional()
+            if private:
+                totals = (resident, totals[1])
+            self._repeats = (resident - private, totals[1] - shared) if private else (0, 0)
             self._next_share = began + 20 * (time.monotonic() - began)
             self._sharers = len(own)
         return max(totals[0] - self._repeats[0], 0, *own), max(
             totals[1] - self._repeats[1], 0, *mapped
         )
 
-    def _proportional(self) -> tuple[int, int]:
+    def _proportional(self) -> tuple[int, int, int]:
+        """The plain sum for what runs, then private and shared memory with each page once."""
         found = {pid: holdings.pages(pid) for pid in self._tree.ours}
-        private, shared, alone = map(sum, zip((0, 0, 0), *found.values()))
+        private, shared, alone, _ = map(sum, zip((0, 0, 0, 0), *found.values()))
         if private and self._tree.spares:  # which take their part of each page that they share
-            common = max(holdings.anonymous(pid) - each.private for pid, each in found.items())
+            common = max(each.resident - each.private for each in found.values())
             private = max(private, alone + common)
-        return private, shared
+        return sum(found[pid].resident for pid in self._tree.running()), private, shared
 
     def _in_tmpfs(self) -> int:
         spaces = map(os.statvfs, self._tmpfs)
