@@ -84,6 +84,19 @@ def test_memory_of_children_and_of_private_files_counts(open_session, sandbox):
         assert succeeds(session, "cat small; ls").stdout == "kept\nsmall\n"
 
 
+def test_a_child_that_is_starting_does_not_count_its_parents_memory_again(open_session):
+    """It shares that memory until it execs. Here it waits for a pipe before it does."""
+    code = """
+import os, subprocess
+kept = b'x' * (180 << 20)
+os.mkfifo('pipe')
+subprocess.Popen('sleep 0.5; : > pipe', shell=True)
+wait = (os.POSIX_SPAWN_OPEN, 0, 'pipe', os.O_RDONLY, 0)
+os.waitpid(os.posix_spawnp('true', ['true'], {}, file_actions=[wait]), 0)
+"""
+    assert succeeds(open_session(memory_mb=300), code).usage.peak_memory_mb < 280
+
+
 def test_a_request_for_far_too_much_memory_keeps_the_state(open_session):
     session = open_session()
     result = session.run("kept = 1; bytearray(1 << 50)")

@@ -16,6 +16,7 @@ HAS_SHARES = os.path.exists("/proc/self/smaps_rollup")
 """Whether Linux tells which pages a process shares. gVisor does not."""
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _WRITTEN_BY_A_COPY = 256 << 10
+_NOT_EXECED = 0x40  # among the flags of a process
 _SIZES = re.compile(rb"^(\w+):\s*(\d+) kB", re.MULTILINE)
 
 
@@ -31,16 +32,34 @@ class Pages(NamedTuple):
 
 def pages(pid: int) -> Pages:
     """Linux walks the process's page tables for this, which takes milliseconds for each GB."""
-    found = sizes(f"/proc/{pid}/smaps_rollup")
+    is_borrowed = borrows_memory(pid, processes.stat_fields(pid))
+    found = {} if is_borrowed else sizes(f"/proc/{pid}/smaps_rollup")
     anonymous = found.get(b"Pss_Anon", 0)
     private = min(anonymous, found.get(b"Private_Dirty", 0))
     return Pages(anonymous, found.get(b"Pss_Shmem", 0), private, found.get(b"Anonymous", 0))
 
 
+def borrows_memory(pid: int, fields: list[bytes] | None) -> bool:
+    """Whether a process runs in its parent's memory, as `subprocess` has it do until it execs.
+
+    Linux then shows all of that memory for both. A true fork shows fewer pages of mapped files.
+    `fields` are those of its `stat`.
+    """
+    if not fields or not int(fields[6]) & _NOT_EXECED or (parent := int(fields[1])) == os.getpid():
+        return False
+    readings = zip(*map(_page_counts, (parent, pid, parent)))
+    return all(min(before, after) <= own <= max(before, after) for before, own, after in readings)
+
+
 def anonymous(pid: int) -> int:
     """The anonymous memory of a process, shared or not."""
-    counts = processes.read_proc(f"/proc/{pid}/statm").split() or [0] * 3
-    return (int(counts[1]) - int(counts[2])) * _PAGE
+    _, resident, of_files = _page_counts(pid)
+    return (resident - of_files) * _PAGE
+
+
+def _page_counts(pid: int) -> list[int]:
+    """The pages that a process has mapped, those that are resident, and those of them in files."""
+    return [*map(int, processes.read_proc(f"/proc/{pid}/statm").split()[:3])] or [0] * 3
 
 
 def all_anonymous() -> int:

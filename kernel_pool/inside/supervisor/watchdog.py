@@ -226,10 +226,12 @@ class Watchdog:
             if not fields:
                 self._tree.ours.discard(pid)
                 continue
-            found = _STATUS.findall(processes.read_proc(f"/proc/{pid}/status"))
-            sizes = {name: int(size) << 10 for name, size in found}
             ticks += sum(map(int, fields[11:15]))
             tasks += int(fields[17])
+            if holdings.borrows_memory(pid, fields):
+                continue
+            found = _STATUS.findall(processes.read_proc(f"/proc/{pid}/status"))
+            sizes = {name: int(size) << 10 for name, size in found}
             own[pid] = sizes.get(b"RssAnon", sizes.get(b"VmRSS", 0))
             exact &= b"RssAnon" in sizes or not sizes
             mapped.append(sizes.get(b"RssShmem", 0))
