@@ -61,3 +61,23 @@ def test_a_child_that_grows_during_a_sample_is_counted_once(start, tmp_path, mon
     for rescan in (True, False):
         assert watchdog.sample(rescan=rescan) is None
         assert 100 < watchdog.live_usage().memory_mb < 130
+
+
+def test_what_a_cell_allocates_between_two_readings_is_not_a_spare_copys(start, tmp_path):
+    (kernel, in_kernel), (child, _), (spare, _) = start(), start(), start()
+    watchdog = watch(tmp_path, kernel, child)
+    watchdog._tree.add_spare(spare, 0)
+    ledger = holdings.Ledger(watchdog._tree)
+    watchdog.sample(rescan=True)
+    ledger.note_fork(tables=10 * MIB)
+    held = pytest.approx(10 * MIB, abs=3 * MIB)
+
+    in_kernel("a = b'x' * (50 << 20)")
+    ledger.refresh(watchdog.in_processes)
+    assert ledger.held(watchdog.in_processes) == held
+    assert ledger.growth_since(watchdog.in_processes) == pytest.approx(50 * MIB, abs=3 * MIB)
+
+    in_kernel("b = b'x' * (50 << 20)")
+    watchdog.sample(rescan=True)
+    assert ledger.held(watchdog.in_processes) == held
+    assert ledger.growth_since(watchdog.in_processes) == 0

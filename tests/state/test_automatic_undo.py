@@ -194,6 +194,16 @@ def test_exhausted_memory_offers_it(undoing, hoard):
         assert succeeds(session, "%undo\nx").value == 1
 
 
+@pytest.mark.parametrize("accident", ["import os; os._exit(1)", "del data"])
+def test_it_brings_back_data_that_fills_most_of_the_memory(undoing, accident):
+    with undoing.session(policy=POLICY.model_copy(update={"memory_mb": 500})) as session:
+        succeeds(session, "data = b'x' * (280 << 20)")
+        session.run(accident)
+        succeeds(session, "import time; time.sleep(1)")  # in which the states are measured
+        session.undo(2)
+        assert succeeds(session, "len(data) >> 20").value == 280
+
+
 def test_after_a_death_between_cells_it_offers_the_last_state_that_is_whole(session):
     succeeds(session, "x = 1")
     succeeds(session, "import threading; threading.Thread(target=threading.Event().wait).start()")

@@ -30,6 +30,19 @@ class Pages(NamedTuple):
     """All of its anonymous memory, shared or not, at the same moment."""
 
 
+class Sample(NamedTuple):
+    """The memory of all processes but the spare copies, at one moment."""
+
+    in_use: int = 0
+    plain_sum: int = 0
+    """The sizes of those that run, from which `in_use` was worked out."""
+
+    def brought_up_to(self, running: list[Pages]) -> int:
+        """`in_use` at the time of a later reading. A cell can allocate 100 MB between the two."""
+        sizes = [each.resident for each in running]
+        return max(self.in_use + sum(sizes) - self.plain_sum, *sizes, 0)
+
+
 def pages(pid: int) -> Pages:
     """Linux walks the process's page tables for this, which takes milliseconds for each GB."""
     is_borrowed = borrows_memory(pid, processes.stat_fields(pid))
@@ -86,38 +99,54 @@ class Ledger:
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
         self._old = self._new = 0
+        self._in_use = 0  # by all but the spare copies, from the same reading as those two
+        self._sample = Sample()  # the last one before that reading
 
     @property
     def total(self) -> int:
         return self._old + self._new
 
-    def refresh(self, in_use: int) -> None:
-        """Walk the running processes. `in_use` is the memory of all but the spare copies."""
+    def held(self, sample: Sample) -> int:
+        """What only the spare copies hold. That may be all that a later sample shows as freed."""
+        return max(0, self.total - min(self._in_use, sample.in_use + self.growth_since(sample)))
+
+    def growth_since(self, sample: Sample) -> int:
+        """How much more is in use than in the sample, if the ledger has a later reading."""
+        return self._in_use - sample.in_use if sample is self._sample else 0
+
+    def refresh(self, sample: Sample) -> None:
+        """Walk the running processes."""
+        self._sample = sample
         if not HAS_SHARES:
-            self._old, self._new = 0, all_anonymous()
+            self._old, self._new, self._in_use = 0, all_anonymous(), sample.in_use
             return
         found = [*map(pages, self._tree.running())]
-        self._new = found[0].private if len(found) == 1 else sum(each.anonymous for each in found)
-        self._old = max(self._old if self._tree.spares else 0, in_use - self._new)
+        self._new, self._in_use = _new_in(found), sample.brought_up_to(found)
+        self._old = max(self._old if self._tree.spares else 0, self._in_use - self._new)
 
     def note_fork(self, tables: int) -> None:
         self._old, self._new = self.total + tables + _WRITTEN_BY_A_COPY, 0
 
-    async def count(self, in_use: int) -> dict[int, int]:
-        """Walk every process, which makes `total` exact. Returns each spare copy's part of what
-        only they hold, by its process id.
+    async def count(self, sample: Sample) -> dict[int, int]:
+        """Walk every process, which makes `total` exact at the next `refresh`. Returns each spare
+        copy's part of what only they hold, by its process id.
         """
-        self.refresh(in_use)
-        before, spares = self.total, [*self._tree.spares]
+        spares = [*self._tree.spares]
         if not HAS_SHARES:
-            return dict.fromkeys(spares, max(1, (before - in_use) // max(1, len(spares))))
-        used, kept = await _walk(self._tree.ours), await _walk(spares)
+            return dict.fromkeys(spares, max(1, self.held(sample) // max(1, len(spares))))
+        used = await _walk(self._tree.ours)
+        running = [each for pid, each in used.items() if pid not in self._tree.parked]
+        before, in_use, kept = self._old, sample.brought_up_to(running), await _walk(spares)
         tables = {pid: page_tables(pid) for pid in spares}
         held = sum(each.anonymous for each in (*used.values(), *kept.values())) - in_use
         held = max(held, sum(each.private for each in kept.values())) + sum(tables.values())
-        self._old += in_use + held - before
+        self._old += in_use + held - _new_in(running) - before
         common = max((each.anonymous - each.private for each in used.values()), default=0)
         return {pid: max(e.private, e.anonymous - common) + tables[pid] for pid, e in kept.items()}
+
+
+def _new_in(running: list[Pages]) -> int:
+    return running[0].private if len(running) == 1 else sum(each.anonymous for each in running)
 
 
 async def _walk(pids: Iterable[int]) -> dict[int, Pages]:

@@ -37,7 +37,7 @@ def least_spare(channels: Collection[Channel], limit: int, watchdog: Watchdog) -
     is_alone = sum(not each.parked for each in born) < 2
     kept = (each for each in born if each.parked or not is_alone)
     sizes = [holdings.anonymous(e.child.pid) for e in kept if not _is_about_to_wake(e)] or [0]
-    for_a_cell = limit * 31 // 32 - min(sum(sizes), watchdog.in_processes)
+    for_a_cell = limit * 31 // 32 - min(sum(sizes), watchdog.in_processes.in_use)
     return max(0, max(sizes) - max(0, for_a_cell)) * 15 // 16
 
 

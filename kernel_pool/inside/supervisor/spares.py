@@ -220,7 +220,7 @@ class Spares:
     def before_cell(self) -> None:
         """Near the limit, let those that were killed free their memory first."""
         self._is_calm = False
-        if self._dying and self._watchdog.memory_left() - self._held() < oom.MOST_BETWEEN_SAMPLES:
+        if self._dying and self._memory_left() - self._held() < oom.MOST_BETWEEN_SAMPLES:
             self._wait_for_deaths()
 
     def _kill(self, pid: int) -> None:
@@ -268,7 +268,7 @@ class Spares:
         before, began = self._ledger.total, time.monotonic()
         self._ledger.refresh(self._watchdog.in_processes)
         rate = max(0, self._ledger.total - before) / max(began - self._measured_at, 0.001)
-        left = self._watchdog.memory_left() - self._held() - self._limits.memory // 32
+        left = self._memory_left() - self._held() - self._limits.memory // 32
         self._is_calm, self._is_stale = left > rate * _TIME_TO_EXIT, False
         self._measured_at = time.monotonic()
         self._next_measure = began + 20 * (self._measured_at - began)
@@ -276,11 +276,15 @@ class Spares:
     def _held(self) -> int:
         watchdog = self._watchdog
         files = watchdog.spare_files * watchdog.has_files_in_memory
-        return max(0, self._ledger.total - watchdog.in_processes) + files
+        return self._ledger.held(watchdog.in_processes) + files
+
+    def _memory_left(self) -> int:
+        """As of the same moment as `_held`."""
+        return self._watchdog.memory_left() - self._ledger.growth_since(self._watchdog.in_processes)
 
     def _budget(self) -> int:
         limit, machine = self._limits.memory, holdings.sizes("/proc/meminfo")
-        left = self._watchdog.memory_left() - limit // 8
+        left = self._memory_left() - limit // 8
         if "memory" not in self._limits.hard:  # so little cannot harm, and may undo a runaway cell
             left = max(left, limit // 32)
         if self.lifeline:
@@ -288,7 +292,10 @@ class Spares:
         if b"MemAvailable" in machine:
             to_spare = machine[b"MemAvailable"] - min(machine[b"MemTotal"] // 20, 1024 * MIB)
             left = min(left, self._held() + to_spare)
-        return min(limit // 2, left)
+        # After a crash, a state for undo holds all of its memory alone.
+        for_undo = (e.child.pid for e in self.channels.values() if e.setup.options.is_lifeline)
+        largest = max((self._tree.spares.get(pid, 0) for pid in for_undo), default=0)
+        return min(max(limit // 2, largest * 5 // 4), left)
 
     async def _free_memory(self) -> None:
         """Go an eighth below the budget, since a count is slow and the next should not be soon."""
@@ -297,6 +304,7 @@ class Spares:
             pages = await self._ledger.count(self._watchdog.in_processes)
         finally:
             self._is_counting = False
+        self._ledger.refresh(self._watchdog.in_processes)  # a kernel may have died meanwhile
         in_memory = self._watchdog.has_files_in_memory
         files = self._files_of_each(self._folders.latest()).items()
         sizes = {each: pages.get(each.child.pid, 1) + size * in_memory for each, size in files}

@@ -39,7 +39,7 @@ class Watchdog:
 
     def __init__(self, limits: Limits, root: str, tmpfs: list[str], tree: ProcessTree) -> None:
         """`tmpfs` has a path on each file system in memory that the session can write to."""
-        self.in_processes = 0
+        self.in_processes = holdings.Sample()
         """The part of the memory that is not files, at the last sample."""
         self.spare_files = 0
         """The bytes in the private folders that only spare copies need."""
@@ -166,8 +166,9 @@ class Watchdog:
         counted = self._limits.cpu_ms() if quick else None
         if counted is not None and self._tree.running() == {kernel}:
             self._sampled_tmpfs = self._in_tmpfs()
-            self.in_processes = holdings.anonymous(kernel) + max(0, -self._repeats[0])
-            self._memory = self.in_processes + self._sampled_tmpfs
+            own = holdings.anonymous(kernel)
+            self.in_processes = holdings.Sample(own + max(0, -self._repeats[0]), own)
+            self._memory = self.in_processes.in_use + self._sampled_tmpfs
             if self._memory <= self._limits.memory:
                 self._note_peak(self._memory)
                 self._cpu_ms = counted
@@ -238,8 +239,9 @@ class Watchdog:
             high_water[pid] = high = sizes.get(b"VmHWM", 0)
             if high > self._high_water.get(pid, 0):  # it rose and fell between two samples
                 spike = max(spike, high - sizes.get(b"VmRSS", high))
-        memory, shared = self._counted_once([*own.values()], mapped, at_leisure and exact)
-        self.in_processes = memory = memory if exact else min(memory, holdings.all_anonymous())
+        (memory, plain), shared = self._counted_once([*own.values()], mapped, at_leisure and exact)
+        memory = memory if exact else min(memory, holdings.all_anonymous())
+        self.in_processes = holdings.Sample(memory, plain)
         self._sampled_tmpfs = self._in_tmpfs()
         self._memory = memory + max(shared, self._sampled_tmpfs)  # a mapped file would be in both
         self._note_peak(self._memory + spike)
@@ -250,7 +252,9 @@ class Watchdog:
             counted = ticks * _TICK_MS + (reaped.children_user + reaped.children_system) * 1000
         self._cpu_ms = max(self._cpu_ms, counted)
 
-    def _counted_once(self, own: list[int], mapped: list[int], at_leisure: bool) -> tuple[int, int]:
+    def _counted_once(
+        self, own: list[int], mapped: list[int], at_leisure: bool
+    ) -> tuple[holdings.Sample, int]:
         """Private and shared memory, of which a plain sum counts a page for each fork, and misses
         those that only snapshots hold.
 
@@ -271,9 +275,8 @@ class Watchdog:
             self._repeats = (resident - private, totals[1] - shared) if private else (0, 0)
             self._next_share = began + 20 * (time.monotonic() - began)
             self._sharers = len(own)
-        return max(totals[0] - self._repeats[0], 0, *own), max(
-            totals[1] - self._repeats[1], 0, *mapped
-        )
+        in_use = max(totals[0] - self._repeats[0], 0, *own)
+        return holdings.Sample(in_use, totals[0]), max(totals[1] - self._repeats[1], 0, *mapped)
 
     def _proportional(self) -> tuple[int, int, int]:
         """The plain sum for what runs, then private and shared memory with each page once."""
