@@ -56,7 +56,8 @@ async def begin_step(cell: "CellRun", *, rewind: bool = False) -> None:
         lambda: cell.interrupted or bool(deadline and time.monotonic() > deadline), in_a_cell=True
     )
     if not again or cell.interrupted:
-        cell.step = history.add(written, before, cell.id)
+        # An interrupted cell will not run, so a rewind must not take this for its last run.
+        cell.step = history.add(written, before, None if cell.interrupted else cell.id)
         return
     changed = await history.changed_by(again)
     await history.restore(again[0].start, keep_log=False)

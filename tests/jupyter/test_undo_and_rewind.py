@@ -8,6 +8,7 @@ import pytest
 from front_ends import Front, request
 from kernel_pool.project import settings
 from kernel_pool.session.control import Control
+from kernel_pool.state.undo import UndoHistory
 
 pytestmark = [pytest.mark.xdist_group("kernelspecs"), pytest.mark.usefixtures("kernelspecs")]
 
@@ -70,6 +71,21 @@ def test_rewinding_runs_a_cell_on_the_state_before_its_last_run(python):
     assert python.cell("c", "y = 5").stream().endswith("out of date:\n  [4] z = y + 1\n")
     assert "out of date" not in python.cell("c", "y = 5", deletedCells=["d"]).stream()
     assert python.cell("b", "%rewind off\nx += 1; x").text == "3"
+
+
+def test_a_rewind_that_is_interrupted_is_no_run_of_the_cell(python, monkeypatch):
+    python.cell("a", "%rewind on\nx = 0")
+    python.cell("b", "x += 1")
+    present = UndoHistory.present
+
+    async def interrupted(history, *args, **options):
+        history._state.interrupt()
+        return await present(history, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(UndoHistory, "present", interrupted)
+        assert "before it began" in python.cell("b", "x += 1").reply["evalue"]
+    assert python.cell("b", "x += 1; x").text == "1"
 
 
 def test_a_rewound_cell_that_needs_a_newer_one_says_how_to_put_them_in_order(python):
