@@ -191,6 +191,8 @@ async def prepare_undo(cell: "CellRun") -> bool:
         if not cell.request.internal and len(cell.context.running) == 1:
             history.note_change("code that ran outside a cell")
         return True
+    if deleted := cell.deleted_ids:
+        history.note_deleted({each for each in deleted if isinstance(each, str)})
     first, rest, _ = _split(cell.code, _comment(cell)) if "%" in cell.code else ([], "", None)
     leading = [_words(line) for _, line in first]
     if leading and (not _has_code(rest, _comment(cell)) or any(w[0] == "undo" for w in leading)):

@@ -64,7 +64,6 @@ async def begin_step(cell: "CellRun", *, rewind: bool = False) -> None:
     cell.log = cell.state.log
     cell.log.begin(written)
     step = cell.step = history.add(written, before, cell.id, again)
-    step.outdated = [each for each in step.outdated if each.cell_id not in cell.deleted_ids]
     lines = ["Rewound to before this cell's last run."]
     if step.outdated:
         lines += ["These later cells are now out of date:", *_listed(step.outdated)]

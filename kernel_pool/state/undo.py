@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import KernelPoolError
@@ -58,6 +58,8 @@ class Step:
     cell_id: str | None = None
     outdated: "Sequence[Step]" = ()
     """The cells that a rewind has taken back, and that have not run since."""
+    is_deleted: bool = False
+    """Whether its cell has been removed from the notebook since."""
     count: int | None = None
     began: int = field(default_factory=time.time_ns)
     ended: int | None = None
@@ -143,6 +145,11 @@ class UndoHistory:
         if self.last and what:
             self.last.then[what] = None
 
+    def note_deleted(self, cell_ids: Collection[str]) -> None:
+        """A front end tells this once, with whichever cell it runs next."""
+        for step in self.steps:
+            step.is_deleted |= step.cell_id in cell_ids
+
     def note_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._heads[checkpoint] = checkpoint, self.last
 
@@ -215,7 +222,8 @@ class UndoHistory:
         start, parent = (again[0].start, again[0].parent) if again else (before, self.last)
         outdated = (*again[1:], *(self.last.outdated if self.last else ()))
         cells = {each.cell_id: each for each in outdated if each.cell_id not in (None, cell_id)}
-        self.steps.append(step := Step(code, before, start, parent, cell_id, [*cells.values()]))
+        to_run = [each for each in cells.values() if not each.is_deleted]
+        self.steps.append(step := Step(code, before, start, parent, cell_id, to_run))
         self._present = self._checkpoint = None
         return step
 

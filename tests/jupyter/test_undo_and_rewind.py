@@ -73,6 +73,14 @@ def test_rewinding_runs_a_cell_on_the_state_before_its_last_run(python):
     assert python.cell("b", "%rewind off\nx += 1; x").text == "3"
 
 
+@pytest.mark.parametrize("between", ["x", "%checkpoints"])
+def test_a_cell_that_was_deleted_earlier_is_not_out_of_date(python, between):
+    python.cell("a", "%rewind on\nx = 0")
+    python.cell("gone", "scratch = 1")
+    python.cell("b", between, deletedCells=["gone", ["no id"]])
+    assert "scratch" not in python.cell("a", "x = 1").stream()
+
+
 def test_a_rewind_that_is_interrupted_is_no_run_of_the_cell(python, monkeypatch):
     python.cell("a", "%rewind on\nx = 0")
     python.cell("b", "x += 1")
