@@ -184,7 +184,7 @@ def names() -> list[str]:
 async def prepare_undo(cell: "CellRun") -> bool:
     """Save the state before a cell, and rewind if that is on. Returns whether the cell may run.
 
-    A cell of built-in magics alone is no step to undo.
+    A cell of built-in magics alone is no step to undo, nor is one that asks for a magic's help.
     """
     history = cell.context.undo
     if not cell.logged:
@@ -193,7 +193,10 @@ async def prepare_undo(cell: "CellRun") -> bool:
         return True
     if deleted := cell.deleted_ids:
         history.note_deleted({each for each in deleted if isinstance(each, str)})
-    first, rest, _ = _split(cell.code, _comment(cell)) if "%" in cell.code else ([], "", None)
+    has_magic = "%" in cell.code
+    if has_magic and _ASKS_FOR_HELP.fullmatch(cell.code):
+        return True
+    first, rest, _ = _split(cell.code, _comment(cell)) if has_magic else ([], "", None)
     leading = [_words(line) for _, line in first]
     if leading and (not _has_code(rest, _comment(cell)) or any(w[0] == "undo" for w in leading)):
         return True

@@ -92,6 +92,12 @@ def test_it_never_goes_further_back_than_it_was_asked(session):
     assert session.get("x") == 2
 
 
+def test_asking_for_its_help_is_no_cell_to_undo(session):
+    for code in ("rows = [1]", "rows.clear()", "%undo?"):
+        succeeds(session, code)
+    assert succeeds(session, "%undo\nrows").value == [1]
+
+
 def test_bad_requests_name_the_remedy(session, python):
     for wrong in (0, -1, True, "2", None):
         with pytest.raises(kp.InvalidRequest, match="whole number of 1 or more"):
