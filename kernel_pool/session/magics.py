@@ -81,6 +81,11 @@ async def _undo(cell: "CellRun", word: str, replay: bool) -> str:
         undone = await undoing.undo(context, count, keep_log=True)
         cell.step = None
         return undone.message
+    if counts_cells and not context.checkpoints.latest:
+        raise InvalidRequest(
+            f"{word[:80]!r} is not a number of cells, and the session has no checkpoint; "
+            "write %undo, or a count such as %undo 3"
+        )
     if not context.checkpoints.latest:
         raise InvalidRequest("there is no checkpoint to go back to; run %checkpoint first")
     found = context.checkpoints.find(word)

@@ -11,7 +11,7 @@ from ..inside.protocol import MIB
 from ..state.checkpoints import Checkpoint
 from ..state.project_files import Changed
 from ..state.state import State
-from ..state.undo import Saved, Step
+from ..state.undo import Saved, Step, UndoHistory
 
 if TYPE_CHECKING:
     from .run import CellRun, Context
@@ -47,7 +47,7 @@ async def begin_step(cell: "CellRun", *, rewind: bool = False) -> None:
     if again and not history.can_restore(again[0].start):
         raise InvalidRequest(
             f"this cell was not run, as the state before its last run is gone: "
-            f"{history.why_gone(again[0].start)}. Restart the kernel and run the cells above, or "
+            f"{history.why_gone(again[0].start)}. {_way_back(history, again[0])}, or "
             "put %rewind off on its first line to run it on the present state"
         )
     written, deadline = cell.log.cells[-1]["source"], cell.request.timeout
@@ -70,6 +70,13 @@ async def begin_step(cell: "CellRun", *, rewind: bool = False) -> None:
     await cell.say("\n".join([*lines, *_remarks(cell.state, again, changed)]))
 
 
+def _way_back(history: UndoHistory, step: Step) -> str:
+    """How to get the state on which a step ran, now that it is gone."""
+    if earlier := history.rewindable_before(step):
+        return f"Run {_title(earlier)} again and go on from there"
+    return "Restart the kernel and run the cells above"
+
+
 async def end_step(cell: "CellRun") -> None:
     """Tell of the way back after a loss, and, once, that there is none."""
     context, outcome = cell.context, cell.outcome
@@ -77,6 +84,7 @@ async def end_step(cell: "CellRun") -> None:
         outcome.note(await _offer(context))
     if not (step := cell.step):
         return
+    step.lost_state = outcome.state_lost and not outcome.rolled_back
     step.count = cell.log.cells[-1]["execution_count"] or step.count
     if (
         outcome.status == "error"
@@ -126,6 +134,8 @@ async def undo(context: "Context", count: int, *, keep_log: bool) -> Undone:
         [f"Undid {_title(steps[0])}"] if count == 1 else [f"Undid {count} cells:", *_listed(steps)]
     )
     lines += _remarks(context.state, steps, changed)
+    if (last := history.last) and last.lost_state and history.can_restore(last.before):
+        lines.append(f"The state was lost in {_title(last)}; %undo again goes back to before that")
     if (latest := context.checkpoints.latest) and latest is not steps[0].before.checkpoint:
         lines.append(f"To go to checkpoint {latest._name} instead, run %undo {latest._key}")
     files = sorted([*changed.written, *changed.removed])[:_MAX_FILES]
@@ -242,8 +252,11 @@ def _title(step: Step) -> str:
 
 
 def _heading(count: object, code: str) -> str:
-    """A cell's number and its first line."""
+    """A cell's number and its first line. After a magic such as `%%sql`, its second too."""
     first, _, rest = code.strip().partition("\n")
+    if first.startswith("%") and rest:
+        second, _, rest = rest.lstrip().partition("\n")
+        first = f"{first.rstrip()} / {second}"
     line = one_line(_printable(first[: 4 * _WIDTH]))
     line = f"{line[:_WIDTH]} ..." if rest or len(line) > _WIDTH else line
     return f"[{count}] {line}" if type(count) is int else line

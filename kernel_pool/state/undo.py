@@ -60,6 +60,8 @@ class Step:
     """The cells that a rewind has taken back, and that have not run since."""
     is_deleted: bool = False
     """Whether its cell has been removed from the notebook since."""
+    lost_state: bool = False
+    """Whether the kernel died in it."""
     count: int | None = None
     began: int = field(default_factory=time.time_ns)
     ended: int | None = None
@@ -243,6 +245,14 @@ class UndoHistory:
             if step.cell_id == cell_id:
                 return found[::-1]
         return []
+
+    def rewindable_before(self, step: Step) -> Step | None:
+        """The nearest step before this one to whose state a rewind can go."""
+        for each in _back_from(step.parent):
+            is_kept = not each.is_deleted and self.can_restore(each.start)
+            if is_kept and each.cell_id and self.since(each.cell_id)[0] is each:
+                return each
+        return None
 
     def can_restore(self, saved: Saved) -> bool:
         return saved.is_kept or saved.checkpoint in self._checkpoints

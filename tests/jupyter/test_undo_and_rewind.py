@@ -132,6 +132,16 @@ def test_rewinding_reaches_further_than_undo_and_refuses_a_state_that_is_gone(py
     assert python.cell("f", "n").text == "0"
 
 
+def test_a_state_that_is_gone_is_reached_from_an_earlier_cell(python):
+    python.cell("a", "%rewind on")
+    python.cell("b", "x = 0")
+    python.cell("c", "%%js\n1")  # from here on, the session cannot be copied
+    python.cell("d", "x += 1")
+    assert "Run [3] %%js / 1 again and go on" in python.cell("d", "x += 1").reply["evalue"]
+    python.cell("c", "1")
+    assert python.cell("d", "x += 1; x").text == "1"
+
+
 def test_a_cell_that_crashed_is_rewound_and_a_restart_turns_that_off(python):
     python.cell("a", "%rewind on\nx = 1")
     died = python.cell("b", "import os; os._exit(1)").reply

@@ -98,6 +98,19 @@ def test_asking_for_its_help_is_no_cell_to_undo(session):
     assert succeeds(session, "%undo\nrows").value == [1]
 
 
+def test_it_tells_cells_of_one_magic_apart_and_explains_a_mistyped_count(session):
+    succeeds(session, "%%capture\n\nx = 1\ny = 2")
+    assert "'two' is not a number of cells" in session.run("%undo two").message
+    assert session.undo().message == "Undid [1] %%capture / x = 1 ..."
+
+
+def test_undoing_a_cell_after_a_crash_says_that_the_state_is_further_back(session):
+    for code in ("x = 1", "import os; os._exit(1)", "x"):
+        session.run(code)
+    assert session.undo().message.endswith("os._exit(1); %undo again goes back to before that")
+    assert "again" not in session.undo().message and session.get("x") == 1
+
+
 def test_bad_requests_name_the_remedy(session, python):
     for wrong in (0, -1, True, "2", None):
         with pytest.raises(kp.InvalidRequest, match="whole number of 1 or more"):
