@@ -292,16 +292,25 @@ class UndoHistory:
             self._present,
             *(each.before for each in self.steps[-self.limit :] * bool(self.limit)),
         }
+        why = f"only those before the last {self.limit} cells were kept"
         if self.rewinds:
-            wanted |= {each.start for each in itertools.islice(_back_from(self.last), MAX_UNDO)}
-        most = MAX_UNDO if self.rewinds else self.limit
+            wanted |= {each.start for each in self._rewindable()}
+            why += f", and before up to {MAX_UNDO} that led to them"
         for saved in [*self._kept]:  # the oldest is first
             if saved not in wanted:
-                saved.drop(f"only those before the last {most} cells were kept")
+                saved.drop(why)
                 saved.files = None
                 self._kept.remove(saved)
             elif saved.state and not saved.is_kept:
                 saved.drop(self.why_gone(saved))
+
+    def _rewindable(self) -> set[Step]:
+        """The steps that led to the present state, or to one that an undo may go back to."""
+        found: set[Step] = set()
+        for head in self.steps[-self.limit - 1 :][::-1]:
+            unseen = itertools.takewhile(lambda each: each not in found, _back_from(head))
+            found.update(itertools.islice(unseen, MAX_UNDO))
+        return found
 
 
 def _back_from(step: Step | None) -> Iterator[Step]:

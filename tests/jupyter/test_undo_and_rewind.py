@@ -132,6 +132,17 @@ def test_rewinding_reaches_further_than_undo_and_refuses_a_state_that_is_gone(py
     assert python.cell("f", "n").text == "0"
 
 
+def test_after_a_rewind_is_undone_the_later_cells_can_still_be_rewound(python):
+    python.cell("-", "%checkpoints --keep 2\n%rewind on")
+    python.cell("a", "x = 0")
+    for name in "bcde":
+        python.cell(name, "x += 1")
+    python.cell("a", "x = 100")
+    python.cell("f", "x += 1")
+    assert python.cell("-", "%undo 2\nx").text == "4"
+    assert python.cell("c", "x").text == "1"
+
+
 def test_a_state_that_is_gone_is_reached_from_an_earlier_cell(python):
     python.cell("a", "%rewind on")
     python.cell("b", "x = 0")
