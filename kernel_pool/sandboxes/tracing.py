@@ -79,6 +79,9 @@ def plan() -> dict[str, Any]:
                 )
                 when += [pyseccomp.Arg(4, pyseccomp.NE, 0)] * (name == "sendto")
                 when += [pyseccomp.Arg(0, pyseccomp.NE, imports.PASS)] * (name in _MAY_PASS)
+                when += [pyseccomp.Arg(2, pyseccomp.NE, imports.LISTING_PASS)] * (
+                    name == "getdents64"
+                )
                 built.add_rule(stop, number, *when)
                 calls[number] = uses
         for number in _UNSEEN:

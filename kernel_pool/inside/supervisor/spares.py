@@ -140,7 +140,7 @@ class Spares:
         self._is_stale |= stirred
         if not self._tree.spares:
             return
-        if self._is_stale and time.monotonic() > self._next_measure:
+        if self._is_stale and time.monotonic() > self._next_measure and not self._all_fit():
             self._measure()
         self.free_files()
         if "memory" in self._limits.hard:
@@ -272,6 +272,12 @@ class Spares:
         self._is_calm, self._is_stale = left > rate * _TIME_TO_EXIT, False
         self._measured_at = time.monotonic()
         self._next_measure = began + 20 * (self._measured_at - began)
+
+    def _all_fit(self) -> bool:
+        """Whether states for resuming would be far within the budget if they shared no page."""
+        if self._leaving or any(each.setup.options.is_lifeline for each in self.channels.values()):
+            return False
+        return 2 * (sum(self._tree.spares.values()) + self._held()) < self._budget()
 
     def _held(self) -> int:
         watchdog = self._watchdog

@@ -2,24 +2,31 @@
 
 Six calls for each module would double the time of an import. A filter cannot read a path, but it
 can see a folder's descriptor, which Linux ignores beside an absolute path. So that is the pass.
+A listing passes by the size of its buffer.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import functools
 import importlib.machinery
+import importlib.metadata
 import os
 import posix
 import stat
+import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from .. import linux
+from ..branching import calls
 from ..noticing.wrapping import wrap
 
-PASS = 0x7FFFFFF0
+PASS, LISTING_PASS = 0x7FFFFFF0, 32_749
+_SIZE_OF_ENTRY, _NAME_AT = struct.Struct("=16xH"), 19
 
 listeners: list[Callable[[str], None]] = []
 """Each is called with the paths that the supervisor is not shown."""
@@ -30,6 +37,8 @@ def hasten() -> None:
     """Call this in the kernel."""
     wrap(sys.modules["_frozen_importlib_external"], "_path_stat", _status)
     wrap(importlib.machinery.SourceFileLoader, "get_data", _read)
+    wrap(importlib.machinery.FileFinder, "_fill_cache", _list)
+    wrap(importlib.metadata.PathDistribution, "read_text", _read_metadata)
 
 
 def _status(real: Any, path: str) -> os.stat_result:
@@ -37,8 +46,44 @@ def _status(real: Any, path: str) -> os.stat_result:
 
 
 def _read(real: Any, loader: Any, path: str) -> bytes:
-    if not (info := _status_if_installed(path)):
-        return real(loader, path)
+    return _content(path, info) if (info := _status_if_installed(path)) else real(loader, path)
+
+
+def _read_metadata(real: Any, package: Any, filename: Any) -> str | None:
+    """A search for entry points tries one file of every installed package."""
+    if filename == "entry_points.txt":
+        try:
+            if info := _status_if_installed(path := f"{package._path}/{filename}"):
+                return _content(path, info).decode()
+        except FileNotFoundError:
+            return None
+        except OSError:
+            pass
+    return real(package, filename)
+
+
+def _list(real: Any, finder: Any) -> None:
+    if _is_installed(finder.path) and not finder.path.endswith("-packages"):
+        with contextlib.suppress(OSError):
+            finder._path_cache = {*_names_in(finder.path)}
+            return
+    real(finder)
+
+
+def _names_in(folder: str) -> Iterator[str]:
+    buffer = ctypes.create_string_buffer(LISTING_PASS)
+    fd = posix.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=PASS)
+    try:
+        while size := linux.call("syscall", calls.number("getdents64"), fd, buffer, LISTING_PASS):
+            data, at = buffer.raw, 0
+            while at < size:
+                yield os.fsdecode(data[at + _NAME_AT : data.index(0, at + _NAME_AT)])
+                at += _SIZE_OF_ENTRY.unpack_from(data, at)[0]
+    finally:
+        os.close(fd)
+
+
+def _content(path: str, info: os.stat_result) -> bytes:
     fd, parts = posix.open(path, os.O_RDONLY, dir_fd=PASS), []
     try:
         while data := os.read(fd, info.st_size + 1):
