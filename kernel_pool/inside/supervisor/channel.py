@@ -199,7 +199,8 @@ class Channel:
             if kind == packets.STARTED:
                 self._running = self.requested
                 self._small_reads = 0
-                self._link.held_until = time.monotonic() + _LINGER
+                if not self._renew_at:  # a Jupyter server can pass on the echo meanwhile
+                    self._link.held_until = time.monotonic() + _LINGER
                 self._deliver_interrupt()
             if payload and (kind != packets.DONE or self._on_packet(self, kind, payload)):
                 self._link.send(protocol.MESSAGE, self.id, payload)
