@@ -21,7 +21,7 @@ from jupyter_starts import install
 from report import describe_machine, print_table
 from servers import TOKEN, channels, execute_request, serving
 
-ROUNDS = 41
+ROUNDS = 81
 PAUSE = 0.4  # seconds, which is quick for a person
 QUEUED = 20
 CELL = "x += 1; x"
