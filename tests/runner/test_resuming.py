@@ -62,6 +62,22 @@ def test_only_the_cells_from_the_edit_on_run(open_session, sandbox, tmp_path):
     assert shown(third) == shown(second)
 
 
+def test_a_watched_notebook_finds_what_a_plain_cell_does(project):
+    code = """
+import importlib.metadata, importlib.util, os, email.mime.text
+found = [len(importlib.metadata.entry_points(group="console_scripts"))]
+for n in range(20):  # faster than a folder's time changes
+    found.append(importlib.util.find_spec(f"m{n}") is None)
+    open(f"m{n}.py", "w").close()
+    importlib.invalidate_caches()
+    found.append(importlib.util.find_spec(f"m{n}") is None)
+    os.remove(f"m{n}.py")
+found"""
+    plain = succeeds(project.session, code).value
+    project.run(code)
+    assert project.session.get("found") == plain == [plain[0], *[True, False] * 20] and plain[0]
+
+
 @in_bubblewrap
 @pytest.mark.parametrize("seed", range(3))
 def test_random_edits_give_the_results_of_clean_runs(open_session, tmp_path, seed):
