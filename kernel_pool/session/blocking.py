@@ -28,8 +28,11 @@ P = ParamSpec("P")
 class Portal:
     """Runs coroutines on a loop in another thread."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, kind: "type[Session] | None" = None, grace: float = 0
+    ) -> None:
+        """`kind` wraps its sessions. A caller waits `grace` seconds for work that it cancels."""
+        self._loop, self._kind, self._grace = loop, kind or Session, grace
         self._pid = os.getpid()
         self._guard = threading.Lock()
         self._open = True
@@ -37,7 +40,7 @@ class Portal:
 
     def wrap(self, session: AsyncSession) -> "Session":
         """The blocking form of a session, which is the same object each time."""
-        return self._sessions.setdefault(id(session), Session(session, self))
+        return self._sessions.setdefault(id(session), self._kind(session, self))
 
     def open(self, start: Callable[[], Awaitable[AsyncSession]]) -> "Session":
         async def wrapped(_: object) -> Session:
@@ -45,7 +48,7 @@ class Portal:
 
         def undo(session: Session) -> None:
             if session.name is None:  # a named one can be found again
-                session._session._begin_closing()
+                session._abandon()
 
         return self.call(wrapped, undo=undo)
 
@@ -67,6 +70,7 @@ class Portal:
         self.check_caller()
         items: queue.SimpleQueue[Any] = queue.SimpleQueue()
         tasks: list[asyncio.Task[T]] = []
+        ended = threading.Lock()
 
         def begin() -> None:
             tasks.append(self._loop.create_task(start(items.put)))
@@ -76,6 +80,9 @@ class Portal:
             for task in tasks:
                 if not task.cancel() and undo and not task.cancelled() and not task.exception():
                     undo(task.result())
+                task.add_done_callback(lambda _: ended.release())
+            if not tasks:
+                ended.release()
 
         try:
             with self._guard:
@@ -87,7 +94,9 @@ class Portal:
                     on_item(item)
         except BaseException:
             with contextlib.suppress(RuntimeError):  # the loop has closed
+                ended.acquire()
                 self._loop.call_soon_threadsafe(abandon)
+                ended.acquire(timeout=self._grace if self._open else 0)
             raise
         if item.cancelled():
             raise Closed("the session was closed during this call")
@@ -109,7 +118,8 @@ def _blocking(
     @functools.wraps(method)
     def call(self: "Session", /, *arguments: P.args, **keywords: P.kwargs) -> T:
         named = {name: _unwrapped(value) for name, value in keywords.items()}
-        bound = functools.partial(method, self._session, *map(_unwrapped, arguments), **named)
+        own = getattr(self._session, method.__name__)  # a gateway's session has its own
+        bound = functools.partial(own, *map(_unwrapped, arguments), **named)
         return self._portal.call(lambda _: bound())
 
     return call
@@ -126,13 +136,14 @@ def _opening(
 
     @functools.wraps(method)
     def call(self: "Session", /, *arguments: P.args, **keywords: P.kwargs) -> "Session":
-        return self._portal.open(lambda: method(self._session, *arguments, **keywords))
+        own = getattr(self._session, method.__name__)
+        return self._portal.open(lambda: own(*arguments, **keywords))
 
     return call
 
 
 def _shared(member: Any) -> Any:
-    return property(lambda self: member.fget(self._session), doc=member.__doc__)
+    return property(lambda self: getattr(self._session, member.fget.__name__), doc=member.__doc__)
 
 
 class Session:
@@ -189,7 +200,7 @@ class Session:
         """Run a cell, as `AsyncSession.run` does. `on_output` is called on this thread."""
         if on_output and (not callable(on_output) or inspect.iscoroutinefunction(on_output)):
             raise InvalidRequest(
-                "on_output must be a plain function; for an async one use AsyncPool"
+                "on_output must be a plain function; for an async one use an asynchronous pool"
             )
         return self._portal.call(
             lambda put: self._session.run(
@@ -221,3 +232,7 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _abandon(self) -> None:
+        """Close a session that its caller never got. This runs on the pool's thread."""
+        self._session._begin_closing()

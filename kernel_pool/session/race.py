@@ -168,7 +168,7 @@ class _Contest:
                 if not scored.ok:
                     self._amend(name, message=f"its score failed: {scored.message}")
             else:
-                found = await _called(score, result) if score else _number(result)
+                found = await called(score, result) if score else _number(result)
             if found is not None and not isinstance(found, numbers.Real):
                 raise InvalidRequest(
                     f"the score of {name!r} is a {type(found).__name__}; give score= a function "
@@ -185,7 +185,7 @@ class _Contest:
             return None if winner is None else passed[winner].value
         values = {name: await self._whole_value(name, result) for name, result in passed.items()}
         if callable(merge):
-            return await _called(merge, values)
+            return await called(merge, values)
         if values and all(isinstance(each, dict) for each in values.values()):
             return {key: item for each in values.values() for key, item in each.items()}
         return [
@@ -289,7 +289,7 @@ async def _refuse(names: dict[State, str], problem: str, remedy: str) -> NoRetur
     )
 
 
-async def _called(function: Callable[[Any], Any], argument: Any) -> Any:
+async def called(function: Callable[[Any], Any], argument: Any) -> Any:
     if inspect.iscoroutinefunction(function):
         return await function(argument)
     return await in_thread(function, argument)

@@ -1,9 +1,12 @@
 """`kp.connect`."""
 
+import asyncio
 import concurrent.futures
 import datetime
+import gc
 import inspect
 import math
+import threading
 
 import numpy
 import pandas
@@ -11,9 +14,8 @@ import pytest
 
 import kernel_pool as kp
 from front_ends import TOKEN, flaky_line, gateway
-from kernel_pool.remote.pool import RemotePool
-from kernel_pool.remote.session import RemoteSession
-from support import cell, notebook, saved, succeeds, web_server
+from kernel_pool.remote.blocking import RemotePool, RemoteSession
+from support import PATIENCE, cell, notebook, saved, succeeds, wait_for, web_server
 
 pytestmark = pytest.mark.xdist_group("gateway")
 
@@ -25,18 +27,73 @@ def remote(server):
     assert server.call("GET", "/api/sessions") == []
 
 
-def test_it_has_the_members_of_a_local_pool(remote, pool, python):
+def test_both_forms_have_the_members_of_a_local_pool(remote, pool, python):
     def members(thing):
-        return {name for name in dir(thing) if not name.startswith("_")}
+        return {name: shape(getattr(thing, name)) for name in dir(thing) if name[0] != "_"}
 
-    def parameters(method):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
+    def shape(member):
+        listed = inspect.signature(member).parameters.values() if inspect.ismethod(member) else ()
+        return inspect.iscoroutinefunction(member), [(p.name, p.kind, p.default) for p in listed]
 
-    assert (members(remote), members(remote.session())) == (members(pool), members(python))
-    for ours, local in ((RemotePool, kp.Pool), (RemoteSession, kp.Session)):
-        for name, method in inspect.getmembers(local, inspect.isfunction):
-            if not name.startswith("_"):
-                assert parameters(getattr(ours, name)) == parameters(method), name
+    session = remote.session()
+    assert (type(remote), type(session)) == (RemotePool, RemoteSession)
+    assert (members(remote), members(session)) == (members(pool), members(python))
+    assert members(remote._pool) == members(pool._pool)
+    assert members(session._session) == members(python._session)
+
+
+def test_the_asynchronous_form(server):
+    async def main():
+        async def note(output):
+            seen.append(output["text"])
+            with pytest.raises(kp.InvalidRequest, match="its own session"):
+                await session.get("x")
+
+        async def score(result):
+            return -result.value
+
+        async with kp.connect(server.url, TOKEN) as pool:
+            session, seen = await pool.session(), []
+            await session.run("x = []; print('a', end='')", on_output=note)
+            await asyncio.gather(*(session.run(f"x.append({n})") for n in range(20)))
+            assert (seen, await session.get("x")) == (["a"], [*range(20)])
+            async with pool.session("bash") as shell:
+                assert (await shell.run("echo 1")).stdout == "1\n"
+            async with await session.fork() as branch:
+                saved = await branch.checkpoint()
+                await branch.set("x", 0)
+                await branch.rollback(saved)
+                assert (await branch.run("len(x)")).value == 20 and branch.parent is session
+            race = await session.race({"a": "1", "b": "2"}, select="best", score=score)
+            assert race.winner == "a" and branch.closed and not session.closed
+        with pytest.raises(kp.Closed):
+            await session.run("1")
+
+    asyncio.run(main())
+    assert server.call("GET", "/api/sessions") == []
+
+
+def test_cancelling_a_call_stops_its_cell_while_others_run(server):
+    async def main():
+        async with kp.connect(server.url, TOKEN) as pool:
+            one, other = await asyncio.gather(pool.session(), pool.session())
+            began, code = asyncio.Event(), "x = 1; print(flush=True); import time; time.sleep(1000)"
+            cell = asyncio.create_task(one.run(code, on_output=lambda _: began.set()))
+            await began.wait()
+            assert (await other.run("2")).value == 2
+            cell.cancel()
+            async with asyncio.timeout(PATIENCE):
+                assert await one.get("x") == 1 and cell.cancelled()
+
+    asyncio.run(main())
+
+
+def test_a_pool_s_thread_ends_with_it(server):
+    before = {*threading.enumerate()}
+    with kp.connect(server.url, TOKEN) as pool:
+        pool.wait_ready()
+    kp.connect(server.url, TOKEN).wait_ready()
+    wait_for(lambda: gc.collect() >= 0 and {*threading.enumerate()} <= before)
 
 
 @pytest.mark.quick

@@ -21,7 +21,7 @@ from kernel_pool.agents import server as mcp_server
 from kernel_pool.agents import tools as built_in
 from kernel_pool.gateway import server as gateway_server
 from kernel_pool.gateway import sessions as routes
-from kernel_pool.remote.session import RemoteSession, _remote
+from kernel_pool.remote.session import AsyncRemoteSession, _remote
 from kernel_pool.service.methods import Method
 from kernel_pool.service.service import running
 from kernel_pool.session.blocking import _blocking
@@ -88,7 +88,7 @@ def served():
 
         patch.setattr(kp.Session, "tally", _blocking(AsyncSession.tally), raising=False)
         routes.route(AsyncSession.tally)
-        patch.setattr(RemoteSession, "tally", _remote(AsyncSession.tally), raising=False)
+        patch.setattr(AsyncRemoteSession, "tally", _remote(AsyncSession.tally), raising=False)
         patch.setattr(mcp_server, "register", register)
 
         headers = {"authorization": f"token {TOKEN}"}
