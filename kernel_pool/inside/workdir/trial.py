@@ -188,16 +188,22 @@ class Trial:
         changes.update({each.path: self._change_of(each) for each in found.changed})
         if process:
             await self._note_mapped(process.pid)
-        logs = {path: change.value for path, change in changes.items() if change.kind == "log"}
-        kinds = [obstacles.of_session(mirror, found, logs, self._inherited, files)]
-        if process:
-            spools = {each.path: each.log for each in self._spools}
-            kinds.append(await obstacles.of_children(mirror, found, spools, process.pid))
-        kinds.append(await obstacles.of_locks_and_edits(mirror, found, logs))
+        examples = await self._obstacles(found, process, files)
         self._unlisted = [each for each in changes.items() if not mirror.bounds.is_cache(each[0])]
-        examples = {kind: path for each in kinds for path, kind in [*each.items()][::-1]}
         self._unlisted += [(path, Change(kind)) for kind, path in examples.items()]
         return await self._next_page()
+
+    async def _obstacles(
+        self, found: keeping.Difference, process: Held | None, files: list[Descriptor]
+    ) -> dict[str, str]:
+        """The first path for each kind of obstacle."""
+        logs = {path: each.value for path, each in self._changes.items() if each.kind == "log"}
+        kinds = [obstacles.of_session(self.mirror, found, logs, self._inherited, files)]
+        if process:
+            spools = {each.path: each.log for each in self._spools}
+            kinds.append(await obstacles.of_children(self.mirror, found, spools, process.pid))
+        kinds.append(await obstacles.of_locks_and_edits(self.mirror, found, logs))
+        return {kind: path for each in kinds for path, kind in [*each.items()][::-1]}
 
     async def _next_page(self) -> Changes:
         listed, size = [], 0
