@@ -18,12 +18,13 @@ if TYPE_CHECKING:
         SandboxUnavailable,
         Unreachable,
     )
+    from .formats.html_tables import Table
     from .papermill import execute_notebook
     from .policy import Policy
     from .pool.blocking import Pool, execute
     from .pool.pool import AsyncPool
     from .remote import connect
-    from .result import CellError, Finding, Output, Result, SandboxInfo, Status, Usage
+    from .result import CellError, Finding, Image, Output, Result, SandboxInfo, Status, Usage
     from .runner.in_session import Run
     from .session.blocking import Session
     from .session.race import Race
@@ -42,6 +43,7 @@ __all__ = [
     "Closed",
     "Evicted",
     "Finding",
+    "Image",
     "InvalidRequest",
     "KernelPoolError",
     "KernelStartError",
@@ -58,6 +60,7 @@ __all__ = [
     "SandboxUnavailable",
     "Session",
     "Status",
+    "Table",
     "Undone",
     "Unreachable",
     "Usage",
@@ -74,13 +77,14 @@ _HOMES = {
         "KernelStartError PapermillExecutionError PoolBusy SandboxUnavailable Unreachable"
     ),
     "session.blocking": "Session",
+    "formats.html_tables": "Table",
     "papermill": "execute_notebook",
     "policy": "Policy",
     "pool.pool": "AsyncPool",
     "session.race": "Race",
     "remote": "connect",
     "runner.in_session": "Run",
-    "result": "CellError Finding Output Result SandboxInfo Status Usage",
+    "result": "CellError Finding Image Output Result SandboxInfo Status Usage",
     "session.session": "AsyncSession",
     "session.undoing": "Undone",
     "session.values": "Merge",

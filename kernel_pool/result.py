@@ -1,12 +1,20 @@
 """What running a cell gives back."""
 
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
+
+from .errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from .formats.html_tables import Table
 
 Status = Literal["ok", "error", "timeout", "out_of_memory", "interrupted", "crashed", "rejected"]
 Output = dict[str, Any]
 """One output in nbformat's form."""
+
+_MAX_LISTED, _MAX_LINE, _LEAST_TEXT = 20, 1500, 200
 
 
 class _Model(BaseModel):
@@ -78,6 +86,13 @@ class Finding(_Model):
         return f"{self.severity}: {where}{self.message} [{self.rule}]"
 
 
+@dataclass(frozen=True)
+class Image:
+    mime: str
+    """image/png, image/jpeg, image/gif or image/svg+xml."""
+    data: bytes = field(repr=False)
+
+
 class Result(_Model):
     status: Status
     message: str = ""
@@ -106,3 +121,72 @@ class Result(_Model):
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+    @property
+    def images(self) -> list[Image]:
+        """One for each output that is an image, such as a plot."""
+        from .formats.output_text import image_in
+
+        found = []
+        for bundle in self._bundles():
+            if image := image_in(bundle):
+                found.append(Image(*image))
+            elif drawing := bundle.get("image/svg+xml"):
+                found.append(Image("image/svg+xml", drawing.encode(errors="replace")))
+        return found
+
+    @property
+    def html(self) -> list[str]:
+        """The HTML of each output that has some. It is untrusted, and may hold scripts."""
+        return [bundle["text/html"] for bundle in self._bundles() if "text/html" in bundle]
+
+    @property
+    def tables(self) -> "list[Table]":
+        """The tables that the cell showed, such as data frames and the results of queries."""
+        from .formats.html_tables import tables_in
+
+        return [table for each in self.html for table in tables_in(each)]
+
+    def for_model(self, limit: int = 10_000) -> str:
+        """The outputs and how the cell ended, as plain text of at most `limit` characters.
+
+        A longer output loses its middle. `[image 1]` stands for a PNG, JPEG or GIF image.
+        """
+        from .formats.output_text import Page
+
+        if type(limit) is not int or limit < _LEAST_TEXT:
+            raise InvalidRequest(f"limit is {limit!r:.80}; give {_LEAST_TEXT} characters or more")
+        page = Page()
+        for output in self.outputs:
+            page.add(output)
+        text, ending = page.text.removesuffix("\n"), "\n".join(self._ending(limit // 2))
+        if len(text) > (room := limit - len(ending) - bool(ending)):
+            half = (room - len(f"\n[{len(text):,} characters left out]\n")) // 2
+            gap = f"[{len(text) - 2 * half:,} characters left out]"
+            text = f"{text[:half]}\n{gap}\n{text[-half:]}"
+        return "\n".join(filter(None, (text, ending))) or "[ok, with no output]"
+
+    def _bundles(self) -> list[dict[str, Any]]:
+        return [output["data"] for output in self.outputs if "data" in output]
+
+    def _ending(self, room: int, about_files: str = "") -> list[str]:
+        """Lines in brackets for the findings, the status and the files, in `room` characters."""
+        from .formats.terminal import inert
+
+        findings, status, files = [e.headline for e in self.findings[:_MAX_LISTED]], [], []
+        if not self.ok:
+            where = f" at line {self.error.line}" if self.error and self.error.line else ""
+            status.append(f"{self.status}{where}: {self.message}")
+        elif self.message:
+            status.append(self.message)
+        if names := self.files:
+            more = f" and {len(names) - _MAX_LISTED:,} more" if names[_MAX_LISTED:] else ""
+            files.append(f"files written: {', '.join(names[:_MAX_LISTED])}{more}{about_files}")
+        shown: list[list[str]] = [[], [], []]
+        for place, lines in ((1, status), (2, files), (0, findings)):  # what matters most is first
+            for line in lines:
+                if (size := min(_MAX_LINE, room - 3)) > 20:
+                    plain = inert(line[:size], colour=False)
+                    shown[place].append(f"[{plain[:size]}]")
+                    room -= len(shown[place][-1]) + 1
+        return [line for lines in shown for line in lines]

@@ -5,15 +5,12 @@ import time
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 
 from ..errors import KernelPoolError
-from ..result import Result
-from ..service.rendering import Image, Page
+from ..formats.output_text import Page, PageImage
 from ..service.service import Job
 from .toolbox import MAX_TEXT
 
 MAX_IMAGES = 4
 MAX_IMAGE = 1_400_000  # characters of base64
-_MAX_LISTED = 20
-_MAX_LINE = 1500
 
 
 class Reader:
@@ -62,7 +59,8 @@ class Reader:
         job = self._job
         try:
             if result := job.result():
-                return _ending(result, job.once)
+                gone = "; they are gone, as only a named session keeps files" * job.once
+                return result._ending(MAX_TEXT // 2, gone)
         except KernelPoolError as error:
             return [f"[{error}]"]
         doing = "running" if job.has_begun else "waiting for the session's earlier cell"
@@ -88,23 +86,5 @@ class Reader:
         return CallToolResult(content=content, is_error=failed)
 
 
-def _block(image: Image) -> ImageContent:
+def _block(image: PageImage) -> ImageContent:
     return ImageContent(type="image", data=image.data, mime_type=image.mime)
-
-
-def _ending(result: Result, once: bool) -> list[str]:
-    lines = [each.headline for each in result.findings[:_MAX_LISTED]]
-    if not result.ok:
-        where = f" at line {result.error.line}" if result.error and result.error.line else ""
-        lines.append(f"{result.status}{where}: {result.message}")
-    elif result.message:
-        lines.append(result.message)
-    if files := result.files:
-        more = f" and {len(files) - _MAX_LISTED:,} more" if files[_MAX_LISTED:] else ""
-        gone = "; they are gone, as only a named session keeps files" if once else ""
-        lines.append(f"files written: {', '.join(files[:_MAX_LISTED])}{more}{gone}")
-    shown, room = [], MAX_TEXT // 2
-    for line in reversed(lines):  # the status matters more than the findings
-        if (room := room - len(line[:_MAX_LINE])) > 0:
-            shown.insert(0, f"[{line[:_MAX_LINE]}]")
-    return shown

@@ -18,12 +18,12 @@ from pydantic import Field, ValidationError
 
 from ..errors import InvalidRequest
 from ..formats import notebook_file
+from ..formats.output_text import image_kind
 from ..formats.text_file import encoding_of, read_text
 from ..kernels.languages import BUILT_IN, IPYKERNEL
 from ..policy import Policy
 from ..pool.pool import check_same
 from ..service.refusals import Forbidden
-from ..service.rendering import image_kind
 from ..service.service import Job
 from ..service.sessions import Hosted, add_packages
 from ..session.control import Control

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from ..errors import InvalidRequest
+from ..formats.output_text import Page
 from ..formats.terminal import log_line
 from ..result import Output
 from ..runner import judge
@@ -17,7 +18,6 @@ from ..runner.reports.text import Summary
 from ..runner.resuming import Resumption
 from ..runner.secrets import Secrets
 from ..runner.watching import Viewer
-from ..service.rendering import Page
 
 _LINES, _WIDTH = 12, 200
 _NOT_WITH = {

@@ -24,8 +24,8 @@ from ..session.session import AsyncSession
 from ..tasks import Tasks, in_thread
 from .methods import Method
 from .names import Names
+from .recent import Recent
 from .refusals import Draining, NotFound, narrowed
-from .rendering import Recent
 
 if TYPE_CHECKING:
     from .service import Job

@@ -152,6 +152,7 @@ def test_an_agent_has_it_and_reaches_only_its_own_sessions(served):
 
 
 @pytest.mark.parametrize("hint", [Path, str | Path, kp.Policy, Callable, bytes, list[Checkpoint]])
+@pytest.mark.quick
 def test_what_cannot_travel_safely_is_refused_when_the_method_is_offered(hint):
     async def method(self, given: hint) -> None: ...
 

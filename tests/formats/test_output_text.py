@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernel_pool.service.rendering import Page, image_kind
+from kernel_pool.formats.output_text import Page, image_kind
 
 pytestmark = pytest.mark.quick
 

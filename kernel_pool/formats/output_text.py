@@ -1,17 +1,12 @@
 """Outputs as plain text with images beside it, for agents and for the status page."""
 
 import base64
-import itertools
 import json
 import re
-import time
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from ..formats.terminal import inert
-from ..result import Output, Result
-from ..session.session import AsyncSession
+from .terminal import inert
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _RETURNS = re.compile(r"(\r+)")
@@ -23,13 +18,9 @@ _SIGNATURES = {
 _AS_TEXT = ("text/markdown", "text/plain", "text/latex", "text/html")
 _ONLY_A_NAME = re.compile(r"<[\w.]+ (object|at 0x)[^\n]*>")
 
-_KEPT = 50
-_TEXT = 2000
-_IMAGE = 400_000
-
 
 @dataclass(frozen=True)
-class Image:
+class PageImage:
     at: int
     """The offset in the text of the line that stands for this image."""
     mime: str
@@ -40,7 +31,7 @@ class Page:
     """A cell's outputs as text. Only the last line can change, so earlier offsets stay valid."""
 
     def __init__(self, each_at_most: int | None = None) -> None:
-        self.images: list[Image] = []
+        self.images: list[PageImage] = []
         self._lines: list[str] = []  # that have ended
         self._size = 0
         self._open: list[str] = []
@@ -57,16 +48,16 @@ class Page:
         """How many characters will not change. A progress bar's line is not among them."""
         return self._size + (0 if self._is_redrawn else sum(map(len, self._open)))
 
-    def add(self, output: Output) -> None:
+    def add(self, output: dict[str, Any]) -> None:
         kind = output["output_type"]
         if kind == "stream":
             self._write(output["text"])
         elif kind == "error":
             told = "\n".join(output["traceback"]).strip("\n")
             self._line(told or f"{output['ename']}: {output['evalue']}")
-        elif image := _image(output["data"]):
+        elif image := image_in(output["data"]):
             self._line("")
-            self.images.append(Image(self._size, *image))
+            self.images.append(PageImage(self._size, image[0], base64.b64encode(image[1]).decode()))
             self._line(f"[image {len(self.images)}]")
         else:
             self._line(_as_text(output["data"]))
@@ -101,7 +92,7 @@ def image_kind(data: bytes) -> str | None:
     return next(fitting, None)
 
 
-def _image(bundle: dict[str, str]) -> tuple[str, str] | None:
+def image_in(bundle: dict[str, str]) -> tuple[str, bytes] | None:
     """The bundle's valid image, if any. A model's API refuses a conversation with a bad one."""
     for encoded in (bundle[mime] for mime in _SIGNATURES if mime in bundle):
         try:
@@ -109,7 +100,7 @@ def _image(bundle: dict[str, str]) -> tuple[str, str] | None:
         except ValueError:
             continue
         if mime := image_kind(data):
-            return mime, base64.b64encode(data).decode()
+            return mime, data
     return None
 
 
@@ -120,35 +111,3 @@ def _as_text(bundle: dict[str, str]) -> str:
     texts += [json.dumps(bundle["application/json"])] if "application/json" in bundle else []
     telling = (text for text in texts if not _ONLY_A_NAME.fullmatch(text))
     return next(telling, texts[0] if texts else f"[{', '.join(bundle)}]")
-
-
-class Recent:
-    """The last few cells of a server, cut short, for its status page."""
-
-    def __init__(self) -> None:
-        self._cells: deque[dict[str, Any]] = deque(maxlen=_KEPT)
-        self._numbers = itertools.count(1)
-
-    def add(self, session: AsyncSession, code: str, result: Result) -> None:
-        outputs = result.outputs
-        page = Page(each_at_most=_TEXT)
-        for output in outputs if len(outputs) <= 20 else [*outputs[:10], *outputs[-10:]]:
-            page.add(output)
-        small = (image for image in page.images if len(image.data) <= _IMAGE)
-        cell = {
-            "number": next(self._numbers),
-            "time": time.time(),
-            "session": session.id,
-            "name": session.name,
-            "language": session.language,
-            "code": code[:_TEXT].encode(errors="replace").decode(),
-            "status": result.status,
-            "message": result.message[:_TEXT],
-            "wall_ms": result.usage.wall_ms,
-            "text": page.text[-_TEXT:],
-            "images": [{"mime": each.mime, "data": each.data} for each in small][-1:],
-        }
-        self._cells.append(cell)
-
-    def after(self, number: int) -> list[dict[str, Any]]:
-        return [cell for cell in self._cells if cell["number"] > number]
