@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import posixpath
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from .cache.states import Accesses, Doubt, States
 
 _WORTH_READING = 16 << 20  # a larger file that is only read is known by its size and times
 _OF_PACKAGES = ("/site-packages", "/dist-packages")
+_OF_LOCKS = re.compile(r"/dev/shm(/sem\..*)?")  # each has a name of its own, and is soon removed
 
 Mark = list[int] | None
 
@@ -33,6 +35,8 @@ class Scope:
     shown_from: str
     """The folder from which messages name a file."""
     has_network: bool
+    unsaved: tuple[str, ...]
+    """The folders that no state holds and no grant names."""
 
     @classmethod
     def of(cls, kernel: Kernel, policy: Policy, root: str) -> "Scope":
@@ -42,7 +46,9 @@ class Scope:
         named = (*policy.read, *policy.write, *filter(None, [policy.workdir]))
         own = tuple(f"{sandbox_path(path.resolve())}/" for path in named)
         folder = own[-1] if policy.workdir else "\0"
-        return cls(key, own, f"{root}/work/", folder, grants.network or grants.proxy)
+        has_own_shm = kernel.sandbox.name == "bubblewrap" or grants.covers("/dev/shm")
+        unsaved = () if has_own_shm else ("/dev/shm/",)
+        return cls(key, own, f"{root}/work/", folder, grants.network or grants.proxy, unsaved)
 
     def shown(self, text: str) -> str:
         text = text.replace(self.shown_from, "")
@@ -116,6 +122,10 @@ class Observation:
             for path in [each for each in report.paths if f"{each}/".startswith(work)]:
                 self._private.add(name := path[len(work) :])
                 self._private_listed.update([name] * ("all" in report.paths.pop(path)[3]))
+            for path in [e for e in report.paths if f"{e}/".startswith(self._scope.unsaved)]:
+                is_listed = report.paths.pop(path)[3]
+                if is_listed or not _OF_LOCKS.fullmatch(path):
+                    self.doubt = f"it used {path}, which this sandbox cannot put back"
             return within_grants(report, self._scope.key)
         except Doubt:
             self.is_blind = True

@@ -275,7 +275,8 @@ class Resumer:
         try:
             if self._state.main.kernel.sandbox.name == "none":
                 raise CannotStart("with no sandbox, what its cells use cannot be watched")
-            where = {"within": [*self._scope.key.mounts, self._scope.work], "without": ["/sys"]}
+            within = [*self._scope.key.mounts, self._scope.work, *self._scope.unsaved]
+            where = {"within": within, "without": ["/sys"]}
             return tracing.plan() | where | {"network": self._scope.has_network}
         except CannotStart as reason:
             self._never = f"it runs from the top: {reason}"

@@ -12,7 +12,17 @@ import pytest
 import kernel_pool as kp
 from kernel_pool.runner.resuming import MAX_STATES
 from resume_model import Model
-from support import PATIENCE, cell, descendants, notebook, running, succeeds, wait_for, web_server
+from support import (
+    ALL_SANDBOXES,
+    PATIENCE,
+    cell,
+    descendants,
+    notebook,
+    running,
+    succeeds,
+    wait_for,
+    web_server,
+)
 
 DRAW = "import os; drawn = os.urandom(8).hex(); print(drawn)"
 in_bubblewrap = pytest.mark.parametrize("sandbox", ["bubblewrap"])
@@ -60,6 +70,23 @@ def test_only_the_cells_from_the_edit_on_run(open_session, sandbox, tmp_path):
     third = project.run(*top, "alias.append(3); items", "len(items)")
     assert (third.kept, third.ran, third.reason) == (4, 0, "nothing has changed")
     assert shown(third) == shown(second)
+
+
+@pytest.mark.parametrize("sandbox", ALL_SANDBOXES)
+def test_a_file_in_shared_memory_is_never_taken_for_unchanged(open_session, sandbox, tmp_path):
+    project, path = (
+        Project(open_session(workdir=tmp_path), tmp_path),
+        f"/dev/shm/{os.urandom(8).hex()}",
+    )
+    top = [
+        "import multiprocessing, os; lock = multiprocessing.Lock()",
+        f"open({path!r}, 'w').close()",
+    ]
+    last = f"print({{}}, os.path.getsize({path!r})); os.remove({path!r})"
+    project.run(*top, last.format(1))
+    again = project.run(*top, last.format(2))
+    assert shown(again)[2] == "2 0"
+    assert again.kept == (2 if sandbox == "bubblewrap" else 1), again.reason
 
 
 def test_a_watched_notebook_finds_what_a_plain_cell_does(project):
