@@ -245,6 +245,9 @@ class ListTouched(NamedTuple):
 class ListChanges(NamedTuple):
     """Ask for the `Changes` that a trial has made."""
 
+    is_adopted: bool = False
+    """Its children then use no path until `KeepChanges` is done, or the trial has ended."""
+
 
 class KeepChanges(NamedTuple):
     """Apply a trial's changes to the real files. Its kernel then sleeps until it gets `Wake`."""

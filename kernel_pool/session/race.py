@@ -24,15 +24,19 @@ if TYPE_CHECKING:
     from .session import AsyncSession
 
 MAX_CANDIDATES = 32
+_ADOPT = "Pass adopt=True, or close that file first"
 _OBSTACLES = {
-    "held": ("on which the session has a lock", "Pass adopt=True, or close that file first"),
-    "open": ("which the session is still writing", "Pass adopt=True, or close that file first"),
+    "held": ("changed {}, on which the session has a lock", _ADOPT),
+    "open": ("changed {}, which the session is still writing", _ADOPT),
     "in use": (
-        "which one of its child processes still has open",
-        "Have the candidate wait for that process, or start it after the race",
+        "has a child process that still uses the race's copy of {}",
+        "Have the candidate wait for that process or close its pool, or start it after the race",
     ),
-    "locked": ("on which another process has a lock", "Close it there, or use session.run"),
-    "outdated": ("which has also changed outside the race", "Run the race again"),
+    "locked": (
+        "changed {}, on which another process has a lock",
+        "Close it there, or use session.run",
+    ),
+    "outdated": ("changed {}, which has also changed outside the race", "Run the race again"),
 }
 
 Select = Literal["fastest", "best", "all"]
@@ -274,7 +278,7 @@ async def _refuse_an_obstacle(names: dict[State, str], name: str, is_adopted: bo
     for kernel in state.trial_kernels:
         for path, kind in await trials.obstacles(kernel, is_adopted):
             why, remedy = _OBSTACLES[kind]
-            await _refuse(names, f"{name[:40]!r} changed {path[:200]!r}, {why}", remedy)
+            await _refuse(names, f"{name[:40]!r} {why.format(repr(path[:200]))}", remedy)
 
 
 async def _refuse(names: dict[State, str], problem: str, remedy: str) -> NoReturn:

@@ -56,11 +56,12 @@ async def clashes(kernels: Sequence[Kernel]) -> list[tuple[str, int, int]]:
 async def obstacles(kernel: Kernel, is_adopted: bool) -> list[tuple[str, str]]:
     """Files for which `keep` would lose someone's work, each with one of `OBSTACLES`.
 
-    An adopted trial takes its session's place, and only its children live on.
+    An adopted trial takes its session's place, and only its children live on. They wait from now
+    until it is kept or discarded, so that they open no copy and see no half-kept files.
     """
     if not (is_adopted or kernel.ready.written or await touched([kernel])):
         return []
-    folder, paths = await _changes(kernel)
+    folder, paths = await _changes(kernel, is_adopted)
     kinds = [e for e in OBSTACLES if e not in (("held", "open") if is_adopted else ("in use",))]
     found = ((path, kind) for kind in kinds for path, change in paths if change.kind == kind)
     return [(path.removeprefix(f"{folder}/"), kind) for path, kind in found]
@@ -77,8 +78,8 @@ async def set_aside(kernel: Kernel, folder: str) -> None:
     await _ask(kernel, protocol.SetAside(folder), "saved")
 
 
-async def _changes(kernel: Kernel) -> protocol.Changes:
-    answer = await _ask(kernel, protocol.ListChanges(), "compared")
+async def _changes(kernel: Kernel, is_adopted: bool = False) -> protocol.Changes:
+    answer = await _ask(kernel, protocol.ListChanges(is_adopted), "compared")
     try:
         return protocol.checker(protocol.Changes)(untrusted_json(answer))
     except ValueError:

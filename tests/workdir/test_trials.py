@@ -14,6 +14,7 @@ import pytest
 import kernel_pool as kp
 from kernel_pool import sdk
 from kernel_pool.inside.workdir.mirror import SPARE_BYTES, SPARE_FILES
+from kernel_pool.workdir import trials
 from support import ALL_SANDBOXES, PATIENCE, available, succeeds
 
 DEEP = "deep/a/b/c/d/e/f/g"
@@ -434,10 +435,44 @@ def test_an_adopted_winner_s_child_loses_no_write(pool, tmp_path, sandbox, name)
         try:
             assert session.race({"a": CHILD.format(path)}, adopt=True).winner
         except kp.InvalidRequest as error:
-            assert name != "private" and f"{name!r}, which one of its child" in str(error)
+            assert name != "private" and f"still uses the race's copy of {name!r}" in str(error)
             succeeds(session, CHILD.format(path))
         found = succeeds(session, f"child.communicate(b'late'); open({path!r}).read()").value
     assert found == "old" * (name == "old") + "late"
+
+
+def test_an_adopted_winner_s_child_is_not_left_in_a_folder_that_is_gone(python):
+    start = "import os, subprocess; os.makedirs('d', exist_ok=True)\n"
+    start += "child = subprocess.Popen('read x; echo $x > f', shell=True, stdin=-1, cwd='d')"
+    with pytest.raises(kp.InvalidRequest, match="child process that still uses .* 'd'"):
+        python.race({"a": start}, adopt=True)
+    succeeds(python, "import os; os.mkdir('d')")
+    assert python.race({"a": start}, adopt=True).winner
+    assert succeeds(python, "child.communicate(b'1'); open('d/f').read()").value == "1\n"
+
+
+def test_an_adopted_winner_s_child_opens_no_copy_while_the_files_are_kept(
+    pool, tmp_path, monkeypatch
+):
+    real = trials.keep
+
+    async def keep(kernel):
+        os.write(go, b"\n")
+        await asyncio.to_thread(os.read, begun, 1)
+        for _ in range(20):  # the supervisor serves the child's calls between these
+            await trials.touched([kernel])
+        await real(kernel)
+
+    monkeypatch.setattr(trials, "keep", keep)
+    for name in ("go", "begun"):
+        os.mkfifo(tmp_path / name)
+    go, begun = (os.open(tmp_path / name, os.O_RDWR) for name in ("go", "begun"))
+    script = "exec 3<go 4>begun; echo; read x <&3; echo >&4; exec cat > out"
+    start = f"import subprocess; child = subprocess.Popen({script!r}, shell=True, stdin=-1, stdout=-1)"  # fmt: skip
+    with open(go), open(begun), pool.session(policy=policy_for(tmp_path)) as session:
+        assert session.race({"a": f"{start}; child.stdout.readline()"}, adopt=True).winner
+        succeeds(session, "child.communicate(b'late')")
+    assert (tmp_path / "out").read_text() == "late"
 
 
 @pytest.fixture

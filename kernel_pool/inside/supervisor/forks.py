@@ -121,7 +121,7 @@ class Forks:
         process.let_go(release)
         return process.paused.sure_to_start or isinstance(release, protocol.Moved)
 
-    async def list_changes(self, channel: Channel) -> protocol.Changes:
+    async def list_changes(self, channel: Channel, is_adopted: bool) -> protocol.Changes:
         trial, made = _trial_of(channel), self._guard.made_in_place(channel.id)
         if trial.mirror.locked_by_session and channel.origin and not channel.origin.child.closed:
             async with self._holding_trial(channel.origin) as (process, files):
@@ -129,6 +129,8 @@ class Forks:
                     if process and await lock.is_shared(process):
                         trial.mirror.locked_by_session.discard(lock.path)
         async with self._holding_trial(channel) as (process, files):
+            if is_adopted:
+                self._stops.pause_children(channel.id, channel.child.pid)
             return await trial.list_changes(process, files, made)
 
     async def rewind(self, channel: Channel, note: Node | None) -> None:
@@ -148,6 +150,7 @@ class Forks:
             self._guard.release(channel.id)
             locks = locks_of(files)
             await trial.keep(process, files)
+            self._stops.go_on(channel.id)
             if process:
                 claims = Claims.after_move(process.pid, locks, channel.withheld_locks)
                 channel.ready = channel.ready or Ready(process.paused.language_info)

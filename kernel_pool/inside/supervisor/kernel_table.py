@@ -556,6 +556,7 @@ class KernelTable:
     def _clear_away(self, channel: Channel) -> None:
         setup = channel.setup
         self.guard.dismiss(channel.id)
+        self.stops.go_on(channel.id)
         if channel.parked and not (setup.options.read_only or setup.mirror):
             return
         others = (each for each in self.channels.values() if each.private is channel.private)

@@ -314,8 +314,8 @@ class Supervisor:
         elif isinstance(question, protocol.RewindTrial):
             notes = self._table.folders.notes
             await forks.rewind(channel, None if question.note is None else notes[question.note])
-        else:
-            return protocol.dump(await forks.list_changes(channel))
+        elif isinstance(question, protocol.ListChanges):
+            return protocol.dump(await forks.list_changes(channel, question.is_adopted))
         return b""
 
     def _move_file(

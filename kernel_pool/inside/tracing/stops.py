@@ -59,6 +59,7 @@ class Stops:
         self._decide = decide
         self._after: dict[int, After] = {}
         self._early: set[int] = set()  # seen before the one that started them had said so
+        self._paused: dict[int, int | None] = {}  # for each thread, the stop at which it waits
         self._shields: shields.Shields | None = None
 
     async def enter(self, process: Held, kernel: int) -> bool:
@@ -75,6 +76,20 @@ class Stops:
         self._shields = self._shields or shields.Shields()
         await process.load_filter(calls.program(shields.rules(TRACE | _TO_SHIELD)))
         return True
+
+    def pause_children(self, kernel: int, pid: int) -> None:
+        """Have a held kernel's descendants wait at their next stopped call, until `go_on`.
+
+        A child that it starts later does not wait, since its thread may be in vfork meanwhile.
+        """
+        for thread, owner in self.kernel_of.items():
+            if owner == kernel and not os.path.exists(f"/proc/{pid}/task/{thread}"):
+                self._paused.setdefault(thread)
+
+    def go_on(self, kernel: int) -> None:
+        for thread in [each for each in self._paused if self.kernel_of[each] == kernel]:
+            if (status := self._paused.pop(thread)) is not None:
+                self._take(thread, status)
 
     def serve(self) -> None:
         """Take all that has happened to our processes. Call it after each SIGCHLD."""
@@ -97,7 +112,9 @@ class Stops:
                     self.ended.pop()
 
     def _take(self, thread: int, status: int) -> None:
-        if os.WIFSTOPPED(status):
+        if thread in self._paused and status >> 16 == ptrace.SECCOMP:
+            self._paused[thread] = status
+        elif os.WIFSTOPPED(status):
             try:  # noqa: SIM105  (it is the cost of each watched call)
                 self._resume(thread, status >> 16, os.WSTOPSIG(status))
             except ProcessLookupError:
@@ -105,6 +122,7 @@ class Stops:
         else:
             self.ended.append((thread, os.waitstatus_to_exitcode(status)))
             self._after.pop(thread, None)
+            self._paused.pop(thread, None)
             if self.kernel_of.pop(thread, None) is not None and self._shields:
                 self._shields.forget(thread)
 
@@ -121,7 +139,7 @@ class Stops:
             if (child := ptrace.newborn(thread)) in self._early:
                 self._early.remove(child)
             else:
-                self.kernel_of[child] = self.kernel_of[thread]
+                self._inherit(child, thread)
         elif event == ptrace.GROUP_STOP:
             self._shields.call_off(thread)
             how = ptrace.LISTEN if number in _STOPPING else how  # it then waits for SIGCONT
@@ -154,6 +172,10 @@ class Stops:
     def _meet(self, thread: int) -> None:
         """Find a new thread's kernel from its parent, which is stopped until it has told us."""
         relatives = map(int, _RELATIVES.findall(processes.read_proc(f"/proc/{thread}/status")))
-        known = (self.kernel_of[each] for each in relatives if each in self.kernel_of)
-        self.kernel_of[thread] = next(known, -1)
+        self._inherit(thread, next((each for each in relatives if each in self.kernel_of), 0))
         self._early.add(thread)
+
+    def _inherit(self, thread: int, parent: int) -> None:
+        self.kernel_of[thread] = self.kernel_of.get(parent, -1)
+        if parent in self._paused:
+            self._paused[thread] = None

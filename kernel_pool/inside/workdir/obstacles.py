@@ -117,27 +117,32 @@ async def of_children(
 ) -> dict[str, str]:
     """A file is `in use` if a process other than the `kernel` can write to the trial's copy.
 
-    Only the kernel can be moved to the real file. `spools` has the log of each spool.
+    So is a new folder that such a process is in. Only the kernel can be moved to the real one.
+    `spools` has the log of each spool.
     """
     new = {each.path for each in found.changed if each.is_new}
     kinds = {}
     for pid in {*processes.all_pids()} - {kernel, os.getpid()}:
         await take_turns()
-        for copy in _written_by(pid, (f"{mirror.root}/", *spools)):
+        for copy in _used_by(pid, (f"{mirror.root}/", *spools)):
             path = spools.get(copy) or mirror.original_of(copy) or ""
             if mirror.bounds.is_cache(path) or path.startswith("/dev/shm/sem."):
                 continue
-            if os.path.isfile(copy) and not (path in new and _can_link(mirror, copy, path)):
+            is_lost = os.path.isfile(copy) and not (path in new and _can_link(mirror, copy, path))
+            if is_lost or (path in new and os.path.isdir(copy)):
                 kinds[path] = "in use"
     return kinds
 
 
-def _written_by(pid: int, starts: tuple[str, ...]) -> Iterator[str]:
+def _used_by(pid: int, starts: tuple[str, ...]) -> Iterator[str]:
+    """The files that a process can write to, and the folders that it is in or has open."""
     with contextlib.suppress(OSError):  # it has ended, or is outside the sandbox
-        for fd in os.listdir(f"/proc/{pid}/fd"):
+        for name in ("cwd", *(f"fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))):
             with contextlib.suppress(FileNotFoundError):
-                path = os.readlink(link := f"/proc/{pid}/fd/{fd}")
-                if path.startswith(starts) and os.lstat(link).st_mode & stat.S_IWUSR:
+                path = os.readlink(link := f"/proc/{pid}/{name}")
+                if path.startswith(starts) and (
+                    os.lstat(link).st_mode & stat.S_IWUSR or os.path.isdir(path)
+                ):
                     yield path
         yield from (e.path for e in mappings.shared(pid) if e.writes and e.path.startswith(starts))
 
