@@ -105,6 +105,20 @@ found"""
     assert project.session.get("found") == plain == [plain[0], *[True, False] * 20] and plain[0]
 
 
+def test_a_new_module_is_seen_behind_a_link_that_a_cell_has_changed(project):
+    for name in ("one", "two"):
+        (project.folder / name).mkdir()
+    cells = (
+        "import os, sys; from importlib.util import find_spec; sys.path.append('/tmp/lib')",
+        "os.symlink(os.path.abspath('one'), '/tmp/lib'); find_spec('other')",
+        "os.remove('/tmp/lib'); os.symlink(os.path.abspath('two'), '/tmp/lib')",
+        "bool(find_spec('helper'))",
+    )
+    assert shown(project.run(*cells))[-1] == "False"
+    (project.folder / "two/helper.py").touch()
+    assert shown(run := project.run(*cells))[-1] == "True" and run.kept == 3
+
+
 @in_bubblewrap
 @pytest.mark.parametrize("seed", range(3))
 def test_random_edits_give_the_results_of_clean_runs(open_session, tmp_path, seed):

@@ -38,28 +38,30 @@ class _Finder(machinery.FileFinder):
 
     def __init__(self, path: str, *loaders: Any) -> None:
         super().__init__(path, *loaders)
-        self._real, self._endings = os.path.realpath(path), ["", *machinery.all_suffixes()]
-        self._listed: tuple[object, set[str]] = None, set()
+        self._endings = ["", *machinery.all_suffixes()]
+        self._listed: tuple[object, str, set[str]] = None, path, set()
 
     def find_spec(self, fullname: str, target: Any = None) -> Any:
         name = fullname.rpartition(".")[2]
-        paths = [f"{self._real}/{name}{each}" for each in self._endings]
-        hint = "found " + "\n".join(paths)
-        if "\n" not in paths[0] and len(os.fsencode(hint)) < _LONGEST_HINT:
-            _say(hint)
-            with contextlib.suppress(OSError):
-                if name not in self._stems():
+        with contextlib.suppress(OSError):
+            real, stems = self._look()
+            paths = [f"{real}/{name}{each}" for each in self._endings]
+            hint = "found " + "\n".join(paths)
+            if "\n" not in paths[0] and len(os.fsencode(hint)) < _LONGEST_HINT:
+                _say(hint)
+                if name not in stems:
                     return None
         return super().find_spec(fullname, target)
 
-    def _stems(self) -> set[str]:
+    def _look(self) -> tuple[str, set[str]]:
+        """The folder's real path, which changes with a link, and its names up to their dots."""
         info = posix.stat(self.path)
         if (version := (info.st_ino, info.st_ctime_ns)) != self._listed[0]:
             is_settled = time.time() > info.st_ctime + _CLOCK_STEP
             with _listing_packages():
                 stems = {each.partition(".")[0] for each in posix.listdir(self.path)}
-            self._listed = version if is_settled else None, stems
-        return self._listed[1]
+            self._listed = version if is_settled else None, os.path.realpath(self.path), stems
+        return self._listed[1:]
 
     def _fill_cache(self) -> None:
         self._path_cache = _AnyName()
