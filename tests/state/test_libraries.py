@@ -559,6 +559,17 @@ def test_a_wait_for_a_thread_goes_on_while_anything_could_end_it(each_python):
     assert quietly(branch, "task = asyncio.create_task(soon(4)); await asyncio.to_thread(queue.get)") == 4  # fmt: skip
 
 
+def test_a_wait_goes_on_for_a_process_that_a_child_has_left_running(each_python):
+    succeeds(each_python, f"{SHARED}import signal; queue.get(); idle.submit(simple.get)")
+    branch = each_python.fork()
+    twice = "if not os.fork():\n    if not os.fork(): time.sleep(0.3); writer.send(4)\n"
+    assert succeeds(branch, f"{twice}    os._exit(0)\nos.wait(); reader.recv()").value == 4
+    succeeds(branch, "done = threading.Event(); signal.signal(10, lambda *_: done.set())")
+    job = "os.system(f'(sleep 0.3; kill -10 {os.getpid()}) &')"
+    assert succeeds(branch, f"{job}; done.wait()").value is True
+    assert branch.run("queue.get()").error.name == "ProcessError"
+
+
 def test_a_copy_cannot_pass_the_original_s_lock_to_a_spawned_process(each_python):
     succeeds(each_python, "import multiprocessing; mp = multiprocessing.get_context('spawn')")
     succeeds(each_python, "event = mp.Event()")

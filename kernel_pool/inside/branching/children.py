@@ -61,6 +61,16 @@ def living() -> list[int]:
     return found
 
 
+def orphans() -> list[int]:
+    """The living processes that its children have left behind, such as a shell's `job &`."""
+    found, own = [], os.getpid()
+    for pid in processes.all_pids():
+        if pid != own and _session_of(pid) == own and (fields := processes.stat_fields(pid)):
+            is_orphan = _session_of(int(fields[1])) != own
+            found += [pid] * (is_orphan and fields[0] != b"Z")
+    return found
+
+
 def _list() -> list[int]:
     try:
         found = []

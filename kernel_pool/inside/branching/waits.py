@@ -1,7 +1,7 @@
 """In a copy, a wait of `multiprocessing` raises if only a lost process could end it.
 
 Nothing tells who will use a queue or a lock. So a cell's wait with no time limit is made in steps,
-and raises once the copy has no child, and each other thread of Python's waits with no limit too.
+and raises once the copy has no process, and each other thread of Python's waits with no limit too.
 Another thread's wait never raises, since a later cell may end it. A cell that waits for such a
 thread raises instead.
 """

@@ -43,10 +43,11 @@ def replaceable() -> list[int]:
 
 
 def any_running() -> bool:
-    """Whether a child is alive, other than those that only keep books or start workers."""
+    """Whether a descendant is alive, other than those that only keep books or start workers."""
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     spared = {getattr(server, "_forkserver_pid", None), *(each._pid for each in _trackers())}
-    return bool(sys.modules["multiprocessing"].active_children() or {*children.living()} - spared)
+    running = sys.modules["multiprocessing"].active_children() or {*children.living()} - spared
+    return bool(running or children.orphans())
 
 
 def let_go() -> None:
