@@ -492,7 +492,13 @@ def test_the_names_of_a_hard_linked_file_stay_one_file(pool, twins):
 
 
 @pytest.mark.parametrize(
-    "steps", ["{write}; os.unlink('one')", "{write}; {move}", "{move}; open('new', 'w')"]
+    "steps",
+    [
+        "{write}; os.unlink('one')",
+        "{write}; {move}",
+        "{move}; open('new', 'w')",
+        "os.chmod('one', 0o700); os.unlink('one')",
+    ],
 )
 def test_a_change_that_would_miss_a_hard_link_fails(pool, twins, steps):
     code = steps.format(write="os.truncate('one', 1)", move="os.rename('one', 'new')")

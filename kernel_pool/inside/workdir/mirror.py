@@ -468,8 +468,8 @@ class Mirror:
         """A copy's change reaches the file's other names only through the name that was copied."""
         real = self.linked.get(self.identities.get(file.inode, (0, 0)), ("", 0))[0]
         if real and real == _expected(file):
-            is_written = mark_of(copy := self.root + file.path).version != self.before[real].version
-            if is_renamed or is_written or os.stat(copy).st_nlink > 1:
+            is_changed = mark_of(copy := self.root + file.path) != self.before[real]
+            if is_renamed or is_changed or os.stat(copy).st_nlink > 1:
                 raise failure(errno.EMLINK)
 
     def _touch(self, place: Place) -> None:
