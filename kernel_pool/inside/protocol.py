@@ -259,6 +259,10 @@ class SetAside(NamedTuple):
     folder: str
 
 
+class CheckFiles(NamedTuple):
+    """Ask whether the files, as they are now, would let a sleeping copy be restored."""
+
+
 class TakeLocks(NamedTuple):
     """Have a sleeping copy take its locks on files, but for those that it has to wait for."""
 
@@ -364,6 +368,7 @@ Question = Union[
     ListChanges,
     KeepChanges,
     SetAside,
+    CheckFiles,
     TakeLocks,
     SaveFiles,
     RestoreFiles,

@@ -1,7 +1,7 @@
 """Undoing and rewinding cells: when each is possible, and what the user is told."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -102,22 +102,31 @@ async def end_step(cell: "CellRun") -> None:
 
 
 async def _offer(context: "Context") -> str:
-    history, cell = context.undo, context.running[-1]
-    for count, step in enumerate(history.steps[::-1], 1):
+    """The nearest way back that the files allow, and why a nearer one would be refused."""
+    cell, first_problem = context.running[-1], ""
+    async for offer, saved in _ways_back(context):
+        if not (problem := await saved.why_not_restorable()):
+            return f"{offer}. No later state works: {first_problem}" if first_problem else offer
+        first_problem = first_problem or problem
+    if cell.step and cell.step.before.state and not cell.step.before.is_kept:
+        return (
+            "The states for %undo are gone too; %checkpoint NAME saves one that does not give way"
+        )
+    return first_problem and f"%undo would be refused: {first_problem}"
+
+
+async def _ways_back(context: "Context") -> AsyncIterator[tuple[str, State]]:
+    cell = context.running[-1]
+    for count, step in enumerate(context.undo.steps[::-1][: context.undo.limit], 1):
         saved = step.before.state
         # Only its sandbox knows yet whether the copy was killed along with the cell.
         if saved and cell.outcome.status == "out_of_memory" and not await saved.own_memory():
             continue
         if saved and step.before.is_kept and not saved.main.loss:
             where = "this cell" if step is cell.step else _title(step)
-            return f"{_command(count)} goes back to before {where}"
-    if latest := context.checkpoints.latest:
-        return f"%undo {latest._key} goes back to checkpoint {latest._name}"
-    if cell.step and cell.step.before.state and not cell.step.before.is_kept:
-        return (
-            "The states for %undo are gone too; %checkpoint NAME saves one that does not give way"
-        )
-    return ""
+            yield f"{_command(count)} goes back to before {where}", saved
+    for each, saved in context.checkpoints.all():
+        yield f"%undo {each._key} goes back to checkpoint {each._name}", saved
 
 
 # Going back.

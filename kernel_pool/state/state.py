@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import CannotFork, Closed, KernelStartError
-from ..inside.protocol import Exited, ForkOptions, Key, TakeLocks
+from ..inside.protocol import CheckFiles, Exited, ForkOptions, Key, TakeLocks
 from ..kernels.kernel import (
     EXIT_GRACE,
     START_TIMEOUT,
@@ -133,6 +133,13 @@ class State:
     async def own_memory(self) -> int:
         """The bytes that discarding this sleeping copy would free."""
         return sum([await slot.kernel.own_memory() for slot in self.slots])
+
+    async def why_not_restorable(self) -> str:
+        """What in the present files would refuse a restore of this sleeping copy, if anything."""
+        for slot in (slot for slot in self.slots if slot.kernel.forks):
+            if problem := (await slot.kernel.ask(CheckFiles())).problem:
+                return problem[:500]
+        return ""
 
     # The four operations.
 

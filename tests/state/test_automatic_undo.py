@@ -203,6 +203,22 @@ def test_a_crash_offers_it(session, code):
     assert (after.value, after.state_lost) == (1, False)
 
 
+@pytest.mark.parametrize("later", [0, 2])
+def test_a_crash_offers_only_a_state_that_its_files_allow(undoing, tmp_path, later):
+    with undoing.session(policy=POLICY.model_copy(update={"workdir": tmp_path})) as session:
+        succeeds(session, "import duckdb, os; x = 1")
+        succeeds(session, "db = duckdb.connect('x.db'); db.execute('CREATE TABLE t (a INT)')")
+        for _ in range(later):
+            succeeds(session, "x += 1")
+        said = session.run("db.execute('INSERT INTO t VALUES (1)'); os._exit(1)").message
+        assert "x.db has changed since" in said and "before this cell" not in said
+        if later:
+            assert "%undo would be refused" in said
+        else:
+            assert "%undo 2 goes back to before [2] db =" in said
+            assert succeeds(session, "%undo 2\nx").value == 1
+
+
 @pytest.mark.parametrize("hoard", ["bytearray(1 << 50)", "while True: x.append(b'.' * (8 << 20))"])
 def test_exhausted_memory_offers_it(undoing, hoard):
     with undoing.session(policy=POLICY.model_copy(update={"memory_mb": 300})) as session:

@@ -87,13 +87,18 @@ class Forks:
             process.let_go(channel.setup)
         return is_traced
 
-    async def take_locks(self, channel: Channel, replaced: Channel | None) -> None:
-        """Before a sleeping copy replaces a kernel, make sure that it can have locks and files."""
+    def check_files(self, channel: Channel) -> None:
+        """Raise Refused if a sleeping copy could not have its files again."""
         if sleeper := channel.sleeper:
             sleeper.claims.check_files()
             if sleeper.files:
                 with self._branches.first.enter():
                     channel.private.check_room(sleeper.files.snapshot)
+
+    async def take_locks(self, channel: Channel, replaced: Channel | None) -> None:
+        """Before a sleeping copy replaces a kernel, make sure that it can have locks and files."""
+        self.check_files(channel)
+        if sleeper := channel.sleeper:
             await sleeper.claims.take_locks(sleeper.process, replaced.child.pid if replaced else 0)
 
     async def wake(self, channel: Channel, is_alone: bool, shares_files: bool = False) -> bool:

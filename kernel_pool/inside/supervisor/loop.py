@@ -27,6 +27,7 @@ from .uplink import Tunnels, Uplink
 _MAX_TOUCHED = 10_000
 _REPORT_EVERY = 0.25
 _ABOUT_A_COPY = (
+    protocol.CheckFiles,
     protocol.TakeLocks,
     protocol.ListChanges,
     protocol.KeepChanges,
@@ -305,7 +306,9 @@ class Supervisor:
         forks = self._table.forks
         if not channel:
             raise Refused("its kernel has ended")
-        if isinstance(question, protocol.TakeLocks):
+        if isinstance(question, protocol.CheckFiles):
+            forks.check_files(channel)
+        elif isinstance(question, protocol.TakeLocks):
             await forks.take_locks(channel, self._channels.get(question.replaced))
         elif isinstance(question, protocol.KeepChanges):
             await forks.keep(channel, self._runs_cells(channel.child.pid))
