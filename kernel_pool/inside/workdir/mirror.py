@@ -157,8 +157,8 @@ class Mirror:
         """The copy of a real file, if that was made under another of its names."""
         if self.linked and file.real and stat.S_ISREG(file.mode):
             with contextlib.suppress(KeyError, OSError):
-                real = self.linked[wanted := identity(file.real)][0]
-                copy = self.place_of(self.name_of(real), False)
+                wanted = identity(file.real)
+                copy = self.place_of(self.name_of(self.linked[wanted][0]), False)
                 if copy.real is None and self.identities.get(copy.inode) == wanted:
                     return copy
         return file
