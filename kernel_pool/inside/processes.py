@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import signal
+import stat
 import time
 from collections.abc import Callable, Collection, Iterator
 
@@ -43,6 +44,16 @@ def read_proc(path: str) -> bytes:
 
 def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def open_paths(pid: int) -> Iterator[tuple[str, bool]]:
+    """Its current folder and what it has open, each with whether it can write through that."""
+    with contextlib.suppress(OSError):  # it has ended, or is outside the sandbox
+        yield os.readlink(f"/proc/{pid}/cwd"), False
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                link = f"/proc/{pid}/fd/{fd}"
+                yield os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IWUSR)
 
 
 def children(parent: int | None = None) -> list[int]:

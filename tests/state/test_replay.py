@@ -101,6 +101,32 @@ def test_files_from_before_a_restart_a_race_or_a_stopped_cell_are_there(start):
     assert session.fork(replay=True).get("a") == ["restart", "race", "stopped"]
 
 
+def test_every_kind_of_change_between_uploads_is_noted(start):
+    session = start("ipykernel")
+    succeeds(session, "import mmap, os; a = []; mkdir('d'); write('d/f', '0'); write('m', '0')")
+    succeeds(session, "m = mmap.mmap(os.open('m', os.O_RDWR), 1); m[:] = b'1'")
+    look = "a.append([read(each) for each in sorted(Path().rglob('*')) if each.is_file()])"
+    saved = session.checkpoint(replay=True)
+    for number, change in enumerate((
+        "write('d/f', '1')",
+        "m[:] = b'2'",
+        "os.rename('d', 'e'); os.link('e/f', 'twin')",
+        "write('twin', '2'); m[:] = b'3'",
+        "mkdir('e/new'); write('e/new/f', '3'); m[:] = b'4'; m.close()",
+        "write('e/new/f', '4'); remove('twin')",
+    )):  # fmt: skip
+        succeeds(session, change)
+        if number % 3 == 1:  # a checkpoint asks for the same changes
+            saved = session.checkpoint(replay=True)
+        session.upload(b"%d" % number, "uploaded")
+        succeeds(session, look)
+    right = session.get("a")
+    assert right[-1] == ["2", "4", "4", "5"] and session.fork(replay=True).get("a") == right
+    session.rollback(saved)
+    succeeds(session, look)
+    assert session.fork(replay=True).get("a") == [*right[:4], ["2", "3", "4", "2", "3"]]
+
+
 def test_shared_files_are_not_rewound_and_what_a_sharer_wrote_is_noted(start):
     session = start()
     with session.fork(files="shared", replay=True) as sharer:

@@ -162,11 +162,11 @@ class KernelTable:
         self, kernel: int, order: protocol.SaveFiles | protocol.RestoreFiles | protocol.NoteFiles
     ) -> bytes:
         private = self._branches.all[order.folders]
+        self._tree.scan()
+        self._note_mapped(private, self._tree.running())
         if isinstance(order, protocol.NoteFiles):
             return b"%d" % (await self.folders.notes.add(private, order)).count
         self.spares.make_way(None, copies=1)
-        self._tree.scan()
-        self._note_mapped(private, self._tree.running())
         if isinstance(order, protocol.SaveFiles):
             changed = await self.folders.save(kernel, order)
             if order.open_in is not None and not self._is_shared(private, order.open_in):
@@ -414,9 +414,11 @@ class KernelTable:
         self._note_mapped(kernel.private, pids)
 
     def _note_mapped(self, private: PrivateFolders, pids: set[int]) -> None:
+        """A file that is still open may have been mapped meanwhile."""
         for pid in pids:
             with contextlib.suppress(OSError), private.enter():
-                written = (each.path for each in mappings.shared(pid) if each.writes)
+                written = [path for path, writes in processes.open_paths(pid) if writes]
+                written += [each.path for each in mappings.shared(pid) if each.writes]
                 private.note_mapped(filter(None, map(private.locate, written)))
 
     def _is_shared(self, private: PrivateFolders, *users: int | None) -> bool:

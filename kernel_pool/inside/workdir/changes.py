@@ -27,6 +27,7 @@ class Changes:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._changed: Changed = ALL
+        self._since_outline: Changed = ALL
         self._unwatched: set[tuple[str, ...]] = set()
 
     @property
@@ -35,10 +36,13 @@ class Changes:
             self._watcher.listen()
         return self._changed is None
 
-    def take(self) -> Changed:
-        """All since the last call."""
+    def take(self, for_outline: bool = False) -> Changed:
+        """All since the last call of the same kind."""
         self._watcher.listen()
-        changed, self._changed = self._changed, None
+        if for_outline:
+            changed, self._since_outline = self._since_outline, None
+        else:
+            changed, self._changed = self._changed, None
         for names in self._unwatched:
             self.note(names, ALL)
         return changed
@@ -53,6 +57,7 @@ class Changes:
     def note(self, names: tuple[str, ...], change: Changed) -> None:
         """Count a path as changed: all below it, or with `{}` only its mode and time."""
         self._changed = _with(self._changed, names, change)
+        self._since_outline = _with(self._since_outline, names, change)
 
 
 class Watcher:

@@ -136,14 +136,10 @@ async def of_children(
 
 def _used_by(pid: int, starts: tuple[str, ...]) -> Iterator[str]:
     """The files that a process can write to, and the folders that it is in or has open."""
+    for path, writes in processes.open_paths(pid):
+        if path.startswith(starts) and (writes or os.path.isdir(path)):
+            yield path
     with contextlib.suppress(OSError):  # it has ended, or is outside the sandbox
-        for name in ("cwd", *(f"fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))):
-            with contextlib.suppress(FileNotFoundError):
-                path = os.readlink(link := f"/proc/{pid}/{name}")
-                if path.startswith(starts) and (
-                    os.lstat(link).st_mode & stat.S_IWUSR or os.path.isdir(path)
-                ):
-                    yield path
         yield from (e.path for e in mappings.shared(pid) if e.writes and e.path.startswith(starts))
 
 

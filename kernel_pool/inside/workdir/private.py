@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import glob
 import itertools
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from .. import linux
+from .. import linux, processes
 from ..branching import Refused
 from ..isolation import NEW_MOUNTS
 from ..protocol import MIB
@@ -166,21 +165,26 @@ class PrivateFolders:
             self.note_mapped(mapped)
             return self.last
 
-    async def outline(self, earlier: Node | None, new_file: snapshots.NewFile) -> Node:
-        """A snapshot with no caches, and with the contents that `new_file` has room for."""
+    async def outline(
+        self, earlier: Node | None, is_last: bool, new_file: snapshots.NewFile
+    ) -> Node:
+        """A snapshot with no caches, and with the contents that `new_file` has room for.
+
+        `is_last` says that `earlier` is these folders' last outline. Most sessions make only one,
+        so the first takes none of the user's few inotify descriptors.
+        """
         skipped = (*self._skipped, "/".join((self.real, *CACHES)))
         async with self.in_turn():
-            reader = snapshots.Reader(lambda *_: None, new_file, skipped)
-            return await reader.read(self.tops, earlier, ALL)
+            self._note_replaced_tops()
+            changed = self.changes.take(for_outline=True) if earlier else ALL
+            watch = self.changes.watch if earlier else lambda *_: None
+            reader = snapshots.Reader(watch, new_file, skipped)
+            return await reader.read(self.tops, earlier, changed if is_last else ALL)
 
     def opened_by(self, pids: Iterable[int]) -> set[str]:
         """The files and folders below the tops that processes have open, but for the caches."""
-        found: list[Located | None] = []
         with self.enter():
-            for pid in pids:
-                for link in (f"/proc/{pid}/cwd", *glob.glob(f"/proc/{pid}/fd/*")):
-                    with contextlib.suppress(OSError):
-                        found.append(self.locate(os.readlink(link)))
+            found = [self.locate(path) for pid in pids for path, _ in processes.open_paths(pid)]
         names = {each.names for each in found if each and each.names[:2] != CACHES}
         paths = {"/".join((self.tops[top], *below)) for top, *below in names if below}
         mounted = [f"{each}/" for each in self._skipped]

@@ -33,6 +33,7 @@ class Notes:
     def __init__(self, store: Store, disk: int) -> None:
         self._store, self._most = store, min(_MAX_KEPT, disk // _SHARE_OF_DISK)
         self._notes: dict[int, Node] = {}
+        self._last: weakref.WeakKeyDictionary[PrivateFolders, int] = weakref.WeakKeyDictionary()
         self._sizes: weakref.WeakKeyDictionary[Owned, int] = weakref.WeakKeyDictionary()
 
     async def add(self, private: PrivateFolders, order: NoteFiles) -> Node:
@@ -46,9 +47,11 @@ class Notes:
             return None
 
         self._notes = {each: self._notes[each] for each in order.needed if each in self._notes}
-        room, latest = self._most - sum(self._sizes.values()), max(self._notes, default=0)
-        note = await private.outline(self._notes.get(latest), new_file)
-        self._notes[order.number] = note
+        room, last = self._most - sum(self._sizes.values()), self._last.pop(private, 0)
+        is_last = last in self._notes
+        earlier = self._notes.get(last if is_last else max(self._notes, default=0))
+        note = await private.outline(earlier, is_last, new_file)
+        self._notes[order.number], self._last[private] = note, order.number
         return note
 
     def __getitem__(self, number: int) -> Node:
