@@ -444,7 +444,7 @@ def test_an_adopted_winner_s_child_loses_no_write(pool, tmp_path, sandbox, name)
 def test_an_adopted_winner_s_child_is_not_left_in_a_folder_that_is_gone(python):
     start = "import os, subprocess; os.makedirs('d', exist_ok=True)\n"
     start += "child = subprocess.Popen('read x; echo $x > f', shell=True, stdin=-1, cwd='d')"
-    with pytest.raises(kp.InvalidRequest, match="child process that still uses .* 'd'"):
+    with pytest.raises(kp.InvalidRequest, match=r"child process that still uses .* 'd'"):
         python.race({"a": start}, adopt=True)
     succeeds(python, "import os; os.mkdir('d')")
     assert python.race({"a": start}, adopt=True).winner
