@@ -451,6 +451,15 @@ def test_an_adopted_winner_s_child_is_not_left_in_a_folder_that_is_gone(python):
     assert succeeds(python, "child.communicate(b'1'); open('d/f').read()").value == "1\n"
 
 
+def test_an_adopted_winner_can_be_in_a_new_folder_with_its_own_processes(pool, python):
+    tracker = "import multiprocessing, os; os.mkdir('d'); os.chdir('d')\n"
+    tracker += "lock = multiprocessing.get_context('spawn').Lock()"
+    assert python.race({"a": tracker}, adopt=True).winner
+    with pool.session("bash", policy=python.policy) as shell:
+        assert shell.race({"a": "mkdir e; cd e"}, adopt=True).winner
+        assert succeeds(shell, "echo 1 > f; cat ../e/f").stdout == "1\n"
+
+
 def test_an_adopted_winner_s_child_opens_no_copy_while_the_files_are_kept(
     pool, tmp_path, monkeypatch
 ):

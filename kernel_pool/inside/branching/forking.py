@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .. import protocol
 from ..protocol import Forked, Moved, Paused, Ready, Setup
 from ..workdir import imports
-from . import Refused, holding, libraries, sqlite
+from . import Refused, holding, libraries, sqlite, workers
 
 if TYPE_CHECKING:
     from ..kernels.connection import Connection
@@ -79,7 +79,9 @@ class Forker:
         return isinstance(release, Setup)
 
     def _pause(self, hold: protocol.Hold, watched: dict[int, dict[int, int]]) -> Paused:
-        paused = self._kernel.pause() if hold.to_fork else Paused()
+        paused = (
+            self._kernel.pause() if hold.to_fork else Paused(own_children=workers.replaceable())
+        )
         opened = {*map(int, os.listdir("/proc/self/fd"))}.difference(self._loop_fds)
         if any(map(_is_file_to_write, opened)):
             libraries.flush_files()  # or both would write the rest

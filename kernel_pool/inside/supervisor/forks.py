@@ -126,7 +126,9 @@ class Forks:
         process.let_go(release)
         return process.paused.sure_to_start or isinstance(release, protocol.Moved)
 
-    async def list_changes(self, channel: Channel, is_adopted: bool) -> protocol.Changes:
+    async def list_changes(
+        self, channel: Channel, runs_cells: int, is_adopted: bool
+    ) -> protocol.Changes:
         trial, made = _trial_of(channel), self._guard.made_in_place(channel.id)
         if trial.mirror.locked_by_session and channel.origin and not channel.origin.child.closed:
             async with self._holding_trial(channel.origin) as (process, files):
@@ -136,7 +138,7 @@ class Forks:
         async with self._holding_trial(channel) as (process, files):
             if is_adopted:
                 self._stops.pause_children(channel.id, channel.child.pid)
-            return await trial.list_changes(process, files, made)
+            return await trial.list_changes(process, files, made, runs_cells)
 
     async def rewind(self, channel: Channel, note: Node | None) -> None:
         trial = _trial_of(channel)

@@ -318,7 +318,8 @@ class Supervisor:
             notes = self._table.folders.notes
             await forks.rewind(channel, None if question.note is None else notes[question.note])
         elif isinstance(question, protocol.ListChanges):
-            return protocol.dump(await forks.list_changes(channel, question.is_adopted))
+            runs_cells = self._runs_cells(channel.child.pid)
+            return protocol.dump(await forks.list_changes(channel, runs_cells, question.is_adopted))
         return b""
 
     def _move_file(

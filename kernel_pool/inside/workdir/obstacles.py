@@ -113,12 +113,13 @@ def _start_of(path: str) -> bytes:
 
 
 async def of_children(
-    mirror: Mirror, found: Difference, spools: dict[str, str], kernel: int
+    mirror: Mirror, found: Difference, spools: dict[str, str], kernel: int, own: Collection[int]
 ) -> dict[str, str]:
     """A file is `in use` if a process other than the `kernel` can write to the trial's copy.
 
     So is a new folder that such a process is in. Only the kernel can be moved to the real one.
-    `spools` has the log of each spool.
+    `spools` has the log of each spool. The kernel's `own` processes may be in any folder: a shell
+    is told to change its folder, and the others only serve a library.
     """
     new = {each.path for each in found.changed if each.is_new}
     kinds = {}
@@ -129,7 +130,7 @@ async def of_children(
             if mirror.bounds.is_cache(path) or path.startswith("/dev/shm/sem."):
                 continue
             is_lost = os.path.isfile(copy) and not (path in new and _can_link(mirror, copy, path))
-            if is_lost or (path in new and os.path.isdir(copy)):
+            if is_lost or (path in new and pid not in own and os.path.isdir(copy)):
                 kinds[path] = "in use"
     return kinds
 

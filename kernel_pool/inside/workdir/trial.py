@@ -164,7 +164,7 @@ class Trial:
             os.symlink("/", self.mirror.root)
 
     async def list_changes(
-        self, process: Held | None, files: list[Descriptor], made: list[str]
+        self, process: Held | None, files: list[Descriptor], made: list[str], runs_cells: int
     ) -> Changes:
         """The obstacles to keeping its changes, and then those. `made` has the paths that it has
         made outside its mirror. If the list ends with `more`, the next call gives the next page.
@@ -188,20 +188,25 @@ class Trial:
         changes.update({each.path: self._change_of(each) for each in found.changed})
         if process:
             await self._note_mapped(process.pid)
-        examples = await self._obstacles(found, process, files)
+        examples = await self._obstacles(found, process, files, runs_cells)
         self._unlisted = [each for each in changes.items() if not mirror.bounds.is_cache(each[0])]
         self._unlisted += [(path, Change(kind)) for kind, path in examples.items()]
         return await self._next_page()
 
     async def _obstacles(
-        self, found: keeping.Difference, process: Held | None, files: list[Descriptor]
+        self,
+        found: keeping.Difference,
+        process: Held | None,
+        files: list[Descriptor],
+        runs_cells: int,
     ) -> dict[str, str]:
         """The first path for each kind of obstacle."""
         logs = {path: each.value for path, each in self._changes.items() if each.kind == "log"}
         kinds = [obstacles.of_session(self.mirror, found, logs, self._inherited, files)]
         if process:
             spools = {each.path: each.log for each in self._spools}
-            kinds.append(await obstacles.of_children(self.mirror, found, spools, process.pid))
+            own = (runs_cells, *process.paused.own_children)
+            kinds.append(await obstacles.of_children(self.mirror, found, spools, process.pid, own))
         kinds.append(await obstacles.of_locks_and_edits(self.mirror, found, logs))
         return {kind: path for each in kinds for path, kind in [*each.items()][::-1]}
 
