@@ -484,6 +484,17 @@ def test_an_adopted_winner_s_child_opens_no_copy_while_the_files_are_kept(
     assert (tmp_path / "out").read_text() == "late"
 
 
+def test_an_adopted_winner_s_child_is_not_left_reading_a_copy(pool, tmp_path):
+    code = (
+        "import subprocess\nwith open('log') as log: subprocess.Popen(['sleep', '100'], stdin=log)"
+    )
+    with (
+        pool.session(policy=policy_for(make(tmp_path, "log"))) as session,
+        pytest.raises(kp.InvalidRequest, match="still uses the race's copy of 'log'"),
+    ):
+        session.race({"a": code}, adopt=True)
+
+
 @pytest.fixture
 def twins(tmp_path):
     os.link(make(tmp_path, "one") / "one", tmp_path / "two")

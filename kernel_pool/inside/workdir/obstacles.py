@@ -115,7 +115,7 @@ def _start_of(path: str) -> bytes:
 async def of_children(
     mirror: Mirror, found: Difference, spools: dict[str, str], kernel: int, own: Collection[int]
 ) -> dict[str, str]:
-    """A file is `in use` if a process other than the `kernel` can write to the trial's copy.
+    """A file is `in use` if a process other than the `kernel` has the trial's copy open.
 
     So is a new folder that such a process is in. Only the kernel can be moved to the real one.
     `spools` has the log of each spool. The kernel's `own` processes may be in any folder: a shell
@@ -136,12 +136,10 @@ async def of_children(
 
 
 def _used_by(pid: int, starts: tuple[str, ...]) -> Iterator[str]:
-    """The files that a process can write to, and the folders that it is in or has open."""
-    for path, writes in processes.open_paths(pid):
-        if path.startswith(starts) and (writes or os.path.isdir(path)):
-            yield path
+    """The files and folders that a process has open or is in. A reader would miss later writes."""
+    yield from (path for path, _ in processes.open_paths(pid) if path.startswith(starts))
     with contextlib.suppress(OSError):  # it has ended, or is outside the sandbox
-        yield from (e.path for e in mappings.shared(pid) if e.writes and e.path.startswith(starts))
+        yield from (e.path for e in mappings.shared(pid) if e.path.startswith(starts))
 
 
 def _can_link(mirror: Mirror, copy: str, path: str) -> bool:
