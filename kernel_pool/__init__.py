@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .session.undoing import Undone
     from .session.values import Merge
     from .state.checkpoints import Checkpoint
+    from .workdir.transfer import FileInfo
 
 __all__ = [
     "AsyncPool",
@@ -42,6 +43,7 @@ __all__ = [
     "Checkpoint",
     "Closed",
     "Evicted",
+    "FileInfo",
     "Finding",
     "Image",
     "InvalidRequest",
@@ -88,6 +90,7 @@ _HOMES = {
     "session.session": "AsyncSession",
     "session.undoing": "Undone",
     "session.values": "Merge",
+    "workdir.transfer": "FileInfo",
 }
 
 if not TYPE_CHECKING:

@@ -19,7 +19,7 @@ import kernel_pool as kp
 from kernel_pool import plugins, pytest_plugin
 from kernel_pool.agents.server import build
 from kernel_pool.cli import parser
-from kernel_pool.gateway import cells, kernels, sessions, status
+from kernel_pool.gateway import cells, files, kernels, sessions, status
 from kernel_pool.project import settings
 from kernel_pool.service.service import running
 from source_tree import PACKAGES, ROOT, public_modules
@@ -199,7 +199,7 @@ def of_a_command(manual, words, command):
 
 
 def of_the_routes(manual):
-    for module in (cells, sessions, kernels, status):
+    for module in (cells, files, sessions, kernels, status):
         for route in module.router.routes:
             path = re.sub(r"\{.*?\}", "{}", route.path)
             for method in getattr(route, "methods", ["GET"]):

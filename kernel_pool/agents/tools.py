@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import json
+import time
 from typing import Annotated, Any, Literal
 
 from mcp.server.mcpserver import Context
@@ -30,6 +31,7 @@ from ..session.control import Control
 from ..session.run import Request, check_cell
 from ..session.session import AsyncSession
 from ..state.checkpoints import Checkpoint
+from ..workdir.transfer import FileInfo
 from . import notebooks
 from .reports import MAX_IMAGE, Reader
 from .toolbox import MAX_TEXT, SHARED, Name, Toolbox, client_of, full_name, owner_of, short_name
@@ -47,7 +49,7 @@ _SESSION = (
 MAX_FILE = 32 << 20
 _MAX_NOTEBOOK = 200_000
 
-FilePath = Annotated[str, Field(description="Relative to the session's working folder.")]
+FilePath = Annotated[str, Field(description="Absolute, or from the session's working folder.")]
 
 
 def register(tools: Toolbox) -> None:
@@ -233,7 +235,7 @@ def _for_files(tools: Toolbox) -> None:
         encoding: Literal["text", "base64"] = "text",
         language: Annotated[str, Field(description="If the session is new. Default: python.")] = "",
     ) -> str:
-        """Put a file in a session's working folder, opening the session if need be."""
+        """Put a file in a session, opening the session if need be."""
         try:
             data = (
                 content.encode(errors="replace")
@@ -255,7 +257,7 @@ def _for_files(tools: Toolbox) -> None:
         path: FilePath,
         offset: Annotated[int, Field(ge=0, description="The character to begin at.")] = 0,
     ) -> CallToolResult:
-        """Read a file of a session's working folder: as text, as an image, or else as base64."""
+        """Read a file of a session: as text, as an image, or else as base64."""
         control = Control(await tools.idle_session(context, session))
         data = await control.download(path, MAX_FILE, "read it with code_execute")
         if (mime := image_kind(data)) and len(encoded := base64.b64encode(data)) <= MAX_IMAGE:
@@ -266,6 +268,28 @@ def _for_files(tools: Toolbox) -> None:
             notes.append(f"[{left:,} more characters: call again with offset={offset + MAX_TEXT}]")
         parts = [text[offset : offset + MAX_TEXT] or "[nothing]", *notes]
         return CallToolResult(content=[TextContent(type="text", text=part) for part in parts])
+
+    @tools.tool(read_only=True, idempotent=True)
+    async def code_list_files(
+        context: Context,
+        session: Name,
+        path: FilePath = ".",
+        offset: Annotated[int, Field(ge=0, description="The entry to begin at.")] = 0,
+    ) -> str:
+        """List a folder of a session, with each file's bytes and its time in UTC."""
+        found = await (await tools.idle_session(context, session)).list_files(path)
+        lines, size = [], 0
+        for entry in found[offset:]:
+            if (size := size + len(line := _listed(entry)) + 1) > MAX_TEXT and lines:
+                end = offset + len(lines)
+                lines.append(f"[{len(found) - end:,} more: call again with offset={end}]")
+                break
+            lines.append(line)
+        return "\n".join(lines) or "[nothing]"
+
+    tools._method(
+        AsyncSession.remove, lambda _, path: f"Removed {path}.", destructive=True, idempotent=True
+    )
 
     @tools.tool(destructive=True, idempotent=True)
     async def code_export_notebook(
@@ -286,6 +310,14 @@ def _for_files(tools: Toolbox) -> None:
         uri, mime = f"kpool://sessions/{live.id}.ipynb", "application/x-ipynb+json"
         resource = TextResourceContents(uri=uri, mime_type=mime, text=data.decode())
         return CallToolResult(content=[EmbeddedResource(type="resource", resource=resource)])
+
+
+def _listed(entry: FileInfo) -> str:
+    """One line. A name that could pass for more is quoted."""
+    name, target = (e if e.isprintable() else ascii(e) for e in (entry.name, entry.target or ""))
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(min(max(entry.modified, 0), 1e11)))
+    ending = {"folder": "/", "link": f" -> {target}", "other": " (special)"}.get(entry.kind, "")
+    return f"{entry.size:>12} {when} {name}{ending}"
 
 
 def _as_text(data: bytes) -> tuple[str, list[str]]:

@@ -19,6 +19,7 @@ MAX_OPEN = 2048  # requests and WebSockets
 _BODIES = 16  # times the largest, held at once
 _BODY_TIMEOUT = 120
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?")
+_UPLOAD = re.compile(r"/api/sessions/[^/]+/files/.*", re.DOTALL)
 _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
@@ -63,16 +64,17 @@ class Guard:
             await send(message)
 
         chunks: list[bytes] = []
+        is_read = scope["type"] == "http" and not _is_upload(scope)
         self._open += 1
         try:
             try:
                 self._check(HTTPConnection(scope))
-                if scope["type"] == "http" and not await self._read(receive, chunks):
+                if is_read and not await self._read(receive, chunks):
                     return
             except KernelPoolError as error:
                 await response_for(error)(scope, receive, send_with_headers)
                 return
-            if scope["type"] == "http":
+            if is_read:
                 scope, receive = _as_json(scope), _replaying(b"".join(chunks), receive)
             await self._app(scope, receive, send_with_headers)
         finally:
@@ -95,7 +97,8 @@ class Guard:
         if self._open > MAX_OPEN:
             raise PoolBusy(f"{MAX_OPEN:,} requests are open; try again later")
         length = request.headers.get("content-length", "")
-        self._check_size(int(length) if length.isdecimal() else 0)
+        if length.isdecimal() and not _is_upload(request.scope):
+            self._check_size(int(length))
 
     def _has_token(self, request: HTTPConnection) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -126,6 +129,11 @@ class Guard:
                 raise
             raise InvalidRequest(f"the request took over {_BODY_TIMEOUT} s to arrive") from None
         return False
+
+
+def _is_upload(scope: Scope) -> bool:
+    """The route of an upload reads and bounds the body itself."""
+    return scope.get("method") == "PUT" and bool(_UPLOAD.fullmatch(scope["path"]))
 
 
 def _as_json(scope: Scope) -> Scope:

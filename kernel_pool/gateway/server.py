@@ -21,7 +21,7 @@ from ..agents.server import mounted
 from ..errors import InvalidRequest, KernelPoolError
 from ..service.methods import Body
 from ..service.service import Service
-from . import cells, kernels, sessions, status
+from . import cells, files, kernels, sessions, status
 from .channels import ReceiptProtocol
 from .guard import Guard, response_for
 
@@ -79,7 +79,7 @@ def application(service: Service, mcp: ASGIApp) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service, app.state.kernels, app.state.questions = service, {}, {}
-    for module in (cells, sessions, kernels, status):
+    for module in (cells, sessions, files, kernels, status):
         app.include_router(module.router)
     app.router.add_route("/mcp", mcp, include_in_schema=False)  # pyright: ignore[reportArgumentType]
     for kind in (KernelPoolError, RequestValidationError, HTTPException, Exception):

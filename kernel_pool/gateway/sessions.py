@@ -1,27 +1,19 @@
-"""The routes of sessions: opening and closing them, their methods, and their files."""
+"""The routes of sessions: opening and closing them, and their methods."""
 
-import contextlib
 import inspect
-import shutil
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import fastapi
-from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Depends, Query, Response
 from pydantic import Field
 from starlette.requests import HTTPConnection
-from starlette.types import Receive, Scope, Send
 
-from ..errors import InvalidRequest
 from ..formats import notebook_file
 from ..policy import Policy
 from ..runner import in_session
 from ..runner.resuming import Place
 from ..service.methods import Body, Method
-from ..service.refusals import NoFile
 from ..service.service import Service
 from ..service.sessions import Hosted
 from ..session.session import AsyncSession
@@ -29,9 +21,6 @@ from ..state.checkpoints import Checkpoint
 from .guard import AnyText
 
 router = APIRouter(prefix="/api/sessions", tags=["Sessions"])
-
-_BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string"}}}}
-
 
 Rich = Annotated[str, Query(description="What the client can read of `array,parquet`.")]
 
@@ -179,6 +168,8 @@ route(AsyncSession.merge)
 route(AsyncSession.pin)
 route(AsyncSession.interrupt)
 route(AsyncSession.restart)
+route(AsyncSession.list_files)
+route(AsyncSession.remove)
 
 
 @router.delete("/{session}/checkpoints/{number}", status_code=204)
@@ -210,34 +201,3 @@ async def export_notebook(hosted: TheSession) -> Response:
     """The session's cells so far, with their outputs."""
     notebook = notebook_file.serialize(await hosted.live.to_notebook())
     return Response(notebook, media_type="application/json")
-
-
-@router.put("/{session}/files/{path:path}", status_code=201, openapi_extra={"requestBody": _BYTES})
-async def upload(hosted: TheSession, path: str, request: Request) -> dict[str, str]:
-    """Save the request's body as a file of the working folder."""
-    return {"name": await hosted.use().upload(await request.body(), path)}
-
-
-@router.get("/{session}/files/{path:path}", response_class=Response, responses={200: _BYTES})
-async def download(hosted: TheSession, path: str) -> Response:
-    """A file of the working folder."""
-    with contextlib.ExitStack() as cleanup:
-        folder = tempfile.mkdtemp(prefix="kpool-download-")
-        cleanup.callback(shutil.rmtree, folder)
-        try:  # through the disk, so that a slow client holds neither memory nor the session
-            saved = await hosted.use().download(path, Path(folder, "file"))
-        except InvalidRequest as error:
-            said = str(error).replace(f" to {Path(folder, 'file')}", "")
-            raise (NoFile if "No such file" in said else InvalidRequest)(said) from None
-        return _Download(saved, cleanup.pop_all())
-
-
-class _Download(FileResponse):
-    def __init__(self, path: Path, cleanup: contextlib.ExitStack) -> None:
-        headers = {"content-disposition": "attachment", "content-security-policy": "sandbox"}
-        super().__init__(path, headers=headers, media_type="application/octet-stream")
-        self._cleanup = cleanup
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._cleanup:
-            await super().__call__(scope, receive, send)

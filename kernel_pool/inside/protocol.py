@@ -75,6 +75,8 @@ class SessionPlan(NamedTuple):
     """The variables that name the allow-list proxy. The supervisor adds the port."""
     watch: Optional[dict[str, Any]]
     """A tracer's plan, if calls that follow the project's links are to be noted."""
+    protected: Sequence[tuple[str, bool]] = ()
+    """The paths that the host runs unasked, with False, and writable grants in them, with True."""
 
 
 class StartTemplate(NamedTuple):
@@ -284,6 +286,10 @@ class SaveFiles(NamedTuple):
     """The kernel that a replay is to replace. What it has open is then moved out of the folders,
     and comes back if the snapshot is restored.
     """
+    with_transfers: bool = False
+    """What was uploaded or removed outside the working folder since the last such order is changed
+    in the new snapshot too, and the answer has one of those paths.
+    """
 
 
 class RestoreFiles(NamedTuple):
@@ -343,6 +349,32 @@ class Observe(NamedTuple):
     """Paths of which the host wants to know whether a cell could change them."""
 
 
+class Entry(NamedTuple):
+    """A file, a folder or a link, by its path below some folder."""
+
+    name: str
+    kind: str
+    """file, folder, link or other."""
+    mode: int
+    size: int = 0
+    modified: float = 0
+    target: str = ""
+
+
+class ListFiles(NamedTuple):
+    """Ask for a `Listing`. A name is absolute, or else taken from the working folder."""
+
+    name: str
+    after: Optional[str]
+    """The page has the entries whose names follow this one. With None, it has none."""
+
+
+class RemoveFile(NamedTuple):
+    """Remove a file, a link, or a folder with all that is in it."""
+
+    name: str
+
+
 class ReadFile(NamedTuple):
     """Ask for the next chunk of a file. An empty name stands for the kernel's value file."""
 
@@ -351,9 +383,14 @@ class ReadFile(NamedTuple):
 
 
 class WriteFile(NamedTuple):
-    """Write the next chunk of a file, named as for `ReadFile`. The answer is its path."""
+    """Write the next chunk of a file or a folder, named as for `ReadFile`. The answer is its path.
+
+    Nothing is replaced before the `last` chunk.
+    """
 
     name: str
+    entry: Entry
+    """What the chunk belongs to. The `first` has an empty name, and the size of all."""
     first: bool
     last: bool
     data: bytes
@@ -376,6 +413,8 @@ Question = Union[
     RewindTrial,
     ListAccesses,
     Observe,
+    ListFiles,
+    RemoveFile,
     ReadFile,
     WriteFile,
 ]
@@ -661,6 +700,23 @@ class Observed(NamedTuple):
     """The paths in `Observe.writable` that a cell could change."""
 
 
+def _plausible(entry: Entry) -> Entry:
+    is_known = entry.kind in ("file", "folder", "link", "other") and 0 <= entry.mode <= 0o7777
+    is_named = entry.name and "/" not in entry.name and len(entry.name + entry.target) < 8192
+    if not (is_known and is_named and 0 <= entry.size < 1 << 63 and abs(entry.modified) < 1e19):
+        raise ValueError("an entry is malformed")
+    return entry
+
+
+class Listing(NamedTuple):
+    """The data of the answer to `ListFiles`."""
+
+    top: Annotated[Entry, _plausible]
+    """What the name leads to."""
+    entries: Sequence[Annotated[Entry, _plausible]] = ()
+    has_more: bool = False
+
+
 TemplateEvent = Union[Isolated, Refused, TemplateReady]
 Event = Union[Isolated, Refused, Ready, Ranks, Live, Finished, Exited, Answer]
 
@@ -893,9 +949,12 @@ def document_of(value: Any) -> list[Any]:
 def pack(value: Any, number: Optional[int] = None) -> bytes:
     """The payload for an order or an event. A question has a `number`, which its answer repeats."""
     name, buffers = type(value).__name__, ()
+    names_a_file = isinstance(value, (ListFiles, RemoveFile, ReadFile, WriteFile))
     if value._fields[-1:] == ("data",):
         value, buffers = value[:-1], value[-1:]
-    return join(dump([name, value] if number is None else [name, value, number]), buffers)
+    document = [name, value] if number is None else [name, value, number]
+    # A name that is not UTF-8 has lone surrogates, which `dump` would replace.
+    return join(json.dumps(document).encode() if names_a_file else dump(document), buffers)
 
 
 def control(value: Any) -> bytes:
@@ -985,7 +1044,7 @@ def typed(value: Any, *kinds: type) -> Any:
 def checker(kind: Any) -> Callable[[Any], Any]:
     """A function that makes a value of this type from parsed JSON, or raises ValueError."""
     origin, arguments = get_origin(kind), get_args(kind)
-    if hasattr(kind, "_fields"):
+    if origin is None and hasattr(kind, "_fields"):
         return _row_checker(kind._make, kind.__annotations__.values())
     if origin is tuple and arguments[-1] is not Ellipsis:
         return _row_checker(tuple, arguments)

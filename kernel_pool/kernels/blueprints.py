@@ -81,7 +81,14 @@ class Blueprint:
             env=self.env | (proxy.exceptions() if proxy else {}),
             proxy=proxy and proxy.variables(),
             watch=self._watch() if self.links_out else None,
+            protected=self._protected(),
         )
+
+    def _protected(self) -> list[tuple[str, bool]]:
+        paths = [sandbox_path(path) for path in self.grants.protected]
+        inside = tuple(f"{path}/" for path in paths)
+        opened = (each for each in self.grants.mounts if each[1] and each[0].startswith(inside))
+        return [*((path, False) for path in paths), *opened]
 
     def _watch(self) -> dict[str, Any] | None:
         named = [sandbox_path(path.resolve()) for path in (*self.policy.read, *self.policy.write)]

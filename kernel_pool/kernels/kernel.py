@@ -369,7 +369,10 @@ class Kernel:
 def _edits_files(question: protocol.Question) -> bool:
     if isinstance(question, protocol.WriteFile):
         return bool(question.name)
-    return isinstance(question, protocol.RestoreFiles | protocol.KeepChanges | protocol.SetAside)
+    return isinstance(
+        question,
+        protocol.RemoveFile | protocol.RestoreFiles | protocol.KeepChanges | protocol.SetAside,
+    )
 
 
 def describe(exited: Exited) -> str:

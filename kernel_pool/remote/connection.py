@@ -46,7 +46,7 @@ class Connection:
         self._client, self._blocking = httpx2.AsyncClient(**settings), httpx2.Client(**settings)
 
     async def call(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
-        """Send `body` as JSON, or as it is if it is bytes, and return the answer's JSON."""
+        """Send `body` as JSON, or as it is if it yields bytes, and return the answer's JSON."""
         async with self.stream(method, path, body, None, **query) as response:
             return json.loads(data) if (data := await response.aread()) else None
 
@@ -78,7 +78,8 @@ class Connection:
         self, method: str, path: str, body: Any = None, limit: float | None = None, **query: Any
     ) -> AsyncIterator[httpx2.Response]:
         try:
-            content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+            is_raw = body is None or isinstance(body, AsyncIterator)
+            content = body if is_raw else json.dumps(body).encode()
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"an argument cannot be sent: {error}") from None
         params = {name: value for name, value in query.items() if value is not None}

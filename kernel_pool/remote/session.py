@@ -9,7 +9,6 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, overload
-from urllib.parse import quote
 
 from ..errors import Closed, InvalidRequest, KernelPoolError
 from ..formats import notebook_file
@@ -19,8 +18,8 @@ from ..service.methods import CheckpointInfo, Method, pack, readable, timeout_to
 from ..session.race import Combine, Race, Rules, Score, Select, called
 from ..session.run import OnOutput, check_cell
 from ..session.session import QUEUE_TIMEOUT, AsyncSession
-from ..workdir import transfer
 from ..workdir.transfer import StrPath
+from . import files
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -80,6 +79,7 @@ class AsyncRemoteSession:
         self.read_only: bool = info["read_only"]
         self.policy = policy
         self._pool, self._http, self._path = pool, pool._http, f"/api/sessions/{self.id}"
+        self._max_size = policy.disk_mb << 20
         self._lock = asyncio.Lock()
         self._holder: asyncio.Task[Any] | None = None
 
@@ -91,6 +91,8 @@ class AsyncRemoteSession:
     rollback = _remote(AsyncSession.rollback)
     undo = _remote(AsyncSession.undo)
     merge = _remote(AsyncSession.merge)
+    list_files = _remote(AsyncSession.list_files)
+    remove = _remote(AsyncSession.remove)
     pin = _remote(AsyncSession.pin, at_once=True)
     restart = _remote(AsyncSession.restart, at_once=True)
 
@@ -223,27 +225,19 @@ class AsyncRemoteSession:
         self._pool._unnamed.pop(self.id, None)
 
     async def upload(self, source: StrPath | bytes, name: StrPath | None = None) -> str:
-        """As `AsyncSession.upload`, for a file that fits in the server's --max-request."""
-        with transfer.opened(source, name) as (file, checked):
-            data = file.read()
+        """As `AsyncSession.upload`, for what fits in the session's `disk_mb`."""
         async with self._turn():
-            answer = await self._call("PUT", f"/files/{quote(checked, errors='replace')}", data)
-        return answer["name"]
+            return await files.upload(self._http, self._path, source, name, self._max_size)
 
     @overload
     async def download(self, name: StrPath) -> bytes: ...
     @overload
     async def download(self, name: StrPath, to: StrPath) -> Path: ...
     async def download(self, name: StrPath, to: StrPath | None = None) -> bytes | Path:
-        name = transfer.checked(name)
-        path = f"{self._path}/files/{quote(name, errors='replace')}"
-        async with self._turn(), self._http.stream("GET", path) as answer:
+        async with self._turn():
             if to is None:
-                return await answer.aread()
-            with transfer.saving(name, to) as (file, target):
-                async for data in answer.aiter_bytes():
-                    file.write(data)
-            return target
+                return await files.download(self._http, self._path, name)
+            return await files.download_to(self._http, self._path, name, to, self._max_size)
 
     async def to_notebook(self, path: StrPath | None = None) -> "NotebookNode":
         """As `AsyncSession.to_notebook`, but only while the session is open."""

@@ -1,7 +1,7 @@
 """Keeps the private files that a notebook's clean run starts with, for a session that resumes.
 
-They are the files from before the first run, and what has been put in the working folder between
-runs. What the notebook wrote is not among them.
+They are the files from before the first run, and what has been uploaded, or put in the working
+folder, between runs. What the notebook wrote is not among them.
 """
 
 import os
@@ -25,20 +25,28 @@ class PrivateFiles:
         self._problem = ""
 
     async def before_a_run(self) -> list[str]:
-        """Bring `start` up to date. Returns the paths that were changed since the last run."""
+        """Bring `start` up to date. Returns the paths that were changed since the last run.
+
+        One outside the working folder is absolute.
+        """
         if self._problem:
             raise CannotFork(
                 f"the notebook cannot start again on clean files, as {self._problem}; "
                 "do that in a new session"
             )
+        changed: list[str] = []
         if not self.start:
             self.start = await self._save_or_note()
         elif self._left:
             start, changed = await self._merge(self.start, self._left, await self._save())
-            if changed:
-                self.start = start
-                return changed
-        return []
+            self.start = start if changed else self.start
+        if self.start:
+            holder = self._holder()
+            question = SaveFiles(holder.folders, self.start.id, with_transfers=True)
+            if path := await _ask(holder, question):
+                self.start = holder
+                changed.append(os.fsdecode(path))
+        return changed
 
     async def after_a_run(self) -> None:
         if self.start and self._state.policy.workdir is None:

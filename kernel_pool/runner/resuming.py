@@ -187,9 +187,12 @@ class Resumer:
             self.clear()
             self._sandbox = (await state.ready()).supervisor
         changed = await self._files.before_a_run()
+        untraced = next((name for name in changed if name.startswith("/")), None)
         for each in self._passed:
             if not each.why_run and (name := each.used.used_one_of(changed)):
                 each.why_run = f"{name} has changed since it used it"
+            elif not each.why_run and untraced:
+                each.why_run = f"{untraced} has changed, and it may have used it"
         await asyncio.gather(*(slot.kernel.end(EXIT_GRACE) for slot in state.slots))
 
     async def _drop_stale(self, setting: object, caller: Caller | None) -> str:

@@ -4,6 +4,7 @@ Each of them reads the method's signature and docstring through `Method`. An arg
 field of the same name, and its annotation says how it travels:
 
     bool, int, float, str, Literal   as itself; so do lists, mappings and unions of these
+    StrPath, if named `path`         as text: a path in the sandbox
     Any                              as a value: see `pack`. So do *args and **kwargs
     AsyncSession                     as its id or name
     Checkpoint                       as its number; if that is left out, the latest
@@ -37,10 +38,11 @@ from ..session.run import time_limit
 from ..session.session import AsyncSession
 from ..state.checkpoints import Checkpoint
 from ..tasks import in_thread
+from ..workdir.transfer import StrPath, checked_name
 from .refusals import within_limit
 
 Timeout = Annotated[float, Field(gt=0)] | None
-Kind = Literal["plain", "value", "session", "checkpoint", "timeout"]
+Kind = Literal["plain", "path", "value", "session", "checkpoint", "timeout"]
 
 # Every other method is at POST /api/sessions/S/NAME.
 _ROUTES = {
@@ -49,6 +51,13 @@ _ROUTES = {
     "checkpoint": ("POST", "checkpoints"),
 }
 _KINDS: dict[Any, Kind] = {Any: "value", AsyncSession: "session", Checkpoint: "checkpoint"}
+_JSON_TYPES = {
+    "value": Any,
+    "path": str,
+    "session": str,
+    "checkpoint": int | None,
+    "timeout": Timeout,
+}
 _NOTES = {"session": "A session's name or id.", "checkpoint": "Its number. Default: the latest."}
 
 
@@ -157,6 +166,8 @@ class Method:
                     f"{value!r:.80} is not a checkpoint of this session; use its checkpoint()"
                 )
             return value.number
+        if argument.kind == "path":
+            return checked_name(value)
         if parameter.kind is parameter.VAR_POSITIONAL:
             return [*value]
         if typing.get_origin(argument.json_type) is list and isinstance(value, Iterable):
@@ -204,12 +215,13 @@ class Method:
 def _argument(parameter: inspect.Parameter, hint: Any, doc: str) -> Argument:
     name, default = parameter.name, parameter.default
     kind = "timeout" if name == "timeout" else _KINDS.get(hint, "plain")
+    if name == "path" and hint == StrPath:
+        kind = "path"
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         if kind != "value":
             raise TypeError(f"the starred parameter {name} is not annotated with Any")
         default = [] if parameter.kind is parameter.VAR_POSITIONAL else {}
-    special = {"value": Any, "session": str, "checkpoint": int | None, "timeout": Timeout}
-    json_type = special.get(kind) or _json_type(hint)
+    json_type = _JSON_TYPES.get(kind) or _json_type(hint)
     sentences = re.split(r"(?<=\.) ", " ".join(doc.split()))
     about = _NOTES.get(kind) or " ".join(each for each in sentences if f"`{name}`" in each)
     return Argument(name, kind, json_type, None if kind == "checkpoint" else default, about or None)

@@ -12,6 +12,7 @@ from ..policy import Policy
 from ..result import Result
 from ..sandboxes.grants import opens_more
 from ..session.run import time_limit
+from ..workdir.transfer import NoFile
 
 _LIMITS = ("timeout", "memory_mb", "cpus", "processes", "disk_mb", "output_mb")
 
@@ -30,10 +31,6 @@ class TooLarge(InvalidRequest):
 
 class NotFound(Closed):
     """The server has no such session, cell or kernel."""
-
-
-class NoFile(InvalidRequest):
-    """The working folder has no such file."""
 
 
 class Draining(Closed):

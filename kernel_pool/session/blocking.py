@@ -177,6 +177,8 @@ class Session:
     restart = _blocking(AsyncSession.restart)
     upload = _blocking(AsyncSession.upload)
     download = _blocking(AsyncSession.download)
+    list_files = _blocking(AsyncSession.list_files)
+    remove = _blocking(AsyncSession.remove)
 
     @property
     def parent(self) -> "Session | None":

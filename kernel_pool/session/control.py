@@ -82,10 +82,15 @@ class Control:
         async with self.session._turn():
             return await transfer.download(await self._state.ready(), name, limit, remedy)
 
+    async def refuse_folder(self, name: str) -> None:
+        """Raise InvalidRequest, as `download` does without `to`, if it is a folder."""
+        async with self.session._turn():
+            await transfer.refuse_folder(await self._state.ready(), name)
+
     async def add_packages(self, archive: IO[bytes]) -> Outcome:
         """Unpack a tar file of Python packages where `%pip` would put them."""
         async with self.session._turn():
-            path = await transfer.send(await self._state.ready(), "", archive)
+            path = await transfer.send(await self._state.ready(), archive)
             module = f"__import__('sys').modules['{boot.NAME}.kernels.pip_magic']"
             code = f"{module}.adopt({path!r})"
             return await self._context.run_internal(code, self.session.policy.timeout)

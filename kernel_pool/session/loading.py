@@ -111,7 +111,7 @@ class LoadedCode:
         """Get the last answer as a file, to which the limits on output do not apply."""
         kernel, answer = await self._session._state.ready(), io.BytesIO()
         try:
-            path = await transfer.send(kernel, "", io.BytesIO())
+            path = await transfer.send(kernel, io.BytesIO())
             await self._run(f"{_IN_KERNEL}.save_answer({path!r})")
             await transfer.fetch(kernel, "", answer, _MAX_ANSWER, "ask for less at once")
         except OSError as error:

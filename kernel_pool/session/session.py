@@ -17,7 +17,7 @@ from ..policy import Policy
 from ..result import Result
 from ..state.checkpoints import Checkpoint
 from ..workdir import transfer
-from ..workdir.transfer import StrPath
+from ..workdir.transfer import FileInfo, StrPath
 from . import undoing
 from .race import Combine, Race, Rules, Score, Select, run_race
 from .run import CellRun, Context, OnOutput, Perform, Request, check_cell, time_limit
@@ -298,7 +298,9 @@ class AsyncSession:
         await asyncio.shield(self._begin_closing())
 
     async def upload(self, source: StrPath | bytes, name: StrPath | None = None) -> str:
-        """Put a host file, or bytes, in the working folder. Returns its name there."""
+        """Put bytes, or a file or folder of the host, in the session. Returns its `name` there,
+        which is an absolute path or one in the working folder.
+        """
         async with self._turn():
             self._note_change("upload")
             return await transfer.upload(await self._state.ready(), source, name)
@@ -308,12 +310,25 @@ class AsyncSession:
     @overload
     async def download(self, name: StrPath, to: StrPath) -> Path: ...
     async def download(self, name: StrPath, to: StrPath | None = None) -> bytes | Path:
-        """A file of the working folder as bytes, or saved at `to`, a host file or folder."""
+        """A file as bytes. With `to`, a file or a folder is saved at that host path, or in it."""
         async with self._turn():
             kernel, limit = await self._state.ready(), self.policy.disk_mb * MIB
             if to is None:
                 return await transfer.download(kernel, name, limit)
             return await transfer.download_to(kernel, name, to, limit)
+
+    async def list_files(self, path: StrPath = ".") -> list[FileInfo]:
+        """List a folder, with sizes and times. `path` is absolute, or in the working folder."""
+        async with self._turn():
+            return await transfer.list_files(await self._state.ready(), path)
+
+    async def remove(self, path: StrPath) -> None:
+        """Remove a file, a link, or a folder with all that is in it. `path` is absolute, or in the
+        working folder.
+        """
+        async with self._turn():
+            self._note_change("remove")
+            await transfer.remove(await self._state.ready(), path)
 
     async def to_notebook(self, path: StrPath | None = None) -> "NotebookNode":
         """The cells so far, with their outputs, also saved at `path` if one is given."""

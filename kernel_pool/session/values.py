@@ -188,7 +188,7 @@ class Values:
     async def _send(self, request: ValueFile, cell: "CellRun") -> ValueFile | None:
         kernel, data = await cell.state.ready(self.slot), io.BytesIO()
         try:
-            path = await transfer.send(kernel, "", io.BytesIO(request.dump()))
+            path = await transfer.send(kernel, io.BytesIO(request.dump()))
             await cell.execute("", self.slot, {Key.VALUE_FILE: path})
             if cell.outcome.status != "ok" or cell.outcome.state_lost:
                 return None

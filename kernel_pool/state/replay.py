@@ -224,7 +224,7 @@ async def _execute(state: "State", slot: "Slot", code: Code, expected: str) -> b
 
 
 async def _send_values(state: "State", slot: "Slot", step: Step, request: ValueFile) -> None:
-    path = await transfer.send(slot.kernel, "", io.BytesIO(request.dump()))
+    path = await transfer.send(slot.kernel, io.BytesIO(request.dump()))
     code = dataclasses.replace(step.code, metadata={Key.VALUE_FILE: path})
     if await _execute(state, slot, code, step.status):
         reply = io.BytesIO()

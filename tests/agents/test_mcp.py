@@ -102,7 +102,7 @@ def test_the_tools_and_their_annotations(agent, server):
 
     found = hints(agent)
     looking = {"list_languages", "list_sessions", "read_output", "read_file", "peek"}
-    looking |= {"review_file", "review_project", "debug"}
+    looking |= {"list_files", "review_file", "review_project", "debug"}
     losing = {
         "checkpoint",
         "execute",
@@ -112,6 +112,7 @@ def test_the_tools_and_their_annotations(agent, server):
         "fork",
         "close",
         "write_file",
+        "remove",
         "export_notebook",
     }
     assert {name[5:] for name in found} == looking | losing
@@ -201,6 +202,11 @@ def test_files_and_plots(agent):
         == """('{"é": 1}', b'\\xff\\x00')"""
     )
     assert agent.says("read_file", session="f", path="b") == "/wA="
+    listed = agent.says("list_files", session="f", path="in")
+    assert re.fullmatch(r" +9 [-\d]+ [:\d]+ a\.json", listed)
+    assert agent.says("list_files", session="f", path="in", offset=1) == "[nothing]"
+    assert agent.says("remove", session="f", path="in") == "Removed in."
+    assert "No such file" in agent.says("list_files", session="f", path="in", failing=True)
     assert "inside the working folder" in agent.says(
         "read_file", session="f", path="../b", failing=True
     )

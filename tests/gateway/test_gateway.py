@@ -191,7 +191,7 @@ def test_files_and_forks(server):
     got = server.http.get("/api/sessions/trunk/files/in/ä b.html")
     assert (got.content, got.headers["content-type"]) == (data, "application/octet-stream")
     assert server.http.get("/api/sessions/trunk/files/absent").status_code == 404
-    for path in ("%2E%2E/x", "%2Fetc/passwd", "link"):
+    for path in ("%2E%2E/x", "%2Fproc/self/environ", "link", "in"):
         assert server.http.get(f"/api/sessions/trunk/files/{path}").status_code == 400
     branch = server.call("POST", "/api/sessions/trunk/fork", status=201)
     assert server.execute("n += 1; n", session=branch["id"])["value"] == len(data) + 1

@@ -73,7 +73,7 @@ def test_an_order_arrives_with_its_types_and_its_data():
     start = protocol.Start(2, protocol.ForkOptions(trial="offline"))
     order, number = protocol.unpack(protocol.pack(protocol.Fork(1, start)))
     assert (order.copy.options.trial, order.copy, number) == ("offline", start, None)
-    write = protocol.WriteFile("a", True, False, b"\xff")
+    write = protocol.WriteFile("a", protocol.Entry("", "file", 0o644), True, False, b"\xff")
     assert protocol.unpack(protocol.pack(write, 7)) == (write, 7)
 
 

@@ -179,11 +179,10 @@ def test_transfers_refuse_what_is_not_a_file_in_the_folder(open_session, tmp_pat
     problems = {
         "link": "outside the working folder",
         "fifo": "not a regular file",
-        "folder": "not a regular file",
+        "/proc/self/environ": "not among the session's files",
         "missing": "No such file",
         "sparse": "over 1 MB",
         "../x": "not a relative path inside",
-        str(canary): "not a relative path inside",
     }
     for name, words in problems.items():
         with pytest.raises(kp.InvalidRequest, match=words):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable
 
-from .. import protocol
+from .. import landlock, protocol
 from ..branching import Refused
 from ..isolation import Isolation
 from ..workdir import branches, rewinding, snapshots
@@ -28,15 +29,25 @@ class FolderTable:
         self.saved: dict[int, Node | None] = {}
         """The files of each checkpoint that has no process, as its kernel cannot fork."""
         self._granted, self._disk, self._watchdog = plan.folder and os.getcwd(), plan.disk, watchdog
+        self._protected = plan.protected
         self._files: dict[PrivateFolders, Files] = {}
         self._moved_away: dict[int, rewinding.OpenEntries] = {}  # by the keys of `saved`
+
+    @functools.cached_property
+    def rules(self) -> list[tuple[str, int]]:
+        """What transfers may do outside the private folders, as Landlock's rules."""
+        rights = {False: landlock.READ, True: landlock.WRITE}
+        return [*self.branches.granted, *((path, rights[may]) for path, may in self._protected)]
 
     def of(self, kernel: int) -> PrivateFolders:
         return self.by_kernel.get(kernel, self.branches.first)
 
     def files(self, kernel: int) -> Files:
         """A kernel's working folder. Use it inside `of(kernel).enter`."""
-        if (private := self.of(kernel)) not in self._files:
+        return self._files_of(self.of(kernel))
+
+    def _files_of(self, private: PrivateFolders) -> Files:
+        if private not in self._files:
             self._files[private] = Files(private, self._granted)
         return self._files[private]
 
@@ -56,6 +67,11 @@ class FolderTable:
             works = (each and each.children.get("work") for each in trees)
             if work := snapshots.merge(*works, changed=changed):
                 snapshot = Node(snapshot.mark, {**snapshot.children, "work": work})
+        elif snapshot and order.with_transfers:
+            private = self.branches.all[order.folders]
+            if paths := self._files_of(private).take_transferred():
+                snapshot = snapshots.graft(snapshot, await private.save(()), paths)
+                changed.append(min(paths.values()))
         if order.same_as is not None or kernel in self.saved:  # or it has been killed meanwhile
             self.saved[kernel] = snapshot
         return changed
@@ -103,8 +119,8 @@ class FolderTable:
         with self.of(kernel).enter():
             self.files(kernel).abandon(kernel)
 
-    def transferring(self) -> dict[int, int]:
-        """The descriptor of each upload or download that is under way, by its kernel."""
+    def transferring(self) -> dict[int, int | None]:
+        """The open file, if any, of each upload or download that is under way, by its kernel."""
         transfers = (each for files in self._files.values() for each in files.transfers.items())
         return {kernel: transfer.fd for kernel, transfer in transfers}
 

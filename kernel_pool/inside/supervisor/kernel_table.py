@@ -107,7 +107,7 @@ class KernelTable:
                 other.child.close()
             for listener in self.listeners:
                 listener.close()
-            for fd in self.folders.transferring().values():
+            for fd in filter(None, self.folders.transferring().values()):
                 os.close(fd)
             if self._denial:
                 linux.load_seccomp(self._denial)

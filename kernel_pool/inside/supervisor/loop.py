@@ -6,6 +6,7 @@ the template, and a restart is one more fork of it. When the link closes it kill
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 import select
@@ -17,8 +18,8 @@ from .. import linux, processes, protocol
 from ..branching import Refused, forking
 from ..isolation import Isolation
 from ..kernels import Connection, Kernel
-from ..workdir import folders
-from ..workdir.transfer import Copy
+from ..workdir import folders, transfer
+from ..workdir.reach import Reach, TrialReach
 from .channel import Channel
 from .kernel_table import KernelTable
 from .limits import Limits
@@ -288,6 +289,9 @@ class Supervisor:
         elif isinstance(question, (protocol.SaveFiles, protocol.RestoreFiles, protocol.NoteFiles)):
             task = _answer_later(table.work_on_files(kernel, question), answer)
             table.tasks.start(task, table.folders.branches.first.enter)
+        elif isinstance(question, (protocol.ListFiles, protocol.RemoveFile)):
+            task = self._list_or_remove(kernel, channel, question, answer)
+            table.tasks.start(task, table.folders.of(kernel).enter)
         elif isinstance(question, protocol.ListPrivate):
             answer(_joined(folders.list_private(table.folders.of(kernel).root)))
         elif isinstance(question, protocol.Observe):
@@ -331,14 +335,43 @@ class Supervisor:
         value_file = f"{channel.setup.scratch}.value" if channel else ""
         if isinstance(order, protocol.WriteFile) and self._watchdog.spare_files:
             self._table.spares.free_files()
+        files = self._table.folders.files(kernel)
         try:
-            copy = None
-            if channel and (trial := channel.trial):
-                copy = Copy(trial.mirror, trial.folder_of(self._runs_cells(channel.child.pid)))
-            return self._table.folders.files(kernel).move(kernel, order, value_file, copy), None
-        except OSError as error:
-            self._table.folders.files(kernel).abandon(kernel)
-            return b"", error.strerror
+            reach = self._reach(kernel, channel) if order.name and order.first else None
+            if isinstance(order, protocol.ReadFile):
+                return files.read(kernel, order, reach, value_file), None
+            room = self._watchdog.room_for_files
+            return files.write(kernel, order, reach, value_file, room), None
+        except (OSError, ValueError, RecursionError) as error:
+            files.abandon(kernel)
+            return b"", _problem(error)
+
+    async def _list_or_remove(
+        self,
+        kernel: int,
+        channel: Channel | None,
+        question: protocol.ListFiles | protocol.RemoveFile,
+        answer: Callable[..., None],
+    ) -> None:
+        try:
+            if isinstance(question, protocol.ListFiles):
+                answer(await transfer.listing(self._reach(kernel, channel), question))
+            else:
+                files = self._table.folders.files(kernel)
+                answer(await files.remove(self._reach(kernel, channel), question.name))
+        except (OSError, ValueError, RecursionError) as error:
+            answer(b"", _problem(error))
+
+    def _reach(self, kernel: int, channel: Channel | None) -> Reach:
+        table = self._table.folders
+        area = channel.setup.area if channel and channel.setup.options.read_only else ""
+        first, granted = table.branches.first, table.rules
+        parts = table.of(kernel), first, granted, table.files(kernel).folder, area
+        if not (channel and (trial := channel.trial)):
+            return Reach(*parts)
+        reach, folder = TrialReach(*parts), trial.folder_of(self._runs_cells(channel.child.pid))
+        reach.enter(trial.mirror, folder, trial.is_traced)
+        return reach
 
     def _runs_cells(self, kernel: int) -> int:
         """The process whose current folder a cell can change: the kernel, or its first child."""
@@ -351,6 +384,12 @@ async def _answer_later(work: Coroutine[Any, Any, bytes], answer: Callable[..., 
         answer(await work)
     except Exception as error:  # a kernel can answer anything
         answer(b"", forking.reason(error))
+
+
+def _problem(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return "its path is not valid, or is too long; give another"
+    return transfer.NO_ROOM if error.errno == errno.ENOSPC else error.strerror or str(error)
 
 
 def _joined(paths: Iterable[str]) -> bytes:

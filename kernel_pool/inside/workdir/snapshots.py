@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, Optional, Union
 
 from ..branching import Refused
@@ -122,6 +122,20 @@ def merge(
         if child := merge(*below, changed=changed, path=f"{path}/{name}".lstrip("/")):
             children[name] = child
     return Node(new.mark, children) if len(changed) > count else base
+
+
+def graft(base: Node | None, new: Node | None, paths: Collection[tuple[str, ...]]) -> Node | None:
+    """`base`, with what `new` has at these paths."""
+    if () in paths or not (new and new.is_folder):
+        return new
+    below: dict[str, set[tuple[str, ...]]] = {}
+    for path in paths:
+        below.setdefault(path[0], set()).add(path[1:])
+    children = dict(base.children) if base else {}
+    for name, rest in below.items():
+        if child := graft(children.pop(name, None), new.children.get(name), rest):
+            children[name] = child
+    return Node(new.mark, children)
 
 
 _TOO_DEEP = Node((0, 0, 0))

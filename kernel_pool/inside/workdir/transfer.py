@@ -1,4 +1,4 @@
-"""Uploads, downloads and changes in a session's working folder.
+"""Uploads, downloads, listings and removals of a session's files, and what cells have changed.
 
 They happen inside the sandbox, so the host never opens a path that a cell could have replaced.
 """
@@ -8,89 +8,79 @@ from __future__ import annotations
 import contextlib
 import errno
 import itertools
+import json
 import os
 import stat
-from typing import NamedTuple
+from collections.abc import Callable
 
-from ..protocol import FILE_CHUNK, ReadFile, WriteFile
+from ..protocol import FILE_CHUNK, MIB, Entry, ListFiles, Listing, ReadFile, WriteFile
 from ..supervisor.observing import Observer
-from .mirror import Mirror, Place
+from ..supervisor.tasks import take_turns
+from . import trees
 from .private import PrivateFolders
+from .reach import Reach, TrialReach
 from .snapshots import Node
 
 _MAX_LISTED = 10_000
 _MAX_NAMES = 1 << 20  # characters of changed names, which have to fit in one frame
-_OUTSIDE = "it leads outside the working folder"
+_PAGE = FILE_CHUNK // 2
+NO_ROOM = "the session has no room for it; remove some files, or raise disk_mb or memory_mb"
 
 
-class Copy(NamedTuple):
-    """Where a trial's files are. Names are taken from its current `folder`."""
+class Reading:
+    """One file on its way out, a chunk at a time."""
 
-    mirror: Mirror
-    folder: str
-
-    def to_read(self, name: str) -> tuple[str, str]:
-        """The path that a name has for the trial, and the one at which the supervisor finds it."""
-        place = self.mirror.place_of(os.path.join(self.folder, name))
-        return place.path, self.mirror.shown(place)
-
-    def to_write(self, name: str) -> tuple[str, str]:
-        """A link may lead to a real file, so it is replaced."""
-        above, last = os.path.split(name)
-        folder = self.mirror.place_of(self.folder)
-        for each in filter(None, above.split("/")):
-            if not (found := self.mirror.place_of(f"{folder.path}/{each}")).mode:
-                os.mkdir(self._in_mirror(found))
-            folder = self.mirror.place_of(found.path)
-        place = self.mirror.step(folder, last)
-        if stat.S_ISREG(place.mode):  # for its mode
-            self.mirror.for_writing(place, keep=False)
-        return place.path, self._in_mirror(self.mirror.step(folder, last))
-
-    def _in_mirror(self, place: Place) -> str:
-        path = self.mirror.for_name(place)
-        if not self.mirror.original_of(os.path.realpath(os.path.dirname(path))):
-            raise OSError(errno.EACCES, _OUTSIDE)
-        return path
-
-
-class Transfer:
-    """One file on its way in or out, a chunk at a time."""
-
-    def __init__(self, path: str, writing: bool) -> None:
-        self.path = path
-        self.done = False
-        self._partial: str | None = None
-        if writing:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            self._partial = f"{os.path.dirname(path)}/.kpool-{os.urandom(6).hex()}"
-            self.fd = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            with contextlib.suppress(OSError):  # a script that is replaced stays executable
-                os.fchmod(self.fd, os.fstat(self.fd).st_mode | os.stat(path).st_mode & 0o111)
-        else:
-            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-
-    def write(self, data: bytes, last: bool) -> None:
-        """The file takes its name only when it is whole."""
-        assert self._partial is not None
-        while data:
-            data = data[os.write(self.fd, data) :]
-        if last:
-            os.replace(self._partial, self.path)
-            self.done = True
-
-    def read(self) -> bytes:
-        """The next chunk, which is short only at the end."""
-        if not stat.S_ISREG(os.fstat(self.fd).st_mode):
-            raise OSError(errno.EINVAL, "it is not a regular file")
-        data = os.read(self.fd, FILE_CHUNK)
-        self.done = len(data) < FILE_CHUNK
-        return data
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
 
     def close(self) -> None:
         os.close(self.fd)
-        if self._partial and os.path.lexists(self._partial):
-            os.unlink(self._partial)
+
+
+class Writing(trees.Draft):
+    """A file or a folder on its way in, a chunk at a time."""
+
+    def __init__(self, top: str, reach: Reach | None) -> None:
+        """A value file has no `reach`."""
+        super().__init__(reach.disk if reach else trees.Disk())
+        self.top, self.reach = top, reach
+        self._latest: str | None = None
+
+    def take(self, entry: Entry, data: bytes) -> None:
+        with trees.naming(entry.name):
+            if entry.name != self._latest:
+                self._latest = entry.name
+                self._begin(trees.below(self.top, entry.name), entry)
+            self.write(data)
+
+    def _begin(self, path: str, entry: Entry) -> None:
+        if self.reach:
+            self.reach.check_writable(path)
+            present = self._disk.find(path)
+            if present and present.kind == entry.kind == "file":
+                self.reach.check_replaceable(path)
+                if not entry.name:  # a script that is replaced stays executable
+                    entry = entry._replace(mode=entry.mode | present.mode & 0o111)
+        self.add(path, entry)
+
+
+async def listing(reach: Reach, question: ListFiles) -> bytes:
+    """The answer leaves out what the session cannot reach."""
+    path = reach.path_of(question.name)
+    top = reach.disk.entry(path)._replace(name=os.path.basename(question.name) or ".")
+    if top.kind != "folder" or question.after is None:
+        return json.dumps(Listing(top)).encode()
+    if len(names := reach.disk.names(path)) > trees.MAX_ENTRIES:
+        raise OSError(errno.E2BIG, trees.TOO_MANY)
+    found, size = [], 0
+    for name in sorted(each for each in names if each > question.after):
+        await take_turns()
+        inner = os.path.join(path, name)
+        if reach.may_read(inner) and (entry := reach.disk.find(inner)):
+            found.append(entry)
+            if (size := size + len(json.dumps(entry))) > _PAGE:
+                break
+    return json.dumps(Listing(top, found, size > _PAGE)).encode()
 
 
 class Files:
@@ -103,7 +93,8 @@ class Files:
         self._private, self._watched = private, not granted
         self._seen: dict[str, tuple[int, ...]] = {}
         self._seen_snapshot: Node | None = None  # if set, `_seen` has yet to be made from it
-        self.transfers: dict[int, Transfer] = {}
+        self._transferred: dict[tuple[str, ...], str] | None = None  # until anyone asks
+        self.transfers: dict[int, Reading | Writing] = {}
         """By the id of the kernel whose session asked."""
 
     def changed(self) -> list[str]:
@@ -133,46 +124,86 @@ class Files:
             self._seen = {path: (node.mark[2], node.mark[1]) for path, node in files}
         return self._seen
 
-    def move(
-        self, kernel: int, order: ReadFile | WriteFile, value_file: str, copy: Copy | None
-    ) -> bytes:
-        """Write or read a chunk. An order with no name is about the kernel's `value_file`.
-
-        A trial has a `copy`, whose folder takes the place of the working folder.
-        """
-        writing, name = isinstance(order, WriteFile), order.name
+    def read(self, kernel: int, order: ReadFile, reach: Reach | None, value_file: str) -> bytes:
+        """The next chunk, which is short only at the end. Only a first chunk needs the `reach`."""
         if order.first:
             self.abandon(kernel)
-            path = self._resolve(name, copy, writing) if name else value_file
-            self.transfers[kernel] = Transfer(path, writing)
-            if not name and not writing:
+            if reach:
+                path = reach.path_of(self.observer.saved.get(order.name, order.name))
+                self.transfers[kernel] = Reading(reach.disk.open(path))
+            else:
+                self.transfers[kernel] = Reading(trees.Disk().open(value_file))
                 os.unlink(value_file)
-        transfer = self.transfers[kernel]
-        if isinstance(order, WriteFile):
-            transfer.write(order.data, order.last)
-            if name and transfer.done and not copy:
-                mark = _mark(os.fstat(transfer.fd))
-                self.marks()[os.path.relpath(transfer.path, self.folder)] = mark
-        data = os.fsencode(transfer.path) if writing else transfer.read()
-        if transfer.done:
+        if not isinstance(transfer := self.transfers.get(kernel), Reading):
+            raise OSError(errno.ECANCELED, "the transfer was dropped; try again")
+        if len(data := os.read(transfer.fd, FILE_CHUNK)) < FILE_CHUNK:
             self.abandon(kernel)
         return data
+
+    def write(
+        self,
+        kernel: int,
+        order: WriteFile,
+        reach: Reach | None,
+        value_file: str,
+        room: Callable[[], int],
+    ) -> bytes:
+        """Returns the path. `room()` is how many more bytes the private folders can take."""
+        if order.first:
+            self.abandon(kernel)
+            top, size = reach.path_of(order.name) if reach else value_file, order.entry.size
+            if reach and size > MIB and reach.is_private(top) and size > room():
+                raise OSError(errno.ENOSPC, NO_ROOM)
+            self.transfers[kernel] = Writing(top, reach)
+        if not isinstance(transfer := self.transfers.get(kernel), Writing):
+            raise OSError(errno.ECANCELED, "the transfer was dropped; try again")
+        transfer.take(order.entry, order.data)
+        if order.last:
+            written = transfer.finish()
+            if transfer.reach and not isinstance(transfer.reach, TrialReach):
+                self._count_as_seen(written)
+            self._note_transferred(written, transfer.reach)
+            self.abandon(kernel)
+        return os.fsencode(transfer.top)
+
+    async def remove(self, reach: Reach, name: str) -> bytes:
+        """It checks all of a folder before it removes any. A link is removed, and not followed."""
+        top = reach.path_of(name, follow=False)
+        found = {top: reach.disk.entry(top).kind == "folder"}
+        reach.check_removable([top])
+        for entry in reach.disk.walk(top) if found[top] else ():
+            found[trees.below(top, entry.name)] = entry.kind == "folder"
+            await take_turns()
+        reach.check_removable([*found])
+        self._note_transferred([top], reach)
+        for path in reversed(found):
+            with contextlib.suppress(FileNotFoundError):
+                reach.disk.remove(path, found[path])
+            await take_turns()
+        return b""
+
+    def take_transferred(self) -> dict[tuple[str, ...], str]:
+        """The private paths outside the working folder that were uploaded or removed since the
+        last call, by their names in a snapshot.
+        """
+        taken, self._transferred = self._transferred or {}, {}
+        return taken
 
     def abandon(self, kernel: int) -> None:
         if transfer := self.transfers.pop(kernel, None):
             transfer.close()
 
-    def _resolve(self, name: str, copy: Copy | None, writing: bool) -> str:
-        if name in self.observer.saved:
-            return self.observer.saved[name]
-        if copy:
-            named, path = copy.to_write(name) if writing else copy.to_read(name)
-        else:
-            named = path = os.path.realpath(os.path.join(self.folder, name))
-        allowed = (self.folder, copy.folder if copy else self.folder)
-        if not any(named.startswith(each.rstrip("/") + "/") for each in allowed):
-            raise OSError(errno.EACCES, _OUTSIDE)
-        return path
+    def _note_transferred(self, paths: list[str], reach: Reach | None) -> None:
+        if self._transferred is not None and reach and not isinstance(reach, TrialReach):
+            found = filter(None, map(self._private.locate, paths))
+            self._transferred.update({e.names: e.path for e in found if e.names[0] != "work"})
+
+    def _count_as_seen(self, paths: list[str]) -> None:
+        """An upload is no cell's doing."""
+        for path in paths if self._watched else ():
+            with contextlib.suppress(OSError):
+                if path.startswith(f"{self.folder}/") and stat.S_ISREG((info := os.lstat(path))[0]):
+                    self.marks()[path[len(self.folder) + 1 :]] = _mark(info)
 
     def _scan(self) -> dict[str, tuple[int, ...]]:
         found = {}
