@@ -94,7 +94,8 @@ class Standalone(Isolation):
         return self.plan.get("tmpfs", [])
 
     def aliases(self) -> dict[str, str]:
-        return {"system-tmp": "/tmp"} if "/tmp" in self.in_memory("") else {}
+        fixed = {"system-tmp": "/tmp", "shm": "/dev/shm"}
+        return {name: path for name, path in fixed.items() if path in self.in_memory("")}
 
     def outside(self, root: str) -> list[tuple[str, int]]:
         closed = self.aliases().get("system-tmp", root)

@@ -140,6 +140,24 @@ def test_an_open_database_is_whole_on_both_sides_and_after_a_rollback(session, s
     assert succeeds(session, add.format(4)).value == [[1, 4], "ok"]
 
 
+@pytest.mark.parametrize("sandbox", ["bubblewrap", "docker"])
+def test_a_rollback_restores_shared_memory_and_spares_a_branch_s(session):
+    succeeds(session, "from multiprocessing.shared_memory import SharedMemory")
+    succeeds(session, "block = SharedMemory('old', True, 1); block.buf[0] = 1")
+    saved = session.checkpoint()
+    change = "block.buf[0] = 2; Path('/dev/shm/new').touch()"
+    look = "[block.buf[0], list(Path('/dev/shm/old').read_bytes()), os.listdir('/dev/shm')]"
+    for _ in range(2):
+        succeeds(session, change)
+        session.rollback(saved)
+        assert succeeds(session, look).value == [1, [1], ["old"]]
+        with session.fork() as branch:
+            succeeds(branch, "block.buf[0] = 3; Path('/dev/shm/own').write_text('kept')")
+            session.rollback(saved)
+            assert succeeds(branch, "Path('/dev/shm/own').read_text()").value == "kept"
+            assert succeeds(session, "block.buf[0]").value == 1
+
+
 def test_an_absolute_path_leads_to_the_branch_s_own_file_or_fails(session, sandbox):
     succeeds(
         session,

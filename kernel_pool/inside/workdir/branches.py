@@ -167,6 +167,7 @@ class AtAnotherPath(Branches):
         aliases = {name: f"{root}/{name}" for name in self.first.aliases}
         private = self.all[number] = PrivateFolders(self._store, root, root, aliases)
         self._generations[private] = generation
+        self.first.lent = {"shm"}  # to close it would stop a branch's `multiprocessing`
         return private
 
     async def move_in(self, process: Held, private: PrivateFolders) -> None:
@@ -197,6 +198,8 @@ class AtAnotherPath(Branches):
 
     def _remove(self, private: PrivateFolders) -> None:
         del self._generations[private]
+        if len(self._generations) == 1:
+            self.first.lent = set()
         super()._remove(private)
 
 

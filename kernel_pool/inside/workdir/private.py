@@ -94,6 +94,8 @@ class PrivateFolders:
         self.mounts: int | None = None
         """The descriptor of their kernels' mount namespace, once the sandbox has several."""
         self.is_dropped = False
+        self.lent: set[str] = set()
+        """The tops that branches use too, for now. Nothing is put back or removed there."""
         self._store, self._is_busy = store, False
         self._inodes: dict[str, int | None] = {}
         mount_points = (
@@ -207,9 +209,14 @@ class PrivateFolders:
     async def write(self, now: Node | None, snapshot: Node, in_place: bool = False) -> None:
         """Turn `now`, which the folders hold, into a snapshot. The caller must have the turn."""
         self.forget()
+        lent = [*self.lent]
+        for name in lent:
+            now, snapshot = now and now.without(name), snapshot.without(name)
         await snapshots.Writer(self.changes.watch, in_place).write(self.tops, now, snapshot)
         self._note_replaced_tops()
         self.changes.take()  # our own
+        for name in lent:
+            self.changes.note((name,), ALL)
         self.last = snapshot
 
     async def empty(self) -> None:
